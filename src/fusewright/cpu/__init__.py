@@ -1,0 +1,1 @@
+"""Schedules and LLVM emission for CPUs."""

@@ -1,0 +1,1 @@
+"""Capture of ATen graphs from PyTorch programs, and rewrites on them."""

@@ -1,0 +1,1 @@
+"""Which loops share a kernel, and why not."""

@@ -1,0 +1,1 @@
+"""The host IR with its passes, verifier, interpreter and native compiler."""

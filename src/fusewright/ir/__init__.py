@@ -1,0 +1,1 @@
+"""The loop IR: sizes, scalar expressions, definitions and kernels."""

@@ -1,0 +1,1 @@
+"""Logs, dumps and reports."""

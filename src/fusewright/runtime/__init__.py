@@ -1,0 +1,1 @@
+"""What a compiled program needs while it runs: code, memory and threads."""
