@@ -1,0 +1,87 @@
+"""Emits each scalar operation of the loop IR, at any lane count."""
+
+import math
+import operator
+import re
+import struct
+from collections.abc import Callable
+from functools import partial
+
+from fusewright.cpu.math import floats, integers, rounding
+from fusewright.cpu.math.lanewise import libm
+from fusewright.cpu.values import Value
+from fusewright.ir.ops import TRANSCENDENTALS, Op
+
+Rule = Callable[..., Value]
+
+
+def _is_number_constant(x: Value) -> bool:
+    """Whether a float is known now not to be NaN."""
+    literals = re.findall(r"0x([0-9A-F]{16})", x.name)
+    numbers = [struct.unpack(">d", bytes.fromhex(literal))[0] for literal in literals]
+    return bool(numbers) and not any(map(math.isnan, numbers))
+
+
+def _float_extremum(x: Value, y: Value, *, largest: bool) -> Value:
+    builder = x.builder
+    if not builder.target.is_x86:
+        return builder.intrinsic("maximum" if largest else "minimum", x, y)
+    pick = builder.max if largest else builder.min  # keeps a NaN in its second operand
+    if _is_number_constant(y):
+        return pick(y, x)
+    if _is_number_constant(x):
+        return pick(x, y)
+    return builder.select(x.eq(x), pick(x, y), x)
+
+
+_COMMON_RULES: dict[Op, Rule] = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.NEG: operator.neg,
+    Op.EQ: Value.eq,
+    Op.NE: Value.ne,
+    Op.LT: operator.lt,
+    Op.LE: operator.le,
+}
+
+_INTEGER_RULES: dict[Op, Rule] = _COMMON_RULES | {
+    Op.ABS: integers.absolute,
+    Op.MAXIMUM: lambda x, y: x.builder.max(x, y),
+    Op.MINIMUM: lambda x, y: x.builder.min(x, y),
+    Op.FMOD: integers.remainder,
+    Op.POW: integers.power,
+    Op.AND: operator.and_,
+    Op.OR: operator.or_,
+    Op.XOR: operator.xor,
+    Op.NOT: operator.invert,
+    Op.TRUNC_DIV: integers.divide,
+    Op.SHIFT_LEFT: integers.shift_left,
+    Op.SHIFT_RIGHT: integers.shift_right,
+}
+
+_FLOAT_RULES: dict[Op, Rule] = _COMMON_RULES | {
+    Op.ABS: floats.absolute,
+    Op.MAXIMUM: partial(_float_extremum, largest=True),
+    Op.MINIMUM: partial(_float_extremum, largest=False),
+    Op.FMOD: rounding.fmod,
+    Op.DIV: operator.truediv,
+    Op.FMA: lambda x, y, z: x.builder.fma(x, y, z),
+    Op.SQRT: lambda x: x.builder.intrinsic("sqrt", x),
+    Op.FLOOR: rounding.floor,
+    Op.CEIL: rounding.ceil,
+    Op.TRUNC: rounding.trunc,
+    Op.ROUND: rounding.round_to_even,
+    Op.COPYSIGN: floats.copysign,
+    **{op: partial(libm, op.value) for op in TRANSCENDENTALS},
+    Op.SIGMOID: lambda x: 1 / (1 + libm("exp", -x)),
+}
+
+
+def apply(op: Op, operands: list[Value]) -> Value:
+    """The operation on register values, scalars and vectors mixed. It may open loops and branches."""
+    builder = operands[0].builder
+    if op is Op.WHERE:
+        return builder.select(*operands)
+    rules = _FLOAT_RULES if operands[0].type.is_float else _INTEGER_RULES
+    return rules[op](*builder.unify(*operands))
