@@ -1,0 +1,1 @@
+"""Fusewright beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,68 @@
+"""Times Fusewright beside its peers and prints each measured figure beside its target."""
+
+import argparse
+
+import torch
+
+from benchmarks.harness import Settings
+from benchmarks.report import Report, describe_machine
+from benchmarks.suites import attention, cold, fusion, machine, matmul, models, serving
+
+SUITES = {
+    "machine": machine,
+    "fusion": fusion,
+    "matmul": matmul,
+    "attention": attention,
+    "models": models,
+    "cold": cold,
+    "serving": serving,
+}
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parse_arguments():
+    listing = [f"  {name:<10} {', '.join(suite.CONTENDERS)}" for name, suite in SUITES.items()]
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="\n".join(["suites and their contenders:", *listing]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("suites", nargs="+", choices=[*SUITES, "all"], metavar="suite", help="or 'all'")
+    parser.add_argument("--only", default="", metavar="SUBSTRING", help="run the cases whose name has this")
+    parser.add_argument("--contenders", type=lambda text: text.split(","), metavar="A,B", help="who runs")
+    parser.add_argument("--rounds", type=positive, metavar="N", help="turns that each contender gets")
+    parser.add_argument("--threads", type=positive, metavar="N", help="for everyone; default: PyTorch's")
+    arguments = parser.parse_args()
+    if "all" in arguments.suites:
+        arguments.suites = list(SUITES)
+    known = {name for suite in arguments.suites for name in SUITES[suite].CONTENDERS}
+    if unknown := set(arguments.contenders or ()) - known:
+        parser.error(f"unknown contenders {sorted(unknown)}; the known ones are {sorted(known)}")
+    return arguments
+
+
+def main():
+    arguments = parse_arguments()
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    settings = Settings(arguments.only, arguments.contenders, arguments.rounds)
+    print(describe_machine(), flush=True)
+    report = Report()
+    try:
+        for name in arguments.suites:
+            torch.manual_seed(0)
+            with torch.no_grad():
+                SUITES[name].run(settings, report)
+    finally:
+        # A failure late in a long run should not cost the rows already measured.
+        print(f"\n{report.markdown()}")
+
+
+if __name__ == "__main__":
+    main()

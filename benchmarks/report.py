@@ -1,0 +1,98 @@
+"""Prints rows as they are measured, and at the end Markdown tables with figures beside their targets."""
+
+import os
+import platform
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from statistics import geometric_mean
+
+import torch
+
+from fusewright.cpu.target import host_target
+
+PACKAGES = ("fusewright", "torch", "llvmlite", "transformers", "onnxruntime", "openvino")
+MIB = 2**20
+TIMES, SHARE = "{:.2f}x", "{:.0%}"
+
+
+def _cpu_name():
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def describe_machine():
+    target = host_target()
+    versions = [f"Python {platform.python_version()}"]
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions.append(f"{package} {metadata.version(package)}")
+    return (
+        f"Hardware: {_cpu_name()} ({target.cpu}), {os.cpu_count()} CPUs, {target.vector_bits}-bit vectors, "
+        f"L2 {target.l2_bytes / MIB:g} MiB, L3 {target.l3_bytes / MIB:g} MiB\n"
+        f"Software: {platform.system()}, {', '.join(versions)}\n"
+        f"Method: {torch.get_num_threads()} threads, float32, medians of interleaved rounds"
+    )
+
+
+def show(value, form):
+    return "-" if value is None else form.format(value)
+
+
+def duration(seconds):
+    if seconds is None:
+        return "-"
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{seconds * scale:.2f} {unit}" if seconds * scale < 100 else f"{seconds * scale:.0f} {unit}"
+
+
+def durations(times, names):
+    return {name: duration(times.get(name)) for name in names}
+
+
+def _markdown_table(rows):
+    lines = [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+class Report:
+    def __init__(self):
+        self._tables = {}
+        self._targets = []
+
+    def row(self, title, case, cells):
+        if title not in self._tables:
+            print(f"\n{title}")
+        self._tables.setdefault(title, []).append({"case": case, **cells})
+        measured = (f"{column}: {text}" for column, text in cells.items() if text != "-")
+        print(f"  {case:<38}", " | ".join(measured), flush=True)
+
+    def target(self, label, value, form, *, at_least=None, at_most=None):
+        """Records a figure beside its bound. None, from a contender that did not run, is left out."""
+        if value is None:
+            return
+        if at_least is not None:
+            bound, met = f"at least {form.format(at_least)}", value >= at_least
+        else:
+            bound, met = f"at most {form.format(at_most)}", value <= at_most
+        self._targets.append(
+            {"figure": label, "measured": form.format(value), "target": bound, "met": "yes" if met else "NO"}
+        )
+
+    def mean_target(self, label, by_case, *, at_least):
+        if values := [value for value in by_case.values() if value is not None]:
+            label = f"{label}, geometric mean of {len(values)}"
+            self.target(label, geometric_mean(values), TIMES, at_least=at_least)
+
+    def worst_target(self, label, by_case, form=TIMES, **bound):
+        if measured := {case: value for case, value in by_case.items() if value is not None}:
+            worst = (min if "at_least" in bound else max)(measured, key=measured.get)
+            self.target(f"{label}, worst ({worst})", measured[worst], form, **bound)
+
+    def markdown(self):
+        tables = {**self._tables, "Summary": self._targets}
+        sections = [f"### {title}\n\n{_markdown_table(rows)}" for title, rows in tables.items() if rows]
+        return "\n\n".join(sections) or "Nothing was measured."

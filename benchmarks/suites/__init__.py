@@ -1,0 +1,1 @@
+"""A module per suite. Each has `CONTENDERS` and a `run(settings, report)`."""

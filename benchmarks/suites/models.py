@@ -1,0 +1,40 @@
+"""Whole pretrained models through `torch.compile`, with live and with frozen weights."""
+
+from benchmarks.compilers import BACKENDS, prepare_calls
+from benchmarks.harness import race, speedup
+from benchmarks.report import TIMES, durations, show
+from benchmarks.zoo import MODELS
+
+CONTENDERS = ("eager", *BACKENDS)
+SECONDS_PER_MODEL = 8
+# The Inductor that may assume as much about the weights, and the geometric mean to reach.
+MATCHES = {
+    "fusewright": ("inductor", 1.4),
+    "fusewright-freeze": ("inductor-freeze", 1.7),
+    "fusewright-freeze-wide": ("inductor-freeze", 1.7),
+}
+
+
+def _measure(case, entrants, settings):
+    model, args, _ = MODELS[case]()
+    expected = model(*args)
+    return race(prepare_calls(entrants, model, args), expected, settings, SECONDS_PER_MODEL)
+
+
+def run(settings, report):
+    entrants = settings.entrants(CONTENDERS)
+    if not entrants:
+        return
+    speedups = {name: {} for name in entrants if name in MATCHES}
+    for case in settings.cases(MODELS):
+        times = _measure(case, entrants, settings)
+        cells = durations(times, entrants)
+        for name, by_case in speedups.items():
+            by_case[case] = speedup(times, name, ["eager", MATCHES[name][0]])
+            cells[f"{name} speed-up"] = show(by_case[case], TIMES)
+        report.row("Models through torch.compile", case, cells)
+    for name, by_case in speedups.items():
+        inductor, mean = MATCHES[name]
+        label = f"Models: {name} against the faster of eager and {inductor}"
+        report.mean_target(label, by_case, at_least=mean)
+        report.worst_target(label, by_case, at_least=1)

@@ -1,0 +1,61 @@
+"""`fusewright.compile` beside ONNX Runtime, OpenVINO and Static Runtime."""
+
+from benchmarks import deployment
+from benchmarks.harness import race, speedup
+from benchmarks.report import TIMES, durations, show
+from benchmarks.runtimes import prepare_call
+from benchmarks.small_programs import SMALL_PROGRAMS
+from benchmarks.zoo import MODELS
+
+MODEL_PEERS = ("onnxruntime", "openvino")
+SMALL_PEERS = ("onnxruntime", "static-runtime")
+CONTENDERS = (*MODEL_PEERS, "static-runtime", "fusewright", "fusewright-dynamic")
+DYNAMIC_LENGTH_MODELS = ("minilm-sentence", "minilm-batch", "distilgpt2-prefill")
+SECONDS_PER_MODEL, SECONDS_PER_SMALL_PROGRAM = 8, 1.5
+
+
+def _measure(case, workload, entrants, settings, seconds):
+    expected = workload.model(*workload.args)
+    calls = {name: prepare_call(name, case, workload) for name in entrants}
+    return race(calls, expected, settings, seconds, separate_pools=True)
+
+
+def _small_programs(settings, report):
+    entrants, speedups = settings.entrants([*SMALL_PEERS, "fusewright"]), {}
+    if not entrants:
+        return
+    for case in settings.cases(SMALL_PROGRAMS):
+        times = _measure(case, SMALL_PROGRAMS[case](), entrants, settings, SECONDS_PER_SMALL_PROGRAM)
+        speedups[case] = speedup(times, "fusewright", SMALL_PEERS)
+        cells = {**durations(times, entrants), "speed-up": show(speedups[case], TIMES)}
+        report.row("Serving small programs", case, cells)
+    label = "Small programs against the faster of ONNX Runtime and Static Runtime"
+    report.worst_target(label, speedups, at_least=3)
+
+
+def _models(settings, report):
+    entrants = settings.entrants([*MODEL_PEERS, "fusewright", "fusewright-dynamic"])
+    static_entrants = [name for name in entrants if name != "fusewright-dynamic"]
+    speedups, dynamic_costs = {}, {}
+    for case in settings.cases(MODELS):
+        if not (running := entrants if case in DYNAMIC_LENGTH_MODELS else static_entrants):
+            continue
+        times = _measure(case, MODELS[case](), running, settings, SECONDS_PER_MODEL)
+        speedups[case] = speedup(times, "fusewright", MODEL_PEERS)
+        dynamic_costs[case] = speedup(times, "fusewright", ["fusewright-dynamic"])
+        cells = {
+            **durations(times, entrants),
+            "speed-up": show(speedups[case], TIMES),
+            "dynamic over static": show(dynamic_costs[case], TIMES),
+        }
+        report.row("Serving models", case, cells)
+    label = "Serving against the faster of ONNX Runtime and OpenVINO"
+    report.mean_target(label, speedups, at_least=1.1)
+    report.worst_target(label, speedups, at_least=0.95)
+    report.worst_target("Time with dynamic length over static", dynamic_costs, at_most=1.1)
+
+
+def run(settings, report):
+    _small_programs(settings, report)
+    _models(settings, report)
+    deployment.run(settings, report)
