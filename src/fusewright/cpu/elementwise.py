@@ -7,10 +7,18 @@ import struct
 from collections.abc import Callable
 from functools import partial
 
-from fusewright.cpu.math import floats, integers, rounding
-from fusewright.cpu.math.lanewise import libm
+from fusewright.cpu.math import (
+    error_function,
+    exponential,
+    floats,
+    hyperbolic,
+    integers,
+    logarithm,
+    rounding,
+    trigonometric,
+)
 from fusewright.cpu.values import Value
-from fusewright.ir.ops import TRANSCENDENTALS, Op
+from fusewright.ir.ops import Op
 
 Rule = Callable[..., Value]
 
@@ -73,8 +81,29 @@ _FLOAT_RULES: dict[Op, Rule] = _COMMON_RULES | {
     Op.TRUNC: rounding.trunc,
     Op.ROUND: rounding.round_to_even,
     Op.COPYSIGN: floats.copysign,
-    **{op: partial(libm, op.value) for op in TRANSCENDENTALS},
-    Op.SIGMOID: lambda x: 1 / (1 + libm("exp", -x)),
+    Op.POW: logarithm.power,
+    Op.EXP: exponential.exp,
+    Op.EXP2: exponential.exp2,
+    Op.EXPM1: exponential.expm1,
+    Op.SIGMOID: exponential.sigmoid,
+    Op.LOG: logarithm.log,
+    Op.LOG2: logarithm.log2,
+    Op.LOG10: logarithm.log10,
+    Op.LOG1P: logarithm.log1p,
+    Op.ERF: error_function.erf,
+    Op.SIN: trigonometric.sin,
+    Op.COS: trigonometric.cos,
+    Op.TAN: trigonometric.tan,
+    Op.ASIN: trigonometric.asin,
+    Op.ACOS: trigonometric.acos,
+    Op.ATAN: trigonometric.atan,
+    Op.ATAN2: trigonometric.atan2,
+    Op.SINH: hyperbolic.sinh,
+    Op.COSH: hyperbolic.cosh,
+    Op.TANH: hyperbolic.tanh,
+    Op.ASINH: hyperbolic.asinh,
+    Op.ACOSH: hyperbolic.acosh,
+    Op.ATANH: hyperbolic.atanh,
 }
 
 

@@ -1,8 +1,5 @@
-"""Mathematical functions as inline vector code."""
+"""Mathematical functions as inline vector code. docs/numerics.md gives their methods and errors."""
 
-from fusewright.cpu.math.lanewise import libm
-from fusewright.cpu.values import Value
+from fusewright.cpu.math.exponential import exp_nonpositive
 
-
-def exp_nonpositive(x: Value) -> Value:
-    return libm("exp", x)
+__all__ = ["exp_nonpositive"]

@@ -39,3 +39,43 @@ def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
     for coefficient in reversed(coefficients[:-1]):
         total = x.builder.fma(total, x, coefficient)
     return total
+
+
+def odd_polynomial(x: Value, square: Value, coefficients: Sequence[float]) -> Value:
+    """x + x^3 P(x^2)"""
+    return x.builder.fma(x * square, polynomial(square, coefficients), x)
+
+
+def clamp(x: Value, low: float, high: float) -> Value:
+    """Keeps a NaN."""
+    return at_most(at_least(x, low), high)
+
+
+def at_least(x: Value, low: float) -> Value:
+    """Keeps a NaN."""
+    return x.builder.max(low, x) if x.builder.target.is_x86 else x.builder.intrinsic("maximum", x, low)
+
+
+def at_most(x: Value, high: float) -> Value:
+    """Keeps a NaN."""
+    return x.builder.min(high, x) if x.builder.target.is_x86 else x.builder.intrinsic("minimum", x, high)
+
+
+def nearest_multiple(x: Value, factor: float, step: float = 1, offset: int = 0) -> tuple[Value, Value]:
+    """x * factor rounded to a multiple of the power of two `step`, by adding a number whose ULP that is.
+
+    Also gives an integer whose low bits count the steps, plus `offset`.
+    """
+    shifter = (1.5 * 2.0 ** mantissa_bits(x) + offset) * step
+    shifted = x + shifter if factor == 1 else x.builder.fma(x, factor, shifter)
+    return shifted - shifter, bits_of(shifted)
+
+
+def power_of_two(biased_exponent: Value) -> Value:
+    """Looks only at the integer's low bits."""
+    return from_bits(biased_exponent << (23 if biased_exponent.type.bits == 32 else 52))
+
+
+def flip_sign(x: Value, bits: Value) -> Value:
+    """Negates the lanes in which the top bit of `bits` is set."""
+    return from_bits(bits_of(x) ^ (bits & 1 << (x.type.bits - 1)))

@@ -1,0 +1,71 @@
+"""AVX-512 instructions on float32, at any lane count."""
+
+from collections.abc import Callable, Sequence
+
+from fusewright.cpu.values import F32, I16, I32, Value
+
+_LANES = 16
+_CURRENT_ROUNDING = 4
+
+
+def applies(x: Value) -> bool:
+    return x.builder.target.has_avx512 and x.type.bits == 32
+
+
+def _by_register(function: Callable[..., Value], *operands: Value) -> Value:
+    """Narrow vectors and scalars fill a register too, so that every lane count gives the same answers."""
+    builder, lanes = operands[0].builder, operands[0].type.lanes
+    if lanes == _LANES:
+        return function(*operands)
+    if lanes == 1:
+        return function(*(operand.splat(_LANES) for operand in operands)).lane(0)
+    if lanes < _LANES:
+        repeated = [lane % lanes for lane in range(_LANES)]
+        return function(*(operand.shuffle(repeated) for operand in operands)).shuffle(range(lanes))
+    registers = [range(start, start + _LANES) for start in range(0, lanes, _LANES)]
+    return builder.concatenate([function(*(x.shuffle(part) for x in operands)) for part in registers])
+
+
+def _unmasked(name: str, *operands: Value, control: int | None = None) -> Value:
+    builder, type = operands[0].builder, F32.times(_LANES)
+    rest = [] if control is None else [builder.constant(I32, control)]
+    rest += [builder.constant(type, 0), builder.constant(I16, -1), builder.constant(I32, _CURRENT_ROUNDING)]
+    callee = f"llvm.x86.avx512.mask.{name}.ps.512"
+    return _by_register(lambda *registers: builder.call(callee, type, *registers, *rest), *operands)
+
+
+def scale(x: Value, exponent: Value) -> Value:
+    """x * 2^floor(exponent), with overflow and gradual underflow."""
+    return _unmasked("scalef", x, exponent)
+
+
+def exponent(x: Value) -> Value:
+    """floor(log2(|x|)), subnormals included; infinite for zero and infinity."""
+    return _unmasked("getexp", x)
+
+
+def mantissa(x: Value) -> Value:
+    """In [1, 2); 1 for zero and infinity, and NaN for a negative number."""
+    return _unmasked("getmant", x, control=0b1100)
+
+
+def limit_magnitude(x: Value, limit: float) -> Value:
+    """Clamps to [-limit, limit]. A quiet NaN becomes one of the two."""
+    return _unmasked("range", x, x.like(limit), control=0b0010)
+
+
+def past_nearest(x: Value, fraction_bits: int) -> Value:
+    """x minus the nearest multiple of 2^-fraction_bits."""
+    return _unmasked("reduce", x, control=fraction_bits << 4 | 0b1000)
+
+
+def look_up(table: Sequence[float], index: Value) -> Value:
+    """Picks from 16 or 32 constants by the index's low bits."""
+    builder, type = index.builder, F32.times(_LANES)
+    low = builder.vector(F32, table[:_LANES])
+    if len(table) == _LANES:
+        return _by_register(lambda i: builder.call("llvm.x86.avx512.permvar.sf.512", type, low, i), index)
+    high = builder.vector(F32, table[_LANES:])
+    return _by_register(
+        lambda i: builder.call("llvm.x86.avx512.vpermi2var.ps.512", type, low, i, high), index
+    )

@@ -1,0 +1,119 @@
+"""exp and its close relatives, all from x = n ln(2) + r with r small."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from fusewright.cpu.math import avx512, coefficients
+from fusewright.cpu.math.floats import (
+    absolute,
+    at_least,
+    clamp,
+    exponent_bias,
+    is_single,
+    mantissa_bits,
+    nearest_multiple,
+    polynomial,
+    power_of_two,
+)
+from fusewright.cpu.values import Value
+
+LN2 = math.log(2)
+_TABLE_STEP = 1 / len(coefficients.EXP_TABLE)
+
+
+def _remainder(x: Value, n: Value, *, exact: bool = True) -> Value:
+    """x - n ln(2). The inexact form saves an instruction and costs up to n / 30 ULP in float32."""
+    if not exact and x.builder.target.has_fma:
+        return x.builder.fma(n, -LN2, x)
+    high, low = coefficients.LN2[x.type.bits]
+    return x.builder.fma(n, -low, x.builder.fma(n, -high, x))
+
+
+def _exp_near_zero(r: Value, slope: Mapping[int, Sequence[float]]) -> Value:
+    return polynomial(r, (1, *slope[r.type.bits]))
+
+
+def _expm1_near_zero(r: Value) -> Value:
+    return r.builder.fma(r * r, polynomial(r, coefficients.EXPM1[r.type.bits]), r)
+
+
+def _exponent_range(x: Value) -> tuple[int, int]:
+    """Powers of two that are safely zero and infinity, even when halved."""
+    return -exponent_bias(x) - mantissa_bits(x) - 2, exponent_bias(x) + 3
+
+
+def _scale_in_two_steps(x: Value, doubly_biased: Value) -> Value:
+    """The whole power of two may not be a normal float, but its halves are."""
+    half = doubly_biased >> 1
+    return x * power_of_two(half) * power_of_two(doubly_biased - half)
+
+
+def _split_by_table(x: Value, *, exact: bool = True) -> tuple[Value, Value, Value]:
+    """n, t and r with exp(x) = 2^floor(n) t exp(r)."""
+    n, index = nearest_multiple(x, 1 / LN2, _TABLE_STEP)
+    # Where x is huge or NaN, n alone decides the result, provided that r stays small.
+    r = avx512.limit_magnitude(_remainder(x, n, exact=exact), _TABLE_STEP)
+    return n, avx512.look_up(coefficients.EXP_TABLE, index), r
+
+
+def _exp_by_table(x: Value, *, exact: bool = True) -> Value:
+    n, entry, r = _split_by_table(x, exact=exact)
+    return avx512.scale(x.builder.fma(entry * r, polynomial(r, coefficients.EXP_STEP[32]), entry), n)
+
+
+def scaled_exp(x: Value, exponent: int) -> Value:
+    """exp(x) 2^exponent for an exponent of 0 or -1, with no early overflow."""
+    low, high = _exponent_range(x)
+    x = clamp(x, low * LN2, high * LN2)
+    n, doubly_biased = nearest_multiple(x, 1 / LN2, offset=2 * exponent_bias(x) + exponent)
+    return _scale_in_two_steps(_exp_near_zero(_remainder(x, n), coefficients.EXP), doubly_biased)
+
+
+def exp(x: Value) -> Value:
+    return _exp_by_table(x) if avx512.applies(x) else scaled_exp(x, 0)
+
+
+def exp_nonpositive(x: Value) -> Value:
+    """A cheaper exp for x <= 0 or NaN, as in softmax.
+
+    Its relative error grows slowly as the result vanishes, and subnormal results may be zero.
+    """
+    if avx512.applies(x):
+        return _exp_by_table(x, exact=False)
+    x = at_least(x, -exponent_bias(x) * LN2)  # where the power of two reads as zero
+    n, biased = nearest_multiple(x, 1 / LN2, offset=exponent_bias(x))
+    r = _remainder(x, n, exact=not is_single(x))
+    return _exp_near_zero(r, coefficients.EXP_SHORT) * power_of_two(biased)
+
+
+def exp2(x: Value) -> Value:
+    x = clamp(x, *_exponent_range(x))
+    n, doubly_biased = nearest_multiple(x, 1, offset=2 * exponent_bias(x))
+    return _scale_in_two_steps(_exp_near_zero((x - n) * LN2, coefficients.EXP), doubly_biased)
+
+
+def moderate_expm1(x: Value) -> Value:
+    """A cheaper expm1 for |x| <= 80, for functions that saturate: its error grows with x."""
+    n, biased = nearest_multiple(x, 1 / LN2, offset=exponent_bias(x))
+    scale = power_of_two(biased)
+    return x.builder.fma(scale, _expm1_near_zero(_remainder(x, n, exact=not is_single(x))), scale - 1)
+
+
+def expm1(x: Value) -> Value:
+    builder = x.builder
+    bounded = clamp(x, -40, (exponent_bias(x) + 1.25) * LN2)
+    # Work at half scale, because the largest results have a power of two that overflows.
+    n, biased = nearest_multiple(bounded, 1 / LN2, offset=exponent_bias(x) - 1)
+    scale = power_of_two(biased)
+    half = builder.fma(scale, _expm1_near_zero(_remainder(bounded, n)), scale - 0.5)
+    return builder.select(absolute(x) < 2.0**-60, x, half + half)
+
+
+def sigmoid(x: Value) -> Value:
+    """1 / (1 + exp(-x)), which as in eager is zero once the exponential overflows."""
+    if avx512.applies(x):
+        n, entry, r = _split_by_table(-x)
+        return 1 / x.builder.fma(avx512.scale(entry, n), _exp_near_zero(r, coefficients.EXP_STEP), 1)
+    x = clamp(-x, -40, (exponent_bias(x) + 1) * LN2)  # up to where the power of two reads as infinity
+    n, biased = nearest_multiple(x, 1 / LN2, offset=exponent_bias(x))
+    return 1 / x.builder.fma(power_of_two(biased), _exp_near_zero(_remainder(x, n), coefficients.EXP), 1)
