@@ -197,6 +197,11 @@ def test_every_half_value_and_every_tie(half, target):
         assert_same(rounded, x.to(half).float())
 
 
+def in_float16(op):
+    """LLVM may narrow an operation between two conversions to half precision."""
+    return lambda *operands: cast(apply(op, list(operands)), torch.float32, torch.float16)
+
+
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 def test_code_calls_nothing_but_libm(target):
     jobs = [
@@ -210,6 +215,8 @@ def test_code_calls_nothing_but_libm(target):
         jobs.append((emitter(op), [dtype] * arity, torch.bool if op in COMPARISONS else dtype))
     for op, dtype in itertools.product([Op.TRUNC_DIV, Op.POW, *SHIFTS], INTEGERS):
         jobs.append((emitter(op), [dtype] * 2, dtype))
+    for op in (Op.ADD, Op.MUL, Op.DIV, Op.MAXIMUM, Op.COPYSIGN, Op.SQRT, Op.FLOOR, Op.ROUND, Op.ABS):
+        jobs.append((in_float16(op), [torch.float16] * (1 if op in unary else 2), torch.float16))
     functions = [
         mapping(*job, target, lanes, f"job{number}")
         for number, (job, lanes) in enumerate(itertools.product(jobs, (1, target.lanes(32))))

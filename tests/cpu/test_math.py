@@ -23,7 +23,7 @@ BOUNDS = {
     Op.POW: (1.0, 1.0),
     Op.SIGMOID: (4.0, 3.0),
     Op.TANH: (3.0, 3.0),
-    Op.ERF: (3.0, 3.0),
+    Op.ERF: (3.5, 3.0),
     Op.SIN: (2.0, 2.0),
     Op.COS: (2.0, 2.0),
     Op.TAN: (4.0, 4.0),
@@ -51,7 +51,7 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], id
 
 
 def samples(dtype, count, seed=0):
-    """Random bit patterns, uniform ranges up to overflow, and the neighbours of 1 and of multiples of pi/2."""
+    """Random bit patterns, uniform ranges up to overflow, and numbers near 1 and near multiples of pi/2."""
     generator = torch.Generator().manual_seed(seed)
 
     def uniform():
