@@ -97,7 +97,8 @@ def smollm2_decode():
     with torch.no_grad():
         cache = _cache_tensors(step.model(input_ids=prompt, use_cache=True).cache)
     args = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in (token, *cache))
-    varying = {2: Dim("past", min=2, max=MAX_TOKENS)}
+    # A named Dim fails here: export cannot prove an always-true guard on the cache's strides.
+    varying = {2: Dim.DYNAMIC}
     return Workload(step, args, (None, (varying,) * len(cache)))
 
 
