@@ -45,9 +45,7 @@ def _deploy(entrants, name, workload, folder, threads):
 def _start_up(entrants, folder, rounds, report):
     servers = _deploy(entrants, SERVED_MODEL, MODELS[SERVED_MODEL](), folder, torch.get_num_threads())
     runs = [{name: run_probe("start_up", *server) for name, server in servers.items()} for _ in range(rounds)]
-    figures = {
-        name: {key: median(each[name][key] for each in runs) for key in runs[0][name]} for name in servers
-    }
+    figures = {name: {key: median(each[name][key] for each in runs) for key in runs[0][name]} for name in servers}
     for name, figure in figures.items():
         cells = {
             "load and first call": duration(figure["seconds"]),

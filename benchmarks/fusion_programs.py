@@ -98,9 +98,7 @@ PROGRAMS = (
     Program(residual_layer_norm, _operands(2, vectors=2), MATRICES),
     Program(masked_softmax, _scores_and_causal_mask, ((8, 256), (7, 273), (16, 1024), (17, 1021))),
     Program(swiglu, _operands(2), MATRICES),
-    Program(
-        rotary_embedding, _heads_and_angles, ((16, 512, 64), (15, 509, 70), (32, 4096, 128), (33, 4093, 126))
-    ),
+    Program(rotary_embedding, _heads_and_angles, ((16, 512, 64), (15, 509, 70), (32, 4096, 128), (33, 4093, 126))),
     Program(cross_entropy, _logits_and_labels, ((128, 4096), (127, 4099), (1024, 32768), (671, 50257))),
     Program(lstm_cell, _gates_and_cell, ((256, 512), (255, 509), (4096, 1024), (4099, 1027))),
     Program(standardise_columns, _operands(1), MATRICES),

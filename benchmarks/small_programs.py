@@ -20,9 +20,7 @@ class WideAndDeep(nn.Module):
         super().__init__()
         self.register_buffer("mean", torch.randn(WIDE_FEATURES))
         self.register_buffer("scale", torch.rand(WIDE_FEATURES))
-        self.deep = nn.Sequential(
-            nn.Linear(2 * EMBEDDING, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, EMBEDDING), nn.ReLU()
-        )
+        self.deep = nn.Sequential(nn.Linear(2 * EMBEDDING, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, EMBEDDING), nn.ReLU())
         self.score = nn.Linear(WIDE_FEATURES + 1 + EMBEDDING, 1)
 
     def forward(self, features, user, item):

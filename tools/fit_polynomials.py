@@ -173,9 +173,7 @@ def sections():
         ("HALF_PI", "pi / 2 as a sum", mp.pi / 2, (24, 24, 24), (53, 53, 53)),
     ):
         yield by_width(name, comment, {32: split(number, *single), 64: split(number, *double)})
-    yield table(
-        "HALF_PI_SHORT", "pi / 2 in terms with 20 bits to spare", split(mp.pi / 2, 33, 33, 33, 53), 64
-    )
+    yield table("HALF_PI_SHORT", "pi / 2 in terms with 20 bits to spare", split(mp.pi / 2, 33, 33, 33, 53), 64)
     yield table("EXP_TABLE", "2^(k / 32)", [2 ** (k / 32) for k in range(32)])
     yield table("TANH_TABLE", "tanh(k 19 / 64)", [mp.tanh(k * 19 / 64) for k in range(32)])
     reciprocals, logarithms = zip(*log_steps(), strict=True)

@@ -60,9 +60,7 @@ def run(settings, report):
             "speed-up": show(speedups[case], TIMES),
             f"{entrants[-1]} GFLOP/s": f"{flops / 1e9:.0f} ({flops / peaks.flops:.0%})",
         }
-        report.row(
-            f"Attention, {HEADS} heads of {HEAD_WIDTH} at {TOKENS} tokens (peaks: {peaks})", case, cells
-        )
+        report.row(f"Attention, {HEADS} heads of {HEAD_WIDTH} at {TOKENS} tokens (peaks: {peaks})", case, cells)
     if "fusewright" in entrants:
         for case in settings.cases(CASES):
             short, long = (_planned_arena_bytes(case, tokens, report) for tokens in (TOKENS // 2, TOKENS))

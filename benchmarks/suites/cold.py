@@ -30,9 +30,7 @@ def run(settings, report):
         return
     for case in settings.cases(MODELS):
         # A round takes up to minutes, so one is the default.
-        rounds = [
-            {name: _first_call_seconds(name, case) for name in entrants} for _ in range(settings.rounds or 1)
-        ]
+        rounds = [{name: _first_call_seconds(name, case) for name in entrants} for _ in range(settings.rounds or 1)]
         times = {name: median(each[name] for each in rounds) for name in entrants}
         speedups[case] = speedup(times, "fusewright", ["inductor"])
         cells = {**durations(times, entrants), "sooner by": show(speedups[case], TIMES)}

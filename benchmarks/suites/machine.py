@@ -13,6 +13,4 @@ def run(settings, report):
         cases = {f"{label}: {method}": rate for method, rate in rates.items()}
         for case in settings.cases(cases):
             is_peak = cases[case] == max(rates.values())
-            report.row(
-                TITLE, case, {"rate": f"{cases[case] / 1e9:.1f} {unit}", "peak": "yes" if is_peak else "-"}
-            )
+            report.row(TITLE, case, {"rate": f"{cases[case] / 1e9:.1f} {unit}", "peak": "yes" if is_peak else "-"})

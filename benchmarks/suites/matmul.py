@@ -111,8 +111,6 @@ def run(settings, report):
         report.row(f"Matmul, per layer (peaks: {peaks})", case, cells)
     for name in OURS:
         label = f"Matmul, {name}"
-        report.worst_target(
-            f"{label}: {LARGE_ROWS}+ rows against FMA peak", of_fma[name], SHARE, at_least=0.9
-        )
+        report.worst_target(f"{label}: {LARGE_ROWS}+ rows against FMA peak", of_fma[name], SHARE, at_least=0.9)
         report.worst_target(f"{label}: one row against read bandwidth", of_read[name], SHARE, at_least=0.9)
         report.worst_target(f"{label}: against the faster of eager and oneDNN", speedups[name], at_least=1)

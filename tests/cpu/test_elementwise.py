@@ -70,13 +70,9 @@ def values(dtype):
         info = torch.finfo(dtype)
         sizes = [0, info.tiny * info.eps, info.tiny, 0.1, 0.3, 0.5, 1, 1.5, 2.5, 3, 127.9, 300.7, 40000.5]
         sizes += [0.5 / info.eps + 0.5, 1 / info.eps + 1, 3e9, 1e15, info.max, math.inf, math.nan]
-        awkward = torch.tensor(
-            [sign * float(size) for size in sizes for sign in (1, -1)], dtype=torch.float64
-        )
+        awkward = torch.tensor([sign * float(size) for size in sizes for sign in (1, -1)], dtype=torch.float64)
     else:
-        edges = [
-            sign * 2**power + step for power in (7, 15, 31, 53) for step in (-1, 0, 1) for sign in (1, -1)
-        ]
+        edges = [sign * 2**power + step for power in (7, 15, 31, 53) for step in (-1, 0, 1) for sign in (1, -1)]
         awkward = torch.tensor([*range(-3, 10), 15, 16, 31, 32, 63, 64, 65, *edges, 2**63 - 1, -(2**63)])
     return torch.cat([awkward.to(dtype), random])
 

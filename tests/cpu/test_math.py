@@ -57,9 +57,7 @@ def samples(dtype, count, seed=0):
     def uniform():
         return torch.rand(count, dtype=torch.float64, generator=generator) * 2 - 1
 
-    patterns = torch.randint(256, (count * dtype.itemsize,), dtype=torch.uint8, generator=generator).view(
-        dtype
-    )
+    patterns = torch.randint(256, (count * dtype.itemsize,), dtype=torch.uint8, generator=generator).view(dtype)
     ranges = [uniform() * reach for reach in (0.25, 1, 4, 20, 105 if dtype == torch.float32 else 750, 2e6)]
     near_one = 1 + uniform() * 2 ** (uniform() * 10 - 10)
     near_roots = (2 ** (uniform() * 11 + 11)).round() * (math.pi / 2)

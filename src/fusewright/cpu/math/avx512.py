@@ -66,6 +66,4 @@ def look_up(table: Sequence[float], index: Value) -> Value:
     if len(table) == _LANES:
         return _by_register(lambda i: builder.call("llvm.x86.avx512.permvar.sf.512", type, low, i), index)
     high = builder.vector(F32, table[_LANES:])
-    return _by_register(
-        lambda i: builder.call("llvm.x86.avx512.vpermi2var.ps.512", type, low, i, high), index
-    )
+    return _by_register(lambda i: builder.call("llvm.x86.avx512.vpermi2var.ps.512", type, low, i, high), index)

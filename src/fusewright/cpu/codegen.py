@@ -1,0 +1,80 @@
+"""Generates the source of a graph's kernels, once for each distinct structure."""
+
+from dataclasses import dataclass
+
+from fusewright.cpu.builder import Function, module_text
+from fusewright.cpu.emit import emit_kernel
+from fusewright.cpu.loops import loop_lines
+from fusewright.cpu.schedule import schedule
+from fusewright.cpu.target import Target
+from fusewright.errors import CompileError
+from fusewright.host.ir import KernelHandle
+from fusewright.ir.kernel import Kernel
+from fusewright.ir.printer import Printer, dtype_name
+from fusewright.ir.program import Origin, merge_origins
+from fusewright.observe.log import Trace
+
+_MOST_OPS_IN_A_NAME = 4
+
+
+@dataclass
+class KernelSource:
+    handle: KernelHandle
+    function: Function
+    loops: str
+    origins: tuple[Origin, ...]
+
+    @property
+    def text(self) -> str:
+        """LLVM IR, headed by the scheduled loops as a comment."""
+        return self.loops + module_text([self.function])
+
+
+def _anonymous_printer(kernel: Kernel) -> Printer:
+    groups = (("in", kernel.inputs), ("out", kernel.outputs), ("local", kernel.locals))
+    names = {buffer: f"{kind}{number}" for kind, buffers in groups for number, buffer in enumerate(buffers)}
+    return Printer(lambda buffer: names.setdefault(buffer, f"tile{len(names)}"))
+
+
+def _signature(kernel: Kernel, printer: Printer) -> str:
+    buffers = [f"{printer.buffer_name(each)}: {dtype_name(each.dtype)}" for each in kernel.inputs + kernel.outputs]
+    return ", ".join([*buffers, *(symbol.name for symbol in kernel.symbols)])
+
+
+class CodeGenerator:
+    def __init__(self, target: Target, trace: Trace) -> None:
+        self._target, self._trace = target, trace
+        self._by_structure: dict[str, KernelSource] = {}
+
+    @property
+    def sources(self) -> list[KernelSource]:
+        return list(self._by_structure.values())
+
+    def generate(self, kernel: Kernel) -> KernelHandle:
+        printer = _anonymous_printer(kernel)
+        structure = "\n".join([_signature(kernel, printer), *printer.kernel(kernel)])
+        if (source := self._by_structure.get(structure)) is None:
+            source = self._by_structure[structure] = self._emit(kernel)
+        source.origins = merge_origins(source.origins, kernel.origins)
+        return source.handle
+
+    def _emit(self, kernel: Kernel) -> KernelSource:
+        ops = dict.fromkeys(origin.op.split(".")[1].strip("_") for origin in kernel.origins)
+        name = "_".join([f"k{len(self._by_structure)}", *list(ops)[-_MOST_OPS_IN_A_NAME:]])
+        printer = _anonymous_printer(kernel)
+        loops = f"; {name}({_signature(kernel, printer)})\n"
+        try:
+            plan = schedule(kernel, self._target)
+            loops += "".join(f";   {line}\n" for line in loop_lines(plan.body, printer))
+            function = emit_kernel(name, kernel, plan, self._target)
+        except Exception as error:
+            self._trace.record(f"{name}.ll", "kernel_code", lambda: loops)
+            raise CompileError(f"cannot generate {name} for {describe(kernel.origins)}: {error!r}") from error
+        handle = KernelHandle(name, kernel.work if plan.is_shared else 0, plan.scratch_bytes)
+        source = KernelSource(handle, function, loops, kernel.origins)
+        self._trace.record(f"{name}.ll", "kernel_code", lambda: source.text)
+        return source
+
+
+def describe(origins: tuple[Origin, ...]) -> str:
+    return ", ".join(map(str, origins))

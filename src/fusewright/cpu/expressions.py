@@ -1,0 +1,166 @@
+"""Emits scalar expressions, loads and stores at the current point of a loop nest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from fusewright.cpu import dtypes, elementwise
+from fusewright.cpu.builder import Builder
+from fusewright.cpu.indices import emit_compound, emit_index
+from fusewright.cpu.values import I32, I64, U64, Value
+from fusewright.ir import expr
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import Atom, Compound, Index, Lookup, Var, atoms, coefficient
+from fusewright.ir.ops import Fault, Op
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The vectorised axis, whose own value is that of the first lane."""
+
+    axis: Var
+    count: int
+    mask: Value | None
+
+
+class ExpressionEmitter:
+    """Remembers what it has emitted for as long as that dominates. What no lane changes stays scalar."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.status = builder.variable(builder.constant(I32, 0))
+        self.pointers: dict[Buffer, Value] = {}
+        self.interleaving: dict[Buffer, int] = {}
+        self.lanes: Lanes | None = None
+        self.known: dict[Expr | Atom, Value] = {}
+        self._per_lane: dict[Atom, Value] = {}
+
+    @contextmanager
+    def scope(self, lanes: Lanes | None = None) -> Iterator[None]:
+        saved = self.known, self._per_lane, self.lanes
+        self.known, self._per_lane, self.lanes = dict(self.known), dict(self._per_lane), lanes or self.lanes
+        yield
+        self.known, self._per_lane, self.lanes = saved
+
+    def hoist(self, roots: Iterable[Expr], indices: Iterable[Index], changing: set[Buffer]) -> None:
+        """Emits whatever is already determined, ahead of a loop that writes `changing`."""
+        ready: set[Expr] = set()
+        pending = list(indices)
+        for node in expr.walk(roots):
+            pending.append(node.index)
+            bound = all(var in self.known for var in node.variables)
+            if bound and node.buffer not in changing and ready.issuperset(node.children):
+                ready.add(node)
+                self.value(node)
+        for index in pending:
+            for atom in atoms(index):
+                if all(var in self.known for var in atom.variables) and ready.issuperset(expr.lookup_values(atom)):
+                    self._atom(atom)
+
+    def index(self, index: Index) -> Value:
+        """The index in every lane: a vector if they differ."""
+        return emit_index(self.builder, index, self._atom)
+
+    def extent(self, index: Index) -> Value | int:
+        return index if isinstance(index, int) else self.index(index)
+
+    def _first_lane(self, atom: Atom) -> Value:
+        return self.known[atom] if isinstance(atom, Var) else self._atom(atom)
+
+    def _atom(self, atom: Atom) -> Value:
+        if self.lanes is not None and atom is self.lanes.axis and self.lanes.count > 1:
+            if atom not in self._per_lane:
+                self._per_lane[atom] = self.known[atom] + self.builder.vector(I64, range(self.lanes.count))
+            return self._per_lane[atom]
+        if atom not in self.known:
+            if isinstance(atom, Compound):
+                self.known[atom] = emit_compound(self.builder, atom, self._atom)
+            else:
+                assert isinstance(atom, Lookup), "a variable or symbol is used outside its scope"
+                position = self.value(atom.value)
+                valid = position.to(U64) < self.index(atom.bound).to(U64)
+                self._report(Fault.BAD_INDEX, ~valid)
+                self.known[atom] = self.builder.select(valid, position, 0)
+        return self.known[atom]
+
+    def _report(self, fault: Fault, failed: Value) -> None:
+        if self.lanes is not None and self.lanes.mask is not None and failed.type.lanes > 1:
+            failed &= self.lanes.mask
+        self.status.value = self.status.value | self.builder.any(failed).to(I32) * int(fault)
+
+    def value(self, node: Expr) -> Value:
+        if node not in self.known:
+            self.known[node] = self._compute(node)
+        return self.known[node]
+
+    def _compute(self, node: Expr) -> Value:
+        if node.buffer is not None:
+            return dtypes.from_memory(self._load(node.buffer, node.index), node.dtype)
+        args = [self.value(arg) for arg in node.args]
+        match node.op:
+            case Op.CONST:
+                return self.builder.constant(dtypes.register_type(node.dtype), node.number)
+            case Op.INDEX:
+                return self.index(node.index)
+            case Op.NONNEGATIVE:
+                return self.index(node.index) >= 0
+            case Op.CAST:
+                return dtypes.cast(args[0], node.args[0].dtype, node.dtype)
+            case Op.NONZERO_DIVISOR:
+                self._report(Fault.ZERO_DIVISOR, args[0].eq(0))
+                return args[0]
+        return elementwise.apply(node.op, args)
+
+    def _locate(self, buffer: Buffer, index: Index) -> tuple[Value, int | None]:
+        """The first lane's address and the constant step between lanes, or every lane's address and None."""
+        element, pointer, lanes = dtypes.memory_type(buffer.dtype), self.pointers[buffer], self.lanes
+        spread = self.interleaving.get(buffer, 1)
+        index *= spread
+        if lanes is None or lanes.count == 1:
+            return pointer.advance(element, self.index(index)), 0
+        step = coefficient(index, lanes.axis)
+        # Data that picks a position may differ between lanes without naming their axis.
+        uniform = all(self.value(value).type.lanes == 1 for value in expr.lookup_values(index))
+        if isinstance(step, int) and uniform:
+            return pointer.advance(element, emit_index(self.builder, index, self._first_lane)), step + (spread > 1)
+        offsets = self.index(index).splat(lanes.count)
+        if spread > 1:
+            offsets += self.builder.vector(I64, range(lanes.count))
+        return pointer.advance(element, offsets), None
+
+    def _load(self, buffer: Buffer, index: Index) -> Value:
+        builder, element = self.builder, dtypes.memory_type(buffer.dtype)
+        pointer, step = self._locate(buffer, index)
+        if step == 0 or self.lanes is None:
+            return builder.load(element, pointer)
+        count, mask = self.lanes.count, self.lanes.mask
+        if step == -1:
+            backward = range(count - 1, -1, -1)
+            mask = None if mask is None else mask.shuffle(backward)
+            return builder.load(element.times(count), pointer.advance(element, 1 - count), mask).shuffle(backward)
+        if step == 2 and mask is None:
+            # The second half is read one element early, so that nothing beyond the last lane is touched.
+            low, high = (builder.load(element.times(count), pointer.advance(element, at)) for at in (0, count - 1))
+            return low.shuffle([2 * lane + (2 * lane >= count) for lane in range(count)], high)
+        return builder.load(element.times(count), self._spread(buffer, pointer, step, count), mask)
+
+    def _spread(self, buffer: Buffer, pointer: Value, step: int | None, count: int) -> Value:
+        if step in (1, None):
+            return pointer
+        offsets = self.builder.vector(I64, [lane * (step or 0) for lane in range(count)])
+        return pointer.advance(dtypes.memory_type(buffer.dtype), offsets)
+
+    def address(self, buffer: Buffer, index: Index) -> Value:
+        return self._locate(buffer, index)[0]
+
+    def store(self, buffer: Buffer, index: Index, value: Value, *, streamed: bool = False) -> None:
+        pointer, step = self._locate(buffer, index)
+        count, mask = (self.lanes.count, self.lanes.mask) if self.lanes else (1, None)
+        value = dtypes.to_memory(value.splat(count), buffer.dtype)
+        if streamed:
+            self.builder.stream(value, pointer)
+        else:
+            self.builder.store(value, self._spread(buffer, pointer, step, count) if count > 1 else pointer, mask)

@@ -1,0 +1,38 @@
+"""Emits index arithmetic."""
+
+from collections.abc import Callable
+
+from fusewright.cpu.builder import Builder
+from fusewright.cpu.values import I64 as INDEX
+from fusewright.cpu.values import U64, Value
+from fusewright.ir.bounds import less_equal, nonnegative
+from fusewright.ir.index import Atom, Compound, Function, Index, terms
+
+
+def emit_index(builder: Builder, index: Index, atom_value: Callable[[Atom], Value]) -> Value:
+    """Sums the terms oldest first, so that what inner loops do not change forms a prefix."""
+    total = None
+    for monomial, factor in sorted(terms(index).items(), key=lambda term: [atom.rank for atom in term[0][::-1]]):
+        term = None if factor == 1 and monomial else builder.integer(factor)
+        for atom in monomial:
+            term = atom_value(atom) if term is None else term * atom_value(atom)
+        assert term is not None
+        total = term if total is None else total + term
+    return builder.integer(0) if total is None else total
+
+
+def emit_compound(builder: Builder, atom: Compound, atom_value: Callable[[Atom], Value]) -> Value:
+    left, right = (emit_index(builder, side, atom_value) for side in (atom.left, atom.right))
+    if atom.function is Function.MIN:
+        return builder.min(left, right)
+    if atom.function is Function.MAX:
+        return builder.max(left, right)
+    if not less_equal(1, atom.right):
+        right = builder.max(right, 1)  # an empty loop's extent may be computed, and must not trap
+    if nonnegative(atom.left):
+        left, right = left.to(U64), right.to(U64)
+        return (left % right if atom.function is Function.MOD else left // right).to(INDEX)
+    rest = left % right
+    if atom.function is Function.MOD:
+        return builder.select(rest < 0, rest + right, rest)
+    return left // right - (rest < 0).to(INDEX)

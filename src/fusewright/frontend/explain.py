@@ -1,0 +1,42 @@
+"""Compiles a program in order to report on it."""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusewright import pipeline, torch_private
+from fusewright.cpu.target import find_target
+from fusewright.frontend.backend import Runner, capture
+from fusewright.observe.report import Report, report_on
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any) -> Report:
+    """Reports on what `torch.compile(fn, backend="fusewright")` makes of one call.
+
+    The call really happens, once, through ATen, so `target` may be a CPU that this machine is not.
+    """
+    if not callable(fn):
+        raise TypeError(f"explain takes a function or a module, not {type(fn).__name__}")
+    chosen = find_target(target)
+    graphs: list[pipeline.Compilation] = []
+
+    def compile_aten(graph: fx.GraphModule, _: bool) -> Runner:
+        graphs.append(pipeline.compile_graph(graph, chosen))
+        return lambda inputs: graph(*inputs)
+
+    def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        return capture(module, example_inputs, compile_aten)
+
+    # Explaining must neither meet Dynamo's limit on recompiles nor, where PyTorch can tell, count towards it.
+    isolation = (
+        {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
+    )
+    with torch_private.dynamo_config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
+        torch.compile(fn, backend=backend, dynamic=False, **isolation)(*args, **kwargs)  # type: ignore[call-overload]
+    report = report_on(graphs)
+    graphs.clear()
+    return report

@@ -1,0 +1,111 @@
+"""Sorts definitions into groups, greedily and in program order, and keeps the groups in a valid order."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from fusewright.fusion.build import build_kernel
+from fusewright.fusion.group import Group, Refusal
+from fusewright.ir.kernel import Kernel
+from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
+from fusewright.observe.log import Trace
+
+# How far back to look for a sibling or to move a kernel. It bounds the work per definition.
+_REACH = 8
+
+
+@dataclass(eq=False)
+class _Slot:
+    content: Group | Call
+    position: int
+    needs: set[_Slot] = field(default_factory=set)
+
+
+def fuse(program: LoopProgram, trace: Trace) -> list[Kernel | Call]:
+    fuser = _Fuser(trace)
+    for step in program.steps:
+        fuser.add(step)
+    returned = set(values_in(program.outputs))
+    steps: list[Kernel | Call] = []
+    for slot in fuser.slots:
+        if isinstance(slot.content, Group):
+            members = slot.content.members
+            escaping = {each for each in members if each in returned or fuser.readers[each].keys() - {slot}}
+            steps.append(build_kernel(slot.content, escaping))
+        else:
+            steps.append(slot.content)
+    return steps
+
+
+class _Fuser:
+    def __init__(self, trace: Trace) -> None:
+        self.slots: list[_Slot] = []
+        self.readers: dict[Value, dict[_Slot, None]] = defaultdict(dict)
+        self._writer: dict[Value, _Slot] = {}
+        self._barrier = -1
+        self._trace = trace
+
+    def add(self, step: Step) -> None:
+        reads = step.reads
+        needs = {self._writer[value] for value in (*reads, *step.writes) if value in self._writer}
+        needs.update(reader for value in step.writes for reader in self.readers[value])
+        slot = self._join(step, needs) if isinstance(step, Definition) else None
+        if slot is None:
+            slot = _Slot(Group(step) if isinstance(step, Definition) else step, len(self.slots))
+            self.slots.append(slot)
+        # Nothing moves above a call that learns or asserts a size, or may have effects of its own.
+        if isinstance(step, Call) and (step.bindings or step.may_keep_arguments or not values_in(step.results)):
+            self._barrier = slot.position
+        slot.needs |= needs - {slot}
+        for value in reads:
+            self.readers[value][slot] = None
+        for value in step.writes:
+            self._writer[value] = slot
+
+    def _join(self, definition: Definition, needs: set[_Slot]) -> _Slot | None:
+        reads = definition.reads
+        producers = {self._writer[value] for value in reads if value in self._writer}
+        siblings = [slot for slot in self.slots[-_REACH:] if any(slot in self.readers[value] for value in reads)]
+        candidates = [*sorted(producers, key=lambda slot: -slot.position), *reversed(siblings)]
+        for slot in dict.fromkeys(candidates):
+            if not isinstance(slot.content, Group):
+                continue
+            try:
+                hoisted = self._must_precede(slot, needs)
+                slot.content.join(definition)
+            except Refusal as refusal:
+                self._record(definition, "does not join", slot.content, f": {refusal}")
+                continue
+            self._record(definition, "joins", slot.content, "")
+            self._hoist(hoisted, slot)
+            return slot
+        return None
+
+    def _record(self, definition: Definition, verb: str, group: Group, reason: str) -> None:
+        first = next(iter(group.members))
+        self._trace.record(
+            "fusion.txt", "fusion", lambda: f"{definition.buffer.name} {verb} the kernel of {first.name}{reason}"
+        )
+
+    def _must_precede(self, slot: _Slot, needs: set[_Slot]) -> set[_Slot]:
+        """The later kernels that would have to move above `slot` for it to satisfy `needs`."""
+        if slot.position < self._barrier:
+            raise Refusal("a call with effects lies between them")
+        later = {other for other in needs if other.position > slot.position}
+        pending = list(later)
+        while pending:
+            other = pending.pop()
+            if slot in other.needs:
+                raise Refusal("it also needs something computed from that kernel's results")
+            if isinstance(other.content, Call) or other.position > slot.position + _REACH:
+                raise Refusal("it also needs something computed later")
+            found = {each for each in other.needs if each.position > slot.position} - later
+            later |= found
+            pending += found
+        return later
+
+    def _hoist(self, hoisted: set[_Slot], above: _Slot) -> None:
+        start, stop = above.position, max((slot.position + 1 for slot in hoisted), default=0)
+        for position, slot in enumerate(sorted(self.slots[start:stop], key=lambda slot: slot not in hoisted), start):
+            self.slots[position], slot.position = slot, position

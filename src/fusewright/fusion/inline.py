@@ -1,0 +1,159 @@
+"""Decides for each definition between storing it and recomputing it where it is read."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from fusewright.ir import arith, expr, ops
+from fusewright.ir.axes import counted_axes, from_position
+from fusewright.ir.buffer import Buffer, Strided
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import Index, Var, coefficient, hint, variables
+from fusewright.ir.program import (
+    Call,
+    Definition,
+    LoopProgram,
+    Origin,
+    Step,
+    Value,
+    map_leaves,
+    merge_origins,
+    values_in,
+)
+from fusewright.ir.rewrite import Rewriter
+from fusewright.observe.log import Trace
+
+# Bounding an expression keeps the pass linear. A longer chain is stored, and then fused in registers.
+_MOST_NODES = 64
+# Costs are in simple vector instructions per element.
+_COST_PER_BYTE_READ = 0.5
+_COST_PER_BYTE_WRITTEN = 1.0
+_STRIDED_READ_PENALTY = 4
+
+
+def remove_dead(program: LoopProgram) -> LoopProgram:
+    needed: set[Value] = {*values_in(program.outputs), *program.inputs}
+    kept = []
+    for step in reversed(program.steps):
+        if isinstance(step, Call) or not needed.isdisjoint(step.writes):
+            kept.append(step)
+            needed.update(step.reads)
+    return replace(program, steps=tuple(reversed(kept)))
+
+
+def inline(program: LoopProgram, trace: Trace) -> LoopProgram:
+    return remove_dead(replace(program, steps=tuple(_Inliner(remove_dead(program), trace).run())))
+
+
+def _element_cost(definition: Definition) -> float:
+    total = 0.0
+    for node in expr.walk([definition.value]):
+        if node.buffer is None:
+            total += ops.cost(node.op)
+        elif variables(node.index) >= {*definition.axes[-1:]}:
+            adjacent = not definition.axes or coefficient(node.index, definition.axes[-1]) in (1, None)
+            total += node.dtype.itemsize * _COST_PER_BYTE_READ * (1 if adjacent else _STRIDED_READ_PENALTY)
+    return total
+
+
+class _Inliner:
+    def __init__(self, program: LoopProgram, trace: Trace) -> None:
+        self._steps, self._trace = program.steps, trace
+        self._uses: dict[Buffer, list[tuple[int, Definition, Index]]] = defaultdict(list)
+        self._in_memory: set[Value] = set()
+        self._needs_own_storage: set[Value] = set(values_in(program.outputs))
+        self._first_update: dict[Value, int] = {}
+        for number, step in enumerate(program.steps):
+            if isinstance(step, Definition):
+                for buffer, index in step.loads:
+                    self._uses[buffer].append((number, step, index))
+                updated = step.writes if step.is_update else []
+            else:
+                (self._needs_own_storage if step.may_keep_arguments else self._in_memory).update(step.reads)
+                updated = list(step.mutates)
+            for value in updated:
+                self._first_update.setdefault(value, number)
+        self._needs_own_storage.update(self._first_update)
+        self._inlined: dict[Buffer, Definition] = {}
+        self._aliases: dict[Buffer, tuple[Buffer, Index]] = {}
+        self._stored: dict[object, Buffer] = {}
+        self._canonical_vars: dict[tuple[int, Index], Var] = {}
+
+    def run(self) -> list[Step]:
+        steps: list[Step] = []
+        for step in self._steps:
+            if not isinstance(step, Definition):
+                args, kwargs = (map_leaves(self._unalias, tree) for tree in (step.args, step.kwargs))
+                steps.append(replace(step, args=args, kwargs=kwargs))  # type: ignore[arg-type]
+            elif not self._eliminate(definition := self._expand(step)):
+                steps.append(definition)
+        return steps
+
+    def _unalias(self, leaf: object) -> object:
+        if not isinstance(leaf, Strided) or leaf.buffer not in self._aliases:
+            return leaf
+        buffer, offset = self._aliases[leaf.buffer]
+        return Strided(buffer, leaf.sizes, leaf.strides, leaf.offset + offset)
+
+    def _expand(self, definition: Definition) -> Definition:
+        origins: list[tuple[Origin, ...]] = []
+
+        def on_load(buffer: Buffer, index: Index) -> Expr:
+            if buffer in self._aliases:
+                return expr.load(self._aliases[buffer][0], index + self._aliases[buffer][1])
+            if (producer := self._inlined.get(buffer)) is None:
+                return expr.load(buffer, index)
+            origins.append(producer.origins)
+            return Rewriter(from_position(producer.axes, index)).expr(producer.value)
+
+        expanded = definition.rewritten(Rewriter(on_load=on_load))
+        return replace(expanded, origins=merge_origins(*origins, definition.origins))
+
+    def _eliminate(self, definition: Definition) -> bool:
+        buffer = definition.buffer
+        if buffer in self._needs_own_storage or not buffer.is_dense:
+            return False
+        reads_updated = not self._first_update.keys().isdisjoint(definition.reads)
+        if not reads_updated and (alias := self._equal_to(definition)) is not None:
+            self._aliases[buffer] = alias
+            return True
+        if definition.combine is None and buffer not in self._in_memory:
+            reason = self._reason_to_store(definition)
+            if reason is None:
+                self._inlined[buffer] = definition
+                return True
+            self._trace.record("fusion.txt", "fusion", lambda: f"{buffer.name} is not inlined: {reason}")
+        if not reads_updated:
+            self._stored[self._key(definition)] = buffer
+        return False
+
+    def _key(self, definition: Definition) -> object:
+        canonical = {
+            var: self._canonical_vars.setdefault((number, var.extent), Var(var.extent))
+            for number, var in enumerate(definition.axes + definition.reduced)
+        }
+        value = Rewriter(canonical).expr(definition.value)
+        return value, definition.combine, len(definition.axes), tuple(canonical.values())
+
+    def _equal_to(self, definition: Definition) -> tuple[Buffer, Index] | None:
+        """Memory that already holds these values: the source of a plain copy, or an equal definition."""
+        value = definition.value
+        if definition.combine is None and value.buffer is not None:
+            offset = value.index - definition.index
+            if not variables(offset) and not value.children:
+                return value.buffer, offset
+        twin = self._stored.get(self._key(definition))
+        return None if twin is None else (twin, 0)
+
+    def _reason_to_store(self, definition: Definition) -> str | None:
+        uses, numel = self._uses[definition.buffer], definition.buffer.numel
+        last_use = max((number for number, _, _ in uses), default=0)
+        if any(self._first_update.get(value, last_use + 1) <= last_use for value in definition.reads):
+            return "an input is overwritten before its last use"
+        if sum(1 for _ in expr.walk([definition.value])) > _MOST_NODES:
+            return "its expression is long"
+        if expr.can_fault([definition.value]) and all(counted_axes(at, numel) is None for _, _, at in uses):
+            return "elements that nothing reads must still be checked"
+        evaluations = sum(hint(arith.points(user.axes + user.reduced)) for _, user, _ in uses)
+        cost, size = _element_cost(definition), definition.buffer.dtype.itemsize
+        storing = hint(numel) * (cost + size * _COST_PER_BYTE_WRITTEN) + evaluations * size * _COST_PER_BYTE_READ
+        return "recomputing costs more than storing" if evaluations * cost >= storing else None

@@ -1,0 +1,69 @@
+"""Splits a long reduction with few results into partial ones, so that threads can share it."""
+
+from dataclasses import replace
+
+from fusewright.ir import arith, expr
+from fusewright.ir.axes import blocks_of, from_position
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.index import Var, coefficient, hint
+from fusewright.ir.program import Definition, LoopProgram, Step
+from fusewright.ir.rewrite import Rewriter
+
+ENOUGH_ROWS = 8
+WORTH_SHARING = 1 << 17
+_ELEMENTS_PER_PART = 1 << 15
+_COLUMNS_PER_ROW = 64
+
+
+def split_reductions(program: LoopProgram) -> LoopProgram:
+    steps: list[Step] = []
+    for step in program.steps:
+        steps += _split(step) if isinstance(step, Definition) and _lacks_rows(step) else [step]
+    return replace(program, steps=tuple(steps))
+
+
+def reduces_columns(definition: Definition) -> bool:
+    """Whether neighbouring results, rather than neighbouring terms, lie side by side in memory."""
+
+    def adjacent_loads(axes: tuple[Var, ...]) -> int:
+        return sum(coefficient(index, axis) == 1 for _, index in definition.loads for axis in axes)
+
+    return adjacent_loads(definition.axes[-1:]) > 0 and not adjacent_loads(definition.reduced)
+
+
+def in_memory_order(definition: Definition) -> tuple[Var, ...]:
+    """The reduced axes, ordered as the largest buffer that the definition reads has them."""
+    largest = max(definition.loads, key=lambda load: hint(load[0].numel), default=None)
+
+    def stride(axis: Var) -> int:
+        step = None if largest is None else coefficient(largest[1], axis)
+        return abs(hint(step)) if step else 1 << 62
+
+    return tuple(sorted(definition.reduced, key=lambda axis: -stride(axis)))
+
+
+def _lacks_rows(definition: Definition) -> bool:
+    results, terms = hint(arith.points(definition.axes)), hint(arith.points(definition.reduced))
+    if results * terms < WORTH_SHARING or terms < 1024:
+        return False
+    return results < ENOUGH_ROWS * (_COLUMNS_PER_ROW if reduces_columns(definition) else 1)
+
+
+def _split(definition: Definition) -> list[Step]:
+    ordered, buffer = in_memory_order(definition), definition.buffer
+    # Cutting the outermost axis alone needs no division, if it is long enough.
+    cut = ordered[:1] if hint(ordered[0].extent) >= ENOUGH_ROWS else ordered
+    others = hint(arith.points(definition.axes + ordered[len(cut) :]))
+    length = 1 << (max(_ELEMENTS_PER_PART // others, 1).bit_length() - 1)
+    part, within = blocks_of(arith.points(cut), length)
+    inside: tuple[Var, ...] = (within,) if length > 1 else ()
+    value = Rewriter(from_position(cut, part * length + sum(inside))).expr(definition.value)
+    axes = (part, *definition.axes)
+    sizes = tuple(arith.extents(axes))
+    partials = Buffer(f"{buffer.name}.parts", buffer.dtype, sizes, arith.row_major_strides(sizes), buffer.device)
+    reduced, index = inside + ordered[len(cut) :], arith.position(axes)
+    combine = definition.combine if reduced else None
+    return [
+        replace(definition, buffer=partials, axes=axes, index=index, value=value, reduced=reduced, combine=combine),
+        replace(definition, value=expr.load(partials, index), reduced=(part,)),
+    ]

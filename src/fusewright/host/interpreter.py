@@ -1,0 +1,235 @@
+"""Runs a host program one instruction at a time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fusewright import torch_private
+from fusewright.errors import FusewrightError, KernelIndexError, KernelZeroDivisionError
+from fusewright.host.ir import Allocate, CallAten, Deallocate, HostProgram, Launch, View
+from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.index import Index, Symbol, Symbolic, evaluate, symbols
+from fusewright.ir.ops import Fault
+from fusewright.ir.program import Binding, Value, leaves, map_leaves
+from fusewright.runtime import arenas, outputs, threads
+from fusewright.runtime.counters import count_call
+
+
+class Interpreter:
+    """A callable host program. `kernels` gives each kernel's address, and keeps its code loaded."""
+
+    def __init__(self, program: HostProgram, kernels: Mapping[str, int], *, trusts_layouts: bool = False) -> None:
+        self.program, self.kernels, self.trusts_layouts = program, kernels, trusts_layouts
+        # Worked out once, because a call must not spend its time on index algebra.
+        self.nbytes = {each.buffer: each.buffer.nbytes for each in program.instructions if isinstance(each, Allocate)}
+        self.learns_sizes = any(isinstance(each, CallAten) and each.bindings for each in program.instructions)
+        known = {binding.symbol for binding in program.bindings}
+        self.scratch_bytes = program.scratch_bytes if symbols(program.scratch_bytes) <= known else 0
+        self.uses_arena = self.scratch_bytes != 0 or any(
+            isinstance(each, Allocate) and each.offset is not None for each in program.instructions
+        )
+        self.last_sizes: tuple[dict[Symbol, int], dict[Index, int]] = ({}, {})
+
+    def __call__(self, arguments: Sequence[object]) -> list[Any]:
+        call = _Call(self)
+        try:
+            return call.run(arguments)
+        finally:
+            call.close()
+
+
+class _Call:
+    """The state of one call in flight."""
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        self._interpreter = interpreter
+        self._objects: dict[Value, Any] = {}
+        self._offsets: dict[Value, int] = {}
+        self._views: dict[Value, list[Value]] = {}
+        self._symbols: dict[Symbol, int] = {}
+        self._sizes: dict[Index, int] = {}
+        self._arena: arenas.Arena | None = None
+        self._scratch = self._scratch_bytes = 0
+        self._threads = threads.available()
+        self._held: dict[Value, int] = {}
+        self._allocations = self._deallocations = self._live_bytes = self._peak_bytes = 0
+
+    def run(self, arguments: Sequence[object]) -> list[Any]:
+        interpreter, program, objects = self._interpreter, self._interpreter.program, self._objects
+        objects.update(zip(program.inputs, arguments, strict=True))
+        objects.update(program.constants)
+        if program.bindings:
+            self._bind(program.bindings)
+            last_symbols, last_sizes = interpreter.last_sizes
+            if last_symbols == self._symbols:
+                self._sizes = last_sizes
+            elif not interpreter.learns_sizes:
+                interpreter.last_sizes = self._symbols, self._sizes
+        if not interpreter.trusts_layouts:
+            for value in program.inputs:
+                self._conform(value)
+        if interpreter.uses_arena:
+            arena_bytes, self._scratch_bytes = self._size(program.arena_bytes), self._size(interpreter.scratch_bytes)
+            self._arena = arenas.acquire(arena_bytes + self._scratch_bytes * self._threads)
+            self._scratch = self._arena.address + arena_bytes
+        for instruction in program.instructions:
+            _HANDLERS[type(instruction)](self, instruction)
+        results = [
+            objects[each] if type(each) is Buffer else map_leaves(self._argument, each) for each in program.outputs
+        ]
+        self._held.clear()
+        return results
+
+    def close(self) -> None:
+        """Frees what an exception left behind. Its traceback may keep this object alive."""
+        for value in list(self._held):
+            self.deallocate(Deallocate(value))
+        self._objects.clear()
+        if self._arena is not None:
+            arenas.release(self._arena)
+            self._arena = None
+        count_call(self._allocations, self._deallocations, self._peak_bytes)
+
+    def _size(self, index: Index) -> int:
+        if type(index) is int:
+            return index
+        if index not in self._sizes:
+            self._sizes[index] = evaluate(index, self._symbols)
+        return self._sizes[index]
+
+    def _all(self, indices: tuple[Index, ...]) -> Any:
+        return tuple(map(self._size, indices)) if self._symbols else indices
+
+    def _bind(self, bindings: tuple[Binding, ...]) -> None:
+        for binding in bindings:
+            found = self._objects[binding.value]
+            if binding.size_of is not None:
+                found = found.size(binding.size_of)
+            elif binding.stride_of is not None:
+                found = found.stride(binding.stride_of)
+            self._symbols[binding.symbol] = int(found)
+
+    def _conform(self, value: Value) -> None:
+        """Makes sure that a tensor from elsewhere is laid out as the kernels were told it would be."""
+        tensor = self._objects[value]
+        if not isinstance(value, Buffer) or tensor is None:
+            return
+        sizes, strides = self._all(value.sizes), self._all(value.strides)
+        if tensor.shape != sizes or tensor.dtype != value.dtype or not tensor.is_cpu:
+            raise FusewrightError(
+                f"{value.name} is {tensor.dtype}{list(tensor.shape)} on {tensor.device}, "
+                f"but it was traced as {value.dtype}{list(sizes)} on cpu"
+            )
+        same = tensor.stride() == strides or all(
+            size < 2 or got == wanted for size, got, wanted in zip(sizes, tensor.stride(), strides, strict=True)
+        )
+        if tensor.numel() and (not same or tensor.is_neg() or torch_private.is_zero_tensor(tensor)):
+            distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+            self._objects[value] = torch.empty_strided(sizes, strides, dtype=value.dtype, device="cpu")
+            self._objects[value][distinct] = tensor[distinct]
+
+    def _arena_tensor(self, view: Strided) -> torch.Tensor:
+        assert self._arena is not None
+        start = self._offsets[view.buffer] // view.dtype.itemsize + self._size(view.offset)
+        return self._arena.as_type(view.dtype).as_strided(self._all(view.sizes), self._all(view.strides), start)
+
+    def _argument(self, leaf: object) -> object:
+        if isinstance(leaf, Buffer) and leaf in self._offsets:
+            return self._arena_tensor(leaf.whole)
+        if isinstance(leaf, Buffer | Opaque):
+            return self._objects[leaf]
+        return self._size(leaf) if isinstance(leaf, Symbolic) else leaf
+
+    def allocate(self, instruction: Allocate) -> None:
+        buffer = instruction.buffer
+        nbytes = self._size(self._interpreter.nbytes[buffer])
+        if instruction.offset is None:
+            self._objects[buffer] = outputs.empty(
+                self._all(buffer.sizes), self._all(buffer.strides), buffer.dtype, nbytes
+            )
+            nbytes = 0
+        else:
+            self._offsets[buffer] = self._size(instruction.offset)
+            if instruction.replaces is not None:
+                self._live_bytes -= self._held[instruction.replaces]
+                self._held[instruction.replaces] = 0
+            self._live_bytes += nbytes
+            self._peak_bytes = max(self._peak_bytes, self._live_bytes)
+        self._held[buffer] = nbytes
+        self._allocations += 1
+
+    def deallocate(self, instruction: Deallocate) -> None:
+        value = instruction.value
+        if value in self._held:
+            self._live_bytes -= self._held.pop(value)
+            self._deallocations += 1
+        if self._offsets.pop(value, None) is None:
+            del self._objects[value]
+        for view in self._views.pop(value, ()):
+            del self._objects[view]
+
+    def view(self, instruction: View) -> None:
+        source = instruction.source
+        if source.buffer in self._offsets:
+            tensor = self._arena_tensor(source)
+        else:
+            base = self._objects[source.buffer]
+            start = base.storage_offset() + self._size(source.offset)
+            tensor = base.as_strided(self._all(source.sizes), self._all(source.strides), start)
+        self._objects[instruction.result] = tensor
+        self._views.setdefault(source.buffer, []).append(instruction.result)
+
+    def launch(self, instruction: Launch) -> None:
+        offsets, objects, kernel = self._offsets, self._objects, instruction.kernel
+        arena = self._arena.address if self._arena is not None else 0
+        words = [
+            arena + offsets[buffer] if buffer in offsets else objects[buffer].data_ptr() or self._null(buffer)
+            for buffer in instruction.inputs + instruction.outputs
+        ]
+        words += map(self._symbols.__getitem__, instruction.symbols)
+        scratch, scratch_bytes = self._scratch, self._scratch_bytes
+        if self._size(kernel.scratch_bytes) > scratch_bytes:
+            # Its size depends on data, so the arena could not include it.
+            scratch_bytes = self._size(kernel.scratch_bytes)
+            extra = torch.empty(scratch_bytes * self._threads, dtype=torch.uint8, device="cpu")
+            scratch = extra.data_ptr()
+        count = min(self._threads, self._size(kernel.work) // threads.WORK_PER_THREAD)
+        if status := threads.launch(self._interpreter.kernels[kernel.name], words, scratch, scratch_bytes, count):
+            where = ", ".join(map(str, instruction.origins))
+            if status & Fault.BAD_INDEX:
+                raise KernelIndexError(f"index out of range in {where}")
+            raise KernelZeroDivisionError(f"integer division by zero in {where}")
+
+    def _null(self, buffer: Buffer) -> int:
+        if self._objects[buffer].numel():
+            raise FusewrightError(f"{buffer.name} has elements, but its storage has been freed")
+        return 0
+
+    def call_aten(self, instruction: CallAten) -> None:
+        args = [map_leaves(self._argument, argument) for argument in instruction.args]
+        kwargs = {name: map_leaves(self._argument, argument) for name, argument in instruction.kwargs.items()}
+        if instruction.out is not None:
+            instruction.function(*args, **kwargs, out=self._argument(instruction.out))
+            return
+        self._receive(instruction.results, instruction.function(*args, **kwargs))
+        self._bind(instruction.bindings)
+        for value in leaves(instruction.results):
+            if isinstance(value, Buffer):
+                self._conform(value)
+
+    def _receive(self, results: Any, returned: Any) -> None:
+        if isinstance(results, list | tuple):
+            for part, found in zip(results, returned, strict=True):
+                self._receive(part, found)
+        elif results is not None:
+            self._objects[results] = returned
+
+
+_HANDLERS: dict[type, Callable[[_Call, Any], None]] = {
+    Allocate: _Call.allocate,
+    Launch: _Call.launch,
+    View: _Call.view,
+    CallAten: _Call.call_aten,
+    Deallocate: _Call.deallocate,
+}

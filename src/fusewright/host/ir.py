@@ -1,0 +1,115 @@
+"""The host IR: everything that one call does, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.index import Index, Symbol
+from fusewright.ir.program import Binding, Origin, Value, values_in
+
+
+@dataclass(frozen=True, slots=True)
+class KernelHandle:
+    """What the host knows of a kernel. `work` decides how many threads share it."""
+
+    name: str
+    work: Index = 0
+    scratch_bytes: Index = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Allocate:
+    """Gives a buffer memory: in the arena at `offset`, or storage of its own if that is None.
+
+    A buffer that `replaces` another shares its place for the launch in which the other is last read.
+    """
+
+    buffer: Buffer
+    offset: Index | None = None
+    replaces: Buffer | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """Runs a kernel. `overwritable` pairs an input with an output that could safely take its place."""
+
+    kernel: KernelHandle
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    symbols: tuple[Symbol, ...] = ()
+    origins: tuple[Origin, ...] = ()
+    overwritable: tuple[tuple[Buffer, Buffer], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """Makes a tensor over a buffer's memory. It lives, and dies, with that buffer."""
+
+    result: Opaque
+    source: Strided
+
+
+@dataclass(frozen=True, slots=True)
+class CallAten:
+    """Calls ATen or Python. It either writes into `out` or returns `results` in storage of their own."""
+
+    function: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    origin: Origin
+    results: object = None
+    out: Buffer | None = None
+    bindings: tuple[Binding, ...] = ()
+    may_keep_arguments: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Deallocate:
+    value: Value
+
+
+Instruction: TypeAlias = Allocate | Launch | View | CallAten | Deallocate
+
+
+@dataclass(frozen=True)
+class HostProgram:
+    inputs: tuple[Value, ...]
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[object, ...]
+    bindings: tuple[Binding, ...] = ()
+    constants: dict[Value, object] = field(default_factory=dict)
+    arena_bytes: Index = 0
+    scratch_bytes: Index = 0  # per thread, after the arena
+
+
+def uses(instruction: Instruction) -> list[Value]:
+    match instruction:
+        case Launch():
+            return [*instruction.inputs, *instruction.outputs]
+        case View():
+            return [instruction.source.buffer]
+        case CallAten():
+            return values_in((instruction.args, instruction.kwargs, instruction.out))
+    return []
+
+
+def acquires(instruction: Instruction) -> list[Value]:
+    """The values that the program owns from here on, and must return or deallocate."""
+    if isinstance(instruction, Allocate):
+        return [instruction.buffer]
+    return values_in(instruction.results) if isinstance(instruction, CallAten) else []
+
+
+class Owners:
+    """Finds the value whose memory a view uses."""
+
+    def __init__(self, program: HostProgram) -> None:
+        self._viewed: dict[Value, Value] = {
+            each.result: each.source.buffer for each in program.instructions if isinstance(each, View)
+        }
+
+    def __call__(self, value: Value) -> Value:
+        return self._viewed.get(value, value)

@@ -1,0 +1,48 @@
+"""The host IR as text."""
+
+from fusewright.host.ir import Allocate, CallAten, Deallocate, HostProgram, Instruction, Launch, View
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.printer import Printer, indent
+from fusewright.ir.program import Binding
+
+
+def _binding_text(binding: Binding) -> str:
+    source = binding.value.name
+    if binding.size_of is not None:
+        source += f".size({binding.size_of})"
+    elif binding.stride_of is not None:
+        source += f".stride({binding.stride_of})"
+    return f"{binding.symbol.name} = {source}"
+
+
+def instruction_text(instruction: Instruction) -> str:
+    printer = Printer()
+    match instruction:
+        case Allocate(buffer, offset, replaces):
+            place = "own storage" if offset is None else f"arena + {printer.index(offset)}"
+            over = f" over {replaces.name}" if replaces else ""
+            return f"Allocate {printer.declaration(buffer)} in {place}{over}"
+        case Launch(kernel, inputs, outputs, symbols):
+            results = printer.arguments(outputs, {})
+            return f"Launch {kernel.name}({printer.arguments([*inputs, *symbols], {})}) -> {results}"
+        case View(result, source):
+            return f"View {result.name} = {printer.argument(source)}"
+        case CallAten(_, args, kwargs, origin, results, out, bindings):
+            target = f"into {out.name}" if out else printer.argument(results)
+            learnt = "".join(f"; {_binding_text(binding)}" for binding in bindings)
+            return f"CallAten {origin.op}({printer.arguments(args, kwargs)}) -> {target}{learnt}"
+        case Deallocate(value):
+            return f"Deallocate {value.name}"
+
+
+def host_text(program: HostProgram) -> str:
+    printer = Printer()
+    inputs = (printer.declaration(each) if isinstance(each, Buffer) else each.name for each in program.inputs)
+    arena, scratch = printer.index(program.arena_bytes), printer.index(program.scratch_bytes)
+    body = [
+        *map(_binding_text, program.bindings),
+        f"# arena: {arena} bytes, and {scratch} of scratch per thread",
+        *map(instruction_text, program.instructions),
+        f"return {printer.arguments(program.outputs, {})}",
+    ]
+    return "\n".join([f"host({', '.join(inputs)}):", *indent(body)])

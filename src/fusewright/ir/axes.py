@@ -1,0 +1,49 @@
+"""Reshaping loop nests: flattening axes, and splitting them to remove divisions."""
+
+from collections.abc import Iterable, Sequence
+
+from fusewright.ir import arith, expr
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import Compound, Function, Index, Var, atoms, hint
+
+
+def indices_in(roots: Iterable[Expr]) -> list[Index]:
+    return [node.index for node in expr.walk(roots) if not isinstance(node.index, int)]
+
+
+def from_position(axes: Sequence[Var], position: Index) -> dict[Var, Index]:
+    """Each axis in terms of a position in their nest."""
+    return dict(zip(axes, arith.unflatten(position, arith.extents(axes)), strict=True))
+
+
+def find_split(axes: Sequence[Var], indices: Iterable[Index]) -> tuple[Var, Var, Var] | None:
+    """An axis that some index divides evenly, with the two axes that should replace it."""
+    for index in indices:
+        for atom in atoms(index):
+            if isinstance(atom, Compound) and atom.function in (Function.FLOOR_DIV, Function.MOD):
+                axis = atom.left
+                if isinstance(axis, Var) and axis in axes and not isinstance(atom.right, Var):
+                    if (blocks := arith.exact_quotient(axis.extent, atom.right)) is not None:
+                        return axis, Var(blocks), Var(atom.right)
+    return None
+
+
+def with_split(axes: Sequence[Var], axis: Var, high: Var, low: Var) -> tuple[Var, ...]:
+    return tuple(new for old in axes for new in ((high, low) if old is axis else (old,)))
+
+
+def counted_axes(index: Index, total: Index) -> tuple[Var, ...] | None:
+    """The axes whose position `index` is, if it counts through `range(total)` in some order of them."""
+    by_monomial = arith.weights(index)
+    axes = [moving[0] for moving in by_monomial if len(moving) == 1 and isinstance(moving[0], Var)]
+    if len(axes) < len(by_monomial):
+        return None
+    axes.sort(key=lambda axis: -hint(by_monomial[axis,]))
+    return tuple(axes) if arith.points(axes) == total and arith.position(axes) == index else None
+
+
+def blocks_of(extent: Index, size: Index) -> tuple[Var, Var]:
+    """Axes over blocks of `size` and within one; the last block may be short."""
+    block = Var(arith.ceil_div(extent, size))
+    even = arith.exact_quotient(extent, size) is not None
+    return block, Var(size if even else arith.minimum(size, extent - block * size))

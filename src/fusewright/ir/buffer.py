@@ -1,0 +1,100 @@
+"""Storage, and strided views of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fusewright.ir import arith
+from fusewright.ir.index import Index, hint, product
+
+CPU = torch.device("cpu")
+
+
+def memory_order(sizes: Sequence[Index], strides: Sequence[Index]) -> list[int]:
+    """The dimensions that have more than one element, outermost first."""
+    dims = [dim for dim, size in enumerate(sizes) if size != 1]
+    return sorted(dims, key=lambda dim: -hint(strides[dim]))
+
+
+def dense_strides(sizes: Sequence[Index], order: Sequence[int]) -> tuple[Index, ...]:
+    """Strides without gaps for the dimensions in `order`, outermost first."""
+    by_dim = dict(zip(order, arith.row_major_strides([sizes[dim] for dim in order]), strict=True))
+    return tuple(by_dim.get(dim, 1) for dim in range(len(sizes)))
+
+
+def is_dense(sizes: Sequence[Index], strides: Sequence[Index]) -> bool:
+    order = memory_order(sizes, strides)
+    expected = dense_strides(sizes, order)
+    return 0 in sizes or all(strides[dim] == expected[dim] for dim in order)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Opaque:
+    """A run-time value that only ATen and Python handle."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Buffer:
+    """A tensor's own storage. Loads and stores address it in elements from its first one."""
+
+    name: str
+    dtype: torch.dtype
+    sizes: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    device: torch.device = CPU
+
+    @property
+    def numel(self) -> Index:
+        return product(self.sizes)
+
+    @property
+    def is_dense(self) -> bool:
+        return is_dense(self.sizes, self.strides)
+
+    @property
+    def nbytes(self) -> Index:
+        if self.is_dense:
+            return self.numel * self.dtype.itemsize
+        last = arith.dot([size - 1 for size in self.sizes], self.strides)
+        return arith.maximum(last + 1, 0) * self.dtype.itemsize
+
+    @property
+    def whole(self) -> Strided:
+        return Strided(self, self.sizes, self.strides, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Strided:
+    """A tensor of the program: a view of a buffer, just as eager would have it."""
+
+    buffer: Buffer
+    sizes: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    offset: Index
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.buffer.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def numel(self) -> Index:
+        return product(self.sizes)
+
+    def address(self, coordinates: Sequence[Index]) -> Index:
+        """Where an element lies. Leading coordinates and those of size-1 dimensions broadcast."""
+        own = coordinates[len(coordinates) - self.rank :]
+        strides = [0 if size == 1 else stride for size, stride in zip(self.sizes, self.strides, strict=True)]
+        return arith.dot(own, strides) + self.offset
+
+    def permute(self, dims: Sequence[int]) -> Strided:
+        sizes, strides = (tuple(values[dim] for dim in dims) for values in (self.sizes, self.strides))
+        return Strided(self.buffer, sizes, strides, self.offset)

@@ -1,0 +1,265 @@
+"""Sizes and indices: integer polynomials over symbols, loop variables and a few compound atoms.
+
+A constant is a plain `int` and a lone atom is the atom itself, so static shapes cost nothing.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from enum import StrEnum, auto
+from typing import TYPE_CHECKING, TypeAlias
+from weakref import WeakValueDictionary
+
+if TYPE_CHECKING:
+    from fusewright.ir.expr import Expr
+
+Monomial: TypeAlias = tuple["Atom", ...]
+Terms: TypeAlias = dict[Monomial, int]
+
+NO_VARIABLES: frozenset[Var] = frozenset()
+_ranks = itertools.count()
+
+
+class Symbolic:
+    __slots__ = ("__weakref__",)
+
+    @property
+    def terms(self) -> Terms:
+        raise NotImplementedError
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        """The loop variables that the value depends on."""
+        raise NotImplementedError
+
+    def __add__(self, other: Index) -> Index:
+        if other == 0:
+            return self
+        total = dict(self.terms)
+        for monomial, coefficient in terms(other).items():
+            total[monomial] = total.get(monomial, 0) + coefficient
+        return from_terms(total)
+
+    def __mul__(self, other: Index) -> Index:
+        if other == 1:
+            return self
+        if isinstance(other, int):
+            return from_terms({monomial: factor * other for monomial, factor in self.terms.items()})
+        total: Terms = {}
+        for (left, factor), (right, other_factor) in itertools.product(self.terms.items(), other.terms.items()):
+            monomial = tuple(sorted(left + right, key=lambda atom: atom.rank))
+            total[monomial] = total.get(monomial, 0) + factor * other_factor
+        return from_terms(total)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __sub__(self, other: Index) -> Index:
+        return self + -other
+
+    def __rsub__(self, other: Index) -> Index:
+        return -self + other
+
+
+Index: TypeAlias = int | Symbolic
+
+
+class Polynomial(Symbolic):
+    __slots__ = ("_hash", "_terms", "_variables")
+
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        self._hash = hash(frozenset(terms.items()))
+        self._variables = NO_VARIABLES.union(*(atom.variables for monomial in terms for atom in monomial))
+
+    @property
+    def terms(self) -> Terms:
+        return self._terms
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        return self._variables
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Polynomial) and self._terms == other._terms
+
+
+class Atom(Symbolic):
+    """A factor of a monomial. Equal atoms are identical, and `rank` orders them."""
+
+    __slots__ = ("_variables", "rank")
+
+    def __init__(self, variables: frozenset[Var]) -> None:
+        self.rank = next(_ranks)
+        self._variables = variables
+
+    @property
+    def terms(self) -> Terms:
+        return {(self,): 1}
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        return self._variables
+
+
+class Symbol(Atom):
+    """An integer known only at run time: at least `low` if that is given, and likely near `hint`."""
+
+    __slots__ = ("hint", "low", "name")
+
+    def __init__(self, name: str, low: int | None, hint: int) -> None:
+        super().__init__(NO_VARIABLES)
+        self.name, self.low, self.hint = name, low, hint
+
+
+class Var(Atom):
+    """A loop variable in `range(extent)`. The extent may depend on enclosing loops."""
+
+    __slots__ = ("extent",)
+
+    def __init__(self, extent: Index) -> None:
+        super().__init__(variables(extent))
+        self.extent = extent
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        return self._variables | {self}
+
+
+class Function(StrEnum):
+    FLOOR_DIV = auto()
+    MOD = auto()
+    MIN = auto()
+    MAX = auto()
+
+
+class Compound(Atom):
+    """A function of two indices. Divisors are positive wherever the result is used."""
+
+    __slots__ = ("function", "left", "right")
+    _interned: WeakValueDictionary[tuple[Function, Index, Index], Compound] = WeakValueDictionary()
+
+    def __init__(self, function: Function, left: Index, right: Index) -> None:
+        super().__init__(variables(left) | variables(right))
+        self.function, self.left, self.right = function, left, right
+
+    @classmethod
+    def of(cls, function: Function, left: Index, right: Index) -> Compound:
+        key = (function, left, right)
+        return cls._interned.get(key) or cls._interned.setdefault(key, cls(*key))
+
+
+class Lookup(Atom):
+    """An index computed from data. One outside `range(bound)` is reported and replaced by 0."""
+
+    __slots__ = ("bound", "value")
+    _interned: WeakValueDictionary[tuple[Expr, Index], Lookup] = WeakValueDictionary()
+
+    def __init__(self, value: Expr, bound: Index) -> None:
+        super().__init__(value.variables)
+        self.value, self.bound = value, bound
+
+    @classmethod
+    def of(cls, value: Expr, bound: Index) -> Lookup:
+        key = (value, bound)
+        return cls._interned.get(key) or cls._interned.setdefault(key, cls(*key))
+
+
+def terms(index: Index) -> Terms:
+    if isinstance(index, int):
+        return {(): index} if index else {}
+    return index.terms
+
+
+def from_terms(raw: Terms) -> Index:
+    kept = {monomial: coefficient for monomial, coefficient in raw.items() if coefficient}
+    if len(kept) > 1:
+        return Polynomial(kept)
+    for monomial, coefficient in kept.items():
+        if not monomial:
+            return coefficient
+        return monomial[0] if len(monomial) == 1 and coefficient == 1 else Polynomial(kept)
+    return 0
+
+
+def variables(index: Index) -> frozenset[Var]:
+    return NO_VARIABLES if isinstance(index, int) else index.variables
+
+
+def factors(index: Index) -> list[Atom]:
+    """The atoms at the top level of `index`, in a stable order."""
+    return sorted({atom for monomial in terms(index) for atom in monomial}, key=lambda atom: atom.rank)
+
+
+def atoms(index: Index) -> Iterator[Atom]:
+    """Every atom in `index`, operands before what is made of them. Does not enter a Lookup's value."""
+    for atom in factors(index):
+        if isinstance(atom, Compound):
+            yield from atoms(atom.left)
+            yield from atoms(atom.right)
+        elif isinstance(atom, Lookup):
+            yield from atoms(atom.bound)
+        yield atom
+
+
+def symbols(index: Index) -> set[Symbol]:
+    return {atom for atom in atoms(index) if isinstance(atom, Symbol)}
+
+
+def product(indices: tuple[Index, ...] | list[Index] | Iterator[Index]) -> Index:
+    total: Index = 1
+    for index in indices:
+        total = total * index
+    return total
+
+
+def coefficient(index: Index, var: Var) -> Index | None:
+    """How far `index` moves per step of `var`, or None if it is not linear in it."""
+    step: Terms = {}
+    for monomial, factor in terms(index).items():
+        dependent = [atom for atom in monomial if var in atom.variables]
+        if dependent == [var]:
+            step[tuple(atom for atom in monomial if atom is not var)] = factor
+        elif dependent:
+            return None
+    return from_terms(step)
+
+
+def evaluate(index: Index, values: dict[Symbol, int] | None = None) -> int:
+    """The value for the given symbols; without them a typical one, with loops at their start."""
+    if isinstance(index, int):
+        return index
+    total = 0
+    for monomial, term in index.terms.items():
+        for atom in monomial:
+            term *= _evaluate_atom(atom, values)
+        total += term
+    return total
+
+
+def _evaluate_atom(atom: Atom, values: dict[Symbol, int] | None) -> int:
+    if isinstance(atom, Symbol):
+        return atom.hint if values is None else values[atom]
+    if not isinstance(atom, Compound):
+        return 0
+    left, right = evaluate(atom.left, values), evaluate(atom.right, values)
+    match atom.function:
+        case Function.FLOOR_DIV:
+            return left // max(right, 1)
+        case Function.MOD:
+            return left % max(right, 1)
+        case Function.MIN:
+            return min(left, right)
+        case Function.MAX:
+            return max(left, right)
+
+
+def hint(index: Index) -> int:
+    """A typical value. It may steer a heuristic, never a result."""
+    return evaluate(index)

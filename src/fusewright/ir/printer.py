@@ -1,0 +1,150 @@
+"""The loop IR as text."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from fusewright.ir import expr
+from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import Atom, Compound, Function, Index, Lookup, Symbol, Symbolic, Var, terms
+from fusewright.ir.kernel import Kernel, Stage, Statement
+from fusewright.ir.ops import Op
+from fusewright.ir.program import Call, Combine, Definition
+
+_INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
+_INFIX |= {Op.EQ: "==", Op.NE: "!=", Op.LT: "<", Op.LE: "<="}
+_INDEX_INFIX = {Function.FLOOR_DIV: "//", Function.MOD: "%"}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def indent(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+class Printer:
+    """Names loop variables and shared values in order of appearance."""
+
+    def __init__(self, buffer_name: Callable[[Buffer], str] = lambda buffer: buffer.name) -> None:
+        self.buffer_name = buffer_name
+        self._vars: dict[Var, str] = {}
+        self._shared: dict[Expr, str] = {}
+
+    def index(self, index: Index) -> str:
+        parts = []
+        for monomial, factor in terms(index).items():
+            names = sorted(map(self._atom, monomial))
+            parts.append((not names, "*".join(names), factor))
+        text = ""
+        for is_constant, name, factor in sorted(parts):
+            size = str(abs(factor)) if is_constant else name if abs(factor) == 1 else f"{abs(factor)}*{name}"
+            text += (" - " if factor < 0 else " + ") + size
+        return text.removeprefix(" + ").replace(" - ", "-", text.startswith(" - ")) or "0"
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Symbol):
+            return atom.name
+        if isinstance(atom, Var):
+            return self._vars.setdefault(atom, f"i{len(self._vars)}")
+        if isinstance(atom, Lookup):
+            return f"checked({self.expr(atom.value)}, {self.index(atom.bound)})"
+        assert isinstance(atom, Compound)
+        if atom.function not in _INDEX_INFIX:
+            return f"{atom.function}({self.index(atom.left)}, {self.index(atom.right)})"
+        left, right = (
+            self.index(side) if isinstance(side, int | Atom) else f"({self.index(side)})"
+            for side in (atom.left, atom.right)
+        )
+        return f"({left} {_INDEX_INFIX[atom.function]} {right})"
+
+    def indices(self, indices: Iterable[Index]) -> str:
+        return ", ".join(map(self.index, indices))
+
+    def expr(self, node: Expr) -> str:
+        if node in self._shared:
+            return self._shared[node]
+        args = [self.expr(arg) for arg in node.args]
+        if node.buffer is not None:
+            return f"{self.buffer_name(node.buffer)}[{self.index(node.index)}]"
+        match node.op:
+            case Op.CONST:
+                return f"{dtype_name(node.dtype)}({node.number!r})"
+            case Op.INDEX:
+                return f"index({self.index(node.index)})"
+            case Op.NONNEGATIVE:
+                return f"({self.index(node.index)} >= 0)"
+            case Op.CAST:
+                return f"{dtype_name(node.dtype)}({args[0]})"
+            case op if op in _INFIX:
+                return f"({args[0]} {_INFIX[op]} {args[1]})"
+        return f"{node.op}({', '.join(args)})"
+
+    def header(self, axes: Sequence[Var]) -> str:
+        return "for " + ", ".join(f"{self.index(axis)} < {self.index(axis.extent)}" for axis in axes) + ":"
+
+    def nest(self, axes: Sequence[Var], body: Callable[[], list[str]]) -> list[str]:
+        return [self.header(axes), *indent(body())] if axes else body()
+
+    def statements(self, statements: Sequence[Statement]) -> list[str]:
+        self._shared.clear()
+        roots = [statement.value for statement in statements]
+        uses = Counter(child for node in expr.walk(roots) for child in node.children) + Counter(roots)
+        lines = []
+        for statement in statements:
+            for node in expr.walk([statement.value]):
+                if node.args and uses[node] > 1 and node not in self._shared:
+                    lines.append(f"t{len(self._shared)} = {self.expr(node)}")
+                    self._shared[node] = f"t{len(self._shared)}"
+            place = f"{self.buffer_name(statement.buffer)}[{self.index(statement.index)}]"
+            lines.append(f"{place} {_assignment(statement.combine)} {self.expr(statement.value)}")
+        return lines
+
+    def stage(self, stage: Stage) -> list[str]:
+        return self.nest(stage.axes, lambda: self.statements(stage.statements))
+
+    def kernel(self, kernel: Kernel) -> list[str]:
+        return self.nest(kernel.rows, lambda: [line for stage in kernel.stages for line in self.stage(stage)])
+
+    def declaration(self, buffer: Buffer) -> str:
+        return f"{self.buffer_name(buffer)}: {dtype_name(buffer.dtype)}[{self.indices(buffer.sizes)}]"
+
+    def argument(self, tree: object) -> str:
+        if isinstance(tree, list | tuple):
+            return f"[{', '.join(map(self.argument, tree))}]"
+        if isinstance(tree, Strided):
+            if tree == tree.buffer.whole:
+                return self.buffer_name(tree.buffer)
+            layout = f"[{self.indices(tree.sizes)}], [{self.indices(tree.strides)}], {self.index(tree.offset)}"
+            return f"view({self.buffer_name(tree.buffer)}, {layout})"
+        if isinstance(tree, Buffer | Opaque):
+            return tree.name
+        return self.index(tree) if isinstance(tree, Symbolic) else repr(tree)
+
+    def arguments(self, args: Sequence[object], kwargs: dict[str, object]) -> str:
+        named = (f"{name}={self.argument(value)}" for name, value in kwargs.items())
+        return ", ".join([*map(self.argument, args), *named])
+
+
+def _assignment(combine: Combine | None) -> str:
+    return "=" if combine is None else f"{combine}="
+
+
+def step_text(step: Definition | Kernel | Call) -> str:
+    printer = Printer()
+    if isinstance(step, Call):
+        return f"{printer.argument(step.results)} = {step.origin.op}({printer.arguments(step.args, step.kwargs)})"
+    if isinstance(step, Definition):
+        statement = Statement(step.buffer, step.index, step.value, step.combine)
+        outputs, body = (step.buffer,), printer.stage(Stage(step.axes + step.reduced, (statement,)))
+        title = printer.declaration(outputs[0])
+    else:
+        title, body = "kernel " + ", ".join(map(printer.declaration, step.outputs)), printer.kernel(step)
+    return "\n".join([f"{title}  # {', '.join(dict.fromkeys(each.op for each in step.origins))}", *indent(body)])
+
+
+def steps_text(steps: Iterable[Definition | Kernel | Call]) -> str:
+    return "\n".join(map(step_text, steps))

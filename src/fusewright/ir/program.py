@@ -1,0 +1,166 @@
+"""A lowered graph: definitions of buffers, and the calls left to ATen, in program order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from enum import StrEnum, auto
+from typing import TypeAlias
+
+import torch
+
+from fusewright.ir import expr
+from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import Index, Symbol, Var
+from fusewright.ir.ops import Op
+from fusewright.ir.rewrite import Rewriter
+
+Value: TypeAlias = Buffer | Opaque
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The ATen op that a piece of IR came from, and the user's line that called it."""
+
+    op: str
+    file: str = ""
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.op} at {self.file}:{self.line}" if self.file else self.op
+
+
+class Combine(StrEnum):
+    SUM = auto()
+    PROD = auto()
+    MAX = auto()
+    MIN = auto()
+
+    @property
+    def op(self) -> Op:
+        return {"sum": Op.ADD, "prod": Op.MUL, "max": Op.MAXIMUM, "min": Op.MINIMUM}[self]
+
+    def identity(self, dtype: torch.dtype) -> Expr:
+        if self in (Combine.SUM, Combine.PROD):
+            return expr.const(self is Combine.PROD, dtype)
+        if dtype == torch.bool:
+            return expr.const(self is Combine.MIN, dtype)
+        if dtype.is_floating_point:
+            return expr.const(float("inf" if self is Combine.MIN else "-inf"), dtype)
+        limits = torch.iinfo(dtype)
+        return expr.const(limits.max if self is Combine.MIN else limits.min, dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """`for axes: buffer[index] = value`, or with `combine`, the reduction of `value` over `reduced`.
+
+    Unless it is an update, it gives every element of its buffer the only value that it ever has, and
+    `index` counts through the buffer in the order of `axes`. An update overwrites part or all of a
+    buffer that already has values.
+    """
+
+    buffer: Buffer
+    axes: tuple[Var, ...]
+    index: Index
+    value: Expr
+    origins: tuple[Origin, ...]
+    combine: Combine | None = None
+    reduced: tuple[Var, ...] = ()
+    is_update: bool = False
+
+    @property
+    def loads(self) -> list[tuple[Buffer, Index]]:
+        return expr.loads([self.value, *expr.lookup_values(self.index)])
+
+    @property
+    def reads(self) -> list[Value]:
+        return list(dict.fromkeys(buffer for buffer, _ in self.loads))
+
+    @property
+    def writes(self) -> list[Value]:
+        return [self.buffer]
+
+    def rewritten(self, rewriter: Rewriter) -> Definition:
+        return replace(self, index=rewriter.index(self.index), value=rewriter.expr(self.value))
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """Learns a symbol from a run-time value: an integer itself, or a tensor's size or stride."""
+
+    symbol: Symbol
+    value: Value
+    size_of: int | None = None
+    stride_of: int | None = None
+
+
+def leaves(tree: object) -> Iterator[object]:
+    """The leaves of nested lists, tuples and dicts."""
+    if isinstance(tree, list | tuple | dict):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(branch)
+    else:
+        yield tree
+
+
+def map_leaves(change: Callable[[object], object], tree: object) -> object:
+    if isinstance(tree, dict):
+        return {key: map_leaves(change, branch) for key, branch in tree.items()}
+    if isinstance(tree, list | tuple):
+        branches = [map_leaves(change, branch) for branch in tree]
+        return branches if isinstance(tree, list) else tuple(branches)
+    return change(tree)
+
+
+def values_in(tree: object) -> list[Value]:
+    found = (leaf.buffer if isinstance(leaf, Strided) else leaf for leaf in leaves(tree))
+    return list(dict.fromkeys(leaf for leaf in found if isinstance(leaf, Buffer | Opaque)))
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A call of ATen or Python. Arguments nest views, opaque values, indices and constants.
+
+    `results` has the shape of what the call returns, with None for parts that are dropped.
+    """
+
+    function: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    results: object
+    origin: Origin
+    reason: str | None  # why it is not generated code; None for bookkeeping that computes nothing
+    bindings: tuple[Binding, ...] = ()
+    mutates: tuple[Value, ...] = ()
+    may_keep_arguments: bool = False
+    writes_into_results: bool = False
+
+    @property
+    def origins(self) -> tuple[Origin, ...]:
+        return (self.origin,)
+
+    @property
+    def reads(self) -> list[Value]:
+        return values_in((self.args, self.kwargs))
+
+    @property
+    def writes(self) -> list[Value]:
+        return [*values_in(self.results), *self.mutates]
+
+
+Step: TypeAlias = Definition | Call
+
+
+@dataclass(frozen=True)
+class LoopProgram:
+    inputs: tuple[Value, ...]
+    bindings: tuple[Binding, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[object, ...]
+    constants: dict[Value, object] = field(default_factory=dict)
+
+
+def merge_origins(*groups: tuple[Origin, ...]) -> tuple[Origin, ...]:
+    return tuple(dict.fromkeys(origin for group in groups for origin in group))

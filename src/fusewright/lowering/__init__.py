@@ -1,0 +1,12 @@
+"""Rule tables from ATen to the loop IR. Importing a family's module registers its rules."""
+
+from fusewright.lowering import (  # noqa: F401
+    activations,
+    creation,
+    indexing,
+    movement,
+    norms,
+    pointwise,
+    pooling,
+    reductions,
+)

@@ -1,0 +1,252 @@
+"""Lowers an ATen FX graph node by node: by a rule, as a view, or as a call of ATen."""
+
+import operator
+import re
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusewright import torch_private
+from fusewright.errors import CompileError
+from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.index import Index
+from fusewright.ir.program import Binding, Call, LoopProgram, Origin, Step, Value, leaves, map_leaves, values_in
+from fusewright.lowering.rules import RULES, Lowering, Unsupported, aten, require
+from fusewright.lowering.sizes import Sizes
+
+DTYPES = frozenset(
+    {
+        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    }
+)
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH_FOLDER = torch.__path__[0]
+_UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+# These address the storage itself, so they see its offset and gaps.
+_STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+_OUT_VARIANTS = {packet.default: packet.out for packet in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)}
+
+
+def lower(module: fx.GraphModule) -> LoopProgram:
+    return _GraphLowering(module).run()
+
+
+def origin_of(node: fx.Node) -> Origin:
+    name = str(node.target) if torch_private.schema(node.target) else getattr(node.target, "__name__", node.name)
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    users = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    return Origin(name, users[-1][0], int(users[-1][1])) if users else Origin(name)
+
+
+def _obstacle(example: object) -> str | None:
+    """Why generated code cannot touch such a value, if it cannot."""
+    if not isinstance(example, torch.Tensor):
+        return "takes or gives a value that only Python can compute"
+    if example.device.type != "cpu":
+        return f"a tensor is on {example.device.type}"
+    if example.layout != torch.strided or example.is_nested:
+        return f"a tensor has layout {example.layout}"
+    if example.dtype not in DTYPES:
+        return f"a tensor is {example.dtype}"
+    return "a tensor is lazily negated" if example.is_neg() else None
+
+
+def _storage(example: object) -> int | None:
+    if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
+        return int(torch_private.storage_id(example.untyped_storage()))
+    return None
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("val")
+
+
+class _GraphLowering:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module = module
+        self._sizes = Sizes()
+        self._values: dict[fx.Node, Any] = {}
+        self._steps: list[Step] = []
+        self._constants: dict[Value, object] = {}
+        self._generated: set[Buffer] = set()
+        self._read_as_storage = {
+            _storage(_example(node.args[0])) for node in module.graph.nodes if node.target in _STORAGE_READERS
+        }
+
+    def run(self) -> LoopProgram:
+        bindings: list[Binding] = []
+        placeholders = self._module.graph.find_nodes(op="placeholder")
+        inputs = {}
+        # Integers first, so that sizes made of them are known as such.
+        for node in sorted(placeholders, key=lambda node: not isinstance(_example(node), torch.SymInt)):
+            inputs[node], self._values[node] = self._receive(node.name, _example(node), bindings)
+        for node in self._module.graph.nodes:
+            try:
+                if node.op == "get_attr":
+                    self._values[node] = self._constant(node)
+                elif node.op == "call_function":
+                    self._values[node] = self._call(node)
+            except Exception as error:
+                raise CompileError(f"cannot lower {origin_of(node)}: {error!r}") from error
+        (output,) = self._module.graph.find_nodes(op="output")
+        return LoopProgram(
+            tuple(inputs[node] for node in placeholders),
+            tuple(bindings),
+            tuple(self._steps),
+            tuple(self._resolve(list(output.args[0]))),
+            self._constants,
+        )
+
+    def _resolve(self, tree: Any) -> Any:
+        return map_leaves(lambda leaf: self._values[leaf] if isinstance(leaf, fx.Node) else leaf, tree)
+
+    def _constant(self, node: fx.Node) -> object:
+        constant = operator.attrgetter(str(node.target))(self._module)
+        value, seen_as = self._receive(node.name, constant, [])
+        self._constants[value] = constant
+        return seen_as
+
+    def _receive(self, name: str, example: object, bindings: list[Binding]) -> tuple[Value, object]:
+        """The value that stands for something made elsewhere, and the form in which rules see it."""
+        if isinstance(example, torch.SymInt):
+            number = Opaque(name)
+            if self._sizes.find(example) is None:
+                bindings.append(Binding(self._sizes.learn(example, is_extent=False), number))
+            return number, self._sizes.find(example)
+        if not isinstance(example, torch.Tensor) or _storage(example) is None:
+            opaque = Opaque(name)
+            return opaque, opaque
+        learnt = []
+        for field, numbers in (("size_of", example.shape), ("stride_of", example.stride())):
+            for dim, size in enumerate(numbers):
+                if isinstance(size, torch.SymInt) and self._sizes.find(size) is None:
+                    learnt.append((self._sizes.learn(size, is_extent=True), {field: dim}))
+        value = Opaque(name) if _obstacle(example) else self._buffer(name, example)
+        bindings.extend(Binding(symbol, value, **source) for symbol, source in learnt)
+        return value, value.whole if isinstance(value, Buffer) else value
+
+    def _indices(self, numbers: Any) -> tuple[Index, ...]:
+        found = tuple(index for index in map(self._sizes.find, numbers) if index is not None)
+        require(len(found) == len(numbers), "a size is known only once the op has run")
+        return found
+
+    def _buffer(self, name: str, example: torch.Tensor) -> Buffer:
+        sizes, strides = self._indices(example.shape), self._indices(example.stride())
+        return Buffer(name, example.dtype, sizes, strides, example.device)
+
+    def _call(self, node: fx.Node) -> object:
+        args, kwargs, example = self._resolve(tuple(node.args)), self._resolve(node.kwargs), _example(node)
+        if node.target is operator.getitem and isinstance(args[0], list | tuple):
+            return args[0][args[1]]
+        if isinstance(example, int | torch.SymInt) and (known := self._sizes.find(example)) is not None:
+            return known
+        if node.target is aten._assert_tensor_metadata.default:
+            return None
+        try:
+            return self._generate(node, args, kwargs)
+        except Unsupported as refusal:
+            return self._fall_back(node, args, kwargs, str(refusal))
+
+    def _generate(self, node: fx.Node, args: Any, kwargs: Any) -> object:
+        examples = [example for example in leaves(_example(node)) if example is not None]
+        opaque = [source for source in node.all_input_nodes if isinstance(self._values[source], Opaque)]
+        for example in (*map(_example, opaque), *examples):
+            if (obstacle := _obstacle(example)) is not None:
+                raise Unsupported(obstacle)
+        require(not opaque, "takes a value that only ATen can read")
+        require(not any(isinstance(leaf, complex) for leaf in leaves((args, kwargs))), "a scalar is complex")
+        if node.target not in RULES and (getattr(node.target, "is_view", False) or node.target in _UNMARKED_VIEWS):
+            return map_leaves(lambda example: self._view(node, args[0], example), _example(node))
+        require(node.target in RULES, "no lowering rule")
+        return self._apply_rule(node, args, kwargs)
+
+    def _view(self, node: fx.Node, source: Strided, example: Any) -> Strided:
+        """Eager's metadata says which elements a view holds, so one rule serves every view op."""
+        assert isinstance(node.args[0], fx.Node)
+        viewed = _example(node.args[0])
+        require(_storage(example) == _storage(viewed), "it copies")
+        require(example.dtype == source.dtype, "it reinterprets the dtype")
+        if node.target in _STORAGE_READERS:
+            require(source.buffer in self._generated, "it addresses storage that Fusewright does not own")
+        (shift,) = self._indices([example.storage_offset() - viewed.storage_offset()])
+        sizes, strides = self._indices(example.shape), self._indices(example.stride())
+        return Strided(source.buffer, sizes, strides, source.offset + shift)
+
+    def _apply_rule(self, node: fx.Node, args: Any, kwargs: Any) -> object:
+        example, schema = _example(node), torch_private.schema(node.target)
+        is_list = isinstance(example, list | tuple)
+        results: list[Buffer | None] = []
+        for number, part in enumerate(example if is_list else [example]):
+            name = f"{node.name}[{number}]" if is_list else node.name
+            results.append(None if part is None else self._buffer(name, part))
+            if (buffer := results[-1]) is not None and not schema.is_mutable:
+                self._check_layout(buffer, part)
+        positional, named = list(args), dict(kwargs)
+        for argument in schema.arguments[len(args) :]:
+            given = named.pop(argument.name, argument.default_value)
+            if argument.kwarg_only:
+                named[argument.name] = given
+            else:
+                positional.append(given)
+        lowering = Lowering(node.name, origin_of(node), results)
+        RULES[node.target](lowering, *positional, **named)
+        self._steps += lowering.steps
+        if schema.is_mutable:
+            return args[0]
+        self._generated.update(buffer for buffer in results if buffer is not None)
+        views = [buffer and buffer.whole for buffer in results]
+        return views if is_list else views[0]
+
+    def _check_layout(self, buffer: Buffer, example: torch.Tensor) -> None:
+        broadcast = any(stride == 0 and size != 1 for size, stride in zip(buffer.sizes, buffer.strides, strict=True))
+        require(not broadcast or 0 in buffer.sizes, "elements of its result overlap")
+        if _storage(example) in self._read_as_storage:
+            plain = buffer.is_dense and self._sizes.find(example.storage_offset()) == 0
+            require(plain, "as_strided reads the storage round its result")
+
+    def _fall_back(self, node: fx.Node, args: Any, kwargs: Any, reason: str) -> object:
+        example, schema = _example(node), torch_private.schema(node.target)
+        bindings: list[Binding] = []
+        seen_as: dict[Value, object] = {}
+
+        def receive(part: object) -> Value:
+            name = f"{node.name}[{len(seen_as)}]" if isinstance(example, list | tuple) else node.name
+            value, seen = self._receive(name, part, bindings)
+            seen_as[value] = seen
+            return value
+
+        results = map_leaves(receive, example)
+        examples = [*leaves(example), *map(_example, node.all_input_nodes)]
+        storages = {_storage(part) for part in leaves(example)} - {None}
+        is_pure_aten = (
+            getattr(node.target, "namespace", None) in ("aten", "prims")
+            and all(returned.alias_info is None for returned in schema.returns)
+            and storages.isdisjoint(_storage(_example(source)) for source in node.all_input_nodes)
+        )
+        into_results = node.target in _OUT_VARIANTS and isinstance(results, Buffer) and not bindings
+        computes = any(isinstance(part, torch.Tensor) for part in examples)
+        self._steps.append(
+            Call(
+                _OUT_VARIANTS[node.target] if into_results else node.target,
+                args,
+                kwargs,
+                results,
+                origin_of(node),
+                reason if computes else None,
+                tuple(bindings),
+                mutates=tuple(values_in(_written_arguments(schema, args, kwargs))),
+                may_keep_arguments=not is_pure_aten,
+                writes_into_results=into_results,
+            )
+        )
+        return map_leaves(lambda value: seen_as[value], results)  # type: ignore[index]
+
+
+def _written_arguments(schema: Any, args: Any, kwargs: Any) -> list[object]:
+    return [
+        args[number] if number < len(args) else kwargs.get(argument.name)
+        for number, argument in enumerate(schema.arguments if schema else ())
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]

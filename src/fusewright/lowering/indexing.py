@@ -1,0 +1,112 @@
+"""Reads at positions that come from data. Each position is checked when the kernel runs."""
+
+import torch
+
+from fusewright.ir import arith, expr
+from fusewright.ir.buffer import Strided
+from fusewright.ir.expr import Expr, where
+from fusewright.ir.index import Index, product
+from fusewright.ir.program import Combine
+from fusewright.ir.rewrite import lookup
+from fusewright.lowering.rules import (
+    Lowering,
+    Point,
+    aten,
+    math_type,
+    read,
+    replaced,
+    require,
+    require_elements,
+    rule,
+    wrap_dim,
+)
+
+_NO_REDUCTION, _MEAN = 0, 1
+
+
+def _position(indices: Strided, point: Point, size: Index, *, wraps: bool = False) -> Index:
+    value = read(indices, point, torch.int64)
+    return lookup(where(value < 0, value + expr.of_index(size), value) if wraps else value, size)
+
+
+def _require_indexable(op: Lowering, indices: list[Strided], *sizes: Index) -> None:
+    require(all(each.dtype in (torch.int32, torch.int64) for each in indices), "an index is a mask")
+    require_elements(*sizes)
+    unread = 0 in op.result.sizes and not any(0 in each.sizes for each in indices)
+    require(not unread, "eager checks indices even though the result is empty")
+
+
+@rule(aten.embedding)
+def _embedding(op: Lowering, table: Strided, indices: Strided, *_: object) -> None:
+    _require_indexable(op, [indices], table.sizes[0])
+    op.define(op.result, lambda at: read(table, [_position(indices, at[:-1], table.sizes[0]), at[-1]]))
+
+
+@rule(aten.gather.default)
+def _gather(op: Lowering, x: Strided, dim: int, indices: Strided, sparse_grad: bool) -> None:
+    require(x.rank == indices.rank > 0, "a tensor has no dimensions")
+    dim = wrap_dim(dim, x.rank)
+    _require_indexable(op, [indices], x.sizes[dim])
+    op.define(op.result, lambda at: read(x, replaced(at, dim, _position(indices, at, x.sizes[dim]))))
+
+
+@rule(aten.index_select.default)
+def _index_select(op: Lowering, x: Strided, dim: int, indices: Strided) -> None:
+    require(x.rank, "a tensor has no dimensions")
+    dim = wrap_dim(dim, x.rank)
+    _require_indexable(op, [indices], x.sizes[dim])
+    op.define(op.result, lambda at: read(x, replaced(at, dim, _position(indices, [at[dim]], x.sizes[dim]))))
+
+
+@rule(aten.take)
+def _take(op: Lowering, x: Strided, indices: Strided) -> None:
+    _require_indexable(op, [indices], *x.sizes)
+    op.define(op.result, lambda at: read(x, arith.unflatten(_position(indices, at, x.numel, wraps=True), x.sizes)))
+
+
+@rule(aten.index.Tensor, aten._unsafe_index.Tensor)
+def _index(op: Lowering, x: Strided, indices: list[Strided | None]) -> None:
+    by_dim = {dim: each for dim, each in enumerate(indices) if each is not None}
+    _require_indexable(op, list(by_dim.values()), *(x.sizes[dim] for dim in by_dim))
+    # The indices' common shape replaces their dimensions if those are adjacent, and otherwise leads.
+    start = min(by_dim) if max(by_dim) - min(by_dim) + 1 == len(by_dim) else 0
+    stop = start + max(each.rank for each in by_dim.values())
+
+    def body(point: Point) -> Expr:
+        others = iter(point[:start] + point[stop:])
+        at = [
+            _position(by_dim[dim], point[start:stop], size, wraps=True) if dim in by_dim else next(others)
+            for dim, size in enumerate(x.sizes)
+        ]
+        return read(x, at)
+
+    op.define(op.result, body)
+
+
+@rule(aten.nll_loss_forward, aten.nll_loss2d_forward)
+def _nll_loss(
+    op: Lowering, scores: Strided, target: Strided, weight: Strided | None, reduction: int, ignored: Index
+) -> None:
+    class_dim, dtype = min(scores.rank - 1, 1), math_type(scores.dtype)
+    require(target.rank == scores.rank - 1 > 0, "an unbatched loss")
+    require_elements(product(scores.sizes))
+
+    def weighted(point: Point, *, with_score: bool) -> Expr:
+        label = read(target, point, torch.int64)
+        counts = label.ne(expr.of_index(ignored))
+        position = lookup(where(counts, label, 0), scores.sizes[class_dim])
+        value = expr.const(1, dtype) if weight is None else read(weight, [position], dtype)
+        if with_score:
+            value = -read(scores, [point[0], position, *point[1:]], dtype) * value
+        return where(counts, value, 0)
+
+    if reduction == _NO_REDUCTION:
+        op.define(op.result, lambda point: weighted(point, with_score=True))
+        op.define(op.nth_result(1), lambda _: expr.const(0, dtype))
+        return
+    dims, origin = range(target.rank), [0] * target.rank
+    losses = op.compute(dtype, target, lambda point: weighted(point, with_score=True))
+    total = read(op.reduce(Combine.SUM, dtype, target, dims, lambda point: read(losses, point)), origin)
+    count = read(op.reduce(Combine.SUM, dtype, target, dims, lambda at: weighted(at, with_score=False)), origin)
+    op.define(op.result, lambda _: total / count if reduction == _MEAN else total)
+    op.define(op.nth_result(1), lambda _: count)

@@ -1,0 +1,144 @@
+"""Maximum, average and adaptive pooling in two and three dimensions; one dimension arrives as two."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fusewright.ir import arith, expr
+from fusewright.ir.buffer import Strided
+from fusewright.ir.expr import Expr, apply, where
+from fusewright.ir.index import Index, product
+from fusewright.ir.program import Combine
+from fusewright.lowering.movement import read_or
+from fusewright.lowering.pointwise import is_nan
+from fusewright.lowering.rules import Body, Lowering, Point, aten, math_type, read, require, require_elements, rule
+
+_LARGEST_UNROLLED_WINDOW = 9
+Tap = Callable[[Point, Point], Expr]
+
+
+@dataclass(frozen=True)
+class _Window:
+    sizes: list[Index]
+    strides: list[Index]
+    padding: list[Index]
+    dilation: list[Index]
+
+    @classmethod
+    def of(cls, rank: int, sizes: list[Index], strides: list[Index], *others: list[Index] | int) -> "_Window":
+        lists = [[each] if isinstance(each, int) else each for each in (sizes, strides or sizes, *others)]
+        return cls(*(each * rank if len(each) == 1 else each for each in lists))
+
+    def source(self, point: Point, offsets: Sequence[Index]) -> Point:
+        """The input coordinates, perhaps in the padding, of one tap of an output's window."""
+        batch = len(point) - len(self.sizes)
+        steps = zip(point[batch:], offsets, self.strides, self.padding, self.dilation, strict=True)
+        return point[:batch] + [at * stride + offset * gap - pad for at, offset, stride, pad, gap in steps]
+
+
+def _pool(op: Lowering, combine: Combine, dtype: torch.dtype, window: Sequence[Index], tap: Tap) -> Body:
+    pooled = op.temporary(dtype, op.result.sizes, op.result.whole)
+    fixed = [size for size in window if isinstance(size, int)]
+    if len(fixed) < len(window) or math.prod(fixed) > _LARGEST_UNROLLED_WINDOW:
+        return functools.partial(read, op.reduce_window(pooled, combine, window, tap))
+
+    def unrolled(point: Point) -> Expr:
+        taps = (tap(point, list(offsets)) for offsets in itertools.product(*map(range, fixed)))
+        return functools.reduce(functools.partial(apply, combine.op), taps)
+
+    return functools.partial(read, op.define(pooled, unrolled))
+
+
+def _max_pool(rank: int, op: Lowering, x: Strided, *geometry: list[Index]) -> None:
+    window, dtype = _Window.of(rank, *geometry[:4]), math_type(x.dtype)
+    require_elements(*x.sizes[-rank:])
+    require(all(gap == 1 for gap in window.dilation) or not any(window.padding), "a window may be all padding")
+
+    def element(point: Point, offsets: Point) -> Expr:
+        return read_or(x, window.source(point, offsets), Combine.MAX.identity(dtype))
+
+    largest = _pool(op, Combine.MAX, dtype, window.sizes, element)
+    op.define(op.result, largest)
+
+    def position(wanted: Callable[[Point, Expr], Expr], combine: Combine, point: Point, offsets: Point) -> Expr:
+        at = window.source(point, offsets)[-rank:]
+        found = functools.reduce(Expr.__and__, map(expr.inside, at, x.sizes[-rank:]))
+        found &= wanted(point, element(point, offsets))
+        return where(found, expr.of_index(arith.flatten(at, x.sizes[-rank:])), combine.identity(torch.int64))
+
+    # Eager reports the first of equal maxima, but the last NaN.
+    first, last_nan = (
+        _pool(op, combine, torch.int64, window.sizes, functools.partial(position, wanted, combine))
+        for combine, wanted in (
+            (Combine.MIN, lambda point, value: value.eq(largest(point))),
+            (Combine.MAX, lambda _, value: is_nan(value)),
+        )
+    )
+    op.define(op.nth_result(1), lambda point: where(is_nan(largest(point)), last_nan(point), first(point)))
+
+
+def _average_pool(
+    rank: int,
+    op: Lowering,
+    x: Strided,
+    sizes: list[Index],
+    strides: list[Index],
+    padding: list[Index],
+    _ceil_mode: bool,
+    counts_padding: bool,
+    divisor: int | None,
+) -> None:
+    window, dtype = _Window.of(rank, sizes, strides, padding, 1), math_type(x.dtype)
+    require_elements(*x.sizes[-rank:])
+    require(dtype.is_floating_point, "an integer average")
+    zero = expr.const(0, dtype)
+    summed = _pool(op, Combine.SUM, dtype, window.sizes, lambda at, taps: read_or(x, window.source(at, taps), zero))
+
+    def body(point: Point) -> Expr:
+        elements = expr.const(1, dtype)
+        starts = window.source(point, [0] * rank)[-rank:]
+        for start, length, size, pad in zip(starts, window.sizes, x.sizes[-rank:], window.padding, strict=True):
+            margin = pad if counts_padding else 0
+            covered = arith.minimum(start + length, size + margin) - arith.maximum(start, -margin)
+            elements = expr.of_index(covered).to(dtype) * elements
+        return summed(point) / (divisor or elements)
+
+    op.define(op.result, body)
+
+
+def _adaptive_average_pool(op: Lowering, x: Strided, shape: list[Index]) -> None:
+    rank, dtype = len(shape), math_type(x.dtype)
+    sizes = x.sizes[-rank:]
+    require_elements(*sizes, *shape)
+    longest = [
+        arith.exact_quotient(size, cells) or arith.minimum(arith.ceil_div(size, cells) + 1, size)
+        for size, cells in zip(sizes, shape, strict=True)
+    ]
+
+    def cell(point: Point) -> tuple[list[Index], list[Index]]:
+        spans = list(zip(point[-rank:], sizes, shape, strict=True))
+        starts = [arith.floor_div(at * size, cells) for at, size, cells in spans]
+        ends = [arith.ceil_div((at + 1) * size, cells) for at, size, cells in spans]
+        return starts, [end - start for start, end in zip(starts, ends, strict=True)]
+
+    def tap(point: Point, offsets: Point) -> Expr:
+        starts, lengths = cell(point)
+        at = [
+            arith.minimum(start + offset, size - 1) for start, offset, size in zip(starts, offsets, sizes, strict=True)
+        ]
+        within = functools.reduce(Expr.__and__, map(expr.inside, offsets, lengths))
+        return where(within, read(x, point[:-rank] + at, dtype), 0)
+
+    summed = _pool(op, Combine.SUM, dtype, longest, tap)
+    op.define(op.result, lambda point: summed(point) / expr.of_index(product(cell(point)[1])).to(dtype))
+
+
+rule(aten.max_pool2d_with_indices)(functools.partial(_max_pool, 2))
+rule(aten.max_pool3d_with_indices)(functools.partial(_max_pool, 3))
+rule(aten.avg_pool2d)(functools.partial(_average_pool, 2))
+rule(aten.avg_pool3d)(functools.partial(_average_pool, 3))
+rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)(_adaptive_average_pool)

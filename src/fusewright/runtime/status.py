@@ -1,0 +1,18 @@
+"""What the runtime holds, and how to make it let go."""
+
+from dataclasses import asdict
+
+from fusewright.runtime import arenas, library, outputs
+from fusewright.runtime.counters import lock, totals
+
+
+def stats() -> dict[str, int]:
+    """The runtime's own counters: arenas, the output pool, machine code and cache hits."""
+    with lock:
+        return {**asdict(totals), **arenas.stats(), **outputs.stats(), **library.stats()}
+
+
+def empty_cache() -> None:
+    """Returns idle arenas and pooled outputs to the system. Tensors in use are not affected."""
+    arenas.empty_cache()
+    outputs.empty_cache()

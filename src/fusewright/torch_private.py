@@ -1,0 +1,57 @@
+"""Every private PyTorch name that Fusewright uses, each resolved on first use."""
+
+import importlib
+from typing import Any
+
+NAMES = {
+    "aot_module_simplified": "torch._functorch.aot_autograd:aot_module_simplified",
+    "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+    "flatten_graph_inputs": "torch._dynamo.utils:flatten_graph_inputs",
+    "dynamo_config": "torch._dynamo:config",
+    "get_decompositions": "torch._decomp:get_decompositions",
+    "TracingContext": "torch._guards:TracingContext",
+    "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "empty_strided_cpu": "torch:_C._dynamo.guards._empty_strided_cpu",
+    "storage_use_count": "torch:_C._storage_Use_Count",
+    "get_artifact_logger": "torch._logging:getArtifactLogger",
+    "register_log": "torch._logging._internal:register_log",
+    "init_logs": "torch._logging._internal:_init_logs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(name)
+    module, _, path = NAMES[name].partition(":")
+    found: Any = importlib.import_module(module)
+    for attribute in path.split("."):
+        found = getattr(found, attribute)
+    globals()[name] = found
+    return found
+
+
+def schema(op: Any) -> Any:
+    """An operator's schema, or None for any other callable."""
+    return getattr(op, "_schema", None)
+
+
+def storage_id(storage: Any) -> int:
+    return int(storage._cdata)
+
+
+def symbolic_parts(number: Any) -> tuple[Any, Any, int | None]:
+    """A SymInt's sympy expression, its shape environment and its example value."""
+    return number.node.expr, number.node.shape_env, number.node.hint
+
+
+def mark_boxed(function: Any) -> None:
+    """Tells AOTAutograd that the function takes one list of arguments, which it may empty."""
+    function._boxed_call = True
+
+
+def is_zero_tensor(tensor: Any) -> bool:
+    """Whether it is one of autograd's zero tensors, which have no memory."""
+    return bool(tensor._is_zerotensor())
