@@ -93,10 +93,7 @@ class Value:
 
     def _compare(self, other: Operand, floating: str, signed: str, unsigned: str) -> Value:
         left, right = self.builder.unify(self, other)
-        if left.type.is_float:
-            test = f"fcmp {floating}"
-        else:
-            test = f"icmp {signed if left.type.kind == 'int' else unsigned}"
+        test = f"fcmp {floating}" if left.type.is_float else f"icmp {signed if left.type.kind == 'int' else unsigned}"
         return self.builder.instruction(BOOL.times(left.type.lanes), f"{test} {left}, {right.name}")
 
     def like(self, number: float) -> Value:

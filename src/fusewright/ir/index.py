@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from enum import StrEnum, auto
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
 if TYPE_CHECKING:
@@ -143,7 +143,7 @@ class Compound(Atom):
     """A function of two indices. Divisors are positive wherever the result is used."""
 
     __slots__ = ("function", "left", "right")
-    _interned: WeakValueDictionary[tuple[Function, Index, Index], Compound] = WeakValueDictionary()
+    _interned: ClassVar[WeakValueDictionary[tuple[Function, Index, Index], Compound]] = WeakValueDictionary()
 
     def __init__(self, function: Function, left: Index, right: Index) -> None:
         super().__init__(variables(left) | variables(right))
@@ -159,7 +159,7 @@ class Lookup(Atom):
     """An index computed from data. One outside `range(bound)` is reported and replaced by 0."""
 
     __slots__ = ("bound", "value")
-    _interned: WeakValueDictionary[tuple[Expr, Index], Lookup] = WeakValueDictionary()
+    _interned: ClassVar[WeakValueDictionary[tuple[Expr, Index], Lookup]] = WeakValueDictionary()
 
     def __init__(self, value: Expr, bound: Index) -> None:
         super().__init__(value.variables)

@@ -10,7 +10,7 @@ from torch import fx
 from fusewright import torch_private
 from fusewright.errors import CompileError
 from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.index import Index
+from fusewright.ir.index import Index, Symbol
 from fusewright.ir.program import Binding, Call, LoopProgram, Origin, Step, Value, leaves, map_leaves, values_in
 from fusewright.lowering.rules import RULES, Lowering, Unsupported, aten, require
 from fusewright.lowering.sizes import Sizes
@@ -118,7 +118,7 @@ class _GraphLowering:
         if not isinstance(example, torch.Tensor) or _storage(example) is None:
             opaque = Opaque(name)
             return opaque, opaque
-        learnt = []
+        learnt: list[tuple[Symbol, dict[str, int]]] = []
         for field, numbers in (("size_of", example.shape), ("stride_of", example.stride())):
             for dim, size in enumerate(numbers):
                 if isinstance(size, torch.SymInt) and self._sizes.find(size) is None:
@@ -227,9 +227,10 @@ class _GraphLowering:
         )
         into_results = node.target in _OUT_VARIANTS and isinstance(results, Buffer) and not bindings
         computes = any(isinstance(part, torch.Tensor) for part in examples)
+        function: Any = _OUT_VARIANTS[node.target] if into_results else node.target
         self._steps.append(
             Call(
-                _OUT_VARIANTS[node.target] if into_results else node.target,
+                function,
                 args,
                 kwargs,
                 results,

@@ -30,7 +30,9 @@ class _Window:
 
     @classmethod
     def of(cls, rank: int, sizes: list[Index], strides: list[Index], *others: list[Index] | int) -> "_Window":
-        lists = [[each] if isinstance(each, int) else each for each in (sizes, strides or sizes, *others)]
+        lists: list[list[Index]] = [
+            [each] if isinstance(each, int) else each for each in (sizes, strides or sizes, *others)
+        ]
         return cls(*(each * rank if len(each) == 1 else each for each in lists))
 
     def source(self, point: Point, offsets: Sequence[Index]) -> Point:
