@@ -1,0 +1,46 @@
+"""Shared by tests that drive the pipeline without Dynamo, or need a process of their own."""
+
+import gc
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fusewright
+from fusewright import pipeline
+from fusewright.cpu.target import host_target
+
+
+def traced(fn, *args):
+    """The ATen graph of a function that returns a tuple."""
+    return make_fx(fn, tracing_mode="fake")(*args)
+
+
+def compilation_of(fn, *args):
+    return pipeline.compile_graph(traced(fn, *args), host_target())
+
+
+def loaded(fn, *args):
+    """Takes a list of tensors and returns one."""
+    return pipeline.load(compilation_of(fn, *args), trusts_layouts=False)
+
+
+def settled_stats():
+    gc.collect()
+    return fusewright.stats()
+
+
+def run_python(source, **environment):
+    inherited = {name: value for name, value in os.environ.items() if name != "TORCH_LOGS"}
+    finished = subprocess.run(
+        [sys.executable, "-c", source],
+        cwd=Path(__file__).parent,
+        env=inherited | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert finished.returncode == 0, finished.stderr
+    return finished
