@@ -132,7 +132,9 @@ class _Scheduler:
             rest_axes, left = tuple(map(rewriter.var, rows[1:])), budget // (len(places) + 1)
             in_lanes = vector and len(rows) == 1
             if not own:
-                nodes += self._rows(rest_axes, piece, left, share=share, vector=vector and not in_lanes)
+                # A loop of one turn, so that values computed from this row's locals end with the row.
+                body = self._rows(rest_axes, piece, left, share=share, vector=vector and not in_lanes)
+                nodes.append(Loop(Var(1), body))
             elif share and places:
                 nodes += self._rows(own + rest_axes, piece, 1 if in_lanes else left, share=True, vector=vector)
             elif in_lanes:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from fusewright.ir import arith, expr
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Compound, Function, Index, Var, atoms, hint
+from fusewright.ir.index import Compound, Function, Index, Var, atoms, hint, variables
 
 
 def indices_in(roots: Iterable[Expr]) -> list[Index]:
@@ -22,7 +22,7 @@ def find_split(axes: Sequence[Var], indices: Iterable[Index]) -> tuple[Var, Var,
         for atom in atoms(index):
             if isinstance(atom, Compound) and atom.function in (Function.FLOOR_DIV, Function.MOD):
                 axis = atom.left
-                if isinstance(axis, Var) and axis in axes and not isinstance(atom.right, Var):
+                if isinstance(axis, Var) and axis in axes and not variables(atom.right):
                     if (blocks := arith.exact_quotient(axis.extent, atom.right)) is not None:
                         return axis, Var(blocks), Var(atom.right)
     return None
