@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.harness import Settings
 from benchmarks.report import Report, describe_machine
-from benchmarks.suites import attention, cold, fusion, machine, matmul, models, serving
+from benchmarks.suites import attention, cold, footprint, fusion, machine, matmul, models, serving
 
 SUITES = {
     "machine": machine,
@@ -15,6 +15,7 @@ SUITES = {
     "attention": attention,
     "models": models,
     "cold": cold,
+    "footprint": footprint,
     "serving": serving,
 }
 

@@ -1,17 +1,25 @@
 """Turns LLVM text into object code or assembly, keeping nothing of LLVM's afterwards."""
 
 import functools
+import itertools
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
 
 from fusewright.cpu.target import Target
 
 # A target machine is not safe to use from two threads at once.
 _lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+# A new pass builder leaks 1.5 KiB, and each run adds a callback to it that slows all later runs.
+_RUNS_PER_PASS_BUILDER = 256
+_runs = itertools.count(1)
 
 
 @functools.cache
@@ -33,13 +41,26 @@ def _pass_builder(target: Target) -> Any:
 
 
 @contextmanager
+def _pass_manager() -> Iterator[Any]:
+    passes = llvm.create_new_module_pass_manager()
+    try:
+        yield passes
+    finally:
+        # Closing it would free nothing: llvmlite lists a base class with an empty `_dispose` first.
+        NewPassManager._dispose(passes)
+        passes.detach()
+        if next(_runs) % _RUNS_PER_PASS_BUILDER == 0:
+            _pass_builder.cache_clear()
+
+
+@contextmanager
 def _optimised(text: str, target: Target) -> Iterator[Any]:
     """The emitters vectorise and hoist by themselves, so a few clean-up passes are enough."""
     with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple = target.triple
         module.data_layout = str(target_machine(target).target_data)
         module.verify()
-        with llvm.create_new_module_pass_manager() as passes:
+        with _pass_manager() as passes:
             passes.add_sroa_pass()
             passes.add_simplify_cfg_pass()
             passes.add_instruction_combine_pass()

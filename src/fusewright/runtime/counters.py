@@ -17,7 +17,7 @@ class Totals:
 
 
 totals = Totals()
-# Guards the totals and the memory pools. Reentrant, because a finaliser may run while it is held.
+# Guards the totals, the memory pools and the linker. Reentrant, because a finaliser may run while it is held.
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import itertools
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -12,12 +11,13 @@ import llvmlite.binding as llvm
 
 from fusewright.runtime.counters import lock, totals
 
+# A linker keeps 9 KiB of every library that it ever had, until it and all its libraries are gone.
+_LIBRARIES_PER_LINKER = 16
 _serial_numbers = itertools.count()
-_linking = threading.Lock()
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(suppress_errors=True)
@@ -32,9 +32,11 @@ class Library(Mapping[str, int]):
             builder.export_symbol(name)
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
-        with _linking:
+        with lock:
+            number = next(_serial_numbers)
+            self._linker = _linker(number // _LIBRARIES_PER_LINKER)
             # The linker never accepts a name again, even after its library has gone.
-            self._tracker = builder.link(_linker(), f"fusewright{next(_serial_numbers)}")
+            self._tracker = builder.link(self._linker, f"fusewright{number}")
         self._addresses = {name: self._tracker[name] for name in names}
         self.nbytes = len(object_code)
 
