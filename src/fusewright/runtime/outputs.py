@@ -70,6 +70,8 @@ def _take_idle(nbytes: int) -> _Entry | None:
 
 
 def _new_entry(nbytes: int) -> _Entry:
+    # These will never be handed out again, and one that grew holds more than the bound counts.
+    _entries[:] = [entry for entry in _entries if not entry.is_idle or entry.is_untouched]
     excess = sum(entry.nbytes for entry in _entries) + nbytes - MOST_BYTES
     while excess > 0 or len(_entries) >= MOST_ENTRIES:
         excess -= _entries.pop(0).nbytes

@@ -81,4 +81,6 @@ def _launcher() -> tuple[Callable[[bytes], int], Library]:
 def launch(kernel: int, arguments: list[int], scratch: int, scratch_bytes: int, count: int) -> int:
     """Runs a kernel on `count` threads, at least one, without the GIL. Returns its status."""
     layout = f"{len(_HEADER) + len(arguments)}q"
-    return _launcher()[0](struct.pack(layout, kernel, scratch, scratch_bytes, max(count, 1), *arguments))
+    # Threads that race to the first launch each get a launcher, which only this reference keeps loaded.
+    run, _library = _launcher()
+    return run(struct.pack(layout, kernel, scratch, scratch_bytes, max(count, 1), *arguments))
