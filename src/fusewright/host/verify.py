@@ -1,7 +1,7 @@
 """Rejects a host program that leaks, frees twice, uses what it freed, or overlaps live buffers."""
 
 from fusewright.errors import VerificationError
-from fusewright.host.ir import Allocate, Deallocate, HostProgram, Owners, View, acquires, uses
+from fusewright.host.ir import Allocate, Deallocate, HostProgram, Launch, Owners, View, acquires, uses
 from fusewright.host.plan import ALIGNMENT
 from fusewright.ir.index import hint
 from fusewright.ir.program import Value, values_in
@@ -13,10 +13,14 @@ def verify(program: HostProgram) -> None:
     views: set[Value] = set()
     live: dict[Value, range | None] = {}
     freed: set[Value] = set()
+    replaced: dict[Value, Value] = {}
+    overwritten: dict[Value, Value] = {}
 
     def check_use(value: Value) -> None:
         if owner(value) in freed:
             raise VerificationError(f"use after free of {value.name}")
+        if owner(value) in overwritten:
+            raise VerificationError(f"{value.name} is used after {overwritten[owner(value)].name} took its place")
         if value not in live and value not in borrowed and value not in views:
             raise VerificationError(f"{value.name} is used before it exists")
 
@@ -29,6 +33,10 @@ def verify(program: HostProgram) -> None:
             live[value] = _arena_range(program, instruction, live) if isinstance(instruction, Allocate) else None
         if isinstance(instruction, View):
             views.add(instruction.result)
+        elif isinstance(instruction, Allocate) and instruction.replaces is not None:
+            replaced[instruction.buffer] = instruction.replaces
+        elif isinstance(instruction, Launch):
+            overwritten.update((replaced[output], output) for output in instruction.outputs if output in replaced)
         elif isinstance(instruction, Deallocate):
             value = instruction.value
             if value in freed:
