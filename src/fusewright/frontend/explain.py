@@ -14,6 +14,16 @@ from fusewright.frontend.backend import Runner, capture
 from fusewright.observe.report import Report, report_on
 
 
+def _own_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls `fn` from new code. Dynamo keeps its graphs and the sizes it has seen with that, not with `fn`."""
+
+    def explained(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    explained.__code__ = explained.__code__.replace()
+    return explained
+
+
 def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any) -> Report:
     """Reports on what `torch.compile(fn, backend="fusewright")` makes of one call.
 
@@ -24,7 +34,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **
     chosen = find_target(target)
     graphs: list[pipeline.Compilation] = []
 
-    def compile_aten(graph: fx.GraphModule, _: bool) -> Runner:
+    def compile_aten(graph: fx.GraphModule, *_: object) -> Runner:
         graphs.append(pipeline.compile_graph(graph, chosen))
         return lambda inputs: graph(*inputs)
 
@@ -36,7 +46,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **
         {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
     )
     with torch_private.dynamo_config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
-        torch.compile(fn, backend=backend, dynamic=False, **isolation)(*args, **kwargs)  # type: ignore[call-overload]
+        torch.compile(_own_frame(fn), backend=backend, dynamic=False, **isolation)(*args, **kwargs)  # type: ignore[call-overload]
     report = report_on(graphs)
     graphs.clear()
     return report

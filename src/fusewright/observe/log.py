@@ -23,15 +23,22 @@ def _loggers() -> dict[str, logging.Logger]:
     return loggers
 
 
+def _new_folder(root: Path) -> Path:
+    # Process ids repeat, above all in containers.
+    while (folder := root / f"{os.getpid()}-graph{next(_graph_numbers)}").exists():
+        pass
+    folder.mkdir(parents=True)
+    return folder
+
+
 class Trace:
     """Where the stages of one graph's compilation go."""
 
     def __init__(self) -> None:
         self._folder: Path | None = None
         if root := os.environ.get("FUSEWRIGHT_DUMP_DIR"):
-            self._folder = Path(root) / f"{os.getpid()}-graph{next(_graph_numbers)}"
             try:
-                self._folder.mkdir(parents=True, exist_ok=True)
+                self._folder = _new_folder(Path(root))
             except OSError as error:
                 raise OptionError(f"cannot write to FUSEWRIGHT_DUMP_DIR={root}: {error.strerror}") from error
 
