@@ -17,7 +17,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks machine fusion matmul attention models cold
 
 fuzz: $(INSTALLED)
-	$(BIN)/python -m tests.random_programs
+	cd tests && ../$(BIN)/python -m random_programs --count 1000
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
