@@ -9,6 +9,7 @@ NAMES = {
     "flatten_graph_inputs": "torch._dynamo.utils:flatten_graph_inputs",
     "dynamo_config": "torch._dynamo:config",
     "get_decompositions": "torch._decomp:get_decompositions",
+    "suggest_memory_format": "torch._prims_common:suggest_memory_format",
     "TracingContext": "torch._guards:TracingContext",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
@@ -55,3 +56,8 @@ def mark_boxed(function: Any) -> None:
 def is_zero_tensor(tensor: Any) -> bool:
     """Whether it is one of autograd's zero tensors, which have no memory."""
     return bool(tensor._is_zerotensor())
+
+
+def version(tensor: Any) -> int:
+    """How many in-place changes PyTorch has counted. It counts none for an inference tensor."""
+    return 0 if tensor.is_inference() else int(tensor._version)

@@ -1,7 +1,10 @@
 """Ops that PyTorch rewrites into others, which have rules, before Fusewright sees the graph."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from fusewright import torch_private
 from fusewright.lowering.rules import aten
@@ -15,7 +18,37 @@ _DECOMPOSED = (
 )
 
 
+_BATCH_NORMS = (
+    aten._native_batch_norm_legit_no_training.default,
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit.no_stats,
+)
+
+
+def _batch_norm_in_eager_layout(op: Any, x: torch.Tensor, *rest: object) -> Any:
+    """Tracing gives the result its input's layout; eager knows only contiguous and channels-last."""
+    layout = torch_private.suggest_memory_format(x)
+    if x.device.type != "cpu" or x.is_contiguous() or x.is_contiguous(memory_format=layout):
+        return NotImplemented
+    return op(x.contiguous(memory_format=layout), *rest)
+
+
+def _roll_in_eager_layout(x: torch.Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    """Eager rolls by joining two slices, which keeps channels last; tracing forgets that."""
+    if x.device.type != "cpu" or not dims or torch_private.suggest_memory_format(x) == torch.contiguous_format:
+        return NotImplemented
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[dim]
+        start = (size - shift) % size
+        x = torch.cat([x.narrow(dim, start, size - start), x.narrow(dim, 0, start)], dim)
+    return x
+
+
 @functools.cache
 def decompositions() -> dict[Any, Any]:
     ops = [getattr(aten, name) for name in _DECOMPOSED.split() if hasattr(aten, name)]
-    return dict(torch_private.get_decompositions(ops))
+    return {
+        **torch_private.get_decompositions(ops),
+        **{op: functools.partial(_batch_norm_in_eager_layout, op) for op in _BATCH_NORMS},
+        aten.roll.default: _roll_in_eager_layout,
+    }

@@ -38,8 +38,10 @@ def promoted(operand: Operand, point: Point, dtype: torch.dtype) -> Expr:
 
 
 def unrounded(operand: Operand, point: Point, dtype: torch.dtype) -> Expr:
-    """As `promoted`, but a scalar keeps the precision of the arithmetic."""
-    if isinstance(operand, Strided) and operand.numel != 1:
+    """As `promoted`, but a scalar or a tensor of one repeated element keeps the precision of the arithmetic."""
+    if isinstance(operand, Strided) and any(
+        size != 1 and stride != 0 for size, stride in zip(operand.sizes, operand.strides, strict=True)
+    ):
         return promoted(operand, point, dtype)
     return read(operand, point, math_type(dtype))
 
@@ -58,8 +60,10 @@ def formula(*ops: Any, scalars: Callable[..., Expr] = promoted) -> Callable[[For
 
     def register(function: Formula) -> Formula:
         @rule(*ops)
-        def lower(op: Lowering, first: Operand, *others: Operand, **named: Operand) -> None:
+        def lower(op: Lowering, first: Operand, *others: Operand, **named: Scalar) -> None:
             dtype = op.result.dtype
+            for factor in named.values():
+                read_checked(factor, math_type(dtype))
 
             def body(point: Point) -> Expr:
                 rest = (
@@ -123,7 +127,6 @@ for _op in (
 for _op in (Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND):
     formula(getattr(aten, _op.value).default)(functools.partial(_rounding, _op))
 
-formula(aten.mul, scalars=unrounded)(times)
 formula(aten.rsqrt)(rsqrt)
 formula(aten.reciprocal)(lambda x: 1 / x)
 formula(aten.frac)(lambda x: x - apply(Op.TRUNC, x))
@@ -159,6 +162,12 @@ logical(operator.and_, aten.logical_and)
 logical(operator.or_, aten.logical_or)
 logical(operator.xor, aten.logical_xor)
 logical(operator.invert, aten.logical_not)
+
+
+@rule(aten.mul)
+def _mul(op: Lowering, a: Operand, b: Operand) -> None:
+    dtype = op.result.dtype
+    op.define(op.result, lambda point: times(promoted(a, point, dtype), unrounded(b, point, dtype)))
 
 
 def _scaled_sum(a: Expr, b: Expr, alpha: Expr) -> Expr:

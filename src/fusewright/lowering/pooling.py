@@ -10,15 +10,17 @@ import torch
 
 from fusewright.ir import arith, expr
 from fusewright.ir.buffer import Strided
+from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr, apply, where
 from fusewright.ir.index import Index, product
-from fusewright.ir.program import Combine
 from fusewright.lowering.movement import read_or
 from fusewright.lowering.pointwise import is_nan
 from fusewright.lowering.rules import Body, Lowering, Point, aten, math_type, read, require, require_elements, rule
 
 _LARGEST_UNROLLED_WINDOW = 9
 Tap = Callable[[Point, Point], Expr]
+# From an output's coordinates and an offset in its window: the input's, and whether that tap counts.
+Locate = Callable[[Point, Point], tuple[Point, Expr]]
 
 
 @dataclass(frozen=True)
@@ -55,32 +57,46 @@ def _pool(op: Lowering, combine: Combine, dtype: torch.dtype, window: Sequence[I
     return functools.partial(read, op.define(pooled, unrolled))
 
 
-def _max_pool(rank: int, op: Lowering, x: Strided, *geometry: list[Index]) -> None:
-    window, dtype = _Window.of(rank, *geometry[:4]), math_type(x.dtype)
-    require_elements(*x.sizes[-rank:])
-    require(all(gap == 1 for gap in window.dilation) or not any(window.padding), "a window may be all padding")
+def _largest_and_position(op: Lowering, x: Strided, window: Sequence[Index], locate: Locate) -> None:
+    rank, dtype = len(window), math_type(x.dtype)
 
     def element(point: Point, offsets: Point) -> Expr:
-        return read_or(x, window.source(point, offsets), Combine.MAX.identity(dtype))
+        at, counts = locate(point, offsets)
+        return where(counts, read(x, list(map(arith.clamp, at, x.sizes)), dtype), Combine.MAX.identity(dtype))
 
-    largest = _pool(op, Combine.MAX, dtype, window.sizes, element)
+    largest = _pool(op, Combine.MAX, dtype, window, element)
     op.define(op.result, largest)
 
     def position(wanted: Callable[[Point, Expr], Expr], combine: Combine, point: Point, offsets: Point) -> Expr:
-        at = window.source(point, offsets)[-rank:]
-        found = functools.reduce(Expr.__and__, map(expr.inside, at, x.sizes[-rank:]))
-        found &= wanted(point, element(point, offsets))
-        return where(found, expr.of_index(arith.flatten(at, x.sizes[-rank:])), combine.identity(torch.int64))
+        at, counts = locate(point, offsets)
+        found = counts & wanted(point, element(point, offsets))
+        return where(found, expr.of_index(arith.flatten(at[-rank:], x.sizes[-rank:])), combine.identity(torch.int64))
 
     # Eager reports the first of equal maxima, but the last NaN.
     first, last_nan = (
-        _pool(op, combine, torch.int64, window.sizes, functools.partial(position, wanted, combine))
+        _pool(op, combine, torch.int64, window, functools.partial(position, wanted, combine))
         for combine, wanted in (
             (Combine.MIN, lambda point, value: value.eq(largest(point))),
             (Combine.MAX, lambda _, value: is_nan(value)),
         )
     )
     op.define(op.nth_result(1), lambda point: where(is_nan(largest(point)), last_nan(point), first(point)))
+
+
+def _all_inside(coordinates: Sequence[Index], sizes: Sequence[Index]) -> Expr:
+    return functools.reduce(Expr.__and__, map(expr.inside, coordinates, sizes))
+
+
+def _max_pool(rank: int, op: Lowering, x: Strided, *geometry: list[Index]) -> None:
+    window = _Window.of(rank, *geometry[:4])
+    require_elements(*x.sizes[-rank:])
+    require(all(gap == 1 for gap in window.dilation) or not any(window.padding), "a window may be all padding")
+
+    def locate(point: Point, offsets: Point) -> tuple[Point, Expr]:
+        at = window.source(point, offsets)
+        return at, _all_inside(at, x.sizes)
+
+    _largest_and_position(op, x, window.sizes, locate)
 
 
 def _average_pool(
@@ -112,35 +128,49 @@ def _average_pool(
     op.define(op.result, body)
 
 
-def _adaptive_average_pool(op: Lowering, x: Strided, shape: list[Index]) -> None:
-    rank, dtype = len(shape), math_type(x.dtype)
-    sizes = x.sizes[-rank:]
-    require_elements(*sizes, *shape)
-    longest = [
-        arith.exact_quotient(size, cells) or arith.minimum(arith.ceil_div(size, cells) + 1, size)
-        for size, cells in zip(sizes, shape, strict=True)
-    ]
+class _Cells:
+    """The windows of adaptive pooling, whose lengths may differ by one or two."""
 
-    def cell(point: Point) -> tuple[list[Index], list[Index]]:
-        spans = list(zip(point[-rank:], sizes, shape, strict=True))
+    def __init__(self, x: Strided, shape: list[Index]) -> None:
+        self._sizes, self._shape = x.sizes[-len(shape) :], shape
+        require_elements(*self._sizes, *shape)
+        self.longest = [
+            arith.exact_quotient(size, cells) or arith.minimum(arith.ceil_div(size, cells) + 1, size)
+            for size, cells in zip(self._sizes, shape, strict=True)
+        ]
+
+    def starts_and_lengths(self, point: Point) -> tuple[list[Index], list[Index]]:
+        spans = list(zip(point[-len(self._shape) :], self._sizes, self._shape, strict=True))
         starts = [arith.floor_div(at * size, cells) for at, size, cells in spans]
         ends = [arith.ceil_div((at + 1) * size, cells) for at, size, cells in spans]
         return starts, [end - start for start, end in zip(starts, ends, strict=True)]
 
-    def tap(point: Point, offsets: Point) -> Expr:
-        starts, lengths = cell(point)
-        at = [
-            arith.minimum(start + offset, size - 1) for start, offset, size in zip(starts, offsets, sizes, strict=True)
-        ]
-        within = functools.reduce(Expr.__and__, map(expr.inside, offsets, lengths))
-        return where(within, read(x, point[:-rank] + at, dtype), 0)
+    def locate(self, point: Point, offsets: Point) -> tuple[Point, Expr]:
+        starts, lengths = self.starts_and_lengths(point)
+        taps = zip(starts, offsets, self._sizes, strict=True)
+        at = [arith.minimum(start + offset, size - 1) for start, offset, size in taps]
+        return point[: -len(at)] + at, _all_inside(offsets, lengths)
 
-    summed = _pool(op, Combine.SUM, dtype, longest, tap)
-    op.define(op.result, lambda point: summed(point) / expr.of_index(product(cell(point)[1])).to(dtype))
+
+@rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
+def _adaptive_average_pool(op: Lowering, x: Strided, shape: list[Index]) -> None:
+    cells, dtype = _Cells(x, shape), math_type(x.dtype)
+
+    def tap(point: Point, offsets: Point) -> Expr:
+        at, counts = cells.locate(point, offsets)
+        return where(counts, read(x, at, dtype), 0)
+
+    summed = _pool(op, Combine.SUM, dtype, cells.longest, tap)
+    op.define(op.result, lambda at: summed(at) / expr.of_index(product(cells.starts_and_lengths(at)[1])).to(dtype))
+
+
+@rule(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
+def _adaptive_max_pool(op: Lowering, x: Strided, shape: list[Index]) -> None:
+    cells = _Cells(x, shape)
+    _largest_and_position(op, x, cells.longest, cells.locate)
 
 
 rule(aten.max_pool2d_with_indices)(functools.partial(_max_pool, 2))
 rule(aten.max_pool3d_with_indices)(functools.partial(_max_pool, 3))
 rule(aten.avg_pool2d)(functools.partial(_average_pool, 2))
 rule(aten.avg_pool3d)(functools.partial(_average_pool, 3))
-rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)(_adaptive_average_pool)
