@@ -1,0 +1,269 @@
+"""The steps that a random program is made of.
+
+Each step says how it passes on its operands' errors and how much it adds, so every value has a bound
+on how far it may be from eager's. A step without a `gain` is given only values that have no error.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+DTYPES = [*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+OPERATIONS = []
+
+
+@dataclass
+class Step:
+    source: str
+    gain: float | None = None  # the most by which it multiplies the sum of its operands' errors
+    ulps: float = 0  # its own error, in the precision of the arithmetic
+    scale: float = 0  # what `ulps` is relative to, where that exceeds the result
+    rounds: bool = True
+    is_statement: bool = False
+
+
+def operation(weight):
+    def register(function):
+        OPERATIONS.extend([function] * weight)
+        return function
+
+    return register
+
+
+@operation(4)
+def unary(p, x):
+    if p.chance(0.5):
+        return Step(p.pick(f"-{x}", f"{x}.abs()", f"{x}.relu()", f"{x}.clamp(1, 3)", f"F.hardtanh({x})"), 1)
+    name = p.pick("floor", "ceil", "round", "trunc", "sign", "frac", "logical_not", "bitwise_not", "square")
+    return Step(f"{x}.{name}()")
+
+
+@operation(3)
+def transcendental(p, x):
+    if p.chance(0.6):
+        name = p.pick("torch.tanh", "torch.sigmoid", "torch.sin", "torch.cos", "torch.erf", "torch.atan", "F.silu")
+        return Step(f"{p.pick(name, name, 'F.gelu', 'F.softplus', 'F.elu')}({x})", 1.2, 8, 1)
+    name = p.pick("log", "sqrt", "rsqrt", "log1p", "reciprocal", "neg().exp")
+    return Step(f"({x}.double().abs() + 1).{p.pick('float', 'double')}().{name}()", 1, 8, 1)
+
+
+@operation(7)
+def binary(p, x):
+    y = p.partner(x)
+    kind = p.pick("+", "+", "-", "*", "*", "extreme", "compare", "divide", "bits", "where")
+    if kind in "+-*":
+        return Step(f"{x} {kind} {y}", max(p.largest(x), p.largest(y)) + 1 if kind == "*" else 1)
+    if kind == "extreme":
+        return Step(f"torch.{p.pick('maximum', 'minimum')}({x}, {y})", 1)
+    if kind == "compare":
+        return Step(f"{x} {p.pick('<', '<=', '==', '!=', '>', '>=')} {y}")
+    if kind == "divide":
+        return Step(f"{x} {p.pick('/', '//', '%')} {y}.abs().clamp(min=1)")
+    if kind == "bits":
+        return Step(f"{x} {p.pick('&', '|', '^')} {y}")
+    return Step(f"torch.where({p.partner(x, exact=True)} > 0, {x}, {y})", 1)
+
+
+@operation(3)
+def with_scalar(p, x):
+    number = p.pick(2, 3, -3, 0.5, -1.25, 7, 0.1, f"{x}.shape[-1]")
+    if p.chance(0.6):
+        return Step(p.pick(f"{x} + {number}", f"{number} - {x}", f"{x} * {number}"), p.largest(number) + 1)
+    return Step(p.pick(f"{x} > {number}", f"{x} / 4", f"{x} // 3", f"{x} % 3", f"{x}.masked_fill({x} > 1, {number})"))
+
+
+@operation(3)
+def cast(p, x):
+    dtype = p.pick(*DTYPES)
+    if dtype.is_floating_point:
+        return Step(f"{x}.to({dtype})", 1)
+    # Converting a float that does not fit is undefined.
+    return Step(f"{x}.clamp(0, 100).to({dtype})" if p.tensor(x).is_floating_point() else f"{x}.to({dtype})")
+
+
+@operation(8)
+def view(p, x):
+    a, b, rank = p.dim(x), p.dim(x), p.tensor(x).dim()
+    before = ":, " * (a % max(rank, 1))
+    factor = p.pick(*[n for n in (1, 2, 3, 4, 5, 8) if p.size(x, a) % n == 0][-2:])
+    source = p.pick(
+        f"{x}.transpose({a}, {b})",
+        f"{x}.permute({p.random.sample(range(rank), rank)})",
+        f"{x}[{before}{p.slice()}]",
+        f"{x}[{before}{p.slice()}]",
+        f"{x}.select({a}, {p.pick(0, 1, -1)})",
+        f"{x}.unsqueeze({a})",
+        f"{x}.squeeze({a})",
+        f"{x}.unsqueeze({a}).expand({[3 if at == a % (rank + 1) else -1 for at in range(rank + 1)]})",
+        f"{x}.flatten({a})",
+        f"{x}.reshape(-1)",
+        f"{x}.reshape({x}.shape[::-1])",
+        f"{x}.reshape({p.pick(2, 3, factor)}, -1)",
+        f"{x}.unflatten({a}, {p.pick((factor, -1), (-1, factor))})",
+        f"{x}.diagonal({p.pick(0, 1, -1)}, {a}, {b})",
+        f"{x}.unfold({a}, {p.pick(2, 3)}, {p.pick(1, 2, 3)})",
+        f"{x}.chunk({p.pick(2, 3)}, {a})[{p.pick(0, -1)}]",
+        f"{x}.contiguous()",
+        f"{x}.clone()",
+    )
+    return Step(source, 1, rounds=False)
+
+
+@operation(6)
+def reduction(p, x):
+    dim, keep = p.dim(x), p.chance(0.6)
+    dims = p.pick([dim], [dim], [dim, p.dim(x)], list(range(p.tensor(x).dim())))
+    terms, largest = p.largest(f"math.prod({x}.shape[dim] for dim in {dims})"), p.largest(x)
+    over = f"{dims}, keepdim={keep}"
+    match p.pick("sum", "sum", "sum", "mean", "extreme", "position", "truth", "spread", "prod", "other"):
+        case "sum":
+            absolute = p.largest(f"{x}.double().abs().sum({dims})")
+            is_exact = absolute < 2**19 and p.largest(f"({x}.double() * 16).frac()") == 0 and not p.errors[x]
+            return Step(f"{x}.sum({over})", terms, 0 if is_exact else 16, absolute)
+        case "mean":
+            return Step(f"{x}.mean({over})", 1, 16, largest)
+        case "extreme":
+            return Step(f"{x}.{p.pick('amax', 'amin')}({over})", 1, rounds=False)
+        case "position":
+            return Step(p.pick(f"{x}.argmax({dim}, {keep})", f"{x}.argmin()", f"{x}.min({dim}, {keep})[1]"))
+        case "truth":
+            return Step(f"{x}.{p.pick('any', 'all')}({over})")
+        case "spread":
+            return Step(f"{x}.{p.pick('var', 'std')}({over}, correction={p.pick(0, 1)})", 8 * largest + 2, 16, largest)
+        case "prod":
+            return Step(f"({x}.sign() if {x}.is_floating_point() else {x}).prod({dim}, {keep})")
+    return Step(f"{x}.float().logsumexp({over})", 1, 16, largest + 1)
+
+
+@operation(3)
+def normalisation(p, x):
+    largest, dim = p.largest(x), p.dim(x)
+    shape = f"{x}.shape[{p.pick(-1, -1, -2)}:]"
+    # An eps of 1 keeps constant rows well conditioned.
+    source = p.pick(
+        f"{x}.softmax({dim})",
+        f"{x}.softmax(-1)",
+        f"{x}.float().log_softmax({dim})",
+        f"F.layer_norm({x}, {shape}, eps=1.0)",
+        f"F.rms_norm({x}, {shape}, eps=1.0)",
+        f"F.group_norm({x}.float(), {p.pick(1, 2, 3)}, eps=1.0)",
+        f"F.batch_norm({x}.float(), None, None, training=True, eps=1.0)",
+    )
+    # Eager's softmax and batch norm add their terms one after another.
+    ulps = 16 + math.sqrt(p.largest(f"{x}.numel()"))
+    return Step(source, 4 + 2 * largest, ulps, 1 + largest)
+
+
+@operation(6)
+def movement(p, x):
+    a, b, y = p.dim(x), p.dim(x), p.partner(x)
+    padding = [p.pick(0, 1, 2, 3, -1) for _ in range(p.pick(2, 4))]
+    cut = p.pick("0, 2, 1", "1, None, 2", "-3, None, 1", "1, -1, 3")
+    source = p.pick(
+        f"torch.cat([{x}, {y}], {a})",
+        f"torch.cat([{x}, {p.value()}, {x}], {a})",
+        f"torch.cat({x}.chunk(2, {a})[::-1], {a})",
+        f"torch.stack([{x}, {y}], {a})",
+        f"F.pad({x}, {padding}, value={p.pick(0, 1)})",
+        f"F.pad({x}, {[abs(each) for each in padding]}, mode={p.pick('reflect', 'replicate', 'circular')!r})",
+        f"{x}.flip({sorted({a, b})})",
+        f"{x}.roll({p.pick(1, -2, 5, 40)}, {p.pick(a, a, [])})",
+        f"{x}.repeat({[p.pick(1, 1, 2, 3) for _ in range(p.tensor(x).dim())]})",
+        f"{x}.{p.pick('tril', 'triu')}({p.pick(0, 1, -2)})",
+        f"{x}.slice_scatter(torch.ops.aten.slice({y}.expand_as({x}), {a}, {cut}).to({x}.dtype), {a}, {cut})",
+        f"{x}.select_scatter({x}.select({a}, 0), {a}, {p.pick(1, -1)})",
+    )
+    return Step(source, 1)
+
+
+@operation(3)
+def indexing(p, x):
+    dim, seed = p.dim(x), p.pick(p.value(exact=True), p.new_input([p.pick(*p.extents)]))
+
+    def positions(of, size):
+        return f"(({of}.long() * 5 + 1) % {x}.shape[{size}])"
+
+    source = p.pick(
+        f"{x}.gather({dim}, {positions(f'{p.partner(x, exact=True)}.expand_as({x})', dim)})",
+        f"{x}.index_select({dim}, {positions(seed, dim)}.flatten())",
+        f"{x}[{positions(seed, 0)} - 1]",
+        f"{x}[..., {positions(seed, -1)}]",
+        f"{x}[{positions(seed, 0)}, ..., {positions(seed, -1)}]",
+        f"F.embedding({positions(seed, 0)}, {x}.flatten(1))",
+        f"{x}[torch.arange({x}.shape[0]) // 2]",
+    )
+    return Step(source, 1, rounds=False)
+
+
+@operation(2)
+def pooling(p, x):
+    if p.tensor(x).dim() == 2:
+        x = f"{x}[None]"
+    size = p.pick(2, 3, (1, 2), (4, 3))
+    window = f"{size}, {p.pick(1, 2, 3)}, {p.pick(0, 1)}, ceil_mode={p.chance(0.5)}"
+    return p.pick(
+        Step(f"F.max_pool2d({x}, {window})", 1, rounds=False),
+        Step(f"F.max_pool2d({x}, {window}, return_indices=True)[1]"),
+        Step(f"F.avg_pool2d({x}, {window}, count_include_pad={p.chance(0.5)})", 1, 16, p.largest(x)),
+        Step(f"F.adaptive_avg_pool2d({x}.float(), {size})", 1, 64, p.largest(x)),
+        Step(f"F.interpolate({x}, scale_factor={p.pick(2, 3)})", 1, rounds=False),
+    )
+
+
+@operation(3)
+def contraction(p, x):
+    shape, dtype = p.tensor(x).shape, p.tensor(x).dtype
+    width, last = p.pick(*p.extents), p.extent_of(x, -1)
+    kind = p.pick("matmul", "linear", "linear", "gram", "convolution", "attention")
+    if kind == "attention":
+        keys = p.pick(x, f"{x}.flip(-2)", f"{x}[..., ::2, :]")
+        extra = p.pick("", ", is_causal=True", f", {x}[..., :1] >= {keys}[..., :1].mT")
+        largest, depth = p.largest(x) + 1, p.largest(f"{x}.shape[-1]")
+        ulps = 16 + largest**2 * math.sqrt(depth)
+        # Eager rounds the weights of half types before it applies them.
+        cast = "" if dtype == torch.float64 else ".float()"
+        return Step(
+            f"F.scaled_dot_product_attention({x}{cast}, {keys}{cast}, {keys}{cast}{extra})", None, ulps, largest
+        )
+    if kind == "convolution":
+        rank, channels = max(len(shape) - 2, 1), shape[-max(len(shape) - 1, 2)]
+        groups = p.pick(1, 1, channels) or 1
+        filters, window = groups * p.pick(1, 2, 5, 16), [p.pick(1, 2, 3) for _ in range(rank)]
+        weight, bias = p.new_input([filters, channels // groups, *window], dtype), p.new_input([filters], dtype)
+        geometry = f"{p.pick(1, 1, 2)}, {p.pick(0, 1, 2)}, {p.pick(1, 1, 2)}, {groups}"
+        source = f"F.conv{rank}d({x}, {weight}, {p.pick(bias, None)}, {geometry})"
+        terms = channels // groups * math.prod(window)
+    else:
+        terms = p.largest(f"{x}.shape[-1]")
+        if kind == "gram":
+            weight, source = x, f"{x} @ {x}.mT"
+        elif kind == "matmul":
+            batch = [p.extent_of(x, dim) for dim in range(len(shape) - 2)] if p.chance(0.5) else []
+            weight = p.new_input([*batch, last, width], dtype)
+            source = f"{x} @ {weight}"
+        else:
+            weight = p.new_input([width, last], dtype)
+            source = f"F.linear({x}, {weight}, {p.pick(p.new_input([width], dtype), None)})"
+    gain = terms * (p.largest(weight) + 1)
+    # Eager rounds a half-precision product before it adds the bias, for some layouts.
+    ulps = max(4, torch.finfo(dtype).eps / torch.finfo(torch.float32).eps / 4) if dtype.is_floating_point else 0
+    return Step(source, 2 * gain, ulps, gain * (p.largest(x) + 1))
+
+
+@operation(2)
+def mutation(p, x):
+    if p.may_overlap_itself(x):
+        return None
+    y, part = p.partner(x, exact=True), p.pick("...", "...", "0", f"..., {p.slice()}", p.slice())
+    source = p.pick(
+        f"{x}.add_({y}.clone())",
+        f"{x}[{part}].mul_(2)",
+        f"{x}[{part}] = 1",
+        f"{x}[{part}] = {x}[{part}].flip(0)",
+        f"{x}.copy_({y} > 1)",
+        f"{x}.masked_fill_({y} > 0, 3)",
+        f"{x}[1:] = {x}[:-1].clone()",
+    )
+    return Step(source, is_statement=True)
