@@ -1,5 +1,6 @@
 """The compiler's stages, in order."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from torch import fx
@@ -8,8 +9,10 @@ from fusewright import torch_private
 from fusewright.cpu.assemble import assembly, object_code
 from fusewright.cpu.builder import module_text
 from fusewright.cpu.codegen import CodeGenerator, KernelSource, describe
+from fusewright.cpu.matmul import tile_of
 from fusewright.cpu.target import Target
 from fusewright.errors import CompileError, OptionError
+from fusewright.fusion.freeze import Frozen, split_frozen
 from fusewright.fusion.fuse import fuse
 from fusewright.fusion.inline import inline
 from fusewright.fusion.split import split_reductions
@@ -20,12 +23,24 @@ from fusewright.host.lifetimes import place_deallocations
 from fusewright.host.plan import plan_memory
 from fusewright.host.printer import host_text
 from fusewright.host.verify import verify as verify_host
+from fusewright.ir.index import hint
 from fusewright.ir.printer import steps_text
-from fusewright.ir.program import Call
+from fusewright.ir.program import Call, LoopProgram
 from fusewright.ir.verify import verify as verify_loops
 from fusewright.lowering.graph import lower
 from fusewright.observe.log import Trace
 from fusewright.runtime import library
+from fusewright.runtime.frozen import FrozenProgram, Packing
+
+
+@dataclass(frozen=True)
+class Freezing:
+    """What is done once per set of frozen weights, which are the inputs at `positions`."""
+
+    positions: list[int]
+    folding: HostProgram
+    constants: list[object]
+    packings: list[Packing]
 
 
 @dataclass(frozen=True)
@@ -36,9 +51,13 @@ class Compilation:
     host: HostProgram
     kernels: list[KernelSource]
     fallbacks: list[Call]
+    freezing: Freezing | None = None
 
 
-def compile_graph(module: fx.GraphModule, target: Target) -> Compilation:
+def compile_graph(
+    module: fx.GraphModule, target: Target, frozen: Collection[int] | None = None, *, narrow_weights: bool = True
+) -> Compilation:
+    """`frozen` lists the inputs that will not change, and is None if nothing is to be folded."""
     trace = Trace()
     trace.record("graph.py", None, lambda: module.print_readable(print_output=False, include_stride=True))
     with torch_private.disable_current_modes():
@@ -51,26 +70,56 @@ def compile_graph(module: fx.GraphModule, target: Target) -> Compilation:
 
     program = split_reductions(inline(program, trace))
     verify_loops(program)
+
+    generator, freezing = CodeGenerator(target, trace), None
+    if frozen is not None:
+        parts = split_frozen(program, frozen)
+        freezing = _freezing(parts, _compile_loops(parts.folding, generator, trace), target, narrow_weights)
+        program = parts.main
+    host = _compile_loops(program, generator, trace)
+    for source in generator.sources:
+        trace.record(f"{source.handle.name}.s", None, lambda source=source: assembly(source.text, target))  # type: ignore[misc]
+    return Compilation(target, host, generator.sources, fallbacks, freezing)
+
+
+def _compile_loops(program: LoopProgram, generator: CodeGenerator, trace: Trace) -> HostProgram:
     steps = fuse(program, trace)
     trace.record("ir_post_fusion.txt", "ir_post_fusion", lambda: steps_text(steps))
-
-    generator = CodeGenerator(target, trace)
     host = plan_memory(place_deallocations(build_host(program, steps, generator.generate)))
     trace.record("host_ir.txt", "output_code", lambda: host_text(host))
     verify_host(host)
-    for source in generator.sources:
-        trace.record(f"{source.handle.name}.s", None, lambda source=source: assembly(source.text, target))  # type: ignore[misc]
-    return Compilation(target, host, generator.sources, fallbacks)
+    return host
 
 
-def load(compilation: Compilation, *, trusts_layouts: bool) -> Interpreter:
+def _freezing(parts: Frozen, folding: HostProgram, target: Target, narrow: bool) -> Freezing:
+    numbers = {value: at for at, value in enumerate([*folding.inputs, *folding.outputs, *folding.constants])}
+    packings = [
+        Packing(
+            numbers[each.rhs.buffer],
+            tuple(map(hint, each.rhs.sizes)),
+            tuple(map(hint, each.rhs.strides)),
+            hint(each.rhs.offset),
+            tile_of(each, target).width,
+            narrow,
+        )
+        for each in parts.packs
+    ]
+    position_of = {value: at for at, value in enumerate(parts.main.inputs)}
+    return Freezing([position_of[each] for each in folding.inputs], folding, list(folding.constants.values()), packings)
+
+
+def load(compilation: Compilation, *, trusts_layouts: bool) -> Interpreter | FrozenProgram:
     """Compiles the kernels to machine code, as one library, and makes the program callable."""
     target, names = compilation.target, [source.handle.name for source in compilation.kernels]
     if not target.runs_here:
         raise OptionError(f"this machine cannot run code for the target {target.name!r}")
     text = module_text(source.function for source in compilation.kernels)
     code = library.load(target.name + text, names, lambda: _assemble(text, compilation)) if names else {}
-    return Interpreter(compilation.host, code, trusts_layouts=trusts_layouts)
+    main = Interpreter(compilation.host, code, trusts_layouts=trusts_layouts)
+    if (freezing := compilation.freezing) is None:
+        return main
+    fold = Interpreter(freezing.folding, code, trusts_layouts=True)
+    return FrozenProgram(main, fold, freezing.positions, freezing.constants, freezing.packings)
 
 
 def _assemble(text: str, compilation: Compilation) -> bytes:

@@ -4,8 +4,8 @@ from fusewright.cpu.builder import Builder
 from fusewright.cpu.dtypes import register_type
 from fusewright.cpu.elementwise import apply
 from fusewright.cpu.values import F64, Value
+from fusewright.ir.combine import Combine
 from fusewright.ir.kernel import Statement
-from fusewright.ir.program import Combine
 
 # A float sum moves its partial result to a float64 total after this many terms per lane.
 TERMS_PER_PARTIAL = 16

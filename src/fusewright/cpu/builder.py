@@ -7,7 +7,7 @@ vector intrinsics, and emission time is compile time.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from fusewright.cpu.target import Target
@@ -56,6 +56,8 @@ class Builder:
         self._lines: list[str] = []
         self._declarations: set[str] = set()
         self._count = 0
+        # Entered round code that may not run, so that a cache of values can forget what it learnt there.
+        self.branch_scope: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def finish(self, result: Value | None = None) -> Function:
         self.leave(result)
@@ -223,7 +225,8 @@ class Builder:
         weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rarely else ""
         self.statement(f"br {condition}, label %{then}, label %{done}{weights}")
         self._start(then)
-        yield
+        with self.branch_scope():
+            yield
         self.statement(f"br label %{done}")
         self._start(done)
 

@@ -1,17 +1,24 @@
 """Generates the source of a graph's kernels, once for each distinct structure."""
 
+import functools
 from dataclasses import dataclass
 
+from fusewright.cpu.attention import emit_attention
 from fusewright.cpu.builder import Function, module_text
 from fusewright.cpu.emit import emit_kernel
 from fusewright.cpu.loops import loop_lines
+from fusewright.cpu.matmul import emit_contraction
+from fusewright.cpu.merged import emit_merged
 from fusewright.cpu.schedule import schedule
 from fusewright.cpu.target import Target
 from fusewright.errors import CompileError
 from fusewright.host.ir import KernelHandle
+from fusewright.ir import arith
+from fusewright.ir.contraction import Attention, ContractionKernel, MergedKernel
 from fusewright.ir.kernel import Kernel
+from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.printer import Printer, dtype_name
-from fusewright.ir.program import Origin, merge_origins
+from fusewright.ir.steps import AnyKernel
 from fusewright.observe.log import Trace
 
 _MOST_OPS_IN_A_NAME = 4
@@ -30,15 +37,20 @@ class KernelSource:
         return self.loops + module_text([self.function])
 
 
-def _anonymous_printer(kernel: Kernel) -> Printer:
-    groups = (("in", kernel.inputs), ("out", kernel.outputs), ("local", kernel.locals))
+def _anonymous_printer(kernel: AnyKernel) -> Printer:
+    own = kernel.locals if isinstance(kernel, Kernel | ContractionKernel) else ()
+    groups = (("in", kernel.inputs), ("out", kernel.outputs), ("local", own))
     names = {buffer: f"{kind}{number}" for kind, buffers in groups for number, buffer in enumerate(buffers)}
-    return Printer(lambda buffer: names.setdefault(buffer, f"tile{len(names)}"))
+    return Printer(lambda buffer: names.setdefault(buffer, f"temp{len(names)}"))
 
 
-def _signature(kernel: Kernel, printer: Printer) -> str:
+def _signature(kernel: AnyKernel, printer: Printer) -> str:
     buffers = [f"{printer.buffer_name(each)}: {dtype_name(each.dtype)}" for each in kernel.inputs + kernel.outputs]
     return ", ".join([*buffers, *(symbol.name for symbol in kernel.symbols)])
+
+
+def _comment(name: str, kernel: AnyKernel, printer: Printer, lines: list[str]) -> str:
+    return f"; {name}({_signature(kernel, printer)})\n" + "".join(f";   {line}\n" for line in lines)
 
 
 class CodeGenerator:
@@ -50,7 +62,7 @@ class CodeGenerator:
     def sources(self) -> list[KernelSource]:
         return list(self._by_structure.values())
 
-    def generate(self, kernel: Kernel) -> KernelHandle:
+    def generate(self, kernel: AnyKernel) -> KernelHandle:
         printer = _anonymous_printer(kernel)
         structure = "\n".join([_signature(kernel, printer), *printer.kernel(kernel)])
         if (source := self._by_structure.get(structure)) is None:
@@ -58,20 +70,32 @@ class CodeGenerator:
         source.origins = merge_origins(source.origins, kernel.origins)
         return source.handle
 
-    def _emit(self, kernel: Kernel) -> KernelSource:
+    def _emit(self, kernel: AnyKernel) -> KernelSource:
+        callees = [self.generate(part) for part in kernel.parts] if isinstance(kernel, MergedKernel) else []
         ops = dict.fromkeys(origin.op.split(".")[1].strip("_") for origin in kernel.origins)
         name = "_".join([f"k{len(self._by_structure)}", *list(ops)[-_MOST_OPS_IN_A_NAME:]])
         printer = _anonymous_printer(kernel)
-        loops = f"; {name}({_signature(kernel, printer)})\n"
+        lines = printer.kernel(kernel)
         try:
-            plan = schedule(kernel, self._target)
-            loops += "".join(f";   {line}\n" for line in loop_lines(plan.body, printer))
-            function = emit_kernel(name, kernel, plan, self._target)
+            if isinstance(kernel, Kernel):
+                plan = schedule(kernel, self._target)
+                printer = _anonymous_printer(kernel)
+                lines = loop_lines(plan.body, printer)
+                function = emit_kernel(name, kernel, plan, self._target)
+                work, scratch = kernel.work if plan.is_shared else 0, plan.scratch_bytes
+            elif isinstance(kernel, MergedKernel):
+                function = emit_merged(name, kernel, [callee.name for callee in callees], self._target)
+                work = sum(callee.work for callee in callees)
+                scratch = functools.reduce(arith.maximum, (callee.scratch_bytes for callee in callees))
+            elif isinstance(kernel, Attention):
+                (function, scratch), work = emit_attention(name, kernel, self._target), kernel.work
+            else:
+                (function, scratch), work = emit_contraction(name, kernel, self._target), kernel.work
         except Exception as error:
-            self._trace.record(f"{name}.ll", "kernel_code", lambda: loops)
+            self._trace.record(f"{name}.ll", "kernel_code", lambda: _comment(name, kernel, printer, lines))
             raise CompileError(f"cannot generate {name} for {describe(kernel.origins)}: {error!r}") from error
-        handle = KernelHandle(name, kernel.work if plan.is_shared else 0, plan.scratch_bytes)
-        source = KernelSource(handle, function, loops, kernel.origins)
+        loops = _comment(name, kernel, printer, lines)
+        source = KernelSource(KernelHandle(name, work, scratch), function, loops, kernel.origins)
         self._trace.record(f"{name}.ll", "kernel_code", lambda: source.text)
         return source
 

@@ -19,26 +19,49 @@ from fusewright.cpu.values import I8, I32, I64, PTR, U64, Value
 from fusewright.ir import arith, expr
 from fusewright.ir.bounds import less_equal
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.contraction import ContractionKernel
 from fusewright.ir.index import Var
 from fusewright.ir.kernel import Kernel, Statement
+from fusewright.ir.steps import AnyKernel
+
+KERNEL_PARAMETERS = (PTR, PTR, I64, I64)
+
+
+class KernelFrame:
+    """What every kernel starts from: its arguments, its scratch and its share of the work."""
+
+    def __init__(self, name: str, kernel: AnyKernel, target: Target) -> None:
+        self.builder = builder = Builder(target, name, KERNEL_PARAMETERS, I32)
+        arguments, self.scratch, self.thread, self.threads = builder.parameters
+        self.values = ExpressionEmitter(builder)
+        self.locals = frozenset(kernel.locals if isinstance(kernel, Kernel | ContractionKernel) else ())
+        buffers = kernel.inputs + kernel.outputs
+        for number, buffer in enumerate(buffers):
+            self.values.pointers[buffer] = builder.load(PTR, arguments.advance(I64, number))
+        for number, symbol in enumerate(kernel.symbols, len(buffers)):
+            self.values.known[symbol] = builder.load(I64, arguments.advance(I64, number))
+
+    def share(self, total: Value) -> tuple[Value, Value]:
+        """This thread's run of `range(total)`."""
+        start, stop = ((total * part).to(U64) // self.threads.to(U64) for part in (self.thread, self.thread + 1))
+        return start.to(I64), stop.to(I64)
+
+    def run_block(self, statements: tuple[Statement, ...]) -> None:
+        _LoopEmitter(self).body([Block(statements)])
+
+    def finish(self) -> Function:
+        return self.builder.finish(self.values.status.value)
 
 
 def emit_kernel(name: str, kernel: Kernel, schedule: Schedule, target: Target) -> Function:
-    builder = Builder(target, name, [PTR, PTR, I64, I64], I32)
-    arguments, scratch, *_ = builder.parameters
-    values = ExpressionEmitter(builder)
-    buffers = kernel.inputs + kernel.outputs
-    for number, buffer in enumerate(buffers):
-        values.pointers[buffer] = builder.load(PTR, arguments.advance(I64, number))
-    for number, symbol in enumerate(kernel.symbols, len(buffers)):
-        values.known[symbol] = builder.load(I64, arguments.advance(I64, number))
+    frame = KernelFrame(name, kernel, target)
     for local, offset in schedule.scratch.items():
-        values.pointers[local] = scratch.advance(I8, values.index(offset))
-        values.interleaving[local] = schedule.rows_per_vector
-    _LoopEmitter(values, kernel).body(schedule.body)
+        frame.values.pointers[local] = frame.scratch.advance(I8, frame.values.index(offset))
+        frame.values.interleaving[local] = schedule.rows_per_vector
+    _LoopEmitter(frame).body(schedule.body)
     if any(isinstance(node, Loop) and node.streamed for node in descendants(schedule.body)):
-        builder.statement("fence seq_cst")  # streamed stores are not otherwise ordered with other threads
-    return builder.finish(values.status.value)
+        frame.builder.statement("fence seq_cst")  # streamed stores are not otherwise ordered with other threads
+    return frame.finish()
 
 
 def _always_run(body: Sequence[Node]) -> Iterator[Statement]:
@@ -56,8 +79,8 @@ def _written(body: tuple[Node, ...]) -> set[Buffer]:
 
 
 class _LoopEmitter:
-    def __init__(self, values: ExpressionEmitter, kernel: Kernel) -> None:
-        self._values, self._builder, self._locals = values, values.builder, frozenset(kernel.locals)
+    def __init__(self, frame: KernelFrame) -> None:
+        self._frame, self._values, self._builder, self._locals = frame, frame.values, frame.builder, frame.locals
         self._accumulators: dict[Buffer, Accumulator] = {}
         self._streamed: tuple[Statement, ...] = ()
 
@@ -111,11 +134,13 @@ class _LoopEmitter:
 
     def _transpose(self, node: Transpose) -> None:
         values, element = self._values, dtypes.memory_type(node.source.dtype)
-        source, shape = (
-            values.address(node.source, node.start),
-            map(values.index, (node.stride, node.rows, node.columns)),
-        )
-        emit_transpose(self._builder, element, values.pointers[node.tile], node.pitch, source, *shape)
+        source, tile = values.address(node.source, node.start), values.pointers[node.tile]
+
+        def store(row: Value, column: Value, line: Value) -> None:
+            self._builder.store(line, tile.advance(element, row * node.pitch + column))
+
+        shape = values.index(node.rows), values.index(node.columns)
+        emit_transpose(self._builder, element, source, values.index(node.stride), shape, store)
 
     def _hoist(self, body: tuple[Node, ...]) -> None:
         statements = list(_always_run(body))
@@ -123,11 +148,9 @@ class _LoopEmitter:
 
     def _shared(self, node: Shared) -> None:
         builder, values = self._builder, self._values
-        thread, threads = (parameter.to(U64) for parameter in builder.parameters[2:])
         flat = Var(arith.points(node.axes))
-        total = values.index(flat.extent).to(U64)
-        start, stop = ((total * part // threads).to(I64) for part in (thread, thread + 1))
-        with builder.when(start < stop), values.scope():
+        start, stop = self._frame.share(values.index(flat.extent))
+        with builder.when(start < stop):
             self._hoist(node.body)
             with builder.loop(start, stop) as position:
                 values.known[flat] = position
@@ -138,7 +161,7 @@ class _LoopEmitter:
     def _loop(self, loop: Loop) -> None:
         builder, values = self._builder, self._values
         extent = values.extent(loop.axis.extent)
-        with builder.when(builder.integer(extent) > 0), values.scope():
+        with builder.when(builder.integer(extent) > 0):
             self._hoist(loop.body)
             if loop.lanes == 1:
                 self._steps(loop, 0, extent)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -37,6 +37,7 @@ class ExpressionEmitter:
         self.lanes: Lanes | None = None
         self.known: dict[Expr | Atom, Value] = {}
         self._per_lane: dict[Atom, Value] = {}
+        builder.branch_scope = self.scope
 
     @contextmanager
     def scope(self, lanes: Lanes | None = None) -> Iterator[None]:
@@ -44,6 +45,13 @@ class ExpressionEmitter:
         self.known, self._per_lane, self.lanes = dict(self.known), dict(self._per_lane), lanes or self.lanes
         yield
         self.known, self._per_lane, self.lanes = saved
+
+    @contextmanager
+    def at(self, point: Mapping[Var, Value], lanes: Lanes | None = None) -> Iterator[None]:
+        """A scope in which some variables have the given values."""
+        with self.scope(lanes):
+            self.known.update(point.items())
+            yield
 
     def hoist(self, roots: Iterable[Expr], indices: Iterable[Index], changing: set[Buffer]) -> None:
         """Emits whatever is already determined, ahead of a loop that writes `changing`."""

@@ -1,39 +1,50 @@
 """Emits transposition through registers."""
 
+from collections.abc import Callable
+
 from fusewright.cpu.builder import Builder
 from fusewright.cpu.values import Type, Value
 
-_WIDEST_BLOCK = 16
+# A destination must have room for rows and columns up to the next multiple of this.
+WIDEST_BLOCK = 16
 
 
 def transposed(vectors: list[Value]) -> list[Value]:
-    """Transposes a square block by interleaving its halves once per bit of its size."""
-    size = len(vectors)
-    half = size // 2
-    low = [lane // 2 + size * (lane % 2) for lane in range(size)]
-    high = [pick + half for pick in low]
-    for _ in range(size.bit_length() - 1):
-        vectors = [vectors[at].shuffle(picks, vectors[at + half]) for at in range(half) for picks in (low, high)]
+    """Transposes a square block, swapping ever larger off-diagonal squares.
+
+    Each round moves lanes only within or only between 128-bit groups, which is one instruction.
+    """
+    size, width = len(vectors), 1
+    while width < size:
+        low = [lane if not lane & width else size + lane - width for lane in range(size)]
+        high = [lane + width if not lane & width else size + lane for lane in range(size)]
+        vectors = [vectors[at & ~width].shuffle(high if at & width else low, vectors[at | width]) for at in range(size)]
+        width *= 2
     return vectors
 
 
 def emit_transpose(
-    builder: Builder, element: Type, tile: Value, pitch: int, source: Value, stride: Value, rows: Value, columns: Value
+    builder: Builder,
+    element: Type,
+    source: Value,
+    stride: Value,
+    shape: tuple[Value, Value],
+    store: Callable[[Value, Value, Value], None],
 ) -> None:
-    """`tile[row * pitch + column] = source[row + column * stride]`."""
-    size = min(builder.target.lanes(element.bits), builder.target.registers // 2, _WIDEST_BLOCK)
-    size = max(size, 2)
+    """Calls `store(row, column, values)` with runs of `source[row + column * stride]` along the columns."""
+    rows, columns = shape
+    size = max(min(builder.target.lanes(element.bits), builder.target.registers // 2, WIDEST_BLOCK), 2)
+    line = element.times(size)
+    staging = builder.stack(line, size)
     with builder.loop(0, columns, size) as column, builder.loop(0, rows, size) as row:
-        origin, corner = source.advance(element, column * stride + row), tile.advance(element, row * pitch + column)
-        is_full = (row + size <= rows) & (column + size <= columns)
-        with builder.when(is_full):
-            lines = [builder.load(element.times(size), origin.advance(element, stride * at)) for at in range(size)]
-            for at, line in enumerate(transposed(lines)):
-                builder.store(line, corner.advance(element, at * pitch))
-        with (
-            builder.when(~is_full, rarely=True),
-            builder.loop(0, builder.min(columns - column, size)) as across,
-            builder.loop(0, builder.min(rows - row, size)) as down,
-        ):
-            value = builder.load(element, origin.advance(element, across * stride + down))
-            builder.store(value, corner.advance(element, down * pitch + across))
+        origin, step = builder.variable(source.advance(element, column * stride + row)), builder.variable(stride)
+        with builder.when((row + size > rows) | (column + size > columns), rarely=True):
+            # An edge block is first copied, so that one piece of code transposes every block.
+            with builder.loop(0, size) as at:
+                mask = builder.first_lanes(builder.select(column + at < columns, rows - row, 0), size)
+                part = builder.load(line, origin.value.advance(element, at * stride), mask)
+                builder.store(part, staging.advance(element, at * size))
+            origin.value, step.value = staging, builder.integer(size)
+        lines = [builder.load(line, origin.value.advance(element, step.value * at)) for at in range(size)]
+        for number, values in enumerate(transposed(lines)):
+            store(row + number, column, values)

@@ -1,5 +1,6 @@
 """The `torch.compile` backend: Dynamo's graph goes through AOTAutograd, and its ATen graphs through the pipeline."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,17 +9,15 @@ from torch import fx
 
 from fusewright import pipeline, torch_private
 from fusewright.cpu.target import find_target
-from fusewright.errors import OptionError
 from fusewright.frontend.decompositions import decompositions
 from fusewright.frontend.overlap import mutation_overlaps, traced_apart
 from fusewright.host.interpreter import Interpreter
 from fusewright.host.ir import CallAten, View
-
-MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-OPTIONS = ("freeze",)
+from fusewright.options import parse_options
 
 Runner = Callable[[list[Any]], Any]
-GraphCompiler = Callable[[fx.GraphModule, bool], Runner]
+# Takes an ATen graph, whether it runs forward, and for an inference graph the positions of its weights.
+GraphCompiler = Callable[[fx.GraphModule, bool, list[int] | None], Runner]
 
 
 def backend(
@@ -28,18 +27,13 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., Any]:
-    if mode is not None and mode not in MODES:
-        raise OptionError(f"unknown mode {mode!r}; the known ones are {', '.join(MODES)}")
-    for name, value in (options or {}).items():
-        if name not in OPTIONS:
-            raise OptionError(f"unknown option {name!r}; the known ones are {', '.join(OPTIONS)}")
-        if not isinstance(value, bool):
-            raise OptionError(f"the option {name!r} takes True or False, not {value!r}")
-    target = find_target()
+    chosen, target = parse_options(mode, options), find_target()
 
-    def compile_aten(graph: fx.GraphModule, is_forward: bool) -> Runner:
+    def compile_aten(graph: fx.GraphModule, is_forward: bool, weights: list[int] | None) -> Runner:
+        frozen = weights if chosen.freeze else None
+        compilation = pipeline.compile_graph(graph, target, frozen, narrow_weights=chosen.narrow_weights)
         # Dynamo guards the layout of a forward graph's inputs. Nothing guards those of a backward graph.
-        return pipeline.load(pipeline.compile_graph(graph, target), trusts_layouts=is_forward)
+        return pipeline.load(compilation, trusts_layouts=is_forward)
 
     return capture(module, example_inputs, compile_aten)
 
@@ -54,22 +48,22 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], compile_aten:
     mutated: set[int] = set()
     standalone: list[Runner] = []
 
-    def forward(graph: fx.GraphModule, inputs: Sequence[Any]) -> Runner:
-        runner = compile_aten(graph, True)
+    def forward(graph: fx.GraphModule, inputs: Sequence[Any], *, is_inference: bool = False) -> Runner:
         context = torch_private.TracingContext.try_get()
         facts = context and context.fw_metadata
         lined_up = facts is not None and len(facts.input_info) == len(example_inputs)
-        if not lined_up:
-            mutated.update(range(len(example_inputs)))
-        else:
-            mutated.update(number for number, each in enumerate(facts.input_info) if each.mutates_data)
-            if len(inputs) == len(example_inputs) and _needs_no_wrapper(runner, facts, example_inputs):
-                standalone.append(runner)
+        mutated.update(at for at in range(len(example_inputs)) if not lined_up or facts.input_info[at].mutates_data)
+        # Tensor subclasses and effect tokens change the list of inputs.
+        same_inputs = lined_up and len(inputs) == len(example_inputs)
+        weights = [at for at in _weights(module, example_inputs) if at not in mutated]
+        runner = compile_aten(graph, True, weights if is_inference and same_inputs else None)
+        if same_inputs and _needs_no_wrapper(runner, facts, example_inputs):
+            standalone.append(runner)
         torch_private.mark_boxed(runner)
         return runner
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Runner:
-        runner: Runner = torch.compiler.disable(torch.compiler.disable(compile_aten)(graph, False).__call__)
+        runner: Runner = torch.compiler.disable(torch.compiler.disable(compile_aten)(graph, False, None).__call__)
         torch_private.mark_boxed(runner)
         return runner
 
@@ -78,6 +72,7 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], compile_aten:
         traced_apart(module, example_inputs),
         fw_compiler=forward,
         bw_compiler=backward,
+        inference_compiler=functools.partial(forward, is_inference=True),
         partition_fn=torch_private.min_cut_partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
@@ -85,6 +80,16 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], compile_aten:
     if standalone:
         return _unboxed(standalone[0])
     return _guarded(compiled, module, mutated) if mutated else compiled
+
+
+def _weights(module: fx.GraphModule, inputs: Sequence[Any]) -> list[int]:
+    """The positions of the inputs that are parameters or a module's buffers."""
+    names = [node.name for node in module.graph.find_nodes(op="placeholder")]
+    return [
+        at
+        for at, (name, each) in enumerate(zip(names, inputs, strict=False))
+        if type(each) is torch.nn.Parameter or (type(each) is torch.Tensor and "_buffers_" in name)
+    ]
 
 
 def _unboxed(runner: Runner) -> Callable[..., Any]:

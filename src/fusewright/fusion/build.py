@@ -13,7 +13,6 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.expr import Expr
 from fusewright.ir.index import Index, Var
 from fusewright.ir.kernel import Kernel, Stage, Statement
-from fusewright.ir.program import merge_origins
 from fusewright.ir.rewrite import Rewriter
 
 
@@ -26,13 +25,19 @@ class _Local:
     stage: int
 
 
-def build_kernel(group: Group, escaping: set[Buffer]) -> Kernel:
+def build_stages(group: Group, escaping: set[Buffer]) -> tuple[tuple[Var, ...], list[Stage], tuple[Buffer, ...]]:
+    """The axes over rows, the stages and the locals, with every loop still collapsed."""
     builder = _KernelBuilder(group.rows)
     for buffer, member in group.members.items():
         builder.add(member, buffer in escaping or member.definition.is_update)
-    rows, stages = _split_axes(builder.rows, [Stage(axes, tuple(body)) for axes, body in builder.stages])
-    origins = merge_origins(*(member.definition.origins for member in group.members.values()))
-    return Kernel(rows, tuple(stages), tuple(local.buffer for local in builder.locals.values()), origins)
+    stages = [Stage(axes, tuple(body)) for axes, body in builder.stages]
+    return builder.rows, stages, tuple(local.buffer for local in builder.locals.values())
+
+
+def build_kernel(group: Group, escaping: set[Buffer]) -> Kernel:
+    rows, stages, locals_ = build_stages(group, escaping)
+    rows, stages = _split_axes(rows, stages)
+    return Kernel(rows, tuple(stages), locals_, group.origins)
 
 
 def _axes(extent: Index) -> tuple[Var, ...]:

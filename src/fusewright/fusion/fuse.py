@@ -6,9 +6,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from fusewright.fusion.build import build_kernel
+from fusewright.fusion.epilogue import EpilogueGroup, merge_projections
 from fusewright.fusion.group import Group, Refusal
-from fusewright.ir.kernel import Kernel
+from fusewright.ir.contraction import Attention, Contraction
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
+from fusewright.ir.steps import FusedStep
 from fusewright.observe.log import Trace
 
 # How far back to look for a sibling or to move a kernel. It bounds the work per definition.
@@ -17,25 +19,32 @@ _REACH = 8
 
 @dataclass(eq=False)
 class _Slot:
-    content: Group | Call
+    content: Group | Attention | Call
     position: int
     needs: set[_Slot] = field(default_factory=set)
 
 
-def fuse(program: LoopProgram, trace: Trace) -> list[Kernel | Call]:
+def fuse(program: LoopProgram, trace: Trace) -> list[FusedStep]:
     fuser = _Fuser(trace)
     for step in program.steps:
         fuser.add(step)
     returned = set(values_in(program.outputs))
-    steps: list[Kernel | Call] = []
+    steps: list[FusedStep] = []
     for slot in fuser.slots:
         if isinstance(slot.content, Group):
             members = slot.content.members
             escaping = {each for each in members if each in returned or fuser.readers[each].keys() - {slot}}
-            steps.append(build_kernel(slot.content, escaping))
+            group = slot.content
+            steps.append(group.build(escaping) if isinstance(group, EpilogueGroup) else build_kernel(group, escaping))
         else:
             steps.append(slot.content)
-    return steps
+    return merge_projections(steps)
+
+
+def _content(step: Step) -> Group | Attention | Call:
+    if isinstance(step, Definition):
+        return Group(step)
+    return EpilogueGroup(step) if isinstance(step, Contraction) else step
 
 
 class _Fuser:
@@ -52,7 +61,7 @@ class _Fuser:
         needs.update(reader for value in step.writes for reader in self.readers[value])
         slot = self._join(step, needs) if isinstance(step, Definition) else None
         if slot is None:
-            slot = _Slot(Group(step) if isinstance(step, Definition) else step, len(self.slots))
+            slot = _Slot(_content(step), len(self.slots))
             self.slots.append(slot)
         # Nothing moves above a call that learns or asserts a size, or may have effects of its own.
         if isinstance(step, Call) and (step.bindings or step.may_keep_arguments or not values_in(step.results)):

@@ -13,6 +13,7 @@ from fusewright.ir import arith, expr
 from fusewright.ir.axes import counted_axes, find_split, from_position, with_split
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.index import Index, Var, hint, variables
+from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.program import Definition
 from fusewright.ir.rewrite import Rewriter
 
@@ -85,6 +86,13 @@ class Group:
     def _updates(self) -> bool:
         return any(member.definition.is_update for member in self.members.values())
 
+    @property
+    def origins(self) -> tuple[Origin, ...]:
+        return merge_origins(*(member.definition.origins for member in self.members.values()))
+
+    def check(self, member: Member) -> None:
+        """Lets a special kind of group refuse more."""
+
     def join(self, definition: Definition) -> None:
         """Adds the definition, or raises Refusal and changes nothing."""
         if self._nodes > _MOST_NODES or len(self._buffers) > _MOST_BUFFERS:
@@ -95,6 +103,7 @@ class Group:
         if len(rows) > 1:
             raise Refusal("it reads several of the kernel's rows at once")
         member = _member(definition, rows.pop(), self.rows) if rows else self._sibling(definition)
+        self.check(member)
         if member.definition.combine is not None and {*member.outer} != {*member.definition.axes}:
             self._coarsen(member)
             return

@@ -8,17 +8,8 @@ from fusewright.ir.axes import counted_axes, from_position
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.expr import Expr
 from fusewright.ir.index import Index, Var, coefficient, hint, variables
-from fusewright.ir.program import (
-    Call,
-    Definition,
-    LoopProgram,
-    Origin,
-    Step,
-    Value,
-    map_leaves,
-    merge_origins,
-    values_in,
-)
+from fusewright.ir.origin import Origin, merge_origins
+from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
 from fusewright.ir.rewrite import Rewriter
 from fusewright.observe.log import Trace
 
@@ -67,9 +58,12 @@ class _Inliner:
                 for buffer, index in step.loads:
                     self._uses[buffer].append((number, step, index))
                 updated = step.writes if step.is_update else []
-            else:
+            elif isinstance(step, Call):
                 (self._needs_own_storage if step.may_keep_arguments else self._in_memory).update(step.reads)
                 updated = list(step.mutates)
+            else:
+                self._in_memory.update(step.reads)
+                updated = []
             for value in updated:
                 self._first_update.setdefault(value, number)
         self._needs_own_storage.update(self._first_update)
@@ -82,14 +76,13 @@ class _Inliner:
         steps: list[Step] = []
         for step in self._steps:
             if not isinstance(step, Definition):
-                args, kwargs = (map_leaves(self._unalias, tree) for tree in (step.args, step.kwargs))
-                steps.append(replace(step, args=args, kwargs=kwargs))  # type: ignore[arg-type]
+                steps.append(step.with_views(self._unalias))
             elif not self._eliminate(definition := self._expand(step)):
                 steps.append(definition)
         return steps
 
-    def _unalias(self, leaf: object) -> object:
-        if not isinstance(leaf, Strided) or leaf.buffer not in self._aliases:
+    def _unalias(self, leaf: Strided) -> Strided:
+        if leaf.buffer not in self._aliases:
             return leaf
         buffer, offset = self._aliases[leaf.buffer]
         return Strided(buffer, leaf.sizes, leaf.strides, leaf.offset + offset)

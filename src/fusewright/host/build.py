@@ -4,16 +4,17 @@ from collections.abc import Callable, Sequence
 
 from fusewright.host.ir import Allocate, CallAten, HostProgram, Instruction, KernelHandle, Launch, View
 from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.kernel import Kernel
-from fusewright.ir.program import Call, LoopProgram, Origin, Value, map_leaves, values_in
+from fusewright.ir.origin import Origin
+from fusewright.ir.program import Call, LoopProgram, Value, map_leaves, values_in
+from fusewright.ir.steps import AnyKernel, FusedStep
 
 
 def build_host(
-    program: LoopProgram, steps: Sequence[Kernel | Call], generate: Callable[[Kernel], KernelHandle]
+    program: LoopProgram, steps: Sequence[FusedStep], generate: Callable[[AnyKernel], KernelHandle]
 ) -> HostProgram:
     builder = _HostBuilder({*program.inputs, *program.constants})
     for step in steps:
-        if isinstance(step, Kernel):
+        if not isinstance(step, Call):
             builder.launch(step, generate(step))
         else:
             builder.call(step)
@@ -45,7 +46,7 @@ class _HostBuilder:
             self.instructions.append(View(self._views[leaf], leaf))
         return self._views[leaf]
 
-    def launch(self, kernel: Kernel, handle: KernelHandle) -> None:
+    def launch(self, kernel: AnyKernel, handle: KernelHandle) -> None:
         fresh = [output for output in kernel.outputs if output not in self._present]
         self._allocate(*kernel.inputs, *fresh)
         overwritable = tuple(

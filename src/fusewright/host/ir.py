@@ -8,7 +8,8 @@ from typing import TypeAlias
 
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.index import Index, Symbol
-from fusewright.ir.program import Binding, Origin, Value, values_in
+from fusewright.ir.origin import Origin
+from fusewright.ir.program import Binding, Value, values_in
 
 
 @dataclass(frozen=True, slots=True)

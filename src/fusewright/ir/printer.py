@@ -7,11 +7,14 @@ import torch
 
 from fusewright.ir import expr
 from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.combine import Combine
+from fusewright.ir.contraction import Attention, Contraction, ContractionKernel, MergedKernel
 from fusewright.ir.expr import Expr
 from fusewright.ir.index import Atom, Compound, Function, Index, Lookup, Symbol, Symbolic, Var, terms
-from fusewright.ir.kernel import Kernel, Stage, Statement
+from fusewright.ir.kernel import Stage, Statement
 from fusewright.ir.ops import Op
-from fusewright.ir.program import Call, Combine, Definition
+from fusewright.ir.program import Call, Definition, Step
+from fusewright.ir.steps import AnyKernel, FusedStep
 
 _INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
 _INFIX |= {Op.EQ: "==", Op.NE: "!=", Op.LT: "<", Op.LE: "<="}
@@ -106,8 +109,33 @@ class Printer:
     def stage(self, stage: Stage) -> list[str]:
         return self.nest(stage.axes, lambda: self.statements(stage.statements))
 
-    def kernel(self, kernel: Kernel) -> list[str]:
+    def contraction(self, contraction: Contraction) -> str:
+        rhs = (
+            self.view(contraction.rhs)
+            if contraction.packed is None
+            else self._packed(contraction.packed, contraction.rhs)
+        )
+        return f"contract({self.view(contraction.lhs)}, {rhs})"
+
+    def _packed(self, packed: Buffer, rhs: Strided) -> str:
+        return f"packed({self.buffer_name(packed)}, {dtype_name(rhs.dtype)}[{self.indices(rhs.sizes)}])"
+
+    def kernel(self, kernel: AnyKernel) -> list[str]:
+        """Everything that the kernel's code depends on, so that equal text means equal code."""
+        if isinstance(kernel, MergedKernel):
+            return [line for part in kernel.parts for line in self.kernel(part)]
+        if isinstance(kernel, ContractionKernel):
+            sums = f"{self.buffer_name(kernel.total)}[0] = {self.contraction(kernel.contraction)}"
+            return self.nest(kernel.axes, lambda: [sums, *self.stage(kernel.epilogue)])
+        if isinstance(kernel, Attention):
+            flags = f"causal={kernel.is_causal}, zeroes_masked_rows={kernel.zeroes_masked_rows}"
+            views = (f"{name} = {self.view(view)}" for name, view in kernel.views.items())
+            return [f"attention(scale={kernel.scale!r}, fill={kernel.fill!r}, {flags}):", *indent(views)]
         return self.nest(kernel.rows, lambda: [line for stage in kernel.stages for line in self.stage(stage)])
+
+    def view(self, view: Strided) -> str:
+        layout = f"[{self.indices(view.sizes)}], [{self.indices(view.strides)}], {self.index(view.offset)}"
+        return f"view({self.buffer_name(view.buffer)}, {layout})"
 
     def declaration(self, buffer: Buffer) -> str:
         return f"{self.buffer_name(buffer)}: {dtype_name(buffer.dtype)}[{self.indices(buffer.sizes)}]"
@@ -116,10 +144,7 @@ class Printer:
         if isinstance(tree, list | tuple):
             return f"[{', '.join(map(self.argument, tree))}]"
         if isinstance(tree, Strided):
-            if tree == tree.buffer.whole:
-                return self.buffer_name(tree.buffer)
-            layout = f"[{self.indices(tree.sizes)}], [{self.indices(tree.strides)}], {self.index(tree.offset)}"
-            return f"view({self.buffer_name(tree.buffer)}, {layout})"
+            return self.buffer_name(tree.buffer) if tree == tree.buffer.whole else self.view(tree)
         if isinstance(tree, Buffer | Opaque):
             return tree.name
         return self.index(tree) if isinstance(tree, Symbolic) else repr(tree)
@@ -133,7 +158,7 @@ def _assignment(combine: Combine | None) -> str:
     return "=" if combine is None else f"{combine}="
 
 
-def step_text(step: Definition | Kernel | Call) -> str:
+def step_text(step: Step | FusedStep) -> str:
     printer = Printer()
     if isinstance(step, Call):
         return f"{printer.argument(step.results)} = {step.origin.op}({printer.arguments(step.args, step.kwargs)})"
@@ -141,10 +166,12 @@ def step_text(step: Definition | Kernel | Call) -> str:
         statement = Statement(step.buffer, step.index, step.value, step.combine)
         outputs, body = (step.buffer,), printer.stage(Stage(step.axes + step.reduced, (statement,)))
         title = printer.declaration(outputs[0])
+    elif isinstance(step, Contraction):
+        title, body = printer.declaration(step.result.buffer), [printer.contraction(step)]
     else:
         title, body = "kernel " + ", ".join(map(printer.declaration, step.outputs)), printer.kernel(step)
     return "\n".join([f"{title}  # {', '.join(dict.fromkeys(each.op for each in step.origins))}", *indent(body)])
 
 
-def steps_text(steps: Iterable[Definition | Kernel | Call]) -> str:
+def steps_text(steps: Iterable[Step | FusedStep]) -> str:
     return "\n".join(map(step_text, steps))

@@ -4,52 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from enum import StrEnum, auto
 from typing import TypeAlias
-
-import torch
 
 from fusewright.ir import expr
 from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.combine import Combine
+from fusewright.ir.contraction import Attention, Contraction
 from fusewright.ir.expr import Expr
 from fusewright.ir.index import Index, Symbol, Var
-from fusewright.ir.ops import Op
+from fusewright.ir.origin import Origin
 from fusewright.ir.rewrite import Rewriter
 
 Value: TypeAlias = Buffer | Opaque
-
-
-@dataclass(frozen=True, slots=True)
-class Origin:
-    """The ATen op that a piece of IR came from, and the user's line that called it."""
-
-    op: str
-    file: str = ""
-    line: int = 0
-
-    def __str__(self) -> str:
-        return f"{self.op} at {self.file}:{self.line}" if self.file else self.op
-
-
-class Combine(StrEnum):
-    SUM = auto()
-    PROD = auto()
-    MAX = auto()
-    MIN = auto()
-
-    @property
-    def op(self) -> Op:
-        return {"sum": Op.ADD, "prod": Op.MUL, "max": Op.MAXIMUM, "min": Op.MINIMUM}[self]
-
-    def identity(self, dtype: torch.dtype) -> Expr:
-        if self in (Combine.SUM, Combine.PROD):
-            return expr.const(self is Combine.PROD, dtype)
-        if dtype == torch.bool:
-            return expr.const(self is Combine.MIN, dtype)
-        if dtype.is_floating_point:
-            return expr.const(float("inf" if self is Combine.MIN else "-inf"), dtype)
-        limits = torch.iinfo(dtype)
-        return expr.const(limits.max if self is Combine.MIN else limits.min, dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +103,13 @@ class Call:
     may_keep_arguments: bool = False
     writes_into_results: bool = False
 
+    def with_views(self, change: Callable[[Strided], Strided]) -> Call:
+        def changed(tree: object) -> object:
+            return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Strided) else leaf, tree)
+
+        kwargs = {name: changed(argument) for name, argument in self.kwargs.items()}
+        return replace(self, args=tuple(map(changed, self.args)), kwargs=kwargs)
+
     @property
     def origins(self) -> tuple[Origin, ...]:
         return (self.origin,)
@@ -150,7 +123,7 @@ class Call:
         return [*values_in(self.results), *self.mutates]
 
 
-Step: TypeAlias = Definition | Call
+Step: TypeAlias = Definition | Contraction | Attention | Call
 
 
 @dataclass(frozen=True)
@@ -160,7 +133,3 @@ class LoopProgram:
     steps: tuple[Step, ...]
     outputs: tuple[object, ...]
     constants: dict[Value, object] = field(default_factory=dict)
-
-
-def merge_origins(*groups: tuple[Origin, ...]) -> tuple[Origin, ...]:
-    return tuple(dict.fromkeys(origin for group in groups for origin in group))

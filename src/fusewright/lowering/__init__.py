@@ -2,6 +2,8 @@
 
 from fusewright.lowering import (  # noqa: F401
     activations,
+    attention,
+    contractions,
     creation,
     indexing,
     movement,

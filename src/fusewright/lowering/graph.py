@@ -2,6 +2,7 @@
 
 import operator
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,10 @@ from fusewright import torch_private
 from fusewright.errors import CompileError
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.index import Index, Symbol
-from fusewright.ir.program import Binding, Call, LoopProgram, Origin, Step, Value, leaves, map_leaves, values_in
+from fusewright.ir.origin import Origin
+from fusewright.ir.program import Binding, Call, LoopProgram, Step, Value, leaves, map_leaves, values_in
+from fusewright.lowering.attention import lower_written_out, match_written_out
+from fusewright.lowering.layout import Layouts
 from fusewright.lowering.rules import RULES, Lowering, Unsupported, aten, require
 from fusewright.lowering.sizes import Sizes
 
@@ -23,6 +27,7 @@ DTYPES = frozenset(
 )
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH_FOLDER = torch.__path__[0]
+_FRONTEND_FOLDER = str(Path(__file__).parents[1] / "frontend")
 _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 # These address the storage itself, so they see its offset and gaps.
 _STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
@@ -36,6 +41,7 @@ def lower(module: fx.GraphModule) -> LoopProgram:
 def origin_of(node: fx.Node) -> Origin:
     name = str(node.target) if torch_private.schema(node.target) else getattr(node.target, "__name__", node.name)
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith(_FRONTEND_FOLDER)]
     users = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
     return Origin(name, users[-1][0], int(users[-1][1])) if users else Origin(name)
 
@@ -71,6 +77,7 @@ class _GraphLowering:
         self._steps: list[Step] = []
         self._constants: dict[Value, object] = {}
         self._generated: set[Buffer] = set()
+        self._layouts = Layouts(self._steps)
         self._read_as_storage = {
             _storage(_example(node.args[0])) for node in module.graph.nodes if node.target in _STORAGE_READERS
         }
@@ -91,13 +98,12 @@ class _GraphLowering:
             except Exception as error:
                 raise CompileError(f"cannot lower {origin_of(node)}: {error!r}") from error
         (output,) = self._module.graph.find_nodes(op="output")
-        return LoopProgram(
-            tuple(inputs[node] for node in placeholders),
-            tuple(bindings),
-            tuple(self._steps),
-            tuple(self._resolve(list(output.args[0]))),
-            self._constants,
-        )
+        outputs = tuple(self._as_in_eager(self._resolve(list(output.args[0]))))
+        ordered = tuple(inputs[node] for node in placeholders)
+        return LoopProgram(ordered, tuple(bindings), tuple(self._steps), outputs, self._constants)
+
+    def _as_in_eager(self, tree: Any) -> Any:
+        return map_leaves(self._layouts.as_in_eager, tree)
 
     def _resolve(self, tree: Any) -> Any:
         return map_leaves(lambda leaf: self._values[leaf] if isinstance(leaf, fx.Node) else leaf, tree)
@@ -147,7 +153,7 @@ class _GraphLowering:
         try:
             return self._generate(node, args, kwargs)
         except Unsupported as refusal:
-            return self._fall_back(node, args, kwargs, str(refusal))
+            return self._fall_back(node, self._as_in_eager(args), self._as_in_eager(kwargs), str(refusal))
 
     def _generate(self, node: fx.Node, args: Any, kwargs: Any) -> object:
         examples = [example for example in leaves(_example(node)) if example is not None]
@@ -158,7 +164,8 @@ class _GraphLowering:
         require(not opaque, "takes a value that only ATen can read")
         require(not any(isinstance(leaf, complex) for leaf in leaves((args, kwargs))), "a scalar is complex")
         if node.target not in RULES and (getattr(node.target, "is_view", False) or node.target in _UNMARKED_VIEWS):
-            return map_leaves(lambda example: self._view(node, args[0], example), _example(node))
+            source = self._as_in_eager(args[0])
+            return map_leaves(lambda example: self._view(node, source, example), _example(node))
         require(node.target in RULES, "no lowering rule")
         return self._apply_rule(node, args, kwargs)
 
@@ -183,6 +190,8 @@ class _GraphLowering:
             results.append(None if part is None else self._buffer(name, part))
             if (buffer := results[-1]) is not None and not schema.is_mutable:
                 self._check_layout(buffer, part)
+                self._generated.add(buffer)
+                results[-1] = self._layouts.choose(buffer, node.target, (args, kwargs), origin_of(node))
         positional, named = list(args), dict(kwargs)
         for argument in schema.arguments[len(args) :]:
             given = named.pop(argument.name, argument.default_value)
@@ -191,11 +200,15 @@ class _GraphLowering:
             else:
                 positional.append(given)
         lowering = Lowering(node.name, origin_of(node), results)
-        RULES[node.target](lowering, *positional, **named)
+        if (found := match_written_out(node)) is not None:
+            # The steps before it are lowered as usual, and then found dead.
+            scores = self._values[found.softmax].sizes
+            lower_written_out(lowering, found, scores, args[1], *self._resolve(found.operands))
+        else:
+            RULES[node.target](lowering, *positional, **named)
         self._steps += lowering.steps
         if schema.is_mutable:
             return args[0]
-        self._generated.update(buffer for buffer in results if buffer is not None)
         views = [buffer and buffer.whole for buffer in results]
         return views if is_list else views[0]
 

@@ -4,9 +4,9 @@ import torch
 
 from fusewright.ir import arith, expr
 from fusewright.ir.buffer import Strided
+from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr, where
 from fusewright.ir.index import Index, product
-from fusewright.ir.program import Combine
 from fusewright.ir.rewrite import lookup
 from fusewright.lowering.rules import (
     Lowering,

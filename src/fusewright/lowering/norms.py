@@ -7,10 +7,10 @@ import torch
 
 from fusewright.ir import arith, expr
 from fusewright.ir.buffer import Buffer, Strided
+from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr, apply
 from fusewright.ir.index import Index
 from fusewright.ir.ops import Op
-from fusewright.ir.program import Combine
 from fusewright.lowering.pointwise import rsqrt
 from fusewright.lowering.reductions import count, total
 from fusewright.lowering.rules import Lowering, Point, aten, math_type, read, require, require_elements, reshaped, rule

@@ -11,9 +11,11 @@ from fusewright import torch_private
 from fusewright.ir import arith, expr
 from fusewright.ir.bounds import less_equal
 from fusewright.ir.buffer import Buffer, Strided, dense_strides, memory_order
+from fusewright.ir.combine import Combine
 from fusewright.ir.expr import HALF_TYPES, Expr, Number
 from fusewright.ir.index import Index, Symbolic, Var
-from fusewright.ir.program import Combine, Definition, Origin, Step
+from fusewright.ir.origin import Origin
+from fusewright.ir.program import Definition, Step
 
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims

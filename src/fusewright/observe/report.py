@@ -7,7 +7,7 @@ from fusewright.cpu.assemble import object_code
 from fusewright.host.plan import peak_live_bytes
 from fusewright.host.printer import host_text
 from fusewright.ir.index import hint
-from fusewright.ir.program import Origin
+from fusewright.ir.origin import Origin
 from fusewright.pipeline import Compilation
 
 

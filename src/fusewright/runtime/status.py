@@ -2,14 +2,20 @@
 
 from dataclasses import asdict
 
-from fusewright.runtime import arenas, library, outputs
+from fusewright.runtime import arenas, frozen, library, outputs
 from fusewright.runtime.counters import lock, totals
 
 
 def stats() -> dict[str, int]:
     """The runtime's own counters: arenas, the output pool, machine code and cache hits."""
     with lock:
-        return {**asdict(totals), **arenas.stats(), **outputs.stats(), **library.stats()}
+        return {
+            **asdict(totals),
+            **arenas.stats(),
+            **outputs.stats(),
+            **library.stats(),
+            "packed_weight_bytes": frozen.packed_bytes(),
+        }
 
 
 def empty_cache() -> None:

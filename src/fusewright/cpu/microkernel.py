@@ -1,0 +1,92 @@
+"""The two register-tiled inner loops that every contraction is made of."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fusewright.cpu.builder import Builder, Variable
+from fusewright.cpu.target import Target
+from fusewright.cpu.values import Type, Value
+from fusewright.ir.index import Index
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block of `rows` by `vectors` accumulators."""
+
+    rows: int
+    vectors: int
+    vector: Type
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.vector.lanes
+
+
+def tile_for(target: Target, element: Type, columns: Index) -> Tile:
+    """The largest tile that leaves registers for one line of the right-hand side and a broadcast."""
+    lanes, vectors = target.lanes(element.bits), target.registers // 8
+    while vectors > 1 and isinstance(columns, int) and columns <= lanes * vectors // 2:
+        vectors //= 2
+    # Each row also needs a general register for its address.
+    return Tile(min((target.registers * 3 // 4) // vectors, 8), vectors, element.times(lanes))
+
+
+def zeros(builder: Builder, vector: Type, rows: int, vectors: int) -> list[list[Variable]]:
+    return [[builder.variable(builder.constant(vector, 0)) for _ in range(vectors)] for _ in range(rows)]
+
+
+def outer_products(
+    builder: Builder,
+    sums: list[list[Variable]],
+    rows: Sequence[Value],
+    step: Value | int,
+    count: Value | int,
+    line: Callable[[Value], list[Value]],
+) -> None:
+    """`sums[r][v] += rows[r][k * step] * line(k)[v]` for each `k` below `count`."""
+    element = sums[0][0].type.element
+    with builder.loop(0, count) as k:
+        vectors, offset = line(k), k * step
+        for pointer, row_sums in zip(rows, sums, strict=True):
+            factor = builder.load(element, pointer.advance(element, offset)).splat(vectors[0].type.lanes)
+            for total, vector in zip(row_sums, vectors, strict=True):
+                total.value = builder.fma(factor, vector, total.value)
+
+
+Reader = Callable[[Value, Value | None], Value]
+
+
+def dot_products(
+    builder: Builder, vector: Type, rows: Sequence[Reader], columns: Sequence[Reader], count: Value | int
+) -> list[Value]:
+    """For each row, a vector of its dot products with the columns. A reader takes a position and a mask."""
+    sums = zeros(builder, vector, len(rows), len(columns))
+
+    def accumulate(k: Value, mask: Value | None) -> None:
+        factors = [read(k, mask) for read in rows]
+        for number, read in enumerate(columns):
+            other = read(k, mask)
+            for factor, row_sums in zip(factors, sums, strict=True):
+                row_sums[number].value = builder.fma(factor, other, row_sums[number].value)
+
+    whole = count & -vector.lanes
+    with builder.loop(0, whole, vector.lanes) as k:
+        accumulate(k, None)
+    if not isinstance(count, int) or whole != count:
+        with builder.when(builder.integer(whole) < count):
+            accumulate(builder.integer(whole), builder.first_lanes(builder.integer(count) - whole, vector.lanes))
+    totals = _lane_sums([total.value for row_sums in sums for total in row_sums])
+    lanes, width = vector.lanes, len(columns)
+    if width > lanes:
+        return [builder.concatenate(totals[at : at + width // lanes]) for at in range(0, len(totals), width // lanes)]
+    starts = range(0, len(rows) * width, width)
+    return [totals[at // lanes].shuffle(range(at % lanes, at % lanes + width)) for at in starts]
+
+
+def _lane_sums(vectors: list[Value]) -> list[Value]:
+    """Each vector's sum, packed in order into as few vectors as hold them."""
+    lanes = vectors[0].type.lanes
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [a.shuffle(range(0, 2 * lanes, 2), b) + a.shuffle(range(1, 2 * lanes, 2), b) for a, b in pairs]
+    return vectors

@@ -1,0 +1,68 @@
+"""Pointwise definitions that run on a contraction's sums, and contractions that share a launch."""
+
+from fusewright.fusion.build import build_stages
+from fusewright.fusion.group import Group, Member, Refusal
+from fusewright.ir import expr
+from fusewright.ir.axes import from_position
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.contraction import Contraction, ContractionKernel, MergedKernel
+from fusewright.ir.index import Var, coefficient
+from fusewright.ir.program import Definition
+from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.steps import FusedStep
+
+
+class EpilogueGroup(Group):
+    """Each sum is a row, and the first member stands for it."""
+
+    def __init__(self, contraction: Contraction) -> None:
+        self._contraction, buffer = contraction, contraction.result.buffer
+        self._total = Buffer("total", buffer.dtype, (1,), (1,))
+        self._axes = Var(contraction.batch), Var(contraction.rows), Var(contraction.columns)
+        self._element = contraction.result_index(*(0 if axis.extent == 1 else axis for axis in self._axes))
+        axes = () if buffer.numel == 1 else (Var(buffer.numel),)
+        super().__init__(Definition(buffer, axes, sum(axes), expr.load(self._total, 0), contraction.origins))
+
+    def check(self, member: Member) -> None:
+        definition = member.definition
+        if member.inner or definition.is_update:
+            raise Refusal("an epilogue takes only fresh results of one sum each")
+        if self.members.keys().isdisjoint(definition.reads):
+            raise Refusal("it does not use the sums")
+        definition = definition.rewritten(Rewriter(from_position(member.outer, self._element)))
+        indices = [definition.index, *(index for _, index in definition.loads)]
+        if any(coefficient(index, self._axes[2]) not in (0, 1) for index in indices):
+            raise Refusal("its memory does not run along the columns")
+
+    def build(self, escaping: set[Buffer]) -> ContractionKernel:
+        rows, (stage,), locals_ = build_stages(self, escaping)
+        epilogue = stage.rewritten(Rewriter(from_position(rows, self._element)))
+        return ContractionKernel(
+            self._contraction, self._axes, self._total, epilogue, (self._total, *locals_), self.origins
+        )
+
+
+def merge_projections(steps: list[FusedStep]) -> list[FusedStep]:
+    """Joins neighbouring frozen contractions of one input, such as Q, K and V, or gate and up."""
+    merged: list[FusedStep] = []
+    for step in steps:
+        last = merged[-1] if merged else None
+        parts = last.parts if isinstance(last, MergedKernel) else (last,) if isinstance(last, ContractionKernel) else ()
+        if parts and isinstance(step, ContractionKernel) and all(_may_follow(part, step) for part in parts):
+            merged[-1] = MergedKernel((*parts, step))
+        else:
+            merged.append(step)
+    return merged
+
+
+def _may_follow(first: ContractionKernel, second: ContractionKernel) -> bool:
+    """With no barrier between them, a thread may read only what it wrote: equal shapes are shared out equally."""
+    one, other = first.contraction, second.contraction
+    if one.packed is None or other.packed is None or one.lhs != other.lhs:
+        return False
+    same_axes = Rewriter(dict(zip(first.axes, second.axes, strict=True)))
+    return all(
+        one.rhs.sizes == other.rhs.sizes and second.reads_in_step(store.buffer, same_axes.index(store.index))
+        for store in first.epilogue.statements
+        if store.buffer in second.inputs
+    )

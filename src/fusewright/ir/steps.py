@@ -1,0 +1,10 @@
+"""The kinds of step that a graph has once it is fused."""
+
+from typing import TypeAlias
+
+from fusewright.ir.contraction import Attention, ContractionKernel, MergedKernel
+from fusewright.ir.kernel import Kernel
+from fusewright.ir.program import Call
+
+AnyKernel: TypeAlias = Kernel | ContractionKernel | MergedKernel | Attention
+FusedStep: TypeAlias = AnyKernel | Call

@@ -1,0 +1,49 @@
+"""Carries channels-last layout from convolutions through the ops that follow them.
+
+Rules read any strides. Only views, ATen and the caller see a tensor's layout, and they get a copy
+in eager's.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fusewright.ir.buffer import Buffer, Strided, dense_strides, memory_order
+from fusewright.ir.index import Index
+from fusewright.ir.origin import Origin
+from fusewright.ir.program import Step, leaves
+from fusewright.lowering.rules import Lowering, aten, read
+
+
+def channels_last(sizes: Sequence[Index]) -> tuple[Index, ...]:
+    return dense_strides(sizes, [0, *range(2, len(sizes)), 1])
+
+
+class Layouts:
+    def __init__(self, steps: list[Step]) -> None:
+        self._steps = steps
+        self._eager: dict[Buffer, tuple[Buffer, Origin]] = {}
+        self._restored: set[Buffer] = set()
+
+    def choose(self, result: Buffer, op: object, arguments: object, origin: Origin) -> Buffer:
+        """The buffer to compute a result in, given the one that eager would use."""
+        rank = len(result.sizes)
+        follows = any(isinstance(x, Strided) and x.buffer in self._eager and x.rank == rank for x in leaves(arguments))
+        if not (follows or op is aten.convolution.default) or not result.is_dense:
+            return result
+        chosen = replace(result, name=f"{result.name}.channels_last", strides=channels_last(result.sizes))
+        if memory_order(chosen.sizes, chosen.strides) == memory_order(result.sizes, result.strides):
+            return result
+        self._eager[chosen] = result, origin
+        return chosen
+
+    def as_in_eager(self, leaf: object) -> object:
+        if not isinstance(leaf, Strided) or leaf.buffer not in self._eager:
+            return leaf
+        eager, origin = self._eager[leaf.buffer]
+        if eager not in self._restored:
+            self._restored.add(eager)
+            copy = Lowering(eager.name, origin, [eager])
+            copy.define(eager, functools.partial(read, leaf))
+            self._steps += copy.steps
+        return eager.whole

@@ -1,0 +1,106 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from contraction_checks import RUNNABLE_TARGETS, check, kernel_count
+
+import fusewright
+
+sdpa = F.scaled_dot_product_attention
+
+
+def operands(queries, keys, depth=24, heads=4, shared=4, dtype=torch.float32):
+    shapes = [(2, queries, heads, depth), (2, keys, shared, depth), (2, keys, shared, depth)]
+    return [torch.randn(shape, dtype=dtype).transpose(1, 2) for shape in shapes]
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+@pytest.mark.parametrize(("queries", "keys"), [(1, 300), (131, 201)])
+def test_masks(target, queries, keys, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
+    keep, bias = torch.rand(2, 1, queries, keys) > 0.5, torch.randn(4, 1, keys)
+    keep[0, 0, 0] = False
+    keep[1, 0, 0, :-1] = False
+
+    def fn(q, k, v, keep, bias):
+        return sdpa(q, k, v, is_causal=True), sdpa(q, k, v, keep), sdpa(q, k, v, bias[None], scale=0.3)
+
+    check(fn, *operands(queries, keys), keep, bias)
+
+
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(1, 1, 1), (1, 17, 64), (5, 1, 70), (200, 70, 64), (16, 96, 3)])
+def test_grouped_heads_and_edge_sizes(queries, keys, depth):
+    def fn(q, k, v):
+        return sdpa(q, k, v, enable_gqa=True), sdpa(q, k, v, is_causal=True, enable_gqa=True)
+
+    check(fn, *operands(queries, keys, depth, heads=6, shared=2))
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_log_sum_exp_is_an_output(queries):
+    bias = torch.randn(queries, 110)
+    bias[0] = -torch.inf
+
+    def fn(q, k, v, bias):
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return flash(q, k, v), flash(q, k, v, attn_mask=bias)
+
+    check(fn, *operands(queries, 110), bias)
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_nan_reaches_the_rows_that_see_it(queries):
+    q, k, v = operands(queries, 120)
+    q[0, 0, 0, 0] = k[1, 1, 100, 3] = v[1, 2, 5, 7] = torch.nan
+    check(sdpa, q, k, v)
+
+
+def test_bfloat16():
+    check(sdpa, *operands(33, 50, dtype=torch.bfloat16))
+
+
+def test_symbolic_lengths():
+    compiled = torch.compile(lambda q, k, v: sdpa(q, k, v, is_causal=True), backend="fusewright", dynamic=True)
+    for queries, keys in [(9, 11), (150, 260), (3, 5)]:
+        q, k, v = operands(queries, keys)
+        torch.testing.assert_close(compiled(q, k, v), sdpa(q, k, v, is_causal=True))
+
+
+def test_gradients_use_the_generated_forward():
+    q, k, v = (each.requires_grad_() for each in operands(70, 70))
+    compiled = torch.compile(lambda q, k, v: sdpa(q, k, v, is_causal=True), backend="fusewright")
+    got, want = (
+        torch.autograd.grad(out.sin().sum(), (q, k, v)) for out in (compiled(q, k, v), sdpa(q, k, v, is_causal=True))
+    )
+    torch.testing.assert_close(got, want)
+
+
+WRITTEN_OUT = {
+    "plain": lambda scores, keep, bias: scores,
+    "biased": lambda scores, keep, bias: scores / 4 + bias,
+    "filled": lambda scores, keep, bias: (scores * 0.2).masked_fill(~keep, -torch.inf),
+    "selected": lambda scores, keep, bias: torch.where(keep, scores * 0.2 + bias, -1e4),
+}
+
+
+@pytest.mark.parametrize("form", WRITTEN_OUT)
+def test_written_out_attention_stores_no_scores(form):
+    def fn(q, k, v, keep, bias):
+        return F.dropout(WRITTEN_OUT[form](q @ k.mT, keep, bias).softmax(-1), training=False) @ v
+
+    keep = torch.rand(2, 1, 1, 400) > 0.3
+    keep[1] = False
+    args = *operands(300, 400), keep, torch.randn(400)
+    check(fn, *args)
+    assert fusewright.explain(fn, *args).arena_bytes < 2 * 4 * 300 * 400 * 4 // 3
+
+
+def test_scores_that_are_returned_are_still_right():
+    def fn(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        return weights @ v, weights
+
+    check(fn, *operands(20, 30))
+
+
+def test_attention_is_one_kernel():
+    assert kernel_count(sdpa, *operands(64, 64)) == 1
