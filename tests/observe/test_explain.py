@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -107,3 +108,8 @@ def test_a_function_without_tensor_ops():
 def test_only_callables():
     with pytest.raises(TypeError, match="a function or a module, not Tensor"):
         fusewright.explain(X)
+
+
+def test_every_counter_is_documented():
+    page = (Path(__file__).parents[2] / "docs" / "debugging.md").read_text()
+    assert [key for key in fusewright.stats() if f"| `{key}` |" not in page] == []
