@@ -10,6 +10,7 @@ from torch import nn
 
 import fusewright
 from fusewright import pipeline
+from fusewright.cpu.target import find_target
 
 
 @pytest.fixture(autouse=True)
@@ -106,6 +107,16 @@ def test_one_set_of_kernels_serves_every_size(monkeypatch):
     assert [each.fallbacks for each in compilations] == [[]]
 
 
+def test_a_computed_size_of_one_broadcasts():
+    def function(x):
+        return x - F.avg_pool1d(x, 2), x * x[:, 1::2]
+
+    fast = compiled(function, dynamic=True)
+    for shape in [(5, 2), (7, 3)]:
+        x = sample(torch.float32, *shape)
+        torch.testing.assert_close(fast(x), function(x))
+
+
 SYMBOLIC_ARGUMENTS = {
     "integer": lambda x, n, r: (x + n, x.roll(n, 0), x.tril(n), x.new_full((2,), n), x > n, x * (n // 2) + n % 3),
     "real": lambda x, n, r: (x * r, x / x.shape[0] ** 0.5, F.layer_norm(x, x.shape[1:], eps=r), x.clamp(max=r)),
@@ -141,3 +152,11 @@ def test_what_eager_refuses_is_refused(function):
     for run in (function, torch.compile(function, backend="fusewright")):
         with pytest.raises((RuntimeError, IndexError)):
             run(x)
+
+
+def test_outputs_larger_than_the_cache():
+    def function(x):
+        return x + 1, F.pad(x, (3, 2)).half(), torch.cat([x, -x], 1), x.softmax(1), (x > 0).double()
+
+    x = sample(torch.float32, find_target().l3_bytes // 4001, 1001)
+    torch.testing.assert_close(compiled(function)(x), function(x))

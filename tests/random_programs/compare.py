@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
 from fusewright.cpu.target import find_target
 
@@ -16,17 +17,17 @@ def _strides(tensor):
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()]
 
 
-def _layout(inputs, outputs):
-    storages = [each.untyped_storage()._cdata for each in (*inputs, *outputs) if each.numel()]
-    return [_strides(each) for each in outputs], [storages.index(storage) for storage in storages]
+def _aliasing(tensors):
+    storages = [each.untyped_storage()._cdata for each in tensors if each.numel()]
+    return [storages.index(storage) for storage in storages]
 
 
-def _traced_layout(program, run):
+def _traced_strides(program, run):
     """What PyTorch's tracing tells a backend to produce. For a few ops that is not what its own kernels do."""
     mode = FakeTensorMode()
     inputs = [mode.from_tensor(each) for each in program.arguments(run)]
-    with mode, enable_python_dispatcher():
-        return _layout(inputs, program.function()(*inputs))
+    with mode, enable_python_dispatcher(), FunctionalTensorMode():
+        return [_strides(each) for each in program.function()(*map(FunctionalTensor.to_functional, inputs))]
 
 
 def _storage(tensor):
@@ -40,8 +41,11 @@ def _compare(program, compiled, run):
         torch.testing.assert_close(got, wanted, rtol=0, atol=program.errors[name], msg=f"{name}: {{}}".format)
     for name, got, wanted in zip(program.inputs, inputs, eager_inputs, strict=True):
         torch.testing.assert_close(_storage(got), _storage(wanted), rtol=0, atol=0, msg=f"{name}: {{}}".format)
-    found, wanted = _layout(inputs, actual), _layout(eager_inputs, expected)
-    assert found == wanted or found == _traced_layout(program, run), f"strides and aliases are {found}, not {wanted}"
+    assert _aliasing([*inputs, *actual]) == _aliasing([*eager_inputs, *expected]), "aliasing differs"
+    found, wanted = list(map(_strides, actual)), list(map(_strides, expected))
+    if found != wanted:
+        allowed = zip(wanted, _traced_strides(program, run), strict=True)
+        assert all(map(tuple.__contains__, allowed, found)), f"strides are {found}, not {wanted}"
 
 
 def check(program):

@@ -218,6 +218,8 @@ def contraction(p, x):
     width, last = p.pick(*p.extents), p.extent_of(x, -1)
     kind = p.pick("matmul", "linear", "linear", "gram", "convolution", "attention")
     if kind == "attention":
+        if shape[-2] > 600:
+            return None
         keys = p.pick(x, f"{x}.flip(-2)", f"{x}[..., ::2, :]")
         extra = p.pick("", ", is_causal=True", f", {x}[..., :1] >= {keys}[..., :1].mT")
         largest, depth = p.largest(x) + 1, p.largest(f"{x}.shape[-1]")

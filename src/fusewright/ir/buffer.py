@@ -91,7 +91,11 @@ class Strided:
 
     def address(self, coordinates: Sequence[Index]) -> Index:
         """Where an element lies. Leading coordinates and those of size-1 dimensions broadcast."""
-        own = coordinates[len(coordinates) - self.rank :]
+        # A size such as `n // 2` that was 1 when traced may be guarded to stay 1, and so broadcast.
+        own = [
+            arith.minimum(at, size - 1) if size != 1 and hint(size) == 1 else at
+            for at, size in zip(coordinates[len(coordinates) - self.rank :], self.sizes, strict=True)
+        ]
         strides = [0 if size == 1 else stride for size, stride in zip(self.sizes, self.strides, strict=True)]
         return arith.dot(own, strides) + self.offset
 
