@@ -22,6 +22,7 @@ from fusewright.host.ir import HostProgram
 from fusewright.host.lifetimes import place_deallocations
 from fusewright.host.plan import plan_memory
 from fusewright.host.printer import host_text
+from fusewright.host.table import LaunchTable, fits_a_table
 from fusewright.host.verify import verify as verify_host
 from fusewright.ir.index import hint
 from fusewright.ir.printer import steps_text
@@ -108,14 +109,18 @@ def _freezing(parts: Frozen, folding: HostProgram, target: Target, narrow: bool)
     return Freezing([position_of[each] for each in folding.inputs], folding, list(folding.constants.values()), packings)
 
 
-def load(compilation: Compilation, *, trusts_layouts: bool) -> Interpreter | FrozenProgram:
+def load(compilation: Compilation, *, trusts_layouts: bool) -> Interpreter | LaunchTable | FrozenProgram:
     """Compiles the kernels to machine code, as one library, and makes the program callable."""
     target, names = compilation.target, [source.handle.name for source in compilation.kernels]
     if not target.runs_here:
         raise OptionError(f"this machine cannot run code for the target {target.name!r}")
     text = module_text(source.function for source in compilation.kernels)
     code = library.load(target.name + text, names, lambda: _assemble(text, compilation)) if names else {}
-    main = Interpreter(compilation.host, code, trusts_layouts=trusts_layouts)
+    main: Interpreter | LaunchTable
+    if trusts_layouts and fits_a_table(compilation.host):
+        main = LaunchTable(compilation.host, code)
+    else:
+        main = Interpreter(compilation.host, code, trusts_layouts=trusts_layouts)
     if (freezing := compilation.freezing) is None:
         return main
     fold = Interpreter(freezing.folding, code, trusts_layouts=True)

@@ -11,9 +11,9 @@ from fusewright import pipeline, torch_private
 from fusewright.cpu.target import find_target
 from fusewright.frontend.decompositions import decompositions
 from fusewright.frontend.overlap import mutation_overlaps, traced_apart
-from fusewright.host.interpreter import Interpreter
-from fusewright.host.ir import CallAten, View
+from fusewright.host.table import LaunchTable
 from fusewright.options import parse_options
+from fusewright.runtime.frozen import FrozenProgram
 
 Runner = Callable[[list[Any]], Any]
 # Takes an ATen graph, whether it runs forward, and for an inference graph the positions of its weights.
@@ -103,10 +103,8 @@ def _guarded(compiled: Callable[..., Any], unfused: fx.GraphModule, mutated: set
 def _needs_no_wrapper(runner: Runner, facts: Any, inputs: Sequence[Any]) -> bool:
     """Whether AOTAutograd's run-time wrapper, which costs as much as a small kernel, has nothing to do."""
     return (
-        isinstance(runner, Interpreter)
-        and not runner.program.bindings
-        and not any(isinstance(each, CallAten | View) for each in runner.program.instructions)
-        and len(runner.program.outputs) == len(facts.output_info)
+        isinstance(table := runner.main if isinstance(runner, FrozenProgram) else runner, LaunchTable)
+        and table.returns_only_fresh_static_tensors(len(facts.output_info))
         and all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in inputs)
         and not any(each.mutates_data or each.mutates_metadata for each in facts.input_info)
         and all(each.output_type.name == "non_alias" and not each.requires_grad for each in facts.output_info)

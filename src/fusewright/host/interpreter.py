@@ -11,9 +11,29 @@ from fusewright.host.ir import Allocate, CallAten, Deallocate, HostProgram, Laun
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.index import Index, Symbol, Symbolic, evaluate, symbols
 from fusewright.ir.ops import Fault
+from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Value, leaves, map_leaves
 from fusewright.runtime import arenas, outputs, threads
 from fusewright.runtime.counters import count_call
+
+
+def read_binding(binding: Binding, found: Any) -> int:
+    if binding.size_of is not None:
+        return int(found.size(binding.size_of))
+    return int(found if binding.stride_of is None else found.stride(binding.stride_of))
+
+
+def null_address(tensor: torch.Tensor, name: str) -> int:
+    if tensor.numel():
+        raise FusewrightError(f"{name} has elements, but its storage has been freed")
+    return 0
+
+
+def fault_error(status: int, origins: Sequence[Origin]) -> FusewrightError:
+    where = ", ".join(map(str, origins))
+    if status & Fault.BAD_INDEX:
+        return KernelIndexError(f"index out of range in {where}")
+    return KernelZeroDivisionError(f"integer division by zero in {where}")
 
 
 class Interpreter:
@@ -103,12 +123,7 @@ class _Call:
 
     def _bind(self, bindings: tuple[Binding, ...]) -> None:
         for binding in bindings:
-            found = self._objects[binding.value]
-            if binding.size_of is not None:
-                found = found.size(binding.size_of)
-            elif binding.stride_of is not None:
-                found = found.stride(binding.stride_of)
-            self._symbols[binding.symbol] = int(found)
+            self._symbols[binding.symbol] = read_binding(binding, self._objects[binding.value])
 
     def _conform(self, value: Value) -> None:
         """Makes sure that a tensor from elsewhere is laid out as the kernels were told it would be."""
@@ -184,7 +199,9 @@ class _Call:
         offsets, objects, kernel = self._offsets, self._objects, instruction.kernel
         arena = self._arena.address if self._arena is not None else 0
         words = [
-            arena + offsets[buffer] if buffer in offsets else objects[buffer].data_ptr() or self._null(buffer)
+            arena + offsets[buffer]
+            if buffer in offsets
+            else objects[buffer].data_ptr() or null_address(objects[buffer], buffer.name)
             for buffer in instruction.inputs + instruction.outputs
         ]
         words += map(self._symbols.__getitem__, instruction.symbols)
@@ -196,15 +213,7 @@ class _Call:
             scratch = extra.data_ptr()
         count = min(self._threads, self._size(kernel.work) // threads.WORK_PER_THREAD)
         if status := threads.launch(self._interpreter.kernels[kernel.name], words, scratch, scratch_bytes, count):
-            where = ", ".join(map(str, instruction.origins))
-            if status & Fault.BAD_INDEX:
-                raise KernelIndexError(f"index out of range in {where}")
-            raise KernelZeroDivisionError(f"integer division by zero in {where}")
-
-    def _null(self, buffer: Buffer) -> int:
-        if self._objects[buffer].numel():
-            raise FusewrightError(f"{buffer.name} has elements, but its storage has been freed")
-        return 0
+            raise fault_error(status, instruction.origins)
 
     def call_aten(self, instruction: CallAten) -> None:
         args = [map_leaves(self._argument, argument) for argument in instruction.args]

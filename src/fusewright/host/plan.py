@@ -6,7 +6,7 @@ blocks below that are alive at the same time, which holds for every value of the
 
 import bisect
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from fusewright.host.ir import Allocate, CallAten, Deallocate, HostProgram, Launch, Owners, uses
@@ -118,15 +118,19 @@ def _stack(blocks: list[_Block]) -> dict[_Block, int]:
     return places
 
 
-def peak_live_bytes(program: HostProgram) -> int:
-    """The most arena bytes alive at once at typical sizes, which no packing can beat."""
-    sizes: dict[Value, int] = {}
-    live = peak = 0
+def live_bytes(program: HostProgram, size: Callable[[Buffer], Index] = lambda buffer: buffer.nbytes) -> Iterator[Index]:
+    """The arena bytes that are alive after each allocation."""
+    sizes: dict[Value, Index] = {}
+    live: Index = 0
     for instruction in program.instructions:
         if isinstance(instruction, Allocate) and instruction.offset is not None:
-            sizes[instruction.buffer] = hint(aligned_bytes(instruction.buffer))
+            sizes[instruction.buffer] = size(instruction.buffer)
             live += sizes[instruction.buffer] - (sizes.pop(instruction.replaces) if instruction.replaces else 0)
-            peak = max(peak, live)
+            yield live
         elif isinstance(instruction, Deallocate):
             live -= sizes.pop(instruction.value, 0)
-    return peak
+
+
+def peak_live_bytes(program: HostProgram) -> int:
+    """The most arena bytes alive at once at typical sizes, which no packing can beat."""
+    return max(map(hint, live_bytes(program, aligned_bytes)), default=0)

@@ -55,7 +55,7 @@ class FrozenProgram:
         constants: Sequence[Any],
         packings: Sequence[Packing],
     ) -> None:
-        self._main, self._fold, self._positions = main, fold, positions
+        self.main, self._fold, self._positions = main, fold, positions
         self._constants, self._packings = constants, packings
         self._bound: dict[tuple[int, ...], _Bound] = {}
 
@@ -67,7 +67,7 @@ class FrozenProgram:
         if bound is None or bound.versions != versions:
             with _binding, torch.no_grad():
                 bound = self._bound[key] = self._bind(key, weights, versions)
-        return self._main([*arguments, *bound.extras])
+        return self.main([*arguments, *bound.extras])
 
     def _bind(self, key: tuple[int, ...], weights: list[torch.Tensor], versions: list[int]) -> _Bound:
         folded = self._fold(weights)
