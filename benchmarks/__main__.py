@@ -6,13 +6,14 @@ import torch
 
 from benchmarks.harness import Settings
 from benchmarks.report import Report, describe_machine
-from benchmarks.suites import attention, cold, footprint, fusion, machine, matmul, models, serving
+from benchmarks.suites import attention, cold, footprint, fusion, machine, matmul, models, serving, winograd
 
 SUITES = {
     "machine": machine,
     "fusion": fusion,
     "matmul": matmul,
     "attention": attention,
+    "winograd": winograd,
     "models": models,
     "cold": cold,
     "footprint": footprint,
