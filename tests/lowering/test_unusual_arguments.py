@@ -12,19 +12,20 @@ TABLES = {
     """,
     "empty": """
         e.sum(); e.sum(1); e.prod(0); e.mean(1); e.softmax(0); e.softmax(1); e.amax(1); e.any(0); e.var(0); e.norm()
-        torch.cat([e, x]); torch.cat([e, e], 1); torch.cat([e.flatten(), x]); F.pad(e, (1, 1, 1, 1), value=2); e.roll(1, 0)
+        torch.cat([e, x]); torch.cat([e, e], 1); torch.cat([e.flatten(), x]); F.pad(e, (1, 1, 1, 1), value=2)
         F.layer_norm(e, (7,)); F.rms_norm(e.t(), (0,)); x[i[:0]]; e.t() @ e; e.logsumexp(0); x.repeat(0, 2); e.tril()
-        F.cross_entropy(e, i[:0]); F.pad(x, (-7, 2)); e.log_softmax(0)
+        F.cross_entropy(e, i[:0]); F.pad(x, (-7, 2)); e.log_softmax(0); e.roll(1, 0)
     """,
     "dtypes": """
         x.sum(dtype=torch.int32); x.sum(0, dtype=torch.bool); i.mean(dtype=torch.float32); x.softmax(1, torch.float64)
         x.half().softmax(1, torch.float32); x.mean(1, dtype=torch.float16); x.norm(dim=0, dtype=torch.float64)
         i.byte().any(); i.byte().prod(); (i > 0).sum(); i.clamp(0.5, 1.5); i ** 0.5; i / i; torch.cat([i, x[0].half()])
-        (i > 0).add(i > 1, alpha=False); (i > 0) * 2.5; (i > 0).clamp(0, 1); (i > 0).sign(); i.copysign(-1); i.logsumexp(0)
+        (i > 0).add(i > 1, alpha=False); (i > 0) * 2.5; (i > 0).clamp(0, 1); (i > 0).sign(); i.copysign(-1)
         F.layer_norm(x.bfloat16(), (7,), x[0], x[1]); F.batch_norm(x.bfloat16(), x[0], x[1].abs() + 1); i.byte() - 3
         F.rms_norm(x.half(), (7,)); F.group_norm(x.half()[None], 1); i.byte().add(i.byte(), alpha=-1); F.hardtanh(i)
         x.slice_scatter(i.expand(5, 4), 1, 0, 4); x.clone().copy_(i[0]); F.threshold(i, 1, 9); i.byte() ** i.byte()
         F.pad(i, (1, 1), value=2.7); F.pad(i > 0, (1, 1), value=2); torch.full((2,), 2 ** 63 - 1); i * 2 ** 62
+        i.logsumexp(0)
     """,
     "options": """
         x.add(x, alpha=0.3); x.sub(2, alpha=3); torch.rsub(x, 2, alpha=3); x.round(decimals=1); x ** -0.5; x ** -2

@@ -131,7 +131,9 @@ def reduction(p, x):
         case "truth":
             return Step(f"{x}.{p.pick('any', 'all')}({over})")
         case "spread":
-            return Step(f"{x}.{p.pick('var', 'std')}({over}, correction={p.pick(0, 1)})", 8 * largest + 2, 16, largest)
+            # Eager updates its moments one term at a time, so its own error grows with their number.
+            source = f"{x}.{p.pick('var', 'std')}({over}, correction={p.pick(0, 1)})"
+            return Step(source, 8 * largest + 2, 16 + math.sqrt(terms), largest)
         case "prod":
             return Step(f"({x}.sign() if {x}.is_floating_point() else {x}).prod({dim}, {keep})")
     return Step(f"{x}.float().logsumexp({over})", 1, 16, largest + 1)
@@ -256,7 +258,8 @@ def contraction(p, x):
 
 @operation(2)
 def mutation(p, x):
-    if p.may_overlap_itself(x):
+    # PyTorch's functionalisation zeroes what an unfolded view leaves out, whatever the backend.
+    if p.may_overlap_itself(x) or any(".unfold(" in line for line in p.lines):
         return None
     y, part = p.partner(x, exact=True), p.pick("...", "...", "0", f"..., {p.slice()}", p.slice())
     source = p.pick(
