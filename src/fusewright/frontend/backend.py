@@ -84,12 +84,18 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], compile_aten:
 
 def _weights(module: fx.GraphModule, inputs: Sequence[Any]) -> list[int]:
     """The positions of the inputs that are parameters or a module's buffers."""
-    names = [node.name for node in module.graph.find_nodes(op="placeholder")]
+    nodes = module.graph.find_nodes(op="placeholder")
     return [
         at
-        for at, (name, each) in enumerate(zip(names, inputs, strict=False))
-        if type(each) is torch.nn.Parameter or (type(each) is torch.Tensor and "_buffers_" in name)
+        for at, (node, each) in enumerate(zip(nodes, inputs, strict=False))
+        if type(each) is torch.nn.Parameter or (type(each) is torch.Tensor and _is_module_buffer(node))
     ]
+
+
+def _is_module_buffer(placeholder: fx.Node) -> bool:
+    """Asks where Dynamo found it, since its name cannot tell `kv._buffers["a"]` from `kv_buffers["a"]`."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    return getattr(getattr(source, "base", None), "member", None) == "_buffers"
 
 
 def _unboxed(runner: Runner) -> Callable[..., Any]:

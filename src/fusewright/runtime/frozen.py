@@ -83,7 +83,9 @@ class FrozenProgram:
 
 
 def _pack_once(tensor: torch.Tensor, how: Packing) -> torch.Tensor:
-    key = (id(tensor), torch_private.version(tensor), how.sizes, how.strides, how.offset, how.width, how.narrow)
+    # `module.to(dtype)` gives a parameter new data, but neither a new identity nor a new version.
+    contents = (id(tensor), torch_private.version(tensor), tensor.dtype, tensor.data_ptr())
+    key = (*contents, how.sizes, how.strides, how.offset, how.width, how.narrow)
     if (packed := _packed.get(key)) is None:
         view = tensor.as_strided(how.sizes, how.strides, tensor.storage_offset() + how.offset)
         packed = _packed[key] = pack(view, how.width, narrow=how.narrow)

@@ -1,0 +1,48 @@
+import pytest
+import torch
+from torch import nn
+
+import fusewright
+
+
+def frozen(fn):
+    return torch.compile(fn, backend="fusewright", options={"freeze": True})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_a_frozen_module_is_packed_again_after_a_cast(dtype):
+    module, x = nn.Sequential(nn.Linear(64, 64)), torch.randn(3, 64)
+    compiled = frozen(module)
+    compiled(x)
+    module.to(dtype)
+    torch.testing.assert_close(compiled(x.to(dtype)), module(x.to(dtype)), atol=0.02, rtol=0.02)
+
+
+@torch.inference_mode()
+def test_an_argument_named_like_a_buffer_stays_live():
+    def project(x, kv_buffers):
+        return x @ kv_buffers["keys"]
+
+    compiled, x, cache = frozen(project), torch.randn(3, 8), {"keys": torch.randn(8, 8)}
+    compiled(x, cache)
+    cache["keys"].add_(1)
+    torch.testing.assert_close(compiled(x, cache), project(x, cache))
+
+
+@torch.no_grad()
+def test_a_registered_buffer_is_frozen():
+    class Projection(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("table", torch.randn(8, 8))
+
+        def forward(self, x):
+            return x @ self.table
+
+    module, x = nn.Sequential(Projection()), torch.randn(3, 8)
+    compiled = frozen(module)
+    torch.testing.assert_close(compiled(x), want := module(x))
+    assert fusewright.stats()["packed_weight_bytes"] > 0
+    module[0].table.data.zero_()  # a write that PyTorch does not count
+    torch.testing.assert_close(compiled(x), want)
