@@ -1,6 +1,7 @@
 """The `torch.compile` backend: Dynamo's graph goes through AOTAutograd, and its ATen graphs through the pipeline."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from fusewright import pipeline, torch_private
 from fusewright.cpu.target import find_target
 from fusewright.frontend.decompositions import decompositions
 from fusewright.frontend.overlap import mutation_overlaps, traced_apart
+from fusewright.frontend.unfold import writes_through_unfold
 from fusewright.host.table import LaunchTable
 from fusewright.options import parse_options
 from fusewright.runtime.frozen import FrozenProgram
@@ -45,6 +47,11 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], compile_aten:
             module, example_inputs, lambda flat, inputs: capture(flat, inputs, compile_aten)
         )
         return flattened
+    if writes_through_unfold(module):
+        warnings.warn(
+            "a graph that writes through Tensor.unfold runs unfused, because tracing gets it wrong", stacklevel=1
+        )
+        return module.forward
     mutated: set[int] = set()
     standalone: list[Runner] = []
 
