@@ -5,6 +5,7 @@ import functools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -109,3 +110,20 @@ def rates_by_method(trials):
 
 def measured_peaks(trials=TRIALS):
     return Peaks(**{peak: max(rates.values()) for peak, rates in rates_by_method(trials).items()})
+
+
+def share_of_peak_in_turns(call, work, peak, rounds=5):
+    """The median, over alternating turns, of a call's rate against the best method for `peak`.
+
+    A shared machine's ceilings move from minute to minute, which a peak measured once cannot follow.
+    """
+    rates = rates_by_method(TRIALS)[peak]
+    best = max(rates, key=rates.get)
+    method_work, measure = next(each[2:] for each in _methods() if each[:2] == (peak, best))
+    shares = []
+    for _ in range(rounds):
+        wait_for_idle_threads(nap_seconds=0.005)
+        ceiling = method_work / median(measure() for _ in range(3))
+        call()
+        shares.append(work / median(_seconds(call) for _ in range(3)) / ceiling)
+    return median(shares)

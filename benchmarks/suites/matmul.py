@@ -8,7 +8,7 @@ from torch import nn
 
 from benchmarks.compilers import prepare_calls
 from benchmarks.harness import race, speedup
-from benchmarks.peaks import beyond_cache_bytes, measured_peaks
+from benchmarks.peaks import beyond_cache_bytes, measured_peaks, share_of_peak_in_turns
 from benchmarks.report import SHARE, TIMES, durations, show
 
 PEERS = ("eager", "onednn-packed")
@@ -82,7 +82,7 @@ def _seconds_per_layer(shape, count, entrants, settings):
     if "onednn-packed" in entrants:
         calls["onednn-packed"] = _packed_onednn_call(model, inputs)
     times = race(calls, model(*inputs), settings, SECONDS_PER_CASE)
-    return {name: seconds / count for name, seconds in times.items()}
+    return {name: seconds / count for name, seconds in times.items()}, calls
 
 
 def run(settings, report):
@@ -90,12 +90,12 @@ def run(settings, report):
     if not entrants:
         return
     rated = [name for name in entrants if name in OURS] or entrants
-    speedups, of_fma, of_read = ({name: {} for name in CONTENDERS} for _ in range(3))
+    speedups, of_fma, of_read, fma_in_turns, read_in_turns = ({name: {} for name in CONTENDERS} for _ in range(5))
     for case in settings.cases(CASES):
         peaks = measured_peaks()
         rows, depth, columns = shape = CASES[case]
         count = _layer_count(*shape)
-        times = _seconds_per_layer(shape, count, entrants, settings)
+        times, calls = _seconds_per_layer(shape, count, entrants, settings)
         cells = {"layers": str(count), **durations(times, entrants)}
         for name in rated:
             flops = 2 * rows * depth * columns / times[name]
@@ -105,6 +105,13 @@ def run(settings, report):
             of_read[name][case] = read_share if rows == 1 else None
             cells[f"{name} GFLOP/s"] = f"{flops / 1e9:.0f} ({fma_share:.0%})"
             cells[f"{name} GB/s"] = f"{traffic / 1e9:.1f} ({read_share:.0%})" if rows <= DECODE_ROWS else "-"
+            cells[f"{name} of peak, in turns"] = "-"
+            if rows == 1 or rows >= LARGE_ROWS:
+                shares, rate, peak = (
+                    (read_in_turns, traffic, "read_bytes") if rows == 1 else (fma_in_turns, flops, "flops")
+                )
+                shares[name][case] = share_of_peak_in_turns(calls[name], rate * times[name] * count, peak)
+                cells[f"{name} of peak, in turns"] = show(shares[name][case], SHARE)
             if name in OURS:
                 speedups[name][case] = speedup(times, name, PEERS)
                 cells[f"{name} speed-up"] = show(speedups[name][case], TIMES)
@@ -113,4 +120,6 @@ def run(settings, report):
         label = f"Matmul, {name}"
         report.worst_target(f"{label}: {LARGE_ROWS}+ rows against FMA peak", of_fma[name], SHARE, at_least=0.9)
         report.worst_target(f"{label}: one row against read bandwidth", of_read[name], SHARE, at_least=0.9)
+        report.worst_target(f"{label}: the same FMA peak, in turns", fma_in_turns[name], SHARE, at_least=0.9)
+        report.worst_target(f"{label}: the same bandwidth, in turns", read_in_turns[name], SHARE, at_least=0.9)
         report.worst_target(f"{label}: against the faster of eager and oneDNN", speedups[name], at_least=1)

@@ -100,6 +100,9 @@ class _LoopEmitter:
 
     def _block(self, block: Block) -> None:
         values, stores = self._values, []
+        for buffer, index in block.prefetched:
+            for offset in range(0, (values.lanes.count if values.lanes else 1) * buffer.dtype.itemsize, CACHE_LINE):
+                self._builder.prefetch(values.address(buffer, index), offset, level=2)
         for statement in block.statements:
             value = values.value(statement.value)
             if statement.combine is not None:

@@ -14,7 +14,10 @@ from fusewright.ir.printer import Printer, indent
 
 @dataclass(frozen=True)
 class Block:
+    """`prefetched` are places that a later point will read. They need not exist."""
+
     statements: tuple[Statement, ...]
+    prefetched: tuple[tuple[Buffer, Index], ...] = ()
 
 
 @dataclass(frozen=True)

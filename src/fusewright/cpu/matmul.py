@@ -17,7 +17,7 @@ from fusewright.cpu.values import I8, Value
 from fusewright.ir import arith, expr
 from fusewright.ir.bounds import less_equal
 from fusewright.ir.contraction import Contraction, ContractionKernel
-from fusewright.ir.index import Index, Var, hint, product
+from fusewright.ir.index import Index, Var, hint, product, variables
 
 # Up to this many rows, dot products with a live weight in place beat transposing it into panels.
 _MOST_DOT_ROWS = 40
@@ -26,6 +26,7 @@ _DOT_COLUMNS = 4
 _LONGEST_RUN = 1024
 _MOST_BLOCK_ROWS = 768
 _TASKS_PER_THREAD = 12
+_BYTES_AHEAD = 4096
 
 
 def tile_of(contraction: Contraction, target: Target) -> Tile:
@@ -129,6 +130,8 @@ class _ContractionEmitter:
             with builder.loop(0, visits) as visit:
                 row = first + visit * tile.rows
                 sums = self._sums.advance(self._element, (row - first) * tile.width) if self._in_parts else self._sums
+                with builder.when(k + self._run >= whole.count):
+                    self._prefetch_epilogue(block, row)
                 self._each_height(
                     stop - row,
                     tile.rows,
@@ -164,6 +167,12 @@ class _ContractionEmitter:
             -tile.width * (panel.dtype if visits == 1 else contraction.rhs.dtype).itemsize // (CACHE_LINE * visits)
         )
         ahead = self._panels.lookahead(block, *turn, lines)
+        next_rows = self._lhs(block.batch, rows[0] + tile.rows, block.k)
+        row_stride = values.index(contraction.lhs.strides[len(contraction.row_sizes)])
+        # Only a large tile leaves spare slots to work out where the next tile's rows lie.
+        fetches_rows = visits > 1 and not contraction.tap_sizes and tile.rows * tile.vectors >= 24
+        if visits == 1 and contraction.packed is not None:
+            lines = 0  # one pass over adjacent memory, which the hardware follows best by itself
         tap_axis = Var(product(contraction.tap_sizes))
         tap_strides = contraction.lhs.strides[1 + len(contraction.row_sizes) : -1]
         with builder.loop(0, values.extent(tap_axis.extent)) as tap, values.at({tap_axis: tap}):
@@ -172,6 +181,8 @@ class _ContractionEmitter:
             def line(k: Value) -> list[Value]:
                 for number in range(lines):
                     builder.prefetch(ahead.start, (tap * block.count + k) * ahead.step + ahead.gap * number, level=2)
+                if fetches_rows:
+                    builder.prefetch(next_rows.advance(self._element, (k & 7) * row_stride + k))
                 return self._panels.line(panel, tap, k)
 
             pointers = [start.advance(self._element, shift) for start in starts]
@@ -204,14 +215,21 @@ class _ContractionEmitter:
 
             return read
 
-        with builder.loop(0, block.width, count) as column, builder.loop(first, stop, tallest) as row:
-            columns = [block.column + builder.min(column + at, block.width - 1) for at in range(count)]
-            # The passes over these columns take turns at fetching later ones.
+        # Columns taken together lie far apart, so that each moves through a long run of memory.
+        spacing = (block.width + (count - 1)) // count
+        with builder.loop(0, spacing) as column, builder.loop(first, stop, tallest) as row:
+            offsets = [builder.min(column + spacing * at, block.width - 1) for at in range(count)]
+            # The passes over these columns take turns at fetching the next ones.
             fetched = -(-count // max(-(-hint(contraction.rows) // tallest), 1))
-            ahead = column_bytes * (builder.min((row - first) // tallest * fetched, count - fetched) + 2 * count)
+            turn = builder.min((row - first) // tallest * fetched, count - fetched)
+            lead = (_BYTES_AHEAD + column_bytes - 1) // builder.max(column_bytes, 1)
+            jump = builder.select(column + lead < spacing, builder.integer(0), tile.width - spacing)
+            ahead = column_bytes * (turn * spacing + lead + jump)
             readers = [
-                rhs_reader(self._panels.source(block.batch, at, zero), ahead if number < fetched else None)
-                for number, at in enumerate(columns)
+                rhs_reader(
+                    self._panels.source(block.batch, block.column + at, zero), ahead if number < fetched else None
+                )
+                for number, at in enumerate(offsets)
             ]
 
             def multiply(height: int) -> None:
@@ -220,10 +238,26 @@ class _ContractionEmitter:
                 ]
                 depth = self._values.extent(contraction.depth)
                 for at, sums in enumerate(dot_products(builder, tile.vector, rows, readers, depth)):
-                    builder.store(sums, self._sums.advance(self._element, (row - first + at) * tile.width + column))
+                    line = self._sums.advance(self._element, (row - first + at) * tile.width)
+                    for lane, offset in enumerate(offsets):
+                        builder.store(sums.lane(lane), line.advance(self._element, offset))
 
             self._each_height(stop - row, tallest, multiply)
         self._epilogue(block, first, stop, self._sums)
+
+    def _prefetch_epilogue(self, block: Block, first: Value) -> None:
+        """Asks for the lines that a tile's epilogue will touch, which arrive while it is multiplied."""
+        kernel, tile = self._kernel, self._tile
+        with self._builder.loop(first, first + tile.rows) as row:
+            with self._values.at(dict(zip(kernel.axes, (block.batch, row, block.column), strict=True))):
+                for buffer, index in dict.fromkeys(kernel.epilogue.accesses):
+                    if (
+                        buffer not in kernel.locals
+                        and {*kernel.axes[1:]} <= variables(index)
+                        and not expr.lookup_values(index)
+                    ):
+                        for offset in range(0, tile.width * buffer.dtype.itemsize, CACHE_LINE):
+                            self._builder.prefetch(self._values.address(buffer, index), offset, level=2)
 
     def _epilogue(self, block: Block, first: Value, stop: Value, sums: Value) -> None:
         builder, values, kernel, width = self._builder, self._values, self._kernel, self._tile.width

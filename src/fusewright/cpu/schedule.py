@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from fusewright.cpu.builder import CACHE_LINE
 from fusewright.cpu.loops import Block, Loop, Node, Reduction, Schedule, Shared, Transpose
 from fusewright.cpu.partition import cuts, pieces
+from fusewright.cpu.prefetch import with_prefetches
 from fusewright.cpu.target import Target
+from fusewright.cpu.transpose import WIDEST_BLOCK
 from fusewright.ir import arith, expr
 from fusewright.ir.axes import blocks_of
 from fusewright.ir.buffer import Buffer
@@ -18,9 +20,10 @@ from fusewright.runtime.threads import WORK_PER_THREAD
 _MOST_PIECES = 32
 _ENOUGH_TO_SHARE = 64
 _LONGEST_BLOCK = 4096
-_TILE = 64
+# Rows and columns of a tile. From memory, the transposed operand needs longer runs to stream well.
+_CACHED_TILE, _UNCACHED_TILE = (32, 256), (128, 256)
 _SHORTEST_TILED_AXIS = 8
-_SHORTEST_STREAMED_RUN = 256
+_SHORTEST_STREAMED_RUN = 128
 _ACCESS_COSTS: dict[Index | None, float] = {0: 0.25, 1: 1, -1: 2, 2: 3}
 
 
@@ -64,7 +67,7 @@ class _Scheduler:
         for local in self._in_memory:
             offsets[local] = end
             end += arith.round_up(local.nbytes * self._rows_per_vector, CACHE_LINE)
-        return Schedule(body, offsets, end, self._rows_per_vector)
+        return Schedule(with_prefetches(body, kernel, self._target), offsets, end, self._rows_per_vector)
 
     def _stage_cost(self, stage: Stage, axis: Var) -> float:
         """Rough instructions per point with lanes along `axis`."""
@@ -224,22 +227,23 @@ class _Scheduler:
                 break
         else:
             return None
-        (row_block, row), (column_block, column) = (blocks_of(each.extent, _TILE) for each in (axis, columns))
-        corner = Rewriter({axis: row_block * _TILE, columns: column_block * _TILE})
+        height, width = _UNCACHED_TILE if hint(crossing[0][0].nbytes) > self._target.l3_bytes // 4 else _CACHED_TILE
+        (row_block, row), (column_block, column) = blocks_of(axis.extent, height), blocks_of(columns.extent, width)
+        corner = Rewriter({axis: row_block * height, columns: column_block * width})
+        # A pitch that is not a power of two spreads a tile's columns over the cache's sets.
+        pitch = width + WIDEST_BLOCK
         tiles: dict[tuple[Buffer, Index], Transpose] = {}
         for buffer, index in crossing:
-            tile = Buffer(f"{buffer.name}.tile", buffer.dtype, (_TILE * _TILE,), (1,))
+            tile = Buffer(f"{buffer.name}.tile", buffer.dtype, (height * pitch,), (1,))
             self._in_memory.append(tile)
-            stride = coefficient(index, columns) or 0
-            tiles[buffer, index] = Transpose(
-                tile, _TILE, buffer, corner.index(index), stride, row.extent, column.extent
-            )
+            start, stride = corner.index(index), coefficient(index, columns) or 0
+            tiles[buffer, index] = Transpose(tile, pitch, buffer, start, stride, row.extent, column.extent)
 
         def from_tile(buffer: Buffer, index: Index) -> Expr:
             found = tiles.get((buffer, index))
-            return expr.load(found.tile, row * _TILE + column) if found else expr.load(buffer, index)
+            return expr.load(found.tile, row * pitch + column) if found else expr.load(buffer, index)
 
-        inside = Rewriter({axis: row_block * _TILE + row, columns: column_block * _TILE + column})
+        inside = Rewriter({axis: row_block * height + row, columns: column_block * width + column})
         stage = stage.rewritten(Rewriter(on_load=from_tile)).rewritten(inside)
         body: tuple[Node, ...] = (*tiles.values(), Loop(row, (self._vector_rows_loop(column, [stage], 1),)))
         outer = (*(each for each in rows[:-1] if each is not axis), row_block, column_block)

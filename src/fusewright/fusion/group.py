@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from fusewright.fusion.split import ENOUGH_ROWS, WORTH_SHARING, in_memory_order
+from fusewright.fusion.split import ENOUGH_ROWS, TOO_TALL_FOR_STRIPS, WORTH_SHARING, in_memory_order
 from fusewright.ir import arith, expr
 from fusewright.ir.axes import counted_axes, find_split, from_position, with_split
 from fusewright.ir.buffer import Buffer
@@ -137,7 +137,8 @@ class Group:
             raise Refusal("the kernel updates a buffer in place")
         if member.definition.combine is None:
             _check_parallelism(self.rows, arith.points(axes))
-            if self._is_pointwise and member.outer != axes[: len(member.outer)]:
+            is_large = hint(arith.points(axes)) >= TOO_TALL_FOR_STRIPS
+            if (self._is_pointwise or is_large) and member.outer != axes[: len(member.outer)]:
                 raise Refusal("it broadcasts the kernel's result along an outer dimension")
 
     def _check_update(self, member: Member) -> None:

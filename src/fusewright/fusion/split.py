@@ -13,6 +13,9 @@ ENOUGH_ROWS = 8
 WORTH_SHARING = 1 << 17
 _ELEMENTS_PER_PART = 1 << 15
 _COLUMNS_PER_ROW = 64
+_SHORTEST_PART = 64
+# Beyond this many elements a strip of columns leaves the cache between passes, and bands of rows stream better.
+TOO_TALL_FOR_STRIPS = 1 << 22
 
 
 def split_reductions(program: LoopProgram) -> LoopProgram:
@@ -46,15 +49,18 @@ def _lacks_rows(definition: Definition) -> bool:
     results, terms = hint(arith.points(definition.axes)), hint(arith.points(definition.reduced))
     if results * terms < WORTH_SHARING or terms < 1024:
         return False
-    return results < ENOUGH_ROWS * (_COLUMNS_PER_ROW if reduces_columns(definition) else 1)
+    if not reduces_columns(definition):
+        return results < ENOUGH_ROWS
+    return results < ENOUGH_ROWS * _COLUMNS_PER_ROW or results * terms >= TOO_TALL_FOR_STRIPS
 
 
 def _split(definition: Definition) -> list[Step]:
     ordered, buffer = in_memory_order(definition), definition.buffer
     # Cutting the outermost axis alone needs no division, if it is long enough.
     cut = ordered[:1] if hint(ordered[0].extent) >= ENOUGH_ROWS else ordered
+    results = hint(arith.points(definition.axes))
     others = hint(arith.points(definition.axes + ordered[len(cut) :]))
-    length = 1 << (max(_ELEMENTS_PER_PART // others, 1).bit_length() - 1)
+    length = 1 << (max(_ELEMENTS_PER_PART // others, _SHORTEST_PART if others == results else 1).bit_length() - 1)
     part, within = blocks_of(arith.points(cut), length)
     inside: tuple[Var, ...] = (within,) if length > 1 else ()
     value = Rewriter(from_position(cut, part * length + sum(inside))).expr(definition.value)

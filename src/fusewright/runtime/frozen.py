@@ -32,7 +32,7 @@ class Packing:
 
 @dataclass(frozen=True, slots=True)
 class _Bound:
-    versions: list[int]
+    versions: list[tuple[int, int]]
     extras: list[Any]
     watchers: list[weakref.ref[torch.Tensor]]
 
@@ -61,7 +61,7 @@ class FrozenProgram:
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         weights = [arguments[at] for at in self._positions]
-        key, versions = tuple(map(id, weights)), list(map(torch_private.version, weights))
+        key, versions = tuple(map(id, weights)), [(torch_private.version(each), each.data_ptr()) for each in weights]
         bound = self._bound.get(key)
         # Freezing promises no change, but one that PyTorch has counted is cheap to honour.
         if bound is None or bound.versions != versions:
@@ -69,7 +69,7 @@ class FrozenProgram:
                 bound = self._bound[key] = self._bind(key, weights, versions)
         return self.main([*arguments, *bound.extras])
 
-    def _bind(self, key: tuple[int, ...], weights: list[torch.Tensor], versions: list[int]) -> _Bound:
+    def _bind(self, key: tuple[int, ...], weights: list[torch.Tensor], versions: list[tuple[int, int]]) -> _Bound:
         folded = self._fold(weights)
         sources = [*weights, *folded, *self._constants]
         packed = [_pack_once(sources[each.source], each) for each in self._packings]
