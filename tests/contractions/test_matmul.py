@@ -3,6 +3,9 @@ import torch
 import torch.nn.functional as F
 from contraction_checks import RUNNABLE_TARGETS, check, kernel_count
 
+import fusewright
+from fusewright.lowering import contractions
+
 
 def gated(x, gate, up, down, bias):
     return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down, bias) + x
@@ -11,7 +14,7 @@ def gated(x, gate, up, down, bias):
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS)
 def test_edge_tiles_in_every_transposition(target, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
-    shapes = [(1, 67, 131), (7, 33, 5), (43, 1100, 70), (130, 19, 1)]
+    shapes = [(1, 67, 131), (7, 33, 5), (43, 1100, 70), (130, 19, 1), (3, 300, 2500)]
 
     def products(*operands):
         return [a @ b for a, b in zip(operands[::2], operands[1::2], strict=True)]
@@ -54,9 +57,19 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns(rows):
     check(F.linear, x, weight)
 
 
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_bfloat16_goes_to_aten_only_where_that_is_faster(has_instructions, monkeypatch):
+    monkeypatch.setattr(contractions, "_multiplies_bfloat16", lambda: has_instructions)
+    weight = torch.randn(20, 30, dtype=torch.bfloat16)
+    few, many = (fusewright.explain(lambda x: F.linear(x, weight), weight[:rows].clone()).fallbacks for rows in (8, 9))
+    assert not few
+    assert ["faster" in each.reason for each in many] == [True] * has_instructions
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("rows", [2, 45])
-def test_other_dtypes(dtype, rows):
+def test_other_dtypes(dtype, rows, monkeypatch):
+    monkeypatch.setattr(contractions, "_multiplies_bfloat16", lambda: False)
     x, weight, bias = (torch.randn(shape, dtype=dtype) for shape in [(rows, 100), (70, 100), (70,)])
     check(lambda x, weight, bias: (F.linear(x, weight, bias), x @ weight.t().contiguous()), x, weight, bias)
 

@@ -5,6 +5,7 @@ buffer, from which the epilogue takes them while they are hot.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from fusewright.cpu import dtypes
 from fusewright.cpu.builder import CACHE_LINE, Function
@@ -22,6 +23,7 @@ from fusewright.ir.index import Index, Var, hint, product, variables
 # Up to this many rows, dot products with a live weight in place beat transposing it into panels.
 _MOST_DOT_ROWS = 40
 _DOT_COLUMNS = 4
+_BAND_LINES, _BAND_PANELS = 8, 16
 # Longer sums are made in parts, which also bounds their rounding error.
 _LONGEST_RUN = 1024
 _MOST_BLOCK_ROWS = 768
@@ -56,7 +58,9 @@ class _ContractionEmitter:
         self._panels = Panels(self._values, contraction, tile, frame.scratch, longest)
         self._sums = frame.scratch.advance(I8, self._values.index(self._panels.scratch_bytes))
         self._block_rows = self._most_block_rows(target)
-        kept_rows = max(self._block_rows if self._in_parts else 0, _MOST_DOT_ROWS) + 2 * tile.rows
+        kept_rows = (
+            max(self._block_rows if self._in_parts else 0, _MOST_DOT_ROWS, _BAND_PANELS * tile.rows) + 2 * tile.rows
+        )
         self.scratch_bytes = arith.round_up(self._panels.scratch_bytes + kept_rows * line_bytes, CACHE_LINE)
 
     def _most_block_rows(self, target: Target) -> int:
@@ -72,31 +76,41 @@ class _ContractionEmitter:
         special: Callable[[Block, Value, Value], None]
         if contraction.packed is not None:
             few, special = self._tile.rows, self._one_tile
+        elif contraction.rhs.strides[1] == 1 and not contraction.tap_sizes and not adjacent:
+            few, special = self._tile.rows, self._bands
         else:
             few, special = _MOST_DOT_ROWS if adjacent else 0, self._dots
+        span = _BAND_PANELS if special == self._bands else 1
         if less_equal(rows, few):
-            self._tasks(special)
+            self._tasks(special, span)
         elif less_equal(few + 1, rows) or not few:
-            self._tasks(self._tiles)
+            self._tasks(self._tiles, 1)
         else:
             is_few = self._values.index(rows) <= few
-            for condition, body in ((is_few, special), (~is_few, self._tiles)):
-                with builder.when(condition):
-                    self._tasks(body)
+            with builder.when(is_few):
+                self._tasks(special, span)
+            with builder.when(~is_few):
+                self._tasks(self._tiles, 1)
         return self._frame.finish()
 
-    def _tasks(self, body: Callable[[Block, Value, Value], None]) -> None:
+    def _tasks(self, body: Callable[[Block, Value, Value], None], most_panels: int) -> None:
+        """Emits `body(block, first row, row after the last)` for this thread's tasks."""
         builder, index, contraction, tile = self._builder, self._values.index, self._contraction, self._tile
         threads, rows, columns = self._frame.threads, index(contraction.rows), index(contraction.columns)
         panels, batch = index(arith.ceil_div(contraction.columns, tile.width)), index(contraction.batch)
+        span = builder.integer(tile.width)
+        if most_panels > 1:
+            parts = (panels + threads * most_panels - 1) // (threads * most_panels) * threads
+            span = (panels + parts - 1) // parts * tile.width
+            panels = (columns + span - 1) // span
         blocks = index(arith.ceil_div(contraction.rows, self._block_rows))
         tasks = batch * blocks * panels
         uneven = (tasks < threads * _TASKS_PER_THREAD) & (tasks % threads).ne(0) & (rows >= threads * (2 * tile.rows))
         blocks = builder.max(builder.select(uneven, (blocks + threads - 1) // threads * threads, blocks), 1)
         height = ((rows + blocks - 1) // blocks + (tile.rows - 1)) // tile.rows * tile.rows
         with builder.loop(*self._frame.share(batch * blocks * panels)) as task:
-            column, first = task % panels * tile.width, task // panels % blocks * height
-            width, depth = builder.min(columns - column, tile.width), index(contraction.depth)
+            column, first = task % panels * span, task // panels % blocks * height
+            width, depth = builder.min(columns - column, span), index(contraction.depth)
             with builder.when(first < rows):
                 block = Block(task // panels // blocks, column, width, builder.integer(0), depth)
                 body(block, first, builder.min(first + height, rows))
@@ -197,6 +211,34 @@ class _ContractionEmitter:
             for total, place in zip(totals, places, strict=True):
                 builder.store(total.value, place)
 
+    def _bands(self, block: Block, first: Value, stop: Value) -> None:
+        """Reads a weight that is adjacent along its columns in place, a few of its lines at a time."""
+        builder, tile, rhs = self._builder, self._tile, self._contraction.rhs
+        stored, wide = dtypes.memory_type(rhs.dtype), self._element.times(tile.width)
+        step, line_step = self._values.extent(self._contraction.lhs.strides[-1]), self._values.index(rhs.strides[-1])
+        is_even = arith.is_multiple(self._contraction.columns, tile.width)
+
+        def multiply(height: int) -> None:
+            with builder.loop(0, block.count, _BAND_LINES) as k, builder.loop(0, block.width, tile.width) as column:
+                rows = [self._lhs(block.batch, builder.min(first + at, stop - 1), k) for at in range(height)]
+                start = self._panels.source(block.batch, block.column + column, k)
+                mask = None if is_even else builder.first_lanes(block.width - column, tile.width)
+
+                def line(at: Value) -> list[Value]:
+                    raw = builder.load(stored.times(tile.width), start.advance(stored, at * line_step), mask)
+                    return [dtypes.from_memory(raw, rhs.dtype)]
+
+                sums = zeros(builder, wide, height, 1)
+                outer_products(builder, sums, rows, step, builder.min(block.count - k, _BAND_LINES), line)
+                for at, (total,) in enumerate(sums):
+                    place = self._sums.advance(self._element, column * tile.rows + at * tile.width)
+                    builder.store(total.value + builder.select(k > 0, builder.load(wide, place), 0), place)
+
+        self._each_height(stop - first, tile.rows, multiply)
+        with builder.loop(0, block.width, tile.width) as column:
+            panel = replace(block, column=block.column + column, width=builder.min(block.width - column, tile.width))
+            self._epilogue(panel, first, stop, self._sums.advance(self._element, column * tile.rows))
+
     def _dots(self, block: Block, first: Value, stop: Value) -> None:
         builder, contraction, tile = self._builder, self._contraction, self._tile
         rhs, tallest, zero = contraction.rhs, builder.target.registers // 16 + 2, builder.integer(0)
@@ -248,16 +290,18 @@ class _ContractionEmitter:
     def _prefetch_epilogue(self, block: Block, first: Value) -> None:
         """Asks for the lines that a tile's epilogue will touch, which arrive while it is multiplied."""
         kernel, tile = self._kernel, self._tile
-        with self._builder.loop(first, first + tile.rows) as row:
-            with self._values.at(dict(zip(kernel.axes, (block.batch, row, block.column), strict=True))):
-                for buffer, index in dict.fromkeys(kernel.epilogue.accesses):
-                    if (
-                        buffer not in kernel.locals
-                        and {*kernel.axes[1:]} <= variables(index)
-                        and not expr.lookup_values(index)
-                    ):
-                        for offset in range(0, tile.width * buffer.dtype.itemsize, CACHE_LINE):
-                            self._builder.prefetch(self._values.address(buffer, index), offset, level=2)
+        tiled = [
+            (buffer, index)
+            for buffer, index in dict.fromkeys(kernel.epilogue.accesses)
+            if {*kernel.axes[1:]} <= variables(index) and not expr.lookup_values(index)
+        ]
+        with (
+            self._builder.loop(first, first + tile.rows) as row,
+            self._values.at(dict(zip(kernel.axes, (block.batch, row, block.column), strict=True))),
+        ):
+            for buffer, index in tiled:
+                for offset in range(0, tile.width * buffer.dtype.itemsize, CACHE_LINE):
+                    self._builder.prefetch(self._values.address(buffer, index), offset, level=2)
 
     def _epilogue(self, block: Block, first: Value, stop: Value, sums: Value) -> None:
         builder, values, kernel, width = self._builder, self._values, self._kernel, self._tile.width

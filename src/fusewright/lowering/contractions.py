@@ -10,10 +10,23 @@ from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.contraction import Contraction
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Index
+from fusewright.ir.index import Index, hint, product
 from fusewright.lowering.layout import channels_last
 from fusewright.lowering.movement import read_or
 from fusewright.lowering.rules import Lowering, Point, Scalar, aten, math_type, read, require, require_elements, rule
+
+_MOST_WIDENED_ROWS = 8
+
+
+@functools.cache
+def _multiplies_bfloat16() -> bool:
+    features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return any(present for name, present in features.items() if name.endswith("bf16"))
+
+
+def _require_faster_than_aten(dtype: torch.dtype, rows: Index) -> None:
+    native = dtype == torch.bfloat16 and hint(rows) > _MOST_WIDENED_ROWS and _multiplies_bfloat16()
+    require(not native, "ATen is faster here, because it uses this CPU's bfloat16 instructions")
 
 
 def _contract(op: Lowering, result: Strided, lhs: Strided, rhs: Strided) -> None:
@@ -33,6 +46,11 @@ def _as_batch(matrix: Strided) -> Strided:
 def _product(op: Lowering, a: Strided, b: Strided) -> Strided:
     require(a.dtype.is_floating_point, "an integer product")
     require(a.dtype == b.dtype, "the operands' dtypes differ")
+    if b.sizes[-1] == 1 != a.sizes[-2]:
+        # One column would leave the lanes empty, and its transpose is laid out alike.
+        swapped = [*range(a.rank - 2), a.rank - 1, a.rank - 2]
+        return _product(op, b.permute(swapped), a.permute(swapped)).permute(swapped)
+    _require_faster_than_aten(a.dtype, a.sizes[-2])
     dtype = math_type(a.dtype)
     if a.dtype != dtype:
         a = op.define(op.temporary(dtype, a.sizes), functools.partial(read, a))
@@ -66,8 +84,8 @@ def _column(vector: Strided) -> Strided:
 
 @rule(aten.mv.default)
 def _mv(op: Lowering, matrix: Strided, vector: Strided) -> None:
-    sums = _product(op, _column(vector).permute([1, 0]), matrix.permute([1, 0]))
-    op.define(op.result, lambda point: read(sums, [0, *point]))
+    sums = _product(op, matrix, _column(vector))
+    op.define(op.result, lambda point: read(sums, [*point, 0]))
 
 
 def _channels_last_temporary(op: Lowering, dtype: torch.dtype, sizes: Sequence[Index]) -> Buffer:
@@ -119,6 +137,7 @@ def _convolution(
     if depth == 1 and groups != 1:
         _depthwise(op, sums, source, weight, per_group, (steps, gaps))
     else:
+        _require_faster_than_aten(x.dtype, batch * product(spatial))
         pixels = (sums.strides[0], *sums.strides[2:])
         result = Strided(sums, (groups, batch, *spatial, per_group), (per_group, *pixels, 1), 0)
         lhs_strides = (source.strides[1] * depth, source.strides[0], *steps, *gaps, source.strides[1])

@@ -10,7 +10,7 @@ from fusewright.ir import arith, expr
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr, apply, where
-from fusewright.ir.index import product
+from fusewright.ir.index import Index, hint, product
 from fusewright.ir.ops import Op
 from fusewright.lowering.pointwise import is_nan
 from fusewright.lowering.rules import (
