@@ -19,7 +19,7 @@ _library_numbers = itertools.count()
 
 @functools.cache
 def _jit():
-    return llvm.create_lljit_compiler(target_machine(host_target()))
+    return llvm.create_lljit_compiler(target_machine(host_target()), use_jit_link=True)
 
 
 def _begin():

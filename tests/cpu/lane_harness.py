@@ -62,7 +62,7 @@ def mapping(
 
 @functools.cache
 def _jit():
-    return llvm.create_lljit_compiler()
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def link(function: Function, target: Target):

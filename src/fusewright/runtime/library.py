@@ -20,7 +20,8 @@ _serial_numbers = itertools.count()
 def _linker(generation: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    # JITLink keeps a library in one piece. The older linker may put constants beyond the reach of code, and aborts.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 class Library(Mapping[str, int]):

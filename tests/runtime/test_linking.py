@@ -1,0 +1,37 @@
+import sys
+
+import pytest
+from support import run_python
+
+SCATTERED_ADDRESS_SPACE = """
+import ctypes, mmap, torch
+from support import compilation_of
+from fusewright import pipeline
+
+x = torch.randn(100)
+warm, compilation = (compilation_of(lambda x: ((x + shift).exp().sin(),), x) for shift in (1, 2))
+kept = pipeline.load(warm, trusts_layouts=True)
+kept([x])
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
+
+
+def reserve(size):
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    return libc.mmap(None, ctypes.c_size_t(size), 0, flags, -1, ctypes.c_long(0))
+
+
+# Fill every gap, then leave single pages 4 GiB apart as the first places that the system will offer.
+start = reserve(64 << 30)
+for size in (1 << 24, 1 << 18, mmap.PAGESIZE):
+    while reserve(size) > start:
+        pass
+for number in range(1, 16):
+    libc.munmap(ctypes.c_void_p(start + (number << 32)), ctypes.c_size_t(mmap.PAGESIZE))
+torch.testing.assert_close(pipeline.load(compilation, trusts_layouts=True)([x])[0], (x + 2).exp().sin())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it arranges Linux's address space")
+def test_code_stays_within_reach_of_its_constants():
+    run_python(SCATTERED_ADDRESS_SPACE)
