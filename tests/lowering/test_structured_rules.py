@@ -48,7 +48,9 @@ def test_norms(dtype, layout):
     check(table, x=LAYOUTS[layout](sample(dtype, 3, 6, 5, 6)), w=w.clone(), b=b.clone())
 
 
-@pytest.mark.parametrize(("dtype", "layout"), zip([torch.int8, torch.float32, torch.float16], LAYOUTS, strict=True))
+@pytest.mark.parametrize(
+    ("dtype", "layout"), list(zip([torch.int8, torch.float32, torch.float16], LAYOUTS, strict=True))
+)
 def test_movement_and_indexing(dtype, layout):
     table = """
         torch.cat([x, x[:, :1], x[:, :0]], 1); torch.cat([x, x.float()], -1); torch.cat([x[:1]] * 40)
