@@ -8,7 +8,7 @@ import ctypes, mmap, torch
 from support import compilation_of
 from fusewright import pipeline
 
-x = torch.randn(100)
+x = torch.linspace(-3, -1, 100)
 warm, compilation = (compilation_of(lambda x: ((x + shift).exp().sin(),), x) for shift in (1, 2))
 kept = pipeline.load(warm, trusts_layouts=True)
 kept([x])
