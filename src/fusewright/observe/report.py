@@ -1,14 +1,22 @@
-"""What the compiler made of a program."""
+"""What the compiler made of a program. A report is plain data; what builds or draws one is imported on use."""
 
+from __future__ import annotations
+
+import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from fusewright.cpu.assemble import object_code
-from fusewright.host.plan import peak_live_bytes
-from fusewright.host.printer import host_text
-from fusewright.ir.index import hint
 from fusewright.ir.origin import Origin
-from fusewright.pipeline import Compilation
+from fusewright.observe.wording import counted
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from fusewright.observe.timeline import Timeline
+    from fusewright.pipeline import Compilation
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,7 @@ class KernelReport:
     binary: bytes = field(repr=False)
     ops: tuple[str, ...]
     origins: tuple[Origin, ...]
+    launches: int = 0  # none if it runs inside another kernel, or ahead of the call on frozen weights
 
 
 @dataclass(frozen=True)
@@ -38,30 +47,65 @@ class Report:
     host_ir: str = field(repr=False)
     arena_bytes: int
     peak_live_bytes: int
+    _timelines: tuple[Timeline, ...] = field(default=(), repr=False)
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes the report as one page that needs no other file and no network."""
+        from fusewright.observe.page import page
+
+        Path(path).write_text(page(self), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        from fusewright.observe.page import notebook_cell
+
+        return notebook_cell(self)
+
+    def __rich__(self) -> RenderableType:
+        from fusewright.observe.terminal import tables
+
+        return tables(self)
+
+    @property
+    def _headline(self) -> str:
+        memory = f"an arena of {self.arena_bytes:,} bytes ({self.peak_live_bytes:,} live)"
+        return f"{counted(len(self.kernels), 'kernel')}, {memory}"
+
+    @property
+    def _fallbacks_by_cause(self) -> dict[tuple[str, str], list[Origin]]:
+        """The calls of each op and reason."""
+        calls: dict[tuple[str, str], list[Origin]] = {}
+        for fallback in self.fallbacks:
+            calls.setdefault((fallback.op, fallback.reason), []).append(fallback.origin)
+        return calls
 
     def __str__(self) -> str:
-        lines = [f"{len(self.kernels)} kernels, an arena of {self.arena_bytes:,} bytes ({self.peak_live_bytes:,} live)"]
+        lines = [self._headline]
         lines += [f"  {kernel.name}: {', '.join(kernel.ops)}" for kernel in self.kernels]
         lines += dict.fromkeys(f"  ATen runs {each.origin}: {each.reason}" for each in self.fallbacks)
         return "\n".join(lines)
 
 
 def report_on(graphs: Sequence[Compilation]) -> Report:
-    kernels = [
-        KernelReport(
-            source.handle.name,
-            source.text,
-            object_code(source.text, graph.target),
-            tuple(dict.fromkeys(origin.op for origin in source.origins)),
-            source.origins,
-        )
-        for graph in graphs
-        for source in graph.kernels
-    ]
+    from fusewright.cpu.assemble import object_code
+    from fusewright.observe.timeline import timeline_of
+
+    kernels: list[KernelReport] = []
+    timelines = []
+    for graph in graphs:
+        # Names repeat from graph to graph, so a step knows its kernel by its place in the report.
+        numbers = {source.handle.name: number for number, source in enumerate(graph.kernels, len(kernels))}
+        timelines.append(timeline := timeline_of(graph.host, numbers))
+        launches = Counter(step.kernel for step in timeline.steps)
+        for source in graph.kernels:
+            name, text = source.handle.name, source.text
+            ops = tuple(dict.fromkeys(origin.op for origin in source.origins))
+            binary = object_code(text, graph.target)
+            kernels.append(KernelReport(name, text, binary, ops, source.origins, launches[numbers[name]]))
     return Report(
         kernels,
         [Fallback(call.origin.op, call.reason or "", call.origin) for graph in graphs for call in graph.fallbacks],
-        "\n\n".join(host_text(graph.host) for graph in graphs),
-        max((hint(graph.host.arena_bytes) for graph in graphs), default=0),
-        max((peak_live_bytes(graph.host) for graph in graphs), default=0),
+        "\n\n".join(timeline.text for timeline in timelines),
+        max((timeline.arena_bytes for timeline in timelines), default=0),
+        max((timeline.peak_live_bytes for timeline in timelines), default=0),
+        tuple(timelines),
     )
