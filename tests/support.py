@@ -27,6 +27,10 @@ def loaded(fn, *args):
     return pipeline.load(compilation_of(fn, *args), trusts_layouts=False)
 
 
+def interpreted(fn, *args):
+    return pipeline.interpreter(compilation_of(fn, *args))
+
+
 def settled_stats():
     gc.collect()
     return fusewright.stats()

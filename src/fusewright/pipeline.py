@@ -1,7 +1,7 @@
 """The compiler's stages, in order."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import fx
 
@@ -20,9 +20,10 @@ from fusewright.host.build import build_host
 from fusewright.host.interpreter import Interpreter
 from fusewright.host.ir import HostProgram
 from fusewright.host.lifetimes import place_deallocations
+from fusewright.host.native.program import NativeProgram
+from fusewright.host.native.support import find_support
 from fusewright.host.plan import plan_memory
 from fusewright.host.printer import host_text
-from fusewright.host.table import LaunchTable, fits_a_table
 from fusewright.host.verify import verify as verify_host
 from fusewright.ir.index import hint
 from fusewright.ir.printer import steps_text
@@ -31,7 +32,7 @@ from fusewright.ir.verify import verify as verify_loops
 from fusewright.lowering.graph import lower
 from fusewright.observe.log import Trace
 from fusewright.runtime import library
-from fusewright.runtime.frozen import FrozenProgram, Packing
+from fusewright.runtime.frozen import FrozenProgram, Packing, Runner
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,12 @@ class Compilation:
 
 
 def compile_graph(
-    module: fx.GraphModule, target: Target, frozen: Collection[int] | None = None, *, narrow_weights: bool = True
+    module: fx.GraphModule,
+    target: Target,
+    frozen: Collection[int] | None = None,
+    *,
+    narrow_weights: bool = True,
+    owns_inputs: bool = False,
 ) -> Compilation:
     """`frozen` lists the inputs that will not change, and is None if nothing is to be folded."""
     trace = Trace()
@@ -77,16 +83,19 @@ def compile_graph(
         parts = split_frozen(program, frozen)
         freezing = _freezing(parts, _compile_loops(parts.folding, generator, trace), target, narrow_weights)
         program = parts.main
-    host = _compile_loops(program, generator, trace)
+    host = _compile_loops(program, generator, trace, owns_inputs)
     for source in generator.sources:
         trace.record(f"{source.handle.name}.s", None, lambda source=source: assembly(source.text, target))  # type: ignore[misc]
     return Compilation(target, host, generator.sources, fallbacks, freezing)
 
 
-def _compile_loops(program: LoopProgram, generator: CodeGenerator, trace: Trace) -> HostProgram:
+def _compile_loops(
+    program: LoopProgram, generator: CodeGenerator, trace: Trace, owns_inputs: bool = False
+) -> HostProgram:
     steps = fuse(program, trace)
     trace.record("ir_post_fusion.txt", "ir_post_fusion", lambda: steps_text(steps))
-    host = plan_memory(place_deallocations(build_host(program, steps, generator.generate)))
+    host = replace(build_host(program, steps, generator.generate), owns_inputs=owns_inputs)
+    host = plan_memory(place_deallocations(host))
     trace.record("host_ir.txt", "output_code", lambda: host_text(host))
     verify_host(host)
     return host
@@ -109,18 +118,29 @@ def _freezing(parts: Frozen, folding: HostProgram, target: Target, narrow: bool)
     return Freezing([position_of[each] for each in folding.inputs], folding, list(folding.constants.values()), packings)
 
 
-def load(compilation: Compilation, *, trusts_layouts: bool) -> Interpreter | LaunchTable | FrozenProgram:
-    """Compiles the kernels to machine code, as one library, and makes the program callable."""
+def kernel_code(compilation: Compilation) -> library.KernelCode:
     target, names = compilation.target, [source.handle.name for source in compilation.kernels]
     if not target.runs_here:
         raise OptionError(f"this machine cannot run code for the target {target.name!r}")
     text = module_text(source.function for source in compilation.kernels)
-    code = library.load(target.name + text, names, lambda: _assemble(text, compilation)) if names else {}
-    main: Interpreter | LaunchTable
-    if trusts_layouts and fits_a_table(compilation.host):
-        main = LaunchTable(compilation.host, code)
+    return library.kernels_from_source(text, names, target, lambda text, _: _assemble(text, compilation))
+
+
+def interpreter(compilation: Compilation, *, trusts_layouts: bool = False) -> Interpreter:
+    """The reference for what `load` makes of a graph that has no frozen weights."""
+    code = library.load(kernel_code(compilation)) if compilation.kernels else {}
+    return Interpreter(compilation.host, code, trusts_layouts=trusts_layouts)
+
+
+def load(compilation: Compilation, *, trusts_layouts: bool) -> Runner:
+    """Compiles the kernels and the host program to machine code, as one library, and makes that callable."""
+    main: Runner
+    if (support := find_support()) is None:
+        main = interpreted = interpreter(compilation, trusts_layouts=trusts_layouts)
+        code = interpreted.kernels
     else:
-        main = Interpreter(compilation.host, code, trusts_layouts=trusts_layouts)
+        native = NativeProgram(compilation.host, kernel_code(compilation), support, trusts_layouts=trusts_layouts)
+        main, code = native.boxed(), native.kernels
     if (freezing := compilation.freezing) is None:
         return main
     fold = Interpreter(freezing.folding, code, trusts_layouts=True)

@@ -17,10 +17,17 @@ NAMES = {
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "empty_strided_cpu": "torch:_C._dynamo.guards._empty_strided_cpu",
     "storage_use_count": "torch:_C._storage_Use_Count",
+    "reinterpret_tensor": "torch:_C._dynamo.guards._reinterpret_tensor",
+    "negated_view": "torch:_neg_view",
+    "dispatch_keys": "torch:_C._dispatch_keys",
+    "record_function": "torch:_C._profiler._RecordFunctionFast",
     "get_artifact_logger": "torch._logging:getArtifactLogger",
     "register_log": "torch._logging._internal:register_log",
     "init_logs": "torch._logging._internal:_init_logs",
 }
+
+# A global of `torch.autograd.profiler`.
+PROFILER_FLAG = "_is_profiler_enabled"
 
 
 def __getattr__(name: str) -> Any:
@@ -41,6 +48,10 @@ def schema(op: Any) -> Any:
 
 def storage_id(storage: Any) -> int:
     return int(storage._cdata)
+
+
+def impl_address(tensor: Any) -> int:
+    return int(tensor._cdata)
 
 
 def symbolic_parts(number: Any) -> tuple[Any, Any, int | None]:

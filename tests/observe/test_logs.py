@@ -128,8 +128,9 @@ def test_kernels_up_to_the_one_that_fails_are_logged(log, monkeypatch):
 def test_source_is_logged_on_a_cache_hit(log):
     first = loaded(two_kernels, X)
     records = log(kernel_code=True)
-    assert loaded(two_kernels, X).kernels is first.kernels
-    assert len(records) == 2
+    hits = fusewright.stats()["cache_hits"]
+    assert torch.equal(loaded(two_kernels, X)([X])[0], first([X])[0])
+    assert (len(records), fusewright.stats()["cache_hits"] - hits) == (2, 2)
 
 
 def test_the_dump_has_every_stage(tmp_path, monkeypatch):

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import loaded, run_python
+from support import interpreted, loaded, run_python
 
 import fusewright
 from fusewright.runtime import arenas, threads
@@ -51,14 +51,14 @@ def test_threads_call_one_graph_at_once():
 
 def test_a_launcher_that_lost_the_race_to_the_cache_stays_loaded(monkeypatch):
     x = torch.randn(8, 64)
-    compiled = loaded(block, x)
+    compiled = interpreted(block, x)
     monkeypatch.setattr(threads, "_launcher", threads._launcher.__wrapped__)
     torch.testing.assert_close(compiled([x])[0], block(x)[0])
 
 
 def test_the_thread_count_is_read_at_each_call(monkeypatch):
     x, counts, launch, original = torch.randn(1 << 20), [], threads.launch, torch.get_num_threads()
-    compiled = loaded(lambda x: (x + 1,), x)
+    compiled = interpreted(lambda x: (x + 1,), x)
     monkeypatch.setattr(threads, "launch", lambda *args: counts.append(args[-1]) or launch(*args))
     try:
         for count in (1, 3):

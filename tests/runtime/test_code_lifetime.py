@@ -3,7 +3,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from support import loaded, settled_stats, traced
+from support import compilation_of, loaded, settled_stats, traced
 
 from fusewright import pipeline
 from fusewright.cpu.builder import Function
@@ -42,7 +42,7 @@ def test_resetting_dynamo_unloads_code():
 
 def test_equal_names_and_dropped_neighbours_do_no_harm():
     graphs = {amount: loaded(adder(amount), X) for amount in range(1, 41)}
-    assert len({name for graph in graphs.values() for name in graph.kernels}) == 1
+    assert len({compilation_of(adder(amount), X).kernels[0].handle.name for amount in (1, 2)}) == 1
     graphs = {amount: graph for amount, graph in graphs.items() if amount % 7 == 0}
     gc.collect()
     for amount, graph in graphs.items():

@@ -23,7 +23,7 @@ _runs = itertools.count(1)
 
 
 @functools.cache
-def target_machine(target: Target) -> Any:
+def target_machine(target: Target, level: int = 2) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = [f"+{feature}" for feature in sorted(target.features)]
@@ -31,7 +31,7 @@ def target_machine(target: Target) -> Any:
         # A hypervisor may hide features that the CPU's name implies.
         features += [f"-{name}" for name, present in llvm.get_host_cpu_features().items() if not present]
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=",".join(features), opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=",".join(features), opt=level, reloc="pic", codemodel="small"
     )
 
 
@@ -54,12 +54,18 @@ def _pass_manager() -> Iterator[Any]:
 
 
 @contextmanager
-def _optimised(text: str, target: Target) -> Iterator[Any]:
-    """The emitters vectorise and hoist by themselves, so a few clean-up passes are enough."""
+def _parsed(text: str, target: Target) -> Iterator[Any]:
     with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple = target.triple
         module.data_layout = str(target_machine(target).target_data)
         module.verify()
+        yield module
+
+
+@contextmanager
+def _optimised(text: str, target: Target) -> Iterator[Any]:
+    """The emitters vectorise and hoist by themselves, so a few clean-up passes are enough."""
+    with _parsed(text, target) as module:
         with _pass_manager() as passes:
             passes.add_sroa_pass()
             passes.add_simplify_cfg_pass()
@@ -72,6 +78,12 @@ def _optimised(text: str, target: Target) -> Iterator[Any]:
 def object_code(text: str, target: Target) -> bytes:
     with _optimised(text, target) as module:
         return bytes(target_machine(target).emit_object(module))
+
+
+def unoptimised_object_code(text: str, target: Target) -> bytes:
+    """Many times quicker to make, for code that does little but call."""
+    with _parsed(text, target) as module:
+        return bytes(target_machine(target, 0).emit_object(module))
 
 
 def assembly(text: str, target: Target) -> str:

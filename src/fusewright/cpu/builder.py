@@ -6,6 +6,7 @@ vector intrinsics, and emission time is compile time.
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -25,9 +26,9 @@ class Function:
 
 def module_text(functions: Iterable[Function]) -> str:
     functions = list(functions)
-    defined = tuple(f" @{function.name}(" for function in functions)
+    defined = {function.name for function in functions}
     declarations = {line for function in functions for line in function.declarations}
-    external = sorted(line for line in declarations if not any(name in line for name in defined))
+    external = sorted(line for line in declarations if line.partition("@")[2].partition("(")[0] not in defined)
     return "\n".join([*(function.definition for function in functions), *external, ""])
 
 
@@ -156,6 +157,18 @@ class Builder:
         """The address of a function, declared if it lies in another module."""
         self._declarations.add(f"declare {result or 'void'} @{name}({', '.join(map(str, parameters))})")
         return Value(self, PTR, f"@{name}")
+
+    def external(self, name: str) -> Value:
+        """The address of data that the linker supplies."""
+        self._declarations.add(f"@{name} = external global [0 x i8]")
+        return Value(self, PTR, f"@{name}")
+
+    def string(self, text: str) -> Value:
+        """The address of a C string."""
+        data = text.encode() + b"\0"
+        name, spelt = f"@text.{hashlib.sha256(data).hexdigest()[:16]}", "".join(f"\\{byte:02X}" for byte in data)
+        self._declarations.add(f'{name} = private constant [{len(data)} x i8] c"{spelt}"')
+        return Value(self, PTR, name)
 
     def _call_text(self, callee: str | Value, result: Type | None, arguments: Sequence[Value]) -> str:
         if isinstance(callee, str):

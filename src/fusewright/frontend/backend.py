@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -13,13 +13,20 @@ from fusewright.cpu.target import find_target
 from fusewright.frontend.decompositions import decompositions
 from fusewright.frontend.overlap import mutation_overlaps, traced_apart
 from fusewright.frontend.unfold import writes_through_unfold
-from fusewright.host.table import LaunchTable
+from fusewright.host.ir import returns_only_fresh_static_tensors
 from fusewright.options import parse_options
-from fusewright.runtime.frozen import FrozenProgram
+from fusewright.runtime.frozen import Runner
 
-Runner = Callable[[list[Any]], Any]
+
+class Compiled(NamedTuple):
+    """An ATen graph, ready to run. `fresh_results` counts its results if all are new tensors of fixed sizes."""
+
+    run: Runner
+    fresh_results: int | None = None
+
+
 # Takes an ATen graph, whether it runs forward, and for an inference graph the positions of its weights.
-GraphCompiler = Callable[[fx.GraphModule, bool, list[int] | None], Runner]
+GraphCompiler = Callable[[fx.GraphModule, bool, list[int] | None], Compiled]
 
 
 def backend(
@@ -31,11 +38,15 @@ def backend(
 ) -> Callable[..., Any]:
     chosen, target = parse_options(mode, options), find_target()
 
-    def compile_aten(graph: fx.GraphModule, is_forward: bool, weights: list[int] | None) -> Runner:
+    def compile_aten(graph: fx.GraphModule, is_forward: bool, weights: list[int] | None) -> Compiled:
         frozen = weights if chosen.freeze else None
-        compilation = pipeline.compile_graph(graph, target, frozen, narrow_weights=chosen.narrow_weights)
+        compilation = pipeline.compile_graph(
+            graph, target, frozen, narrow_weights=chosen.narrow_weights, owns_inputs=not is_forward
+        )
+        host = compilation.host
         # Dynamo guards the layout of a forward graph's inputs. Nothing guards those of a backward graph.
-        return pipeline.load(compilation, trusts_layouts=is_forward)
+        run = pipeline.load(compilation, trusts_layouts=is_forward)
+        return Compiled(run, len(host.outputs) if returns_only_fresh_static_tensors(host) else None)
 
     return capture(module, example_inputs, compile_aten)
 
@@ -63,16 +74,14 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], compile_aten:
         # Tensor subclasses and effect tokens change the list of inputs.
         same_inputs = lined_up and len(inputs) == len(example_inputs)
         weights = [at for at in _weights(module, example_inputs) if at not in mutated]
-        runner = compile_aten(graph, True, weights if is_inference and same_inputs else None)
-        if same_inputs and _needs_no_wrapper(runner, facts, example_inputs):
-            standalone.append(runner)
-        torch_private.mark_boxed(runner)
-        return runner
+        made = compile_aten(graph, True, weights if is_inference and same_inputs else None)
+        if same_inputs and _needs_no_wrapper(made, facts, example_inputs):
+            standalone.append(made.run)
+        return _boxed(made.run)
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Runner:
-        runner: Runner = torch.compiler.disable(torch.compiler.disable(compile_aten)(graph, False, None).__call__)
-        torch_private.mark_boxed(runner)
-        return runner
+        run = torch.compiler.disable(compile_aten)(graph, False, None).run
+        return _boxed(torch.compiler.disable(lambda inputs: run(inputs)))
 
     compiled: Callable[..., Any] = torch_private.aot_module_simplified(
         module,
@@ -105,19 +114,24 @@ def _is_module_buffer(placeholder: fx.Node) -> bool:
     return getattr(getattr(source, "base", None), "member", None) == "_buffers"
 
 
+def _boxed(runner: Runner) -> Runner:
+    marked = functools.partial(runner)  # a builtin takes no attributes
+    torch_private.mark_boxed(marked)
+    return marked
+
+
 def _unboxed(runner: Runner) -> Callable[..., Any]:
-    return lambda *inputs: runner(inputs)  # type: ignore[arg-type]
+    return lambda *inputs: runner(inputs)
 
 
 def _guarded(compiled: Callable[..., Any], unfused: fx.GraphModule, mutated: set[int]) -> Callable[..., Any]:
     return lambda *inputs: (unfused if mutation_overlaps(inputs, mutated) else compiled)(*inputs)
 
 
-def _needs_no_wrapper(runner: Runner, facts: Any, inputs: Sequence[Any]) -> bool:
+def _needs_no_wrapper(made: Compiled, facts: Any, inputs: Sequence[Any]) -> bool:
     """Whether AOTAutograd's run-time wrapper, which costs as much as a small kernel, has nothing to do."""
     return (
-        isinstance(table := runner.main if isinstance(runner, FrozenProgram) else runner, LaunchTable)
-        and table.returns_only_fresh_static_tensors(len(facts.output_info))
+        made.fresh_results == len(facts.output_info)
         and all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in inputs)
         and not any(each.mutates_data or each.mutates_metadata for each in facts.input_info)
         and all(each.output_type.name == "non_alias" and not each.requires_grad for each in facts.output_info)

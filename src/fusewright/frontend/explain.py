@@ -10,7 +10,7 @@ from torch import fx
 
 from fusewright import pipeline, torch_private
 from fusewright.cpu.target import find_target
-from fusewright.frontend.backend import Runner, capture
+from fusewright.frontend.backend import Compiled, capture
 from fusewright.observe.report import Report, report_on
 
 
@@ -34,9 +34,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **
     chosen = find_target(target)
     graphs: list[pipeline.Compilation] = []
 
-    def compile_aten(graph: fx.GraphModule, *_: object) -> Runner:
+    def compile_aten(graph: fx.GraphModule, *_: object) -> Compiled:
         graphs.append(pipeline.compile_graph(graph, chosen))
-        return lambda inputs: graph(*inputs)
+        return Compiled(lambda inputs: graph(*inputs))
 
     def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         return capture(module, example_inputs, compile_aten)

@@ -1,1 +1,1 @@
-"""The host IR with its passes, verifier, interpreter and launch table."""
+"""The host IR with its passes, verifier, interpreter and native compiler."""

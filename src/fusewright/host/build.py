@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from fusewright.host.cost import cost_of
 from fusewright.host.ir import Allocate, CallAten, HostProgram, Instruction, KernelHandle, Launch, View
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.origin import Origin
@@ -56,7 +57,8 @@ class _HostBuilder:
             if source.nbytes == output.nbytes and kernel.may_overwrite(source, output)
         )
         origins = tuple(self._origins.setdefault(origin, origin) for origin in kernel.origins)
-        self.instructions.append(Launch(handle, kernel.inputs, kernel.outputs, kernel.symbols, origins, overwritable))
+        arguments = kernel.inputs, kernel.outputs, kernel.symbols
+        self.instructions.append(Launch(handle, *arguments, origins, overwritable, cost_of(kernel)))
 
     def call(self, call: Call) -> None:
         args = tuple(map_leaves(self.tensor, argument) for argument in call.args)

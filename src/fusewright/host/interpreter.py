@@ -1,39 +1,28 @@
 """Runs a host program one instruction at a time."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fusewright import torch_private
-from fusewright.errors import FusewrightError, KernelIndexError, KernelZeroDivisionError
-from fusewright.host.ir import Allocate, CallAten, Deallocate, HostProgram, Launch, View
+from fusewright.host import tensors
+from fusewright.host.ir import Allocate, CallAten, Deallocate, HostProgram, Instruction, Launch, View
+from fusewright.host.plan import planned_scratch
 from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.index import Index, Symbol, Symbolic, evaluate, symbols
-from fusewright.ir.ops import Fault
-from fusewright.ir.origin import Origin
+from fusewright.ir.index import Index, Symbol, Symbolic, evaluate
 from fusewright.ir.program import Binding, Value, leaves, map_leaves
 from fusewright.runtime import arenas, outputs, threads
 from fusewright.runtime.counters import count_call
 
-
-def read_binding(binding: Binding, found: Any) -> int:
-    if binding.size_of is not None:
-        return int(found.size(binding.size_of))
-    return int(found if binding.stride_of is None else found.stride(binding.stride_of))
+# Runs an instruction by calling its second argument, and may time it.
+Watcher = Callable[[Instruction, Callable[[], None], "CallState"], None]
 
 
-def null_address(tensor: torch.Tensor, name: str) -> int:
-    if tensor.numel():
-        raise FusewrightError(f"{name} has elements, but its storage has been freed")
-    return 0
-
-
-def fault_error(status: int, origins: Sequence[Origin]) -> FusewrightError:
-    where = ", ".join(map(str, origins))
-    if status & Fault.BAD_INDEX:
-        return KernelIndexError(f"index out of range in {where}")
-    return KernelZeroDivisionError(f"integer division by zero in {where}")
+def _read_binding(binding: Binding, found: Any) -> int:
+    is_integer = binding.size_of is None and binding.stride_of is None
+    return int(found) if is_integer else tensors.read_dimension(found, tensors.dimension_of(binding))
 
 
 class Interpreter:
@@ -44,25 +33,26 @@ class Interpreter:
         # Worked out once, because a call must not spend its time on index algebra.
         self.nbytes = {each.buffer: each.buffer.nbytes for each in program.instructions if isinstance(each, Allocate)}
         self.learns_sizes = any(isinstance(each, CallAten) and each.bindings for each in program.instructions)
-        known = {binding.symbol for binding in program.bindings}
-        self.scratch_bytes = program.scratch_bytes if symbols(program.scratch_bytes) <= known else 0
+        self.scratch_bytes = planned_scratch(program)
         self.uses_arena = self.scratch_bytes != 0 or any(
             isinstance(each, Allocate) and each.offset is not None for each in program.instructions
         )
         self.last_sizes: tuple[dict[Symbol, int], dict[Index, int]] = ({}, {})
 
-    def __call__(self, arguments: Sequence[object]) -> list[Any]:
-        call = _Call(self)
+    def __call__(
+        self, arguments: Sequence[object], *, most_threads: int | None = None, watcher: Watcher | None = None
+    ) -> list[Any]:
+        call = CallState(self, threads.available(most_threads))
         try:
-            return call.run(arguments)
+            return call.run(arguments, watcher)
         finally:
             call.close()
 
 
-class _Call:
+class CallState:
     """The state of one call in flight."""
 
-    def __init__(self, interpreter: Interpreter) -> None:
+    def __init__(self, interpreter: Interpreter, most_threads: int) -> None:
         self._interpreter = interpreter
         self._objects: dict[Value, Any] = {}
         self._offsets: dict[Value, int] = {}
@@ -71,14 +61,16 @@ class _Call:
         self._sizes: dict[Index, int] = {}
         self._arena: arenas.Arena | None = None
         self._scratch = self._scratch_bytes = 0
-        self._threads = threads.available()
+        self._threads = most_threads
         self._held: dict[Value, int] = {}
         self._allocations = self._deallocations = self._live_bytes = self._peak_bytes = 0
 
-    def run(self, arguments: Sequence[object]) -> list[Any]:
+    def run(self, arguments: Sequence[object], watcher: Watcher | None) -> list[Any]:
         interpreter, program, objects = self._interpreter, self._interpreter.program, self._objects
         objects.update(zip(program.inputs, arguments, strict=True))
         objects.update(program.constants)
+        if program.owns_inputs and isinstance(arguments, list):
+            arguments.clear()
         if program.bindings:
             self._bind(program.bindings)
             last_symbols, last_sizes = interpreter.last_sizes
@@ -90,13 +82,16 @@ class _Call:
             for value in program.inputs:
                 self._conform(value)
         if interpreter.uses_arena:
-            arena_bytes, self._scratch_bytes = self._size(program.arena_bytes), self._size(interpreter.scratch_bytes)
+            arena_bytes, self._scratch_bytes = self.size(program.arena_bytes), self.size(interpreter.scratch_bytes)
             self._arena = arenas.acquire(arena_bytes + self._scratch_bytes * self._threads)
             self._scratch = self._arena.address + arena_bytes
         for instruction in program.instructions:
-            _HANDLERS[type(instruction)](self, instruction)
+            if watcher is None:
+                _HANDLERS[type(instruction)](self, instruction)
+            else:
+                watcher(instruction, functools.partial(_HANDLERS[type(instruction)], self, instruction), self)
         results = [
-            objects[each] if type(each) is Buffer else map_leaves(self._argument, each) for each in program.outputs
+            objects[each] if type(each) is Buffer else map_leaves(self.argument, each) for each in program.outputs
         ]
         self._held.clear()
         return results
@@ -111,7 +106,7 @@ class _Call:
             self._arena = None
         count_call(self._allocations, self._deallocations, self._peak_bytes)
 
-    def _size(self, index: Index) -> int:
+    def size(self, index: Index) -> int:
         if type(index) is int:
             return index
         if index not in self._sizes:
@@ -119,53 +114,39 @@ class _Call:
         return self._sizes[index]
 
     def _all(self, indices: tuple[Index, ...]) -> Any:
-        return tuple(map(self._size, indices)) if self._symbols else indices
+        return tuple(map(self.size, indices)) if self._symbols else indices
 
     def _bind(self, bindings: tuple[Binding, ...]) -> None:
         for binding in bindings:
-            self._symbols[binding.symbol] = read_binding(binding, self._objects[binding.value])
+            self._symbols[binding.symbol] = _read_binding(binding, self._objects[binding.value])
 
     def _conform(self, value: Value) -> None:
-        """Makes sure that a tensor from elsewhere is laid out as the kernels were told it would be."""
-        tensor = self._objects[value]
-        if not isinstance(value, Buffer) or tensor is None:
-            return
-        sizes, strides = self._all(value.sizes), self._all(value.strides)
-        if tensor.shape != sizes or tensor.dtype != value.dtype or not tensor.is_cpu:
-            raise FusewrightError(
-                f"{value.name} is {tensor.dtype}{list(tensor.shape)} on {tensor.device}, "
-                f"but it was traced as {value.dtype}{list(sizes)} on cpu"
-            )
-        same = tensor.stride() == strides or all(
-            size < 2 or got == wanted for size, got, wanted in zip(sizes, tensor.stride(), strides, strict=True)
-        )
-        if tensor.numel() and (not same or tensor.is_neg() or torch_private.is_zero_tensor(tensor)):
-            distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
-            self._objects[value] = torch.empty_strided(sizes, strides, dtype=value.dtype, device="cpu")
-            self._objects[value][distinct] = tensor[distinct]
+        if isinstance(value, Buffer):
+            layout = value.dtype, self._all(value.sizes), self._all(value.strides)
+            self._objects[value] = tensors.conformed(self._objects[value], value.name, *layout)
 
     def _arena_tensor(self, view: Strided) -> torch.Tensor:
         assert self._arena is not None
-        start = self._offsets[view.buffer] // view.dtype.itemsize + self._size(view.offset)
-        return self._arena.as_type(view.dtype).as_strided(self._all(view.sizes), self._all(view.strides), start)
+        start = self._offsets[view.buffer] // view.dtype.itemsize + self.size(view.offset)
+        return self._arena.tensor(view.dtype, self._all(view.sizes), self._all(view.strides), start)
 
-    def _argument(self, leaf: object) -> object:
+    def argument(self, leaf: object) -> object:
         if isinstance(leaf, Buffer) and leaf in self._offsets:
             return self._arena_tensor(leaf.whole)
         if isinstance(leaf, Buffer | Opaque):
             return self._objects[leaf]
-        return self._size(leaf) if isinstance(leaf, Symbolic) else leaf
+        return self.size(leaf) if isinstance(leaf, Symbolic) else leaf
 
     def allocate(self, instruction: Allocate) -> None:
         buffer = instruction.buffer
-        nbytes = self._size(self._interpreter.nbytes[buffer])
+        nbytes = self.size(self._interpreter.nbytes[buffer])
         if instruction.offset is None:
             self._objects[buffer] = outputs.empty(
                 self._all(buffer.sizes), self._all(buffer.strides), buffer.dtype, nbytes
             )
             nbytes = 0
         else:
-            self._offsets[buffer] = self._size(instruction.offset)
+            self._offsets[buffer] = self.size(instruction.offset)
             if instruction.replaces is not None:
                 self._live_bytes -= self._held[instruction.replaces]
                 self._held[instruction.replaces] = 0
@@ -189,9 +170,8 @@ class _Call:
         if source.buffer in self._offsets:
             tensor = self._arena_tensor(source)
         else:
-            base = self._objects[source.buffer]
-            start = base.storage_offset() + self._size(source.offset)
-            tensor = base.as_strided(self._all(source.sizes), self._all(source.strides), start)
+            layout = self._all(source.sizes), self._all(source.strides), self.size(source.offset)
+            tensor = tensors.view_of(self._objects[source.buffer], *layout)
         self._objects[instruction.result] = tensor
         self._views.setdefault(source.buffer, []).append(instruction.result)
 
@@ -199,27 +179,27 @@ class _Call:
         offsets, objects, kernel = self._offsets, self._objects, instruction.kernel
         arena = self._arena.address if self._arena is not None else 0
         words = [
-            arena + offsets[buffer]
-            if buffer in offsets
-            else objects[buffer].data_ptr() or null_address(objects[buffer], buffer.name)
+            arena + offsets[buffer] if buffer in offsets else tensors.address_of(objects[buffer], buffer.name)
             for buffer in instruction.inputs + instruction.outputs
         ]
         words += map(self._symbols.__getitem__, instruction.symbols)
         scratch, scratch_bytes = self._scratch, self._scratch_bytes
-        if self._size(kernel.scratch_bytes) > scratch_bytes:
+        if self.size(kernel.scratch_bytes) > scratch_bytes:
             # Its size depends on data, so the arena could not include it.
-            scratch_bytes = self._size(kernel.scratch_bytes)
+            scratch_bytes = self.size(kernel.scratch_bytes)
             extra = torch.empty(scratch_bytes * self._threads, dtype=torch.uint8, device="cpu")
             scratch = extra.data_ptr()
-        count = min(self._threads, self._size(kernel.work) // threads.WORK_PER_THREAD)
-        if status := threads.launch(self._interpreter.kernels[kernel.name], words, scratch, scratch_bytes, count):
-            raise fault_error(status, instruction.origins)
+        count = min(self._threads, self.size(kernel.work) // threads.WORK_PER_THREAD)
+        with torch_private.record_function(kernel.name):
+            status = threads.launch(self._interpreter.kernels[kernel.name], words, scratch, scratch_bytes, count)
+        if status:
+            raise tensors.fault_error(status, instruction.origins)
 
     def call_aten(self, instruction: CallAten) -> None:
-        args = [map_leaves(self._argument, argument) for argument in instruction.args]
-        kwargs = {name: map_leaves(self._argument, argument) for name, argument in instruction.kwargs.items()}
+        args = [map_leaves(self.argument, argument) for argument in instruction.args]
+        kwargs = {name: map_leaves(self.argument, argument) for name, argument in instruction.kwargs.items()}
         if instruction.out is not None:
-            instruction.function(*args, **kwargs, out=self._argument(instruction.out))
+            instruction.function(*args, **kwargs, out=self.argument(instruction.out))
             return
         self._receive(instruction.results, instruction.function(*args, **kwargs))
         self._bind(instruction.bindings)
@@ -235,10 +215,10 @@ class _Call:
             self._objects[results] = returned
 
 
-_HANDLERS: dict[type, Callable[[_Call, Any], None]] = {
-    Allocate: _Call.allocate,
-    Launch: _Call.launch,
-    View: _Call.view,
-    CallAten: _Call.call_aten,
-    Deallocate: _Call.deallocate,
+_HANDLERS: dict[type, Callable[[CallState, Any], None]] = {
+    Allocate: CallState.allocate,
+    Launch: CallState.launch,
+    View: CallState.view,
+    CallAten: CallState.call_aten,
+    Deallocate: CallState.deallocate,
 }

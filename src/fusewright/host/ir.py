@@ -22,6 +22,15 @@ class KernelHandle:
 
 
 @dataclass(frozen=True, slots=True)
+class Cost:
+    """`effort` is in the units of a kernel's work. `traffic` has the bytes touched of each input and output."""
+
+    effort: Index = 0
+    flops: Index = 0
+    traffic: tuple[Index, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Allocate:
     """Gives a buffer memory: in the arena at `offset`, or storage of its own if that is None.
 
@@ -43,6 +52,7 @@ class Launch:
     symbols: tuple[Symbol, ...] = ()
     origins: tuple[Origin, ...] = ()
     overwritable: tuple[tuple[Buffer, Buffer], ...] = ()
+    cost: Cost = Cost()
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +94,7 @@ class HostProgram:
     constants: dict[Value, object] = field(default_factory=dict)
     arena_bytes: Index = 0
     scratch_bytes: Index = 0  # per thread, after the arena
+    owns_inputs: bool = False  # it empties the list that it is called with, and frees each input after its last use
 
 
 def uses(instruction: Instruction) -> list[Value]:
@@ -102,6 +113,12 @@ def acquires(instruction: Instruction) -> list[Value]:
     if isinstance(instruction, Allocate):
         return [instruction.buffer]
     return values_in(instruction.results) if isinstance(instruction, CallAten) else []
+
+
+def returns_only_fresh_static_tensors(program: HostProgram) -> bool:
+    fresh = {each.buffer for each in program.instructions if isinstance(each, Allocate)}
+    has_calls = not all(isinstance(each, Allocate | Launch | View | Deallocate) for each in program.instructions)
+    return not program.bindings and not has_calls and fresh.issuperset(values_in(program.outputs))
 
 
 class Owners:

@@ -9,7 +9,7 @@ from fusewright.ir.program import Value, values_in
 
 def place_deallocations(program: HostProgram) -> HostProgram:
     owner = Owners(program)
-    last_use: dict[Value, int] = {}
+    last_use: dict[Value, int] = dict.fromkeys(program.inputs if program.owns_inputs else (), -1)
     for number, instruction in enumerate(program.instructions):
         last_use.update(dict.fromkeys(acquires(instruction), number))
         for value in map(owner, uses(instruction)):
@@ -20,7 +20,7 @@ def place_deallocations(program: HostProgram) -> HostProgram:
     for value, number in last_use.items():
         if value not in returned:
             dying[number].append(Deallocate(value))
-    instructions: list[Instruction] = []
+    instructions: list[Instruction] = [*dying[-1]]
     for number, instruction in enumerate(program.instructions):
         instructions += [instruction, *dying[number]]
     return replace(program, instructions=tuple(instructions))

@@ -9,9 +9,9 @@ from fusewright.ir.program import Value, values_in
 
 def verify(program: HostProgram) -> None:
     owner = Owners(program)
-    borrowed: set[Value] = {*program.inputs, *program.constants}
+    borrowed: set[Value] = {*(() if program.owns_inputs else program.inputs), *program.constants}
     views: set[Value] = set()
-    live: dict[Value, range | None] = {}
+    live: dict[Value, range | None] = dict.fromkeys(program.inputs if program.owns_inputs else ())
     freed: set[Value] = set()
     replaced: dict[Value, Value] = {}
     overwritten: dict[Value, Value] = {}

@@ -1,8 +1,10 @@
 """Arenas for intermediates. Each belongs to one call in flight, whichever graph that runs."""
 
+import contextlib
+import weakref
+
 import torch
 
-from fusewright.runtime.counters import lock
 from fusewright.runtime.pages import reusable_storage
 
 
@@ -11,43 +13,50 @@ class Arena:
         self._storage = reusable_storage(nbytes)
         self.nbytes, self.address = nbytes, self._storage.data_ptr()
         self._typed: dict[torch.dtype, torch.Tensor] = {}
+        _all[id(self)] = self
 
-    def as_type(self, dtype: torch.dtype) -> torch.Tensor:
+    def tensor(self, dtype: torch.dtype, sizes: tuple[int, ...], strides: tuple[int, ...], start: int) -> torch.Tensor:
         if dtype not in self._typed:
             # An inference tensor could not be written by later calls made outside inference mode.
             with torch.inference_mode(False):
                 self._typed[dtype] = torch.empty(0, dtype=dtype, device="cpu").set_(self._storage)
-        return self._typed[dtype]
+        return self._typed[dtype].as_strided(sizes, strides, start)
 
 
-_idle: list[Arena] = []
-_busy: set[Arena] = set()
+# Each change to this list is atomic, so calls need no lock. Native code appends to it by itself.
+idle: list[Arena] = []
+_all: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
 
 
 def acquire(nbytes: int) -> Arena:
     """The arena released last, which is the warmest, replaced by a larger one if need be."""
-    with lock:
-        arena = _idle.pop() if _idle else None
-        if arena is None or arena.nbytes < nbytes:
-            del arena
-            arena = Arena(nbytes)
-        _busy.add(arena)
+    try:
+        arena = idle.pop()
+    except IndexError:
+        return Arena(nbytes)
+    if arena.nbytes >= nbytes:
         return arena
+    _retire(arena)
+    del arena
+    return Arena(nbytes)
 
 
 def release(arena: Arena) -> None:
-    with lock:
-        _busy.remove(arena)
-        _idle.append(arena)
+    idle.append(arena)
+
+
+def _retire(arena: Arena) -> None:
+    """A traceback may keep the object, but it no longer counts."""
+    del _all[id(arena)]
 
 
 def empty_cache() -> None:
-    with lock:
-        _idle.clear()
+    with contextlib.suppress(IndexError):
+        while True:
+            _retire(idle.pop())
 
 
 def stats() -> dict[str, int]:
-    with lock:
-        in_use = sum(arena.nbytes for arena in _busy)
-        held = in_use + sum(arena.nbytes for arena in _idle)
-        return {"arenas": len(_idle) + len(_busy), "arena_bytes": held, "arena_bytes_in_use": in_use}
+    held, unused = [arena for each in _all.valuerefs() if (arena := each()) is not None], set(idle)
+    in_use = sum(arena.nbytes for arena in held if arena not in unused)
+    return {"arenas": len(held), "arena_bytes": sum(arena.nbytes for arena in held), "arena_bytes_in_use": in_use}

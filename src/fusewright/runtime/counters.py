@@ -1,23 +1,24 @@
 """The runtime's running totals."""
 
+import ctypes
 import os
 import threading
-from dataclasses import dataclass
+
+NAMES = (
+    *("calls", "allocations", "deallocations", "last_call_peak_bytes"),
+    *("output_pool_hits", "kernels_compiled", "cache_hits", "disk_cache_hits"),
+)
 
 
-@dataclass(slots=True)
-class Totals:
-    calls: int = 0
-    allocations: int = 0
-    deallocations: int = 0
-    last_call_peak_bytes: int = 0
-    output_pool_hits: int = 0
-    kernels_compiled: int = 0
-    cache_hits: int = 0
+class Totals(ctypes.Structure):
+    """One word each, because native code counts its own calls while it holds the GIL."""
+
+    _fields_ = tuple((name, ctypes.c_int64) for name in NAMES)
+    position = NAMES.index
 
 
 totals = Totals()
-# Guards the totals, the memory pools and the linker. Reentrant, because a finaliser may run while it is held.
+# Guards the totals, the output pool and the linker. Reentrant, because a finaliser may run while it is held.
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)

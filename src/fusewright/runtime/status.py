@@ -1,16 +1,14 @@
 """What the runtime holds, and how to make it let go."""
 
-from dataclasses import asdict
-
 from fusewright.runtime import arenas, frozen, library, outputs
-from fusewright.runtime.counters import lock, totals
+from fusewright.runtime.counters import NAMES, lock, totals
 
 
 def stats() -> dict[str, int]:
     """The runtime's own counters: arenas, the output pool, machine code and cache hits."""
     with lock:
         return {
-            **asdict(totals),
+            **{name: getattr(totals, name) for name in NAMES},
             **arenas.stats(),
             **outputs.stats(),
             **library.stats(),
