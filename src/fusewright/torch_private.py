@@ -21,6 +21,8 @@ NAMES = {
     "negated_view": "torch:_neg_view",
     "dispatch_keys": "torch:_C._dispatch_keys",
     "record_function": "torch:_C._profiler._RecordFunctionFast",
+    "run_and_save_rng_state": "torch._prims.rng_prims:run_and_save_rng_state",
+    "run_with_rng_state": "torch._prims.rng_prims:run_with_rng_state",
     "get_artifact_logger": "torch._logging:getArtifactLogger",
     "register_log": "torch._logging._internal:register_log",
     "init_logs": "torch._logging._internal:_init_logs",

@@ -7,17 +7,18 @@ place, one broadcast element at a time. A single query has no lanes to fill, so 
 import math
 
 from fusewright.cpu import elementwise
-from fusewright.cpu.builder import CACHE_LINE, Function
+from fusewright.cpu.builder import Function
 from fusewright.cpu.emit import KernelFrame
+from fusewright.cpu.heads import HeadEmitter, TileEmitter
 from fusewright.cpu.math import exp_nonpositive
-from fusewright.cpu.microkernel import Reader, Tile, dot_products, outer_products, tile_for, zeros
+from fusewright.cpu.microkernel import Reader, dot_products, outer_products, tile_for, zeros
 from fusewright.cpu.target import Target
-from fusewright.cpu.transpose import WIDEST_BLOCK, emit_transpose
+from fusewright.cpu.transpose import WIDEST_BLOCK
 from fusewright.cpu.values import F32, I32, Value
 from fusewright.ir import arith
 from fusewright.ir.buffer import Strided
 from fusewright.ir.contraction import Attention
-from fusewright.ir.index import Index, Var, product
+from fusewright.ir.index import Index
 from fusewright.ir.ops import Op
 
 _KEYS_PER_BLOCK = 96
@@ -31,24 +32,7 @@ def emit_attention(name: str, attention: Attention, target: Target) -> tuple[Fun
     return emitter.run(), emitter.scratch_bytes
 
 
-class _AttentionEmitter:
-    def __init__(self, frame: KernelFrame, attention: Attention) -> None:
-        self._frame, self._builder, self._values, self._attention = frame, frame.builder, frame.values, attention
-        self._head = Var(product(attention.query.sizes[:-2]))
-        self.scratch_bytes: Index = 0
-
-    def _reserve(self, floats: Index) -> Value:
-        start = self._frame.scratch.advance(F32, self._values.index(self.scratch_bytes) // 4)
-        self.scratch_bytes += arith.round_up(floats * 4, CACHE_LINE)
-        return start
-
-    def _at(self, view: Strided, row: Value | int = 0, column: Value | int = 0) -> Value:
-        """The address of an element of the current head."""
-        leading = arith.unflatten(self._head, self._attention.query.sizes[:-2])
-        start = self._values.address(view.buffer, view.address([*leading, 0, 0]))
-        row_stride, column_stride = map(self._values.index, view.strides[-2:])
-        return start.advance(F32, row_stride * row + column_stride * column)
-
+class _AttentionEmitter(HeadEmitter[Attention]):
     def _masked(self, products: Value, masks: dict[str, Value]) -> Value:
         scores = products * self._attention.scale
         if "bias" in masks:
@@ -61,10 +45,6 @@ class _AttentionEmitter:
     def _masks(self) -> dict[str, Strided]:
         return {name: view for name, view in self._attention.views.items() if name in ("bias", "hidden")}
 
-    def _shift(self, largest: Value) -> Value:
-        """What to subtract from scores. While all are masked it must not be infinite too."""
-        return self._builder.select(largest.eq(-math.inf), 0, largest)
-
     def _finish(self, largest: Value, total: Value) -> tuple[Value, Value]:
         """The factor that normalises a row, and its log-sum-exp."""
         if self._attention.zeroes_masked_rows:
@@ -72,7 +52,7 @@ class _AttentionEmitter:
         return 1 / total, self._shift(largest) + elementwise.apply(Op.LOG, [total])
 
 
-class _QueryTiles(_AttentionEmitter):
+class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
     def __init__(self, frame: KernelFrame, attention: Attention) -> None:
         super().__init__(frame, attention)
         queries, target = attention.query.sizes[-2], frame.builder.target
@@ -83,7 +63,7 @@ class _QueryTiles(_AttentionEmitter):
             and 0 < queries % tile.width <= tile.width // 2 < queries < 8 * tile.width
         ):
             tile = tile_for(target, F32, tile.width // 2)  # less padding is worth a smaller tile
-        self._tile: Tile = tile
+        self._tile = tile
         self._wide = F32.times(tile.width)
         self._padded_depth = arith.round_up(attention.value.sizes[-1], WIDEST_BLOCK)
         self._queries = self._reserve((attention.query.sizes[-1] + WIDEST_BLOCK) * tile.width)
@@ -92,15 +72,6 @@ class _QueryTiles(_AttentionEmitter):
         self._rows = self._reserve(self._padded_depth * max(tile.width, WIDEST_BLOCK))
         per_query = [name for name, view in self._masks.items() if view.strides[-2] != 0]
         self._mask_tiles = {name: self._reserve(_KEYS_PER_BLOCK * tile.width) for name in per_query}
-
-    def _line(self, tile: Value, number: Value) -> Value:
-        return tile.advance(F32, number * self._tile.width)
-
-    def _transpose(self, source: Value, stride: Value, shape: tuple[Value, Value], into: Value, pitch: Value) -> None:
-        def store(row: Value, column: Value, values: Value) -> None:
-            self._builder.store(values, into.advance(F32, row * pitch + column))
-
-        emit_transpose(self._builder, F32, source, stride, shape, store)
 
     def run(self) -> Function:
         builder, values, attention, width = self._builder, self._values, self._attention, self._tile.width
@@ -142,17 +113,6 @@ class _QueryTiles(_AttentionEmitter):
             total.value = builder.fma(total.value, decay, part.value)
             self._multiply_values(key, length, decay)
         self._store(first, count, *self._finish(largest.value, total.value))
-
-    def _products(self, rows: list[Value], step: Value | int, count: Value | int, tile: Value) -> list[Value]:
-        builder, vector = self._builder, self._tile.vector
-        sums = zeros(builder, vector, len(rows), self._tile.vectors)
-
-        def line(k: Value) -> list[Value]:
-            starts = range(0, self._tile.width, vector.lanes)
-            return [builder.load(vector, self._line(tile, k).advance(F32, at)) for at in starts]
-
-        outer_products(builder, sums, rows, step, count, line)
-        return [builder.concatenate([total.value for total in row_sums]) for row_sums in sums]
 
     def _multiply_keys(self, key: Value, length: Value) -> None:
         builder, keys, height = self._builder, self._attention.key, self._tile.rows

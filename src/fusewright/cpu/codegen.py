@@ -4,18 +4,21 @@ import functools
 from dataclasses import dataclass
 
 from fusewright.cpu.attention import emit_attention
+from fusewright.cpu.attention_backward import emit_attention_backward
 from fusewright.cpu.builder import Function, module_text
 from fusewright.cpu.emit import emit_kernel
 from fusewright.cpu.loops import loop_lines
 from fusewright.cpu.matmul import emit_contraction
 from fusewright.cpu.merged import emit_merged
+from fusewright.cpu.ordered import emit_ordered
 from fusewright.cpu.schedule import schedule
 from fusewright.cpu.target import Target
 from fusewright.errors import CompileError
 from fusewright.host.ir import KernelHandle
 from fusewright.ir import arith
-from fusewright.ir.contraction import Attention, ContractionKernel, MergedKernel
+from fusewright.ir.contraction import Attention, AttentionBackward, ContractionKernel, MergedKernel
 from fusewright.ir.kernel import Kernel
+from fusewright.ir.ordered import Ordered
 from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.printer import Printer, dtype_name
 from fusewright.ir.steps import AnyKernel
@@ -89,6 +92,10 @@ class CodeGenerator:
                 scratch = functools.reduce(arith.maximum, (callee.scratch_bytes for callee in callees))
             elif isinstance(kernel, Attention):
                 (function, scratch), work = emit_attention(name, kernel, self._target), kernel.work
+            elif isinstance(kernel, AttentionBackward):
+                (function, scratch), work = emit_attention_backward(name, kernel, self._target), kernel.work
+            elif isinstance(kernel, Ordered):
+                function, work, scratch = emit_ordered(name, kernel, self._target), kernel.work, 0
             else:
                 (function, scratch), work = emit_contraction(name, kernel, self._target), kernel.work
         except Exception as error:

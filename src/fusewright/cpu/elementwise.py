@@ -14,6 +14,7 @@ from fusewright.cpu.math import (
     hyperbolic,
     integers,
     logarithm,
+    philox,
     rounding,
     trigonometric,
 )
@@ -66,6 +67,7 @@ _INTEGER_RULES: dict[Op, Rule] = _COMMON_RULES | {
     Op.TRUNC_DIV: integers.divide,
     Op.SHIFT_LEFT: integers.shift_left,
     Op.SHIFT_RIGHT: integers.shift_right,
+    Op.RANDOM_BITS: philox.random_bits,
 }
 
 _FLOAT_RULES: dict[Op, Rule] = _COMMON_RULES | {

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from fusewright import torch_private
+from fusewright.frontend.core_decompositions import core_decompositions
+from fusewright.frontend.random import RANDOM_DECOMPOSITIONS
 from fusewright.lowering.rules import aten
 
 _DECOMPOSED = (
     "_fused_rms_norm_backward _log_softmax_backward_data _softmax_backward_data _prelu_kernel_backward "
-    "native_layer_norm_backward native_batch_norm_backward native_dropout_backward nll_loss_backward "
+    "native_layer_norm_backward native_batch_norm_backward native_dropout_backward "
     "elu_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward "
     "softplus_backward select_backward slice_backward glu celu mse_loss mse_loss_backward "
     "count_nonzero nansum pixel_shuffle pixel_unshuffle rot90 xlogy"
@@ -48,7 +50,9 @@ def _roll_in_eager_layout(x: torch.Tensor, shifts: Sequence[int], dims: Sequence
 def decompositions() -> dict[Any, Any]:
     ops = [getattr(aten, name) for name in _DECOMPOSED.split() if hasattr(aten, name)]
     return {
+        **core_decompositions(),
         **torch_private.get_decompositions(ops),
+        **RANDOM_DECOMPOSITIONS,
         **{op: functools.partial(_batch_norm_in_eager_layout, op) for op in _BATCH_NORMS},
         aten.roll.default: _roll_in_eager_layout,
     }

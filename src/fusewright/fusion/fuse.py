@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from fusewright.fusion.build import build_kernel
 from fusewright.fusion.epilogue import EpilogueGroup, merge_projections
 from fusewright.fusion.group import Group, Refusal
-from fusewright.ir.contraction import Attention, Contraction
+from fusewright.ir.contraction import Attention, AttentionBackward, Contraction
+from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
 from fusewright.ir.steps import FusedStep
 from fusewright.observe.log import Trace
@@ -16,10 +18,12 @@ from fusewright.observe.log import Trace
 # How far back to look for a sibling or to move a kernel. It bounds the work per definition.
 _REACH = 8
 
+_Content: TypeAlias = Group | Attention | AttentionBackward | Ordered | Call
+
 
 @dataclass(eq=False)
 class _Slot:
-    content: Group | Attention | Call
+    content: _Content
     position: int
     needs: set[_Slot] = field(default_factory=set)
 
@@ -41,8 +45,8 @@ def fuse(program: LoopProgram, trace: Trace) -> list[FusedStep]:
     return merge_projections(steps)
 
 
-def _content(step: Step) -> Group | Attention | Call:
-    if isinstance(step, Definition):
+def _content(step: Step) -> _Content:
+    if isinstance(step, Definition) and not isinstance(step, Ordered):
         return Group(step)
     return EpilogueGroup(step) if isinstance(step, Contraction) else step
 
@@ -59,7 +63,7 @@ class _Fuser:
         reads = step.reads
         needs = {self._writer[value] for value in (*reads, *step.writes) if value in self._writer}
         needs.update(reader for value in step.writes for reader in self.readers[value])
-        slot = self._join(step, needs) if isinstance(step, Definition) else None
+        slot = self._join(step, needs) if isinstance(step, Definition) and not isinstance(step, Ordered) else None
         if slot is None:
             slot = _Slot(_content(step), len(self.slots))
             self.slots.append(slot)

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from fusewright.fusion.in_place import write_in_place
 from fusewright.ir import arith, expr, ops
 from fusewright.ir.axes import counted_axes, from_position
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.expr import Expr
 from fusewright.ir.index import Index, Var, coefficient, hint, variables
+from fusewright.ir.ordered import Ordered
 from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
 from fusewright.ir.rewrite import Rewriter
@@ -32,7 +34,8 @@ def remove_dead(program: LoopProgram) -> LoopProgram:
 
 
 def inline(program: LoopProgram, trace: Trace) -> LoopProgram:
-    return remove_dead(replace(program, steps=tuple(_Inliner(remove_dead(program), trace).run())))
+    program = remove_dead(write_in_place(remove_dead(program), trace))
+    return remove_dead(replace(program, steps=tuple(_Inliner(program, trace).run())))
 
 
 def _element_cost(definition: Definition) -> float:
@@ -52,7 +55,7 @@ class _Inliner:
         self._uses: dict[Buffer, list[tuple[int, Definition, Index]]] = defaultdict(list)
         self._in_memory: set[Value] = set()
         self._needs_own_storage: set[Value] = set(values_in(program.outputs))
-        self._first_update: dict[Value, int] = {}
+        self._updates: dict[Value, list[int]] = defaultdict(list)
         for number, step in enumerate(program.steps):
             if isinstance(step, Definition):
                 for buffer, index in step.loads:
@@ -65,8 +68,8 @@ class _Inliner:
                 self._in_memory.update(step.reads)
                 updated = []
             for value in updated:
-                self._first_update.setdefault(value, number)
-        self._needs_own_storage.update(self._first_update)
+                self._updates[value].append(number)
+        self._needs_own_storage.update(self._updates)
         self._inlined: dict[Buffer, Definition] = {}
         self._aliases: dict[Buffer, tuple[Buffer, Index]] = {}
         self._stored: dict[object, Buffer] = {}
@@ -74,10 +77,10 @@ class _Inliner:
 
     def run(self) -> list[Step]:
         steps: list[Step] = []
-        for step in self._steps:
+        for number, step in enumerate(self._steps):
             if not isinstance(step, Definition):
                 steps.append(step.with_views(self._unalias))
-            elif not self._eliminate(definition := self._expand(step)):
+            elif not self._eliminate(definition := self._expand(step), number):
                 steps.append(definition)
         return steps
 
@@ -101,16 +104,19 @@ class _Inliner:
         expanded = definition.rewritten(Rewriter(on_load=on_load))
         return replace(expanded, origins=merge_origins(*origins, definition.origins))
 
-    def _eliminate(self, definition: Definition) -> bool:
+    def _is_overwritten(self, definition: Definition, after: int, until: int) -> bool:
+        return any(after < at <= until for value in definition.reads for at in self._updates.get(value, ()))
+
+    def _eliminate(self, definition: Definition, number: int) -> bool:
         buffer = definition.buffer
-        if buffer in self._needs_own_storage or not buffer.is_dense:
+        if buffer in self._needs_own_storage or not buffer.is_dense or isinstance(definition, Ordered):
             return False
-        reads_updated = not self._first_update.keys().isdisjoint(definition.reads)
+        reads_updated = self._is_overwritten(definition, number, len(self._steps))
         if not reads_updated and (alias := self._equal_to(definition)) is not None:
             self._aliases[buffer] = alias
             return True
         if definition.combine is None and buffer not in self._in_memory:
-            reason = self._reason_to_store(definition)
+            reason = self._reason_to_store(definition, number)
             if reason is None:
                 self._inlined[buffer] = definition
                 return True
@@ -137,10 +143,9 @@ class _Inliner:
         twin = self._stored.get(self._key(definition))
         return None if twin is None else (twin, 0)
 
-    def _reason_to_store(self, definition: Definition) -> str | None:
+    def _reason_to_store(self, definition: Definition, number: int) -> str | None:
         uses, numel = self._uses[definition.buffer], definition.buffer.numel
-        last_use = max((number for number, _, _ in uses), default=0)
-        if any(self._first_update.get(value, last_use + 1) <= last_use for value in definition.reads):
+        if self._is_overwritten(definition, number, max((at for at, _, _ in uses), default=0)):
             return "an input is overwritten before its last use"
         if sum(1 for _ in expr.walk([definition.value])) > _MOST_NODES:
             return "its expression is long"

@@ -6,6 +6,7 @@ from fusewright.ir import arith, expr
 from fusewright.ir.axes import blocks_of, from_position
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.index import Var, coefficient, hint
+from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Definition, LoopProgram, Step
 from fusewright.ir.rewrite import Rewriter
 
@@ -47,7 +48,7 @@ def in_memory_order(definition: Definition) -> tuple[Var, ...]:
 
 def _lacks_rows(definition: Definition) -> bool:
     results, terms = hint(arith.points(definition.axes)), hint(arith.points(definition.reduced))
-    if results * terms < WORTH_SHARING or terms < 1024:
+    if isinstance(definition, Ordered) or results * terms < WORTH_SHARING or terms < 1024:
         return False
     if not reduces_columns(definition):
         return results < ENOUGH_ROWS

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from fusewright.ir import arith
-from fusewright.ir.index import Index, hint, product
+from fusewright.ir.index import Index, Lookup, hint, product
 
 CPU = torch.device("cpu")
 
@@ -96,7 +96,11 @@ class Strided:
             arith.minimum(at, size - 1) if size != 1 and hint(size) == 1 else at
             for at, size in zip(coordinates[len(coordinates) - self.rank :], self.sizes, strict=True)
         ]
-        strides = [0 if size == 1 else stride for size, stride in zip(self.sizes, self.strides, strict=True)]
+        # The only valid position in a dimension of size 1 is 0, but one that comes from data must still be checked.
+        strides = [
+            int(isinstance(at, Lookup) and at.bound == 1) if size == 1 else stride
+            for at, size, stride in zip(own, self.sizes, self.strides, strict=True)
+        ]
         return arith.dot(own, strides) + self.offset
 
     def permute(self, dims: Sequence[int]) -> Strided:

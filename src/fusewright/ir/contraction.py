@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from fusewright.ir import arith, expr
 from fusewright.ir.buffer import Buffer, Opaque, Strided
@@ -144,12 +145,53 @@ class MergedKernel:
         return False
 
 
+class OnViews:
+    """A step that is a kernel as it stands. Its operands are the fields that `READ` and `WRITTEN` name."""
+
+    READ: ClassVar[tuple[str, ...]]
+    WRITTEN: ClassVar[tuple[str, ...]]
+
+    @property
+    def views(self) -> dict[str, Strided]:
+        return {name: getattr(self, name) for name in self.WRITTEN + self.READ if getattr(self, name) is not None}
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return _buffers(getattr(self, name) for name in self.READ)
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return _buffers(getattr(self, name) for name in self.WRITTEN)
+
+    @property
+    def reads(self) -> list[Buffer | Opaque]:
+        return list(self.inputs)
+
+    @property
+    def writes(self) -> list[Buffer | Opaque]:
+        return list(self.outputs)
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        return _symbols(self.views.values())
+
+    def with_views(self, change: ViewChange) -> Self:
+        changed = {name: change(view) for name, view in self.views.items() if name in self.READ}
+        return replace(self, **changed)  # type: ignore[type-var]
+
+    def may_overwrite(self, source: Buffer, output: Buffer) -> bool:
+        return False
+
+
 @dataclass(frozen=True, eq=False)
-class Attention:
+class Attention(OnViews):
     """`softmax(scores) @ value`, where `scores = query @ key.T * scale + bias`, or `fill` wherever `hidden` is not 0.
 
     Every view has the same leading dimensions, and is adjacent or broadcast along its last.
     """
+
+    READ = ("query", "key", "value", "bias", "hidden")
+    WRITTEN = ("result", "log_sum_exp")
 
     result: Strided
     query: Strided
@@ -165,38 +207,41 @@ class Attention:
     log_sum_exp: Strided | None = None
 
     @property
-    def views(self) -> dict[str, Strided]:
-        names = ("result", "log_sum_exp", "query", "key", "value", "bias", "hidden")
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-
-    @property
-    def inputs(self) -> tuple[Buffer, ...]:
-        return _buffers([self.query, self.key, self.value, self.bias, self.hidden])
-
-    @property
-    def outputs(self) -> tuple[Buffer, ...]:
-        return _buffers([self.result, self.log_sum_exp])
-
-    @property
-    def reads(self) -> list[Buffer | Opaque]:
-        return list(self.inputs)
-
-    @property
-    def writes(self) -> list[Buffer | Opaque]:
-        return list(self.outputs)
-
-    @property
-    def symbols(self) -> tuple[Symbol, ...]:
-        return _symbols(self.views.values())
-
-    @property
     def work(self) -> Index:
         return self.key.numel * (self.query.sizes[-2] + 4)
 
-    def with_views(self, change: ViewChange) -> Attention:
-        bias, hidden = (view and change(view) for view in (self.bias, self.hidden))
-        query, key, value = map(change, (self.query, self.key, self.value))
-        return replace(self, query=query, key=key, value=value, bias=bias, hidden=hidden)
 
-    def may_overwrite(self, source: Buffer, output: Buffer) -> bool:
-        return False
+@dataclass(frozen=True, eq=False)
+class AttentionBackward(OnViews):
+    """The gradients of attention, with `weights = exp(query @ key.T * scale + bias - log_sum_exp)`:
+
+        grad_value = weights.T @ grad
+        grad_scores = weights * (grad @ value.T - mean_grad) * scale
+        grad_key = grad_scores.T @ query
+        grad_query = grad_scores @ key
+
+    Views are as those of `Attention`; `log_sum_exp` and `mean_grad` have one column. `grad_query` has one more
+    dimension, in front, of parts that add up to it. A part is the share of some of the keys, so that a few heads
+    still give enough independent tasks. No written view is broadcast.
+    """
+
+    READ = ("grad", "query", "key", "value", "log_sum_exp", "mean_grad", "bias")
+    WRITTEN = ("grad_query", "grad_key", "grad_value")
+
+    grad_query: Strided
+    grad_key: Strided
+    grad_value: Strided
+    grad: Strided
+    query: Strided
+    key: Strided
+    value: Strided
+    log_sum_exp: Strided
+    mean_grad: Strided  # each row's sum of `grad * result`, which is the weighted mean of `grad @ value.T`
+    scale: float
+    origins: tuple[Origin, ...]
+    bias: Strided | None = None
+    is_causal: bool = False
+
+    @property
+    def work(self) -> Index:
+        return self.key.numel * (self.query.sizes[-2] + 4) * 2

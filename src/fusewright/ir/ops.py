@@ -46,6 +46,7 @@ class Op(StrEnum):
     TRUNC_DIV = auto()
     SHIFT_LEFT = auto()  # as torch.bitwise_left_shift, for any count
     SHIFT_RIGHT = auto()
+    RANDOM_BITS = auto()  # 64 bits from a counter-based generator, for an int64 seed and an int64 counter
 
     # Floats.
     DIV = auto()
@@ -93,6 +94,8 @@ TRANSCENDENTALS = frozenset(
 
 def cost(op: Op) -> int:
     """Roughly how many simple vector instructions the operation takes."""
+    if op is Op.RANDOM_BITS:
+        return 80
     if op in TRANSCENDENTALS or op in (Op.FMOD, Op.TRUNC_DIV):
         return 16
     if op in (Op.DIV, Op.SQRT):

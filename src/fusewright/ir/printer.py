@@ -8,11 +8,12 @@ import torch
 from fusewright.ir import expr
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.combine import Combine
-from fusewright.ir.contraction import Attention, Contraction, ContractionKernel, MergedKernel
+from fusewright.ir.contraction import Attention, AttentionBackward, Contraction, ContractionKernel, MergedKernel
 from fusewright.ir.expr import Expr
 from fusewright.ir.index import Atom, Compound, Function, Index, Lookup, Symbol, Symbolic, Var, terms
 from fusewright.ir.kernel import Stage, Statement
 from fusewright.ir.ops import Op
+from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call, Definition, Step
 from fusewright.ir.steps import AnyKernel, FusedStep
 
@@ -129,9 +130,16 @@ class Printer:
             return self.nest(kernel.axes, lambda: [sums, *self.stage(kernel.epilogue)])
         if isinstance(kernel, Attention):
             flags = f"causal={kernel.is_causal}, zeroes_masked_rows={kernel.zeroes_masked_rows}"
-            views = (f"{name} = {self.view(view)}" for name, view in kernel.views.items())
-            return [f"attention(scale={kernel.scale!r}, fill={kernel.fill!r}, {flags}):", *indent(views)]
+            return [f"attention(scale={kernel.scale!r}, fill={kernel.fill!r}, {flags}):", *self._operands(kernel)]
+        if isinstance(kernel, AttentionBackward):
+            return [f"attention_backward(scale={kernel.scale!r}, causal={kernel.is_causal}):", *self._operands(kernel)]
+        if isinstance(kernel, Ordered):
+            stage = Stage(kernel.reduced, (Statement(kernel.buffer, kernel.index, kernel.value, kernel.combine),))
+            return self.nest(kernel.axes, lambda: [f"{type(kernel).__name__.lower()}:", *indent(self.stage(stage))])
         return self.nest(kernel.rows, lambda: [line for stage in kernel.stages for line in self.stage(stage)])
+
+    def _operands(self, kernel: Attention | AttentionBackward) -> list[str]:
+        return indent(f"{name} = {self.view(view)}" for name, view in kernel.views.items())
 
     def view(self, view: Strided) -> str:
         layout = f"[{self.indices(view.sizes)}], [{self.indices(view.strides)}], {self.index(view.offset)}"
@@ -162,7 +170,7 @@ def step_text(step: Step | FusedStep) -> str:
     printer = Printer()
     if isinstance(step, Call):
         return f"{printer.argument(step.results)} = {step.origin.op}({printer.arguments(step.args, step.kwargs)})"
-    if isinstance(step, Definition):
+    if isinstance(step, Definition) and not isinstance(step, Ordered):
         statement = Statement(step.buffer, step.index, step.value, step.combine)
         outputs, body = (step.buffer,), printer.stage(Stage(step.axes + step.reduced, (statement,)))
         title = printer.declaration(outputs[0])

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from fusewright.ir import expr
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.combine import Combine
-from fusewright.ir.contraction import Attention, Contraction
+from fusewright.ir.contraction import Attention, AttentionBackward, Contraction
 from fusewright.ir.expr import Expr
 from fusewright.ir.index import Index, Symbol, Var
 from fusewright.ir.origin import Origin
@@ -123,7 +123,7 @@ class Call:
         return [*values_in(self.results), *self.mutates]
 
 
-Step: TypeAlias = Definition | Contraction | Attention | Call
+Step: TypeAlias = Definition | Contraction | Attention | AttentionBackward | Call
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from fusewright.errors import VerificationError
 from fusewright.ir.index import variables
+from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Definition, LoopProgram, Value, values_in
 
 
@@ -15,10 +16,11 @@ def verify(program: LoopProgram) -> None:
 
     for step in program.steps:
         if isinstance(step, Definition):
-            origin = step.origins[0]
-            if not step.value.variables <= {*step.axes, *step.reduced} or not variables(step.index) <= {*step.axes}:
+            origin, own = step.origins[0], {*step.axes, *step.reduced}
+            placing = own if isinstance(step, Ordered) else {*step.axes}
+            if not step.value.variables <= own or not variables(step.index) <= placing:
                 raise VerificationError(f"{origin} uses a loop variable that is not its own")
-            if step.value.dtype != step.buffer.dtype:
+            if step.value.dtype != step.buffer.dtype and not isinstance(step, Ordered):
                 raise VerificationError(f"{origin} stores {step.value.dtype} in a {step.buffer.dtype} buffer")
             if step.is_update != (step.buffer in defined):
                 raise VerificationError(f"{origin} must either define {step.buffer.name} or update it")

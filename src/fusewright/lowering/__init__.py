@@ -10,5 +10,8 @@ from fusewright.lowering import (  # noqa: F401
     norms,
     pointwise,
     pooling,
+    random,
     reductions,
+    scans,
+    scatter,
 )

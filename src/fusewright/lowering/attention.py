@@ -11,12 +11,15 @@ from torch import fx
 
 from fusewright.ir import arith
 from fusewright.ir.buffer import Buffer, Strided
-from fusewright.ir.contraction import Attention
+from fusewright.ir.combine import Combine
+from fusewright.ir.contraction import Attention, AttentionBackward
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Index
+from fusewright.ir.index import Index, hint, product
 from fusewright.lowering.rules import Lowering, aten, math_type, read, require, require_elements, rule
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default, aten.clone.default, aten.alias.default)
+_ENOUGH_TASKS, _FEWEST_KEYS_PER_PART = 8, 256
+_GROUP_AFTER_HEAD = (1, 2, 0, 3, 4)
 
 
 def _adjacent_floats(op: Lowering, x: Strided, convert: Callable[[Expr], Expr] | None = None) -> Strided:
@@ -49,10 +52,43 @@ def _float_result(op: Lowering, result: Buffer) -> Strided:
     return (result if direct else op.temporary(torch.float32, result.sizes)).whole
 
 
-def _copy_results(op: Lowering, *written: Strided) -> None:
-    for number, view in enumerate(written):
-        if view.buffer is not op.nth_result(number):
-            op.define(op.nth_result(number), functools.partial(read, view))
+def _copy_result(op: Lowering, written: Strided) -> None:
+    if written.buffer is not op.result:
+        op.define(op.result, functools.partial(read, written))
+
+
+class _Heads:
+    """Puts the operands of a flash attention op in the form `[batch, shared head, head of its group, row, column]`."""
+
+    def __init__(self, op: Lowering, query: Strided, key: Strided, value: Strided, dropout: float) -> None:
+        require(math_type(query.dtype) == torch.float32, "attention is generated for float32 and half types")
+        require(query.dtype == key.dtype == value.dtype and dropout == 0, "mixed dtypes or dropout")
+        require_elements(*query.sizes, *key.sizes, *value.sizes)
+        (batch, heads, queries, self._depth), shared = query.sizes, key.sizes[1]
+        group = arith.exact_quotient(heads, shared)
+        require(group is not None and key.sizes[:3] == value.sizes[:3] and key.sizes[0] == batch, "irregular heads")
+        require(key.sizes[3] == self._depth, "queries and keys differ in depth")
+        assert group is not None
+        self._op, self._scores, self.sizes = op, (batch, heads, queries, key.sizes[2]), (batch, shared, group)
+
+    def scale(self, given: float | None) -> float:
+        if given is not None:
+            return given
+        require(isinstance(self._depth, int), "the scale depends on a symbolic size")
+        return 1 / math.sqrt(hint(self._depth))
+
+    def grouped(self, x: Strided) -> Strided:
+        return _split(_adjacent_floats(self._op, x), 1, self.sizes[1:])
+
+    def repeated(self, x: Strided) -> Strided:
+        return _broadcast(_split(_adjacent_floats(self._op, x), 1, (self.sizes[1], 1)), (*self.sizes, *x.sizes[2:]))
+
+    def per_query(self, x: Strided) -> Strided:
+        return self.grouped(_split(x, 2, (x.sizes[2], 1)))
+
+    def bias(self, mask: Strided | None) -> Strided | None:
+        require(mask is None or mask.dtype.is_floating_point, "the mask is not additive")
+        return mask and self.grouped(_broadcast(mask, self._scores))
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu)
@@ -66,38 +102,74 @@ def _scaled_dot_product(
     attn_mask: Strided | None,
     scale: float | None,
 ) -> None:
-    require(math_type(query.dtype) == torch.float32, "attention is generated for float32 and half types")
-    require(query.dtype == key.dtype == value.dtype and dropout == 0, "mixed dtypes or dropout")
-    require_elements(*query.sizes, *key.sizes, *value.sizes)
-    (batch, heads, queries, depth), shared = query.sizes, key.sizes[1]
-    group = arith.exact_quotient(heads, shared)
-    require(group is not None and key.sizes[:3] == value.sizes[:3] and key.sizes[0] == batch, "irregular heads")
-    require(scale is not None or isinstance(depth, int), "the scale depends on a symbolic size")
-    assert group is not None
-
-    def grouped(x: Strided) -> Strided:
-        return _split(x, 1, (shared, group))
-
-    def repeated(x: Strided) -> Strided:
-        return _broadcast(_split(_adjacent_floats(op, x), 1, (shared, 1)), (batch, shared, group, *x.sizes[2:]))
-
-    result, logs = (_float_result(op, op.nth_result(number)) for number in range(2))
-    scores = (batch, heads, queries, key.sizes[2])
-    op.steps.append(
-        Attention(
-            grouped(result),
-            grouped(_adjacent_floats(op, query)),
-            repeated(key),
-            repeated(value),
-            1 / math.sqrt(depth) if scale is None and isinstance(depth, int) else scale or 0.0,
-            (op.origin,),
-            bias=attn_mask and grouped(_adjacent_floats(op, _broadcast(attn_mask, scores))),
-            is_causal=is_causal,
-            zeroes_masked_rows=True,
-            log_sum_exp=grouped(_split(logs, 2, (queries, 1))),
-        )
+    heads, result, logs = _Heads(op, query, key, value, dropout), _float_result(op, op.result), op.nth_result(1)
+    attention = Attention(
+        heads.grouped(result),
+        heads.grouped(query),
+        heads.repeated(key),
+        heads.repeated(value),
+        heads.scale(scale),
+        (op.origin,),
+        bias=heads.bias(attn_mask),
+        is_causal=is_causal,
+        zeroes_masked_rows=True,
+        log_sum_exp=heads.per_query(logs.whole),
     )
-    _copy_results(op, result, logs)
+    op.steps.append(attention)
+    _copy_result(op, result)
+
+
+def _partial_results(op: Lowering, result: Buffer, parts: Index) -> Strided:
+    """Room for `parts` float32 terms of a result, along a new first dimension. A single one may be the result."""
+    if parts == 1:
+        return _broadcast(_float_result(op, result), (1, *result.sizes))
+    order = Strided(result, (parts, *result.sizes), (result.numel, *result.strides[:-1], 0), 0)
+    return op.temporary(torch.float32, order.sizes, order).whole
+
+
+def _add_up(op: Lowering, result: Buffer, terms: Strided) -> None:
+    if terms.buffer is not result:
+        op.define(result, op.pool(Combine.SUM, terms.dtype, result, terms.sizes[:1], lambda at, n: read(terms, n + at)))
+
+
+@rule(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+def _scaled_dot_product_backward(
+    op: Lowering,
+    grad: Strided,
+    query: Strided,
+    key: Strided,
+    value: Strided,
+    result: Strided,
+    log_sum_exp: Strided,
+    dropout: float,
+    is_causal: bool,
+    attn_mask: Strided | None,
+    scale: float | None,
+) -> None:
+    heads, wide = _Heads(op, query, key, value, dropout), torch.float32
+    require(grad.sizes == result.sizes == (*query.sizes[:3], value.sizes[3]), "the gradient has another shape")
+    require(log_sum_exp.sizes == query.sizes[:3], "the log-sum-exp has another shape")
+    mean_grad = op.reduce(Combine.SUM, wide, grad, [3], lambda at: read(grad, at, wide) * read(result, at, wide))
+    parts = max(min(_ENOUGH_TASKS // hint(product(heads.sizes)), hint(key.sizes[2]) // _FEWEST_KEYS_PER_PART), 1)
+    terms = [_partial_results(op, op.nth_result(n), count) for n, count in enumerate([parts, *heads.sizes[2:] * 2])]
+    attention = AttentionBackward(
+        _split(terms[0], 2, heads.sizes[1:]),
+        grad_key=terms[1].permute(_GROUP_AFTER_HEAD),
+        grad_value=terms[2].permute(_GROUP_AFTER_HEAD),
+        grad=heads.grouped(grad),
+        query=heads.grouped(query),
+        key=heads.repeated(key),
+        value=heads.repeated(value),
+        log_sum_exp=heads.per_query(log_sum_exp),
+        mean_grad=heads.grouped(mean_grad),
+        scale=heads.scale(scale),
+        origins=(op.origin,),
+        bias=heads.bias(attn_mask),
+        is_causal=is_causal,
+    )
+    op.steps.append(attention)
+    for number, each in enumerate(terms):
+        _add_up(op, op.nth_result(number), each)
 
 
 @dataclass(frozen=True)
@@ -204,4 +276,4 @@ def lower_written_out(
             zeroes_masked_rows=found.softmax.target is aten._safe_softmax.default,
         )
     )
-    _copy_results(op, result)
+    _copy_result(op, result)

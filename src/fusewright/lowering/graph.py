@@ -11,12 +11,24 @@ from torch import fx
 from fusewright import torch_private
 from fusewright.errors import CompileError
 from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.expr import Expr
 from fusewright.ir.index import Index, Symbol
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, LoopProgram, Step, Value, leaves, map_leaves, values_in
 from fusewright.lowering.attention import lower_written_out, match_written_out
 from fusewright.lowering.layout import Layouts
+from fusewright.lowering.regions import REGION_RULES, copies_of_mutated_inputs
 from fusewright.lowering.rules import RULES, Lowering, Unsupported, aten, require
+from fusewright.lowering.seeds import (
+    Replay,
+    Seeds,
+    annotate_replays,
+    replayed_op,
+    save_seed,
+    seed_in,
+    state_buffer,
+    unwrap_replay,
+)
 from fusewright.lowering.sizes import Sizes
 
 DTYPES = frozenset(
@@ -35,11 +47,13 @@ _OUT_VARIANTS = {packet.default: packet.out for packet in (aten.mm, aten.addmm, 
 
 
 def lower(module: fx.GraphModule) -> LoopProgram:
+    annotate_replays(module.graph)
     return _GraphLowering(module).run()
 
 
 def origin_of(node: fx.Node) -> Origin:
-    name = str(node.target) if torch_private.schema(node.target) else getattr(node.target, "__name__", node.name)
+    target = replayed_op(node) or node.target
+    name = str(target) if torch_private.schema(target) else getattr(target, "__name__", node.name)
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     frames = [frame for frame in frames if not frame[0].startswith(_FRONTEND_FOLDER)]
     users = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
@@ -78,6 +92,9 @@ class _GraphLowering:
         self._constants: dict[Value, object] = {}
         self._generated: set[Buffer] = set()
         self._layouts = Layouts(self._steps)
+        self._seeds = Seeds()
+        self._replayed: set[int | None] = set()  # their views were traced on the first run's storage
+        self._written_back = copies_of_mutated_inputs(module.graph)
         self._read_as_storage = {
             _storage(_example(node.args[0])) for node in module.graph.nodes if node.target in _STORAGE_READERS
         }
@@ -100,7 +117,7 @@ class _GraphLowering:
         (output,) = self._module.graph.find_nodes(op="output")
         outputs = tuple(self._as_in_eager(self._resolve(list(output.args[0]))))
         ordered = tuple(inputs[node] for node in placeholders)
-        return LoopProgram(ordered, tuple(bindings), tuple(self._steps), outputs, self._constants)
+        return LoopProgram(ordered, tuple(bindings), self._seeds.drawn_before(self._steps), outputs, self._constants)
 
     def _as_in_eager(self, tree: Any) -> Any:
         return map_leaves(self._layouts.as_in_eager, tree)
@@ -166,14 +183,30 @@ class _GraphLowering:
         if node.target not in RULES and (getattr(node.target, "is_view", False) or node.target in _UNMARKED_VIEWS):
             source = self._as_in_eager(args[0])
             return map_leaves(lambda example: self._view(node, source, example), _example(node))
-        require(node.target in RULES, "no lowering rule")
-        return self._apply_rule(node, args, kwargs)
+        if (replay := unwrap_replay(node, args)) is not None:
+            return self._replay(node, replay, kwargs)
+        return self._apply_rule(node, node.target, _example(node), args, kwargs)
+
+    def _replay(self, node: fx.Node, replay: Replay, kwargs: Any) -> object:
+        """A random op that activation checkpointing runs twice. The state between the two carries the seed."""
+        if replay.state is not None:
+            self._replayed.update(map(_storage, leaves(_example(node))))
+            return self._apply_rule(node, replay.op, _example(node), replay.args, kwargs, seed_in(replay.state))
+        state, example = state_buffer(f"{node.name}.state", _example(node)[0]), _example(node)[1]
+        seed, saving = self._seeds.draw(origin_of(node), example), Lowering(state.name, origin_of(node), [state])
+        start = len(self._steps)
+        results = self._apply_rule(node, replay.op, example, replay.args, kwargs, seed)
+        # Attention counts as random even without dropout, and must then leave the generator alone.
+        is_random = any(seed.buffer in step.reads for step in self._steps[start:])
+        saved = save_seed(saving, seed if is_random else seed.like(0))
+        self._steps += saving.steps
+        return [saved, results]
 
     def _view(self, node: fx.Node, source: Strided, example: Any) -> Strided:
         """Eager's metadata says which elements a view holds, so one rule serves every view op."""
         assert isinstance(node.args[0], fx.Node)
         viewed = _example(node.args[0])
-        require(_storage(example) == _storage(viewed), "it copies")
+        require(_storage(example) == _storage(viewed) or _storage(viewed) in self._replayed, "it copies")
         require(example.dtype == source.dtype, "it reinterprets the dtype")
         if node.target in _STORAGE_READERS:
             require(source.buffer in self._generated, "it addresses storage that Fusewright does not own")
@@ -181,8 +214,11 @@ class _GraphLowering:
         sizes, strides = self._indices(example.shape), self._indices(example.stride())
         return Strided(source.buffer, sizes, strides, source.offset + shift)
 
-    def _apply_rule(self, node: fx.Node, args: Any, kwargs: Any) -> object:
-        example, schema = _example(node), torch_private.schema(node.target)
+    def _apply_rule(
+        self, node: fx.Node, op: Any, example: Any, args: Any, kwargs: Any, seed: Expr | None = None
+    ) -> object:
+        require(op in RULES, "no lowering rule")
+        schema = torch_private.schema(op)
         is_list = isinstance(example, list | tuple)
         results: list[Buffer | None] = []
         for number, part in enumerate(example if is_list else [example]):
@@ -191,7 +227,7 @@ class _GraphLowering:
             if (buffer := results[-1]) is not None and not schema.is_mutable:
                 self._check_layout(buffer, part)
                 self._generated.add(buffer)
-                results[-1] = self._layouts.choose(buffer, node.target, (args, kwargs), origin_of(node))
+                results[-1] = self._layouts.choose(buffer, op, (args, kwargs), origin_of(node))
         positional, named = list(args), dict(kwargs)
         for argument in schema.arguments[len(args) :]:
             given = named.pop(argument.name, argument.default_value)
@@ -200,12 +236,16 @@ class _GraphLowering:
             else:
                 positional.append(given)
         lowering = Lowering(node.name, origin_of(node), results)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            lowering.seed = self._seeds.draw(lowering.origin, example) if seed is None else seed
         if (found := match_written_out(node)) is not None:
             # The steps before it are lowered as usual, and then found dead.
             scores = self._values[found.softmax].sizes
             lower_written_out(lowering, found, scores, args[1], *self._resolve(found.operands))
+        elif node in self._written_back and op in REGION_RULES:
+            REGION_RULES[op](lowering, *positional, **named)
         else:
-            RULES[node.target](lowering, *positional, **named)
+            RULES[op](lowering, *positional, **named)
         self._steps += lowering.steps
         if schema.is_mutable:
             return args[0]

@@ -1,4 +1,4 @@
-"""Carries channels-last layout from convolutions through the ops that follow them.
+"""Carries channels-last layout from convolutions through the ops that follow them, and closes gaps.
 
 Rules read any strides. Only views, ATen and the caller see a tensor's layout, and they get a copy
 in eager's.
@@ -23,18 +23,28 @@ class Layouts:
     def __init__(self, steps: list[Step]) -> None:
         self._steps = steps
         self._eager: dict[Buffer, tuple[Buffer, Origin]] = {}
+        self._channels_last: set[Buffer] = set()
         self._restored: set[Buffer] = set()
 
     def choose(self, result: Buffer, op: object, arguments: object, origin: Origin) -> Buffer:
         """The buffer to compute a result in, given the one that eager would use."""
+        if not result.is_dense:
+            # A write to a slice gives a result with the slice's strides, which span the whole of its base.
+            strides = dense_strides(result.sizes, memory_order(result.sizes, result.strides))
+            chosen = replace(result, name=f"{result.name}.dense", strides=strides)
+            self._eager[chosen] = result, origin
+            return chosen
         rank = len(result.sizes)
-        follows = any(isinstance(x, Strided) and x.buffer in self._eager and x.rank == rank for x in leaves(arguments))
-        if not (follows or op is aten.convolution.default) or not result.is_dense:
+        follows = any(
+            isinstance(x, Strided) and x.buffer in self._channels_last and x.rank == rank for x in leaves(arguments)
+        )
+        if not (follows or op is aten.convolution.default):
             return result
         chosen = replace(result, name=f"{result.name}.channels_last", strides=channels_last(result.sizes))
         if memory_order(chosen.sizes, chosen.strides) == memory_order(result.sizes, result.strides):
             return result
         self._eager[chosen] = result, origin
+        self._channels_last.add(chosen)
         return chosen
 
     def as_in_eager(self, leaf: object) -> object:

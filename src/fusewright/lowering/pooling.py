@@ -1,8 +1,6 @@
 """Maximum, average and adaptive pooling in two and three dimensions; one dimension arrives as two."""
 
 import functools
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,14 +9,12 @@ import torch
 from fusewright.ir import arith, expr
 from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
-from fusewright.ir.expr import Expr, apply, where
+from fusewright.ir.expr import Expr, where
 from fusewright.ir.index import Index, product
 from fusewright.lowering.movement import read_or
 from fusewright.lowering.pointwise import is_nan
-from fusewright.lowering.rules import Body, Lowering, Point, aten, math_type, read, require, require_elements, rule
+from fusewright.lowering.rules import Lowering, Point, aten, math_type, read, require, require_elements, rule
 
-_LARGEST_UNROLLED_WINDOW = 9
-Tap = Callable[[Point, Point], Expr]
 # From an output's coordinates and an offset in its window: the input's, and whether that tap counts.
 Locate = Callable[[Point, Point], tuple[Point, Expr]]
 
@@ -44,19 +40,6 @@ class _Window:
         return point[:batch] + [at * stride + offset * gap - pad for at, offset, stride, pad, gap in steps]
 
 
-def _pool(op: Lowering, combine: Combine, dtype: torch.dtype, window: Sequence[Index], tap: Tap) -> Body:
-    pooled = op.temporary(dtype, op.result.sizes, op.result.whole)
-    fixed = [size for size in window if isinstance(size, int)]
-    if len(fixed) < len(window) or math.prod(fixed) > _LARGEST_UNROLLED_WINDOW:
-        return functools.partial(read, op.reduce_window(pooled, combine, window, tap))
-
-    def unrolled(point: Point) -> Expr:
-        taps = (tap(point, list(offsets)) for offsets in itertools.product(*map(range, fixed)))
-        return functools.reduce(functools.partial(apply, combine.op), taps)
-
-    return functools.partial(read, op.define(pooled, unrolled))
-
-
 def _largest_and_position(op: Lowering, x: Strided, window: Sequence[Index], locate: Locate) -> None:
     rank, dtype = len(window), math_type(x.dtype)
 
@@ -64,7 +47,7 @@ def _largest_and_position(op: Lowering, x: Strided, window: Sequence[Index], loc
         at, counts = locate(point, offsets)
         return where(counts, read(x, list(map(arith.clamp, at, x.sizes)), dtype), Combine.MAX.identity(dtype))
 
-    largest = _pool(op, Combine.MAX, dtype, window, element)
+    largest = op.pool(Combine.MAX, dtype, op.result, window, element)
     op.define(op.result, largest)
 
     def position(wanted: Callable[[Point, Expr], Expr], combine: Combine, point: Point, offsets: Point) -> Expr:
@@ -74,7 +57,7 @@ def _largest_and_position(op: Lowering, x: Strided, window: Sequence[Index], loc
 
     # Eager reports the first of equal maxima, but the last NaN.
     first, last_nan = (
-        _pool(op, combine, torch.int64, window, functools.partial(position, wanted, combine))
+        op.pool(combine, torch.int64, op.result, window, functools.partial(position, wanted, combine))
         for combine, wanted in (
             (Combine.MIN, lambda point, value: value.eq(largest(point))),
             (Combine.MAX, lambda _, value: is_nan(value)),
@@ -114,7 +97,9 @@ def _average_pool(
     require_elements(*x.sizes[-rank:])
     require(dtype.is_floating_point, "an integer average")
     zero = expr.const(0, dtype)
-    summed = _pool(op, Combine.SUM, dtype, window.sizes, lambda at, taps: read_or(x, window.source(at, taps), zero))
+    summed = op.pool(
+        Combine.SUM, dtype, op.result, window.sizes, lambda at, taps: read_or(x, window.source(at, taps), zero)
+    )
 
     def body(point: Point) -> Expr:
         elements = expr.const(1, dtype)
@@ -160,7 +145,7 @@ def _adaptive_average_pool(op: Lowering, x: Strided, shape: list[Index]) -> None
         at, counts = cells.locate(point, offsets)
         return where(counts, read(x, at, dtype), 0)
 
-    summed = _pool(op, Combine.SUM, dtype, cells.longest, tap)
+    summed = op.pool(Combine.SUM, dtype, op.result, cells.longest, tap)
     op.define(op.result, lambda at: summed(at) / expr.of_index(product(cells.starts_and_lengths(at)[1])).to(dtype))
 
 

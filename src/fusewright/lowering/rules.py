@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -24,9 +27,11 @@ Scalar: TypeAlias = Number | Symbolic
 Operand: TypeAlias = Strided | Scalar
 Point: TypeAlias = list[Index]
 Body: TypeAlias = Callable[[Point], Expr]
+Tap: TypeAlias = Callable[[Point, Point], Expr]
 Rule = TypeVar("Rule", bound=Callable[..., None])
 
 RULES: dict[Any, Callable[..., None]] = {}
+_LARGEST_UNROLLED_WINDOW = 9
 
 
 class Unsupported(Exception):
@@ -101,6 +106,7 @@ class Lowering:
         self.name, self.origin, self.results = name, origin, results
         self.steps: list[Step] = []
         self._temporaries = 0
+        self.seed: Expr | None = None  # given to random ops: an int64 that no other op or call has
 
     @property
     def result(self) -> Buffer:
@@ -134,9 +140,7 @@ class Lowering:
             index = target.address(point)
             self.steps.append(Definition(target.buffer, axes, index, value, (self.origin,), is_update=True))
 
-    def reduce_window(
-        self, buffer: Buffer, combine: Combine, window: Sequence[Index], body: Callable[[Point, Point], Expr]
-    ) -> Strided:
+    def reduce_window(self, buffer: Buffer, combine: Combine, window: Sequence[Index], body: Tap) -> Strided:
         """Gives each element of `buffer` the reduction of `body(its coordinates, each offset in window)`."""
         if 0 in window or 0 in buffer.sizes:
             return self.define(buffer, lambda _: combine.identity(buffer.dtype))
@@ -159,6 +163,19 @@ class Lowering:
             window,
             lambda point, offsets: body([at + offset for at, offset in zip(point, offsets, strict=True)]),
         )
+
+    def pool(self, combine: Combine, dtype: torch.dtype, like: Buffer, window: Sequence[Index], tap: Tap) -> Body:
+        """Reads the reductions of `tap` over a window for each element of `like`. A small window is unrolled."""
+        pooled = self.temporary(dtype, like.sizes, like.whole)
+        fixed = [size for size in window if isinstance(size, int)]
+        if len(fixed) < len(window) or math.prod(fixed) > _LARGEST_UNROLLED_WINDOW:
+            return functools.partial(read, self.reduce_window(pooled, combine, window, tap))
+
+        def unrolled(point: Point) -> Expr:
+            taps = (tap(point, list(offsets)) for offsets in itertools.product(*map(range, fixed)))
+            return functools.reduce(functools.partial(expr.apply, combine.op), taps)
+
+        return functools.partial(read, self.define(pooled, unrolled))
 
     def compute(self, dtype: torch.dtype, like: Strided, body: Body) -> Strided:
         """A temporary with the shape of `like`."""

@@ -1,0 +1,100 @@
+"""Emits scatters and scans.
+
+Threads share only the independent axes, so every element sees its points in order at any thread count. Lanes run
+along the innermost of those axes if the buffer does.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from fusewright.cpu import dtypes, elementwise
+from fusewright.cpu.builder import Function
+from fusewright.cpu.emit import KernelFrame
+from fusewright.cpu.expressions import Lanes
+from fusewright.cpu.target import Target
+from fusewright.cpu.values import BOOL, U64, Value
+from fusewright.ir import arith, expr
+from fusewright.ir.index import Lookup, Var, atoms, coefficient
+from fusewright.ir.ordered import Ordered, Scatter
+
+
+def emit_ordered(name: str, kernel: Ordered, target: Target) -> Function:
+    return _OrderedEmitter(KernelFrame(name, kernel, target), kernel).run()
+
+
+class _OrderedEmitter:
+    def __init__(self, frame: KernelFrame, kernel: Ordered) -> None:
+        self._frame, self._builder, self._values, self._kernel = frame, frame.builder, frame.values, kernel
+        regular = arith.replace_atoms(kernel.index, lambda atom: 0 if isinstance(atom, Lookup) else atom)
+        has_columns = bool(kernel.axes) and coefficient(regular, kernel.axes[-1]) == 1
+        self._rows, self._column = (kernel.axes[:-1], kernel.axes[-1]) if has_columns else (kernel.axes, Var(1))
+        self._lanes = 2 * frame.builder.target.lanes(32) if has_columns else 1
+
+    def run(self) -> Function:
+        builder, values, kernel = self._builder, self._values, self._kernel
+        row, columns = Var(arith.points(self._rows)), values.index(self._column.extent)
+        rows = values.index(row.extent)
+        # Rows are cut into strips of columns only if there are too few to go round.
+        strips = (self._frame.threads - 1) // builder.max(rows, 1) + 1 if self._lanes > 1 else builder.integer(1)
+        width = ((columns + strips - 1) // strips + (self._lanes - 1)) & -self._lanes
+        with builder.loop(*self._frame.share(rows * strips)) as task, values.at({row: task // strips}):
+            for axis, at in zip(self._rows, arith.unflatten(row, arith.extents(self._rows)), strict=True):
+                values.known[axis] = values.index(at)
+            first = builder.min(task % strips * width, columns)
+            strip = first, builder.min(first + width, columns)
+            if isinstance(kernel, Scatter):
+                self._scatter(kernel, *strip)
+            else:
+                self._each_vector(*strip, self._scan)
+        return self._frame.finish()
+
+    @contextmanager
+    def _in_order(self) -> Iterator[None]:
+        with ExitStack() as loops:
+            for axis in self._kernel.reduced:
+                at = loops.enter_context(self._builder.loop(0, self._values.extent(axis.extent)))
+                loops.enter_context(self._values.at({axis: at}))
+            yield
+
+    def _each_vector(self, first: Value, stop: Value, emit: Callable[[Lanes], None]) -> None:
+        builder, count = self._builder, self._lanes
+
+        def vector(at: Value, mask: Value | None) -> None:
+            lanes = Lanes(self._column, count, mask)
+            with self._values.at({self._column: at}, lanes):
+                emit(lanes)
+
+        whole = first + ((stop - first) & -count)
+        with builder.loop(first, whole, count) as at:
+            vector(at, None)
+        if not arith.is_multiple(self._column.extent, count):
+            with builder.when(whole < stop):
+                vector(whole, builder.first_lanes(stop - whole, count))
+
+    def _scatter(self, scatter: Scatter, first: Value, stop: Value) -> None:
+        with self._builder.when(first < stop), self._in_order():
+            self._values.hoist([scatter.value, *expr.lookup_values(scatter.index)], [scatter.index], {scatter.buffer})
+            self._each_vector(first, stop, functools.partial(self._store_if_in_range, scatter))
+
+    def _store_if_in_range(self, scatter: Scatter, lanes: Lanes) -> None:
+        builder, values = self._builder, self._values
+        valid = builder.constant(BOOL, True)
+        for atom in atoms(scatter.index):
+            if isinstance(atom, Lookup):
+                values.index(atom)  # reports a bad one
+                valid &= values.value(atom.value).to(U64) < values.index(atom.bound).to(U64)
+        stored = values.value(scatter.stored)
+        if valid.type.lanes > 1:
+            lanes = replace(lanes, mask=valid if lanes.mask is None else valid & lanes.mask)
+        with builder.when(builder.any(valid)), values.scope(lanes):
+            values.store(scatter.buffer, scatter.index, stored)
+
+    def _scan(self, lanes: Lanes) -> None:
+        values, scan, dtype = self._values, self._kernel, self._kernel.value.dtype
+        assert scan.combine is not None
+        total = self._builder.variable(values.value(scan.combine.identity(dtype)).splat(lanes.count))
+        with self._in_order():
+            total.value = elementwise.apply(scan.combine.op, [total.value, values.value(scan.value)])
+            values.store(scan.buffer, scan.index, dtypes.cast(total.value, dtype, scan.buffer.dtype))
