@@ -48,6 +48,11 @@ def schema(op: Any) -> Any:
     return getattr(op, "_schema", None)
 
 
+def is_composite(op: Any) -> bool:
+    """Whether an operator is written in terms of others, as `reshape` is."""
+    return bool(op._can_decompose())
+
+
 def storage_id(storage: Any) -> int:
     return int(storage._cdata)
 

@@ -12,7 +12,8 @@ SCATTERS = """
     x.index_add(0, i, v[:1].expand(7, -1)); x.index_add(1, i.int(), v[:, :7], alpha=2); x.index_copy(1, i, v[:, :7])
     x.index_fill(0, i - 5, 1); x.index_fill(1, i, v[0, 0]); x.index_reduce(1, i, v[:, :7], "prod", include_self=False)
     x.index_put((i - 2,), v[0]); x.index_put((i, i), v[0, :7], accumulate=True); x.index_put((e, e[0]), v)
-    aten.index_put(x, [None, i], v[:, :1], True); x.index_put((e > 2,), v[0, 0]); x.index_put((e[:, 0] > 2,), v[0, 0], True)
+    aten.index_put(x, [None, i], v[:, :1], True); x.index_put((e > 2,), v[0, 0])
+    x.index_put((e[:, 0] > 2,), v[0, 0], True)
     x.expand(2, 5, 37).index_put((i % 2,), v, True); aten.index_put(x.expand(3, 5, 37), [i % 3, None, i], v[:, 0], True)
     x.index_add(0, i[:5], v).index_fill(1, i[:1], 0).index_put((i[:1],), v[0]) * x
 """

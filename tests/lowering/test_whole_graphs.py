@@ -55,7 +55,7 @@ FALLBACKS = {
     "complex": (lambda x: (torch.complex(x, x + 1) * 2j).conj().imag + 1, "complex"),
     "meta": (lambda x: (x.to("meta") + 1).sum(0), "meta"),
     "custom": (lambda x: reverse(x + 1) * 2, "reverse"),
-    "random": (lambda x: F.dropout(x + torch.rand_like(x), 0.5) + torch.randn(7), "rand"),
+    "random": (lambda x: x * torch.randperm(7) + torch.poisson(x.abs()), "randperm"),
     "nonzero": (lambda x: (x[x > 0] * 2).softmax(0) + x.nonzero().sum(), "nonzero"),
     "item": (lambda x: x * (x > 0).sum().item() + x.max().item(), "_local_scalar_dense"),
     "bits": (lambda x: ((x + 1).view(torch.int32) >> 23) + 1, "reinterprets"),

@@ -93,7 +93,6 @@ class _GraphLowering:
         self._generated: set[Buffer] = set()
         self._layouts = Layouts(self._steps)
         self._seeds = Seeds()
-        self._replayed: set[int | None] = set()  # their views were traced on the first run's storage
         self._written_back = copies_of_mutated_inputs(module.graph)
         self._read_as_storage = {
             _storage(_example(node.args[0])) for node in module.graph.nodes if node.target in _STORAGE_READERS
@@ -190,7 +189,6 @@ class _GraphLowering:
     def _replay(self, node: fx.Node, replay: Replay, kwargs: Any) -> object:
         """A random op that activation checkpointing runs twice. The state between the two carries the seed."""
         if replay.state is not None:
-            self._replayed.update(map(_storage, leaves(_example(node))))
             return self._apply_rule(node, replay.op, _example(node), replay.args, kwargs, seed_in(replay.state))
         state, example = state_buffer(f"{node.name}.state", _example(node)[0]), _example(node)[1]
         seed, saving = self._seeds.draw(origin_of(node), example), Lowering(state.name, origin_of(node), [state])
@@ -206,7 +204,8 @@ class _GraphLowering:
         """Eager's metadata says which elements a view holds, so one rule serves every view op."""
         assert isinstance(node.args[0], fx.Node)
         viewed = _example(node.args[0])
-        require(_storage(example) == _storage(viewed) or _storage(viewed) in self._replayed, "it copies")
+        # The partitioner merges and repeats nodes, so a true view may have been traced on another storage.
+        require(_storage(example) == _storage(viewed) or not torch_private.is_composite(node.target), "it copies")
         require(example.dtype == source.dtype, "it reinterprets the dtype")
         if node.target in _STORAGE_READERS:
             require(source.buffer in self._generated, "it addresses storage that Fusewright does not own")
