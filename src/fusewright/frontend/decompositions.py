@@ -8,12 +8,14 @@ import torch
 
 from fusewright import torch_private
 from fusewright.frontend.core_decompositions import core_decompositions
+from fusewright.frontend.foreach import foreach_decompositions
 from fusewright.frontend.random import RANDOM_DECOMPOSITIONS
+from fusewright.frontend.training import training_decompositions
 from fusewright.lowering.rules import aten
 
 _DECOMPOSED = (
     "_fused_rms_norm_backward _log_softmax_backward_data _softmax_backward_data _prelu_kernel_backward "
-    "native_layer_norm_backward native_batch_norm_backward native_dropout_backward "
+    "native_layer_norm_backward native_batch_norm_backward native_group_norm_backward native_dropout_backward "
     "elu_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward "
     "softplus_backward select_backward slice_backward glu celu mse_loss mse_loss_backward "
     "count_nonzero nansum pixel_shuffle pixel_unshuffle rot90 xlogy"
@@ -52,6 +54,8 @@ def decompositions() -> dict[Any, Any]:
     return {
         **core_decompositions(),
         **torch_private.get_decompositions(ops),
+        **training_decompositions(),
+        **foreach_decompositions(),
         **RANDOM_DECOMPOSITIONS,
         **{op: functools.partial(_batch_norm_in_eager_layout, op) for op in _BATCH_NORMS},
         aten.roll.default: _roll_in_eager_layout,

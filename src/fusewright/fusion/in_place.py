@@ -12,7 +12,7 @@ from fusewright.ir import expr
 from fusewright.ir.axes import counted_axes, from_position
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.index import Index, variables
-from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
+from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, is_pointwise, values_in
 from fusewright.ir.rewrite import Rewriter
 from fusewright.observe.log import Trace
 
@@ -30,13 +30,9 @@ def write_in_place(program: LoopProgram, trace: Trace) -> LoopProgram:
     return replace(program, steps=tuple(forwarder.steps.values()))
 
 
-def _is_pointwise(step: Step) -> bool:
-    return type(step) is Definition and step.combine is None
-
-
 def _copied(step: Step | None) -> Buffer | None:
     """The buffer that a step copies elements of, if that is all it does."""
-    if not isinstance(step, Definition) or not _is_pointwise(step) or step.value.children:
+    if not isinstance(step, Definition) or not is_pointwise(step) or step.value.children:
         return None
     return step.value.buffer
 
@@ -97,9 +93,10 @@ class _Forwarder:
             return False
         first = self.steps[min(self._writers[source])]
         if len(writers) > 1:
-            return _is_pointwise(first)
-        read_from_memory = not all(_is_pointwise(self.steps[number]) for number in self._readers[source])
-        return copy.is_update and _is_pointwise(first) and (read_from_memory or _copied(first) is not None)
+            return is_pointwise(first)
+        read_from_memory = not all(is_pointwise(self.steps[number]) for number in self._readers[source])
+        is_relay = _copied(first) is not None and len(self._readers[source]) == 1
+        return copy.is_update and is_pointwise(first) and (read_from_memory or is_relay)
 
     def _obstacle(self, source: Buffer, number: int, place: Callable[[Index], Index], is_shift: bool) -> str | None:
         copy, start = self.steps[number], min(self._writers[source])
@@ -135,4 +132,4 @@ def _moved(step: Step, source: Buffer, copy: Definition, place: Callable[[Index]
     if step.buffer is not source:
         return step
     step = replace(step, buffer=target, index=place(step.index), is_update=step.is_update or copy.is_update)
-    return None if _is_pointwise(step) and step.value is expr.load(target, step.index) else step
+    return None if is_pointwise(step) and step.value is expr.load(target, step.index) else step

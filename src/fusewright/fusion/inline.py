@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from fusewright.fusion.in_place import write_in_place
+from fusewright.fusion.reorder import gather_updates
+from fusewright.fusion.sparse_sums import scatter_into_addends
 from fusewright.ir import arith, expr, ops
 from fusewright.ir.axes import counted_axes, from_position
 from fusewright.ir.buffer import Buffer, Strided
@@ -21,6 +23,8 @@ _MOST_NODES = 64
 _COST_PER_BYTE_READ = 0.5
 _COST_PER_BYTE_WRITTEN = 1.0
 _STRIDED_READ_PENALTY = 4
+# A tensor that is broadcast this many times, such as a norm's weight, comes from cache.
+_READS_THAT_STAY_CACHED, _CACHED_READ_DISCOUNT = 64, 0.25
 
 
 def remove_dead(program: LoopProgram) -> LoopProgram:
@@ -34,8 +38,8 @@ def remove_dead(program: LoopProgram) -> LoopProgram:
 
 
 def inline(program: LoopProgram, trace: Trace) -> LoopProgram:
-    program = remove_dead(write_in_place(remove_dead(program), trace))
-    return remove_dead(replace(program, steps=tuple(_Inliner(program, trace).run())))
+    program = remove_dead(write_in_place(scatter_into_addends(remove_dead(program)), trace))
+    return gather_updates(remove_dead(replace(program, steps=tuple(_Inliner(program, trace).run()))))
 
 
 def _element_cost(definition: Definition) -> float:
@@ -45,7 +49,9 @@ def _element_cost(definition: Definition) -> float:
             total += ops.cost(node.op)
         elif variables(node.index) >= {*definition.axes[-1:]}:
             adjacent = not definition.axes or coefficient(node.index, definition.axes[-1]) in (1, None)
-            total += node.dtype.itemsize * _COST_PER_BYTE_READ * (1 if adjacent else _STRIDED_READ_PENALTY)
+            cached = hint(node.buffer.numel) * _READS_THAT_STAY_CACHED <= hint(definition.buffer.numel)
+            factor = _STRIDED_READ_PENALTY if not adjacent else _CACHED_READ_DISCOUNT if cached else 1
+            total += node.dtype.itemsize * _COST_PER_BYTE_READ * factor
     return total
 
 

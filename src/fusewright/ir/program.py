@@ -126,6 +126,11 @@ class Call:
 Step: TypeAlias = Definition | Contraction | Attention | AttentionBackward | Call
 
 
+def is_pointwise(step: Step | None) -> bool:
+    """Whether each point of a step stores one value of its own, in any order."""
+    return type(step) is Definition and step.combine is None
+
+
 @dataclass(frozen=True)
 class LoopProgram:
     inputs: tuple[Value, ...]

@@ -14,4 +14,5 @@ from fusewright.lowering import (  # noqa: F401
     reductions,
     scans,
     scatter,
+    traced_prims,
 )

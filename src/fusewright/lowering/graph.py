@@ -18,7 +18,7 @@ from fusewright.ir.program import Binding, Call, LoopProgram, Step, Value, leave
 from fusewright.lowering.attention import lower_written_out, match_written_out
 from fusewright.lowering.layout import Layouts
 from fusewright.lowering.regions import REGION_RULES, copies_of_mutated_inputs
-from fusewright.lowering.rules import RULES, Lowering, Unsupported, aten, require
+from fusewright.lowering.rules import RULES, RULES_BY_NAME, Lowering, Unsupported, aten, require
 from fusewright.lowering.seeds import (
     Replay,
     Seeds,
@@ -216,7 +216,9 @@ class _GraphLowering:
     def _apply_rule(
         self, node: fx.Node, op: Any, example: Any, args: Any, kwargs: Any, seed: Expr | None = None
     ) -> object:
-        require(op in RULES, "no lowering rule")
+        lower_op = RULES.get(op) or RULES_BY_NAME.get(str(op))
+        if lower_op is None:
+            raise Unsupported("no lowering rule")
         schema = torch_private.schema(op)
         is_list = isinstance(example, list | tuple)
         results: list[Buffer | None] = []
@@ -244,7 +246,7 @@ class _GraphLowering:
         elif node in self._written_back and op in REGION_RULES:
             REGION_RULES[op](lowering, *positional, **named)
         else:
-            RULES[op](lowering, *positional, **named)
+            lower_op(lowering, *positional, **named)
         self._steps += lowering.steps
         if schema.is_mutable:
             return args[0]
@@ -290,7 +292,7 @@ class _GraphLowering:
                 reason if computes else None,
                 tuple(bindings),
                 mutates=tuple(values_in(_written_arguments(schema, args, kwargs))),
-                may_keep_arguments=not is_pure_aten,
+                may_keep_arguments=not is_pure_aten or node.target in _STORAGE_READERS,
                 writes_into_results=into_results,
             )
         )

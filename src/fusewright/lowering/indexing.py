@@ -3,7 +3,6 @@
 import torch
 
 from fusewright.ir import arith, expr
-from fusewright.ir.bounds import less_equal
 from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr, where
@@ -133,40 +132,3 @@ def _nll_loss(
     count = read(op.reduce(Combine.SUM, dtype, target, dims, lambda at: weighted(at, with_score=False)), origin)
     op.define(op.result, lambda _: total / count if reduction == _MEAN else total)
     op.define(op.nth_result(1), lambda _: count)
-
-
-@rule(aten.nll_loss_backward, aten.nll_loss2d_backward)
-def _nll_loss_backward(
-    op: Lowering,
-    grad: Strided,
-    scores: Strided,
-    target: Strided,
-    weight: Strided | None,
-    reduction: int,
-    ignored: Index,
-    total_weight: Strided,
-) -> None:
-    """Each element compares its class with the label, so that the gradient fuses with that of the softmax."""
-    class_dim, dtype = min(scores.rank - 1, 1), math_type(scores.dtype)
-    classes = scores.sizes[class_dim]
-    require_elements(classes)
-
-    def label(point: Point) -> tuple[Expr, Index]:
-        given = read(target, point, torch.int64)
-        counts = given.ne(expr.of_index(ignored))
-        return counts, lookup(where(counts, given, 0), classes)
-
-    def slope(point: Point) -> Expr:
-        counts, chosen = label(point)
-        value = -read(grad, point if reduction == _NO_REDUCTION else [0], dtype)
-        value = value / read(total_weight, [0], dtype) if reduction == _MEAN else value
-        return where(counts, value if weight is None else value * read(weight, [chosen], dtype), 0)
-
-    narrow = torch.int32 if less_equal(classes, 2**31) else torch.int64
-
-    def body(point: Point) -> Expr:
-        example = point[:class_dim] + point[class_dim + 1 :]
-        chosen, own = (expr.of_index(each).to(narrow) for each in (label(example)[1], point[class_dim]))
-        return where(chosen.eq(own), slope(example), 0)
-
-    op.define(op.result, body)

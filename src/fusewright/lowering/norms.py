@@ -162,7 +162,11 @@ def _batch_norm_tracking(
     momentum: float,
     eps: float,
 ) -> None:
-    require(training, "it does not update its statistics")
+    if not training:
+        _batch_norm_inference(op, x, weight, bias, running_mean, running_variance, momentum, eps)
+        for number, kept in ((3, running_mean), (4, running_variance)):
+            op.define(op.nth_result(number), functools.partial(read, kept))
+        return
     mean, variance = _normalise_batch(op, x, weight, bias, eps)
     elements = count(x, [0, *range(2, x.rank)], mean.dtype)
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -11,9 +12,11 @@ from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr, where
 from fusewright.ir.index import Index, product
+from fusewright.lowering.indexing import position
 from fusewright.lowering.movement import read_or
 from fusewright.lowering.pointwise import is_nan
 from fusewright.lowering.rules import Lowering, Point, aten, math_type, read, require, require_elements, rule
+from fusewright.lowering.scatter import Places
 
 # From an output's coordinates and an offset in its window: the input's, and whether that tap counts.
 Locate = Callable[[Point, Point], tuple[Point, Expr]]
@@ -39,6 +42,16 @@ class _Window:
         steps = zip(point[batch:], offsets, self.strides, self.padding, self.dilation, strict=True)
         return point[:batch] + [at * stride + offset * gap - pad for at, offset, stride, pad, gap in steps]
 
+    def elements(self, x: Strided, point: Point, counts_padding: bool) -> Expr:
+        """What an output's average divides by."""
+        rank, elements = len(self.sizes), expr.const(1, math_type(x.dtype))
+        starts = self.source(point, [0] * rank)[-rank:]
+        for start, length, size, pad in zip(starts, self.sizes, x.sizes[-rank:], self.padding, strict=True):
+            margin = pad if counts_padding else 0
+            covered = arith.minimum(start + length, size + margin) - arith.maximum(start, -margin)
+            elements = expr.of_index(covered).to(elements.dtype) * elements
+        return elements
+
 
 def _largest_and_position(op: Lowering, x: Strided, window: Sequence[Index], locate: Locate) -> None:
     rank, dtype = len(window), math_type(x.dtype)
@@ -50,14 +63,14 @@ def _largest_and_position(op: Lowering, x: Strided, window: Sequence[Index], loc
     largest = op.pool(Combine.MAX, dtype, op.result, window, element)
     op.define(op.result, largest)
 
-    def position(wanted: Callable[[Point, Expr], Expr], combine: Combine, point: Point, offsets: Point) -> Expr:
+    def candidate(wanted: Callable[[Point, Expr], Expr], combine: Combine, point: Point, offsets: Point) -> Expr:
         at, counts = locate(point, offsets)
         found = counts & wanted(point, element(point, offsets))
         return where(found, expr.of_index(arith.flatten(at[-rank:], x.sizes[-rank:])), combine.identity(torch.int64))
 
     # Eager reports the first of equal maxima, but the last NaN.
     first, last_nan = (
-        op.pool(combine, torch.int64, op.result, window, functools.partial(position, wanted, combine))
+        op.pool(combine, torch.int64, op.result, window, functools.partial(candidate, wanted, combine))
         for combine, wanted in (
             (Combine.MIN, lambda point, value: value.eq(largest(point))),
             (Combine.MAX, lambda _, value: is_nan(value)),
@@ -101,16 +114,28 @@ def _average_pool(
         Combine.SUM, dtype, op.result, window.sizes, lambda at, taps: read_or(x, window.source(at, taps), zero)
     )
 
-    def body(point: Point) -> Expr:
-        elements = expr.const(1, dtype)
-        starts = window.source(point, [0] * rank)[-rank:]
-        for start, length, size, pad in zip(starts, window.sizes, x.sizes[-rank:], window.padding, strict=True):
-            margin = pad if counts_padding else 0
-            covered = arith.minimum(start + length, size + margin) - arith.maximum(start, -margin)
-            elements = expr.of_index(covered).to(dtype) * elements
-        return summed(point) / (divisor or elements)
+    op.define(op.result, lambda at: summed(at) / (divisor or window.elements(x, at, counts_padding)))
 
-    op.define(op.result, body)
+
+def _average_pool_backward(rank: int, op: Lowering, grad: Strided, x: Strided, *geometry: Any) -> None:
+    """Each input gathers from the windows that cover it."""
+    sizes, strides, padding, _ceil_mode, counts_padding, divisor = geometry
+    window, dtype = _Window.of(rank, sizes, strides, padding, 1), math_type(x.dtype)
+    require_elements(*grad.sizes[-rank:])
+    require(dtype.is_floating_point, "an integer average")
+    shares = op.compute(
+        dtype, grad, lambda at: read(grad, at, dtype) / (divisor or window.elements(x, at, counts_padding))
+    )
+
+    def tap(point: Point, back: Point) -> Expr:
+        padded = [at + pad for at, pad in zip(point[-rank:], window.padding, strict=True)]
+        steps = list(zip(padded, window.strides, back, strict=True))
+        output = [arith.floor_div(at, stride) - count for at, stride, count in steps]
+        covers = _all_inside([arith.mod(at, stride) + count * stride for at, stride, count in steps], window.sizes)
+        return where(covers, read_or(shares, point[:-rank] + output, expr.const(0, dtype)), 0)
+
+    overlaps = list(map(arith.ceil_div, window.sizes, window.strides))
+    op.define(op.result, op.pool(Combine.SUM, dtype, op.result, overlaps, tap))
 
 
 class _Cells:
@@ -155,6 +180,38 @@ def _adaptive_max_pool(op: Lowering, x: Strided, shape: list[Index]) -> None:
     _largest_and_position(op, x, cells.longest, cells.locate)
 
 
+def _adaptive_average_pool_backward(rank: int, op: Lowering, grad: Strided, x: Strided) -> None:
+    cells, dtype = _Cells(x, list(grad.sizes[-rank:])), math_type(x.dtype)
+
+    def share(point: Point) -> Expr:
+        output, offsets = point[:-rank], point[-rank:]
+        elements = expr.of_index(product(cells.starts_and_lengths(output)[1])).to(dtype)
+        return where(cells.locate(output, offsets)[1], read(grad, output, dtype) / elements, 0)
+
+    op.define(op.result, lambda _: expr.const(0, dtype))
+    colliding = range(x.rank - rank, x.rank + rank)
+    places = Places((*grad.sizes, *cells.longest), colliding, lambda at: cells.locate(at[:-rank], at[-rank:])[0])
+    places.write(op, op.result, share, Combine.SUM)
+
+
+def _max_pool_backward(rank: int, op: Lowering, grad: Strided, x: Strided, *others: Any) -> None:
+    indices, plane = others[-1], x.sizes[-rank:]
+    require_elements(*plane)
+
+    def source(point: Point) -> Point:
+        return point[:-rank] + arith.unflatten(position(indices, point, product(plane)), plane)
+
+    op.define(op.result, lambda _: expr.const(0, x.dtype))
+    places = Places(grad.sizes, range(x.rank - rank, x.rank), source)
+    places.write(op, op.result, functools.partial(read, grad), Combine.SUM)
+
+
+rule(aten.max_pool2d_with_indices_backward, aten.adaptive_max_pool2d_backward)(functools.partial(_max_pool_backward, 2))
+rule(aten.max_pool3d_with_indices_backward, aten.adaptive_max_pool3d_backward)(functools.partial(_max_pool_backward, 3))
+rule(aten.avg_pool2d_backward)(functools.partial(_average_pool_backward, 2))
+rule(aten.avg_pool3d_backward)(functools.partial(_average_pool_backward, 3))
+rule(aten._adaptive_avg_pool2d_backward)(functools.partial(_adaptive_average_pool_backward, 2))
+rule(aten._adaptive_avg_pool3d_backward)(functools.partial(_adaptive_average_pool_backward, 3))
 rule(aten.max_pool2d_with_indices)(functools.partial(_max_pool, 2))
 rule(aten.max_pool3d_with_indices)(functools.partial(_max_pool, 3))
 rule(aten.avg_pool2d)(functools.partial(_average_pool, 2))

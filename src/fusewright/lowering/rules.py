@@ -31,6 +31,8 @@ Tap: TypeAlias = Callable[[Point, Point], Expr]
 Rule = TypeVar("Rule", bound=Callable[..., None])
 
 RULES: dict[Any, Callable[..., None]] = {}
+# Rules for ops that exist only once some part of PyTorch has been imported.
+RULES_BY_NAME: dict[str, Callable[..., None]] = {}
 _LARGEST_UNROLLED_WINDOW = 9
 
 

@@ -42,7 +42,7 @@ _ON_BOOLS = {Combine.SUM: Combine.MAX, Combine.PROD: Combine.MIN}
 
 
 @dataclass(frozen=True)
-class _Places:
+class Places:
     """Where each point of a shape is written. Only points that differ along `colliding` can meet."""
 
     sizes: Sequence[Index]
@@ -77,12 +77,12 @@ def _source(source: Operand, dtype: torch.dtype) -> Body:
     return lambda _: value
 
 
-def _overwrite(op: Lowering, x: Strided, places: _Places, body: Body, combine: Combine | None = None) -> None:
+def _overwrite(op: Lowering, x: Strided, places: Places, body: Body, combine: Combine | None = None) -> None:
     op.define(op.result, functools.partial(read, x))
     places.write(op, op.result, body, combine)
 
 
-def _reduce_into(op: Lowering, x: Strided, places: _Places, body: Body, reduce: str, include_self: bool) -> None:
+def _reduce_into(op: Lowering, x: Strided, places: Places, body: Body, reduce: str, include_self: bool) -> None:
     require(reduce in _COMBINES and (reduce != "mean" or x.dtype != torch.bool), "eager refuses the reduction")
     combine, dtype = _COMBINES[reduce], math_type(x.dtype)
     found = op.temporary(x.dtype, x.sizes, op.result.whole) if reduce == "mean" else op.result
@@ -106,7 +106,7 @@ def _reduce_into(op: Lowering, x: Strided, places: _Places, body: Body, reduce: 
     op.define(op.result, mean)
 
 
-def _by_element(x: Strided, dim: int, indices: Strided, source: Operand) -> _Places:
+def _by_element(x: Strided, dim: int, indices: Strided, source: Operand) -> Places:
     """As `scatter`: each element of `indices` gives one coordinate of its own place."""
     x, indices = _with_a_dimension(x), _with_a_dimension(indices)
     dim = wrap_dim(dim, x.rank)
@@ -116,7 +116,7 @@ def _by_element(x: Strided, dim: int, indices: Strided, source: Operand) -> _Pla
         limits = zip(indices.sizes * 2, (*room, *replaced(x.sizes, dim, indices.sizes[dim])), strict=True)
         require(all(less_equal(size, limit) for size, limit in limits), "the index may be larger than an operand")
         require_positions([indices], x.sizes[dim])
-    return _Places(indices.sizes, [dim], lambda at: replaced(at, dim, position(indices, at, x.sizes[dim])))
+    return Places(indices.sizes, [dim], lambda at: replaced(at, dim, position(indices, at, x.sizes[dim])))
 
 
 @rule(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
@@ -135,7 +135,7 @@ def _scatter_reduce(
     _reduce_into(op, x, _by_element(x, dim, indices, source), _source(source, x.dtype), reduce, include_self)
 
 
-def _by_slice(x: Strided, dim: int, indices: Strided, source: Strided | None, *, wraps: bool = False) -> _Places:
+def _by_slice(x: Strided, dim: int, indices: Strided, source: Strided | None, *, wraps: bool = False) -> Places:
     """As `index_add`: each element of `indices` places one slice."""
     x, indices = _with_a_dimension(x), _with_a_dimension(indices)
     dim = wrap_dim(dim, x.rank)
@@ -143,7 +143,7 @@ def _by_slice(x: Strided, dim: int, indices: Strided, source: Strided | None, *,
     require(indices.rank == 1 and (source is None or _with_a_dimension(source).sizes == sizes), "the shapes differ")
     require(0 in indices.sizes or 0 not in sizes, "eager checks indices even though nothing is written")
     require_positions([indices], x.sizes[dim])
-    return _Places(sizes, [dim], lambda at: replaced(at, dim, position(indices, [at[dim]], x.sizes[dim], wraps=wraps)))
+    return Places(sizes, [dim], lambda at: replaced(at, dim, position(indices, [at[dim]], x.sizes[dim], wraps=wraps)))
 
 
 @rule(aten.index_add.default)
@@ -187,7 +187,7 @@ def _index_put(op: Lowering, x: Strided, indices: list[Strided | None], values: 
     pairs = zip(reversed(values.sizes), reversed(sizes), strict=False)
     require(all(own in (1, size) for own, size in pairs), "the values may not fit their places")
     require(0 not in sizes or any(0 in each.sizes for each in given.values()), "eager checks unused indices")
-    _overwrite(op, x, _Places(sizes, indexing.dims, indexing.coordinates), body, Combine.SUM if accumulate else None)
+    _overwrite(op, x, Places(sizes, indexing.dims, indexing.coordinates), body, Combine.SUM if accumulate else None)
 
 
 def _put_where(op: Lowering, x: Strided, dim: int, mask: Strided, value: Strided, accumulate: bool) -> None:
@@ -212,7 +212,7 @@ def _embedding_backward(
         return position(indices, point[: indices.rank], rows)
 
     counts = op.define(op.temporary(dtype, [rows]), lambda _: expr.const(0, dtype))
-    tokens = _Places(indices.sizes, by_token, lambda at: [row(at)])
+    tokens = Places(indices.sizes, by_token, lambda at: [row(at)])
     tokens.write(op, counts.buffer, lambda _: expr.const(1, dtype), Combine.SUM)
 
     def term(point: Point) -> Expr:
@@ -223,4 +223,4 @@ def _embedding_backward(
         return value if padding == -1 else where(is_padding, 0, value)
 
     op.define(op.result, lambda _: expr.const(0, dtype))
-    _Places(grad.sizes, by_token, lambda at: [row(at), at[-1]]).write(op, op.result, term, Combine.SUM)
+    Places(grad.sizes, by_token, lambda at: [row(at), at[-1]]).write(op, op.result, term, Combine.SUM)

@@ -1,0 +1,64 @@
+"""Rewrites training graphs into ops that PyTorch's min-cut partitioner knows to be cheap, and so may recompute.
+
+Of cross entropy it then saves the logits and two numbers a row, and the log-probabilities are never written out.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from fusewright import torch_private
+from fusewright.lowering.rules import aten, math_type
+
+_MEAN = 1
+
+
+def _when_training(decomposition: Any, x: torch.Tensor, *args: Any) -> Any:
+    is_plain = x.layout == torch.strided and x.dim() > 0 and not any(isinstance(n, int) and n == 0 for n in x.shape)
+    return decomposition(x, *args) if torch.is_grad_enabled() and is_plain else NotImplemented
+
+
+def _nll_loss_backward(
+    grad: torch.Tensor,
+    scores: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    ignored: int,
+    total_weight: torch.Tensor,
+) -> torch.Tensor:
+    """Compares each class with the label instead of scattering, and so fuses with the gradient of the softmax."""
+    class_dim, wide = min(scores.dim() - 1, 1), math_type(scores.dtype)
+    counts = target.long() != ignored
+    labels = torch.where(counts, target, 0)
+    slope = -grad.to(wide) / total_weight if reduction == _MEAN else -grad.to(wide)
+    slope = torch.where(counts, slope if weight is None else slope * weight[labels.long()], 0).to(scores.dtype)
+    shape = [*scores.shape[:class_dim], 1, *scores.shape[class_dim + 1 :]]
+    # Narrow indices keep the vectors full.
+    narrow = (
+        torch.int32 if isinstance(scores.shape[class_dim], int) and scores.shape[class_dim] < 2**31 else torch.int64
+    )
+    classes = torch.arange(scores.shape[class_dim], dtype=narrow, device=scores.device)
+    chosen = classes.view(-1, *[1] * (len(shape) - class_dim - 1)) == labels.to(narrow).reshape(shape)
+    return torch.where(chosen, slope.reshape(shape), 0).contiguous()
+
+
+def _transpose(x: torch.Tensor, first: int, second: int) -> Any:
+    dims = list(range(x.dim()))
+    dims[first], dims[second] = dims[second], dims[first]
+    return x.permute(dims)
+
+
+def training_decompositions() -> dict[Any, Any]:
+    losses = [aten._log_softmax.default, aten.nll_loss_forward.default, aten.nll_loss2d_forward.default]
+    forward = {
+        **torch_private.get_decompositions(losses),
+        aten.transpose.int: _transpose,
+    }
+    return {
+        **{op: functools.partial(_when_training, each) for op, each in forward.items()},
+        aten.detach.default: aten.alias.default,
+        aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.nll_loss2d_backward.default: _nll_loss_backward,
+    }
