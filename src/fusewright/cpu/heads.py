@@ -21,7 +21,7 @@ class HeadEmitter(Generic[Step]):
 
     def __init__(self, frame: KernelFrame, attention: Step) -> None:
         self._frame, self._builder, self._values, self._attention = frame, frame.builder, frame.values, attention
-        self._head = Var(product(attention.query.sizes[:-2]))
+        self._head: Var = Var(product(attention.query.sizes[:-2]))
         self.scratch_bytes: Index = 0
 
     def _reserve(self, floats: Index) -> Value:

@@ -33,7 +33,8 @@ def _digits(dtype: torch.dtype) -> int:
 
 def _fraction(bits: Expr, digits: int, dtype: torch.dtype) -> Expr:
     """A multiple of `2 ** -digits` in [0, 1), from the lowest bits."""
-    return (bits.to(torch.int32 if digits < 32 else torch.int64) & (2**digits - 1)).to(dtype) * 2.0**-digits
+    whole = bits.to(torch.int32 if digits < 32 else torch.int64) & ((1 << digits) - 1)
+    return whole.to(dtype) * math.ldexp(1, -digits)
 
 
 def _uniform(op: Lowering, point: Point, dtype: torch.dtype) -> Expr:
