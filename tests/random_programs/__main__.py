@@ -1,29 +1,75 @@
 import argparse
-import faulthandler
+import logging
 import sys
-import traceback
 
-from random_programs.compare import check
-from random_programs.generate import Program
+from long_runs import EXCLUDED, FAILED, PASSED, Journal, warm_up
+
+from random_programs.compare import check, check_together
+from random_programs.generate import FAMILY, Program
+
+
+def _fault(checker, *arguments):
+    try:
+        checker(*arguments)
+    except Exception as error:
+        return str(error) or repr(error)
+    return None
+
+
+def _check_alone(program, journal):
+    keys = [str(program.seed)]
+    journal.begin(keys)
+    if (fault := _fault(check, program)) is None:
+        journal.record(keys, PASSED)
+        return
+    journal.begin(keys, on_crash=EXCLUDED)
+    if _fault(check, program, "aot_eager") is None:
+        journal.record(keys, FAILED, fault)
+    else:
+        journal.record(keys, EXCLUDED, f"aot_eager gets it wrong: {fault}")
+
+
+def _check(seeds, journal):
+    keys = list(map(str, seeds))
+    journal.begin(keys, on_crash=EXCLUDED)
+    programs = list(map(Program, seeds))
+    journal.begin(keys)
+    if (fault := _fault(check_together, programs)) is None:
+        journal.record(keys, PASSED)
+        return
+    for program in programs:
+        _check_alone(program, journal)
+    if (
+        all(journal.outcomes[key][0] == PASSED for key in keys)
+        and _fault(check_together, programs, "aot_eager") is None
+    ):
+        journal.record(keys, FAILED, f"only as one graph with {seeds}: {fault}")
+
+
+def _work(seeds, journal):
+    graphs = {}
+    for seed in (seed for seed in seeds if journal.is_due(str(seed))):
+        is_alone = seed % FAMILY == FAMILY - 1 or journal.is_suspect(str(seed))
+        graphs.setdefault((seed // FAMILY, seed if is_alone else None), []).append(seed)
+    for together in graphs.values():
+        journal.rest()
+        _check(together, journal)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m random_programs", description="Compare programs with eager.")
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--traceback", action="store_true", help="show where each failure was raised")
+    parser.add_argument("--journal", default="../build/random_programs.jsonl", help="what passed here is not run again")
+    parser.add_argument("--summary", action="store_true", help="run nothing, and print what the journal holds")
     options = parser.parse_args()
-    faulthandler.enable()
-    failed = []
-    for seed in range(options.start, options.start + options.count):
-        print(f"seed {seed}", end="\r", file=sys.stderr)  # a crash leaves its seed on the screen
-        try:
-            check(Program(seed))
-        except AssertionError as failure:
-            failed.append(seed)
-            print("".join(traceback.format_exception(failure)) if options.traceback else failure, "\n", flush=True)
-    print(f"{len(failed)} of {options.count} programs failed: {failed}")
-    return bool(failed)
+    journal, seeds = Journal(options.journal), range(options.start, options.start + options.count)
+    if not options.summary:
+        logging.disable(logging.CRITICAL)
+        warm_up()
+        journal.run(lambda: _work(seeds, journal))
+    print(journal.summary(lambda key: int(key) in seeds))
+    return any(int(key) in seeds for key in journal.with_status(FAILED))
 
 
 sys.exit(main())

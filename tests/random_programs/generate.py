@@ -10,6 +10,7 @@ import torch
 
 from random_programs.operations import DTYPES, FLOATS, OPERATIONS
 
+FAMILY = 8  # so many programs in a row share a target, and the last of them has dynamic sizes
 _NAME = re.compile(r"\b[xv]\d+\b")
 _MOST_ELEMENTS = 1 << 21
 _SMALL = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 31, 33]
@@ -53,8 +54,8 @@ def _namespace():
 class Program:
     def __init__(self, seed):
         self.seed, self.random = seed, random.Random(seed)
-        self.dynamic = self.chance(0.25)
-        self.target = self.pick("host", "host", "avx2", "sse2")
+        self.dynamic = seed % FAMILY == FAMILY - 1
+        self.target = ("host", "avx2", "host", "sse2")[seed // FAMILY % 4]
         self.runs = range(1 + self.dynamic)
         self.inputs, self.lines, self.errors = {}, [], {}
         self._scopes = [_namespace() for _ in self.runs]

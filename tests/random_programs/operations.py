@@ -4,6 +4,7 @@ Each step says how it passes on its operands' errors and how much it adds, so ev
 on how far it may be from eager's. A step without a `gain` is given only values that have no error.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -176,17 +177,26 @@ def movement(p, x):
         f"{x}.{p.pick('tril', 'triu')}({p.pick(0, 1, -2)})",
         f"{x}.slice_scatter(torch.ops.aten.slice({y}.expand_as({x}), {a}, {cut}).to({x}.dtype), {a}, {cut})",
         f"{x}.select_scatter({x}.select({a}, 0), {a}, {p.pick(1, -1)})",
+        f"{x}.diagonal_scatter({x}.diagonal(1, {a}, {b}).flip(-1), 1, {a}, {b})",
+        f"{x}[..., :5].diag_embed({p.pick(0, 1, -2)})",
     )
     return Step(source, 1)
+
+
+def _positions(x, of, dim):
+    return f"(({of}.long() * 5 + 1) % {x}.shape[{dim}])"
+
+
+def _sums_exactly(p, *names):
+    return all(
+        p.largest(f"({x}.double() * 16).frac()") == 0 and p.largest(f"{x}.double().abs().sum()") < 2**19 for x in names
+    )
 
 
 @operation(3)
 def indexing(p, x):
     dim, seed = p.dim(x), p.pick(p.value(exact=True), p.new_input([p.pick(*p.extents)]))
-
-    def positions(of, size):
-        return f"(({of}.long() * 5 + 1) % {x}.shape[{size}])"
-
+    positions = functools.partial(_positions, x)
     source = p.pick(
         f"{x}.gather({dim}, {positions(f'{p.partner(x, exact=True)}.expand_as({x})', dim)})",
         f"{x}.index_select({dim}, {positions(seed, dim)}.flatten())",
@@ -197,6 +207,51 @@ def indexing(p, x):
         f"{x}[torch.arange({x}.shape[0]) // 2]",
     )
     return Step(source, 1, rounds=False)
+
+
+@operation(3)
+def scattering(p, x):
+    """Duplicate positions only where the order of the writes cannot matter."""
+    dim, y = p.dim(x), p.partner(x, exact=True)
+    if p.tensor(x).dtype in (torch.float16, torch.bfloat16):
+        x = f"{x}.float()"
+    source = f"{y}.expand_as({x}).to({x}.dtype)"
+    if not _sums_exactly(p, x, source):
+        return None
+    everywhere = _positions(x, f"{p.partner(y, exact=True)}.expand_as({x})", dim)
+    along = _positions(x, f"torch.arange({x}.shape[{dim}]).div(2)", dim)
+    distinct = f"torch.arange({x}.shape[{dim}]).flip(0)"
+    return Step(
+        p.pick(
+            f"{x}.scatter_add({dim}, {everywhere}, {source})",
+            f"{x}.scatter({dim}, {everywhere}, 1)",
+            f"{x}.scatter_reduce({dim}, {everywhere}, {source}, {p.pick('amax', 'amin', 'sum')!r})",
+            f"{x}.index_add({dim}, {along}, {source})",
+            f"{x}.index_fill({dim}, {along}, 1)",
+            f"{x}.index_copy({dim}, {distinct}, {source})",
+            f"{x}.movedim({dim}, 0).index_put([{along}], {source}.movedim({dim}, 0), True)",
+            f"{x}.masked_scatter({y} > 0, {source})",
+        )
+    )
+
+
+@operation(2)
+def scan(p, x):
+    dim = p.dim(x)
+    if p.chance(0.3):
+        return Step(f"({x}.sign() if {x}.is_floating_point() else {x}).cumprod({dim})")
+    terms, absolute = p.largest(f"{x}.shape[{dim}]"), p.largest(f"{x}.double().abs().sum({dim})")
+    return Step(f"{x}.cumsum({dim})", terms, 0 if _sums_exactly(p, x) and not p.errors[x] else 16, absolute)
+
+
+@operation(1)
+def ordering(p, x):
+    dim, descending = p.dim(x), p.chance(0.5)
+    return p.pick(
+        Step(f"{x}.sort(dim={dim}, descending={descending}, stable=True)[1]"),
+        Step(f"{x}.sort({dim}, {descending})[0]", 1, rounds=False),
+        Step(f"{x}.topk({p.pick(1, 2, 3)}, {dim}, {descending})[0]", 1, rounds=False),
+    )
 
 
 @operation(2)
@@ -211,14 +266,15 @@ def pooling(p, x):
         Step(f"F.avg_pool2d({x}, {window}, count_include_pad={p.chance(0.5)})", 1, 16, p.largest(x)),
         Step(f"F.adaptive_avg_pool2d({x}.float(), {size})", 1, 64, p.largest(x)),
         Step(f"F.interpolate({x}, scale_factor={p.pick(2, 3)})", 1, rounds=False),
+        Step(f"F.interpolate({x}.float(), scale_factor={p.pick(0.5, 2)}, mode='bilinear')", 1, 16, p.largest(x)),
     )
 
 
-@operation(3)
+@operation(5)
 def contraction(p, x):
     shape, dtype = p.tensor(x).shape, p.tensor(x).dtype
     width, last = p.pick(*p.extents), p.extent_of(x, -1)
-    kind = p.pick("matmul", "linear", "linear", "gram", "convolution", "attention")
+    kind = p.pick("matmul", "linear", "linear", "gram", "einsum", "addmm", "convolution", "attention")
     if kind == "attention":
         if shape[-2] > 600:
             return None
@@ -243,6 +299,14 @@ def contraction(p, x):
         terms = p.largest(f"{x}.shape[-1]")
         if kind == "gram":
             weight, source = x, f"{x} @ {x}.mT"
+        elif kind == "einsum":
+            weight = p.new_input([width, 2, last], dtype)
+            source = f"torch.einsum('...k,nmk->m...n', {x}, {weight})"
+        elif kind == "addmm":
+            weight, added = p.new_input([last, width], dtype), p.new_input([width], dtype)
+            source = (
+                f"torch.addmm({added}, {x}.flatten(0, -2), {weight}, beta={p.pick(0, 1, 2)}, alpha={p.pick(1, -1)})"
+            )
         elif kind == "matmul":
             batch = [p.extent_of(x, dim) for dim in range(len(shape) - 2)] if p.chance(0.5) else []
             weight = p.new_input([*batch, last, width], dtype)
@@ -256,7 +320,7 @@ def contraction(p, x):
     return Step(source, 2 * gain, ulps, gain * (p.largest(x) + 1))
 
 
-@operation(2)
+@operation(4)
 def mutation(p, x):
     # PyTorch's functionalisation zeroes what an unfolded view leaves out, whatever the backend.
     if p.may_overlap_itself(x) or any(".unfold(" in line for line in p.lines):
@@ -270,5 +334,11 @@ def mutation(p, x):
         f"{x}.copy_({y} > 1)",
         f"{x}.masked_fill_({y} > 0, 3)",
         f"{x}[1:] = {x}[:-1].clone()",
+        f"{x}.mT.sub_({y}.expand_as({x}).mT.clone())",
+        f"{x}.diagonal().fill_(2)",
+        f"{x}[{y}.expand_as({x}) > 0] = 1",
+        f"{x}[torch.arange({x}.shape[0])[::2]] = {x}[::2].flip(0)",
+        f"{x}.index_copy_(-1, torch.arange({x}.shape[-1])[-2:], {x}[..., :2].clone())",
+        f"{x}.scatter_(-1, {_positions(x, f'{y}.expand_as({x})', -1)}, 3)",
     )
     return Step(source, is_statement=True)
