@@ -64,9 +64,9 @@ class Journal:
         if self._is_worker and self._attempts > _ATTEMPTS_PER_WORKER:
             sys.exit(_TIRED)
 
-    def run(self, work):
+    def run(self, work, wanted=lambda key: True):
         """Calls `work` in one worker after another until it returns. Earlier failures are due again."""
-        self.record(list(self.with_status(FAILED, _RUNNING)), _PENDING)
+        self.record([*filter(wanted, self.with_status(FAILED)), *self.with_status(_RUNNING)], _PENDING)
         while (code := self._in_worker(work)) != _FINISHED:
             self.catch_up()
             running = self.with_status(_RUNNING)

@@ -10,6 +10,7 @@ NAMES = {
     "dynamo_config": "torch._dynamo:config",
     "get_decompositions": "torch._decomp:get_decompositions",
     "suggest_memory_format": "torch._prims_common:suggest_memory_format",
+    "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
     "TracingContext": "torch._guards:TracingContext",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",

@@ -28,7 +28,7 @@ _TRACED = "have the strides that tracing gives, not eager's"
 _NO_GRAPH = "never reached a backend, because Dynamo made no graph"
 
 
-def _brief(error):
+def brief(error):
     error = getattr(error, "inner_exception", error)
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
@@ -95,9 +95,9 @@ def _blame(oracle, error, journal, observe_with):
     try:
         oracle.compare(observe_with("aot_eager"))
     except Exception as traced_error:
-        journal.record(keys, EXCLUDED, f"aot_eager gets it wrong: {_brief(traced_error)}")
+        journal.record(keys, EXCLUDED, f"aot_eager gets it wrong: {brief(traced_error)}")
     else:
-        journal.record(keys, FAILED, f"{_brief(error)} | {oracle.sample}")
+        journal.record(keys, FAILED, f"{brief(error)} | {oracle.sample}")
 
 
 def _check_alone(oracle, journal):
@@ -141,7 +141,7 @@ def _check(samples, journal):
         try:
             oracles.append(_Oracle(sample))
         except Exception as error:
-            journal.record([sample.key], EXCLUDED, f"eager refuses it: {_brief(error)}")
+            journal.record([sample.key], EXCLUDED, f"eager refuses it: {brief(error)}")
     if oracles:
         _check_together(oracles, journal)
 
@@ -173,24 +173,24 @@ def _due_samples(op, variant, journal, most):
     return [sample for sample in samples[:most] if journal.is_due(sample.key)]
 
 
-def checker(names, journal, most=None):
-    """The work of checking some ops, or all: first those that have rules, and at most `most` samples a dtype."""
+def in_order():
+    """Every op's name, first those that look as if they have a rule."""
     lowered = {op.overloadpacket.__name__.strip("_") for op in RULES}
-    ops = [OPS[name] for name in names] or sorted(OPS.values(), key=lambda op: op.name.split(".")[-1] not in lowered)
+    return sorted(OPS, key=lambda name: OPS[name].name.split(".")[-1] not in lowered)
 
-    def work():
-        for op in ops:
-            due = [sample for variant in variants_of(op) for sample in _due_samples(op, variant, journal, most)]
-            check_samples(due, journal)
 
-    return work
+def check_ops(names, journal, most=None):
+    for op in map(OPS.get, names):
+        due = [sample for variant in variants_of(op) for sample in _due_samples(op, variant, journal, most)]
+        check_samples(due, journal)
 
 
 def summary(names, journal):
     def wanted(key):
-        return not names or key.partition("/")[0] in names
+        return key.partition("/")[0] in chosen
 
+    chosen = set(names)
     totals = [total for group, total in journal.with_status(_COUNTED).items() if wanted(group)]
-    groups = sum(len(variants_of(OPS[name])) for name in names or OPS)
+    groups = sum(len(variants_of(OPS[name])) for name in names)
     counted = f"{sum(totals):,} samples exist in the {len(totals):,} of {groups:,} pairs of op and dtype seen so far"
     return f"{journal.summary(wanted)}\n{counted}"

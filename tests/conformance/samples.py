@@ -156,7 +156,7 @@ def observe_together(samples, backend):
         results = [sample.call([next(remaining) for _ in own]) for sample, own in zip(samples, inputs, strict=True)]
         counts[:] = map(len, results)
         for sample, outputs in zip(samples, results, strict=True):
-            sample.traced_strides = list(map(strides, outputs))
+            sample.traced_strides = sample.traced_strides or list(map(strides, outputs))
         return tuple(each for outputs in results for each in outputs)
 
     torch.compiler.reset()

@@ -61,12 +61,12 @@ def _difference(got, wanted, exact, signed_zeros):
     return None
 
 
-def check(table, *, exact=False, signed_zeros=False, generated=True, **inputs):
+def check(table, *, exact=False, signed_zeros=False, generated=True, all_accepted=False, **inputs):
     """Cases are parted by lines and semicolons. Those that eager refuses for these inputs are left out."""
     torch.compiler.reset()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = [case for case in rows(table) if _accepted(case, inputs)]
+        cases = [case for case in rows(table) if all_accepted or _accepted(case, inputs)]
         assert cases
         function = _function(cases, inputs)
         actual = torch.compile(function, backend="fusewright", fullgraph=True)(**inputs)

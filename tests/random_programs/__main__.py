@@ -67,7 +67,7 @@ def main():
     if not options.summary:
         logging.disable(logging.CRITICAL)
         warm_up()
-        journal.run(lambda: _work(seeds, journal))
+        journal.run(lambda: _work(seeds, journal), lambda key: int(key) in seeds)
     print(journal.summary(lambda key: int(key) in seeds))
     return any(int(key) in seeds for key in journal.with_status(FAILED))
 

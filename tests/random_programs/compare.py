@@ -84,10 +84,10 @@ def _compare(program, run, inputs, actual):
 @contextlib.contextmanager
 def _compiling_for(target):
     torch.compiler.reset()
-    with mock.patch.dict(os.environ, FUSEWRIGHT_TARGET=target if find_target(target).runs_here else "host"):
-        with warnings.catch_warnings(), guarded():
-            warnings.simplefilter("ignore")
-            yield
+    target = target if find_target(target).runs_here else "host"
+    with mock.patch.dict(os.environ, FUSEWRIGHT_TARGET=target), warnings.catch_warnings(), guarded():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def check(program, backend="fusewright"):

@@ -66,12 +66,13 @@ def _run_fenced(kernel, words, sizes, written, scratch_bytes, shares, at_end):
 def _launch(call, instruction):
     sizes = [call._size(buffer.nbytes) for buffer in instruction.inputs + instruction.outputs]
     scratch_bytes = call._size(instruction.kernel.scratch_bytes)
+    shares = 1 if instruction.kernel.work == 0 else 2 + sum(sizes) % 5
 
     def fenced(kernel, words, *_):
         written = set(words[len(instruction.inputs) : len(sizes)])
         run = functools.partial(_run_fenced, kernel, words, sizes, written, scratch_bytes)
         status, results = run(shares=1, at_end=True)
-        assert run(shares=2 + sum(sizes) % 5, at_end=False) == (status, results), "the number of threads matters"
+        assert run(shares=shares, at_end=False) == (status, results), "the number of threads matters"
         for address, contents in results.items():
             ctypes.memmove(address, contents, len(contents))
         return status

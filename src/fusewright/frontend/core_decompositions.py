@@ -1,14 +1,63 @@
-"""Core and common ATen ops that are rewritten into ops with rules."""
+"""Core and common ATen ops that are rewritten into ops with rules.
+
+An op belongs here only if its rewrite keeps eager's accuracy and its checks of data, which `binary_cross_entropy`'s
+and `erfc`'s, for example, would not.
+"""
 
 import functools
 from typing import Any
 
+import torch
+
 from fusewright import torch_private
 from fusewright.lowering.rules import aten
 
-_DECOMPOSED = "hardshrink softshrink"
+_DECOMPOSED = (
+    "hardshrink softshrink heaviside logit logit_backward logaddexp logaddexp2 sinc special_entr special_xlog1py "
+    "log_sigmoid_forward log_sigmoid_backward glu_backward binary_cross_entropy_with_logits huber_loss "
+    "huber_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward "
+    "addr linalg_cross trace dist norm _euclidean_dist _weight_norm_interface channel_shuffle diagonal_backward "
+    "upsample_linear1d upsample_trilinear3d diagonal_copy expand_copy narrow_copy permute_copy squeeze_copy t_copy "
+    "transpose_copy unbind_copy unfold_copy unsqueeze_copy"
+)
+# Beyond so many candidates eager's sorting takes less work than comparing with each.
+_MOST_CANDIDATES = 32
+
+
+def _masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> Any:
+    """The nth chosen element takes the nth of the source. A source that is too short gives a bad index."""
+    if (
+        mask.dtype != torch.bool
+        or source.dtype != x.dtype
+        or not torch_private.statically_known_true(source.numel() > 0)
+    ):
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    chosen = mask.reshape(-1)
+    taken = source.reshape(-1).index_select(0, torch.where(chosen, chosen.cumsum(0) - 1, 0))
+    return torch.where(chosen, taken, x.reshape(-1)).view(x.shape)
+
+
+def _isin(x: torch.Tensor, candidates: torch.Tensor, *, assume_unique: bool = False, invert: bool = False) -> Any:
+    is_few = torch_private.statically_known_true(candidates.numel() <= _MOST_CANDIDATES)
+    if not is_few or x.dtype != candidates.dtype or x.dtype == torch.bool:
+        return NotImplemented
+    found = (x.contiguous().unsqueeze(-1) == candidates.reshape(-1)).any(-1)
+    return ~found if invert else found
+
+
+def _batch_norm_with_update(x: torch.Tensor, *parameters: Any) -> Any:
+    """The same as the form that has a rule, but for an empty reserve."""
+    *tensors, momentum, eps = parameters
+    results = aten._native_batch_norm_legit_functional(x, *tensors, True, momentum, eps)
+    return *results[:3], x.new_empty(0, dtype=torch.uint8), *results[3:]
 
 
 @functools.cache
 def core_decompositions() -> dict[Any, Any]:
-    return dict(torch_private.get_decompositions([getattr(aten, name) for name in _DECOMPOSED.split()]))
+    return {
+        **torch_private.get_decompositions([getattr(aten, name) for name in _DECOMPOSED.split()]),
+        aten.masked_scatter.default: _masked_scatter,
+        aten._batch_norm_with_update_functional.default: _batch_norm_with_update,
+        aten.isin.Tensor_Tensor: _isin,
+    }

@@ -4,10 +4,12 @@ import functools
 
 import torch
 
-from fusewright.ir import expr
+from fusewright.ir import arith, expr
 from fusewright.ir.buffer import Strided
-from fusewright.ir.index import Symbolic
-from fusewright.lowering.rules import Lowering, Operand, Scalar, aten, prims, read, read_checked, require, rule
+from fusewright.ir.expr import Expr, apply, where
+from fusewright.ir.index import Index, Symbolic
+from fusewright.ir.ops import Op
+from fusewright.lowering.rules import Lowering, Operand, Point, Scalar, aten, prims, read, read_checked, require, rule
 
 
 def _fill(value: Operand, op: Lowering, *_: object, **__: object) -> None:
@@ -25,6 +27,12 @@ rule(aten.full.default, aten.full_like, aten.fill)(lambda op, _, value, **__: _f
 rule(aten.new_full)(lambda op, _, __, value, **___: _fill(value, op))
 
 
+@rule(aten.empty_strided.default, aten.new_empty_strided.default)
+def _empty_strided(op: Lowering, *_: object, **__: object) -> None:
+    require(op.result.is_dense, "its elements overlap or leave gaps")
+    _fill(0, op)
+
+
 @rule(aten.arange)
 def _arange(op: Lowering, *limits: Scalar, **_: object) -> None:
     start = limits[0] if len(limits) > 1 else 0
@@ -35,6 +43,22 @@ def _arange(op: Lowering, *limits: Scalar, **_: object) -> None:
     require(op.result.dtype.is_floating_point, "an integer range with fractional limits")
     first, stride = read(start, [], torch.float64), read(step, [], torch.float64)
     op.define(op.result, lambda point: first + expr.of_index(point[0]).to(torch.float64) * stride)
+
+
+@rule(aten.linspace.default)
+def _linspace(op: Lowering, start: Scalar, end: Scalar, steps: Index, **_: object) -> None:
+    """Each half counts from its own end, so that both ends are exact."""
+    dtype = op.result.dtype
+    require(dtype in (torch.float32, torch.float64), "eager rounds its steps in this dtype")
+    first, last = read_checked(start, dtype), read_checked(end, dtype)
+    step = (last - first) / expr.of_index(arith.maximum(steps - 1, 1)).to(dtype)
+
+    def body(point: Point) -> Expr:
+        is_late = expr.nonnegative(point[0] - arith.maximum(arith.floor_div(steps, 2), 1))
+        taken = where(is_late, expr.of_index(point[0] - steps + 1), expr.of_index(point[0])).to(dtype)
+        return apply(Op.FMA, step, taken, where(is_late, last, first))
+
+    op.define(op.result, body)
 
 
 @rule(aten.eye)

@@ -13,6 +13,7 @@ from fusewright.ir.buffer import Strided
 from fusewright.ir.expr import Expr, where
 from fusewright.ir.index import Index, hint
 from fusewright.lowering.rules import (
+    Body,
     Lowering,
     Point,
     Scalar,
@@ -186,3 +187,30 @@ def _select_scatter(op: Lowering, base: Strided, source: Strided, dim: int, inde
         return where(expr.inside(point[dim] - chosen, 1), value, read(base, point))
 
     op.define(op.result, body)
+
+
+def _on_diagonal(op: Lowering, source: Strided, offset: Index, dims: Sequence[int], elsewhere: Body) -> None:
+    require(isinstance(offset, int), "the offset is not a constant")
+    if 0 in source.sizes:
+        op.define(op.result, elsewhere)
+        return
+    require_elements(source.sizes[-1])
+    row, column = (wrap_dim(dim, len(op.result.sizes)) for dim in dims)
+
+    def body(point: Point) -> Expr:
+        others = [at for dim, at in enumerate(point) if dim not in (row, column)]
+        along = arith.clamp(point[row if hint(offset) >= 0 else column], source.sizes[-1])
+        value = read(source, [*others, along], op.result.dtype)
+        return where(expr.inside(point[column] - point[row] - offset, 1), value, elsewhere(point))
+
+    op.define(op.result, body)
+
+
+@rule(aten.diagonal_scatter.default)
+def _diagonal_scatter(op: Lowering, base: Strided, source: Strided, offset: Index, *dims: int) -> None:
+    _on_diagonal(op, source, offset, dims, functools.partial(read, base))
+
+
+@rule(aten.diag_embed.default)
+def _diag_embed(op: Lowering, source: Strided, offset: Index, *dims: int) -> None:
+    _on_diagonal(op, source, offset, dims, lambda _: expr.const(0, source.dtype))

@@ -247,7 +247,7 @@ def _whole_power(x: Expr, exponent: int) -> Expr:
     return half * half * x if exponent % 2 else half * half
 
 
-def _constant_power(x: Expr, exponent: float) -> Expr:
+def constant_power(x: Expr, exponent: float) -> Expr:
     if exponent == 0:
         return x.like(1)
     if x.dtype.is_floating_point:
@@ -267,7 +267,7 @@ def _pow(op: Lowering, base: Operand, exponent: Operand) -> None:
     require(dtype != torch.bool, "a power of bools")
     if isinstance(exponent, int | float):
         require(dtype.is_floating_point or 0 <= exponent <= torch.iinfo(dtype).max, "eager refuses the exponent")
-        op.define(op.result, lambda point: _constant_power(promoted(base, point, dtype), exponent))
+        op.define(op.result, lambda point: constant_power(promoted(base, point, dtype), exponent))
     else:
         require(dtype.is_floating_point or isinstance(exponent, Strided), "eager may refuse the exponent")
         op.define(op.result, lambda at: apply(Op.POW, promoted(base, at, dtype), promoted(exponent, at, dtype)))

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -12,7 +13,7 @@ from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr, apply, where
 from fusewright.ir.index import Index, hint, product
 from fusewright.ir.ops import Op
-from fusewright.lowering.pointwise import is_nan
+from fusewright.lowering.pointwise import constant_power, is_nan
 from fusewright.lowering.rules import (
     Body,
     Lowering,
@@ -169,20 +170,35 @@ rule(aten.var.correction, aten.var_mean.correction)(functools.partial(_spread, l
 rule(aten.std.correction, aten.std_mean.correction)(functools.partial(_spread, functools.partial(apply, Op.SQRT)))
 
 
+@dataclass(frozen=True)
+class Norm:
+    """A vector norm is the root of the combination of a term of each element."""
+
+    order: float
+
+    @property
+    def combine(self) -> Combine:
+        return {math.inf: Combine.MAX, -math.inf: Combine.MIN}.get(self.order, Combine.SUM)
+
+    def term(self, x: Expr) -> Expr:
+        if self.order == 0:
+            return x.ne(0).to(x.dtype)
+        magnitude = x if self.order == 2 else apply(Op.ABS, x)
+        return magnitude if math.isinf(self.order) else constant_power(magnitude, self.order)
+
+    def root(self, combined: Expr) -> Expr:
+        return combined if self.order == 0 or math.isinf(self.order) else constant_power(combined, 1 / self.order)
+
+
 @rule(aten.linalg_vector_norm)
-def _vector_norm(op: Lowering, x: Strided, order: Scalar, dims: Dims, _: bool, dtype: object) -> None:
-    require(order in (1, 2, math.inf), "only the 1, 2 and infinity norms have a rule")
+def _vector_norm(op: Lowering, x: Strided, order: float, dims: Dims, _: bool, dtype: object) -> None:
+    require(isinstance(order, int | float), "the order is not a constant")
     dims, wide = reduced_dims(x, dims), math_type(op.result.dtype)
     require_elements(*(x.sizes[dim] for dim in dims))
-    # The norm of one element is its magnitude, even where its square would overflow.
-    squares = order == 2 and any(x.sizes[dim] != 1 for dim in dims)
-
-    def term(point: Point) -> Expr:
-        value = read(x, point, wide)
-        return value * value if squares else apply(Op.ABS, value)
-
-    found = op.reduce(Combine.MAX if order == math.inf else Combine.SUM, wide, x, dims, term)
-    _finish(op, op.result, x, dims, lambda at: apply(Op.SQRT, read(found, at)) if squares else read(found, at))
+    # The norm of one element is its magnitude, even where its power would overflow.
+    norm = Norm(order if order == 0 or any(x.sizes[dim] != 1 for dim in dims) else 1)
+    found = op.reduce(norm.combine, wide, x, dims, lambda point: norm.term(read(x, point, wide)))
+    _finish(op, op.result, x, dims, lambda point: norm.root(read(found, point)))
 
 
 @rule(aten.logsumexp.default)

@@ -1,0 +1,38 @@
+"""A seeded part of what `python -m conformance` runs."""
+
+import random
+from unittest import mock
+
+import pytest
+from long_runs import FAILED, PASSED, Journal
+
+from conformance import architectures, operators
+from conformance.samples import OPS
+from fusewright.lowering.rules import RULES, aten
+
+# Each of these once showed a fault.
+ONCE_WRONG = ["as_strided_scatter", "_batch_norm_with_update", "_native_batch_norm_legit"]
+DRAWN = random.Random(0).sample(sorted(OPS), 36)
+
+
+@pytest.mark.parametrize("name", sorted({*ONCE_WRONG, *DRAWN}))
+def test_opinfo_samples(name):
+    journal = Journal()
+    operators.check_ops([name], journal, most=3 if name in ONCE_WRONG else 1)
+    assert not journal.with_status(FAILED), journal.summary()
+
+
+def test_a_wrong_rule_is_caught():
+    journal = Journal()
+    with mock.patch.dict(RULES, {aten.sin.default: RULES[aten.tanh.default]}):
+        operators.check_ops(["sin", "exp"], journal, most=1)
+    assert {key.partition("/")[0] for key in journal.with_status(FAILED)} == {"sin"}
+    assert len([key for key in journal.with_status(PASSED) if key.startswith("exp/")]) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "dynamic"),
+    [("bert", True), ("gemma2", False), ("t5", False), ("mixtral", True), ("convnext", False), ("wav2vec2", False)],
+)
+def test_architecture(name, dynamic):
+    architectures.check(name, dynamic=dynamic)
