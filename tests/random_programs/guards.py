@@ -64,8 +64,8 @@ def _run_fenced(kernel, words, sizes, written, scratch_bytes, shares, at_end):
 
 
 def _launch(call, instruction):
-    sizes = [call._size(buffer.nbytes) for buffer in instruction.inputs + instruction.outputs]
-    scratch_bytes = call._size(instruction.kernel.scratch_bytes)
+    sizes = [call.size(buffer.nbytes) for buffer in instruction.inputs + instruction.outputs]
+    scratch_bytes = call.size(instruction.kernel.scratch_bytes)
     shares = 1 if instruction.kernel.work == 0 else 2 + sum(sizes) % 5
 
     def fenced(kernel, words, *_):
@@ -84,7 +84,7 @@ def _launch(call, instruction):
 def _allocate(call, instruction):
     call.allocate(instruction)
     if instruction.replaces is None:
-        ctypes.memset(call._argument(instruction.buffer).data_ptr(), _POISON, call._size(instruction.buffer.nbytes))
+        ctypes.memset(call.argument(instruction.buffer).data_ptr(), _POISON, call.size(instruction.buffer.nbytes))
 
 
 def _copy(value):
