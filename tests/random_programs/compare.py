@@ -38,6 +38,18 @@ def _storage(tensor):
     return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
 
 
+def _variance(x, dims=None, *, correction=None, keepdim=False):
+    squares = (x - x.mean(dims, keepdim=True)).square().sum(dims, keepdim=keepdim)
+    return squares / (x.numel() // max(squares.numel(), 1) - (1 if correction is None else correction))
+
+
+# Eager's running update loses digits even in float64.
+_TWO_PASS = {
+    torch.ops.aten.var.correction: _variance,
+    torch.ops.aten.std.correction: lambda *args, **kwargs: _variance(*args, **kwargs).sqrt(),
+}
+
+
 class _AccurateSums(TorchDispatchMode):
     """Rounds each op's result from float64, since eager's own error in a long sum may exceed the bounds."""
 
@@ -49,7 +61,7 @@ class _AccurateSums(TorchDispatchMode):
         aliases = op._schema.is_mutable or op.is_view or op is torch.ops.aten._unsafe_view.default
         if not aliases and torch.Tag.pointwise not in op.tags:
             wide_args, wide_kwargs = pytree.tree_map_only(torch.Tensor, widened, (args, kwargs or {}))
-            exact = op(*wide_args, **wide_kwargs)
+            exact = _TWO_PASS.get(op, op)(*wide_args, **wide_kwargs)
             for result, wide in zip(pytree.tree_leaves(results), pytree.tree_leaves(exact), strict=True):
                 if isinstance(result, torch.Tensor) and result.is_floating_point() and result.shape == wide.shape:
                     result.copy_(wide)

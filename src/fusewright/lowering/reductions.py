@@ -11,7 +11,7 @@ from fusewright.ir import arith, expr
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr, apply, where
-from fusewright.ir.index import Index, hint, product
+from fusewright.ir.index import product
 from fusewright.ir.ops import Op
 from fusewright.lowering.pointwise import constant_power, is_nan
 from fusewright.lowering.rules import (
@@ -22,15 +22,12 @@ from fusewright.lowering.rules import (
     aten,
     math_type,
     read,
-    replaced,
     require,
     require_elements,
     rule,
-    wrap_dim,
 )
 
 Dims = int | Sequence[int] | None
-_MOST_COUNTED, _COUNTED_BLOCK = 1 << 13, 16
 
 
 def reduced_dims(x: Strided, dims: Dims) -> list[int]:
@@ -247,35 +244,3 @@ def _log_softmax(op: Lowering, x: Strided, dim: int, _: bool) -> None:
     summed = op.reduce(Combine.SUM, dtype, x, dims, lambda point: apply(Op.EXP, shifted(point)))
     log_sum = op.compute(dtype, summed, lambda point: apply(Op.LOG, read(summed, point)))
     op.define(op.result, lambda point: shifted(point) - read(log_sum, point))
-
-
-@rule(aten.cumsum.default)
-def _cumsum(op: Lowering, x: Strided, dim: int, dtype: object) -> None:
-    """Models count positions this way. Sums within blocks and of earlier blocks need no scan, but repeat work."""
-    wide = op.result.dtype
-    is_small = x.rank and hint(x.numel) <= _MOST_COUNTED
-    require(is_small and not wide.is_floating_point and wide != torch.bool, "only small integer scans have a rule")
-    dim = wrap_dim(dim, x.rank)
-    length = x.sizes[dim]
-    require_elements(length)
-    blocks = arith.ceil_div(length, _COUNTED_BLOCK)
-
-    def term(point: Point, block: Index, offset: Index, last: Index) -> Expr:
-        at = block * _COUNTED_BLOCK + offset
-        return where(expr.nonnegative(last - at), read(x, replaced(point, dim, arith.minimum(at, length - 1)), wide), 0)
-
-    def summed(sizes: Sequence[Index], terms: Index, body: Callable[[Point, Index], Expr]) -> Strided:
-        return op.reduce_window(op.temporary(wide, sizes), Combine.SUM, [terms], lambda at, taps: body(at, taps[0]))
-
-    def block_of(point: Point) -> Index:
-        return arith.floor_div(point[dim], _COUNTED_BLOCK)
-
-    per_block = replaced(x.sizes, dim, blocks)
-    totals = summed(per_block, _COUNTED_BLOCK, lambda at, offset: term(at, at[dim], offset, length - 1))
-    before = summed(
-        per_block,
-        blocks,
-        lambda at, other: where(expr.nonnegative(at[dim] - 1 - other), read(totals, replaced(at, dim, other)), 0),
-    )
-    within = summed(x.sizes, _COUNTED_BLOCK, lambda at, offset: term(at, block_of(at), offset, at[dim]))
-    op.define(op.result, lambda at: read(within, at) + read(before, replaced(at, dim, block_of(at))))
