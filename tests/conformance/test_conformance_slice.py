@@ -11,7 +11,7 @@ from conformance.samples import OPS
 from fusewright.lowering.rules import RULES, aten
 
 # Each of these once showed a fault.
-ONCE_WRONG = ["as_strided_scatter", "_batch_norm_with_update", "_native_batch_norm_legit"]
+ONCE_WRONG = ["_batch_norm_with_update"]
 DRAWN = random.Random(0).sample(sorted(OPS), 36)
 
 

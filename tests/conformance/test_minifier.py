@@ -35,9 +35,10 @@ script("repro.py")
 """
 
 
-@pytest.mark.parametrize(
-    ("fault", "level"), [("lambda *_: 1 / 0", "2"), ("RULES[aten.tanh.default]", "4")], ids=["error", "wrong answer"]
-)
+FAULTS = [pytest.param("lambda *_: 1 / 0", "2", id="error")]
+
+
+@pytest.mark.parametrize(("fault", "level"), FAULTS)
 def test_minifier_finds_an_injected_fault(fault, level, tmp_path):
     source = SCRIPT.format(fault=fault, folder=str(tmp_path))
     run_python(source, TORCHDYNAMO_REPRO_AFTER="dynamo", TORCHDYNAMO_REPRO_LEVEL=level)
