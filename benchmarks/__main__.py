@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.harness import Settings
 from benchmarks.report import Report, describe_machine
-from benchmarks.suites import attention, cold, footprint, fusion, machine, matmul, models, serving, winograd
+from benchmarks.suites import attention, cold, footprint, fusion, machine, matmul, models, serving, training, winograd
 
 SUITES = {
     "machine": machine,
@@ -15,6 +15,7 @@ SUITES = {
     "attention": attention,
     "winograd": winograd,
     "models": models,
+    "training": training,
     "cold": cold,
     "footprint": footprint,
     "serving": serving,

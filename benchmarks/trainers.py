@@ -1,0 +1,77 @@
+"""Models to train, with dropout off and data that can be learnt: `TASKS[name]()` builds one, alike every time."""
+
+import torch
+from torch import nn
+
+from benchmarks.compilers import BACKENDS
+from benchmarks.zoo import TextEncoder
+
+# Dynamo traces the optimizer again once its state exists.
+STEPS_TO_COMPILE = 2
+
+
+class SmallLlama(nn.Module):
+    """Four layers of width 384 that learn to count in steps, on 4 sequences of 256 tokens."""
+
+    learning_rate, vocabulary = 1e-3, 4096
+
+    def __init__(self):
+        import transformers
+
+        super().__init__()
+        sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_attention_heads": 6, "num_key_value_heads": 2}
+        config = transformers.LlamaConfig(vocab_size=self.vocabulary, num_hidden_layers=4, use_cache=False, **sizes)
+        self.model = transformers.LlamaForCausalLM(config)
+
+    def batch(self, generator):
+        start, step = (torch.randint(1, most, (4, 1), generator=generator) for most in (self.vocabulary, 4))
+        return ((start + step * torch.arange(256)) % self.vocabulary,)
+
+    def forward(self, tokens):
+        return self.model(input_ids=tokens, labels=tokens).loss
+
+
+class MiniLMClassifier(nn.Module):
+    """Pretrained MiniLM-L6 that learns which range 8 padded sentences of up to 128 tokens draw their tokens from."""
+
+    learning_rate, classes = 2e-5, 4
+
+    def __init__(self):
+        super().__init__()
+        # It stays in evaluation mode, which only turns dropout off.
+        self.encoder = TextEncoder("AutoModel", "sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False)
+        self.head = nn.Linear(self.encoder.model.config.hidden_size, self.classes)
+
+    def batch(self, generator):
+        labels = torch.randint(self.classes, (8,), generator=generator)
+        tokens = torch.randint(1000, 9000, (8, 128), generator=generator) + 2000 * labels[:, None]
+        return tokens, (torch.arange(128) < torch.linspace(128, 64, 8)[:, None]).long(), labels
+
+    def forward(self, tokens, mask, labels):
+        return nn.functional.cross_entropy(self.head(self.encoder(tokens, mask)[:, 0]), labels)
+
+
+TASKS = {"llama": SmallLlama, "minilm": MiniLMClassifier}
+
+
+class Trainer:
+    """A model and its AdamW, both compiled by the contender. Every trainer of a task sees the same batches."""
+
+    def __init__(self, contender, task):
+        torch.manual_seed(0)
+        self.model, self._generator = TASKS[task](), torch.Generator().manual_seed(0)
+        self._optimizer = torch.optim.AdamW(self.model.parameters(), self.model.learning_rate)
+        self._loss, self._update = self.model, self._optimizer.step
+        if contender != "eager":
+            backend, _ = BACKENDS[contender]
+            self._loss = torch.compile(self.model, backend=backend, fullgraph=True, dynamic=False)
+            self._update = torch.compile(self._optimizer.step, backend=backend, dynamic=False)
+
+    @torch.enable_grad()
+    def step(self):
+        """Trains on the next batch and returns its loss. The gradients stay until the next step."""
+        self._optimizer.zero_grad()
+        loss = self._loss(*self.model.batch(self._generator))
+        loss.backward()
+        self._update()
+        return loss.detach()
