@@ -137,7 +137,7 @@ class _Inliner:
             for number, var in enumerate(definition.axes + definition.reduced)
         }
         value = Rewriter(canonical).expr(definition.value)
-        return value, definition.combine, len(definition.axes), tuple(canonical.values())
+        return value, definition.buffer.device, definition.combine, len(definition.axes), tuple(canonical.values())
 
     def _equal_to(self, definition: Definition) -> tuple[Buffer, Index] | None:
         """Memory that already holds these values: the source of a plain copy, or an equal definition."""

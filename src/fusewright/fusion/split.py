@@ -1,12 +1,12 @@
 """Splits a long reduction with few results into partial ones, so that threads can share it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from fusewright.ir import arith, expr
 from fusewright.ir.axes import blocks_of, from_position
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.index import Var, coefficient, hint
-from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Definition, LoopProgram, Step
 from fusewright.ir.rewrite import Rewriter
 
@@ -19,10 +19,20 @@ _SHORTEST_PART = 64
 TOO_TALL_FOR_STRIPS = 1 << 22
 
 
-def split_reductions(program: LoopProgram) -> LoopProgram:
+def terms_for_threads(definition: Definition) -> int | None:
+    """About how many terms each part should have, or None for a definition that is better left whole."""
+    return _ELEMENTS_PER_PART // hint(arith.points(definition.axes)) if _lacks_rows(definition) else None
+
+
+def split_reductions(
+    program: LoopProgram, terms_per_part: Callable[[Definition], int | None] = terms_for_threads
+) -> LoopProgram:
     steps: list[Step] = []
     for step in program.steps:
-        steps += _split(step) if isinstance(step, Definition) and _lacks_rows(step) else [step]
+        if type(step) is Definition and (terms := terms_per_part(step)) is not None:
+            steps += _split(step, terms)
+        else:
+            steps.append(step)
     return replace(program, steps=tuple(steps))
 
 
@@ -48,20 +58,19 @@ def in_memory_order(definition: Definition) -> tuple[Var, ...]:
 
 def _lacks_rows(definition: Definition) -> bool:
     results, terms = hint(arith.points(definition.axes)), hint(arith.points(definition.reduced))
-    if isinstance(definition, Ordered) or results * terms < WORTH_SHARING or terms < 1024:
+    if results * terms < WORTH_SHARING or terms < 1024:
         return False
     if not reduces_columns(definition):
         return results < ENOUGH_ROWS
     return results < ENOUGH_ROWS * _COLUMNS_PER_ROW or results * terms >= TOO_TALL_FOR_STRIPS
 
 
-def _split(definition: Definition) -> list[Step]:
+def _split(definition: Definition, terms: int) -> list[Step]:
     ordered, buffer = in_memory_order(definition), definition.buffer
     # Cutting the outermost axis alone needs no division, if it is long enough.
     cut = ordered[:1] if hint(ordered[0].extent) >= ENOUGH_ROWS else ordered
-    results = hint(arith.points(definition.axes))
-    others = hint(arith.points(definition.axes + ordered[len(cut) :]))
-    length = 1 << (max(_ELEMENTS_PER_PART // others, _SHORTEST_PART if others == results else 1).bit_length() - 1)
+    others = hint(arith.points(ordered[len(cut) :]))
+    length = 1 << (max(terms // others, _SHORTEST_PART if others == 1 else 1).bit_length() - 1)
     part, within = blocks_of(arith.points(cut), length)
     inside: tuple[Var, ...] = (within,) if length > 1 else ()
     value = Rewriter(from_position(cut, part * length + sum(inside))).expr(definition.value)

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,10 +46,14 @@ _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.uns
 _STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 _OUT_VARIANTS = {packet.default: packet.out for packet in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)}
 
+# Raises Unsupported unless a back end generates these steps of this op. It is asked first with no steps.
+Check = Callable[[Any, Sequence[Step]], None]
 
-def lower(module: fx.GraphModule) -> LoopProgram:
+
+def lower(module: fx.GraphModule, checks: Mapping[str, Check] | None = None) -> LoopProgram:
+    """Code is generated for the CPU and for the types of device in `checks`."""
     annotate_replays(module.graph)
-    return _GraphLowering(module).run()
+    return _GraphLowering(module, {"cpu": lambda op, steps: None, **(checks or {})}).run()
 
 
 def origin_of(node: fx.Node) -> Origin:
@@ -60,11 +65,11 @@ def origin_of(node: fx.Node) -> Origin:
     return Origin(name, users[-1][0], int(users[-1][1])) if users else Origin(name)
 
 
-def _obstacle(example: object) -> str | None:
+def _obstacle(example: object, checks: Mapping[str, Check]) -> str | None:
     """Why generated code cannot touch such a value, if it cannot."""
     if not isinstance(example, torch.Tensor):
         return "takes or gives a value that only Python can compute"
-    if example.device.type != "cpu":
+    if example.device.type not in checks:
         return f"a tensor is on {example.device.type}"
     if example.layout != torch.strided or example.is_nested:
         return f"a tensor has layout {example.layout}"
@@ -83,9 +88,18 @@ def _example(node: fx.Node) -> Any:
     return node.meta.get("val")
 
 
+def _is_only_returned(node: fx.Node) -> bool:
+    return all(
+        user.op == "output"
+        or user.target is aten.sym_size.int
+        or (user.target is operator.getitem and _is_only_returned(user))
+        for user in node.users
+    )
+
+
 class _GraphLowering:
-    def __init__(self, module: fx.GraphModule) -> None:
-        self._module = module
+    def __init__(self, module: fx.GraphModule, checks: Mapping[str, Check]) -> None:
+        self._module, self._checks = module, checks
         self._sizes = Sizes()
         self._values: dict[fx.Node, Any] = {}
         self._steps: list[Step] = []
@@ -130,7 +144,9 @@ class _GraphLowering:
         self._constants[value] = constant
         return seen_as
 
-    def _receive(self, name: str, example: object, bindings: list[Binding]) -> tuple[Value, object]:
+    def _receive(
+        self, name: str, example: object, bindings: list[Binding], *, as_it_comes: bool = False
+    ) -> tuple[Value, object]:
         """The value that stands for something made elsewhere, and the form in which rules see it."""
         if isinstance(example, torch.SymInt):
             number = Opaque(name)
@@ -145,7 +161,7 @@ class _GraphLowering:
             for dim, size in enumerate(numbers):
                 if isinstance(size, torch.SymInt) and self._sizes.find(size) is None:
                     learnt.append((self._sizes.learn(size, is_extent=True), {field: dim}))
-        value = Opaque(name) if _obstacle(example) else self._buffer(name, example)
+        value = Opaque(name) if as_it_comes or _obstacle(example, self._checks) else self._buffer(name, example)
         bindings.extend(Binding(symbol, value, **source) for symbol, source in learnt)
         return value, value.whole if isinstance(value, Buffer) else value
 
@@ -175,7 +191,7 @@ class _GraphLowering:
         examples = [example for example in leaves(_example(node)) if example is not None]
         opaque = [source for source in node.all_input_nodes if isinstance(self._values[source], Opaque)]
         for example in (*map(_example, opaque), *examples):
-            if (obstacle := _obstacle(example)) is not None:
+            if (obstacle := _obstacle(example, self._checks)) is not None:
                 raise Unsupported(obstacle)
         require(not opaque, "takes a value that only ATen can read")
         require(not any(isinstance(leaf, complex) for leaf in leaves((args, kwargs))), "a scalar is complex")
@@ -219,6 +235,11 @@ class _GraphLowering:
         lower_op = RULES.get(op) or RULES_BY_NAME.get(str(op))
         if lower_op is None:
             raise Unsupported("no lowering rule")
+        tensors = [each.buffer for each in leaves((args, kwargs)) if isinstance(each, Strided)]
+        devices = {each.device for each in (*tensors, *leaves(example)) if isinstance(each, Buffer | torch.Tensor)}
+        require(len(devices) <= 1, "its tensors are on different devices")
+        check = self._checks[devices.pop().type if devices else "cpu"]
+        check(op, ())
         schema = torch_private.schema(op)
         is_list = isinstance(example, list | tuple)
         results: list[Buffer | None] = []
@@ -247,6 +268,7 @@ class _GraphLowering:
             REGION_RULES[op](lowering, *positional, **named)
         else:
             lower_op(lowering, *positional, **named)
+        check(op, lowering.steps)
         self._steps += lowering.steps
         if schema.is_mutable:
             return args[0]
@@ -264,10 +286,12 @@ class _GraphLowering:
         example, schema = _example(node), torch_private.schema(node.target)
         bindings: list[Binding] = []
         seen_as: dict[Value, object] = {}
+        # Tracing is sometimes wrong about a layout, dtype or size. That matters only to what reads the result.
+        as_it_comes = node.target not in _OUT_VARIANTS and _is_only_returned(node)
 
         def receive(part: object) -> Value:
             name = f"{node.name}[{len(seen_as)}]" if isinstance(example, list | tuple) else node.name
-            value, seen = self._receive(name, part, bindings)
+            value, seen = self._receive(name, part, bindings, as_it_comes=as_it_comes)
             seen_as[value] = seen
             return value
 
