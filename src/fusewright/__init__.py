@@ -1,6 +1,7 @@
 """Fusewright: a fusion compiler and static runtime for PyTorch.
 
     fast = torch.compile(model, backend="fusewright")
+    program = fusewright.compile(model, args)
 
 The names here are the public interface. Every other module is internal.
 """
@@ -8,5 +9,6 @@ The names here are the public interface. Every other module is internal.
 from fusewright.errors import FusewrightError
 from fusewright.frontend.explain import explain
 from fusewright.runtime.status import empty_cache, stats
+from fusewright.serving.program import Program, compile, load
 
-__all__ = ["FusewrightError", "empty_cache", "explain", "stats"]
+__all__ = ["FusewrightError", "Program", "compile", "empty_cache", "explain", "load", "stats"]

@@ -23,3 +23,15 @@ class KernelIndexError(FusewrightError, IndexError):
 
 class KernelZeroDivisionError(FusewrightError, ZeroDivisionError):
     """A kernel met an integer division by zero."""
+
+
+class CaptureError(FusewrightError):
+    """A model could not be captured as one graph."""
+
+
+class ArgumentError(FusewrightError, TypeError, ValueError):
+    """A program was called with something that it was not compiled for."""
+
+
+class ArchiveError(FusewrightError):
+    """A program could not be saved, or a file is not an archive that this version can load."""

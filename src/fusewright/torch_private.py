@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+import torch
+
 NAMES = {
     "aot_module_simplified": "torch._functorch.aot_autograd:aot_module_simplified",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
@@ -19,6 +21,15 @@ NAMES = {
     "empty_strided_cpu": "torch:_C._dynamo.guards._empty_strided_cpu",
     "storage_use_count": "torch:_C._storage_Use_Count",
     "reinterpret_tensor": "torch:_C._dynamo.guards._reinterpret_tensor",
+    "pytree_nodes": "torch.utils._pytree:SUPPORTED_NODES",
+    "tree_map_only": "torch.utils._pytree:tree_map_only",
+    "symbolic_config": "torch.fx.experimental.symbolic_shapes:config",
+    "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
+    "ConstantSource": "torch._dynamo.source:ConstantSource",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "DisableAutocast": "torch:_C._DisableAutocast",
+    "tracing": "torch._guards:tracing",
     "negated_view": "torch:_neg_view",
     "dispatch_keys": "torch:_C._dispatch_keys",
     "record_function": "torch:_C._profiler._RecordFunctionFast",
@@ -29,6 +40,7 @@ NAMES = {
     "init_logs": "torch._logging._internal:_init_logs",
 }
 
+HIGHER_ORDER_MODULES = ("torch._higher_order_ops", "torch._higher_order_ops.wrap")
 # A global of `torch.autograd.profiler`.
 PROFILER_FLAG = "_is_profiler_enabled"
 
@@ -65,6 +77,47 @@ def impl_address(tensor: Any) -> int:
 def symbolic_parts(number: Any) -> tuple[Any, Any, int | None]:
     """A SymInt's sympy expression, its shape environment and its example value."""
     return number.node.expr, number.node.shape_env, number.node.hint
+
+
+def example_of(number: Any) -> int:
+    """An int itself, or the value that a SymInt had when it was traced. Asking adds no guard."""
+    return number if isinstance(number, int) else int(number.node.hint or 0)
+
+
+def example_of_symbol(shape_env: Any, symbol: Any) -> int | None:
+    examples = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+    return int(examples[symbol]) if symbol in examples else None
+
+
+def without_compile(model: Any) -> Any:
+    """The module or function that was given to `torch.compile`, if this is what came back."""
+    if isinstance(model, torch.nn.Module):
+        return getattr(model, "_orig_mod", model)
+    return getattr(model, "_torchdynamo_orig_callable", model)
+
+
+def traced_functions() -> dict[str, Any]:
+    """What export records of mode changes and `vmap`, by the names that archives know them by."""
+    from torch._functorch import predispatch
+
+    vmap = "_add_batch_dim _remove_batch_dim _vmap_increment_nesting _vmap_decrement_nesting lazy_load_decompositions"
+    return {
+        "set_grad_enabled": torch._C._set_grad_enabled,
+        "enter_autocast": torch.amp.autocast_mode._enter_autocast,
+        "exit_autocast": torch.amp.autocast_mode._exit_autocast,
+        **{f"vmap.{name.lstrip('_')}": getattr(predispatch, name) for name in vmap.split()},
+    }
+
+
+def exported_guards(program: Any) -> list[str]:
+    """The conditions on sizes that an ExportedProgram keeps through saving, as Python over `L`."""
+    return list(getattr(program, "_guards_code", ()))
+
+
+def has_own_memory(tensor: Any) -> bool:
+    """False for fake tensors, subclasses that wrap others, and the tensors of `torch.func` transforms."""
+    keys = torch._C._dispatch_keys(tensor)
+    return not keys.has(torch._C.DispatchKey.Python) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def mark_boxed(function: Any) -> None:

@@ -19,7 +19,7 @@ def _name(node: fx.Node) -> str:
 
 
 def _storage(node: fx.Node) -> int | None:
-    example = node.meta.get("example_value")
+    example = node.meta.get("example_value", node.meta.get("val"))
     example = example[0] if isinstance(example, list | tuple) and example else example
     is_strided = isinstance(example, torch.Tensor) and example.layout == torch.strided
     return torch_private.storage_id(example.untyped_storage()) if is_strided else None  # type: ignore[union-attr]

@@ -4,6 +4,7 @@ Dynamo reuses one graph for every instance of a module, so the kernels are share
 folded data belongs to the tensors that it was made from, and goes when they do.
 """
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,7 +14,8 @@ from typing import Any
 import torch
 
 from fusewright import torch_private
-from fusewright.runtime.packing import pack
+from fusewright.ir.buffer import is_dense
+from fusewright.runtime.packing import pack, unpack
 
 Runner = Callable[[Sequence[Any]], list[Any]]
 
@@ -29,6 +31,23 @@ class Packing:
     width: int
     narrow: bool
 
+    def view(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.as_strided(self.sizes, self.strides, tensor.storage_offset() + self.offset)
+
+    def covers(self, dense: torch.Tensor) -> bool:
+        """Whether the view holds each element of a tensor without gaps exactly once."""
+        return self.offset == 0 and math.prod(self.sizes) == dense.numel() and is_dense(self.sizes, self.strides)
+
+
+def pack_view(tensor: torch.Tensor, how: Packing) -> torch.Tensor:
+    packed = pack(how.view(tensor), how.width, narrow=how.narrow)
+    _alive[id(packed)] = packed
+    return packed
+
+
+def unpack_view(packed: torch.Tensor, tensor: torch.Tensor, how: Packing) -> None:
+    how.view(tensor).copy_(unpack(packed, how.sizes, how.width))
+
 
 @dataclass(frozen=True, slots=True)
 class _Bound:
@@ -39,11 +58,12 @@ class _Bound:
 
 # Shared by all graphs. An entry lives only through a _Bound, which dies with the tensor whose id is in the key.
 _packed: weakref.WeakValueDictionary[object, torch.Tensor] = weakref.WeakValueDictionary()
+_alive: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 _binding = threading.RLock()
 
 
 def packed_bytes() -> int:
-    return sum(each.nbytes for each in list(_packed.values()))
+    return sum(each.nbytes for each in list(_alive.values()))
 
 
 class FrozenProgram:
@@ -87,6 +107,5 @@ def _pack_once(tensor: torch.Tensor, how: Packing) -> torch.Tensor:
     contents = (id(tensor), torch_private.version(tensor), tensor.dtype, tensor.data_ptr())
     key = (*contents, how.sizes, how.strides, how.offset, how.width, how.narrow)
     if (packed := _packed.get(key)) is None:
-        view = tensor.as_strided(how.sizes, how.strides, tensor.storage_offset() + how.offset)
-        packed = _packed[key] = pack(view, how.width, narrow=how.narrow)
+        packed = _packed[key] = pack_view(tensor, how)
     return packed

@@ -5,6 +5,8 @@ and then `[batch][panel][tap][k][column within the panel]`. The type is data rat
 one kernel serves every instance of a module, whether or not its weights fit in 16 bits.
 """
 
+import math
+
 import torch
 
 from fusewright.runtime.pages import reusable_storage
@@ -40,3 +42,11 @@ def pack(weight: torch.Tensor, width: int, *, narrow: bool) -> torch.Tensor:
         body[:, full] = 0
         body[:, full, :, : columns - full * width] = weight[:, full * width :].mT
     return packed
+
+
+def unpack(packed: torch.Tensor, sizes: tuple[int, ...], width: int) -> torch.Tensor:
+    """The values of the view that was packed, in the type that they are stored in."""
+    body = packed[HEADER_BYTES:].view(STORAGE_TYPES[int(packed[:HEADER_BYTES].view(torch.int64)[0])])
+    batch, columns, *rest = sizes
+    panels = body.view(batch, -(-columns // width), math.prod(rest), width)
+    return panels.mT.flatten(1, 2)[:, :columns].unflatten(2, rest)

@@ -1,10 +1,13 @@
 """Runs one kernel on PyTorch's own thread pool; a second spinning pool would fight it."""
 
+import contextlib
 import ctypes
 import functools
 import os
+import threading
+import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -30,6 +33,19 @@ def available(most: int | None = None) -> int:
     """How many threads a call may use."""
     count = 1 if is_forked.value else torch.get_num_threads()
     return min(count, most or count)
+
+
+@contextlib.contextmanager
+def fork_safe() -> Iterator[None]:
+    """Keeps ATen, too, off the pool in a forked child."""
+    if not is_forked.value or (count := torch.get_num_threads()) == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(count)
 
 
 @functools.cache
@@ -80,9 +96,15 @@ class _Launcher:
 
 # Threads that race to the first launch each get a launcher, so a caller must hold its own while it runs.
 _launcher = functools.cache(_Launcher)
+# For profiles: the `seconds` that this thread's latest launch took.
+last_launch = threading.local()
 
 
 def launch(kernel: int, arguments: list[int], scratch: int, scratch_bytes: int, count: int) -> int:
     """Runs a kernel on `count` threads, at least one, without the GIL. Returns its status."""
     launcher = _launcher()
-    return launcher.launch(array("q", [kernel, scratch, scratch_bytes, max(count, 1), *arguments]).tobytes())
+    request = array("q", [kernel, scratch, scratch_bytes, max(count, 1), *arguments]).tobytes()
+    start = time.perf_counter()
+    status = launcher.launch(request)
+    last_launch.seconds = time.perf_counter() - start
+    return status

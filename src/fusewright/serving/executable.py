@@ -1,0 +1,151 @@
+"""A model compiled for a range of sizes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusewright import pipeline
+from fusewright.cpu.target import Target
+from fusewright.host.interpreter import Interpreter, Watcher
+from fusewright.host.ir import Allocate, Deallocate, HostProgram, Launch, View, uses
+from fusewright.host.native.emit import fillable
+from fusewright.host.native.gates import Form
+from fusewright.host.native.program import NativeProgram
+from fusewright.host.native.support import find_support
+from fusewright.ir.buffer import Buffer, Strided
+from fusewright.ir.program import Value, values_in
+from fusewright.pipeline import Compilation, Freezing
+from fusewright.runtime import library
+from fusewright.runtime.frozen import pack_view
+from fusewright.runtime.threads import fork_safe
+from fusewright.serving import formulas
+from fusewright.serving.model import Model
+from fusewright.serving.retrace import Traced, retrace
+from fusewright.serving.signature import FixedSlot, Symbols
+
+State = Mapping[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that compiling decided, apart from machine code. The fields are those of Traced and Compilation."""
+
+    host: HostProgram
+    freezing: Freezing
+    kernel_names: Sequence[str]
+    ranges: Mapping[str, tuple[int, int]]
+    conditions: Sequence[str]
+    mutated: Sequence[int]
+    names: Mapping[str, str]
+
+
+def _passed(model: Model) -> int:
+    return sum(not isinstance(slot, FixedSlot) for slot in model.signature.slots) + len(model.signature.derived_symbols)
+
+
+def compile_model(model: Model, examples: Symbols, target: Target) -> tuple[Traced, Compilation]:
+    traced, first = retrace(model, examples), _passed(model)
+    frozen = [at for at in range(first, first + len(model.inputs)) if at not in traced.mutated]
+    return traced, pipeline.compile_graph(traced.graph, target, frozen)
+
+
+def build(model: Model, examples: Symbols, target: Target) -> "Executable":
+    traced, compilation = compile_model(model, examples, target)
+    assert compilation.freezing is not None
+    code = pipeline.kernel_code(compilation)
+    facts = traced.ranges, traced.conditions, traced.mutated, traced.names
+    plan = Plan(compilation.host, compilation.freezing, code.names, *facts)
+    return Executable(model, plan, code.produce() if code.names else b"", target)
+
+
+def _used(program: HostProgram) -> set[Value]:
+    return {*(value for each in program.instructions for value in uses(each)), *values_in(program.outputs)}
+
+
+class Executable:
+    """Shared by a program's clones, each of which binds its own state."""
+
+    def __init__(self, model: Model, plan: Plan, code: bytes, target: Target) -> None:
+        self.plan, self.code, self.target = plan, code, target
+        host, self._passed = plan.host, _passed(model)
+        self.arguments = host.inputs[: self._passed]
+        self.mutated_arguments = [at for at in plan.mutated if at < self._passed]
+        self._state = {at - self._passed: model.inputs[at - self._passed] for at in plan.mutated if at >= self._passed}
+        self.state_names = list(self._state.values())
+        views = {each.result: each.source for each in host.instructions if isinstance(each, View)}
+        self.results = [views.get(each, each.whole if isinstance(each, Buffer) else each) for each in host.outputs]  # type: ignore[call-overload]
+        # Kernels know nothing of autograd and autocast. Anything else must be kept from them.
+        self.is_pure = all(isinstance(each, Allocate | Launch | View | Deallocate) for each in host.instructions)
+        self.is_pure &= not any(isinstance(each, Strided) and each.buffer in host.inputs for each in self.results)
+
+        kernels, self._native = library.kernels_from_object(code, plan.kernel_names), None
+        self.checks_arguments = False
+        if (support := find_support()) is None:
+            self._library = library.load(kernels) if code else {}
+        else:
+            ranges = self._native_ranges(model)
+            self._native = NativeProgram(
+                host, kernels, support, trusts_layouts=True, passed=self._passed, ranges=ranges
+            )
+            self._library, self.checks_arguments = self._native.kernels, ranges is not None
+        self.filled = set(fillable(host).values() if self._native else ())
+        self._bound = self._bind_weights(model)
+
+    def _native_ranges(self, model: Model) -> dict[str, tuple[int, int]] | None:
+        """None if a call needs more checking than that of layouts and ranges."""
+        plan, signature = self.plan, model.signature
+        is_simple = (
+            not (plan.conditions or signature.conditions or self.mutated_arguments)
+            and all(isinstance(each, Buffer) for each in self.arguments)
+            and all(each.symbol.name in plan.names for each in plan.host.bindings)
+        )
+        return {own: plan.ranges[name] for own, name in plan.names.items()} if is_simple else None
+
+    def _bind_weights(self, model: Model) -> list[Any]:
+        """The host program's inputs after those that a call passes, with None for state and for what it never reads."""
+        host, freezing, weights = self.plan.host, self.plan.freezing, model.weights
+        used, folded_from = _used(host), _used(freezing.folding)
+        values = dict(zip(model.inputs, host.inputs[self._passed :], strict=False))
+        sources = [model.inputs[at - self._passed] for at in freezing.positions]
+        with torch.inference_mode(False), torch.no_grad(), fork_safe():
+            fold = Interpreter(freezing.folding, self._library, trusts_layouts=True)
+            folded = fold([weights[name] if values[name] in folded_from else None for name in sources])
+            made = [*folded, *freezing.constants]
+            packed = [
+                weights.packed(sources[how.source], how, is_only_use=values[sources[how.source]] not in used)
+                if how.source < len(sources)
+                else pack_view(made[how.source - len(sources)], how)
+                for how in freezing.packings
+            ]
+        direct = [weights.kept(name) if value in used else None for name, value in values.items()]
+        inputs = [*direct, *folded, *packed]
+        return [
+            each if value in used else None for value, each in zip(host.inputs[self._passed :], inputs, strict=True)
+        ]
+
+    def serves(self, symbols: Symbols) -> bool:
+        within = all(low <= symbols[name] <= high for name, (low, high) in self.plan.ranges.items())
+        return within and all(formulas.evaluate(condition, symbols) for condition in self.plan.conditions)
+
+    def _with_state(self, state: State) -> list[Any]:
+        return [state[self._state[at]] if at in self._state else each for at, each in enumerate(self._bound)]
+
+    def runner(self, state: State, threads: int | None) -> Callable[..., list[Any]]:
+        """Takes a list of arguments that are laid out as traced, and optionally a tuple of tensors for the results."""
+        if self._native is not None:
+            return self._native.boxed(self._with_state(state), threads)
+        return lambda arguments, _=None: self.interpret(arguments, state, threads)
+
+    def checked_runner(
+        self, state: State, threads: int | None, form: Form, otherwise: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        assert self._native is not None
+        return self._native.spread(self._with_state(state), threads, form, otherwise)
+
+    def interpret(
+        self, arguments: Sequence[Any], state: State, threads: int | None, watcher: Watcher | None = None
+    ) -> list[Any]:
+        interpreter = Interpreter(self.plan.host, self._library, trusts_layouts=True)
+        return interpreter([*arguments, *self._with_state(state)], most_threads=threads, watcher=watcher)

@@ -1,0 +1,128 @@
+"""The public face of the static runtime."""
+
+import io
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fusewright.cpu.target import find_target
+from fusewright.errors import OptionError
+from fusewright.observe.profile import Profile, profile_of
+from fusewright.observe.report import Report, report_on
+from fusewright.runtime.threads import fork_safe
+from fusewright.serving import archive, fill
+from fusewright.serving.capture import capture
+from fusewright.serving.executable import build, compile_model
+from fusewright.serving.instance import Executables, Instance, plain_inference, tracing
+from fusewright.serving.weights import laid_out
+
+FilePath = str | os.PathLike[str]
+
+
+class Program:
+    """A compiled model, for inference. `fusewright.compile` and `fusewright.load` make one.
+
+    Call it as the model was called. Any number of threads may do so at once; calls that change its buffers take turns.
+    """
+
+    # A slot rather than a method, so that a call can go straight into native code.
+    __slots__ = ("__call__", "__weakref__", "_instance", "_report")
+    __call__: Callable[..., Any]
+
+    def __init__(self, instance: Instance) -> None:
+        self._instance, self.__call__ = instance, instance.entry()
+        self._report: Report | None = None
+
+    def run_into(self, outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Writes the results into `outputs` and returns that. It nests as the results do, or is a flat sequence."""
+        fill.run_into(self._instance, outputs, self._instance.model.signature.flatten(args, kwargs))
+        return outputs
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Times each host instruction over several calls, which change neither the arguments nor the buffers."""
+        instance = self._instance
+        executable, arguments = instance.prepare(instance.model.signature.flatten(args, kwargs))
+
+        def run(watcher: Any) -> None:
+            with instance.exclusive():
+                state = {name: each.clone() for name, each in instance.state.items()}
+            own = [each.clone() if at in executable.mutated_arguments else each for at, each in enumerate(arguments)]
+            executable.interpret(own, state, instance.threads, watcher)
+
+        with plain_inference():
+            return profile_of(executable.plan.host, run)
+
+    def clone(self) -> "Program":
+        """Shares this one's weights and code. Its mutable buffers start as they were when the model was compiled."""
+        return Program(Instance(self._instance.executables, self._instance.threads, None))
+
+    @property
+    def report(self) -> Report:
+        """Kernels, fallbacks and memory. A program keeps no source, so the first use runs the compiler again."""
+        if self._report is None:
+            model, target = self._instance.model, self._instance.executables.first.target
+            with tracing.held:
+                self._report = report_on([compile_model(model, model.signature.examples, target)[1]])
+        return self._report
+
+    def save(self, path: FilePath) -> None:
+        """Writes an archive, which replaces `path` only once it is whole. Buffers are stored as `clone` has them."""
+        archive.save(path, self._instance.executables, self._instance.threads)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        instance, file = self._instance, io.BytesIO()
+        archive.write(file, instance.executables, instance.threads)
+        with instance.exclusive():
+            state = {name: laid_out(each, instance.model.weights.slots[name]) for name, each in instance.state.items()}
+        return _unpickled, (file.getvalue(), state)
+
+    def __repr__(self) -> str:
+        signature = self._instance.model.signature
+        leaves = (f"{name}: {slot}" for name, slot in zip(signature.names, signature.slots, strict=True))
+        return f"<fusewright.Program({', '.join(leaves)})>"
+
+
+def _unpickled(content: bytes, state: Mapping[str, torch.Tensor]) -> Program:
+    executables, threads = archive.read(io.BytesIO(content), "a pickled program", find_target(), recompile=False)
+    return Program(Instance(executables, threads, state))
+
+
+def _check_threads(threads: object) -> None:
+    if threads is not None and (type(threads) is not int or threads < 1):
+        raise OptionError(f"threads must be a positive integer or None, not {threads!r}")
+
+
+def compile(
+    model: Callable[..., Any] | torch.export.ExportedProgram,
+    args: Sequence[Any] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    threads: int | None = None,
+) -> Program:
+    """Compiles a module, a function or an ExportedProgram, with a snapshot of its weights.
+
+    `args` and `kwargs` are an example call, which an ExportedProgram does not need. `dynamic_shapes` is as for
+    `torch.export.export`. A call uses at most `threads` of PyTorch's threads.
+    """
+    _check_threads(threads)
+    args = (args,) if isinstance(args, torch.Tensor) else () if args is None else args
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple of example arguments, not {type(args).__name__}")
+    target = find_target()
+    with tracing.held, fork_safe():
+        captured = capture(model, args, kwargs or {}, dynamic_shapes)
+        first = build(captured, captured.signature.examples, target)
+    return Program(Instance(Executables(captured, first), threads, None))
+
+
+def load(path: FilePath, recompile: bool = False, *, threads: int | None = None) -> Program:
+    """Loads what `Program.save` wrote.
+
+    Stored machine code is run if it suits this CPU and version, so trust an archive as you would a shared library.
+    With `recompile`, it is ignored. `threads` replaces the limit that the program was compiled with.
+    """
+    _check_threads(threads)
+    executables, saved_threads = archive.load(path, find_target(), recompile=recompile)
+    return Program(Instance(executables, threads or saved_threads, None))

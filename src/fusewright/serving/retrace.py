@@ -1,0 +1,163 @@
+"""Traces a captured graph once more, into the functional ATen graph that the pipeline compiles."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusewright import torch_private
+from fusewright.errors import CaptureError
+from fusewright.frontend.decompositions import decompositions
+from fusewright.serving import formulas
+from fusewright.serving.export import as_inference, capture_error
+from fusewright.serving.model import Model
+from fusewright.serving.signature import FixedSlot, IntegerSlot, Symbols, TensorSlot
+from fusewright.serving.symbols import checked_condition, formula_of
+
+_NO_LIMIT = 1 << 62
+
+
+@dataclass(frozen=True)
+class Traced:
+    """The graph takes the leaves that are not fixed, the signature's derived symbols, and then the weights.
+
+    It is right for symbols within `ranges` that meet `conditions`. It writes into the inputs at `mutated`.
+    """
+
+    graph: fx.GraphModule
+    ranges: dict[str, tuple[int, int]]
+    conditions: list[str]
+    mutated: list[int]
+    names: dict[str, str]  # for each symbol of the graph, the signature's
+
+
+def retrace(model: Model, examples: Symbols) -> Traced:
+    # Code that allowed for empty tensors would be slower for all others, so they get code of their own.
+    fixed = {name for name, value in examples.items() if value <= 0}
+    while True:
+        traced = _trace(model, examples, fixed)
+        unmet = [each for each in traced.conditions if not formulas.evaluate(each, examples)]
+        if not unmet:
+            return traced
+        fixed.update(*map(formulas.names_in, unmet))
+
+
+def _trace(model: Model, examples: Symbols, fixed: set[str]) -> Traced:
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    signature, shape_env = model.signature, ShapeEnv(specialize_zero_one=False, duck_shape=False)
+    mode = torch_private.FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
+    sizes: dict[str, Any] = {}
+    names, ranges = {}, {}
+    for name, dimension in signature.dimensions.items():
+        limits = max(dimension.low, 1), dimension.high or _NO_LIMIT
+        ranges[name] = low, high = (examples[name], examples[name]) if name in fixed else limits
+        if low == high:
+            sizes[name] = low
+            continue
+        source = torch_private.ConstantSource(name)
+        symbol = shape_env.create_symbol(examples[name], source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+        shape_env.constrain_symbol_range(symbol, compiler_min=low, compiler_max=high)
+        sizes[name], names[symbol] = shape_env.create_symintnode(symbol, hint=examples[name], source=source), name
+
+    def example_for(slot: TensorSlot | IntegerSlot) -> Any:
+        if isinstance(slot, IntegerSlot):
+            return formulas.evaluate(slot.size, sizes)
+        shape = [formulas.evaluate(size, sizes) for size in slot.sizes]
+        return torch.empty_strided(shape, slot.strides(shape), dtype=slot.dtype, device=slot.device)
+
+    with as_inference():
+        with mode:
+            arguments = [example_for(slot) for slot in signature.slots if not isinstance(slot, FixedSlot)]
+            arguments += [sizes[name] for name in signature.derived_symbols]
+            inputs = [*arguments, *(example_for(model.weights.slots[name]) for name in model.inputs)]
+        graph, mutated = _functional(_with_run_time_inputs(model), inputs, mode)
+    for at in mutated:
+        if at >= len(arguments) and (name := model.inputs[at - len(arguments)]) in model.weights.overlapping:
+            raise CaptureError(f"the model updates {name}, which shares memory with another of its tensors; clone one")
+    _copy_held_results(graph, len(arguments))
+    renamed = {symbol: type(symbol)(name) for symbol, name in names.items()}
+    assumed = [*(guard.expr for guard in shape_env.guards), *_squeezed_sizes(graph)]
+    guards = [each.xreplace(renamed) for each in assumed if each.free_symbols and each.free_symbols <= names.keys()]
+    conditions = [checked_condition(str(formula_of(each))) for each in dict.fromkeys(guards)]
+    return Traced(graph, ranges, conditions, mutated, {str(symbol): name for symbol, name in names.items()})
+
+
+def _squeezed_sizes(module: fx.GraphModule) -> Iterator[Any]:
+    """Tracing takes it, without a guard, that `squeeze` leaves a dynamic size alone."""
+    for graph in (each.graph for each in module.modules() if isinstance(each, fx.GraphModule)):
+        for node in graph.nodes:
+            if getattr(node.target, "overloadpacket", None) in (torch.ops.aten.squeeze, torch.ops.aten.squeeze_copy):
+                shape = node.args[0].meta["val"].shape
+                dims = node.args[1] if len(node.args) > 1 else range(len(shape))
+                for size in (shape[dim] for dim in ([dims] if isinstance(dims, int) else dims) if shape):
+                    if isinstance(size, torch.SymInt):
+                        yield torch_private.symbolic_parts(size != 1)[0]
+
+
+def _with_run_time_inputs(model: Model) -> fx.GraphModule:
+    graph, signature = fx.Graph(), model.signature
+    values: list[Any] = [
+        slot.value if isinstance(slot, FixedSlot) else graph.placeholder(_identifier(name))
+        for name, slot in zip(signature.names, signature.slots, strict=True)
+    ]
+    for name in signature.derived_symbols:
+        graph.placeholder(name)
+    values += [graph.placeholder(_identifier(name)) for name in model.inputs]
+    copies = dict(zip(model.graph.graph.find_nodes(op="placeholder"), values, strict=True))
+    graph.output(tuple(graph.graph_copy(model.graph.graph, copies)))  # type: ignore[arg-type]
+    for node in graph.find_nodes(op="placeholder"):
+        node.target = node.name
+    return fx.GraphModule(model.graph, graph)
+
+
+def _identifier(name: str) -> str:
+    return "_".join("".join(each if each.isascii() and each.isalnum() else " " for each in f"in {name}").split())
+
+
+def _functional(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> tuple[fx.GraphModule, list[int]]:
+    found: list[tuple[fx.GraphModule, Any]] = []
+
+    def keep(graph: fx.GraphModule, _: object) -> Any:
+        found.append((graph, torch_private.TracingContext.get().fw_metadata))
+        torch_private.mark_boxed(never_run := lambda _: None)
+        return never_run
+
+    try:
+        with torch_private.tracing(torch_private.TracingContext(mode)):
+            torch_private.aot_module_simplified(
+                module, inputs, fw_compiler=keep, decompositions=decompositions(), keep_inference_input_mutations=True
+            )
+    except Exception as error:
+        raise capture_error(error) from error
+    ((graph, facts),) = found
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    counts = len(placeholders), len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
+    if counts != (len(inputs), len(module.graph.output_node().args[0])):  # type: ignore[arg-type]
+        raise CaptureError(
+            "the model changes the shape of an argument or buffer, or has a side effect such as printing; "
+            'remove that, or use torch.compile(model, backend="fusewright")'
+        )
+    for node, named in zip(placeholders, module.graph.find_nodes(op="placeholder"), strict=True):
+        node.name = node.target = named.name
+    return graph, [at for at, each in enumerate(facts.input_info) if each.mutates_data]
+
+
+def _copy_held_results(module: fx.GraphModule, arguments: int) -> None:
+    """A result must not be a weight, which the caller could change, or state, which the next call would."""
+
+    def storage(node: fx.Node) -> int | None:
+        value = node.meta.get("val")
+        is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
+        return torch_private.storage_id(value.untyped_storage()) if is_strided else None  # type: ignore[union-attr]
+
+    graph, output = module.graph, module.graph.output_node()
+    held = {*map(storage, graph.find_nodes(op="placeholder")[arguments:])} - {None}
+    for node in output.all_input_nodes:
+        if storage(node) in held or node.op == "get_attr":
+            with graph.inserting_before(output), node.meta["val"].fake_mode:
+                copy = graph.call_function(torch.ops.aten.clone.default, (node,))
+                copy.meta = node.meta | {"val": node.meta["val"].clone()}
+            output.replace_input_with(node, copy)

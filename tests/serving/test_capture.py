@@ -1,0 +1,242 @@
+"""What `fusewright.compile` takes, and what it refuses."""
+
+import copy
+import io
+from collections import OrderedDict
+
+import pytest
+import torch
+from served_models import Decoder, Encoder, Pair, assert_same, sentences
+from torch import nn
+from torch.export import Dim
+
+import fusewright
+
+
+def compiled_kernels():
+    stats = fusewright.stats()
+    return stats["kernels_compiled"] + stats["cache_hits"]
+
+
+def test_one_compile_serves_every_size_down_to_one():
+    model = Encoder()
+    program, before = fusewright.compile(model, sentences(3, 9), dynamic_shapes=Encoder.SHAPES), compiled_kernels()
+    for shape in [(3, 9), (1, 1), (1, 77), (64, 1), (2, 128)]:
+        inputs = sentences(*shape)
+        assert_same(program(*inputs), model(*inputs))
+    assert compiled_kernels() == before
+    assert program.report.fallbacks == []
+    empty = sentences(0, 5)
+    assert_same(program(*empty), model(*empty))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: x[:2] * 2, lambda x: x[1:].sum(0), lambda x: x.t().reshape(-1) + 1, lambda x: x.squeeze(0) * 2],
+    ids=["slice", "rest", "reshape", "squeeze"],
+)
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_shapes_that_tracing_takes_for_granted(fn, is_exported):
+    class Wrapper(nn.Module):
+        def forward(self, x):
+            return fn(x)
+
+    example, shapes = (torch.randn(5, 3),), ({0: Dim.AUTO},)
+    if is_exported:
+        program = fusewright.compile(torch.export.export(Wrapper(), example, dynamic_shapes=shapes))
+    else:
+        program = fusewright.compile(fn, example, dynamic_shapes=shapes)
+    refused = []
+    for rows in (7, 3, 2, 1, 0):
+        x = torch.randn(rows, 3)
+        try:
+            torch.testing.assert_close(program(x), fn(x))
+        except fusewright.FusewrightError as error:
+            refused.append(rows)
+            assert " x" in str(error)
+    assert all(rows <= 2 for rows in refused)
+
+
+def test_a_branch_on_size_one_is_followed_or_refused():
+    def differs(x):
+        return x + 1 if x.shape[0] > 1 else x - 1
+
+    def agrees(x):
+        return x.cumsum(0) if x.shape[0] > 1 else x
+
+    one, shapes = torch.randn(1, 3), ({0: Dim("rows", min=1)},)
+    assert torch.equal(fusewright.compile(agrees, (torch.ones(4, 3),), dynamic_shapes=shapes)(one), one)
+    for each in (shapes, ({0: Dim.AUTO},)):
+        with pytest.raises(fusewright.FusewrightError, match=r"got .*1.*size 0 of x|size 0 of x.*got 1"):
+            fusewright.compile(differs, (torch.ones(4, 3),), dynamic_shapes=each)(one)
+
+
+def test_derived_sizes_and_dynamic_integers():
+    def fn(x, y, count):
+        return x.view(-1, 2).sum(1)[:, None] * y.sum() + count, count + 1
+
+    half = Dim("half", min=1, max=50)
+    shapes = {"x": {0: 2 * half}, "y": {0: half + 3}, "count": Dim.DYNAMIC}
+    program = fusewright.compile(fn, (torch.ones(8), torch.ones(7), 5), dynamic_shapes=shapes)
+    for n in (1, 9):
+        args = torch.randn(2 * n), torch.randn(n + 3), 3 + n
+        torch.testing.assert_close(program(*args), fn(*args))
+    with pytest.raises(fusewright.FusewrightError, match=r"size 0 of x must be 2\*"):
+        program(torch.ones(7), torch.ones(6), 5)
+    with pytest.raises(fusewright.FusewrightError, match="size 0 of y must be 7, to go with size 0 of x, but got 6"):
+        program(torch.ones(8), torch.ones(6), 5)
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_the_guards_of_an_exported_program_hold(from_file):
+    class Parity(nn.Module):
+        def forward(self, x):
+            return x["a"] + 1 if x["a"].shape[0] % 2 == 0 else x["a"] - 1
+
+    exported = torch.export.export(Parity(), ({"a": torch.ones(4)},), dynamic_shapes=({"a": {0: Dim.AUTO}},))
+    if from_file:
+        torch.export.save(exported, file := io.BytesIO())
+        exported = torch.export.load(io.BytesIO(file.getvalue()))
+    program = fusewright.compile(exported)
+    assert torch.equal(program({"a": torch.ones(6)}), torch.full((6,), 2.0))
+    with pytest.raises(fusewright.FusewrightError, match=r"% 2.*= 5 \(size 0 of x\['a'\]\)"):
+        program({"a": torch.ones(5)})
+
+
+def test_nested_and_keyword_arguments_and_results():
+    def fn(pair, options, *rest, scale, bias=None):
+        total = pair.low * options["a"][0] + pair.high * options["b"] + rest[0]
+        return OrderedDict(total=total * scale + bias, best=total.max(0), more=[None, 2.5, (total > 0,)])
+
+    def call(f):
+        torch.manual_seed(1)
+        a, b, c, d, e, g = torch.randn(6, 4, 3)
+        return f(Pair(a, b), {"b": d, "a": [c]}, e, bias=g, scale=2.0)
+
+    x = torch.ones(4, 3)
+    program = fusewright.compile(fn, (Pair(x, x), {"a": [x], "b": x}, x), {"scale": 2.0, "bias": x})
+    found, expected = call(program), call(fn)
+    assert (type(found), type(found["best"]), found["more"][:2]) == (OrderedDict, type(expected["best"]), [None, 2.5])
+    torch.testing.assert_close(found, expected)
+
+
+def test_methods_closures_builtins_and_compiled_modules():
+    class Model(nn.Linear):
+        def twice(self, x):
+            return self(self(x))
+
+    model, x = Model(4, 4), torch.randn(2, 4)
+    for fn in (model.twice, lambda x: model(x) * model.bias, torch.relu, torch.compile(model, backend="eager")):
+        torch.testing.assert_close(fusewright.compile(fn, (x,))(x), fn(x))
+
+
+def test_weights_are_a_snapshot_and_results_are_the_callers_own():
+    class Model(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), self.bias, self.weight.t()
+
+    model, x = Model(4, 4), torch.randn(2, 4, requires_grad=True)
+    program, expected = fusewright.compile(model, (x,)), copy.deepcopy(model)(x)
+    with torch.no_grad():
+        for each in (*model.parameters(), *program(x)):
+            each.zero_()
+    found = program(x)
+    torch.testing.assert_close(found, expected)
+    assert not any(each.requires_grad for each in found)
+
+
+@pytest.mark.parametrize("form", ["module", "exported", "decomposed"])
+def test_buffers_keep_their_state_and_clones_start_afresh(form):
+    model, steps = Decoder(), torch.randn(4, 1, 8)
+    source = model if form == "module" else torch.export.export(model, (steps[0],))
+    program = fusewright.compile(source.run_decompositions() if form == "decomposed" else source, (steps[0],))
+    assert model.position == 0
+    found = [program(x) for x in steps[:2]]
+    clone = program.clone()
+    program.profile(steps[0])
+    found += [program(x) for x in steps[2:]]
+    with torch.no_grad():
+        expected = [tuple(each.clone() for each in model(x)) for x in steps]
+    assert_same(found, expected)
+    assert_same([clone(x) for x in steps], expected)
+
+
+def test_updated_arguments_are_written_back_even_when_they_overlap():
+    def fn(x, y):
+        x.mul_(2)
+        return x + y
+
+    program = fusewright.compile(fn, (torch.ones(3, 4), torch.ones(3, 4)))
+    for split in (
+        lambda t: (t[:3], t[3:]),
+        lambda t: (t[::2], t[1::2]),
+        lambda t: (t[:3], t[1:4]),
+        lambda t: (t[:3],) * 2,
+    ):
+        ours, eagers = torch.arange(24.0).view(6, 4), torch.arange(24.0).view(6, 4)
+        assert torch.equal(program(*split(ours)), fn(*split(eagers)))
+        assert torch.equal(ours, eagers)
+        assert ours._version > 0
+
+
+def test_aten_calls_ignore_the_callers_autocast_and_gradients():
+    def fn(x):
+        return torch.linalg.vecdot(x, x).sort().values, x[1:], torch.linalg.matrix_exp(x @ x.T / 9), (x > 0).nonzero()
+
+    x = torch.randn(4, 4, requires_grad=True)
+    program = fusewright.compile(fn, (x,))
+    with torch.autocast("cpu"):
+        found = program(x)
+    torch.testing.assert_close(found, fn(x))
+    assert [each.grad_fn for each in found] == [None] * 4
+
+
+def test_compiled_and_called_in_either_inference_mode():
+    model, x = Decoder(), torch.randn(1, 8)
+    with torch.inference_mode():
+        program = fusewright.compile(model, (x.clone(),))
+        first = program(x.clone())
+    with torch.no_grad():
+        assert_same(first[0], model(x)[0])
+        assert_same(program(x), model(x))
+
+
+def branches(x):
+    return x + 1 if x.sum() > 0 else x
+
+
+class Aliased(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("whole", torch.zeros(4))
+        self.register_buffer("part", self.whole[:2])
+
+    def forward(self, x):
+        self.part.add_(1)
+        return x + self.whole
+
+
+@pytest.mark.parametrize(
+    ("model", "shapes", "message"),
+    [
+        (branches, None, r"test_capture.py:\d+.*torch.where or torch.cond.*torch.compile"),
+        (lambda x: {"state": object()}, None, r"result\['state'\] is a object"),
+        (lambda x: x + torch.ones(4), ({0: Dim("n")},), "does not allow the sizes in dynamic_shapes"),
+        (lambda x: x, ({}, {}), "one entry per argument"),
+        (lambda x: x.unfold(0, 1, 2).add_(1), None, "unfold"),
+        (Aliased(), None, "updates part, which shares memory"),
+    ],
+    ids=["branch", "object", "static", "shapes", "unfold", "aliased"],
+)
+def test_what_cannot_be_captured_says_what_to_do(model, shapes, message):
+    with pytest.raises(fusewright.FusewrightError, match=message):
+        fusewright.compile(model, (torch.ones(4),), dynamic_shapes=shapes)
+
+
+def test_misuse_of_compile():
+    with pytest.raises(TypeError, match="not int"):
+        fusewright.compile(3, ())
+    with pytest.raises(TypeError, match="do not fit the model"):
+        fusewright.compile(branches, ())
+    with pytest.raises(ValueError, match="threads must be a positive integer"):
+        fusewright.compile(torch.relu, (torch.ones(1),), threads=0)
