@@ -104,3 +104,11 @@ def test_scores_that_are_returned_are_still_right():
 
 def test_attention_is_one_kernel():
     assert kernel_count(sdpa, *operands(64, 64)) == 1
+
+
+def test_blocks_that_a_mask_hides_still_spread_what_is_not_finite():
+    q, k, v = operands(70, 400, depth=20)
+    keep = torch.ones(70, 400, dtype=torch.bool).tril(100)
+    keep[40:, 389] = True
+    k[0, 1, 200, 19], v[1, 2, 280, 3] = torch.nan, torch.inf
+    check(sdpa, q, k, v, keep)

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from contraction_checks import RUNNABLE_TARGETS, check
+from thread_counts import at_thread_counts
 
 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -45,16 +46,10 @@ def test_half_precision_gradients():
 
 
 def test_few_heads_are_shared_out_alike_at_any_thread_count():
-    args, threads = operands(600, 600, 16, heads=1, shared=1, batch=1), torch.get_num_threads()
+    args = operands(600, 600, 16, heads=1, shared=1, batch=1)
     check(plain_and_causal, *args)
-    compiled, results = torch.compile(plain_and_causal, backend="fusewright", dynamic=False), []
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            results.append(compiled(*args))
-    finally:
-        torch.set_num_threads(threads)
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+    compiled = torch.compile(plain_and_causal, backend="fusewright", dynamic=False)
+    torch.testing.assert_close(*at_thread_counts(lambda: compiled(*args)), rtol=0, atol=0)
 
 
 def test_blocks_of_keys_use_the_result_and_log_sum_exp_that_they_are_given():

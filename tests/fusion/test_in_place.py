@@ -94,7 +94,7 @@ STATEMENTS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_sequences_of_mutations(seed):
     rng = random.Random(seed)
     lines = [

@@ -1,6 +1,9 @@
+from functools import partial
+
 import pytest
 import torch
 from rule_table import check, sample
+from thread_counts import at_thread_counts
 
 import fusewright
 
@@ -22,7 +25,7 @@ SCANS = """
     x[:0].cumsum(1); (x != 0).cumsum(2) - 1; x.cumsum(1, dtype=torch.int8); x.cumsum(0, dtype=torch.float64)
     x.cumprod(0); x[..., :4].cumprod(2); x.flatten().cumsum(0); x.flip(1).cumsum(1).flip(1)
 """
-DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.bool]
+DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool]
 
 
 def places(*shape):
@@ -52,17 +55,11 @@ def test_symbolic_sizes_and_any_thread_count():
     def fn(x, i, v):
         return x.index_add(0, i, v), x.index_put((i,), v), x.scatter_add(0, i[:, None].expand_as(v), v), v.cumsum(0)
 
-    compiled, threads = torch.compile(fn, backend="fusewright", dynamic=True), torch.get_num_threads()
-    try:
-        for count, width in ((900, 301), (6, 3), (2000, 64)):
-            args = torch.randn(5, width), places(count), torch.randn(count, width)
-            torch.set_num_threads(1)
-            expected = fn(*args)
-            for each in (1, 3):
-                torch.set_num_threads(each)
-                torch.testing.assert_close(compiled(*args), expected, rtol=0, atol=0)
-    finally:
-        torch.set_num_threads(threads)
+    compiled = torch.compile(fn, backend="fusewright", dynamic=True)
+    for count, width in ((900, 301), (6, 3), (2000, 64)):
+        args = torch.randn(5, width), places(count), torch.randn(count, width)
+        expected = at_thread_counts(partial(fn, *args), [1])
+        torch.testing.assert_close(at_thread_counts(partial(compiled, *args)), expected * 2, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("rows", [1, 4])

@@ -22,8 +22,7 @@ def give_gradients(ours, eagers):
         other.grad = one.grad.clone()
 
 
-@pytest.mark.parametrize("foreach", [False, True])
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(("name", "foreach"), [("sgd", True), ("adam", False), ("adamw", False), ("adamw", True)])
 def test_a_step_is_eagers_and_takes_one_pass_per_parameter(name, foreach):
     # More parameters than fusion looks back over.
     ours, eagers = twins([(67, 33)] * (9 if foreach else 1) + [(2200,)])

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from thread_counts import at_thread_counts
 from torch.utils.checkpoint import checkpoint
 
 import fusewright
@@ -50,19 +51,13 @@ def test_distributions_are_eagers(dtype):
 
 
 def test_the_seed_reproduces_a_run_at_any_thread_count():
-    fn, x, threads, runs = (
-        compiled(lambda x: F.dropout(x) + torch.randn_like(x)),
-        torch.ones(501, 301),
-        torch.get_num_threads(),
-        [],
-    )
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            torch.manual_seed(5)
-            runs.append((fn(x), fn(x)))
-    finally:
-        torch.set_num_threads(threads)
+    fn, x = compiled(lambda x: F.dropout(x) + torch.randn_like(x)), torch.ones(501, 301)
+
+    def two_calls():
+        torch.manual_seed(5)
+        return fn(x), fn(x)
+
+    runs = at_thread_counts(two_calls)
     torch.testing.assert_close(*runs, rtol=0, atol=0)
     assert (runs[0][0] != runs[0][1]).float().mean() > 0.99
 

@@ -9,12 +9,12 @@ import math
 from fusewright.cpu import elementwise
 from fusewright.cpu.builder import Function
 from fusewright.cpu.emit import KernelFrame
-from fusewright.cpu.heads import HeadEmitter, TileEmitter
+from fusewright.cpu.heads import HeadEmitter, Span, TileEmitter
 from fusewright.cpu.math import exp_nonpositive
 from fusewright.cpu.microkernel import Reader, dot_products, outer_products, tile_for, zeros
 from fusewright.cpu.target import Target
 from fusewright.cpu.transpose import WIDEST_BLOCK
-from fusewright.cpu.values import F32, I32, Value
+from fusewright.cpu.values import BOOL, F32, I32, Value
 from fusewright.ir import arith
 from fusewright.ir.buffer import Strided
 from fusewright.ir.contraction import Attention
@@ -100,19 +100,39 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
         keys = builder.min(keys, first + count) if attention.is_causal else keys
         with builder.loop(0, keys, _KEYS_PER_BLOCK) as key:
             length = builder.min(keys - key, _KEYS_PER_BLOCK)
-            self._multiply_keys(key, length)
-            previous = largest.value
-            largest.value = self._mask_scores((first, count), (key, length), previous)
-            shift, part = self._shift(largest.value), builder.variable(zero)
-            with builder.loop(0, length) as number:
-                place = self._line(self._scores, number)
-                weights = exp_nonpositive(builder.load(self._wide, place) - shift)
-                builder.store(weights, place)
-                part.value = part.value + weights
-            decay = exp_nonpositive(previous - shift)
-            total.value = builder.fma(total.value, decay, part.value)
-            self._multiply_values(key, length, decay)
+            with builder.when(self._matters((first, count), (key, length))):
+                self._multiply_keys(key, length)
+                previous = largest.value
+                largest.value = self._mask_scores((first, count), (key, length), previous)
+                shift, part = self._shift(largest.value), builder.variable(zero)
+                with builder.loop(0, length) as number:
+                    place = self._line(self._scores, number)
+                    weights = exp_nonpositive(builder.load(self._wide, place) - shift)
+                    builder.store(weights, place)
+                    part.value = part.value + weights
+                decay = exp_nonpositive(previous - shift)
+                total.value = builder.fma(total.value, decay, part.value)
+                self._multiply_values(key, length, decay)
         self._store(first, count, *self._finish(largest.value, total.value))
+
+    def _matters(self, queries: Span, keys: Span) -> Value:
+        """A masked block can only spread a NaN or infinity: its own, or a query's, which the first block does too."""
+        builder, attention, vector = self._builder, self._attention, self._tile.vector
+        if attention.bias is None or attention.hidden is not None:
+            return builder.constant(BOOL, True)
+        matters = builder.variable(self._is_visible(queries, keys) | keys[0].eq(0))
+        with builder.when(~matters.value):
+            spoilt = builder.variable(builder.constant(BOOL.times(vector.lanes), False))
+            for view in (attention.key, attention.value):
+                depth = self._values.index(view.sizes[-1])
+                with builder.loop(0, keys[1]) as row, builder.loop(0, depth, vector.lanes) as at:
+                    is_even = arith.is_multiple(view.sizes[-1], vector.lanes)
+                    mask = None if is_even else builder.first_lanes(depth - at, vector.lanes)
+                    spoilt.value = spoilt.value | (
+                        builder.load(vector, self._at(view, keys[0] + row, at), mask) * 0
+                    ).ne(0)
+            matters.value = builder.any(spoilt.value)
+        return matters.value
 
     def _multiply_keys(self, key: Value, length: Value) -> None:
         builder, keys, height = self._builder, self._attention.key, self._tile.rows
@@ -121,7 +141,7 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
             for at, products in enumerate(self._products(rows, 1, self._values.extent(keys.sizes[-1]), self._queries)):
                 builder.store(products, self._line(self._scores, number + at))
 
-    def _mask_scores(self, queries: tuple[Value, Value], keys: tuple[Value, Value], previous: Value) -> Value:
+    def _mask_scores(self, queries: Span, keys: Span, previous: Value) -> Value:
         """Turns products into scores, and returns the largest so far. A NaN is left for `exp` to spread."""
         builder, (first, count), (key, length) = self._builder, queries, keys
         for name, tile in self._mask_tiles.items():

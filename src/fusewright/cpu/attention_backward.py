@@ -4,25 +4,22 @@ A task takes a head and every n-th block of its keys, in order, and no other tas
 so queries, gradients and masks are read in place, and only a block of keys and values is transposed.
 """
 
-import math
 from collections.abc import Callable
 
 from fusewright.cpu.builder import Function
 from fusewright.cpu.emit import KernelFrame
-from fusewright.cpu.heads import TileEmitter
+from fusewright.cpu.heads import Span, TileEmitter
 from fusewright.cpu.math import exp_nonpositive
 from fusewright.cpu.microkernel import outer_products, tile_for, zeros
 from fusewright.cpu.target import Target
 from fusewright.cpu.transpose import WIDEST_BLOCK
-from fusewright.cpu.values import BOOL, F32, I32, Value
+from fusewright.cpu.values import F32, I32, Value
 from fusewright.ir import arith
 from fusewright.ir.buffer import Strided
 from fusewright.ir.contraction import AttentionBackward
 from fusewright.ir.index import Index
 
 _KEYS_PER_BLOCK, _QUERIES_PER_BLOCK = 64, 72
-
-Span = tuple[Value, Value]  # the first and how many
 
 
 def emit_attention_backward(name: str, attention: AttentionBackward, target: Target) -> tuple[Function, Index]:
@@ -70,22 +67,6 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                         self._add_to_queries(grad_query, rows, block[1])
                 self._each_tile(block, self._store_tile)
         return self._frame.finish()
-
-    def _is_visible(self, queries: Span, keys: Span) -> Value:
-        """Whether the mask leaves any of these scores. Models often pass a causal mask instead of the flag."""
-        builder, bias, vector = self._builder, self._attention.bias, self._tile.vector
-        if bias is None:
-            return builder.constant(BOOL, True)
-        seen = builder.variable(builder.constant(BOOL.times(vector.lanes), False))
-        with (
-            builder.loop(0, 1 if bias.strides[-2] == 0 else queries[1]) as row,
-            builder.when(~builder.any(seen.value)),
-            builder.loop(0, keys[1], vector.lanes) as at,
-        ):
-            present = builder.first_lanes(keys[1] - at, vector.lanes)
-            terms = builder.load(vector, self._at(bias, queries[0] + row, keys[0] + at), present)
-            seen.value = seen.value | (terms.ne(-math.inf) & present)
-        return builder.any(seen.value)
 
     def _each_tile(self, block: Span, emit: Callable[[Span, Value], None]) -> None:
         """Emits `emit(a tile's keys, where that tile starts in each array of them)`."""

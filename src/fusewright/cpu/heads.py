@@ -7,12 +7,13 @@ from fusewright.cpu.builder import CACHE_LINE
 from fusewright.cpu.emit import KernelFrame
 from fusewright.cpu.microkernel import Tile, outer_products, zeros
 from fusewright.cpu.transpose import emit_transpose
-from fusewright.cpu.values import F32, Value
+from fusewright.cpu.values import BOOL, F32, Value
 from fusewright.ir import arith
 from fusewright.ir.buffer import Strided
 from fusewright.ir.contraction import Attention, AttentionBackward
 from fusewright.ir.index import Index, Var, product
 
+Span = tuple[Value, Value]  # the first and how many
 Step = TypeVar("Step", Attention, AttentionBackward)
 
 
@@ -31,7 +32,7 @@ class HeadEmitter(Generic[Step]):
 
     def _at(self, view: Strided, row: Value | int = 0, column: Value | int = 0) -> Value:
         """The address of an element of the current head."""
-        leading = arith.unflatten(self._head, self._attention.query.sizes[:-2])
+        leading: list[Index] = arith.unflatten(self._head, self._attention.query.sizes[:-2])
         start = self._values.address(view.buffer, view.address([*leading, 0, 0]))
         row_stride, column_stride = map(self._values.index, view.strides[-2:])
         return start.advance(F32, row_stride * row + column_stride * column)
@@ -65,3 +66,19 @@ class TileEmitter(HeadEmitter[Step]):
 
         outer_products(builder, sums, rows, step, count, line)
         return [builder.concatenate([total.value for total in row_sums]) for row_sums in sums]
+
+    def _is_visible(self, queries: Span, keys: Span) -> Value:
+        """Whether the mask leaves any of these scores. Models often pass a causal mask instead of the flag."""
+        builder, bias, vector = self._builder, self._attention.bias, self._tile.vector
+        if bias is None:
+            return builder.constant(BOOL, True)
+        seen = builder.variable(builder.constant(BOOL.times(vector.lanes), False))
+        with (
+            builder.loop(0, 1 if bias.strides[-2] == 0 else queries[1]) as row,
+            builder.when(~builder.any(seen.value)),
+            builder.loop(0, keys[1], vector.lanes) as at,
+        ):
+            present = builder.first_lanes(keys[1] - at, vector.lanes)
+            terms = builder.load(vector, self._at(bias, queries[0] + row, keys[0] + at), present)
+            seen.value = seen.value | (terms.ne(-math.inf) & present)
+        return builder.any(seen.value)
