@@ -1,7 +1,8 @@
 """The compiler's stages, in order."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 
 from torch import fx
 
@@ -10,15 +11,20 @@ from fusewright.cpu.assemble import assembly, object_code
 from fusewright.cpu.builder import module_text
 from fusewright.cpu.codegen import CodeGenerator, KernelSource, describe
 from fusewright.cpu.matmul import tile_of
-from fusewright.cpu.target import Target
+from fusewright.cpu.target import Target, host_target, named_targets
 from fusewright.errors import CompileError, OptionError
 from fusewright.fusion.freeze import Frozen, split_frozen
 from fusewright.fusion.fuse import fuse
 from fusewright.fusion.inline import inline
 from fusewright.fusion.split import split_reductions
+from fusewright.gpu.codegen import TritonGenerator, TritonSource
+from fusewright.gpu.kernels import GpuKernel, compile_ahead
+from fusewright.gpu.placement import Placement, place, with_one_arena, without_overwriting
+from fusewright.gpu.runner import GpuInterpreter
+from fusewright.gpu.targets import INTERPRETER, NAME_FORMS, GpuTarget, named_target
 from fusewright.host.build import build_host
 from fusewright.host.interpreter import Interpreter
-from fusewright.host.ir import HostProgram
+from fusewright.host.ir import HostProgram, KernelHandle
 from fusewright.host.lifetimes import place_deallocations
 from fusewright.host.native.program import NativeProgram
 from fusewright.host.native.support import find_support
@@ -28,6 +34,7 @@ from fusewright.host.verify import verify as verify_host
 from fusewright.ir.index import hint
 from fusewright.ir.printer import steps_text
 from fusewright.ir.program import Call, LoopProgram
+from fusewright.ir.steps import AnyKernel
 from fusewright.ir.verify import verify as verify_loops
 from fusewright.lowering.graph import lower
 from fusewright.observe.log import Trace
@@ -47,18 +54,31 @@ class Freezing:
 
 @dataclass(frozen=True)
 class Compilation:
-    """A graph as source. Only the host program and machine code outlive it."""
+    """A graph as source. Only the host program and machine code outlive it.
+
+    `target` and `kernels` are the CPU's. `placement` is None unless some tensor goes through Triton.
+    """
 
     target: Target
     host: HostProgram
     kernels: list[KernelSource]
     fallbacks: list[Call]
     freezing: Freezing | None = None
+    placement: Placement | None = None
+    gpu_kernels: list[TritonSource] = field(default_factory=list)
+
+
+def find_target(name: str | None = None) -> Target | GpuTarget:
+    """What CPU tensors are compiled for: `name`, else FUSEWRIGHT_TARGET, else this machine."""
+    name = name or os.environ.get("FUSEWRIGHT_TARGET") or "host"
+    if (found := named_targets().get(name) or named_target(name)) is None:
+        raise OptionError(f"unknown target {name!r}; the known ones are {', '.join([*named_targets(), *NAME_FORMS])}")
+    return found
 
 
 def compile_graph(
     module: fx.GraphModule,
-    target: Target,
+    target: Target | GpuTarget,
     frozen: Collection[int] | None = None,
     *,
     narrow_weights: bool = True,
@@ -67,35 +87,47 @@ def compile_graph(
     """`frozen` lists the inputs that will not change, and is None if nothing is to be folded."""
     trace = Trace()
     trace.record("graph.py", None, lambda: module.print_readable(print_output=False, include_stride=True))
+    placement = place(module, target if isinstance(target, GpuTarget) else None)
+    cpu = host_target() if isinstance(target, GpuTarget) else target
     with torch_private.disable_current_modes():
-        program = lower(module)
+        program = lower(module, placement.checks)
     verify_loops(program)
     fallbacks = [step for step in program.steps if isinstance(step, Call) and step.reason]
     for call in fallbacks:
         trace.record("fallbacks.txt", "perf_hints", lambda call=call: f"{call.origin} runs in ATen: {call.reason}")  # type: ignore[misc]
     trace.record("ir_pre_fusion.txt", "ir_pre_fusion", lambda: steps_text(program.steps))
 
-    program = split_reductions(inline(program, trace))
+    program = split_reductions(inline(program, trace), placement.terms_per_part)
     verify_loops(program)
 
-    generator, freezing = CodeGenerator(target, trace), None
+    llvm, triton, freezing = CodeGenerator(cpu, trace), TritonGenerator(trace), None
+    on_gpu = placement if placement.device_types else None
+
+    def generate(kernel: AnyKernel) -> KernelHandle:
+        return (triton if placement.covers(kernel.outputs[0].device) else llvm).generate(kernel)
+
     if frozen is not None:
         parts = split_frozen(program, frozen)
-        freezing = _freezing(parts, _compile_loops(parts.folding, generator, trace), target, narrow_weights)
+        freezing = _freezing(parts, _compile_loops(parts.folding, generate, on_gpu, trace), cpu, narrow_weights)
         program = parts.main
-    host = _compile_loops(program, generator, trace, owns_inputs)
-    for source in generator.sources:
-        trace.record(f"{source.handle.name}.s", None, lambda source=source: assembly(source.text, target))  # type: ignore[misc]
-    return Compilation(target, host, generator.sources, fallbacks, freezing)
+    host = _compile_loops(program, generate, on_gpu, trace, owns_inputs)
+    for source in llvm.sources:
+        trace.record(f"{source.handle.name}.s", None, lambda source=source: assembly(source.text, cpu))  # type: ignore[misc]
+    return Compilation(cpu, host, llvm.sources, fallbacks, freezing, on_gpu, triton.sources)
 
 
 def _compile_loops(
-    program: LoopProgram, generator: CodeGenerator, trace: Trace, owns_inputs: bool = False
+    program: LoopProgram,
+    generate: Callable[[AnyKernel], KernelHandle],
+    placement: Placement | None,
+    trace: Trace,
+    owns_inputs: bool = False,
 ) -> HostProgram:
     steps = fuse(program, trace)
     trace.record("ir_post_fusion.txt", "ir_post_fusion", lambda: steps_text(steps))
-    host = replace(build_host(program, steps, generator.generate), owns_inputs=owns_inputs)
-    host = plan_memory(place_deallocations(host))
+    host = replace(build_host(program, steps, generate), owns_inputs=owns_inputs)
+    host = place_deallocations(host)
+    host = plan_memory(host) if placement is None else with_one_arena(plan_memory(without_overwriting(host)))
     trace.record("host_ir.txt", "output_code", lambda: host_text(host))
     verify_host(host)
     return host
@@ -126,24 +158,44 @@ def kernel_code(compilation: Compilation) -> library.KernelCode:
     return library.kernels_from_source(text, names, target, lambda text, _: _assemble(text, compilation))
 
 
-def interpreter(compilation: Compilation, *, trusts_layouts: bool = False) -> Interpreter:
+def gpu_kernels(compilation: Compilation, *, autotunes: bool = False) -> dict[str, GpuKernel]:
+    placement, kernels = compilation.placement, {}
+    assert placement is not None
+    if placement.stand_in not in (None, INTERPRETER):
+        name = placement.stand_in.name
+        raise OptionError(f"only `explain` takes the target {name!r}; to run on a GPU, put the tensors there")
+    autotunes = autotunes or os.environ.get("FUSEWRIGHT_AUTOTUNE", "0") not in ("", "0")
+    for source in compilation.gpu_kernels:
+        kernels[source.handle.name] = GpuKernel(source, placement.target_for(source.device), autotunes=autotunes)
+    compile_ahead(list(kernels.values()))
+    return kernels
+
+
+def interpreter(compilation: Compilation, *, trusts_layouts: bool = False, autotunes: bool = False) -> Interpreter:
     """The reference for what `load` makes of a graph that has no frozen weights."""
     code = library.load(kernel_code(compilation)) if compilation.kernels else {}
-    return Interpreter(compilation.host, code, trusts_layouts=trusts_layouts)
+    if compilation.placement is None:
+        return Interpreter(compilation.host, code, trusts_layouts=trusts_layouts)
+    on_gpu = gpu_kernels(compilation, autotunes=autotunes)
+    return GpuInterpreter(compilation.host, code, on_gpu, trusts_layouts=trusts_layouts)
 
 
-def load(compilation: Compilation, *, trusts_layouts: bool) -> Runner:
+def load(compilation: Compilation, *, trusts_layouts: bool, autotunes: bool = False) -> Runner:
     """Compiles the kernels and the host program to machine code, as one library, and makes that callable."""
     main: Runner
-    if (support := find_support()) is None:
-        main = interpreted = interpreter(compilation, trusts_layouts=trusts_layouts)
+    if compilation.placement is not None or (support := find_support()) is None:
+        main = interpreted = interpreter(compilation, trusts_layouts=trusts_layouts, autotunes=autotunes)
         code = interpreted.kernels
     else:
         native = NativeProgram(compilation.host, kernel_code(compilation), support, trusts_layouts=trusts_layouts)
         main, code = native.boxed(), native.kernels
     if (freezing := compilation.freezing) is None:
         return main
-    fold = Interpreter(freezing.folding, code, trusts_layouts=True)
+    fold = (
+        main.once(freezing.folding)
+        if isinstance(main, GpuInterpreter)
+        else Interpreter(freezing.folding, code, trusts_layouts=True)
+    )
     return FrozenProgram(main, fold, freezing.positions, freezing.constants, freezing.packings)
 
 

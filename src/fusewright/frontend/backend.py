@@ -9,7 +9,6 @@ import torch
 from torch import fx
 
 from fusewright import pipeline, torch_private
-from fusewright.cpu.target import find_target
 from fusewright.frontend.decompositions import decompositions
 from fusewright.frontend.overlap import mutation_overlaps, traced_apart
 from fusewright.frontend.unfold import writes_through_unfold
@@ -36,7 +35,8 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., Any]:
-    chosen, target = parse_options(mode, options), find_target()
+    chosen, target = parse_options(mode, options), pipeline.find_target()
+    autotunes = (mode or "").startswith("max-autotune")
 
     def compile_aten(graph: fx.GraphModule, is_forward: bool, weights: list[int] | None) -> Compiled:
         frozen = weights if chosen.freeze else None
@@ -45,7 +45,7 @@ def backend(
         )
         host = compilation.host
         # Dynamo guards the layout of a forward graph's inputs. Nothing guards those of a backward graph.
-        run = pipeline.load(compilation, trusts_layouts=is_forward)
+        run = pipeline.load(compilation, trusts_layouts=is_forward, autotunes=autotunes)
         return Compiled(run, len(host.outputs) if returns_only_fresh_static_tensors(host) else None)
 
     return capture(module, example_inputs, compile_aten)

@@ -9,7 +9,6 @@ import torch
 from torch import fx
 
 from fusewright import pipeline, torch_private
-from fusewright.cpu.target import find_target
 from fusewright.frontend.backend import Compiled, capture
 from fusewright.observe.report import Report, report_on
 
@@ -27,11 +26,11 @@ def _own_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
 def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any) -> Report:
     """Reports on what `torch.compile(fn, backend="fusewright")` makes of one call.
 
-    The call really happens, once, through ATen, so `target` may be a CPU that this machine is not.
+    The call really happens, once, through ATen, so `target` may be a CPU or a GPU that this machine does not have.
     """
     if not callable(fn):
         raise TypeError(f"explain takes a function or a module, not {type(fn).__name__}")
-    chosen = find_target(target)
+    chosen = pipeline.find_target(target)
     graphs: list[pipeline.Compilation] = []
 
     def compile_aten(graph: fx.GraphModule, *_: object) -> Compiled:

@@ -7,6 +7,7 @@ import torch
 
 from fusewright import torch_private
 from fusewright.errors import FusewrightError, KernelIndexError, KernelZeroDivisionError
+from fusewright.ir.buffer import CPU
 from fusewright.ir.ops import Fault
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding
@@ -40,20 +41,22 @@ def has_strides(tensor: torch.Tensor, strides: Numbers) -> bool:
     )
 
 
-def conformed(tensor: Any, name: str, dtype: torch.dtype, sizes: Numbers, strides: Numbers) -> Any:
+def conformed(
+    tensor: Any, name: str, dtype: torch.dtype, sizes: Numbers, strides: Numbers, device: torch.device = CPU
+) -> Any:
     """A tensor from elsewhere, copied if it is not laid out as the kernels were told it would be."""
     if tensor is None:
         return None
-    if tensor.shape != sizes or tensor.dtype != dtype or not tensor.is_cpu:
+    if tensor.shape != sizes or tensor.dtype != dtype or tensor.device != device:
         raise FusewrightError(
             f"{name} is {tensor.dtype}{list(tensor.shape)} on {tensor.device}, "
-            f"but it was traced as {dtype}{list(sizes)} on cpu"
+            f"but it was traced as {dtype}{list(sizes)} on {device}"
         )
     is_lazy = tensor.is_neg() or torch_private.is_zero_tensor(tensor)
     if not tensor.numel() or (has_strides(tensor, strides) and not is_lazy):
         return tensor
     distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
-    copy = torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
+    copy = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
     copy[distinct] = tensor[distinct]
     return copy
 

@@ -15,6 +15,8 @@ from fusewright.observe.wording import counted
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+    from fusewright.cpu.codegen import KernelSource
+    from fusewright.gpu.codegen import TritonSource
     from fusewright.observe.timeline import Timeline
     from fusewright.pipeline import Compilation
 
@@ -85,21 +87,36 @@ class Report:
         return "\n".join(lines)
 
 
-def report_on(graphs: Sequence[Compilation]) -> Report:
+def _binaries(graph: Compilation) -> list[bytes]:
+    """A GPU kernel's is for the sizes that it was traced with. Triton's interpreter has none."""
     from fusewright.cpu.assemble import object_code
+    from fusewright.gpu.binaries import binaries
+    from fusewright.gpu.targets import INTERPRETER, target_of
+    from fusewright.gpu.variants import typical_variant
+
+    code = [object_code(source.text, graph.target) for source in graph.kernels]
+    if (named := graph.placement and graph.placement.stand_in) == INTERPRETER:
+        return code + [b""] * len(graph.gpu_kernels)
+    jobs = [
+        (each.function, typical_variant(each.function), named or target_of(each.device)) for each in graph.gpu_kernels
+    ]
+    return code + [binary.code for binary in binaries(jobs)]
+
+
+def report_on(graphs: Sequence[Compilation]) -> Report:
     from fusewright.observe.timeline import timeline_of
 
     kernels: list[KernelReport] = []
     timelines = []
     for graph in graphs:
         # Names repeat from graph to graph, so a step knows its kernel by its place in the report.
-        numbers = {source.handle.name: number for number, source in enumerate(graph.kernels, len(kernels))}
+        sources: list[KernelSource | TritonSource] = [*graph.kernels, *graph.gpu_kernels]
+        numbers = {source.handle.name: number for number, source in enumerate(sources, len(kernels))}
         timelines.append(timeline := timeline_of(graph.host, numbers))
         launches = Counter(step.kernel for step in timeline.steps)
-        for source in graph.kernels:
+        for source, binary in zip(sources, _binaries(graph), strict=True):
             name, text = source.handle.name, source.text
             ops = tuple(dict.fromkeys(origin.op for origin in source.origins))
-            binary = object_code(text, graph.target)
             kernels.append(KernelReport(name, text, binary, ops, source.origins, launches[numbers[name]]))
     return Report(
         kernels,

@@ -1,0 +1,56 @@
+"""What a GPU leaves to ATen, and which reductions it does in two steps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusewright.fusion.split import reduces_columns
+from fusewright.ir import arith
+from fusewright.ir.combine import Combine
+from fusewright.ir.index import hint
+from fusewright.ir.ordered import Ordered, Scan, Scatter
+from fusewright.ir.program import Definition, Step
+from fusewright.lowering.rules import require
+
+_LIBRARY_OPS = ("mm", "bmm", "addmm", "baddbmm", "mv", "convolution", "convolution_backward")
+_LIBRARY_REASON = "the vendor's library does this on a GPU"
+_WORDS = (torch.int32, torch.int64)
+ATOMICS = {Combine.SUM: (*_WORDS, torch.float32, torch.float64), Combine.MAX: _WORDS, Combine.MIN: _WORDS}
+
+# About two for each multiprocessor of a large GPU.
+ENOUGH_PROGRAMS = 256
+# A program holds a row of this many elements in its registers.
+LONGEST_HELD_ROW = 1 << 14
+_COLUMNS_PER_PROGRAM = 64
+_SHORTEST_COLUMN_PART = 64
+_SHORTEST_ROW_PART = 1 << 12
+
+
+def check(op: Any, steps: Sequence[Step]) -> None:
+    name = op.overloadpacket.__name__
+    require(name not in _LIBRARY_OPS and not name.startswith("_scaled_dot_product"), _LIBRARY_REASON)
+    for step in steps:
+        require(isinstance(step, Definition), _LIBRARY_REASON)
+        if isinstance(step, Scatter) and step.reduced:
+            require(not torch.are_deterministic_algorithms_enabled(), "its writes would come in no fixed order")
+        if isinstance(step, Scatter) and step.combine is not None:
+            require(step.buffer.dtype in ATOMICS.get(step.combine, ()), "no atomic instruction combines these values")
+        if isinstance(step, Scan):
+            rows, length = hint(arith.points(step.axes)), hint(arith.points(step.reduced))
+            require(length <= LONGEST_HELD_ROW * max(rows // 8, 1), "ATen shares a long scan among more programs")
+
+
+def terms_per_part(definition: Definition) -> int | None:
+    """Cuts a reduction that would leave most of the GPU idle."""
+    if isinstance(definition, Ordered):
+        return None
+    results, terms = hint(arith.points(definition.axes)), hint(arith.points(definition.reduced))
+    if reduces_columns(definition):
+        programs, shortest = -(-results // _COLUMNS_PER_PROGRAM), _SHORTEST_COLUMN_PART
+        is_long = terms > 8 * shortest and results * terms > 4 * LONGEST_HELD_ROW
+    else:
+        programs, shortest, is_long = results, _SHORTEST_ROW_PART, terms > 2 * LONGEST_HELD_ROW
+    if not is_long or not 0 < programs < ENOUGH_PROGRAMS:
+        return None
+    return max(terms * programs // (4 * ENOUGH_PROGRAMS), shortest)
