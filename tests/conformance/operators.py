@@ -71,7 +71,7 @@ class _Oracle:
         for name in expected:
             got, wanted = _dense(found[name]), _dense(expected[name])
             assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), f"{name} is {got.dtype}{list(got.shape)}"
-            if self._is_random or torch.equal(got, wanted):
+            if self._is_random or (not got.is_complex() and torch.equal(got, wanted)):
                 continue
             try:
                 torch.testing.assert_close(got, wanted, equal_nan=True, msg=f"{name}: {{}}".format)
@@ -128,7 +128,7 @@ def _check_together(oracles, journal):
     for oracle, seen in zip(oracles, observations, strict=True):
         try:
             journal.record([oracle.sample.key], PASSED, oracle.compare(seen))
-        except AssertionError as error:
+        except Exception as error:
             wrong.append((oracle, error))
     for oracle, error in wrong:
         _blame(oracle, error, journal, lambda backend, each=oracle.sample: observe_together([each], backend)[0])

@@ -61,7 +61,7 @@ def _difference(got, wanted, exact, signed_zeros):
     return None
 
 
-def check(table, *, exact=False, signed_zeros=False, generated=True, all_accepted=False, **inputs):
+def check(table, *, exact=False, signed_zeros=False, generated=True, all_accepted=False, dynamic=False, **inputs):
     """Cases are parted by lines and semicolons. Those that eager refuses for these inputs are left out."""
     torch.compiler.reset()
     with warnings.catch_warnings():
@@ -69,7 +69,7 @@ def check(table, *, exact=False, signed_zeros=False, generated=True, all_accepte
         cases = [case for case in rows(table) if all_accepted or _accepted(case, inputs)]
         assert cases
         function = _function(cases, inputs)
-        actual = torch.compile(function, backend="fusewright", fullgraph=True)(**inputs)
+        actual = torch.compile(function, backend="fusewright", fullgraph=True, dynamic=dynamic)(**inputs)
         faults = []
         for case, got, wanted in zip(cases, actual, function(**inputs), strict=True):
             pairs = zip(got, wanted, strict=True) if isinstance(wanted, tuple) else [(got, wanted)]

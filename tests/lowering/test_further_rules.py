@@ -86,3 +86,12 @@ def test_masked_scatter_takes_the_source_in_order_and_refuses_a_short_one():
     check("x.masked_scatter(x > 0, x.t()); x[0].masked_scatter(x > 1, x); x.t().masked_scatter(x[:, 0] > 0, x)", x=x)
     with pytest.raises(RuntimeError):
         torch.compile(lambda x: x.masked_scatter(x > -9, x[0]), backend="fusewright")(x)
+
+
+def test_dynamic_sizes():
+    table = """
+        F.grid_sample(x, x[..., :2] / 2, align_corners=False); F.fold(F.unfold(x, 2, 1, 1, 2), x.shape[2:], 2, 1, 1, 2)
+        x.diag_embed(1); x[0, 0].diagonal_scatter(-x[0, 0].diagonal(1), 1); F.pdist(x[0, 0]); torch.cdist(x, x[0], 1)
+        torch.linspace(0, 1, x.shape[2]); x.masked_scatter(x > 0, x); x.norm(3, 1)
+    """
+    check(table, dynamic=True, generated=False, x=sample(torch.float32, 2, 3, 5, 7))
