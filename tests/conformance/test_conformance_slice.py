@@ -10,15 +10,15 @@ from conformance import architectures, operators
 from conformance.samples import OPS
 from fusewright.lowering.rules import RULES, aten
 
-# Each of these once showed a fault.
-ONCE_WRONG = ["_batch_norm_with_update"]
+# Each of these once showed a fault within so many samples of a dtype.
+ONCE_WRONG = {"_batch_norm_with_update": 1, "_native_batch_norm_legit": 3}
 DRAWN = random.Random(0).sample(sorted(OPS), 36)
 
 
 @pytest.mark.parametrize("name", sorted({*ONCE_WRONG, *DRAWN}))
 def test_opinfo_samples(name):
     journal = Journal()
-    operators.check_ops([name], journal, most=3 if name in ONCE_WRONG else 1)
+    operators.check_ops([name], journal, most=ONCE_WRONG.get(name, 1))
     assert not journal.with_status(FAILED), journal.summary()
 
 

@@ -99,6 +99,24 @@ def test_is_reported_between_kernels(program):
     assert any(PROGRAMS[program] in each.op for each in report.fallbacks), report.fallbacks
 
 
+def test_a_result_that_is_only_returned_may_differ_from_its_trace():
+    def program(x):
+        return x.unique_consecutive(dim=-1), x.unique(dim=1)
+
+    x = torch.randint(0, 2, (3, 9))
+    torch.testing.assert_close(
+        torch.compile(program, backend="fusewright", fullgraph=True)(x), program(x), check_stride=True
+    )
+
+
+def test_aten_addresses_the_storage_of_an_intermediate_from_its_start():
+    def program(x):
+        return [(x + step).as_strided_scatter(x[:2] * step, (2,), (2,), 1) + x.sum() for step in (1, 2)]
+
+    x = torch.randn(6)
+    torch.testing.assert_close(torch.compile(program, backend="fusewright")(x), program(x))
+
+
 @pytest.mark.parametrize("program", [custom_op, cond])
 def test_gradients_match_eager(program):
     x = torch.randn(5, 3, requires_grad=True)

@@ -10,7 +10,7 @@ import torch
 
 from random_programs.operations import DTYPES, FLOATS, OPERATIONS
 
-FAMILY = 8  # so many programs in a row share a target, and the last of them has dynamic sizes
+FAMILY = 16  # so many programs in a row share a target, and the last of them has dynamic sizes
 _NAME = re.compile(r"\b[xv]\d+\b")
 _MOST_ELEMENTS = 1 << 21
 _SMALL = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 31, 33]
@@ -68,7 +68,7 @@ class Program:
         others = {size: size if size < 2 else max(size + self.pick(-3, 1, 6, 8), 2) for size in sizes}
         self.extents = [(size, others[size])[: len(self.runs)] for size in sizes]
         self.values = [self.new_input(self.extents)]
-        wanted = self.random.randint(2, 6 if self.dynamic else 12)
+        wanted = self.random.randint(2, 12 if self.chance(0.2) and not self.dynamic else 6)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for _ in range(10 * wanted):

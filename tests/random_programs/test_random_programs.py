@@ -8,10 +8,10 @@ from long_runs import FAILED, PASSED, Journal
 
 from random_programs import guards
 from random_programs.compare import check
-from random_programs.generate import Program
+from random_programs.generate import FAMILY, Program
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", [*range(80), *range(6 * FAMILY - 1, 26 * FAMILY, FAMILY)])
 def test_random_program_matches_eager(seed):
     check(Program(seed))
 
