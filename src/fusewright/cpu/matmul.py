@@ -13,6 +13,7 @@ from fusewright.cpu.emit import KernelFrame
 from fusewright.cpu.expressions import Lanes
 from fusewright.cpu.microkernel import Reader, Tile, dot_products, outer_products, tile_for, zeros
 from fusewright.cpu.panels import Block, Panel, Panels
+from fusewright.cpu.row_tiles import RowTiles
 from fusewright.cpu.target import Target
 from fusewright.cpu.values import I8, Value
 from fusewright.ir import arith, expr
@@ -29,6 +30,9 @@ _LONGEST_RUN = 1024
 _MOST_BLOCK_ROWS = 768
 _TASKS_PER_THREAD = 12
 _BYTES_AHEAD = 4096
+# A transposed left-hand side is packed if this many panels will read it.
+_FEWEST_PANELS_TO_PACK_ROWS = 4
+_PACKED_ROWS_BYTES, _FEWEST_PACKED_ROWS = 1 << 21, 96
 
 
 def tile_of(contraction: Contraction, target: Target) -> Tile:
@@ -57,17 +61,28 @@ class _ContractionEmitter:
         self._in_parts = not less_equal(contraction.depth, longest)
         self._panels = Panels(self._values, contraction, tile, frame.scratch, longest)
         self._sums = frame.scratch.advance(I8, self._values.index(self._panels.scratch_bytes))
+        self._packs_rows = (
+            RowTiles.suit(contraction, tile) and hint(contraction.columns) >= _FEWEST_PANELS_TO_PACK_ROWS * tile.width
+        )
         self._block_rows = self._most_block_rows(target)
         kept_rows = (
             max(self._block_rows if self._in_parts else 0, _MOST_DOT_ROWS, _BAND_PANELS * tile.rows) + 2 * tile.rows
         )
         self.scratch_bytes = arith.round_up(self._panels.scratch_bytes + kept_rows * line_bytes, CACHE_LINE)
+        self._row_tiles = None
+        if self._packs_rows:
+            start = frame.scratch.advance(I8, self._values.index(self.scratch_bytes))
+            self._row_tiles = RowTiles(self._values, contraction, tile, start, self._block_rows)
+            self.scratch_bytes += self._row_tiles.scratch_bytes
 
     def _most_block_rows(self, target: Target) -> int:
         """Short blocks keep the left-hand side in cache across panels, but each block packs again."""
         contraction = self._contraction
         rhs_bytes = hint(contraction.rhs.numel) * contraction.result.dtype.itemsize
         rows = (96 if contraction.packed else 384) if rhs_bytes <= target.l2_bytes // 2 else _MOST_BLOCK_ROWS
+        if self._packs_rows:
+            fitting = _PACKED_ROWS_BYTES // (hint(contraction.depth) * contraction.result.dtype.itemsize)
+            rows = min(rows, max(fitting, _FEWEST_PACKED_ROWS))
         return min(rows, contraction.rows) if isinstance(contraction.rows, int) else rows
 
     def run(self) -> Function:
@@ -137,6 +152,8 @@ class _ContractionEmitter:
 
     def _tiles(self, whole: Block, first: Value, stop: Value) -> None:
         builder, tile = self._builder, self._tile
+        if self._row_tiles is not None:
+            self._row_tiles.pack(self._lhs(whole.batch, first, builder.integer(0)), first, stop)
         with builder.loop(0, self._values.extent(self._contraction.depth), self._run) as k:
             block = Block(whole.batch, whole.column, whole.width, k, builder.min(whole.count - k, self._run))
             panel = self._panels.widened(block)
@@ -174,7 +191,11 @@ class _ContractionEmitter:
         self, block: Block, panel: Panel, rows: tuple[Value, Value], height: int, out: Value, turn: tuple[Value, Value]
     ) -> None:
         builder, values, contraction, tile = self._builder, self._values, self._contraction, self._tile
-        starts = [self._lhs(block.batch, builder.min(rows[0] + at, rows[1] - 1), block.k) for at in range(height)]
+        if self._row_tiles is None:
+            starts = [self._lhs(block.batch, builder.min(rows[0] + at, rows[1] - 1), block.k) for at in range(height)]
+            step = values.extent(contraction.lhs.strides[-1])
+        else:
+            starts, step = self._row_tiles.starts(turn[0], block.k, height), tile.rows
         sums = zeros(builder, tile.vector, height, tile.vectors)
         visits = max(-(-hint(contraction.rows) // tile.rows), 1)
         lines = -(
@@ -184,7 +205,7 @@ class _ContractionEmitter:
         next_rows = self._lhs(block.batch, rows[0] + tile.rows, block.k)
         row_stride = values.index(contraction.lhs.strides[len(contraction.row_sizes)])
         # Only a large tile leaves spare slots to work out where the next tile's rows lie.
-        fetches_rows = visits > 1 and not contraction.tap_sizes and tile.rows * tile.vectors >= 24
+        fetches_rows = visits > 1 and not (contraction.tap_sizes or self._packs_rows) and tile.rows * tile.vectors >= 24
         if visits == 1 and contraction.packed is not None:
             lines = 0  # one pass over adjacent memory, which the hardware follows best by itself
         tap_axis = Var(product(contraction.tap_sizes))
@@ -200,7 +221,7 @@ class _ContractionEmitter:
                 return self._panels.line(panel, tap, k)
 
             pointers = [start.advance(self._element, shift) for start in starts]
-            outer_products(builder, sums, pointers, values.extent(contraction.lhs.strides[-1]), block.count, line)
+            outer_products(builder, sums, pointers, step, block.count, line)
         totals = [total for row_sums in sums for total in row_sums]
         places = [out.advance(self._element, number * tile.vector.lanes) for number in range(len(totals))]
         if self._in_parts:
