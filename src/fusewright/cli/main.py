@@ -1,12 +1,25 @@
 """The `fusewright` command."""
 
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated
+
 import typer
 from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+import fusewright
+from fusewright.cli import programs
 from fusewright.cli.demo import run_demo
+from fusewright.observe.wording import size_text
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+Archive = Annotated[Path, typer.Argument(metavar="MODEL.fw", help="An archive.", show_default=False)]
+Threads = Annotated[int | None, typer.Option(help="The most threads that a call may use.", show_default=False)]
+Recompile = Annotated[bool, typer.Option("--recompile", help="Ignore the machine code in the archive.")]
 
 
 @app.callback()
@@ -17,20 +30,102 @@ def commands() -> None:
 @app.command()
 def demo() -> None:
     """Compile a small built-in transformer, check it against eager PyTorch, and time both."""
-    console = Console(highlight=False, markup=False)
+    with _step("Compiling"):
+        rows = run_demo()
+    _print_facts(rows)
+
+
+@app.command("compile")
+def compile_command(
+    model: Annotated[Path, typer.Argument(metavar="MODEL.pt2", help="A file from torch.export.save.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Defaults to MODEL.fw.")] = None,
+    threads: Threads = None,
+) -> None:
+    """Compile an exported model to an archive. PyTorch unpickles parts of a .pt2 file, so it must be one you trust."""
+    start = time.perf_counter()
+    with _step(f"Reading {model}"):
+        output = output or model.with_suffix(".fw")
+        programs.check_destination(output, model)
+        exported = programs.read_exported(model)
+    with _step("Compiling"):
+        program = fusewright.compile(exported, threads=threads)
+    with _step(f"Writing {output}"):
+        program.save(output)
+    typer.echo(f"Wrote {output} ({size_text(output.stat().st_size)}) in {time.perf_counter() - start:.1f} s")
+
+
+@app.command()
+def inspect(
+    archive: Archive,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as a page.")] = None,
+) -> None:
+    """Show an archive's arguments, kernels, fallbacks and memory. No code in the archive is run."""
+    with _step(f"Compiling the graph in {archive}"):
+        if html is not None:
+            programs.check_destination(html, archive)
+        program = fusewright.load(archive, recompile=True)
+        facts, report = programs.describe(program, archive), program.report
+        if html is not None:
+            report.to_html(html)
+    _print_facts(facts)
+    _console().print("", report)
+    if html is not None:
+        typer.echo(f"\nWrote {html}")
+
+
+@app.command()
+def bench(
+    archive: Archive,
+    size: Annotated[
+        list[str] | None, typer.Option(metavar="SYMBOL=N", help="A dynamic size, as `inspect` names it.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to measure for.")] = 2.0,
+    threads: Threads = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Also show the time of each instruction.")] = False,
+    recompile: Recompile = False,
+) -> None:
+    """Time an archive on made-up inputs."""
+    with _step(f"Loading {archive}"):
+        program = fusewright.load(archive, recompile, threads=threads)
+    with _step("Measuring"):
+        facts, arguments = programs.measure(program, size or [], seconds)
+        timings = program.clone().profile(**arguments) if profile else None
+    _print_facts(facts)
+    if timings is not None:
+        _console().print("", timings)
+
+
+def _console(*, stderr: bool = False) -> Console:
+    return Console(highlight=False, markup=False, emoji=False, stderr=stderr)
+
+
+def _print_facts(facts: Mapping[str, str]) -> None:
+    table = Table(show_header=False, box=None, pad_edge=False)
+    table.add_column()
+    table.add_column(overflow="fold")
+    for label, text in facts.items():
+        table.add_row(label, text)
+    _console().print(table)
+
+
+@contextlib.contextmanager
+def _step(description: str) -> Iterator[None]:
+    """Shows progress on a terminal, and ends the command with one line if the step fails."""
+    console, columns = _console(stderr=True), (SpinnerColumn(), TextColumn("{task.description}", markup=False))
     try:
-        with console.status("Compiling"):
-            rows = run_demo()
+        with Progress(
+            *columns, TimeElapsedColumn(), console=console, transient=True, disable=not console.is_terminal
+        ) as progress:
+            progress.add_task(description)
+            yield
     except Exception as error:
         typer.echo(f"fusewright: {_one_line(error)}", err=True)
         raise typer.Exit(1) from error
-    table = Table(show_header=False, box=None)
-    for label, text in rows.items():
-        table.add_row(label, text)
-    console.print(table)
 
 
 def _one_line(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
     # Dynamo wraps a backend's error in advice of its own.
     error = getattr(error, "inner_exception", error)
     return str(error).strip().partition("\n")[0] or type(error).__name__

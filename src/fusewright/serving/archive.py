@@ -109,6 +109,17 @@ def read(file: IO[bytes], label: str, target: Target, *, recompile: bool) -> tup
     return Executables(model, first), threads
 
 
+def describe(path: Path, target: Target) -> dict[str, str]:
+    with path.open("rb") as file:
+        manifest = Reader(file, str(path)).manifest
+    code = "none, so loading compiles it"
+    if isinstance(tag := manifest["code"], dict):
+        differing = [key for key, value in _code_tag(target).items() if tag.get(key) != value]
+        use = f"loading here compiles it anew (other {', '.join(differing)})" if differing else "it is used here"
+        code = f"for {tag.get('cpu')}; {use}"
+    return {"Format": f"version {manifest['version']}", "Machine code": code}
+
+
 def _read_graph(text: bytes) -> torch.fx.GraphModule:
     return graph_json.read_graph(json.loads(text)["graph"])
 

@@ -84,6 +84,10 @@ class Program:
         return f"<fusewright.Program({', '.join(leaves)})>"
 
 
+def instance_of(program: Program) -> Instance:
+    return program._instance
+
+
 def _unpickled(content: bytes, state: Mapping[str, torch.Tensor]) -> Program:
     executables, threads = archive.read(io.BytesIO(content), "a pickled program", find_target(), recompile=False)
     return Program(Instance(executables, threads, state))

@@ -81,7 +81,15 @@ def _trace(model: Model, examples: Symbols, fixed: set[str]) -> Traced:
     renamed = {symbol: type(symbol)(name) for symbol, name in names.items()}
     assumed = [*(guard.expr for guard in shape_env.guards), *_squeezed_sizes(graph)]
     guards = [each.xreplace(renamed) for each in assumed if each.free_symbols and each.free_symbols <= names.keys()]
-    conditions = [checked_condition(str(formula_of(each))) for each in dict.fromkeys(guards)]
+    conditions = []
+    for guard in dict.fromkeys(guards):
+        name = str(next(iter(guard.free_symbols)))
+        low, high = ranges[name]
+        # Native code can check a range by itself.
+        if type(guard).__name__ == "Unequality" and {*map(str, guard.args)} == {name, "1"} and examples[name] > 1:
+            ranges[name] = max(low, 2), high
+        else:
+            conditions.append(checked_condition(str(formula_of(guard))))
     return Traced(graph, ranges, conditions, mutated, {str(symbol): name for symbol, name in names.items()})
 
 

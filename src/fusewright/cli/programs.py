@@ -1,0 +1,127 @@
+"""What the commands do with exported models and archives."""
+
+import logging
+import statistics
+import time
+import warnings
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusewright.cpu.target import find_target
+from fusewright.errors import ArgumentError, FusewrightError, KernelIndexError
+from fusewright.observe.profile import duration
+from fusewright.observe.wording import counted, size_text
+from fusewright.runtime import threads
+from fusewright.serving import archive, formulas
+from fusewright.serving.program import Program, instance_of
+from fusewright.serving.signature import FixedSlot, IntegerSlot, Signature, Slot, Symbols, TensorSlot
+
+_FEWEST_CALLS = 5
+
+
+def check_destination(path: Path, source: Path) -> None:
+    """Before any long work."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise FusewrightError(f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "no such folder"))
+    if path.exists() and source.exists() and path.samefile(source):
+        raise FusewrightError(f"cannot write {path}: it is the input")
+
+
+def read_exported(path: Path) -> torch.export.ExportedProgram:
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        if not zipfile.is_zipfile(file):
+            raise FusewrightError(f"{path} is not a whole file from torch.export.save")
+        file.seek(0)
+        # PyTorch logs a traceback for each format that it tries.
+        logging.disable(logging.WARNING)
+        try:
+            return torch.export.load(file)
+        except Exception as error:
+            raise FusewrightError(f"PyTorch cannot read {path} as a file from torch.export.save: {error}") from error
+        finally:
+            logging.disable(logging.NOTSET)
+
+
+def describe(program: Program, path: Path) -> dict[str, str]:
+    instance = instance_of(program)
+    signature, weights = instance.model.signature, instance.model.weights.slots
+    nbytes = sum(torch.Size(map(int, slot.sizes)).numel() * slot.dtype.itemsize for slot in weights.values())
+    sizes = [f"{name}: {each}, compiled for {each.example}" for name, each in signature.dimensions.items()]
+    facts = {
+        **archive.describe(path, find_target()),
+        "Arguments": "\n".join(f"{name}: {slot}" for name, slot in zip(signature.names, signature.slots, strict=True)),
+        "Dynamic sizes": "\n".join([*sizes, *signature.conditions]),
+        "Results": ", ".join(signature.results.paths("result")),
+        "Weights": f"{counted(len(weights), 'tensor')}, {size_text(nbytes)}",
+        "State": ", ".join(instance.state),
+        "Threads": f"at most {instance.threads}" if instance.threads else "",
+    }
+    return {label: text for label, text in facts.items() if text}
+
+
+def _symbols(signature: Signature, assignments: Sequence[str]) -> Symbols:
+    symbols = signature.examples
+    for name, _, value in (each.partition("=") for each in assignments):
+        if name not in symbols or not value.isdecimal():
+            known = f"its symbols are {', '.join(symbols)}" if symbols else "it has no dynamic sizes"
+            raise ArgumentError(f"--size takes SYMBOL=N, not {name}={value}; {known}")
+        if int(value) not in signature.dimensions[name]:
+            raise ArgumentError(f"{name} must be {signature.dimensions[name]}, but got {value}")
+        symbols[name] = int(value)
+    return symbols
+
+
+def _made_up(slot: Slot, symbols: Symbols, integer: int) -> Any:
+    if isinstance(slot, FixedSlot | IntegerSlot):
+        return slot.value if isinstance(slot, FixedSlot) else formulas.evaluate(slot.size, symbols)
+    sizes = [formulas.evaluate(size, symbols) for size in slot.sizes]
+    tensor = torch.empty_strided(sizes, slot.strides(sizes), dtype=slot.dtype, device=slot.device)
+    return tensor.copy_(torch.rand(sizes)) if slot.dtype.is_floating_point else tensor.fill_(integer)
+
+
+def _arguments(program: Program, symbols: Symbols) -> dict[str, Any]:
+    """Ones suit masks and divisors, but are no index into a table of one row."""
+    signature = instance_of(program).model.signature
+
+    def filled_with(integer: int) -> dict[str, Any]:
+        leaves = (_made_up(slot, symbols, integer) for slot in signature.slots)
+        program.clone()(**(arguments := {name: tree.unflatten(leaves) for name, tree in signature.parameters.items()}))
+        return arguments
+
+    try:
+        return filled_with(1)
+    except KernelIndexError:
+        return filled_with(0)
+
+
+def measure(program: Program, assignments: Sequence[str], seconds: float) -> tuple[dict[str, str], dict[str, Any]]:
+    """What was measured, by label, and the arguments that it was measured with."""
+    instance = instance_of(program)
+    signature, times = instance.model.signature, list[float]()
+    symbols = _symbols(signature, assignments)
+    arguments = _arguments(program, symbols)
+    args, kwargs = [*arguments.values()][: signature.positional], dict([*arguments.items()][signature.positional :])
+    is_asynchronous = any(isinstance(slot, TensorSlot) and slot.device.type != "cpu" for slot in signature.slots)
+    deadline = time.perf_counter() + seconds
+    while len(times) < _FEWEST_CALLS or time.perf_counter() < deadline:
+        # A cache would run full.
+        fresh = program.clone() if instance.state else program
+        start = time.perf_counter()
+        fresh(*args, **kwargs)
+        if is_asynchronous:
+            torch.accelerator.synchronize()
+        times.append(time.perf_counter() - start)
+    percentiles = statistics.quantiles(times, n=100, method="inclusive")
+    facts = {
+        "Sizes": ", ".join(f"{name} = {value}" for name, value in symbols.items()),
+        "Threads": str(threads.available(instance.threads)),
+        "Calls": f"{len(times):,}, {len(times) / sum(times):,.1f} per second",
+        "Median": duration(percentiles[49]),
+        "Fastest": duration(min(times)),
+        "99th percentile": duration(percentiles[98]),
+    }
+    return {label: text for label, text in facts.items() if text}, arguments

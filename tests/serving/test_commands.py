@@ -1,0 +1,76 @@
+"""`fusewright compile`, `inspect` and `bench`, and the serving example."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from served_models import Decoder
+from torch import nn
+from typer.testing import CliRunner
+
+import fusewright
+from fusewright.cli.main import app
+
+
+def command(*words):
+    return CliRunner().invoke(app, list(map(str, words)), env={"COLUMNS": "200"})
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("commands")
+    model = nn.Sequential(nn.Embedding(1, 8), nn.Linear(8, 4), nn.ReLU())
+    shapes = ({0: torch.export.Dim("rows", max=99)},)
+    torch.export.save(torch.export.export(model, (torch.zeros(5).long(),), dynamic_shapes=shapes), folder / "model.pt2")
+    torch.save(model(torch.zeros(1).long()), folder / "expected.pt")
+    (folder / "text").write_text("not a model")
+    assert command("compile", folder / "model.pt2", "-o", folder / "model.fw").exit_code == 0
+    return folder
+
+
+def test_compile_inspect_and_bench(folder):
+    torch.testing.assert_close(
+        fusewright.load(folder / "model.fw")(torch.zeros(1).long()), torch.load(folder / "expected.pt")
+    )
+    shown = command("inspect", folder / "model.fw", "--html", folder / "page.html").stdout
+    assert all(text in shown for text in ("version 1", "it is used here", "input: int64[s", "3 tensors", "aten.addmm"))
+    assert "aten.addmm" in (folder / "page.html").read_text()
+    symbol = shown.partition("int64[")[2].partition("]")[0]
+    timed = command("bench", folder / "model.fw", "--seconds", 0, "--size", f"{symbol}=42", "--profile").stdout
+    assert all(text in timed for text in (f"{symbol} = 42", "Median", "GFLOP/s"))
+
+
+def test_bench_never_fills_a_cache(tmp_path):
+    fusewright.compile(Decoder(), (torch.ones(1, 8),)).save(tmp_path / "decoder.fw")
+    assert command("bench", tmp_path / "decoder.fw", "--seconds", 0.1).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("compile missing.pt2", "missing.pt2: No such file"),
+        ("compile text", "not a whole file from torch.export.save"),
+        ("compile expected.pt", "PyTorch cannot read expected.pt"),
+        ("compile model.pt2 -o nowhere/model.fw", "no such folder"),
+        ("compile model.pt2 -o model.pt2", "it is the input"),
+        ("compile model.pt2 -o other.fw --threads 0", "threads must be a positive integer"),
+        ("inspect model.pt2", "`fusewright compile` makes one from it"),
+        ("inspect .", "Is a directory"),
+        ("inspect model.fw --html .", "it is a folder"),
+        ("bench text", "not a Fusewright archive"),
+        ("bench model.fw --size rows", "--size takes SYMBOL=N"),
+    ],
+)
+def test_bad_input_is_one_line(folder, words, message, monkeypatch):
+    monkeypatch.chdir(folder)
+    result = command(*words.split())
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert message in result.stderr
+
+
+def test_the_sentence_embedding_example(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["example", "Which birds are unable to fly?"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sentence_embeddings.py"), run_name="__main__")
+    assert capsys.readouterr().out.splitlines()[0].endswith("Penguins cannot fly.")
