@@ -49,4 +49,4 @@ def unpack(packed: torch.Tensor, sizes: tuple[int, ...], width: int) -> torch.Te
     body = packed[HEADER_BYTES:].view(STORAGE_TYPES[int(packed[:HEADER_BYTES].view(torch.int64)[0])])
     batch, columns, *rest = sizes
     panels = body.view(batch, -(-columns // width), math.prod(rest), width)
-    return panels.mT.flatten(1, 2)[:, :columns].unflatten(2, rest)
+    return panels.mT.flatten(1, 2)[:, :columns].reshape(sizes)

@@ -30,7 +30,7 @@ def capture(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic
     if isinstance(source, ExportedProgram):
         if dynamic_shapes is not None:
             raise CaptureError("an ExportedProgram already has its dynamic shapes; give them to torch.export.export")
-        names = source.module_call_graph[0].signature.forward_arg_names  # type: ignore[union-attr]
+        names = source.module_call_graph[0].signature.forward_arg_names
         return _model_of(source, tree_of_spec(source.call_spec.out_spec), names or (), is_exact=False)
     if not callable(source):
         raise TypeError(f"compile takes a module, a function or an ExportedProgram, not {type(source).__name__}")
@@ -88,7 +88,7 @@ def _model_of(program: ExportedProgram, results: Tree, names: Sequence[str], *, 
 
 def _snapshot(program: ExportedProgram, kinds: Mapping[fx.Node, Any]) -> tuple[Weights, dict[fx.Node, str]]:
     """Copies of the tensors that the graph uses, with tied ones once, and which one each input is."""
-    held, names, weight_of = program.state_dict | program.constants, {}, {}
+    held, names, weight_of = program.state_dict | program.constants, dict[object, str](), {}
     slots: dict[str, TensorSlot] = {}
     tensors: dict[str, torch.Tensor] = {}
     written = {spec.target for spec in program.graph_signature.output_specs}

@@ -7,15 +7,15 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-_OPERATORS: dict[type, Callable[..., Any]] = {
+_UNARY: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.Not: operator.not_}
+_BINARY: dict[type, Callable[[Any, Any], Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
-    **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.USub: operator.neg},
-    **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.Not: operator.not_},
-    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
-    **{ast.Gt: operator.gt, ast.GtE: operator.ge},
+    **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow},
+    **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.Eq: operator.eq, ast.NotEq: operator.ne},
+    **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{each.__name__: each for each in (min, max, abs, round, int, float)},  # type: ignore[attr-defined]
+    **{each.__name__: each for each in (min, max, abs, round, int, float)},
     **{f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt", "log2", "pow")},
     **{"torch.sym_min": min, "torch.sym_max": max, "torch.sym_float": float, "torch._sym_sqrt": math.sqrt},
 }
@@ -48,10 +48,10 @@ def _formula(node: ast.expr) -> Formula:
             return lambda _: number
         case ast.Name(name):
             return operator.itemgetter(name)
-        case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
-            return _applied(_OPERATORS[type(op)], operand)
-        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in _OPERATORS:  # type: ignore[misc]
-            return _applied(_OPERATORS[type(op)], left, right)
+        case ast.UnaryOp(op, operand) if type(op) in _UNARY:
+            return _applied(_UNARY[type(op)], operand)
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in _BINARY:
+            return _applied(_BINARY[type(op)], left, right)
         case ast.BoolOp(op, operands):
             combine, parts = all if isinstance(op, ast.And) else any, list(map(_formula, operands))
             return lambda symbols: combine(part(symbols) for part in parts)
