@@ -1,7 +1,7 @@
 """The compiler's stages, in order."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from torch import fx
@@ -41,6 +41,8 @@ from fusewright.observe.log import Trace
 from fusewright.runtime import library
 from fusewright.runtime.frozen import FrozenProgram, Packing, Runner
 
+AnyTarget = Target | GpuTarget
+
 
 @dataclass(frozen=True)
 class Freezing:
@@ -68,7 +70,7 @@ class Compilation:
     gpu_kernels: list[TritonSource] = field(default_factory=list)
 
 
-def find_target(name: str | None = None) -> Target | GpuTarget:
+def find_target(name: str | None = None) -> AnyTarget:
     """What CPU tensors are compiled for: `name`, else FUSEWRIGHT_TARGET, else this machine."""
     name = name or os.environ.get("FUSEWRIGHT_TARGET") or "host"
     if (found := named_targets().get(name) or named_target(name)) is None:
@@ -78,7 +80,7 @@ def find_target(name: str | None = None) -> Target | GpuTarget:
 
 def compile_graph(
     module: fx.GraphModule,
-    target: Target | GpuTarget,
+    target: AnyTarget,
     frozen: Collection[int] | None = None,
     *,
     narrow_weights: bool = True,
@@ -191,12 +193,13 @@ def load(compilation: Compilation, *, trusts_layouts: bool, autotunes: bool = Fa
         main, code = native.boxed(), native.kernels
     if (freezing := compilation.freezing) is None:
         return main
-    fold = (
-        main.once(freezing.folding)
-        if isinstance(main, GpuInterpreter)
-        else Interpreter(freezing.folding, code, trusts_layouts=True)
-    )
+    fold = folder(freezing, code, main if isinstance(main, GpuInterpreter) else None)
     return FrozenProgram(main, fold, freezing.positions, freezing.constants, freezing.packings)
+
+
+def folder(freezing: Freezing, code: Mapping[str, int], on_gpu: GpuInterpreter | None) -> Runner:
+    """Computes what depends on frozen weights alone, with the kernels of the main program."""
+    return on_gpu.once(freezing.folding) if on_gpu else Interpreter(freezing.folding, code, trusts_layouts=True)
 
 
 def _assemble(text: str, compilation: Compilation) -> bytes:

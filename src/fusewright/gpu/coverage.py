@@ -14,9 +14,10 @@ from fusewright.ir.program import Definition, Step
 from fusewright.lowering.rules import require
 
 _LIBRARY_OPS = ("mm", "bmm", "addmm", "baddbmm", "mv", "convolution", "convolution_backward")
+ATTENTION = "_scaled_dot_product"
 _LIBRARY_REASON = "the vendor's library does this on a GPU"
 _WORDS = (torch.int32, torch.int64)
-ATOMICS = {Combine.SUM: (*_WORDS, torch.float32, torch.float64), Combine.MAX: _WORDS, Combine.MIN: _WORDS}
+_ATOMICS = {Combine.SUM: (*_WORDS, torch.float32, torch.float64), Combine.MAX: _WORDS, Combine.MIN: _WORDS}
 
 # About two for each multiprocessor of a large GPU.
 ENOUGH_PROGRAMS = 256
@@ -29,13 +30,13 @@ _SHORTEST_ROW_PART = 1 << 12
 
 def check(op: Any, steps: Sequence[Step]) -> None:
     name = op.overloadpacket.__name__
-    require(name not in _LIBRARY_OPS and not name.startswith("_scaled_dot_product"), _LIBRARY_REASON)
+    require(name not in _LIBRARY_OPS and not name.startswith(ATTENTION), _LIBRARY_REASON)
     for step in steps:
         require(isinstance(step, Definition), _LIBRARY_REASON)
         if isinstance(step, Scatter) and step.reduced:
             require(not torch.are_deterministic_algorithms_enabled(), "its writes would come in no fixed order")
         if isinstance(step, Scatter) and step.combine is not None:
-            require(step.buffer.dtype in ATOMICS.get(step.combine, ()), "no atomic instruction combines these values")
+            require(step.buffer.dtype in _ATOMICS.get(step.combine, ()), "no atomic instruction combines these values")
         if isinstance(step, Scan):
             rows, length = hint(arith.points(step.axes)), hint(arith.points(step.reduced))
             require(length <= LONGEST_HELD_ROW * max(rows // 8, 1), "ATen shares a long scan among more programs")

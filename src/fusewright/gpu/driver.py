@@ -22,6 +22,7 @@ TRAILING_WORDS = (0, 0)
 _MOST_WORDS = 512  # parameters are limited to 4 KiB
 _PLAIN_SHARED_BYTES = 48 << 10
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_NON_BLOCKING = 1
 _HANDLE = POINTER(c_void_p)
 _LAUNCH = (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p)
 
@@ -43,6 +44,7 @@ class Driver:
 
     prefix = "hip"
     launch_name = "hipModuleLaunchKernel"
+    stream_name = "StreamCreateWithFlags"
 
     def __init__(self, library: Any) -> None:
         self._library = library
@@ -70,6 +72,12 @@ class Driver:
     def _allow_shared_bytes(self, function: c_void_p, count: int) -> None:
         pass
 
+    def new_stream(self) -> int:
+        """One that nothing else has. PyTorch's own come from a small pool."""
+        stream = c_void_p()
+        self._call(self.stream_name, [_HANDLE, c_uint], byref(stream), _NON_BLOCKING)
+        return stream.value or 0
+
     def launcher(self, binary: Binary, index: int) -> Launcher:
         if (binary, index) not in self._launchers:
             self._launchers[binary, index] = self._load(binary)
@@ -93,6 +101,7 @@ class Driver:
 class CudaDriver(Driver):
     prefix = "cu"
     launch_name = "cuLaunchKernel"
+    stream_name = "StreamCreate"
 
     def __init__(self, library: Any) -> None:
         super().__init__(library)

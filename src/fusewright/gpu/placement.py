@@ -6,8 +6,8 @@ import torch
 from torch import fx
 
 from fusewright.fusion.split import terms_for_threads
-from fusewright.gpu import coverage
-from fusewright.gpu.targets import DEVICE_TYPE, GpuTarget, has_triton, target_of, warn_of_missing_triton
+from fusewright.gpu import coverage, targets
+from fusewright.gpu.targets import GpuTarget, target_of
 from fusewright.host.ir import Allocate, HostProgram, Launch
 from fusewright.ir.program import Definition, leaves
 from fusewright.lowering.graph import Check
@@ -31,18 +31,16 @@ class Placement:
         return (coverage.terms_per_part if self.covers(definition.buffer.device) else terms_for_threads)(definition)
 
     def target_for(self, device: torch.device) -> GpuTarget:
-        return self.stand_in if self.stand_in is not None and device.type == "cpu" else target_of(device)
+        return self.stand_in if self.stand_in is not None and not targets.is_gpu(device) else target_of(device)
 
 
 def place(module: fx.GraphModule, stand_in: GpuTarget | None) -> Placement:
     examples = leaves([node.meta.get("val") for node in module.graph.nodes])
-    types = set() if stand_in is None else {"cpu"}
-    if any(isinstance(each, torch.Tensor) and each.device.type == DEVICE_TYPE for each in examples):
-        if has_triton():
-            types.add(DEVICE_TYPE)
-        else:
-            warn_of_missing_triton()
-    return Placement(frozenset(types), stand_in)
+    types = {each.device.type for each in examples if isinstance(each, torch.Tensor) and targets.is_gpu(each.device)}
+    if types and not targets.has_triton():
+        targets.warn_of_missing_triton()
+        types.clear()
+    return Placement(frozenset(types if stand_in is None else {*types, "cpu"}), stand_in)
 
 
 def without_overwriting(program: HostProgram) -> HostProgram:
@@ -64,4 +62,4 @@ def with_one_arena(program: HostProgram) -> HostProgram:
 def arena_device(program: HostProgram) -> torch.device | None:
     """A GPU, if any has intermediates."""
     planned = (each.buffer for each in program.instructions if isinstance(each, Allocate) and each.offset is not None)
-    return max((buffer.device for buffer in planned), key=lambda device: device.type != "cpu", default=None)
+    return max((buffer.device for buffer in planned), key=targets.is_gpu, default=None)

@@ -4,23 +4,25 @@ All GPU memory, the arena included, is taken from PyTorch's allocator in each ca
 on several streams or threads never share any.
 """
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fusewright import torch_private
+from fusewright.gpu import targets
 from fusewright.gpu.faults import Status
 from fusewright.gpu.kernels import GpuKernel
 from fusewright.gpu.placement import arena_device
 from fusewright.host import tensors
 from fusewright.host.interpreter import CallState, Interpreter, Watcher
-from fusewright.host.ir import Allocate, HostProgram, Instruction, Launch
+from fusewright.host.ir import Allocate, Deallocate, HostProgram, Instruction, Launch, View, acquires, uses
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.program import Value
 from fusewright.runtime import threads
 from fusewright.runtime.device_arena import DeviceArena
-from fusewright.runtime.streams import Stream
+from fusewright.runtime.streams import Stream, drain
 
 
 class GpuInterpreter(Interpreter):
@@ -37,6 +39,11 @@ class GpuInterpreter(Interpreter):
         super().__init__(program, kernels, trusts_layouts=trusts_layouts)
         self.gpu_kernels, self.arena_device = gpu_kernels, arena_device(program)
         self.uses_arena = False  # of the CPU's pool
+        values = (value for each in program.instructions for value in (*uses(each), *acquires(each)))
+        self.devices = {each.device for each in values if isinstance(each, Buffer) and targets.is_gpu(each.device)}
+        self.addressed = {
+            value for each in program.instructions if isinstance(each, Launch | View) for value in uses(each)
+        }
         launches = [
             each for each in program.instructions if isinstance(each, Launch) and each.kernel.name in gpu_kernels
         ]
@@ -67,7 +74,13 @@ class GpuInterpreter(Interpreter):
     def once(self, program: HostProgram) -> Callable[[Sequence[object]], list[Any]]:
         """Runs another program of the same kernels and waits for it, so that any stream may read its results."""
         other = GpuInterpreter(program, self.kernels, self.gpu_kernels, trusts_layouts=True)
-        return lambda arguments: other(arguments, watcher=lambda instruction, run, call: run())
+
+        def run(arguments: Sequence[object]) -> list[Any]:
+            results = other(arguments)
+            drain(self.devices | other.devices)
+            return results
+
+        return run
 
 
 class GpuCall(CallState):
@@ -85,9 +98,12 @@ class GpuCall(CallState):
             self._watcher(instruction, lambda: self._dispatch_and_wait(instruction, on_cpu), self)
 
     def _dispatch_and_wait(self, instruction: Instruction, on_cpu: Callable[[], None]) -> None:
+        start = time.perf_counter()
         self._dispatch(instruction, on_cpu)
-        for kernel in {each.device: each for each in self._owner.gpu_kernels.values()}.values():
-            self._stream(kernel).mark()()
+        if not isinstance(instruction, Allocate | View | Deallocate):
+            drain(self._owner.devices)
+        if isinstance(instruction, Launch) and instruction.kernel.name in self._owner.gpu_kernels:
+            threads.last_launch.seconds = time.perf_counter() - start
 
     def _dispatch(self, instruction: Instruction, on_cpu: Callable[[], None]) -> None:
         if type(instruction) is Launch and (kernel := self._owner.gpu_kernels.get(instruction.kernel.name)):
@@ -98,7 +114,7 @@ class GpuCall(CallState):
             if self._arena is None:
                 self._arena = DeviceArena(self.size(self._owner.program.arena_bytes), self._owner.arena_device)
             on_cpu()
-        elif (buffer := instruction.buffer).device.type == "cpu":
+        elif not targets.is_gpu((buffer := instruction.buffer).device):
             on_cpu()
         else:
             layout = self._all(buffer.sizes), self._all(buffer.strides)
@@ -107,9 +123,15 @@ class GpuCall(CallState):
             self._allocations += 1
 
     def _conform(self, value: Value) -> None:
-        if isinstance(value, Buffer):
-            layout = value.dtype, self._all(value.sizes), self._all(value.strides)
-            self._objects[value] = tensors.conformed(self._objects[value], value.name, *layout, value.device)
+        """Tracing misdescribes some side results of GPU libraries, such as attention's seeds. Only ATen reads those."""
+        if isinstance(value, Buffer) and (tensor := self._objects[value]) is not None:
+            dtype, sizes, strides = value.dtype, self._all(value.sizes), self._all(value.strides)
+            if value in self._owner.addressed or (tensor.dtype, tensor.shape, tensor.device) == (
+                dtype,
+                sizes,
+                value.device,
+            ):
+                self._objects[value] = tensors.conformed(tensor, value.name, dtype, sizes, strides, value.device)
 
     def _stream(self, kernel: GpuKernel) -> Stream:
         if (stream := self._streams.get(kernel.device)) is None:

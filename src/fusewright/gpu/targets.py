@@ -38,6 +38,10 @@ class GpuTarget:
 INTERPRETER = GpuTarget("triton-interpreter")
 
 
+def is_gpu(device: torch.device) -> bool:
+    return device.type == DEVICE_TYPE
+
+
 @functools.cache
 def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None

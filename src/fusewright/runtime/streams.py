@@ -2,7 +2,7 @@
 
 import contextlib
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -61,3 +61,24 @@ class GpuStream(Stream):
             spans.append((start, self._stream.record_event(torch.cuda.Event(enable_timing=True))))
         self._stream.synchronize()
         return float(statistics.median(start.elapsed_time(stop) for start, stop in spans)) / 1000
+
+
+def drain(devices: Iterable[torch.device]) -> None:
+    """Waits for what is queued on their current streams."""
+    for device in devices:
+        torch.cuda.current_stream(device).synchronize()
+
+
+class Turns:
+    """Orders the calls that share some memory, whichever streams they come on. They must not overlap on the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._last = torch.cuda.current_stream(device)
+
+    def take(self) -> torch.cuda.Stream:
+        stream = torch.cuda.current_stream(self._device)
+        if stream != self._last:
+            stream.wait_stream(self._last)
+            self._last = stream
+        return stream

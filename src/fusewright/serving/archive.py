@@ -14,6 +14,7 @@ import torch
 
 from fusewright.cpu.target import Target
 from fusewright.errors import ArchiveError
+from fusewright.pipeline import AnyTarget
 from fusewright.runtime.threads import fork_safe
 from fusewright.serving import graph_json, plan_json
 from fusewright.serving.container import Reader, Writer, replacing
@@ -29,8 +30,10 @@ _GRAPH, _PLAN, _KERNELS = "graph.json", "code/plan.json", "code/kernels.o"
 _SHARD_BYTES = 4 << 20
 
 
-def _code_tag(target: Target) -> dict[str, Any]:
-    """Stored code is used only where all of this is the same."""
+def _code_tag(target: AnyTarget) -> dict[str, Any]:
+    """Stored code is used only where all of this is the same. None is stored for Triton, which has the disk cache."""
+    if not isinstance(target, Target):
+        return {"target": target.name}
     machine = {"triple": target.triple, "cpu": target.cpu, "features": sorted(target.features)}
     return {"compiler": compiler_version(), "torch": str(torch.__version__), **machine}
 
@@ -53,7 +56,7 @@ def write(file: IO[bytes], executables: Executables, threads: int | None, *, wit
             writer.add(shards[-1], safetensors.torch.save(shard))
         # A plan that holds something with no form in JSON is made anew on loading.
         with contextlib.suppress(ArchiveError):
-            if with_code:
+            if with_code and first.on_gpu is None:
                 writer.add_json(_PLAN, plan_json.write_plan(first.plan))
                 writer.add(_KERNELS, first.code)
                 tag = _code_tag(first.target)
@@ -78,12 +81,12 @@ def _shards(weights: Weights) -> Iterator[dict[str, torch.Tensor]]:
         yield shard
 
 
-def load(path: Any, target: Target, *, recompile: bool) -> tuple[Executables, int | None]:
+def load(path: Any, target: AnyTarget, *, recompile: bool) -> tuple[Executables, int | None]:
     with Path(path).open("rb") as file:
         return read(file, str(path), target, recompile=recompile)
 
 
-def read(file: IO[bytes], label: str, target: Target, *, recompile: bool) -> tuple[Executables, int | None]:
+def read(file: IO[bytes], label: str, target: AnyTarget, *, recompile: bool) -> tuple[Executables, int | None]:
     reader = Reader(file, label)
     with reader.decoding("its manifest"):
         threads, shards, tag = (reader.manifest[key] for key in ("threads", "weights", "code"))

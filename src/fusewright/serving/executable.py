@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from fusewright import pipeline
-from fusewright.cpu.target import Target
+from fusewright.gpu.bound import bound_runner
+from fusewright.gpu.kernels import GpuKernel
+from fusewright.gpu.runner import GpuInterpreter
 from fusewright.host.interpreter import Interpreter, Watcher
 from fusewright.host.ir import Allocate, Deallocate, HostProgram, Launch, View, uses
 from fusewright.host.native.emit import fillable
@@ -16,7 +18,7 @@ from fusewright.host.native.program import NativeProgram
 from fusewright.host.native.support import find_support
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.program import Value, values_in
-from fusewright.pipeline import Compilation, Freezing
+from fusewright.pipeline import AnyTarget, Compilation, Freezing
 from fusewright.runtime import library
 from fusewright.runtime.frozen import pack_view
 from fusewright.runtime.threads import fork_safe
@@ -45,19 +47,20 @@ def _passed(model: Model) -> int:
     return sum(not isinstance(slot, FixedSlot) for slot in model.signature.slots) + len(model.signature.derived_symbols)
 
 
-def compile_model(model: Model, examples: Symbols, target: Target) -> tuple[Traced, Compilation]:
+def compile_model(model: Model, examples: Symbols, target: AnyTarget) -> tuple[Traced, Compilation]:
     traced, first = retrace(model, examples), _passed(model)
     frozen = [at for at in range(first, first + len(model.inputs)) if at not in traced.mutated]
     return traced, pipeline.compile_graph(traced.graph, target, frozen)
 
 
-def build(model: Model, examples: Symbols, target: Target) -> "Executable":
+def build(model: Model, examples: Symbols, target: AnyTarget) -> "Executable":
     traced, compilation = compile_model(model, examples, target)
     assert compilation.freezing is not None
     code = pipeline.kernel_code(compilation)
     facts = traced.ranges, traced.conditions, traced.mutated, traced.names
     plan = Plan(compilation.host, compilation.freezing, code.names, *facts)
-    return Executable(model, plan, code.produce() if code.names else b"", target)
+    on_gpu = None if compilation.placement is None else pipeline.gpu_kernels(compilation)
+    return Executable(model, plan, code.produce() if code.names else b"", target, on_gpu)
 
 
 def _used(program: HostProgram) -> set[Value]:
@@ -67,7 +70,15 @@ def _used(program: HostProgram) -> set[Value]:
 class Executable:
     """Shared by a program's clones, each of which binds its own state."""
 
-    def __init__(self, model: Model, plan: Plan, code: bytes, target: Target) -> None:
+    def __init__(
+        self,
+        model: Model,
+        plan: Plan,
+        code: bytes,
+        target: AnyTarget,
+        gpu_kernels: Mapping[str, GpuKernel] | None = None,
+    ) -> None:
+        """`code` is the CPU's. `gpu_kernels` is None unless the plan has buffers on a GPU."""
         self.plan, self.code, self.target = plan, code, target
         host, self._passed = plan.host, _passed(model)
         self.arguments = host.inputs[: self._passed]
@@ -82,7 +93,7 @@ class Executable:
 
         kernels, self._native = library.kernels_from_object(code, plan.kernel_names), None
         self.checks_arguments = False
-        if (support := find_support()) is None:
+        if gpu_kernels is not None or (support := find_support()) is None:
             self._library = library.load(kernels) if code else {}
         else:
             ranges = self._native_ranges(model)
@@ -90,6 +101,9 @@ class Executable:
                 host, kernels, support, trusts_layouts=True, passed=self._passed, ranges=ranges
             )
             self._library, self.checks_arguments = self._native.kernels, ranges is not None
+        self.on_gpu = None
+        if gpu_kernels is not None:
+            self.on_gpu, self.is_pure = GpuInterpreter(host, self._library, gpu_kernels, trusts_layouts=True), False
         self.filled = set(fillable(host).values() if self._native else ())
         self._bound = self._bind_weights(model)
 
@@ -110,7 +124,7 @@ class Executable:
         values = dict(zip(model.inputs, host.inputs[self._passed :], strict=False))
         sources = [model.inputs[at - self._passed] for at in freezing.positions]
         with torch.inference_mode(False), torch.no_grad(), fork_safe():
-            fold = Interpreter(freezing.folding, self._library, trusts_layouts=True)
+            fold = pipeline.folder(freezing, self._library, self.on_gpu)
             folded = fold([weights[name] if values[name] in folded_from else None for name in sources])
             made = [*folded, *freezing.constants]
             packed = [
@@ -136,6 +150,8 @@ class Executable:
         """Takes a list of arguments that are laid out as traced, and optionally a tuple of tensors for the results."""
         if self._native is not None:
             return self._native.boxed(self._with_state(state), threads)
+        if self.on_gpu is not None:
+            return bound_runner(self.on_gpu, self._with_state(state), threads, has_state=bool(state))
         return lambda arguments, _=None: self.interpret(arguments, state, threads)
 
     def checked_runner(
@@ -147,5 +163,5 @@ class Executable:
     def interpret(
         self, arguments: Sequence[Any], state: State, threads: int | None, watcher: Watcher | None = None
     ) -> list[Any]:
-        interpreter = Interpreter(self.plan.host, self._library, trusts_layouts=True)
+        interpreter = self.on_gpu or Interpreter(self.plan.host, self._library, trusts_layouts=True)
         return interpreter([*arguments, *self._with_state(state)], most_threads=threads, watcher=watcher)

@@ -90,6 +90,7 @@ def as_inference(*, tests_size_one: bool = True) -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled("cuda") else contextlib.nullcontext(),
         torch_private.symbolic_config.patch(backed_size_oblivious=tests_size_one),
     ):
         yield

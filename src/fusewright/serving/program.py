@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from fusewright.cpu.target import find_target
 from fusewright.errors import OptionError
 from fusewright.observe.profile import Profile, profile_of
 from fusewright.observe.report import Report, report_on
+from fusewright.pipeline import find_target
 from fusewright.runtime.threads import fork_safe
 from fusewright.serving import archive, fill
 from fusewright.serving.capture import capture
