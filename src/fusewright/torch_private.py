@@ -35,6 +35,13 @@ NAMES = {
     "record_function": "torch:_C._profiler._RecordFunctionFast",
     "run_and_save_rng_state": "torch._prims.rng_prims:run_and_save_rng_state",
     "run_with_rng_state": "torch._prims.rng_prims:run_with_rng_state",
+    "functional_collectives": "torch:ops._c10d_functional",
+    "resolve_process_group": "torch.distributed.distributed_c10d:_resolve_process_group",
+    "allowing_side_effects": "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer",
+    "CheckpointFrame": "torch.utils.checkpoint:_CheckpointFrame",
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    "is_fwd_grad_enabled": "torch:_C._is_fwd_grad_enabled",
+    "disable_torch_function": "torch:_C.DisableTorchFunction",
     "get_artifact_logger": "torch._logging:getArtifactLogger",
     "register_log": "torch._logging._internal:register_log",
     "init_logs": "torch._logging._internal:_init_logs",
@@ -118,6 +125,18 @@ def has_own_memory(tensor: Any) -> bool:
     """False for fake tensors, subclasses that wrap others, and the tensors of `torch.func` transforms."""
     keys = torch._C._dispatch_keys(tensor)
     return not keys.has(torch._C.DispatchKey.Python) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def gloo_operations(group: Any, device: Any) -> int | None:
+    """How many operations a process group has started on gloo, or None if another backend serves the device."""
+    backend = group._get_backend(device) if device.type in {each.type for each in group._device_types} else None
+    return int(backend._get_sequence_number_for_group()) if type(backend).__name__ == "ProcessGroupGloo" else None
+
+
+def swap_attention_fast_path(is_enabled: bool) -> bool:
+    """Sets whether `torch.nn` may use its fused transformer ops, in a way that Dynamo traces. Returns the old value."""
+    was_enabled, torch.backends.mha._is_fastpath_enabled = torch.backends.mha._is_fastpath_enabled, is_enabled
+    return was_enabled
 
 
 def mark_boxed(function: Any) -> None:

@@ -1,10 +1,27 @@
 """Writes the host program for a sequence of kernels and calls, as yet without frees or a memory plan."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
+from fusewright import torch_private
 from fusewright.host.cost import cost_of
-from fusewright.host.ir import Allocate, CallAten, HostProgram, Instruction, KernelHandle, Launch, View
+from fusewright.host.ir import (
+    Allocate,
+    CallAten,
+    EndLoop,
+    HostProgram,
+    Instruction,
+    KernelHandle,
+    Launch,
+    Loop,
+    Start,
+    View,
+)
+from fusewright.host.loops import close_loops
+from fusewright.host.waits import place_waits
 from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.collective import Marker
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Call, LoopProgram, Value, map_leaves, values_in
 from fusewright.ir.steps import AnyKernel, FusedStep
@@ -17,10 +34,13 @@ def build_host(
     for step in steps:
         if not isinstance(step, Call):
             builder.launch(step, generate(step))
-        else:
+        elif isinstance(step.function, Marker):
+            builder.mark(step)
+        elif not builder.absorbs_wait(step):
             builder.call(step)
     outputs = tuple(map_leaves(builder.tensor, output) for output in program.outputs)
-    return HostProgram(program.inputs, tuple(builder.instructions), outputs, program.bindings, program.constants)
+    host = HostProgram(program.inputs, tuple(builder.instructions), outputs, program.bindings, program.constants)
+    return close_loops(place_waits(host))
 
 
 class _HostBuilder:
@@ -29,6 +49,12 @@ class _HostBuilder:
         self._present = present
         self._views: dict[Strided, Opaque] = {}
         self._origins: dict[Origin, Origin] = {}
+        self._handles = 0
+        self._received: set[Buffer] = set()
+        self._awaited: dict[Buffer, Buffer] = {}  # the result of PyTorch's wait, and the buffer that it really is
+
+    def _real(self, buffer: Buffer) -> Buffer:
+        return self._awaited.get(buffer, buffer)
 
     def _allocate(self, *buffers: Buffer) -> None:
         for buffer in buffers:
@@ -37,8 +63,11 @@ class _HostBuilder:
                 self.instructions.append(Allocate(buffer))
 
     def tensor(self, leaf: object) -> object:
-        if not isinstance(leaf, Strided):
-            return leaf
+        return self._value(leaf) if isinstance(leaf, Strided) else leaf
+
+    def _value(self, leaf: Strided) -> Value:
+        if leaf.buffer in self._awaited:
+            leaf = replace(leaf, buffer=self._awaited[leaf.buffer])
         self._allocate(leaf.buffer)  # nothing defines an empty buffer
         if leaf == leaf.buffer.whole:
             return leaf.buffer
@@ -48,17 +77,45 @@ class _HostBuilder:
         return self._views[leaf]
 
     def launch(self, kernel: AnyKernel, handle: KernelHandle) -> None:
-        fresh = [output for output in kernel.outputs if output not in self._present]
-        self._allocate(*kernel.inputs, *fresh)
+        inputs, outputs = tuple(map(self._real, kernel.inputs)), tuple(map(self._real, kernel.outputs))
+        fresh = [output for output in outputs if output not in self._present]
+        self._allocate(*inputs, *fresh)
         overwritable = tuple(
-            (source, output)
+            (real, output)
             for output in fresh
-            for source in kernel.inputs
-            if source.nbytes == output.nbytes and kernel.may_overwrite(source, output)
+            for source, real in zip(kernel.inputs, inputs, strict=True)
+            if source.nbytes == output.nbytes and inputs.count(real) == 1 and kernel.may_overwrite(source, output)
         )
         origins = tuple(self._origins.setdefault(origin, origin) for origin in kernel.origins)
-        arguments = kernel.inputs, kernel.outputs, kernel.symbols
-        self.instructions.append(Launch(handle, *arguments, origins, overwritable, cost_of(kernel)))
+        self.instructions.append(
+            Launch(handle, inputs, outputs, kernel.symbols, origins, overwritable, cost_of(kernel))
+        )
+
+    def mark(self, call: Call) -> None:
+        args: Any = call.args
+        if call.function is Marker.START:
+            collective, sources, updated, splits = args
+            targets = [*(view.buffer for view in updated), *values_in(call.results)]
+            self._allocate(*targets)
+            self._received.update(targets)
+            handle, self._handles = Opaque(f"collective{self._handles}"), self._handles + 1
+            sent = tuple(map(self._value, sources))
+            self.instructions.append(Start(handle, collective, sent, (*targets,), call.origin, (*map(tuple, splits),)))
+        else:
+            self.instructions.append(Loop(*args) if call.function is Marker.LOOP else EndLoop())
+
+    def absorbs_wait(self, call: Call) -> bool:
+        """Drops PyTorch's wait for a collective that this program started. A later pass places the real one."""
+        if not self._received or call.function is not torch_private.functional_collectives.wait_tensor.default:
+            return False
+        awaited, result = call.args[0], call.results
+        if not isinstance(awaited, Strided) or not isinstance(result, Buffer):
+            return False
+        real = self._real(awaited.buffer)
+        if real not in self._received or replace(result.whole, buffer=awaited.buffer) != awaited:
+            return False
+        self._awaited[result] = real
+        return True
 
     def call(self, call: Call) -> None:
         args = tuple(map_leaves(self.tensor, argument) for argument in call.args)

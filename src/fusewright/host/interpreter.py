@@ -8,7 +8,19 @@ import torch
 
 from fusewright import torch_private
 from fusewright.host import tensors
-from fusewright.host.ir import Allocate, CallAten, Deallocate, HostProgram, Instruction, Launch, View
+from fusewright.host.collectives import InFlight
+from fusewright.host.ir import (
+    Allocate,
+    CallAten,
+    Deallocate,
+    HostProgram,
+    Instruction,
+    Launch,
+    Start,
+    View,
+    Wait,
+    unrolled,
+)
 from fusewright.host.plan import planned_scratch
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.index import Index, Symbol, Symbolic, evaluate
@@ -31,6 +43,7 @@ class Interpreter:
     def __init__(self, program: HostProgram, kernels: Mapping[str, int], *, trusts_layouts: bool = False) -> None:
         self.program, self.kernels, self.trusts_layouts = program, kernels, trusts_layouts
         # Worked out once, because a call must not spend its time on index algebra.
+        self.order = unrolled(program.instructions)
         self.nbytes = {each.buffer: each.buffer.nbytes for each in program.instructions if isinstance(each, Allocate)}
         self.learns_sizes = any(isinstance(each, CallAten) and each.bindings for each in program.instructions)
         self.scratch_bytes = planned_scratch(program)
@@ -56,7 +69,8 @@ class CallState:
         self._interpreter = interpreter
         self._objects: dict[Value, Any] = {}
         self._offsets: dict[Value, int] = {}
-        self._views: dict[Value, list[Value]] = {}
+        self._views: dict[Value, set[Value]] = {}
+        self._in_flight: set[Value] = set()
         self._symbols: dict[Symbol, int] = {}
         self._sizes: dict[Index, int] = {}
         self._arena: arenas.Arena | None = None
@@ -85,7 +99,7 @@ class CallState:
             arena_bytes, self._scratch_bytes = self.size(program.arena_bytes), self.size(interpreter.scratch_bytes)
             self._arena = arenas.acquire(arena_bytes + self._scratch_bytes * self._threads)
             self._scratch = self._arena.address + arena_bytes
-        for instruction in program.instructions:
+        for instruction in interpreter.order:
             if watcher is None:
                 _HANDLERS[type(instruction)](self, instruction)
             else:
@@ -101,9 +115,10 @@ class CallState:
         for value in list(self._held):
             self.deallocate(Deallocate(value))
         self._objects.clear()
-        if self._arena is not None:
+        # A collective in flight may still use the arena. Its tensors keep the memory until it is done.
+        if self._arena is not None and not self._in_flight:
             arenas.release(self._arena)
-            self._arena = None
+        self._arena = None
         count_call(self._allocations, self._deallocations, self._peak_bytes)
 
     def size(self, index: Index) -> int:
@@ -173,7 +188,7 @@ class CallState:
             layout = self._all(source.sizes), self._all(source.strides), self.size(source.offset)
             tensor = tensors.view_of(self._objects[source.buffer], *layout)
         self._objects[instruction.result] = tensor
-        self._views.setdefault(source.buffer, []).append(instruction.result)
+        self._views.setdefault(source.buffer, set()).add(instruction.result)
 
     def launch(self, instruction: Launch) -> None:
         offsets, objects, kernel = self._offsets, self._objects, instruction.kernel
@@ -207,6 +222,15 @@ class CallState:
             if isinstance(value, Buffer):
                 self._conform(value)
 
+    def start(self, instruction: Start) -> None:
+        self._in_flight.add(instruction.handle)
+        operands: Any = map_leaves(self.argument, (instruction.sources, instruction.targets, instruction.splits))
+        self._objects[instruction.handle] = InFlight(instruction.collective, *operands)
+
+    def wait(self, instruction: Wait) -> None:
+        self._objects.pop(instruction.handle).wait()
+        self._in_flight.remove(instruction.handle)
+
     def _receive(self, results: Any, returned: Any) -> None:
         if isinstance(results, list | tuple):
             for part, found in zip(results, returned, strict=True):
@@ -221,4 +245,6 @@ _HANDLERS: dict[type, Callable[[CallState, Any], None]] = {
     View: CallState.view,
     CallAten: CallState.call_aten,
     Deallocate: CallState.deallocate,
+    Start: CallState.start,
+    Wait: CallState.wait,
 }

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from fusewright import torch_private
 from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.collective import Collective
 from fusewright.ir.index import Index, Symbol
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Value, values_in
@@ -82,7 +84,42 @@ class Deallocate:
     value: Value
 
 
-Instruction: TypeAlias = Allocate | Launch | View | CallAten | Deallocate
+@dataclass(frozen=True, slots=True)
+class Start:
+    """Starts a collective that fills `targets` from `sources`, or with no sources, updates them."""
+
+    handle: Opaque
+    collective: Collective
+    sources: tuple[Value, ...]
+    targets: tuple[Value, ...]
+    origin: Origin
+    splits: tuple[tuple[Index, ...], ...] = ()  # for all-to-all: the rows from each rank, and to each
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Blocks until a collective is complete. It `keeps` the collective's memory reserved until then."""
+
+    handle: Opaque
+    keeps: tuple[Value, ...]
+    origin: Origin
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    """Runs the instructions up to the next `EndLoop` `count` times, which is at least once. Loops do not nest."""
+
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class EndLoop:
+    """It `keeps` the values from outside the loop that the next turn will use again."""
+
+    keeps: tuple[Value, ...] = ()
+
+
+Instruction: TypeAlias = Allocate | Launch | View | CallAten | Deallocate | Start | Wait | Loop | EndLoop
 
 
 @dataclass(frozen=True)
@@ -105,7 +142,40 @@ def uses(instruction: Instruction) -> list[Value]:
             return [instruction.source.buffer]
         case CallAten():
             return values_in((instruction.args, instruction.kwargs, instruction.out))
+        case Start():
+            return [*instruction.sources, *instruction.targets]
+        case Wait() | EndLoop():
+            return [*instruction.keeps]
     return []
+
+
+def writes(instruction: Instruction) -> list[Value]:
+    """Those of its uses that an instruction may change."""
+    match instruction:
+        case Launch():
+            return [*instruction.outputs]
+        case Start():
+            return [*instruction.targets]
+        case CallAten(out=None):
+            schema = torch_private.schema(instruction.function)
+            return uses(instruction) if schema is None or schema.is_mutable else []
+        case CallAten():
+            return values_in(instruction.out)
+    return []
+
+
+def unrolled(instructions: Sequence[Instruction]) -> list[Instruction]:
+    """The instructions in the order in which they run, without those that mark loops."""
+    order: list[Instruction] = []
+    start, count = 0, 1
+    for instruction in instructions:
+        if isinstance(instruction, Loop):
+            start, count = len(order), instruction.count
+        elif isinstance(instruction, EndLoop):
+            order[start:] *= count
+        else:
+            order.append(instruction)
+    return order
 
 
 def acquires(instruction: Instruction) -> list[Value]:

@@ -1,6 +1,18 @@
 """The host IR as text."""
 
-from fusewright.host.ir import Allocate, CallAten, Deallocate, HostProgram, Instruction, Launch, View
+from fusewright.host.ir import (
+    Allocate,
+    CallAten,
+    Deallocate,
+    EndLoop,
+    HostProgram,
+    Instruction,
+    Launch,
+    Loop,
+    Start,
+    View,
+    Wait,
+)
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.printer import Printer, indent
 from fusewright.ir.program import Binding
@@ -33,6 +45,25 @@ def instruction_text(instruction: Instruction) -> str:
             return f"CallAten {origin.op}({printer.arguments(args, kwargs)}) -> {target}{learnt}"
         case Deallocate(value):
             return f"Deallocate {value.name}"
+        case Start(handle, collective, sources, targets, _, splits):
+            given = printer.arguments([*(sources or targets), *splits], {"group": collective.group})
+            return f"Start {handle.name} = {collective}({given}) -> {printer.arguments(targets, {})}"
+        case Wait(handle):
+            return f"Wait {handle.name}"
+        case Loop(count):
+            return f"Loop {count} times"
+        case EndLoop():
+            return "EndLoop"
+
+
+def instruction_lines(program: HostProgram) -> list[str]:
+    """A line for each instruction, with the bodies of loops indented."""
+    lines, in_loop = [], False
+    for instruction in program.instructions:
+        in_loop &= not isinstance(instruction, EndLoop)
+        lines += indent([instruction_text(instruction)]) if in_loop else [instruction_text(instruction)]
+        in_loop |= isinstance(instruction, Loop)
+    return lines
 
 
 def host_text(program: HostProgram) -> str:
@@ -42,7 +73,7 @@ def host_text(program: HostProgram) -> str:
     body = [
         *map(_binding_text, program.bindings),
         f"# arena: {arena} bytes, and {scratch} of scratch per thread",
-        *map(instruction_text, program.instructions),
+        *instruction_lines(program),
         f"return {printer.arguments(program.outputs, {})}",
     ]
     return "\n".join([f"host({', '.join(inputs)}):", *indent(body)])

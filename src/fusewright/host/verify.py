@@ -1,13 +1,75 @@
-"""Rejects a host program that leaks, frees twice, uses what it freed, or overlaps live buffers."""
+"""Rejects a host program that leaks, frees twice, uses what it freed, overlaps live buffers, or races a collective."""
 
 from fusewright.errors import VerificationError
-from fusewright.host.ir import Allocate, Deallocate, HostProgram, Launch, Owners, View, acquires, uses
+from fusewright.host.ir import (
+    Allocate,
+    Deallocate,
+    EndLoop,
+    HostProgram,
+    Launch,
+    Loop,
+    Owners,
+    Start,
+    View,
+    Wait,
+    acquires,
+    uses,
+)
 from fusewright.host.plan import ALIGNMENT
+from fusewright.host.printer import instruction_text
+from fusewright.host.waits import Hazards
 from fusewright.ir.index import hint
 from fusewright.ir.program import Value, values_in
 
 
 def verify(program: HostProgram) -> None:
+    _verify_memory(program)
+    _verify_collectives(program)
+    _verify_loops(program)
+
+
+def _verify_collectives(program: HostProgram) -> None:
+    owner, conflicts = Owners(program), Hazards(program)
+    in_flight: dict[Value, Start] = {}
+    for instruction in program.instructions:
+        if isinstance(instruction, Wait) and in_flight.pop(instruction.handle, None) is None:
+            raise VerificationError(f"{instruction.handle.name} is waited for, but is not in flight")
+        for start in in_flight.values():
+            match instruction:
+                case Deallocate(lost) | Allocate(replaces=lost):
+                    is_race = lost in map(owner, uses(start))
+                case _:
+                    is_race = conflicts(start, instruction)
+            if is_race:
+                raise VerificationError(f"{instruction_text(instruction)} comes before the Wait of {start.handle.name}")
+        if isinstance(instruction, Start):
+            in_flight[instruction.handle] = instruction
+    if in_flight:
+        raise VerificationError(f"nothing waits for {', '.join(handle.name for handle in in_flight)}")
+
+
+def _verify_loops(program: HostProgram) -> None:
+    """Every turn must find what the first one found."""
+    inner: set[Value] | None = None
+    for instruction in program.instructions:
+        if isinstance(instruction, Loop | EndLoop):
+            if (inner is None) != isinstance(instruction, Loop) or getattr(instruction, "count", 1) < 1:
+                raise VerificationError("a loop is nested, empty or never begun")
+            if inner:
+                raise VerificationError(f"every turn of a loop leaks {', '.join(sorted(each.name for each in inner))}")
+            inner = set() if inner is None else None
+        elif inner is not None:
+            match instruction:
+                case Deallocate(lost) | Allocate(replaces=lost) if lost is not None and lost not in inner:
+                    raise VerificationError(f"{lost.name} is lost in the first turn of a loop")
+                case Deallocate(freed):
+                    inner.remove(freed)
+            inner.update(acquires(instruction))
+    if inner is not None:
+        raise VerificationError("a loop never ends")
+
+
+def _verify_memory(program: HostProgram) -> None:
     owner = Owners(program)
     borrowed: set[Value] = {*(() if program.owns_inputs else program.inputs), *program.constants}
     views: set[Value] = set()

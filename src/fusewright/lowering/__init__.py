@@ -3,6 +3,7 @@
 from fusewright.lowering import (  # noqa: F401
     activations,
     attention,
+    collectives,
     contractions,
     creation,
     distances,

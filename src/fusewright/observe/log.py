@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+import torch.distributed as dist
+
 from fusewright import torch_private
 from fusewright.errors import OptionError
 
@@ -24,8 +26,9 @@ def _loggers() -> dict[str, logging.Logger]:
 
 
 def _new_folder(root: Path) -> Path:
+    rank = f"rank{dist.get_rank()}-" if dist.is_available() and dist.is_initialized() else ""
     # Process ids repeat, above all in containers.
-    while (folder := root / f"{os.getpid()}-graph{next(_graph_numbers)}").exists():
+    while (folder := root / f"{rank}{os.getpid()}-graph{next(_graph_numbers)}").exists():
         pass
     folder.mkdir(parents=True)
     return folder

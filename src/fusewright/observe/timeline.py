@@ -3,9 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from fusewright.host.ir import Allocate, CallAten, Deallocate, HostProgram, Instruction, Launch, View
+from fusewright.host.ir import (
+    Allocate,
+    CallAten,
+    Deallocate,
+    EndLoop,
+    HostProgram,
+    Instruction,
+    Launch,
+    Loop,
+    Start,
+    View,
+    Wait,
+)
 from fusewright.host.plan import peak_live_bytes
-from fusewright.host.printer import host_text, instruction_text
+from fusewright.host.printer import host_text, instruction_lines
 from fusewright.ir.index import hint
 from fusewright.ir.origin import Origin
 from fusewright.ir.printer import Printer, indent
@@ -61,10 +73,8 @@ def timeline_of(program: HostProgram, kernel_numbers: Mapping[str, int]) -> Time
     tenancies: dict[Value, Tenancy] = {}
     stops: dict[Value, float] = {}
     now = 0
-    for instruction, text in zip(
-        program.instructions, indent(map(instruction_text, program.instructions)), strict=True
-    ):
-        if isinstance(instruction, Allocate | Deallocate | View):
+    for instruction, text in zip(program.instructions, indent(instruction_lines(program)), strict=True):
+        if isinstance(instruction, Allocate | Deallocate | View | Loop | EndLoop):
             lines.append(Line(text, is_bookkeeping=True))
         else:
             now += 1
@@ -93,4 +103,4 @@ def timeline_of(program: HostProgram, kernel_numbers: Mapping[str, int]) -> Time
 def _origins(instruction: Instruction) -> tuple[Origin, ...]:
     if isinstance(instruction, Launch):
         return instruction.origins
-    return (instruction.origin,) if isinstance(instruction, CallAten) else ()
+    return (instruction.origin,) if isinstance(instruction, CallAten | Start | Wait) else ()

@@ -7,7 +7,7 @@ It holds the GIL except inside a region of launches, and returns a list of resul
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -18,7 +18,23 @@ from fusewright.cpu.builder import Builder, Function
 from fusewright.cpu.target import host_target
 from fusewright.cpu.values import BOOL, I64, PTR, Value
 from fusewright.host import tensors
-from fusewright.host.ir import Allocate, CallAten, Deallocate, HostProgram, Instruction, Launch, Owners, View, uses
+from fusewright.host.collectives import InFlight
+from fusewright.host.ir import (
+    Allocate,
+    CallAten,
+    Deallocate,
+    EndLoop,
+    HostProgram,
+    Instruction,
+    Launch,
+    Loop,
+    Owners,
+    Start,
+    View,
+    Wait,
+    unrolled,
+    uses,
+)
 from fusewright.host.native.gates import ARENA_SLOT, FIRST_ARGUMENT_SLOT, Call
 from fusewright.host.native.python import PythonObjects
 from fusewright.host.native.regions import Region, emit_region, in_regions
@@ -91,6 +107,8 @@ class _HostEmitter:
         self._scratch_bytes = planned_scratch(program)
         self._sole_results = fillable(program)
         self._filled: dict[Buffer, int] = {}
+        self._slot_words, self._hiding_place = Words(slots), self._python.new_slot()
+        self._arena_slot, self._in_flight = ARENA_SLOT, 0
 
     def run(self, trusts_layouts: bool, filled: dict[Buffer, int]) -> HostCode:
         program, python, self._filled = self._program, self._python, filled
@@ -98,11 +116,23 @@ class _HostEmitter:
         for value in [] if trusts_layouts else list(self._slots):
             self._conform(value)
         self._take_arena()
-        for step in in_regions(program):
-            self._step(step)
+        self._steps(in_regions(program))
         results = python.build([map_leaves(self._argument, each) for each in program.outputs], is_fresh=True)
         self._builder.call_void("Py_IncRef", results)
         return HostCode([*self._regions, self._builder.finish(results)], python.bound, python.slot_count)
+
+    def _steps(self, steps: Iterator[Region | Instruction]) -> None:
+        """Emits steps up to the end of the current loop, or of the program."""
+        for step in steps:
+            if isinstance(step, EndLoop):
+                return
+            if isinstance(step, Loop):
+                known = dict(self._size.known)
+                with self._builder.loop(0, step.count):
+                    self._steps(steps)
+                self._size.known = known  # LLVM does not know that the body runs at all
+            else:
+                self._step(step)
 
     def _step(self, step: Region | Instruction) -> None:
         with self._python.temporaries():
@@ -120,6 +150,10 @@ class _HostEmitter:
                     self._view(step)
                 case CallAten():
                     self._call_aten(step)
+                case Start():
+                    self._start(step)
+                case Wait():
+                    self._wait(step)
                 case Deallocate(value):
                     for each in (value, *self._views.pop(value, ())):
                         if each in self._slots:
@@ -137,7 +171,7 @@ class _HostEmitter:
 
     def _arena_tensor(self, view: Strided) -> Value:
         start = self._size(self._offsets[view.buffer]) // view.dtype.itemsize + self._size(view.offset)
-        arena = self._python.in_slot(ARENA_SLOT)
+        arena = self._python.in_slot(self._arena_slot)
         return self._python.call(arenas.Arena.tensor, arena, view.dtype, view.sizes, view.strides, start)
 
     def _argument(self, leaf: object) -> object:
@@ -168,9 +202,10 @@ class _HostEmitter:
 
     def _take_arena(self) -> None:
         program, call, python = self._program, self._call, self._python
-        allocated = {each.buffer: each.offset for each in program.instructions if isinstance(each, Allocate)}
-        freed = {each.value for each in program.instructions if isinstance(each, Deallocate)}
-        call[Call.ALLOCATIONS], call[Call.DEALLOCATIONS] = len(allocated), len(freed & allocated.keys())
+        order = unrolled(program.instructions)
+        allocated = {each.buffer: each.offset for each in order if isinstance(each, Allocate)}
+        call[Call.ALLOCATIONS] = sum(isinstance(each, Allocate) for each in order)
+        call[Call.DEALLOCATIONS] = sum(isinstance(each, Deallocate) and each.value in allocated for each in order)
         call[Call.PEAK_BYTES] = self._size.highest(live_bytes(program))
         if self._scratch_bytes == 0 and all(offset is None for offset in allocated.values()):
             return
@@ -229,6 +264,24 @@ class _HostEmitter:
         self._bind(instruction.bindings)
         for value in leaves(instruction.results):
             self._conform(value)
+
+    def _start(self, instruction: Start) -> None:
+        self._count_in_flight(1)
+        operands: Any = map_leaves(self._argument, (instruction.sources, instruction.targets, instruction.splits))
+        self._define(instruction.handle, self._python.call(InFlight, instruction.collective, *operands))
+
+    def _wait(self, instruction: Wait) -> None:
+        self._python.call(InFlight.wait, self._object(instruction.handle))
+        self._python.release(self._slots.pop(instruction.handle))
+        self._count_in_flight(-1)
+
+    def _count_in_flight(self, change: int) -> None:
+        """Hides the arena from the gate while a collective may use it, so that an error cannot hand it on."""
+        self._in_flight += change
+        slot = self._hiding_place if self._in_flight else ARENA_SLOT
+        if slot != self._arena_slot:
+            self._slot_words[slot] = self._slot_words[self._arena_slot]
+            self._slot_words[self._arena_slot], self._arena_slot = 0, slot
 
     def _receive(self, results: Any, returned: Value) -> None:
         if isinstance(results, list | tuple):

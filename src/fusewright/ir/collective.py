@@ -1,0 +1,70 @@
+"""Communication between ranks, as calls that become host instructions of their own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal, NoReturn
+
+from fusewright.ir.buffer import Buffer, Strided
+from fusewright.ir.index import Index
+from fusewright.ir.origin import Origin
+from fusewright.ir.program import Call
+
+Kind = Literal["all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "rotate"]
+REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    """An exchange of row-major tensors within the process group named `group`. `rotate` sends to the next rank.
+
+    `option` is a reduction or a root. One that `is_agreed` follows a check that every rank means the same.
+    """
+
+    kind: Kind
+    group: str
+    option: str | int | None = None
+    is_agreed: bool = False
+
+    def __str__(self) -> str:
+        return self.kind if self.option is None else f"{self.kind}[{self.option}]"
+
+
+class Marker(Enum):
+    """Takes the place of a call's function."""
+
+    START = auto()
+    LOOP = auto()
+    END_LOOP = auto()
+
+    def __call__(self, *_: object) -> NoReturn:
+        raise TypeError(f"{self} stands for a host instruction, and cannot be called")
+
+
+def starting(
+    collective: Collective,
+    sources: Sequence[Strided],
+    targets: Sequence[Buffer],
+    origin: Origin,
+    splits: Sequence[Sequence[Index]] = (),
+) -> Call:
+    """Fills `targets` from `sources`, or with no sources, updates them. Whatever uses a target first waits for it."""
+    views = [target.whole for target in targets]
+    if sources:
+        return Call(Marker.START, (collective, [*sources], [], [*splits]), {}, [*targets], origin, None)
+    return Call(Marker.START, (collective, [], views, [*splits]), {}, None, origin, None, mutates=(*targets,))
+
+
+def looping(count: int, origin: Origin) -> Call:
+    """The steps from here to the end of the loop run `count` times."""
+    return Call(Marker.LOOP, (count,), {}, None, origin, None)
+
+
+def ending_loop(carried: Sequence[Buffer], origin: Origin) -> Call:
+    """It reads what one turn updates for the next, so that no pass takes those updates for dead."""
+    return Call(Marker.END_LOOP, tuple(buffer.whole for buffer in carried), {}, None, origin, None)
+
+
+def gives_arrivals(step: object) -> bool:
+    """Whether what a step writes may still be on its way when the next step begins."""
+    return isinstance(step, Call) and (step.function is Marker.START or step.origin.op.endswith(".wait_tensor.default"))
