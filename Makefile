@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test bench fuzz
+.PHONY: demo test bench fuzz conformance test-gpu bench-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/fusewright demo
@@ -13,11 +13,25 @@ test: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/pytest
 
-bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks machine fusion matmul attention models cold
+bench: $(INSTALLED)-bench
+	$(BIN)/python -m benchmarks machine fusion matmul attention models cold serving training generation distributed
 
 fuzz: $(INSTALLED)
 	cd tests && ../$(BIN)/python -m random_programs --count 1000
+
+conformance: $(INSTALLED)
+	cd tests && ../$(BIN)/python -m conformance
+
+# These two use the Python that is there, with its own PyTorch and Triton, and install nothing.
+test-gpu:
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest tests/gpu -m gpu -rs
+
+bench-gpu:
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu
+
+$(INSTALLED)-bench: $(INSTALLED)
+	$(BIN)/pip install -c constraints.txt -e ".[bench]"
+	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -10,7 +10,7 @@ from fusewright.ir import arith
 from fusewright.ir.combine import Combine
 from fusewright.ir.index import hint
 from fusewright.ir.ordered import Ordered, Scan, Scatter
-from fusewright.ir.program import Definition, Step
+from fusewright.ir.program import Call, Definition, Step
 from fusewright.lowering.rules import require
 
 _LIBRARY_OPS = ("mm", "bmm", "addmm", "baddbmm", "mv", "convolution", "convolution_backward")
@@ -32,7 +32,7 @@ def check(op: Any, steps: Sequence[Step]) -> None:
     name = op.overloadpacket.__name__
     require(name not in _LIBRARY_OPS and not name.startswith(ATTENTION), _LIBRARY_REASON)
     for step in steps:
-        require(isinstance(step, Definition), _LIBRARY_REASON)
+        require(isinstance(step, Definition | Call), _LIBRARY_REASON)
         if isinstance(step, Scatter) and step.reduced:
             require(not torch.are_deterministic_algorithms_enabled(), "its writes would come in no fixed order")
         if isinstance(step, Scatter) and step.combine is not None:

@@ -1,0 +1,293 @@
+"""Streams, faults, variants, Programs and graphs: on a fake GPU, and on a real one where there is one."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from gpu_checks import Transformer, faked, needs_gpu, needs_triton, through_triton
+
+import fusewright
+
+pytestmark = needs_triton
+
+
+@pytest.fixture(params=["fake", pytest.param("real", marks=needs_gpu)])
+def gpu(request, tmp_path):
+    """`fake` is None on a real one."""
+    if request.param == "real":
+        yield SimpleNamespace(device="cuda:0", cuda=torch.cuda, fake=None)
+        torch.cuda.synchronize()
+        return
+    with faked("cuda", tmp_path / "cache") as fake:
+        yield SimpleNamespace(device="cpu", cuda=fake.cuda, fake=fake)
+
+
+@pytest.fixture
+def fake(tmp_path):
+    with faked("cuda", tmp_path / "cache") as made:
+        yield made
+
+
+def compiled(fn, **options):
+    return torch.compile(fn, backend="fusewright", fullgraph=True, **options)
+
+
+def chain(x, w):
+    return ((x.softmax(-1) @ w).tanh() @ w).sum(0)
+
+
+def operands(gpu):
+    return torch.randn(20, 32, device=gpu.device), torch.randn(32, 32, device=gpu.device) / 6
+
+
+def lookup(table, indices, divisor):
+    return table[indices].sum(-1) + indices // divisor
+
+
+def close(got, wanted):
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+class Counter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(
+            *(each for _ in range(3) for each in (torch.nn.Linear(8, 8), torch.nn.Tanh()))
+        )
+        self.register_buffer("total", torch.zeros(8))
+
+    def forward(self, x):
+        y = self.layers(x) + self.total
+        self.total += x.sum(0)
+        return y, y[1:, ::2]
+
+
+def test_calls_on_several_streams_and_threads_do_not_disturb_each_other(gpu):
+    fn, calls = compiled(chain), [operands(gpu) for _ in range(4)]
+    fn(*calls[0])
+    gpu.cuda.current_stream().synchronize()
+
+    def on_own_stream(args):
+        with gpu.cuda.stream(stream := gpu.cuda.Stream()):
+            results = [fn(*args) for _ in range(2 if gpu.fake else 50)]
+        stream.synchronize()
+        return stream.cuda_stream, results
+
+    with ThreadPoolExecutor(4) as pool:
+        handles, outcomes = zip(*pool.map(on_own_stream, calls), strict=True)
+    for args, results in zip(calls, outcomes, strict=True):
+        close(results, [chain(*args)] * len(results))
+    if gpu.fake:
+        assert {each.stream for each in gpu.fake.launches} == {0, *handles}
+
+
+def test_a_fault_raises_in_its_own_call_and_leaves_the_device_usable(gpu):
+    fn, table = compiled(lookup), torch.randn(5, 8, device=gpu.device)
+    good, bad, two, zero = (torch.tensor(each, device=gpu.device) for each in ([1, 4], [1, 5], [2, 2], [2, 0]))
+    with pytest.raises(IndexError, match=r"index out of range in .*test_device_layer\.py"):
+        fn(table, bad, two)
+    close(fn(table, good, two), lookup(table, good, two))
+    with pytest.raises(ZeroDivisionError):
+        fn(table, good, zero)
+    close(fn(table, good, two), lookup(table, good, two))
+
+
+def test_misaligned_inputs_and_odd_sizes_get_variants_of_their_own(gpu):
+    fn, memory = compiled(lambda x: x * 2 + 1, dynamic=True), torch.randn(5000, device=gpu.device)
+    for x in (memory[:4096].clone(), memory[:4095].clone(), memory[1:4097].detach(), memory[:4096].clone()):
+        close(fn(x), x * 2 + 1)
+    if gpu.fake:
+        seen = [(each.variant.is_aligned, each.variant.multiples) for each in gpu.fake.launches]
+        assert seen == [(True, (True,)), (True, (False,)), (False, (True,)), (True, (True,))]
+
+
+def test_frozen_weights(gpu):
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.ReLU()).eval()
+    model.to(gpu.device)[1].running_var.uniform_(1, 2)
+    x = torch.randn(2, 3, 8, 8, device=gpu.device)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(model, options={"freeze": True})(x), model(x), rtol=2e-3, atol=2e-3)
+
+
+def test_a_program_replays_and_never_overwrites_an_earlier_result(gpu):
+    model = Transformer().to(gpu.device).eval()
+    calls = [torch.randint(50, (1, 12), device=gpu.device) for _ in range(3)]
+    program = fusewright.compile(model, (calls[0],))
+    with torch.inference_mode():
+        results = [program(calls[0])]
+    results += map(program, calls[1:])
+    with pytest.raises(IndexError):
+        program(calls[0] + 50)
+    results.append(program.run_into(torch.empty_like(results[-1]), calls[0]))
+    with torch.no_grad():
+        close(results, [model(tokens) for tokens in (*calls, calls[0])])
+    (runner,) = program._instance._runners.values()
+    assert runner._captured is not None
+    assert not gpu.fake or gpu.fake.replays == 4
+
+
+def test_replays_keep_state_and_aliasing_across_streams(gpu):
+    model, x = Counter().to(gpu.device), torch.randn(4, 8, device=gpu.device)
+    program, side = fusewright.compile(model, (x,)), gpu.cuda.Stream()
+    side.wait_stream(gpu.cuda.current_stream())
+    results = [program(x), program(x)]
+    with gpu.cuda.stream(side):
+        results.append(program(x))
+    results.append(program(x))
+    side.synchronize()
+    with torch.no_grad():
+        close(results, [model(x) for _ in results])
+    assert all(whole.untyped_storage().data_ptr() == part.untyped_storage().data_ptr() for whole, part in results)
+    close(program.clone()(x), results[0])
+    if gpu.fake:
+        assert gpu.fake.replays == 3
+        assert gpu.fake.waits.count((gpu.fake.default, side)) == 1
+
+
+def test_archives_profiles_and_reports(gpu, tmp_path):
+    model, x = Counter().to(gpu.device), torch.randn(4, 8, device=gpu.device)
+    program = fusewright.compile(model, (x,), dynamic_shapes=({0: torch.export.Dim("rows", min=3)},))
+    program.save(tmp_path / "model.fw")
+    compiles, x = fusewright.stats()["kernels_compiled"], torch.randn(7, 8, device=gpu.device)
+    loaded = [fusewright.load(tmp_path / "model.fw"), pickle.loads(pickle.dumps(program))]
+    assert fusewright.stats()["kernels_compiled"] == compiles
+    for each in loaded:
+        close(each(x), copy.deepcopy(model)(x))
+    names = {kernel.name for kernel in program.report.kernels}
+    assert names and names == {row.name for row in program.profile(x) if row.gbps}
+
+
+def test_autotuning_keeps_results_and_is_remembered(gpu):
+    x = torch.randn(300, 1000, device=gpu.device)
+    if gpu.fake:
+        gpu.fake.cost = lambda variant: 1 if variant.blocks.threads == 256 else 2
+        x = x[:, :2].repeat(1, 8192)[:16].contiguous()
+    counts = []
+    for _ in range(2):
+        torch.compiler.reset()
+        close(compiled(lambda x: x.softmax(-1), mode="max-autotune")(x), x.softmax(-1))
+        counts.append(len(gpu.fake.launches) if gpu.fake else 0)
+    if gpu.fake:
+        assert counts[0] > 1 and counts[1] == counts[0] + 1
+        assert gpu.fake.launches[-1].variant.blocks.threads == 256
+
+
+def test_autotuning_never_repeats_a_kernel_that_updates_its_input(fake):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fusewright.gpu.kernels._WORTH_TUNING", 1)
+        compiled(lambda x: x.add_(1), mode="max-autotune")(x := torch.zeros(300))
+    assert x.eq(1).all() and len(fake.launches) == 1
+
+
+def test_only_a_graph_that_can_fault_waits(fake):
+    compiled(chain)(torch.randn(20, 32), torch.randn(32, 32))
+    assert fake.launches and not fake.synchronisations
+    compiled(lookup)(torch.randn(5, 8), torch.tensor([1]), torch.tensor([2]))
+    assert fake.synchronisations == 1
+
+
+def test_a_callers_own_graph_can_capture_a_program(gpu):
+    table, indices, divisor = (
+        each.to(gpu.device) for each in (torch.randn(5, 8), torch.tensor([1]), torch.tensor([2]))
+    )
+    program, graph, side = (
+        fusewright.compile(lookup, (table, indices, divisor)),
+        gpu.cuda.CUDAGraph(),
+        gpu.cuda.Stream(),
+    )
+    program(table, indices, divisor)
+    side.wait_stream(gpu.cuda.current_stream())
+    with gpu.cuda.stream(side):
+        graph.capture_begin(capture_error_mode="global")
+        result = program(table, indices, divisor)
+        graph.capture_end()
+    gpu.cuda.current_stream().wait_stream(side)
+    indices.fill_(3)
+    graph.replay()
+    close(result, lookup(table, indices, divisor))
+
+
+def test_a_failed_capture_warns_once_and_runs_without_a_graph(fake):
+    fake.capture_error, model, x = RuntimeError("not permitted"), Counter(), torch.randn(4, 8)
+    program = fusewright.compile(model, (x,))
+    with pytest.warns(UserWarning, match="without a CUDA graph.*not permitted") as caught:
+        results = [program(x), program(x)]
+    close(results, [model(x), model(x)])
+    assert len(caught) == 1 and not fake.replays
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, w: (chain(x, w), chain(x * 2, w), x[0]),
+        lambda x, w: chain(x.mul_(2), w) + chain(x, w.t()),
+        lambda x, w: chain(x, torch.matrix_exp(w - 2)) + chain(x, w.t()),
+    ],
+    ids=["returns an argument", "changes an argument", "has an op that may wait"],
+)
+def test_some_programs_are_not_replayed(fake, fn):
+    x, w = torch.randn(20, 32), torch.eye(32) * 2
+    program = fusewright.compile(fn, (x.clone(), w))
+    for _ in range(2):
+        close(program(x.clone(), w), fn(x.clone(), w))
+    assert not fake.replays
+
+
+@pytest.mark.parametrize("vendor", ["cuda", "hip"])
+def test_each_driver_launches_and_explains_its_errors(vendor, tmp_path):
+    with faked(vendor, tmp_path) as fake:
+        model, x = Counter(), torch.randn(4, 8)
+        program = fusewright.compile(model, (x,))
+        close([program(x), program(x)], [model(x), model(x)])
+        assert fake.replays == 1
+        assert {target.name for _, _, target in fake.jobs} == {"cuda:sm_90" if vendor == "cuda" else "hip:gfx942"}
+        fake.launch_error = 701
+        with pytest.raises(fusewright.FusewrightError, match=r"launching g0_\w+ failed: too many resources.*701"):
+            program.clone()(x)
+
+
+def test_the_mirror_runs_cpu_tensors_on_the_gpu(gpu):
+    table, indices, divisor = torch.randn(5, 8), torch.tensor([1, 4]), torch.tensor([2, 2])
+    with pytest.MonkeyPatch.context() as patch, through_triton("mirror", device=gpu.device):
+        patch.setattr("fusewright.gpu.targets.is_gpu", lambda device: device.type == "cuda")
+        close(compiled(lookup)(table, indices, divisor), lookup(table, indices, divisor))
+        with pytest.raises(IndexError):
+            compiled(lookup)(table, indices + 1, divisor)
+    assert not gpu.fake or len(gpu.fake.launches) == 2
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(each, marks=needs_gpu) for each in (torch.float32, torch.bfloat16)])
+def test_training_on_a_real_gpu(dtype):
+    model, tokens = Transformer(width=64).to("cuda", dtype), torch.randint(50, (4, 32), device="cuda")
+
+    def gradients(run, owner):
+        loss = F.cross_entropy(run(tokens).flatten(0, 1).float(), tokens.flatten())
+        return torch.cat([each.double().flatten() for each in torch.autograd.grad(loss, list(owner.parameters()))])
+
+    exact = gradients(*[copy.deepcopy(model).double()] * 2)
+    ours, eager = ((gradients(run, model) - exact).norm() for run in (compiled(model), model))
+    assert ours <= 2 * eager + 1e-6 * exact.norm()
+
+
+@pytest.mark.parametrize("_", [pytest.param(0, marks=needs_gpu)])
+def test_a_graph_of_cpu_and_gpu_tensors_on_a_real_gpu(_):
+    def fn(x, y):
+        scale = (x.sin() @ x).softmax(-1)
+        return (y.cos() @ y + scale.to(y.device)).tanh().cpu() * x, y * scale.sum()
+
+    args = torch.randn(8, 8), torch.randn(8, 8, device="cuda")
+    close(compiled(fn)(*args), fn(*args))
+
+
+@pytest.mark.parametrize("_", [pytest.param(0, marks=needs_gpu)])
+def test_more_than_two_billion_elements_on_a_real_gpu(_):
+    if torch.cuda.mem_get_info()[0] < 8 << 30:
+        pytest.skip("the GPU has less than 8 GiB free")
+    x = torch.zeros(2**31 + 4096, dtype=torch.uint8, device="cuda")
+    x[-1] = 7
+    y, largest = compiled(lambda x: (x + 1, x.amax()))(x)
+    assert y[-2:].tolist() == [1, 8] and largest == 7
