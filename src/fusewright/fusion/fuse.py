@@ -9,6 +9,7 @@ from typing import TypeAlias
 from fusewright.fusion.build import build_kernel
 from fusewright.fusion.epilogue import EpilogueGroup, merge_projections
 from fusewright.fusion.group import Group, Refusal
+from fusewright.ir.collective import gives_arrivals
 from fusewright.ir.contraction import Attention, AttentionBackward, Contraction
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
@@ -57,12 +58,19 @@ class _Fuser:
         self.readers: dict[Value, dict[_Slot, None]] = defaultdict(dict)
         self._writer: dict[Value, _Slot] = {}
         self._barrier = -1
+        self._arriving: set[Value] = set()
         self._trace = trace
 
     def add(self, step: Step) -> None:
         reads = step.reads
         needs = {self._writer[value] for value in (*reads, *step.writes) if value in self._writer}
         needs.update(reader for value in step.writes for reader in self.readers[value])
+        # The first reader of a collective's result joins no earlier kernel, which can then run while it travels.
+        if gives_arrivals(step):
+            self._arriving.update(step.writes)
+        elif not self._arriving.isdisjoint(reads):
+            self._arriving.difference_update(reads)
+            self._barrier = len(self.slots)
         slot = self._join(step, needs) if isinstance(step, Definition) and not isinstance(step, Ordered) else None
         if slot is None:
             slot = _Slot(_content(step), len(self.slots))
