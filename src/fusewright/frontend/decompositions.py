@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fusewright import torch_private
+from fusewright.frontend.caches import attention_with_checked_sizes
 from fusewright.frontend.core_decompositions import core_decompositions
 from fusewright.frontend.foreach import foreach_decompositions
 from fusewright.frontend.random import RANDOM_DECOMPOSITIONS
@@ -58,5 +59,6 @@ def decompositions() -> dict[Any, Any]:
         **foreach_decompositions(),
         **RANDOM_DECOMPOSITIONS,
         **{op: functools.partial(_batch_norm_in_eager_layout, op) for op in _BATCH_NORMS},
+        aten._scaled_dot_product_flash_attention_for_cpu.default: attention_with_checked_sizes,
         aten.roll.default: _roll_in_eager_layout,
     }

@@ -19,6 +19,7 @@ from fusewright.ir.program import Binding, Call, LoopProgram, Step, Value, leave
 from fusewright.lowering.attention import lower_written_out, match_written_out
 from fusewright.lowering.layout import Layouts
 from fusewright.lowering.regions import REGION_RULES, copies_of_mutated_inputs
+from fusewright.lowering.repeated_heads import share_repeated_heads
 from fusewright.lowering.rules import RULES, RULES_BY_NAME, Lowering, Unsupported, aten, require
 from fusewright.lowering.seeds import (
     Replay,
@@ -53,6 +54,7 @@ Check = Callable[[Any, Sequence[Step]], None]
 def lower(module: fx.GraphModule, checks: Mapping[str, Check] | None = None) -> LoopProgram:
     """Code is generated for the CPU and for the types of device in `checks`."""
     annotate_replays(module.graph)
+    share_repeated_heads(module.graph)
     return _GraphLowering(module, {"cpu": lambda op, steps: None, **(checks or {})}).run()
 
 
