@@ -241,3 +241,10 @@ def test_misuse_of_compile():
         fusewright.compile(branches, ())
     with pytest.raises(ValueError, match="threads must be a positive integer"):
         fusewright.compile(torch.relu, (torch.ones(1),), threads=0)
+
+
+def test_dynamic_shapes_as_a_collection():
+    x, shapes = torch.randn(4, 3), torch.export.ShapesCollection()
+    shapes[x] = {0: Dim("rows")}
+    program = fusewright.compile(lambda parts: parts["x"] + 1, ({"x": x},), dynamic_shapes=shapes)
+    assert_same(program({"x": x[:3]}), x[:3] + 1)

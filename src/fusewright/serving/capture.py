@@ -15,6 +15,7 @@ from fusewright.errors import CaptureError
 from fusewright.frontend.overlap import mutation_overlaps
 from fusewright.frontend.unfold import writes_through_unfold
 from fusewright.lowering.graph import origin_of
+from fusewright.serving.agreement import check_later_calls
 from fusewright.serving.export import ROOT, capture_error, export, signature_of
 from fusewright.serving.model import Model, note_line
 from fusewright.serving.signature import Signature, TensorSlot, slot_for
@@ -46,7 +47,7 @@ def capture(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic
     # Some models can be exported only in PyTorch's usual way, which overlooks branches on whether a size is 1.
     for tests_size_one in (True, False):
         try:
-            program, results = export(source, args, kwargs, dynamic_shapes, tests_size_one)
+            program, findings = export(source, args, kwargs, dynamic_shapes, tests_size_one)
         except CaptureError:
             raise
         except Exception as error:
@@ -54,7 +55,9 @@ def capture(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic
                 raise capture_error(error) from error
         else:
             break
-    model = _model_of(program, results, names, is_exact=tests_size_one)
+    model = _model_of(program, findings.results, names, is_exact=tests_size_one)
+    if findings.lost:
+        check_later_calls(model, source, args, kwargs, findings.lost)
     return with_checked_corners(model, source, args, kwargs, is_exact=tests_size_one)
 
 

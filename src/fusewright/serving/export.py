@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.fx import traceback as fx_traceback
 
 from fusewright import torch_private
 from fusewright.errors import CaptureError
+from fusewright.serving.attributes import Attributes, tensors_in
 from fusewright.serving.trees import Tree, tree_of
 
 ROOT = "model"
@@ -24,15 +26,28 @@ _ADVICE = {
     "constraints violated": "The model does not allow the sizes in dynamic_shapes. Narrow them, or use Dim.AUTO",
     "dynamic_shapes": "Give dynamic_shapes one entry per argument, nested as the argument is",
     "unsupported input type": "Pass tensors and Python scalars in tuples, lists, dicts or registered dataclasses",
-    "assigned during export": "Keep state in a tensor given to register_buffer, and update that in place",
+    "fake tensor in the exported": "Update a buffer itself, as in `self.n += 1`, and not its `.data`",
 }
 
 
+@dataclass
+class Findings:
+    """How the results nest, and the attributes that the model changed in a way that the graph does not."""
+
+    results: Tree = field(default_factory=Tree)
+    lost: list[str] = field(default_factory=list)
+
+
 class _UserLines(torch.overrides.TorchFunctionMode):
-    """Export by itself notes only frames that are called `forward`."""
+    """Export by itself notes only frames that are called `forward`. This also notes the tensors that are `read`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.read: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_dynamo_compiling():
+            self.read.update(map(id, tensors_in([args, *(kwargs or {}).values()])))
             frame: FrameType | None = sys._getframe()
             while frame and frame.f_code.co_filename.startswith(_LIBRARY_FILES) and frame.f_code is not _FORWARD:
                 frame = frame.f_back
@@ -45,7 +60,7 @@ class _UserLines(torch.overrides.TorchFunctionMode):
 class _Flattened(torch.nn.Module):
     """Returns the leaves of a model's result, so that any dataclass will do, and notes how they nest."""
 
-    def __init__(self, model: Callable[..., Any], results: list[Tree]) -> None:
+    def __init__(self, model: Callable[..., Any], findings: Findings) -> None:
         super().__init__()
         # A bound method's module must be a child, for its parameters to be known by name.
         self.add_module(
@@ -53,18 +68,22 @@ class _Flattened(torch.nn.Module):
         )
 
         def forward(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-            return _run(model, args, kwargs, results)
+            return _run(model, args, kwargs, findings)
 
         forward.__signature__ = signature_of(model)  # type: ignore[attr-defined]
         self.forward = forward
 
 
-def _run(model: Callable[..., Any], args: Any, kwargs: Any, results: list[Tree]) -> tuple[Any, ...]:
-    with fx_traceback.preserve_node_meta(), _UserLines():
-        result = model(*args, **kwargs)
-    leaves: list[Any] = []
-    results[:] = [tree_of(result, leaves)]
-    for path, leaf in zip(results[0].paths("result"), leaves, strict=True):
+def _run(model: Callable[..., Any], args: Any, kwargs: Any, findings: Findings) -> tuple[Any, ...]:
+    attributes, watcher, leaves, arguments = Attributes(model), _UserLines(), list[Any](), list[Any]()
+    tree_of((args, kwargs), arguments)
+    try:
+        with fx_traceback.preserve_node_meta(), watcher:
+            findings.results = tree_of(model(*args, **kwargs), leaves)
+        findings.lost = attributes.write_in_place(watcher.read, leaves, arguments)
+    finally:
+        attributes.restore()
+    for path, leaf in zip(findings.results.paths("result"), leaves, strict=True):
         if not isinstance(leaf, _PLAIN):
             raise CaptureError(
                 f"cannot capture the model: its {path} is a {type(leaf).__name__}. Return tensors in tuples, lists, "
@@ -98,15 +117,16 @@ def as_inference(*, tests_size_one: bool = True) -> Iterator[None]:
 
 def export(
     model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any, tests_size_one: bool
-) -> tuple[torch.export.ExportedProgram, Tree]:
-    """The program, whose results are flat, and how they nest."""
-    results: list[Tree] = []
+) -> tuple[torch.export.ExportedProgram, Findings]:
+    """The program's results are flat."""
+    flattened = _Flattened(model, findings := Findings())
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(flattened, args, kwargs)  # type: ignore[no-untyped-call]
     # Export would take a tensor that is passed twice for one input.
     args, kwargs = torch_private.tree_map_only(torch.Tensor, _own_copy, (tuple(args), dict(kwargs)))
-    with as_inference(tests_size_one=tests_size_one):
-        flattened = _Flattened(model, results)
+    with as_inference(tests_size_one=tests_size_one), Attributes(model).preserved():
         program = torch.export.export(flattened, tuple(args), kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-    return program, results[0]
+    return program, findings
 
 
 def _own_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,17 +1,14 @@
 """Checks a model that branches on whether a size is 0 or 1, since export records only the other branch."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from fusewright.serving import formulas
+from fusewright.serving.agreement import agreement
 from fusewright.serving.model import Model
 from fusewright.serving.signature import IntegerSlot, Symbols, TensorSlot
-from fusewright.serving.trees import tree_of
 
 
 def with_checked_corners(
@@ -26,7 +23,7 @@ def with_checked_corners(
 
     @functools.cache
     def agrees(*corner: tuple[str, int]) -> bool:
-        return _agrees(model, source, _cut(model, leaves, signature.examples | dict(corner)), len(args))
+        return agreement(model, source, [_cut(model, leaves, signature.examples | dict(corner))], len(args)) == [True]
 
     for condition in signature.conditions:
         names, allowed = sorted(formulas.names_in(condition)), [condition]
@@ -59,36 +56,3 @@ def _cut(model: Model, leaves: Sequence[Any], symbols: Symbols) -> list[Any]:
             leaf = leaf[tuple(slice(formulas.evaluate(size, symbols)) for size in slot.sizes)]
         parts.append(formulas.evaluate(slot.size, symbols) if isinstance(slot, IntegerSlot) else leaf)
     return parts
-
-
-def _copies(values: Sequence[Any]) -> list[Any]:
-    return [each.detach().clone() if isinstance(each, torch.Tensor) else each for each in values]
-
-
-@contextlib.contextmanager
-def _leaving_no_trace(source: Any) -> Iterator[None]:
-    owner = getattr(source, "__self__", source)
-    modules = list(owner.modules()) if isinstance(owner, torch.nn.Module) else []
-    buffers = [(module, name, each) for module in modules for name, each in module.named_buffers(recurse=False)]
-    try:
-        for module, name, buffer in buffers:
-            setattr(module, name, buffer.clone())
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        for module, name, buffer in buffers:
-            setattr(module, name, buffer)
-
-
-def _agrees(model: Model, source: Callable[..., Any], leaves: Sequence[Any], by_position: int) -> bool:
-    remaining, expected = iter(_copies(leaves)), list[Any]()
-    arguments = [(name, tree.unflatten(remaining)) for name, tree in model.signature.parameters.items()]
-    try:
-        with _leaving_no_trace(source):
-            tree_of(source(*(value for _, value in arguments[:by_position]), **dict(arguments[by_position:])), expected)
-        with _leaving_no_trace(None):
-            found = model.graph(*_copies([*leaves, *(model.weights[name] for name in model.inputs)]))
-        torch.testing.assert_close(list(found), expected, equal_nan=True)
-    except Exception:
-        return False
-    return True
