@@ -207,7 +207,7 @@ class FakeGpu:
         count = len(function.pointer_types) + len(function.symbols)
         words = [parameters[number][0] for number in range(count + 2)]
         assert words[count:] == [0, 0]
-        assert not variant.is_aligned or not any(word % 16 for word in words[: len(function.pointers)])
+        assert not variant.is_aligned or not any(word % 16 for word in itertools.compress(words, function.walks))
         sizes = words[len(function.pointer_types) : count]
         assert not any(promised and size % 16 for promised, size in zip(variant.multiples, sizes, strict=True))
         self.launches.append(SimpleNamespace(name=function.name, variant=variant, stream=stream or 0))

@@ -12,7 +12,8 @@ import torch
 
 from fusewright.frontend.backend import backend
 from fusewright.gpu import binaries, driver, kernels, runner, targets
-from fusewright.gpu.variants import UNIT, variant_for
+from fusewright.gpu.blocks import UNIT
+from fusewright.gpu.variants import variant_for
 from fusewright.ir.index import evaluate
 
 VENDORS = targets.GpuTarget("cuda:sm_90"), targets.GpuTarget("hip:gfx942")

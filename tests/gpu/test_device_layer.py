@@ -105,6 +105,11 @@ def test_misaligned_inputs_and_odd_sizes_get_variants_of_their_own(gpu):
         assert seen == [(True, (True,)), (True, (False,)), (False, (True,)), (True, (True,))]
 
 
+def test_a_seed_at_an_odd_place_does_not_cost_a_kernel_its_alignment(fake):
+    compiled(lambda x, y: (F.dropout(x), F.dropout(y)))(torch.ones(64), torch.ones(32))
+    assert [each.variant.is_aligned for each in fake.launches] == [True, True]
+
+
 def test_frozen_weights(gpu):
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.ReLU()).eval()
     model.to(gpu.device)[1].running_var.uniform_(1, 2)

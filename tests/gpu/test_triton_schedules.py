@@ -26,6 +26,13 @@ def butterflies(x):
     return x
 
 
+def long_logits():
+    x = randn(8, 17000) * 5
+    x[1], x[2, :9000], x[3, 5], x[4, 16999], x[5] = -torch.inf, -torch.inf, torch.inf, torch.nan, x[5] * 1e30
+    x[6] = torch.linspace(-30, 30, 17000)
+    return x
+
+
 def scaled_rows(x, w):
     return x * w.softmax(-1).amax(-1, keepdim=True)
 
@@ -33,9 +40,10 @@ def scaled_rows(x, w):
 # A function, its arguments, and a piece of the source that shows that it takes the path in question.
 SCHEDULES = {
     "flat": (lambda x, b: F.gelu(x + b), lambda: (randn(70, 33), randn(33)), "tl.arange(0, ROWS).to(INDEX)\n"),
+    "flat with a tail": (lambda x, i: x[i] * 2, lambda: (randn(9, 33), places(9, 2001)), "else:"),
     "transposed": (lambda x, y: x + y.transpose(1, 2), lambda: (randn(3, 70, 90), randn(3, 90, 70)), "across"),
     "held rows": (lambda x: F.layer_norm(x.softmax(-1), (300,)), lambda: (randn(21, 300),), "combine_maximum"),
-    "long rows": (lambda x: x.log_softmax(-1), lambda: (randn(3, 17000),), "for start"),
+    "long rows": (lambda x: x.log_softmax(-1), lambda: (long_logits(),), "add_exponential"),
     "columns": (lambda x: (x - x.mean(0)) / x.std(0), lambda: (randn(300, 70),), "BLOCK0"),
     "split columns": (lambda x: x.sum(0), lambda: (sample(torch.float32, 3001, 40),), "None, combine_maximum"),
     "split total": (lambda x: (x.sum(), x.amax()), lambda: (sample(torch.float32, 70001),), "None, combine_maximum"),
@@ -52,6 +60,11 @@ SCHEDULES = {
     "held scan": (lambda x: (x.cumsum(1), x.cumprod(0)), lambda: (randn(7, 50),), "associative_scan"),
     "long scan": (lambda x: x.cumsum(1), lambda: (places(9, 3, 5000),), "carried"),
     "in place": (lambda x, y: x.mul_(y).add_(1) * 2, lambda: (randn(7, 9), randn(9)), "debug_barrier"),
+    "negative dividends": (
+        lambda x: (torch.arange(-2048, 2048).div(4, rounding_mode="trunc") + x, torch.arange(-2048, 2048) % 16 + x),
+        lambda: (places(9, 4096),),
+        "opaque",
+    ),
     "half": (lambda x: (x.softmax(-1), x.half() * 3), lambda: (randn(7, 50).bfloat16(),), "tl.bfloat16"),
     "indices": (lambda x: (x.argmax(1), (x > 0).all(0), x.prod(1)), lambda: (randn(7, 5),), "combine_mul"),
 }
@@ -63,7 +76,9 @@ def test_schedule(place, name):
     args = make()
     own = [each.clone() for each in args]
     with through_triton(place, compiles=True) as launched:
-        torch.testing.assert_close((torch.compile(fn, backend="fusewright")(*own), own), (fn(*args), list(args)))
+        torch.testing.assert_close(
+            (torch.compile(fn, backend="fusewright")(*own), own), (fn(*args), list(args)), equal_nan=True
+        )
     assert any(sign in function.text for function, _ in launched)
 
 

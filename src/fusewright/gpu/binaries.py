@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 from fusewright.errors import CompileError
+from fusewright.gpu.blocks import UNIT
 from fusewright.gpu.elementwise import memory_type
 from fusewright.gpu.emit import Function
 from fusewright.gpu.targets import GpuTarget
-from fusewright.gpu.variants import UNIT, Variant
+from fusewright.gpu.variants import Variant
 from fusewright.runtime import disk_cache
 from fusewright.runtime.counters import lock, totals
 from fusewright.version import compiler_version
@@ -89,7 +90,8 @@ def compile_with_triton(job: Job) -> Any:
     constants = variant.constants(tl.int32, tl.int64)
     types = [f"*{triton_type(dtype)}" for dtype in function.pointer_types]
     types += ["i64"] * len(function.symbols) + ["constexpr"] * len(constants)
-    multiples = [variant.is_aligned] * len(function.pointers) + [False] * function.reports_faults + [*variant.multiples]
+    multiples = [variant.is_aligned and walks for walks in function.walks] + [False] * function.reports_faults
+    multiples += variant.multiples
     hints = {(number,): [["tt.divisibility", UNIT]] for number, holds in enumerate(multiples) if holds}
     options: dict[str, object] = {
         "num_warps": max(variant.blocks.threads // target.warp_size, 1),

@@ -10,6 +10,8 @@ from fusewright.ir.index import Atom, Compound, Function, Index, Lookup, Symbol,
 
 Sizes = dict[Symbol, int]
 
+# Triton makes wide loads and stores only of addresses and sizes that it knows to be multiples of this.
+UNIT = 16
 # Lanes beyond the end of an axis count on for at most a block.
 _NARROW_LIMIT = 2**31 - 2**20
 _STREAMING_TILE = 1024

@@ -58,15 +58,24 @@ _FLOAT64 = _COMMON | {
 _FLOAT32 = _FLOAT64 | {Op.DIV: "tl.div_rn({0}, {1})", Op.SQRT: "tl.sqrt_rn({0})"}
 _RULES = {torch.bool: _BOOL, torch.uint8: _UNSIGNED, torch.float32: _FLOAT32, torch.float64: _FLOAT64}
 
-# Functions that a kernel's source includes if it names them.
+# Functions that a kernel's source includes if it names them. Each comes before those that call it.
 HELPERS = {
     **{
         f"combine_{op}": f"def combine_{op}(a, b):\n    return {_COMMON[op].format('a', 'b')}\n"
         for op in (Op.ADD, Op.MUL, Op.MAXIMUM, Op.MINIMUM)
     },
+    # Keeps a lane's sum of exp(x - largest) right while its largest x grows. Equal infinities must not give NaN.
+    "add_exponential": """\
+def add_exponential(total, largest, x):
+    ratio = libdevice.exp(tl.where(x == largest, 0.0, tl.abs(x - largest)) * -1.0)
+    return tl.where(x > largest, total * ratio + 1.0, total + ratio)
+""",
+    # Triton takes it that consecutive dividends share a quotient as positive ones do, and would compute it only once.
+    # This identity hides that they are consecutive.
+    "opaque": "def opaque(a):\n    return tl.where(a < 0, a, tl.abs(a))\n",
     "signed_quotient": """\
 def signed_quotient(a, b):
-    return tl.where(b == -1, -a, a // tl.where((b == 0) | (b == -1), 1, b))
+    return tl.where(b == -1, -a, opaque(a) // tl.where((b == 0) | (b == -1), 1, b))
 """,
     "integer_power": """\
 def integer_power(base, exponent, BITS: tl.constexpr):

@@ -12,17 +12,20 @@ from dataclasses import dataclass, replace
 import torch
 
 from fusewright.gpu import elementwise
-from fusewright.gpu.blocks import Shape, Sizes
+from fusewright.gpu.blocks import UNIT, Shape, Sizes
 from fusewright.gpu.expressions import TileEmitter
 from fusewright.gpu.schedule import Tiling
-from fusewright.ir import expr
+from fusewright.ir import arith, expr
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.combine import Combine
-from fusewright.ir.index import Index, Lookup, Symbol, Var, atoms, symbols, variables
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import Index, Lookup, Symbol, Var, atoms, hint, symbols, variables
 from fusewright.ir.kernel import Kernel, Stage, Statement
+from fusewright.ir.ops import Op
 from fusewright.ir.ordered import Ordered, Scan, Scatter
 
 HEADER = "import triton.language as tl\nfrom triton import jit\nfrom triton.language.extra import libdevice\n"
+_WORTH_TWO_BODIES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Function:
     text: str
     shape: Shape
     pointers: tuple[torch.dtype, ...]
+    walks: tuple[bool, ...]  # for each pointer, whether lanes differ in address, so that its alignment matters
     scratch_bytes: tuple[Index, ...]  # for each spilled local
     reports_faults: bool
     symbols: tuple[Symbol, ...]
@@ -73,13 +77,17 @@ def emit_kernel(name: str, kernel: Kernel | Ordered, tiling: Tiling) -> Function
         *(f"{constant}: tl.constexpr" for constant in constants),
     ]
     body = "".join(f"    {line}\n" for line in tile.lines)
-    functions = [text for helper, text in elementwise.HELPERS.items() if helper in body]
-    functions.append(f"def {name}({', '.join(parameters)}):\n{body}")
+    functions = [f"def {name}({', '.join(parameters)}):\n{body}"]
+    for helper, text in reversed(elementwise.HELPERS.items()):
+        if any(helper in function for function in functions):
+            functions.insert(0, text)
+    walked = {buffer for stage in tiling.stages for buffer, index in stage.accesses if variables(index)}
     return Function(
         name,
         "".join(f"\n\n@jit\n{function}" for function in functions),
         replace(shape, indices=tuple(tile.indices)),
         tuple(buffer.dtype for buffer in pointers),
+        tuple(buffer in walked for buffer in pointers),
         tuple(tiling.row.extent * local.numel * local.dtype.itemsize for local in tiling.spilled),
         tile.reports_faults,
         kernel.symbols,
@@ -108,7 +116,14 @@ class _KernelEmitter:
             self._enter(self._row, f"{program} // {across} * ROWS")
             self._enter(spread, f"{program} % {across} * {block}")
         walked = [length for number, length in enumerate(shape.lengths) if number != shape.spread]
-        if shape.is_ragged or not any(map(symbols, walked)):
+        if not self._blocks and not arith.is_multiple(shape.rows, UNIT) and hint(shape.rows) >= _WORTH_TWO_BODIES:
+            # A mask that may end within a vector makes every access a narrow one, so only the last program has it.
+            with tile.block(f"if ({program} + 1) * ROWS <= {tile.index(shape.rows)}:"):
+                tile.masks.clear()
+                self._stages(True)
+            with tile.block("else:"):
+                self._stages(True)
+        elif shape.is_ragged or not any(map(symbols, walked)):
             self._stages(shape.holds_rows([each if isinstance(each, int) else 0 for each in shape.lengths]))
         else:
             with tile.block("if HOLDS_ROWS:"):
@@ -131,13 +146,31 @@ class _KernelEmitter:
         return f"[ROWS, {self._blocks[stage.axes[0]] if stage.axes else 1}]"
 
     def _stages(self, holds_rows: bool) -> None:
-        for stage in self._tiling.stages:
+        for whole in self._tiling.stages:
+            stage = replace(whole, statements=tuple(each for each in whole.statements if not self._is_known(each)))
+            if not stage.statements:
+                continue
             loops = bool(stage.axes) and stage.axes[0] is not self._tiling.spread and not holds_rows
             if stage.axes and not loops and stage.axes[0] not in self._tile.known:
                 self._enter(stage.axes[0], None)
             (self._scan if isinstance(self._kernel, Scan) else self._stage)(stage, loops)
             if any(each.buffer in self._tiling.spilled for each in stage.statements):
                 self._tile.line("tl.debug_barrier()")
+
+    def _is_known(self, statement: Statement) -> bool:
+        """Whether it is a reduction that an earlier loop has done on its way."""
+        return statement.buffer not in self._tile.pointers and self._result(statement) in self._tile.known
+
+    def _result(self, reduction: Statement) -> Expr:
+        return expr.load(reduction.buffer, self._row)
+
+    def _sum_of_exponentials(self, largest: Statement, stage: Stage) -> Statement | None:
+        """A later `sum(exp(x - largest))`, if `largest` is `max(x)`. One loop can find both."""
+        if largest.combine is not Combine.MAX or largest.value.dtype not in (torch.float32, torch.float64):
+            return None
+        term = expr.apply(Op.EXP, largest.value - self._result(largest))
+        later = (each for other in self._tiling.stages if other.axes == stage.axes for each in other.statements)
+        return next((each for each in later if each.combine is Combine.SUM and each.value is term), None)
 
     def _walk(self, stage: Stage, loops: bool, body: Callable[[], None]) -> None:
         if not loops:
@@ -168,14 +201,18 @@ class _KernelEmitter:
     def _stage(self, stage: Stage, loops: bool) -> None:
         tile = self._tile
         reductions = [each for each in stage.statements if each.combine and stage.axes]
+        sums = {each: found for each in reductions if loops and (found := self._sum_of_exponentials(each, stage))}
         partials = {
             each: tile.name(f"tl.broadcast_to({self._identity(each)}, {self._shape(stage)})", "partial")
-            for each in (reductions if loops else ())
+            for each in ((*reductions, *sums.values()) if loops else ())
         }
 
         def body() -> None:
             for each in reductions:
                 term = self._term(each, stage)
+                if each in sums:
+                    total = partials[sums[each]]
+                    tile.line(f"{total} = add_exponential({total}, {partials[each]}, {term})")
                 if loops:
                     tile.line(f"{partials[each]} = {self._combined(each, partials[each], term)}")
                 else:
@@ -189,10 +226,12 @@ class _KernelEmitter:
         self._walk(stage, loops, body)
         for each, partial in partials.items():
             assert each.combine is not None
+            for largest in (largest for largest, total in sums.items() if total is each):
+                partial = f"{partial} * libdevice.exp({partials[largest]} - {tile.known[self._result(largest)]})"
             is_bool = each.value.dtype == torch.bool
             operand = f"{partial}.to(tl.int32)" if is_bool else partial
-            total = f"tl.reduce({operand}, 1, combine_{each.combine.op}, keep_dims=True)"
-            tile.known[expr.load(each.buffer, self._row)] = tile.name(f"{total} != 0" if is_bool else total)
+            result = f"tl.reduce({operand}, 1, combine_{each.combine.op}, keep_dims=True)"
+            tile.known[self._result(each)] = tile.name(f"{result} != 0" if is_bool else result)
 
     def _scan(self, stage: Stage, loops: bool) -> None:
         tile, (statement,), (axis,) = self._tile, stage.statements, stage.axes
@@ -219,7 +258,7 @@ class _KernelEmitter:
         if not axes <= variables(statement.index):
             address += f" + tl.full({self._shape(stage)}, 0, tl.int32)"
         lookups = [atom for atom in atoms(statement.index) if isinstance(atom, Lookup)]
-        mask = tile.mask(axes, *map(tile.validity, lookups))
+        mask = tile.mask(axes, *map(tile.validity, lookups)) or "None"
         value = elementwise.to_memory(value, statement.buffer.dtype)
         if statement.combine is None:
             tile.line(f"tl.store({address}, {value}, {mask})")

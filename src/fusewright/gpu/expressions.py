@@ -82,6 +82,7 @@ class TileEmitter:
             right = self.name(f"tl.maximum({right}, 1)", "i")
         if nonnegative(atom.left):
             return f"{left} {'%' if atom.function is Function.MOD else '//'} {right}"
+        left = self.name(f"opaque({left})", "i")
         rest = self.name(f"{left} % {right}", "i")
         if atom.function is Function.MOD:
             return f"tl.where({rest} < 0, {rest} + {right}, {rest})"

@@ -1,17 +1,19 @@
 """A GPU kernel, ready to launch. It makes and keeps a binary for each variant that its calls need."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from fusewright.gpu.binaries import Binary, Job, binaries, cache_key
+from fusewright.gpu.blocks import UNIT
 from fusewright.gpu.codegen import TritonSource
 from fusewright.gpu.driver import Launcher, driver_for
 from fusewright.gpu.emit import Function
 from fusewright.gpu.targets import INTERPRETER, GpuTarget
-from fusewright.gpu.variants import UNIT, Variant, typical_variant, variant_for
+from fusewright.gpu.variants import Variant, typical_variant, variant_for
 from fusewright.ir.index import evaluate
 from fusewright.runtime import disk_cache
 from fusewright.runtime.streams import GpuStream, Stream
@@ -46,7 +48,7 @@ class GpuKernel:
             counts = (evaluate(count, sizes) for count in function.scratch_bytes)
             scratch = [torch.empty(count, dtype=torch.uint8, device=self.device) for count in counts]
             addresses += map(torch.Tensor.data_ptr, scratch)
-        key = values, not any(address % UNIT for address in addresses)
+        key = values, not any(address % UNIT for address in itertools.compress(addresses, function.walks))
         words = [*addresses, status, *values] if function.reports_faults else [*addresses, *values]
         with stream.selected():
             if (plan := self._plans.get(key)) is None:

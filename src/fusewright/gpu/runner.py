@@ -89,6 +89,7 @@ class GpuCall(CallState):
         self._owner, self._watcher, self._given_status = owner, watcher, given
         self._streams: dict[torch.device, Stream] = {}
         self._status: Status | None = None
+        self._unread: torch.Tensor | None = None
         self._unmarked: dict[torch.device, Stream] = {}
 
     def perform(self, instruction: Instruction, on_cpu: Callable[[], None], _: CallState) -> None:

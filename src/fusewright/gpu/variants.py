@@ -3,18 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusewright.gpu.blocks import Blocks
+from fusewright.gpu.blocks import UNIT, Blocks
 from fusewright.gpu.emit import Function
-
-# Triton makes wide loads and stores only of addresses and sizes that it knows to be multiples of this.
-UNIT = 16
 
 
 @dataclass(frozen=True)
 class Variant:
     blocks: Blocks
     is_wide: bool
-    is_aligned: bool  # every buffer's address
+    is_aligned: bool  # the address of every buffer that the kernel walks
     multiples: tuple[bool, ...]  # each symbol
 
     def constants(self, narrow: object, wide: object) -> dict[str, object]:

@@ -15,7 +15,10 @@ class Stream:
     """A device's current stream, as one call finds it. This base stands for the CPU, where nothing is queued."""
 
     handle = 0
-    is_capturing = False
+
+    @property
+    def is_capturing(self) -> bool:
+        return False
 
     def selected(self) -> contextlib.AbstractContextManager[object]:
         """Makes its device the current one."""
@@ -35,8 +38,11 @@ class GpuStream(Stream):
         self._device, self._is_current = device, torch.cuda.current_device() == device.index
         self._stream = torch.cuda.current_stream(device)
         self.handle = self._stream.cuda_stream
+
+    @property
+    def is_capturing(self) -> bool:
         with self.selected():
-            self.is_capturing = torch.cuda.is_current_stream_capturing()
+            return torch.cuda.is_current_stream_capturing()
 
     def selected(self) -> contextlib.AbstractContextManager[object]:
         return super().selected() if self._is_current else torch.cuda.device(self._device)
