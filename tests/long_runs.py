@@ -18,6 +18,23 @@ _ATTEMPTS_PER_WORKER = 400
 _FINISHED, _TIRED = 0, 3
 
 
+class LayoutError(AssertionError):
+    """Values are right, but not strides or the sharing of storage."""
+
+
+def excuses(traced_error, error):
+    """Whether `aot_eager`'s error excuses the backend's. A wrong layout never excuses a wrong value."""
+    return traced_error is not None and (isinstance(error, LayoutError) or not isinstance(traced_error, LayoutError))
+
+
+def error_of(function, *arguments):
+    try:
+        function(*arguments)
+    except Exception as error:
+        return error
+    return None
+
+
 class Journal:
     """The latest outcome of each check, as a status and a note. With no path it lives in memory."""
 

@@ -4,7 +4,7 @@ import contextlib
 import warnings
 
 import torch
-from long_runs import EXCLUDED, FAILED, PASSED
+from long_runs import EXCLUDED, FAILED, PASSED, LayoutError, error_of, excuses
 from torch._dynamo.utils import counters
 from torch.testing._comparison import default_tolerances
 
@@ -79,11 +79,13 @@ class _Oracle:
                 if not self._is_as_accurate(name, got, wanted):
                     raise
                 note = _WIDENED
-        assert _aliasing(seen) == _aliasing(self._eager), "aliasing differs"
+        if _aliasing(seen) != _aliasing(self._eager):
+            raise LayoutError("aliasing differs")
         layouts, eager_layouts = (list(map(strides, each.outputs)) for each in (seen, self._eager))
         if layouts != eager_layouts:
             allowed = zip(eager_layouts, self.sample.traced_strides or eager_layouts, strict=True)
-            assert all(map(tuple.__contains__, allowed, layouts)), f"strides are {layouts}, not {eager_layouts}"
+            if not all(map(tuple.__contains__, allowed, layouts)):
+                raise LayoutError(f"strides are {layouts}, not {eager_layouts}")
             note = note or _TRACED
         return _RANDOM if self._is_random else note
 
@@ -92,9 +94,7 @@ def _blame(oracle, error, journal, observe_with):
     """Records a wrong result, unless tracing alone gets the sample wrong."""
     keys = [oracle.sample.key]
     journal.begin(keys, on_crash=EXCLUDED)
-    try:
-        oracle.compare(observe_with("aot_eager"))
-    except Exception as traced_error:
+    if excuses(traced_error := error_of(lambda: oracle.compare(observe_with("aot_eager"))), error):
         journal.record(keys, EXCLUDED, f"aot_eager gets it wrong: {brief(traced_error)}")
     else:
         journal.record(keys, FAILED, f"{brief(error)} | {oracle.sample}")

@@ -77,6 +77,8 @@ def test_ranges_and_resampling():
         F.interpolate(x, size=(7, 3), mode='bilinear'); F.interpolate(x, scale_factor=2, mode='bicubic')
         F.interpolate(x[0], size=9, mode='linear', align_corners=True); F.channel_shuffle(x, 2)
         F.interpolate(x[None], scale_factor=1.5, mode='trilinear'); torch._weight_norm(x, x[:, :1, :1, :1].clone())
+        torch._weight_norm(x[0, 0, 0] + 9, x[0, 0, 1]); torch._weight_norm(x, x[:1, :1, :1].clone(), 3)
+        F.channel_shuffle(x.contiguous(memory_format=torch.channels_last), 2); F.channel_shuffle(x, 1)
     """
     check(table, x=sample(torch.float32, 2, 4, 5, 6))
 

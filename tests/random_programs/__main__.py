@@ -2,31 +2,23 @@ import argparse
 import logging
 import sys
 
-from long_runs import EXCLUDED, FAILED, PASSED, Journal, warm_up
+from long_runs import EXCLUDED, FAILED, PASSED, Journal, error_of, excuses, warm_up
 
 from random_programs.compare import check, check_together
 from random_programs.generate import FAMILY, Program
 
 
-def _fault(checker, *arguments):
-    try:
-        checker(*arguments)
-    except Exception as error:
-        return str(error) or repr(error)
-    return None
-
-
 def _check_alone(program, journal):
     keys = [str(program.seed)]
     journal.begin(keys)
-    if (fault := _fault(check, program)) is None:
+    if (fault := error_of(check, program)) is None:
         journal.record(keys, PASSED)
         return
     journal.begin(keys, on_crash=EXCLUDED)
-    if _fault(check, program, "aot_eager") is None:
-        journal.record(keys, FAILED, fault)
-    else:
+    if excuses(error_of(check, program, "aot_eager"), fault):
         journal.record(keys, EXCLUDED, f"aot_eager gets it wrong: {fault}")
+    else:
+        journal.record(keys, FAILED, str(fault))
 
 
 def _check(seeds, journal):
@@ -34,16 +26,14 @@ def _check(seeds, journal):
     journal.begin(keys, on_crash=EXCLUDED)
     programs = list(map(Program, seeds))
     journal.begin(keys)
-    if (fault := _fault(check_together, programs)) is None:
+    if (fault := error_of(check_together, programs)) is None:
         journal.record(keys, PASSED)
         return
     for program in programs:
         _check_alone(program, journal)
-    if (
-        all(journal.outcomes[key][0] == PASSED for key in keys)
-        and _fault(check_together, programs, "aot_eager") is None
-    ):
-        journal.record(keys, FAILED, f"only as one graph with {seeds}: {fault}")
+    all_passed = all(journal.outcomes[key][0] == PASSED for key in keys)
+    if all_passed and not excuses(error_of(check_together, programs, "aot_eager"), fault):
+        journal.record(keys, FAILED, f"only as one graph with {seeds}: {fault!r}")
 
 
 def _work(seeds, journal):

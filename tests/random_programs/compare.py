@@ -6,6 +6,7 @@ import warnings
 from unittest import mock
 
 import torch
+from long_runs import LayoutError
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
@@ -86,11 +87,13 @@ def _compare(program, run, inputs, actual):
         _compare_values(program, actual, accurate)
     for name, got, wanted in zip(program.inputs, inputs, eager_inputs, strict=True):
         assert torch.equal(_storage(got), _storage(wanted)), f"the storage of {name} differs"
-    assert _aliasing([*inputs, *actual]) == _aliasing([*eager_inputs, *expected]), "aliasing differs"
+    if _aliasing([*inputs, *actual]) != _aliasing([*eager_inputs, *expected]):
+        raise LayoutError("aliasing differs")
     found, wanted = list(map(_strides, actual)), list(map(_strides, expected))
     if found != wanted:
         allowed = zip(wanted, _traced_strides(program, run), strict=True)
-        assert all(map(tuple.__contains__, allowed, found)), f"strides are {found}, not {wanted}"
+        if not all(map(tuple.__contains__, allowed, found)):
+            raise LayoutError(f"strides are {found}, not {wanted}")
 
 
 @contextlib.contextmanager
@@ -110,7 +113,8 @@ def check(program, backend="fusewright"):
                 inputs = program.arguments(run)
                 _compare(program, run, inputs, compiled(*inputs))
             except Exception as error:
-                raise AssertionError(f"call {run}: {type(error).__name__}: {error}\n{program}") from error
+                kind = LayoutError if isinstance(error, LayoutError) else AssertionError
+                raise kind(f"call {run}: {type(error).__name__}: {error}\n{program}") from error
 
 
 def check_together(programs, backend="fusewright"):

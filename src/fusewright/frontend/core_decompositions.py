@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from fusewright import torch_private
-from fusewright.lowering.rules import aten
+from fusewright.lowering.rules import aten, math_type
 
 _DECOMPOSED = (
     "hardshrink softshrink heaviside logit logit_backward logaddexp logaddexp2 sinc special_entr special_xlog1py "
     "log_sigmoid_forward log_sigmoid_backward glu_backward binary_cross_entropy_with_logits huber_loss "
     "huber_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward "
-    "addr linalg_cross trace dist norm _euclidean_dist _weight_norm_interface channel_shuffle diagonal_backward "
+    "addr linalg_cross trace dist norm _euclidean_dist diagonal_backward "
     "upsample_linear1d upsample_trilinear3d diagonal_copy expand_copy narrow_copy permute_copy squeeze_copy t_copy "
     "transpose_copy unbind_copy unfold_copy unsqueeze_copy"
 )
@@ -48,9 +48,26 @@ def _isin(x: torch.Tensor, candidates: torch.Tensor, *, assume_unique: bool = Fa
 
 def _batch_norm_with_update(x: torch.Tensor, *parameters: Any) -> Any:
     """The same as the form that has a rule, but for an empty reserve."""
+    if x.device.type != "cpu":
+        return NotImplemented
     *tensors, momentum, eps = parameters
     results = aten._native_batch_norm_legit_functional(x, *tensors, True, momentum, eps)
     return *results[:3], x.new_empty(0, dtype=torch.uint8), *results[3:]
+
+
+def _weight_norm(direction: torch.Tensor, length: torch.Tensor, dim: int = 0) -> Any:
+    """PyTorch's own rewrite takes one norm of a vector, where eager takes one of each element."""
+    wide, others = direction.to(math_type(direction.dtype)), [each for each in range(direction.dim()) if each != dim]
+    norm = torch.linalg.vector_norm(wide, 2, others, keepdim=True) if others else wide.abs()
+    return (wide * (length.reshape(norm.shape) / norm)).to(direction.dtype), norm.reshape(length.shape)
+
+
+def _channel_shuffle(x: torch.Tensor, groups: int) -> Any:
+    """PyTorch's own rewrite forgets that eager keeps channels last."""
+    if not torch_private.statically_known_true(x.numel() > 0):
+        return NotImplemented
+    shuffled = x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
+    return shuffled.clone(memory_format=torch_private.suggest_memory_format(x))
 
 
 @functools.cache
@@ -59,5 +76,7 @@ def core_decompositions() -> dict[Any, Any]:
         **torch_private.get_decompositions([getattr(aten, name) for name in _DECOMPOSED.split()]),
         aten.masked_scatter.default: _masked_scatter,
         aten._batch_norm_with_update_functional.default: _batch_norm_with_update,
+        aten._weight_norm_interface.default: _weight_norm,
+        aten.channel_shuffle.default: _channel_shuffle,
         aten.isin.Tensor_Tensor: _isin,
     }
