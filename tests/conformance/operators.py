@@ -111,6 +111,14 @@ def _check_alone(oracle, journal):
         journal.record([sample.key], PASSED, note if counters["stats"]["unique_graphs"] > graphs else _NO_GRAPH)
 
 
+def _check_alone_both_ways(oracle, journal):
+    """Sizes that depend on data reach the backend only on request, and PyTorch cannot trace them all."""
+    with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
+        _check_alone(oracle, journal)
+    if journal.outcomes[oracle.sample.key][0] == EXCLUDED:
+        _check_alone(oracle, journal)
+
+
 def _check_together(oracles, journal):
     samples = [oracle.sample for oracle in oracles]
     journal.begin([sample.key for sample in samples])
@@ -118,7 +126,7 @@ def _check_together(oracles, journal):
         observations = observe_together(samples, "fusewright")
     except Exception as error:
         for oracle in oracles:
-            _check_alone(oracle, journal)
+            _check_alone_both_ways(oracle, journal)
         # A fault may need the company of other samples, or sizes that Dynamo would have broken the graph at.
         if "fusewright" in type(getattr(error, "inner_exception", error)).__module__:
             if all(journal.outcomes[sample.key][0] == PASSED for sample in samples):

@@ -143,8 +143,7 @@ def observe_compiled(sample, backend):
         return torch.compile(lambda *args, **kwargs: function(*args, **kwargs), backend=backend, dynamic=False)
 
     torch.compiler.reset()
-    with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
-        return observe(sample, through=compiled)
+    return observe(sample, through=compiled)
 
 
 def observe_together(samples, backend):
