@@ -90,13 +90,13 @@ def _check_accesses(patch, sizes):
         run(function, variant, programs, words)
 
     def checked(pointers, mask):
-        used = pointers.data[numpy.broadcast_to(mask.data, pointers.data.shape)]
+        used = pointers.data[numpy.broadcast_to(mask.data != 0, pointers.data.shape)]
         assert not used.size or any(start <= used.min() and used.max() < stop for start, stop in spans), "out of bounds"
         return pointers
 
     def poisoned(pointers, mask, *rest):
         loaded = load(checked(pointers, mask), mask, *rest)
-        loaded.data.view(f"u{loaded.data.itemsize}")[~mask.data] -= 1
+        loaded.data.view(f"u{loaded.data.itemsize}")[mask.data == 0] -= 1
         return loaded
 
     patch.setattr(interpret, "run", watched)

@@ -7,12 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu_checks import VENDORS, needs_triton, through_triton
-from support import run_python, traced
+from support import compilation_of, run_python, traced
 
 import fusewright
 from fusewright import pipeline
 from fusewright.cpu.target import host_target
 from fusewright.gpu import binaries, driver, targets
+from fusewright.gpu.runner import GpuInterpreter
 from fusewright.gpu.variants import typical_variant
 from fusewright.host.ir import Allocate, CallAten, Launch
 
@@ -101,6 +102,14 @@ def test_a_graph_may_mix_devices():
     assert not any(each.replaces for each in planned)
     called = [each.origin.op for each in instructions if isinstance(each, CallAten)]
     assert sorted(called) == ["aten._to_copy.default", "aten.mm.default", "aten.mul.Tensor"]
+
+
+def test_the_gpu_runner_also_launches_the_cpus_kernels():
+    args = [torch.randn(8, 8), torch.randn(8, 8)]
+    compilation = compilation_of(mixed, *args)
+    run = GpuInterpreter(compilation.host, pipeline.interpreter(compilation).kernels, {})
+    assert compilation.host.arena_bytes and compilation.host.scratch_bytes
+    torch.testing.assert_close(run(args), list(mixed(*args)))
 
 
 def test_without_triton_a_gpu_graph_runs_in_aten_with_one_warning(monkeypatch):

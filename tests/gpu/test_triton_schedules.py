@@ -52,6 +52,7 @@ SCHEDULES = {
     "spilled": (butterflies, lambda: (randn(9, 64),), "spill0"),
     "gathered": (lambda x, i: x[i - 9].sum(1), lambda: (randn(9, 40), places(18, 5, 7)), "status"),
     "summed scatter": (lambda x, i: x.index_add(0, i, x.flip(0)), lambda: (randn(9, 40), places(4, 9)), "atomic_add"),
+    "one place": (lambda x, i: x.index_add(0, i, x[:1]), lambda: (randn(9, 40), places(9, 1)), "atomic_add"),
     "largest scatter": (
         lambda x, i: x.scatter_reduce(1, i, x.flip(0), "amax"),
         lambda: (places(99, 9, 40), places(4, 9, 40)),
