@@ -248,3 +248,44 @@ def test_dynamic_shapes_as_a_collection():
     shapes[x] = {0: Dim("rows")}
     program = fusewright.compile(lambda parts: parts["x"] + 1, ({"x": x},), dynamic_shapes=shapes)
     assert_same(program({"x": x[:3]}), x[:3] + 1)
+
+
+def test_ops_that_check_their_result(tmp_path):
+    def solve(x):
+        return torch.linalg.inv(torch.linalg.cholesky(x + 1)) * 2
+
+    fusewright.compile(solve, torch.eye(3)).save(tmp_path / "solve.fw")
+    program = fusewright.load(tmp_path / "solve.fw")
+    with pytest.raises(torch.linalg.LinAlgError, match="positive-definite"):
+        program(-torch.eye(3))
+    assert_same(program(torch.eye(3)), solve(torch.eye(3)))
+
+
+def test_a_constant_in_a_branch():
+    def shift(x):
+        return torch.cond(x.sum() > 0, lambda x: x * 2, lambda x: x + torch.tensor([1.0, 2.0]), (x,))
+
+    program = fusewright.compile(shift, torch.ones(2))
+    assert_same([program(torch.ones(2)), program(-torch.ones(2))], [torch.full((2,), 2.0), torch.tensor([0.0, 1.0])])
+
+
+def test_an_updated_argument_is_returned_itself_whatever_its_strides():
+    program, x = fusewright.compile(lambda x: x.add_(1), torch.zeros(2, 3)), torch.zeros(3, 2).T
+    assert program(x) is x
+    assert_same(x, torch.ones(2, 3))
+
+
+def test_a_dynamic_integer_may_be_huge():
+    x = torch.arange(2)
+    program = fusewright.compile(lambda x, n: x + n, (x, 3), dynamic_shapes=(None, Dim.DYNAMIC))
+    assert program(x, 2**62 + 5).tolist() == [2**62 + 5, 2**62 + 6]
+
+
+def test_a_graph_keeps_the_default_dtype_that_it_was_captured_with(tmp_path):
+    torch.set_default_dtype(torch.float64)
+    try:
+        fusewright.compile(lambda x: x + torch.full((2,), 0.1), torch.arange(2)).save(tmp_path / "double.fw")
+    finally:
+        torch.set_default_dtype(torch.float32)
+    found = fusewright.load(tmp_path / "double.fw", recompile=True)(torch.arange(2))
+    assert found.tolist() == [0.1, 1.1]

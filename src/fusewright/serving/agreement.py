@@ -65,5 +65,6 @@ def check_later_calls(
     if wrong and agreement(model, source, wrong[:1], len(args)) == [True]:
         raise CaptureError(
             f"cannot capture the model: it changes {', '.join(lost[:4])}, and later calls depend on that. Keep state "
-            "in buffers of a fixed shape and dtype (register_buffer), or pass it in and return it"
+            "in tensors of a fixed shape and dtype that exist before compile (register_buffer), or pass it in and "
+            "return it"
         )

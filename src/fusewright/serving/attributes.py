@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from fusewright import torch_private
+
 _ABSENT = object()
 _MODULE_TABLES = ("_buffers", "_parameters", "_modules")
 _MODULE_BOOKKEEPING = {*vars(torch.nn.Module())} - {*_MODULE_TABLES}
@@ -125,14 +127,14 @@ class Attributes:
     def preserved(self) -> Iterator[None]:
         """Undoes assignments, and updates of any tensor but a parameter."""
         distinct = {id(each): each for each in self._tensors if type(each) is torch.Tensor and not each.is_inference()}
-        saved = [(each, each._version, each.detach().clone()) for each in distinct.values()]
+        saved = [(each, torch_private.version(each), each.detach().clone()) for each in distinct.values()]
         try:
             yield
         finally:
             self.restore()
             with torch.no_grad():
                 for tensor, version, values in saved:
-                    if tensor._version != version and tensor.shape == values.shape:
+                    if torch_private.version(tensor) != version and tensor.shape == values.shape:
                         tensor.copy_(values)
 
 

@@ -35,6 +35,8 @@ def capture(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic
         return _model_of(source, tree_of_spec(source.call_spec.out_spec), names or (), is_exact=False)
     if not callable(source):
         raise TypeError(f"compile takes a module, a function or an ExportedProgram, not {type(source).__name__}")
+    if isinstance(source, torch.jit.ScriptModule):
+        raise CaptureError("cannot capture a TorchScript module; pass the nn.Module that it was made from")
     source = torch_private.without_compile(source)
     signature = signature_of(source)
     try:
@@ -153,8 +155,18 @@ def _copy_body(source: fx.Graph, graph: fx.Graph, copies: dict[fx.Node, fx.Node]
             copies[node] = graph.node_copy(node, copies.__getitem__)
             origin = origin_of(node)
             copies[node].meta = {}
+            _name_dtype(copies[node], node.meta.get("val"))
             note_line(copies[node], origin.file, origin.line)
     return fx.map_arg(source.output_node().args[0], copies.__getitem__)
+
+
+def _name_dtype(node: fx.Node, example: object) -> None:
+    """The process that loads an archive may have another default dtype."""
+    if isinstance(node.target, torch_private.OpOverload) and isinstance(example, torch.Tensor):
+        arguments = torch_private.schema(node.target).arguments
+        takes_dtype = any(each.name == "dtype" and each.kwarg_only for each in arguments)
+        if takes_dtype and not any("Tensor" in str(each.type) for each in arguments):
+            node.update_kwarg("dtype", example.dtype)
 
 
 def _with_subgraphs(graph: fx.Graph, owner: torch.nn.Module) -> fx.GraphModule:
@@ -166,4 +178,29 @@ def _with_subgraphs(graph: fx.Graph, owner: torch.nn.Module) -> fx.GraphModule:
             copies = {each: inner.placeholder(each.name) for each in attribute.graph.find_nodes(op="placeholder")}
             inner.output(_copy_body(attribute.graph, inner, copies))
             attributes[node.target] = _with_subgraphs(inner, attribute)
+    for node in graph.nodes:
+        if getattr(node.target, "__name__", "") in ("cond", "while_loop"):
+            _pass_constants(node, attributes)
     return fx.GraphModule(attributes, graph)
+
+
+def _pass_constants(call: fx.Node, attributes: dict[str, Any]) -> None:
+    """PyTorch cannot trace a branch that holds a tensor a second time, so those become its last operands."""
+    held = [attributes[str(each.target)] for each in call.all_input_nodes if each.op == "get_attr"]
+    branches = [each for each in held if isinstance(each, fx.GraphModule)]
+    for owner in branches:
+        for node in owner.graph.find_nodes(op="get_attr"):
+            if isinstance(constant := operator.attrgetter(node.target)(owner), torch.Tensor):
+                attributes[name := f"passed{len(attributes)}"] = constant
+                with call.graph.inserting_before(call):
+                    call.update_arg(3, (*call.args[3], call.graph.get_attr(name)))  # type: ignore[misc]
+                inputs = {branch: _last_input(branch.graph, name) for branch in branches}
+                node.replace_all_uses_with(inputs[owner])
+                owner.graph.erase_node(node)
+    for branch in branches:
+        branch.recompile()
+
+
+def _last_input(graph: fx.Graph, name: str) -> fx.Node:
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        return graph.placeholder(name)

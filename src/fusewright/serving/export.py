@@ -121,7 +121,7 @@ def export(
     """The program's results are flat."""
     flattened = _Flattened(model, findings := Findings())
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(flattened, args, kwargs)  # type: ignore[no-untyped-call]
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(flattened, args, kwargs)
     # Export would take a tensor that is passed twice for one input.
     args, kwargs = torch_private.tree_map_only(torch.Tensor, _own_copy, (tuple(args), dict(kwargs)))
     with as_inference(tests_size_one=tests_size_one), Attributes(model).preserved():
@@ -138,7 +138,7 @@ def capture_error(error: Exception) -> CaptureError:
     text = str(error).strip()
     advice = next((f"{advice}. " for sign, advice in _ADVICE.items() if sign in text.lower()), "")
     frames = traceback.extract_tb(error.__traceback__)
-    users = [each for each in frames if not each.filename.startswith(_LIBRARY_FILES)]
+    users = [each for each in frames if not each.filename.startswith((*_LIBRARY_FILES, "<string>", "<eval_with_key>"))]
     where = f" at {users[-1].filename}:{users[-1].lineno}" if users else ""
     return CaptureError(
         f"cannot capture the model{where}. {advice}"

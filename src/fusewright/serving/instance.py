@@ -113,6 +113,7 @@ class Instance:
             for at in executable.mutated_arguments:
                 if arguments[at] is not passed[at]:
                     passed[at].copy_(arguments[at])
+                    results = [passed[at] if each is arguments[at] else each for each in results]
                 torch.autograd.graph.increment_version(passed[at])
         return results
 

@@ -114,6 +114,8 @@ def compile(
     args = (args,) if isinstance(args, torch.Tensor) else () if args is None else args
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of example arguments, not {type(args).__name__}")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict of example arguments, not {type(kwargs).__name__}")
     target = find_target()
     with tracing.held, fork_safe():
         captured = capture(model, args, kwargs or {}, dynamic_shapes)

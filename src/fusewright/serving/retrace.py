@@ -11,6 +11,7 @@ from fusewright import torch_private
 from fusewright.errors import CaptureError
 from fusewright.frontend.decompositions import decompositions
 from fusewright.serving import formulas
+from fusewright.serving.effects import remove_tokens
 from fusewright.serving.export import as_inference, capture_error
 from fusewright.serving.model import Model
 from fusewright.serving.signature import FixedSlot, IntegerSlot, Symbols, TensorSlot
@@ -35,7 +36,7 @@ class Traced:
 
 def retrace(model: Model, examples: Symbols) -> Traced:
     # Code that allowed for empty tensors would be slower for all others, so they get code of their own.
-    fixed = {name for name, value in examples.items() if value <= 0}
+    fixed = {name for name, value in examples.items() if not 0 < value <= _NO_LIMIT}
     while True:
         traced = _trace(model, examples, fixed)
         unmet = [each for each in traced.conditions if not formulas.evaluate(each, examples)]
@@ -118,7 +119,13 @@ def _with_run_time_inputs(model: Model) -> fx.GraphModule:
     graph.output(tuple(graph.graph_copy(model.graph.graph, copies)))  # type: ignore[arg-type]
     for node in graph.find_nodes(op="placeholder"):
         node.target = node.name
-    return fx.GraphModule(model.graph, graph)
+    module = fx.GraphModule(model.graph, graph)
+    # As buffers, its constants would become further inputs.
+    for owner in module.modules():
+        for name, constant in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
+            delattr(owner, name)
+            setattr(owner, name, constant)
+    return module
 
 
 def _identifier(name: str) -> str:
@@ -141,11 +148,13 @@ def _functional(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> tup
     except Exception as error:
         raise capture_error(error) from error
     ((graph, facts),) = found
+    if facts.tokens:
+        remove_tokens(graph, len(facts.tokens))
     placeholders = graph.graph.find_nodes(op="placeholder")
     counts = len(placeholders), len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
     if counts != (len(inputs), len(module.graph.output_node().args[0])):  # type: ignore[arg-type]
         raise CaptureError(
-            "the model changes the shape of an argument or buffer, or has a side effect such as printing; "
+            "the model changes the shape of an argument or buffer in place; "
             'remove that, or use torch.compile(model, backend="fusewright")'
         )
     for node, named in zip(placeholders, module.graph.find_nodes(op="placeholder"), strict=True):
