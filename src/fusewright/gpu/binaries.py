@@ -3,10 +3,8 @@
 import hashlib
 import json
 import linecache
-import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -23,8 +21,8 @@ from fusewright.runtime import disk_cache
 from fusewright.runtime.counters import lock, totals
 from fusewright.version import compiler_version
 
-_MOST_WORKERS = 8
-# Triton's interpreter patches the language for the whole process while it runs.
+# Triton's interpreter patches the language for the whole process, and its compiler calls `ast.parse`, which can fail
+# in two threads at once.
 language_lock = threading.RLock()
 
 Job = tuple[Function, Variant, GpuTarget]
@@ -39,12 +37,8 @@ class Binary:
 
 
 def binaries(jobs: Sequence[Job]) -> list[Binary]:
-    """Compiles side by side, since most of the time is spent outside Python."""
     with language_lock:
-        if len(jobs) < 2:
-            return list(map(_binary, jobs))
-        with ThreadPoolExecutor(min(_MOST_WORKERS, os.cpu_count() or 1)) as pool:
-            return list(pool.map(_binary, jobs))
+        return list(map(_binary, jobs))
 
 
 def cache_key(job: Job, *others: object) -> bytes:
@@ -116,7 +110,7 @@ def triton_type(dtype: torch.dtype) -> str:
 @contextmanager
 def defined(function: Function, names: Mapping[str, object]) -> Iterator[Any]:
     """Runs a kernel's source among `names`. Triton reads it back through `inspect`, which asks `linecache`."""
-    path = f"<fusewright {hashlib.sha256(function.text.encode()).hexdigest()[:16]} {threading.get_ident()}>"
+    path = f"<fusewright {hashlib.sha256(function.text.encode()).hexdigest()[:16]}>"
     linecache.cache[path] = (len(function.text), None, function.text.splitlines(keepends=True), path)
     try:
         scope = {"__name__": "fusewright_kernel", **names}

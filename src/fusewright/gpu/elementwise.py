@@ -40,6 +40,7 @@ _SIGNED = _COMMON | {
     Op.RANDOM_BITS: "random_bits({0}, {1})",
 }
 _UNSIGNED = _SIGNED | {
+    Op.NOT: "{0} ^ 255",  # Triton's interpreter has no ~ for this type
     Op.TRUNC_DIV: "{0} // tl.where({1} == 0, 1, {1})",
     Op.FMOD: "{0} % tl.where({1} == 0, 1, {1})",
     Op.SHIFT_RIGHT: "tl.where({1} < {bits}, {0} >> ({1} & {last_bit}), 0)",

@@ -126,7 +126,7 @@ class Executable:
         with torch.inference_mode(False), torch.no_grad(), fork_safe():
             fold = pipeline.folder(freezing, self._library, self.on_gpu)
             folded = fold([weights[name] if values[name] in folded_from else None for name in sources])
-            made = [*folded, *freezing.constants]
+            made: list[Any] = [*folded, *freezing.constants]
             packed = [
                 weights.packed(sources[how.source], how, is_only_use=values[sources[how.source]] not in used)
                 if how.source < len(sources)
