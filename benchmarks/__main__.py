@@ -6,7 +6,20 @@ import torch
 
 from benchmarks.harness import Settings
 from benchmarks.report import Report, describe_machine
-from benchmarks.suites import attention, cold, footprint, fusion, machine, matmul, models, serving, training, winograd
+from benchmarks.suites import (
+    attention,
+    cold,
+    distributed,
+    footprint,
+    fusion,
+    generation,
+    machine,
+    matmul,
+    models,
+    serving,
+    training,
+    winograd,
+)
 
 SUITES = {
     "machine": machine,
@@ -19,6 +32,8 @@ SUITES = {
     "cold": cold,
     "footprint": footprint,
     "serving": serving,
+    "generation": generation,
+    "distributed": distributed,
 }
 
 

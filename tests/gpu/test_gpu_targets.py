@@ -104,6 +104,13 @@ def test_a_graph_may_mix_devices():
     assert sorted(called) == ["aten._to_copy.default", "aten.mm.default", "aten.mul.Tensor"]
 
 
+@needs_triton
+def test_a_softmax_that_widens_its_input_is_one_kernel():
+    compilation = on_fake_devices(lambda x: (torch.ops.aten._softmax(x.half(), 1, True),), "cuda")
+    (source,) = compilation.gpu_kernels
+    assert not compilation.fallbacks and source.function.pointers == (torch.float32, torch.float32)
+
+
 def test_the_gpu_runner_also_launches_the_cpus_kernels():
     args = [torch.randn(8, 8), torch.randn(8, 8)]
     compilation = compilation_of(mixed, *args)

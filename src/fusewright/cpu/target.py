@@ -104,6 +104,8 @@ def named_targets() -> dict[str, Target]:
 def find_target(name: str | None = None) -> Target:
     """The target called `name`, else the one in FUSEWRIGHT_TARGET, else this machine."""
     name = name or os.environ.get("FUSEWRIGHT_TARGET") or "host"
+    if name == "triton-interpreter":  # what it leaves to LLVM runs here
+        return host_target()
     if name not in named_targets():
         raise OptionError(f"unknown target {name!r}; the known ones are {', '.join(named_targets())}")
     return named_targets()[name]

@@ -220,7 +220,7 @@ def _shifted(op: Lowering, x: Strided, dims: Sequence[int]) -> tuple[Body, Body]
 
 def _softmax(zero_masked_rows: bool, op: Lowering, x: Strided, dim: int, _: object) -> None:
     dims, dtype = reduced_dims(x, dim), math_type(op.result.dtype)
-    require(x.dtype == op.result.dtype, "it converts its input")
+    require(x.dtype == op.result.dtype or x.buffer.device.type != "cpu", "eager converts the input only on a GPU")
     shifted, largest = _shifted(op, x, dims)
     weights = op.compute(dtype, x, lambda point: apply(Op.EXP, shifted(point)))
     summed = op.reduce(Combine.SUM, dtype, x, dims, functools.partial(read, weights))
