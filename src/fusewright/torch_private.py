@@ -129,7 +129,9 @@ def has_own_memory(tensor: Any) -> bool:
 
 def gloo_operations(group: Any, device: Any) -> int | None:
     """How many operations a process group has started on gloo, or None if another backend serves the device."""
-    backend = group._get_backend(device) if device.type in {each.type for each in group._device_types} else None
+    if device.type not in {each.type for each in group._device_types}:
+        return None
+    backend = group._get_backend(device)
     return int(backend._get_sequence_number_for_group()) if type(backend).__name__ == "ProcessGroupGloo" else None
 
 

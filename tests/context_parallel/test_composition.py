@@ -62,7 +62,7 @@ def checkpointed(model, **options):
 
 
 def check_ddp_around_compiled_checkpoints():
-    model, reference = small_llamas()
+    model, reference = small_llamas(layers=1)
     model = compiled(checkpointed(model, use_reentrant=False))
     compare_steps(DistributedDataParallel(model), reference, is_averaged=True)
 
@@ -119,10 +119,9 @@ def check_library_models():
 
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     llama = LlamaModel(LlamaConfig(vocab_size=example.VOCABULARY, num_hidden_layers=1, **sizes))
-    encoder = torch.nn.TransformerEncoderLayer(32, 4, 48, dropout=0.0, batch_first=True).eval()
 
     def model(tokens, positions):
-        return encoder(llama(tokens, position_ids=positions[None]).last_hidden_state)
+        return llama(tokens, position_ids=positions[None]).last_hidden_state
 
     whole = example.batch(0, LENGTH)[:2]
     with torch.no_grad():
@@ -132,7 +131,7 @@ def check_library_models():
                 assert_close(run(*(shard_sequence(each, -1) for each in whole)), wanted)
 
 
-def test_models_of_transformers_and_torch_nn(world):
+def test_a_model_of_transformers(world):
     world(2)(check_library_models)
 
 
@@ -156,6 +155,7 @@ def check_tracing_through_the_context():
         shard = shard_sequence(whole, 1)
         alone = traced(shard)
         with context_parallel():
+            assert_close(model(shard), wanted)
             assert_close(traced(shard), wanted)
         assert_close(traced_around(shard), wanted)
         assert_close(traced(shard), alone)

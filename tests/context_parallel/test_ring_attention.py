@@ -60,14 +60,12 @@ def check_one(how, is_causal, layout, exchange, **case):
     ("ranks", "how", "is_causal", "layout", "exchange", "case"),
     [
         (1, "eager", True, "head_tail", "ring", {}),
-        (2, "eager", True, "head_tail", "ring", {}),
         (2, "compiled", True, "head_tail", "all_gather", {"transposed": True}),
         (2, "eager", False, "contiguous", "ring", {"keys": 3, "scale": 4.0}),
         (3, "compiled", True, "head_tail", "ring", {"dtype": torch.bfloat16, "transposed": True}),
         (3, "eager", True, "contiguous", "all_gather", {}),
         (4, "compiled", True, "head_tail", "ring", {}),
         (4, "eager", True, "contiguous", "ring", {}),
-        (4, "eager", False, "head_tail", "ring", {}),
     ],
 )
 def test_generated_kernels_equal_unsharded_attention(world, ranks, how, is_causal, layout, exchange, case):

@@ -43,11 +43,11 @@ class context_parallel(TorchFunctionMode):
     def __enter__(self) -> "context_parallel":
         # In a trace, torch.nn does not notice the mode, and would take a fused op that hides its attention.
         self._fast_paths.append(torch_private.swap_attention_fast_path(False))
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *exception: object) -> None:
-        super().__exit__(*exception)
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
         torch_private.swap_attention_fast_path(self._fast_paths.pop())
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -39,9 +39,10 @@ def _empty_results(query: Tensor, key: Tensor, value: Tensor, *, is_backward: bo
 def _run(op: Any, tensors: Sequence[Tensor], ticket: Tensor | None, settings: tuple[Any, ...]) -> tuple[Tensor, ...]:
     query, key, value, *saved = tensors
     plan = Plan.of(query.size(3), *settings)
+    operands = [*tensors, *([] if ticket is None else [ticket])]
     if has_kernels(query.device, query.dtype) and all(x.numel() for x in tensors):
-        operands = [*tensors, *([] if ticket is None else [ticket])]
-        return tuple(standalone.program_for(op, operands, settings, plan)(operands))
+        if (program := standalone.program_for(op, operands, settings, plan)) is not None:
+            return tuple(program(operands))
     ticket = agree_on(plan, query.device, query.dtype, [query.shape, key.shape, value.shape], ticket)
     with torch.autocast(query.device.type, enabled=False):
         computed = run_exchange(Portable(plan), plan, query, key, value, saved)

@@ -20,7 +20,7 @@ def _wide(x: Tensor) -> Tensor:
 
 def _by_group(x: Tensor, key: Tensor) -> Tensor:
     """`[batch, shared head, head of its group, position, ...]`"""
-    return _wide(x).unflatten(1, (key.size(1), x.size(1) // key.size(1)))
+    return torch.unflatten(_wide(x), 1, (key.size(1), x.size(1) // key.size(1)))
 
 
 class Portable:

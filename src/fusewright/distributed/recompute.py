@@ -48,7 +48,8 @@ def carry_into_checkpoints(kind: type) -> None:
 
         return recompute
 
-    frame, forward = torch_private.CheckpointFrame, CheckpointFunction.forward
+    frame = torch_private.CheckpointFrame
+    forward: Callable[..., Any] = CheckpointFunction.forward
     initialise = frame.__init__
 
     @functools.wraps(initialise)

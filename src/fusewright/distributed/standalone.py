@@ -9,7 +9,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fusewright import pipeline, torch_private
-from fusewright.cpu.target import find_target
 from fusewright.distributed.plan import Plan
 from fusewright.runtime.frozen import Runner
 
@@ -38,8 +37,8 @@ def empty(sizes: Sequence[Any], positions_first: bool, **options: Any) -> torch.
     return torch.empty(sizes, **options)
 
 
-def program_for(op: Any, tensors: Sequence[torch.Tensor], settings: tuple[Any, ...], plan: Plan) -> Runner:
-    """The first batch and length get a program of their own. All others share one, so they compile only once."""
+def program_for(op: Any, tensors: Sequence[torch.Tensor], settings: tuple[Any, ...], plan: Plan) -> Runner | None:
+    """None if the op is not generated. The first batch and length get a program of their own; all others share one."""
     exact = tuple(_Operand((*x.shape,), x.dtype, x.device, has_positions_first(x)) for x in tensors)
     is_square = exact[0].sizes[2] == exact[1].sizes[2]
     general = tuple(
@@ -63,7 +62,7 @@ def _first_seen(*_: object) -> list[tuple[_Operand, ...]]:
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
-def _compiled(op: Any, operands: tuple[_Operand, ...], settings: tuple[Any, ...], _: Plan) -> Runner:
+def _compiled(op: Any, operands: tuple[_Operand, ...], settings: tuple[Any, ...], _: Plan) -> Runner | None:
     with torch_private.disable_current_modes(), torch_private.disable_torch_function():
         mode = torch_private.FakeTensorMode(shape_env=ShapeEnv())
         typical = mode.from_tensor(torch.empty(*_TYPICAL.values(), device="meta"), static_shapes=False)
@@ -74,4 +73,5 @@ def _compiled(op: Any, operands: tuple[_Operand, ...], settings: tuple[Any, ...]
                 for x in operands
             ]
             graph = make_fx(lambda *tensors: tuple(op(*tensors, *settings)))(*examples)
-        return pipeline.load(pipeline.compile_graph(graph, find_target()), trusts_layouts=False)
+        compilation = pipeline.compile_graph(graph, pipeline.find_target())
+        return None if compilation.fallbacks else pipeline.load(compilation, trusts_layouts=False)

@@ -95,7 +95,7 @@ class _HostBuilder:
         args: Any = call.args
         if call.function is Marker.START:
             collective, sources, updated, splits = args
-            targets = [*(view.buffer for view in updated), *values_in(call.results)]
+            targets: list[Any] = [*(view.buffer for view in updated), *values_in(call.results)]
             self._allocate(*targets)
             self._received.update(targets)
             handle, self._handles = Opaque(f"collective{self._handles}"), self._handles + 1

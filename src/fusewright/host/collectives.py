@@ -84,7 +84,8 @@ class InFlight:
                     *flat, _reduction(self._collective), **how
                 )
             case "all_to_all":
-                return dist.all_to_all_single(target, source, *map(list, splits), **how)
+                received, sent = map(list, splits)
+                return dist.all_to_all_single(target, source, received, sent, **how)
             case "rotate":
                 received, sent = [0] * group.size(), [0] * group.size()
                 received[group.rank() - 1] = sent[(group.rank() + 1) % group.size()] = source.numel()

@@ -37,7 +37,7 @@ def _verify_collectives(program: HostProgram) -> None:
         for start in in_flight.values():
             match instruction:
                 case Deallocate(lost) | Allocate(replaces=lost):
-                    is_race = lost in map(owner, uses(start))
+                    is_race = any(lost is owner(value) for value in uses(start))
                 case _:
                     is_race = conflicts(start, instruction)
             if is_race:
