@@ -65,7 +65,7 @@ def test_both_runtimes_equal_eager_and_can_talk_to_it(world):
 
 def check_mutation_and_gradients():
     def step(x, weight, total):
-        gathered = functional.all_gather_tensor(x, 0, dist.group.WORLD)
+        gathered = raw.wait_tensor(raw.all_gather_into_tensor(x, 2, name()))
         x.mul_(2)
         dist.all_reduce(total)
         return functional.all_reduce((gathered @ weight).tanh(), "sum", dist.group.WORLD) * 1
