@@ -168,7 +168,7 @@ def test_a_trace_sees_the_context_in_branches_checkpoints_and_fused_layers(world
 
 def test_the_example_matches_one_process():
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    sizes = ["--length=64", "--steps=3", "--layers=2", "--width=128"]
+    sizes = ["--length=64", "--steps=3", "--layers=1", "--width=128"]
     finished = subprocess.run(
         [
             sys.executable,

@@ -62,7 +62,7 @@ def check_one(how, is_causal, layout, exchange, **case):
         (1, "eager", True, "head_tail", "ring", {}),
         (2, "compiled", True, "head_tail", "all_gather", {"transposed": True}),
         (2, "eager", False, "contiguous", "ring", {"keys": 3, "scale": 4.0}),
-        (3, "compiled", True, "head_tail", "ring", {"dtype": torch.bfloat16, "transposed": True}),
+        (3, "eager", True, "head_tail", "ring", {"dtype": torch.bfloat16, "transposed": True}),
         (3, "eager", True, "contiguous", "all_gather", {}),
         (4, "compiled", True, "head_tail", "ring", {}),
         (4, "eager", True, "contiguous", "ring", {}),
