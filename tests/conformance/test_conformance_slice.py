@@ -4,6 +4,7 @@ import random
 from unittest import mock
 
 import pytest
+import torch
 from long_runs import FAILED, PASSED, Journal
 
 from conformance import architectures, operators
@@ -36,3 +37,13 @@ def test_a_wrong_rule_is_caught():
 )
 def test_architecture(name, dynamic):
     architectures.check(name, dynamic=dynamic)
+
+
+def test_gradient_of_a_weighted_loss_of_one_example():
+    scores, label, weight = torch.randn(3, requires_grad=True), torch.tensor(2), torch.rand(3)
+
+    def loss(scores):
+        return torch.nn.functional.nll_loss(scores, label, weight, reduction="sum")
+
+    compiled = torch.compile(loss, backend="fusewright")
+    torch.testing.assert_close(*(torch.autograd.grad(each(scores), scores) for each in (compiled, loss)))

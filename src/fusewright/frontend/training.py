@@ -33,7 +33,7 @@ def _nll_loss_backward(
     counts = target.long() != ignored
     labels = torch.where(counts, target, 0)
     slope = -grad.to(wide) / total_weight if reduction == _MEAN else -grad.to(wide)
-    slope = torch.where(counts, slope if weight is None else slope * weight[labels.long()], 0).to(scores.dtype)
+    slope = torch.where(counts, slope if weight is None else slope * weight.take(labels.long()), 0).to(scores.dtype)
     shape = [*scores.shape[:class_dim], 1, *scores.shape[class_dim + 1 :]]
     # Narrow indices keep the vectors full.
     narrow = (
