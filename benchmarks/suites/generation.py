@@ -21,7 +21,9 @@ def _generator(contender, model, cache):
         model.forward = torch.compile(model.forward, backend="fusewright", options=options)
     prompt = torch.randint(1000, 20000, (1, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0))
     settings = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
-    return partial(model.generate, prompt, attention_mask=torch.ones_like(prompt), cache_implementation=cache, **settings)
+    return partial(
+        model.generate, prompt, attention_mask=torch.ones_like(prompt), cache_implementation=cache, **settings
+    )
 
 
 def run(settings, report):

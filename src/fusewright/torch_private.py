@@ -48,6 +48,8 @@ NAMES = {
 }
 
 HIGHER_ORDER_MODULES = ("torch._higher_order_ops", "torch._higher_order_ops.wrap")
+# How a guard spells a square root.
+SQRT_NAME = "torch._sym_sqrt"
 # A global of `torch.autograd.profiler`.
 PROFILER_FLAG = "_is_profiler_enabled"
 

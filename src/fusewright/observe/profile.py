@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusewright.host.interpreter import CallState, Watcher
-from fusewright.host.ir import CallAten, HostProgram, Instruction, Launch
+from fusewright.host.ir import CallAten, HostProgram, Instruction, Launch, Start, Wait, unrolled
 from fusewright.host.printer import instruction_text
 from fusewright.ir.origin import Origin
 from fusewright.observe.wording import places
@@ -107,7 +107,7 @@ def profile_of(program: HostProgram, run: Callable[[Watcher], None]) -> Profile:
         run(watch)
     medians = [statistics.median(times) for times in zip(*runs[1:], strict=True)]
     total, rows = sum(medians), []
-    for number, (instruction, seconds) in enumerate(zip(program.instructions, medians, strict=True)):
+    for number, (instruction, seconds) in enumerate(zip(unrolled(program.instructions), medians, strict=True)):
         gflops, gbps = (each / seconds / 1e9 for each in amounts[number]) if number in amounts else (None, None)
         name, origins = _identity(instruction)
         rows.append(Timing(instruction_text(instruction), name, seconds, seconds / total, gflops, gbps, origins))
@@ -117,7 +117,7 @@ def profile_of(program: HostProgram, run: Callable[[Watcher], None]) -> Profile:
 def _identity(instruction: Instruction) -> tuple[str, tuple[Origin, ...]]:
     if isinstance(instruction, Launch):
         return instruction.kernel.name, instruction.origins
-    if isinstance(instruction, CallAten):
+    if isinstance(instruction, CallAten | Start | Wait):
         return instruction.origin.op, (instruction.origin,)
     return type(instruction).__name__, ()
 

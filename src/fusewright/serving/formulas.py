@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fusewright import torch_private
+
 _UNARY: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.Not: operator.not_}
 _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
@@ -17,7 +19,7 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{each.__name__: each for each in (min, max, abs, round, int, float)},
     **{f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt", "log2", "pow")},
-    **{"torch.sym_min": min, "torch.sym_max": max, "torch.sym_float": float, "torch._sym_sqrt": math.sqrt},
+    **{"torch.sym_min": min, "torch.sym_max": max, "torch.sym_float": float, torch_private.SQRT_NAME: math.sqrt},
 }
 Formula = Callable[[Mapping[str, Any]], Any]
 
