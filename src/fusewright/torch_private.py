@@ -7,6 +7,7 @@ import torch
 
 NAMES = {
     "aot_module_simplified": "torch._functorch.aot_autograd:aot_module_simplified",
+    "aot_config": "torch._functorch.partitioners:config",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
     "flatten_graph_inputs": "torch._dynamo.utils:flatten_graph_inputs",
     "dynamo_config": "torch._dynamo:config",

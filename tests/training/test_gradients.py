@@ -162,3 +162,11 @@ def test_accumulation_and_retain_graph():
             result.square().mean().backward()
         results.append(w.grad)
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-2)
+
+
+def test_an_activation_between_products_is_not_saved():
+    x, up, down = leaves_of((8, 16), (16, 64), (64, 16))
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: shapes.append(each.shape) or each, lambda each: each):
+        torch.compile(lambda: F.gelu(x @ up) @ down, backend="fusewright")()
+    assert shapes.count((8, 64)) == 1

@@ -9,8 +9,10 @@ import torch
 from torch import fx
 
 from fusewright import pipeline, torch_private
+from fusewright.frontend.caches import tie_equal_sizes
 from fusewright.frontend.decompositions import decompositions
 from fusewright.frontend.overlap import mutation_overlaps, traced_apart
+from fusewright.frontend.training import partition
 from fusewright.frontend.unfold import writes_through_unfold
 from fusewright.host.ir import returns_only_fresh_static_tensors
 from fusewright.options import parse_options
@@ -63,6 +65,7 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], compile_aten:
             "a graph that writes through Tensor.unfold runs unfused, because tracing gets it wrong", stacklevel=1
         )
         return module.forward
+    tie_equal_sizes(module)
     mutated: set[int] = set()
     standalone: list[Runner] = []
 
@@ -89,13 +92,22 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], compile_aten:
         fw_compiler=forward,
         bw_compiler=backward,
         inference_compiler=functools.partial(forward, is_inference=True),
-        partition_fn=torch_private.min_cut_partition,
+        partition_fn=partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
     if standalone:
-        return _unboxed(standalone[0])
-    return _guarded(compiled, module, mutated) if mutated else compiled
+        return _for_the_minifier(_unboxed(standalone[0]), module)
+    return _for_the_minifier(_guarded(compiled, module, mutated) if mutated else compiled, module)
+
+
+def _for_the_minifier(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
+    """To compare answers it takes a compiled graph for a module, and believes a mark that AOTAutograd leaves on it."""
+    vars(compiled).pop("_boxed_call", None)
+    vars(compiled).update(
+        named_parameters=list(module.named_parameters()).copy, named_buffers=list(module.named_buffers()).copy
+    )
+    return compiled
 
 
 def _weights(module: fx.GraphModule, inputs: Sequence[Any]) -> list[int]:
