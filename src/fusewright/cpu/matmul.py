@@ -30,6 +30,8 @@ _LONGEST_RUN = 1024
 _MOST_BLOCK_ROWS = 768
 _TASKS_PER_THREAD = 12
 _BYTES_AHEAD = 4096
+# With this many passes over a panel, each one's share of the next is a few lines, fetched ahead of its inner loop.
+_FEWEST_VISITS_TO_FETCH_AT_ONCE = 24
 # A transposed left-hand side is packed if this many panels will read it.
 _FEWEST_PANELS_TO_PACK_ROWS = 4
 _PACKED_ROWS_BYTES, _FEWEST_PACKED_ROWS = 1 << 21, 96
@@ -202,6 +204,9 @@ class _ContractionEmitter:
             -tile.width * (panel.dtype if visits == 1 else contraction.rhs.dtype).itemsize // (CACHE_LINE * visits)
         )
         ahead = self._panels.lookahead(block, *turn, lines)
+        if visits >= _FEWEST_VISITS_TO_FETCH_AT_ONCE:
+            self._panels.fetch_share(block, *turn)
+            lines = 0
         next_rows = self._lhs(block.batch, rows[0] + tile.rows, block.k)
         row_stride = values.index(contraction.lhs.strides[len(contraction.row_sizes)])
         # Only a large tile leaves spare slots to work out where the next tile's rows lie.

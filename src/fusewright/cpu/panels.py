@@ -179,3 +179,14 @@ class Panels:
             )
         step = builder.min((itemsize * width + visits - 1) // visits, lines * CACHE_LINE)
         return Lookahead(start.advance(I8, visit * block.count * taps * step), step, step // lines)
+
+    def fetch_share(self, block: Block, visit: Value, visits: Value) -> None:
+        """Asks for that same share at once, and for each line of it only once."""
+        builder, line_bytes = self._builder, self._tile.width * self._contraction.rhs.dtype.itemsize
+        lines = -(-line_bytes // CACHE_LINE)
+        whole = self.lookahead(block, builder.integer(0), builder.integer(1), lines)
+        count = block.count * self._values.index(self._taps)
+        each = (count + visits - 1) // visits
+        with builder.loop(visit * each, builder.min((visit + 1) * each, count)) as k:
+            for number in range(lines):
+                builder.prefetch(whole.start, k * whole.step + whole.gap * number, level=2)
