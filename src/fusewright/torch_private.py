@@ -31,6 +31,7 @@ NAMES = {
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "DisableAutocast": "torch:_C._DisableAutocast",
     "tracing": "torch._guards:tracing",
+    "check": "torch:_check",
     "negated_view": "torch:_neg_view",
     "dispatch_keys": "torch:_C._dispatch_keys",
     "record_function": "torch:_C._profiler._RecordFunctionFast",

@@ -122,7 +122,9 @@ def _tensors(output):
 def check(name, *, dynamic):
     model, make_inputs = build(name), ARCHITECTURES[name][1]
     torch.compiler.reset()
-    compiled = torch.compile(model, backend="fusewright", dynamic=dynamic, fullgraph=True)
+    # An encoder-decoder copies its configuration, which older versions of Dynamo cannot trace.
+    is_one_graph = torch.__version__ >= (2, 13) or not model.config.is_encoder_decoder
+    compiled = torch.compile(model, backend="fusewright", dynamic=dynamic, fullgraph=is_one_graph)
     for batch, length in [(2, 7), (5, 11)][: 1 + dynamic]:
         inputs = make_inputs(batch, length)
         with warnings.catch_warnings():

@@ -57,7 +57,9 @@ class _Oracle:
     def __init__(self, sample):
         state = torch.get_rng_state()
         self.sample, self._eager = sample, observe(sample)
-        self._is_random = sample.op.has_nondeterministic_output or not torch.equal(state, torch.get_rng_state())
+        # Older versions of PyTorch have no such mark.
+        is_marked = getattr(sample.op, "has_nondeterministic_output", "empty" in sample.op.name)
+        self._is_random = is_marked or not torch.equal(state, torch.get_rng_state())
 
     def _is_as_accurate(self, name, got, wanted):
         with contextlib.suppress(RuntimeError, KeyError):

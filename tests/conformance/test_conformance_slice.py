@@ -21,6 +21,7 @@ def test_opinfo_samples(name):
     journal = Journal()
     operators.check_ops([name], journal, most=ONCE_WRONG.get(name, 1))
     assert not journal.with_status(FAILED), journal.summary()
+    assert not any("AttributeError" in note for _, note in journal.outcomes.values() if isinstance(note, str))
 
 
 def test_a_wrong_rule_is_caught():

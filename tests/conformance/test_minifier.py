@@ -35,7 +35,10 @@ script("repro.py")
 """
 
 
-FAULTS = [pytest.param("lambda *_: 1 / 0", "2", id="error"), pytest.param("RULES[aten.tanh.default]", "4", id="wrong answer")]
+FAULTS = [
+    pytest.param("lambda *_: 1 / 0", "2", id="error"),
+    pytest.param("RULES[aten.tanh.default]", "4", id="wrong answer"),
+]
 
 
 @pytest.mark.parametrize(("fault", "level"), FAULTS)

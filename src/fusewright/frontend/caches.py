@@ -29,12 +29,12 @@ def tie_equal_sizes(module: fx.GraphModule) -> None:
     for first, *others in families.values():
         for shape in others if len(others) + 1 >= _FEWEST_IN_A_FAMILY else ():
             for size, model in zip(shape, first, strict=True):
-                torch._check(size == model)
+                torch_private.check(size == model)
 
 
 def attention_with_checked_sizes(query: Any, key: Any, value: Any, *_: Any, attn_mask: Any = None, **__: Any) -> Any:
     """Tells tracing what the op itself checks only when it runs."""
-    torch._check(key.shape[-2] == value.shape[-2])
+    torch_private.check(key.shape[-2] == value.shape[-2])
     if attn_mask is not None and isinstance(attn_mask.shape[-1], torch.SymInt) and attn_mask.shape[-1] != 1:
-        torch._check(attn_mask.shape[-1] == key.shape[-2])
+        torch_private.check(attn_mask.shape[-1] == key.shape[-2])
     return NotImplemented

@@ -289,11 +289,16 @@ class _GraphLowering:
         bindings: list[Binding] = []
         seen_as: dict[Value, object] = {}
         # Tracing is sometimes wrong about a layout, dtype or size. That matters only to what reads the result.
-        as_it_comes = node.target not in _OUT_VARIANTS and _is_only_returned(node)
+        is_read = node.target in _OUT_VARIANTS or not _is_only_returned(node)
+        parts = list(leaves(example))
+        is_flat = isinstance(example, list | tuple) and len(parts) == len(example)
+        picks = is_flat and all(user.target is operator.getitem for user in node.users)
+        read = {user.args[1] for user in node.users if not _is_only_returned(user)} if picks else range(len(parts))
 
         def receive(part: object) -> Value:
             name = f"{node.name}[{len(seen_as)}]" if isinstance(example, list | tuple) else node.name
-            value, seen = self._receive(name, part, bindings, as_it_comes=as_it_comes)
+            is_needed = is_read and (len(seen_as) in read or len(seen_as) - len(parts) in read)
+            value, seen = self._receive(name, part, bindings, as_it_comes=not is_needed)
             seen_as[value] = seen
             return value
 

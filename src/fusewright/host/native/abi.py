@@ -4,6 +4,7 @@ import ctypes
 import functools
 import sys
 import sysconfig
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -11,8 +12,8 @@ import torch
 from fusewright import torch_private
 
 WORD = 8
-# Fewer words than any TensorImpl has.
-_IMPL_WORDS = 22
+# The dispatch keys are the last member of a TensorImpl, which has about 23 words.
+_MOST_IMPL_WORDS = 28
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,12 @@ class Abi:
     plain_keys: int
 
 
-def _positions(address: int, words: int, wanted: int) -> set[int]:
-    return {at for at, word in enumerate((ctypes.c_uint64 * words).from_address(address)) if word == wanted}
+def _position(words: int, wanted: Mapping[int, int]) -> int | None:
+    """The first word that has the wanted value at each of some addresses. Nothing beyond it is read."""
+    for at in range(words):
+        if all(ctypes.c_uint64.from_address(start + at * WORD).value == value for start, value in wanted.items()):
+            return at
+    return None
 
 
 @functools.cache
@@ -41,11 +46,10 @@ def find_abi() -> Abi | None:
         plain = torch_private.empty_strided_cpu((2,), (1,), torch.float32)
         samples = [plain, torch_private.negated_view(plain), torch.empty(2, device="meta")]
     header = object.__basicsize__ // WORD
-    types = _positions(id(plain), header, id(torch.Tensor))
-    impls = [torch_private.impl_address(each) for each in samples]
-    tensors = set.intersection(*(_positions(id(each), header + 2, at) for each, at in zip(samples, impls, strict=True)))
-    keys = [torch_private.dispatch_keys(each).raw_repr() for each in samples]
-    places = set.intersection(*(_positions(at, _IMPL_WORDS, bits) for at, bits in zip(impls, keys, strict=True)))
-    if any(len(found) != 1 for found in (types, tensors, places)):
+    keys = {torch_private.impl_address(each): torch_private.dispatch_keys(each).raw_repr() for each in samples}
+    type_at = _position(header, {id(plain): id(torch.Tensor)})
+    tensor_at = _position(header + 2, dict(zip(map(id, samples), keys, strict=True)))
+    keys_at = _position(_MOST_IMPL_WORDS, keys)
+    if type_at is None or tensor_at is None or keys_at is None:
         return None
-    return Abi(types.pop(), tuple.__basicsize__ // WORD, header + 1, tensors.pop(), places.pop(), keys[0])
+    return Abi(type_at, tuple.__basicsize__ // WORD, header + 1, tensor_at, keys_at, next(iter(keys.values())))
