@@ -13,4 +13,5 @@ import transformers.models.llama.modeling_llama  # noqa: F401
 import fusewright.distributed  # noqa: F401
 
 torch.set_num_threads(1)
-torch.compile(lambda x: (x @ x).sin(), backend="fusewright")(torch.ones(2, 2, requires_grad=True))
+# Without gradients: a CUDA build of PyTorch refuses autograd in the child of a process that has run it.
+torch.compile(lambda x: (x @ x).sin(), backend="fusewright")(torch.ones(2, 2))
