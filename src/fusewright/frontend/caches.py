@@ -21,11 +21,9 @@ def tie_equal_sizes(module: fx.GraphModule) -> None:
     for node in module.graph.find_nodes(op="placeholder"):
         example = node.meta.get("example_value")
         if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
-            shape = [
-                (torch_private.example_of(size),) if isinstance(size, torch.SymInt) else size for size in example.shape
-            ]
-            if (0,) not in shape:
-                families[example.dtype, *shape].append(example.shape)
+            sizes = [(isinstance(size, int), torch_private.example_of(size)) for size in example.shape]
+            if all(size for _, size in sizes):
+                families[example.dtype, *sizes].append(example.shape)
     for first, *others in families.values():
         for shape in others if len(others) + 1 >= _FEWEST_IN_A_FAMILY else ():
             for size, model in zip(shape, first, strict=True):
