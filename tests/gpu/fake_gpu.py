@@ -55,7 +55,7 @@ class FakeGpu:
         self.launches, self.waits, self.errors = [], [], []
         self.replays = self.synchronisations = self.clock = 0
         self.launch_error, self.capture_error = 0, None
-        self.cost = lambda variant: 1
+        self.cost, self.shared_bytes = lambda variant: 1, lambda variant: 0
         self._needs_context, handles = vendor == "cuda", itertools.count(1 << 40)
 
         class Stream:
@@ -144,7 +144,7 @@ class FakeGpu:
 
     def _compile(self, job):
         self.jobs.append(job)
-        facts = {"name": job[0].name, "threads": job[1].blocks.threads, "shared_bytes": 0}
+        facts = {"name": job[0].name, "threads": job[1].blocks.threads, "shared_bytes": self.shared_bytes(job[1])}
         return f"{json.dumps(facts)}\n{self.jobs.index(job) + 1}".encode()
 
     def __getitem__(self, name):
@@ -202,6 +202,7 @@ class FakeGpu:
     def _launch(self, handle, programs, y, z, threads, thread_y, thread_z, shared, stream, parameters, extra):
         function, variant, _ = self.jobs[handle - 1]
         assert programs and (y, z, threads, thread_y, thread_z, extra) == (1, 1, variant.blocks.threads, 1, 1, None)
+        assert shared == self.shared_bytes(variant) <= 64 << 10
         if code := self.launch_error or self._context_error():
             return code
         count = len(function.pointer_types) + len(function.symbols)

@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu_checks import Transformer, faked, needs_gpu, needs_triton, through_triton
+from support import loaded
+from torch.utils.checkpoint import checkpoint
 
 import fusewright
 
@@ -158,9 +160,9 @@ def test_archives_profiles_and_reports(gpu, tmp_path):
     program = fusewright.compile(model, (x,), dynamic_shapes=({0: torch.export.Dim("rows", min=3)},))
     program.save(tmp_path / "model.fw")
     compiles, x = fusewright.stats()["kernels_compiled"], torch.randn(7, 8, device=gpu.device)
-    loaded = [fusewright.load(tmp_path / "model.fw"), pickle.loads(pickle.dumps(program))]
+    restored = [fusewright.load(tmp_path / "model.fw"), pickle.loads(pickle.dumps(program))]
     assert fusewright.stats()["kernels_compiled"] == compiles
-    for each in loaded:
+    for each in restored:
         close(each(x), copy.deepcopy(model)(x))
     names = {kernel.name for kernel in program.report.kernels}
     assert names and names == {row.name for row in program.profile(x) if row.gbps}
@@ -186,6 +188,21 @@ def test_autotuning_never_repeats_a_kernel_that_updates_its_input(fake):
         patch.setattr("fusewright.gpu.kernels._WORTH_TUNING", 1)
         compiled(lambda x: x.add_(1), mode="max-autotune")(x := torch.zeros(300))
     assert x.eq(1).all() and len(fake.launches) == 1
+
+
+@pytest.mark.parametrize("mode", ["default", "max-autotune"])
+def test_a_tile_shrinks_until_it_fits_shared_memory(fake, mode, monkeypatch):
+    monkeypatch.setattr("fusewright.gpu.kernels._WORTH_TUNING", 1)
+    monkeypatch.setattr("fusewright.runtime.streams._TIMED_RUNS", 1)
+    fake.shared_bytes, x = lambda variant: variant.blocks.rows * (12 << 10), torch.randn(40, 16)
+    close(compiled(lambda x: x.softmax(0), mode=mode)(x), x.softmax(0))
+    assert max(each.variant.blocks.rows for each in fake.launches) == 4
+
+
+def test_a_launch_may_have_more_than_4_kib_of_parameters(fake):
+    x = torch.randn(4)
+    results = loaded(lambda x: [x.clone() for _ in range(520)], x)([x])
+    assert len(fake.launches) == 1 and torch.equal(torch.stack(results), x.expand(520, 4))
 
 
 def test_only_a_graph_that_can_fault_waits(fake):
@@ -276,6 +293,13 @@ def test_training_on_a_real_gpu(dtype):
     exact = gradients(*[copy.deepcopy(model).double()] * 2)
     ours, eager = ((gradients(run, model) - exact).norm() for run in (compiled(model), model))
     assert ours <= 2 * eager + 1e-6 * exact.norm()
+
+
+@pytest.mark.parametrize("_", [pytest.param(0, marks=needs_gpu)])
+def test_a_checkpoint_repeats_its_dropout_on_a_real_gpu(_):
+    x = torch.ones(64, 64, device="cuda", requires_grad=True)
+    y = compiled(lambda x: checkpoint(lambda x: F.dropout(x) * 3, x, use_reentrant=False))(x)
+    assert y.unique().tolist() == [0, 6] and torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 
 @pytest.mark.parametrize("_", [pytest.param(0, marks=needs_gpu)])

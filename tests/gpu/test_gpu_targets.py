@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -102,6 +103,14 @@ def test_a_graph_may_mix_devices():
     assert not any(each.replaces for each in planned)
     called = [each.origin.op for each in instructions if isinstance(each, CallAten)]
     assert sorted(called) == ["aten._to_copy.default", "aten.mm.default", "aten.mul.Tensor"]
+
+
+@needs_triton
+def test_a_kernel_is_never_given_tensors_of_two_devices():
+    host = on_fake_devices(lambda x, y: (x.sin(), y.cos()), "cpu", "cuda").host
+    crossed = (replace(each, inputs=host.inputs) if isinstance(each, Launch) else each for each in host.instructions)
+    with pytest.raises(fusewright.FusewrightError, match=r"aten\.sin.* has tensors on cpu and cuda"):
+        GpuInterpreter(replace(host, instructions=tuple(crossed)), {}, {})
 
 
 @needs_triton

@@ -19,7 +19,7 @@ Launcher = Callable[[int, int, Sequence[int]], None]
 
 # Triton gives every kernel two more pointers, for scratch memory that these kernels do not have.
 TRAILING_WORDS = (0, 0)
-_MOST_WORDS = 512  # parameters are limited to 4 KiB
+_MOST_WORDS = 4096  # CUDA takes up to 32 KiB of parameters, and fusion makes kernels with over a thousand outputs
 _PLAIN_SHARED_BYTES = 48 << 10
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _NON_BLOCKING = 1

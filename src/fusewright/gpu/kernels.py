@@ -21,6 +21,8 @@ from fusewright.runtime.streams import GpuStream, Stream
 _MOST_REMEMBERED_SIZES = 1024
 # Below this many elements every choice of blocks takes about as long as the launch itself.
 _WORTH_TUNING = 1 << 18
+# A program may have this much shared memory on the GPUs of both vendors.
+_MOST_SHARED_BYTES = 64 << 10
 
 
 class GpuKernel:
@@ -63,6 +65,8 @@ class GpuKernel:
         variant = variant_for(self.function, values, is_aligned=aligned)
         if self.target == INTERPRETER:
             return self._interpreted(variant, values)
+        while variant.blocks.rows > 1 and not self._fits(variant):
+            variant = replace(variant, blocks=replace(variant.blocks, rows=variant.blocks.rows // 2))
         is_large = self._programs(variant, values) * variant.blocks.elements >= _WORTH_TUNING
         if self._autotunes and is_large and isinstance(stream, GpuStream) and not stream.is_capturing:
             variant = self._fastest(variant, stream, words, values)
@@ -81,6 +85,11 @@ class GpuKernel:
     def job(self, variant: Variant) -> Job:
         return self.function, variant, self.target
 
+    def _fits(self, variant: Variant) -> bool:
+        """Triton may pass a whole tile through shared memory to change its layout. Only compiling tells."""
+        _compile([(self, variant)])
+        return self.compiled[variant].shared_bytes <= _MOST_SHARED_BYTES
+
     def _launcher(self, variant: Variant) -> Launcher:
         _compile([(self, variant)])
         return driver_for(self.target.backend).launcher(self.compiled[variant], self.device.index or 0)
@@ -94,8 +103,8 @@ class GpuKernel:
             return stream.seconds(functools.partial(self._launcher(variant), programs, stream.handle, words))
 
         def measure() -> bytes:
-            _compile([(self, variant) for variant in variants])
-            return bytes([variants.index(min(variants, key=seconds))])
+            usable = [first, *filter(self._fits, variants[1:])]
+            return bytes([variants.index(min(usable, key=seconds))])
 
         key = cache_key(self.job(first), "fastest", stream.device_name(), self._programs(first, values).bit_length())
         return variants[disk_cache.cached(key, measure)[0][0]]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx
 
+from fusewright.errors import CompileError
 from fusewright.fusion.split import terms_for_threads
 from fusewright.gpu import coverage, targets
 from fusewright.gpu.targets import GpuTarget, target_of
@@ -41,6 +42,14 @@ def place(module: fx.GraphModule, stand_in: GpuTarget | None) -> Placement:
         targets.warn_of_missing_triton()
         types.clear()
     return Placement(frozenset(types if stand_in is None else {*types, "cpu"}), stand_in)
+
+
+def check_devices(program: HostProgram) -> None:
+    """A kernel that was given another device's address would end the process, or ruin the GPU's context."""
+    for launch in (each for each in program.instructions if isinstance(each, Launch)):
+        if len(devices := {str(buffer.device) for buffer in launch.inputs + launch.outputs}) > 1:
+            origins = ", ".join(map(str, launch.origins))
+            raise CompileError(f"{launch.kernel.name} for {origins} has tensors on {' and '.join(sorted(devices))}")
 
 
 def without_overwriting(program: HostProgram) -> HostProgram:

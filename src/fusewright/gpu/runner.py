@@ -14,7 +14,7 @@ from fusewright import torch_private
 from fusewright.gpu import targets
 from fusewright.gpu.faults import Status
 from fusewright.gpu.kernels import GpuKernel
-from fusewright.gpu.placement import arena_device
+from fusewright.gpu.placement import arena_device, check_devices
 from fusewright.host import tensors
 from fusewright.host.interpreter import CallState, Interpreter, Watcher
 from fusewright.host.ir import Allocate, Deallocate, HostProgram, Instruction, Launch, View, acquires, uses
@@ -36,6 +36,7 @@ class GpuInterpreter(Interpreter):
         *,
         trusts_layouts: bool = False,
     ) -> None:
+        check_devices(program)
         super().__init__(program, kernels, trusts_layouts=trusts_layouts)
         self.gpu_kernels, self.arena_device = gpu_kernels, arena_device(program)
         self.uses_arena = False  # of the CPU's pool
