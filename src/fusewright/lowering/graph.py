@@ -206,6 +206,8 @@ class _GraphLowering:
 
     def _replay(self, node: fx.Node, replay: Replay, kwargs: Any) -> object:
         """A random op that activation checkpointing runs twice. The state between the two carries the seed."""
+        devices = {each.device.type for each in leaves(_example(node)) if isinstance(each, torch.Tensor)}
+        require(devices == {"cpu"}, "the generator's state is on another device")
         if replay.state is not None:
             return self._apply_rule(node, replay.op, _example(node), replay.args, kwargs, seed_in(replay.state))
         state, example = state_buffer(f"{node.name}.state", _example(node)[0]), _example(node)[1]

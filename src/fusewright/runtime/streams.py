@@ -88,3 +88,8 @@ class Turns:
             stream.wait_stream(self._last)
             self._last = stream
         return stream
+
+
+def without_autocast() -> contextlib.AbstractContextManager[object]:
+    """Turning it off where there is no GPU would warn."""
+    return torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled("cuda") else contextlib.nullcontext()

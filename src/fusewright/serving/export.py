@@ -15,6 +15,7 @@ from torch.fx import traceback as fx_traceback
 
 from fusewright import torch_private
 from fusewright.errors import CaptureError
+from fusewright.runtime import streams
 from fusewright.serving.attributes import Attributes, tensors_in
 from fusewright.serving.trees import Tree, tree_of
 
@@ -109,7 +110,7 @@ def as_inference(*, tests_size_one: bool = True) -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled("cuda") else contextlib.nullcontext(),
+        streams.without_autocast(),
         torch_private.symbolic_config.patch(backed_size_oblivious=tests_size_one),
     ):
         yield
