@@ -115,10 +115,14 @@ def test_tensor_parallelism_on_a_mesh(world):
 
 
 def check_library_models():
-    from transformers import LlamaConfig, LlamaModel
+    from transformers import AttentionInterface, LlamaConfig, LlamaModel
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     llama = LlamaModel(LlamaConfig(vocab_size=example.VOCABULARY, num_hidden_layers=1, **sizes))
+    if torch.__version__ < "2.13":  # there, Transformers builds a mask in every trace
+        AttentionInterface.register("unmasked_sdpa", sdpa_attention_forward)
+        llama.set_attn_implementation("unmasked_sdpa")
 
     def model(tokens, positions):
         return llama(tokens, position_ids=positions[None]).last_hidden_state
@@ -149,7 +153,7 @@ def check_tracing_through_the_context():
             return model(x)
 
     whole, layer = torch.randn(1, 8, 8), torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
-    traced, traced_around = compiled(model, backend="eager"), compiled(in_context, backend="eager")
+    traced, traced_around = (compiled(each, backend="eager", dynamic=False) for each in (model, in_context))
     with torch.no_grad():
         wanted = [shard_sequence(each, 1) for each in traced(whole)]
         shard = shard_sequence(whole, 1)

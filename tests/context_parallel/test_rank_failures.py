@@ -57,6 +57,8 @@ def check_bad_arguments():
         "cannot honour dropout": lambda: attend(q, q, q, dropout_p=0.1),
         "enable_gqa": lambda: attend(heads(count=4), q, q),
         "need_weights=False": lambda: layer(x, x, x),
+        "no forward-mode derivatives": lambda: torch.func.jvp(lambda x: attend(q, q, x), (q,), (q,)),
+        "such as jvp": lambda: torch.func.jvp(lambda x: unshard_sequence(x, 2), (q,), (q,)),
         "custom autograd.Function": lambda: HiddenFromAutograd.apply(q),
     }.items():
         with context_parallel(), pytest.raises(FusewrightError, match=message):

@@ -31,11 +31,20 @@ def sharded(is_causal, layout, exchange, scale=None):
 
 
 def compare(
-    attention, is_causal, layout, dtype=torch.float32, half=5, batch=2, scale=None, transposed=False, keys=None
+    attention,
+    is_causal,
+    layout,
+    dtype=torch.float32,
+    half=5,
+    batch=2,
+    scale=None,
+    transposed=False,
+    keys=None,
+    shared=2,
 ):
     ranks = dist.get_world_size()
     queries, keys = 2 * half * ranks, 2 * (keys or half) * ranks
-    shapes = (4, queries, 24), (4, queries, 16), (2, keys, 16), (2, keys, 24)
+    shapes = (4, queries, 24), (4, queries, 16), (shared, keys, 16), (shared, keys, 24)
     whole = [torch.randn(batch, *shape).to(dtype) for shape in shapes]
     reference = functools.partial(F.scaled_dot_product_attention, is_causal=is_causal, scale=scale, enable_gqa=True)
     exact, eager = with_gradients(reference, *(x.double() for x in whole)), with_gradients(reference, *whole)
@@ -64,8 +73,8 @@ def check_one(how, is_causal, layout, exchange, **case):
         (2, "eager", False, "contiguous", "ring", {"keys": 3, "scale": 4.0}),
         (3, "eager", True, "head_tail", "ring", {"dtype": torch.bfloat16, "transposed": True}),
         (3, "eager", True, "contiguous", "all_gather", {}),
-        (4, "compiled", True, "head_tail", "ring", {}),
-        (4, "eager", True, "contiguous", "ring", {}),
+        (4, "compiled", True, "head_tail", "ring", {"shared": 4, "batch": 1}),
+        (4, "eager", True, "contiguous", "ring", {"shared": 1}),
     ],
 )
 def test_generated_kernels_equal_unsharded_attention(world, ranks, how, is_causal, layout, exchange, case):
@@ -156,3 +165,19 @@ def check_ignored_result():
 
 def test_a_rank_that_ignores_the_result_still_sends_its_keys(world):
     world(2)(check_ignored_result)
+
+
+def check_program():
+    class Attention(torch.nn.Module):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    whole = torch.randn(1, 2, 8, 4)
+    shard, wanted = shard_sequence(whole, 2), shard_sequence(Attention()(whole), 2)
+    with context_parallel():
+        program = fusewright.compile(Attention(), (shard,))
+    assert_close(program(shard), wanted)
+
+
+def test_a_program_keeps_the_context_that_it_was_compiled_in(world):
+    world(2)(check_program)

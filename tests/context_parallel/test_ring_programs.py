@@ -46,11 +46,19 @@ def test_code_and_memory_do_not_grow_with_the_world():
         hosts[ranks] = compilation.host
     assert len(hosts[8].instructions) == len(hosts[512].instructions)
     assert hosts[8].arena_bytes == hosts[512].arena_bytes
-    assert [each.count for each in hosts[512].instructions if isinstance(each, Loop)] == [256, 254] * 2
+    assert [each.count for each in hosts[512].instructions if isinstance(each, Loop)] == [2, 256, 254] * 2
     steps = "".join(instruction_text(each)[0] for each in unrolled(hosts[8].instructions))
     outline = re.sub("[^SLW]", "", steps)
-    # Only the last exchange of backward, which brings the gradients home, has nothing to hide behind.
-    assert outline.count("S") == outline.count("W") == 7 + 7 + 8 and outline.count("SW") == 1
+    # In each of two passes, only the last exchange of backward may have nothing to hide behind.
+    assert outline.count("S") == outline.count("W") == 2 * (7 + 7 + 8) and outline.count("SW") <= 2
+
+
+def test_only_some_heads_are_in_transit_at_once():
+    shard = torch.empty(1, 8, 2048, 64)
+    with as_rank(1, 4):
+        compilation = compilation_of(training_step, shard, shard.clone(), shard.clone())
+    # The result and its gradient are in the arena too.
+    assert compilation.host.arena_bytes < (2 + 6.5) * shard.nbytes
 
 
 def test_backward_keeps_only_this_rank_s_tensors():

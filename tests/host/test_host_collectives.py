@@ -80,7 +80,9 @@ BROKEN = {
     "first is waited for, but is not in flight": [*begun, wait, wait, *freed],
     "every turn of a loop leaks a": [Loop(2), Allocate(a), EndLoop(), Deallocate(a)],
     "a is lost in the first turn": [Allocate(a), Loop(2), Deallocate(a), EndLoop()],
-    "a loop is nested": [Loop(2), Loop(2), EndLoop(), EndLoop()],
+    "a is lost in the first turn of a loop": [Loop(2), Allocate(a), Loop(2), Deallocate(a), EndLoop(), EndLoop()],
+    "a loop never runs": [Loop(0), EndLoop()],
+    "a loop ends that never began": [EndLoop()],
     "a loop never ends": [Loop(2)],
 }
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fusewright.distributed import ops
-from fusewright.distributed.groups import LAYOUTS, ShardingError, check_choice, process_group
+from fusewright.distributed.groups import LAYOUTS, ShardingError, check_choice, check_no_tangents, process_group
 
 
 def ring_attention(
@@ -42,6 +42,7 @@ def attend(
         narrow = torch.get_autocast_dtype(q.device.type)
         q, k, v = (x.to(narrow) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v))
     _check(q, k, v, is_causal)
+    check_no_tangents(q, k, v)
     if is_causal and layout == "head_tail" and ranks > 1 and q.size(-2) % 2 != 0:
         raise ShardingError(
             f"a head_tail shard has two equal halves, so its length cannot be {q.size(-2)}: "

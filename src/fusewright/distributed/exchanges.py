@@ -1,10 +1,16 @@
 """Chooses the algorithm for a plan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from fusewright.distributed import gather, ring
-from fusewright.distributed.machine import Machine, T
+from fusewright.distributed.machine import HEAD, Machine, T
 from fusewright.distributed.plan import Plan
+from fusewright.ir.index import hint
+
+# Backward has about eleven blocks in transit. The ring goes round for a few heads at a time, to keep them small.
+# More passes save more, but the backward kernel then splits each head among threads, which costs time.
+_MOST_PASSES = 2
 
 
 def run_exchange(machine: Machine[T], plan: Plan, query: T, key: T, value: T, saved: Sequence[T]) -> list[T]:
@@ -14,5 +20,23 @@ def run_exchange(machine: Machine[T], plan: Plan, query: T, key: T, value: T, sa
             return machine.attend_backward(query, key, value, saved, plan.is_causal)
         return machine.attend(query, key, value, plan.is_causal)
     exchange = ring if plan.exchange == "ring" else gather
-    results: list[T] = (exchange.backward if saved else exchange.forward)(machine, plan, query, key, value, *saved)
+    run: Callable[..., list[T]] = exchange.backward if saved else exchange.forward
+    passes = _passes(hint(machine.sizes(key)[HEAD])) if exchange is ring else 1
+    if passes == 1:
+        return run(machine, plan, query, key, value, *saved)
+    results = machine.results()
+    for turn in machine.turns(passes):
+        parts = run(machine, plan, *(_heads(machine, x, turn, passes) for x in (query, key, value, *saved)))
+        for result, part in zip(results, parts, strict=True):
+            machine.assign(_heads(machine, result, turn, passes), part)
     return results
+
+
+def _passes(heads: int) -> int:
+    """Ranks must agree on it, so it cannot depend on a length, which only some may know when they compile."""
+    return max(count for count in range(1, _MOST_PASSES + 1) if heads % count == 0)
+
+
+def _heads(machine: Machine[T], x: T, turn: Any, passes: int) -> T:
+    count = hint(machine.sizes(x)[HEAD]) // passes
+    return machine.narrow(x, HEAD, turn * count, count)

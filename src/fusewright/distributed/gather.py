@@ -6,7 +6,7 @@ It takes fewer steps than the ring, but holds the keys and values of the whole s
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fusewright.distributed.machine import Machine, T
+from fusewright.distributed.machine import POSITION, Machine, T
 from fusewright.distributed.plan import Part, Plan
 from fusewright.distributed.ring import add_all, part_of
 from fusewright.ir.arith import floor_div
@@ -42,7 +42,7 @@ def _pieces(machine: Machine[T], plan: Plan, key: T, value: T) -> list[T]:
 def _seen(machine: Machine[T], plan: Plan, span: _Span, gathered: Sequence[T]) -> list[T]:
     each = floor_div(machine.sizes(gathered[0])[0], plan.ranks)
     pair = (machine.permute(x, _FROM_WIRE) for x in gathered[2 * span.piece :][:2])
-    return [machine.positions(x, each * span.ranks.start, each * len(span.ranks)) for x in pair]
+    return [machine.narrow(x, POSITION, each * span.ranks.start, each * len(span.ranks)) for x in pair]
 
 
 def forward(machine: Machine[T], plan: Plan, query: T, key: T, value: T) -> list[T]:

@@ -1,6 +1,7 @@
 """Expands a sharded attention into kernels, collectives and loops of the graph that calls it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,12 +10,12 @@ import torch
 
 from fusewright.distributed.exchanges import run_exchange
 from fusewright.distributed.plan import Plan, agree_on
-from fusewright.ir.buffer import Buffer, Strided
+from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.collective import Kind, ending_loop, looping, starting
 from fusewright.ir.expr import Expr, apply
-from fusewright.ir.index import Index, hint
+from fusewright.ir.index import Index, Symbol, hint
 from fusewright.ir.ops import Op
-from fusewright.ir.program import Call, Definition
+from fusewright.ir.program import Binding, Call, Definition
 from fusewright.lowering.collectives import row_major
 from fusewright.lowering.rules import RULES, Lowering, Point, aten, math_type, read, replaced, require
 
@@ -41,7 +42,7 @@ def expand(op: Lowering, tensors: Sequence[Strided], ticket: Strided | None, set
     facts = plan, device, query.dtype, [query.sizes, key.sizes, value.sizes], ticket
     origin = replace(op.origin, op="fusewright.agree")
     op.steps.append(Call(agree_on, facts, {}, None if saved else op.nth_result(2), origin, None))
-    machine = _Generating(op, plan, results[:1] if saved else results)
+    machine = _Generating(op, plan, results, results[:1] if saved else results)
     for result, computed in zip(results, run_exchange(machine, plan, query, key, value, saved), strict=True):
         if computed.buffer is not result:
             op.define(result, functools.partial(read, computed))
@@ -50,21 +51,25 @@ def expand(op: Lowering, tensors: Sequence[Strided], ticket: Strided | None, set
 class _Generating:
     """The first block is computed straight into `totals`, where their dtype allows."""
 
-    def __init__(self, op: Lowering, plan: Plan, totals: list[Buffer]) -> None:
-        self._op, self._plan, self._totals = op, plan, totals
+    def __init__(self, op: Lowering, plan: Plan, results: list[Buffer], totals: list[Buffer]) -> None:
+        self._op, self._plan, self._results, self._totals = op, plan, results, totals
         self._forward, self._backward = (RULES[each] for each in _KERNELS[op.result.device.type])
 
     def sizes(self, x: Strided) -> Sequence[Index]:
         return x.sizes
 
-    def positions(self, x: Strided, start: Index, count: Index) -> Strided:
-        return Strided(x.buffer, (*replaced(x.sizes, 2, count),), x.strides, x.offset + start * x.strides[2])
+    def narrow(self, x: Strided, dim: int, start: Index, count: Index) -> Strided:
+        return Strided(x.buffer, (*replaced(x.sizes, dim, count),), x.strides, x.offset + start * x.strides[dim])
 
     def permute(self, x: Strided, dims: Sequence[int]) -> Strided:
         return x.permute(dims)
 
     def zeros(self, like: Strided) -> Strided:
         return self._op.define(self._op.temporary(torch.float32, like.sizes), lambda at: read(0, at, torch.float32))
+
+    def results(self) -> list[Strided]:
+        self._totals = []
+        return [self._op.define(result, lambda at: read(0, at, torch.float32)) for result in self._results]
 
     def assign(self, target: Strided, source: Strided) -> None:
         self._op.update(target, functools.partial(read, source))
@@ -126,3 +131,12 @@ class _Generating:
         updated = [step.buffer for step in steps[start:] if isinstance(step, Definition) and step.is_update]
         earlier = {value for step in steps[:start] for value in step.writes}
         steps.append(ending_loop([each for each in dict.fromkeys(updated) if each in earlier], self._op.origin))
+
+    def turns(self, count: int) -> Iterator[Index]:
+        """The number is learnt like a size that depends on data, so that all turns share their kernels."""
+        op, origin = self._op, replace(self._op.origin, op="fusewright.count")
+        counter, drawn, number = Opaque(f"{op.name}.counter"), Opaque(f"{op.name}.turn"), Symbol("turn", 0, 0)
+        op.steps.append(Call(itertools.count, (), {}, counter, origin, None))
+        for _ in self.repeat(count):
+            op.steps.append(Call(next, (counter,), {}, drawn, origin, None, (Binding(number, drawn),)))
+            yield number

@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh
 
 from fusewright.errors import FusewrightError, OptionError
@@ -31,3 +33,9 @@ def process_group(group: Any) -> Any:
 def check_choice(what: str, choice: str, known: tuple[str, ...]) -> None:
     if choice not in known:
         raise OptionError(f"unknown {what} {choice!r}; the known ones are {', '.join(known)}")
+
+
+def check_no_tangents(*tensors: Tensor) -> None:
+    """PyTorch takes a custom operator's forward derivative for zero."""
+    if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise ShardingError("context parallelism has no forward-mode derivatives, such as jvp: use backward")

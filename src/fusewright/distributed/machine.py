@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 from fusewright.ir.collective import Kind
 
 T = TypeVar("T")
+HEAD, POSITION = 1, 2
 
 
 class Machine(Protocol[T]):
@@ -13,12 +14,14 @@ class Machine(Protocol[T]):
 
     def sizes(self, x: T) -> Sequence[Any]: ...
 
-    def positions(self, x: T, start: Any, count: Any) -> T:
-        """A view of some positions."""
+    def narrow(self, x: T, dim: int, start: Any, count: Any) -> T: ...
 
     def permute(self, x: T, dims: Sequence[int]) -> T: ...
 
     def zeros(self, like: T) -> T: ...
+
+    def results(self) -> list[T]:
+        """The operator's own results, in their own dtype, to be assigned part by part."""
 
     def assign(self, target: T, source: T) -> None: ...
 
@@ -38,3 +41,6 @@ class Machine(Protocol[T]):
 
     def repeat(self, count: int) -> Iterator[None]:
         """A loop whose body may be written down only once, so its turns can pass things on only by updating them."""
+
+    def turns(self, count: int) -> Iterator[Any]:
+        """The same loop, with the number of each turn."""

@@ -44,9 +44,9 @@ def _run(op: Any, tensors: Sequence[Tensor], ticket: Tensor | None, settings: tu
         if (program := standalone.program_for(op, operands, settings, plan)) is not None:
             return tuple(program(operands))
     ticket = agree_on(plan, query.device, query.dtype, [query.shape, key.shape, value.shape], ticket)
-    with torch.autocast(query.device.type, enabled=False):
-        computed = run_exchange(Portable(plan), plan, query, key, value, saved)
     results = _empty_results(query, key, value, is_backward=bool(saved))
+    with torch.autocast(query.device.type, enabled=False):
+        computed = run_exchange(Portable(plan, results[: 3 if saved else 2]), plan, query, key, value, saved)
     return tuple(map(Tensor.copy_, results, [*computed, ticket]))
 
 

@@ -24,20 +24,23 @@ def _by_group(x: Tensor, key: Tensor) -> Tensor:
 
 
 class Portable:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, results: list[Tensor]) -> None:
+        self._plan, self._results = plan, results
 
     def sizes(self, x: Tensor) -> Sequence[int]:
         return x.shape
 
-    def positions(self, x: Tensor, start: int, count: int) -> Tensor:
-        return x.narrow(2, start, count)
+    def narrow(self, x: Tensor, dim: int, start: int, count: int) -> Tensor:
+        return x.narrow(dim, start, count)
 
     def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor:
         return x.permute(*dims)
 
     def zeros(self, like: Tensor) -> Tensor:
         return like.new_zeros(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
+
+    def results(self) -> list[Tensor]:
+        return self._results
 
     def assign(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source)
@@ -98,3 +101,6 @@ class Portable:
 
     def repeat(self, count: int) -> Iterator[None]:
         return itertools.repeat(None, count)
+
+    def turns(self, count: int) -> Iterator[int]:
+        return iter(range(count))

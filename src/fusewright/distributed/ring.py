@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusewright.distributed.machine import Machine, T
+from fusewright.distributed.machine import POSITION, Machine, T
 from fusewright.distributed.plan import Part, Plan, Run
 from fusewright.ir.arith import floor_div
 
@@ -10,8 +10,8 @@ from fusewright.ir.arith import floor_div
 def part_of(machine: Machine[T], part: Part, *tensors: T) -> list[T]:
     if part is Part.ALL:
         return [*tensors]
-    half = floor_div(machine.sizes(tensors[0])[2], 2)
-    return [machine.positions(x, half if part is Part.TAIL else 0, half) for x in tensors]
+    half = floor_div(machine.sizes(tensors[0])[POSITION], 2)
+    return [machine.narrow(x, POSITION, half if part is Part.TAIL else 0, half) for x in tensors]
 
 
 def add_all(machine: Machine[T], targets: Sequence[T], sources: Sequence[T]) -> None:

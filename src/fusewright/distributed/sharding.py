@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from fusewright import torch_private
 from fusewright.distributed.agreement import agree
-from fusewright.distributed.groups import LAYOUTS, ShardingError, check_choice, process_group
+from fusewright.distributed.groups import LAYOUTS, ShardingError, check_choice, check_no_tangents, process_group
 
 _collectives = torch_private.functional_collectives
 
@@ -37,6 +37,7 @@ def unshard_sequence(tensor: torch.Tensor, dim: int, *, group: Any = None, layou
     group = process_group(group)
     ranks, length = dist.get_world_size(group), tensor.size(dim)
     dim %= tensor.dim()
+    check_no_tangents(tensor)
     if layout == "head_tail" and length % 2 != 0:
         raise ShardingError(f"a head_tail shard has two equal halves, so its length cannot be {length}")
     shard = _agreed(tensor.movedim(dim, 0), group.group_name, f"unshard_sequence ({layout}, dimension {dim})")

@@ -133,6 +133,8 @@ class CallState:
 
     def _bind(self, bindings: tuple[Binding, ...]) -> None:
         for binding in bindings:
+            if binding.symbol in self._symbols:  # by an earlier turn of a loop
+                self._sizes = {}
             self._symbols[binding.symbol] = _read_binding(binding, self._objects[binding.value])
 
     def _conform(self, value: Value) -> None:

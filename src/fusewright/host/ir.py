@@ -107,7 +107,7 @@ class Wait:
 
 @dataclass(frozen=True, slots=True)
 class Loop:
-    """Runs the instructions up to the next `EndLoop` `count` times, which is at least once. Loops do not nest."""
+    """Runs the instructions up to its `EndLoop` `count` times, which is at least once."""
 
     count: int
 
@@ -167,11 +167,12 @@ def writes(instruction: Instruction) -> list[Value]:
 def unrolled(instructions: Sequence[Instruction]) -> list[Instruction]:
     """The instructions in the order in which they run, without those that mark loops."""
     order: list[Instruction] = []
-    start, count = 0, 1
+    begun: list[tuple[int, int]] = []
     for instruction in instructions:
         if isinstance(instruction, Loop):
-            start, count = len(order), instruction.count
+            begun.append((len(order), instruction.count))
         elif isinstance(instruction, EndLoop):
+            start, count = begun.pop()
             order[start:] *= count
         else:
             order.append(instruction)

@@ -10,14 +10,15 @@ def close_loops(program: HostProgram) -> HostProgram:
     """Allocates before a loop what outlives it, and keeps whatever the loop takes from outside until its end."""
     if not any(isinstance(each, Loop) for each in program.instructions):
         return program
-    owner, start = Owners(program), 0
+    owner, starts = Owners(program), []
     last_use = {owner(value): at for at, each in enumerate(program.instructions) for value in uses(each)}
     last_use.update(dict.fromkeys(map(owner, values_in(program.outputs)), len(program.instructions)))
     instructions: list[Instruction] = list(program.instructions)
     for at, instruction in enumerate(program.instructions):
         if isinstance(instruction, Loop):
-            start = at
+            starts.append(at)
         elif isinstance(instruction, EndLoop):
+            start = starts.pop()
             loop, *body = instructions[start:at]
             allocated = [each for each in body if isinstance(each, Allocate)]
             hoisted = [each for each in allocated if last_use.get(each.buffer, 0) > at]

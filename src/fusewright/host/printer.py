@@ -58,11 +58,14 @@ def instruction_text(instruction: Instruction) -> str:
 
 def instruction_lines(program: HostProgram) -> list[str]:
     """A line for each instruction, with the bodies of loops indented."""
-    lines, in_loop = [], False
+    lines, depth = [], 0
     for instruction in program.instructions:
-        in_loop &= not isinstance(instruction, EndLoop)
-        lines += indent([instruction_text(instruction)]) if in_loop else [instruction_text(instruction)]
-        in_loop |= isinstance(instruction, Loop)
+        depth -= isinstance(instruction, EndLoop)
+        line = [instruction_text(instruction)]
+        for _ in range(depth):
+            line = indent(line)
+        lines += line
+        depth += isinstance(instruction, Loop)
     return lines
 
 

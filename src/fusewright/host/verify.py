@@ -50,22 +50,26 @@ def _verify_collectives(program: HostProgram) -> None:
 
 def _verify_loops(program: HostProgram) -> None:
     """Every turn must find what the first one found."""
-    inner: set[Value] | None = None
+    owned_by_loop: list[set[Value]] = []
     for instruction in program.instructions:
-        if isinstance(instruction, Loop | EndLoop):
-            if (inner is None) != isinstance(instruction, Loop) or getattr(instruction, "count", 1) < 1:
-                raise VerificationError("a loop is nested, empty or never begun")
-            if inner:
-                raise VerificationError(f"every turn of a loop leaks {', '.join(sorted(each.name for each in inner))}")
-            inner = set() if inner is None else None
-        elif inner is not None:
+        if isinstance(instruction, Loop):
+            if instruction.count < 1:
+                raise VerificationError("a loop never runs")
+            owned_by_loop.append(set())
+        elif isinstance(instruction, EndLoop):
+            if not owned_by_loop:
+                raise VerificationError("a loop ends that never began")
+            if left := owned_by_loop.pop():
+                raise VerificationError(f"every turn of a loop leaks {', '.join(sorted(each.name for each in left))}")
+        elif owned_by_loop:
+            inner = owned_by_loop[-1]
             match instruction:
                 case Deallocate(lost) | Allocate(replaces=lost) if lost is not None and lost not in inner:
                     raise VerificationError(f"{lost.name} is lost in the first turn of a loop")
                 case Deallocate(freed):
                     inner.remove(freed)
             inner.update(acquires(instruction))
-    if inner is not None:
+    if owned_by_loop:
         raise VerificationError("a loop never ends")
 
 
