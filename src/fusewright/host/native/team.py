@@ -1,6 +1,6 @@
 """Runs consecutive kernels inside one parallel region.
 
-Each thread walks through the launches, takes its own shares of each, and waits until all are done.
+Each thread walks through the launches, takes its own share of each, and waits until all are done.
 A share that its owner is late for is taken by another thread, so one thread alone can finish a
 region: nothing depends on how the pool or the system schedules them.
 """
@@ -13,9 +13,6 @@ from fusewright.cpu.values import BOOL, I8, I32, I64, PTR, Value
 from fusewright.host.native.words import Words
 from fusewright.runtime.threads import WORK_PER_THREAD
 
-# A long launch is cut finer than one share per thread, so that a slow core does not hold up the rest.
-_MOST_SHARES_PER_THREAD = 4
-_WORK_PER_FINE_SHARE = 64 * WORK_PER_THREAD
 _SPINS_BEFORE_TAKING_OVER, _SPINS_BEFORE_YIELDING = 64, 2048
 # Below this much work, handing over the GIL costs more than other threads could gain.
 _WORK_WORTH_THE_GIL = 1 << 17
@@ -32,7 +29,7 @@ class Team(IntEnum):
     IS_PROFILED = 4
     FAULT = 5  # the launch's number in the upper half, its status in the lower
     SHARES_DONE = _LINE
-    CLAIMS = 2 * _LINE  # for each thread, how far its shares have been taken
+    CLAIMS = 2 * _LINE  # for each share, one more than the last launch in which it was taken
 
 
 class Worker(IntEnum):
@@ -45,7 +42,7 @@ class Worker(IntEnum):
 
 
 def team_functions(target: Target) -> list[Function]:
-    return [_take_shares(target), _share_out(target), _step(target), _region(target)]
+    return [_take_share(target), _share_out(target), _step(target), _region(target)]
 
 
 def _atomic_load(pointer: Value, order: str) -> Value:
@@ -58,23 +55,17 @@ def _report(team: Words, number: Value, status: Value) -> None:
         builder.instruction(I64, f"atomicrmw or {team.place(Team.FAULT)}, {number << 32 | status.to(I64)} monotonic")
 
 
-def _take_shares(target: Target) -> Function:
-    """Runs whichever of one owner's shares of a launch nobody has taken."""
-    builder = Builder(target, "take_shares", [PTR, PTR, PTR, I64, I64, I64, I64], None)
-    record, kernel, arguments, number, owner, each, shares = builder.parameters
+def _take_share(target: Target) -> Function:
+    """Runs one share of a launch, unless another thread has taken it."""
+    builder = Builder(target, "take_share", [PTR, PTR, PTR, I64, I64, I64], None)
+    record, kernel, arguments, number, share, shares = builder.parameters
     worker = Words(record)
     team = Words(worker.address(Worker.TEAM))
-    claim, first = team.place(owner * _LINE + int(Team.CLAIMS)), number * _MOST_SHARES_PER_THREAD
-    scratch = team.address(Team.SCRATCH).advance(I8, worker[Worker.BEGIN] * team[Team.SCRATCH_BYTES])
-    with builder.repeat(lambda: builder.constant(BOOL, True)):
-        seen = _atomic_load(claim, "monotonic")
-        part = builder.max(seen, first) - first
-        with builder.when(part >= each):
-            builder.leave()
-        swap = builder.instruction(I64, f"cmpxchg {claim}, {seen}, {first + part + 1} monotonic monotonic")
-        with builder.when(builder.instruction(BOOL, f"extractvalue {{i64, i1}} {swap.name}, 1")):
-            _report(team, number, builder.call(kernel, I32, arguments, scratch, owner * each + part, shares))
-            builder.instruction(I64, f"atomicrmw add {team.place(Team.SHARES_DONE)}, i64 1 release")
+    claim = team.place(share * _LINE + int(Team.CLAIMS))
+    with builder.when(builder.instruction(I64, f"atomicrmw max {claim}, {number + 1} monotonic") <= number):
+        scratch = team.address(Team.SCRATCH).advance(I8, worker[Worker.BEGIN] * team[Team.SCRATCH_BYTES])
+        _report(team, number, builder.call(kernel, I32, arguments, scratch, share, shares))
+        builder.instruction(I64, f"atomicrmw add {team.place(Team.SHARES_DONE)}, i64 1 release")
     return builder.finish()
 
 
@@ -84,20 +75,19 @@ def _share_out(target: Target) -> Function:
     record, kernel, arguments, number, work = builder.parameters
     worker = Words(record)
     team = Words(worker.address(Worker.TEAM))
-    owners = builder.max(builder.min(work // WORK_PER_THREAD, team[Team.THREADS]), 1)
-    each = builder.max(builder.min(work // (owners * _WORK_PER_FINE_SHARE), _MOST_SHARES_PER_THREAD), 1)
-    worker[Worker.SHARES_DUE] = due = worker[Worker.SHARES_DUE] + owners * each
+    shares = builder.max(builder.min(work // WORK_PER_THREAD, team[Team.THREADS]), 1)
+    worker[Worker.SHARES_DUE] = due = worker[Worker.SHARES_DUE] + shares
 
     def take(start: Value | int, stop: Value) -> None:
-        with builder.loop(start, stop) as owner:
-            builder.call_void("take_shares", record, kernel, arguments, number, owner, each, owners * each)
+        with builder.loop(start, stop) as share:
+            builder.call_void("take_share", record, kernel, arguments, number, share, shares)
 
-    take(worker[Worker.BEGIN], builder.min(worker[Worker.END], owners))
+    take(worker[Worker.BEGIN], builder.min(worker[Worker.END], shares))
     with builder.loop(0, 1 << 62) as spins:
         with builder.when(_atomic_load(team.place(Team.SHARES_DONE), "acquire") >= due):
             builder.leave()
         with builder.when(spins.eq(_SPINS_BEFORE_TAKING_OVER)):
-            take(0, owners)
+            take(0, shares)
         with builder.when(spins >= _SPINS_BEFORE_YIELDING):
             builder.call("sched_yield", I32)
         if target.is_x86:
