@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from ranks import compiled
 from support import loaded
+from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 
 from fusewright import FusewrightError
@@ -66,6 +67,9 @@ def check_bad_arguments():
     for fullgraph in (True, False):
         with context_parallel(), pytest.raises(RuntimeError, match="cannot honour dropout"):
             compiled(lambda q: attend(q, q, q, dropout_p=0.1), fullgraph=fullgraph)(q)
+    for flex in (flex_attention, compiled(flex_attention), compiled(flex_attention, fullgraph=False)):
+        with context_parallel(), torch.no_grad(), pytest.raises(RuntimeError, match="cannot shard flex_attention"):
+            flex(q.float(), q.float(), q.float())
 
 
 def test_bad_arguments_name_their_cause(world):

@@ -94,6 +94,27 @@ def test_aten_serves_where_no_kernel_is_generated(world, ranks):
     world(ranks)(check_every_exchange_through_aten)
 
 
+def check_scores_that_overflow(exchange, dtype):
+    q, k, v, grad = (torch.randn(1, 1, 12, 4, dtype=dtype) for _ in range(4))
+    large = 4 * torch.finfo(dtype).max ** 0.5
+    # The even queries score -inf against the first two shards, and query 2 against every key.
+    q[..., :2], k[..., :2] = 0, 0
+    q[:, :, ::2, 0], k[:, :, :8, 0] = large, -large
+    q[:, :, 2, 1], k[:, :, :, 1] = large, -large
+    wanted = with_gradients(F.scaled_dot_product_attention, grad, q, k, v)
+    assert wanted[0][0, 0].any(-1).tolist() == [position != 2 for position in range(12)]
+    shards = [shard_sequence(x, 2, layout="contiguous") for x in (grad, q, k, v)]
+    for got, whole in zip(with_gradients(sharded(False, "contiguous", exchange), *shards), wanted, strict=True):
+        assert_close(got[..., 2:], shard_sequence(whole, 2, layout="contiguous")[..., 2:])
+        assert got.isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("exchange", ["ring", "all_gather"])
+def test_a_shard_whose_scores_are_all_minus_infinity_gets_no_weight(world, exchange, dtype):
+    world(3)(check_scores_that_overflow, exchange, dtype)
+
+
 def check_many_lengths(how):
     attention = sharded(True, "head_tail", "ring")
     attention = compiled(attention, dynamic=True) if how == "compiled" else attention

@@ -49,7 +49,8 @@ class _AttentionEmitter(HeadEmitter[Attention]):
         """The factor that normalises a row, and its log-sum-exp."""
         if self._attention.zeroes_masked_rows:
             total = self._builder.select(total.eq(0), 1, total)
-        return 1 / total, self._shift(largest) + elementwise.apply(Op.LOG, [total])
+        shift = largest if self._attention.is_partial else self._shift(largest)
+        return 1 / total, shift + elementwise.apply(Op.LOG, [total])
 
 
 class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):

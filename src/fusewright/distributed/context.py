@@ -18,6 +18,7 @@ from fusewright.distributed.groups import EXCHANGES, LAYOUTS, ShardingError, che
 _HigherOrderOperator, _OpOverload = torch_private.HigherOrderOperator, torch_private.OpOverload
 _allowing_side_effects = torch_private.allowing_side_effects
 _aten_attention = torch.ops.aten.scaled_dot_product_attention
+_flex_attention = torch.ops.higher_order.flex_attention
 _MULTI_HEAD_DEFAULTS = {
     name: parameter.default for name, parameter in inspect.signature(F.multi_head_attention_forward).parameters.items()
 }
@@ -56,6 +57,8 @@ class context_parallel(TorchFunctionMode):
         # PyTorch runs this with the mode switched off, so its own call of attention would go unseen.
         if func is F.multi_head_attention_forward:
             return self._multi_head(*args, **(kwargs or {}))
+        if func is _flex_attention:
+            raise ShardingError("context_parallel cannot shard flex_attention: use scaled_dot_product_attention")
         if torch.compiler.is_compiling():
             if isinstance(func, _HigherOrderOperator):
                 args = [self._within(x) if callable(x) and not isinstance(x, _OpOverload) else x for x in args]

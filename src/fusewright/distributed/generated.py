@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,8 @@ from fusewright.distributed.exchanges import run_exchange
 from fusewright.distributed.plan import Plan, agree_on
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.collective import Kind, ending_loop, looping, starting
-from fusewright.ir.expr import Expr, apply
+from fusewright.ir.contraction import Attention
+from fusewright.ir.expr import Expr, apply, where
 from fusewright.ir.index import Index, Symbol, hint
 from fusewright.ir.ops import Op
 from fusewright.ir.program import Binding, Call, Definition
@@ -85,7 +87,7 @@ class _Generating:
         self._totals = []
         block = Lowering(f"{op.name}.block{len(op.steps)}", op.origin, [*results])
         rule(block, *args, attn_mask=None, scale=self._plan.scale)
-        op.steps += block.steps
+        op.steps += [replace(step, is_partial=True) if isinstance(step, Attention) else step for step in block.steps]
         return [result.whole for result in results]
 
     def attend(self, query: Strided, key: Strided, value: Strided, is_causal: bool) -> list[Strided]:
@@ -106,11 +108,15 @@ class _Generating:
             old = read(result, at)
             return old + read(share, at[:3]) * (read(new_result, at) - old)
 
-        def log_of_sum(at: Point) -> Expr:
-            old, new = read(logs, at), read(new_logs, at)
-            return apply(Op.MAXIMUM, old, new) + apply(Op.LOG1P, apply(Op.EXP, -apply(Op.ABS, old - new)))
+        def lead(at: Point) -> Expr:
+            new = read(new_logs, at)
+            return where(new.eq(-math.inf), new, new - read(logs, at))
 
-        share = self._op.compute(torch.float32, logs, lambda at: apply(Op.SIGMOID, read(new_logs, at) - read(logs, at)))
+        def log_of_sum(at: Point) -> Expr:
+            larger = apply(Op.MAXIMUM, read(logs, at), read(new_logs, at))
+            return larger + apply(Op.LOG1P, apply(Op.EXP, -apply(Op.ABS, lead(at))))
+
+        share = self._op.compute(torch.float32, logs, lambda at: apply(Op.SIGMOID, lead(at)))
         self._op.update(logs, log_of_sum)
         self._op.update(result, blended)
 

@@ -23,6 +23,11 @@ def _by_group(x: Tensor, key: Tensor) -> Tensor:
     return torch.unflatten(_wide(x), 1, (key.size(1), x.size(1) // key.size(1)))
 
 
+def _shift(logs: Tensor) -> Tensor:
+    """What to subtract from scores. A row whose scores are all -inf then gets no weight, instead of NaN."""
+    return logs.masked_fill(logs.isneginf(), 0)
+
+
 class Portable:
     def __init__(self, plan: Plan, results: list[Tensor]) -> None:
         self._plan, self._results = plan, results
@@ -63,7 +68,8 @@ class Portable:
         result, logs = query.new_empty(*query.shape[:4], value.size(3)), query.new_empty(query.shape[:4])
         for rows, columns, scores in self._strips(query, key, is_causal):
             logs[:, :, :, rows] = scores.logsumexp(-1)
-            result[:, :, :, rows] = torch.einsum("bhgqk,bhkd->bhgqd", scores.softmax(-1), value[:, :, columns])
+            weights = scores.softmax(-1).masked_fill_(logs[:, :, :, rows, None].isneginf(), 0)
+            result[:, :, :, rows] = torch.einsum("bhgqk,bhkd->bhgqd", weights, value[:, :, columns])
         return [result.flatten(1, 2), logs.flatten(1, 2)]
 
     def attend_backward(
@@ -74,7 +80,7 @@ class Portable:
         grad_query, grad_key, grad_value = map(self.zeros, (query, key, value))
         mean_grad = (grad * result).sum(-1, keepdim=True)
         for rows, columns, scores in self._strips(query, key, is_causal):
-            weights, grads = scores.sub_(logs[:, :, :, rows, None]).exp_(), grad[:, :, :, rows]
+            weights, grads = scores.sub_(_shift(logs[:, :, :, rows, None])).exp_(), grad[:, :, :, rows]
             grad_value[:, :, columns] += torch.einsum("bhgqk,bhgqd->bhkd", weights, grads)
             grad_scores = torch.einsum("bhgqd,bhkd->bhgqk", grads, value[:, :, columns])
             grad_scores.sub_(mean_grad[:, :, :, rows]).mul_(weights).mul_(self._plan.scale)
@@ -84,7 +90,7 @@ class Portable:
 
     def merge(self, total: Sequence[Tensor], part: Sequence[Tensor]) -> None:
         (result, logs), (new_result, new_logs) = total, part
-        result.lerp_(new_result, torch.sigmoid(new_logs - logs).unsqueeze(-1))
+        result.lerp_(new_result, torch.sigmoid(new_logs - logs).masked_fill_(new_logs.isneginf(), 0).unsqueeze(-1))
         logs.copy_(torch.logaddexp(logs, new_logs))
 
     def start(self, kind: Kind, sources: Sequence[Tensor]) -> Callable[[], list[Tensor]]:

@@ -205,6 +205,7 @@ class Attention(OnViews):
     is_causal: bool = False
     zeroes_masked_rows: bool = False  # as scaled_dot_product_attention; softmax gives NaN
     log_sum_exp: Strided | None = None
+    is_partial: bool = False  # to be merged with other keys', so a masked row's log-sum-exp is -inf and not ATen's 0
 
     @property
     def work(self) -> Index:

@@ -130,6 +130,7 @@ class Printer:
             return self.nest(kernel.axes, lambda: [sums, *self.stage(kernel.epilogue)])
         if isinstance(kernel, Attention):
             flags = f"causal={kernel.is_causal}, zeroes_masked_rows={kernel.zeroes_masked_rows}"
+            flags += ", partial" if kernel.is_partial else ""
             return [f"attention(scale={kernel.scale!r}, fill={kernel.fill!r}, {flags}):", *self._operands(kernel)]
         if isinstance(kernel, AttentionBackward):
             return [f"attention_backward(scale={kernel.scale!r}, causal={kernel.is_causal}):", *self._operands(kernel)]
