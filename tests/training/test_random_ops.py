@@ -112,8 +112,10 @@ def test_backward_sees_the_forwards_draws(build):
 
 
 def test_probabilities_at_and_beyond_the_limits():
-    with pytest.raises(RuntimeError, match="bernoulli"):
+    with pytest.raises(RuntimeError, match=r"probability outside \[0, 1\].*bernoulli"):
         compiled(torch.bernoulli)(torch.tensor([0.5, 1.5]))
+    with pytest.raises(RuntimeError, match="negative standard deviation"):
+        compiled(lambda deviation: torch.normal(0.0, deviation))(torch.tensor([0.5, -1.5]))
     assert not compiled(lambda x: F.dropout(x, 1.0))(torch.ones(9)).any()
 
 

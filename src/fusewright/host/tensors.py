@@ -65,8 +65,14 @@ def view_of(base: torch.Tensor, sizes: Numbers, strides: Numbers, offset: int) -
     return base.as_strided(sizes, strides, base.storage_offset() + offset)
 
 
+# Random ops report a bad parameter as kernels report a bad index.
+_OUT_OF_RANGE = {"bernoulli": "probability outside [0, 1]", "normal": "negative standard deviation"}
+
+
 def fault_error(status: int, origins: Sequence[Origin]) -> FusewrightError:
     where = ", ".join(map(str, origins))
     if status & Fault.BAD_INDEX:
-        return KernelIndexError(f"index out of range in {where}")
+        ops = " ".join(origin.op for origin in origins)
+        causes = [cause for op, cause in _OUT_OF_RANGE.items() if op in ops]
+        return KernelIndexError(f"{' or '.join([*causes, 'index out of range'])} in {where}")
     return KernelZeroDivisionError(f"integer division by zero in {where}")
