@@ -79,7 +79,9 @@ def page():
     for op in core:
         by_route[route(op)].append(op)
     for op, rule in RULES.items():
-        by_family[_family(rule)].append(op.overloadpacket.__name__)
+        # Fusewright's own ops are internal, and have rules only once `fusewright.distributed` is imported.
+        if op.namespace != "fusewright":
+            by_family[_family(rule)].append(op.overloadpacket.__name__)
     generated = len(core) - len(by_route[ATEN])
     rewritten = {op.overloadpacket.__name__ for op in decompositions() if op not in RULES}
     parts = [

@@ -77,6 +77,8 @@ def test_reports_and_dumps_show_the_exchange_and_the_rank(monkeypatch, tmp_path)
         r"Loop 2 times.*Start .*Launch .*Wait .*EndLoop", report.host_ir, re.DOTALL
     )
     assert {folder.name.split("-")[0] for folder in (tmp_path / "dumps").iterdir()} == {"rank2"}
+    (timeline,) = report._timelines
+    assert {step.text.split()[0] for step in timeline.steps} == {"CallAten", "Launch", "Start", "Wait"}
     report.to_html(tmp_path / "report.html")
     assert "Wait collective0" in (tmp_path / "report.html").read_text()
 

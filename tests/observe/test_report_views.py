@@ -11,7 +11,6 @@ import subprocess
 import sys
 from dataclasses import dataclass, replace
 from html.parser import HTMLParser
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -242,13 +241,6 @@ def test_lifetimes_in_steps():
         ("c", 2, 4),
     ]
     assert [step.kernel for step in line.steps] == [0, 0, None, 0]
-
-
-def test_an_instruction_of_a_new_kind_is_a_step(monkeypatch):
-    monkeypatch.setattr(timeline, "instruction_text", lambda instruction: "Wait")
-    assert [step.text for step in timeline.timeline_of(HostProgram((), (SimpleNamespace(),), ()), {}).steps] == [
-        "  Wait"
-    ]
 
 
 def long_report():
