@@ -131,3 +131,12 @@ def test_loading_a_state_dict_packs_again():
     agrees(compiled, block, x)
     block.load_state_dict(Block().state_dict())
     agrees(compiled, block, x)
+
+
+@torch.no_grad()
+def test_new_storage_at_the_old_address_packs_again():
+    model, x, memory = nn.Linear(32, 32), torch.randn(4, 32), bytearray(4 * 32 * 32)
+    compiled = torch.compile(model, backend="fusewright", options={"freeze": True})
+    for _ in range(2):
+        model.weight.data = torch.frombuffer(memory, dtype=torch.float32).view(32, 32).normal_()
+        torch.testing.assert_close(compiled(x), model(x))

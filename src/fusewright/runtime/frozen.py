@@ -53,7 +53,7 @@ def unpack_view(packed: torch.Tensor, tensor: torch.Tensor, how: Packing) -> Non
 class _Bound:
     versions: list[tuple[int, int]]
     extras: list[Any]
-    watchers: list[weakref.ref[torch.Tensor]]
+    watchers: list[weakref.ref[Any]]
 
 
 # Shared by all graphs. An entry lives only through a _Bound, which dies with the tensor whose id is in the key.
@@ -99,7 +99,9 @@ class FrozenProgram:
             if (program := owner()) is not None:
                 program._bound.pop(key, None)
 
-        return _Bound(versions, [*folded, *packed], [weakref.ref(weight, forget) for weight in weights])
+        # Once a weight's storage is freed, its next one may get the same address.
+        watched = [*weights, *(weight.untyped_storage() for weight in weights)]
+        return _Bound(versions, [*folded, *packed], [weakref.ref(each, forget) for each in watched])
 
 
 def _pack_once(tensor: torch.Tensor, how: Packing) -> torch.Tensor:
