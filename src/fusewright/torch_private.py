@@ -81,6 +81,13 @@ def storage_id(storage: Any) -> int:
     return int(storage._cdata)
 
 
+def storage_of(value: object) -> int | None:
+    """The `storage_id` of a strided tensor, or None for anything else."""
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
+        return storage_id(value.untyped_storage())
+    return None
+
+
 def impl_address(tensor: Any) -> int:
     return int(tensor._cdata)
 

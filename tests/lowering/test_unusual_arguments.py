@@ -37,6 +37,10 @@ TABLES = {
         x.diagonal_scatter(x[0, :5]); (x + 1).as_strided((3, 3), (2, 1), 4); x[1:].as_strided((2, 2), (1, 1)) + 1
         x.cumsum(1) + 1; x.sort(1)[0] + 1; x.index_put((i,), s); x.scatter_add(1, i[None], x); F.one_hot(i, 3)
     """,
+    "overlapping_results": """
+        (x + 1).unfold(1, 3, 1).select_scatter(x[:, :3], 1, 2); x[0].unfold(0, 3, 2).slice_scatter(x[:1, :3], 0, 1, 2)
+        x[0].exp().unfold(0, 4, 1).diagonal_scatter(x[1, :4]); x[0].expand(3, 7).select_scatter(x[1], 0, 1)
+    """,
 }
 
 
@@ -44,3 +48,8 @@ TABLES = {
 def test_unusual_arguments(name):
     x, i = sample(torch.float32, 5, 7), torch.tensor([2, 0, 1, 2])
     check(TABLES[name], generated=False, x=x, i=i, s=torch.tensor(1.5), e=torch.empty(0, 7))
+
+
+def test_a_condition_on_an_index_that_differs_between_lanes():
+    table = "(rows := F.embedding(x[0].long() % 6, x[1, :5].diag_embed(1))); rows.amax(1)"
+    check(table, all_accepted=True, x=sample(torch.float32, 5, 7))

@@ -29,6 +29,9 @@ def cuts(axis: Var, stages: Sequence[Stage], most: int) -> list[Index]:
     """Places strictly inside the axis, in provable order; none if there would be over `most` pieces."""
     places = set()
     for threshold in _thresholds(stages):
+        # A place that comes from data may differ between lanes, or not be computed yet.
+        if expr.lookup_values(threshold):
+            continue
         slope = coefficient(threshold, axis)
         if isinstance(slope, int) and slope and not variables(rest := threshold - slope * axis):
             places.add(arith.ceil_div(-rest, slope) if slope > 0 else arith.floor_div(rest, -slope) + 1)

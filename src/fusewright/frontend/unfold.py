@@ -2,7 +2,6 @@
 
 import operator
 
-import torch
 from torch import fx
 
 from fusewright import torch_private
@@ -20,9 +19,7 @@ def _name(node: fx.Node) -> str:
 
 def _storage(node: fx.Node) -> int | None:
     example = node.meta.get("example_value", node.meta.get("val"))
-    example = example[0] if isinstance(example, list | tuple) and example else example
-    is_strided = isinstance(example, torch.Tensor) and example.layout == torch.strided
-    return torch_private.storage_id(example.untyped_storage()) if is_strided else None  # type: ignore[union-attr]
+    return torch_private.storage_of(example[0] if isinstance(example, list | tuple) and example else example)
 
 
 def writes_through_unfold(module: fx.GraphModule) -> bool:

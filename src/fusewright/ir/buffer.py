@@ -31,6 +31,16 @@ def is_dense(sizes: Sequence[Index], strides: Sequence[Index]) -> bool:
     return 0 in sizes or all(strides[dim] == expected[dim] for dim in order)
 
 
+def may_overlap(sizes: Sequence[Index], strides: Sequence[Index]) -> bool:
+    """Whether, at typical sizes, a dimension steps less far than those inside it reach."""
+    reach = 0
+    for dim in reversed(memory_order(sizes, strides)):
+        if hint(strides[dim]) <= reach and (strides[dim] == 0 or hint(sizes[dim]) > 1):
+            return 0 not in sizes
+        reach += hint(strides[dim]) * max(hint(sizes[dim]) - 1, 0)
+    return False
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Opaque:
     """A run-time value that only ATen and Python handle."""

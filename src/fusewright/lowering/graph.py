@@ -11,7 +11,7 @@ from torch import fx
 
 from fusewright import torch_private
 from fusewright.errors import CompileError
-from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.buffer import Buffer, Opaque, Strided, may_overlap
 from fusewright.ir.expr import Expr
 from fusewright.ir.index import Index, Symbol
 from fusewright.ir.origin import Origin
@@ -32,6 +32,7 @@ from fusewright.lowering.seeds import (
     unwrap_replay,
 )
 from fusewright.lowering.sizes import Sizes
+from fusewright.torch_private import storage_of
 
 DTYPES = frozenset(
     {
@@ -80,12 +81,6 @@ def _obstacle(example: object, checks: Mapping[str, Check]) -> str | None:
     return "a tensor is lazily negated" if example.is_neg() else None
 
 
-def _storage(example: object) -> int | None:
-    if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
-        return int(torch_private.storage_id(example.untyped_storage()))
-    return None
-
-
 def _example(node: fx.Node) -> Any:
     return node.meta.get("val")
 
@@ -111,7 +106,7 @@ class _GraphLowering:
         self._seeds = Seeds()
         self._written_back = copies_of_mutated_inputs(module.graph)
         self._read_as_storage = {
-            _storage(_example(node.args[0])) for node in module.graph.nodes if node.target in _STORAGE_READERS
+            storage_of(_example(node.args[0])) for node in module.graph.nodes if node.target in _STORAGE_READERS
         }
 
     def run(self) -> LoopProgram:
@@ -155,7 +150,7 @@ class _GraphLowering:
             if self._sizes.find(example) is None:
                 bindings.append(Binding(self._sizes.learn(example, is_extent=False), number))
             return number, self._sizes.find(example)
-        if not isinstance(example, torch.Tensor) or _storage(example) is None:
+        if not isinstance(example, torch.Tensor) or storage_of(example) is None:
             opaque = Opaque(name)
             return opaque, opaque
         learnt: list[tuple[Symbol, dict[str, int]]] = []
@@ -225,7 +220,7 @@ class _GraphLowering:
         assert isinstance(node.args[0], fx.Node)
         viewed = _example(node.args[0])
         # The partitioner merges and repeats nodes, so a true view may have been traced on another storage.
-        require(_storage(example) == _storage(viewed) or not torch_private.is_composite(node.target), "it copies")
+        require(storage_of(example) == storage_of(viewed) or not torch_private.is_composite(node.target), "it copies")
         require(example.dtype == source.dtype, "it reinterprets the dtype")
         if node.target in _STORAGE_READERS:
             require(source.buffer in self._generated, "it addresses storage that Fusewright does not own")
@@ -280,9 +275,8 @@ class _GraphLowering:
         return views if is_list else views[0]
 
     def _check_layout(self, buffer: Buffer, example: torch.Tensor) -> None:
-        broadcast = any(stride == 0 and size != 1 for size, stride in zip(buffer.sizes, buffer.strides, strict=True))
-        require(not broadcast or 0 in buffer.sizes, "elements of its result overlap")
-        if _storage(example) in self._read_as_storage:
+        require(buffer.is_dense or not may_overlap(buffer.sizes, buffer.strides), "elements of its result overlap")
+        if storage_of(example) in self._read_as_storage:
             plain = buffer.is_dense and self._sizes.find(example.storage_offset()) == 0
             require(plain, "as_strided reads the storage round its result")
 
@@ -306,11 +300,11 @@ class _GraphLowering:
 
         results = map_leaves(receive, example)
         examples = [*leaves(example), *map(_example, node.all_input_nodes)]
-        storages = {_storage(part) for part in leaves(example)} - {None}
+        storages = {storage_of(part) for part in leaves(example)} - {None}
         is_pure_aten = (
             getattr(node.target, "namespace", None) in ("aten", "prims")
             and all(returned.alias_info is None for returned in schema.returns)
-            and storages.isdisjoint(_storage(_example(source)) for source in node.all_input_nodes)
+            and storages.isdisjoint(storage_of(_example(source)) for source in node.all_input_nodes)
         )
         into_results = node.target in _OUT_VARIANTS and isinstance(results, Buffer) and not bindings
         computes = any(isinstance(part, torch.Tensor) for part in examples)

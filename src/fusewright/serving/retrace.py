@@ -166,9 +166,7 @@ def _copy_held_results(module: fx.GraphModule, arguments: int) -> None:
     """A result must not be a weight, which the caller could change, or state, which the next call would."""
 
     def storage(node: fx.Node) -> int | None:
-        value = node.meta.get("val")
-        is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
-        return torch_private.storage_id(value.untyped_storage()) if is_strided else None  # type: ignore[union-attr]
+        return torch_private.storage_of(node.meta.get("val"))
 
     graph, output = module.graph, module.graph.output_node()
     held = {*map(storage, graph.find_nodes(op="placeholder")[arguments:])} - {None}
