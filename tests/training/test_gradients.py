@@ -151,22 +151,16 @@ def test_autocast():
         assert (got - exact).norm() <= 2 * (eagers - exact).norm()
 
 
-def test_accumulation_and_retain_graph():
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_accumulation_and_retain_graph(dynamic):
     x, w = leaves_of((3, 2, 12, 16), (16, 16), dtype=torch.float32)
     results = []
-    for fn in (torch.compile(block, backend="fusewright"), block):
+    for fn in (torch.compile(block, backend="fusewright", dynamic=dynamic), block):
         w.grad = None
+        fn(x.detach()[0], w).sum().backward()
         for batch in x.detach():
             result = fn(batch, w)
             result.sum().backward(retain_graph=True)
             result.square().mean().backward()
         results.append(w.grad)
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-2)
-
-
-def test_an_activation_between_products_is_not_saved():
-    x, up, down = leaves_of((8, 16), (16, 64), (64, 16))
-    shapes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: shapes.append(each.shape) or each, lambda each: each):
-        torch.compile(lambda: F.gelu(x @ up) @ down, backend="fusewright")()
-    assert shapes.count((8, 64)) == 1

@@ -12,7 +12,7 @@ from fusewright import pipeline, torch_private
 from fusewright.frontend.caches import tie_equal_sizes
 from fusewright.frontend.decompositions import decompositions
 from fusewright.frontend.overlap import mutation_overlaps, traced_apart
-from fusewright.frontend.training import partition
+from fusewright.frontend.saving import partition
 from fusewright.frontend.unfold import writes_through_unfold
 from fusewright.host.ir import returns_only_fresh_static_tensors
 from fusewright.options import parse_options
@@ -72,6 +72,9 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], compile_aten:
     def forward(graph: fx.GraphModule, inputs: Sequence[Any], *, is_inference: bool = False) -> Runner:
         context = torch_private.TracingContext.try_get()
         facts = context and context.fw_metadata
+        if facts is not None and facts.bw_donated_idxs:
+            # Backward overwrites no saved tensor. AOTAutograd refuses `retain_graph` while it thinks otherwise.
+            facts.bw_donated_idxs.clear()
         lined_up = facts is not None and len(facts.input_info) == len(example_inputs)
         mutated.update(at for at in range(len(example_inputs)) if not lined_up or facts.input_info[at].mutates_data)
         # Tensor subclasses and effect tokens change the list of inputs.

@@ -14,15 +14,6 @@ from fusewright.lowering.rules import aten, math_type
 _MEAN = 1
 
 
-def partition(*args: Any, **kwargs: Any) -> Any:
-    """Min-cut, which here also recomputes cheap values that backward must store, such as a matmul's operand.
-
-    They then pass through the arena one layer at a time, and a transformer saves a third less.
-    """
-    with torch_private.aot_config.patch(ban_recompute_materialized_backward=False):
-        return torch_private.min_cut_partition(*args, **kwargs)
-
-
 def _when_training(decomposition: Any, x: torch.Tensor, *args: Any) -> Any:
     is_plain = x.layout == torch.strided and x.dim() > 0 and not any(isinstance(n, int) and n == 0 for n in x.shape)
     return decomposition(x, *args) if torch.is_grad_enabled() and is_plain else NotImplemented

@@ -1,0 +1,78 @@
+"""Backward recomputes cheap values, but never from an input that has changed since forward read it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+READERS = {
+    "cast": lambda x, state: x @ state.float(),
+    "clone": lambda x, state: x * state.clone(),
+    "clone_of_a_view": lambda x, state: x @ state.t().clone().float(),
+    "split": lambda x, state: x[:4] * state.chunk(2)[1].exp() + state.unbind()[0].sin() * x[4:],
+    "moments": lambda x, state: x * sum(torch.var_mean(state[:2], 0)),
+    "attention": lambda x, state: F.scaled_dot_product_attention(x[None, None], *[state[None, None].float() * 2] * 2),
+}
+
+
+def gradient(fn, *, dtype=torch.float16, then=lambda state: None):
+    torch.manual_seed(0)
+    x, state = torch.randn(8, 8, requires_grad=True), torch.randn(8, 8, dtype=dtype)
+    result = fn(x, state)
+    then(state)
+    return torch.autograd.grad(result, x, torch.randn_like(result)), state
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", READERS)
+def test_forward_overwrites_what_it_has_read(name, dynamic):
+    def fn(x, state):
+        result = READERS[name](x, state)
+        state[:, 2:] += 1
+        return result
+
+    compiled = torch.compile(fn, backend="fusewright", fullgraph=True, dynamic=dynamic)
+    torch.testing.assert_close(gradient(compiled), gradient(fn), rtol=2e-3, atol=2e-3)
+
+
+def test_forward_reads_what_it_has_overwritten():
+    def fn(x, state):
+        state.mul_(2)
+        return checkpoint(lambda x: x @ state.exp(), x * state, use_reentrant=False)
+
+    compiled = torch.compile(fn, backend="fusewright", fullgraph=True)
+    torch.testing.assert_close(*(gradient(each, dtype=torch.float32) for each in (compiled, fn)), rtol=1e-4, atol=1e-4)
+
+
+def test_forward_overwrites_an_input_that_has_a_gradient():
+    def fn(x, weight):
+        result = (x + 1) @ weight
+        x.mul_(3)
+        return result + x
+
+    x, weight = leaves = [torch.randn(8, 8, requires_grad=True) for _ in range(2)]
+    results = [each(x * 2, weight).sum() for each in (torch.compile(fn, backend="fusewright"), fn)]
+    torch.testing.assert_close(*(torch.autograd.grad(each, leaves) for each in results))
+
+
+@pytest.mark.parametrize("name", ["cast", "clone", "clone_of_a_view"])
+def test_the_caller_overwrites_what_forward_has_copied(name):
+    functions = torch.compile(READERS[name], backend="fusewright"), READERS[name]
+    torch.testing.assert_close(*(gradient(each, then=torch.Tensor.zero_) for each in functions))
+
+
+def saved_by(fn):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        torch.compile(fn, backend="fusewright")()
+    return saved
+
+
+def test_an_activation_between_products_is_not_saved():
+    x, up, down = (torch.randn(shape, requires_grad=True) for shape in [(8, 16), (16, 64), (64, 16)])
+    assert [each.shape for each in saved_by(lambda: F.gelu(x @ up) @ down)].count((8, 64)) == 1
+
+
+def test_a_widened_activation_is_not_saved():
+    x, weight = torch.randn(8, 16, dtype=torch.bfloat16, requires_grad=True), torch.randn(16, 4, requires_grad=True)
+    assert [each.dtype for each in saved_by(lambda: x.float() @ weight) if each.numel() == x.numel()] == [x.dtype]
