@@ -78,6 +78,13 @@ def test_long_sums_are_as_accurate_as_eager():
     check(F.linear, torch.rand(50, 20_000), torch.rand(64, 20_000))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_long_dot_products_of_equal_terms_do_not_drift(dynamic):
+    x, weight = torch.full((3, 500_003), 1.3), torch.full((5, 500_003), 0.7)
+    got = torch.compile(lambda x, weight: x @ weight.t(), backend="fusewright", dynamic=dynamic)(x, weight)
+    torch.testing.assert_close(got.double(), x.double() @ weight.double().t(), rtol=2e-5, atol=0)
+
+
 def test_any_pointwise_epilogue_shares_the_kernel():
     weights = [torch.randn(shape) / 8 for shape in [(100, 64), (100, 64), (64, 100), (64,)]]
     x = torch.randn(2, 30, 64)

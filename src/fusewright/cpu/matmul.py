@@ -11,7 +11,7 @@ from fusewright.cpu import dtypes
 from fusewright.cpu.builder import CACHE_LINE, Function
 from fusewright.cpu.emit import KernelFrame
 from fusewright.cpu.expressions import Lanes
-from fusewright.cpu.microkernel import Reader, Tile, dot_products, outer_products, tile_for, zeros
+from fusewright.cpu.microkernel import LONGEST_RUN, Reader, Tile, dot_products, outer_products, tile_for, zeros
 from fusewright.cpu.panels import Block, Panel, Panels
 from fusewright.cpu.row_tiles import RowTiles
 from fusewright.cpu.target import Target
@@ -25,8 +25,6 @@ from fusewright.ir.index import Index, Var, hint, product, variables
 _MOST_DOT_ROWS = 40
 _DOT_COLUMNS = 4
 _BAND_LINES, _BAND_PANELS = 8, 16
-# Longer sums are made in parts, which also bounds their rounding error.
-_LONGEST_RUN = 1024
 _MOST_BLOCK_ROWS = 768
 _TASKS_PER_THREAD = 12
 _BYTES_AHEAD = 4096
@@ -55,7 +53,7 @@ class _ContractionEmitter:
         self._tile = tile = tile_of(contraction, target)
         self._element = tile.vector.element
         line_bytes, taps = tile.width * contraction.result.dtype.itemsize, hint(product(contraction.tap_sizes))
-        longest = max(min(target.l2_bytes // 3 // line_bytes, _LONGEST_RUN) // taps, 16)
+        longest = max(min(target.l2_bytes // 3 // line_bytes, LONGEST_RUN) // taps, 16)
         if isinstance(contraction.depth, int):
             parts = -(-contraction.depth // longest)
             longest = min(-(-contraction.depth // (parts * 16)) * 16, contraction.depth)

@@ -8,6 +8,9 @@ from fusewright.cpu.target import Target
 from fusewright.cpu.values import Type, Value
 from fusewright.ir.index import Index
 
+# Longer sums are made in parts, which also bounds their rounding error.
+LONGEST_RUN = 1024
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -60,6 +63,31 @@ def dot_products(
     builder: Builder, vector: Type, rows: Sequence[Reader], columns: Sequence[Reader], count: Value | int
 ) -> list[Value]:
     """For each row, a vector of its dot products with the columns. A reader takes a position and a mask."""
+    lanes, width, run = vector.lanes, len(columns), LONGEST_RUN * vector.lanes
+    if isinstance(count, int) and count <= run:
+        totals = _packed_dot_products(builder, vector, rows, columns, 0, count)
+    else:
+        (running,) = zeros(builder, vector, 1, -(-len(rows) * width // lanes))
+        with builder.loop(0, count, run) as start:
+            parts = _packed_dot_products(builder, vector, rows, columns, start, builder.min(start + run, count))
+            for total, part in zip(running, parts, strict=True):
+                total.value = total.value + part
+        totals = [total.value for total in running]
+    if width > lanes:
+        return [builder.concatenate(totals[at : at + width // lanes]) for at in range(0, len(totals), width // lanes)]
+    starts = range(0, len(rows) * width, width)
+    return [totals[at // lanes].shuffle(range(at % lanes, at % lanes + width)) for at in starts]
+
+
+def _packed_dot_products(
+    builder: Builder,
+    vector: Type,
+    rows: Sequence[Reader],
+    columns: Sequence[Reader],
+    start: Value | int,
+    stop: Value | int,
+) -> list[Value]:
+    """Over `range(start, stop)`, where `start` is a whole number of vectors."""
     sums = zeros(builder, vector, len(rows), len(columns))
 
     def accumulate(k: Value, mask: Value | None) -> None:
@@ -69,18 +97,13 @@ def dot_products(
             for factor, row_sums in zip(factors, sums, strict=True):
                 row_sums[number].value = builder.fma(factor, other, row_sums[number].value)
 
-    whole = count & -vector.lanes
-    with builder.loop(0, whole, vector.lanes) as k:
+    whole = stop & -vector.lanes
+    with builder.loop(start, whole, vector.lanes) as k:
         accumulate(k, None)
-    if not isinstance(count, int) or whole != count:
-        with builder.when(builder.integer(whole) < count):
-            accumulate(builder.integer(whole), builder.first_lanes(builder.integer(count) - whole, vector.lanes))
-    totals = _lane_sums([total.value for row_sums in sums for total in row_sums])
-    lanes, width = vector.lanes, len(columns)
-    if width > lanes:
-        return [builder.concatenate(totals[at : at + width // lanes]) for at in range(0, len(totals), width // lanes)]
-    starts = range(0, len(rows) * width, width)
-    return [totals[at // lanes].shuffle(range(at % lanes, at % lanes + width)) for at in starts]
+    if not isinstance(stop, int) or whole != stop:
+        with builder.when(builder.integer(whole) < stop):
+            accumulate(builder.integer(whole), builder.first_lanes(builder.integer(stop) - whole, vector.lanes))
+    return _lane_sums([total.value for row_sums in sums for total in row_sums])
 
 
 def _lane_sums(vectors: list[Value]) -> list[Value]:
