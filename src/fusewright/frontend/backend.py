@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fusewright import pipeline, torch_private
+from fusewright.frontend.aliases import view_inputs_directly
 from fusewright.frontend.caches import tie_equal_sizes
 from fusewright.frontend.decompositions import decompositions
 from fusewright.frontend.overlap import mutation_overlaps, traced_apart
@@ -72,9 +73,10 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], compile_aten:
     def forward(graph: fx.GraphModule, inputs: Sequence[Any], *, is_inference: bool = False) -> Runner:
         context = torch_private.TracingContext.try_get()
         facts = context and context.fw_metadata
-        if facts is not None and facts.bw_donated_idxs:
+        if facts is not None:
+            view_inputs_directly(graph.graph, facts)
             # Backward overwrites no saved tensor. AOTAutograd refuses `retain_graph` while it thinks otherwise.
-            facts.bw_donated_idxs.clear()
+            (facts.bw_donated_idxs or []).clear()
         lined_up = facts is not None and len(facts.input_info) == len(example_inputs)
         mutated.update(at for at in range(len(example_inputs)) if not lined_up or facts.input_info[at].mutates_data)
         # Tensor subclasses and effect tokens change the list of inputs.
