@@ -9,6 +9,7 @@ READERS = {
     "cast": lambda x, state: x @ state.float(),
     "clone": lambda x, state: x * state.clone(),
     "clone_of_a_view": lambda x, state: x @ state.t().clone().float(),
+    "root": lambda x, state: x / (state.abs() + 1).sqrt(),
     "split": lambda x, state: x[:4] * state.chunk(2)[1].exp() + state.unbind()[0].sin() * x[4:],
     "moments": lambda x, state: x * sum(torch.var_mean(state[:2], 0)),
     "attention": lambda x, state: F.scaled_dot_product_attention(x[None, None], *[state[None, None].float() * 2] * 2),
@@ -55,10 +56,31 @@ def test_forward_overwrites_an_input_that_has_a_gradient():
     torch.testing.assert_close(*(torch.autograd.grad(each, leaves) for each in results))
 
 
-@pytest.mark.parametrize("name", ["cast", "clone", "clone_of_a_view"])
-def test_the_caller_overwrites_what_forward_has_copied(name):
+@pytest.mark.parametrize("name", ["cast", "clone", "clone_of_a_view", "root"])
+def test_the_caller_overwrites_what_forward_has_read(name):
     functions = torch.compile(READERS[name], backend="fusewright"), READERS[name]
     torch.testing.assert_close(*(gradient(each, then=torch.Tensor.zero_) for each in functions))
+
+
+def test_a_weight_may_change_after_a_forward_under_autocast():
+    gradients = []
+    for fn in (torch.compile(F.linear, backend="fusewright"), F.linear):
+        x, weight = torch.ones(4, 8, requires_grad=True), torch.ones(8, 8, requires_grad=True)
+        with torch.autocast("cpu"):
+            result = fn(x, weight)
+        weight.detach().zero_()
+        gradients.append(torch.autograd.grad(result.sum(), x))
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_checkpoint_round_batch_norm():
+    norm, x, seed = torch.nn.BatchNorm1d(4), torch.randn(8, 4, requires_grad=True), torch.randn(8, 4)
+
+    def fn():
+        return checkpoint(norm, x, use_reentrant=False).relu()
+
+    results = [each() + each() for each in (torch.compile(fn, backend="fusewright", fullgraph=True), fn)]
+    torch.testing.assert_close(*(torch.autograd.grad(each, (x, norm.weight), seed) for each in results))
 
 
 def saved_by(fn):

@@ -1,6 +1,5 @@
 """Splits a training graph into forward and backward, which decides what is saved and what is recomputed."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch import fx
@@ -17,8 +16,7 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
 
     They then pass through the arena one layer at a time, and a transformer saves a third less.
     """
-    for node in _readers_of_changing_inputs(joint.graph):
-        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    _save_reads_of_changing_inputs(joint.graph)
     with torch_private.aot_config.patch(ban_recompute_materialized_backward=False):
         return torch_private.min_cut_partition(joint, *args, **kwargs)
 
@@ -27,18 +25,33 @@ def _storages(*nodes: Any) -> set[int | None]:
     return {storage_of(each) for node in nodes for each in leaves(node.meta.get("val"))} - {None}
 
 
-def _readers_of_changing_inputs(graph: fx.Graph) -> Iterator[fx.Node]:
-    """What backward must not recompute, because the input may hold other values by then."""
+def _save_reads_of_changing_inputs(graph: fx.Graph) -> None:
+    """Backward must not recompute from an input that may hold other values by then."""
     placeholders = graph.find_nodes(op="placeholder")
     inputs = _storages(*placeholders)
     trained = _storages(*(node for node in placeholders if getattr(node.meta.get("tensor_meta"), "requires_grad", 0)))
     overwritten = _storages(*(node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)))
-    for node in graph.nodes:
-        read = inputs & _storages(*node.all_input_nodes)
-        if not read or _storages(node) <= read:  # a view or a size holds no values of its own
+    for node in list(graph.nodes):
+        sources = _storages(*node.all_input_nodes)
+        if not sources & inputs or _storages(node) <= sources:  # a view or a size holds no values of its own
             continue
-        # Programs clone a tensor, or cast a buffer, and so may update it before backward.
-        is_snapshot = node.target is aten.clone.default or (node.target is aten._to_copy.default and not read & trained)
-        is_checkpointed = "recompute" in node.meta
-        if read & overwritten or (is_snapshot and not is_checkpointed):
-            yield node
+        if "recompute" in node.meta:  # in a checkpoint
+            for source in node.all_input_nodes:
+                if _storages(source) & overwritten:
+                    _read_saved_copy(node, source)
+        elif sources & overwritten or sources <= inputs - trained or _is_snapshot(node):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _read_saved_copy(node: fx.Node, source: fx.Node) -> None:
+    with node.graph.inserting_before(node), source.meta["val"].fake_mode:
+        copy = node.graph.call_function(aten.clone.default, (source,))
+        copy.meta.update(val=source.meta["val"].clone(), recompute=CheckpointPolicy.MUST_SAVE)
+    node.replace_input_with(source, copy)
+
+
+def _is_snapshot(node: fx.Node) -> bool:
+    """A clone, or autocast's copy of a weight. Eager saves these, so a program may update the original."""
+    if node.target is aten._to_copy.default:
+        return bool(node.meta["val"].itemsize < node.all_input_nodes[0].meta["val"].itemsize)
+    return node.target is aten.clone.default
