@@ -35,3 +35,12 @@ def test_greedy_tokens_with_a_fixed_number_of_compiles(graphs, cache, freeze, la
     # Every layer shares one attention kernel, which reads the grouped heads of the cache where they are.
     names = [source.handle.name for source in graphs[-1].kernels]
     assert (sum("attention" in name for name in names), sum("clone" in name for name in names)) == (1, 0)
+
+
+def test_inputs_of_one_shape_keep_the_ranges_declared_for_them():
+    compiled = torch.compile(lambda parts: torch.cat(parts).sin(), backend="fusewright")
+    for lengths in ([4] * 8, range(3, 11)):
+        parts = [torch.randn(length, 3) for length in lengths]
+        for number, part in enumerate(parts):
+            torch._dynamo.mark_dynamic(part, 0, min=2, max=10 + 10 * number)
+        torch.testing.assert_close(compiled(parts), torch.cat(parts).sin())

@@ -107,6 +107,11 @@ def example_of_symbol(shape_env: Any, symbol: Any) -> int | None:
     return int(examples[symbol]) if symbol in examples else None
 
 
+def declared_ranges(tensor: Any) -> frozenset[object]:
+    """The bounds that `mark_dynamic` has put on a tensor's sizes."""
+    return frozenset(getattr(tensor, "_dynamo_dynamic_range", ()))
+
+
 def without_compile(model: Any) -> Any:
     """The module or function that was given to `torch.compile`, if this is what came back."""
     if isinstance(model, torch.nn.Module):

@@ -66,7 +66,7 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], compile_aten:
             "a graph that writes through Tensor.unfold runs unfused, because tracing gets it wrong", stacklevel=1
         )
         return module.forward
-    tie_equal_sizes(module)
+    tie_equal_sizes(module, example_inputs)
     mutated: set[int] = set()
     standalone: list[Runner] = []
 

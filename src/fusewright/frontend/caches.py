@@ -1,6 +1,7 @@
 """Tells tracing which sizes are equal in the key and value caches of text generation."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,18 +13,18 @@ from fusewright import torch_private
 _FEWEST_IN_A_FAMILY = 8
 
 
-def tie_equal_sizes(module: fx.GraphModule) -> None:
+def tie_equal_sizes(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
     """Guards that the tensors of a cache keep growing together.
 
     Dynamo gives each its own symbol for the length, so no two layers could share a kernel or a place in the arena.
     """
     families = defaultdict(list)
-    for node in module.graph.find_nodes(op="placeholder"):
+    for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False):
         example = node.meta.get("example_value")
         if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
             sizes = [(isinstance(size, int), torch_private.example_of(size)) for size in example.shape]
             if all(size for _, size in sizes):
-                families[example.dtype, *sizes].append(example.shape)
+                families[example.dtype, torch_private.declared_ranges(given), *sizes].append(example.shape)
     for first, *others in families.values():
         for shape in others if len(others) + 1 >= _FEWEST_IN_A_FAMILY else ():
             for size, model in zip(shape, first, strict=True):

@@ -24,14 +24,25 @@ def traced_apart(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
     storages = [torch_private.storage_id(each.untyped_storage()) if _is_plain(each) else None for each in inputs]
     users = Counter(storages)
     apart = list(inputs)
+    # Only `as_strided` needs the offset. Tracing a custom op that mutates a view goes wrong if there is one.
+    keeps_offsets = any("as_strided" in str(node.target) for node in module.graph.nodes)
     for number, node in enumerate(module.graph.find_nodes(op="placeholder")):
         fake = node.meta.get("example_value")
         if storages[number] is not None and users[storages[number]] > 1 and isinstance(fake, torch_private.FakeTensor):
             with fake.fake_mode, torch.enable_grad():
-                stand_in = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
-                stand_in.requires_grad_(fake.requires_grad)
-                apart[number] = stand_in if fake.is_leaf else stand_in.clone().as_strided(fake.shape, fake.stride())
+                apart[number] = _stand_in(fake, fake.storage_offset() if keeps_offsets else 0)
     return apart
+
+
+def _stand_in(fake: torch.Tensor, offset: int) -> torch.Tensor:
+    last = offset + sum((size - 1) * stride for size, stride in zip(fake.shape, fake.stride(), strict=True))
+    memory = torch.empty(
+        torch.sym_max(last + 1, 0), dtype=fake.dtype, device=fake.device, requires_grad=not fake.is_leaf
+    )
+    stand_in = memory.clone().as_strided(fake.shape, fake.stride(), offset)
+    stand_in = stand_in.conj() if fake.is_conj() else stand_in
+    stand_in = torch_private.negated_view(stand_in) if fake.is_neg() else stand_in
+    return stand_in.detach().requires_grad_(fake.requires_grad) if fake.is_leaf else stand_in
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
