@@ -51,10 +51,14 @@ class Prefill(_Wrapper):
 class DecodeStep(_Wrapper):
     """Takes a token and each layer's keys and values in turn; returns the logits and the longer cache."""
 
-    def forward(self, token, *cache):
+    def __init__(self, *source):
         from transformers import DynamicCache
 
-        past = DynamicCache(list(zip(cache[::2], cache[1::2], strict=True)))
+        super().__init__(*source)
+        self.cache_class = DynamicCache
+
+    def forward(self, token, *cache):
+        past = self.cache_class(list(zip(cache[::2], cache[1::2], strict=True)))
         result = self.model(input_ids=token, cache=past, use_cache=True)
         return result.logits, *_cache_tensors(result.cache)
 

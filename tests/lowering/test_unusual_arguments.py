@@ -39,7 +39,8 @@ TABLES = {
     """,
     "overlapping_results": """
         (x + 1).unfold(1, 3, 1).select_scatter(x[:, :3], 1, 2); x[0].unfold(0, 3, 2).slice_scatter(x[:1, :3], 0, 1, 2)
-        x[0].exp().unfold(0, 4, 1).diagonal_scatter(x[1, :4]); x[0].expand(3, 7).select_scatter(x[1], 0, 1)
+        x[0].exp().unfold(0, 4, 1).diagonal_scatter(x[1, :4]); x[0].expand(3, 7).select_scatter(x[1], 0, 1) + 1
+        x[0].expand(3, 7).diagonal_scatter(x[1, :3]) + 1; x[:, :1].expand(5, 3).slice_scatter(x[:, :1], 1, 2) + 1
     """,
 }
 

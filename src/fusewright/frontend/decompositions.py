@@ -49,6 +49,16 @@ def _roll_in_eager_layout(x: torch.Tensor, shifts: Sequence[int], dims: Sequence
     return x
 
 
+_SCATTERS_INTO_VIEWS = (aten.select_scatter.default, aten.slice_scatter.default, aten.diagonal_scatter.default)
+
+
+def _scatter_into_own_elements(op: Any, x: torch.Tensor, *rest: object, **named: object) -> Any:
+    """Eager first copies an expanded tensor. PyTorch 2.11 traces the result as still expanded."""
+    known = torch_private.statically_known_true
+    is_expanded = any(known(stride == 0) and known(size > 1) for size, stride in zip(x.shape, x.stride(), strict=True))
+    return op(x.clone(), *rest, **named) if is_expanded and not known(x.numel() == 0) else NotImplemented
+
+
 @functools.cache
 def decompositions() -> dict[Any, Any]:
     ops = [getattr(aten, name) for name in _DECOMPOSED.split() if hasattr(aten, name)]
@@ -59,6 +69,7 @@ def decompositions() -> dict[Any, Any]:
         **foreach_decompositions(),
         **RANDOM_DECOMPOSITIONS,
         **{op: functools.partial(_batch_norm_in_eager_layout, op) for op in _BATCH_NORMS},
+        **{op: functools.partial(_scatter_into_own_elements, op) for op in _SCATTERS_INTO_VIEWS},
         aten._scaled_dot_product_flash_attention_for_cpu.default: attention_with_checked_sizes,
         aten.roll.default: _roll_in_eager_layout,
     }

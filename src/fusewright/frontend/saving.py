@@ -16,9 +16,22 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
 
     They then pass through the arena one layer at a time, and a transformer saves a third less.
     """
+    _widen_log_sums(joint.graph)
     _save_reads_of_changing_inputs(joint.graph)
     with torch_private.aot_config.patch(ban_recompute_materialized_backward=False):
         return torch_private.min_cut_partition(joint, *args, **kwargs)
+
+
+def _widen_log_sums(graph: fx.Graph) -> None:
+    """PyTorch 2.11 traces the log-sum-exp that float64 attention saves as float32."""
+    for node in graph.find_nodes(op="call_function", target=aten._scaled_dot_product_flash_attention_for_cpu.default):
+        result, logs = node.meta["val"]
+        if result.itemsize > logs.itemsize:
+            with logs.fake_mode:
+                logs = logs.to(result.dtype)
+            node.meta["val"] = result, logs
+            for part in node.users:
+                part.meta["val"] = node.meta["val"][part.args[1]]
 
 
 def _storages(*nodes: Any) -> set[int | None]:
