@@ -41,15 +41,23 @@ def _peak_memory(task, entrants, _, report):
         report.target(f"Training: peak memory against Inductor's, {task}", share, TIMES, at_most=1)
 
 
+def _nudged(trainer):
+    """Moves every weight by one unit in the last place. Its curve shows how far rounding alone takes this task."""
+    for weight in trainer.model.parameters():
+        weight.data = torch.nextafter(weight.data, weight.data + torch.randn_like(weight))
+    return trainer
+
+
 def _loss_curve(task, entrants, _, report):
     if "fusewright" not in entrants:
         return
-    trainers = Trainer("eager", task), Trainer("fusewright", task)
-    eagers, ours = (torch.stack([trainer.step() for _ in range(CURVE_STEPS)]) for trainer in trainers)
-    gap = ((ours - eagers).abs().max() / eagers[0]).item()
+    trainers = Trainer("eager", task), Trainer("fusewright", task), _nudged(Trainer("eager", task))
+    eagers, ours, nudged = (torch.stack([trainer.step() for _ in range(CURVE_STEPS)]) for trainer in trainers)
+    gap, own_gap = (((curve - eagers).abs().max() / eagers[0]).item() for curve in (ours, nudged))
     losses = {"first loss": eagers[0], "eager's last": eagers[-1], "fusewright's last": ours[-1]}
     cells = {name: f"{loss:.4f}" for name, loss in losses.items()}
-    report.row(f"Loss over {CURVE_STEPS} steps", task, {**cells, "largest gap": PERCENT.format(gap)})
+    gaps = {"largest gap": PERCENT.format(gap), "that of nudged eager": PERCENT.format(own_gap)}
+    report.row(f"Loss over {CURVE_STEPS} steps", task, {**cells, **gaps})
     report.target(f"Largest gap to eager's loss, as a share of the first, {task}", gap, PERCENT, at_most=0.01)
 
 
