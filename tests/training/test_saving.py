@@ -98,3 +98,9 @@ def test_an_activation_between_products_is_not_saved():
 def test_a_widened_activation_is_not_saved():
     x, weight = torch.randn(8, 16, dtype=torch.bfloat16, requires_grad=True), torch.randn(16, 4, requires_grad=True)
     assert [each.dtype for each in saved_by(lambda: x.float() @ weight) if each.numel() == x.numel()] == [x.dtype]
+
+
+def test_the_result_of_a_layer_norm_is_not_saved():
+    x, scale, up, down = (torch.randn(shape, requires_grad=True) for shape in [(8, 16), (64,), (16, 64), (64, 16)])
+    saved = saved_by(lambda: F.layer_norm(x @ up, (64,), scale, scale) @ down)
+    assert [each.shape for each in saved].count((8, 64)) == 1

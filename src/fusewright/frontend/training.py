@@ -44,6 +44,15 @@ def _nll_loss_backward(
     return torch.where(chosen, slope.reshape(shape), 0).contiguous()
 
 
+def _layer_norm(x: torch.Tensor, shape: Any, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float) -> Any:
+    """Backward saves the input and its moments anyway, and can then recompute the result instead of saving it too."""
+    if weight is None or x.dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    _, mean, inverse_deviation = aten.native_layer_norm.default(x, shape, None, None, eps)
+    scaled = (x - mean) * inverse_deviation * weight
+    return (scaled if bias is None else scaled + bias).contiguous(), mean, inverse_deviation
+
+
 def _transpose(x: torch.Tensor, first: int, second: int) -> Any:
     dims = list(range(x.dim()))
     dims[first], dims[second] = dims[second], dims[first]
@@ -54,6 +63,7 @@ def training_decompositions() -> dict[Any, Any]:
     losses = [aten._log_softmax.default, aten.nll_loss_forward.default, aten.nll_loss2d_forward.default]
     forward = {
         **torch_private.get_decompositions(losses),
+        aten.native_layer_norm.default: _layer_norm,
         aten.transpose.int: _transpose,
     }
     return {
