@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from torch import fx
 
+from fusewright.lowering.nodes import add_call
 from fusewright.lowering.rules import aten
 
 
@@ -28,8 +29,10 @@ def view_inputs_directly(graph: fx.Graph, facts: Any) -> None:
         else:
             continue
         if (views := _views_between(new_value, outputs[at])) is not None:
-            with graph.inserting_before(output):
-                outputs[at] = _repeat(views, base)
+            for view in views:
+                origin = {"stack_trace": view.meta.get("stack_trace")}
+                base = add_call(view.target, (base, *view.args[1:]), view.kwargs, before=output, meta=origin)
+            outputs[at] = base
     output.args = (tuple(outputs),)
 
 
@@ -41,13 +44,3 @@ def _views_between(base: Any, node: Any) -> list[fx.Node] | None:
         views.insert(0, node)
         node = node.args[0]
     return views
-
-
-def _repeat(views: list[fx.Node], base: fx.Node) -> fx.Node:
-    with base.meta["val"].fake_mode:
-        for view in views:
-            op: Any = view.target
-            base = base.graph.call_function(op, (base, *view.args[1:]), view.kwargs)
-            args, kwargs = fx.map_arg((base.args, base.kwargs), lambda node: node.meta["val"])
-            base.meta.update(val=op(*args, **kwargs), stack_trace=view.meta.get("stack_trace"))
-    return base

@@ -34,8 +34,12 @@ def traced_apart(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
     return apart
 
 
+def _last_offset(tensor: torch.Tensor) -> int:
+    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def _stand_in(fake: torch.Tensor, offset: int) -> torch.Tensor:
-    last = offset + sum((size - 1) * stride for size, stride in zip(fake.shape, fake.stride(), strict=True))
+    last = offset + _last_offset(fake)
     memory = torch.empty(
         torch.sym_max(last + 1, 0), dtype=fake.dtype, device=fake.device, requires_grad=not fake.is_leaf
     )
@@ -49,8 +53,7 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     start = tensor.data_ptr()
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return start, start + (last + 1) * tensor.itemsize
+    return start, start + (_last_offset(tensor) + 1) * tensor.itemsize
 
 
 def mutation_overlaps(inputs: Sequence[Any], mutated: Collection[int]) -> bool:

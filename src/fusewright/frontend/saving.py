@@ -7,6 +7,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fusewright import torch_private
 from fusewright.ir.program import leaves
+from fusewright.lowering.nodes import add_call
 from fusewright.lowering.rules import aten
 from fusewright.torch_private import storage_of
 
@@ -57,9 +58,7 @@ def _save_reads_of_changing_inputs(graph: fx.Graph) -> None:
 
 
 def _read_saved_copy(node: fx.Node, source: fx.Node) -> None:
-    with node.graph.inserting_before(node), source.meta["val"].fake_mode:
-        copy = node.graph.call_function(aten.clone.default, (source,))
-        copy.meta.update(val=source.meta["val"].clone(), recompute=CheckpointPolicy.MUST_SAVE)
+    copy = add_call(aten.clone.default, (source,), {}, before=node, meta={"recompute": CheckpointPolicy.MUST_SAVE})
     node.replace_input_with(source, copy)
 
 

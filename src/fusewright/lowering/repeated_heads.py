@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import fx
 
+from fusewright.lowering.nodes import add_call
 from fusewright.lowering.rules import aten
 
 
@@ -13,9 +14,7 @@ def share_repeated_heads(graph: fx.Graph) -> None:
         key, value = map(_repeated, node.args[1:3])
         if key is not None and value is not None and key.meta["val"].shape[2] == value.meta["val"].shape[2]:
             for position, repeated in ((1, key), (2, value)):
-                with graph.inserting_before(node), repeated.meta["val"].fake_mode:
-                    distinct = graph.call_function(aten.select.int, (repeated, 2, 0))
-                    distinct.meta = repeated.meta | {"val": repeated.meta["val"].select(2, 0)}
+                distinct = add_call(aten.select.int, (repeated, 2, 0), {}, before=node, meta=repeated.meta)
                 node.update_arg(position, distinct)
 
 

@@ -10,6 +10,7 @@ from torch import fx
 from fusewright import torch_private
 from fusewright.errors import CaptureError
 from fusewright.frontend.decompositions import decompositions
+from fusewright.lowering.nodes import add_call
 from fusewright.serving import formulas
 from fusewright.serving.effects import remove_tokens
 from fusewright.serving.export import as_inference, capture_error
@@ -172,7 +173,5 @@ def _copy_held_results(module: fx.GraphModule, arguments: int) -> None:
     held = {*map(storage, graph.find_nodes(op="placeholder")[arguments:])} - {None}
     for node in output.all_input_nodes:
         if storage(node) in held or node.op == "get_attr":
-            with graph.inserting_before(output), node.meta["val"].fake_mode:
-                copy = graph.call_function(torch.ops.aten.clone.default, (node,))
-                copy.meta = node.meta | {"val": node.meta["val"].clone()}
+            copy = add_call(torch.ops.aten.clone.default, (node,), {}, before=output, meta=node.meta)
             output.replace_input_with(node, copy)
