@@ -70,7 +70,8 @@ class Counter(torch.nn.Module):
 
 def test_calls_on_several_streams_and_threads_do_not_disturb_each_other(gpu):
     # On PyTorch 2.11, `fullgraph` calls from several threads can turn off Dynamo's graph breaks for the whole process.
-    fn, calls = torch.compile(chain, backend="fusewright"), [operands(gpu) for _ in range(4)]
+    fn = torch.compile(chain, backend="fusewright", fullgraph=torch.__version__ >= (2, 13))
+    calls = [operands(gpu) for _ in range(4)]
     fn(*calls[0])
     gpu.cuda.current_stream().synchronize()
 
