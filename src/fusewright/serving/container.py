@@ -37,6 +37,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 class Writer:
     def __init__(self, zipped: zipfile.ZipFile) -> None:
         self._zipped, self._checksums = zipped, dict[str, str]()
+        self.facts: dict[str, Any] = {}  # for the manifest
 
     def add(self, name: str, content: bytes) -> None:
         # With no date, equal programs give equal files.
@@ -47,7 +48,9 @@ class Writer:
         self.add(name, json.dumps(data, separators=(",", ":"), allow_nan=False).encode())
 
     def finish(self, facts: dict[str, Any]) -> None:
-        self.add_json(_MANIFEST, {"format": FORMAT, "version": VERSION, **facts, "sha256": self._checksums})
+        self.add_json(
+            _MANIFEST, {"format": FORMAT, "version": VERSION, **self.facts, **facts, "sha256": self._checksums}
+        )
 
 
 class Reader:
