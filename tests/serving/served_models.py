@@ -60,6 +60,29 @@ class Decoder(nn.Module):
         return (x @ self.cache.T).softmax(-1) @ self.cache, self.cache[:2]
 
 
+class Listener(nn.Module):
+    """A convolution and then attention, both of which PyTorch traces in another way at some sizes."""
+
+    SHAPES = ({0: BATCH, 2: Dim("frames", min=1, max=128)},)
+
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.qkv = nn.Conv1d(2, 8, 3, padding=1), nn.Linear(8, 24)
+
+    def forward(self, sound):
+        x = self.convolution(sound).relu().transpose(1, 2)
+        query, key, value = self.qkv(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        return x + nn.functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+
+
+def with_known_weights(model):
+    """They depend on no generator, so a stored file can be checked against the model."""
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.copy_((torch.arange(weight.numel()) * 7 % 11 - 5).view_as(weight) / 16)
+    return model
+
+
 def assert_same(found, expected):
     if isinstance(expected, Encoded):
         assert (type(found), type(found.extremes), found.note) == (Encoded, Pair, None)

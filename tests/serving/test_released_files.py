@@ -1,0 +1,27 @@
+"""Files that the first release wrote. They must never be made anew."""
+
+import pickle
+from pathlib import Path
+
+import torch
+from served_models import Decoder, Listener, assert_same, with_known_weights
+
+import fusewright
+
+FOLDER = Path(__file__).parent
+
+
+def test_a_pickle_opens_with_its_state():
+    """It was made after one call with ones."""
+    program = pickle.loads((FOLDER / "version1_decoder.pickle").read_bytes())
+    model, x = with_known_weights(Decoder()), torch.randn(1, 8)
+    model(torch.ones(1, 8))
+    assert_same(program(x), model(x))
+    assert_same(program.clone()(x), with_known_weights(Decoder())(x))
+
+
+def test_a_dynamic_archive_serves_its_whole_range():
+    model, program = with_known_weights(Listener()), fusewright.load(FOLDER / "version1_listener.fw")
+    for batch, frames in [(3, 9), (1, 1), (16, 5), (0, 4), (64, 128)]:
+        sound = torch.randn(batch, 2, frames)
+        assert_same(program(sound), model(sound))
