@@ -46,6 +46,13 @@ NAMES = {
     "disable_torch_function": "torch:_C.DisableTorchFunction",
     "get_artifact_logger": "torch._logging:getArtifactLogger",
     "register_log": "torch._logging._internal:register_log",
+    "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "fake_tensor_log": "torch._subclasses.fake_tensor:log",
+    "has_kernel": "torch:_C._dispatch_has_kernel",
+    "transform_depth": "torch:_C._functorch.get_dynamic_layer_stack_depth",
+    "leave_transforms": "torch:_C._functorch.pop_dynamic_layer_stack_and_undo_to_depth",
+    "fused_encoder_layer": "torch:_transformer_encoder_layer_fwd",
+    "dynamo_frames": "torch._dynamo.symbolic_convert:tls",
     "init_logs": "torch._logging._internal:_init_logs",
 }
 
@@ -105,6 +112,20 @@ def example_of(number: Any) -> int:
 def example_of_symbol(shape_env: Any, symbol: Any) -> int | None:
     examples = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
     return int(examples[symbol]) if symbol in examples else None
+
+
+def dim_names(shape_env: Any) -> dict[str, str]:
+    """The name of the `Dim` that each symbol was exported for. A saved ExportedProgram has none."""
+    declared = shape_env.source_name_to_debug_name
+    # A Dim that is only used in formulas, such as `2 * n`, has no size for its source, but its own name.
+    named = {declared.get(source, source): shape_env.replace(each) for source, each in shape_env.source_to_var.items()}
+    return {str(each): name for name, each in named.items() if name.isidentifier() and each.is_Symbol}
+
+
+def objects_being_traced() -> list[Any]:
+    """The mutable objects, such as modules, that Dynamo has met in the frame that this thread is compiling."""
+    frame = getattr(__getattr__("dynamo_frames"), "current_tx", None)
+    return [] if frame is None else list(frame.output.side_effects.keepalive)
 
 
 def declared_ranges(tensor: Any) -> frozenset[object]:
