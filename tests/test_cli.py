@@ -1,7 +1,16 @@
+import tomllib
+from pathlib import Path
+
 import torch
 from typer.testing import CliRunner
 
 from fusewright.cli.main import app
+
+
+def test_version():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.stdout) == (0, f"fusewright {project['version']}\n")
 
 
 def test_demo_checks_and_reports():

@@ -11,6 +11,8 @@ from torch import nn
 from torch.export import Dim
 
 import fusewright
+from fusewright.serving.agreement import agreement
+from fusewright.serving.capture import capture
 
 
 def compiled_kernels():
@@ -71,6 +73,53 @@ def test_a_branch_on_size_one_is_followed_or_refused():
     for each in (shapes, ({0: Dim.AUTO},)):
         with pytest.raises(fusewright.FusewrightError, match=r"got .*1.*size 0 of x|size 0 of x.*got 1"):
             fusewright.compile(differs, (torch.ones(4, 3),), dynamic_shapes=each)(one)
+
+
+def test_a_condition_that_divides_by_zero_does_not_hold(capfd):
+    def last_third(x):
+        return x.chunk(3)[-1] * 1
+
+    def unless_empty(x):
+        return x + 1 if 12 % x.shape[0] == 0 else x - 1
+
+    example, empty, shapes = torch.randn(12, 6), torch.randn(0, 6), ({0: Dim.AUTO},)
+    program = fusewright.compile(last_third, (example,), dynamic_shapes=shapes)
+    for x in (example, example[:8], empty):
+        assert torch.equal(program(x), last_third(x))
+    with pytest.raises(fusewright.FusewrightError, match="size 0 of x"):
+        fusewright.compile(unless_empty, (example,), dynamic_shapes=shapes)(empty)
+    assert capfd.readouterr().err == ""
+
+
+def test_running_a_model_beside_its_graph_puts_the_generator_of_cuda_back(monkeypatch):
+    states, drawn = {0: 0, 1: 0}, []
+
+    def noisy(x):
+        drawn.append(states[1])
+        states[1] += 1
+        return x + 1
+
+    model = capture(lambda x: x + 1, (x := torch.ones(2),), {}, None)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(states))
+    monkeypatch.setattr(torch.cuda, "get_rng_state", states.get)
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: states.update({device: state}))
+    assert agreement(model, noisy, [[x], [x]], 1) == [True, True]
+    assert (drawn, states) == ([0, 1], {0: 0, 1: 0})
+
+
+def test_weights_whose_names_differ_only_by_a_prefix():
+    class Both(nn.Linear):
+        def __init__(self):
+            super().__init__(3, 3)
+            self.model = nn.Linear(3, 3)
+
+        def forward(self, x):
+            return self.model(super().forward(x))
+
+    model, x = Both(), torch.randn(2, 3)
+    for source in (torch.export.export(model, (x,)), model):
+        torch.testing.assert_close(fusewright.compile(source, (x,))(x), model(x))
 
 
 def test_derived_sizes_and_dynamic_integers():

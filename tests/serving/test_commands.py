@@ -1,7 +1,11 @@
 """`fusewright compile`, `inspect` and `bench`, and the serving example."""
 
+import json
+import os
+import re
 import runpy
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -40,6 +44,28 @@ def test_compile_inspect_and_bench(folder):
     symbol = shown.partition("int64[")[2].partition("]")[0]
     timed = command("bench", folder / "model.fw", "--seconds", 0, "--size", f"{symbol}=42", "--profile").stdout
     assert all(text in timed for text in (f"{symbol} = 42", "Median", "GFLOP/s"))
+
+
+def test_sizes_go_by_the_names_of_their_dims(tmp_path):
+    rows, half, path = torch.export.Dim("max", min=1), torch.export.Dim("half", min=1, max=50), tmp_path / "named.fw"
+    shapes = ({0: rows, 1: 2 * half},)
+    fusewright.compile(lambda x: x.softmax(1) + x.sum(0), (torch.ones(3, 8),), dynamic_shapes=shapes).save(path)
+    shown = command("inspect", path).stdout
+    assert all(text in shown for text in ("x: float32[max, 2*half]", "max: at least 1", "half: from 1 to 50"))
+    assert not re.search(r"\bs\d+\b", shown)
+    assert "max = 7, half = 9" in command("bench", path, "--seconds", 0, "--size", "max=7", "--size", "half=9").stdout
+    with zipfile.ZipFile(path) as zipped:
+        symbol = json.loads(zipped.read("graph.json"))["leaves"][0]["sizes"][0]
+    assert re.fullmatch(r"s\d+", symbol)
+    assert f"{symbol} = 7, half = 4" in command("bench", path, "--seconds", 0, "--size", f"{symbol}=7").stdout
+    assert "its symbols are max, half" in command("bench", path, "--size", "columns=7").stderr
+    assert "do not fit in this machine's" in command("bench", path, "--size", f"max={10**15}").stderr
+
+
+def test_a_file_name_that_is_not_text(folder):
+    result = command("compile", folder / "model.pt2", "-o", path := folder / os.fsdecode(b"\xff.fw"))
+    assert (result.exit_code, path.exists()) == (0, True)
+    assert "Wrote" in result.stdout
 
 
 def test_bench_never_fills_a_cache(tmp_path):

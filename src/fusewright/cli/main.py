@@ -1,6 +1,9 @@
 """The `fusewright` command."""
 
 import contextlib
+import importlib.metadata
+import io
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,9 +25,22 @@ Threads = Annotated[int | None, typer.Option(help="The most threads that a call 
 Recompile = Annotated[bool, typer.Option("--recompile", help="Ignore the machine code in the archive.")]
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"fusewright {importlib.metadata.version('fusewright')}")
+        raise typer.Exit
+
+
 @app.callback()
-def commands() -> None:
+def commands(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """A fusion compiler and static runtime for PyTorch."""
+    # The name of a file, or one in an archive, need not be valid text.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @app.command()

@@ -1,6 +1,8 @@
 """What the commands do with exported models and archives."""
 
 import logging
+import math
+import os
 import statistics
 import time
 import warnings
@@ -50,11 +52,13 @@ def describe(program: Program, path: Path) -> dict[str, str]:
     instance = instance_of(program)
     signature, weights = instance.model.signature, instance.model.weights.slots
     nbytes = sum(torch.Size(map(int, slot.sizes)).numel() * slot.dtype.itemsize for slot in weights.values())
-    sizes = [f"{name}: {each}, compiled for {each.example}" for name, each in signature.dimensions.items()]
+    sizes = [
+        f"{signature.spelt(name)}: {each}, compiled for {each.example}" for name, each in signature.dimensions.items()
+    ]
     facts = {
         **archive.describe(path, find_target()),
         "Arguments": "\n".join(f"{name}: {slot}" for name, slot in zip(signature.names, signature.slots, strict=True)),
-        "Dynamic sizes": "\n".join([*sizes, *signature.conditions]),
+        "Dynamic sizes": "\n".join([*sizes, *map(signature.spelt, signature.conditions)]),
         "Results": ", ".join(signature.results.paths("result")),
         "Weights": f"{counted(len(weights), 'tensor')}, {size_text(nbytes)}",
         "State": ", ".join(instance.state),
@@ -63,16 +67,33 @@ def describe(program: Program, path: Path) -> dict[str, str]:
     return {label: text for label, text in facts.items() if text}
 
 
-def _symbols(signature: Signature, assignments: Sequence[str]) -> Symbols:
+def _symbols(signature: Signature, assignments: Sequence[str]) -> tuple[Symbols, dict[str, str]]:
+    """Also what to call each. A size answers both to the name of its `Dim` and to its symbol."""
     symbols = signature.examples
+    names = {symbol: signature.spelt(symbol) for symbol in symbols}
+    by_name = {symbol: symbol for symbol in symbols} | {name: symbol for symbol, name in names.items()}
     for name, _, value in (each.partition("=") for each in assignments):
-        if name not in symbols or not value.isdecimal():
-            known = f"its symbols are {', '.join(symbols)}" if symbols else "it has no dynamic sizes"
+        if name not in by_name or not value.isdecimal():
+            known = (
+                f"its symbols are {', '.join(map(signature.spelt, symbols))}" if symbols else "it has no dynamic sizes"
+            )
             raise ArgumentError(f"--size takes SYMBOL=N, not {name}={value}; {known}")
-        if int(value) not in signature.dimensions[name]:
-            raise ArgumentError(f"{name} must be {signature.dimensions[name]}, but got {value}")
-        symbols[name] = int(value)
-    return symbols
+        symbol = by_name[name]
+        if int(value) not in signature.dimensions[symbol]:
+            raise ArgumentError(f"{name} must be {signature.dimensions[symbol]}, but got {value}")
+        symbols[symbol], names[symbol] = int(value), name
+    return symbols, names
+
+
+def _check_memory(signature: Signature, symbols: Symbols) -> None:
+    """The system may grant more than it has, and then kill the process that fills it."""
+    needed = sum(
+        slot.dtype.itemsize * math.prod(formulas.evaluate(size, symbols) for size in slot.sizes)
+        for slot in signature.slots
+        if isinstance(slot, TensorSlot) and slot.device.type == "cpu"
+    )
+    if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+        raise ArgumentError(f"inputs of these sizes do not fit in this machine's {size_text(memory)}; lower a --size")
 
 
 def _made_up(slot: Slot, symbols: Symbols, integer: int) -> Any:
@@ -102,7 +123,8 @@ def measure(program: Program, assignments: Sequence[str], seconds: float) -> tup
     """What was measured, by label, and the arguments that it was measured with."""
     instance = instance_of(program)
     signature, times = instance.model.signature, list[float]()
-    symbols = _symbols(signature, assignments)
+    symbols, names = _symbols(signature, assignments)
+    _check_memory(signature, symbols)
     arguments = _arguments(program, symbols)
     args, kwargs = [*arguments.values()][: signature.positional], dict([*arguments.items()][signature.positional :])
     is_asynchronous = any(isinstance(slot, TensorSlot) and slot.device.type != "cpu" for slot in signature.slots)
@@ -117,7 +139,7 @@ def measure(program: Program, assignments: Sequence[str], seconds: float) -> tup
         times.append(time.perf_counter() - start)
     percentiles = statistics.quantiles(times, n=100, method="inclusive")
     facts = {
-        "Sizes": ", ".join(f"{name} = {value}" for name, value in symbols.items()),
+        "Sizes": ", ".join(f"{names[symbol]} = {value}" for symbol, value in symbols.items()),
         "Threads": str(threads.available(instance.threads)),
         "Calls": f"{len(times):,}, {len(times) / sum(times):,.1f} per second",
         "Median": duration(percentiles[49]),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from fusewright.errors import CaptureError
 from fusewright.serving.attributes import Attributes
@@ -17,16 +18,30 @@ def _copies(values: Sequence[Any]) -> list[Any]:
     return [each.detach().clone() if isinstance(each, torch.Tensor) else each for each in values]
 
 
+class _Quiet(fx.Interpreter):
+    """Calling a GraphModule prints a traceback if it fails, and here a failure is only an answer."""
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        held = super().get_attr(target, args, kwargs)
+        return _Quiet(held).run if isinstance(held, fx.GraphModule) else held
+
+
+def _same_random_numbers() -> contextlib.AbstractContextManager[None]:
+    """Puts the generators back afterwards. To read those of CUDA would start it, so only if it has started."""
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return torch.random.fork_rng(devices, device_type="cuda")
+
+
 def agreement(model: Model, source: Callable[..., Any], calls: Sequence[Sequence[Any]], by_position: int) -> list[bool]:
     """Whether the two agree, in each of a series of calls up to the first that the source refuses."""
     expected: list[list[Any]] = []
-    with as_inference(), Attributes(source).preserved(), torch.random.fork_rng([]), contextlib.suppress(Exception):
+    with as_inference(), Attributes(source).preserved(), _same_random_numbers(), contextlib.suppress(Exception):
         for leaves in calls:
             remaining, results = iter(_copies(leaves)), list[Any]()
             named = [(name, tree.unflatten(remaining)) for name, tree in model.signature.parameters.items()]
             tree_of(source(*(value for _, value in named[:by_position]), **dict(named[by_position:])), results)
             expected.append(_copies(results))
-    with as_inference(), torch.random.fork_rng([]):
+    with as_inference(), _same_random_numbers():
         weights = _copies([model.weights[name] for name in model.inputs])
         return [
             _gives(model, [*_copies(each), *weights], results) for each, results in zip(calls, expected, strict=False)
@@ -35,7 +50,7 @@ def agreement(model: Model, source: Callable[..., Any], calls: Sequence[Sequence
 
 def _gives(model: Model, inputs: Sequence[Any], expected: Sequence[Any]) -> bool:
     try:
-        for found, wanted in zip(model.graph(*inputs), expected, strict=True):
+        for found, wanted in zip(_Quiet(model.graph).run(*inputs), expected, strict=True):
             if not isinstance(wanted, str) or found != wanted:
                 torch.testing.assert_close(found, wanted, equal_nan=True)
     except Exception:

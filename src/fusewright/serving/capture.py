@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from fusewright import torch_private
 from fusewright.errors import CaptureError
+from fusewright.frontend.encoder_padding import warn_of_padding
 from fusewright.frontend.overlap import mutation_overlaps
 from fusewright.frontend.unfold import writes_through_unfold
 from fusewright.lowering.graph import origin_of
@@ -58,6 +59,8 @@ def capture(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic
         else:
             break
     model = _model_of(program, findings.results, names, is_exact=tests_size_one)
+    if findings.has_padded_encoder:
+        warn_of_padding(stacklevel=3)
     if findings.lost:
         check_later_calls(model, source, args, kwargs, findings.lost)
     return with_checked_corners(model, source, args, kwargs, is_exact=tests_size_one)
@@ -84,10 +87,10 @@ def _model_of(program: ExportedProgram, results: Tree, names: Sequence[str], *, 
         parameters[name] = by_name.pop(name)
     count, parameters = len(parameters), parameters | by_name
     arguments = [node for name in parameters for node in leaves[name]]
-    slots, dimensions, conditions = read_slots(program, arguments, parameters, is_exact=is_exact)
+    slots, dimensions, conditions, dim_names = read_slots(program, arguments, parameters, is_exact=is_exact)
     weights, weight_of = _snapshot(program, kinds)
     graph = _bare_graph(program, arguments, weight_of)
-    signature = Signature(parameters, count, slots, dimensions, conditions, results)
+    signature = Signature(parameters, count, slots, dimensions, conditions, results).with_dim_names(dim_names)
     return Model(signature, weights, lambda: graph)
 
 
@@ -101,6 +104,8 @@ def _snapshot(program: ExportedProgram, kinds: Mapping[fx.Node, Any]) -> tuple[W
         if spec.kind is InputKind.USER_INPUT or not (node.users or spec.target in written):
             continue
         tensor, name = held.get(spec.target), str(spec.target).removeprefix(f"{ROOT}.")
+        # An ExportedProgram may hold both `model.weight` and `weight`.
+        name = str(spec.target) if name in held else name
         if not isinstance(tensor, torch.Tensor):
             raise CaptureError(f"cannot capture the model: it holds {name or node.name}, which is not a tensor")
         if tensor.layout != torch.strided or tensor.is_meta or not torch_private.has_own_memory(tensor):

@@ -15,6 +15,7 @@ from torch.fx import traceback as fx_traceback
 
 from fusewright import torch_private
 from fusewright.errors import CaptureError
+from fusewright.frontend.encoder_padding import is_padded_attention
 from fusewright.runtime import streams
 from fusewright.serving.attributes import Attributes, tensors_in
 from fusewright.serving.trees import Tree, tree_of
@@ -37,6 +38,7 @@ class Findings:
 
     results: Tree = field(default_factory=Tree)
     lost: list[str] = field(default_factory=list)
+    has_padded_encoder: bool = False
 
 
 class _UserLines(torch.overrides.TorchFunctionMode):
@@ -45,10 +47,12 @@ class _UserLines(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.read: set[int] = set()
+        self.has_padded_encoder = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             self.read.update(map(id, tensors_in([args, *(kwargs or {}).values()])))
+            self.has_padded_encoder |= is_padded_attention(func, kwargs or {})
             frame: FrameType | None = sys._getframe()
             while frame and frame.f_code.co_filename.startswith(_LIBRARY_FILES) and frame.f_code is not _FORWARD:
                 frame = frame.f_back
@@ -81,6 +85,7 @@ def _run(model: Callable[..., Any], args: Any, kwargs: Any, findings: Findings) 
     try:
         with fx_traceback.preserve_node_meta(), watcher:
             findings.results = tree_of(model(*args, **kwargs), leaves)
+        findings.has_padded_encoder = watcher.has_padded_encoder
         findings.lost = attributes.write_in_place(watcher.read, leaves, arguments)
     finally:
         attributes.restore()

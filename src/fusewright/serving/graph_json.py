@@ -25,6 +25,7 @@ def write_model(model: Model) -> Json:
         "positional": signature.positional,
         "leaves": list(map(_write_slot, signature.slots)),
         "symbols": {name: vars(each) for name, each in signature.dimensions.items()},
+        "dim_names": dict(signature.dim_names),
         "conditions": list(signature.conditions),
         "results": _write_tree(signature.results),
         "weights": [{"name": name, **_write_slot(slot)} for name, slot in model.weights.slots.items()],
@@ -42,7 +43,7 @@ def read_signature(data: Json) -> Signature:
         {name: Dimension(**each) for name, each in data["symbols"].items()},
         data["conditions"],
         _read_tree(data["results"]),
-    )
+    ).with_dim_names(data.get("dim_names", {}))
 
 
 def read_weight_slots(data: Json) -> dict[str, TensorSlot]:

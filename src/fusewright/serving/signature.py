@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
@@ -14,6 +14,7 @@ from fusewright.serving.trees import Tree
 
 Size = int | str  # a number, or a formula
 Symbols = dict[str, int]
+DimNames = Mapping[str, str]  # for a symbol, the name of the user's `Dim`
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,11 @@ class TensorSlot:
     sizes: Sequence[Size]
     order: Sequence[int]
     device: torch.device
+    dim_names: DimNames = field(default_factory=dict, compare=False, repr=False)
 
     def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.sizes))}]"
+        sizes = ", ".join(formulas.renamed(size, self.dim_names) for size in self.sizes)
+        return f"{str(self.dtype).removeprefix('torch.')}[{sizes}]"
 
     def strides(self, sizes: Sequence[Any]) -> tuple[Any, ...]:
         strides, step = [1] * len(sizes), 1
@@ -53,9 +56,10 @@ class TensorSlot:
 @dataclass(frozen=True)
 class IntegerSlot:
     size: Size
+    dim_names: DimNames = field(default_factory=dict, compare=False, repr=False)
 
     def __str__(self) -> str:
-        return f"int {self.size}"
+        return f"int {formulas.renamed(self.size, self.dim_names)}"
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,15 @@ class Signature:
     dimensions: Mapping[str, Dimension]
     conditions: Sequence[str]
     results: Tree
+    dim_names: DimNames = field(default_factory=dict)
+
+    def with_dim_names(self, dim_names: DimNames) -> "Signature":
+        slots = [each if isinstance(each, FixedSlot) else replace(each, dim_names=dim_names) for each in self.slots]
+        return replace(self, slots=slots, dim_names=dim_names)
+
+    def spelt(self, formula: Size) -> str:
+        """A symbol, size or condition in the user's own names."""
+        return formulas.renamed(formula, self.dim_names)
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -133,7 +146,8 @@ class Signature:
     @functools.cached_property
     def derived_symbols(self) -> list[str]:
         """Those that no size equals, such as `n` where the only size is `2 * n`."""
-        return [name for name in self.dimensions if all(size != name for *_, size in self.sizes)]
+        sizes = {size for *_, size in self.sizes}
+        return [name for name in self.dimensions if name not in sizes]
 
     @property
     def examples(self) -> Symbols:
@@ -178,13 +192,16 @@ class Signature:
             if size != found and symbols.get(size) != found:  # type: ignore[arg-type]
                 if (expected := self._learn(size, found, symbols)) is not None:
                     shape = "" if dim is None else f", with shape {list(leaves[number].shape)}"
-                    _refuse(self._place(number, dim), expected, f"{found}{shape}")
+                    is_named = not formulas.names_in(size).isdisjoint(self.dim_names)
+                    declared = f"; it was declared as {self.spelt(size)}" if is_named else ""
+                    _refuse(self._place(number, dim), expected, f"{found}{shape}{declared}")
         for condition in self.conditions:
             if not formulas.evaluate(condition, symbols):
-                used = (
-                    f"{name} = {symbols[name]} ({self._source(name)})" for name in sorted(formulas.names_in(condition))
+                used = ", ".join(
+                    f"{self.spelt(name)} = {symbols[name]} ({self._source(name)})"
+                    for name in sorted(formulas.names_in(condition))
                 )
-                raise ArgumentError(f"the model was captured for sizes with {condition}, but got {', '.join(used)}")
+                raise ArgumentError(f"the model was captured for sizes with {self.spelt(condition)}, but got {used}")
         return symbols
 
     def _place(self, number: int, dim: int | None) -> str:
@@ -205,6 +222,6 @@ class Signature:
             start, second = (formulas.evaluate(size, symbols | {name: value}) for value in (0, 1))
             symbols[name] = (found - start) // (second - start)
             fits = formulas.evaluate(size, symbols) == found and symbols[name] in self.dimensions[name]
-            return None if fits else f"{size} for some {name} that is {self.dimensions[name]}"
+            return None if fits else f"{self.spelt(size)} for some {self.spelt(name)} that is {self.dimensions[name]}"
         expected, sources = formulas.evaluate(size, symbols), map(self._source, sorted(formulas.names_in(size)))
         return None if expected == found else f"{expected}, to go with {' and '.join(sources)}"

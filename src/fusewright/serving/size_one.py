@@ -29,7 +29,7 @@ def with_checked_corners(
         names, allowed = sorted(formulas.names_in(condition)), [condition]
         corners = [*([(name, value)] for name in names for value in (1, 0)), [(name, 1) for name in names]]
         for corner in dict.fromkeys(map(tuple, corners)):
-            if not _holds(condition, signature.examples | dict(corner)) and agrees(*corner):
+            if not formulas.evaluate(condition, signature.examples | dict(corner)) and agrees(*corner):
                 allowed.append(" and ".join(f"{name} == {value}" for name, value in corner))
                 # Export narrows the range of a Dim.AUTO to match its conditions.
                 for name, value in corner:
@@ -40,13 +40,6 @@ def with_checked_corners(
         wrong = next((value for value in range(1, dimension.low - 1, -1) if not agrees((name, value))), None)
         dimensions[name] = dimensions[name] if wrong is None else replace(dimension, low=wrong + 1)
     return replace(model, signature=replace(signature, dimensions=dimensions, conditions=conditions))
-
-
-def _holds(condition: str, symbols: Symbols) -> bool:
-    try:
-        return bool(formulas.evaluate(condition, symbols))
-    except ZeroDivisionError:
-        return False
 
 
 def _cut(model: Model, leaves: Sequence[Any], symbols: Symbols) -> list[Any]:

@@ -9,7 +9,7 @@ from torch import fx
 from fusewright import torch_private
 from fusewright.errors import CaptureError
 from fusewright.serving import formulas
-from fusewright.serving.signature import Dimension, FixedSlot, IntegerSlot, Size, Slot, slot_for
+from fusewright.serving.signature import Dimension, DimNames, FixedSlot, IntegerSlot, Size, Slot, slot_for
 from fusewright.serving.trees import Tree
 
 _EXAMPLE_WHEN_UNKNOWN = 8
@@ -34,7 +34,7 @@ def read_slots(
     parameters: Mapping[str, Tree],
     *,
     is_exact: bool,
-) -> tuple[list[Slot], dict[str, Dimension], list[str]]:
+) -> tuple[list[Slot], dict[str, Dimension], list[str], DimNames]:
     """Unless it `is_exact`, the program was traced as if no size were 0 or 1, and its ranges may just say that."""
     dimensions: dict[str, Dimension] = {}
     shape_envs = set()
@@ -76,7 +76,9 @@ def read_slots(
     ]
     if not guards:
         texts = [_over_symbols(text, parameters, slots) for text in torch_private.exported_guards(program)]
-    return slots, dimensions, [checked_condition(text) for text in dict.fromkeys(texts)]
+    named = {symbol: name for env in shape_envs for symbol, name in torch_private.dim_names(env).items()}
+    dim_names = {symbol: named[symbol] for symbol in dimensions if symbol in named}
+    return slots, dimensions, [checked_condition(text) for text in dict.fromkeys(texts)], dim_names
 
 
 def _limits(limits: Any) -> list[int | None]:
