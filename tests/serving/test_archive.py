@@ -1,15 +1,14 @@
 """Saving and loading, and the kernel cache on disk."""
 
-import hashlib
 import json
 import os
 import random
-import zipfile
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
+from edited_archives import members, rewritten
 from served_models import Decoder, Encoder, assert_same, sentences
 from support import run_python, settled_stats
 from torch import nn
@@ -25,22 +24,6 @@ def saved(tmp_path_factory):
     model, path = Encoder(), tmp_path_factory.mktemp("archive") / "encoder.fw"
     fusewright.compile(model, sentences(3, 9), dynamic_shapes=Encoder.SHAPES, threads=3).save(path)
     return model, path
-
-
-def members(path):
-    with zipfile.ZipFile(path) as zipped:
-        return {name: zipped.read(name) for name in zipped.namelist()}
-
-
-def rewritten(path, target, manifest=None, contents=None, *, keeps_checksums=False):
-    found = members(path) | (contents or {})
-    facts = json.loads(found["manifest.json"]) | (manifest or {})
-    if not keeps_checksums:
-        facts["sha256"] = {name: hashlib.sha256(content).hexdigest() for name, content in found.items()}
-    with zipfile.ZipFile(target, "w") as zipped:
-        for name, content in (found | {"manifest.json": json.dumps(facts)}).items():
-            zipped.writestr(name, content)
-    return target
 
 
 def counting_builds(monkeypatch):

@@ -4,6 +4,7 @@ JSON_BYTES = 1 << 30
 JSON_DEPTH = 256
 # Together, the members of a file may unpack to this many times its size, plus the slack.
 UNPACKED_FACTOR, UNPACKED_SLACK_BYTES = 4, 16 << 20
+THREADS = (1 << 63) - 1
 
 NODES = 200_000
 SUBGRAPH_DEPTH = 16
@@ -14,6 +15,7 @@ NAME_LENGTH, ALL_NAMES_LENGTH = 1 << 16, 1 << 26
 ITEMS = 1 << 16
 
 RANK = 64
+SIZE = (1 << 63) - 1
 TENSOR_BYTES = 1 << 40
 
 SYMBOLS = 1024
@@ -30,5 +32,5 @@ class LimitError(ValueError):
 
 def require(count: int, limit: int, what: str) -> None:
     if count > limit:
-        shown = f"{count:,}" if count < 1 << 64 else "more than 2**64"
+        shown = f"{count:,}" if count < 1 << 64 else "at least 2**64"
         raise LimitError(f"{what} is {shown}, and the limit is {limit:,}")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fusewright import torch_private
-from fusewright.errors import ArgumentError
+from fusewright.errors import ArchiveError, ArgumentError
 
 Build = Callable[[list[Any]], Any]
 
@@ -68,7 +68,15 @@ class Tree:
             return next(leaves)
         # A class is looked up only now, since importing its module may take far longer than loading.
         self._build = self._build or self._builder()
-        return self._build([child.unflatten(leaves) for child in self.children])
+        parts = [child.unflatten(leaves) for child in self.children]
+        try:
+            return self._build(parts)
+        except Exception as error:
+            if self._class is not None:
+                raise
+            raise ArchiveError(
+                f"cannot make the archive's {self.class_name} from {list(self.keys)}: {error}"
+            ) from error
 
     def _builder(self) -> Build:
         if self.kind in ("tuple", "list"):

@@ -1,17 +1,18 @@
 """Operators and their arguments as JSON. Anything but a plain value is an object with one key, which gives its kind."""
 
 import base64
+import functools
 import importlib
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from fusewright import torch_private
 from fusewright.errors import ArchiveError
+from fusewright.serving import stored_tensors
 
 _ARITHMETIC = (
     "add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_ xor not_ lshift rshift getitem"
@@ -22,6 +23,7 @@ _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 Extension = Callable[[Any], Any]
 
 
+@functools.cache
 def _functions() -> dict[str, Any]:
     """All that a file can have called, apart from operators."""
     known = {f"operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()}
@@ -51,8 +53,7 @@ def encode(value: Any, extension: Extension = lambda _: NotImplemented) -> Any:
         case torch.device():
             return {"device": str(value)}
         case torch.Tensor():
-            content = safetensors.torch.save({"value": value.detach().contiguous().cpu()})
-            return {"tensor": [base64.b64encode(content).decode(), str(value.device)]}
+            return _encode_tensor(value)
     if isinstance(value, _NAMED):
         return {"torch": str(value).removeprefix("torch.")}
     if isinstance(value, torch_private.OpOverload):
@@ -63,6 +64,27 @@ def encode(value: Any, extension: Extension = lambda _: NotImplemented) -> Any:
         if function is value:
             return {"function": name}
     raise ArchiveError(f"cannot save a program that uses {value!r}: an archive has no form for {type(value).__name__}")
+
+
+def _encode_tensor(tensor: torch.Tensor) -> dict[str, Any]:
+    def text(stored: torch.Tensor) -> str:
+        return base64.b64encode(stored_tensors.to_bytes({"value": stored})).decode()
+
+    stored, device = stored_tensors.storable(tensor), str(tensor.device)
+    if stored.dtype == tensor.dtype and tensor.is_contiguous():
+        return {"tensor": [text(stored), device]}
+    memory = stored_tensors.storable(stored_tensors.memory_under(tensor))
+    return {"strided": [text(memory), device, encode(tensor.dtype), list(tensor.shape), list(tensor.stride())]}
+
+
+def _decode_tensor(text: str, device: str) -> torch.Tensor:
+    if torch.device(device).type == "meta":
+        raise ValueError("a constant on the meta device has no data")
+    return stored_tensors.from_bytes(base64.b64decode(text))["value"].to(device)
+
+
+def _decode_strided(text: str, device: str, dtype: torch.dtype, sizes: list[int], strides: list[int]) -> torch.Tensor:
+    return stored_tensors.restored(_decode_tensor(text, device), dtype).as_strided(sizes, strides)
 
 
 def decode(data: Any, extension: Extension = lambda _: NotImplemented) -> Any:
@@ -77,7 +99,7 @@ def decode(data: Any, extension: Extension = lambda _: NotImplemented) -> Any:
 
 
 def _named(name: str) -> Any:
-    if not isinstance(found := getattr(torch, name), _NAMED):
+    if not isinstance(found := vars(torch).get(name), _NAMED):
         raise ValueError(f"torch.{name} is not a dtype, layout or memory format")
     return found
 
@@ -103,7 +125,8 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "float": float,
     "complex": complex,
     "device": torch.device,
-    "tensor": lambda parts: safetensors.torch.load(base64.b64decode(parts[0]))["value"].to(parts[1]),
+    "tensor": lambda parts: _decode_tensor(*parts),
+    "strided": lambda parts: _decode_strided(*parts),
     "torch": _named,
     "op": _operator,
     "function": lambda name: _functions()[name],
