@@ -1,55 +1,71 @@
 import argparse
-import logging
 import sys
 
-from long_runs import FAILED, PASSED, Journal, warm_up
+from differences import raised
+from long_runs import FAILED, PASSED, add_options, journal_for, prepare_process
 
-from conformance import architectures, operators
+from conformance import architectures, known_faults, operators, refusals
+from conformance.samples import VARIANTS
 
 _SHAPES = ("static", "dynamic")
 
 
-def _check_architectures(names, journal):
+def _check_architectures(names, journal, _):
     for name in names:
         for shapes in _SHAPES:
             if journal.is_due(key := f"{name}/{shapes}"):
                 journal.begin([key])
                 try:
                     architectures.check(name, dynamic=shapes == "dynamic")
-                    journal.record([key], PASSED)
+                    journal.record([key], PASSED, [])
                 except Exception as error:
-                    journal.record([key], FAILED, operators.brief(error))
+                    journal.record([key], FAILED, raised(error).message)
+
+
+# Each has a title, the names in it, what the second part of its keys may be, and a function that checks some names.
+_SUITES = {
+    "architectures": ("Architectures", list(architectures.ARCHITECTURES), _SHAPES, _check_architectures),
+    "errors": ("OpInfo error inputs", refusals.REFUSING_OPS, refusals.WAYS, refusals.check_ops),
+    "operators": ("OpInfo samples", operators.in_order(), VARIANTS, operators.check_ops),
+}
+
+
+def _choose(words, parser):
+    """For each suite that is to run, its names that are. Suites and names each narrow the choice."""
+    suites, names = [word for word in words if word in _SUITES] or _SUITES, {*words} - {*_SUITES}
+    chosen = {suite: [name for name in _SUITES[suite][1] if name in names or not names] for suite in suites}
+    if unknown := names.difference(*chosen.values()):
+        parser.error(f"there is nothing called {', '.join(sorted(unknown))} in {', '.join(suites)}")
+    return {suite: own for suite, own in chosen.items() if own}
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m conformance", description="Compare the backend with eager.")
-    parser.add_argument("names", nargs="*", help="OpInfo names, architectures, 'operators' or 'architectures'")
+    parser = argparse.ArgumentParser(prog="python -m conformance", description="Compare Fusewright with eager.")
+    parser.add_argument("names", nargs="*", help=f"suites ({', '.join(_SUITES)}), OpInfo names and architectures")
     parser.add_argument("--most", type=int, help="at most this many samples of each op and dtype")
-    parser.add_argument("--journal", default="../build/conformance.jsonl", help="what passed here is not run again")
-    parser.add_argument("--summary", action="store_true", help="run nothing, and print what the journal holds")
+    add_options(parser, "conformance")
     options = parser.parse_args()
-    suites = {"architectures": architectures.ARCHITECTURES, "operators": operators.in_order()}
-    names = {each for name in options.names or suites for each in suites.get(name, [name])}
-    models, ops = ([name for name in suite if name in names] for suite in suites.values())
-    if unknown := names.difference(models, ops):
-        parser.error(f"no op or architecture is called {', '.join(sorted(unknown))}")
-    journal = Journal(options.journal)
+    chosen, journal = _choose(options.names, parser), journal_for(options)
 
-    def work():
-        _check_architectures(models, journal)
-        operators.check_ops(ops, journal, options.most)
+    def work(share):
+        for suite, names in chosen.items():
+            _SUITES[suite][3](names[share :: options.jobs], journal, options.most)
 
     if not options.summary:
-        logging.disable(logging.CRITICAL)
-        warm_up()
-        journal.run(work, lambda key: key.partition("/")[0] in names)
-    if models:
-        print(
-            "Architectures, static and dynamic:", journal.summary(lambda key: key.partition("/")[0] in models), sep="\n"
-        )
-    if ops:
-        print("OpInfo samples:", operators.summary(ops, journal), sep="\n")
-    return any(key.partition("/")[0] in names for key in journal.with_status(FAILED))
+        prepare_process()
+        journal.run(work, options.jobs)
+    unlisted, is_clean = known_faults.settle(journal), True
+    for suite, names in chosen.items():
+        title, _, variants, _ = _SUITES[suite]
+        groups = {(name, variant) for name in names for variant in variants}
+        keys = {key for key in journal.outcomes if tuple(key.split("/")[:2]) in groups}
+        print(f"{title}:", journal.summary(keys.__contains__), sep="\n")
+        is_clean &= FAILED not in map(journal.status, keys) and PASSED in map(journal.status, keys)
+    if "operators" in chosen:
+        print(operators.coverage(chosen["operators"], journal))
+    if unlisted:
+        print("If these faults are PyTorch's to fix, add them to conformance/known_faults.txt:", *unlisted, sep="\n")
+    return not is_clean
 
 
 sys.exit(main())

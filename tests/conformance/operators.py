@@ -1,17 +1,17 @@
-"""Judges the backend on OpInfo samples. Eager is the oracle, except where `aot_eager` cannot match it either."""
+"""Judges the backend on OpInfo samples. Eager is the oracle, and `aot_eager` shows which faults are PyTorch's."""
 
 import contextlib
 import warnings
 
 import torch
-from long_runs import EXCLUDED, FAILED, PASSED, LayoutError, error_of, excuses
-from torch._dynamo.utils import counters
+from differences import Difference, compiled_graphs, describe, is_same_failure, raised, why_not_close
+from long_runs import EXCLUDED, FAILED, NOT_COMPILED, PASSED, SHARED
 from torch.testing._comparison import default_tolerances
 
 from conformance.samples import (
     OPS,
+    compiling,
     observe,
-    observe_compiled,
     observe_together,
     samples_of,
     strides,
@@ -25,12 +25,8 @@ _COUNTED = "counted"
 _RANDOM = "random or uninitialised, so compared by shape and dtype"
 _WIDENED = "differ from eager, but are as near to float64"
 _TRACED = "have the strides that tracing gives, not eager's"
-_NO_GRAPH = "never reached a backend, because Dynamo made no graph"
-
-
-def brief(error):
-    error = getattr(error, "inner_exception", error)
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+_BROKEN_UP = "could be traced only with a graph break where sizes depend on data"
+_RAISES = "raises"
 
 
 def _dense(tensor):
@@ -67,91 +63,112 @@ class _Oracle:
         return False
 
     def compare(self, seen):
-        """Raises unless `seen` is right, and returns a note on how it was judged."""
-        found, expected, note = seen.tensors, self._eager.tensors, ""
-        assert found.keys() == expected.keys(), f"gives {list(found)}, not {list(expected)}"
+        """How `seen` is wrong, if at all, and remarks on how it was judged."""
+        found, expected = seen.tensors, self._eager.tensors
+        if found.keys() != expected.keys():
+            return {"results": Difference(f"are {list(found)}, not {list(expected)}", list(found))}, []
+        failure, remarks = {}, {_RANDOM} if self._is_random else set()
         for name in expected:
             got, wanted = _dense(found[name]), _dense(expected[name])
-            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), f"{name} is {got.dtype}{list(got.shape)}"
-            if self._is_random or (not got.is_complex() and torch.equal(got, wanted)):
-                continue
-            try:
-                torch.testing.assert_close(got, wanted, equal_nan=True, msg=f"{name}: {{}}".format)
-            except AssertionError:
-                if not self._is_as_accurate(name, got, wanted):
-                    raise
-                note = _WIDENED
-        if _aliasing(seen) != _aliasing(self._eager):
-            raise LayoutError("aliasing differs")
+            if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+                failure[name] = Difference(f"is {got.dtype}{list(got.shape)}", (got.shape, got.dtype))
+            elif not self._is_random and (why := why_not_close(got, wanted)):
+                if self._is_as_accurate(name, got, wanted):
+                    remarks.add(_WIDENED)
+                else:
+                    failure[name] = Difference(why, got)
+        if (aliasing := _aliasing(seen)) != _aliasing(self._eager):
+            failure["aliasing"] = Difference(f"is {aliasing}, not {_aliasing(self._eager)}", aliasing)
         layouts, eager_layouts = (list(map(strides, each.outputs)) for each in (seen, self._eager))
         if layouts != eager_layouts:
             allowed = zip(eager_layouts, self.sample.traced_strides or eager_layouts, strict=True)
-            if not all(map(tuple.__contains__, allowed, layouts)):
-                raise LayoutError(f"strides are {layouts}, not {eager_layouts}")
-            note = note or _TRACED
-        return _RANDOM if self._is_random else note
+            if all(map(tuple.__contains__, allowed, layouts)):
+                remarks.add(_TRACED)
+            else:
+                failure["strides"] = Difference(f"are {layouts}, not {eager_layouts}", layouts)
+        return failure, sorted(remarks)
 
 
-def _blame(oracle, error, journal, observe_with):
-    """Records a wrong result, unless tracing alone gets the sample wrong."""
-    keys = [oracle.sample.key]
-    journal.begin(keys, on_crash=EXCLUDED)
-    if excuses(traced_error := error_of(lambda: oracle.compare(observe_with("aot_eager"))), error):
-        journal.record(keys, EXCLUDED, f"aot_eager gets it wrong: {brief(traced_error)}")
-    else:
-        journal.record(keys, FAILED, f"{brief(error)} | {oracle.sample}")
-
-
-def _check_alone(oracle, journal):
-    sample, graphs = oracle.sample, counters["stats"]["unique_graphs"]
-    journal.begin([sample.key])
+def _judge(oracles, backend, observe_with):
+    """A failure and remarks for each."""
     try:
-        note = oracle.compare(observe_compiled(sample, "fusewright"))
+        observations = observe_with([oracle.sample for oracle in oracles], backend)
     except Exception as error:
-        _blame(oracle, error, journal, lambda backend: observe_compiled(sample, backend))
-    else:
-        journal.record([sample.key], PASSED, note if counters["stats"]["unique_graphs"] > graphs else _NO_GRAPH)
+        return [({_RAISES: raised(error)}, [])] * len(oracles)
+    return [oracle.compare(seen) for oracle, seen in zip(oracles, observations, strict=True)]
+
+
+def _observe_alone(samples, backend):
+    return [observe(sample, through=compiling(backend)) for sample in samples]
+
+
+def _shared_note(failure):
+    """What comes before the bar is what known_faults.txt must say of it."""
+    places = (f"{place} {each.found[0]}" if place == _RAISES else place for place, each in failure.items())
+    return f"{', '.join(places)} | {describe(failure)}"
+
+
+def _record(oracles, verdicts, was_compiled, observe_with, journal):
+    """Failures are on record before `aot_eager` is tried, which may crash."""
+    for oracle, (failure, remarks) in zip(oracles, verdicts, strict=True):
+        if failure:
+            journal.record([oracle.sample.key], FAILED, f"{describe(failure)} | {oracle.sample}")
+        else:
+            journal.record([oracle.sample.key], PASSED if was_compiled else NOT_COMPILED, remarks)
+    if any(failure for failure, _ in verdicts):
+        with journal.blaming():
+            without_us = _judge(oracles, "aot_eager", observe_with)
+        for oracle, (ours, _), (theirs, _) in zip(oracles, verdicts, without_us, strict=True):
+            if ours and is_same_failure(ours, theirs):
+                journal.record([oracle.sample.key], SHARED, _shared_note(ours))
+
+
+def _check_alone(oracle, journal, further_remarks=()):
+    journal.begin([oracle.sample.key])
+    with compiled_graphs() as graphs:
+        ((failure, remarks),) = _judge([oracle], "fusewright", _observe_alone)
+    _record([oracle], [(failure, [*remarks, *further_remarks])], bool(graphs), _observe_alone, journal)
+    return failure
 
 
 def _check_alone_both_ways(oracle, journal):
     """Sizes that depend on data reach the backend only on request, and PyTorch cannot trace them all."""
     with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
-        _check_alone(oracle, journal)
-    if journal.outcomes[oracle.sample.key][0] == EXCLUDED:
-        _check_alone(oracle, journal)
+        failure = _check_alone(oracle, journal)
+    if _RAISES in failure and journal.status(oracle.sample.key) == SHARED:
+        _check_alone(oracle, journal, [_BROKEN_UP])
 
 
 def _check_together(oracles, journal):
-    samples = [oracle.sample for oracle in oracles]
-    journal.begin([sample.key for sample in samples])
-    try:
-        observations = observe_together(samples, "fusewright")
-    except Exception as error:
-        for oracle in oracles:
-            _check_alone_both_ways(oracle, journal)
-        # A fault may need the company of other samples, or sizes that Dynamo would have broken the graph at.
-        if "fusewright" in type(getattr(error, "inner_exception", error)).__module__:
-            if all(journal.outcomes[sample.key][0] == PASSED for sample in samples):
-                _blame(oracles[0], error, journal, lambda backend: observe_together(samples, backend)[0])
+    keys = [oracle.sample.key for oracle in oracles]
+    journal.begin(keys)
+    with compiled_graphs() as graphs:
+        verdicts = _judge(oracles, "fusewright", observe_together)
+    if _RAISES not in (error := verdicts[0][0]):
+        _record(oracles, verdicts, bool(graphs), observe_together, journal)
         return
-    wrong = []
-    for oracle, seen in zip(oracles, observations, strict=True):
-        try:
-            journal.record([oracle.sample.key], PASSED, oracle.compare(seen))
-        except Exception as error:
-            wrong.append((oracle, error))
-    for oracle, error in wrong:
-        _blame(oracle, error, journal, lambda backend, each=oracle.sample: observe_together([each], backend)[0])
+    journal.postpone(keys)
+    for oracle in oracles:
+        _check_alone_both_ways(oracle, journal)
+    # A fault may need the company of other samples, or sizes that Dynamo would have broken the graph at.
+    if FAILED not in map(journal.status, keys):
+        alone = {key: journal.outcomes[key] for key in keys}
+        journal.record(keys, FAILED, f"only as one graph with {', '.join(keys)}: {describe(error)}")
+        with journal.blaming():
+            (theirs, _), *_ = _judge(oracles, "aot_eager", observe_together)
+        if is_same_failure(error, theirs):  # PyTorch cannot trace them as one graph
+            for key, outcome in alone.items():
+                journal.record([key], *outcome)
 
 
 def _check(samples, journal):
     oracles = []
-    journal.begin([sample.key for sample in samples], on_crash=EXCLUDED)
+    journal.begin([sample.key for sample in samples], on_crash=SHARED)
     for sample in samples:
         try:
             oracles.append(_Oracle(sample))
         except Exception as error:
-            journal.record([sample.key], EXCLUDED, f"eager refuses it: {brief(error)}")
+            journal.record([sample.key], EXCLUDED, f"eager refuses it with {type(error).__name__}")
     if oracles:
         _check_together(oracles, journal)
 
@@ -195,12 +212,7 @@ def check_ops(names, journal, most=None):
         check_samples(due, journal)
 
 
-def summary(names, journal):
-    def wanted(key):
-        return key.partition("/")[0] in chosen
-
-    chosen = set(names)
-    totals = [total for group, total in journal.with_status(_COUNTED).items() if wanted(group)]
+def coverage(names, journal):
+    totals = [total for group, total in journal.with_status(_COUNTED).items() if group.partition("/")[0] in names]
     groups = sum(len(variants_of(OPS[name])) for name in names)
-    counted = f"{sum(totals):,} samples exist in the {len(totals):,} of {groups:,} pairs of op and dtype seen so far"
-    return f"{journal.summary(wanted)}\n{counted}"
+    return f"{sum(totals):,} samples exist in the {len(totals):,} of {groups:,} pairs of op and dtype seen so far"

@@ -65,8 +65,12 @@ class Sample:
     def _flat(self):
         return pytree.tree_flatten((self.given.input, self.given.args, dict(self.given.kwargs)))
 
+    @property
+    def given_tensors(self):
+        return [leaf for leaf in self._flat[0] if isinstance(leaf, torch.Tensor)]
+
     def inputs(self, *, widen=False):
-        return [_copy(leaf, widen) for leaf in self._flat[0] if isinstance(leaf, torch.Tensor)]
+        return [_copy(each, widen) for each in self.given_tensors]
 
     def arguments(self, tensors, *, widen=False):
         def replaced(leaf):
@@ -136,14 +140,14 @@ def strides(tensor):
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()]
 
 
-def observe_compiled(sample, backend):
-    """As a user would: Dynamo traces the call, and breaks the graph where it must."""
+def compiling(backend, *, dynamic=False):
+    """Compiles a function as a user would: Dynamo traces the call, and breaks the graph where it must."""
 
     def compiled(function):
-        return torch.compile(lambda *args, **kwargs: function(*args, **kwargs), backend=backend, dynamic=False)
+        torch.compiler.reset()
+        return torch.compile(lambda *args, **kwargs: function(*args, **kwargs), backend=backend, dynamic=dynamic)
 
-    torch.compiler.reset()
-    return observe(sample, through=compiled)
+    return compiled
 
 
 def observe_together(samples, backend):

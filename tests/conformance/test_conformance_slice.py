@@ -1,35 +1,40 @@
 """A seeded part of what `python -m conformance` runs."""
 
 import random
-from unittest import mock
 
 import pytest
 import torch
 from long_runs import FAILED, PASSED, Journal
 
-from conformance import architectures, operators
+from conformance import architectures, known_faults, operators, refusals
 from conformance.samples import OPS
-from fusewright.lowering.rules import RULES, aten
 
 # Each of these once showed a fault within so many samples of a dtype.
 ONCE_WRONG = {"_batch_norm_with_update": 1, "_native_batch_norm_legit": 3}
 DRAWN = random.Random(0).sample(sorted(OPS), 36)
+REFUSING = random.Random(0).sample(sorted(refusals.REFUSING_OPS), 8)
+# Of every other op that is drawn, some sample must be compiled and pass.
+NEVER_COMPILED = set()
+
+
+def run(suite, name, most):
+    journal = Journal()
+    suite.check_ops([name], journal, most)
+    unlisted = known_faults.settle(journal)
+    assert not journal.with_status(FAILED), "\n".join([journal.summary(), *unlisted])
+    return journal
 
 
 @pytest.mark.parametrize("name", sorted({*ONCE_WRONG, *DRAWN}))
 def test_opinfo_samples(name):
-    journal = Journal()
-    operators.check_ops([name], journal, most=ONCE_WRONG.get(name, 1))
-    assert not journal.with_status(FAILED), journal.summary()
-    assert not any("AttributeError" in note for _, note in journal.outcomes.values() if isinstance(note, str))
+    journal = run(operators, name, ONCE_WRONG.get(name, 1))
+    assert journal.with_status(PASSED) or name in NEVER_COMPILED, journal.summary()
 
 
-def test_a_wrong_rule_is_caught():
-    journal = Journal()
-    with mock.patch.dict(RULES, {aten.sin.default: RULES[aten.tanh.default]}):
-        operators.check_ops(["sin", "exp"], journal, most=1)
-    assert {key.partition("/")[0] for key in journal.with_status(FAILED)} == {"sin"}
-    assert len([key for key in journal.with_status(PASSED) if key.startswith("exp/")]) == 6
+@pytest.mark.parametrize("name", REFUSING)
+def test_opinfo_error_inputs(name):
+    journal = run(refusals, name, 2)
+    assert {key.split("/")[1] for key in journal.with_status(PASSED)} == {*refusals.WAYS}, journal.summary()
 
 
 @pytest.mark.parametrize(

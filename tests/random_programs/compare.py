@@ -1,136 +1,117 @@
-"""Runs a program compiled and eagerly, and compares all that a caller can see."""
+"""Runs programs compiled and eagerly, and compares all that a caller can see."""
 
 import contextlib
 import os
 import warnings
+from dataclasses import dataclass, field
 from unittest import mock
 
 import torch
-from long_runs import LayoutError
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from differences import Difference, compiled_graphs, describe, raised
 
 from fusewright.cpu.target import find_target
+from fusewright.errors import ArgumentError, CompileError
 from random_programs.guards import guarded
+from random_programs.kinds import FREEZE, GRADIENTS
+from random_programs.oracle import Call, Oracle, differentiate
+from random_programs.routes import compile_together
+
+RAISES = "raises"
+NON_FINITE, DIFFERENTIATED, WEIGHTS = "had NaN or infinity in an input", "had gradients", "had frozen weights"
+ANSWERED = "calls of a Program at other sizes gave eager's answer"
+REFUSED = "calls of a Program raised, as eager does"
+OUT_OF_RANGE = "calls of a Program were outside the sizes that export captured, and said so"
 
 
-def _strides(tensor):
-    """Those that address something."""
-    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()]
+@dataclass
+class Verdict:
+    failure: dict = field(default_factory=dict)
+    remarks: list = field(default_factory=list)
+    was_compiled: bool = False
 
-
-def _aliasing(tensors):
-    storages = [each.untyped_storage()._cdata for each in tensors if each.numel()]
-    return [storages.index(storage) for storage in storages]
-
-
-def _traced_strides(program, run):
-    """What PyTorch's tracing tells a backend to produce. For a few ops that is not what its own kernels do."""
-    mode = FakeTensorMode()
-    inputs = [mode.from_tensor(each) for each in program.arguments(run)]
-    with mode, enable_python_dispatcher(), FunctionalTensorMode():
-        return [_strides(each) for each in program.function()(*map(FunctionalTensor.to_functional, inputs))]
-
-
-def _storage(tensor):
-    return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
-
-
-def _variance(x, dims=None, *, correction=None, keepdim=False):
-    squares = (x - x.mean(dims, keepdim=True)).square().sum(dims, keepdim=keepdim)
-    return squares / (x.numel() // max(squares.numel(), 1) - (1 if correction is None else correction))
-
-
-# Eager's running update loses digits even in float64.
-_TWO_PASS = {
-    torch.ops.aten.var.correction: _variance,
-    torch.ops.aten.std.correction: lambda *args, **kwargs: _variance(*args, **kwargs).sqrt(),
-}
-
-
-class _AccurateSums(TorchDispatchMode):
-    """Rounds each op's result from float64, since eager's own error in a long sum may exceed the bounds."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        def widened(tensor):
-            return tensor.double() if tensor.is_floating_point() else tensor
-
-        results = op(*args, **kwargs or {})
-        aliases = op._schema.is_mutable or op.is_view or op is torch.ops.aten._unsafe_view.default
-        if not aliases and torch.Tag.pointwise not in op.tags:
-            wide_args, wide_kwargs = pytree.tree_map_only(torch.Tensor, widened, (args, kwargs or {}))
-            exact = _TWO_PASS.get(op, op)(*wide_args, **wide_kwargs)
-            for result, wide in zip(pytree.tree_leaves(results), pytree.tree_leaves(exact), strict=True):
-                if isinstance(result, torch.Tensor) and result.is_floating_point() and result.shape == wide.shape:
-                    result.copy_(wide)
-        return results
-
-
-def _compare_values(program, actual, expected):
-    for name, got, wanted in zip(program.outputs, actual, expected, strict=True):
-        if got.dtype != wanted.dtype or not torch.equal(got, wanted):
-            torch.testing.assert_close(got, wanted, rtol=0, atol=program.errors[name], msg=f"{name}: {{}}".format)
-
-
-def _compare(program, run, inputs, actual):
-    eager_inputs = program.arguments(run)
-    expected = program.function()(*eager_inputs)
-    try:
-        _compare_values(program, actual, expected)
-    except AssertionError:
-        fresh = program.arguments(run)
-        with _AccurateSums():
-            accurate = program.function()(*fresh)
-        _compare_values(program, actual, accurate)
-    for name, got, wanted in zip(program.inputs, inputs, eager_inputs, strict=True):
-        assert torch.equal(_storage(got), _storage(wanted)), f"the storage of {name} differs"
-    if _aliasing([*inputs, *actual]) != _aliasing([*eager_inputs, *expected]):
-        raise LayoutError("aliasing differs")
-    found, wanted = list(map(_strides, actual)), list(map(_strides, expected))
-    if found != wanted:
-        allowed = zip(wanted, _traced_strides(program, run), strict=True)
-        if not all(map(tuple.__contains__, allowed, found)):
-            raise LayoutError(f"strides are {found}, not {wanted}")
+    @property
+    def error(self):
+        """What was raised where eager raises nothing. In a batch, any of the programs may be the cause."""
+        return {place: each for place, each in self.failure.items() if place.endswith(RAISES)}
 
 
 @contextlib.contextmanager
 def _compiling_for(target):
-    torch.compiler.reset()
     target = target if find_target(target).runs_here else "host"
     with mock.patch.dict(os.environ, FUSEWRIGHT_TARGET=target), warnings.catch_warnings(), guarded():
         warnings.simplefilter("ignore")
         yield
 
 
-def check(program, backend="fusewright"):
-    with _compiling_for(program.target):
-        compiled = torch.compile(program.function(), backend=backend, dynamic=program.dynamic)
-        for run in program.runs:
-            try:
-                inputs = program.arguments(run)
-                _compare(program, run, inputs, compiled(*inputs))
-            except Exception as error:
-                kind = LayoutError if isinstance(error, LayoutError) else AssertionError
-                raise kind(f"call {run}: {type(error).__name__}: {error}\n{program}") from error
+def _arguments(program, run):
+    named = zip(program.inputs, program.arguments(run), strict=True)
+    is_frozen = program.weights.__contains__ if program.kind.route == FREEZE else lambda name: False
+    return [torch.nn.Parameter(each, requires_grad=False) if is_frozen(name) else each for name, each in named]
 
 
-def check_together(programs, backend="fusewright"):
-    """Compiles programs of one kind as one graph, whose tracing Dynamo leaves to AOTAutograd. That costs far less."""
-    functions, first = [program.function() for program in programs], programs[0]
+def _calls(programs, compiled, run):
+    inputs = [_arguments(program, run) for program in programs]
+    outputs = iter(compiled(*(each for own in inputs for each in own)))
+    calls = [Call(own, [next(outputs) for _ in each.outputs]) for each, own in zip(programs, inputs, strict=True)]
+    if programs[0].kind.route == GRADIENTS:
+        differentiate(calls)
+    return calls
 
-    @torch.compiler.allow_in_graph
-    def calls(*tensors):
-        remaining = iter(tensors)
-        pairs = zip(programs, functions, strict=True)
-        return tuple(each for program, call in pairs for each in call(*(next(remaining) for _ in program.inputs)))
 
-    with _compiling_for(first.target):
-        compiled = torch.compile(lambda *x: calls(*x), backend=backend, dynamic=first.dynamic, fullgraph=True)
+def _judge_error(error, oracle, is_other_size, verdict, label):
+    is_fault = isinstance(error, AssertionError | CompileError)  # the guarded run asserts
+    if oracle.refusal is not None and not is_fault:
+        verdict.remarks.append(REFUSED)
+    elif is_other_size and isinstance(error, ArgumentError):
+        verdict.remarks.append(OUT_OF_RANGE)
+    else:
+        verdict.failure[f"{label} {RAISES}"] = raised(error)
+
+
+def _judge_run(programs, compiled, run, verdicts, label):
+    oracles, is_other_size = [Oracle(program, run) for program in programs], programs[0].is_served and run > 0
+    try:
+        calls = _calls(programs, compiled, run)
+    except Exception as error:
+        for oracle, verdict in zip(oracles, verdicts, strict=True):
+            _judge_error(error, oracle, is_other_size, verdict, label)
+        return
+    for call, oracle, verdict in zip(calls, oracles, verdicts, strict=True):
+        if oracle.refusal is not None:
+            message = f"eager refuses it with {raised(oracle.refusal).message}"
+            verdict.failure[f"{label} answers"] = Difference(message, [each.shape for each in call.outputs])
+            continue
+        verdict.failure.update({f"{label}, {place}": each for place, each in oracle.differences(call).items()})
+        differentiated = any(each.any() for each in (call.gradients or {}).values())
+        remarks = oracle.remarks | ({DIFFERENTIATED} if differentiated else set())
+        verdict.remarks += [*sorted(remarks.difference(verdict.remarks)), *[ANSWERED] * is_other_size]
+
+
+def judge(programs, backend="fusewright", *, through_dynamo=False):
+    """A verdict on each of some programs of one kind, which are compiled as one graph because that costs far less."""
+    first, verdicts = programs[0], [Verdict() for _ in programs]
+    with _compiling_for(first.target), compiled_graphs() as graphs:
+        try:
+            compiled = compile_together(programs, backend, through_dynamo=through_dynamo)
+        except Exception as error:
+            return [Verdict({f"compiling {RAISES}": raised(error)}) for _ in programs]
         for run in first.runs:
-            inputs = [program.arguments(run) for program in programs]
-            outputs = iter(compiled(*(each for own in inputs for each in own)))
-            for program, own in zip(programs, inputs, strict=True):
-                _compare(program, run, own, [next(outputs) for _ in program.outputs])
+            _judge_run(programs, compiled, run, verdicts, f"run {run}")
+        if first.is_served and first.dynamic:
+            _judge_run(programs, compiled, 0, verdicts, "run 0 after the others")
+    for program, verdict in zip(programs, verdicts, strict=True):
+        verdict.was_compiled = bool(graphs)
+        verdict.remarks += [NON_FINITE] * any("non-finite" in each.traits for each in program.inputs.values())
+        verdict.remarks += [WEIGHTS] * bool(program.weights)
+    return verdicts
+
+
+def check_together(programs):
+    """As a user would compile them, and with no excuses."""
+    for program, verdict in zip(programs, judge(programs, through_dynamo=True), strict=True):
+        assert not verdict.failure, f"{describe(verdict.failure)}\n{program}"
+        assert verdict.was_compiled, f"nothing reached the compiler\n{program}"
+
+
+def check(program):
+    check_together([program])

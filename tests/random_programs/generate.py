@@ -1,50 +1,54 @@
-"""Grows a program one step at a time, keeping the steps that eager accepts at every size."""
+"""Grows a program one step at a time, keeping the steps for which eager has one right answer.
 
+A program has a run for each set of sizes that it is called with. Eager accepts the first two. A dynamic Program has
+further runs, at sizes such as 0 and 1, which eager may refuse.
+"""
+
+import contextlib
 import math
 import random
 import re
 import warnings
-from dataclasses import dataclass
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from random_programs.operations import DTYPES, FLOATS, OPERATIONS
+from random_programs.inputs import Input, make_tensor
+from random_programs.kinds import FAMILY, FREEZE, GRADIENTS, SERVED, Kind
+from random_programs.operations import DTYPES, FLOATS, OPERATIONS, precondition
 
-FAMILY = 16  # so many programs in a row share a target, and the last of them has dynamic sizes
 _NAME = re.compile(r"\b[xv]\d+\b")
 _MOST_ELEMENTS = 1 << 21
 _SMALL = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 31, 33]
 _LARGE = [(517, 300), (64, 2100), (3, 70001), (140003,), (5, 129, 260), (2, 24, 64, 48), (40000, 4), (256, 512)]
+_REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError, AttributeError, ZeroDivisionError)
+# Rounding may put an operand on the other side of a kink, or break a tie, and the gradient then jumps.
+_KINKED = re.compile(r"abs|relu|clamp|hardtanh|max(?<!softmax)|min|sort|std")
+SURE_RUNS, _UNEVEN_RUN = 2, 5
 
 
-def make_tensor(seed, shape, dtype, layout):
-    """Small multiples of a quarter, so that many sums are exact and ties are common."""
-    generator, rank = torch.Generator().manual_seed(seed), len(shape)
-    order = random.Random(seed).sample(range(rank), rank) if "permuted" in layout else list(range(rank))
-    stored = [shape[dim] for dim in order]
-    if rank and "sliced" in layout:
-        stored[seed % rank] = stored[seed % rank] * 2 + 3
-    if rank and "expanded" in layout:
-        stored[seed % rank] = 1
-    whole = torch.randint(-12, 13, stored, generator=generator)
-    tensor = (whole / 4 if dtype.is_floating_point else whole > 0 if dtype == torch.bool else whole).to(dtype)
-    if rank and "sliced" in layout:
-        tensor = tensor[(*[slice(None)] * (seed % rank), slice(1, None, 1 + seed // 4 % 2))]
-        tensor = tensor.narrow(seed % rank, 0, shape[order[seed % rank]])
-    tensor = tensor.permute([order.index(dim) for dim in range(rank)])
-    return tensor.expand(shape) if "expanded" in layout else tensor
+class _RefusingUndefinedCasts(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if op is torch.ops.aten._to_copy.default and not result.is_floating_point() and result.dtype != torch.bool:
+            if not args[0].isfinite().all():
+                raise _UndefinedError
+        return result
 
 
-@dataclass(frozen=True)
-class Input:
-    seed: int
-    extents: list  # each a size, or a tuple with one size per run
-    dtype: torch.dtype
-    layout: str
+class _UndefinedError(Exception):
+    """Eager gives an answer, but another would be as right."""
 
-    def arguments(self, run):
-        shape = [extent if isinstance(extent, int) else extent[run] for extent in self.extents]
-        return self.seed, shape, self.dtype, self.layout
+
+def largest_finite(tensor):
+    if not tensor.numel():
+        return 0
+    low, high = (each.item() for each in tensor.detach().aminmax())
+    return max(-low, high) if math.isfinite(high - low) else largest_finite(tensor.detach().nan_to_num(0, 0, 0))
+
+
+def _is_finite(tensor):
+    return not (tensor.is_floating_point() and tensor.numel()) or all(map(math.isfinite, tensor.detach().aminmax()))
 
 
 def _namespace():
@@ -52,21 +56,18 @@ def _namespace():
 
 
 class Program:
-    def __init__(self, seed):
+    def __init__(self, seed, kind=None):
+        """With no `kind` it goes through the backend, and is dynamic if it is the last of its family."""
         self.seed, self.random = seed, random.Random(seed)
-        self.dynamic = seed % FAMILY == FAMILY - 1
+        self.kind = kind or Kind(dynamic=seed % FAMILY == FAMILY - 1)
+        self.dynamic, self.is_served = self.kind.dynamic, self.kind.route in SERVED
         self.target = ("host", "avx2", "host", "sse2")[seed // FAMILY % 4]
-        self.runs = range(1 + self.dynamic)
-        self.inputs, self.lines, self.errors = {}, [], {}
-        self._scopes = [_namespace() for _ in self.runs]
-        self._dtype = self.pick(torch.float32, torch.float32, self.pick(*FLOATS), self.pick(*DTYPES))
-        sizes = [self.pick(*_SMALL) for _ in range(self.pick(1, 2, 2, 3, 3, 4))]
-        if self.chance(0.2):
-            sizes = list(self.pick(*_LARGE))
-        elif self.chance(0.06):
-            sizes[self.random.randrange(len(sizes))] = 0
-        others = {size: size if size < 2 else max(size + self.pick(-3, 1, 6, 8), 2) for size in sizes}
-        self.extents = [(size, others[size])[: len(self.runs)] for size in sizes]
+        self.runs = range(1 if not self.dynamic else _UNEVEN_RUN + 1 if self.is_served else SURE_RUNS)
+        self.inputs, self.lines, self.errors, self._mutates = {}, [], {}, False
+        self._scopes = {run: _namespace() for run in self.runs}  # of the runs that eager has not refused
+        others = FLOATS if self.kind.non_finite or self.kind.route == GRADIENTS else DTYPES
+        self._dtype = self.pick(torch.float32, torch.float32, self.pick(*FLOATS), self.pick(*others))
+        self.extents = self._draw_extents()
         self.values = [self.new_input(self.extents)]
         wanted = self.random.randint(2, 12 if self.chance(0.2) and not self.dynamic else 6)
         with warnings.catch_warnings():
@@ -78,6 +79,33 @@ class Program:
         self.outputs = [name for name in self.values if name not in read or self.chance(0.15)] or self.values[-1:]
         used = set(_NAME.findall(" ".join(self.lines + self.outputs)))
         self.inputs = {name: each for name, each in self.inputs.items() if name in used}
+        self.weights = self._draw_weights() if self.is_served or self.kind.route == FREEZE else []
+        self.operand_error = max((self.errors[name] for name in read), default=0)
+        del self._scopes
+
+    def _draw_extents(self):
+        sizes = [self.pick(*_SMALL) for _ in range(self.pick(1, 2, 2, 3, 3, 4))]
+        if self.chance(0.2):
+            sizes = list(self.pick(*_LARGE))
+        elif self.chance(0.06):
+            sizes[self.random.randrange(len(sizes))] = 0
+        by_run = {size: [size, size if size < 2 else max(size + self.pick(-3, 1, 6, 8), 2)] for size in sizes}
+        if self.dynamic and (self.is_served or self.kind.route == FREEZE):
+            varying = [size for size in by_run if size > 1 and (size == sizes[0] or self.chance(0.7))]
+            one, zero = (self.pick(*varying or [None]) for _ in range(2))
+            for size, found in by_run.items():
+                small = self.pick(1, 2, 3)
+                corners = [1 if size == one else size, 0 if size == zero else size, small, size]
+                by_run[size] = found + corners if size in varying else [size] * len(self.runs)
+        return [tuple(by_run[size][: len(self.runs)]) for size in sizes]
+
+    def _draw_weights(self):
+        """The inputs that are frozen, or held by the model. At least one is left to be passed."""
+        if self.is_served and self._mutates:  # a Program would keep what is written to a weight for its next call
+            return []
+        constant = [name for name, each in self.inputs.items() if not each.varying_dims]
+        weights = [name for name in constant if self.chance(0.3 if name == "x0" else 0.8)]
+        return weights[len(weights) == len(self.inputs) :]
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -96,15 +124,23 @@ class Program:
         return self.tensor(name).shape[dim]
 
     def extent_of(self, name, dim):
-        return tuple(scope[name].shape[dim] for scope in self._scopes)
+        return tuple(self._scopes.get(run, self._scopes[0])[name].shape[dim] for run in self.runs)
 
     def slice(self):
         return self.pick("1:", ":-1", "::2", "1::3", ":2", "-3:", "1:-1", "2:5")
 
     def largest(self, source):
-        """The largest magnitude that an expression has in any run."""
-        found = [torch.as_tensor(eval(str(source), scope)).double() for scope in self._scopes]
-        return max((each.abs().max().item() for each in found if each.numel()), default=0)
+        """The largest finite magnitude that an expression has in any run."""
+        found = [0]
+        for run, scope in self._scopes.items():
+            with contextlib.suppress(*_REFUSALS if run >= SURE_RUNS else ()):
+                found.append(largest_finite(torch.as_tensor(eval(str(source), scope))))
+        return max(found)
+
+    def is_finite(self, *names):
+        if not self.kind.non_finite and len(self.runs) <= SURE_RUNS:
+            return True
+        return all(_is_finite(scope[name]) for scope in self._scopes.values() for name in names)
 
     def may_overlap_itself(self, name):
         def overlaps(tensor):
@@ -118,7 +154,7 @@ class Program:
         # Functionalisation writes back the whole of a view's base, and goes through the views between.
         return any(
             overlaps(scope[other])
-            for scope in self._scopes
+            for scope in self._scopes.values()
             for other in self.errors
             if scope[other].untyped_storage().data_ptr() == scope[name].untyped_storage().data_ptr()
         )
@@ -146,52 +182,105 @@ class Program:
         name = f"x{len(self.inputs)}"
         layout = self.pick("dense", "dense", "dense", "permuted", "permuted", "sliced", "permuted sliced", "expanded")
         dtype = dtype or (self._dtype if self.chance(0.8) else self.pick(*DTYPES))
+        if self.kind.non_finite and dtype.is_floating_point and (name == "x0" or self.chance(0.4)):
+            layout += " non-finite"
+        if self.kind.route == GRADIENTS and dtype.is_floating_point and "expanded" not in layout and self.chance(0.9):
+            layout += " trained"
+        if _UNEVEN_RUN in self.runs and self.inputs:
+            extents = [self._uneven(extent) if self.chance(0.5) else extent for extent in extents]
         made = Input(self.random.randrange(1000), extents, dtype, layout)
         if any(math.prod(made.arguments(run)[1]) > _MOST_ELEMENTS for run in self.runs):
             raise ValueError("too large")
         self.inputs[name], self.errors[name] = made, 0
-        for run, scope in zip(self.runs, self._scopes, strict=True):
+        for run, scope in self._scopes.items():
             scope[name] = make_tensor(*made.arguments(run))
         return name
 
+    def _uneven(self, extent):
+        """In the last run, a dynamic size need not go with those of the other inputs."""
+        if isinstance(extent, int) or extent[0] == extent[1]:
+            return extent
+        return (*extent[:_UNEVEN_RUN], max(extent[_UNEVEN_RUN] + self.pick(-2, -1, 1), 0))
+
     def _try_step(self):
-        name, step = f"v{len(self.lines)}", None
+        name, scopes, step = f"v{len(self.lines)}", dict(self._scopes), None
         try:
-            step = self.pick(*OPERATIONS)(self, self.value())
-            if step is None:
-                return
-            operands = set(_NAME.findall(step.source))
-            if step.gain is None and any(self.errors[operand] for operand in operands):
-                return
-            if not step.is_statement and self._result_size(step, operands) > _MOST_ELEMENTS:
+            tests_sizes = _UNEVEN_RUN in self.runs and self.chance(0.2)
+            step = (precondition if tests_sizes else self.pick(*OPERATIONS))(self, self.value())
+            if step is None or not self._is_defined(step, operands := set(_NAME.findall(step.source))):
                 return
             line = step.source if step.is_statement else f"{name} = {step.source}"
-            for scope in self._scopes:
-                exec(line, scope)
-        except (RuntimeError, IndexError, ValueError, TypeError, AssertionError, AttributeError, ZeroDivisionError):
+            self._execute(line, operands)
+            if self.kind.route == GRADIENTS:
+                self._differentiate(self.values if step.is_statement else [name])
+            if not step.is_statement:
+                self.errors[name] = self._checked_error(name, step, operands)
+                self.values.append(name)
+        except (*_REFUSALS, _UndefinedError):
+            self._scopes = scopes
             if step is not None and step.is_statement:
                 self._replay()
             return
-        if not step.is_statement:
-            largest = self.largest(name)
-            error = self._error(name, step, operands, largest)
-            if not (all(scope[name].isfinite().all() for scope in self._scopes) and largest < 1e9):
-                return
-            if error > 0.1 * max(largest, 0.1) or (error and not self.tensor(name).is_floating_point()):
-                return
-            self.errors[name] = error
-            self.values.append(name)
+        self._mutates |= step.is_statement
         self.lines.append(line)
 
+    def _is_defined(self, step, operands):
+        """Whether a correct compiler must come near to eager, as far as that can be told before the step runs."""
+        is_inexact = any(self.errors[operand] for operand in operands)
+        if is_inexact and step.gain is None:
+            return False
+        # Infinity times a value near zero depends on how that was rounded.
+        if (step.needs_finite or (is_inexact and step.gain > 1.2)) and not self.is_finite(*operands):
+            return False
+        if self.kind.route == GRADIENTS and ("topk" in step.source or (is_inexact and _KINKED.search(step.source))):
+            return False  # which of equal elements `topk` takes is not specified
+        if step.is_statement:
+            # A Program copies an argument that has gaps, so there `reshape` may give a view where eager's gives a copy.
+            return not self.is_served or all(self.inputs[each].is_dense for each in self._inputs_in_use())
+        return self._result_size(step, operands) <= _MOST_ELEMENTS
+
+    def _inputs_in_use(self):
+        return self.inputs.keys() & {"x0", *_NAME.findall(" ".join(self.lines))}
+
+    def _execute(self, line, operands):
+        with contextlib.nullcontext() if self.is_finite(*operands) else _RefusingUndefinedCasts():
+            for run, scope in list(self._scopes.items()):
+                try:
+                    exec(line, scope)
+                except _REFUSALS:
+                    if run < SURE_RUNS:
+                        raise
+                    del self._scopes[run]
+
+    def _differentiate(self, names):
+        """Raises if an op has no derivative, or if a tensor that backward needs has been overwritten."""
+        for scope in self._scopes.values():
+            if total := [scope[name].sum() for name in names if scope[name].requires_grad]:
+                leaves = [scope[name] for name in self.inputs if scope[name].is_leaf and scope[name].requires_grad]
+                found = torch.autograd.grad(total, leaves, retain_graph=True, allow_unused=True)
+                if not all(each is None or _is_finite(each) for each in found):
+                    raise _UndefinedError
+
+    def _checked_error(self, name, step, operands):
+        largest = self.largest(name)
+        error = self._error(name, step, operands, largest)
+        # Whether a result overflows can depend on rounding.
+        sure = [scope for run, scope in self._scopes.items() if run < SURE_RUNS]
+        overflows = any(not _is_finite(each[name]) and all(_is_finite(each[x]) for x in operands) for each in sure)
+        is_vague = error > 0.1 * max(largest, 0.1) or (error and not self.tensor(name).is_floating_point())
+        if overflows or largest >= 1e9 or is_vague:
+            raise _UndefinedError
+        return error
+
     def _result_size(self, step, operands):
-        scope = self._scopes[-1]
+        scope = self._scopes[int(self.dynamic)]
         if sum(scope[name].numel() for name in operands) < 1000:
             return 0
         return eval(step.source, _namespace() | {name: scope[name].to("meta") for name in operands}).numel()
 
     def _replay(self):
-        """Undoes a mutation that only some runs accepted."""
-        for run, scope in zip(self.runs, self._scopes, strict=True):
+        """Undoes a mutation that was not kept."""
+        for run, scope in self._scopes.items():
             scope.update({name: make_tensor(*each.arguments(run)) for name, each in self.inputs.items()})
             exec("\n".join(self.lines), scope)
 
@@ -223,8 +312,8 @@ class Program:
 
     def __str__(self):
         calls = (", ".join(f"make_tensor{each.arguments(run)}" for each in self.inputs.values()) for run in self.runs)
+        weights = f", weights {' '.join(self.weights)}" if self.weights else ""
         return (
-            f"# seed {self.seed}, FUSEWRIGHT_TARGET={self.target}\n{self.definition}"
-            f"compiled = torch.compile(program, backend='fusewright', dynamic={self.dynamic})\n"
-            + "".join(f"compiled({call})\n" for call in calls)
+            f"# seed {self.seed}: {self.kind}{weights}, FUSEWRIGHT_TARGET={self.target}\n{self.definition}"
+            + "".join(f"program({call})  # run {run}\n" for run, call in enumerate(calls))
         )

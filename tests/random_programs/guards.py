@@ -5,7 +5,6 @@ page, and then again on ones that start at one. Inputs are read-only, fresh memo
 into another number of shares each time. The outcome must equal that of the ordinary run bit for bit.
 """
 
-import collections
 import contextlib
 import ctypes
 import functools
@@ -13,11 +12,12 @@ import mmap
 from unittest import mock
 
 import torch
+from differences import why_not_close
 
-from fusewright import pipeline
 from fusewright.host import interpreter
 from fusewright.host.ir import Allocate, Launch
-from fusewright.runtime import library, threads
+from fusewright.host.native.program import NativeProgram
+from fusewright.runtime import threads
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _POISON = 0xFF  # a NaN in every float type
@@ -63,8 +63,13 @@ def _run_fenced(kernel, words, sizes, written, scratch_bytes, shares, at_end):
     return status, {address: copies[address].contents() for address in written}
 
 
+def _extent(call, buffer):
+    """How packed weights are stored is decided at run time, so their buffer has no true size."""
+    return call.argument(buffer).nbytes if buffer.name.endswith(".packed") else call.size(buffer.nbytes)
+
+
 def _launch(call, instruction):
-    sizes = [call.size(buffer.nbytes) for buffer in instruction.inputs + instruction.outputs]
+    sizes = [_extent(call, buffer) for buffer in instruction.inputs + instruction.outputs]
     scratch_bytes = call.size(instruction.kernel.scratch_bytes)
     shares = 1 if instruction.kernel.work == 0 else 2 + sum(sizes) % 5
 
@@ -93,32 +98,61 @@ def _copy(value):
     return value.new_empty(0).set_(value.untyped_storage().clone(), value.storage_offset(), value.shape, value.stride())
 
 
-def _doubled(load, compilation, **options):
-    code, load_library = collections.ChainMap(), library.load
+def _outcome(function, *arguments):
+    try:
+        return function(*arguments), None
+    except AssertionError:
+        raise
+    except Exception as error:
+        return None, error
 
-    def remember(*arguments):
-        code.maps.append(load_library(*arguments))
-        return code.maps[-1]
 
-    with mock.patch.object(library, "load", remember):
-        ordinary = load(compilation, **options)
-    reference = interpreter.Interpreter(compilation.host, code)
+def _beside_reference(reference, inputs, bound, run, was_passed_on=lambda: False):
+    """What `run` returns or raises, once the interpreter has done the same on copies of its inputs."""
+    originals = [*inputs, *bound]
+    copies = list(map(_copy, originals))
+    outputs, error = _outcome(run)
+    if not was_passed_on():
+        expected, expected_error = _outcome(reference, list(copies))
+        assert type(error) is type(expected_error), f"the guarded run raises {expected_error!r}, not {error!r}"
+        if error is None:
+            results = outputs if isinstance(outputs, list | tuple) else [outputs]
+            for got, wanted in zip([*results, *originals], [*expected, *copies], strict=True):
+                if isinstance(got, torch.Tensor):
+                    assert not (why := why_not_close(got, wanted, 0)), f"the guarded run differs: {why}"
+    if error is not None:
+        raise error
+    return outputs
 
-    def run(arguments):
-        inputs, copies = list(arguments), list(map(_copy, arguments))
-        with mock.patch.dict(interpreter._HANDLERS, {Launch: _launch, Allocate: _allocate}):
-            expected = reference(list(copies))
-        outputs = ordinary(arguments)
-        for got, wanted in zip([*outputs, *inputs], [*expected, *copies], strict=True):
-            if isinstance(got, torch.Tensor) and not torch.equal(got, wanted):
-                torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True, msg="guarded run: {}".format)
-        return outputs
 
-    return run
+def _doubling_methods():
+    """All native code is made and entered through these: the backend's, a Program's, and that of an archive."""
+    construct, boxed, spread = NativeProgram.__init__, NativeProgram.boxed, NativeProgram.spread
+
+    def __init__(self, program, *args, trusts_layouts, **kwargs):
+        construct(self, program, *args, trusts_layouts=trusts_layouts, **kwargs)
+        self.reference = interpreter.Interpreter(program, self.kernels, trusts_layouts=trusts_layouts)
+
+    def doubled_boxed(self, bound=(), *args):
+        run = boxed(self, bound, *args)
+        return lambda inputs, *rest: _beside_reference(self.reference, inputs, bound, lambda: run(inputs, *rest))
+
+    def doubled_spread(self, bound, threads, form, otherwise):
+        def call(*inputs, **named):
+            passed_on = mock.Mock(side_effect=otherwise)
+            run = functools.partial(spread(self, bound, threads, form, passed_on), *inputs, **named)
+            return _beside_reference(self.reference, inputs, bound, run, lambda: passed_on.called)
+
+        return call
+
+    return {"__init__": __init__, "boxed": doubled_boxed, "spread": doubled_spread}
 
 
 @contextlib.contextmanager
 def guarded():
-    """Applies to the graphs that are compiled meanwhile."""
-    with mock.patch.object(pipeline, "load", functools.partial(_doubled, pipeline.load)):
+    """Applies to the graphs that are compiled or loaded, and then called, meanwhile, and to the folding of weights."""
+    with (
+        mock.patch.multiple(NativeProgram, **_doubling_methods()),
+        mock.patch.dict(interpreter._HANDLERS, {Launch: _launch, Allocate: _allocate}),
+    ):
         yield

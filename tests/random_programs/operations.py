@@ -23,6 +23,7 @@ class Step:
     scale: float = 0  # what `ulps` is relative to, where that exceeds the result
     rounds: bool = True
     is_statement: bool = False
+    needs_finite: bool = False  # if what NaN and infinity give depends on the algorithm
 
 
 def operation(weight):
@@ -342,3 +343,26 @@ def mutation(p, x):
         f"{x}.scatter_(-1, {_positions(x, f'{y}.expand_as({x})', -1)}, 3)",
     )
     return Step(source, is_statement=True)
+
+
+def precondition(p, x):
+    """Steps that eager accepts only if the sizes of two inputs go together, for Programs to be called where not."""
+    dim, rank = p.dim(x), p.tensor(x).dim()
+    extents = [p.extent_of(x, each) for each in range(rank)]
+    like_x, along = p.new_input(extents, p.tensor(x).dtype), p.new_input([extents[dim]])
+    across = p.new_input([each for at, each in enumerate(extents) if at != dim % rank], p.tensor(x).dtype)
+    size = f"{along}.shape[0]"
+    source = p.pick(
+        f"{x}.select({dim}, {p.pick(f'{size} - 1', f'-{size}', 1)})",
+        f"{x}.narrow({dim}, 1, {size} - 1)",
+        f"{x}.select_scatter({across}, {dim}, {p.pick(0, f'{size} - 1')})",
+        f"{x}.slice_scatter({like_x}, {dim})",
+        f"{x}.flatten().clone().as_strided([{like_x}.numel()], [1])",
+        f"{x}.reshape({like_x}.shape)",
+        f"{x}.index_select({dim}, torch.arange({size}))",
+        f"{x}.gather({dim}, torch.zeros_like({like_x}, dtype=torch.int64))",
+        f"{x}.index_copy({dim}, torch.arange({size}), {like_x})",
+        f"{x}.unfold({dim}, {size}, 2)",
+        f"torch.cat([{x}, {like_x}], {dim})",
+    )
+    return Step(source, 1, rounds=False)

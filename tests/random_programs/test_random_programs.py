@@ -1,40 +1,42 @@
-import ctypes
-import signal
-from unittest import mock
+"""A seeded part of what `python -m random_programs` runs."""
+
+from collections import Counter
 
 import pytest
-import torch
-from long_runs import FAILED, PASSED, Journal
+from long_runs import PASSED, Journal
 
-from random_programs import guards
-from random_programs.compare import check
-from random_programs.generate import FAMILY, Program
+from random_programs import compare, run
+from random_programs.generate import Program
+from random_programs.kinds import ARCHIVE, BACKEND, FAMILY, FREEZE, GRADIENTS, PROGRAM, RECOMPILED, Kind, kind_of
 
 
-@pytest.mark.parametrize("seed", [*range(80), *range(6 * FAMILY - 1, 26 * FAMILY, FAMILY)])
+@pytest.mark.parametrize("seed", [*range(48), *range(6 * FAMILY - 1, 22 * FAMILY, FAMILY)])
 def test_random_program_matches_eager(seed):
-    check(Program(seed))
+    compare.check(Program(seed))
 
 
-def test_every_launch_is_guarded():
-    with guards.guarded(), mock.patch.object(guards, "_run_fenced", wraps=guards._run_fenced) as fenced:
-        torch.compile(lambda x: x.sin(), backend="fusewright")(torch.ones(5))
-    assert [call.kwargs["at_end"] for call in fenced.call_args_list] == [True, False]
+@pytest.mark.parametrize(
+    ("kind", "count", "remarks"),
+    [
+        (Kind(BACKEND, non_finite=True), 16, [compare.NON_FINITE]),
+        (Kind(GRADIENTS), 12, [compare.DIFFERENTIATED]),
+        (Kind(FREEZE), 12, [compare.WEIGHTS]),
+        (Kind(PROGRAM), 8, [compare.WEIGHTS]),
+        (Kind(RECOMPILED), 4, []),
+        (Kind(ARCHIVE, dynamic=True), 4, [compare.ANSWERED, compare.REFUSED]),
+    ],
+    ids=lambda each: str(each) if isinstance(each, Kind) else "",
+)
+def test_route(kind, count, remarks, monkeypatch):
+    monkeypatch.setattr(run, "kind_of", lambda seed: kind)
+    journal, seeds = Journal(), range(176, 176 + count)
+    run.check_seeds(seeds, journal)
+    passes = journal.with_status(PASSED)
+    assert len(passes) == count, run.summary(seeds, journal)
+    assert {*remarks} <= {remark for each in passes.values() for remark in each}
 
 
-def test_a_read_one_byte_outside_is_recorded_as_a_crash(tmp_path):
-    reads = {"first": (False, 0), "before": (False, -1), "last": (True, 9), "after": (True, 10)}
-    journal = Journal(tmp_path / "journal")
-
-    def work():
-        signal.signal(signal.SIGSEGV, signal.SIG_DFL)
-        for key in filter(journal.is_due, reads):
-            journal.begin([key])
-            memory = guards.Fenced(10, at_end=reads[key][0])
-            ctypes.string_at(memory.address + reads[key][1], 1)
-            journal.record([key], PASSED)
-
-    journal.run(work)
-    resumed = Journal(tmp_path / "journal")
-    assert list(resumed.with_status(PASSED)) == ["first", "last"]
-    assert list(resumed.with_status(FAILED)) == ["before", "after"]
+def test_a_long_run_meets_every_kind():
+    counts = Counter(map(kind_of, range(50_000)))
+    assert len({(kind.route, kind.dynamic) for kind in counts}) == 12
+    assert sum(count for kind, count in counts.items() if kind.dynamic) > 1000

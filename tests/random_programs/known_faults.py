@@ -1,0 +1,2 @@
+def known_fault(program, messages):
+    return None
