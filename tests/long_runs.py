@@ -54,9 +54,8 @@ def add_options(parser, suite):
 def journal_for(options):
     """The journal of the code as it is now, committed or not."""
     harness = _TESTS / options.suite, _TESTS / "long_runs.py", _TESTS / "differences.py"
-    return Journal(
-        options.journals / f"{options.suite}-{fingerprint(Path(fusewright.__file__).parent, *harness)}.jsonl"
-    )
+    code = fingerprint(Path(fusewright.__file__).parent, *harness)
+    return Journal(options.journals / f"{options.suite}-{code}.jsonl")
 
 
 class Journal:

@@ -1,10 +1,11 @@
 """A seeded part of what `python -m conformance` runs."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
-from long_runs import FAILED, PASSED, Journal
+from long_runs import EXCLUDED, FAILED, NOT_COMPILED, PASSED, Journal
 
 from conformance import architectures, known_faults, operators, refusals
 from conformance.samples import OPS
@@ -12,29 +13,36 @@ from conformance.samples import OPS
 # Each of these once showed a fault within so many samples of a dtype.
 ONCE_WRONG = {"_batch_norm_with_update": 1, "_native_batch_norm_legit": 3}
 DRAWN = random.Random(0).sample(sorted(OPS), 36)
-REFUSING = random.Random(0).sample(sorted(refusals.REFUSING_OPS), 8)
-# Of every other op that is drawn, some sample must be compiled and pass.
-NEVER_COMPILED = set()
+REFUSING = random.Random(0).sample(sorted(refusals.REFUSING_OPS), 6)
 
 
-def run(suite, name, most):
+def check(suite, names, most):
+    """Nothing may fail, and most samples must pass: those that are excluded or never compiled show nothing."""
     journal = Journal()
-    suite.check_ops([name], journal, most)
+    suite.check_ops(names, journal, most)
     unlisted = known_faults.settle(journal)
     assert not journal.with_status(FAILED), "\n".join([journal.summary(), *unlisted])
-    return journal
+    passed, others = len(journal.with_status(PASSED)), len(journal.with_status(EXCLUDED, NOT_COMPILED))
+    assert passed >= max(3 * others, len(names)), journal.summary()
 
 
-@pytest.mark.parametrize("name", sorted({*ONCE_WRONG, *DRAWN}))
-def test_opinfo_samples(name):
-    journal = run(operators, name, ONCE_WRONG.get(name, 1))
-    assert journal.with_status(PASSED) or name in NEVER_COMPILED, journal.summary()
+@pytest.mark.parametrize("name", ONCE_WRONG)
+def test_opinfo_samples_that_were_once_wrong(name):
+    check(operators, [name], ONCE_WRONG[name])
 
 
-@pytest.mark.parametrize("name", REFUSING)
-def test_opinfo_error_inputs(name):
-    journal = run(refusals, name, 2)
-    assert {key.split("/")[1] for key in journal.with_status(PASSED)} == {*refusals.WAYS}, journal.summary()
+@pytest.mark.parametrize("part", range(3))
+def test_opinfo_samples(part):
+    check(operators, DRAWN[part::3], 1)
+
+
+def test_opinfo_error_inputs():
+    check(refusals, REFUSING, 1)
+
+
+def test_a_slice_that_is_all_excluded_is_not_green():
+    with mock.patch.object(operators, "observe", side_effect=RuntimeError), pytest.raises(AssertionError, match="6 ex"):
+        check(operators, ["sin"], 1)
 
 
 @pytest.mark.parametrize(

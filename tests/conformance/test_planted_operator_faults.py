@@ -48,7 +48,7 @@ def test_only_the_same_failure_is_shared(ours, theirs, status):
         return [samples.Observation(seen.inputs, spoil(seen.outputs, how))]
 
     with mock.patch.multiple(operators, observe_together=observe_wrongly, _observe_alone=observe_wrongly):
-        assert statuses("exp") == [status]
+        assert statuses("sin") == [status]
 
 
 def test_a_shared_failure_is_excused_only_as_it_is_listed(tmp_path, monkeypatch):

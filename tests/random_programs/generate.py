@@ -313,7 +313,5 @@ class Program:
     def __str__(self):
         calls = (", ".join(f"make_tensor{each.arguments(run)}" for each in self.inputs.values()) for run in self.runs)
         weights = f", weights {' '.join(self.weights)}" if self.weights else ""
-        return (
-            f"# seed {self.seed}: {self.kind}{weights}, FUSEWRIGHT_TARGET={self.target}\n{self.definition}"
-            + "".join(f"program({call})  # run {run}\n" for run, call in enumerate(calls))
-        )
+        heading = f"# seed {self.seed}: {self.kind}{weights}, FUSEWRIGHT_TARGET={self.target}\n"
+        return heading + self.definition + "".join(f"program({call})  # run {run}\n" for run, call in enumerate(calls))

@@ -142,5 +142,5 @@ def test_every_launch_is_guarded(route):
     program = written("x0 + x1.sin()", Kind(route), shapes=([4, 5], [5]), weights=["x1"] * (route != BACKEND))
     with mock.patch.object(guards, "_run_fenced", wraps=guards._run_fenced) as fenced:
         assert not verdict_on(program).failure
-    launches = {BACKEND: 1, FREEZE: 2, PROGRAM: 2, ARCHIVE: 3}[route]
+    launches = 3 if route == ARCHIVE else 2  # the sine has a kernel of its own, which loading an archive runs again
     assert [call.kwargs["at_end"] for call in fenced.call_args_list] == [True, False] * launches

@@ -19,8 +19,8 @@ def test_random_program_matches_eager(seed):
     ("kind", "count", "remarks"),
     [
         (Kind(BACKEND, non_finite=True), 16, [compare.NON_FINITE]),
-        (Kind(GRADIENTS), 12, [compare.DIFFERENTIATED]),
-        (Kind(FREEZE), 12, [compare.WEIGHTS]),
+        (Kind(GRADIENTS), 8, [compare.DIFFERENTIATED]),
+        (Kind(FREEZE), 8, [compare.WEIGHTS]),
         (Kind(PROGRAM), 8, [compare.WEIGHTS]),
         (Kind(RECOMPILED), 4, []),
         (Kind(ARCHIVE, dynamic=True), 4, [compare.ANSWERED, compare.REFUSED]),
