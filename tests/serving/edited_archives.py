@@ -96,6 +96,12 @@ def size(formula):
     return lambda data: put("leaves", 0, "sizes", 1, formula.replace("ROWS", next(iter(data["symbols"]))))(data)
 
 
+def repeated_result(data):
+    graph = data["graph"]
+    graph["results"] = [{"value": graph["inputs"] + len(graph["nodes"])}]
+    graph["nodes"].append(call("aten.repeat.default", ARGUMENT, [10**9, 1]))
+
+
 def repeating(start, name, count, arguments=lambda last: (last, last)):
     return adding(lambda v: [start, *(call(name, *arguments(v(at))) for at in range(count))])
 
@@ -151,6 +157,7 @@ EDITS = {
     "TorchScript's lists": (adding(lambda v: [call("aten.mul.left_t", [0], 10**10)]), "not an operator on tensors"),
     "doubled lists": (repeating(ROWS, "operator.getitem", 99, lambda last: ([[last, last]], 0)), "takes or returns"),
     "huge tensor": (adding(lambda v: [call("aten.repeat.default", ARGUMENT, [10**7] * 2)]), "bytes in a tensor"),
+    "huge result": (repeated_result, "bytes in a result"),
     "many sections": (adding(lambda v: [call("aten.tensor_split.sections", ARGUMENT, 10**9)]), "steps in"),
     "many rows": (adding(lambda v: [LONG, call("aten.unbind.int", v(0))]), "steps in"),
     "fault inside vmap": (

@@ -30,7 +30,7 @@ def warn_of_padding(*, stacklevel: int) -> None:
 def _may_nest(module: object) -> bool:
     return (
         isinstance(module, nn.TransformerEncoder)
-        and getattr(module, "use_nested_tensor", False)
+        and bool(getattr(module, "use_nested_tensor", False))
         and not module.layers[0].training
         and torch.backends.mha.get_fastpath_enabled()
     )

@@ -114,7 +114,12 @@ def _snapshot(program: ExportedProgram, kinds: Mapping[fx.Node, Any]) -> tuple[W
         weight_of[node] = names.setdefault((*identity, tensor.is_conj()), name)
         if weight_of[node] == name:
             slots[name] = slot_for(tensor, tensor.shape)
-            tensors[name] = laid_out(tensor, slots[name])
+            try:
+                tensors[name] = laid_out(tensor, slots[name])
+            except NotImplementedError as error:
+                raise CaptureError(
+                    f"cannot capture the model: PyTorch cannot copy {name}, which is {tensor.dtype}; hold it as uint8"
+                ) from error
     return Weights(
         slots, tensors, _sharing_memory({name: held[kinds[node].target] for node, name in weight_of.items()})
     ), weight_of

@@ -61,7 +61,9 @@ def check_signature(signature: Signature) -> None:
 def _check_symbol(name: str, dimension: Dimension) -> None:
     if not (name.isascii() and name.isidentifier()) or formulas.names_in(name) != {name}:
         raise ValueError(f"{name!r} cannot be a symbol")
-    for number in (dimension.low, dimension.example, *([] if dimension.high is None else [dimension.high])):
+    if dimension.high is not None:
+        expect(dimension.high, int, f"the highest value of {name}")
+    for number in (dimension.low, dimension.example):
         limits.require(abs(expect(number, int, f"a value of {name}")), limits.SIZE, f"a value of {name}")
     if dimension.example not in dimension:
         raise ValueError(f"{name} must be {dimension}, but its example is {dimension.example}")

@@ -17,6 +17,8 @@ ITEMS = 1 << 16
 RANK = 64
 SIZE = (1 << 63) - 1
 TENSOR_BYTES = 1 << 40
+# Unlike other tensors, a result is never fused away. It may be this many times the size of all inputs, plus the slack.
+RESULT_FACTOR, RESULT_SLACK_BYTES = 1 << 16, 2 << 30
 
 SYMBOLS = 1024
 CONDITIONS = 10_000

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -34,7 +33,12 @@ def storable(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_complex():
         return torch.view_as_real(tensor)
-    return tensor if tensor.dtype in NATIVE.values() else tensor.view(_INTEGERS[tensor.dtype.itemsize])
+    return tensor if tensor.dtype in NATIVE.values() else as_integers(tensor)
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bits and strides, in a dtype that every format knows. Only complex128 is too wide, and stays."""
+    return tensor.view(_INTEGERS.get(tensor.dtype.itemsize, tensor.dtype))
 
 
 def restored(stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -51,7 +55,7 @@ def to_bytes(tensors: Mapping[str, torch.Tensor]) -> bytes:
 
 def from_bytes(content: bytes) -> dict[str, torch.Tensor]:
     """`safetensors.torch.load` cannot read every dtype that `save` there writes."""
-    parts: Any = safetensors.deserialize(content)
+    parts = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
     return {name: _tensor(part["data"], part["dtype"], part["shape"]) for name, part in parts}
 
 

@@ -41,11 +41,20 @@ def try_graph(model: Model) -> None:
     with contained(), torch.inference_mode(False), torch.no_grad(), mode, torch_private.enable_python_dispatcher():
         try:
             inputs = [_example(slot, examples) for slot in (*model.signature.slots, *model.weights.slots.values())]
-            _Trial(graph, mode, itertools.count(1)).run(*inputs)
+            results = _Trial(graph, mode, itertools.count(1)).run(*inputs)
         except _Stopped as stopped:
             raise stopped.error from None
         except Exception:
             return
+    most = limits.RESULT_FACTOR * sum(_bytes_of(inputs)) + limits.RESULT_SLACK_BYTES
+    limits.require(max(_bytes_of(results), default=0), most, "the number of bytes in a result")
+
+
+def _bytes_of(values: Sequence[Any]) -> Iterator[int]:
+    """Of each strided tensor whose size does not depend on data."""
+    for value in values:
+        if torch_private.storage_of(value) is not None and isinstance(nbytes := value.untyped_storage().nbytes(), int):
+            yield nbytes
 
 
 @contextlib.contextmanager

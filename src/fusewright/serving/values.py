@@ -84,7 +84,8 @@ def _decode_tensor(text: str, device: str) -> torch.Tensor:
 
 
 def _decode_strided(text: str, device: str, dtype: torch.dtype, sizes: list[int], strides: list[int]) -> torch.Tensor:
-    return stored_tensors.restored(_decode_tensor(text, device), dtype).as_strided(sizes, strides)
+    # Detached, since tracing would try to make a view anew from its base, which has another dtype.
+    return stored_tensors.restored(_decode_tensor(text, device), dtype).as_strided(sizes, strides).detach()
 
 
 def decode(data: Any, extension: Extension = lambda _: NotImplemented) -> Any:
