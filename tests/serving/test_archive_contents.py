@@ -5,6 +5,7 @@ import os
 import pickle
 import stat
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -82,6 +83,12 @@ def test_a_constant_in_a_branch(tmp_path):
     fusewright.compile(branching, (x,)).save(path := tmp_path / "branch.fw")
     for recompile in (False, True):
         assert torch.equal(fusewright.load(path, recompile)(x), x * torch.tensor([1j, 2]))
+
+
+def test_a_fixed_argument_from_numpy(tmp_path):
+    arguments = torch.ones(2), np.float64(2.5)
+    fusewright.compile(lambda x, scale: x * scale, arguments).save(path := tmp_path / "fixed.fw")
+    assert fusewright.load(path)(*arguments).tolist() == [2.5, 2.5]
 
 
 def test_weights_with_odd_names(tmp_path):

@@ -103,6 +103,11 @@ def check_tensor(name: str, value: Any, dtype: torch.dtype, rank: int, device: t
         _refuse(name, "a tensor that holds its own data", f"a wrapper ({type(value).__name__})")
 
 
+def _spelling(value: object) -> str:
+    """To compare by, since 1 equals True and NaN does not equal itself. An archive makes NumPy's floats plain."""
+    return repr(float(value) if isinstance(value, float) else value)
+
+
 def _refuse(name: str, expected: object, came: object) -> NoReturn:
     raise ArgumentError(f"{name} must be {expected}, but got {came}")
 
@@ -183,7 +188,7 @@ class Signature:
             elif isinstance(slot, IntegerSlot):
                 if type(leaf) is not int:
                     _refuse(name, "an int", type(leaf).__name__)
-            elif repr(leaf) != repr(slot.value):  # 1 equals True, and NaN does not equal itself
+            elif _spelling(leaf) != _spelling(slot.value):
                 came = "a tensor" if isinstance(leaf, torch.Tensor) else repr(leaf)
                 _refuse(name, f"{slot.value!r}, which was fixed when the program was compiled", came)
         symbols: Symbols = {}
