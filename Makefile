@@ -1,4 +1,5 @@
 PYTHON ?= python3
+JOBS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
@@ -17,10 +18,10 @@ bench: $(INSTALLED)-bench
 	$(BIN)/python -m benchmarks machine fusion matmul attention models cold serving training generation distributed
 
 fuzz: $(INSTALLED)
-	cd tests && ../$(BIN)/python -m random_programs --count 1000
+	cd tests && ../$(BIN)/python -m random_programs --count 1000 --jobs $(JOBS)
 
 conformance: $(INSTALLED)
-	cd tests && ../$(BIN)/python -m conformance
+	cd tests && ../$(BIN)/python -m conformance --jobs $(JOBS)
 
 # These two use the Python that is there, with its own PyTorch and Triton, and install nothing.
 test-gpu:

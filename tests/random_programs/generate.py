@@ -230,7 +230,7 @@ class Program:
         if is_inexact and step.gain is None:
             return False
         # Infinity times a value near zero depends on how that was rounded.
-        if (step.needs_finite or (is_inexact and step.gain > 1.2)) and not self.is_finite(*operands):
+        if is_inexact and step.gain > 1.2 and not self.is_finite(*operands):
             return False
         if self.kind.route == GRADIENTS and ("topk" in step.source or (is_inexact and _KINKED.search(step.source))):
             return False  # which of equal elements `topk` takes is not specified
@@ -299,6 +299,12 @@ class Program:
 
     def arguments(self, run):
         return [make_tensor(*each.arguments(run)) for each in self.inputs.values()]
+
+    def values_in(self, run):
+        """Every input and value by name, once eager has run the program."""
+        scope = _namespace() | dict(zip(self.inputs, self.arguments(run), strict=True))
+        exec("\n".join(self.lines), scope)
+        return scope
 
     @property
     def definition(self):

@@ -23,7 +23,6 @@ class Step:
     scale: float = 0  # what `ulps` is relative to, where that exceeds the result
     rounds: bool = True
     is_statement: bool = False
-    needs_finite: bool = False  # if what NaN and infinity give depends on the algorithm
 
 
 def operation(weight):

@@ -16,6 +16,7 @@ from random_programs import compare, guards, oracle, run
 from random_programs.generate import Program
 from random_programs.inputs import Input
 from random_programs.kinds import ARCHIVE, BACKEND, FREEZE, GRADIENTS, PROGRAM, Kind
+from random_programs.known_faults import known_fault
 
 
 def written(line, kind=Kind(), *, shapes=([4, 5],), traits="dense", weights=(), error=1e-6, seed=0):  # noqa: B008
@@ -122,6 +123,20 @@ def test_a_shared_failure_fails_unless_it_is_known():
     journal.record(["0"], SHARED, {"run 0, v0": "wrong"})
     run.summary(range(1), journal)
     assert journal.status("0") == FAILED
+
+
+@pytest.mark.parametrize(
+    ("line", "place", "is_known"),
+    [
+        ("x0.mT.clone()", "run 0, strides", True),
+        ("x0.mT.clone()", "run 0, v0", False),
+        ("x0.clone()", "run 0, strides", False),
+    ],
+)
+def test_a_known_fault_is_narrow(line, place, is_known):
+    program = written(line)
+    program.lines.append("v0.masked_fill_(v0 > 0, 3)")
+    assert bool(known_fault(program, {place: "wrong"})) == is_known
 
 
 def test_a_program_that_is_not_compiled_does_not_pass():
