@@ -183,6 +183,10 @@ def mark_boxed(function: Any) -> None:
     function._boxed_call = True
 
 
+def is_view(tensor: Any) -> bool:
+    return bool(tensor._is_view())
+
+
 def is_zero_tensor(tensor: Any) -> bool:
     """Whether it is one of autograd's zero tensors, which have no memory."""
     return bool(tensor._is_zerotensor())

@@ -37,7 +37,8 @@ class _Recorder(TorchDispatchMode):
         if op._schema.is_mutable:
             self.steps.append(call)
             return kwargs["out"] if kwargs and "out" in kwargs else args[0]
-        self.kept.append(results := call())
+        with torch.random.fork_rng([]):
+            self.kept.append(results := call())
         if not op.is_view and "empty" not in op.__name__:
             self.steps.append(lambda: [a.copy_(b) for a, b in zip(*map(tree_leaves, (results, call())), strict=True)])
         return results
@@ -53,7 +54,7 @@ class FakeGpu:
         gpu = self
         self.local, self.jobs, self.streams = threading.local(), [], {}
         self.launches, self.waits, self.errors = [], [], []
-        self.replays = self.synchronisations = self.clock = 0
+        self.captures = self.replays = self.synchronisations = self.clock = 0
         self.launch_error, self.capture_error = 0, None
         self.cost, self.shared_bytes = lambda variant: 1, lambda variant: 0
         self._needs_context, handles = vendor == "cuda", itertools.count(1 << 40)
@@ -91,6 +92,7 @@ class FakeGpu:
         class Graph:
             def capture_begin(self, capture_error_mode):
                 assert gpu.current().cuda_stream, "the default stream cannot be captured"
+                gpu.captures += 1
                 gpu.current().recorded = self.steps = []
                 self.recorder = _Recorder(self.steps).__enter__()
 

@@ -134,9 +134,42 @@ def test_a_program_replays_and_never_overwrites_an_earlier_result(gpu):
     results.append(program.run_into(torch.empty_like(results[-1]), calls[0]))
     with torch.no_grad():
         close(results, [model(tokens) for tokens in (*calls, calls[0])])
-    (runner,) = program._instance._runners.values()
-    assert runner._captured is not None
-    assert not gpu.fake or gpu.fake.replays == 4
+    assert program._instance._runners[program._instance.executables.first]._captured is not None
+    assert not gpu.fake or gpu.fake.replays == 5
+
+
+def test_graphs_are_captured_ahead_of_calls_and_leave_no_trace(fake, tmp_path):
+    model, x = Counter(), torch.randn(4, 8)
+    model.register_forward_hook(lambda module, _, results: (results[0] + module.total.add_(1), results[1]))
+    (program := fusewright.compile(model, (x,))).save(tmp_path / "model.fw")
+    programs = [program, program.clone(), fusewright.load(tmp_path / "model.fw"), copy.deepcopy(program)]
+    assert (fake.captures, fake.replays) == (4, 0)
+    close([each(x) for each in programs], [model(x)] * 4)
+    assert (fake.captures, fake.replays) == (4, 4)
+
+
+def test_the_run_before_a_capture_hides_its_faults_and_random_numbers(fake):
+    def fn(x, w, divisor):
+        return chain(F.dropout(x, training=True), w) + chain(x, w.t()) + 7 // divisor
+
+    args = torch.zeros(20, 32), torch.randn(32, 32), torch.tensor([2])
+    program, before = fusewright.compile(fn, args), torch.get_rng_state()
+    clone = program.clone()
+    assert fake.captures == 2 and torch.equal(torch.get_rng_state(), before)
+    assert not fake.replays and not fake.default.unseen
+    assert clone(*args).shape == (32,)
+
+
+def test_a_program_has_its_binaries_before_any_call(fake):
+    def fn(x):
+        return x.softmax(-1), x.sum(0)
+
+    sizes = {0: torch.export.Dim("rows", min=1), 1: torch.export.Dim("columns", min=1)}
+    program, binaries = fusewright.compile(fn, (torch.randn(16, 32),), dynamic_shapes=(sizes,)), len(fake.jobs)
+    misaligned = torch.randn(513)[1:].view(16, 32)
+    for x in (torch.randn(16, 32), misaligned, torch.randn(1, 1), torch.randn(15, 31), torch.randn(3, 2500)):
+        close(program(x), fn(x))
+    assert len(fake.jobs) == binaries
 
 
 def test_replays_keep_state_and_aliasing_across_streams(gpu):
@@ -153,8 +186,18 @@ def test_replays_keep_state_and_aliasing_across_streams(gpu):
     assert all(whole.untyped_storage().data_ptr() == part.untyped_storage().data_ptr() for whole, part in results)
     close(program.clone()(x), results[0])
     if gpu.fake:
-        assert gpu.fake.replays == 3
+        assert gpu.fake.replays == 5
         assert gpu.fake.waits.count((gpu.fake.default, side)) == 1
+
+
+def test_versions_wait_for_each_other_across_streams(fake):
+    model, x, side = Counter(), torch.randn(4, 8), fake.cuda.Stream()
+    program = fusewright.compile(lambda x: model(x)[0], (x,), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    with fake.cuda.stream(side):
+        results = [program(x)]
+    results += program(x[:0]), program(x)
+    close(results, [model(each)[0] for each in (x, x[:0], x)])
+    assert fake.waits == [(side, fake.default), (fake.default, side)]
 
 
 def test_archives_profiles_and_reports(gpu, tmp_path):
@@ -237,8 +280,8 @@ def test_a_callers_own_graph_can_capture_a_program(gpu):
 
 def test_a_failed_capture_warns_once_and_runs_without_a_graph(fake):
     fake.capture_error, model, x = RuntimeError("not permitted"), Counter(), torch.randn(4, 8)
-    program = fusewright.compile(model, (x,))
     with pytest.warns(UserWarning, match="without a CUDA graph.*not permitted") as caught:
+        program = fusewright.compile(model, (x,))
         results = [program(x), program(x)]
     close(results, [model(x), model(x)])
     assert len(caught) == 1 and not fake.replays
@@ -267,11 +310,11 @@ def test_each_driver_launches_and_explains_its_errors(vendor, tmp_path):
         model, x = Counter(), torch.randn(4, 8)
         program = fusewright.compile(model, (x,))
         close([program(x), program(x)], [model(x), model(x)])
-        assert fake.replays == 1
+        assert fake.replays == 2
         assert {target.name for _, _, target in fake.jobs} == {"cuda:sm_90" if vendor == "cuda" else "hip:gfx942"}
         fake.launch_error = 701
         with pytest.raises(fusewright.FusewrightError, match=r"launching g0_\w+ failed: too many resources.*701"):
-            program.clone()(x)
+            program.clone()
 
 
 def test_the_mirror_runs_cpu_tensors_on_the_gpu(gpu):

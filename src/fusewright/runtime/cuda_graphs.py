@@ -13,15 +13,6 @@ from fusewright import torch_private
 _capturing = threading.Lock()
 
 
-def fixed_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Tensors that can be written inside inference mode and outside it."""
-    with torch.inference_mode(False), torch.no_grad():
-        return [
-            torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device=each.device).copy_(each)
-            for each in tensors
-        ]
-
-
 class CapturedCall:
     """A graph works on memory of its own, so arguments are copied in and results are copied out."""
 

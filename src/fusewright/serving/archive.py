@@ -13,11 +13,16 @@ from fusewright.pipeline import AnyTarget
 from fusewright.runtime.threads import fork_safe
 from fusewright.serving import plan_json, stored_model
 from fusewright.serving.container import Reader, Writer, replacing
-from fusewright.serving.executable import Executable, build
-from fusewright.serving.instance import Executables, tracing
+from fusewright.serving.executable import Compiled
+from fusewright.serving.instance import tracing
+from fusewright.serving.versions import Executables, build
 from fusewright.version import compiler_version
 
-_PLAN, _KERNELS = "code/plan.json", "code/kernels.o"
+_PLAN = "code/plan.json"
+
+
+def _kernels(version: int) -> str:
+    return f"code/kernels{version or ''}.o"
 
 
 def _code_tag(target: AnyTarget) -> dict[str, Any]:
@@ -37,16 +42,18 @@ def save(path: Any, executables: Executables, threads: int | None) -> None:
 
 
 def write(file: IO[bytes], executables: Executables, threads: int | None, *, with_code: bool = True) -> None:
-    model, first = executables.model, executables.first
+    model, versions = executables.model, executables.versions
     with zipfile.ZipFile(file, "w") as zipped, fork_safe():
         writer, tag = Writer(zipped), None
         stored_model.write_model(writer, model)
         # A plan that holds something with no form in JSON is made anew on loading.
         with contextlib.suppress(ArchiveError):
-            if with_code and first.on_gpu is None:
-                writer.add_json(_PLAN, plan_json.write_plan(first.plan))
-                writer.add(_KERNELS, first.code)
-                tag = _code_tag(first.target)
+            if with_code and all(each.on_gpu is None for each in versions):
+                plans = [plan_json.write_plan(each.plan) for each in versions]
+                writer.add_json(_PLAN, {"versions": plans, "gap": executables.gap.reason})
+                for number, each in enumerate(versions):
+                    writer.add(_kernels(number), each.code)
+                tag = _code_tag(executables.target)
         writer.finish({"threads": threads, "code": tag})
 
 
@@ -61,16 +68,17 @@ def read(file: IO[bytes], label: str, target: AnyTarget, *, recompile: bool) -> 
         threads, tag = reader.manifest["threads"], reader.manifest["code"]
         if threads is not None and (type(threads) is not int or threads < 1):
             raise ValueError(f"threads is {threads!r}")
-    stored = None if recompile or tag != _code_tag(target) else (reader.read_json(_PLAN), reader.read(_KERNELS))
     model = stored_model.read_model(reader)
-    if stored is None:
-        with stored_model.compiling(reader, model), tracing.held:
-            first = build(model, model.signature.examples, target)
-    else:
-        with reader.decoding(_PLAN):
-            plan = plan_json.read_plan(stored[0])
-        first = Executable(model, plan, stored[1], target)
-    return Executables(model, first), threads
+    if recompile or tag != _code_tag(target):
+        with stored_model.compiling(reader, model), tracing.held, fork_safe():
+            return build(model, target), threads
+    stored = reader.read_json(_PLAN)
+    with reader.decoding(_PLAN):
+        plans, gap = list(map(plan_json.read_plan, stored["versions"])), stored["gap"]
+        if not plans:
+            raise ValueError("it holds no version")
+    versions = [Compiled(plan, reader.read(_kernels(number))) for number, plan in enumerate(plans)]
+    return Executables(model, target, versions, gap), threads
 
 
 def describe(path: Path, target: Target) -> dict[str, str]:

@@ -1,14 +1,15 @@
-"""A model compiled for a range of sizes."""
+"""One version of a model, compiled for a region of sizes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fusewright import pipeline
-from fusewright.gpu.bound import bound_runner
+from fusewright.gpu.bound import StateTurns, bound_runner, in_turn
 from fusewright.gpu.kernels import GpuKernel
+from fusewright.gpu.precompiled import precompiled
 from fusewright.gpu.runner import GpuInterpreter
 from fusewright.host.interpreter import Interpreter, Watcher
 from fusewright.host.ir import Allocate, Deallocate, HostProgram, Launch, View, uses
@@ -22,10 +23,9 @@ from fusewright.pipeline import AnyTarget, Compilation, Freezing
 from fusewright.runtime import library
 from fusewright.runtime.frozen import pack_view
 from fusewright.runtime.threads import fork_safe
-from fusewright.serving import formulas
+from fusewright.serving.coverage import Region
 from fusewright.serving.model import Model
-from fusewright.serving.retrace import Traced, retrace
-from fusewright.serving.signature import FixedSlot, Symbols
+from fusewright.serving.retrace import Traced
 
 State = Mapping[str, torch.Tensor]
 
@@ -37,30 +37,35 @@ class Plan:
     host: HostProgram
     freezing: Freezing
     kernel_names: Sequence[str]
-    ranges: Mapping[str, tuple[int, int]]
-    conditions: Sequence[str]
+    region: Region
     mutated: Sequence[int]
     names: Mapping[str, str]
 
 
-def _passed(model: Model) -> int:
-    return sum(not isinstance(slot, FixedSlot) for slot in model.signature.slots) + len(model.signature.derived_symbols)
+class Compiled(NamedTuple):
+    """`code` is the CPU's. `gpu_kernels` is None unless the plan has buffers on a GPU."""
+
+    plan: Plan
+    code: bytes
+    gpu_kernels: Mapping[str, GpuKernel] | None = None
 
 
-def compile_model(model: Model, examples: Symbols, target: AnyTarget) -> tuple[Traced, Compilation]:
-    traced, first = retrace(model, examples), _passed(model)
-    frozen = [at for at in range(first, first + len(model.inputs)) if at not in traced.mutated]
-    return traced, pipeline.compile_graph(traced.graph, target, frozen)
+def compilation_of(model: Model, traced: Traced, state: Collection[int], target: AnyTarget) -> Compilation:
+    """`state` are the inputs that are weights and that any version updates, so that none may take them as frozen."""
+    frozen = [at for at in range(model.passed, model.passed + len(model.inputs)) if at not in state]
+    return pipeline.compile_graph(traced.graph, target, frozen)
 
 
-def build(model: Model, examples: Symbols, target: AnyTarget) -> "Executable":
-    traced, compilation = compile_model(model, examples, target)
+def compile_version(model: Model, traced: Traced, state: Collection[int], target: AnyTarget) -> Compiled:
+    compilation = compilation_of(model, traced, state, target)
     assert compilation.freezing is not None
-    code = pipeline.kernel_code(compilation)
-    facts = traced.ranges, traced.conditions, traced.mutated, traced.names
-    plan = Plan(compilation.host, compilation.freezing, code.names, *facts)
-    on_gpu = None if compilation.placement is None else pipeline.gpu_kernels(compilation)
-    return Executable(model, plan, code.produce() if code.names else b"", target, on_gpu)
+    code, mutated = pipeline.kernel_code(compilation), sorted({*traced.mutated, *state})
+    plan = Plan(compilation.host, compilation.freezing, code.names, traced.region, mutated, traced.names)
+    on_gpu = None
+    if compilation.placement is not None:
+        kernels = pipeline.gpu_kernels(compilation)
+        on_gpu = {each.handle.name: precompiled(each, kernels[each.handle.name]) for each in compilation.gpu_kernels}
+    return Compiled(plan, code.produce() if code.names else b"", on_gpu)
 
 
 def _used(program: HostProgram) -> set[Value]:
@@ -70,17 +75,10 @@ def _used(program: HostProgram) -> set[Value]:
 class Executable:
     """Shared by a program's clones, each of which binds its own state."""
 
-    def __init__(
-        self,
-        model: Model,
-        plan: Plan,
-        code: bytes,
-        target: AnyTarget,
-        gpu_kernels: Mapping[str, GpuKernel] | None = None,
-    ) -> None:
-        """`code` is the CPU's. `gpu_kernels` is None unless the plan has buffers on a GPU."""
-        self.plan, self.code, self.target = plan, code, target
-        host, self._passed = plan.host, _passed(model)
+    def __init__(self, model: Model, compiled: Compiled, *, is_native: bool = True) -> None:
+        """Unless it `is_native`, its host program is interpreted, which saves compiling that."""
+        self.plan, self.code, gpu_kernels = plan, code, _ = compiled
+        host, self._passed = plan.host, model.passed
         self.arguments = host.inputs[: self._passed]
         self.mutated_arguments = [at for at in plan.mutated if at < self._passed]
         self._state = {at - self._passed: model.inputs[at - self._passed] for at in plan.mutated if at >= self._passed}
@@ -93,7 +91,7 @@ class Executable:
 
         kernels, self._native = library.kernels_from_object(code, plan.kernel_names), None
         self.checks_arguments = False
-        if gpu_kernels is not None or (support := find_support()) is None:
+        if gpu_kernels is not None or not is_native or (support := find_support()) is None:
             self._library = library.load(kernels) if code else {}
         else:
             ranges = self._native_ranges(model)
@@ -111,11 +109,11 @@ class Executable:
         """None if a call needs more checking than that of layouts and ranges."""
         plan, signature = self.plan, model.signature
         is_simple = (
-            not (plan.conditions or signature.conditions or self.mutated_arguments)
+            not (plan.region.conditions or signature.conditions or self.mutated_arguments)
             and all(isinstance(each, Buffer) for each in self.arguments)
             and all(each.symbol.name in plan.names for each in plan.host.bindings)
         )
-        return {own: plan.ranges[name] for own, name in plan.names.items()} if is_simple else None
+        return {own: plan.region.ranges[name] for own, name in plan.names.items()} if is_simple else None
 
     def _bind_weights(self, model: Model) -> list[Any]:
         """The host program's inputs after those that a call passes, with None for state and for what it never reads."""
@@ -139,20 +137,17 @@ class Executable:
             each if value in used else None for value, each in zip(host.inputs[self._passed :], inputs, strict=True)
         ]
 
-    def serves(self, symbols: Symbols) -> bool:
-        within = all(low <= symbols[name] <= high for name, (low, high) in self.plan.ranges.items())
-        return within and all(formulas.evaluate(condition, symbols) for condition in self.plan.conditions)
-
     def _with_state(self, state: State) -> list[Any]:
         return [state[self._state[at]] if at in self._state else each for at, each in enumerate(self._bound)]
 
-    def runner(self, state: State, threads: int | None) -> Callable[..., list[Any]]:
+    def runner(self, state: State, threads: int | None, turns: StateTurns) -> Callable[..., list[Any]]:
         """Takes a list of arguments that are laid out as traced, and optionally a tuple of tensors for the results."""
         if self._native is not None:
             return self._native.boxed(self._with_state(state), threads)
         if self.on_gpu is not None:
-            return bound_runner(self.on_gpu, self._with_state(state), threads, has_state=bool(state))
-        return lambda arguments, _=None: self.interpret(arguments, state, threads)
+            return bound_runner(self.on_gpu, self._with_state(state), threads, self._state.keys(), turns)
+        interpreter, bound = self._interpreter(), self._with_state(state)
+        return in_turn(lambda arguments: interpreter([*arguments, *bound], most_threads=threads), turns)
 
     def checked_runner(
         self, state: State, threads: int | None, form: Form, otherwise: Callable[..., Any]
@@ -163,5 +158,7 @@ class Executable:
     def interpret(
         self, arguments: Sequence[Any], state: State, threads: int | None, watcher: Watcher | None = None
     ) -> list[Any]:
-        interpreter = self.on_gpu or Interpreter(self.plan.host, self._library, trusts_layouts=True)
-        return interpreter([*arguments, *self._with_state(state)], most_threads=threads, watcher=watcher)
+        return self._interpreter()([*arguments, *self._with_state(state)], most_threads=threads, watcher=watcher)
+
+    def _interpreter(self) -> Interpreter:
+        return self.on_gpu or Interpreter(self.plan.host, self._library, trusts_layouts=True)

@@ -11,15 +11,15 @@ import torch
 
 from fusewright import torch_private
 from fusewright.frontend.overlap import mutation_overlaps
+from fusewright.gpu.bound import state_turns
 from fusewright.host.native.gates import Form
 from fusewright.host.tensors import has_strides
 from fusewright.runtime.threads import fork_safe
-from fusewright.serving.executable import Executable, build
-from fusewright.serving.model import Model
-from fusewright.serving.signature import FixedSlot, Symbols, TensorSlot
+from fusewright.serving.executable import Executable
+from fusewright.serving.signature import FixedSlot, TensorSlot
+from fusewright.serving.unfused import run_unfused
+from fusewright.serving.versions import Executables
 from fusewright.serving.weights import laid_out
-
-_MOST_EXECUTABLES = 32
 
 
 class Lock:
@@ -44,24 +44,6 @@ if hasattr(os, "register_at_fork"):
 tracing = Lock()
 
 
-class Executables:
-    """The first serves every size, unless tracing had to assume something, such as that no tensor is empty."""
-
-    def __init__(self, model: Model, first: Executable) -> None:
-        self.model, self.first, self._others = model, first, list[Executable]()
-
-    def _existing(self, symbols: Symbols) -> Executable | None:
-        return next((each for each in (self.first, *self._others) if each.serves(symbols)), None)
-
-    def find(self, symbols: Symbols) -> Executable:
-        if (found := self._existing(symbols)) is None:
-            with tracing.held:
-                if (found := self._existing(symbols)) is None:
-                    found = build(self.model, symbols, self.first.target)
-                    self._others = [found, *self._others][: _MOST_EXECUTABLES - 1]
-        return found
-
-
 @contextlib.contextmanager
 def plain_inference() -> Iterator[None]:
     with torch.no_grad(), torch_private.DisableAutocast(), fork_safe():
@@ -76,7 +58,10 @@ class Instance:
         start = weights if state is None else state
         self.state = {name: laid_out(start[name], weights.slots[name]) for name in executables.first.state_names}
         self._lock = Lock()
-        self._runners: weakref.WeakKeyDictionary[Executable, Callable[..., list[Any]]] = weakref.WeakKeyDictionary()
+        # Making a runner for a GPU may run and capture it.
+        with plain_inference():
+            every, turns = (*executables.versions, executables.last_resort), state_turns(self.state.values())
+            self._runners = {each: each.runner(self.state, threads, turns) for each in every}
 
     def exclusive(self) -> contextlib.AbstractContextManager[Any]:
         """Calls that change state take turns."""
@@ -99,8 +84,7 @@ class Instance:
     def run(
         self, leaves: Sequence[Any], executable: Executable, arguments: list[Any], *given: tuple[Any, ...]
     ) -> list[Any]:
-        if (runner := self._runners.get(executable)) is None:
-            runner = self._runners[executable] = executable.runner(self.state, self.threads)
+        runner = self._runners[executable]
         if executable.is_pure and not executable.plan.mutated:
             return runner(arguments, *given)
         passed = [
@@ -108,7 +92,8 @@ class Instance:
         ]
         with self.exclusive(), plain_inference():
             if executable.mutated_arguments and mutation_overlaps(passed, executable.mutated_arguments):
-                return self._run_unfused(leaves)
+                # Compiled code reads every input before it writes any, which is wrong for inputs that overlap.
+                return run_unfused(self.model, leaves, self.state)
             results = runner(arguments, *given)
             for at in executable.mutated_arguments:
                 if arguments[at] is not passed[at]:
@@ -116,13 +101,6 @@ class Instance:
                     results = [passed[at] if each is arguments[at] else each for each in results]
                 torch.autograd.graph.increment_version(passed[at])
         return results
-
-    def _run_unfused(self, leaves: Sequence[Any]) -> list[Any]:
-        """Compiled code reads every input before it writes any, which is wrong for inputs that overlap."""
-        weights = [self.state[name] if name in self.state else self.model.weights[name] for name in self.model.inputs]
-        return [
-            each.clone() if isinstance(each, torch.Tensor) else each for each in self.model.graph(*leaves, *weights)
-        ]
 
     def entry(self) -> Callable[..., Any]:
         """What a call of the program is. Where it can be, it is a builtin, and no Python runs for a call that fits."""

@@ -4,9 +4,11 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
-from fusewright.serving.signature import Signature
+from fusewright.serving.aliasing import Aliases
+from fusewright.serving.signature import FixedSlot, Signature, TensorSlot
 from fusewright.serving.weights import Weights
 
 
@@ -29,6 +31,21 @@ class Model:
     @functools.cached_property
     def graph(self) -> fx.GraphModule:
         return self.make_graph()
+
+    @functools.cached_property
+    def aliases(self) -> Aliases:
+        return Aliases(self.graph)
+
+    @functools.cached_property
+    def passed(self) -> int:
+        """How many inputs of a version come before the weights: the leaves that are not fixed, and derived symbols."""
+        signature = self.signature
+        return sum(not isinstance(slot, FixedSlot) for slot in signature.slots) + len(signature.derived_symbols)
+
+    @functools.cached_property
+    def devices(self) -> set[torch.device]:
+        slots = (*self.signature.slots, *self.weights.slots.values())
+        return {slot.device for slot in slots if isinstance(slot, TensorSlot)}
 
 
 def note_line(node: fx.Node, file: str, line: int) -> None:

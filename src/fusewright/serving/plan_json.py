@@ -12,12 +12,13 @@ from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding
 from fusewright.pipeline import Freezing
 from fusewright.runtime.frozen import Packing
+from fusewright.serving.coverage import Region
 from fusewright.serving.executable import Plan
 from fusewright.serving.graph_json import read_graph, write_graph
 from fusewright.serving.values import decode, encode
 
 _RECORDS = [each for each in vars(host_ir).values() if isinstance(each, type) and dataclasses.is_dataclass(each)]
-_RECORDS += [Buffer, Opaque, Strided, Origin, Binding, Freezing, Packing, Plan]
+_RECORDS += [Buffer, Opaque, Strided, Origin, Binding, Freezing, Packing, Region, Plan]
 _MAKERS: dict[str, Any] = {
     **{each.__name__: each for each in (*_RECORDS, Symbol)},
     "Compound": lambda function, left, right: Compound.of(Function(function), left, right),

@@ -2,7 +2,9 @@
 
 import io
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,8 +16,11 @@ from fusewright.pipeline import find_target
 from fusewright.runtime.threads import fork_safe
 from fusewright.serving import archive, fill
 from fusewright.serving.capture import capture
-from fusewright.serving.executable import build, compile_model
-from fusewright.serving.instance import Executables, Instance, plain_inference, tracing
+from fusewright.serving.executable import compilation_of
+from fusewright.serving.instance import Instance, plain_inference, tracing
+from fusewright.serving.model import Model
+from fusewright.serving.retrace import retrace
+from fusewright.serving.versions import build
 from fusewright.serving.weights import laid_out
 
 FilePath = str | os.PathLike[str]
@@ -61,11 +66,13 @@ class Program:
     @property
     def report(self) -> Report:
         """Kernels, fallbacks and memory. A program keeps no source, so the first use runs the compiler again."""
+        model, executables = self._instance.model, self._instance.executables
         if self._report is None:
-            model, target = self._instance.model, self._instance.executables.first.target
             with tracing.held:
-                self._report = report_on([compile_model(model, model.signature.examples, target)[1]])
-        return self._report
+                traced, state = retrace(model, model.signature.examples), executables.first.plan.mutated
+                self._report = report_on([compilation_of(model, traced, state, executables.target)])
+        gaps = executables.gap.fallbacks
+        return replace(self._report, fallbacks=[*self._report.fallbacks, *gaps]) if gaps else self._report
 
     def save(self, path: FilePath) -> None:
         """Writes an archive, which replaces `path` only once it is whole. Buffers are stored as `clone` has them."""
@@ -98,6 +105,18 @@ def _check_threads(threads: object) -> None:
         raise OptionError(f"threads must be a positive integer or None, not {threads!r}")
 
 
+def _warn_of_autocast(model: Model) -> None:
+    for kind in sorted({"cpu", "cuda"} & {device.type for device in model.devices}):
+        if torch.is_autocast_enabled(kind):
+            region = f'torch.autocast("{kind}", dtype={torch.get_autocast_dtype(kind)})'
+            warnings.warn(
+                "fusewright.compile ignores the torch.autocast around it, and so do the program's calls: the model "
+                f"computes in its own dtypes. For mixed precision, put `with {region}:` inside the function or "
+                "`forward` that you compile",
+                stacklevel=3,
+            )
+
+
 def compile(
     model: Callable[..., Any] | torch.export.ExportedProgram,
     args: Sequence[Any] | torch.Tensor = (),
@@ -119,8 +138,9 @@ def compile(
     target = find_target()
     with tracing.held, fork_safe():
         captured = capture(model, args, kwargs or {}, dynamic_shapes)
-        first = build(captured, captured.signature.examples, target)
-    return Program(Instance(Executables(captured, first), threads, None))
+        executables = build(captured, target)
+    _warn_of_autocast(captured)
+    return Program(Instance(executables, threads, None))
 
 
 def load(path: FilePath, recompile: bool = False, *, threads: int | None = None) -> Program:

@@ -1,6 +1,6 @@
 """Traces a captured graph once more, into the functional ATen graph that the pipeline compiles."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,79 +12,96 @@ from fusewright.errors import CaptureError
 from fusewright.frontend.decompositions import decompositions
 from fusewright.lowering.nodes import add_call
 from fusewright.serving import formulas
+from fusewright.serving.coverage import NO_LIMIT, Region
 from fusewright.serving.effects import remove_tokens
 from fusewright.serving.export import as_inference, capture_error
 from fusewright.serving.model import Model
 from fusewright.serving.signature import FixedSlot, IntegerSlot, Symbols, TensorSlot
 from fusewright.serving.symbols import checked_condition, formula_of
 
-_NO_LIMIT = 1 << 62
-
 
 @dataclass(frozen=True)
 class Traced:
     """The graph takes the leaves that are not fixed, the signature's derived symbols, and then the weights.
 
-    It is right for symbols within `ranges` that meet `conditions`. It writes into the inputs at `mutated`.
+    It is right for the sizes in `region`. It writes into the inputs at `mutated`.
     """
 
     graph: fx.GraphModule
-    ranges: dict[str, tuple[int, int]]
-    conditions: list[str]
+    region: Region
     mutated: list[int]
     names: dict[str, str]  # for each symbol of the graph, the signature's
 
 
-def retrace(model: Model, examples: Symbols) -> Traced:
+class FakeInputs:
+    """The inputs of a trace, in which the `fixed` symbols have their examples' values and no other is 0."""
+
+    def __init__(self, model: Model, examples: Symbols, fixed: Collection[str]) -> None:
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        from fusewright.serving.guards import SparingShapeEnv
+
+        signature, env = model.signature, SparingShapeEnv(specialize_zero_one=False, duck_shape=False)
+        self.mode = torch_private.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
+        self.sizes: dict[str, Any] = {}
+        self.names: dict[str, str] = {}
+        self.ranges: dict[str, tuple[int, int]] = {}
+        for name, dimension in signature.dimensions.items():
+            example, limits = examples[name], (max(dimension.low, 1), dimension.high or NO_LIMIT)
+            self.ranges[name] = low, high = (example, example) if name in fixed else limits
+            if low == high:
+                self.sizes[name] = low
+                continue
+            source = torch_private.ConstantSource(name)
+            symbol = env.create_symbol(example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+            env.constrain_symbol_range(symbol, compiler_min=low, compiler_max=high)
+            self.sizes[name], self.names[str(symbol)] = env.create_symintnode(symbol, hint=example, source=source), name
+        with as_inference(), self.mode:
+            self.values = [self.example_for(slot) for slot in signature.slots if not isinstance(slot, FixedSlot)]
+            self.values += [self.sizes[name] for name in signature.derived_symbols]
+            self.values += [self.example_for(model.weights.slots[name]) for name in model.inputs]
+
+    def example_for(self, slot: TensorSlot | IntegerSlot) -> Any:
+        if isinstance(slot, IntegerSlot):
+            return formulas.evaluate(slot.size, self.sizes)
+        shape = [formulas.evaluate(size, self.sizes) for size in slot.sizes]
+        return torch.empty_strided(shape, slot.strides(shape), dtype=slot.dtype, device=slot.device)
+
+
+def in_signature_terms(expression: Any, names: Mapping[str, str]) -> Any:
+    """An expression over a trace's symbols as one over the signature's, or None if it depends on data."""
+    if not all(str(symbol) in names for symbol in expression.free_symbols):
+        return None
+    return expression.xreplace({symbol: type(symbol)(names[str(symbol)]) for symbol in expression.free_symbols})
+
+
+def retrace(model: Model, examples: Symbols, fixed: Collection[str] = ()) -> Traced:
+    """The region holds `examples`. In it, the `fixed` symbols have no other value."""
     # Code that allowed for empty tensors would be slower for all others, so they get code of their own.
-    fixed = {name for name, value in examples.items() if not 0 < value <= _NO_LIMIT}
+    fixed = {*fixed, *(name for name, value in examples.items() if not 0 < value <= NO_LIMIT)}
     while True:
         traced = _trace(model, examples, fixed)
-        unmet = [each for each in traced.conditions if not formulas.evaluate(each, examples)]
+        unmet = [each for each in traced.region.conditions if not formulas.evaluate(each, examples)]
         if not unmet:
             return traced
         fixed.update(*map(formulas.names_in, unmet))
 
 
 def _trace(model: Model, examples: Symbols, fixed: set[str]) -> Traced:
-    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+    from fusewright.serving.guards import spare_guards
 
-    signature, shape_env = model.signature, ShapeEnv(specialize_zero_one=False, duck_shape=False)
-    mode = torch_private.FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
-    sizes: dict[str, Any] = {}
-    names, ranges = {}, {}
-    for name, dimension in signature.dimensions.items():
-        limits = max(dimension.low, 1), dimension.high or _NO_LIMIT
-        ranges[name] = low, high = (examples[name], examples[name]) if name in fixed else limits
-        if low == high:
-            sizes[name] = low
-            continue
-        source = torch_private.ConstantSource(name)
-        symbol = shape_env.create_symbol(examples[name], source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
-        shape_env.constrain_symbol_range(symbol, compiler_min=low, compiler_max=high)
-        sizes[name], names[symbol] = shape_env.create_symintnode(symbol, hint=examples[name], source=source), name
-
-    def example_for(slot: TensorSlot | IntegerSlot) -> Any:
-        if isinstance(slot, IntegerSlot):
-            return formulas.evaluate(slot.size, sizes)
-        shape = [formulas.evaluate(size, sizes) for size in slot.sizes]
-        return torch.empty_strided(shape, slot.strides(shape), dtype=slot.dtype, device=slot.device)
-
+    inputs, module = FakeInputs(model, examples, fixed), _with_run_time_inputs(model)
+    spare_guards(module)
     with as_inference():
-        with mode:
-            arguments = [example_for(slot) for slot in signature.slots if not isinstance(slot, FixedSlot)]
-            arguments += [sizes[name] for name in signature.derived_symbols]
-            inputs = [*arguments, *(example_for(model.weights.slots[name]) for name in model.inputs)]
-        graph, mutated = _functional(_with_run_time_inputs(model), inputs, mode)
+        graph, mutated = _functional(module, inputs.values, inputs.mode)
     for at in mutated:
-        if at >= len(arguments) and (name := model.inputs[at - len(arguments)]) in model.weights.overlapping:
+        if at >= model.passed and (name := model.inputs[at - model.passed]) in model.weights.overlapping:
             raise CaptureError(f"the model updates {name}, which shares memory with another of its tensors; clone one")
-    _copy_held_results(graph, len(arguments))
-    renamed = {symbol: type(symbol)(name) for symbol, name in names.items()}
-    assumed = [*(guard.expr for guard in shape_env.guards), *_squeezed_sizes(graph)]
-    guards = [each.xreplace(renamed) for each in assumed if each.free_symbols and each.free_symbols <= names.keys()]
-    conditions = []
-    for guard in dict.fromkeys(guards):
+    _copy_held_results(graph, model.passed)
+    assumed = [*(guard.expr for guard in inputs.mode.shape_env.guards), *_squeezed_sizes(graph)]
+    guards = [in_signature_terms(each, inputs.names) for each in assumed]
+    ranges, conditions = dict(inputs.ranges), []
+    for guard in dict.fromkeys(each for each in guards if each is not None and each.free_symbols):
         name = str(next(iter(guard.free_symbols)))
         low, high = ranges[name]
         # Native code can check a range by itself.
@@ -92,7 +109,7 @@ def _trace(model: Model, examples: Symbols, fixed: set[str]) -> Traced:
             ranges[name] = max(low, 2), high
         else:
             conditions.append(checked_condition(str(formula_of(guard))))
-    return Traced(graph, ranges, conditions, mutated, {str(symbol): name for symbol, name in names.items()})
+    return Traced(graph, Region(ranges, conditions), mutated, inputs.names)
 
 
 def _squeezed_sizes(module: fx.GraphModule) -> Iterator[Any]:

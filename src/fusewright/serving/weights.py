@@ -43,8 +43,11 @@ class Weights:
 
     def kept(self, name: str) -> torch.Tensor:
         """The tensor, which every later user will share."""
-        with self._lock:
-            return self._tensors.setdefault(name, self[name])
+        return self.keep(name, self[name])
+
+    def keep(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """As `kept`, for a tensor that has been fetched already. A forked child may call it, so it takes no lock."""
+        return self._tensors.setdefault(name, tensor)
 
     def packed(self, name: str, how: Packing, *, is_only_use: bool) -> torch.Tensor:
         how = replace(how, source=0)

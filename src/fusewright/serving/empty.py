@@ -1,0 +1,164 @@
+"""Makes the versions for empty tensors cheap: what has no elements is not computed, and reads no weight."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusewright import torch_private
+from fusewright.errors import ArgumentError
+from fusewright.serving import formulas
+from fusewright.serving.aliasing import aten, packet_of
+from fusewright.serving.coverage import Region
+from fusewright.serving.export import as_inference
+from fusewright.serving.model import Model
+from fusewright.serving.retrace import FakeInputs, Traced, in_signature_terms
+from fusewright.serving.signature import IntegerSlot, Size, Symbols, TensorSlot, slot_for
+from fusewright.serving.symbols import formula_of
+
+_CHECKS_OF_TRACING = (aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
+
+
+def _is_empty(example: object) -> bool:
+    return torch_private.storage_of(example) is not None and any(
+        isinstance(size, int) and size == 0
+        for size in example.shape  # type: ignore[attr-defined]
+    )
+
+
+def _formula(size: int | torch.SymInt, traced: Traced) -> Size | None:
+    """None if it depends on data, or is more than a formula can say."""
+    if isinstance(size, int):
+        return size
+    if (expression := in_signature_terms(torch_private.symbolic_parts(size)[0], traced.names)) is None:
+        return None
+    try:
+        formulas.parse(str(formula := formula_of(expression)))
+    except (SyntaxError, ValueError):
+        return None
+    return formula
+
+
+def _slot(example: object, traced: Traced) -> TensorSlot | IntegerSlot | None:
+    if isinstance(example, torch.SymInt):
+        return None if (size := _formula(example, traced)) is None else IntegerSlot(size)
+    if not isinstance(example, torch.Tensor) or torch_private.storage_of(example) is None:
+        return None
+    sizes: list[Any] = [_formula(size, traced) for size in example.shape]
+    return None if None in sizes else slot_for(example, sizes)
+
+
+class _Maker:
+    """Adds nodes that need nothing but the sizes of a graph's inputs."""
+
+    def __init__(self, traced: Traced) -> None:
+        self._graph, self._symbols = traced.graph.graph, dict[str, fx.Node]()
+        inputs = self._graph.find_nodes(op="placeholder")
+        with self._graph.inserting_before(next(node for node in self._graph.nodes if node.op != "placeholder")):
+            for node in inputs:
+                example = node.meta["val"]
+                for dim, size in enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)]:
+                    if (name := traced.names.get(str(size))) is not None and name not in self._symbols:
+                        self._symbols[name] = node if dim is None else self._call(size, aten.sym_size.int, node, dim)
+
+    def _call(self, example: object, function: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        node = self._graph.call_function(function, args, kwargs)
+        node.meta["val"] = example
+        return node
+
+    def _size(self, size: Size, example: Any) -> Any:
+        if isinstance(example, int):
+            return example
+        used = {name: self._symbols[name] for name in formulas.names_in(size)}
+        return self._call(example, formulas.evaluate, size, used)
+
+    def make(self, slot: TensorSlot | IntegerSlot, example: Any, before: fx.Node) -> Any:
+        """An integer, or a tensor that is not filled."""
+        with self._graph.inserting_before(before):
+            if isinstance(slot, IntegerSlot):
+                return self._size(slot.size, example)
+            sizes = list(map(self._size, slot.sizes, example.shape))
+            options = {"dtype": slot.dtype, "device": slot.device}
+            return self._call(example, aten.empty_permuted.default, sizes, list(slot.order), **options)
+
+
+def skip_empty_values(traced: Traced) -> None:
+    """Drops the ops whose results have no elements, and whatever only they read."""
+    graph = traced.graph.graph
+    # A node that nothing reads is there for its effect.
+    effects, maker = {node for node in graph.nodes if not node.users}, _Maker(traced)
+    for node in list(graph.nodes):
+        example = node.meta.get("val")
+        if node.op == "call_function" and _is_empty(example) and (slot := _slot(example, traced)) is not None:
+            node.replace_all_uses_with(maker.make(slot, example, node))
+    graph.eliminate_dead_code(lambda node: node in effects or node.is_impure())
+    traced.graph.recompile()
+
+
+def with_only_empty_results(model: Model, ordinary: Traced, typical: Symbols, symbols: Symbols) -> Traced | None:
+    """A version for `symbols` that takes no tracing, if the zeros among them leave nothing to compute.
+
+    It has the shapes of the `ordinary` version, which serves `typical` values in place of those zeros. Only a trial
+    shows whether eager accepts the sizes and agrees on those shapes.
+    """
+    nodes, zeros = ordinary.graph.graph.nodes, [name for name, value in symbols.items() if not value]
+    unread = (node for node in nodes if node.op == "call_function" and not node.users)
+    if ordinary.mutated or any(packet_of(node) not in _CHECKS_OF_TRACING for node in unread):
+        return None
+    slots = {each: _slot(each.meta.get("val"), ordinary) for each in _results(ordinary) if isinstance(each, fx.Node)}
+    if not all(_leaves_nothing(slot, symbols) for slot in slots.values()):
+        return None
+    inputs, graph = FakeInputs(model, symbols, zeros), fx.Graph()
+    for node, example in zip(ordinary.graph.graph.find_nodes(op="placeholder"), inputs.values, strict=True):
+        graph.placeholder(node.name).meta["val"] = example
+    output = graph.output(())
+    ranges = {**ordinary.region.ranges, **dict.fromkeys(zeros, (0, 0))}
+    conditions = [_substituted(each, {name: typical[name] for name in zeros}) for each in ordinary.region.conditions]
+    traced = Traced(fx.GraphModule({}, graph), Region(ranges, conditions), [], inputs.names)
+    maker, made = _Maker(traced), {}
+    for node, slot in slots.items():
+        assert slot is not None
+        with as_inference(), inputs.mode:
+            example = inputs.example_for(slot)
+        # A size that is 0 only for the other symbols' present values will not do.
+        if isinstance(slot, TensorSlot) and not _is_empty(example):
+            return None
+        made[node] = maker.make(_slot(example, traced) or slot, example, output)
+    output.args = (tuple(fx.map_arg(_results(ordinary), made.__getitem__)),)
+    traced.graph.recompile()
+    # A `min` or `max` in a formula would have been decided for the example alone.
+    return None if inputs.mode.shape_env.guards else traced
+
+
+def _leaves_nothing(slot: TensorSlot | IntegerSlot | None, symbols: Symbols) -> bool:
+    """Whether a result is known from these sizes alone."""
+    try:
+        if isinstance(slot, IntegerSlot):
+            return isinstance(formulas.evaluate(slot.size, symbols), int)
+        return slot is not None and min((formulas.evaluate(size, symbols) for size in slot.sizes), default=1) == 0
+    except ArgumentError:  # it divides by one of the zeros
+        return False
+
+
+def has_shapes_of(traced: Traced, results: Sequence[Any]) -> bool:
+    """Whether a version, at the sizes that it was made for, gives tensors like these. Data may decide some sizes."""
+
+    def is_like(example: torch.Tensor, result: torch.Tensor) -> bool:
+        sizes = [size if isinstance(size, int) else torch_private.symbolic_parts(size)[2] for size in example.shape]
+        return (example.dtype, example.dim()) == (result.dtype, result.dim()) and all(
+            size in (None, found) for size, found in zip(sizes, result.shape, strict=True)
+        )
+
+    pairs = zip(_results(traced), results, strict=True)
+    return all(is_like(node.meta["val"], result) for node, result in pairs if isinstance(result, torch.Tensor))
+
+
+def _results(traced: Traced) -> Sequence[Any]:
+    results: Any = traced.graph.graph.output_node().args[0]
+    return list(results)
+
+
+def _substituted(condition: str, values: Symbols) -> str:
+    return re.sub(r"\w+", lambda word: str(values.get(word[0], word[0])), condition)

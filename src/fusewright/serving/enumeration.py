@@ -1,0 +1,100 @@
+"""Traces the versions that a model needs for all the sizes that its signature admits, up to a limit."""
+
+import functools
+
+from fusewright.errors import CaptureError
+from fusewright.serving.coverage import typical_sizes, uncovered
+from fusewright.serving.empty import has_shapes_of, skip_empty_values, with_only_empty_results
+from fusewright.serving.model import Model
+from fusewright.serving.retrace import Traced, retrace
+from fusewright.serving.signature import Symbols
+from fusewright.serving.unfused import trial_results
+
+# Their number could otherwise double with each symbol.
+MOST_FURTHER_TRACES = 8
+_MOST_SIZES_TRIED = 64
+
+
+class Enumeration:
+    """`versions` starts with the example's. `gap` is None, or says why some sizes have none."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._typical = model, typical_sizes(model.signature)
+        self.versions = [retrace(model, model.signature.examples)]
+        self.gap: str | None = None
+        self._traces_left = MOST_FURTHER_TRACES
+        tried: list[Symbols] = []
+        waiting = self._uncovered()
+        while (symbols := next((each for each in waiting if each not in tried), None)) is not None:
+            if len(tried) == _MOST_SIZES_TRIED:
+                self._note_gap(symbols, "the model's sizes have too many special cases")
+                break
+            tried.append(symbols)
+            if (version := (self._for_empty if 0 in symbols.values() else self._for_others)(symbols)) is not None:
+                self.versions.append(version)
+                waiting = self._uncovered()
+
+    @property
+    def state(self) -> list[int]:
+        """The inputs that are weights, and that some version updates."""
+        return sorted({at for each in self.versions for at in each.mutated if at >= self._model.passed})
+
+    def _uncovered(self) -> list[Symbols]:
+        return uncovered(self._model.signature, [each.region for each in self.versions])
+
+    def _trial(self, symbols: Symbols) -> list[object] | None:
+        model = self._model
+        return trial_results(model, symbols, [model.inputs[at - model.passed] for at in self.state])
+
+    @functools.cached_property
+    def _accepts_made_up_data(self) -> bool:
+        return self._trial(self._typical) is not None
+
+    def _for_others(self, symbols: Symbols) -> Traced | None:
+        """Sizes that eager refuses are left to the last resort, which raises its very error."""
+        is_small = all(value <= self._typical[name] for name, value in symbols.items())
+        if is_small and not self._has_given_up and self._trial(symbols) is None and self._accepts_made_up_data:
+            return None
+        return self._traced(symbols)
+
+    @property
+    def _has_given_up(self) -> bool:
+        return not self._traces_left and self.gap is not None
+
+    def _for_empty(self, symbols: Symbols) -> Traced | None:
+        """Tracing lets through many empty tensors that eager refuses, so a trial decides."""
+        filled = {name: value or self._typical[name] for name, value in symbols.items()}
+        ordinary = next((each for each in self.versions if filled in each.region), None)
+        untraced = ordinary and with_only_empty_results(self._model, ordinary, filled, symbols)
+        if untraced is None and self._has_given_up:
+            return None
+        if (results := self._trial(symbols)) is None:
+            return None
+        if untraced is not None and has_shapes_of(untraced, results):
+            return untraced
+        if (version := self._traced(symbols)) is None:
+            return None
+        if not has_shapes_of(version, results):
+            self._note_gap(symbols, "PyTorch traces other shapes there than eager gives")
+            return None
+        skip_empty_values(version)
+        return version
+
+    def _traced(self, symbols: Symbols) -> Traced | None:
+        if not self._traces_left:
+            self._note_gap(symbols, f"the limit of {MOST_FURTHER_TRACES} further versions was reached")
+            return None
+        self._traces_left -= 1
+        try:
+            return retrace(self._model, symbols, [name for name, value in symbols.items() if value == 1])
+        except CaptureError as error:
+            self._note_gap(symbols, f"tracing fails there ({type(error.__cause__ or error).__name__})")
+            return None
+
+    def _note_gap(self, symbols: Symbols, cause: str) -> None:
+        self.gap = self.gap or gap_at(self._model, symbols, cause)
+
+
+def gap_at(model: Model, symbols: Symbols, cause: str) -> str:
+    sizes = ", ".join(f"{model.signature.spelt(name)} = {value}" for name, value in symbols.items())
+    return f"no version was compiled for some sizes, such as {sizes}, because {cause}"

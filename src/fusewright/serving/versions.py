@@ -1,0 +1,95 @@
+"""All the code of a program: its versions, and a last resort for the sizes that none serves. No call adds to it."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from fusewright import torch_private
+from fusewright.errors import CompileError
+from fusewright.host.ir import CallAten, HostProgram
+from fusewright.ir.buffer import Opaque
+from fusewright.ir.origin import Origin
+from fusewright.observe.log import Trace
+from fusewright.observe.report import Fallback
+from fusewright.pipeline import AnyTarget, Freezing
+from fusewright.serving.coverage import Region
+from fusewright.serving.enumeration import Enumeration, gap_at
+from fusewright.serving.executable import Compiled, Executable, Plan, compile_version
+from fusewright.serving.model import Model
+from fusewright.serving.signature import FixedSlot, Symbols
+from fusewright.serving.unfused import run_unfused
+
+_WHOLE_GRAPH = Origin("the whole graph")
+
+
+class Gap:
+    """Why the last resort is needed for sizes that eager accepts, once that is known."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+
+    def note(self, reason: str) -> None:
+        if self.reason is None:
+            self.reason = reason
+            Trace().record("fallbacks.txt", "perf_hints", lambda: f"{_WHOLE_GRAPH} runs in ATen: {reason}")
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        return [] if self.reason is None else [Fallback(_WHOLE_GRAPH.op, self.reason, _WHOLE_GRAPH)]
+
+
+class Executables:
+    """The first version is the example's. Most models have others only for empty tensors."""
+
+    def __init__(self, model: Model, target: AnyTarget, versions: Sequence[Compiled], gap: str | None) -> None:
+        self.model, self.target, self.gap = model, target, Gap()
+        self.first = Executable(model, versions[0])
+        self.versions = [self.first, *(Executable(model, each, is_native=bool(each.code)) for each in versions[1:])]
+        self.last_resort = Executable(model, Compiled(self._unfused_plan(), b""), is_native=False)
+        if gap is not None:
+            self.gap.note(gap)
+        if any(_imports_dynamo(each) for version in versions for each in version.plan.host.instructions):
+            importlib.import_module("torch._dynamo")
+
+    def find(self, symbols: Symbols) -> Executable:
+        return next((each for each in self.versions if symbols in each.plan.region), self.last_resort)
+
+    def _unfused_plan(self) -> Plan:
+        """A host program of one call, so that `run_into` and `profile` can treat it as any other."""
+        model, gap, state_names = self.model, self.gap, self.first.state_names
+
+        def run(arguments: Sequence[Any], state: Sequence[Any]) -> list[Any]:
+            passed, signature = iter(arguments), model.signature
+            leaves = [slot.value if isinstance(slot, FixedSlot) else next(passed) for slot in signature.slots]
+            results = run_unfused(model, leaves, dict(zip(state_names, state, strict=True)))
+            if gap.reason is None:
+                gap.note(gap_at(model, signature.check(leaves), "`compile` did not foresee them"))
+            return results
+
+        arguments = [Opaque(f"argument{number}") for number in range(model.passed)]
+        weights = {name: Opaque(name) for name in model.inputs}
+        results = [Opaque(f"result{number}") for number in range(len(self.first.results))]
+        call = CallAten(run, (arguments, [weights[name] for name in state_names]), {}, _WHOLE_GRAPH, results)
+        host = HostProgram((*arguments, *weights.values()), (call,), tuple(results))
+        mutated = sorted({at for each in self.versions for at in each.plan.mutated})
+        return Plan(host, Freezing([], HostProgram((), (), ()), [], []), [], Region({}, []), mutated, {})
+
+
+def _imports_dynamo(instruction: object) -> bool:
+    """PyTorch does so in the first call of a custom op or of control flow, which would then be slow."""
+    function = instruction.function if isinstance(instruction, CallAten) else None
+    is_op = isinstance(function, torch_private.OpOverload | torch_private.HigherOrderOperator)
+    return is_op and getattr(function, "namespace", None) != "aten"
+
+
+def build(model: Model, target: AnyTarget) -> Executables:
+    found = Enumeration(model)
+    state, gap = found.state, found.gap
+    versions = [compile_version(model, found.versions[0], state, target)]
+    for traced in found.versions[1:]:
+        try:
+            versions.append(compile_version(model, traced, state, target))
+        except CompileError as error:
+            # A fault at sizes that may never come must not cost the user those that do.
+            gap = gap or f"no version was compiled for some sizes, because the compiler failed there: {error}"
+    return Executables(model, target, versions, gap)
