@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def outcomes(folder):
-    finished = run_python(f"from serving.edited_archives import main; main({str(folder)!r}, 200)")
+    finished = run_python(f"from serving.edited_archives import main; main({str(folder)!r}, 120)")
     return json.loads(finished.stdout) | {"printed": finished.stderr}
 
 

@@ -55,7 +55,7 @@ def has_padded_encoder(module: fx.GraphModule) -> bool:
     def is_padded_layer(layer: fx.Node) -> bool:
         callers = (cls for _, cls in layer.meta.get("nn_module_stack", {}).values())
         is_in_encoder = any(isinstance(cls, type) and issubclass(cls, nn.TransformerEncoder) for cls in callers)
-        return is_in_encoder and layer.args[-1] == _ONLY_PADDING_IS_MASKED
+        return is_in_encoder and bool(layer.args[-1] == _ONLY_PADDING_IS_MASKED)
 
     layers = module.graph.find_nodes(op="call_function", target=torch_private.fused_encoder_layer)
     # The graph names only the encoder's class, and whether it nests is up to the instance.
