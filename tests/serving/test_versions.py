@@ -103,6 +103,18 @@ def test_further_versions_are_made_ahead_and_stored(model, monkeypatch):
     assert not gaps(program)
 
 
+@pytest.mark.parametrize("has_elements", [False, True], ids=["only empty results", "others too"])
+def test_an_empty_batch_does_not_excuse_a_bad_index(has_elements):
+    def model(x, at):
+        return x.select(1, at), x.sum(0) if has_elements else None
+
+    program = fusewright.compile(model, (torch.ones(4, 5), 3), dynamic_shapes=({0: ANY, 1: ANY}, Dim.DYNAMIC))
+    assert_same(program(x := torch.ones(0, 7), 6), model(x, 6))
+    for length, at in ((7, 7), (3, 4)):
+        with pytest.raises(IndexError):
+            program(torch.ones(0, length), at)
+
+
 def test_a_loaded_program_never_imports_dynamo(tmp_path):
     model, sounds = with_known_weights(Listener()), [torch.randn(n, 2, t) for n, t in [(0, 3), (1, 1), (16, 2)]]
     fusewright.compile(model, (torch.randn(3, 2, 9),), dynamic_shapes=Listener.SHAPES).save(tmp_path / "listener.fw")

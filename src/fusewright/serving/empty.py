@@ -1,7 +1,8 @@
 """Makes the versions for empty tensors cheap: what has no elements is not computed, and reads no weight."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ def _is_empty(example: object) -> bool:
     )
 
 
-def _formula(size: int | torch.SymInt, traced: Traced) -> Size | None:
+def _formula(size: int | torch.SymInt | torch.SymBool, traced: Traced) -> Size | None:
     """None if it depends on data, or is more than a formula can say."""
     if isinstance(size, int):
         return size
@@ -84,9 +85,25 @@ class _Maker:
             return self._call(example, aten.empty_permuted.default, sizes, list(slot.order), **options)
 
 
-def skip_empty_values(traced: Traced) -> None:
+def _requirements(node: fx.Node) -> Iterator[Any]:
+    """What eager asks of an op's sizes even if its result is empty, and tracing does not guard on."""
+    if node.target in (aten.select.int, aten.select_scatter.default):
+        examples: Any = fx.map_arg(node.args, lambda each: each.meta["val"])
+        x, *_, dim, index = examples
+        yield from (index < x.shape[dim], index >= -x.shape[dim])
+
+
+def _conditions_without_ops(traced: Traced) -> list[str]:
+    """Those under which a graph's ops may be skipped. Where one fails, the last resort raises eager's error."""
+    required = (each for node in traced.graph.graph.nodes for each in _requirements(node))
+    unproven = (each for each in required if isinstance(each, torch.SymBool))
+    found = (_formula(each, traced) for each in unproven if not torch_private.statically_known_true(each))
+    return list(dict.fromkeys([*traced.region.conditions, *(str(each) for each in found if each is not None)]))
+
+
+def without_empty_values(traced: Traced) -> Traced:
     """Drops the ops whose results have no elements, and whatever only they read."""
-    graph = traced.graph.graph
+    graph, conditions = traced.graph.graph, _conditions_without_ops(traced)
     # A node that nothing reads is there for its effect.
     effects, maker = {node for node in graph.nodes if not node.users}, _Maker(traced)
     for node in list(graph.nodes):
@@ -95,6 +112,7 @@ def skip_empty_values(traced: Traced) -> None:
             node.replace_all_uses_with(maker.make(slot, example, node))
     graph.eliminate_dead_code(lambda node: node in effects or node.is_impure())
     traced.graph.recompile()
+    return replace(traced, region=Region(traced.region.ranges, conditions))
 
 
 def with_only_empty_results(model: Model, ordinary: Traced, typical: Symbols, symbols: Symbols) -> Traced | None:
@@ -115,7 +133,9 @@ def with_only_empty_results(model: Model, ordinary: Traced, typical: Symbols, sy
         graph.placeholder(node.name).meta["val"] = example
     output = graph.output(())
     ranges = {**ordinary.region.ranges, **dict.fromkeys(zeros, (0, 0))}
-    conditions = [_substituted(each, {name: typical[name] for name in zeros}) for each in ordinary.region.conditions]
+    conditions = [
+        _substituted(each, {name: typical[name] for name in zeros}) for each in _conditions_without_ops(ordinary)
+    ]
     traced = Traced(fx.GraphModule({}, graph), Region(ranges, conditions), [], inputs.names)
     maker, made = _Maker(traced), {}
     for node, slot in slots.items():

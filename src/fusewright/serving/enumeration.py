@@ -4,7 +4,7 @@ import functools
 
 from fusewright.errors import CaptureError
 from fusewright.serving.coverage import typical_sizes, uncovered
-from fusewright.serving.empty import has_shapes_of, skip_empty_values, with_only_empty_results
+from fusewright.serving.empty import has_shapes_of, with_only_empty_results, without_empty_values
 from fusewright.serving.model import Model
 from fusewright.serving.retrace import Traced, retrace
 from fusewright.serving.signature import Symbols
@@ -77,8 +77,7 @@ class Enumeration:
         if not has_shapes_of(version, results):
             self._note_gap(symbols, "PyTorch traces other shapes there than eager gives")
             return None
-        skip_empty_values(version)
-        return version
+        return without_empty_values(version)
 
     def _traced(self, symbols: Symbols) -> Traced | None:
         if not self._traces_left:
