@@ -95,11 +95,14 @@ def judge(programs, backend="fusewright", *, through_dynamo=False):
             compiled = compile_together(programs, backend, through_dynamo=through_dynamo)
         except Exception as error:
             return [Verdict({f"compiling {RAISES}": raised(error)}) for _ in programs]
+        compiled_ahead = len(graphs)
         for run in first.runs:
             _judge_run(programs, compiled, run, verdicts, f"run {run}")
         if first.is_served and first.dynamic:
             _judge_run(programs, compiled, 0, verdicts, "run 0 after the others")
     for program, verdict in zip(programs, verdicts, strict=True):
+        if first.is_served and len(graphs) > compiled_ahead:
+            verdict.failure["a call"] = Difference("compiled a further version", None)
         verdict.was_compiled = bool(graphs)
         verdict.remarks += [NON_FINITE] * any("non-finite" in each.traits for each in program.inputs.values())
         verdict.remarks += [WEIGHTS] * bool(program.weights)

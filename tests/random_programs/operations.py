@@ -280,6 +280,9 @@ def contraction(p, x):
             return None
         keys = p.pick(x, f"{x}.flip(-2)", f"{x}[..., ::2, :]")
         extra = p.pick("", ", is_causal=True", f", {x}[..., :1] >= {keys}[..., :1].mT")
+        # Whether zero times a hidden NaN shows depends on the size of the tiles, in eager too.
+        if extra and not p.is_finite(x):
+            return None
         largest, depth = p.largest(x) + 1, p.largest(f"{x}.shape[-1]")
         ulps = 16 + largest**2 * math.sqrt(depth)
         # Eager rounds the weights of half types before it applies them.
@@ -341,7 +344,8 @@ def mutation(p, x):
         f"{x}.index_copy_(-1, torch.arange({x}.shape[-1])[-2:], {x}[..., :2].clone())",
         f"{x}.scatter_(-1, {_positions(x, f'{y}.expand_as({x})', -1)}, 3)",
     )
-    return Step(source, is_statement=True)
+    # Indexing by a mask with no dimensions reads its value in Python, which cannot be traced.
+    return None if source.endswith("> 0] = 1") and not p.tensor(x).dim() else Step(source, is_statement=True)
 
 
 def precondition(p, x):

@@ -91,6 +91,7 @@ def _served(programs, backend):
         torch.compiler.reset()
         exported = torch.export.export(model, tuple(map(torch.clone, examples)), dynamic_shapes=shapes)
         served = torch.compile(exported.module(check_guards=False), backend=backend, dynamic=False)
+        served(*map(torch.clone, examples))  # so that it traces now, as `fusewright.compile` does
     else:
         served = fusewright.compile(model, examples, dynamic_shapes=shapes)
         if route != PROGRAM:

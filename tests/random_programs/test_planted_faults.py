@@ -91,6 +91,14 @@ def test_a_program_that_answers_where_eager_raises_or_that_stays_broken():
         assert list(verdict_on(program).failure) == ["run 0 after the others raises"]
 
 
+def test_a_program_that_compiles_in_a_call():
+    def late(*inputs):
+        return served.compile(lambda x: (x + 1,), inputs)(*inputs)
+
+    with mock.patch.object(compare, "compile_together", lambda *_, **__: late):
+        assert list(verdict_on(written("x0 + 1", Kind(PROGRAM))).failure) == ["a call"]
+
+
 def test_an_error_that_needs_a_batch_fails_whatever_its_class():
     construct = NativeProgram.__init__
 
