@@ -1,16 +1,38 @@
 """Every private PyTorch name that Fusewright uses, each resolved on first use."""
 
+import contextlib
+import functools
 import importlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 NAMES = {
     "aot_module_simplified": "torch._functorch.aot_autograd:aot_module_simplified",
     "aot_config": "torch._functorch.partitioners:config",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
     "flatten_graph_inputs": "torch._dynamo.utils:flatten_graph_inputs",
+    "GmWrapper": "torch._dynamo.utils:GmWrapper",
     "dynamo_config": "torch._dynamo:config",
+    "SkipFrame": "torch._dynamo.exc:SkipFrame",
+    "compile_lock": "torch._dynamo.convert_frame:compile_lock",
+    "graph_break_log": "torch._dynamo.symbolic_convert:graph_break_log",
+    "logged_graph_breaks": "torch._dynamo.utils:graph_break_dup_warning_checker",
+    "meta_table": "torch._decomp:meta_table",
+    "DispatchKey": "torch:_C.DispatchKey",
+    "skip_code": "torch._dynamo.eval_frame:skip_code",
+    "TorchDynamoException": "torch._dynamo.exc:TorchDynamoException",
+    "is_in_transform": "torch:_C._are_functorch_transforms_active",
+    "outside_transforms": "torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack",
+    "is_legacy_batched": "torch:_C._functorch.is_legacy_batchedtensor",
+    "add_legacy_batch_dim": "torch:_add_batch_dim",
+    "remove_legacy_batch_dim": "torch:_remove_batch_dim",
+    "is_batched": "torch:_C._functorch.is_batchedtensor",
+    "transform_level": "torch:_C._functorch.maybe_get_level",
+    "add_batch_dim": "torch:_C._functorch._add_batch_dim",
+    "remove_batch_dim": "torch:_C._functorch._remove_batch_dim",
     "get_decompositions": "torch._decomp:get_decompositions",
     "suggest_memory_format": "torch._prims_common:suggest_memory_format",
     "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
@@ -172,6 +194,71 @@ def gloo_operations(group: Any, device: Any) -> int | None:
     return int(backend._get_sequence_number_for_group()) if type(backend).__name__ == "ProcessGroupGloo" else None
 
 
+def serves_cpu(group: Any) -> bool:
+    """Whether a process group has a backend for tensors on the CPU."""
+    return any(each.type == "cpu" for each in group._device_types)
+
+
+def is_in_dual_level() -> bool:
+    """Whether any tensor can have a forward-mode tangent."""
+    return forward_ad._current_level >= 0
+
+
+def legacy_vmap_test() -> Callable[[], bool]:
+    """A builtin that says whether this thread is inside the older vmap, which `is_grads_batched` uses."""
+    return functools.partial(torch._C._dispatch_tls_is_dispatch_key_included, torch._C._dispatch_key_parse("VmapMode"))
+
+
+def guard_dual_level() -> None:
+    """Has Dynamo compile the frame that it is tracing again if it is called at another level of forward mode."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
+
+
+def may_skip_frame() -> bool:
+    """Whether this thread is compiling a frame that Dynamo is allowed to leave to eager."""
+    frame = getattr(__getattr__("dynamo_frames"), "current_tx", None)
+    return frame is not None and not frame.one_graph
+
+
+def is_nested_int(value: object) -> bool:
+    """Whether it stands for the ragged size of a jagged tensor, or for a multiple of that, and so is no number."""
+    return isinstance(value, torch.SymInt) and (value.node.is_nested_int() or isinstance(value.node.hint, torch.SymInt))
+
+
+@contextlib.contextmanager
+def python_kernels(op: Any, kernels: Mapping[Any, Any]) -> Iterator[None]:
+    """Replaces, by dispatch key, all the kernels that tracing runs in place of an operator's own."""
+    original, op.py_kernels = op.py_kernels, dict(kernels)
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        op.py_kernels = original
+        op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def keeping_ops_without_results() -> Iterator[None]:
+    """Has the removal of dead code spare each operator that returns nothing, or only a token."""
+    listed = torch.fx.node._side_effectful_functions
+
+    class Spared(set[Any]):
+        add, discard = listed.add, listed.discard  # what is registered meanwhile stays registered
+
+        def __contains__(self, op: object) -> bool:
+            found = schema(op)
+            return op in listed or (found is not None and (not found.returns or "::_functional_assert" in found.name))
+
+    torch.fx.node._side_effectful_functions = Spared()
+    try:
+        yield
+    finally:
+        torch.fx.node._side_effectful_functions = listed
+
+
 def swap_attention_fast_path(is_enabled: bool) -> bool:
     """Sets whether `torch.nn` may use its fused transformer ops, in a way that Dynamo traces. Returns the old value."""
     was_enabled, torch.backends.mha._is_fastpath_enabled = torch.backends.mha._is_fastpath_enabled, is_enabled
@@ -190,6 +277,11 @@ def is_view(tensor: Any) -> bool:
 def is_zero_tensor(tensor: Any) -> bool:
     """Whether it is one of autograd's zero tensors, which have no memory."""
     return bool(tensor._is_zerotensor())
+
+
+def contents(tensor: Any) -> tuple[int, int, int]:
+    """Differs after a change in place that PyTorch has counted, after new `.data`, and after `swap_tensors`."""
+    return 0 if tensor.is_inference() else tensor._version, tensor.data_ptr(), tensor._cdata
 
 
 def version(tensor: Any) -> int:
