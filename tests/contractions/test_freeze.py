@@ -140,3 +140,25 @@ def test_new_storage_at_the_old_address_packs_again():
     for _ in range(2):
         model.weight.data = torch.frombuffer(memory, dtype=torch.float32).view(32, 32).normal_()
         torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: block.load_state_dict(Block().state_dict()),
+        lambda block: block.load_state_dict(Block().state_dict(), assign=True),
+        lambda block: block.to(torch.bfloat16).float(),
+        lambda block: torch.utils.swap_tensors(block.up.weight, block.gate.weight),
+    ],
+    ids=["load", "assign", "to", "swap"],
+)
+def test_swapped_weights_are_packed_again_and_still_freed(change, monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    before, block, x = packed_bytes(), Block(), torch.randn(5, WIDTH)
+    compiled = frozen(block, narrow_weights=False)
+    for _ in range(3):
+        agrees(compiled, block, x)
+        assert packed_bytes() - before == pytest.approx(BLOCK_BYTES, rel=0.01)
+        change(block)
+    del block, compiled
+    assert packed_bytes() == before

@@ -1,7 +1,7 @@
 """Binds frozen weights to a program at call time.
 
 Dynamo reuses one graph for every instance of a module, so the kernels are shared while packed and
-folded data belongs to the tensors that it was made from, and goes when they do.
+folded data belongs to the tensors that it was made from, and goes when their memory does.
 """
 
 import math
@@ -51,12 +51,12 @@ def unpack_view(packed: torch.Tensor, tensor: torch.Tensor, how: Packing) -> Non
 
 @dataclass(frozen=True, slots=True)
 class _Bound:
-    versions: list[tuple[int, int]]
+    versions: list[tuple[int, int, int]]
     extras: list[Any]
     watchers: list[weakref.ref[Any]]
 
 
-# Shared by all graphs. An entry lives only through a _Bound, which dies with the tensor whose id is in the key.
+# Shared by all graphs. An entry lives only through a _Bound, which dies with the memory that the key names.
 _packed: weakref.WeakValueDictionary[object, torch.Tensor] = weakref.WeakValueDictionary()
 _alive: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 _binding = threading.RLock()
@@ -81,7 +81,7 @@ class FrozenProgram:
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         weights = [arguments[at] for at in self._positions]
-        key, versions = tuple(map(id, weights)), [(torch_private.version(each), each.data_ptr()) for each in weights]
+        key, versions = tuple(map(id, weights)), list(map(torch_private.contents, weights))
         bound = self._bound.get(key)
         # Freezing promises no change, but one that PyTorch has counted is cheap to honour.
         if bound is None or bound.versions != versions:
@@ -89,7 +89,7 @@ class FrozenProgram:
                 bound = self._bound[key] = self._bind(key, weights, versions)
         return self.main([*arguments, *bound.extras])
 
-    def _bind(self, key: tuple[int, ...], weights: list[torch.Tensor], versions: list[tuple[int, int]]) -> _Bound:
+    def _bind(self, key: tuple[int, ...], weights: list[torch.Tensor], versions: list[tuple[int, int, int]]) -> _Bound:
         folded = self._fold(weights)
         sources = [*weights, *folded, *self._constants]
         packed = [_pack_once(sources[each.source], each) for each in self._packings]
@@ -99,15 +99,12 @@ class FrozenProgram:
             if (program := owner()) is not None:
                 program._bound.pop(key, None)
 
-        # Once a weight's storage is freed, its next one may get the same address.
-        watched = [*weights, *(weight.untyped_storage() for weight in weights)]
-        return _Bound(versions, [*folded, *packed], [weakref.ref(each, forget) for each in watched])
+        # Only storage is watched: `swap_tensors` refuses a tensor that has a weak reference.
+        return _Bound(versions, [*folded, *packed], [weakref.ref(each.untyped_storage(), forget) for each in weights])
 
 
 def _pack_once(tensor: torch.Tensor, how: Packing) -> torch.Tensor:
-    # `module.to(dtype)` gives a parameter new data, but neither a new identity nor a new version.
-    contents = (id(tensor), torch_private.version(tensor), tensor.dtype, tensor.data_ptr())
-    key = (*contents, how.sizes, how.strides, how.offset, how.width, how.narrow)
+    key = (*torch_private.contents(tensor), tensor.dtype, how.sizes, how.strides, how.offset, how.width, how.narrow)
     if (packed := _packed.get(key)) is None:
         packed = _packed[key] = pack_view(tensor, how)
     return packed
