@@ -2,18 +2,19 @@
 
 import os
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ranks import compiled
+from ranks import PATIENCE_SECONDS, compiled
 from support import loaded
 from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 
-from fusewright import FusewrightError
-from fusewright.distributed import context_parallel, ring_attention, shard_sequence, unshard_sequence
+from fusewright import FusewrightError, torch_private
+from fusewright.distributed import agreement, context_parallel, ring_attention, shard_sequence, unshard_sequence
 
 raw = torch.ops._c10d_functional
 
@@ -100,6 +101,29 @@ def check_disagreements():
 
 def test_every_rank_hears_of_a_disagreement_and_can_go_on(world):
     world(3)(check_disagreements)
+
+
+def check_agreement_without_a_cpu_backend():
+    """As under NCCL, where a collective would have to wait for the GPU."""
+    group, q = dist.new_group(), heads()
+    with (
+        mock.patch.object(torch_private, "serves_cpu", return_value=False),
+        mock.patch.object(agreement, "InFlight", None),
+    ):
+        check_disagreements()
+        numbers = [agreement.agree(group.group_name, "the same") for _ in range(3)]
+        assert numbers == [0, 1, 2]
+        assert not group.get_group_store().check([f"fusewright/agreement/1/{dist.get_rank()}"])
+        dist.barrier()
+        if dist.get_rank() == 0:
+            group.get_group_store().set_timeout(timedelta(seconds=1))
+            with pytest.raises(FusewrightError, match="rank 0 of 2 did not hear from all the others"):
+                ring_attention(q, q, q, group=group)
+            group.get_group_store().set_timeout(timedelta(seconds=PATIENCE_SECONDS))
+
+
+def test_ranks_without_a_cpu_backend_agree_through_the_store(world):
+    world(2)(check_agreement_without_a_cpu_backend)
 
 
 def check_other_collective(lengths, reductions):

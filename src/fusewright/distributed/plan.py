@@ -92,5 +92,5 @@ def agree_on(
         )
     direction = "forward" if ticket is None else f"backward of call {int(ticket)}"
     query, key, value = map(list, shapes)
-    intent = f"the {direction} of {plan} on {dtype} query {query}, key {key} and value {value}"
-    return torch.tensor(agree(plan.group, device, intent), device="cpu")
+    intent = f"the {direction} of {plan} on {device.type} {dtype} query {query}, key {key} and value {value}"
+    return torch.tensor(agree(plan.group, intent), device="cpu")

@@ -52,7 +52,7 @@ def unshard_sequence(tensor: torch.Tensor, dim: int, *, group: Any = None, layou
 @torch.library.custom_op("fusewright::agreed", mutates_args=())
 def _agreed(tensor: torch.Tensor, group: str, purpose: str) -> torch.Tensor:
     """A contiguous copy, once every rank is known to hold the same shape for the same purpose."""
-    agree(group, tensor.device, f"{purpose} on {tensor.dtype}{list(tensor.shape)}")
+    agree(group, f"{purpose} on {tensor.dtype}{list(tensor.shape)}")
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
