@@ -100,7 +100,7 @@ def page():
         "| File in `lowering/` | Ops |\n|---|---|\n"
         + "\n".join(f"| `{family}.py` | {_listed(names)} |" for family, names in sorted(by_family.items())),
         "## All decompositions",
-        "These come on top of the composite ops that PyTorch itself takes apart, such as `linear` and `interpolate`.",
+        "These come on top of the composite ops that PyTorch itself takes apart, such as `linear`.",
         _paragraph(_listed(rewritten)),
     ]
     return "\n\n".join(parts) + "\n"

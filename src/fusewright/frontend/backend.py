@@ -10,12 +10,18 @@ from torch import fx
 
 from fusewright import pipeline, torch_private
 from fusewright.frontend.aliases import view_inputs_directly
+from fusewright.frontend.batched import admitting_batched_gradients
 from fusewright.frontend.caches import tie_equal_sizes
 from fusewright.frontend.decompositions import decompositions
+from fusewright.frontend.opaque import hide_ragged_sizes
 from fusewright.frontend.overlap import mutation_overlaps, traced_apart
 from fusewright.frontend.saving import partition
+from fusewright.frontend.tracing import tracing_as_eager
 from fusewright.frontend.unfold import writes_through_unfold
+from fusewright.frontend.unfused import Reporter, first_jagged, keeping_tangents, log_unfused, unfused
 from fusewright.host.ir import returns_only_fresh_static_tensors
+from fusewright.ir.origin import Origin
+from fusewright.lowering.graph import origin_of
 from fusewright.options import parse_options
 from fusewright.runtime.frozen import Runner
 
@@ -54,19 +60,52 @@ def backend(
     return capture(module, example_inputs, compile_aten)
 
 
-def capture(module: fx.GraphModule, example_inputs: Sequence[Any], compile_aten: GraphCompiler) -> Callable[..., Any]:
+def capture(
+    module: fx.GraphModule, example_inputs: Sequence[Any], compile_aten: GraphCompiler, report: Reporter = log_unfused
+) -> Callable[..., Any]:
     """A callable for a Dynamo graph, whose forward and backward ATen graphs `compile_aten` compiles."""
-    if any(isinstance(each, list | tuple | dict) for each in example_inputs):
-        flattened: Callable[..., Any] = torch_private.flatten_graph_inputs(
-            module, example_inputs, lambda flat, inputs: capture(flat, inputs, compile_aten)
-        )
-        return flattened
+    if torch_private.TracingContext.try_get() is not None:
+        # Dynamo does not look for tangents. None exists outside a dual level, and its guard on that costs least.
+        torch_private.guard_dual_level()
+    if (run := unfused(module, report)) is not None:
+        return run
     if writes_through_unfold(module):
+        report(Origin("unfold"), "tracing gets a write through it wrong, so its whole graph runs unfused")
         warnings.warn(
             "a graph that writes through Tensor.unfold runs unfused, because tracing gets it wrong", stacklevel=1
         )
         return module.forward
+    if any(isinstance(each, list | tuple | dict) for each in example_inputs):
+        # Compiled autograd passes its tensors in a list. The flattened graph is called with one list too.
+        flattened: Callable[..., Any] = torch_private.flatten_graph_inputs(
+            module, example_inputs, lambda flat, inputs: _through_autograd(module, flat, inputs, compile_aten, report)
+        )
+        return flattened
     tie_equal_sizes(module, example_inputs)
+    compile_whole = functools.partial(_through_autograd, module, module, example_inputs, report=report)
+    if (jagged := first_jagged(module)) is None:
+        return _for_the_minifier(compile_whole(compile_aten), module)
+    traced: list[bool] = []
+
+    def compile_traced(graph: fx.GraphModule, is_forward: bool, weights: list[int] | None) -> Compiled:
+        traced.append(True)
+        return compile_aten(graph, is_forward, weights)
+
+    try:
+        return _for_the_minifier(compile_whole(compile_traced), module)
+    except Exception as error:
+        # Many ops on jagged tensors lack a derivative that can be traced. Eager minds only if backward runs.
+        if traced or isinstance(error, torch_private.TorchDynamoException):
+            raise
+        report(origin_of(jagged), f"PyTorch cannot trace its jagged tensors ({error}), so its whole graph runs unfused")
+        return module.forward
+
+
+def _through_autograd(
+    module: fx.GraphModule, flat: Any, example_inputs: Sequence[Any], compile_aten: GraphCompiler, report: Reporter
+) -> Callable[..., Any]:
+    """`flat` is the module itself, or a wrapper that takes the items of its lists."""
+    is_boxed = isinstance(flat, torch_private.GmWrapper)
     mutated: set[int] = set()
     standalone: list[Runner] = []
 
@@ -82,28 +121,35 @@ def capture(module: fx.GraphModule, example_inputs: Sequence[Any], compile_aten:
         # Tensor subclasses and effect tokens change the list of inputs.
         same_inputs = lined_up and len(inputs) == len(example_inputs)
         weights = [at for at in _weights(module, example_inputs) if at not in mutated]
-        made = compile_aten(graph, True, weights if is_inference and same_inputs else None)
+        hide_ragged_sizes(graph.graph)
+        made = compile_aten(graph, True, weights if is_inference and same_inputs and not is_boxed else None)
         if same_inputs and _needs_no_wrapper(made, facts, example_inputs):
             standalone.append(made.run)
         return _boxed(made.run)
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Runner:
-        run = torch.compiler.disable(compile_aten)(graph, False, None).run
-        return _boxed(torch.compiler.disable(lambda inputs: run(inputs)))
+        hide_ragged_sizes(graph.graph)
+        run = compile_aten(graph, False, None).run
+        return _boxed(torch.compiler.disable(keeping_tangents(graph, run, report)))
 
-    compiled: Callable[..., Any] = torch_private.aot_module_simplified(
-        module,
-        traced_apart(module, example_inputs),
-        fw_compiler=forward,
-        bw_compiler=backward,
-        inference_compiler=functools.partial(forward, is_inference=True),
-        partition_fn=partition,
-        decompositions=decompositions(),
-        keep_inference_input_mutations=True,
-    )
+    with tracing_as_eager(), admitting_batched_gradients(report):
+        compiled: Callable[..., Any] = torch_private.aot_module_simplified(
+            flat,
+            traced_apart(module, example_inputs),
+            fw_compiler=forward,
+            bw_compiler=torch.compiler.disable(backward),
+            inference_compiler=functools.partial(forward, is_inference=True),
+            partition_fn=partition,
+            decompositions=decompositions(),
+            keep_inference_input_mutations=True,
+        )
     if standalone:
-        return _for_the_minifier(_unboxed(standalone[0]), module)
-    return _for_the_minifier(_guarded(compiled, module, mutated) if mutated else compiled, module)
+        return standalone[0] if is_boxed else _unboxed(standalone[0])
+    if not mutated:
+        return compiled
+    if is_boxed:
+        return lambda inputs: flat(*inputs) if mutation_overlaps(inputs, mutated) else compiled(inputs)
+    return lambda *inputs: (flat if mutation_overlaps(inputs, mutated) else compiled)(*inputs)
 
 
 def _for_the_minifier(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
@@ -139,10 +185,6 @@ def _boxed(runner: Runner) -> Runner:
 
 def _unboxed(runner: Runner) -> Callable[..., Any]:
     return lambda *inputs: runner(inputs)
-
-
-def _guarded(compiled: Callable[..., Any], unfused: fx.GraphModule, mutated: set[int]) -> Callable[..., Any]:
-    return lambda *inputs: (unfused if mutation_overlaps(inputs, mutated) else compiled)(*inputs)
 
 
 def _needs_no_wrapper(made: Compiled, facts: Any, inputs: Sequence[Any]) -> bool:

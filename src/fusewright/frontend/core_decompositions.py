@@ -17,7 +17,7 @@ _DECOMPOSED = (
     "log_sigmoid_forward log_sigmoid_backward glu_backward binary_cross_entropy_with_logits huber_loss "
     "huber_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward "
     "addr linalg_cross trace dist norm _euclidean_dist diagonal_backward "
-    "upsample_linear1d upsample_trilinear3d diagonal_copy expand_copy narrow_copy permute_copy squeeze_copy t_copy "
+    "diagonal_copy expand_copy narrow_copy permute_copy squeeze_copy t_copy "
     "transpose_copy unbind_copy unfold_copy unsqueeze_copy"
 )
 # Beyond so many candidates eager's sorting takes less work than comparing with each.

@@ -11,6 +11,7 @@ from fusewright.frontend.caches import attention_with_checked_sizes
 from fusewright.frontend.core_decompositions import core_decompositions
 from fusewright.frontend.foreach import foreach_decompositions
 from fusewright.frontend.random import RANDOM_DECOMPOSITIONS
+from fusewright.frontend.resizing import resizing_decompositions
 from fusewright.frontend.training import training_decompositions
 from fusewright.lowering.rules import aten
 
@@ -67,6 +68,7 @@ def decompositions() -> dict[Any, Any]:
         **torch_private.get_decompositions(ops),
         **training_decompositions(),
         **foreach_decompositions(),
+        **resizing_decompositions(),
         **RANDOM_DECOMPOSITIONS,
         **{op: functools.partial(_batch_norm_in_eager_layout, op) for op in _BATCH_NORMS},
         **{op: functools.partial(_scatter_into_own_elements, op) for op in _SCATTERS_INTO_VIEWS},

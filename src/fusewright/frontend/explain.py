@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,10 @@ from torch import fx
 
 from fusewright import pipeline, torch_private
 from fusewright.frontend.backend import Compiled, capture
-from fusewright.observe.report import Report, report_on
+from fusewright.frontend.unfused import log_unfused
+from fusewright.ir.origin import Origin
+from fusewright.observe.breaks import collecting_graph_breaks
+from fusewright.observe.report import Fallback, Report, report_on
 
 
 def _own_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,20 +36,26 @@ def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **
         raise TypeError(f"explain takes a function or a module, not {type(fn).__name__}")
     chosen = pipeline.find_target(target)
     graphs: list[pipeline.Compilation] = []
+    unfused: list[Fallback] = []
 
     def compile_aten(graph: fx.GraphModule, *_: object) -> Compiled:
         graphs.append(pipeline.compile_graph(graph, chosen))
         return Compiled(lambda inputs: graph(*inputs))
 
+    def note_unfused(origin: Origin, reason: str) -> None:
+        log_unfused(origin, reason)
+        unfused.append(Fallback(origin.op, reason, origin))
+
     def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        return capture(module, example_inputs, compile_aten)
+        return capture(module, example_inputs, compile_aten, note_unfused)
 
     # Explaining must neither meet Dynamo's limit on recompiles nor, where PyTorch can tell, count towards it.
     isolation = (
         {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
     )
-    with torch_private.dynamo_config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
+    unlimited = torch_private.dynamo_config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
+    with unlimited, collecting_graph_breaks() as breaks:
         torch.compile(_own_frame(fn), backend=backend, dynamic=False, **isolation)(*args, **kwargs)  # type: ignore[call-overload]
     report = report_on(graphs)
     graphs.clear()
-    return report
+    return replace(report, fallbacks=[*report.fallbacks, *dict.fromkeys(unfused)], graph_breaks=breaks)

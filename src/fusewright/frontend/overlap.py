@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from fusewright import torch_private
+from fusewright.ir.program import leaves
 
 
 def _is_plain(value: object) -> bool:
@@ -26,8 +27,8 @@ def traced_apart(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
     apart = list(inputs)
     # Only `as_strided` needs the offset. Tracing a custom op that mutates a view goes wrong if there is one.
     keeps_offsets = any("as_strided" in str(node.target) for node in module.graph.nodes)
-    for number, node in enumerate(module.graph.find_nodes(op="placeholder")):
-        fake = node.meta.get("example_value")
+    fakes = leaves([node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")])
+    for number, fake in enumerate(fakes):
         if storages[number] is not None and users[storages[number]] > 1 and isinstance(fake, torch_private.FakeTensor):
             with fake.fake_mode, torch.enable_grad():
                 apart[number] = _stand_in(fake, fake.storage_offset() if keeps_offsets else 0)

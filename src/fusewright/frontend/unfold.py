@@ -13,7 +13,7 @@ _IN_PLACE_OPERATORS = {
 _IN_PLACE_OPERATORS |= {"iand", "ior"}
 
 
-def _name(node: fx.Node) -> str:
+def name_of(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).split(".")[0]
 
 
@@ -23,11 +23,11 @@ def _storage(node: fx.Node) -> int | None:
 
 
 def writes_through_unfold(module: fx.GraphModule) -> bool:
-    views = [node for node in module.graph.nodes if node.op != "placeholder" and _name(node) == "unfold"]
+    views = [node for node in module.graph.nodes if node.op != "placeholder" and name_of(node) == "unfold"]
     while views:
         view = views.pop()
         for user in view.users:
-            name = _name(user)
+            name = name_of(user)
             in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
             if ((in_place or user.kwargs.get("inplace")) and user.args[:1] == (view,)) or user.kwargs.get(
                 "out"

@@ -17,12 +17,12 @@ _graph_numbers = itertools.count()
 
 
 @functools.cache
-def _loggers() -> dict[str, logging.Logger]:
+def loggers() -> dict[str, logging.Logger]:
     # A logger outside `torch` stays silent until it is registered and the handlers are set up again.
     torch_private.register_log("fusewright", "fusewright")
-    loggers = {name: torch_private.get_artifact_logger("fusewright", name) for name in ARTIFACTS}
+    by_name = {name: torch_private.get_artifact_logger("fusewright", name) for name in ARTIFACTS}
     torch_private.init_logs()
-    return loggers
+    return by_name
 
 
 def _new_folder(root: Path) -> Path:
@@ -46,7 +46,7 @@ class Trace:
                 raise OptionError(f"cannot write to FUSEWRIGHT_DUMP_DIR={root}: {error.strerror}") from error
 
     def record(self, file_name: str, artifact: str | None, text: Callable[[], str]) -> None:
-        logger = _loggers()[artifact] if artifact else None
+        logger = loggers()[artifact] if artifact else None
         logged = logger is not None and logger.propagate and logger.isEnabledFor(logging.DEBUG)
         if not logged and self._folder is None:
             return

@@ -41,6 +41,14 @@ class Fallback:
 
 
 @dataclass(frozen=True)
+class GraphBreak:
+    """Where Dynamo ended a graph or left a function to eager, and why in its own words."""
+
+    reason: str
+    origin: Origin
+
+
+@dataclass(frozen=True)
 class Report:
     """Covers every graph of a program. Graphs take turns in one arena, so sizes are the largest."""
 
@@ -50,6 +58,7 @@ class Report:
     arena_bytes: int
     peak_live_bytes: int
     _timelines: tuple[Timeline, ...] = field(default=(), repr=False)
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Writes the report as one page that needs no other file and no network."""
@@ -70,7 +79,8 @@ class Report:
     @property
     def _headline(self) -> str:
         memory = f"an arena of {self.arena_bytes:,} bytes ({self.peak_live_bytes:,} live)"
-        return f"{counted(len(self.kernels), 'kernel')}, {memory}"
+        breaks = f", {counted(len(self.graph_breaks), 'graph break')}" if self.graph_breaks else ""
+        return f"{counted(len(self.kernels), 'kernel')}, {memory}{breaks}"
 
     @property
     def _fallbacks_by_cause(self) -> dict[tuple[str, str], list[Origin]]:
@@ -84,6 +94,7 @@ class Report:
         lines = [self._headline]
         lines += [f"  {kernel.name}: {', '.join(kernel.ops)}" for kernel in self.kernels]
         lines += dict.fromkeys(f"  ATen runs {each.origin}: {each.reason}" for each in self.fallbacks)
+        lines += [f"  {each.origin}: {each.reason}" for each in self.graph_breaks]
         return "\n".join(lines)
 
 

@@ -19,12 +19,16 @@ def tables(report: Report) -> Group:
     fallbacks = _table("Op in ATen and why", "Calls")
     for (op, reason), calls in report._fallbacks_by_cause.items():
         fallbacks.add_row(*_row(op, reason, len(calls), calls))
-    filled = (Group("", table) for table in (kernels, fallbacks) if table.row_count)
+    breaks = _table("Graph break and why")
+    for each in report.graph_breaks:
+        breaks.add_row(Text(each.reason), Text(places([each.origin])))
+    filled = (Group("", table) for table in (kernels, fallbacks, breaks) if table.row_count)
     return Group(Text(report._headline, style="bold"), *filled)
 
 
-def _table(subject: str, count: str) -> Table:
-    columns = Column(subject, overflow="fold"), Column(count, justify="right"), Column("Source", overflow="fold")
+def _table(subject: str, *counts: str) -> Table:
+    numbers = (Column(count, justify="right") for count in counts)
+    columns = Column(subject, overflow="fold"), *numbers, Column("Source", overflow="fold")
     return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 
 
