@@ -45,7 +45,9 @@ def unary(p, x):
 def transcendental(p, x):
     if p.chance(0.6):
         name = p.pick("torch.tanh", "torch.sigmoid", "torch.sin", "torch.cos", "torch.erf", "torch.atan", "F.silu")
-        return Step(f"{p.pick(name, name, 'F.gelu', 'F.softplus', 'F.elu')}({x})", 1.2, 8, 1)
+        name = p.pick(name, name, "F.gelu", "F.softplus", "F.elu")
+        # Eager's GELU of infinity is NaN if the tensor is contiguous, and otherwise infinity.
+        return None if name == "F.gelu" and not p.is_finite(x) else Step(f"{name}({x})", 1.2, 8, 1)
     name = p.pick("log", "sqrt", "rsqrt", "log1p", "reciprocal", "neg().exp")
     return Step(f"({x}.double().abs() + 1).{p.pick('float', 'double')}().{name}()", 1, 8, 1)
 
