@@ -8,6 +8,10 @@ from fusewright.ir.program import leaves, map_leaves
 from fusewright.lowering.rules import aten
 
 _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+_POOLS = {
+    aten.max_pool2d_with_indices.default: aten.max_pool2d.default,
+    aten.max_pool3d_with_indices.default: aten.max_pool3d.default,
+}
 _HIDDEN = "a value that only ATen can read"
 
 
@@ -31,6 +35,17 @@ def hide_quantised_tensors(graph: fx.Graph) -> None:
             if any(map(_is_float32, leaves(node.meta.get("val")))):
                 node.meta["val"] = map_leaves(lambda each: _HIDDEN if _is_float32(each) else each, node.meta["val"])
                 hidden.add(node)
+    for node in hidden:
+        if node.target in _POOLS and all(part.args[1] == 0 for part in node.users if part.users):
+            _pool_without_indices(node)
+
+
+def _pool_without_indices(node: fx.Node) -> None:
+    """Tracing asks for indices, as it would of floats. The quantised kernel has none."""
+    node.target, node.meta["val"] = _POOLS[node.target], _HIDDEN
+    for part in list(node.users):
+        part.replace_all_uses_with(node)
+        node.graph.erase_node(part)
 
 
 def _is_float32(example: object) -> bool:
