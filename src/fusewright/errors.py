@@ -25,6 +25,10 @@ class KernelZeroDivisionError(FusewrightError, ZeroDivisionError):
     """A kernel met an integer division by zero."""
 
 
+class SizeError(FusewrightError, IndexError, ValueError):
+    """A call has sizes or integers that an op refuses. Eager raises one of the three classes, depending on the op."""
+
+
 class CaptureError(FusewrightError):
     """A model could not be captured as one graph."""
 

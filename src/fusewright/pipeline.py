@@ -34,8 +34,10 @@ from fusewright.host.verify import verify as verify_host
 from fusewright.ir.index import hint
 from fusewright.ir.printer import steps_text
 from fusewright.ir.program import Call, LoopProgram
+from fusewright.ir.safety import check_accesses
 from fusewright.ir.steps import AnyKernel
 from fusewright.ir.verify import verify as verify_loops
+from fusewright.ir.verify import verify_accesses
 from fusewright.lowering.graph import lower
 from fusewright.observe.log import Trace
 from fusewright.runtime import library
@@ -93,7 +95,9 @@ def compile_graph(
     cpu = host_target() if isinstance(target, GpuTarget) else target
     with torch_private.disable_current_modes():
         program = lower(module, placement.checks)
+    program = check_accesses(program)
     verify_loops(program)
+    verify_accesses(program)
     fallbacks = [step for step in program.steps if isinstance(step, Call) and step.reason]
     for call in fallbacks:
         trace.record("fallbacks.txt", "perf_hints", lambda call=call: f"{call.origin} runs in ATen: {call.reason}")  # type: ignore[misc]

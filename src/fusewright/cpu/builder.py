@@ -10,6 +10,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Literal
 
 from fusewright.cpu.target import Target
 from fusewright.cpu.values import BOOL, I8, I32, I64, PTR, Operand, Type, Value
@@ -126,6 +127,14 @@ class Builder:
 
     def fma(self, factor: Operand, other: Operand, addend: Operand) -> Value:
         return self.intrinsic("fma" if self.target.has_fma else "fmuladd", factor, other, addend)
+
+    def overflowing(self, operation: Literal["add", "mul"], left: Value, right: Value) -> tuple[Value, Value]:
+        """The wrapped sum or product of two int64 values, and whether it overflowed."""
+        name, pair = f"llvm.s{operation}.with.overflow.i64", "{i64, i1}"
+        self._declarations.add(f"declare {pair} @{name}(i64, i64)")
+        both = self.instruction(I64, f"call {pair} @{name}({left}, {right})").name
+        wrapped = self.instruction(I64, f"extractvalue {pair} {both}, 0")
+        return wrapped, self.instruction(BOOL, f"extractvalue {pair} {both}, 1")
 
     def any(self, mask: Value) -> Value:
         if mask.type.lanes == 1:

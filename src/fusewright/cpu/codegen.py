@@ -23,6 +23,7 @@ from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.printer import Printer, dtype_name
 from fusewright.ir.steps import AnyKernel
 from fusewright.observe.log import Trace
+from fusewright.runtime.threads import WORK_PER_THREAD
 
 _MOST_OPS_IN_A_NAME = 4
 
@@ -85,7 +86,9 @@ class CodeGenerator:
                 printer = _anonymous_printer(kernel)
                 lines = loop_lines(plan.body, printer)
                 function = emit_kernel(name, kernel, plan, self._target)
-                work, scratch = kernel.work if plan.is_shared else 0, plan.scratch_bytes
+                work, scratch = plan.tasks and kernel.work, plan.scratch_bytes
+                if scratch != 0:  # every share has its own
+                    work = arith.minimum(work, plan.tasks * WORK_PER_THREAD)
             elif isinstance(kernel, MergedKernel):
                 function = emit_merged(name, kernel, [callee.name for callee in callees], self._target)
                 work = sum(callee.work for callee in callees)

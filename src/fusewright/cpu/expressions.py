@@ -33,7 +33,7 @@ class ExpressionEmitter:
         self.builder = builder
         self.status = builder.variable(builder.constant(I32, 0))
         self.pointers: dict[Buffer, Value] = {}
-        self.interleaving: dict[Buffer, int] = {}
+        self.interleaving: dict[Buffer, Index] = {}
         self.lanes: Lanes | None = None
         self.known: dict[Expr | Atom, Value] = {}
         self._per_lane: dict[Atom, Value] = {}
@@ -133,9 +133,9 @@ class ExpressionEmitter:
         # Data that picks a position may differ between lanes without naming their axis.
         uniform = all(self.value(value).type.lanes == 1 for value in expr.lookup_values(index))
         if isinstance(step, int) and uniform:
-            return pointer.advance(element, emit_index(self.builder, index, self._first_lane)), step + (spread > 1)
+            return pointer.advance(element, emit_index(self.builder, index, self._first_lane)), step + (spread != 1)
         offsets = self.index(index).splat(lanes.count)
-        if spread > 1:
+        if spread != 1:
             offsets += self.builder.vector(I64, range(lanes.count))
         return pointer.advance(element, offsets), None
 

@@ -22,7 +22,11 @@ def emit_index(builder: Builder, index: Index, atom_value: Callable[[Atom], Valu
 
 
 def emit_compound(builder: Builder, atom: Compound, atom_value: Callable[[Atom], Value]) -> Value:
-    left, right = (emit_index(builder, side, atom_value) for side in (atom.left, atom.right))
+    return emit_function(builder, atom, *(emit_index(builder, side, atom_value) for side in (atom.left, atom.right)))
+
+
+def emit_function(builder: Builder, atom: Compound, left: Value, right: Value) -> Value:
+    """The atom, from the values of its two sides."""
     if atom.function is Function.MIN:
         return builder.min(left, right)
     if atom.function is Function.MAX:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from fusewright.ir import arith
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.index import Index, Var
-from fusewright.ir.kernel import Statement
+from fusewright.ir.kernel import Statement, largest_points
 from fusewright.ir.printer import Printer, indent
 
 
@@ -69,11 +71,13 @@ class Schedule:
     body: tuple[Node, ...]
     scratch: dict[Buffer, Index]  # the byte offset of each local that registers cannot hold
     scratch_bytes: Index
-    rows_per_vector: int  # above 1 when lanes are rows, which interleaves them in the locals
+    rows_per_vector: Index  # other than 1 when lanes are rows, which interleaves them in the locals
 
     @property
-    def is_shared(self) -> bool:
-        return any(isinstance(node, Shared) for node in descendants(self.body))
+    def tasks(self) -> Index:
+        """The most threads that could have something to do, or 0 if nothing is shared."""
+        counts = [largest_points(node.axes) for node in descendants(self.body) if isinstance(node, Shared)]
+        return functools.reduce(arith.maximum, counts or [0])
 
 
 def descendants(body: tuple[Node, ...]) -> Iterator[Node]:

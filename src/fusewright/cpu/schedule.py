@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusewright.cpu.builder import CACHE_LINE
+from fusewright.cpu.locals import place_locals
 from fusewright.cpu.loops import Block, Loop, Node, Reduction, Schedule, Shared, Transpose
 from fusewright.cpu.partition import cuts, pieces
 from fusewright.cpu.prefetch import with_prefetches
@@ -51,7 +51,7 @@ class _Scheduler:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self._kernel, self._target = kernel, target
         self._native = target.lanes(32)
-        self._in_memory = _locals_in_memory(kernel)
+        self._tiles: list[Buffer] = []
         self._rows_per_vector = 1
         self._vector_rows = False
 
@@ -62,12 +62,11 @@ class _Scheduler:
             rows, self._vector_rows = (*(row for row in rows if row is not axis), axis), True
         shared = not isinstance(kernel.work, int) or kernel.work >= 2 * WORK_PER_THREAD
         body = self._rows(rows, kernel.stages, _MOST_PIECES, share=shared and bool(rows), vector=self._vector_rows)
-        offsets: dict[Buffer, Index] = {}
-        end: Index = 0
-        for local in self._in_memory:
-            offsets[local] = end
-            end += arith.round_up(local.nbytes * self._rows_per_vector, CACHE_LINE)
-        return Schedule(with_prefetches(body, kernel, self._target), offsets, end, self._rows_per_vector)
+        side_by_side: Index = self._rows_per_vector
+        if side_by_side != 1:  # lanes beyond the last row are masked, and need no room
+            side_by_side = arith.minimum(side_by_side, largest_points(rows[-1:]))
+        offsets, scratch_bytes = place_locals(kernel, self._tiles, side_by_side)
+        return Schedule(with_prefetches(body, kernel, self._target), offsets, scratch_bytes, side_by_side)
 
     def _stage_cost(self, stage: Stage, axis: Var) -> float:
         """Rough instructions per point with lanes along `axis`."""
@@ -235,7 +234,7 @@ class _Scheduler:
         tiles: dict[tuple[Buffer, Index], Transpose] = {}
         for buffer, index in crossing:
             tile = Buffer(f"{buffer.name}.tile", buffer.dtype, (height * pitch,), (1,))
-            self._in_memory.append(tile)
+            self._tiles.append(tile)
             start, stride = corner.index(index), coefficient(index, columns) or 0
             tiles[buffer, index] = Transpose(tile, pitch, buffer, start, stride, row.extent, column.extent)
 
@@ -261,14 +260,3 @@ def _leading_axes(axes: tuple[Var, ...]) -> tuple[Var, ...]:
         if isinstance(points, int) and points >= 4 * _ENOUGH_TO_SHARE:
             return axes[:count]
     return axes
-
-
-def _locals_in_memory(kernel: Kernel) -> list[Buffer]:
-    """Locals that vary within a row and are read in a later stage."""
-    found: dict[Buffer, None] = {}
-    for stage in kernel.stages:
-        written = {statement.buffer for statement in stage.statements}
-        for buffer, _ in expr.loads(stage.values):
-            if buffer in kernel.locals and buffer not in written and buffer.numel != 1:
-                found[buffer] = None
-    return list(found)

@@ -61,7 +61,9 @@ def split_frozen(program: LoopProgram, positions: Collection[int]) -> Frozen:
     results = [step.buffer for step in folded if step.buffer in needed]
     used = needed.intersection(rhs.buffer for rhs in packs).union(*(step.reads for step in folded))
     inputs = tuple(weight for weight in weights if weight in used)
-    folding = LoopProgram(inputs, (), tuple(folded), tuple(each.whole for each in results), program.constants)
+    # Folding runs first, so a check that fails whatever the sizes are must stop it too.
+    checks = tuple(check for check in program.checks if not check.symbols)
+    folding = LoopProgram(inputs, (), tuple(folded), tuple(each.whole for each in results), program.constants, checks)
     extra = (*results, *(each.packed for each in packs.values() if each.packed is not None))
     return Frozen(replace(program, inputs=program.inputs + extra, steps=tuple(steps)), folding, list(packs.values()))
 

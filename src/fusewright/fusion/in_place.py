@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
+from fusewright.fusion.alignment import keeps_alignment
 from fusewright.ir import expr
 from fusewright.ir.axes import counted_axes, from_position
 from fusewright.ir.buffer import Buffer
@@ -116,6 +117,8 @@ class _Forwarder:
             return "an element depends on others"
         if not is_shift and not all(isinstance(self.steps[at], Definition) for at in users):
             return "it is read as a tensor with its own layout"
+        if any(isinstance(self.steps[at], Call) for at in users) and not keeps_alignment(target, place(0)):
+            return "ATen reads it, and may need it aligned"
         return None
 
 

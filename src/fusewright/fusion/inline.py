@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from fusewright.fusion.alignment import keeps_alignment
 from fusewright.fusion.in_place import write_in_place
 from fusewright.fusion.reorder import gather_updates
 from fusewright.fusion.sparse_sums import scatter_into_addends
@@ -10,7 +11,7 @@ from fusewright.ir import arith, expr, ops
 from fusewright.ir.axes import counted_axes, from_position
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Index, Var, coefficient, hint, variables
+from fusewright.ir.index import Index, Var, coefficient, hint, variables, written_length
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
@@ -19,6 +20,8 @@ from fusewright.observe.log import Trace
 
 # Bounding an expression keeps the pass linear. A longer chain is stored, and then fused in registers.
 _MOST_NODES = 64
+# Reshapes, pads and gathers add no node, but each nests its reader's index in its own, often more than once.
+_LONGEST_INDEX = 64
 # Costs are in simple vector instructions per element.
 _COST_PER_BYTE_READ = 0.5
 _COST_PER_BYTE_WRITTEN = 1.0
@@ -61,6 +64,8 @@ class _Inliner:
         self._uses: dict[Buffer, list[tuple[int, Definition, Index]]] = defaultdict(list)
         self._in_memory: set[Value] = set()
         self._needs_own_storage: set[Value] = set(values_in(program.outputs))
+        self._read_by_aten: set[Value] = set()
+        self._maybe_unaligned: set[Value] = {*program.inputs, *program.constants}
         self._updates: dict[Value, list[int]] = defaultdict(list)
         for number, step in enumerate(program.steps):
             if isinstance(step, Definition):
@@ -69,6 +74,8 @@ class _Inliner:
                 updated = step.writes if step.is_update else []
             elif isinstance(step, Call):
                 (self._needs_own_storage if step.may_keep_arguments else self._in_memory).update(step.reads)
+                self._read_by_aten.update(step.reads)
+                self._maybe_unaligned.update(values_in(step.results) if step.may_keep_arguments else ())
                 updated = list(step.mutates)
             else:
                 self._in_memory.update(step.reads)
@@ -145,7 +152,9 @@ class _Inliner:
         if definition.combine is None and value.buffer is not None:
             offset = value.index - definition.index
             if not variables(offset) and not value.children:
-                return value.buffer, offset
+                is_aligned = value.buffer not in self._maybe_unaligned and keeps_alignment(value.buffer, offset)
+                if is_aligned or definition.buffer not in self._read_by_aten:
+                    return value.buffer, offset
         twin = self._stored.get(self._key(definition))
         return None if twin is None else (twin, 0)
 
@@ -153,8 +162,11 @@ class _Inliner:
         uses, numel = self._uses[definition.buffer], definition.buffer.numel
         if self._is_overwritten(definition, number, max((at for at, _, _ in uses), default=0)):
             return "an input is overwritten before its last use"
-        if sum(1 for _ in expr.walk([definition.value])) > _MOST_NODES:
+        nodes = list(expr.walk([definition.value]))
+        if len(nodes) > _MOST_NODES:
             return "its expression is long"
+        if any(written_length(node.index) > _LONGEST_INDEX for node in nodes):
+            return "an index in it is long"
         if expr.can_fault([definition.value]) and all(counted_axes(at, numel) is None for _, _, at in uses):
             return "elements that nothing reads must still be checked"
         evaluations = sum(hint(arith.points(user.axes + user.reduced)) for _, user, _ in uses)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fusewright import torch_private
+from fusewright.errors import SizeError
 from fusewright.host import tensors
 from fusewright.host.collectives import InFlight
 from fusewright.host.ir import (
@@ -21,8 +22,9 @@ from fusewright.host.ir import (
     Wait,
     unrolled,
 )
-from fusewright.host.plan import planned_scratch
+from fusewright.host.scratch import THREADS, Scratch
 from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.checks import SizeCheck, enforce
 from fusewright.ir.index import Index, Symbol, Symbolic, evaluate
 from fusewright.ir.program import Binding, Value, leaves, map_leaves
 from fusewright.runtime import arenas, outputs, threads
@@ -37,6 +39,12 @@ def _read_binding(binding: Binding, found: Any) -> int:
     return int(found) if is_integer else tensors.read_dimension(found, tensors.dimension_of(binding))
 
 
+def _fitting(size: int) -> int:
+    if not -(2**63) <= size < 2**63:
+        raise SizeError(tensors.OVERFLOW)
+    return size
+
+
 class Interpreter:
     """A callable host program. `kernels` gives each kernel's address, and keeps its code loaded."""
 
@@ -46,7 +54,9 @@ class Interpreter:
         self.order = unrolled(program.instructions)
         self.nbytes = {each.buffer: each.buffer.nbytes for each in program.instructions if isinstance(each, Allocate)}
         self.learns_sizes = any(isinstance(each, CallAten) and each.bindings for each in program.instructions)
-        self.scratch_bytes = planned_scratch(program)
+        scratch, launches = Scratch(program), (each for each in program.instructions if isinstance(each, Launch))
+        self.scratch_bytes = scratch.planned_bytes
+        self.pitches = {each.kernel.name: scratch.pitch(each.kernel) for each in launches}
         self.uses_arena = self.scratch_bytes != 0 or any(
             isinstance(each, Allocate) and each.offset is not None for each in program.instructions
         )
@@ -74,7 +84,7 @@ class CallState:
         self._symbols: dict[Symbol, int] = {}
         self._sizes: dict[Index, int] = {}
         self._arena: arenas.Arena | None = None
-        self._scratch = self._scratch_bytes = 0
+        self._scratch: int | None = None
         self._threads = most_threads
         self._held: dict[Value, int] = {}
         self._allocations = self._deallocations = self._live_bytes = self._peak_bytes = 0
@@ -92,13 +102,15 @@ class CallState:
                 self._sizes = last_sizes
             elif not interpreter.learns_sizes:
                 interpreter.last_sizes = self._symbols, self._sizes
+        self._check(program.checks)
         if not interpreter.trusts_layouts:
             for value in program.inputs:
                 self._conform(value)
         if interpreter.uses_arena:
-            arena_bytes, self._scratch_bytes = self.size(program.arena_bytes), self.size(interpreter.scratch_bytes)
-            self._arena = arenas.acquire(arena_bytes + self._scratch_bytes * self._threads)
-            self._scratch = self._arena.address + arena_bytes
+            arena_bytes = self.size(program.arena_bytes)
+            scratch_bytes = evaluate(interpreter.scratch_bytes, self._symbols | {THREADS: self._threads})
+            self._arena = arenas.acquire(_fitting(arena_bytes + scratch_bytes))
+            self._scratch = self._arena.address + arena_bytes if scratch_bytes else None
         for instruction in interpreter.order:
             if watcher is None:
                 _HANDLERS[type(instruction)](self, instruction)
@@ -125,8 +137,12 @@ class CallState:
         if type(index) is int:
             return index
         if index not in self._sizes:
-            self._sizes[index] = evaluate(index, self._symbols)
+            self._sizes[index] = _fitting(evaluate(index, self._symbols))
         return self._sizes[index]
+
+    def _check(self, checks: tuple[SizeCheck, ...]) -> None:
+        if any(self.size(check.margin) < 0 for check in checks):
+            enforce(checks, self._symbols)
 
     def _all(self, indices: tuple[Index, ...]) -> Any:
         return tuple(map(self.size, indices)) if self._symbols else indices
@@ -200,15 +216,13 @@ class CallState:
             for buffer in instruction.inputs + instruction.outputs
         ]
         words += map(self._symbols.__getitem__, instruction.symbols)
-        scratch, scratch_bytes = self._scratch, self._scratch_bytes
-        if self.size(kernel.scratch_bytes) > scratch_bytes:
-            # Its size depends on data, so the arena could not include it.
-            scratch_bytes = self.size(kernel.scratch_bytes)
-            extra = torch.empty(scratch_bytes * self._threads, dtype=torch.uint8, device="cpu")
+        shares = max(min(self._threads, self.size(kernel.work) // threads.WORK_PER_THREAD), 1)
+        scratch, pitch = self._scratch or 0, self.size(self._interpreter.pitches[kernel.name])
+        if self._scratch is None and pitch:
+            extra = torch.empty(_fitting(pitch * shares), dtype=torch.uint8, device="cpu")
             scratch = extra.data_ptr()
-        count = min(self._threads, self.size(kernel.work) // threads.WORK_PER_THREAD)
         with torch_private.record_function(kernel.name):
-            status = threads.launch(self._interpreter.kernels[kernel.name], words, scratch, scratch_bytes, count)
+            status = threads.launch(self._interpreter.kernels[kernel.name], words, scratch, pitch, shares)
         if status:
             raise tensors.fault_error(status, instruction.origins)
 
@@ -220,6 +234,7 @@ class CallState:
             return
         self._receive(instruction.results, instruction.function(*args, **kwargs))
         self._bind(instruction.bindings)
+        self._check(instruction.checks)
         for value in leaves(instruction.results):
             if isinstance(value, Buffer):
                 self._conform(value)

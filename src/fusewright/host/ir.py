@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from fusewright import torch_private
 from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.checks import SizeCheck
 from fusewright.ir.collective import Collective
 from fusewright.ir.index import Index, Symbol
 from fusewright.ir.origin import Origin
@@ -77,6 +78,7 @@ class CallAten:
     out: Buffer | None = None
     bindings: tuple[Binding, ...] = ()
     may_keep_arguments: bool = False
+    checks: tuple[SizeCheck, ...] = ()  # those that wait for its bindings
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +134,7 @@ class HostProgram:
     arena_bytes: Index = 0
     scratch_bytes: Index = 0  # per thread, after the arena
     owns_inputs: bool = False  # it empties the list that it is called with, and frees each input after its last use
+    checks: tuple[SizeCheck, ...] = ()  # tested before any instruction runs
 
 
 def uses(instruction: Instruction) -> list[Value]:

@@ -64,12 +64,6 @@ def plan_memory(program: HostProgram) -> HostProgram:
     return replace(program, instructions=instructions, arena_bytes=_highest(ends.values()), scratch_bytes=scratch)
 
 
-def planned_scratch(program: HostProgram) -> Index:
-    """The scratch per thread that follows the arena. There is none if its size depends on data."""
-    known = {binding.symbol for binding in program.bindings}
-    return program.scratch_bytes if symbols(program.scratch_bytes) <= known else 0
-
-
 def _highest(indices: Iterable[Index]) -> Index:
     return functools.reduce(arith.maximum, sorted(dict.fromkeys(indices), key=lambda index: -hint(index)) or [0])
 

@@ -14,6 +14,7 @@ from fusewright.host.ir import (
     Wait,
 )
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.checks import SizeCheck
 from fusewright.ir.printer import Printer, indent
 from fusewright.ir.program import Binding
 
@@ -25,6 +26,10 @@ def _binding_text(binding: Binding) -> str:
     elif binding.stride_of is not None:
         source += f".stride({binding.stride_of})"
     return f"{binding.symbol.name} = {source}"
+
+
+def _check_text(check: SizeCheck) -> str:
+    return f"check {Printer().index(check.margin)} >= 0"
 
 
 def instruction_text(instruction: Instruction) -> str:
@@ -39,9 +44,9 @@ def instruction_text(instruction: Instruction) -> str:
             return f"Launch {kernel.name}({printer.arguments([*inputs, *symbols], {})}) -> {results}"
         case View(result, source):
             return f"View {result.name} = {printer.argument(source)}"
-        case CallAten(_, args, kwargs, origin, results, out, bindings):
+        case CallAten(_, args, kwargs, origin, results, out, bindings, _, checks):
             target = f"into {out.name}" if out else printer.argument(results)
-            learnt = "".join(f"; {_binding_text(binding)}" for binding in bindings)
+            learnt = "".join(f"; {text}" for text in (*map(_binding_text, bindings), *map(_check_text, checks)))
             return f"CallAten {origin.op}({printer.arguments(args, kwargs)}) -> {target}{learnt}"
         case Deallocate(value):
             return f"Deallocate {value.name}"
@@ -75,6 +80,7 @@ def host_text(program: HostProgram) -> str:
     arena, scratch = printer.index(program.arena_bytes), printer.index(program.scratch_bytes)
     body = [
         *map(_binding_text, program.bindings),
+        *(f"{_check_text(check)}  # {check.origin}" for check in program.checks),
         f"# arena: {arena} bytes, and {scratch} of scratch per thread",
         *instruction_lines(program),
         f"return {printer.arguments(program.outputs, {})}",

@@ -13,6 +13,7 @@ from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding
 
 Numbers = tuple[int, ...]
+OVERFLOW = "the sizes of this call are too large to compute with: a count of elements or bytes overflows 64 bits"
 
 
 def dimension_of(binding: Binding) -> tuple[int, bool]:

@@ -67,11 +67,15 @@ class Buffer:
         return is_dense(self.sizes, self.strides)
 
     @property
-    def nbytes(self) -> Index:
+    def span(self) -> Index:
+        """How many elements its memory holds, gaps included."""
         if self.is_dense:
-            return self.numel * self.dtype.itemsize
-        last = arith.dot([size - 1 for size in self.sizes], self.strides)
-        return arith.maximum(last + 1, 0) * self.dtype.itemsize
+            return self.numel
+        return arith.maximum(arith.dot([size - 1 for size in self.sizes], self.strides) + 1, 0)
+
+    @property
+    def nbytes(self) -> Index:
+        return self.span * self.dtype.itemsize
 
     @property
     def whole(self) -> Strided:

@@ -13,6 +13,8 @@ from fusewright.ir.kernel import Stage
 from fusewright.ir.origin import Origin
 
 ViewChange = Callable[[Strided], Strided]
+# Each operand of a step, with the sizes that the other operands imply for it.
+Shapes = list[tuple[Strided, tuple[Index, ...]]]
 # Multiply-adds that run in the time of one unit of a pointwise kernel's work.
 _PRODUCTS_PER_UNIT = 2
 
@@ -64,6 +66,15 @@ class Contraction:
     @property
     def depth(self) -> Index:
         return self.rhs.sizes[-1]
+
+    @property
+    def shapes(self) -> Shapes:
+        summed = *self.tap_sizes, self.depth
+        return [
+            (self.result, self.result.sizes),
+            (self.lhs, (self.batch, *self.row_sizes, *summed)),
+            (self.rhs, (self.batch, self.columns, *summed)),
+        ]
 
     @property
     def reads(self) -> list[Buffer | Opaque]:
@@ -174,6 +185,23 @@ class OnViews:
     @property
     def symbols(self) -> tuple[Symbol, ...]:
         return _symbols(self.views.values())
+
+    @property
+    def shapes(self) -> Shapes:
+        """Of attention and its gradients alike."""
+        views = self.views
+        *heads, queries, depth = views["query"].sizes
+        keys, width = views["key"].sizes[-2], views["value"].sizes[-1]
+        matrices = {
+            **dict.fromkeys(("query", "grad_query"), (queries, depth)),
+            **dict.fromkeys(("key", "grad_key"), (keys, depth)),
+            **dict.fromkeys(("value", "grad_value"), (keys, width)),
+            **dict.fromkeys(("result", "grad"), (queries, width)),
+            **dict.fromkeys(("bias", "hidden"), (queries, keys)),
+            **dict.fromkeys(("log_sum_exp", "mean_grad"), (queries, 1)),
+        }
+        parts = {name: view.sizes[:1] if name == "grad_query" else () for name, view in views.items()}
+        return [(view, (*parts[name], *heads, *matrices[name])) for name, view in views.items()]
 
     def with_views(self, change: ViewChange) -> Self:
         changed = {name: change(view) for name, view in self.views.items() if name in self.READ}

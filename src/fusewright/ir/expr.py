@@ -12,7 +12,7 @@ import torch
 
 from fusewright.ir import bounds
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.index import Index, Lookup, Var, atoms, variables
+from fusewright.ir.index import Index, Lookup, Var, atoms, variables, written_length
 from fusewright.ir.ops import COMPARISONS, Op
 
 Number: TypeAlias = bool | int | float
@@ -24,7 +24,7 @@ HALF_TYPES = frozenset({torch.float16, torch.bfloat16})
 class Expr:
     """One node. `number` belongs to CONST, `buffer` to LOAD, and `index` to the other leaves too."""
 
-    __slots__ = ("__weakref__", "args", "buffer", "children", "dtype", "index", "number", "op", "variables")
+    __slots__ = ("__weakref__", "args", "buffer", "children", "dtype", "index", "length", "number", "op", "variables")
 
     def __init__(
         self,
@@ -38,6 +38,7 @@ class Expr:
         self.op, self.dtype, self.args = op, dtype, args
         self.number, self.index, self.buffer = number, index, buffer
         self.children = args or lookup_values(index)
+        self.length: int = 1 + written_length(index) + sum(arg.length for arg in args)  # with nothing shared
         self.variables: frozenset[Var] = variables(index).union(*(arg.variables for arg in args))
 
     def like(self, term: Term) -> Expr:

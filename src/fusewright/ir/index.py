@@ -91,12 +91,12 @@ class Polynomial(Symbolic):
 
 
 class Atom(Symbolic):
-    """A factor of a monomial. Equal atoms are identical, and `rank` orders them."""
+    """A factor of a monomial. Equal atoms are identical, and `rank` orders them. `length` is as `written_length`."""
 
-    __slots__ = ("_variables", "rank")
+    __slots__ = ("_variables", "hint", "length", "rank")
 
-    def __init__(self, variables: frozenset[Var]) -> None:
-        self.rank = next(_ranks)
+    def __init__(self, variables: frozenset[Var], hint: int = 0, length: int = 1) -> None:
+        self.rank, self.hint, self.length = next(_ranks), hint, length
         self._variables = variables
 
     @property
@@ -111,11 +111,11 @@ class Atom(Symbolic):
 class Symbol(Atom):
     """An integer known only at run time: at least `low` if that is given, and likely near `hint`."""
 
-    __slots__ = ("hint", "low", "name")
+    __slots__ = ("low", "name")
 
     def __init__(self, name: str, low: int | None, hint: int) -> None:
-        super().__init__(NO_VARIABLES)
-        self.name, self.low, self.hint = name, low, hint
+        super().__init__(NO_VARIABLES, hint)
+        self.name, self.low = name, low
 
 
 class Var(Atom):
@@ -138,6 +138,17 @@ class Function(StrEnum):
     MIN = auto()
     MAX = auto()
 
+    def of(self, left: int, right: int) -> int:
+        match self:
+            case Function.FLOOR_DIV:
+                return left // max(right, 1)
+            case Function.MOD:
+                return left % max(right, 1)
+            case Function.MIN:
+                return min(left, right)
+            case Function.MAX:
+                return max(left, right)
+
 
 class Compound(Atom):
     """A function of two indices. Divisors are positive wherever the result is used."""
@@ -146,7 +157,8 @@ class Compound(Atom):
     _interned: ClassVar[WeakValueDictionary[tuple[Function, Index, Index], Compound]] = WeakValueDictionary()
 
     def __init__(self, function: Function, left: Index, right: Index) -> None:
-        super().__init__(variables(left) | variables(right))
+        typical, length = function.of(hint(left), hint(right)), 1 + written_length(left) + written_length(right)
+        super().__init__(variables(left) | variables(right), typical, length)
         self.function, self.left, self.right = function, left, right
 
     @classmethod
@@ -162,7 +174,7 @@ class Lookup(Atom):
     _interned: ClassVar[WeakValueDictionary[tuple[Expr, Index], Lookup]] = WeakValueDictionary()
 
     def __init__(self, value: Expr, bound: Index) -> None:
-        super().__init__(value.variables)
+        super().__init__(value.variables, length=1 + value.length)
         self.value, self.bound = value, bound
 
     @classmethod
@@ -197,15 +209,27 @@ def factors(index: Index) -> list[Atom]:
     return sorted({atom for monomial in terms(index) for atom in monomial}, key=lambda atom: atom.rank)
 
 
-def atoms(index: Index) -> Iterator[Atom]:
-    """Every atom in `index`, operands before what is made of them. Does not enter a Lookup's value."""
+def atoms(index: Index) -> list[Atom]:
+    """Every atom in `index` once, operands before what is made of them. Does not enter a Lookup's value."""
+    found: dict[Atom, None] = {}
+    _collect_atoms(index, found)
+    return list(found)
+
+
+def _collect_atoms(index: Index, found: dict[Atom, None]) -> None:
     for atom in factors(index):
-        if isinstance(atom, Compound):
-            yield from atoms(atom.left)
-            yield from atoms(atom.right)
-        elif isinstance(atom, Lookup):
-            yield from atoms(atom.bound)
-        yield atom
+        if atom not in found:
+            if isinstance(atom, Compound):
+                _collect_atoms(atom.left, found)
+                _collect_atoms(atom.right, found)
+            elif isinstance(atom, Lookup):
+                _collect_atoms(atom.bound, found)
+            found[atom] = None
+
+
+def written_length(index: Index) -> int:
+    """How many atoms it takes to write an index out, with nothing shared. Nesting can double that at each level."""
+    return sum(atom.length for monomial in terms(index) for atom in monomial)
 
 
 def symbols(index: Index) -> set[Symbol]:
@@ -244,20 +268,11 @@ def evaluate(index: Index, values: dict[Symbol, int] | None = None) -> int:
 
 
 def _evaluate_atom(atom: Atom, values: dict[Symbol, int] | None) -> int:
-    if isinstance(atom, Symbol):
-        return atom.hint if values is None else values[atom]
-    if not isinstance(atom, Compound):
-        return 0
-    left, right = evaluate(atom.left, values), evaluate(atom.right, values)
-    match atom.function:
-        case Function.FLOOR_DIV:
-            return left // max(right, 1)
-        case Function.MOD:
-            return left % max(right, 1)
-        case Function.MIN:
-            return min(left, right)
-        case Function.MAX:
-            return max(left, right)
+    if values is None:
+        return atom.hint
+    if isinstance(atom, Compound):
+        return atom.function.of(evaluate(atom.left, values), evaluate(atom.right, values))
+    return values[atom] if isinstance(atom, Symbol) else 0
 
 
 def hint(index: Index) -> int:

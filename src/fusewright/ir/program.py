@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from fusewright.ir import expr
 from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.checks import SizeCheck
 from fusewright.ir.combine import Combine
 from fusewright.ir.contraction import Attention, AttentionBackward, Contraction
 from fusewright.ir.expr import Expr
@@ -138,3 +139,4 @@ class LoopProgram:
     steps: tuple[Step, ...]
     outputs: tuple[object, ...]
     constants: dict[Value, object] = field(default_factory=dict)
+    checks: tuple[SizeCheck, ...] = ()  # each is tested as soon as its symbols are known

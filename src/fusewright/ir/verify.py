@@ -1,9 +1,20 @@
-"""Checks a loop program: values exist before they are read, and indices use only their own loops."""
+"""Checks a loop program: values exist before they are read, indices use only their own loops, and stay in bounds."""
 
 from fusewright.errors import VerificationError
 from fusewright.ir.index import variables
 from fusewright.ir.ordered import Ordered
+from fusewright.ir.printer import Printer
 from fusewright.ir.program import Definition, LoopProgram, Value, values_in
+from fusewright.ir.safety import needed_checks
+
+
+def verify_accesses(program: LoopProgram) -> None:
+    """Takes a program as it is lowered, since fusing it changes the form of its indices."""
+    checked = {check.margin for check in program.checks}
+    for needed in needed_checks(program):
+        if needed.margin not in checked:
+            margin = Printer().index(needed.margin)
+            raise VerificationError(f"neither a proof nor a check shows that {margin} >= 0, in {needed.origin}")
 
 
 def verify(program: LoopProgram) -> None:

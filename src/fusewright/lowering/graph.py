@@ -12,12 +12,14 @@ from torch import fx
 from fusewright import torch_private
 from fusewright.errors import CompileError
 from fusewright.ir.buffer import Buffer, Opaque, Strided, may_overlap
+from fusewright.ir.checks import SizeCheck
 from fusewright.ir.expr import Expr
 from fusewright.ir.index import Index, Symbol
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, LoopProgram, Step, Value, leaves, map_leaves, values_in
 from fusewright.lowering.attention import lower_written_out, match_written_out
 from fusewright.lowering.layout import Layouts
+from fusewright.lowering.preconditions import checks_for
 from fusewright.lowering.regions import REGION_RULES, copies_of_mutated_inputs
 from fusewright.lowering.repeated_heads import share_repeated_heads
 from fusewright.lowering.rules import RULES, RULES_BY_NAME, Lowering, Unsupported, aten, require
@@ -85,6 +87,18 @@ def _example(node: fx.Node) -> Any:
     return node.meta.get("val")
 
 
+def _in_schema_order(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """With defaults filled in, and only keyword-only arguments by name."""
+    positional, named = list(args), dict(kwargs)
+    for argument in torch_private.schema(op).arguments[len(args) :]:
+        given = named.pop(argument.name, argument.default_value)
+        if argument.kwarg_only:
+            named[argument.name] = given
+        else:
+            positional.append(given)
+    return positional, named
+
+
 def _is_only_returned(node: fx.Node) -> bool:
     return all(
         user.op == "output"
@@ -101,6 +115,7 @@ class _GraphLowering:
         self._values: dict[fx.Node, Any] = {}
         self._steps: list[Step] = []
         self._constants: dict[Value, object] = {}
+        self._size_checks: list[SizeCheck] = []
         self._generated: set[Buffer] = set()
         self._layouts = Layouts(self._steps)
         self._seeds = Seeds()
@@ -127,7 +142,8 @@ class _GraphLowering:
         (output,) = self._module.graph.find_nodes(op="output")
         outputs = tuple(self._as_in_eager(self._resolve(list(output.args[0]))))
         ordered = tuple(inputs[node] for node in placeholders)
-        return LoopProgram(ordered, tuple(bindings), self._seeds.drawn_before(self._steps), outputs, self._constants)
+        steps = self._seeds.drawn_before(self._steps)
+        return LoopProgram(ordered, tuple(bindings), steps, outputs, self._constants, tuple(self._size_checks))
 
     def _as_in_eager(self, tree: Any) -> Any:
         return map_leaves(self._layouts.as_in_eager, tree)
@@ -190,11 +206,16 @@ class _GraphLowering:
         for example in (*map(_example, opaque), *examples):
             if (obstacle := _obstacle(example, self._checks)) is not None:
                 raise Unsupported(obstacle)
+        require(not kwargs.get("pin_memory"), "its result must be in pinned memory")
         require(not opaque, "takes a value that only ATen can read")
         require(not any(isinstance(leaf, complex) for leaf in leaves((args, kwargs))), "a scalar is complex")
         if node.target not in RULES and (getattr(node.target, "is_view", False) or node.target in _UNMARKED_VIEWS):
             source = self._as_in_eager(args[0])
-            return map_leaves(lambda example: self._view(node, source, example), _example(node))
+            views = map_leaves(lambda example: self._view(node, source, example), _example(node))
+            if isinstance(first := next(leaves(views), None), Strided):
+                arguments = _in_schema_order(node.target, (source, *args[1:]), kwargs)
+                self._size_checks += checks_for(node.target, first, *arguments, origin_of(node))
+            return views
         if (replay := unwrap_replay(node, args)) is not None:
             return self._replay(node, replay, kwargs)
         return self._apply_rule(node, node.target, _example(node), args, kwargs)
@@ -249,13 +270,9 @@ class _GraphLowering:
                 self._check_layout(buffer, part)
                 self._generated.add(buffer)
                 results[-1] = self._layouts.choose(buffer, op, (args, kwargs), origin_of(node))
-        positional, named = list(args), dict(kwargs)
-        for argument in schema.arguments[len(args) :]:
-            given = named.pop(argument.name, argument.default_value)
-            if argument.kwarg_only:
-                named[argument.name] = given
-            else:
-                positional.append(given)
+        positional, named = _in_schema_order(op, args, kwargs)
+        first = next((buffer.whole for buffer in results if buffer is not None), None)
+        size_checks = checks_for(op, first, positional, named, origin_of(node)) if first else []
         lowering = Lowering(node.name, origin_of(node), results)
         if torch.Tag.nondeterministic_seeded in op.tags:
             lowering.seed = self._seeds.draw(lowering.origin, example) if seed is None else seed
@@ -269,6 +286,7 @@ class _GraphLowering:
             lower_op(lowering, *positional, **named)
         check(op, lowering.steps)
         self._steps += lowering.steps
+        self._size_checks += size_checks
         if schema.is_mutable:
             return args[0]
         views = [buffer and buffer.whole for buffer in results]

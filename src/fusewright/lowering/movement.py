@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 from fusewright.ir import arith, expr
-from fusewright.ir.bounds import less_equal
 from fusewright.ir.buffer import Strided
 from fusewright.ir.expr import Expr, where
 from fusewright.ir.index import Index, hint
@@ -18,6 +17,7 @@ from fusewright.lowering.rules import (
     Point,
     Scalar,
     aten,
+    from_start,
     read,
     read_checked,
     replaced,
@@ -150,12 +150,6 @@ def _triu(op: Lowering, x: Strided, diagonal: Index) -> None:
     op.define(op.result, lambda at: where(expr.nonnegative(at[-1] - diagonal - at[-2]), read(x, at), 0))
 
 
-def _from_start(index: Index, size: Index) -> Index:
-    """A Python index, which counts from the end if it is negative."""
-    require(less_equal(0, index) or less_equal(index, -1), "the sign of an index is not known")
-    return index + size if hint(index) < 0 else index
-
-
 @rule(aten.slice_scatter)
 def _slice_scatter(
     op: Lowering, base: Strided, source: Strided, dim: int, start: Index | None, _: Index | None, step: Index
@@ -166,7 +160,7 @@ def _slice_scatter(
         return
     require(source.rank == base.rank, "the source is broadcast")
     require_elements(source.sizes[dim])
-    first = arith.maximum(_from_start(start or 0, base.sizes[dim]), 0)
+    first = arith.maximum(from_start(start or 0, base.sizes[dim]), 0)
 
     def body(point: Point) -> Expr:
         along = point[dim] - first
@@ -180,7 +174,7 @@ def _slice_scatter(
 @rule(aten.select_scatter)
 def _select_scatter(op: Lowering, base: Strided, source: Strided, dim: int, index: Index) -> None:
     dim = wrap_dim(dim, base.rank)
-    chosen = _from_start(index, base.sizes[dim])
+    chosen = from_start(index, base.sizes[dim])
 
     def body(point: Point) -> Expr:
         value = read(source, point[:dim] + point[dim + 1 :], base.dtype)

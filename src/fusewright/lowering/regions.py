@@ -10,10 +10,9 @@ from typing import Any
 from torch import fx
 
 from fusewright.ir import arith
-from fusewright.ir.bounds import less_equal
 from fusewright.ir.buffer import Strided
-from fusewright.ir.index import Index, hint
-from fusewright.lowering.rules import RULES, Lowering, aten, read, replaced, require, wrap_dim
+from fusewright.ir.index import Index
+from fusewright.lowering.rules import RULES, Lowering, aten, from_start, read, replaced, wrap_dim
 
 
 def copies_of_mutated_inputs(graph: fx.Graph) -> set[fx.Node]:
@@ -26,11 +25,6 @@ def copies_of_mutated_inputs(graph: fx.Graph) -> set[fx.Node]:
             found.add(node)
             pending += node.args[: 2 if node.target in REGION_RULES else 1]
     return found
-
-
-def _from_start(index: Index, size: Index) -> Index:
-    require(less_equal(0, index) or less_equal(index, -1), "the sign of an index is not known")
-    return index + size if hint(index) < 0 else index
 
 
 def _overwrite(op: Lowering, base: Strided, source: Strided, dim: int, first: Index, step: Index) -> None:
@@ -48,7 +42,7 @@ def _slice_scatter(
     if source.rank != base.rank or source.sizes != tuple(replaced(base.sizes, dim, source.sizes[dim])):
         RULES[aten.slice_scatter.default](op, base, source, dim, start, end, step)
     else:
-        _overwrite(op, base, source, dim, arith.maximum(_from_start(start or 0, base.sizes[dim]), 0), step)
+        _overwrite(op, base, source, dim, arith.maximum(from_start(start or 0, base.sizes[dim]), 0), step)
 
 
 def _select_scatter(op: Lowering, base: Strided, source: Strided, dim: int, index: Index) -> None:
@@ -58,7 +52,7 @@ def _select_scatter(op: Lowering, base: Strided, source: Strided, dim: int, inde
         return
     strides = (*source.strides[:dim], 0, *source.strides[dim:])
     source = Strided(source.buffer, tuple(replaced(base.sizes, dim, 1)), strides, source.offset)
-    _overwrite(op, base, source, dim, _from_start(index, base.sizes[dim]), 1)
+    _overwrite(op, base, source, dim, from_start(index, base.sizes[dim]), 1)
 
 
 REGION_RULES: dict[Any, Callable[..., None]] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -16,7 +16,7 @@ from fusewright.ir.bounds import less_equal
 from fusewright.ir.buffer import Buffer, Strided, dense_strides, memory_order
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import HALF_TYPES, Expr, Number
-from fusewright.ir.index import Index, Symbolic, Var
+from fusewright.ir.index import Index, Symbolic, Var, hint
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Definition, Step
 
@@ -49,6 +49,16 @@ def require_elements(*sizes: Index) -> None:
     require(all(less_equal(1, size) for size in sizes), "a dimension that it reads may be empty")
 
 
+def overloads(*ops: Any) -> Iterator[Any]:
+    """Overloads as they are, and a packet's functional ones."""
+    for op in ops:
+        if isinstance(op, torch_private.OpOverloadPacket):
+            members = (getattr(op, name) for name in op.overloads())
+            yield from (each for each in members if not torch_private.schema(each).is_mutable)
+        else:
+            yield op
+
+
 def rule(*ops: Any) -> Callable[[Rule], Rule]:
     """Registers `rule(lowering, *arguments)` for overloads, or for a packet's functional ones.
 
@@ -57,11 +67,7 @@ def rule(*ops: Any) -> Callable[[Rule], Rule]:
     """
 
     def register(function: Rule) -> Rule:
-        for op in ops:
-            is_packet = isinstance(op, torch_private.OpOverloadPacket)
-            for overload in [getattr(op, name) for name in op.overloads()] if is_packet else [op]:
-                if not is_packet or not torch_private.schema(overload).is_mutable:
-                    RULES[overload] = function
+        RULES.update(dict.fromkeys(overloads(*ops), function))
         return function
 
     return register
@@ -99,6 +105,12 @@ def replaced(point: Sequence[Index], dim: int, coordinate: Index) -> Point:
 
 def wrap_dim(dim: int, rank: int) -> int:
     return dim % max(rank, 1)
+
+
+def from_start(index: Index, size: Index) -> Index:
+    """A Python index, which counts from the end if it is negative."""
+    require(less_equal(0, index) or less_equal(index, -1), "the sign of an index is not known")
+    return index + size if hint(index) < 0 else index
 
 
 class Lowering:

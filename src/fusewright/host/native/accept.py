@@ -20,12 +20,15 @@ ACCEPTS = "host_accepts"
 def emit_accepts(program: HostProgram, count: int, ranges: Ranges, support: Support) -> Function:
     """Whether the first `count` inputs, all of them buffers, are laid out as traced and have sizes within `ranges`."""
     builder = Builder(host_target(), ACCEPTS, [PTR], BOOL)
-    arguments, size = Words(builder.parameters[0]), SizeValues(builder, support)
+
+    def refuse() -> None:
+        builder.leave(builder.constant(BOOL, False))
 
     def require(condition: Value) -> None:
         with builder.when(~condition, rarely=True):
-            builder.leave(builder.constant(BOOL, False))
+            refuse()
 
+    arguments, size = Words(builder.parameters[0]), SizeValues(builder, support, refuse)
     for binding in program.bindings:
         dim, is_stride = dimension_of(binding)
         tensor = arguments.address(program.inputs.index(binding.value))

@@ -41,9 +41,11 @@ from fusewright.host.native.regions import Region, emit_region, in_regions
 from fusewright.host.native.sizes import SizeValues
 from fusewright.host.native.support import Support
 from fusewright.host.native.words import Words
-from fusewright.host.plan import live_bytes, planned_scratch
+from fusewright.host.plan import live_bytes
+from fusewright.host.scratch import THREADS, Scratch
 from fusewright.ir.buffer import Buffer, Opaque, Strided, is_dense
-from fusewright.ir.index import Index
+from fusewright.ir.checks import SizeCheck, enforce
+from fusewright.ir.index import Index, Symbol
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, leaves, map_leaves
 from fusewright.ir.program import Value as HostValue
@@ -87,6 +89,10 @@ def _raise_fault(origins: Sequence[Sequence[Origin]], fault: int) -> NoReturn:
     raise tensors.fault_error(status, origins[number])
 
 
+def _enforce(checks: Sequence[SizeCheck], symbols: Sequence[Symbol], *values: int) -> None:
+    enforce(checks, dict(zip(symbols, values, strict=True)))
+
+
 def _integer(number: Any, _: None) -> int:
     return int(number)
 
@@ -95,7 +101,7 @@ class _HostEmitter:
     def __init__(self, program: HostProgram, passed: int, support: Support) -> None:
         self._program, self._builder = program, Builder(host_target(), RUN, [PTR, PTR, PTR], PTR)
         bound, slots, call = self._builder.parameters
-        self._call, self._size = Words(call), SizeValues(self._builder, support)
+        self._call, self._size = Words(call), SizeValues(self._builder, support, self._report_overflow)
         self._python = PythonObjects(self._builder, bound, slots, FIRST_ARGUMENT_SLOT + passed, self._size)
         self._slots = {value: at for at, value in enumerate(program.inputs[:passed], FIRST_ARGUMENT_SLOT)}
         self._bound = {value: at for at, value in enumerate([*program.inputs[passed:], *program.constants])}
@@ -103,8 +109,8 @@ class _HostEmitter:
         self._offsets: dict[Buffer, Index] = {}
         self._views: dict[HostValue, list[Opaque]] = {}
         self._regions: list[Function] = []
-        self._arena = self._scratch = self._builder.integer(0)
-        self._scratch_bytes = planned_scratch(program)
+        self._arena = self._after_arena = self._builder.integer(0)
+        self._scratch, self._size.known[THREADS] = Scratch(program), self._call[Call.THREADS]
         self._sole_results = fillable(program)
         self._filled: dict[Buffer, int] = {}
         self._slot_words, self._hiding_place = Words(slots), self._python.new_slot()
@@ -113,6 +119,7 @@ class _HostEmitter:
     def run(self, trusts_layouts: bool, filled: dict[Buffer, int]) -> HostCode:
         program, python, self._filled = self._program, self._python, filled
         self._bind(program.bindings)
+        self._check(program.checks)
         for value in [] if trusts_layouts else list(self._slots):
             self._conform(value)
         self._take_arena()
@@ -193,6 +200,18 @@ class _HostEmitter:
                 found.value = python.integer_from(tensors.read_dimension, source, which)
             self._size.known[binding.symbol] = found.value
 
+    def _report_overflow(self) -> None:
+        self._builder.leave(self._builder.call("report_overflow", PTR))
+
+    def _check(self, checks: Sequence[SizeCheck]) -> None:
+        """One branch serves them all. Python finds out which of them failed."""
+        if not checks:
+            return
+        least = functools.reduce(self._builder.min, [self._size(check.margin) for check in checks])
+        symbols = sorted({symbol for check in checks for symbol in check.symbols}, key=lambda symbol: symbol.rank)
+        with self._builder.when(least < 0, rarely=True), self._python.temporaries():
+            self._python.call(functools.partial(_enforce, checks, symbols), *symbols)
+
     def _conform(self, value: object) -> None:
         if isinstance(value, Buffer):
             tensor, python = self._object(value), self._python
@@ -207,15 +226,15 @@ class _HostEmitter:
         call[Call.ALLOCATIONS] = sum(isinstance(each, Allocate) for each in order)
         call[Call.DEALLOCATIONS] = sum(isinstance(each, Deallocate) and each.value in allocated for each in order)
         call[Call.PEAK_BYTES] = self._size.highest(live_bytes(program))
-        if self._scratch_bytes == 0 and all(offset is None for offset in allocated.values()):
+        if self._scratch.planned_bytes == 0 and all(offset is None for offset in allocated.values()):
             return
         arena_bytes = self._size(program.arena_bytes)
         with python.temporaries():
-            arena = python.call(arenas.acquire, arena_bytes + self._size(self._scratch_bytes) * call[Call.THREADS])
+            arena = python.call(arenas.acquire, self._size(program.arena_bytes + self._scratch.planned_bytes))
             python.put(ARENA_SLOT, arena)
             address = python.made_by("PyObject_GetAttr", arena, python.constant("address"))
             self._arena = self._builder.call("PyLong_AsLongLong", I64, address)
-        self._scratch = self._arena + arena_bytes
+        self._after_arena = self._arena + arena_bytes
 
     def _given(self, buffer: Buffer) -> Value:
         """The caller's tensor for a buffer, or None."""
@@ -262,6 +281,7 @@ class _HostEmitter:
             kwargs["out"] = self._argument(instruction.out)
         self._receive(instruction.results, self._python.call(instruction.function, *args, keywords=kwargs))
         self._bind(instruction.bindings)
+        self._check(instruction.checks)
         for value in leaves(instruction.results):
             self._conform(value)
 
@@ -293,21 +313,16 @@ class _HostEmitter:
     def _address(self, tensor: Value, name: str, place: Value) -> None:
         self._python.require(self._builder.call("address", BOOL, tensor, self._python.constant(name), place))
 
-    def _region_scratch(self, launches: Sequence[Launch]) -> tuple[Value, Value]:
-        if self._scratch_bytes == self._program.scratch_bytes:
-            return self._scratch.to(PTR), self._size(self._scratch_bytes)
-        # Its size depends on data, so the arena could not include it.
-        each, place = (
-            self._size.highest(launch.kernel.scratch_bytes for launch in launches),
-            self._builder.stack(I64, 1),
-        )
-        nbytes = each * self._call[Call.THREADS]
+    def _region_scratch(self, launches: Sequence[Launch]) -> Value:
+        if self._scratch.is_planned:
+            return self._after_arena.to(PTR)
+        nbytes, place = self._size(self._scratch.bytes_for(launches)), self._builder.stack(I64, 1)
         self._address(self._python.call(outputs.empty, (nbytes,), (1,), torch.uint8, nbytes), "scratch", place)
-        return self._builder.load(PTR, place), each
+        return self._builder.load(PTR, place)
 
     def _launch(self, launches: Sequence[Launch]) -> None:
         builder, python, call = self._builder, self._python, self._call
-        body, wanted = emit_region(f"host_region{len(self._regions)}", launches, self._offsets)
+        body, wanted = emit_region(f"host_region{len(self._regions)}", launches, self._offsets, self._scratch)
         self._regions.append(body)
         words = Words(builder.stack(I64, max(len(wanted), 1)))
         for number, meaning in enumerate(wanted):
@@ -320,7 +335,7 @@ class _HostEmitter:
             I64,
             builder.function(body.name, None, [I64, I64, PTR]),
             words.pointer,
-            *self._region_scratch(launches),
+            self._region_scratch(launches),
             call[Call.THREADS],
             call[Call.IS_PROFILED],
             self._size.highest(launch.kernel.work for launch in launches),

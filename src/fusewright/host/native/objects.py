@@ -5,10 +5,11 @@ from fusewright.cpu.target import Target
 from fusewright.cpu.values import BOOL, I32, I64, PTR, Type, Value
 from fusewright.host.native.abi import Abi
 from fusewright.host.native.words import Words
+from fusewright.host.tensors import OVERFLOW
 
 
 def object_functions(target: Target, abi: Abi) -> list[Function]:
-    emitters = (_is_plain, _fits, _dimension, _address, _integer, _dtype_code)
+    emitters = (_is_plain, _fits, _dimension, _address, _integer, _dtype_code, _report_overflow)
     return [*(emit(target, abi) for emit in emitters), *(_sequence(target, kind) for kind in ("Tuple", "List"))]
 
 
@@ -55,6 +56,13 @@ def _fits(target: Target, abi: Abi) -> Function:
 def _dtype_code(target: Target, abi: Abi) -> Function:
     builder = Builder(target, "dtype_code", [PTR], I32)
     return builder.finish(_ask(abi, builder.parameters[0], "dtype", I32))
+
+
+def _report_overflow(target: Target, abi: Abi) -> Function:
+    """Sets Python's error, and returns null for the caller to pass on."""
+    builder = Builder(target, "report_overflow", [], PTR)
+    builder.call_void("PyErr_SetString", builder.external("size_error"), builder.string(OVERFLOW))
+    return builder.finish(builder.constant(PTR, 0))
 
 
 def _dimension(target: Target, abi: Abi) -> Function:

@@ -8,8 +8,9 @@ from fusewright.cpu.emit import KERNEL_PARAMETERS
 from fusewright.cpu.target import host_target
 from fusewright.cpu.values import BOOL, I32, I64, PTR, Value
 from fusewright.host.ir import Allocate, Deallocate, HostProgram, Instruction, Launch, View
-from fusewright.host.native.team import Team
+from fusewright.host.native.team import Team, Worker
 from fusewright.host.native.words import Words
+from fusewright.host.scratch import Scratch
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.index import Index, hint
 
@@ -49,12 +50,12 @@ def in_regions(program: HostProgram) -> Iterator[Region | Instruction]:
 
 
 def emit_region(
-    name: str, launches: Sequence[Launch], offsets: Mapping[Buffer, Index]
+    name: str, launches: Sequence[Launch], offsets: Mapping[Buffer, Index], scratch: Scratch
 ) -> tuple[Function, list[Buffer | Index | str]]:
     """The function, and what the words that it is given must hold: addresses of buffers or the arena, and sizes."""
     builder = Builder(host_target(), name, [I64, I64, PTR], None)
     begin, end, team = builder.parameters
-    worker, words = Words.on_stack(builder, [team, begin, end, 0]), Words(Words(team).address(Team.WORDS))
+    worker, words = Words.on_stack(builder, [team, begin, end, 0, 0]), Words(Words(team).address(Team.WORDS))
     arguments = Words(builder.stack(I64, max(len(each.inputs + each.outputs + each.symbols) for each in launches)))
     wanted: dict[Buffer | Index | str, int] = {}
 
@@ -67,6 +68,7 @@ def emit_region(
             arguments[at] = (
                 word(ARENA) + word(offsets[each]) if isinstance(each, Buffer) and each in offsets else word(each)
             )
+        worker[Worker.SCRATCH_PITCH] = word(scratch.pitch(launch.kernel))
         kernel = builder.function(launch.kernel.name, I32, KERNEL_PARAMETERS)
         facts = builder.integer(number), word(launch.kernel.work), builder.string(launch.kernel.name)
         with builder.when(~builder.call("step", BOOL, worker.pointer, kernel, arguments.pointer, *facts), rarely=True):

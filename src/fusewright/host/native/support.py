@@ -11,6 +11,7 @@ import torch
 from fusewright import torch_private
 from fusewright.cpu.builder import module_text
 from fusewright.cpu.target import host_target
+from fusewright.errors import SizeError
 from fusewright.host.native.abi import Abi, find_abi
 from fusewright.host.native.gates import gate_functions
 from fusewright.host.native.objects import object_functions
@@ -46,6 +47,7 @@ class Support:
             "list_type": list,
             "tuple_type": tuple,
             "type_error": TypeError,
+            "size_error": SizeError,
             "python_true": True,
             "address_of": address_of,
             "idle_arenas": arenas.idle,

@@ -24,10 +24,9 @@ class Team(IntEnum):
 
     WORDS = 0
     SCRATCH = 1
-    SCRATCH_BYTES = 2
-    THREADS = 3
-    IS_PROFILED = 4
-    FAULT = 5  # the launch's number in the upper half, its status in the lower
+    THREADS = 2
+    IS_PROFILED = 3
+    FAULT = 4  # the launch's number in the upper half, its status in the lower
     SHARES_DONE = _LINE
     CLAIMS = 2 * _LINE  # for each share, one more than the last launch in which it was taken
 
@@ -39,6 +38,7 @@ class Worker(IntEnum):
     BEGIN = 1
     END = 2
     SHARES_DUE = 3
+    SCRATCH_PITCH = 4  # of the current launch
 
 
 def team_functions(target: Target) -> list[Function]:
@@ -63,7 +63,7 @@ def _take_share(target: Target) -> Function:
     team = Words(worker.address(Worker.TEAM))
     claim = team.place(share * _LINE + int(Team.CLAIMS))
     with builder.when(builder.instruction(I64, f"atomicrmw max {claim}, {number + 1} monotonic") <= number):
-        scratch = team.address(Team.SCRATCH).advance(I8, worker[Worker.BEGIN] * team[Team.SCRATCH_BYTES])
+        scratch = team.address(Team.SCRATCH).advance(I8, share * worker[Worker.SCRATCH_PITCH])
         _report(team, number, builder.call(kernel, I32, arguments, scratch, share, shares))
         builder.instruction(I64, f"atomicrmw add {team.place(Team.SHARES_DONE)}, i64 1 release")
     return builder.finish()
@@ -116,11 +116,11 @@ def _step(target: Target) -> Function:
 
 def _region(target: Target) -> Function:
     """Runs `body(begin, end, team)` on as many threads as its largest launch can use. Returns its fault."""
-    builder = Builder(target, "region", [PTR, PTR, PTR, I64, I64, I64, I64, I64], I64)
-    body, words, scratch, scratch_bytes, most_threads, is_profiled, most_work, all_work = builder.parameters
+    builder = Builder(target, "region", [PTR, PTR, PTR, I64, I64, I64, I64], I64)
+    body, words, scratch, most_threads, is_profiled, most_work, all_work = builder.parameters
     threads = builder.max(builder.min(most_work // WORK_PER_THREAD, most_threads), 1)
     team = Words.zeroed(builder, threads * _LINE + int(Team.CLAIMS))
-    for field, value in zip(Team, (words, scratch, scratch_bytes, threads, is_profiled), strict=False):
+    for field, value in zip(Team, (words, scratch, threads, is_profiled), strict=False):
         team[field] = value
     zero, one, python = builder.integer(0), builder.integer(1), builder.variable(builder.constant(PTR, 0))
     with builder.when(all_work >= _WORK_WORTH_THE_GIL):

@@ -1,0 +1,12 @@
+"""ATen may rely on a fresh tensor being aligned, as attention on a GPU does, and programs clone in order to get one."""
+
+from fusewright.ir import arith
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.index import Index
+
+_ALIGNMENT = 16
+
+
+def keeps_alignment(buffer: Buffer, offset: Index) -> bool:
+    """Whether an element lies as well aligned as the start of its buffer."""
+    return arith.is_multiple(offset * buffer.dtype.itemsize, _ALIGNMENT)

@@ -1,0 +1,42 @@
+"""Lays out the scratch of kernels, which follows the arena. Each share of a launch has a part of its own."""
+
+import functools
+from collections.abc import Iterable
+
+from fusewright.host.ir import HostProgram, KernelHandle, Launch
+from fusewright.ir import arith
+from fusewright.ir.index import Index, Symbol, symbols
+from fusewright.runtime.threads import WORK_PER_THREAD
+
+# How many threads the call may use.
+THREADS = Symbol("threads", 1, 1)
+# Up to this size all kernels use one pitch, so that a thread finds its scratch in its own cache from launch to launch.
+_LARGEST_COMMON_PITCH = 4 << 20
+
+
+class Scratch:
+    """If some kernel's need depends on data, nothing `is_planned`, and launches take scratch as they come."""
+
+    def __init__(self, program: HostProgram) -> None:
+        self._known = {binding.symbol for binding in program.bindings}
+        self.is_planned = symbols(program.scratch_bytes) <= self._known
+        self._common = arith.minimum(program.scratch_bytes, _LARGEST_COMMON_PITCH) if self.is_planned else 0
+        launches = (each for each in program.instructions if isinstance(each, Launch))
+        self.planned_bytes = self.bytes_for(launches) if self.is_planned else 0
+
+    def pitch(self, kernel: KernelHandle) -> Index:
+        """How far apart the parts of a launch's shares lie."""
+        return kernel.scratch_bytes and arith.maximum(kernel.scratch_bytes, self._common)
+
+    def bytes_for(self, launches: Iterable[Launch]) -> Index:
+        """A kernel that keeps a long row has few rows to share, and must not reserve one for every thread."""
+        most_work: dict[Index, Index] = {}
+        for kernel in dict.fromkeys(launch.kernel for launch in launches):
+            if (pitch := self.pitch(kernel)) != 0:
+                most_work[pitch] = arith.maximum(most_work.get(pitch, 0), kernel.work)
+        return functools.reduce(arith.maximum, (pitch * self._shares(work) for pitch, work in most_work.items()), 0)
+
+    def _shares(self, work: Index) -> Index:
+        if self.is_planned and not symbols(work) <= self._known:
+            return THREADS
+        return arith.minimum(arith.maximum(arith.floor_div(work, WORK_PER_THREAD), 1), THREADS)
