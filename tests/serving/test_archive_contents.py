@@ -63,6 +63,19 @@ def test_weights_that_early_archives_stored_under_their_own_dtype(dtype, tmp_pat
     assert_same_bits(fusewright.load(path)([]), model([]))
 
 
+def test_a_pickle_carries_state_of_every_dtype():
+    class Swapping(Holding):
+        def forward(self, arguments):
+            before = super().forward([])
+            for state, each in zip(self.buffers(), arguments, strict=True):
+                state.copy_(each)
+            return before
+
+    model, arguments = Swapping({f"t{at}": matrix(each) for at, each in enumerate(DTYPES)}), list(map(matrix, DTYPES))
+    (program := fusewright.compile(model, (arguments,)))(arguments)
+    assert_same_bits(pickle.loads(pickle.dumps(program))(arguments), arguments)
+
+
 def test_constants_keep_their_bits_and_strides():
     forms = (lambda x: x, lambda x: x.T, lambda x: x[1:, ::2], lambda x: x[0, 1].expand(2, 2), lambda x: x[:0])
     lazy = torch.randn(1, dtype=torch.cfloat).conj()

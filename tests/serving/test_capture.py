@@ -20,7 +20,7 @@ def compiled_kernels():
     return stats["kernels_compiled"] + stats["cache_hits"]
 
 
-def test_one_compile_serves_the_usual_sizes_and_others_follow_when_needed():
+def test_one_compile_serves_every_size():
     model = Encoder()
     program, before = fusewright.compile(model, sentences(3, 9), dynamic_shapes=Encoder.SHAPES), compiled_kernels()
     fewest = 1 if torch.__version__ >= (2, 13) else 2  # PyTorch 2.11 traces a batch of one in another way

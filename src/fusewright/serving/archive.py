@@ -12,7 +12,8 @@ from fusewright.errors import ArchiveError
 from fusewright.pipeline import AnyTarget
 from fusewright.runtime.threads import fork_safe
 from fusewright.serving import plan_json, stored_model
-from fusewright.serving.container import Reader, Writer, replacing
+from fusewright.serving.atomic_file import replacing
+from fusewright.serving.container import Reader, Writer
 from fusewright.serving.executable import Compiled
 from fusewright.serving.instance import tracing
 from fusewright.serving.versions import Executables, build

@@ -12,7 +12,6 @@ from typing import IO, Any
 
 from fusewright.errors import ArchiveError
 from fusewright.serving import limits
-from fusewright.serving.atomic_file import replacing as replacing
 
 FORMAT, VERSION = "fusewright", 1
 _MANIFEST, GRAPH = "manifest.json", "graph.json"

@@ -20,6 +20,7 @@ from fusewright.serving.executable import compilation_of
 from fusewright.serving.instance import Instance, plain_inference, tracing
 from fusewright.serving.model import Model
 from fusewright.serving.retrace import retrace
+from fusewright.serving.stored_tensors import as_integers
 from fusewright.serving.versions import build
 from fusewright.serving.weights import laid_out
 
@@ -83,7 +84,8 @@ class Program:
         archive.write(file, instance.executables, instance.threads)
         with instance.exclusive():
             state = {name: laid_out(each, instance.model.weights.slots[name]) for name, each in instance.state.items()}
-        return _unpickled, (file.getvalue(), state)
+        # PyTorch pickles tensors of the newer dtypes, but cannot read them back.
+        return _unpickled, (file.getvalue(), {name: as_integers(each) for name, each in state.items()})
 
     def __repr__(self) -> str:
         signature = self._instance.model.signature
@@ -97,6 +99,7 @@ def instance_of(program: Program) -> Instance:
 
 def _unpickled(content: bytes, state: Mapping[str, torch.Tensor]) -> Program:
     executables, threads = archive.read(io.BytesIO(content), "a pickled program", find_target(), recompile=False)
+    state = {name: each.view(executables.model.weights.slots[name].dtype) for name, each in state.items()}
     return Program(Instance(executables, threads, state))
 
 

@@ -35,7 +35,9 @@ def with_checked_corners(
                 for name, value in corner:
                     if dimensions[name].low == value + 1:
                         dimensions[name] = replace(dimensions[name], low=value)
-        conditions.append(" or ".join(allowed))
+        # One that now always holds would keep calls from the native entry, which checks only ranges.
+        if allowed[1:] != [condition.replace(" != ", " == ")]:
+            conditions.append(" or ".join(allowed))
     for name, dimension in {} if is_exact else signature.dimensions.items():
         wrong = next((value for value in range(1, dimension.low - 1, -1) if not agrees((name, value))), None)
         dimensions[name] = dimensions[name] if wrong is None else replace(dimension, low=wrong + 1)
