@@ -29,6 +29,10 @@ class SizeError(FusewrightError, IndexError, ValueError):
     """A call has sizes or integers that an op refuses. Eager raises one of the three classes, depending on the op."""
 
 
+class AllocationError(FusewrightError):
+    """A call needs more memory than the system will give."""
+
+
 class CaptureError(FusewrightError):
     """A model could not be captured as one graph."""
 

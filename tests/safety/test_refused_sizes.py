@@ -122,7 +122,7 @@ def test_sizes_that_overflow_are_refused(function, target):
 def test_an_arena_that_cannot_be_had_leaves_the_program_usable():
     function, small = lambda x: _cube(x).cumsum(0)[-1, -1] * 1, torch.randn(5)
     program = fusewright.compile(function, (small,), dynamic_shapes=({0: Dim.AUTO},))
-    with pytest.raises(RuntimeError, match="allocate"):
+    with pytest.raises(fusewright.FusewrightError, match="allocate"):
         program(torch.ones(2**17))
     torch.testing.assert_close(program(small), function(small))
 

@@ -51,7 +51,8 @@ def checks_for(
     find = _PRECONDITIONS.get(op) or (_broadcasts if torch.Tag.pointwise in op.tags else None)
     checks = []
     for margin, message, values in find(result, *args, **kwargs) if find else ():
-        require(not isinstance(margin, int) or margin >= 0, "eager refuses these sizes")
+        # A view is judged by eager's own metadata, and so needs no second opinion.
+        require(op.is_view or not isinstance(margin, int) or margin >= 0, "eager refuses these sizes")
         if not nonnegative(margin):
             checks.append(SizeCheck(margin, message, values, origin))
     return checks

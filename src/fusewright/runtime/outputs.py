@@ -49,10 +49,12 @@ _entries: list[_Entry] = []
 
 
 def empty(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
-    if not SMALLEST_POOLED <= nbytes <= MOST_BYTES:
+    if nbytes < SMALLEST_POOLED:
         fresh: torch.Tensor = torch_private.empty_strided_cpu(sizes, strides, dtype)
         return fresh
     tensor: torch.Tensor = torch_private.empty_strided_cpu((0,), (1,), dtype)
+    if nbytes > MOST_BYTES:
+        return tensor.set_(reusable_storage(nbytes), 0, sizes, strides)
     with lock:
         entry = _take_idle(nbytes) or _new_entry(nbytes)
         _entries.append(entry)
