@@ -15,6 +15,7 @@ WAYS = ("static", "dynamic", "Program", "dynamic_Program")
 REFUSING_OPS = [name for name, op in OPS.items() if op.error_inputs_func is not None]
 _BY_TRACING, _BY_US = "raised before reaching the compiler", "raised after reaching the compiler"
 _ANSWERS = "answers"
+_MOST_DYNAMIC_DIMS = 6  # some samples have 65, and `torch.export` takes minutes over so many symbols
 
 
 class _Call(torch.nn.Module):
@@ -45,7 +46,8 @@ def _compiled(call, way, backend):
     tensors, dynamic = call.tensors(), way.startswith("dynamic")
     if not way.endswith("Program"):
         return functools.partial(call.run, compiling(backend, dynamic=dynamic))
-    shapes = ((*([torch.export.Dim.AUTO] * each.dim() for each in tensors),),) if dynamic and tensors else None
+    dims = [dict.fromkeys(range(min(each.dim(), _MOST_DYNAMIC_DIMS)), torch.export.Dim.AUTO) for each in tensors]
+    shapes = (tuple(dims),) if dynamic and tensors else None
     if backend == "fusewright":
         return fusewright.compile(call, tensors, dynamic_shapes=shapes)
     exported = torch.export.export(call, tuple(map(torch.clone, tensors)), dynamic_shapes=shapes)
