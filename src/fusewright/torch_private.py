@@ -96,6 +96,10 @@ def __getattr__(name: str) -> Any:
     return found
 
 
+def import_dynamo() -> None:
+    importlib.import_module("torch._dynamo")
+
+
 def schema(op: Any) -> Any:
     """An operator's schema, or None for any other callable."""
     return getattr(op, "_schema", None)

@@ -1,5 +1,6 @@
 """The pass that proves accesses in bounds, its verifier, and the checks that it leaves to the host."""
 
+import re
 from dataclasses import replace
 from unittest import mock
 
@@ -115,5 +116,5 @@ def test_a_size_from_data_is_checked_once_it_is_known():
 
 def test_checks_are_printed():
     graph = make_fx(lambda x, y: (x.select_scatter(y, 0, 2),), tracing_mode="symbolic")(torch.ones(4, 5), torch.ones(5))
-    lines = host_text(pipeline.compile_graph(graph, host_target()).host).splitlines()
-    assert any(line.startswith("  check ") and "- 3 >= 0  # aten.select_scatter" in line for line in lines)
+    text = host_text(pipeline.compile_graph(graph, host_target()).host)
+    assert re.search(r"  (s\d+) = x_1\.size\(0\);.* check 3 <= \1\b", text)

@@ -14,6 +14,7 @@ from torch.export import Dim
 import fusewright
 
 F = torch.nn.functional
+WEIGHT = torch.ones(3, requires_grad=True)
 SIZES, INTEGERS = (1, 2, 3, 4, 7), (1, 2, 3, 4, 5, 9, 10**9, 2**62)
 
 # Each function with an example's shapes and integers, all of which are dynamic.
@@ -92,6 +93,16 @@ def test_a_program_raises_where_eager_does(name):
         lambda x: torch.ones(8).slice_scatter(x, 0),
         lambda x: torch.ones(8).slice_scatter(x, 0, 6),
         lambda x: torch.addmm(x.expand(2, 3), x[:1, None], x[None]),
+        lambda x: F.soft_margin_loss(x[:1], x),
+        lambda x: F.binary_cross_entropy_with_logits(x, x, x[:, None]),
+        lambda x: F.nll_loss(x.expand(2, 3, 3, 3), torch.zeros(2, 3, 2, dtype=torch.int64)),
+        lambda x: F.nll_loss(x.expand(2, 3, 3, 3) * WEIGHT, torch.zeros(2, 3, 2, dtype=torch.int64)),
+        lambda x: F.group_norm(x.expand(2, 3), 1, x[:1]),
+        lambda x: F.batch_norm(x.expand(2, 3), x[:2], x),
+        lambda x: F.batch_norm(x.expand(2, 3), x.repeat(2), x.repeat(2)),
+        lambda x: F.layer_norm(x.expand(2, 3), [3], x[:1]),
+        lambda x: F.conv1d(x.expand(1, 3, 3), x.expand(2, 3, 3), x),
+        lambda x: F.scaled_dot_product_attention(*[x.expand(1, 1, 3, 3).contiguous()] * 3, attn_mask=x.expand(2, 3)),
     ],
 )
 def test_the_backend_raises_where_eager_does(function, dynamic):

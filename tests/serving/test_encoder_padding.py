@@ -49,3 +49,9 @@ def test_a_graph_from_dynamo(options, masks, differs):
     torch.compiler.reset()
     found = torch.compile(model, backend=lambda graph, _: answers.append(has_padded_encoder(graph)) or graph)(x)
     assert any(answers) == differs_in_padding(found, model(x)) == differs
+
+
+@torch.no_grad()
+def test_the_backend_warns():
+    with pytest.warns(UserWarning, match="enable_nested_tensor=False"):
+        torch.compile(encoding({}, {"src_key_padding_mask": PADDING}), backend="fusewright")(torch.randn(2, 4, 8))

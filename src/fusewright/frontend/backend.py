@@ -13,6 +13,7 @@ from fusewright.frontend.aliases import view_inputs_directly
 from fusewright.frontend.batched import admitting_batched_gradients
 from fusewright.frontend.caches import tie_equal_sizes
 from fusewright.frontend.decompositions import decompositions
+from fusewright.frontend.encoder_padding import has_padded_encoder, warn_of_padding
 from fusewright.frontend.opaque import hide_ragged_sizes
 from fusewright.frontend.overlap import mutation_overlaps, traced_apart
 from fusewright.frontend.saving import partition
@@ -45,6 +46,8 @@ def backend(
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., Any]:
     chosen, target = parse_options(mode, options), pipeline.find_target()
+    if has_padded_encoder(module):
+        warn_of_padding(stacklevel=1)
     autotunes = (mode or "").startswith("max-autotune")
 
     def compile_aten(graph: fx.GraphModule, is_forward: bool, weights: list[int] | None) -> Compiled:

@@ -14,8 +14,8 @@ from fusewright.lowering.rules import aten, math_type
 
 _DECOMPOSED = (
     "hardshrink softshrink heaviside logit logit_backward logaddexp logaddexp2 sinc special_entr special_xlog1py "
-    "log_sigmoid_forward log_sigmoid_backward glu_backward binary_cross_entropy_with_logits huber_loss "
-    "huber_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward "
+    "log_sigmoid_forward log_sigmoid_backward glu_backward huber_loss "
+    "huber_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss_backward "
     "addr linalg_cross trace dist norm _euclidean_dist diagonal_backward "
     "diagonal_copy expand_copy narrow_copy permute_copy squeeze_copy t_copy "
     "transpose_copy unbind_copy unfold_copy unsqueeze_copy"
@@ -70,9 +70,20 @@ def _channel_shuffle(x: torch.Tensor, groups: int) -> Any:
     return shuffled.clone(memory_format=torch_private.suggest_memory_format(x))
 
 
+def _loss_of_input_shape(decomposition: Any, x: torch.Tensor, *args: Any) -> Any:
+    """Eager computes these losses in place, and so refuses an operand that would broadcast the input."""
+    shapes = (each.shape for each in args if isinstance(each, torch.Tensor))
+    return decomposition(x, *args) if torch.broadcast_shapes(x.shape, *shapes) == x.shape else NotImplemented
+
+
 @functools.cache
 def core_decompositions() -> dict[Any, Any]:
+    losses = [aten.binary_cross_entropy_with_logits.default, aten.soft_margin_loss.default]
     return {
+        **{
+            op: functools.partial(_loss_of_input_shape, each)
+            for op, each in torch_private.get_decompositions(losses).items()
+        },
         **torch_private.get_decompositions([getattr(aten, name) for name in _DECOMPOSED.split()]),
         aten.masked_scatter.default: _masked_scatter,
         aten._batch_norm_with_update_functional.default: _batch_norm_with_update,

@@ -19,6 +19,12 @@ def _when_training(decomposition: Any, x: torch.Tensor, *args: Any) -> Any:
     return decomposition(x, *args) if torch.is_grad_enabled() and is_plain else NotImplemented
 
 
+def _if_labels_fit(decomposition: Any, scores: torch.Tensor, target: torch.Tensor, *args: Any) -> Any:
+    """PyTorch's rewrite would take labels for only some of the pixels."""
+    fits = scores.dim() < 2 or target.shape == (scores.shape[0], *scores.shape[2:])
+    return decomposition(scores, target, *args) if fits else NotImplemented
+
+
 def _nll_loss_backward(
     grad: torch.Tensor,
     scores: torch.Tensor,
@@ -60,9 +66,10 @@ def _transpose(x: torch.Tensor, first: int, second: int) -> Any:
 
 
 def training_decompositions() -> dict[Any, Any]:
-    losses = [aten._log_softmax.default, aten.nll_loss_forward.default, aten.nll_loss2d_forward.default]
+    losses = torch_private.get_decompositions([aten.nll_loss_forward.default, aten.nll_loss2d_forward.default])
     forward = {
-        **torch_private.get_decompositions(losses),
+        **torch_private.get_decompositions([aten._log_softmax.default]),
+        **{op: functools.partial(_if_labels_fit, each) for op, each in losses.items()},
         aten.native_layer_norm.default: _layer_norm,
         aten.transpose.int: _transpose,
     }

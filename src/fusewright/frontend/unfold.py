@@ -23,7 +23,14 @@ def _storage(node: fx.Node) -> int | None:
 
 
 def writes_through_unfold(module: fx.GraphModule) -> bool:
-    views = [node for node in module.graph.nodes if node.op != "placeholder" and name_of(node) == "unfold"]
+    return any(
+        is_written(node) for node in module.graph.nodes if node.op != "placeholder" and name_of(node) == "unfold"
+    )
+
+
+def is_written(node: fx.Node) -> bool:
+    """Whether a graph that is not yet functional writes into a value, or into a view of it."""
+    views = [node]
     while views:
         view = views.pop()
         for user in view.users:

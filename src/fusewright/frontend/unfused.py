@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from fusewright import torch_private
 from fusewright.errors import CaptureError, FusewrightError
 from fusewright.frontend.opaque import makes_quantised
-from fusewright.frontend.unfold import name_of
+from fusewright.frontend.unfold import is_written, name_of
 from fusewright.ir.origin import Origin
 from fusewright.lowering.graph import origin_of
 from fusewright.lowering.seeds import replayed_op
@@ -72,6 +72,13 @@ def _obstacles(module: fx.GraphModule) -> Iterator[_Obstacle]:
         yield _Obstacle(origin_of(node), "tracing takes a quantised tensor for a float", module.forward, True)
     for node in filter(_waits_for_stream, calls):
         yield _Obstacle(origin_of(node), "it orders work between streams", module.forward)
+    # Functionalisation would put the new values in a new tensor, which is not pinned.
+    for node in filter(is_written, filter(_pins_memory, calls)):
+        yield _Obstacle(origin_of(node), "it makes pinned memory that is then written", module.forward)
+
+
+def _pins_memory(node: fx.Node) -> bool:
+    return bool(node.kwargs.get("pin_memory")) or name_of(node) == "pin_memory"
 
 
 def _calls_in(module: fx.GraphModule) -> list[fx.Node]:

@@ -15,6 +15,7 @@ from fusewright.host.ir import (
 )
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.checks import SizeCheck
+from fusewright.ir.index import from_terms, terms
 from fusewright.ir.printer import Printer, indent
 from fusewright.ir.program import Binding
 
@@ -29,7 +30,17 @@ def _binding_text(binding: Binding) -> str:
 
 
 def _check_text(check: SizeCheck) -> str:
-    return f"check {Printer().index(check.margin)} >= 0"
+    lower = -from_terms({monomial: factor for monomial, factor in terms(check.margin).items() if factor < 0})
+    return f"check {Printer().index(lower)} <= {Printer().index(check.margin + lower)}"
+
+
+def _entry_lines(program: HostProgram) -> list[str]:
+    """Each binding, followed by the checks that it completes."""
+    places = {binding.symbol: at for at, binding in enumerate(program.bindings, 1)}
+    lines = [[], *([_binding_text(binding)] for binding in program.bindings)]
+    for check in program.checks:
+        lines[max(map(places.__getitem__, check.symbols), default=0)].append(_check_text(check))
+    return ["; ".join(parts) for parts in lines if parts]
 
 
 def instruction_text(instruction: Instruction) -> str:
@@ -79,8 +90,7 @@ def host_text(program: HostProgram) -> str:
     inputs = (printer.declaration(each) if isinstance(each, Buffer) else each.name for each in program.inputs)
     arena, scratch = printer.index(program.arena_bytes), printer.index(program.scratch_bytes)
     body = [
-        *map(_binding_text, program.bindings),
-        *(f"{_check_text(check)}  # {check.origin}" for check in program.checks),
+        *_entry_lines(program),
         f"# arena: {arena} bytes, and {scratch} of scratch per thread",
         *instruction_lines(program),
         f"return {printer.arguments(program.outputs, {})}",

@@ -34,7 +34,8 @@ class Scratch:
         for kernel in dict.fromkeys(launch.kernel for launch in launches):
             if (pitch := self.pitch(kernel)) != 0:
                 most_work[pitch] = arith.maximum(most_work.get(pitch, 0), kernel.work)
-        return functools.reduce(arith.maximum, (pitch * self._shares(work) for pitch, work in most_work.items()), 0)
+        needs = [pitch * self._shares(work) for pitch, work in most_work.items()]
+        return functools.reduce(arith.maximum, needs or [0])
 
     def _shares(self, work: Index) -> Index:
         if self.is_planned and not symbols(work) <= self._known:

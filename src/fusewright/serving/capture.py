@@ -15,6 +15,7 @@ from fusewright.errors import CaptureError
 from fusewright.frontend.encoder_padding import warn_of_padding
 from fusewright.frontend.overlap import mutation_overlaps
 from fusewright.frontend.unfold import writes_through_unfold
+from fusewright.frontend.unfused import refuse_streams
 from fusewright.lowering.graph import origin_of
 from fusewright.serving.agreement import check_later_calls
 from fusewright.serving.export import ROOT, capture_error, export, signature_of
@@ -68,6 +69,7 @@ def capture(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic
 
 def _model_of(program: ExportedProgram, results: Tree, names: Sequence[str], *, is_exact: bool) -> Model:
     """`names` are those of the positional parameters."""
+    refuse_streams(program.graph_module)
     if writes_through_unfold(program.graph_module):
         raise CaptureError("the model writes through Tensor.unfold, which tracing gets wrong; write through slices")
     positional, named = tree_of_spec(program.call_spec.in_spec).children

@@ -16,6 +16,7 @@ from torch.fx import traceback as fx_traceback
 from fusewright import torch_private
 from fusewright.errors import CaptureError
 from fusewright.frontend.encoder_padding import is_padded_attention
+from fusewright.frontend.tracing import tracing_as_eager
 from fusewright.runtime import streams
 from fusewright.serving.attributes import Attributes, tensors_in
 from fusewright.serving.trees import Tree, tree_of
@@ -130,7 +131,7 @@ def export(
         dynamic_shapes = dynamic_shapes.dynamic_shapes(flattened, args, kwargs)
     # Export would take a tensor that is passed twice for one input.
     args, kwargs = torch_private.tree_map_only(torch.Tensor, _own_copy, (tuple(args), dict(kwargs)))
-    with as_inference(tests_size_one=tests_size_one), Attributes(model).preserved():
+    with as_inference(tests_size_one=tests_size_one), Attributes(model).preserved(), tracing_as_eager():
         program = torch.export.export(flattened, tuple(args), kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     return program, findings
 

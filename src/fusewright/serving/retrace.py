@@ -10,6 +10,8 @@ from torch import fx
 from fusewright import torch_private
 from fusewright.errors import CaptureError
 from fusewright.frontend.decompositions import decompositions
+from fusewright.frontend.opaque import hide_quantised_tensors
+from fusewright.frontend.tracing import tracing_as_eager
 from fusewright.lowering.nodes import add_call
 from fusewright.serving import formulas
 from fusewright.serving.coverage import NO_LIMIT, Region
@@ -109,6 +111,7 @@ def _trace(model: Model, examples: Symbols, fixed: set[str]) -> Traced:
             ranges[name] = max(low, 2), high
         else:
             conditions.append(checked_condition(str(formula_of(guard))))
+    hide_quantised_tensors(graph.graph)
     return Traced(graph, Region(ranges, conditions), mutated, inputs.names)
 
 
@@ -159,7 +162,7 @@ def _functional(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> tup
         return never_run
 
     try:
-        with torch_private.tracing(torch_private.TracingContext(mode)):
+        with torch_private.tracing(torch_private.TracingContext(mode)), tracing_as_eager():
             torch_private.aot_module_simplified(
                 module, inputs, fw_compiler=keep, decompositions=decompositions(), keep_inference_input_mutations=True
             )

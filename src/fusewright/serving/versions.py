@@ -1,6 +1,5 @@
 """All the code of a program: its versions, and a last resort for the sizes that none serves. No call adds to it."""
 
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,7 +48,7 @@ class Executables:
         if gap is not None:
             self.gap.note(gap)
         if any(_imports_dynamo(each) for version in versions for each in version.plan.host.instructions):
-            importlib.import_module("torch._dynamo")
+            torch_private.import_dynamo()
 
     def find(self, symbols: Symbols) -> Executable:
         return next((each for each in self.versions if symbols in each.plan.region), self.last_resort)
