@@ -85,4 +85,7 @@ def _search(
     op.define(op.result, functools.partial(read, start))
 
 
-rule(aten.bucketize.Tensor)(lambda op, keys, rows, right, **_: _search(op, rows, keys, right))
+@rule(aten.bucketize.Tensor)
+def _bucketize(op: Lowering, keys: Strided, boundaries: Strided, right: bool, **_: bool) -> None:
+    require(boundaries.rank == 1, "eager refuses the boundaries")
+    _search(op, boundaries, keys, right)

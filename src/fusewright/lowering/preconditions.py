@@ -219,3 +219,9 @@ def _reflection_pad(_: Strided, x: Strided, padding: list[Index]) -> Demands:
     for number, width in enumerate(padding):
         size = x.sizes[-1 - number // 2]
         yield Demand(size - 1 - width, "the padding {} must be less than the size {}", (width, size))
+
+
+@precondition(aten.searchsorted.Tensor)
+def _search(_: Strided, rows: Strided, keys: Strided, **__: object) -> Demands:
+    if rows.rank > 1:
+        yield same_shape("the rows of the keys", keys.sizes[:-1], rows.sizes[:-1])
