@@ -205,6 +205,34 @@ def test_many_symbols_take_few_traces(monkeypatch):
     assert_same(program(parts), model(parts))
 
 
+def test_compile_ends_although_a_loop_would_not_on_made_up_data():
+    def doubled(x):
+        return torch.while_loop(lambda x: x.abs().sum() < 100, lambda x: (x * 2,), (x,))[0]
+
+    def model(x):
+        return torch.cond(x.sum() < 1000, doubled, lambda x: F.linear(x, x.new_ones(3, 3)), (x,))
+
+    program = compiled(model, 4, 3, dims=[0])
+    assert_same(program(torch.ones(1, 3)), torch.full((1, 3), 64.0))
+    assert_same(program(torch.full((2, 3), 500.0)), torch.full((2, 3), 1500.0))
+
+
+def test_compile_stores_no_huge_tensor_that_fusion_removes(monkeypatch):
+    def model(x, y):
+        return x.sum() + (y[:, None] - y).abs().sum()
+
+    tried, trial = [], enumeration.trial_results
+
+    def small_trial(model, symbols, state):
+        assert max(symbols.values()) < 100
+        return tried.append(symbols) or trial(model, symbols, state)
+
+    monkeypatch.setattr(enumeration, "trial_results", small_trial)
+    program = fusewright.compile(model, (torch.ones(3), torch.ones(200_000)), dynamic_shapes=({0: ANY}, {0: ANY}))
+    assert tried and "too much memory" in gaps(program)[0]
+    assert_same(program(x := torch.ones(0), y := torch.randn(5)), model(x, y))
+
+
 def test_autocast_around_compile_warns_and_the_advice_works():
     layer, x = nn.Linear(8, 8), torch.randn(3, 8)
 

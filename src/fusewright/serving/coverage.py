@@ -42,7 +42,7 @@ def _highest(dimension: Dimension) -> int:
     return NO_LIMIT if dimension.high is None else min(dimension.high, NO_LIMIT)
 
 
-def uncovered(signature: Signature, regions: Sequence[Region]) -> list[Symbols]:
+def uncovered(signature: Signature, regions: Sequence[Region]) -> Iterator[Symbols]:
     """Sizes that the signature admits and no region holds, one of each kind, with empty ones last.
 
     This samples, so a gap that only an odd combination of large sizes falls into can be missed.
@@ -51,7 +51,7 @@ def uncovered(signature: Signature, regions: Sequence[Region]) -> list[Symbols]:
     others = {name: _other_kinds(name, signature, typical, regions) for name in signature.dimensions}
     samples = (typical | changes for changes in itertools.islice(_combinations(others), _MOST_SAMPLES))
     missed = (each for each in samples if not any(each in region for region in regions))
-    return sorted((each for each in missed if _all_hold(signature.conditions, each)), key=lambda at: 0 in at.values())
+    return (each for each in sorted(missed, key=lambda at: 0 in at.values()) if _all_hold(signature.conditions, each))
 
 
 def _combinations(choices: Mapping[str, Sequence[int]]) -> Iterator[Symbols]:

@@ -1,18 +1,24 @@
 """Traces the versions that a model needs for all the sizes that its signature admits, up to a limit."""
 
+import contextlib
 import functools
+import math
+from collections.abc import Iterator
 
-from fusewright.errors import CaptureError
+from fusewright.errors import ArgumentError, CaptureError
+from fusewright.serving import formulas
 from fusewright.serving.coverage import typical_sizes, uncovered
-from fusewright.serving.empty import has_shapes_of, with_only_empty_results, without_empty_values
+from fusewright.serving.empty import has_shapes_of, tensor_bytes, with_only_empty_results, without_empty_values
 from fusewright.serving.model import Model
 from fusewright.serving.retrace import Traced, retrace
-from fusewright.serving.signature import Symbols
+from fusewright.serving.signature import Size, Symbols
 from fusewright.serving.unfused import trial_results
 
 # Their number could otherwise double with each symbol.
 MOST_FURTHER_TRACES = 8
 _MOST_SIZES_TRIED = 64
+# A trial stores every tensor, even one that fusion removes. None may be larger than the weights by more than this.
+_TRIAL_SLACK_BYTES = 1 << 30
 
 
 class Enumeration:
@@ -39,10 +45,25 @@ class Enumeration:
         """The inputs that are weights, and that some version updates."""
         return sorted({at for each in self.versions for at in each.mutated if at >= self._model.passed})
 
-    def _uncovered(self) -> list[Symbols]:
+    def _uncovered(self) -> Iterator[Symbols]:
         return uncovered(self._model.signature, [each.region for each in self.versions])
 
+    @functools.cached_property
+    def _tensor_bytes(self) -> list[Size]:
+        return tensor_bytes(self.versions[0])
+
+    def _can_try(self, symbols: Symbols) -> bool:
+        weights = self._model.weights.slots.values()
+        most = _TRIAL_SLACK_BYTES + sum(math.prod(map(int, each.sizes)) * each.dtype.itemsize for each in weights)
+        for size in self._tensor_bytes:
+            with contextlib.suppress(ArgumentError):  # it divides by a size that is 0
+                if formulas.evaluate(size, symbols) > most:
+                    return False
+        return True
+
     def _trial(self, symbols: Symbols) -> list[object] | None:
+        if not self._can_try(symbols):
+            return None
         model = self._model
         return trial_results(model, symbols, [model.inputs[at - model.passed] for at in self.state])
 
@@ -68,6 +89,8 @@ class Enumeration:
         untraced = ordinary and with_only_empty_results(self._model, ordinary, filled, symbols)
         if untraced is None and self._has_given_up:
             return None
+        if not self._can_try(symbols):
+            self._note_gap(symbols, "trying whether eager accepts them would take too much memory")
         if (results := self._trial(symbols)) is None:
             return None
         if untraced is not None and has_shapes_of(untraced, results):

@@ -46,7 +46,10 @@ class _UserLines(torch.overrides.TorchFunctionMode):
     """Export by itself notes only frames that are called `forward`. This also notes the tensors that are `read`."""
 
     def __init__(self) -> None:
+        from fusewright.serving.guards import call_for_export
+
         super().__init__()
+        self._call = call_for_export
         self.read: set[int] = set()
         self.has_padded_encoder = False
 
@@ -60,6 +63,7 @@ class _UserLines(torch.overrides.TorchFunctionMode):
             is_users = frame is not None and frame.f_code is not _FORWARD
             lines = [f'File "{frame.f_code.co_filename}", line {frame.f_lineno}'] if frame and is_users else []
             fx_traceback.set_stack_trace(lines)
+            return self._call(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
 

@@ -21,6 +21,8 @@ _RESULT_BITS: dict[Any, Callable[[int, int], int]] = {
     round: lambda _, digits: -4 * digits,  # it divides by a power of ten
 }
 _UNDEFINED = (ArithmeticError, ValueError, TypeError)
+# A cache that cannot hold all of a program's formulas misses every time.
+_CACHED = 2 * limits.CONDITIONS
 
 
 def apply(function: Callable[..., Any], *operands: Any) -> Any:
@@ -66,7 +68,7 @@ def evaluate(text: int | str, symbols: Mapping[str, Any]) -> Any:
         raise ArgumentError(f"{text} has no value for these sizes: {error}") from error
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=_CACHED)
 def parse(text: str) -> Formula:
     """Raises ValueError or SyntaxError for anything but arithmetic."""
     match node := _syntax(text):
@@ -89,7 +91,7 @@ def _any_holds(alternatives: Sequence[Formula], symbols: Mapping[str, Any]) -> b
     return False
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=_CACHED)
 def names_in(text: int | str) -> frozenset[str]:
     found = {node.id for node in ast.walk(_syntax(str(text))) if isinstance(node, ast.Name)}
     return frozenset(found - {name.partition(".")[0] for name in _FUNCTIONS})

@@ -7,13 +7,14 @@ for a shortcut where a size is 1, such as a `reshape` that needs no copy, and th
 import contextlib
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
+import torch.nn.functional as F
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fusewright import torch_private
 from fusewright.ir.program import leaves
@@ -31,23 +32,18 @@ _READ_STRIDES = frozenset({aten.as_strided, aten.as_strided_copy, aten.as_stride
 Excuse = Callable[[Any, Any], bool]
 
 
-class SparingShapeEnv(ShapeEnv):
-    """Answers an excused question for the example, and neither guards on the answer nor learns from it."""
+@contextlib.contextmanager
+def _excusing(excuse: Excuse) -> Iterator[None]:
+    """Tracing answers an excused question for the example, and neither guards on the answer nor learns from it."""
+    env = torch_private.TracingContext.get().fake_mode.shape_env
+    evaluate = env.evaluate_expr
 
-    _excuse: Excuse | None = None
+    def sparing(orig_expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with env.suppress_guards() if hint is not None and excuse(orig_expr, hint) else contextlib.nullcontext():
+            return evaluate(orig_expr, hint, *args, **kwargs)
 
-    @contextlib.contextmanager
-    def excusing(self, excuse: Excuse) -> Iterator[None]:
-        self._excuse = excuse
-        try:
-            yield
-        finally:
-            self._excuse = None
-
-    def evaluate_expr(self, orig_expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        is_excused = self._excuse is not None and hint is not None and self._excuse(orig_expr, hint)
-        with self.suppress_guards() if is_excused else contextlib.nullcontext():
-            return super().evaluate_expr(orig_expr, hint, *args, **kwargs)
+    with mock.patch.object(env, "evaluate_expr", sparing):
+        yield
 
 
 def _finds_sizes_unequal(question: Any, answer: Any) -> bool:
@@ -60,8 +56,50 @@ def _is_no_equation(question: Any, answer: Any) -> bool:
     return not isinstance(question, sympy.Expr) and not isinstance(question, sympy.Eq if answer else sympy.Ne)
 
 
-def _excusing(excuse: Excuse) -> Any:
-    return torch_private.TracingContext.get().fake_mode.shape_env.excusing(excuse)
+def _chooses_layout(question: Any, answer: Any) -> bool:
+    """A convolution orders its strides with `<` and `>`, and asks with `>=` whether its window fits."""
+    is_strict = isinstance(question, sympy.StrictLessThan | sympy.StrictGreaterThan)
+    return is_strict or _finds_sizes_unequal(question, answer)
+
+
+def call_for_export(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A guard of export's refuses sizes for good. One that is spared here is asked again when versions are traced."""
+    if function is torch.Tensor.contiguous and _has_dynamic_size(args[0].shape):
+        # Export leaves out a call that does nothing to the example, but strides may be others where a size is 1.
+        function = aten.contiguous.default
+    if function is F.max_pool1d and _has_dynamic_size(args[0].shape[-1:]):
+        # Without indices, it would fix the length.
+        return F.max_pool1d_with_indices(*args, **kwargs)[0]
+    excuse = _EXCUSES_IN_EXPORT.get(function)
+    if function is F.group_norm and args[0].dim() > 1 and args[0].shape[1] == args[1]:
+        excuse = None  # it refuses a group of one value
+    with contextlib.nullcontext() if excuse is None else _excusing(excuse):
+        return function(*args, **kwargs)
+
+
+def _has_dynamic_size(sizes: Sequence[Any]) -> bool:
+    return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
+def _functions(names: str) -> list[Any]:
+    owners = (torch, torch.Tensor, F)
+    return [getattr(owner, name) for name in names.split() for owner in owners if hasattr(owner, name)]
+
+
+# The shapes of their results follow from those of their arguments in one way, whether or not a size is 1.
+_EXCUSES_IN_EXPORT: dict[Any, Excuse] = {
+    **dict.fromkeys(
+        _functions(
+            "reshape reshape_as flatten ravel matmul __matmul__ linear einsum layer_norm group_norm "
+            "scaled_dot_product_attention multi_head_attention_forward"
+        ),
+        _finds_sizes_unequal,
+    ),
+    aten.contiguous.default: _finds_sizes_unequal,
+    **dict.fromkeys(
+        _functions("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"), _chooses_layout
+    ),
+}
 
 
 def _without_shortcuts(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -97,7 +135,7 @@ def _written_reshape(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any
 
 
 def spare_guards(module: fx.GraphModule, *, writes_outside: bool = False) -> None:
-    """Rewrites a graph, which must then be traced in a SparingShapeEnv. Its subgraphs are replaced, not changed."""
+    """Rewrites a graph before it is traced. Its subgraphs are replaced, not changed."""
     graph, aliases = module.graph, Aliases(module)
     ends = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
     times_seen, shows_strides = Counter(map(aliases.group, ends)), _showing_strides(graph)

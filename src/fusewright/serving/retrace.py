@@ -39,11 +39,9 @@ class FakeInputs:
     """The inputs of a trace, in which the `fixed` symbols have their examples' values and no other is 0."""
 
     def __init__(self, model: Model, examples: Symbols, fixed: Collection[str]) -> None:
-        from torch.fx.experimental.symbolic_shapes import DimDynamic
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-        from fusewright.serving.guards import SparingShapeEnv
-
-        signature, env = model.signature, SparingShapeEnv(specialize_zero_one=False, duck_shape=False)
+        signature, env = model.signature, ShapeEnv(specialize_zero_one=False, duck_shape=False)
         self.mode = torch_private.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
         self.sizes: dict[str, Any] = {}
         self.names: dict[str, str] = {}

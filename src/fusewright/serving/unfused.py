@@ -77,9 +77,22 @@ class _Run:
                 return self._graph(*args[4:])
         if name == "wrap_with_set_grad_enabled":
             return self._graph(*args[1:])
+        if name == "cond":
+            return self._graph(args[1] if args[0] else args[2], *args[3])
         result = function(*args, **kwargs)
         self._vmap_levels += name.endswith("vmap_increment_nesting") - name.endswith("vmap_decrement_nesting")
         return result
+
+
+class _Trial(_Run):
+    """On made-up data a loop might never end. One turn gives the same shapes as any number."""
+
+    def _call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if getattr(function, "__name__", "") != "while_loop":
+            return super()._call(function, args, kwargs)
+        test, body, carried, others = args
+        self._graph(test, *carried, *others)
+        return self._graph(body, *carried, *others)
 
 
 def run_unfused(model: Model, leaves: Sequence[Any], state: Mapping[str, torch.Tensor]) -> list[Any]:
@@ -103,7 +116,7 @@ def trial_results(model: Model, symbols: Symbols, state_names: Sequence[str]) ->
         with as_inference(), torch.random.fork_rng(gpus), warnings.catch_warnings(action="ignore"):
             state = {name: laid_out(weights[name], weights.slots[name]) for name in state_names}
             with contextlib.suppress(Exception):
-                return _Run(model, state).results([_made_up(slot, symbols, value) for slot in slots])
+                return _Trial(model, state).results([_made_up(slot, symbols, value) for slot in slots])
     return None
 
 
