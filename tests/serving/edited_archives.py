@@ -140,6 +140,7 @@ EDITS = {
     "many conditions": (put("conditions", ["1"] * 10**5), "number of conditions"),
     "dividing by zero": (put("conditions", ["1 // 0 > 0"]), "captured for sizes with"),
     "huge weight": (put("weights", 0, "sizes", [10**6, 10**6]), "is torch.float32"),
+    "weight on a missing GPU": (put("weights", 0, "device", "cuda:99"), "no such GPU"),
     "weight without data": (put("weights", 0, "device", "meta"), "must have data"),
     "many inputs": (put("graph", "inputs", 10**9), "1000000000 inputs"),
     "many inner inputs": (adding(lambda v: [{"graph": holding(None) | {"inputs": 10**9}}]), "inputs and nodes"),

@@ -175,7 +175,7 @@ def test_a_buffer_that_only_one_version_updates_is_state_in_all():
 def test_beyond_the_limit_the_graph_runs_in_aten_and_says_so(monkeypatch, caplog):
     monkeypatch.setattr(enumeration, "MOST_FURTHER_TRACES", 0)
     monkeypatch.setattr(
-        "fusewright.observe.log._loggers",
+        "fusewright.observe.log.loggers",
         lambda: dict.fromkeys(ARTIFACTS, logging.getLogger("quiet")) | {"perf_hints": logging.getLogger("hints")},
     )
     model = Tally()

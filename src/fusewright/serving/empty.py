@@ -45,7 +45,7 @@ def _formula(size: int | torch.SymInt | torch.SymBool, traced: Traced) -> Size |
 
 def tensor_bytes(traced: Traced) -> list[Size]:
     """How large the tensors of a graph are before it is fused, leaving out those whose size depends on data."""
-    examples = (each for node in traced.graph.graph.nodes for each in leaves(node.meta.get("val")))
+    examples: Any = (each for node in traced.graph.graph.nodes for each in leaves(node.meta.get("val")))
     sizes = (each.numel() * each.dtype.itemsize for each in examples if torch_private.storage_of(each) is not None)
     distinct = {size if isinstance(size, int) else torch_private.symbolic_parts(size)[0]: size for size in sizes}
     return [formula for size in distinct.values() if (formula := _formula(size, traced)) is not None]
