@@ -171,3 +171,11 @@ def test_compiled_autograd(dynamic):
         assert fusewright.stats()["calls"] >= before + 2
         step(eagers, x)
         assert_close(*([each.grad for each in layer.parameters()] for layer in (ours, eagers)))
+
+
+@pytest.mark.parametrize("vectorize", [False, True])
+def test_a_second_derivative_is_an_error_and_never_zero(vectorize):
+    fast, x = compiled(lambda x: (x * 2).exp().sum()), torch.randn(3)
+    assert_close(jacobian(fast, x, create_graph=True, vectorize=vectorize), 2 * (x * 2).exp())
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.functional.hessian(fast, x, vectorize=vectorize)

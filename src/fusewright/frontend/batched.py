@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewright import torch_private
+from fusewright.frontend.second_order import refusing_second_derivatives
 from fusewright.frontend.unfused import Reporter
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import leaves, map_leaves
@@ -29,9 +30,15 @@ def admitting_batched_gradients(report: Reporter) -> Iterator[None]:
 def _admitting_batches(backward: Callable[..., Any], report: Reporter) -> Callable[..., Any]:
     note = functools.cache(lambda: report(Origin("backward"), "its gradients are batched, so it runs once for each"))
 
+    refusing = torch.compiler.disable(refusing_second_derivatives)
+
+    def once(context: Any, *gradients: Any) -> Any:
+        results = backward(context, *gradients)
+        return refusing(context, results) if torch.is_grad_enabled() else results
+
     def by_sample(context: Any, gradients: Any) -> Any:
         note()
-        return _by_sample(functools.partial(backward, _Reusable(context)), gradients)
+        return _by_sample(functools.partial(once, _Reusable(context)), gradients)
 
     is_in_transform, is_in_legacy_vmap = torch_private.is_in_transform, torch_private.legacy_vmap_test()
     untraced = torch.compiler.disable(by_sample)
@@ -39,9 +46,10 @@ def _admitting_batches(backward: Callable[..., Any], report: Reporter) -> Callab
     def admitting(context: Any, *gradients: Any) -> Any:
         if is_in_transform() or is_in_legacy_vmap():
             return untraced(context, gradients)
-        return backward(context, *gradients)
+        return once(context, *gradients)
 
-    torch_private.skip_code(admitting.__code__)  # unlike `disable`, this costs a call nothing
+    for each in (admitting, once):
+        torch_private.skip_code(each.__code__)  # unlike `disable`, this costs a call nothing
     return admitting
 
 
