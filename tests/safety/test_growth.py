@@ -4,9 +4,14 @@ import pytest
 import torch
 from support import compilation_of
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
 from fusewright import pipeline
+from fusewright.cpu.target import host_target
+from fusewright.host.ir import HostProgram
+from fusewright.host.printer import host_text
+from fusewright.ir.index import Compound, Function, Symbol, evaluate
 
 F = torch.nn.functional
 ORDER = torch.randperm(64, generator=torch.Generator().manual_seed(0))
@@ -35,9 +40,34 @@ def test_a_chain_of_index_only_ops_makes_linear_code(name):
     torch.testing.assert_close(pipeline.load(compilation, trusts_layouts=True)([start, ORDER]), [*chain(start, ORDER)])
 
 
+def test_offsets_of_many_dynamic_buffers_hold_at_other_sizes():
+    def function(x):
+        kept = [torch.ones(x.size(number % 2) + number, x.size(1)).cumsum(0) for number in range(8)]
+        return (sum(each.cumsum(0).sum() for each in kept),)
+
+    graph = make_fx(function, tracing_mode="symbolic")(torch.ones(6, 7))
+    run = pipeline.interpreter(pipeline.compile_graph(graph, host_target()))
+    for x in (torch.ones(6, 7), torch.ones(90, 2), torch.ones(2, 30)):
+        torch.testing.assert_close(run([x]), [*function(x)])
+
+
+def test_nested_sizes_are_evaluated_and_printed_once():
+    size = nested = Symbol("size", None, 3)
+    for step in range(200):
+        nested = Compound.of(Function.MAX, nested + 1, nested - size * step)
+    assert evaluate(nested, {size: 5}) == 205
+    assert "typically 203" in host_text(HostProgram((), (), (), (), {}, arena_bytes=nested))
+
+
 def _softmaxes(x):
     for _ in range(8):
         x = x.softmax(1) * 1000
+    return x[:, 0] * 1
+
+
+def _softmaxes_of_many_lengths(x):
+    for _ in range(8):
+        x = F.pad(x, (0, 1)).softmax(1) * 1000
     return x[:, 0] * 1
 
 
@@ -48,6 +78,7 @@ def _softmaxes(x):
         (lambda x: x.softmax(0)[0] * 1, (2, 300), (500_000, 3)),
         (lambda x: x.softmax(1)[:, 0] * 1, (300, 2), (2, 750_000)),
         (_softmaxes, (300, 64), (2, 750_000)),
+        (_softmaxes_of_many_lengths, (300, 64), (2, 750_000)),
     ],
 )
 def test_scratch_stays_in_proportion_whatever_the_example_and_threads(function, example, shape):

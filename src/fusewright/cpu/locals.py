@@ -1,32 +1,34 @@
 """Gives a place in scratch to each of a kernel's locals that registers cannot hold."""
 
+import functools
 from collections.abc import Sequence
 
 from fusewright.cpu.builder import CACHE_LINE
 from fusewright.ir import arith, expr
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.index import Index
+from fusewright.ir.index import Index, hint
 from fusewright.ir.kernel import Kernel
 
 
 def place_locals(kernel: Kernel, tiles: Sequence[Buffer], rows: Index) -> tuple[dict[Buffer, Index], Index]:
     """The byte offsets, with room for so many `rows` side by side, and the bytes in all.
 
-    A local takes the place of an equal one that is no longer read, so a chain of softmaxes needs no more than one does.
+    A local takes the place of one that is no longer read, so a chain of softmaxes needs no more than one does.
     """
+    always = range(len(kernel.stages))
+    lifetimes = _lifetimes(kernel) | dict.fromkeys(tiles, always)
+    places: list[list[Buffer]] = []
+    for local, stages in lifetimes.items():
+        free = [place for place in places if lifetimes[place[-1]].stop <= stages.start]
+        if free:
+            min(free, key=lambda place: abs(hint(place[-1].nbytes - local.nbytes))).append(local)
+        else:
+            places.append([local])
     offsets: dict[Buffer, Index] = {}
     end: Index = 0
-    holders: list[tuple[Buffer, range]] = []
-    always = range(len(kernel.stages))
-    for local, stages in (*_lifetimes(kernel).items(), *((tile, always) for tile in tiles)):
-        finished = (each for each in holders if each[0].nbytes == local.nbytes and each[1].stop <= stages.start)
-        if (old := next(finished, None)) is not None:
-            holders.remove(old)
-            offsets[local] = offsets[old[0]]
-        else:
-            offsets[local] = end
-            end += arith.round_up(local.nbytes * rows, CACHE_LINE)
-        holders.append((local, stages))
+    for place in places:
+        offsets |= dict.fromkeys(place, end)
+        end += arith.round_up(functools.reduce(arith.maximum, (local.nbytes for local in place)) * rows, CACHE_LINE)
     return offsets, end
 
 

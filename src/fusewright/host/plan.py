@@ -51,17 +51,33 @@ def plan_memory(program: HostProgram) -> HostProgram:
         key=lambda places: max((at + block.typical for block, at in places.items()), default=0),
     )
     ends: dict[_Block, Index] = {}
+    # A block that lies under another can never have the highest end. Leaving it out keeps the formulas short.
+    covered: set[_Block] = set()
+    under: dict[_Block, set[_Block]] = {}
     planned: dict[Buffer, Allocate] = {}
     for block in sorted(blocks, key=lambda block: places[block]):
-        offset = _highest(ends[below] for below in block.neighbours if below in ends)
+        under[block] = {each for each in block.neighbours if each in ends}
+        tops = _uncovered(block, under, places)
+        offset = _highest(ends[each] for each in tops)
         ends[block] = offset + block.size
+        covered.update(tops)
         for buffer, replaced in zip(block.buffers, [None, *block.buffers], strict=False):
             planned[buffer] = Allocate(buffer, offset, replaced)
     instructions = tuple(
         planned.get(each.buffer, each) if isinstance(each, Allocate) else each for each in program.instructions
     )
     scratch = _highest(each.kernel.scratch_bytes for each in instructions if isinstance(each, Launch))
-    return replace(program, instructions=instructions, arena_bytes=_highest(ends.values()), scratch_bytes=scratch)
+    arena = _highest(end for block, end in ends.items() if block not in covered)
+    return replace(program, instructions=instructions, arena_bytes=arena, scratch_bytes=scratch)
+
+
+def _uncovered(block: _Block, under: dict[_Block, set[_Block]], places: dict[_Block, int]) -> list[_Block]:
+    """The neighbours under a block, but for those that are under another of them."""
+    tops: list[_Block] = []
+    for each in sorted(block.neighbours, key=lambda each: -places[each]):
+        if each in under[block] and not any(each in under[top] for top in tops):
+            tops.append(each)
+    return tops
 
 
 def _highest(indices: Iterable[Index]) -> Index:

@@ -15,9 +15,16 @@ from fusewright.host.ir import (
 )
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.checks import SizeCheck
-from fusewright.ir.index import from_terms, terms
+from fusewright.ir.index import Index, from_terms, hint, terms, written_length
 from fusewright.ir.printer import Printer, indent
 from fusewright.ir.program import Binding
+
+# Each offset is built on those under it, so writing one out can take exponentially long.
+_LONGEST_OFFSET = 200
+
+
+def _offset_text(offset: Index) -> str:
+    return Printer().index(offset) if written_length(offset) <= _LONGEST_OFFSET else f"typically {hint(offset)}"
 
 
 def _binding_text(binding: Binding) -> str:
@@ -47,7 +54,7 @@ def instruction_text(instruction: Instruction) -> str:
     printer = Printer()
     match instruction:
         case Allocate(buffer, offset, replaces):
-            place = "own storage" if offset is None else f"arena + {printer.index(offset)}"
+            place = "own storage" if offset is None else f"arena + {_offset_text(offset)}"
             over = f" over {replaces.name}" if replaces else ""
             return f"Allocate {printer.declaration(buffer)} in {place}{over}"
         case Launch(kernel, inputs, outputs, symbols):
@@ -88,7 +95,7 @@ def instruction_lines(program: HostProgram) -> list[str]:
 def host_text(program: HostProgram) -> str:
     printer = Printer()
     inputs = (printer.declaration(each) if isinstance(each, Buffer) else each.name for each in program.inputs)
-    arena, scratch = printer.index(program.arena_bytes), printer.index(program.scratch_bytes)
+    arena, scratch = _offset_text(program.arena_bytes), printer.index(program.scratch_bytes)
     body = [
         *_entry_lines(program),
         f"# arena: {arena} bytes, and {scratch} of scratch per thread",

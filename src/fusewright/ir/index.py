@@ -257,22 +257,24 @@ def coefficient(index: Index, var: Var) -> Index | None:
 
 def evaluate(index: Index, values: dict[Symbol, int] | None = None) -> int:
     """The value for the given symbols; without them a typical one, with loops at their start."""
-    if isinstance(index, int):
-        return index
+    return index if isinstance(index, int) else _evaluate(index, values, {})
+
+
+def _evaluate(index: Index, values: dict[Symbol, int] | None, done: dict[Atom, int]) -> int:
     total = 0
-    for monomial, term in index.terms.items():
+    for monomial, term in terms(index).items():
         for atom in monomial:
-            term *= _evaluate_atom(atom, values)
+            term *= atom.hint if values is None else _evaluate_atom(atom, values, done)
         total += term
     return total
 
 
-def _evaluate_atom(atom: Atom, values: dict[Symbol, int] | None) -> int:
-    if values is None:
-        return atom.hint
-    if isinstance(atom, Compound):
-        return atom.function.of(evaluate(atom.left, values), evaluate(atom.right, values))
-    return values[atom] if isinstance(atom, Symbol) else 0
+def _evaluate_atom(atom: Atom, values: dict[Symbol, int], done: dict[Atom, int]) -> int:
+    if not isinstance(atom, Compound):
+        return values[atom] if isinstance(atom, Symbol) else 0
+    if atom not in done:  # there may be exponentially many paths to it
+        done[atom] = atom.function.of(_evaluate(atom.left, values, done), _evaluate(atom.right, values, done))
+    return done[atom]
 
 
 def hint(index: Index) -> int:
