@@ -18,6 +18,7 @@ from fusewright.errors import SizeError, VerificationError
 from fusewright.host.printer import host_text
 from fusewright.ir import arith
 from fusewright.ir.buffer import Strided
+from fusewright.ir.index import Symbol
 from fusewright.ir.intervals import Nest, moves
 from fusewright.ir.safety import check_accesses
 from fusewright.ir.verify import verify_accesses
@@ -118,3 +119,10 @@ def test_checks_are_printed():
     graph = make_fx(lambda x, y: (x.select_scatter(y, 0, 2),), tracing_mode="symbolic")(torch.ones(4, 5), torch.ones(5))
     text = host_text(pipeline.compile_graph(graph, host_target()).host)
     assert re.search(r"  (s\d+) = x_1\.size\(0\);.* check 3 <= \1\b", text)
+
+
+def test_a_check_that_waits_for_data_does_not_replace_one_that_is_due_at_once():
+    program = lower(make_fx(lambda x: (x[5] * 2,), tracing_mode="symbolic")(torch.ones(9)))
+    due = check_accesses(replace(program, checks=())).checks[-1]
+    late = replace(due, values=(Symbol("from_data", 0, 1),))
+    assert due in check_accesses(replace(program, checks=(late,))).checks

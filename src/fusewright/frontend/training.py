@@ -19,10 +19,21 @@ def _when_training(decomposition: Any, x: torch.Tensor, *args: Any) -> Any:
     return decomposition(x, *args) if torch.is_grad_enabled() and is_plain else NotImplemented
 
 
-def _if_labels_fit(decomposition: Any, scores: torch.Tensor, target: torch.Tensor, *args: Any) -> Any:
+def _floats_of_one_dtype(x: torch.Tensor, *others: torch.Tensor | None) -> bool:
+    """A rewrite would promote dtypes that eager refuses."""
+    return x.is_floating_point() and all(each is None or each.dtype == x.dtype for each in others)
+
+
+def _if_floats(decomposition: Any, x: torch.Tensor, *args: Any) -> Any:
+    return decomposition(x, *args) if x.is_floating_point() else NotImplemented
+
+
+def _if_labels_fit(decomposition: Any, scores: torch.Tensor, target: torch.Tensor, weight: Any, *args: Any) -> Any:
     """PyTorch's rewrite would take labels for only some of the pixels."""
+    if target.dtype not in (torch.int64, torch.uint8) or not _floats_of_one_dtype(scores, weight):
+        return NotImplemented
     fits = scores.dim() < 2 or target.shape == (scores.shape[0], *scores.shape[2:])
-    return decomposition(scores, target, *args) if fits else NotImplemented
+    return decomposition(scores, target, weight, *args) if fits else NotImplemented
 
 
 def _nll_loss_backward(
@@ -52,7 +63,7 @@ def _nll_loss_backward(
 
 def _layer_norm(x: torch.Tensor, shape: Any, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float) -> Any:
     """Backward saves the input and its moments anyway, and can then recompute the result instead of saving it too."""
-    if weight is None or x.dtype not in (torch.float32, torch.float64):
+    if weight is None or x.dtype not in (torch.float32, torch.float64) or not _floats_of_one_dtype(x, weight, bias):
         return NotImplemented
     _, mean, inverse_deviation = aten.native_layer_norm.default(x, shape, None, None, eps)
     scaled = (x - mean) * inverse_deviation * weight
@@ -67,8 +78,9 @@ def _transpose(x: torch.Tensor, first: int, second: int) -> Any:
 
 def training_decompositions() -> dict[Any, Any]:
     losses = torch_private.get_decompositions([aten.nll_loss_forward.default, aten.nll_loss2d_forward.default])
+    log_softmax = torch_private.get_decompositions([aten._log_softmax.default])
     forward = {
-        **torch_private.get_decompositions([aten._log_softmax.default]),
+        **{op: functools.partial(_if_floats, each) for op, each in log_softmax.items()},
         **{op: functools.partial(_if_labels_fit, each) for op, each in losses.items()},
         aten.native_layer_norm.default: _layer_norm,
         aten.transpose.int: _transpose,

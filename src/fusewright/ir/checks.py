@@ -23,6 +23,11 @@ class SizeCheck:
     def symbols(self) -> set[Symbol]:
         return symbols(self.margin).union(*map(symbols, self.values))
 
+    @property
+    def key(self) -> tuple[Index, frozenset[Symbol]]:
+        """Equal for checks that can stand in for each other. One that waits for another symbol may come too late."""
+        return self.margin, frozenset(self.symbols)
+
 
 def all_of(margins: Iterable[Index]) -> Index:
     """A margin that passes if each of these does."""

@@ -13,7 +13,7 @@ from fusewright.ir.bounds import nonnegative
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.checks import SizeCheck, any_of, equal
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Compound, Function, Index, Lookup, Var, atoms, variables
+from fusewright.ir.index import Atom, Compound, Function, Index, Lookup, Var, atoms, variables
 from fusewright.ir.intervals import Nest, moves
 from fusewright.ir.ops import Op
 from fusewright.ir.origin import Origin
@@ -29,11 +29,11 @@ _RESULT = Origin("the result")
 
 def check_accesses(program: LoopProgram) -> LoopProgram:
     """Adds the checks that are needed after those that the program has, whose messages say more."""
-    checks = {check.margin: check for check in program.checks}
-    needed = {check.margin: check for check in reversed(needed_checks(program)) if check.margin not in checks}
+    checks: dict[object, SizeCheck] = {}
     # Every proof and simplification relies on the symbols' least values, so those come first.
-    lows = [needed.pop(check.margin) for check in _least_values(program) if check.margin in needed]
-    return replace(program, checks=(*lows, *checks.values(), *reversed(needed.values())))
+    for check in (*_least_values(program), *program.checks, *needed_checks(program)):
+        checks.setdefault(check.key, check)
+    return replace(program, checks=tuple(checks.values()))
 
 
 def needed_checks(program: LoopProgram) -> list[SizeCheck]:
@@ -138,6 +138,8 @@ class _Prover:
                 if atom.function in (Function.FLOOR_DIV, Function.MOD) and not moves(atom.right):
                     self._require(atom.right - 1, "an index is divided by {}", atom.right, within=_extents(index))
         for operand in exact:
+            if isinstance(operand, int | Atom) and not moves(operand):  # nothing is added to it, so any int64 will do
+                continue
             low, high = self._nest(_extents(operand)).interval(operand)
             self._limit(high)
             self._limit(-low)

@@ -10,9 +10,9 @@ from fusewright.ir.safety import needed_checks
 
 def verify_accesses(program: LoopProgram) -> None:
     """Takes a program as it is lowered, since fusing it changes the form of its indices."""
-    checked = {check.margin for check in program.checks}
+    checked = {check.key for check in program.checks}
     for needed in needed_checks(program):
-        if needed.margin not in checked:
+        if needed.key not in checked:
             margin = Printer().index(needed.margin)
             raise VerificationError(f"neither a proof nor a check shows that {margin} >= 0, in {needed.origin}")
 

@@ -18,6 +18,7 @@ from fusewright.ir.index import Index, Symbol
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, LoopProgram, Step, Value, leaves, map_leaves, values_in
 from fusewright.lowering.attention import lower_written_out, match_written_out
+from fusewright.lowering.dtypes import require_eager_dtypes
 from fusewright.lowering.layout import Layouts
 from fusewright.lowering.preconditions import checks_for
 from fusewright.lowering.regions import REGION_RULES, copies_of_mutated_inputs
@@ -271,6 +272,7 @@ class _GraphLowering:
                 self._generated.add(buffer)
                 results[-1] = self._layouts.choose(buffer, op, (args, kwargs), origin_of(node))
         positional, named = _in_schema_order(op, args, kwargs)
+        require_eager_dtypes(op, args, kwargs)
         first = next((buffer.whole for buffer in results if buffer is not None), None)
         size_checks = checks_for(op, first, positional, named, origin_of(node)) if first else []
         lowering = Lowering(node.name, origin_of(node), results)

@@ -57,6 +57,7 @@ def _gather(op: Lowering, x: Strided, dim: int, indices: Strided, sparse_grad: b
 @rule(aten.index_select.default)
 def _index_select(op: Lowering, x: Strided, dim: int, indices: Strided) -> None:
     require(x.rank, "a tensor has no dimensions")
+    require(indices.rank <= 1, "eager refuses an index that is not a vector")
     dim = wrap_dim(dim, x.rank)
     _require_indexable(op, [indices], x.sizes[dim])
     op.define(op.result, lambda at: read(x, replaced(at, dim, position(indices, [at[dim]], x.sizes[dim]))))

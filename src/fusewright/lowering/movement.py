@@ -18,6 +18,7 @@ from fusewright.lowering.rules import (
     Scalar,
     aten,
     from_start,
+    is_small,
     read,
     read_checked,
     replaced,
@@ -25,6 +26,7 @@ from fusewright.lowering.rules import (
     require_elements,
     reshaped,
     rule,
+    slice_start,
     wrap_dim,
 )
 
@@ -116,15 +118,19 @@ def _flip(op: Lowering, x: Strided, dims: list[int]) -> None:
     )
 
 
+def _rolled(at: Index, shift: Index, size: Index) -> Index:
+    return arith.mod(at - (shift if is_small(shift) else arith.mod(shift, size)), size)
+
+
 @rule(aten.roll)
 def _roll(op: Lowering, x: Strided, shifts: list[Index], dims: list[int]) -> None:
     def body(point: Point) -> Expr:
         if not dims:
-            position = arith.mod(arith.flatten(point, x.sizes) - shifts[0], x.numel)
+            position = _rolled(arith.flatten(point, x.sizes), shifts[0], x.numel)
             return read(x, arith.unflatten(position, x.sizes))
         for shift, dim in zip(shifts, dims, strict=True):
             if x.rank:
-                point = replaced(point, dim % x.rank, arith.mod(point[dim] - shift, x.sizes[dim]))
+                point = replaced(point, wrap_dim(dim, x.rank), _rolled(point[dim], shift, x.sizes[dim]))
         return read(x, point)
 
     op.define(op.result, body)
@@ -140,13 +146,19 @@ def _view_copy(op: Lowering, x: Strided, _: list[Index]) -> None:
     op.define(op.result, lambda point: read(x, reshaped(point, op.result.sizes, x.sizes)))
 
 
+def _near_diagonal(x: Strided, diagonal: Index) -> Index:
+    return diagonal if is_small(diagonal) else arith.minimum(arith.maximum(diagonal, -x.sizes[-2]), x.sizes[-1])
+
+
 @rule(aten.tril)
 def _tril(op: Lowering, x: Strided, diagonal: Index) -> None:
+    diagonal = _near_diagonal(x, diagonal)
     op.define(op.result, lambda at: where(expr.nonnegative(at[-2] + diagonal - at[-1]), read(x, at), 0))
 
 
 @rule(aten.triu)
 def _triu(op: Lowering, x: Strided, diagonal: Index) -> None:
+    diagonal = _near_diagonal(x, diagonal)
     op.define(op.result, lambda at: where(expr.nonnegative(at[-1] - diagonal - at[-2]), read(x, at), 0))
 
 
@@ -160,7 +172,8 @@ def _slice_scatter(
         return
     require(source.rank == base.rank, "the source is broadcast")
     require_elements(source.sizes[dim])
-    first = arith.maximum(from_start(start or 0, base.sizes[dim]), 0)
+    first = slice_start(start, base.sizes[dim])
+    step = step if is_small(step) else arith.minimum(step, base.sizes[dim])
 
     def body(point: Point) -> Expr:
         along = point[dim] - first

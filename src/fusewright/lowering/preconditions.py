@@ -214,6 +214,13 @@ def _nll_loss(_: Strided, scores: Strided, target: Strided, weight: Strided | No
         yield from _each_shaped(scores.sizes[1:2], weight=weight)
 
 
+@precondition(aten.constant_pad_nd)
+def _constant_pad(_: Strided, x: Strided, padding: list[Index], *__: object) -> Demands:
+    for size, before, after in zip(reversed(x.sizes), padding[::2], padding[1::2], strict=False):
+        left = size + arith.minimum(before, 0) + arith.minimum(after, 0)
+        yield Demand(left, "the padding ({}, {}) removes more than the size {}", (before, after, size))
+
+
 @precondition(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
 def _reflection_pad(_: Strided, x: Strided, padding: list[Index]) -> Demands:
     for number, width in enumerate(padding):

@@ -25,6 +25,7 @@ from fusewright.lowering.rules import (
     require,
     require_elements,
     rule,
+    wrap_dim,
 )
 
 Dims = int | Sequence[int] | None
@@ -33,7 +34,8 @@ Dims = int | Sequence[int] | None
 def reduced_dims(x: Strided, dims: Dims) -> list[int]:
     """No dimensions means all of them."""
     listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
-    return sorted({dim % x.rank for dim in listed}) if x.rank else []
+    wrapped = sorted({wrap_dim(dim, x.rank) for dim in listed})
+    return wrapped if x.rank else []
 
 
 def count(x: Strided, dims: Sequence[int], dtype: torch.dtype) -> Expr:

@@ -9,10 +9,9 @@ from typing import Any
 
 from torch import fx
 
-from fusewright.ir import arith
 from fusewright.ir.buffer import Strided
 from fusewright.ir.index import Index
-from fusewright.lowering.rules import RULES, Lowering, aten, from_start, read, replaced, wrap_dim
+from fusewright.lowering.rules import RULES, Lowering, aten, from_start, read, replaced, slice_start, wrap_dim
 
 
 def copies_of_mutated_inputs(graph: fx.Graph) -> set[fx.Node]:
@@ -42,7 +41,7 @@ def _slice_scatter(
     if source.rank != base.rank or source.sizes != tuple(replaced(base.sizes, dim, source.sizes[dim])):
         RULES[aten.slice_scatter.default](op, base, source, dim, start, end, step)
     else:
-        _overwrite(op, base, source, dim, arith.maximum(from_start(start or 0, base.sizes[dim]), 0), step)
+        _overwrite(op, base, source, dim, slice_start(start, base.sizes[dim]), step)
 
 
 def _select_scatter(op: Lowering, base: Strided, source: Strided, dim: int, index: Index) -> None:

@@ -104,6 +104,7 @@ def replaced(point: Sequence[Index], dim: int, coordinate: Index) -> Point:
 
 
 def wrap_dim(dim: int, rank: int) -> int:
+    require(-max(rank, 1) <= dim < max(rank, 1), "eager refuses the dimension")
     return dim % max(rank, 1)
 
 
@@ -111,6 +112,18 @@ def from_start(index: Index, size: Index) -> Index:
     """A Python index, which counts from the end if it is negative."""
     require(less_equal(0, index) or less_equal(index, -1), "the sign of an index is not known")
     return index + size if hint(index) < 0 else index
+
+
+def is_small(number: Index) -> bool:
+    """Any other integer of the user's may be `sys.maxsize`, and is brought into range before it is added to."""
+    return isinstance(number, int) and abs(number) < 2**31
+
+
+def slice_start(start: Index | None, size: Index) -> Index:
+    """Where a slice begins that is not empty."""
+    if start is not None and not is_small(start) and less_equal(start, -1):
+        return size + arith.maximum(start, -size)
+    return arith.maximum(from_start(start or 0, size), 0)
 
 
 class Lowering:

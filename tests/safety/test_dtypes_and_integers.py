@@ -1,0 +1,64 @@
+"""Dtypes and dimensions that eager refuses, and huge integers that it accepts."""
+
+import sys
+
+import pytest
+import torch
+
+from fusewright.errors import CompileError
+
+F = torch.nn.functional
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: 1 - (x > 0),
+        lambda x: x & x,
+        lambda x: F.silu(x.long()),
+        lambda x: x.long().softmax(1),
+        lambda x: x.long().log_softmax(1),
+        lambda x: x.long().var(),
+        lambda x: (x > 0).argmax(),
+        lambda x: F.layer_norm(x, [2], x[0].double()),
+        lambda x: F.nll_loss(x, x[0].int()),
+        lambda x: x.softmax(2),
+        lambda x: x.index_select(0, x[:, :1].long()),
+    ],
+)
+def test_the_backend_raises_eagers_error(function):
+    with pytest.raises((RuntimeError, IndexError)) as refusal:
+        function(torch.ones(2, 2))
+    with pytest.raises((RuntimeError, IndexError)) as raised:
+        torch.compile(function, backend="fusewright")(torch.ones(2, 2))
+    assert str(refusal.value) in str(raised.value) and not isinstance(raised.value, CompileError)
+
+
+def _fill_every(x, step):
+    x = x * 2
+    x[-sys.maxsize :, ::step] = 1
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "numbers"),
+    [
+        (lambda x, n: (x.tril(n), x.triu(n)), (2, 5, sys.maxsize - 9, -2, -(2**62))),
+        (lambda x, n: (x.roll(n, 1), x.roll(n)), (2, sys.maxsize, -3, -(2**62))),
+        (_fill_every, (2, 5, 9, 2**62)),
+        (lambda x, n: x.slice_scatter(x * 2, 0, n), (-4, -9, -(2**62))),
+        (lambda x, n: x.slice_scatter(x * n, 0, -(2**62)), (2,)),
+    ],
+)
+def test_a_huge_dynamic_integer_is_not_refused(function, numbers):
+    fast, x = torch.compile(function, backend="fusewright", dynamic=True), torch.randn(4, 5)
+    for number in numbers:
+        torch.testing.assert_close(fast(x, number), function(x, number))
+
+
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_padding_from_data_cannot_remove_more_than_there_is():
+    fast, x = torch.compile(lambda x, n: F.pad(x, (n.item(), 2)), backend="fusewright", fullgraph=True), torch.randn(5)
+    torch.testing.assert_close(fast(x, torch.tensor(-5)), F.pad(x, (-5, 2)))
+    with pytest.raises(RuntimeError):
+        fast(x, torch.tensor(-6))
