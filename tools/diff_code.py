@@ -11,6 +11,7 @@ import argparse
 import functools
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -19,8 +20,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 GPU = "cuda:sm_90"
-# The other files of a dump are stages on the way to these, or are made from them by LLVM.
-COMPARED = ("k*.ll", "k*.py", "host_ir.txt")
+# The other files of a dump are stages on the way to these.
+COMPARED = ("k*.ll", "k*.s", "k*.py", "host_ir.txt")
+# One more instruction would renumber all that follow it. The assembly still shows a change of operands.
+SERIAL_NUMBER = re.compile(r"(%[vs]|\b(?:then|done|loop|dead))\d+")
 
 
 def programs():
@@ -52,6 +55,11 @@ def programs():
     def attending(function):
         return function, [torch.randn(1, attention.HEADS, attention.TOKENS, attention.HEAD_WIDTH) for _ in range(3)]
 
+    @torch.enable_grad()
+    def differentiated(function, *shapes):
+        args = (torch.randn(shape, requires_grad=True) for shape in shapes)
+        torch.compile(function, backend="fusewright", dynamic=False)(*args).sum().backward()
+
     def train(task):
         trainer = trainers.Trainer("fusewright", task)
         for _ in range(trainers.STEPS_TO_COMPILE):
@@ -69,6 +77,11 @@ def programs():
         found[f"matmul-{name}-frozen"] = bind(backend, bind(layer, *shape), options={"freeze": True})
     for name, (function, _) in attention.CASES.items():
         found[f"attention-{name}"] = bind(backend, bind(attending, function))
+    # Quick stand-ins for the kinds of kernel that only the whole models have.
+    found["layer-attention"] = bind(differentiated, attention.causal_attention, *[(2, 3, 150, 40)] * 3)
+    found["layer-convolution"] = bind(differentiated, torch.conv2d, (2, 20, 17, 17), (40, 20, 3, 3))
+    found["layer-product"] = bind(differentiated, torch.mm, (300, 500), (500, 400))
+    found["layer-dynamic"] = bind(backend, lambda: (torch.mm, [torch.randn(5, 70), torch.randn(70, 90)]), dynamic=True)
     for name, make in (small_programs.SMALL_PROGRAMS | zoo.MODELS).items():
         found[f"serving-{name}"] = bind(served, make)
     return found | {f"training-{task}": bind(train, task) for task in trainers.TASKS}
@@ -90,7 +103,7 @@ def dump(source, only, folder):
                 for number, graph in enumerate(graphs):
                     (kept := folder / name / f"graph{number}").mkdir(parents=True)
                     for file in (file for pattern in COMPARED for file in graph.glob(pattern)):
-                        (kept / file.name).write_bytes(file.read_bytes())
+                        (kept / file.name).write_text(SERIAL_NUMBER.sub(r"\1", file.read_text()))
 
 
 def source_of(commit, folder):

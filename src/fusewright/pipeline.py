@@ -10,7 +10,7 @@ from fusewright import torch_private
 from fusewright.cpu.assemble import assembly, object_code
 from fusewright.cpu.builder import module_text
 from fusewright.cpu.codegen import CodeGenerator, KernelSource, describe
-from fusewright.cpu.matmul import tile_of
+from fusewright.cpu.gemm.schedule import choose_schedule
 from fusewright.cpu.target import Target, host_target, named_targets
 from fusewright.errors import CompileError, OptionError
 from fusewright.fusion.freeze import Frozen, split_frozen
@@ -147,7 +147,7 @@ def _freezing(parts: Frozen, folding: HostProgram, target: Target, narrow: bool)
             tuple(map(hint, each.rhs.sizes)),
             tuple(map(hint, each.rhs.strides)),
             hint(each.rhs.offset),
-            tile_of(each, target).width,
+            choose_schedule(each, target).tile.nr,
             narrow,
         )
         for each in parts.packs

@@ -6,12 +6,15 @@ place, one broadcast element at a time. A single query has no lanes to fill, so 
 
 import math
 
+import torch
+
 from fusewright.cpu import elementwise
 from fusewright.cpu.builder import Function
 from fusewright.cpu.emit import KernelFrame
+from fusewright.cpu.gemm.inner_loops import Reader, dot_products, outer_products, zeros
+from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.heads import HeadEmitter, Span, TileEmitter
 from fusewright.cpu.math import exp_nonpositive
-from fusewright.cpu.microkernel import Reader, dot_products, outer_products, tile_for, zeros
 from fusewright.cpu.target import Target
 from fusewright.cpu.transpose import WIDEST_BLOCK
 from fusewright.cpu.values import BOOL, F32, I32, Value
@@ -57,25 +60,25 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
     def __init__(self, frame: KernelFrame, attention: Attention) -> None:
         super().__init__(frame, attention)
         queries, target = attention.query.sizes[-2], frame.builder.target
-        tile = tile_for(target, F32, queries)
+        tile = tile_for(target, torch.float32, queries)
         if (
             isinstance(queries, int)
             and tile.vectors > 2
-            and 0 < queries % tile.width <= tile.width // 2 < queries < 8 * tile.width
+            and 0 < queries % tile.nr <= tile.nr // 2 < queries < 8 * tile.nr
         ):
-            tile = tile_for(target, F32, tile.width // 2)  # less padding is worth a smaller tile
+            tile = tile_for(target, torch.float32, tile.nr // 2)  # less padding is worth a smaller tile
         self._tile = tile
-        self._wide = F32.times(tile.width)
+        self._wide = F32.times(tile.nr)
         self._padded_depth = arith.round_up(attention.value.sizes[-1], WIDEST_BLOCK)
-        self._queries = self._reserve((attention.query.sizes[-1] + WIDEST_BLOCK) * tile.width)
-        self._scores = self._reserve((_KEYS_PER_BLOCK + WIDEST_BLOCK) * tile.width)
-        self._sums = self._reserve((self._padded_depth + WIDEST_BLOCK) * tile.width)
-        self._rows = self._reserve(self._padded_depth * max(tile.width, WIDEST_BLOCK))
+        self._queries = self._reserve((attention.query.sizes[-1] + WIDEST_BLOCK) * tile.nr)
+        self._scores = self._reserve((_KEYS_PER_BLOCK + WIDEST_BLOCK) * tile.nr)
+        self._sums = self._reserve((self._padded_depth + WIDEST_BLOCK) * tile.nr)
+        self._rows = self._reserve(self._padded_depth * max(tile.nr, WIDEST_BLOCK))
         per_query = [name for name, view in self._masks.items() if view.strides[-2] != 0]
-        self._mask_tiles = {name: self._reserve(_KEYS_PER_BLOCK * tile.width) for name in per_query}
+        self._mask_tiles = {name: self._reserve(_KEYS_PER_BLOCK * tile.nr) for name in per_query}
 
     def run(self) -> Function:
-        builder, values, attention, width = self._builder, self._values, self._attention, self._tile.width
+        builder, values, attention, width = self._builder, self._values, self._attention, self._tile.nr
         queries = attention.query.sizes[-2]
         blocks = values.index(arith.ceil_div(queries, width))
         tasks = values.index(self._head.extent) * blocks
@@ -88,7 +91,7 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
 
     def _block(self, first: Value, count: Value) -> None:
         builder, index, attention = self._builder, self._values.index, self._attention
-        query, pitch, zero = attention.query, builder.integer(self._tile.width), builder.constant(self._wide, 0)
+        query, pitch, zero = attention.query, builder.integer(self._tile.nr), builder.constant(self._wide, 0)
         with builder.when(count < pitch), builder.loop(0, index(query.sizes[-1])) as number:
             builder.store(zero, self._line(self._queries, number))  # stale subnormals would be slow
         self._transpose(
@@ -136,7 +139,7 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
         return matters.value
 
     def _multiply_keys(self, key: Value, length: Value) -> None:
-        builder, keys, height = self._builder, self._attention.key, self._tile.rows
+        builder, keys, height = self._builder, self._attention.key, self._tile.mr
         with builder.loop(0, length, height) as number:
             rows = [self._at(keys, key + builder.min(number + at, length - 1)) for at in range(height)]
             for at, products in enumerate(self._products(rows, 1, self._values.extent(keys.sizes[-1]), self._queries)):
@@ -146,7 +149,7 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
         """Turns products into scores, and returns the largest so far. A NaN is left for `exp` to spread."""
         builder, (first, count), (key, length) = self._builder, queries, keys
         for name, tile in self._mask_tiles.items():
-            view, pitch = self._masks[name], builder.integer(self._tile.width)
+            view, pitch = self._masks[name], builder.integer(self._tile.nr)
             self._transpose(
                 self._at(view, first, key), self._values.index(view.strides[-2]), (length, count), tile, pitch
             )
@@ -162,13 +165,13 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
             scores = self._masked(builder.load(self._wide, place), masks)
             if self._attention.is_causal:
                 ahead = builder.max(key + number - first, 0).to(I32)
-                scores = builder.select(builder.vector(I32, range(self._tile.width)) < ahead, -math.inf, scores)
+                scores = builder.select(builder.vector(I32, range(self._tile.nr)) < ahead, -math.inf, scores)
             builder.store(scores, place)
             largest.value = builder.max(scores, largest.value)
         return largest.value
 
     def _multiply_values(self, key: Value, length: Value, decay: Value) -> None:
-        builder, value, height = self._builder, self._attention.value, self._tile.rows
+        builder, value, height = self._builder, self._attention.value, self._tile.mr
         depth, decays = self._values.index(value.sizes[-1]), builder.stack(self._wide, 1)
         builder.store(decay, decays)
         with builder.loop(0, depth, height) as number:
@@ -187,7 +190,7 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
         with builder.loop(0, depth) as number:
             place = self._line(self._sums, number)
             builder.store(builder.load(self._wide, place) * factor, place)
-        self._transpose(self._sums, builder.integer(self._tile.width), (count, depth), self._rows, pitch)
+        self._transpose(self._sums, builder.integer(self._tile.nr), (count, depth), self._rows, pitch)
         is_even = arith.is_multiple(attention.value.sizes[-1], vector.lanes)
         with builder.loop(0, count) as row, builder.loop(0, depth, vector.lanes) as at:
             mask = None if is_even else builder.first_lanes(depth - at, vector.lanes)

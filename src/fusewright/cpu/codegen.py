@@ -7,8 +7,9 @@ from fusewright.cpu.attention import emit_attention
 from fusewright.cpu.attention_backward import emit_attention_backward
 from fusewright.cpu.builder import Function, module_text
 from fusewright.cpu.emit import emit_kernel
+from fusewright.cpu.gemm.emit import emit_contraction
+from fusewright.cpu.gemm.schedule import choose_schedule
 from fusewright.cpu.loops import loop_lines
-from fusewright.cpu.matmul import emit_contraction
 from fusewright.cpu.merged import emit_merged
 from fusewright.cpu.ordered import emit_ordered
 from fusewright.cpu.schedule import schedule
@@ -100,7 +101,9 @@ class CodeGenerator:
             elif isinstance(kernel, Ordered):
                 function, work, scratch = emit_ordered(name, kernel, self._target), kernel.work, 0
             else:
-                (function, scratch), work = emit_contraction(name, kernel, self._target), kernel.work
+                blocking = choose_schedule(kernel.contraction, self._target)
+                lines.append(f"schedule: {blocking}")
+                (function, scratch), work = emit_contraction(name, kernel, blocking, self._target), kernel.work
         except Exception as error:
             self._trace.record(f"{name}.ll", "kernel_code", lambda: _comment(name, kernel, printer, lines))
             raise CompileError(f"cannot generate {name} for {describe(kernel.origins)}: {error!r}") from error

@@ -5,7 +5,8 @@ from typing import Generic, TypeVar
 
 from fusewright.cpu.builder import CACHE_LINE
 from fusewright.cpu.emit import KernelFrame
-from fusewright.cpu.microkernel import Tile, outer_products, zeros
+from fusewright.cpu.gemm.inner_loops import outer_products, zeros
+from fusewright.cpu.gemm.microkernels import Tile
 from fusewright.cpu.transpose import emit_transpose
 from fusewright.cpu.values import BOOL, F32, Value
 from fusewright.ir import arith
@@ -48,7 +49,7 @@ class TileEmitter(HeadEmitter[Step]):
     _tile: Tile
 
     def _line(self, tile: Value, number: Value) -> Value:
-        return tile.advance(F32, number * self._tile.width)
+        return tile.advance(F32, number * self._tile.nr)
 
     def _transpose(self, source: Value, stride: Value, shape: tuple[Value, Value], into: Value, pitch: Value) -> None:
         def store(row: Value, column: Value, values: Value) -> None:
@@ -61,10 +62,10 @@ class TileEmitter(HeadEmitter[Step]):
         sums = zeros(builder, vector, len(rows), self._tile.vectors)
 
         def line(k: Value) -> list[Value]:
-            starts = range(0, self._tile.width, vector.lanes)
+            starts = range(0, self._tile.nr, vector.lanes)
             return [builder.load(vector, self._line(tile, k).advance(F32, at)) for at in starts]
 
-        outer_products(builder, sums, rows, step, count, line)
+        outer_products(builder, self._tile.kernel, sums, rows, step, count, line)
         return [builder.concatenate([total.value for total in row_sums]) for row_sums in sums]
 
     def _is_visible(self, queries: Span, keys: Span) -> Value:

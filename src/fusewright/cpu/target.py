@@ -33,7 +33,7 @@ class Target:
 
     @property
     def has_avx512(self) -> bool:
-        return self.features >= _AVX512
+        return self.features >= AVX512
 
     @property
     def has_fma(self) -> bool:
@@ -51,8 +51,8 @@ class Target:
 
 
 _SSE2 = frozenset({"sse", "sse2"})
-_AVX2 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"}
-_AVX512 = _AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
+AVX2 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"}
+AVX512 = AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
 
 
 def _cache_sizes() -> dict[str, int]:
@@ -79,10 +79,10 @@ def host_target() -> Target:
         bits, registers = 128, 32
         if triple.startswith(("aarch64", "arm64")):
             features |= {"neon"}
-    elif features >= _AVX512:
+    elif features >= AVX512:
         bits, registers = 512, 32
     else:
-        bits, registers = 256 if features >= _AVX2 else 128, 16
+        bits, registers = 256 if features >= AVX2 else 128, 16
     return Target("host", triple, llvm.get_host_cpu_name(), features, bits, registers, **_cache_sizes())
 
 
@@ -94,8 +94,8 @@ def named_targets() -> dict[str, Target]:
     targets = (
         host,
         Target("sse2", x86, "x86-64", _SSE2, 128, 16),
-        Target("avx2", x86, "x86-64", _AVX2, 256, 16),
-        Target("avx512", x86, "x86-64", _AVX512, 512, 32),
+        Target("avx2", x86, "x86-64", AVX2, 256, 16),
+        Target("avx512", x86, "x86-64", AVX512, 512, 32),
         Target("neon", arm, "generic", frozenset({"neon"}), 128, 32),
     )
     return {target.name: target for target in targets}

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from fusewright import torch_private
+from fusewright.cpu.gemm.packing import pack, unpack
 from fusewright.ir.buffer import is_dense
-from fusewright.runtime.packing import pack, unpack
+from fusewright.runtime.pages import reusable_storage
 
 Runner = Callable[[Sequence[Any]], list[Any]]
 
@@ -28,7 +29,7 @@ class Packing:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
-    width: int
+    nr: int
     narrow: bool
 
     def view(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -40,13 +41,13 @@ class Packing:
 
 
 def pack_view(tensor: torch.Tensor, how: Packing) -> torch.Tensor:
-    packed = pack(how.view(tensor), how.width, narrow=how.narrow)
+    packed = pack(how.view(tensor), how.nr, reusable_storage, narrow=how.narrow)
     _alive[id(packed)] = packed
     return packed
 
 
 def unpack_view(packed: torch.Tensor, tensor: torch.Tensor, how: Packing) -> None:
-    how.view(tensor).copy_(unpack(packed, how.sizes, how.width))
+    how.view(tensor).copy_(unpack(packed, how.sizes, how.nr))
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +105,7 @@ class FrozenProgram:
 
 
 def _pack_once(tensor: torch.Tensor, how: Packing) -> torch.Tensor:
-    key = (*torch_private.contents(tensor), tensor.dtype, how.sizes, how.strides, how.offset, how.width, how.narrow)
+    key = (*torch_private.contents(tensor), tensor.dtype, how.sizes, how.strides, how.offset, how.nr, how.narrow)
     if (packed := _packed.get(key)) is None:
         packed = _packed[key] = pack_view(tensor, how)
     return packed

@@ -1,37 +1,13 @@
 """The two register-tiled inner loops that every contraction is made of."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from fusewright.cpu.builder import Builder, Variable
-from fusewright.cpu.target import Target
+from fusewright.cpu.gemm.microkernels import MicroKernel
 from fusewright.cpu.values import Type, Value
-from fusewright.ir.index import Index
 
 # Longer sums are made in parts, which also bounds their rounding error.
-LONGEST_RUN = 1024
-
-
-@dataclass(frozen=True)
-class Tile:
-    """A block of `rows` by `vectors` accumulators."""
-
-    rows: int
-    vectors: int
-    vector: Type
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.vector.lanes
-
-
-def tile_for(target: Target, element: Type, columns: Index) -> Tile:
-    """The largest tile that leaves registers for one line of the right-hand side and a broadcast."""
-    lanes, vectors = target.lanes(element.bits), target.registers // 8
-    while vectors > 1 and isinstance(columns, int) and columns <= lanes * vectors // 2:
-        vectors //= 2
-    # Each row also needs a general register for its address.
-    return Tile(min((target.registers * 3 // 4) // vectors, 8), vectors, element.times(lanes))
+LONGEST_SUM = 1024
 
 
 def zeros(builder: Builder, vector: Type, rows: int, vectors: int) -> list[list[Variable]]:
@@ -40,6 +16,7 @@ def zeros(builder: Builder, vector: Type, rows: int, vectors: int) -> list[list[
 
 def outer_products(
     builder: Builder,
+    kernel: MicroKernel,
     sums: list[list[Variable]],
     rows: Sequence[Value],
     step: Value | int,
@@ -53,7 +30,7 @@ def outer_products(
         for pointer, row_sums in zip(rows, sums, strict=True):
             factor = builder.load(element, pointer.advance(element, offset)).splat(vectors[0].type.lanes)
             for total, vector in zip(row_sums, vectors, strict=True):
-                total.value = builder.fma(factor, vector, total.value)
+                total.value = kernel.multiply_add(builder, factor, vector, total.value)
 
 
 Reader = Callable[[Value, Value | None], Value]
@@ -63,13 +40,13 @@ def dot_products(
     builder: Builder, vector: Type, rows: Sequence[Reader], columns: Sequence[Reader], count: Value | int
 ) -> list[Value]:
     """For each row, a vector of its dot products with the columns. A reader takes a position and a mask."""
-    lanes, width, run = vector.lanes, len(columns), LONGEST_RUN * vector.lanes
-    if isinstance(count, int) and count <= run:
+    lanes, width, longest = vector.lanes, len(columns), LONGEST_SUM * vector.lanes
+    if isinstance(count, int) and count <= longest:
         totals = _packed_dot_products(builder, vector, rows, columns, 0, count)
     else:
         (running,) = zeros(builder, vector, 1, -(-len(rows) * width // lanes))
-        with builder.loop(0, count, run) as start:
-            parts = _packed_dot_products(builder, vector, rows, columns, start, builder.min(start + run, count))
+        with builder.loop(0, count, longest) as start:
+            parts = _packed_dot_products(builder, vector, rows, columns, start, builder.min(start + longest, count))
             for total, part in zip(running, parts, strict=True):
                 total.value = total.value + part
         totals = [total.value for total in running]

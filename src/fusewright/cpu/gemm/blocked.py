@@ -1,0 +1,123 @@
+"""Multiplies by micro-panels of B, one tile of C at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from fusewright.cpu.builder import CACHE_LINE
+from fusewright.cpu.gemm.frame import GemmFrame
+from fusewright.cpu.gemm.inner_loops import outer_products, zeros
+from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
+from fusewright.cpu.values import Value
+from fusewright.ir import arith
+from fusewright.ir.index import Var, hint, product
+
+# With this many tiles to a micro-panel, each one's share of the next is a few lines, fetched ahead of its inner loop.
+_FEWEST_TILES_TO_PREFETCH_AT_ONCE = 24
+# Only a tile of this many accumulators leaves the CPU spare slots to work out where the next tile's rows lie.
+_FEWEST_ACCUMULATORS_TO_PREFETCH_A = 24
+
+
+@contextmanager
+def _each_kc(gemm: GemmFrame, whole: RhsBlock) -> Iterator[RhsBlock]:
+    builder, kc = gemm.builder, gemm.schedule.kc
+    with builder.loop(0, gemm.values.extent(gemm.contraction.depth), kc) as k:
+        yield replace(whole, k=k, depth=builder.min(whole.depth - k, kc))
+
+
+def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value) -> None:
+    builder, tile, kc = gemm.builder, gemm.tile, gemm.schedule.kc
+    if gemm.packed_a is not None:
+        gemm.packed_a.pack(gemm.a(whole.batch, first, builder.integer(0)), first, stop)
+    with _each_kc(gemm, whole) as block:
+        panel = gemm.b.widened(block)
+        tiles = (stop - first + (tile.mr - 1)) // tile.mr
+        with builder.loop(0, tiles) as number:
+            row = first + number * tile.mr
+            # Sums that wait for another KC need a place of their own. Others all use the same hot one.
+            sums = gemm.sums.advance(gemm.element, (row - first) * tile.nr) if gemm.splits_depth else gemm.sums
+            with builder.when(block.k + kc >= whole.depth):
+                gemm.prefetch_epilogue(block, row)
+            gemm.each_height(
+                stop - row,
+                tile.mr,
+                lambda height: _micro_kernel(gemm, block, panel, (row, stop), height, sums, TileCount(number, tiles)),
+            )
+            with builder.when(block.k + kc >= whole.depth):
+                gemm.epilogue(block, row, builder.min(row + tile.mr, stop), sums)
+
+
+def multiply_frozen_panels(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value) -> None:
+    """For one tile of rows. Each weight is used once, so it is widened in registers straight from memory."""
+    only = TileCount(gemm.builder.integer(0), gemm.builder.integer(1))
+
+    def multiply(panel: MicroPanel) -> None:
+        gemm.each_height(
+            stop - first,
+            gemm.tile.mr,
+            lambda height: _micro_kernel(gemm, block, panel, (first, stop), height, gemm.sums, only),
+        )
+
+    with _each_kc(gemm, whole) as block:
+        gemm.b.in_place(block, multiply)
+    gemm.epilogue(whole, first, stop, gemm.sums)
+
+
+def _micro_kernel(
+    gemm: GemmFrame,
+    block: RhsBlock,
+    panel: MicroPanel,
+    rows: tuple[Value, Value],
+    height: int,
+    out: Value,
+    count: TileCount,
+) -> None:
+    """`out (+)= A[rows, KC] @ panel` for `height` rows, while what the next tile and micro-panel need is prefetched."""
+    builder, values, contraction, tile, (first, stop) = gemm.builder, gemm.values, gemm.contraction, gemm.tile, rows
+    if gemm.packed_a is None:
+        starts = [gemm.a(block.batch, builder.min(first + at, stop - 1), block.k) for at in range(height)]
+        step = values.extent(contraction.lhs.strides[-1])
+    else:
+        starts, step = gemm.packed_a.starts(count.number, block.k, height), tile.mr
+    sums = zeros(builder, tile.vector, height, tile.vectors)
+
+    # The tiles of a task share the prefetching of the next micro-panel.
+    typical_tiles = max(-(-hint(contraction.rows) // tile.mr), 1)
+    line_bytes = tile.nr * (panel.dtype if typical_tiles == 1 else contraction.rhs.dtype).itemsize
+    prefetches_per_k = -(-line_bytes // (CACHE_LINE * typical_tiles))
+    next_panel = gemm.b.prefetch_stream(block, count, prefetches_per_k)
+    if typical_tiles >= _FEWEST_TILES_TO_PREFETCH_AT_ONCE:
+        gemm.b.prefetch_share(block, count)
+        prefetches_per_k = 0
+    if typical_tiles == 1 and contraction.packed is not None:
+        prefetches_per_k = 0  # one pass over adjacent memory, which the hardware follows best by itself
+    next_rows = gemm.a(block.batch, first + tile.mr, block.k)
+    row_stride = values.index(contraction.lhs.strides[len(contraction.row_sizes)])
+    is_a_matrix_in_place = not (contraction.tap_sizes or gemm.schedule.packs_a)
+    has_spare_slots = tile.mr * tile.vectors >= _FEWEST_ACCUMULATORS_TO_PREFETCH_A
+    prefetches_a = typical_tiles > 1 and is_a_matrix_in_place and has_spare_slots
+
+    tap_axis = Var(product(contraction.tap_sizes))
+    tap_strides = contraction.lhs.strides[1 + len(contraction.row_sizes) : -1]
+    with builder.loop(0, values.extent(tap_axis.extent)) as tap, values.at({tap_axis: tap}):
+        tap_offset = values.index(arith.dot(arith.unflatten(tap_axis, contraction.tap_sizes), tap_strides))
+
+        def line_of_b(k: Value) -> list[Value]:
+            for number in range(prefetches_per_k):
+                next_panel.prefetch(tap * block.depth + k, number)
+            if prefetches_a:  # one row after another, each once in 8 steps
+                builder.prefetch(next_rows.advance(gemm.element, (k & 7) * row_stride + k))
+            return gemm.b.line(panel, tap, k)
+
+        rows_of_a = [start.advance(gemm.element, tap_offset) for start in starts]
+        outer_products(builder, tile.kernel, sums, rows_of_a, step, block.depth, line_of_b)
+
+    totals = [total for row_sums in sums for total in row_sums]
+    places = [out.advance(gemm.element, number * tile.vector.lanes) for number in range(len(totals))]
+    if gemm.splits_depth:
+        with builder.when(block.k > 0):
+            for total, place in zip(totals, places, strict=True):
+                builder.store(total.value + builder.load(tile.vector, place), place)
+    with builder.when(block.k.eq(0)):
+        for total, place in zip(totals, places, strict=True):
+            builder.store(total.value, place)

@@ -1,0 +1,102 @@
+"""What every method of multiplying shares: where A, B and the sums lie, the edge tiles, and the epilogue.
+
+Sums go from registers to a small buffer in scratch, from which the epilogue takes them while they are hot.
+"""
+
+from collections.abc import Callable
+
+from fusewright.cpu.builder import CACHE_LINE
+from fusewright.cpu.emit import KernelFrame
+from fusewright.cpu.expressions import Lanes
+from fusewright.cpu.gemm.lhs_panels import LhsPanels
+from fusewright.cpu.gemm.rhs_panels import RhsBlock, RhsPanels
+from fusewright.cpu.gemm.schedule import MOST_DOT_ROWS, GemmSchedule
+from fusewright.cpu.values import I8, Value
+from fusewright.ir import arith, expr
+from fusewright.ir.bounds import less_equal
+from fusewright.ir.contraction import ContractionKernel
+from fusewright.ir.index import Var, variables
+
+# How many micro-panels wide a task of the axpy method may be. It keeps MR rows of sums for each.
+MOST_AXPY_PANELS = 16
+
+
+class GemmFrame:
+    """Scratch holds B's micro-panel, then the sums, then A's micro-panels if A is packed."""
+
+    def __init__(self, frame: KernelFrame, kernel: ContractionKernel, schedule: GemmSchedule) -> None:
+        self._frame, self._kernel = frame, kernel
+        self.builder, self.values = frame.builder, frame.values
+        self.contraction, self.schedule, self.tile = contraction, _, tile = kernel.contraction, schedule, schedule.tile
+        self.element = tile.vector.element
+        self.splits_depth = not less_equal(contraction.depth, schedule.kc)
+        self.b = RhsPanels(self.values, contraction, tile, frame.scratch, schedule.kc)
+        self.sums = frame.scratch.advance(I8, self.values.index(self.b.scratch_bytes))
+        rows_of_sums = max(schedule.mc if self.splits_depth else 0, MOST_DOT_ROWS, MOST_AXPY_PANELS * tile.mr)
+        sums_bytes = (rows_of_sums + 2 * tile.mr) * tile.nr * contraction.result.dtype.itemsize
+        self.scratch_bytes = arith.round_up(self.b.scratch_bytes + sums_bytes, CACHE_LINE)
+        self.packed_a = None
+        if schedule.packs_a:
+            start = frame.scratch.advance(I8, self.values.index(self.scratch_bytes))
+            self.packed_a = LhsPanels(self.values, contraction, tile, start, schedule.mc)
+            self.scratch_bytes += self.packed_a.scratch_bytes
+
+    def a(self, batch: Value, row: Value, k: Value) -> Value:
+        """The address of an element of A, at its first tap."""
+        contraction = self.contraction
+        axes = Var(contraction.batch), Var(contraction.rows), Var(contraction.depth)
+        with self.values.at(dict(zip(axes, (batch, row, k), strict=True))):
+            taps = [0] * len(contraction.tap_sizes)
+            index = contraction.lhs.address([axes[0], *arith.unflatten(axes[1], contraction.row_sizes), *taps, axes[2]])
+            return self.values.address(contraction.lhs.buffer, index)
+
+    def each_height(self, rows_left: Value, tallest: int, emit: Callable[[int], None]) -> None:
+        """Emits a tile for each height that the last rows may need. Rows beyond the end repeat the last one."""
+        rows = self.contraction.rows
+        if isinstance(rows, int):
+            heights = sorted({min(rows, tallest), rows % tallest} - {0})
+        else:
+            heights = sorted({1, tallest // 2, tallest})
+        for lower, height in zip([0, *heights], heights, strict=False):
+            fits = rows_left > lower if height == heights[-1] else (rows_left > lower) & (rows_left <= height)
+            with self.builder.when(fits):
+                emit(height)
+
+    def prefetch_epilogue(self, block: RhsBlock, first: Value) -> None:
+        """Asks for the lines that a tile's epilogue will touch, which arrive while it is multiplied."""
+        kernel, tile = self._kernel, self.tile
+        tiled = [
+            (buffer, index)
+            for buffer, index in dict.fromkeys(kernel.epilogue.accesses)
+            if {*kernel.axes[1:]} <= variables(index) and not expr.lookup_values(index)
+        ]
+        with (
+            self.builder.loop(first, first + tile.mr) as row,
+            self.values.at(dict(zip(kernel.axes, (block.batch, row, block.column), strict=True))),
+        ):
+            for buffer, index in tiled:
+                for offset in range(0, tile.nr * buffer.dtype.itemsize, CACHE_LINE):
+                    self.builder.prefetch(self.values.address(buffer, index), offset, level=2)
+
+    def epilogue(self, block: RhsBlock, first: Value, stop: Value, sums: Value) -> None:
+        """Finishes the rows from `first` to `stop`, whose sums lie NR apart."""
+        builder, values, kernel, nr = self.builder, self.values, self._kernel, self.tile.nr
+
+        def finish(row: Value, offset: Value, lanes: int, mask: Value | None) -> None:
+            at = dict(zip(kernel.axes, (block.batch, row, block.column + offset), strict=True))
+            with values.at(at, Lanes(kernel.axes[2], lanes, mask)):
+                place = sums.advance(self.element, (row - first) * nr + offset)
+                values.known[expr.load(kernel.total, 0)] = builder.load(self.element.times(lanes), place)
+                self._frame.run_block(kernel.epilogue.statements)
+
+        if not less_equal(self.contraction.columns, nr - 1):
+            with builder.when(block.width.eq(nr)), builder.loop(first, stop) as row:
+                finish(row, builder.integer(0), nr, None)
+        if not arith.is_multiple(self.contraction.columns, nr):
+            lanes = self.tile.vector.lanes
+            with (
+                builder.when(block.width < nr),
+                builder.loop(first, stop) as row,
+                builder.loop(0, block.width, lanes) as offset,
+            ):
+                finish(row, offset, lanes, builder.first_lanes(block.width - offset, lanes))

@@ -1,0 +1,73 @@
+"""The table of micro-kernels: a row for each instruction set and number format."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from fusewright.cpu import dtypes
+from fusewright.cpu.builder import Builder
+from fusewright.cpu.target import AVX2, AVX512, Target
+from fusewright.cpu.values import Type, Value
+from fusewright.ir.index import Index
+
+
+@dataclass(frozen=True)
+class MicroKernel:
+    """`tiles` are the shapes of C that fit the registers, widest first, as MR rows by a number of vectors.
+
+    Each must leave a register for each vector of a line of B, and one for an element of A. MR is at most 8, because
+    each row of A also needs a general register for its address.
+    """
+
+    name: str
+    features: frozenset[str]
+    vector_bits: int
+    accumulator: torch.dtype
+    tiles: tuple[tuple[int, int], ...]
+    # Takes a broadcast element of A, a vector of B and a vector of C, and gives the new C.
+    multiply_add: Callable[[Builder, Value, Value, Value], Value] = Builder.fma
+
+    def runs_on(self, target: Target) -> bool:
+        return self.features <= target.features and self.vector_bits == target.vector_bits
+
+
+_FOR_32_REGISTERS, _FOR_16_REGISTERS = ((6, 4), (8, 2), (8, 1)), ((6, 2), (8, 1))
+_NEON, _ANY = frozenset({"neon"}), frozenset[str]()
+
+# The first row that suits is taken.
+MICRO_KERNELS = [
+    MicroKernel("avx512-float32", AVX512, 512, torch.float32, _FOR_32_REGISTERS),
+    MicroKernel("avx512-float64", AVX512, 512, torch.float64, _FOR_32_REGISTERS),
+    MicroKernel("avx2-float32", AVX2, 256, torch.float32, _FOR_16_REGISTERS),
+    MicroKernel("avx2-float64", AVX2, 256, torch.float64, _FOR_16_REGISTERS),
+    MicroKernel("neon-float32", _NEON, 128, torch.float32, _FOR_32_REGISTERS),
+    MicroKernel("neon-float64", _NEON, 128, torch.float64, _FOR_32_REGISTERS),
+    MicroKernel("portable-float32", _ANY, 128, torch.float32, _FOR_16_REGISTERS),
+    MicroKernel("portable-float64", _ANY, 128, torch.float64, _FOR_16_REGISTERS),
+]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The MR x NR block of C that a micro-kernel keeps in registers."""
+
+    kernel: MicroKernel
+    mr: int
+    vectors: int
+
+    @property
+    def vector(self) -> Type:
+        element = dtypes.register_type(self.kernel.accumulator)
+        return element.times(self.kernel.vector_bits // element.bits)
+
+    @property
+    def nr(self) -> int:
+        return self.vectors * self.vector.lanes
+
+
+def tile_for(target: Target, accumulator: torch.dtype, columns: Index) -> Tile:
+    """The narrowest tile that holds all the columns, or else the widest."""
+    kernel = next(each for each in MICRO_KERNELS if each.accumulator == accumulator and each.runs_on(target))
+    widest, *narrower = (Tile(kernel, mr, vectors) for mr, vectors in kernel.tiles)
+    return next((tile for tile in reversed(narrower) if isinstance(columns, int) and columns <= tile.nr), widest)

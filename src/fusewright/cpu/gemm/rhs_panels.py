@@ -1,0 +1,198 @@
+"""B as micro-panels, which the micro-kernel reads line by line.
+
+A live B is packed into scratch as it is needed. A frozen one comes packed. `packing.py` draws the layout of both.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from fusewright.cpu import dtypes
+from fusewright.cpu.builder import CACHE_LINE
+from fusewright.cpu.expressions import ExpressionEmitter
+from fusewright.cpu.gemm.microkernels import Tile
+from fusewright.cpu.gemm.packing import HEADER_BYTES, STORAGE_TYPES, PackedLayout, narrow_types
+from fusewright.cpu.transpose import WIDEST_BLOCK, emit_transpose
+from fusewright.cpu.values import I8, I64, U64, Value
+from fusewright.ir import arith
+from fusewright.ir.contraction import Contraction
+from fusewright.ir.index import Var, product
+
+
+@dataclass(frozen=True)
+class RhsBlock:
+    """A part of B: `width` columns and `depth` values of k, from the given starts."""
+
+    batch: Value
+    column: Value
+    width: Value
+    k: Value
+    depth: Value
+
+
+@dataclass(frozen=True)
+class MicroPanel:
+    pointer: Value
+    lines_per_tap: Value
+    dtype: torch.dtype
+
+
+class TileCount(NamedTuple):
+    """Which of the tiles that read a micro-panel this is, and how many there are."""
+
+    number: Value
+    total: Value
+
+
+@dataclass(frozen=True)
+class PrefetchStream:
+    """Memory to ask for while computing: at each k, a few cache lines that lie `gap` apart."""
+
+    start: Value
+    step: Value
+    gap: Value
+
+    def prefetch(self, k: Value, number: int) -> None:
+        self.start.builder.prefetch(self.start, k * self.step + self.gap * number, level=2)
+
+
+class RhsPanels:
+    def __init__(self, values: ExpressionEmitter, contraction: Contraction, tile: Tile, scratch: Value, kc: int):
+        self._values, self._builder, self._contraction = values, values.builder, contraction
+        self._tile, self._scratch, self._dtype = tile, scratch, contraction.result.dtype
+        self._taps = product(contraction.tap_sizes)
+        self._layout = PackedLayout(contraction.columns, self._taps * contraction.depth, tile.nr)
+        self._narrow_types = narrow_types(contraction.rhs.dtype)
+        self._lines_per_tap = kc + WIDEST_BLOCK  # transposing writes whole blocks
+        self.scratch_bytes = self._lines_per_tap * self._taps * tile.nr * self._dtype.itemsize
+
+    def _in_scratch(self) -> MicroPanel:
+        return MicroPanel(self._scratch, self._values.index(self._lines_per_tap), self._dtype)
+
+    def _line_address(self, panel: MicroPanel, tap: Value, k: Value) -> Value:
+        return panel.pointer.advance(dtypes.memory_type(panel.dtype), (tap * panel.lines_per_tap + k) * self._tile.nr)
+
+    def line(self, panel: MicroPanel, tap: Value, k: Value) -> list[Value]:
+        stored, lanes = dtypes.memory_type(panel.dtype), self._tile.vector.lanes
+        start = self._line_address(panel, tap, k)
+        raw = (
+            self._builder.load(stored.times(lanes), start.advance(stored, at)) for at in range(0, self._tile.nr, lanes)
+        )
+        return [dtypes.from_memory(each, panel.dtype) for each in raw]
+
+    def source(self, batch: Value, column: Value, k: Value, tap: Value | None = None) -> Value:
+        """The address of an element of a live right-hand side."""
+        rhs, sizes = self._contraction.rhs, self._contraction.tap_sizes
+        at = {Var(rhs.sizes[0]): batch, Var(rhs.sizes[1]): column, Var(rhs.sizes[-1]): k}
+        at[Var(self._taps)] = tap if tap is not None else self._builder.integer(0)
+        batch_axis, column_axis, k_axis, tap_axis = at
+        with self._values.at(at):
+            index = rhs.address([batch_axis, column_axis, *arith.unflatten(tap_axis, sizes), k_axis])
+            return self._values.address(rhs.buffer, index)
+
+    def _stored_type(self) -> Value:
+        assert self._contraction.packed is not None
+        return self._builder.load(I64, self._values.pointers[self._contraction.packed])
+
+    def _frozen(self, block: RhsBlock, itemsize: Value | int) -> Value:
+        packed, index, layout = self._contraction.packed, self._values.index, self._layout
+        assert packed is not None
+        first_column = block.batch * index(layout.padded_columns) + block.column
+        offset = first_column * index(layout.lines) + block.k * layout.nr
+        return self._values.pointers[packed].advance(I8, offset * itemsize + HEADER_BYTES)
+
+    def _each_frozen(self, block: RhsBlock, dtypes_: list[torch.dtype], emit: Callable[[MicroPanel], None]) -> None:
+        for dtype in dtypes_:
+            with self._builder.when(self._stored_type().eq(STORAGE_TYPES.index(dtype))):
+                emit(
+                    MicroPanel(self._frozen(block, dtype.itemsize), self._values.index(self._contraction.depth), dtype)
+                )
+
+    def in_place(self, block: RhsBlock, emit: Callable[[MicroPanel], None]) -> None:
+        """Emits code for a frozen panel as it is stored, once for each type that it may have."""
+        self._each_frozen(block, list(dict.fromkeys([self._contraction.rhs.dtype, *self._narrow_types])), emit)
+
+    def widened(self, block: RhsBlock) -> MicroPanel:
+        """The panel in the type of the sums, copied to scratch unless it is stored that way."""
+        builder, scratch = self._builder, self._in_scratch()
+        if self._contraction.packed is None:
+            (self._pack_transposing if self.runs_along_depth else self._pack_lines)(block)
+            return scratch
+        pointer = builder.variable(self._frozen(block, self._dtype.itemsize))
+        lines = builder.variable(self._values.index(self._contraction.depth))
+
+        def widen(panel: MicroPanel) -> None:
+            with builder.loop(0, self._values.extent(self._taps)) as tap, builder.loop(0, block.depth) as k:
+                builder.store(builder.concatenate(self.line(panel, tap, k)), self._line_address(scratch, tap, k))
+            pointer.value, lines.value = scratch.pointer, scratch.lines_per_tap
+
+        self._each_frozen(block, self._narrow_types, widen)
+        return MicroPanel(pointer.value, lines.value, self._dtype)
+
+    @property
+    def runs_along_depth(self) -> bool:
+        """Whether each column is one run of memory with k outermost, as in a linear or convolution weight."""
+        rhs = self._contraction.rhs
+        sizes, strides = ((each[-1], *each[2:-1]) for each in (rhs.sizes, rhs.strides))
+        expected = arith.row_major_strides(sizes)
+        return all(size == 1 or got == want for size, got, want in zip(sizes, strides, expected, strict=True))
+
+    def _pack_transposing(self, block: RhsBlock) -> None:
+        rhs, scratch, taps = self._contraction.rhs, self._in_scratch(), self._values.index(self._taps)
+
+        def store(row: Value, column: Value, values: Value) -> None:
+            tap, k = ((each(row.to(U64), taps.to(U64))).to(I64) for each in (Value.__mod__, Value.__floordiv__))
+            place = self._line_address(scratch, tap, k).advance(self._tile.vector, column)
+            self._builder.store(dtypes.from_memory(values, rhs.dtype), place)
+
+        source, stride = self.source(block.batch, block.column, block.k), self._values.index(rhs.strides[1])
+        shape = (block.depth * taps, block.width)
+        emit_transpose(self._builder, dtypes.memory_type(rhs.dtype), source, stride, shape, store)
+
+    def _pack_lines(self, block: RhsBlock) -> None:
+        builder, rhs, width = self._builder, self._contraction.rhs, self._tile.nr
+        stored, mask = dtypes.memory_type(rhs.dtype), builder.first_lanes(block.width, width)
+        with builder.loop(0, self._values.extent(self._taps)) as tap, builder.loop(0, block.depth) as k:
+            source = self.source(block.batch, block.column, block.k + k, tap)
+            if rhs.strides[1] != 1:
+                source = source.advance(stored, builder.vector(I64, range(width)) * self._values.index(rhs.strides[1]))
+            line = builder.load(stored.times(width), source, None if self._is_never_short else mask)
+            builder.store(dtypes.from_memory(line, rhs.dtype), self._line_address(self._in_scratch(), tap, k))
+
+    @property
+    def _is_never_short(self) -> bool:
+        return arith.is_multiple(self._contraction.columns, self._tile.nr)
+
+    def prefetch_stream(self, block: RhsBlock, tiles: TileCount, lines_per_k: int) -> PrefetchStream:
+        """One tile's share of the next micro-panel, or of the memory that it will be packed from."""
+        builder, contraction, nr = self._builder, self._contraction, self._tile.nr
+        itemsize, taps = builder.integer(contraction.rhs.dtype.itemsize), self._values.index(self._taps)
+        if contraction.packed is not None:
+            if self._narrow_types:
+                itemsize = builder.select(self._stored_type().eq(STORAGE_TYPES.index(torch.float32)), itemsize, 2)
+            start = self._frozen(block, itemsize).advance(I8, block.depth * taps * nr * itemsize)
+        elif self.runs_along_depth:
+            start = self.source(block.batch, block.column + nr, builder.integer(0))
+            start = start.advance(I8, block.k * taps * nr * itemsize)
+        else:
+            # Each k has its NR columns elsewhere, so the tiles share out the cache lines of those.
+            start = self.source(block.batch, block.column + nr, block.k)
+            last_line = max(nr * contraction.rhs.dtype.itemsize - CACHE_LINE, 0)
+            start = start.advance(I8, builder.min(tiles.number * (lines_per_k * CACHE_LINE), last_line))
+            step = self._values.index(contraction.rhs.strides[-1]) * itemsize
+            return PrefetchStream(start, step, builder.integer(CACHE_LINE))
+        step = builder.min((itemsize * nr + tiles.total - 1) // tiles.total, lines_per_k * CACHE_LINE)
+        return PrefetchStream(start.advance(I8, tiles.number * block.depth * taps * step), step, step // lines_per_k)
+
+    def prefetch_share(self, block: RhsBlock, tiles: TileCount) -> None:
+        """Asks for that same share at once, and for each cache line of it only once."""
+        builder, line_bytes = self._builder, self._tile.nr * self._contraction.rhs.dtype.itemsize
+        lines_per_k = -(-line_bytes // CACHE_LINE)
+        whole = self.prefetch_stream(block, TileCount(builder.integer(0), builder.integer(1)), lines_per_k)
+        depth = block.depth * self._values.index(self._taps)
+        each = (depth + tiles.total - 1) // tiles.total
+        with builder.loop(tiles.number * each, builder.min((tiles.number + 1) * each, depth)) as k:
+            for number in range(lines_per_k):
+                whole.prefetch(k, number)
