@@ -17,7 +17,7 @@ from benchmarks.fusion_programs import SIZES
 from benchmarks.harness import Settings, race, speedup
 from benchmarks.report import SHARE, TIMES, Report, durations, show
 from benchmarks.suites.fusion import CASES, CONTENDERS
-from fusewright.frontend.backend import backend
+from fusewright.capture.dynamo.backend import backend
 
 # Calls are queued this many at a time, as in a model, so that one wait for the GPU does not set their cost.
 QUEUED = 20

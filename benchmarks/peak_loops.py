@@ -6,10 +6,10 @@ import itertools
 
 import llvmlite.binding as llvm
 
-from fusewright.cpu.assemble import object_code, target_machine
-from fusewright.cpu.builder import CACHE_LINE, Builder, module_text
-from fusewright.cpu.target import host_target
-from fusewright.cpu.values import F32, I8, I64, PTR
+from fusewright.llvm.assemble import object_code, target_machine
+from fusewright.llvm.builder import CACHE_LINE, Builder, module_text
+from fusewright.llvm.ssa import F32, I8, I64, PTR
+from fusewright.llvm.target import host_target
 
 PREFETCH_BYTES = 1024
 # Every loop is `void loop(source, destination, count)`. ctypes releases the GIL around it.

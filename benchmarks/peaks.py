@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.harness import wait_for_idle_threads
 from benchmarks.peak_loops import copy_loop, fma_loop, read_loop
-from fusewright.cpu.target import host_target
+from fusewright.llvm.target import host_target
 
 TRIALS = 5
 PAGE = 4096

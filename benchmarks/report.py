@@ -9,7 +9,7 @@ from statistics import geometric_mean
 
 import torch
 
-from fusewright.cpu.target import host_target
+from fusewright.llvm.target import host_target
 
 PACKAGES = ("fusewright", "torch", "llvmlite", "transformers", "onnxruntime", "openvino")
 MIB = 2**20

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from fusewright import pipeline
-from fusewright.errors import CaptureError
+from fusewright.support.errors import CaptureError
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 
 import fusewright
-from fusewright.runtime import disk_cache
+from fusewright.support import disk_cache
 
 PASSED, NOT_COMPILED, EXCLUDED, FAILED = OUTCOMES = "passed", "never reached the compiler", "excluded", "failed"
 # PyTorch fails in the same way without us. That is a failure unless `Journal.excuse` finds it on a list.

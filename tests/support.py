@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
 from fusewright import pipeline
-from fusewright.cpu.target import host_target
+from fusewright.llvm.target import host_target
 
 
 def traced(fn, *args):

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 import fusewright.lowering  # noqa: F401
-from fusewright.frontend.decompositions import decompositions
-from fusewright.lowering.rules import RULES, aten
+from fusewright.capture.passes.decompositions import decompositions
+from fusewright.lowering.table import RULES, aten
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 VERSION = "PyTorch " + ".".join(torch.__version__.split(".")[:2])

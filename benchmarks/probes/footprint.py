@@ -11,7 +11,7 @@ import fusewright
 from benchmarks.probes.process import send
 from benchmarks.probes.server import resident_bytes
 from fusewright import pipeline
-from fusewright.cpu.target import host_target
+from fusewright.llvm.target import host_target
 
 
 class _MallocInfo(ctypes.Structure):

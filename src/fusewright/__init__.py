@@ -6,9 +6,9 @@
 The names here are the public interface. Every other module is internal.
 """
 
-from fusewright.errors import FusewrightError
-from fusewright.frontend.explain import explain
+from fusewright.report.explain import explain
 from fusewright.runtime.status import empty_cache, stats
 from fusewright.serving.program import Program, compile, load
+from fusewright.support.errors import FusewrightError
 
 __all__ = ["FusewrightError", "Program", "compile", "empty_cache", "explain", "load", "stats"]

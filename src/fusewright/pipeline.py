@@ -6,42 +6,42 @@ from dataclasses import dataclass, field, replace
 
 from torch import fx
 
-from fusewright import torch_private
-from fusewright.cpu.assemble import assembly, object_code
-from fusewright.cpu.builder import module_text
 from fusewright.cpu.codegen import CodeGenerator, KernelSource, describe
 from fusewright.cpu.gemm.schedule import choose_schedule
-from fusewright.cpu.target import Target, host_target, named_targets
-from fusewright.errors import CompileError, OptionError
 from fusewright.fusion.freeze import Frozen, split_frozen
 from fusewright.fusion.fuse import fuse
 from fusewright.fusion.inline import inline
 from fusewright.fusion.split import split_reductions
-from fusewright.gpu.codegen import TritonGenerator, TritonSource
-from fusewright.gpu.kernels import GpuKernel, compile_ahead
+from fusewright.gpu.codegen.generator import TritonGenerator, TritonSource
+from fusewright.gpu.device.kernels import GpuKernel, compile_ahead
+from fusewright.gpu.device.runner import GpuInterpreter
 from fusewright.gpu.placement import Placement, place, with_one_arena, without_overwriting
-from fusewright.gpu.runner import GpuInterpreter
 from fusewright.gpu.targets import INTERPRETER, NAME_FORMS, GpuTarget, named_target
 from fusewright.host.build import build_host
-from fusewright.host.interpreter import Interpreter
 from fusewright.host.ir import HostProgram, KernelHandle
-from fusewright.host.lifetimes import place_deallocations
-from fusewright.host.native.program import NativeProgram
-from fusewright.host.native.support import find_support
-from fusewright.host.plan import plan_memory
+from fusewright.host.passes.lifetimes import place_deallocations
+from fusewright.host.passes.memory import plan_memory
 from fusewright.host.printer import host_text
 from fusewright.host.verify import verify as verify_host
-from fusewright.ir.index import hint
+from fusewright.ir.algebra.index import hint
 from fusewright.ir.printer import steps_text
 from fusewright.ir.program import Call, LoopProgram
 from fusewright.ir.safety import check_accesses
 from fusewright.ir.steps import AnyKernel
 from fusewright.ir.verify import verify as verify_loops
 from fusewright.ir.verify import verify_accesses
+from fusewright.llvm.assemble import assembly, object_code
+from fusewright.llvm.builder import module_text
+from fusewright.llvm.target import Target, host_target, named_targets
 from fusewright.lowering.graph import lower
-from fusewright.observe.log import Trace
 from fusewright.runtime import library
+from fusewright.runtime.cpython.program import NativeProgram
+from fusewright.runtime.cpython.support import find_support
 from fusewright.runtime.frozen import FrozenProgram, Packing, Runner
+from fusewright.runtime.interpreter import Interpreter
+from fusewright.support import torch_private
+from fusewright.support.errors import CompileError, OptionError
+from fusewright.support.trace import Trace
 
 AnyTarget = Target | GpuTarget
 

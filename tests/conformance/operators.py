@@ -18,7 +18,7 @@ from conformance.samples import (
     variants_of,
     without_reseeding,
 )
-from fusewright.lowering.rules import RULES
+from fusewright.lowering.table import RULES
 
 _SAMPLES_PER_GRAPH = 24
 _COUNTED = "counted"

@@ -9,7 +9,7 @@ from long_runs import EXCLUDED, FAILED, PASSED, SHARED
 
 import fusewright
 from conformance.samples import OPS, Sample, compiling
-from fusewright.errors import CompileError
+from fusewright.support.errors import CompileError
 
 WAYS = ("static", "dynamic", "Program", "dynamic_Program")
 REFUSING_OPS = [name for name, op in OPS.items() if op.error_inputs_func is not None]

@@ -5,7 +5,7 @@ from support import run_python
 
 SCRIPT = """
 import os, pathlib, runpy, sys, torch
-from fusewright.lowering.rules import RULES, aten
+from fusewright.lowering.table import RULES, aten
 
 RULES[aten.erf.default] = {fault}
 os.chdir({folder!r})

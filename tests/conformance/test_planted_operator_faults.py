@@ -8,7 +8,7 @@ from long_runs import EXCLUDED, FAILED, NOT_COMPILED, PASSED, SHARED, Journal
 
 from conformance import known_faults, operators, refusals, samples
 from fusewright import pipeline
-from fusewright.lowering.rules import RULES, aten
+from fusewright.lowering.table import RULES, aten
 
 
 def statuses(name, count=1):

@@ -10,13 +10,13 @@ import llvmlite.binding as llvm
 import pytest
 import torch
 
-from fusewright.cpu.assemble import assembly, object_code
-from fusewright.cpu.builder import Builder, Function, module_text
 from fusewright.cpu.dtypes import from_memory, memory_type, to_memory
 from fusewright.cpu.elementwise import apply
-from fusewright.cpu.target import Target, host_target, named_targets
-from fusewright.cpu.values import I64, PTR, Value
 from fusewright.ir.ops import Op
+from fusewright.llvm.assemble import assembly, object_code
+from fusewright.llvm.builder import Builder, Function, module_text
+from fusewright.llvm.ssa import I64, PTR, Value
+from fusewright.llvm.target import Target, host_target, named_targets
 
 Emitter = Callable[..., Value]
 

@@ -9,12 +9,12 @@ import pytest
 import torch
 from lane_harness import RUNNABLE, TARGETS, assert_same, called_symbols, emitter, mapping, one_thread, run  # noqa: F401
 
-from fusewright.cpu.assemble import assembly
-from fusewright.cpu.builder import module_text
 from fusewright.cpu.dtypes import cast
 from fusewright.cpu.elementwise import apply
-from fusewright.cpu.target import named_targets
 from fusewright.ir.ops import COMPARISONS, TRANSCENDENTALS, Op
+from fusewright.llvm.assemble import assembly
+from fusewright.llvm.builder import module_text
+from fusewright.llvm.target import named_targets
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 WIDE_UNSIGNED = [torch.uint16, torch.uint32, torch.uint64]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import traced
 
 from fusewright import pipeline
-from fusewright.cpu.target import host_target
+from fusewright.llvm.target import host_target
 
 TINY_CACHES = replace(host_target(), l3_bytes=1 << 16)
 PROGRAMS = {

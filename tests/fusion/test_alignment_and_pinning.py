@@ -6,8 +6,8 @@ from support import compilation_of, loaded
 from torch import fx
 
 from fusewright import pipeline
-from fusewright.cpu.target import host_target
-from fusewright.frontend.unfused import unfused
+from fusewright.capture.passes.unfused import unfused
+from fusewright.llvm.target import host_target
 
 
 def _copy_of_input(x):

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import fusewright
 from fusewright import pipeline
-from fusewright.cpu.target import host_target
+from fusewright.llvm.target import host_target
 
 
 def compiled_and_checked(fn, *args):

@@ -17,8 +17,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fusewright.gpu import binaries, driver, interpret, targets
-from fusewright.runtime import cuda_graphs, streams
+from fusewright.gpu import targets
+from fusewright.gpu.device import binaries, cuda_graphs, driver, interpret, streams
 
 INVALID_VALUE, INVALID_CONTEXT = 1, 201
 _OUT = POINTER(c_void_p)

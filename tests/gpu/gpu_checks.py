@@ -10,11 +10,12 @@ import numpy
 import pytest
 import torch
 
-from fusewright.frontend.backend import backend
-from fusewright.gpu import binaries, driver, kernels, runner, targets
-from fusewright.gpu.blocks import UNIT
-from fusewright.gpu.variants import variant_for
-from fusewright.ir.index import evaluate
+from fusewright.capture.dynamo.backend import backend
+from fusewright.gpu import targets
+from fusewright.gpu.codegen.blocks import UNIT
+from fusewright.gpu.codegen.variants import variant_for
+from fusewright.gpu.device import binaries, driver, kernels, runner
+from fusewright.ir.algebra.index import evaluate
 
 VENDORS = targets.GpuTarget("cuda:sm_90"), targets.GpuTarget("hip:gfx942")
 RUNS_EVERYTHING = os.environ.get("FUSEWRIGHT_TEST_ALL") == "1"
@@ -78,7 +79,7 @@ def _check_accesses(patch, sizes):
     """Every lane that is not masked must stay in a buffer, and every other must get rubbish, as it may on a GPU."""
     from triton.runtime import interpreter
 
-    from fusewright.gpu import interpret
+    from fusewright.gpu.device import interpret
 
     builder, run, spans = interpreter.interpreter_builder, interpret.run, []
     load, store, atomic = builder.create_masked_load, builder.create_masked_store, builder.create_atomic_rmw

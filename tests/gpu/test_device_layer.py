@@ -230,15 +230,15 @@ def test_autotuning_keeps_results_and_is_remembered(gpu):
 
 def test_autotuning_never_repeats_a_kernel_that_updates_its_input(fake):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fusewright.gpu.kernels._WORTH_TUNING", 1)
+        patch.setattr("fusewright.gpu.device.kernels._WORTH_TUNING", 1)
         compiled(lambda x: x.add_(1), mode="max-autotune")(x := torch.zeros(300))
     assert x.eq(1).all() and len(fake.launches) == 1
 
 
 @pytest.mark.parametrize("mode", ["default", "max-autotune"])
 def test_a_tile_shrinks_until_it_fits_shared_memory(fake, mode, monkeypatch):
-    monkeypatch.setattr("fusewright.gpu.kernels._WORTH_TUNING", 1)
-    monkeypatch.setattr("fusewright.runtime.streams._TIMED_RUNS", 1)
+    monkeypatch.setattr("fusewright.gpu.device.kernels._WORTH_TUNING", 1)
+    monkeypatch.setattr("fusewright.gpu.device.streams._TIMED_RUNS", 1)
     fake.shared_bytes, x = lambda variant: variant.blocks.rows * (12 << 10), torch.randn(40, 16)
     close(compiled(lambda x: x.softmax(0), mode=mode)(x), x.softmax(0))
     assert max(each.variant.blocks.rows for each in fake.launches) == 4

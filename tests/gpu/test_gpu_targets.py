@@ -12,11 +12,12 @@ from support import compilation_of, run_python, traced
 
 import fusewright
 from fusewright import pipeline
-from fusewright.cpu.target import host_target
-from fusewright.gpu import binaries, driver, targets
-from fusewright.gpu.runner import GpuInterpreter
-from fusewright.gpu.variants import typical_variant
+from fusewright.gpu import targets
+from fusewright.gpu.codegen.variants import typical_variant
+from fusewright.gpu.device import binaries, driver
+from fusewright.gpu.device.runner import GpuInterpreter
 from fusewright.host.ir import Allocate, CallAten, Launch
+from fusewright.llvm.target import host_target
 
 ELF_MACHINES = {"cuda:sm_90": 190, "hip:gfx942": 224}
 
@@ -169,6 +170,6 @@ def test_running_on_the_cpu_needs_nothing_of_triton():
 import sys, torch, fusewright
 assert "triton" not in sys.modules
 torch.compile(lambda x: x.softmax(0), backend="fusewright")(torch.ones(3))
-assert "fusewright.gpu.interpret" not in sys.modules
+assert "fusewright.gpu.device.interpret" not in sys.modules
 """
     )

@@ -9,8 +9,8 @@ from support import traced
 from torch import randn
 
 from fusewright import pipeline
+from fusewright.gpu.codegen.variants import typical_variant, variant_for
 from fusewright.gpu.targets import INTERPRETER
-from fusewright.gpu.variants import typical_variant, variant_for
 
 pytestmark = [needs_triton, pytest.mark.filterwarnings("ignore")]
 

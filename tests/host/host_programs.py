@@ -3,8 +3,8 @@
 import torch
 
 from fusewright.host.ir import Allocate, CallAten, HostProgram, KernelHandle, Launch, View
-from fusewright.host.lifetimes import place_deallocations
-from fusewright.host.plan import plan_memory
+from fusewright.host.passes.lifetimes import place_deallocations
+from fusewright.host.passes.memory import plan_memory
 from fusewright.host.verify import verify
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.origin import Origin

@@ -7,17 +7,17 @@ import torch
 from host_programs import launch, planned, program, second_half, vectors, write
 
 import fusewright
-from fusewright.errors import VerificationError
-from fusewright.host.interpreter import Interpreter
 from fusewright.host.ir import Allocate, CallAten, Deallocate, EndLoop, Loop, Start, Wait
-from fusewright.host.loops import close_loops
+from fusewright.host.passes.loop_lifetimes import close_loops
+from fusewright.host.passes.waits import place_waits
 from fusewright.host.printer import host_text, instruction_text
 from fusewright.host.verify import verify
-from fusewright.host.waits import place_waits
 from fusewright.ir.buffer import Opaque
 from fusewright.ir.collective import Collective
 from fusewright.ir.origin import Origin
-from fusewright.observe.timeline import timeline_of
+from fusewright.report.timeline import timeline_of
+from fusewright.runtime.interpreter import Interpreter
+from fusewright.support.errors import VerificationError
 
 x, other, a, b, c, d, y = vectors("x other a b c d y")
 half = second_half(b)

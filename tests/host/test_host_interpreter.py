@@ -5,11 +5,11 @@ import torch
 from host_programs import planned, second_half, vector, vectors, write
 
 import fusewright
-from fusewright.host.interpreter import Interpreter
 from fusewright.host.ir import CallAten
-from fusewright.ir.index import Symbol
+from fusewright.ir.algebra.index import Symbol
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding
+from fusewright.runtime.interpreter import Interpreter
 
 x, a, b, c, y = vectors("x a b c y")
 DATA = torch.arange(16.0)

@@ -6,9 +6,9 @@ import torch
 from host_programs import launch, planned, program, second_half, vector, vectors, write
 
 from fusewright.host.ir import Allocate, CallAten, Deallocate, Launch
-from fusewright.host.lifetimes import place_deallocations
-from fusewright.host.plan import ALIGNMENT, peak_live_bytes
-from fusewright.ir.index import Symbol, evaluate
+from fusewright.host.passes.lifetimes import place_deallocations
+from fusewright.host.passes.memory import ALIGNMENT, peak_live_bytes
+from fusewright.ir.algebra.index import Symbol, evaluate
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding
 

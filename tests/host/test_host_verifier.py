@@ -2,12 +2,12 @@ import pytest
 from host_programs import launch, planned, program, second_half, vector, vectors, write
 from torch import neg
 
-from fusewright.errors import VerificationError
 from fusewright.host.ir import Allocate, Deallocate
 from fusewright.host.printer import host_text
 from fusewright.host.verify import verify
-from fusewright.ir.index import Symbol
+from fusewright.ir.algebra.index import Symbol
 from fusewright.ir.program import Binding
+from fusewright.support.errors import VerificationError
 
 x, a, b, y = vectors("x a b y")
 wide = vector("wide", 32)

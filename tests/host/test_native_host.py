@@ -11,8 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
 from fusewright import pipeline
-from fusewright.cpu.target import host_target
-from fusewright.host.native.regions import Region, in_regions
+from fusewright.host.emit.parallel import Region, in_regions
+from fusewright.llvm.target import host_target
 
 
 def only_kernels(x, weight, rows):

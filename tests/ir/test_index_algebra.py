@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from fusewright.ir import arith, bounds
+from fusewright.ir.algebra import arith, bounds
+from fusewright.ir.algebra.index import Compound, Function, Symbol, Var, coefficient, terms
 from fusewright.ir.axes import blocks_of, find_split
-from fusewright.ir.index import Compound, Function, Symbol, Var, coefficient, terms
 
 PLAIN = {Function.FLOOR_DIV: operator.floordiv, Function.MOD: operator.mod, Function.MIN: min, Function.MAX: max}
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import fusewright
 from fusewright import pipeline
-from fusewright.cpu.target import find_target
+from fusewright.llvm.target import find_target
 
 
 @pytest.fixture(autouse=True)

@@ -14,10 +14,9 @@ from unittest import mock
 import torch
 from differences import why_not_close
 
-from fusewright.host import interpreter
 from fusewright.host.ir import Allocate, Launch
-from fusewright.host.native.program import NativeProgram
-from fusewright.runtime import threads
+from fusewright.runtime import interpreter, threads
+from fusewright.runtime.cpython.program import NativeProgram
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _POISON = 0xFF  # a NaN in every float type

@@ -7,10 +7,10 @@ import torch
 from differences import Difference
 from long_runs import FAILED, NOT_COMPILED, PASSED, SHARED, Journal
 
-from fusewright.host.native.program import NativeProgram
 from fusewright.ir import expr
-from fusewright.lowering.rules import RULES, aten, read
+from fusewright.lowering.table import RULES, aten, read
 from fusewright.runtime import frozen
+from fusewright.runtime.cpython.program import NativeProgram
 from fusewright.serving import program as served
 from random_programs import compare, guards, oracle, run
 from random_programs.generate import Program

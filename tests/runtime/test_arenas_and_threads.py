@@ -88,8 +88,8 @@ assert os.wait()[1] == 0
 def test_a_fork_during_another_threads_compile_leaves_the_child_able_to_compile():
     run_python("""
 import os, signal, threading, time, torch
-from fusewright.cpu import assemble
-from fusewright.cpu.target import host_target
+from fusewright.llvm import assemble
+from fusewright.llvm.target import host_target
 
 inside = threading.Event()
 def compile_slowly():

@@ -6,12 +6,12 @@ import torch
 from support import compilation_of, loaded, settled_stats, traced
 
 from fusewright import pipeline
-from fusewright.cpu.builder import Function
 from fusewright.cpu.codegen import KernelSource
-from fusewright.cpu.target import host_target
 from fusewright.ir.expr import Expr
 from fusewright.ir.kernel import Kernel
 from fusewright.ir.program import Call, Definition, LoopProgram
+from fusewright.llvm.builder import Function
+from fusewright.llvm.target import host_target
 
 X = torch.arange(37.0)
 

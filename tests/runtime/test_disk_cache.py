@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import platformdirs
 import pytest
 
-from fusewright.runtime import disk_cache
-from fusewright.runtime.disk_cache import cached
+from fusewright.support import disk_cache
+from fusewright.support.disk_cache import cached
 
 BLOCK = 4096
 

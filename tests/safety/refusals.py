@@ -22,13 +22,13 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusewright.frontend.decompositions import decompositions
-from fusewright.host.tensors import dimension_of, read_dimension
-from fusewright.ir.index import evaluate
+from fusewright.capture.passes.decompositions import decompositions
+from fusewright.ir.algebra.index import evaluate
 from fusewright.ir.program import Call
 from fusewright.ir.safety import check_accesses
 from fusewright.lowering.graph import lower
-from fusewright.lowering.rules import RULES
+from fusewright.lowering.table import RULES
+from fusewright.runtime.tensors import dimension_of, read_dimension
 
 OPS = {op.full_name: op for op in op_db}
 _CALLS_PER_OP, _VARIATIONS = 3, 60

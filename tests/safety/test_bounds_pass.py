@@ -13,17 +13,17 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
 from fusewright import pipeline
-from fusewright.cpu.target import host_target
-from fusewright.errors import SizeError, VerificationError
 from fusewright.host.printer import host_text
-from fusewright.ir import arith
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Symbol
+from fusewright.ir.algebra.intervals import Nest, moves
 from fusewright.ir.buffer import Strided
-from fusewright.ir.index import Symbol
-from fusewright.ir.intervals import Nest, moves
 from fusewright.ir.safety import check_accesses
 from fusewright.ir.verify import verify_accesses
+from fusewright.llvm.target import host_target
 from fusewright.lowering.graph import lower
-from fusewright.lowering.rules import RULES, aten, read
+from fusewright.lowering.table import RULES, aten, read
+from fusewright.support.errors import SizeError, VerificationError
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from fusewright.errors import CompileError
+from fusewright.support.errors import CompileError
 
 F = torch.nn.functional
 

@@ -8,10 +8,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
 from fusewright import pipeline
-from fusewright.cpu.target import host_target
 from fusewright.host.ir import HostProgram
 from fusewright.host.printer import host_text
-from fusewright.ir.index import Compound, Function, Symbol, evaluate
+from fusewright.ir.algebra.index import Compound, Function, Symbol, evaluate
+from fusewright.llvm.target import host_target
 
 F = torch.nn.functional
 ORDER = torch.randperm(64, generator=torch.Generator().manual_seed(0))

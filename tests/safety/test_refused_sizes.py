@@ -69,7 +69,7 @@ def test_a_program_raises_where_eager_does(name):
             try:
                 expected = function(*theirs)
             except (RuntimeError, IndexError) as refusal:
-                with pytest.raises((type(refusal), fusewright.errors.ArgumentError)):
+                with pytest.raises((type(refusal), fusewright.support.errors.ArgumentError)):
                     program(*ours)
                 torch.testing.assert_close(ours, arguments)
                 verdicts["refused"] += 1
@@ -77,7 +77,7 @@ def test_a_program_raises_where_eager_does(name):
             try:
                 torch.testing.assert_close((program(*ours), ours), (expected, theirs))
                 verdicts["accepted"] += 1
-            except fusewright.errors.ArgumentError:  # export recorded a condition on these sizes
+            except fusewright.support.errors.ArgumentError:  # export recorded a condition on these sizes
                 pass
     assert verdicts["refused"] and verdicts["accepted"]
 
@@ -110,7 +110,7 @@ def test_the_backend_raises_where_eager_does(function, dynamic):
         function(torch.ones(3))
     with guarded(), pytest.raises(RuntimeError) as raised:
         torch.compile(function, backend="fusewright", dynamic=dynamic)(torch.ones(3))
-    assert not isinstance(raised.value, fusewright.errors.CompileError)
+    assert not isinstance(raised.value, fusewright.support.errors.CompileError)
 
 
 def _cube(x):

@@ -14,7 +14,7 @@ from support import run_python, settled_stats
 from torch import nn
 
 import fusewright
-from fusewright.serving import archive
+from fusewright.serving.archive import files as archive
 
 VERSION_1 = Path(__file__).with_name("version1.fw")
 

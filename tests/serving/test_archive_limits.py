@@ -11,7 +11,7 @@ from test_archive import Everything
 from test_commands import command
 
 import fusewright
-from fusewright.serving import limits
+from fusewright.capture.export import limits
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from torch import nn
 from torch.export import Dim
 
 import fusewright
-from fusewright.serving.agreement import agreement
-from fusewright.serving.capture import capture
+from fusewright.capture.export.capture import capture
+from fusewright.capture.export.comparison import agreement
 
 
 def compiled_kernels():

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fusewright
-from fusewright.frontend.encoder_padding import has_padded_encoder
+from fusewright.capture.passes.encoder_padding import has_padded_encoder
 
 PADDING = torch.tensor([[False, False, True, True], [False] * 4])
 CAUSAL = torch.ones(4, 4, dtype=torch.bool).triu(1)

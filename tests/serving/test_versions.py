@@ -14,10 +14,11 @@ from torch import nn
 from torch.export import Dim
 
 import fusewright
-from fusewright.observe.log import ARTIFACTS
+from fusewright.capture.export import retrace, weights
 from fusewright.runtime import library
-from fusewright.serving import enumeration, retrace, weights
+from fusewright.serving import enumeration
 from fusewright.serving.program import instance_of
+from fusewright.support.trace import ARTIFACTS
 
 ANY = Dim.AUTO
 
@@ -175,7 +176,7 @@ def test_a_buffer_that_only_one_version_updates_is_state_in_all():
 def test_beyond_the_limit_the_graph_runs_in_aten_and_says_so(monkeypatch, caplog):
     monkeypatch.setattr(enumeration, "MOST_FURTHER_TRACES", 0)
     monkeypatch.setattr(
-        "fusewright.observe.log.loggers",
+        "fusewright.support.trace.loggers",
         lambda: dict.fromkeys(ARTIFACTS, logging.getLogger("quiet")) | {"perf_hints": logging.getLogger("hints")},
     )
     model = Tally()

@@ -17,7 +17,7 @@ from rich.table import Table
 import fusewright
 from fusewright.cli import programs
 from fusewright.cli.demo import run_demo
-from fusewright.observe.wording import size_text
+from fusewright.report.wording import size_text
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 Archive = Annotated[Path, typer.Argument(metavar="MODEL.fw", help="An archive.", show_default=False)]

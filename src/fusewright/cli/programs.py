@@ -13,14 +13,15 @@ from typing import Any
 
 import torch
 
-from fusewright.cpu.target import find_target
-from fusewright.errors import ArgumentError, FusewrightError, KernelIndexError
-from fusewright.observe.profile import duration
-from fusewright.observe.wording import counted, size_text
+from fusewright.capture.export import formulas
+from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Signature, Slot, Symbols, TensorSlot
+from fusewright.llvm.target import find_target
+from fusewright.report.profile import duration
+from fusewright.report.wording import counted, size_text
 from fusewright.runtime import threads
-from fusewright.serving import archive, formulas
+from fusewright.serving.archive import files as archive
 from fusewright.serving.program import Program, instance_of
-from fusewright.serving.signature import FixedSlot, IntegerSlot, Signature, Slot, Symbols, TensorSlot
+from fusewright.support.errors import ArgumentError, FusewrightError, KernelIndexError
 
 _FEWEST_CALLS = 5
 

@@ -3,28 +3,28 @@
 import functools
 from dataclasses import dataclass
 
-from fusewright.cpu.attention import emit_attention
-from fusewright.cpu.attention_backward import emit_attention_backward
-from fusewright.cpu.builder import Function, module_text
-from fusewright.cpu.emit import emit_kernel
+from fusewright.cpu.attention.backward import emit_attention_backward
+from fusewright.cpu.attention.forward import emit_attention
 from fusewright.cpu.gemm.emit import emit_contraction
 from fusewright.cpu.gemm.schedule import choose_schedule
-from fusewright.cpu.loops import loop_lines
+from fusewright.cpu.loops.emit import emit_kernel
+from fusewright.cpu.loops.schedule import schedule
+from fusewright.cpu.loops.tree import loop_lines
 from fusewright.cpu.merged import emit_merged
 from fusewright.cpu.ordered import emit_ordered
-from fusewright.cpu.schedule import schedule
-from fusewright.cpu.target import Target
-from fusewright.errors import CompileError
 from fusewright.host.ir import KernelHandle
-from fusewright.ir import arith
+from fusewright.ir.algebra import arith
 from fusewright.ir.contraction import Attention, AttentionBackward, ContractionKernel, MergedKernel
 from fusewright.ir.kernel import Kernel
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.printer import Printer, dtype_name
 from fusewright.ir.steps import AnyKernel
-from fusewright.observe.log import Trace
+from fusewright.llvm.builder import Function, module_text
+from fusewright.llvm.target import Target
 from fusewright.runtime.threads import WORK_PER_THREAD
+from fusewright.support.errors import CompileError
+from fusewright.support.trace import Trace
 
 _MOST_OPS_IN_A_NAME = 4
 

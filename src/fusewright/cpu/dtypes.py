@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from fusewright.cpu.values import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Type, Value
+from fusewright.llvm.ssa import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Type, Value
 
 _NATURAL = {
     torch.uint8: U8,

@@ -18,8 +18,8 @@ from fusewright.cpu.math import (
     rounding,
     trigonometric,
 )
-from fusewright.cpu.values import Value
 from fusewright.ir.ops import Op
+from fusewright.llvm.ssa import Value
 
 Rule = Callable[..., Value]
 

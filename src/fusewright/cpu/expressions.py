@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fusewright.cpu import dtypes, elementwise
-from fusewright.cpu.builder import Builder
 from fusewright.cpu.indices import emit_compound, emit_index
-from fusewright.cpu.values import I32, I64, U64, Value
 from fusewright.ir import expr
+from fusewright.ir.algebra.index import Atom, Compound, Index, Lookup, Var, atoms, coefficient
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Atom, Compound, Index, Lookup, Var, atoms, coefficient
 from fusewright.ir.ops import Fault, Op
+from fusewright.llvm.builder import Builder
+from fusewright.llvm.ssa import I32, I64, U64, Value
 
 
 @dataclass(frozen=True)

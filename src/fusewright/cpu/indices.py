@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from fusewright.cpu.builder import Builder
-from fusewright.cpu.values import I64 as INDEX
-from fusewright.cpu.values import U64, Value
-from fusewright.ir.bounds import less_equal, nonnegative
-from fusewright.ir.index import Atom, Compound, Function, Index, terms
+from fusewright.ir.algebra.bounds import less_equal, nonnegative
+from fusewright.ir.algebra.index import Atom, Compound, Function, Index, terms
+from fusewright.llvm.builder import Builder
+from fusewright.llvm.ssa import I64 as INDEX
+from fusewright.llvm.ssa import U64, Value
 
 
 def emit_index(builder: Builder, index: Index, atom_value: Callable[[Atom], Value]) -> Value:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from fusewright.cpu.builder import Builder, Function
-from fusewright.cpu.emit import KERNEL_PARAMETERS
-from fusewright.cpu.target import Target
-from fusewright.cpu.values import I32, I64
+from fusewright.cpu.loops.emit import KERNEL_PARAMETERS
 from fusewright.ir.contraction import MergedKernel
+from fusewright.llvm.builder import Builder, Function
+from fusewright.llvm.ssa import I32, I64
+from fusewright.llvm.target import Target
 
 
 def emit_merged(name: str, kernel: MergedKernel, callees: Sequence[str], target: Target) -> Function:

@@ -10,14 +10,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from fusewright.cpu import dtypes, elementwise
-from fusewright.cpu.builder import Function
-from fusewright.cpu.emit import KernelFrame
 from fusewright.cpu.expressions import Lanes
-from fusewright.cpu.target import Target
-from fusewright.cpu.values import BOOL, U64, Value
-from fusewright.ir import arith, expr
-from fusewright.ir.index import Lookup, Var, atoms, coefficient
+from fusewright.cpu.loops.emit import KernelFrame
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Lookup, Var, atoms, coefficient
 from fusewright.ir.ordered import Ordered, Scatter
+from fusewright.llvm.builder import Function
+from fusewright.llvm.ssa import BOOL, U64, Value
+from fusewright.llvm.target import Target
 
 
 def emit_ordered(name: str, kernel: Ordered, target: Target) -> Function:

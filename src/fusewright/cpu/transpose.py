@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from fusewright.cpu.builder import Builder
-from fusewright.cpu.values import Type, Value
+from fusewright.llvm.builder import Builder
+from fusewright.llvm.ssa import Type, Value
 
 # A destination must have room for rows and columns up to the next multiple of this.
 WIDEST_BLOCK = 16

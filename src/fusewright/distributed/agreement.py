@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from fusewright import torch_private
-from fusewright.host.collectives import CollectiveError, InFlight, find_group
 from fusewright.ir.collective import Collective
+from fusewright.runtime.collectives import CollectiveError, InFlight, find_group
+from fusewright.support import torch_private
 
 _MESSAGE_BYTES = 384
 _counters: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()

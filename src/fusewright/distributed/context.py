@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fusewright import torch_private
 from fusewright.distributed import recompute
 from fusewright.distributed.attention import attend
 from fusewright.distributed.groups import EXCHANGES, LAYOUTS, ShardingError, check_choice, process_group
+from fusewright.support import torch_private
 
 _HigherOrderOperator, _OpOverload = torch_private.HigherOrderOperator, torch_private.OpOverload
 _allowing_side_effects = torch_private.allowing_side_effects

@@ -5,8 +5,8 @@ from typing import Any
 
 from fusewright.distributed import gather, ring
 from fusewright.distributed.machine import HEAD, Machine, T
-from fusewright.distributed.plan import Plan
-from fusewright.ir.index import hint
+from fusewright.distributed.strategy import Plan
+from fusewright.ir.algebra.index import hint
 
 # Backward has about eleven blocks in transit. The ring goes round for a few heads at a time, to keep them small.
 # More passes save more, but the backward kernel then splits each head among threads, which costs time.

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fusewright.distributed.machine import POSITION, Machine, T
-from fusewright.distributed.plan import Part, Plan
 from fusewright.distributed.ring import add_all, part_of
-from fusewright.ir.arith import floor_div
+from fusewright.distributed.strategy import Part, Plan
+from fusewright.ir.algebra.arith import floor_div
 
 # Positions go outermost, so that the shards of neighbouring ranks join into one tensor.
 _TO_WIRE, _FROM_WIRE = (2, 0, 1, 3), (1, 2, 0, 3)

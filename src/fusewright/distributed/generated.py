@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from fusewright.distributed.exchanges import run_exchange
-from fusewright.distributed.plan import Plan, agree_on
+from fusewright.distributed.strategy import Plan, agree_on
+from fusewright.ir.algebra.index import Index, Symbol, hint
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.collective import Kind, ending_loop, looping, starting
 from fusewright.ir.contraction import Attention
 from fusewright.ir.expr import Expr, apply, where
-from fusewright.ir.index import Index, Symbol, hint
 from fusewright.ir.ops import Op
 from fusewright.ir.program import Binding, Call, Definition
-from fusewright.lowering.collectives import row_major
-from fusewright.lowering.rules import RULES, Lowering, Point, aten, math_type, read, replaced, require
+from fusewright.lowering.rules.collectives import row_major
+from fusewright.lowering.table import RULES, Lowering, Point, aten, math_type, read, replaced, require
 
 # The ops whose rules generate attention and its gradients, by device.
 _KERNELS = {

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh
 
-from fusewright.errors import FusewrightError, OptionError
+from fusewright.support.errors import FusewrightError, OptionError
 
 LAYOUTS = ("head_tail", "contiguous")
 EXCHANGES = ("ring", "all_gather")

@@ -13,10 +13,10 @@ from torch import Tensor
 from fusewright.distributed import standalone
 from fusewright.distributed.exchanges import run_exchange
 from fusewright.distributed.generated import expand, has_kernels
-from fusewright.distributed.plan import Plan, agree_on
 from fusewright.distributed.portable import Portable
+from fusewright.distributed.strategy import Plan, agree_on
 from fusewright.ir.buffer import Strided
-from fusewright.lowering.rules import Lowering, rule
+from fusewright.lowering.table import Lowering, rule
 
 _SETTINGS = "str group, bool is_causal, float? scale, str layout, str exchange"
 _ops: Any = torch.ops.fusewright

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fusewright.distributed.plan import Plan
-from fusewright.host.collectives import InFlight
+from fusewright.distributed.strategy import Plan
 from fusewright.ir.collective import Kind
+from fusewright.runtime.collectives import InFlight
 
 # Queries are taken a strip at a time, so that memory stays proportional to the length.
 MOST_SCORES = 1 << 24

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from fusewright import torch_private
 from fusewright.distributed.groups import ShardingError
+from fusewright.support import torch_private
 
 _will_recompute = contextvars.ContextVar("will_recompute", default=False)
 

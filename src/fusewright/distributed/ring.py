@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from fusewright.distributed.machine import POSITION, Machine, T
-from fusewright.distributed.plan import Part, Plan, Run
-from fusewright.ir.arith import floor_div
+from fusewright.distributed.strategy import Part, Plan, Run
+from fusewright.ir.algebra.arith import floor_div
 
 
 def part_of(machine: Machine[T], part: Part, *tensors: T) -> list[T]:

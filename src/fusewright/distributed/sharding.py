@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fusewright import torch_private
 from fusewright.distributed.agreement import agree
 from fusewright.distributed.groups import LAYOUTS, ShardingError, check_choice, check_no_tangents, process_group
+from fusewright.support import torch_private
 
 _collectives = torch_private.functional_collectives
 

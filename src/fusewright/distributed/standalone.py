@@ -8,9 +8,10 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from fusewright import pipeline, torch_private
-from fusewright.distributed.plan import Plan
+from fusewright import pipeline
+from fusewright.distributed.strategy import Plan
 from fusewright.runtime.frozen import Runner
+from fusewright.support import torch_private
 
 _MOST_PROGRAMS = 64
 # Distinct, so that tracing gives each its own symbol, and typical, since kernels are scheduled for them.

@@ -1,8 +1,8 @@
 """ATen may rely on a fresh tensor being aligned, as attention on a GPU does, and programs clone in order to get one."""
 
-from fusewright.ir import arith
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.index import Index
 
 _ALIGNMENT = 16
 

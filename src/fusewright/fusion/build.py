@@ -7,11 +7,12 @@ collapses all the loops that can be. They are then split again only where an ind
 from dataclasses import dataclass
 
 from fusewright.fusion.group import Group, Member
-from fusewright.ir import arith, expr
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Var
 from fusewright.ir.axes import find_split, from_position, with_split
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Index, Var
 from fusewright.ir.kernel import Kernel, Stage, Statement
 from fusewright.ir.rewrite import Rewriter
 

@@ -3,10 +3,10 @@
 from fusewright.fusion.build import build_stages
 from fusewright.fusion.group import Group, Member, Refusal
 from fusewright.ir import expr
+from fusewright.ir.algebra.index import Var, coefficient
 from fusewright.ir.axes import from_position
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.contraction import Contraction, ContractionKernel, MergedKernel
-from fusewright.ir.index import Var, coefficient
 from fusewright.ir.program import Definition
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.steps import FusedStep

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fusewright.ir import arith
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, hint, symbols
 from fusewright.ir.axes import indices_in
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.contraction import Contraction
-from fusewright.ir.index import Index, hint, symbols
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
 
 # Folding may make a result larger than what it is made from, but not without limit.

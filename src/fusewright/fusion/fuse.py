@@ -14,7 +14,7 @@ from fusewright.ir.contraction import Attention, AttentionBackward, Contraction
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
 from fusewright.ir.steps import FusedStep
-from fusewright.observe.log import Trace
+from fusewright.support.trace import Trace
 
 # How far back to look for a sibling or to move a kernel. It bounds the work per definition.
 _REACH = 8

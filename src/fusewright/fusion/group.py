@@ -9,10 +9,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from fusewright.fusion.split import ENOUGH_ROWS, TOO_TALL_FOR_STRIPS, WORTH_SHARING, in_memory_order
-from fusewright.ir import arith, expr
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Var, hint, variables
 from fusewright.ir.axes import counted_axes, find_split, from_position, with_split
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.index import Index, Var, hint, variables
 from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.program import Definition
 from fusewright.ir.rewrite import Rewriter

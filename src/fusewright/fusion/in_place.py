@@ -10,12 +10,12 @@ from dataclasses import replace
 
 from fusewright.fusion.alignment import keeps_alignment
 from fusewright.ir import expr
+from fusewright.ir.algebra.index import Index, variables
 from fusewright.ir.axes import counted_axes, from_position
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.index import Index, variables
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, is_pointwise, values_in
 from fusewright.ir.rewrite import Rewriter
-from fusewright.observe.log import Trace
+from fusewright.support.trace import Trace
 
 
 def write_in_place(program: LoopProgram, trace: Trace) -> LoopProgram:

@@ -7,16 +7,17 @@ from fusewright.fusion.alignment import keeps_alignment
 from fusewright.fusion.in_place import write_in_place
 from fusewright.fusion.reorder import gather_updates
 from fusewright.fusion.sparse_sums import scatter_into_addends
-from fusewright.ir import arith, expr, ops
+from fusewright.ir import expr, ops
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Var, coefficient, hint, variables, written_length
 from fusewright.ir.axes import counted_axes, from_position
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Index, Var, coefficient, hint, variables, written_length
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
 from fusewright.ir.rewrite import Rewriter
-from fusewright.observe.log import Trace
+from fusewright.support.trace import Trace
 
 # Bounding an expression keeps the pass linear. A longer chain is stored, and then fused in registers.
 _MOST_NODES = 64

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusewright.ir import arith
+from fusewright.ir.algebra import arith
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.program import Definition, LoopProgram, Value, is_pointwise
 

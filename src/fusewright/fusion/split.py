@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from fusewright.ir import arith, expr
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Var, coefficient, hint
 from fusewright.ir.axes import blocks_of, from_position
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.index import Var, coefficient, hint
 from fusewright.ir.program import Definition, LoopProgram, Step
 from fusewright.ir.rewrite import Rewriter
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from fusewright.fusion.split import reduces_columns
-from fusewright.ir import arith
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import hint
 from fusewright.ir.combine import Combine
-from fusewright.ir.index import hint
 from fusewright.ir.ordered import Ordered, Scan, Scatter
 from fusewright.ir.program import Call, Definition, Step
-from fusewright.lowering.rules import require
+from fusewright.lowering.table import require
 
 _LIBRARY_OPS = ("mm", "bmm", "addmm", "baddbmm", "mv", "convolution", "convolution_backward")
 ATTENTION = "_scaled_dot_product"

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx
 
-from fusewright.errors import CompileError
 from fusewright.fusion.split import terms_for_threads
 from fusewright.gpu import coverage, targets
 from fusewright.gpu.targets import GpuTarget, target_of
 from fusewright.host.ir import Allocate, HostProgram, Launch
 from fusewright.ir.program import Definition, leaves
 from fusewright.lowering.graph import Check
+from fusewright.support.errors import CompileError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fusewright.errors import OptionError
+from fusewright.support.errors import OptionError
 
 # PyTorch gives the GPUs of both vendors this type.
 DEVICE_TYPE = "cuda"

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fusewright import torch_private
 from fusewright.host.cost import cost_of
 from fusewright.host.ir import (
     Allocate,
@@ -19,14 +18,15 @@ from fusewright.host.ir import (
     Start,
     View,
 )
-from fusewright.host.loops import close_loops
-from fusewright.host.waits import place_waits
+from fusewright.host.passes.loop_lifetimes import close_loops
+from fusewright.host.passes.waits import place_waits
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.checks import SizeCheck
 from fusewright.ir.collective import Marker
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Call, LoopProgram, Value, map_leaves, values_in
 from fusewright.ir.steps import AnyKernel, FusedStep
+from fusewright.support import torch_private
 
 
 def build_host(

@@ -3,10 +3,11 @@
 import functools
 
 from fusewright.host.ir import Cost
-from fusewright.ir import arith, expr
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Var, product, variables
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.contraction import ContractionKernel, MergedKernel
-from fusewright.ir.index import Index, Var, product, variables
 from fusewright.ir.kernel import Kernel, Stage, largest_points
 from fusewright.ir.ops import Op
 from fusewright.ir.steps import AnyKernel

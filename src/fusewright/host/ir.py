@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from fusewright import torch_private
+from fusewright.ir.algebra.index import Index, Symbol
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.checks import SizeCheck
 from fusewright.ir.collective import Collective
-from fusewright.ir.index import Index, Symbol
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Value, values_in
+from fusewright.support import torch_private
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,9 +13,9 @@ from fusewright.host.ir import (
     View,
     Wait,
 )
+from fusewright.ir.algebra.index import Index, from_terms, hint, terms, written_length
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.checks import SizeCheck
-from fusewright.ir.index import Index, from_terms, hint, terms, written_length
 from fusewright.ir.printer import Printer, indent
 from fusewright.ir.program import Binding
 

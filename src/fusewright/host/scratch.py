@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterable
 
 from fusewright.host.ir import HostProgram, KernelHandle, Launch
-from fusewright.ir import arith
-from fusewright.ir.index import Index, Symbol, symbols
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Symbol, symbols
 from fusewright.runtime.threads import WORK_PER_THREAD
 
 # How many threads the call may use.

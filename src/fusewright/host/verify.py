@@ -1,6 +1,5 @@
 """Rejects a host program that leaks, frees twice, uses what it freed, overlaps live buffers, or races a collective."""
 
-from fusewright.errors import VerificationError
 from fusewright.host.ir import (
     Allocate,
     Deallocate,
@@ -15,11 +14,12 @@ from fusewright.host.ir import (
     acquires,
     uses,
 )
-from fusewright.host.plan import ALIGNMENT
+from fusewright.host.passes.memory import ALIGNMENT
+from fusewright.host.passes.waits import Hazards
 from fusewright.host.printer import instruction_text
-from fusewright.host.waits import Hazards
-from fusewright.ir.index import hint
+from fusewright.ir.algebra.index import hint
 from fusewright.ir.program import Value, values_in
+from fusewright.support.errors import VerificationError
 
 
 def verify(program: HostProgram) -> None:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from fusewright.ir import arith, expr
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Compound, Function, Index, Var, atoms, hint, variables
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Compound, Function, Index, Var, atoms, hint, variables
 
 
 def indices_in(roots: Iterable[Expr]) -> list[Index]:

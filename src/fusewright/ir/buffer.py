@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from fusewright.ir import arith
-from fusewright.ir.index import Index, Lookup, hint, product
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Lookup, hint, product
 
 CPU = torch.device("cpu")
 

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from fusewright.errors import SizeError
-from fusewright.ir import arith
-from fusewright.ir.index import Index, Symbol, evaluate, symbols
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Symbol, evaluate, symbols
 from fusewright.ir.origin import Origin
+from fusewright.support.errors import SizeError
 
 
 @dataclass(frozen=True, slots=True)

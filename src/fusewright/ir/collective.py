@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal, NoReturn
 
+from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Buffer, Strided
-from fusewright.ir.index import Index
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Call
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from fusewright.ir import arith, expr
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Symbol, Var, product, symbols
 from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.index import Index, Symbol, Var, product, symbols
 from fusewright.ir.kernel import Stage
 from fusewright.ir.origin import Origin
 

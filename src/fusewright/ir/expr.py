@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from fusewright.ir import bounds
+from fusewright.ir.algebra import bounds
+from fusewright.ir.algebra.index import Index, Lookup, Var, atoms, variables, written_length
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.index import Index, Lookup, Var, atoms, variables, written_length
 from fusewright.ir.ops import COMPARISONS, Op
 
 Number: TypeAlias = bool | int | float

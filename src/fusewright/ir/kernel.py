@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fusewright.ir import arith, expr, ops
+from fusewright.ir import expr, ops
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Symbol, Var, symbols
 from fusewright.ir.axes import indices_in
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Index, Symbol, Var, symbols
 from fusewright.ir.origin import Origin
 from fusewright.ir.rewrite import Rewriter
 

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from fusewright.ir import arith, expr, ops
+from fusewright.ir import expr, ops
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Symbol, symbols
 from fusewright.ir.axes import indices_in
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Index, Symbol, symbols
 from fusewright.ir.program import Definition
 
 # A step that waits for the one before it costs about as much as this many vectorised instructions.

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from fusewright.ir import expr
+from fusewright.ir.algebra.index import Atom, Compound, Function, Index, Lookup, Symbol, Symbolic, Var, terms
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.contraction import Attention, AttentionBackward, Contraction, ContractionKernel, MergedKernel
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Atom, Compound, Function, Index, Lookup, Symbol, Symbolic, Var, terms
 from fusewright.ir.kernel import Stage, Statement
 from fusewright.ir.ops import Op
 from fusewright.ir.ordered import Ordered

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 
-from fusewright.ir import arith, expr
-from fusewright.ir.bounds import within
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.bounds import within
+from fusewright.ir.algebra.index import Atom, Compound, Index, Lookup, Var, variables
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Atom, Compound, Index, Lookup, Var, variables
 from fusewright.ir.ops import Op
 
 LoadRule = Callable[[Buffer, Index], Expr]

@@ -8,13 +8,14 @@ import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from fusewright.ir import arith, expr
-from fusewright.ir.bounds import nonnegative
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.bounds import nonnegative
+from fusewright.ir.algebra.index import Atom, Compound, Function, Index, Lookup, Var, atoms, variables
+from fusewright.ir.algebra.intervals import Nest, moves
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.checks import SizeCheck, any_of, equal
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Atom, Compound, Function, Index, Lookup, Var, atoms, variables
-from fusewright.ir.intervals import Nest, moves
 from fusewright.ir.ops import Op
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, Definition, LoopProgram, Step, leaves

@@ -1,11 +1,11 @@
 """Checks a loop program: values exist before they are read, indices use only their own loops, and stay in bounds."""
 
-from fusewright.errors import VerificationError
-from fusewright.ir.index import variables
+from fusewright.ir.algebra.index import variables
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.printer import Printer
 from fusewright.ir.program import Definition, LoopProgram, Value, values_in
 from fusewright.ir.safety import needed_checks
+from fusewright.support.errors import VerificationError
 
 
 def verify_accesses(program: LoopProgram) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from fusewright.ir.algebra.index import Symbolic
 from fusewright.ir.buffer import Strided
-from fusewright.ir.index import Symbolic
 from fusewright.ir.program import leaves, map_leaves
-from fusewright.lowering.rules import Unsupported, aten, math_type, overloads, require
+from fusewright.lowering.table import Unsupported, aten, math_type, overloads, require
 
 _LOSSES = {*overloads(aten.nll_loss_forward, aten.nll_loss2d_forward)}
 # Like pointwise ops, these take tensors of one element whatever their other arguments are.

@@ -9,21 +9,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright import torch_private
-from fusewright.errors import CompileError
+from fusewright.ir.algebra.index import Index, Symbol
 from fusewright.ir.buffer import Buffer, Opaque, Strided, may_overlap
 from fusewright.ir.checks import SizeCheck
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Index, Symbol
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, LoopProgram, Step, Value, leaves, map_leaves, values_in
-from fusewright.lowering.attention import lower_written_out, match_written_out
 from fusewright.lowering.dtypes import require_eager_dtypes
 from fusewright.lowering.layout import Layouts
 from fusewright.lowering.preconditions import checks_for
-from fusewright.lowering.regions import REGION_RULES, copies_of_mutated_inputs
 from fusewright.lowering.repeated_heads import share_repeated_heads
-from fusewright.lowering.rules import RULES, RULES_BY_NAME, Lowering, Unsupported, aten, require
+from fusewright.lowering.rules.attention import lower_written_out, match_written_out
+from fusewright.lowering.rules.slice_updates import REGION_RULES, copies_of_mutated_inputs
 from fusewright.lowering.seeds import (
     Replay,
     Seeds,
@@ -35,7 +32,10 @@ from fusewright.lowering.seeds import (
     unwrap_replay,
 )
 from fusewright.lowering.sizes import Sizes
-from fusewright.torch_private import storage_of
+from fusewright.lowering.table import RULES, RULES_BY_NAME, Lowering, Unsupported, aten, require
+from fusewright.support import torch_private
+from fusewright.support.errors import CompileError
+from fusewright.support.torch_private import storage_of
 
 DTYPES = frozenset(
     {
@@ -45,7 +45,8 @@ DTYPES = frozenset(
 )
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH_FOLDER = torch.__path__[0]
-_FRONTEND_FOLDER = str(Path(__file__).parents[1] / "frontend")
+# Decompositions and `explain` put frames of their own in a stack trace.
+_OWN_FOLDERS = tuple(str(Path(__file__).parents[1] / name) for name in ("capture", "report"))
 _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 # These address the storage itself, so they see its offset and gaps.
 _STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
@@ -66,7 +67,7 @@ def origin_of(node: fx.Node) -> Origin:
     target = replayed_op(node) or node.target
     name = str(target) if torch_private.schema(target) else getattr(target, "__name__", node.name)
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not frame[0].startswith(_FRONTEND_FOLDER)]
+    frames = [frame for frame in frames if not frame[0].startswith(_OWN_FOLDERS)]
     users = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
     return Origin(name, users[-1][0], int(users[-1][1])) if users else Origin(name)
 

@@ -8,11 +8,11 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Buffer, Strided, dense_strides, memory_order
-from fusewright.ir.index import Index
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Step, leaves
-from fusewright.lowering.rules import Lowering, aten, read
+from fusewright.lowering.table import Lowering, aten, read
 
 
 def channels_last(sizes: Sequence[Index]) -> tuple[Index, ...]:

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from fusewright.ir import arith
-from fusewright.ir.bounds import nonnegative
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.bounds import nonnegative
+from fusewright.ir.algebra.index import Index, hint
 from fusewright.ir.buffer import Strided
 from fusewright.ir.checks import SizeCheck, all_of, any_of, equal
-from fusewright.ir.index import Index, hint
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import leaves
-from fusewright.lowering.rules import aten, from_start, overloads, replaced, require, wrap_dim
+from fusewright.lowering.table import aten, from_start, overloads, replaced, require, wrap_dim
 
 Shape = Sequence[Index]
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import fx
 
 from fusewright.lowering.nodes import add_call
-from fusewright.lowering.rules import aten
+from fusewright.lowering.table import aten
 
 
 def share_repeated_heads(graph: fx.Graph) -> None:

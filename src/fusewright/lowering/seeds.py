@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright import torch_private
-from fusewright.ir import arith, expr
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.expr import Expr, apply
 from fusewright.ir.ops import Op
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Call, Step, leaves
-from fusewright.lowering.rules import Lowering, aten, read
+from fusewright.lowering.table import Lowering, aten, read
+from fusewright.support import torch_private
 
 _SEED_BYTES = 8
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from fusewright import torch_private
-from fusewright.ir import arith
-from fusewright.ir.bounds import less_equal
-from fusewright.ir.index import Index, Symbol, product
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.bounds import less_equal
+from fusewright.ir.algebra.index import Index, Symbol, product
+from fusewright.support import torch_private
 
 _HINT_WHEN_UNKNOWN = 1024
 _FOLDS: dict[str, Callable[[Index, Index], Index]] = {

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from fusewright import torch_private
 from fusewright.cpu.gemm.packing import pack, unpack
 from fusewright.ir.buffer import is_dense
 from fusewright.runtime.pages import reusable_storage
+from fusewright.support import torch_private
 
 Runner = Callable[[Sequence[Any]], list[Any]]
 

@@ -11,11 +11,11 @@ from weakref import WeakValueDictionary
 
 import llvmlite.binding as llvm
 
-from fusewright.cpu.assemble import object_code, unoptimised_object_code
-from fusewright.cpu.target import Target, host_target
-from fusewright.runtime import disk_cache
+from fusewright.llvm.assemble import object_code, unoptimised_object_code
+from fusewright.llvm.target import Target, host_target
 from fusewright.runtime.counters import lock, totals
-from fusewright.version import compiler_version
+from fusewright.support import disk_cache
+from fusewright.support.version import compiler_version
 
 Assembler = Callable[[str, Target], bytes]
 

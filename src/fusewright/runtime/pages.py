@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from fusewright.errors import AllocationError
+from fusewright.support.errors import AllocationError
 
 _HUGE_PAGE = 2 << 20
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import torch
 
-from fusewright.cpu.builder import Builder, Function, module_text
-from fusewright.cpu.target import host_target
-from fusewright.cpu.values import I8, I32, I64, PTR
+from fusewright.llvm.builder import Builder, Function, module_text
+from fusewright.llvm.ssa import I8, I32, I64, PTR
+from fusewright.llvm.target import host_target
 from fusewright.runtime.library import Library, address_in, cached_object
 
 # In the units of Kernel.work. With less than this each, waking threads costs more than it saves.

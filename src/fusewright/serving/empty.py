@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright import torch_private
-from fusewright.errors import ArgumentError
+from fusewright.capture.export import formulas
+from fusewright.capture.export.aliasing import aten, packet_of
+from fusewright.capture.export.export import as_inference
+from fusewright.capture.export.model import Model
+from fusewright.capture.export.retrace import FakeInputs, Traced, in_signature_terms
+from fusewright.capture.export.signature import IntegerSlot, Size, Symbols, TensorSlot, slot_for
+from fusewright.capture.export.size_regions import Region
+from fusewright.capture.export.symbols import formula_of
 from fusewright.ir.program import leaves
-from fusewright.serving import formulas
-from fusewright.serving.aliasing import aten, packet_of
-from fusewright.serving.coverage import Region
-from fusewright.serving.export import as_inference
-from fusewright.serving.model import Model
-from fusewright.serving.retrace import FakeInputs, Traced, in_signature_terms
-from fusewright.serving.signature import IntegerSlot, Size, Symbols, TensorSlot, slot_for
-from fusewright.serving.symbols import formula_of
+from fusewright.support import torch_private
+from fusewright.support.errors import ArgumentError
 
 _CHECKS_OF_TRACING = (aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
 

@@ -5,14 +5,14 @@ import functools
 import math
 from collections.abc import Iterator
 
-from fusewright.errors import ArgumentError, CaptureError
-from fusewright.serving import formulas
-from fusewright.serving.coverage import typical_sizes, uncovered
+from fusewright.capture.export import formulas
+from fusewright.capture.export.model import Model
+from fusewright.capture.export.retrace import Traced, retrace
+from fusewright.capture.export.signature import Size, Symbols
+from fusewright.capture.export.size_regions import typical_sizes, uncovered
 from fusewright.serving.empty import has_shapes_of, tensor_bytes, with_only_empty_results, without_empty_values
-from fusewright.serving.model import Model
-from fusewright.serving.retrace import Traced, retrace
-from fusewright.serving.signature import Size, Symbols
-from fusewright.serving.unfused import trial_results
+from fusewright.serving.last_resort import trial_results
+from fusewright.support.errors import ArgumentError, CaptureError
 
 # Their number could otherwise double with each symbol.
 MOST_FURTHER_TRACES = 8

@@ -7,25 +7,25 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewright import pipeline
-from fusewright.gpu.bound import StateTurns, bound_runner, in_turn
-from fusewright.gpu.kernels import GpuKernel
-from fusewright.gpu.precompiled import precompiled
-from fusewright.gpu.runner import GpuInterpreter
-from fusewright.host.interpreter import Interpreter, Watcher
+from fusewright.capture.export.model import Model
+from fusewright.capture.export.retrace import Traced
+from fusewright.capture.export.size_regions import Region
+from fusewright.gpu.device.bound import StateTurns, bound_runner, in_turn
+from fusewright.gpu.device.kernels import GpuKernel
+from fusewright.gpu.device.precompiled import precompiled
+from fusewright.gpu.device.runner import GpuInterpreter
 from fusewright.host.ir import Allocate, Deallocate, HostProgram, Launch, View, uses
-from fusewright.host.native.emit import fillable
-from fusewright.host.native.gates import Form
-from fusewright.host.native.program import NativeProgram
-from fusewright.host.native.support import find_support
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.program import Value, values_in
 from fusewright.pipeline import AnyTarget, Compilation, Freezing
 from fusewright.runtime import library
+from fusewright.runtime.cpython.emit import fillable
+from fusewright.runtime.cpython.entries import Form
+from fusewright.runtime.cpython.program import NativeProgram
+from fusewright.runtime.cpython.support import find_support
 from fusewright.runtime.frozen import pack_view
+from fusewright.runtime.interpreter import Interpreter, Watcher
 from fusewright.runtime.threads import fork_safe
-from fusewright.serving.coverage import Region
-from fusewright.serving.model import Model
-from fusewright.serving.retrace import Traced
 
 State = Mapping[str, torch.Tensor]
 

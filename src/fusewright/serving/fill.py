@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from fusewright.errors import ArgumentError
-from fusewright.frontend.overlap import mutation_overlaps
-from fusewright.host.tensors import dimension_of, has_strides, read_dimension
+from fusewright.capture.export.signature import check_tensor
+from fusewright.capture.export.trees import Tree
+from fusewright.capture.passes.overlap import mutation_overlaps
+from fusewright.ir.algebra.index import evaluate, symbols
 from fusewright.ir.buffer import Opaque, Strided
-from fusewright.ir.index import evaluate, symbols
+from fusewright.runtime.tensors import dimension_of, has_strides, read_dimension
 from fusewright.serving.executable import Executable
 from fusewright.serving.instance import Instance, plain_inference
-from fusewright.serving.signature import check_tensor
-from fusewright.serving.trees import Tree
+from fusewright.support.errors import ArgumentError
 
 
 def run_into(instance: Instance, outputs: Any, leaves: Sequence[Any]) -> None:

@@ -9,17 +9,17 @@ from typing import Any, ClassVar
 
 import torch
 
-from fusewright import torch_private
-from fusewright.frontend.overlap import mutation_overlaps
-from fusewright.gpu.bound import state_turns
-from fusewright.host.native.gates import Form
-from fusewright.host.tensors import has_strides
+from fusewright.capture.export.signature import FixedSlot, TensorSlot
+from fusewright.capture.export.weights import laid_out
+from fusewright.capture.passes.overlap import mutation_overlaps
+from fusewright.gpu.device.bound import state_turns
+from fusewright.runtime.cpython.entries import Form
+from fusewright.runtime.tensors import has_strides
 from fusewright.runtime.threads import fork_safe
 from fusewright.serving.executable import Executable
-from fusewright.serving.signature import FixedSlot, TensorSlot
-from fusewright.serving.unfused import run_unfused
+from fusewright.serving.last_resort import run_unfused
 from fusewright.serving.versions import Executables
-from fusewright.serving.weights import laid_out
+from fusewright.support import torch_private
 
 
 class Lock:

@@ -9,20 +9,21 @@ from typing import Any
 
 import torch
 
-from fusewright.errors import OptionError
-from fusewright.observe.profile import Profile, profile_of
-from fusewright.observe.report import Report, report_on
+from fusewright.capture.export.capture import capture
+from fusewright.capture.export.model import Model
+from fusewright.capture.export.retrace import retrace
+from fusewright.capture.export.weights import laid_out
 from fusewright.pipeline import find_target
+from fusewright.report.profile import Profile, profile_of
+from fusewright.report.report import Report, report_on
 from fusewright.runtime.threads import fork_safe
-from fusewright.serving import archive, fill
-from fusewright.serving.capture import capture
+from fusewright.serving import fill
+from fusewright.serving.archive import files as archive
+from fusewright.serving.archive.stored_tensors import as_integers
 from fusewright.serving.executable import compilation_of
 from fusewright.serving.instance import Instance, plain_inference, tracing
-from fusewright.serving.model import Model
-from fusewright.serving.retrace import retrace
-from fusewright.serving.stored_tensors import as_integers
 from fusewright.serving.versions import build
-from fusewright.serving.weights import laid_out
+from fusewright.support.errors import OptionError
 
 FilePath = str | os.PathLike[str]
 

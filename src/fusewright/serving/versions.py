@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fusewright import torch_private
-from fusewright.errors import CompileError
+from fusewright.capture.export.model import Model
+from fusewright.capture.export.signature import FixedSlot, Symbols
+from fusewright.capture.export.size_regions import Region
 from fusewright.host.ir import CallAten, HostProgram
 from fusewright.ir.buffer import Opaque
 from fusewright.ir.origin import Origin
-from fusewright.observe.log import Trace
-from fusewright.observe.report import Fallback
 from fusewright.pipeline import AnyTarget, Freezing
-from fusewright.serving.coverage import Region
+from fusewright.report.report import Fallback
 from fusewright.serving.enumeration import Enumeration, gap_at
 from fusewright.serving.executable import Compiled, Executable, Plan, compile_version
-from fusewright.serving.model import Model
-from fusewright.serving.signature import FixedSlot, Symbols
-from fusewright.serving.unfused import run_unfused
+from fusewright.serving.last_resort import run_unfused
+from fusewright.support import torch_private
+from fusewright.support.errors import CompileError
+from fusewright.support.trace import Trace
 
 _WHOLE_GRAPH = Origin("the whole graph")
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from fusewright.cpu.builder import CACHE_LINE
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import outer_products, zeros
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
-from fusewright.cpu.values import Value
-from fusewright.ir import arith
-from fusewright.ir.index import Var, hint, product
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Var, hint, product
+from fusewright.llvm.builder import CACHE_LINE
+from fusewright.llvm.ssa import Value
 
 # With this many tiles to a micro-panel, each one's share of the next is a few lines, fetched ahead of its inner loop.
 _FEWEST_TILES_TO_PREFETCH_AT_ONCE = 24

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 
-from fusewright.cpu.builder import Function
-from fusewright.cpu.emit import KernelFrame
 from fusewright.cpu.gemm.blocked import multiply_blocked, multiply_frozen_panels
 from fusewright.cpu.gemm.frame import MOST_AXPY_PANELS, GemmFrame
 from fusewright.cpu.gemm.rhs_panels import RhsBlock
 from fusewright.cpu.gemm.schedule import GemmSchedule, ThinMethod
 from fusewright.cpu.gemm.thin import multiply_by_axpy, multiply_by_dots
-from fusewright.cpu.target import Target
-from fusewright.cpu.values import Value
-from fusewright.ir import arith
-from fusewright.ir.bounds import less_equal
+from fusewright.cpu.loops.emit import KernelFrame
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.bounds import less_equal
+from fusewright.ir.algebra.index import Index
 from fusewright.ir.contraction import ContractionKernel
-from fusewright.ir.index import Index
+from fusewright.llvm.builder import Function
+from fusewright.llvm.ssa import Value
+from fusewright.llvm.target import Target
 
 # With fewer tasks than this for each thread, a count that does not divide evenly leaves threads idle for long.
 _TASKS_PER_THREAD = 12

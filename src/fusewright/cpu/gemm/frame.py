@@ -5,17 +5,18 @@ Sums go from registers to a small buffer in scratch, from which the epilogue tak
 
 from collections.abc import Callable
 
-from fusewright.cpu.builder import CACHE_LINE
-from fusewright.cpu.emit import KernelFrame
 from fusewright.cpu.expressions import Lanes
 from fusewright.cpu.gemm.lhs_panels import LhsPanels
 from fusewright.cpu.gemm.rhs_panels import RhsBlock, RhsPanels
 from fusewright.cpu.gemm.schedule import MOST_DOT_ROWS, GemmSchedule
-from fusewright.cpu.values import I8, Value
-from fusewright.ir import arith, expr
-from fusewright.ir.bounds import less_equal
+from fusewright.cpu.loops.emit import KernelFrame
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.bounds import less_equal
+from fusewright.ir.algebra.index import Var, variables
 from fusewright.ir.contraction import ContractionKernel
-from fusewright.ir.index import Var, variables
+from fusewright.llvm.builder import CACHE_LINE
+from fusewright.llvm.ssa import I8, Value
 
 # How many micro-panels wide a task of the axpy method may be. It keeps MR rows of sums for each.
 MOST_AXPY_PANELS = 16

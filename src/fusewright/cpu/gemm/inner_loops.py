@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from fusewright.cpu.builder import Builder, Variable
 from fusewright.cpu.gemm.microkernels import MicroKernel
-from fusewright.cpu.values import Type, Value
+from fusewright.llvm.builder import Builder, Variable
+from fusewright.llvm.ssa import Type, Value
 
 # Longer sums are made in parts, which also bounds their rounding error.
 LONGEST_SUM = 1024

@@ -1,11 +1,11 @@
 """MC rows of a transposed A, packed into micro-panels: `[tile][k][MR rows]`."""
 
-from fusewright.cpu.builder import CACHE_LINE
 from fusewright.cpu.expressions import ExpressionEmitter
 from fusewright.cpu.gemm.microkernels import Tile
-from fusewright.cpu.values import I64, Value
-from fusewright.ir import arith
+from fusewright.ir.algebra import arith
 from fusewright.ir.contraction import Contraction
+from fusewright.llvm.builder import CACHE_LINE
+from fusewright.llvm.ssa import I64, Value
 
 _STEPS_AT_ONCE = 8
 _LARGEST_MR = 8

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from fusewright.cpu import dtypes
-from fusewright.cpu.builder import Builder
-from fusewright.cpu.target import AVX2, AVX512, Target
-from fusewright.cpu.values import Type, Value
-from fusewright.ir.index import Index
+from fusewright.ir.algebra.index import Index
+from fusewright.llvm.builder import Builder
+from fusewright.llvm.ssa import Type, Value
+from fusewright.llvm.target import AVX2, AVX512, Target
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from dataclasses import dataclass
 
 import torch
 
-from fusewright.ir import arith
-from fusewright.ir.index import Index, hint
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, hint
 
 HEADER_BYTES = 64
 STORAGE_TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]

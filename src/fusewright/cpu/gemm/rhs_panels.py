@@ -10,15 +10,15 @@ from typing import NamedTuple
 import torch
 
 from fusewright.cpu import dtypes
-from fusewright.cpu.builder import CACHE_LINE
 from fusewright.cpu.expressions import ExpressionEmitter
 from fusewright.cpu.gemm.microkernels import Tile
 from fusewright.cpu.gemm.packing import HEADER_BYTES, STORAGE_TYPES, PackedLayout, narrow_types
 from fusewright.cpu.transpose import WIDEST_BLOCK, emit_transpose
-from fusewright.cpu.values import I8, I64, U64, Value
-from fusewright.ir import arith
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Var, product
 from fusewright.ir.contraction import Contraction
-from fusewright.ir.index import Var, product
+from fusewright.llvm.builder import CACHE_LINE
+from fusewright.llvm.ssa import I8, I64, U64, Value
 
 
 @dataclass(frozen=True)

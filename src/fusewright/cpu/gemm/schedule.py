@@ -5,9 +5,9 @@ from enum import StrEnum
 
 from fusewright.cpu.gemm.inner_loops import LONGEST_SUM
 from fusewright.cpu.gemm.microkernels import Tile, tile_for
-from fusewright.cpu.target import Target
+from fusewright.ir.algebra.index import hint, product
 from fusewright.ir.contraction import Contraction
-from fusewright.ir.index import hint, product
+from fusewright.llvm.target import Target
 
 # Up to this many rows, dot products with a live B in place beat transposing it into micro-panels.
 MOST_DOT_ROWS = 40

@@ -6,9 +6,9 @@ from fusewright.cpu import dtypes
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import Reader, dot_products, outer_products, zeros
 from fusewright.cpu.gemm.rhs_panels import RhsBlock
-from fusewright.cpu.values import Value
-from fusewright.ir import arith
-from fusewright.ir.index import hint
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import hint
+from fusewright.llvm.ssa import Value
 
 # So many rows of B are streamed at once, which the hardware's prefetcher can follow.
 _AXPY_STREAMS = 8

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from fusewright.cpu.values import F32, I16, I32, Value
+from fusewright.llvm.ssa import F32, I16, I32, Value
 
 _LANES = 16
 _CURRENT_ROUNDING = 4

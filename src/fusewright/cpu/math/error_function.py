@@ -2,16 +2,8 @@
 
 from fusewright.cpu.math import avx512, coefficients
 from fusewright.cpu.math.exponential import moderate_expm1
-from fusewright.cpu.math.floats import (
-    absolute,
-    at_most,
-    clamp,
-    copysign,
-    is_single,
-    nearest_multiple,
-    polynomial,
-)
-from fusewright.cpu.values import Value
+from fusewright.cpu.math.floats import absolute, at_most, clamp, copysign, is_single, nearest_multiple, polynomial
+from fusewright.llvm.ssa import Value
 
 _PIECE_BITS = 3
 

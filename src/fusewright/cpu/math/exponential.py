@@ -15,7 +15,7 @@ from fusewright.cpu.math.floats import (
     polynomial,
     power_of_two,
 )
-from fusewright.cpu.values import Value
+from fusewright.llvm.ssa import Value
 
 LN2 = math.log(2)
 _TABLE_STEP = 1 / len(coefficients.EXP_TABLE)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusewright.cpu.values import Operand, Type, Value
+from fusewright.llvm.ssa import Operand, Type, Value
 
 
 def is_single(x: Value) -> bool:

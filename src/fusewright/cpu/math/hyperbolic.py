@@ -4,16 +4,9 @@ import math
 
 from fusewright.cpu.math import avx512, coefficients
 from fusewright.cpu.math.exponential import LN2, moderate_expm1, scaled_exp
-from fusewright.cpu.math.floats import (
-    absolute,
-    at_most,
-    copysign,
-    nearest_multiple,
-    odd_polynomial,
-    polynomial,
-)
+from fusewright.cpu.math.floats import absolute, at_most, copysign, nearest_multiple, odd_polynomial, polynomial
 from fusewright.cpu.math.logarithm import log1p
-from fusewright.cpu.values import Value
+from fusewright.llvm.ssa import Value
 
 _TANH_STEP = 19 / 64  # the table's last entry rounds to 1
 _TANH_SATURATED = 20.0

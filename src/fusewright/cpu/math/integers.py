@@ -1,7 +1,7 @@
 """Integer operations that LLVM leaves undefined, or scalar, for some operands."""
 
 from fusewright.cpu.math.lanewise import each_lane, patched
-from fusewright.cpu.values import F32, F64, I32, Type, Value
+from fusewright.llvm.ssa import F32, F64, I32, Type, Value
 
 
 def _is_signed(x: Value) -> bool:

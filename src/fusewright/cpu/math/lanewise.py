@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fusewright.cpu.values import Value
+from fusewright.llvm.ssa import Value
 
 
 def each_lane(function: Callable[..., Value], *operands: Value) -> Value:

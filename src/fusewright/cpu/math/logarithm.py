@@ -18,7 +18,7 @@ from fusewright.cpu.math.floats import (
 )
 from fusewright.cpu.math.lanewise import libm
 from fusewright.cpu.math.rounding import round_to_even
-from fusewright.cpu.values import F32, F64, I32, Value
+from fusewright.llvm.ssa import F32, F64, I32, Value
 
 
 def _split(x: Value) -> tuple[Value, Value, Value]:

@@ -1,6 +1,6 @@
 """Philox 2x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3")."""
 
-from fusewright.cpu.values import I64, U64, Value
+from fusewright.llvm.ssa import I64, U64, Value
 
 _ROUNDS = 10
 _MULTIPLIER, _KEY_STEP = 0xD256D193, 0x9E3779B9

@@ -4,7 +4,7 @@ import math
 
 from fusewright.cpu.math.floats import absolute, copysign, mantissa_bits
 from fusewright.cpu.math.lanewise import libm, patched
-from fusewright.cpu.values import Value
+from fusewright.llvm.ssa import Value
 
 
 def _has_instruction(x: Value) -> bool:

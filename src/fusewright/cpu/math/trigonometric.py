@@ -14,7 +14,7 @@ from fusewright.cpu.math.floats import (
     polynomial,
 )
 from fusewright.cpu.math.lanewise import libm, patched
-from fusewright.cpu.values import F64, Type, Value
+from fusewright.llvm.ssa import F64, Type, Value
 
 
 def _reduce(x: Value) -> tuple[Value, Value, Value]:

@@ -1,0 +1,1 @@
+"""Turns PyTorch programs into functional ATen graphs."""

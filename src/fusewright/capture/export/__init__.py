@@ -1,0 +1,1 @@
+"""Capture by `torch.export`, for a `Program`: its signature, its weights and its graph."""

@@ -1,0 +1,218 @@
+"""Turns a module, a function or an ExportedProgram into a Model."""
+
+import inspect
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from fusewright.capture.export.comparison import check_later_calls
+from fusewright.capture.export.export import ROOT, capture_error, export, signature_of
+from fusewright.capture.export.model import Model, note_line
+from fusewright.capture.export.signature import Signature, TensorSlot, slot_for
+from fusewright.capture.export.size_one import with_checked_corners
+from fusewright.capture.export.symbols import read_slots
+from fusewright.capture.export.trees import Tree, tree_of_spec
+from fusewright.capture.export.weights import Weights, laid_out
+from fusewright.capture.passes.encoder_padding import warn_of_padding
+from fusewright.capture.passes.overlap import mutation_overlaps
+from fusewright.capture.passes.unfold import writes_through_unfold
+from fusewright.capture.passes.unfused import refuse_streams
+from fusewright.lowering.graph import origin_of
+from fusewright.support import torch_private
+from fusewright.support.errors import CaptureError
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def capture(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any) -> Model:
+    if isinstance(source, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise CaptureError("an ExportedProgram already has its dynamic shapes; give them to torch.export.export")
+        names = source.module_call_graph[0].signature.forward_arg_names
+        return _model_of(source, tree_of_spec(source.call_spec.out_spec), names or (), is_exact=False)
+    if not callable(source):
+        raise TypeError(f"compile takes a module, a function or an ExportedProgram, not {type(source).__name__}")
+    if isinstance(source, torch.jit.ScriptModule):
+        raise CaptureError("cannot capture a TorchScript module; pass the nn.Module that it was made from")
+    source = torch_private.without_compile(source)
+    signature = signature_of(source)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"the example arguments do not fit the model: {error}") from None
+    names = [name for name, each in signature.parameters.items() if each.kind in _POSITIONAL]
+    rest = next((name for name, each in signature.parameters.items() if each.kind is each.VAR_POSITIONAL), "args")
+    names += [f"{rest}[{number}]" for number in range(len(args) - len(names))]
+    # Some models can be exported only in PyTorch's usual way, which overlooks branches on whether a size is 1.
+    for tests_size_one in (True, False):
+        try:
+            program, findings = export(source, args, kwargs, dynamic_shapes, tests_size_one)
+        except CaptureError:
+            raise
+        except Exception as error:
+            if dynamic_shapes is None or not tests_size_one:
+                raise capture_error(error) from error
+        else:
+            break
+    model = _model_of(program, findings.results, names, is_exact=tests_size_one)
+    if findings.has_padded_encoder:
+        warn_of_padding(stacklevel=3)
+    if findings.lost:
+        check_later_calls(model, source, args, kwargs, findings.lost)
+    return with_checked_corners(model, source, args, kwargs, is_exact=tests_size_one)
+
+
+def _model_of(program: ExportedProgram, results: Tree, names: Sequence[str], *, is_exact: bool) -> Model:
+    """`names` are those of the positional parameters."""
+    refuse_streams(program.graph_module)
+    if writes_through_unfold(program.graph_module):
+        raise CaptureError("the model writes through Tensor.unfold, which tracing gets wrong; write through slices")
+    positional, named = tree_of_spec(program.call_spec.in_spec).children
+    parameters = {
+        names[number] if number < len(names) else f"args[{number}]": tree
+        for number, tree in enumerate(positional.children)
+    }
+    by_name = dict(zip(named.keys, named.children, strict=True))
+    placeholders = program.graph.find_nodes(op="placeholder")
+    kinds = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
+    remaining = iter(node for node, spec in kinds.items() if spec.kind is InputKind.USER_INPUT)
+    leaves = {name: [next(remaining) for _ in tree.paths("")] for name, tree in (parameters | by_name).items()}
+    # A keyword argument may also come by position, where the function itself allows that.
+    for name in names[len(parameters) :]:
+        if name not in by_name:
+            break
+        parameters[name] = by_name.pop(name)
+    count, parameters = len(parameters), parameters | by_name
+    arguments = [node for name in parameters for node in leaves[name]]
+    slots, dimensions, conditions, dim_names = read_slots(program, arguments, parameters, is_exact=is_exact)
+    weights, weight_of = _snapshot(program, kinds)
+    graph = _bare_graph(program, arguments, weight_of)
+    signature = Signature(parameters, count, slots, dimensions, conditions, results).with_dim_names(dim_names)
+    return Model(signature, weights, lambda: graph)
+
+
+def _snapshot(program: ExportedProgram, kinds: Mapping[fx.Node, Any]) -> tuple[Weights, dict[fx.Node, str]]:
+    """Copies of the tensors that the graph uses, with tied ones once, and which one each input is."""
+    held, names, weight_of = program.state_dict | program.constants, dict[object, str](), {}
+    slots: dict[str, TensorSlot] = {}
+    tensors: dict[str, torch.Tensor] = {}
+    written = {spec.target for spec in program.graph_signature.output_specs}
+    for node, spec in kinds.items():
+        if spec.kind is InputKind.USER_INPUT or not (node.users or spec.target in written):
+            continue
+        tensor, name = held.get(spec.target), str(spec.target).removeprefix(f"{ROOT}.")
+        # An ExportedProgram may hold both `model.weight` and `weight`.
+        name = str(spec.target) if name in held else name
+        if not isinstance(tensor, torch.Tensor):
+            raise CaptureError(f"cannot capture the model: it holds {name or node.name}, which is not a tensor")
+        if tensor.layout != torch.strided or tensor.is_meta or not torch_private.has_own_memory(tensor):
+            raise CaptureError(f"cannot capture the model: {name} is not a strided tensor with data of its own")
+        identity = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()
+        weight_of[node] = names.setdefault((*identity, tensor.is_conj()), name)
+        if weight_of[node] == name:
+            slots[name] = slot_for(tensor, tensor.shape)
+            try:
+                tensors[name] = laid_out(tensor, slots[name])
+            except NotImplementedError as error:
+                raise CaptureError(
+                    f"cannot capture the model: PyTorch cannot copy {name}, which is {tensor.dtype}; hold it as uint8"
+                ) from error
+    return Weights(
+        slots, tensors, _sharing_memory({name: held[kinds[node].target] for node, name in weight_of.items()})
+    ), weight_of
+
+
+def _sharing_memory(tensors: Mapping[str, torch.Tensor]) -> list[str]:
+    by_storage: dict[int, dict[str, torch.Tensor]] = {}
+    for name, tensor in tensors.items():
+        by_storage.setdefault(torch_private.storage_id(tensor.untyped_storage()), {})[name] = tensor
+    groups = [group for group in by_storage.values() if len(group) > 1]
+    return [name for group in groups for at, name in enumerate(group) if mutation_overlaps([*group.values()], [at])]
+
+
+def _bare_graph(
+    program: ExportedProgram, arguments: Sequence[fx.Node], weight_of: Mapping[fx.Node, str]
+) -> fx.GraphModule:
+    """The graph with its inputs in the order of a Model, and with its updates, if it returned them, made in place."""
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(f"argument{number}") for number, node in enumerate(arguments)}
+    weights = {
+        name: graph.placeholder(f"weight{number}") for number, name in enumerate(dict.fromkeys(weight_of.values()))
+    }
+    copies |= {node: weights[name] for node, name in weight_of.items()}
+    returned = _copy_body(program.graph, graph, copies)
+    inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    by_target = {spec.target or node.name: copies.get(node) for node, spec in inputs}
+    results = []
+    for value, spec in zip(returned, program.graph_signature.output_specs, strict=True):
+        if spec.kind is OutputKind.USER_OUTPUT:
+            results.append(value)
+        elif spec.kind.name.endswith("_MUTATION"):
+            graph.call_function(torch.ops.aten.copy_.default, (by_target[spec.target], value))
+        else:
+            raise CaptureError(f"a program is for inference, but this one has a result of kind {spec.kind.name}")
+    graph.output(results)
+    return _with_subgraphs(graph, program.graph_module)
+
+
+def _copy_body(source: fx.Graph, graph: fx.Graph, copies: dict[fx.Node, fx.Node]) -> Any:
+    """Of what tracing noted, only the user's line is kept."""
+    for node in source.nodes:
+        if node.op not in ("placeholder", "output"):
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            origin = origin_of(node)
+            copies[node].meta = {}
+            _name_dtype(copies[node], node.meta.get("val"))
+            note_line(copies[node], origin.file, origin.line)
+    return fx.map_arg(source.output_node().args[0], copies.__getitem__)
+
+
+def _name_dtype(node: fx.Node, example: object) -> None:
+    """The process that loads an archive may have another default dtype."""
+    if isinstance(node.target, torch_private.OpOverload) and isinstance(example, torch.Tensor):
+        arguments = torch_private.schema(node.target).arguments
+        takes_dtype = any(each.name == "dtype" and each.kwarg_only for each in arguments)
+        if takes_dtype and not any("Tensor" in str(each.type) for each in arguments):
+            node.update_kwarg("dtype", example.dtype)
+
+
+def _with_subgraphs(graph: fx.Graph, owner: torch.nn.Module) -> fx.GraphModule:
+    attributes = {}
+    for node in graph.find_nodes(op="get_attr"):
+        attributes[node.target] = attribute = operator.attrgetter(node.target)(owner)
+        if isinstance(attribute, fx.GraphModule):
+            inner = fx.Graph()
+            copies = {each: inner.placeholder(each.name) for each in attribute.graph.find_nodes(op="placeholder")}
+            inner.output(_copy_body(attribute.graph, inner, copies))
+            attributes[node.target] = _with_subgraphs(inner, attribute)
+    for node in graph.nodes:
+        if getattr(node.target, "__name__", "") in ("cond", "while_loop"):
+            _pass_constants(node, attributes)
+    return fx.GraphModule(attributes, graph)
+
+
+def _pass_constants(call: fx.Node, attributes: dict[str, Any]) -> None:
+    """PyTorch cannot trace a branch that holds a tensor a second time, so those become its last operands."""
+    held = [attributes[str(each.target)] for each in call.all_input_nodes if each.op == "get_attr"]
+    branches = [each for each in held if isinstance(each, fx.GraphModule)]
+    for owner in branches:
+        for node in owner.graph.find_nodes(op="get_attr"):
+            if isinstance(constant := operator.attrgetter(node.target)(owner), torch.Tensor):
+                attributes[name := f"passed{len(attributes)}"] = constant
+                with call.graph.inserting_before(call):
+                    call.update_arg(3, (*call.args[3], call.graph.get_attr(name)))  # type: ignore[misc]
+                inputs = {branch: _last_input(branch.graph, name) for branch in branches}
+                node.replace_all_uses_with(inputs[owner])
+                owner.graph.erase_node(node)
+    for branch in branches:
+        branch.recompile()
+
+
+def _last_input(graph: fx.Graph, name: str) -> fx.Node:
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        return graph.placeholder(name)

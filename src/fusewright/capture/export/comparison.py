@@ -1,0 +1,85 @@
+"""Runs a model beside its captured graph, where tracing alone cannot tell whether the graph is right."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusewright.capture.export.attributes import Attributes
+from fusewright.capture.export.export import as_inference
+from fusewright.capture.export.model import Model
+from fusewright.capture.export.trees import tree_of
+from fusewright.support.errors import CaptureError
+
+
+def _copies(values: Sequence[Any]) -> list[Any]:
+    return [each.detach().clone() if isinstance(each, torch.Tensor) else each for each in values]
+
+
+class _Quiet(fx.Interpreter):
+    """Calling a GraphModule prints a traceback if it fails, and here a failure is only an answer."""
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        held = super().get_attr(target, args, kwargs)
+        return _Quiet(held).run if isinstance(held, fx.GraphModule) else held
+
+
+def _same_random_numbers() -> contextlib.AbstractContextManager[None]:
+    """Puts the generators back afterwards. To read those of CUDA would start it, so only if it has started."""
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return torch.random.fork_rng(devices, device_type="cuda")
+
+
+def agreement(model: Model, source: Callable[..., Any], calls: Sequence[Sequence[Any]], by_position: int) -> list[bool]:
+    """Whether the two agree, in each of a series of calls up to the first that the source refuses."""
+    expected: list[list[Any]] = []
+    with as_inference(), Attributes(source).preserved(), _same_random_numbers(), contextlib.suppress(Exception):
+        for leaves in calls:
+            remaining, results = iter(_copies(leaves)), list[Any]()
+            named = [(name, tree.unflatten(remaining)) for name, tree in model.signature.parameters.items()]
+            tree_of(source(*(value for _, value in named[:by_position]), **dict(named[by_position:])), results)
+            expected.append(_copies(results))
+    with as_inference(), _same_random_numbers():
+        weights = _copies([model.weights[name] for name in model.inputs])
+        return [
+            _gives(model, [*_copies(each), *weights], results) for each, results in zip(calls, expected, strict=False)
+        ]
+
+
+def _gives(model: Model, inputs: Sequence[Any], expected: Sequence[Any]) -> bool:
+    try:
+        for found, wanted in zip(_Quiet(model.graph).run(*inputs), expected, strict=True):
+            if not isinstance(wanted, str) or found != wanted:
+                torch.testing.assert_close(found, wanted, equal_nan=True)
+    except Exception:
+        return False
+    return True
+
+
+def _varied(leaf: Any) -> Any:
+    if not isinstance(leaf, torch.Tensor) or leaf.dtype == torch.bool:
+        return leaf
+    if leaf.is_floating_point() or leaf.is_complex():
+        return 1 - leaf.detach()
+    # Only on the CPU can a process go on after an index that is out of range.
+    return (leaf - 1).abs() if leaf.is_cpu else leaf // 2
+
+
+def check_later_calls(
+    model: Model, source: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], lost: Sequence[str]
+) -> None:
+    """Most changes to attributes are harmless, such as a table made at the first call. Others are state."""
+    example = model.signature.flatten(args, kwargs)
+    calls = [example, example, list(map(_varied, example)), example]
+    wrong = [
+        leaves for leaves, agrees in zip(calls, agreement(model, source, calls, len(args)), strict=False) if not agrees
+    ]
+    # If they differ in a first call too, the model takes another path when traced, which says nothing of its state.
+    if wrong and agreement(model, source, wrong[:1], len(args)) == [True]:
+        raise CaptureError(
+            f"cannot capture the model: it changes {', '.join(lost[:4])}, and later calls depend on that. Keep state "
+            "in tensors of a fixed shape and dtype that exist before compile (register_buffer), or pass it in and "
+            "return it"
+        )

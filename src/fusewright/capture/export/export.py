@@ -1,0 +1,158 @@
+"""Runs `torch.export` on a module or function, and says what to do when that fails."""
+
+import contextlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.fx import traceback as fx_traceback
+
+from fusewright.capture.export.attributes import Attributes, tensors_in
+from fusewright.capture.export.trees import Tree, tree_of
+from fusewright.capture.passes.encoder_padding import is_padded_attention
+from fusewright.capture.passes.tracing import tracing_as_eager
+from fusewright.gpu.device import streams
+from fusewright.support import torch_private
+from fusewright.support.errors import CaptureError
+
+ROOT = "model"
+_PLAIN = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, str, type(None))
+_LIBRARY_FILES = (torch.__path__[0] + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_ADVICE = {
+    "data-dependent": "Python control flow depends on a tensor's values. Write it with torch.where or torch.cond",
+    "constraints violated": "The model does not allow the sizes in dynamic_shapes. Narrow them, or use Dim.AUTO",
+    "dynamic_shapes": "Give dynamic_shapes one entry per argument, nested as the argument is",
+    "unsupported input type": "Pass tensors and Python scalars in tuples, lists, dicts or registered dataclasses",
+    "fake tensor in the exported": "Update a buffer itself, as in `self.n += 1`, and not its `.data`",
+}
+
+
+@dataclass
+class Findings:
+    """How the results nest, and the attributes that the model changed in a way that the graph does not."""
+
+    results: Tree = field(default_factory=Tree)
+    lost: list[str] = field(default_factory=list)
+    has_padded_encoder: bool = False
+
+
+class _UserLines(torch.overrides.TorchFunctionMode):
+    """Export by itself notes only frames that are called `forward`. This also notes the tensors that are `read`."""
+
+    def __init__(self) -> None:
+        from fusewright.capture.export.guards import call_for_export
+
+        super().__init__()
+        self._call = call_for_export
+        self.read: set[int] = set()
+        self.has_padded_encoder = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            self.read.update(map(id, tensors_in([args, *(kwargs or {}).values()])))
+            self.has_padded_encoder |= is_padded_attention(func, kwargs or {})
+            frame: FrameType | None = sys._getframe()
+            while frame and frame.f_code.co_filename.startswith(_LIBRARY_FILES) and frame.f_code is not _FORWARD:
+                frame = frame.f_back
+            is_users = frame is not None and frame.f_code is not _FORWARD
+            lines = [f'File "{frame.f_code.co_filename}", line {frame.f_lineno}'] if frame and is_users else []
+            fx_traceback.set_stack_trace(lines)
+            return self._call(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+class _Flattened(torch.nn.Module):
+    """Returns the leaves of a model's result, so that any dataclass will do, and notes how they nest."""
+
+    def __init__(self, model: Callable[..., Any], findings: Findings) -> None:
+        super().__init__()
+        # A bound method's module must be a child, for its parameters to be known by name.
+        self.add_module(
+            ROOT, owner if isinstance(owner := getattr(model, "__self__", model), torch.nn.Module) else None
+        )
+
+        def forward(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+            return _run(model, args, kwargs, findings)
+
+        forward.__signature__ = signature_of(model)  # type: ignore[attr-defined]
+        self.forward = forward
+
+
+def _run(model: Callable[..., Any], args: Any, kwargs: Any, findings: Findings) -> tuple[Any, ...]:
+    attributes, watcher, leaves, arguments = Attributes(model), _UserLines(), list[Any](), list[Any]()
+    tree_of((args, kwargs), arguments)
+    try:
+        with fx_traceback.preserve_node_meta(), watcher:
+            findings.results = tree_of(model(*args, **kwargs), leaves)
+        findings.has_padded_encoder = watcher.has_padded_encoder
+        findings.lost = attributes.write_in_place(watcher.read, leaves, arguments)
+    finally:
+        attributes.restore()
+    for path, leaf in zip(findings.results.paths("result"), leaves, strict=True):
+        if not isinstance(leaf, _PLAIN):
+            raise CaptureError(
+                f"cannot capture the model: its {path} is a {type(leaf).__name__}. Return tensors in tuples, lists, "
+                "dicts or dataclasses instead (for a Hugging Face cache, pass use_cache=False or return its tensors)"
+            )
+    return tuple(leaves)
+
+
+_FORWARD = _run.__code__
+
+
+def signature_of(model: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
+    except ValueError:  # a builtin
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+@contextlib.contextmanager
+def as_inference(*, tests_size_one: bool = True) -> Iterator[None]:
+    """PyTorch's default is to assume, without a guard, that no dynamic size is 0 or 1."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        streams.without_autocast(),
+        torch_private.symbolic_config.patch(backed_size_oblivious=tests_size_one),
+    ):
+        yield
+
+
+def export(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any, tests_size_one: bool
+) -> tuple[torch.export.ExportedProgram, Findings]:
+    """The program's results are flat."""
+    flattened = _Flattened(model, findings := Findings())
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(flattened, args, kwargs)
+    # Export would take a tensor that is passed twice for one input.
+    args, kwargs = torch_private.tree_map_only(torch.Tensor, _own_copy, (tuple(args), dict(kwargs)))
+    with as_inference(tests_size_one=tests_size_one), Attributes(model).preserved(), tracing_as_eager():
+        program = torch.export.export(flattened, tuple(args), kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    return program, findings
+
+
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return tensor.detach().clone()
+
+
+def capture_error(error: Exception) -> CaptureError:
+    text = str(error).strip()
+    advice = next((f"{advice}. " for sign, advice in _ADVICE.items() if sign in text.lower()), "")
+    frames = traceback.extract_tb(error.__traceback__)
+    users = [each for each in frames if not each.filename.startswith((*_LIBRARY_FILES, "<string>", "<eval_with_key>"))]
+    where = f" at {users[-1].filename}:{users[-1].lineno}" if users else ""
+    return CaptureError(
+        f"cannot capture the model{where}. {advice}"
+        f"{'Otherwise' if advice else 'Change it so that torch.export accepts it, or'} use "
+        f'torch.compile(model, backend="fusewright"), which takes any program.\n{type(error).__name__}: {text}'
+    )

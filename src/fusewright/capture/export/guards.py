@@ -1,0 +1,178 @@
+"""Keeps a trace free of the guards that do not affect its answer, so that one version serves all sizes.
+
+PyTorch guards on every question that it asks about a size. Some only choose a library for a convolution. Others look
+for a shortcut where a size is 1, such as a `reshape` that needs no copy, and the long way is right for that size too.
+"""
+
+import contextlib
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from fusewright.capture.export.aliasing import CONVOLUTIONS, PRODUCTS, Aliases, aten, packet_of
+from fusewright.ir.program import leaves
+from fusewright.support import torch_private
+
+# Whether these copy or return a view depends on sizes, and but for `contiguous`, so do the strides of the result.
+_RESHAPES = frozenset({aten.reshape, aten.reshape_as, aten.flatten, aten.ravel, aten.contiguous})
+_MAY_COPY = _RESHAPES | {aten.einsum, aten.tensordot}
+_IGNORE_STRIDES = frozenset(
+    {*PRODUCTS, aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.contiguous, aten.layer_norm, aten.sym_size}
+)
+_READ_STRIDES = frozenset({aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten.sym_stride})
+
+# Takes a condition on sizes and whether the example meets it.
+Excuse = Callable[[Any, Any], bool]
+
+
+@contextlib.contextmanager
+def _excusing(excuse: Excuse) -> Iterator[None]:
+    """Tracing answers an excused question for the example, and neither guards on the answer nor learns from it."""
+    env = torch_private.TracingContext.get().fake_mode.shape_env
+    evaluate = env.evaluate_expr
+
+    def sparing(orig_expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with env.suppress_guards() if hint is not None and excuse(orig_expr, hint) else contextlib.nullcontext():
+            return evaluate(orig_expr, hint, *args, **kwargs)
+
+    with mock.patch.object(env, "evaluate_expr", sparing):
+        yield
+
+
+def _finds_sizes_unequal(question: Any, answer: Any) -> bool:
+    """That a size is not 0 can be a requirement, as it is for the -1 of a `reshape`."""
+    is_comparison = isinstance(question, sympy.Eq | sympy.Ne) and 0 not in question.args
+    return is_comparison and bool(answer) == isinstance(question, sympy.Ne)
+
+
+def _is_no_equation(question: Any, answer: Any) -> bool:
+    return not isinstance(question, sympy.Expr) and not isinstance(question, sympy.Eq if answer else sympy.Ne)
+
+
+def _chooses_layout(question: Any, answer: Any) -> bool:
+    """A convolution orders its strides with `<` and `>`, and asks with `>=` whether its window fits."""
+    is_strict = isinstance(question, sympy.StrictLessThan | sympy.StrictGreaterThan)
+    return is_strict or _finds_sizes_unequal(question, answer)
+
+
+def call_for_export(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A guard of export's refuses sizes for good. One that is spared here is asked again when versions are traced."""
+    if function is torch.Tensor.contiguous and _has_dynamic_size(args[0].shape):
+        # Export leaves out a call that does nothing to the example, but strides may be others where a size is 1.
+        function = aten.contiguous.default
+    if function is F.max_pool1d and _has_dynamic_size(args[0].shape[-1:]):
+        # Without indices, it would fix the length.
+        return F.max_pool1d_with_indices(*args, **kwargs)[0]
+    excuse = _EXCUSES_IN_EXPORT.get(function)
+    if function is F.group_norm and args[0].dim() > 1 and args[0].shape[1] == args[1]:
+        excuse = None  # it refuses a group of one value
+    with contextlib.nullcontext() if excuse is None else _excusing(excuse):
+        return function(*args, **kwargs)
+
+
+def _has_dynamic_size(sizes: Sequence[Any]) -> bool:
+    return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
+def _functions(names: str) -> list[Any]:
+    owners = (torch, torch.Tensor, F)
+    return [getattr(owner, name) for name in names.split() for owner in owners if hasattr(owner, name)]
+
+
+# The shapes of their results follow from those of their arguments in one way, whether or not a size is 1.
+_EXCUSES_IN_EXPORT: dict[Any, Excuse] = {
+    **dict.fromkeys(
+        _functions(
+            "reshape reshape_as flatten ravel matmul __matmul__ linear einsum layer_norm group_norm "
+            "scaled_dot_product_attention multi_head_attention_forward"
+        ),
+        _finds_sizes_unequal,
+    ),
+    aten.contiguous.default: _finds_sizes_unequal,
+    **dict.fromkeys(
+        _functions("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"), _chooses_layout
+    ),
+}
+
+
+def _without_shortcuts(op: Any, *args: Any, **kwargs: Any) -> Any:
+    with _excusing(_finds_sizes_unequal):
+        return op(*args, **kwargs)
+
+
+def _attention(op: Any, query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Some kernels for GPUs do refuse a single token."""
+    return _without_shortcuts(op, query, *args, **kwargs) if query.is_cpu else op(query, *args, **kwargs)
+
+
+def _convolution(op: Any, x: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """What it requires of sizes is asked again afterwards: that the image is there, and that the window fits it."""
+    if any(isinstance(each, torch.SymInt) for each in leaves((*weight.shape, args, kwargs))):
+        return op(x, weight, *args, **kwargs)
+    with _excusing(_is_no_equation):
+        result = op(x, weight, *args, **kwargs)
+    for size in (*x.shape[2 - weight.dim() :], *result.shape[2 - weight.dim() :]):
+        if torch_private.example_of(size) > 0:
+            torch_private.check(size > 0)
+    return result
+
+
+def _written_reshape(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Here a guard is missing. What copies at other sizes may be a view where one is 1, and so pass a write on."""
+    result = op(x, *args, **kwargs)
+    if result is not x and not torch_private.is_view(result):
+        for size in x.shape:
+            if torch_private.example_of(size) > 1:
+                torch_private.check(size != 1)
+    return result
+
+
+def spare_guards(module: fx.GraphModule, *, writes_outside: bool = False) -> None:
+    """Rewrites a graph before it is traced. Its subgraphs are replaced, not changed."""
+    graph, aliases = module.graph, Aliases(module)
+    ends = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
+    times_seen, shows_strides = Counter(map(aliases.group, ends)), _showing_strides(graph)
+
+    def is_written(node: fx.Node) -> bool:
+        return writes_outside or aliases.may_be_written(node)
+
+    def may_copy(node: fx.Node) -> bool:
+        """Whether nobody could tell a copy from a view."""
+        is_shared = is_written(node) or times_seen[aliases.group(node)] > 1
+        return not is_shared and (packet_of(node) is aten.contiguous or node not in shows_strides)
+
+    for node in graph.nodes:
+        if node.op == "get_attr" and isinstance(held := operator.attrgetter(node.target)(module), fx.GraphModule):
+            inner = fx.Graph()
+            inner.output(inner.graph_copy(held.graph, {}))
+            setattr(module, node.target, copy := fx.GraphModule(held, inner))
+            spare_guards(copy, writes_outside=writes_outside or bool(aliases.written))
+        elif (op := packet_of(node)) in CONVOLUTIONS:
+            _call_through(_convolution, node)
+        elif op is aten.scaled_dot_product_attention:
+            _call_through(_attention, node)
+        elif op in PRODUCTS or (op in _MAY_COPY and may_copy(node)):
+            _call_through(_without_shortcuts, node)
+        elif op in _RESHAPES and is_written(node):
+            _call_through(_written_reshape, node)
+    module.recompile()
+
+
+def _call_through(wrapper: Callable[..., Any], node: fx.Node) -> None:
+    node.target, node.args = wrapper, (node.target, *node.args)  # type: ignore[arg-type]
+
+
+def _showing_strides(graph: fx.Graph) -> set[fx.Node]:
+    """The values whose strides may be read, or be handed on to a result."""
+    found = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if packet_of(node) in _READ_STRIDES or (node in found and packet_of(node) not in _IGNORE_STRIDES):
+            found.update(node.all_input_nodes)
+    return found

@@ -1,0 +1,195 @@
+"""Traces a captured graph once more, into the functional ATen graph that the pipeline compiles."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusewright.capture.export import formulas
+from fusewright.capture.export.effects import remove_tokens
+from fusewright.capture.export.export import as_inference, capture_error
+from fusewright.capture.export.model import Model
+from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Symbols, TensorSlot
+from fusewright.capture.export.size_regions import NO_LIMIT, Region
+from fusewright.capture.export.symbols import checked_condition, formula_of
+from fusewright.capture.passes.decompositions import decompositions
+from fusewright.capture.passes.opaque import hide_quantised_tensors
+from fusewright.capture.passes.tracing import tracing_as_eager
+from fusewright.lowering.nodes import add_call
+from fusewright.support import torch_private
+from fusewright.support.errors import CaptureError
+
+
+@dataclass(frozen=True)
+class Traced:
+    """The graph takes the leaves that are not fixed, the signature's derived symbols, and then the weights.
+
+    It is right for the sizes in `region`. It writes into the inputs at `mutated`.
+    """
+
+    graph: fx.GraphModule
+    region: Region
+    mutated: list[int]
+    names: dict[str, str]  # for each symbol of the graph, the signature's
+
+
+class FakeInputs:
+    """The inputs of a trace, in which the `fixed` symbols have their examples' values and no other is 0."""
+
+    def __init__(self, model: Model, examples: Symbols, fixed: Collection[str]) -> None:
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+        signature, env = model.signature, ShapeEnv(specialize_zero_one=False, duck_shape=False)
+        self.mode = torch_private.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
+        self.sizes: dict[str, Any] = {}
+        self.names: dict[str, str] = {}
+        self.ranges: dict[str, tuple[int, int]] = {}
+        for name, dimension in signature.dimensions.items():
+            example, limits = examples[name], (max(dimension.low, 1), dimension.high or NO_LIMIT)
+            self.ranges[name] = low, high = (example, example) if name in fixed else limits
+            if low == high:
+                self.sizes[name] = low
+                continue
+            source = torch_private.ConstantSource(name)
+            symbol = env.create_symbol(example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+            env.constrain_symbol_range(symbol, compiler_min=low, compiler_max=high)
+            self.sizes[name], self.names[str(symbol)] = env.create_symintnode(symbol, hint=example, source=source), name
+        with as_inference(), self.mode:
+            self.values = [self.example_for(slot) for slot in signature.slots if not isinstance(slot, FixedSlot)]
+            self.values += [self.sizes[name] for name in signature.derived_symbols]
+            self.values += [self.example_for(model.weights.slots[name]) for name in model.inputs]
+
+    def example_for(self, slot: TensorSlot | IntegerSlot) -> Any:
+        if isinstance(slot, IntegerSlot):
+            return formulas.evaluate(slot.size, self.sizes)
+        shape = [formulas.evaluate(size, self.sizes) for size in slot.sizes]
+        return torch.empty_strided(shape, slot.strides(shape), dtype=slot.dtype, device=slot.device)
+
+
+def in_signature_terms(expression: Any, names: Mapping[str, str]) -> Any:
+    """An expression over a trace's symbols as one over the signature's, or None if it depends on data."""
+    if not all(str(symbol) in names for symbol in expression.free_symbols):
+        return None
+    return expression.xreplace({symbol: type(symbol)(names[str(symbol)]) for symbol in expression.free_symbols})
+
+
+def retrace(model: Model, examples: Symbols, fixed: Collection[str] = ()) -> Traced:
+    """The region holds `examples`. In it, the `fixed` symbols have no other value."""
+    # Code that allowed for empty tensors would be slower for all others, so they get code of their own.
+    fixed = {*fixed, *(name for name, value in examples.items() if not 0 < value <= NO_LIMIT)}
+    while True:
+        traced = _trace(model, examples, fixed)
+        unmet = [each for each in traced.region.conditions if not formulas.evaluate(each, examples)]
+        if not unmet:
+            return traced
+        fixed.update(*map(formulas.names_in, unmet))
+
+
+def _trace(model: Model, examples: Symbols, fixed: set[str]) -> Traced:
+    from fusewright.capture.export.guards import spare_guards
+
+    inputs, module = FakeInputs(model, examples, fixed), _with_run_time_inputs(model)
+    spare_guards(module)
+    with as_inference():
+        graph, mutated = _functional(module, inputs.values, inputs.mode)
+    for at in mutated:
+        if at >= model.passed and (name := model.inputs[at - model.passed]) in model.weights.overlapping:
+            raise CaptureError(f"the model updates {name}, which shares memory with another of its tensors; clone one")
+    _copy_held_results(graph, model.passed)
+    assumed = [*(guard.expr for guard in inputs.mode.shape_env.guards), *_squeezed_sizes(graph)]
+    guards = [in_signature_terms(each, inputs.names) for each in assumed]
+    ranges, conditions = dict(inputs.ranges), []
+    for guard in dict.fromkeys(each for each in guards if each is not None and each.free_symbols):
+        name = str(next(iter(guard.free_symbols)))
+        low, high = ranges[name]
+        # Native code can check a range by itself.
+        if type(guard).__name__ == "Unequality" and {*map(str, guard.args)} == {name, "1"} and examples[name] > 1:
+            ranges[name] = max(low, 2), high
+        else:
+            conditions.append(checked_condition(str(formula_of(guard))))
+    hide_quantised_tensors(graph.graph)
+    return Traced(graph, Region(ranges, conditions), mutated, inputs.names)
+
+
+def _squeezed_sizes(module: fx.GraphModule) -> Iterator[Any]:
+    """Tracing takes it, without a guard, that `squeeze` leaves a dynamic size alone."""
+    for graph in (each.graph for each in module.modules() if isinstance(each, fx.GraphModule)):
+        for node in graph.nodes:
+            if getattr(node.target, "overloadpacket", None) in (torch.ops.aten.squeeze, torch.ops.aten.squeeze_copy):
+                shape = node.args[0].meta["val"].shape
+                dims = node.args[1] if len(node.args) > 1 else range(len(shape))
+                for size in (shape[dim] for dim in ([dims] if isinstance(dims, int) else dims) if shape):
+                    if isinstance(size, torch.SymInt):
+                        yield torch_private.symbolic_parts(size != 1)[0]
+
+
+def _with_run_time_inputs(model: Model) -> fx.GraphModule:
+    graph, signature = fx.Graph(), model.signature
+    values: list[Any] = [
+        slot.value if isinstance(slot, FixedSlot) else graph.placeholder(_identifier(name))
+        for name, slot in zip(signature.names, signature.slots, strict=True)
+    ]
+    for name in signature.derived_symbols:
+        graph.placeholder(name)
+    values += [graph.placeholder(_identifier(name)) for name in model.inputs]
+    copies = dict(zip(model.graph.graph.find_nodes(op="placeholder"), values, strict=True))
+    graph.output(tuple(graph.graph_copy(model.graph.graph, copies)))  # type: ignore[arg-type]
+    for node in graph.find_nodes(op="placeholder"):
+        node.target = node.name
+    module = fx.GraphModule(model.graph, graph)
+    # As buffers, its constants would become further inputs.
+    for owner in module.modules():
+        for name, constant in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
+            delattr(owner, name)
+            setattr(owner, name, constant)
+    return module
+
+
+def _identifier(name: str) -> str:
+    return "_".join("".join(each if each.isascii() and each.isalnum() else " " for each in f"in {name}").split())
+
+
+def _functional(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> tuple[fx.GraphModule, list[int]]:
+    found: list[tuple[fx.GraphModule, Any]] = []
+
+    def keep(graph: fx.GraphModule, _: object) -> Any:
+        found.append((graph, torch_private.TracingContext.get().fw_metadata))
+        torch_private.mark_boxed(never_run := lambda _: None)
+        return never_run
+
+    try:
+        with torch_private.tracing(torch_private.TracingContext(mode)), tracing_as_eager():
+            torch_private.aot_module_simplified(
+                module, inputs, fw_compiler=keep, decompositions=decompositions(), keep_inference_input_mutations=True
+            )
+    except Exception as error:
+        raise capture_error(error) from error
+    ((graph, facts),) = found
+    if facts.tokens:
+        remove_tokens(graph, len(facts.tokens))
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    counts = len(placeholders), len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
+    if counts != (len(inputs), len(module.graph.output_node().args[0])):  # type: ignore[arg-type]
+        raise CaptureError(
+            "the model changes the shape of an argument or buffer in place; "
+            'remove that, or use torch.compile(model, backend="fusewright")'
+        )
+    for node, named in zip(placeholders, module.graph.find_nodes(op="placeholder"), strict=True):
+        node.name = node.target = named.name
+    return graph, [at for at, each in enumerate(facts.input_info) if each.mutates_data]
+
+
+def _copy_held_results(module: fx.GraphModule, arguments: int) -> None:
+    """A result must not be a weight, which the caller could change, or state, which the next call would."""
+
+    def storage(node: fx.Node) -> int | None:
+        return torch_private.storage_of(node.meta.get("val"))
+
+    graph, output = module.graph, module.graph.output_node()
+    held = {*map(storage, graph.find_nodes(op="placeholder")[arguments:])} - {None}
+    for node in output.all_input_nodes:
+        if storage(node) in held or node.op == "get_attr":
+            copy = add_call(torch.ops.aten.clone.default, (node,), {}, before=output, meta=node.meta)
+            output.replace_input_with(node, copy)

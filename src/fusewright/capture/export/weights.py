@@ -1,0 +1,60 @@
+"""A program's snapshot of its model's tensors."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from fusewright.capture.export.signature import TensorSlot
+from fusewright.runtime.frozen import Packing, pack_view, unpack_view
+from fusewright.runtime.threads import fork_safe
+
+
+def laid_out(tensor: torch.Tensor, slot: TensorSlot) -> torch.Tensor:
+    """A copy that shares nothing with the tensor."""
+    with torch.inference_mode(False), torch.no_grad(), fork_safe():
+        copy = torch.empty_strided(tensor.shape, slot.strides(tensor.shape), dtype=slot.dtype, device=slot.device)
+        return copy.copy_(tensor)
+
+
+class Weights:
+    """Never changes as seen from outside. A weight that is only used packed is only kept packed."""
+
+    def __init__(
+        self, slots: Mapping[str, TensorSlot], tensors: dict[str, torch.Tensor], overlapping: Sequence[str] = ()
+    ) -> None:
+        """`overlapping` names those that shared memory in the model, which their copies do not."""
+        self.overlapping = overlapping
+        self.slots, self._tensors = slots, tensors
+        self._packed: dict[tuple[str, Packing], torch.Tensor] = {}
+        self._reversible: dict[str, Packing] = {}
+        self._lock = threading.RLock()
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if (tensor := self._tensors.get(name)) is not None:
+            return tensor
+        slot, how = self.slots[name], self._reversible[name]
+        sizes = [int(size) for size in slot.sizes]
+        with torch.inference_mode(False), fork_safe():
+            tensor = torch.empty_strided(sizes, slot.strides(sizes), dtype=slot.dtype, device=slot.device)
+            unpack_view(self._packed[name, how], tensor, how)
+        return tensor
+
+    def kept(self, name: str) -> torch.Tensor:
+        """The tensor, which every later user will share."""
+        return self.keep(name, self[name])
+
+    def keep(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """As `kept`, for a tensor that has been fetched already. A forked child may call it, so it takes no lock."""
+        return self._tensors.setdefault(name, tensor)
+
+    def packed(self, name: str, how: Packing, *, is_only_use: bool) -> torch.Tensor:
+        how = replace(how, source=0)
+        with self._lock:
+            if (name, how) not in self._packed:
+                self._packed[name, how] = pack_view(tensor := self[name], how)
+                if is_only_use and how.covers(tensor):
+                    self._reversible[name] = how
+                    self._tensors.pop(name, None)
+            return self._packed[name, how]

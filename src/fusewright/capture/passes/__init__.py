@@ -1,0 +1,1 @@
+"""Decompositions and passes over graphs, which both ways of capturing share."""

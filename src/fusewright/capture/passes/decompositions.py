@@ -1,0 +1,77 @@
+"""Ops that PyTorch rewrites into others, which have rules, before Fusewright sees the graph."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusewright.capture.passes.caches import attention_with_checked_sizes
+from fusewright.capture.passes.core_decompositions import core_decompositions
+from fusewright.capture.passes.foreach import foreach_decompositions
+from fusewright.capture.passes.random import RANDOM_DECOMPOSITIONS
+from fusewright.capture.passes.resizing import resizing_decompositions
+from fusewright.capture.passes.training import training_decompositions
+from fusewright.lowering.table import aten
+from fusewright.support import torch_private
+
+_DECOMPOSED = (
+    "_fused_rms_norm_backward _log_softmax_backward_data _softmax_backward_data _prelu_kernel_backward "
+    "native_layer_norm_backward native_batch_norm_backward native_group_norm_backward native_dropout_backward "
+    "elu_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward "
+    "softplus_backward select_backward slice_backward glu celu mse_loss mse_loss_backward "
+    "count_nonzero nansum pixel_shuffle pixel_unshuffle rot90 xlogy"
+)
+
+
+_BATCH_NORMS = (
+    aten._native_batch_norm_legit_no_training.default,
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit.no_stats,
+)
+
+
+def _batch_norm_in_eager_layout(op: Any, x: torch.Tensor, *rest: object) -> Any:
+    """Tracing gives the result its input's layout; eager knows only contiguous and channels-last."""
+    layout = torch_private.suggest_memory_format(x)
+    if x.device.type != "cpu" or x.is_contiguous() or x.is_contiguous(memory_format=layout):
+        return NotImplemented
+    return op(x.contiguous(memory_format=layout), *rest)
+
+
+def _roll_in_eager_layout(x: torch.Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    """Eager rolls by joining two slices, which keeps channels last; tracing forgets that."""
+    if x.device.type != "cpu" or not dims or torch_private.suggest_memory_format(x) == torch.contiguous_format:
+        return NotImplemented
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[dim]
+        start = (size - shift) % size
+        x = torch.cat([x.narrow(dim, start, size - start), x.narrow(dim, 0, start)], dim)
+    return x
+
+
+_SCATTERS_INTO_VIEWS = (aten.select_scatter.default, aten.slice_scatter.default, aten.diagonal_scatter.default)
+
+
+def _scatter_into_own_elements(op: Any, x: torch.Tensor, *rest: object, **named: object) -> Any:
+    """Eager first copies an expanded tensor. PyTorch 2.11 traces the result as still expanded."""
+    known = torch_private.statically_known_true
+    is_expanded = any(known(stride == 0) and known(size > 1) for size, stride in zip(x.shape, x.stride(), strict=True))
+    return op(x.clone(), *rest, **named) if is_expanded and not known(x.numel() == 0) else NotImplemented
+
+
+@functools.cache
+def decompositions() -> dict[Any, Any]:
+    ops = [getattr(aten, name) for name in _DECOMPOSED.split() if hasattr(aten, name)]
+    return {
+        **core_decompositions(),
+        **torch_private.get_decompositions(ops),
+        **training_decompositions(),
+        **foreach_decompositions(),
+        **resizing_decompositions(),
+        **RANDOM_DECOMPOSITIONS,
+        **{op: functools.partial(_batch_norm_in_eager_layout, op) for op in _BATCH_NORMS},
+        **{op: functools.partial(_scatter_into_own_elements, op) for op in _SCATTERS_INTO_VIEWS},
+        aten._scaled_dot_product_flash_attention_for_cpu.default: attention_with_checked_sizes,
+        aten.roll.default: _roll_in_eager_layout,
+    }

@@ -1,0 +1,260 @@
+"""`interpolate` as gathers and sums that pick eager's pixels.
+
+Which pixel eager picks depends on how its kernels round, and on which of them it chooses, so this follows ATen's CPU
+kernels step by step. What depends on a size is computed with tensors, so that a dynamic one needs no guard.
+"""
+
+import functools
+import math
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fusewright.lowering.table import aten, math_type
+from fusewright.support import torch_private
+
+Mode = Literal["nearest", "nearest-exact", "linear", "cubic"]
+# For each position along an axis of the result: the pixel that it reads, and the weight of that unless it is 1.
+Tap = tuple[Tensor, Tensor | None]
+
+MODES: dict[str, Mode] = {
+    **{f"upsample_nearest{rank}d": "nearest" for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": "nearest-exact" for rank in (1, 2, 3)},
+    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), "linear"),
+    "upsample_bicubic2d": "cubic",
+}
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_SHARPNESS = -0.75
+# Eager has a general kernel, and a vectorised one for small images and for many channels that lie last.
+_SMALL_HEIGHT_PLUS_WIDTH, _FEW_CHANNELS = 128, 3
+
+
+def _multiply_add(x: Tensor, factor: Tensor | float, term: float, *, rounds_once: bool) -> Tensor:
+    """With `rounds_once` it is a fused multiply-add: float64 holds the product of two float32 exactly."""
+    return ((x.double() if rounds_once else x) * factor + term).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """Its length before and after resizing. `factor` is the user's, and None if the lengths decide."""
+
+    before: Any
+    after: Any
+    factor: float | None
+    aligns_corners: bool
+    device: torch.device
+
+    def number(self, value: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.full((), value, dtype=dtype, device=self.device)
+
+    def positions(self, dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.arange(self.after, device=self.device).to(dtype)
+
+    def at_most(self, size: Any, limit: Any) -> Tensor:
+        """A constant where tracing knows the answer, so that kernels hold only the arithmetic that they need."""
+        known = torch_private.statically_known_true
+        if (holds := known(size <= limit)) or known(size > limit):
+            return self.number(holds, torch.bool)
+        return self.number(size) <= self.number(limit)
+
+    def grows(self, times: int) -> Tensor:
+        return self.at_most(self.after, self.before * times) & self.at_most(self.before * times, self.after)
+
+    def step(self, dtype: torch.dtype) -> Tensor:
+        """The distance in the input between neighbours in the result."""
+        if self.aligns_corners:
+            return self.number(self.before - 1, dtype) / self.number(self.after - 1, dtype).clamp_min(1)
+        if self.factor is not None:
+            return self.number(1 / self.factor, dtype)
+        return self.number(self.before, dtype) / self.number(self.after, dtype)
+
+    def centres(self, dtype: torch.dtype, *, rounds_once: bool) -> Tensor:
+        """Where each position of the result lies in the input."""
+        if self.aligns_corners:
+            return self.positions(dtype) * self.step(dtype)
+        return _multiply_add(self.positions(dtype) + 0.5, self.step(dtype), -0.5, rounds_once=rounds_once)
+
+    def pixel(self, place: Tensor) -> Tensor:
+        """Eager rounds even a float64 place to float32 first."""
+        return torch.minimum(place.float().floor().long(), self.number(self.before - 1))
+
+    def inside(self, pixel: Tensor) -> Tensor:
+        return torch.minimum(pixel, self.number(self.before - 1)).clamp_min(0)
+
+    @property
+    def is_unambiguous(self) -> bool:
+        """Whether every kernel of every device picks the same nearest pixel."""
+        known = torch_private.statically_known_true
+        return any(known(self.after == self.before * times) and self.factor in (None, times) for times in (1, 2, 4, 8))
+
+
+def _eager_fuses(device: torch.device, *, is_dispatched: bool = True) -> bool:
+    """Whether ATen was built with fused multiply-adds. On x86, only the kernels that it picks by CPU have them."""
+    if device.type != "cpu" or platform.machine().lower() not in ("x86_64", "amd64"):
+        return True
+    return is_dispatched and torch.backends.cpu.get_cpu_capability() != "DEFAULT"
+
+
+def _nearest_when_vectorised(axis: _Axis, mode: Mode) -> Tensor:
+    """Backward picks these too, whichever kernel ran forward."""
+    if mode == "nearest-exact":
+        return axis.pixel((axis.positions(torch.float32) + 0.5) * axis.step(torch.float32))
+    positions, scaled = axis.positions(), axis.pixel(axis.positions(torch.float32) * axis.step(torch.float32))
+    return torch.where(axis.grows(1), positions, torch.where(axis.grows(2), positions >> 1, scaled))
+
+
+def _nearest_in_general(axis: _Axis, mode: Mode, dtype: torch.dtype) -> Tensor:
+    if mode == "nearest":
+        return axis.pixel(axis.positions(dtype) * axis.step(dtype))
+    return axis.pixel(axis.centres(dtype, rounds_once=_eager_fuses(axis.device)).clamp_min(0) + 0.5)
+
+
+def _linear_taps(axis: _Axis, dtype: torch.dtype) -> list[Tap]:
+    centres, is_unchanged = axis.centres(dtype, rounds_once=_eager_fuses(axis.device)).clamp_min(0), axis.grows(1)
+    low = axis.pixel(centres)
+    share = torch.where(is_unchanged, 0, (centres - low).clamp(0, 1))
+    first, second = (torch.where(is_unchanged, axis.positions(), each) for each in (low, axis.inside(low + 1)))
+    return [(first, 1 - share), (second, share)]
+
+
+def _cubic_taps(axis: _Axis, dtype: torch.dtype, *, rounds_once: bool) -> list[Tap]:
+    centres = axis.centres(dtype, rounds_once=rounds_once)
+    low = axis.pixel(centres)
+    share = (centres - low).clamp(0, 1)
+
+    def near(distance: Tensor) -> Tensor:
+        return ((_SHARPNESS + 2) * distance - (_SHARPNESS + 3)) * distance * distance + 1
+
+    def far(distance: Tensor) -> Tensor:
+        # PyTorch's wheels fuse just this one step. It shows once the weight is rounded to a half type.
+        linear = _SHARPNESS * distance - 5 * _SHARPNESS
+        return _multiply_add(linear, distance, 8 * _SHARPNESS, rounds_once=rounds_once) * distance - 4 * _SHARPNESS
+
+    weights = far(share + 1), near(share), near(1 - share), far(1 - share + 1)
+    return [(axis.inside(low + offset), weight) for offset, weight in enumerate(weights, -1)]
+
+
+def _is_vectorised(x: Tensor, axes: Sequence[_Axis], mode: Mode) -> Tensor:
+    """Whether eager chooses its vectorised kernel."""
+    at_most = axes[0].at_most
+    if len(axes) == 1 or mode == "cubic":
+        return axes[0].number(False, torch.bool)
+    layout, channels = layout_of_result(x), x.size(1)
+    lies_last = layout != torch.contiguous_format and x.is_contiguous(memory_format=layout)
+    # A single pixel lies both ways.
+    is_chosen = at_most(_FEW_CHANNELS + 1, channels) & (at_most(math.prod(x.shape[2:]), 1) | lies_last)
+    if len(axes) == 2:
+        is_chosen = is_chosen | at_most(axes[0].after + axes[1].after, _SMALL_HEIGHT_PLUS_WIDTH)
+    if len(axes) == 2 and mode == "linear" and torch.get_num_threads() == 1:
+        is_chosen = is_chosen | (at_most(channels, _FEW_CHANNELS) & at_most(_FEW_CHANNELS, channels))
+    return is_chosen
+
+
+def _forward_taps(axis: _Axis, mode: Mode, stored: torch.dtype, is_vectorised: Tensor) -> list[Tap]:
+    dtype = math_type(stored) if stored.is_floating_point else torch.float32
+    if mode in ("nearest", "nearest-exact"):
+        pixels = _nearest_when_vectorised(axis, mode), _nearest_in_general(axis, mode, dtype)
+        return [(torch.where(is_vectorised, *pixels), None)]
+    fuses = _eager_fuses(axis.device)
+    taps: list[Any] = _linear_taps(axis, dtype) if mode == "linear" else _cubic_taps(axis, dtype, rounds_once=fuses)
+    if stored == dtype or axis.device.type != "cpu":
+        return taps
+    # The general kernel keeps its weights in the image's own half type.
+    rounded = [weight.to(stored) for _, weight in taps]
+    if mode == "linear":
+        rounded[0] = 1 - rounded[1]
+    return [(at, torch.where(is_vectorised, weight, own)) for (at, weight), own in zip(taps, rounded, strict=True)]
+
+
+def _backward_taps(axis: _Axis, mode: Mode, dtype: torch.dtype, keeps_sizes: Tensor) -> list[Tap]:
+    if mode != "cubic":
+        return _linear_taps(axis, dtype) if mode == "linear" else [(_nearest_when_vectorised(axis, mode), None)]
+    taps: list[Any] = _cubic_taps(axis, dtype, rounds_once=_eager_fuses(axis.device, is_dispatched=False))
+    # Unlike forward, it only copies if the factors change neither side.
+    return [
+        (torch.where(keeps_sizes, axis.positions(), at), torch.where(keeps_sizes, float(number == 0), weight))
+        for number, (at, weight) in enumerate(taps)
+    ]
+
+
+def _along(values: Tensor, later_dims: int) -> Tensor:
+    return values[(..., *[None] * later_dims)]
+
+
+def _blend(x: Tensor, taps: Sequence[list[Tap]], pixels: Sequence[Tensor] = ()) -> Any:
+    """The weighted sum over the taps of each axis that has no pixels chosen yet, innermost first."""
+    if len(pixels) == len(taps):
+        return aten._unsafe_index(x, [None, None, *pixels])
+    terms, later = [], len(taps) - len(pixels) - 1
+    for at, weight in taps[len(pixels)]:
+        term = _blend(x, taps, [*pixels, _along(at, later)])
+        terms.append(term if weight is None else term * _along(weight, later))
+    return functools.reduce(torch.add, terms)
+
+
+def _axes(mode: Mode, x: Tensor, before: Sequence[Any], after: Sequence[Any], options: Sequence[Any]) -> list[_Axis]:
+    """`options` are an op's last arguments. There are no axes if the op is left to ATen."""
+    is_nearest, known = mode.startswith("nearest"), torch_private.statically_known_true
+    aligns_corners, *factors = (False, *options) if is_nearest else options
+    # Eager resizes bytes in fixed-point arithmetic, and refuses other integers and empty images.
+    if x.dtype not in _FLOATS and not (is_nearest and x.dtype == torch.uint8):
+        return []
+    if any(known(size <= 0) for size in (x.size(1), *before, *after)):
+        return []
+    axes = [
+        _Axis(old, new, factor if factor and factor > 0 else None, aligns_corners, x.device)
+        for old, new, factor in zip(before, after, [*factors, None, None, None], strict=False)
+    ]
+    # Other devices have shortcuts of their own, for a side that a factor leaves unchanged.
+    is_alike = (axis.is_unambiguous if is_nearest else not 1 < (axis.factor or 0) < 2 for axis in axes)
+    return axes if x.device.type == "cpu" or all(is_alike) else []
+
+
+def layout_of_result(x: Tensor) -> torch.memory_format:
+    """`suggest_memory_format`, without its guards where the tensor is plainly contiguous."""
+    known = torch_private.statically_known_true
+    if x.dim() < 4 or (known(x.stride(-1) == 1) and known(x.stride(1) == x.size(2) * x.stride(2))):
+        return torch.contiguous_format
+    layout: torch.memory_format = torch_private.suggest_memory_format(x)
+    return layout
+
+
+def _resize(mode: Mode, x: Tensor, sizes: Sequence[Any], *options: Any) -> Any:
+    if not (axes := _axes(mode, x, x.shape[2:], sizes, options)):
+        return NotImplemented
+    if unproven := [size for size in sizes if not torch_private.statically_known_true(size > 0)]:
+        least = functools.reduce(torch.minimum, (torch.full((), size, device="cpu") for size in unproven))
+        aten._assert_async.msg(least > 0, "Input and output sizes should be greater than 0")
+    is_vectorised = _is_vectorised(x, axes, mode)
+    resized = _blend(x, [_forward_taps(axis, mode, x.dtype, is_vectorised) for axis in axes])
+    return resized.to(x.dtype).clone(memory_format=layout_of_result(x))
+
+
+def _resize_backward(mode: Mode, grad: Tensor, sizes: Sequence[Any], shape: Sequence[Any], *options: Any) -> Any:
+    if not (axes := _axes(mode, grad, shape[2:], sizes, options)):
+        return NotImplemented
+    keeps_sizes = functools.reduce(torch.logical_and, (axis.grows(1) for axis in axes))
+    spread = grad.to(math_type(grad.dtype))
+    for dim, axis in enumerate(axes, 2):
+        total = spread.new_zeros((*spread.shape[:dim], axis.before, *spread.shape[dim + 1 :]))
+        for at, weight in _backward_taps(axis, mode, spread.dtype, keeps_sizes):
+            total = total.index_add(
+                dim, at, spread if weight is None else spread * _along(weight, len(shape) - dim - 1)
+            )
+        spread = total
+    follows_grad = mode == "linear" or (mode != "cubic" and len(axes) == 2)
+    return spread.to(grad.dtype).clone(
+        memory_format=layout_of_result(grad) if follows_grad else torch.contiguous_format
+    )
+
+
+def resizing_decompositions() -> dict[Any, Any]:
+    return {
+        getattr(aten, name + ending).default: functools.partial(rewrite, mode)
+        for name, mode in MODES.items()
+        for ending, rewrite in (("", _resize), ("_backward", _resize_backward))
+    }

@@ -1,0 +1,59 @@
+"""Corrects PyTorch's tracing, for as long as it traces for Fusewright.
+
+By itself it drops an op that returns nothing, such as `_assert_async` without a message. And it takes `interpolate`
+apart, before any table of decompositions is asked, into arithmetic that is not eager's.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+from fusewright.capture.passes.resizing import MODES, layout_of_result
+from fusewright.lowering.table import aten
+from fusewright.support import torch_private
+
+_ANTIALIASED = ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa")
+
+
+@contextlib.contextmanager
+def tracing_as_eager() -> Iterator[None]:
+    """The tables that this changes are global, so it holds the lock under which Dynamo compiles."""
+    keys = torch_private.DispatchKey
+    with torch_private.compile_lock, torch_private.keeping_ops_without_results(), contextlib.ExitStack() as stack:
+        shapes: dict[Any, Any] = {}
+        for name in (each for each in (*MODES, *_ANTIALIASED) if hasattr(aten, each)):
+            packet = getattr(aten, name)
+            shapes |= {packet.default: _resized, getattr(aten, f"{name}_backward").default: _resized_back}
+            by_sizes = functools.partial(_by_sizes, packet.default)
+            kernels = {keys.Autograd: by_sizes, keys.CompositeImplicitAutograd: by_sizes}
+            stack.enter_context(torch_private.python_kernels(packet.vec, kernels))
+        for op, shape in shapes.items():
+            stack.enter_context(torch_private.python_kernels(op, {keys.Meta: shape}))
+        stack.enter_context(mock.patch.dict(torch_private.meta_table, shapes))
+        yield
+
+
+def _by_sizes(op: Any, x: torch.Tensor, sizes: Sequence[Any] | None, *options: Any) -> Any:
+    """Turns factors into sizes. ATen's own code for that would fix a dynamic size."""
+    *aligns_corners, factors = options
+    given = factors if sizes is None else sizes
+    if (sizes is None) == (factors is None) or len(given) != x.dim() - 2:
+        raise RuntimeError(f"{op} takes either a size or a scale factor for each of {x.dim() - 2} dimensions")
+    if sizes is None:
+        scaled = zip(x.shape[2:], factors, strict=True)
+        sizes = [
+            size * int(factor) if factor == int(factor) else torch.sym_int(size * factor) for size, factor in scaled
+        ]
+    return op(x, sizes, *aligns_corners, *(factors or ()))
+
+
+def _resized(x: torch.Tensor, sizes: Sequence[Any], *_: Any) -> torch.Tensor:
+    return torch.empty((*x.shape[:2], *sizes), dtype=x.dtype, device=x.device, memory_format=layout_of_result(x))
+
+
+def _resized_back(grad: torch.Tensor, _: Sequence[Any], shape: Sequence[Any], *__: Any) -> torch.Tensor:
+    return _resized(grad, shape[2:])

@@ -1,0 +1,199 @@
+"""Emits the gradients of attention as FlashAttention does, recomputing P a tile at a time from the log-sum-exp.
+
+    P  = exp(Q @ K.T * scale + bias - log_sum_exp)        dV += P.T @ dO
+    dP = dO @ V.T                                         dK += dS.T @ Q
+    dS = P * (dP - mean_grad) * scale                     dQ += dS @ K
+
+A task takes a head and every n-th block of its keys, in order, and no other task writes what it does. Lanes hold keys,
+so Q, dO and masks are read in place, and only a block of K and V is transposed.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from fusewright.cpu.attention.heads import Span, TileEmitter
+from fusewright.cpu.gemm.inner_loops import outer_products, zeros
+from fusewright.cpu.gemm.microkernels import tile_for
+from fusewright.cpu.loops.emit import KernelFrame
+from fusewright.cpu.math import exp_nonpositive
+from fusewright.cpu.transpose import WIDEST_BLOCK
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index
+from fusewright.ir.buffer import Strided
+from fusewright.ir.contraction import AttentionBackward
+from fusewright.llvm.builder import Function
+from fusewright.llvm.ssa import F32, I32, Value
+from fusewright.llvm.target import Target
+
+_KEYS_PER_BLOCK, _QUERIES_PER_BLOCK = 64, 72
+
+
+def emit_attention_backward(name: str, attention: AttentionBackward, target: Target) -> tuple[Function, Index]:
+    """The function, and the scratch that each of its threads needs."""
+    emitter = _BackwardEmitter(KernelFrame(name, attention, target), attention)
+    return emitter.run(), emitter.scratch_bytes
+
+
+class _BackwardEmitter(TileEmitter[AttentionBackward]):
+    def __init__(self, frame: KernelFrame, attention: AttentionBackward) -> None:
+        super().__init__(frame, attention)
+        target, depth = frame.builder.target, attention.key.sizes[-1]
+        self._tile, self._depth_tile = (
+            tile_for(target, torch.float32, attention.key.sizes[-2]),
+            tile_for(target, torch.float32, depth),
+        )
+        self._wide = F32.times(self._tile.nr)
+        # Each of these holds one tile for every `width` keys of the block, with a line for each step of the depth.
+        self._lines = arith.maximum(depth, attention.value.sizes[-1]) + WIDEST_BLOCK
+        self._key_tiles, self._value_tiles, self._dk, self._dv = (
+            self._reserve(self._lines * _KEYS_PER_BLOCK) for _ in range(4)
+        )
+        self._pitch = arith.round_up(self._lines, max(self._depth_tile.nr, WIDEST_BLOCK))
+        self._key_rows = self._reserve(self._pitch * (_KEYS_PER_BLOCK + WIDEST_BLOCK))
+        scores = (_QUERIES_PER_BLOCK + WIDEST_BLOCK) * _KEYS_PER_BLOCK
+        # The first two start as Q @ K.T and dP, for one tile of keys. The last holds dS for the whole block.
+        self._p, self._ds, self._ds_rows = (self._reserve(scores) for _ in range(3))
+
+    def run(self) -> Function:
+        builder, values, attention = self._builder, self._values, self._attention
+        parts, queries = (values.index(attention.grad_query.sizes[dim]) for dim in (0, -2))
+        keys = values.index(attention.key.sizes[-2])
+        with (
+            builder.loop(*self._frame.share(values.index(self._head.extent) * parts)) as task,
+            values.at({self._head: task // parts}),
+        ):
+            part, view = task % parts, attention.grad_query
+            own = self._at(Strided(view.buffer, view.sizes[1:], view.strides[1:], view.offset))
+            grad_query = own.advance(F32, part * values.index(view.strides[0]))
+            with builder.loop(0, queries) as row:
+                self._copy_row(None, grad_query.advance(F32, row * values.index(view.strides[-2])), view.sizes[-1])
+            with builder.loop(part * _KEYS_PER_BLOCK, keys, parts * _KEYS_PER_BLOCK) as key:
+                block = key, builder.min(keys - key, _KEYS_PER_BLOCK)
+                self._load_block(block)
+                with builder.loop(key if attention.is_causal else 0, queries, _QUERIES_PER_BLOCK) as first:
+                    rows = first, builder.min(queries - first, _QUERIES_PER_BLOCK)
+                    with builder.when(self._is_visible(rows, block)):
+                        self._each_tile(block, lambda tile, at: self._tile_gradients(rows, tile, at, tile[0] - key))
+                        self._add_to_dq(grad_query, rows, block[1])
+                self._each_tile(block, self._store_tile)
+        return self._frame.finish()
+
+    def _each_tile(self, block: Span, emit: Callable[[Span, Value], None]) -> None:
+        """Emits `emit(a tile's keys, where that tile starts in each array of them)`."""
+        (first, count), width = block, self._tile.nr
+        with self._builder.loop(0, count, width) as at:
+            emit((first + at, self._builder.min(count - at, width)), at * self._values.index(self._lines))
+
+    def _copy_row(self, source: Value | None, into: Value, length: Index) -> None:
+        """Copies `length` floats, or zeros if there is no source."""
+        builder, vector, count = self._builder, self._tile.vector, self._values.index(length)
+        with builder.loop(0, count, vector.lanes) as at:
+            mask = None if arith.is_multiple(length, vector.lanes) else builder.first_lanes(count - at, vector.lanes)
+            part = (
+                builder.constant(vector, 0) if source is None else builder.load(vector, source.advance(F32, at), mask)
+            )
+            builder.store(part, into.advance(F32, at), mask)
+
+    def _load_block(self, block: Span) -> None:
+        builder, index, attention = self._builder, self._values.index, self._attention
+
+        def load_tile(keys: Span, start: Value) -> None:
+            for view, tiles, sums in (
+                (attention.key, self._key_tiles, self._dk),
+                (attention.value, self._value_tiles, self._dv),
+            ):
+                tile, shape = tiles.advance(F32, start), (index(view.sizes[-1]), keys[1])
+                self._copy_row(None, sums.advance(F32, start), self._lines * self._tile.nr)
+                with builder.when(keys[1] < self._tile.nr):
+                    self._copy_row(None, tile, self._lines * self._tile.nr)  # stale subnormals would be slow
+                pitch = builder.integer(self._tile.nr)
+                self._transpose(self._at(view, keys[0]), index(view.strides[-2]), shape, tile, pitch)
+
+        self._each_tile(block, load_tile)
+        depth, width = attention.key.sizes[-1], self._depth_tile.nr
+        with builder.loop(0, block[1]) as row:
+            place = self._key_rows.advance(F32, row * index(self._pitch))
+            if not arith.is_multiple(depth, width):
+                self._copy_row(None, place, arith.round_up(depth, width))
+            self._copy_row(self._at(attention.key, block[0] + row), place, depth)
+
+    def _tile_gradients(self, queries: Span, keys: Span, start: Value, column: Value) -> None:
+        builder, attention, count = self._builder, self._attention, queries[1]
+        self._multiply_rows(attention.query, queries, self._key_tiles.advance(F32, start), self._p)
+        self._multiply_rows(attention.grad, queries, self._value_tiles.advance(F32, start), self._ds)
+        with builder.loop(0, count) as row:
+            p_line, ds_line = (self._line(tile, row) for tile in (self._p, self._ds))
+            products, dp = (builder.load(self._wide, line) for line in (p_line, ds_line))
+            p = self._probabilities(products, queries[0] + row, keys)
+            mean = builder.load(F32, self._at(attention.mean_grad, queries[0] + row))
+            ds = p * (dp - mean) * attention.scale
+            builder.store(p, p_line)
+            builder.store(ds, ds_line)
+            builder.store(ds, self._ds_rows.advance(F32, row * _KEYS_PER_BLOCK + column))
+        self._add_columns(attention.grad, queries, self._p, self._dv.advance(F32, start))
+        self._add_columns(attention.query, queries, self._ds, self._dk.advance(F32, start))
+
+    def _probabilities(self, products: Value, query: Value, keys: Span) -> Value:
+        builder, attention, width = self._builder, self._attention, self._tile.nr
+        scores = products * attention.scale
+        if attention.bias is not None:
+            mask = None if arith.is_multiple(attention.key.sizes[-2], width) else builder.first_lanes(keys[1], width)
+            scores += builder.load(self._wide, self._at(attention.bias, query, keys[0]), mask)
+        seen = builder.min(keys[1], query + 1 - keys[0]) if attention.is_causal else keys[1]
+        shift = self._shift(builder.load(F32, self._at(attention.log_sum_exp, query)))
+        is_seen = builder.vector(I32, range(width)) < seen.to(I32)
+        return builder.select(is_seen, exp_nonpositive(scores - shift), 0)
+
+    def _multiply_rows(self, view: Strided, queries: Span, tile: Value, into: Value) -> None:
+        """`into = view[queries] @ tile`."""
+        builder, (first, count), height = self._builder, queries, self._tile.mr
+        with builder.loop(0, count, height) as number:
+            rows = [self._at(view, first + builder.min(number + at, count - 1)) for at in range(height)]
+            for at, products in enumerate(self._products(rows, 1, self._values.extent(view.sizes[-1]), tile)):
+                builder.store(products, self._line(into, number + at))
+
+    def _add_columns(self, view: Strided, queries: Span, tile: Value, sums: Value) -> None:
+        """`sums += view[queries].T @ tile`."""
+        builder, (first, count), height = self._builder, queries, self._tile.mr
+        depth = self._values.index(view.sizes[-1])
+        with builder.loop(0, depth, height) as number:
+            rows = [self._at(view, first, builder.min(number + at, depth - 1)) for at in range(height)]
+            for at, part in enumerate(self._products(rows, self._values.extent(view.strides[-2]), count, tile)):
+                place = self._line(sums, number + at)
+                builder.store(builder.load(self._wide, place) + part, place)
+
+    def _add_to_dq(self, grad_query: Value, queries: Span, keys: Value) -> None:
+        builder, index, tile, (first, count) = self._builder, self._values.index, self._depth_tile, queries
+        view, wide = self._attention.grad_query, F32.times(tile.nr)
+        depth, is_even = index(view.sizes[-1]), arith.is_multiple(view.sizes[-1], tile.nr)
+        with builder.loop(0, depth, tile.nr) as column, builder.loop(0, count, tile.mr) as number:
+            numbers = [builder.min(number + at, count - 1) for at in range(tile.mr)]
+            rows = [self._ds_rows.advance(F32, each * _KEYS_PER_BLOCK) for each in numbers]
+            sums, start, pitch = (
+                zeros(builder, wide, tile.mr, 1),
+                self._key_rows.advance(F32, column),
+                index(self._pitch),
+            )
+            outer_products(
+                builder,
+                self._tile.kernel,
+                sums,
+                rows,
+                1,
+                keys,
+                lambda k: [builder.load(wide, start.advance(F32, k * pitch))],
+            )
+            mask = None if is_even else builder.first_lanes(depth - column, tile.nr)
+            for at, (total,) in enumerate(sums):
+                with builder.when(number + at < count):
+                    place = grad_query.advance(F32, (first + number + at) * index(view.strides[-2]) + column)
+                    builder.store(builder.load(wide, place, mask) + total.value, place, mask)
+
+    def _store_tile(self, keys: Span, start: Value) -> None:
+        builder, index, attention, (first, count) = self._builder, self._values.index, self._attention, keys
+        width, pitch = builder.integer(self._tile.nr), index(self._pitch)
+        for view, sums in ((attention.grad_key, self._dk), (attention.grad_value, self._dv)):
+            self._transpose(sums.advance(F32, start), width, (count, index(view.sizes[-1])), self._key_rows, pitch)
+            with builder.loop(0, count) as row:
+                self._copy_row(self._key_rows.advance(F32, row * pitch), self._at(view, first + row), view.sizes[-1])

@@ -1,0 +1,269 @@
+"""Emits attention with an online softmax, which never stores more than one tile of scores.
+
+Lanes hold queries. The softmax then needs no work across lanes, and keys and values are read in
+place, one broadcast element at a time. A single query has no lanes to fill, so it takes dot products.
+"""
+
+import math
+
+import torch
+
+from fusewright.cpu import elementwise
+from fusewright.cpu.attention.heads import HeadEmitter, Span, TileEmitter
+from fusewright.cpu.gemm.inner_loops import Reader, dot_products, outer_products, zeros
+from fusewright.cpu.gemm.microkernels import tile_for
+from fusewright.cpu.loops.emit import KernelFrame
+from fusewright.cpu.math import exp_nonpositive
+from fusewright.cpu.transpose import WIDEST_BLOCK
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index
+from fusewright.ir.buffer import Strided
+from fusewright.ir.contraction import Attention
+from fusewright.ir.ops import Op
+from fusewright.llvm.builder import Function
+from fusewright.llvm.ssa import BOOL, F32, I32, Value
+from fusewright.llvm.target import Target
+
+_KEYS_PER_BLOCK = 96
+_SINGLE_QUERY_KEYS_PER_BLOCK = 256
+
+
+def emit_attention(name: str, attention: Attention, target: Target) -> tuple[Function, Index]:
+    """The function, and the scratch that each of its threads needs."""
+    kind = _SingleQuery if attention.query.sizes[-2] == 1 else _QueryTiles
+    emitter = kind(KernelFrame(name, attention, target), attention)
+    return emitter.run(), emitter.scratch_bytes
+
+
+class _AttentionEmitter(HeadEmitter[Attention]):
+    def _masked(self, products: Value, masks: dict[str, Value]) -> Value:
+        scores = products * self._attention.scale
+        if "bias" in masks:
+            scores += masks["bias"]
+        return (
+            self._builder.select(masks["hidden"].ne(0), self._attention.fill, scores) if "hidden" in masks else scores
+        )
+
+    @property
+    def _masks(self) -> dict[str, Strided]:
+        return {name: view for name, view in self._attention.views.items() if name in ("bias", "hidden")}
+
+    def _finish(self, largest: Value, total: Value) -> tuple[Value, Value]:
+        """The factor that normalises a row, and its log-sum-exp."""
+        if self._attention.zeroes_masked_rows:
+            total = self._builder.select(total.eq(0), 1, total)
+        shift = largest if self._attention.is_partial else self._shift(largest)
+        return 1 / total, shift + elementwise.apply(Op.LOG, [total])
+
+
+class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
+    def __init__(self, frame: KernelFrame, attention: Attention) -> None:
+        super().__init__(frame, attention)
+        queries, target = attention.query.sizes[-2], frame.builder.target
+        tile = tile_for(target, torch.float32, queries)
+        if (
+            isinstance(queries, int)
+            and tile.vectors > 2
+            and 0 < queries % tile.nr <= tile.nr // 2 < queries < 8 * tile.nr
+        ):
+            tile = tile_for(target, torch.float32, tile.nr // 2)  # less padding is worth a smaller tile
+        self._tile = tile
+        self._wide = F32.times(tile.nr)
+        self._padded_depth = arith.round_up(attention.value.sizes[-1], WIDEST_BLOCK)
+        self._queries = self._reserve((attention.query.sizes[-1] + WIDEST_BLOCK) * tile.nr)
+        self._scores = self._reserve((_KEYS_PER_BLOCK + WIDEST_BLOCK) * tile.nr)
+        self._sums = self._reserve((self._padded_depth + WIDEST_BLOCK) * tile.nr)
+        self._rows = self._reserve(self._padded_depth * max(tile.nr, WIDEST_BLOCK))
+        per_query = [name for name, view in self._masks.items() if view.strides[-2] != 0]
+        self._mask_tiles = {name: self._reserve(_KEYS_PER_BLOCK * tile.nr) for name in per_query}
+
+    def run(self) -> Function:
+        builder, values, attention, width = self._builder, self._values, self._attention, self._tile.nr
+        queries = attention.query.sizes[-2]
+        blocks = values.index(arith.ceil_div(queries, width))
+        tasks = values.index(self._head.extent) * blocks
+        # Later causal blocks are longer, so threads take turns instead of runs.
+        turns = (self._frame.thread, tasks, self._frame.threads) if attention.is_causal else self._frame.share(tasks)
+        with builder.loop(*turns) as task, values.at({self._head: task // blocks}):
+            first = task % blocks * width
+            self._block(first, builder.min(values.index(queries) - first, width))
+        return self._frame.finish()
+
+    def _block(self, first: Value, count: Value) -> None:
+        builder, index, attention = self._builder, self._values.index, self._attention
+        query, pitch, zero = attention.query, builder.integer(self._tile.nr), builder.constant(self._wide, 0)
+        with builder.when(count < pitch), builder.loop(0, index(query.sizes[-1])) as number:
+            builder.store(zero, self._line(self._queries, number))  # stale subnormals would be slow
+        self._transpose(
+            self._at(query, first), index(query.strides[-2]), (index(query.sizes[-1]), count), self._queries, pitch
+        )
+        with builder.loop(0, index(self._padded_depth + WIDEST_BLOCK)) as number:
+            builder.store(zero, self._line(self._sums, number))
+        largest, total = builder.variable(builder.constant(self._wide, -math.inf)), builder.variable(zero)
+        keys = index(attention.key.sizes[-2])
+        keys = builder.min(keys, first + count) if attention.is_causal else keys
+        with builder.loop(0, keys, _KEYS_PER_BLOCK) as key:
+            length = builder.min(keys - key, _KEYS_PER_BLOCK)
+            with builder.when(self._matters((first, count), (key, length))):
+                self._multiply_keys(key, length)
+                previous = largest.value
+                largest.value = self._mask_scores((first, count), (key, length), previous)
+                shift, part = self._shift(largest.value), builder.variable(zero)
+                with builder.loop(0, length) as number:
+                    place = self._line(self._scores, number)
+                    weights = exp_nonpositive(builder.load(self._wide, place) - shift)
+                    builder.store(weights, place)
+                    part.value = part.value + weights
+                decay = exp_nonpositive(previous - shift)
+                total.value = builder.fma(total.value, decay, part.value)
+                self._multiply_values(key, length, decay)
+        self._store(first, count, *self._finish(largest.value, total.value))
+
+    def _matters(self, queries: Span, keys: Span) -> Value:
+        """A masked block can only spread a NaN or infinity: its own, or a query's, which the first block does too."""
+        builder, attention, vector = self._builder, self._attention, self._tile.vector
+        if attention.bias is None or attention.hidden is not None:
+            return builder.constant(BOOL, True)
+        matters = builder.variable(self._is_visible(queries, keys) | keys[0].eq(0))
+        with builder.when(~matters.value):
+            spoilt = builder.variable(builder.constant(BOOL.times(vector.lanes), False))
+            for view in (attention.key, attention.value):
+                depth = self._values.index(view.sizes[-1])
+                with builder.loop(0, keys[1]) as row, builder.loop(0, depth, vector.lanes) as at:
+                    is_even = arith.is_multiple(view.sizes[-1], vector.lanes)
+                    mask = None if is_even else builder.first_lanes(depth - at, vector.lanes)
+                    spoilt.value = spoilt.value | (
+                        builder.load(vector, self._at(view, keys[0] + row, at), mask) * 0
+                    ).ne(0)
+            matters.value = builder.any(spoilt.value)
+        return matters.value
+
+    def _multiply_keys(self, key: Value, length: Value) -> None:
+        builder, keys, height = self._builder, self._attention.key, self._tile.mr
+        with builder.loop(0, length, height) as number:
+            rows = [self._at(keys, key + builder.min(number + at, length - 1)) for at in range(height)]
+            for at, products in enumerate(self._products(rows, 1, self._values.extent(keys.sizes[-1]), self._queries)):
+                builder.store(products, self._line(self._scores, number + at))
+
+    def _mask_scores(self, queries: Span, keys: Span, previous: Value) -> Value:
+        """Turns products into scores, and returns the largest so far. A NaN is left for `exp` to spread."""
+        builder, (first, count), (key, length) = self._builder, queries, keys
+        for name, tile in self._mask_tiles.items():
+            view, pitch = self._masks[name], builder.integer(self._tile.nr)
+            self._transpose(
+                self._at(view, first, key), self._values.index(view.strides[-2]), (length, count), tile, pitch
+            )
+        largest = builder.variable(previous)
+        with builder.loop(0, length) as number:
+            masks = {
+                name: builder.load(self._wide, self._line(self._mask_tiles[name], number))
+                if name in self._mask_tiles
+                else builder.load(F32, self._at(view, 0, key + number))
+                for name, view in self._masks.items()
+            }
+            place = self._line(self._scores, number)
+            scores = self._masked(builder.load(self._wide, place), masks)
+            if self._attention.is_causal:
+                ahead = builder.max(key + number - first, 0).to(I32)
+                scores = builder.select(builder.vector(I32, range(self._tile.nr)) < ahead, -math.inf, scores)
+            builder.store(scores, place)
+            largest.value = builder.max(scores, largest.value)
+        return largest.value
+
+    def _multiply_values(self, key: Value, length: Value, decay: Value) -> None:
+        builder, value, height = self._builder, self._attention.value, self._tile.mr
+        depth, decays = self._values.index(value.sizes[-1]), builder.stack(self._wide, 1)
+        builder.store(decay, decays)
+        with builder.loop(0, depth, height) as number:
+            rows = [self._at(value, key, builder.min(number + at, depth - 1)) for at in range(height)]
+            for at, part in enumerate(
+                self._products(rows, self._values.extent(value.strides[-2]), length, self._scores)
+            ):
+                place = self._line(self._sums, number + at)
+                builder.store(
+                    builder.fma(builder.load(self._wide, place), builder.load(self._wide, decays), part), place
+                )
+
+    def _store(self, first: Value, count: Value, factor: Value, log_sum_exp: Value) -> None:
+        builder, index, attention, vector = self._builder, self._values.index, self._attention, self._tile.vector
+        depth, pitch = index(attention.value.sizes[-1]), index(self._padded_depth)
+        with builder.loop(0, depth) as number:
+            place = self._line(self._sums, number)
+            builder.store(builder.load(self._wide, place) * factor, place)
+        self._transpose(self._sums, builder.integer(self._tile.nr), (count, depth), self._rows, pitch)
+        is_even = arith.is_multiple(attention.value.sizes[-1], vector.lanes)
+        with builder.loop(0, count) as row, builder.loop(0, depth, vector.lanes) as at:
+            mask = None if is_even else builder.first_lanes(depth - at, vector.lanes)
+            part = builder.load(vector, self._rows.advance(F32, row * pitch + at))
+            builder.store(part, self._at(attention.result, first + row, at), mask)
+        if attention.log_sum_exp is not None:
+            builder.store(log_sum_exp, self._rows)
+            with builder.loop(0, count) as row:
+                builder.store(
+                    builder.load(F32, self._rows.advance(F32, row)), self._at(attention.log_sum_exp, first + row)
+                )
+
+
+class _SingleQuery(_AttentionEmitter):
+    def __init__(self, frame: KernelFrame, attention: Attention) -> None:
+        super().__init__(frame, attention)
+        self._vector = F32.times(frame.builder.target.lanes(32))
+        self._scores = self._reserve(attention.key.sizes[-2] + self._vector.lanes)
+
+    def run(self) -> Function:
+        builder, values, attention = self._builder, self._values, self._attention
+        keys = values.index(attention.key.sizes[-2])
+        keys = builder.min(keys, 1) if attention.is_causal else keys
+        with builder.loop(*self._frame.share(values.index(self._head.extent))) as head, values.at({self._head: head}):
+            largest = self._score(keys)
+            total = builder.variable(builder.constant(self._vector, 0))
+            with builder.loop(0, keys, self._vector.lanes) as key:
+                place = self._scores.advance(F32, key)
+                weights = exp_nonpositive(builder.load(self._vector, place) - self._shift(largest))
+                builder.store(weights, place)
+                total.value = total.value + weights
+            factor, log_sum_exp = self._finish(largest, builder.fold(total.value, Value.__add__))
+            self._weigh_values(keys, factor)
+            if attention.log_sum_exp is not None:
+                builder.store(log_sum_exp, self._at(attention.log_sum_exp))
+        return self._frame.finish()
+
+    def _reader(self, start: Value) -> Reader:
+        return lambda k, mask: self._builder.load(self._vector, start.advance(F32, k), mask)
+
+    def _score(self, keys: Value) -> Value:
+        builder, attention, lanes = self._builder, self._attention, self._vector.lanes
+        depth, query = self._values.extent(attention.key.sizes[-1]), self._reader(self._at(attention.query))
+        largest = builder.variable(builder.constant(self._vector, -math.inf))
+        with builder.loop(0, keys, lanes) as key:
+            rows = [self._reader(self._at(attention.key, builder.min(key + at, keys - 1))) for at in range(lanes)]
+            (products,) = dot_products(builder, self._vector, [query], rows, depth)
+            present = builder.first_lanes(keys - key, lanes)
+            masks = {
+                name: builder.load(self._vector, self._at(view, 0, key), present) for name, view in self._masks.items()
+            }
+            scores = builder.select(present, self._masked(products, masks), -math.inf)
+            builder.store(scores, self._scores.advance(F32, key))
+            largest.value = builder.max(scores, largest.value)
+        return builder.fold(largest.value, builder.max)
+
+    def _weigh_values(self, keys: Value, factor: Value) -> None:
+        builder, value = self._builder, self._attention.value
+        depth, wide = self._values.index(value.sizes[-1]), F32.times(4 * self._vector.lanes)
+        is_even = arith.is_multiple(value.sizes[-1], wide.lanes)
+        with builder.loop(0, depth, wide.lanes) as at:
+            mask = None if is_even else builder.first_lanes(depth - at, wide.lanes)
+            total, start = builder.variable(builder.constant(wide, 0)), self._at(value, 0, at)
+            stride = self._values.index(value.strides[-2])
+            with builder.loop(0, keys, _SINGLE_QUERY_KEYS_PER_BLOCK) as key:
+                part = zeros(builder, wide, 1, 1)
+                outer_products(
+                    builder,
+                    part,
+                    [self._scores.advance(F32, key)],
+                    1,
+                    builder.min(keys - key, _SINGLE_QUERY_KEYS_PER_BLOCK),
+                    lambda k: [builder.load(wide, start.advance(F32, (key + k) * stride), mask)],
+                )
+                total.value = total.value + part[0][0].value
+            builder.store(total.value * factor, self._at(self._attention.result, 0, at), mask)

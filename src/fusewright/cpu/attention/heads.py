@@ -1,0 +1,85 @@
+"""What the emitters of attention and of its gradients share: heads, scratch and tiles."""
+
+import math
+from typing import Generic, TypeVar
+
+from fusewright.cpu.gemm.inner_loops import outer_products, zeros
+from fusewright.cpu.gemm.microkernels import Tile
+from fusewright.cpu.loops.emit import KernelFrame
+from fusewright.cpu.transpose import emit_transpose
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Var, product
+from fusewright.ir.buffer import Strided
+from fusewright.ir.contraction import Attention, AttentionBackward
+from fusewright.llvm.builder import CACHE_LINE
+from fusewright.llvm.ssa import BOOL, F32, Value
+
+Span = tuple[Value, Value]  # the first and how many
+Step = TypeVar("Step", Attention, AttentionBackward)
+
+
+class HeadEmitter(Generic[Step]):
+    _attention: Step
+
+    def __init__(self, frame: KernelFrame, attention: Step) -> None:
+        self._frame, self._builder, self._values, self._attention = frame, frame.builder, frame.values, attention
+        self._head: Var = Var(product(attention.query.sizes[:-2]))
+        self.scratch_bytes: Index = 0
+
+    def _reserve(self, floats: Index) -> Value:
+        start = self._frame.scratch.advance(F32, self._values.index(self.scratch_bytes) // 4)
+        self.scratch_bytes += arith.round_up(floats * 4, CACHE_LINE)
+        return start
+
+    def _at(self, view: Strided, row: Value | int = 0, column: Value | int = 0) -> Value:
+        """The address of an element of the current head."""
+        leading: list[Index] = arith.unflatten(self._head, self._attention.query.sizes[:-2])
+        start = self._values.address(view.buffer, view.address([*leading, 0, 0]))
+        row_stride, column_stride = map(self._values.index, view.strides[-2:])
+        return start.advance(F32, row_stride * row + column_stride * column)
+
+    def _shift(self, largest: Value) -> Value:
+        """What to subtract from scores. While all are masked it must not be infinite too."""
+        return self._builder.select(largest.eq(-math.inf), 0, largest)
+
+
+class TileEmitter(HeadEmitter[Step]):
+    """Works on tiles in scratch, whose lines are as wide as the register tile."""
+
+    _tile: Tile
+
+    def _line(self, tile: Value, number: Value) -> Value:
+        return tile.advance(F32, number * self._tile.nr)
+
+    def _transpose(self, source: Value, stride: Value, shape: tuple[Value, Value], into: Value, pitch: Value) -> None:
+        def store(row: Value, column: Value, values: Value) -> None:
+            self._builder.store(values, into.advance(F32, row * pitch + column))
+
+        emit_transpose(self._builder, F32, source, stride, shape, store)
+
+    def _products(self, rows: list[Value], step: Value | int, count: Value | int, tile: Value) -> list[Value]:
+        builder, vector = self._builder, self._tile.vector
+        sums = zeros(builder, vector, len(rows), self._tile.vectors)
+
+        def line(k: Value) -> list[Value]:
+            starts = range(0, self._tile.nr, vector.lanes)
+            return [builder.load(vector, self._line(tile, k).advance(F32, at)) for at in starts]
+
+        outer_products(builder, self._tile.kernel, sums, rows, step, count, line)
+        return [builder.concatenate([total.value for total in row_sums]) for row_sums in sums]
+
+    def _is_visible(self, queries: Span, keys: Span) -> Value:
+        """Whether the mask leaves any of these scores. Models often pass a causal mask instead of the flag."""
+        builder, bias, vector = self._builder, self._attention.bias, self._tile.vector
+        if bias is None:
+            return builder.constant(BOOL, True)
+        seen = builder.variable(builder.constant(BOOL.times(vector.lanes), False))
+        with (
+            builder.loop(0, 1 if bias.strides[-2] == 0 else queries[1]) as row,
+            builder.when(~builder.any(seen.value)),
+            builder.loop(0, keys[1], vector.lanes) as at,
+        ):
+            present = builder.first_lanes(keys[1] - at, vector.lanes)
+            terms = builder.load(vector, self._at(bias, queries[0] + row, keys[0] + at), present)
+            seen.value = seen.value | (terms.ne(-math.inf) & present)
+        return builder.any(seen.value)

@@ -1,0 +1,1 @@
+"""Pointwise and reduction kernels: their schedule, and its emission."""

@@ -1,0 +1,234 @@
+"""Emits a scheduled kernel as one LLVM function.
+
+    i32 kernel(ptr arguments, ptr scratch, i64 thread, i64 threads)
+
+`arguments` holds one 64-bit word for each input, output and symbol, in that order. The result is a
+set of `Fault` bits. No pointer is marked `noalias`, because an output may take an input's place.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from fusewright.cpu import dtypes
+from fusewright.cpu.expressions import ExpressionEmitter, Lanes
+from fusewright.cpu.loops.accumulate import TERMS_PER_PARTIAL, Accumulator
+from fusewright.cpu.loops.tree import Block, Loop, Node, Reduction, Schedule, Shared, Transpose, descendants
+from fusewright.cpu.transpose import emit_transpose
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.bounds import less_equal
+from fusewright.ir.algebra.index import Var
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.contraction import ContractionKernel
+from fusewright.ir.kernel import Kernel, Statement
+from fusewright.ir.steps import AnyKernel
+from fusewright.llvm.builder import CACHE_LINE, Builder, Function
+from fusewright.llvm.ssa import I8, I32, I64, PTR, U64, Value
+from fusewright.llvm.target import Target
+
+KERNEL_PARAMETERS = (PTR, PTR, I64, I64)
+
+
+class KernelFrame:
+    """What every kernel starts from: its arguments, its scratch and its share of the work."""
+
+    def __init__(self, name: str, kernel: AnyKernel, target: Target) -> None:
+        self.builder = builder = Builder(target, name, KERNEL_PARAMETERS, I32)
+        arguments, self.scratch, self.thread, self.threads = builder.parameters
+        self.values = ExpressionEmitter(builder)
+        self.locals = frozenset(kernel.locals if isinstance(kernel, Kernel | ContractionKernel) else ())
+        buffers = kernel.inputs + kernel.outputs
+        for number, buffer in enumerate(buffers):
+            self.values.pointers[buffer] = builder.load(PTR, arguments.advance(I64, number))
+        for number, symbol in enumerate(kernel.symbols, len(buffers)):
+            self.values.known[symbol] = builder.load(I64, arguments.advance(I64, number))
+
+    def share(self, total: Value) -> tuple[Value, Value]:
+        """This thread's run of `range(total)`."""
+        start, stop = ((total * part).to(U64) // self.threads.to(U64) for part in (self.thread, self.thread + 1))
+        return start.to(I64), stop.to(I64)
+
+    def run_block(self, statements: tuple[Statement, ...]) -> None:
+        _LoopEmitter(self).body([Block(statements)])
+
+    def finish(self) -> Function:
+        return self.builder.finish(self.values.status.value)
+
+
+def emit_kernel(name: str, kernel: Kernel, schedule: Schedule, target: Target) -> Function:
+    frame = KernelFrame(name, kernel, target)
+    for local, offset in schedule.scratch.items():
+        frame.values.pointers[local] = frame.scratch.advance(I8, frame.values.index(offset))
+        frame.values.interleaving[local] = schedule.rows_per_vector
+    _LoopEmitter(frame).body(schedule.body)
+    if any(isinstance(node, Loop) and node.streamed for node in descendants(schedule.body)):
+        frame.builder.statement("fence seq_cst")  # streamed stores are not otherwise ordered with other threads
+    return frame.finish()
+
+
+def _always_run(body: Sequence[Node]) -> Iterator[Statement]:
+    for node in body:
+        if isinstance(node, Block):
+            yield from node.statements
+        elif isinstance(node, Reduction) or (isinstance(node, Loop) and less_equal(1, node.axis.extent)):
+            yield from _always_run(node.body)
+
+
+def _written(body: tuple[Node, ...]) -> set[Buffer]:
+    nodes = list(descendants(body))
+    stored = {statement.buffer for node in nodes if isinstance(node, Block) for statement in node.statements}
+    return stored | {node.tile for node in nodes if isinstance(node, Transpose)}
+
+
+class _LoopEmitter:
+    def __init__(self, frame: KernelFrame) -> None:
+        self._frame, self._values, self._builder, self._locals = frame, frame.values, frame.builder, frame.locals
+        self._accumulators: dict[Buffer, Accumulator] = {}
+        self._streamed: tuple[Statement, ...] = ()
+
+    def body(self, body: Sequence[Node]) -> None:
+        for node in body:
+            match node:
+                case Block():
+                    self._block(node)
+                case Loop():
+                    self._loop(node)
+                case Shared():
+                    self._shared(node)
+                case Reduction():
+                    self._reduction(node)
+                case Transpose():
+                    self._transpose(node)
+
+    def _block(self, block: Block) -> None:
+        values, stores = self._values, []
+        for buffer, index in block.prefetched:
+            for offset in range(0, (values.lanes.count if values.lanes else 1) * buffer.dtype.itemsize, CACHE_LINE):
+                self._builder.prefetch(values.address(buffer, index), offset, level=2)
+        for statement in block.statements:
+            value = values.value(statement.value)
+            if statement.combine is not None:
+                count, mask = (values.lanes.count, values.lanes.mask) if values.lanes else (1, None)
+                self._accumulators[statement.buffer].add(value.splat(count), mask)
+                continue
+            if statement.buffer in self._locals:
+                values.known[expr.load(statement.buffer, statement.index)] = value
+            if statement.buffer in values.pointers:
+                stores.append((statement, value))
+        for statement, value in stores:
+            values.store(statement.buffer, statement.index, value, streamed=statement in self._streamed)
+
+    def _reduction(self, reduction: Reduction) -> None:
+        rows = self._values.lanes
+        is_long = not less_equal(reduction.terms, TERMS_PER_PARTIAL)
+        self._accumulators = {
+            statement.buffer: Accumulator(
+                self._builder,
+                statement,
+                rows.count if rows else reduction.lanes,
+                across_lanes=not rows,
+                is_long=is_long,
+            )
+            for statement in reduction.statements
+        }
+        with self._values.scope():
+            self.body(reduction.body)
+        for buffer, accumulator in self._accumulators.items():
+            self._values.known[expr.load(buffer, 0)] = accumulator.result()
+        self._accumulators = {}
+
+    def _transpose(self, node: Transpose) -> None:
+        values, element = self._values, dtypes.memory_type(node.source.dtype)
+        source, tile = values.address(node.source, node.start), values.pointers[node.tile]
+
+        def store(row: Value, column: Value, line: Value) -> None:
+            self._builder.store(line, tile.advance(element, row * node.pitch + column))
+
+        shape = values.index(node.rows), values.index(node.columns)
+        emit_transpose(self._builder, element, source, values.index(node.stride), shape, store)
+
+    def _hoist(self, body: tuple[Node, ...]) -> None:
+        statements = list(_always_run(body))
+        self._values.hoist((each.value for each in statements), (each.index for each in statements), _written(body))
+
+    def _shared(self, node: Shared) -> None:
+        builder, values = self._builder, self._values
+        flat = Var(arith.points(node.axes))
+        start, stop = self._frame.share(values.index(flat.extent))
+        with builder.when(start < stop):
+            self._hoist(node.body)
+            with builder.loop(start, stop) as position:
+                values.known[flat] = position
+                for axis, at in zip(node.axes, arith.unflatten(flat, arith.extents(node.axes)), strict=True):
+                    values.known[axis] = values.index(at)
+                self.body(node.body)
+
+    def _loop(self, loop: Loop) -> None:
+        builder, values = self._builder, self._values
+        extent = values.extent(loop.axis.extent)
+        with builder.when(builder.integer(extent) > 0):
+            self._hoist(loop.body)
+            if loop.lanes == 1:
+                self._steps(loop, 0, extent)
+                return
+            start = self._peel(loop, builder.integer(extent)) if loop.streamed else 0
+            stop = ((extent - start) & -loop.lanes) + start
+            self._steps(loop, start, stop)
+            self._streamed = ()
+            if isinstance(stop, int) and isinstance(extent, int):
+                self._fixed_tail(loop, stop, extent - stop)
+            elif loop.streamed or not arith.is_multiple(loop.axis.extent, loop.lanes):
+                self._masked_steps(loop, stop, extent)
+
+    def _point(self, loop: Loop, at: Value, lanes: int, mask: Value | None = None) -> None:
+        with self._values.scope(Lanes(loop.axis, lanes, mask) if loop.lanes > 1 else None):
+            self._values.known[loop.axis] = at
+            self.body(loop.body)
+
+    def _steps(self, loop: Loop, start: Value | int, stop: Value | int) -> None:
+        builder = self._builder
+        if isinstance(stop, int) and stop == 0:
+            return
+        flushed = [each for each in self._accumulators.values() if each.needs_flushing]
+        if not flushed or not isinstance(loop.body[0], Block):
+            with builder.loop(start, stop, loop.lanes) as at:
+                self._point(loop, at, loop.lanes)
+                for accumulator in flushed:
+                    accumulator.flush()
+            return
+        run = TERMS_PER_PARTIAL * loop.lanes
+        with builder.loop(start, stop, run) as first:
+            with builder.loop(first, builder.min(first + run, stop), loop.lanes) as at:
+                self._point(loop, at, loop.lanes)
+            for accumulator in flushed:
+                accumulator.flush()
+
+    def _fixed_tail(self, loop: Loop, start: int, count: int) -> None:
+        lanes = 1 << max(count - 1, 0).bit_length()
+        if count == lanes:
+            self._point(loop, self._builder.integer(start), lanes)
+        elif 0 < count <= self._builder.target.lanes(32):
+            self._point(loop, self._builder.integer(start), lanes, self._builder.first_lanes(count, lanes))
+        elif count:
+            self._masked_steps(loop, start, start + count)
+
+    def _masked_steps(self, loop: Loop, start: Value | int, stop: Value | int) -> None:
+        lanes = min(loop.lanes, self._builder.target.lanes(32))
+        with self._builder.loop(start, stop, lanes) as at:
+            self._point(loop, at, lanes, self._builder.first_lanes(self._builder.integer(stop) - at, lanes))
+
+    def _peel(self, loop: Loop, extent: Value) -> Value:
+        """Runs up to the first point whose streamed stores are aligned, and returns that point."""
+        builder, values = self._builder, self._values
+        with values.scope():
+            values.known[loop.axis] = builder.integer(0)
+            addresses = [values.address(each.buffer, each.index).to(I64) for each in loop.streamed]
+        sizes = [each.buffer.dtype.itemsize for each in loop.streamed]
+        start = (-addresses[0] & (CACHE_LINE - 1)) // sizes[0]
+        # Stores that never line up together leave the whole loop to the masked steps.
+        for address, size in zip(addresses, sizes, strict=True):
+            aligned = ((address + start * size) & (CACHE_LINE - 1)).eq(0)
+            start = builder.select(aligned, start, extent)
+        start = builder.min(start, extent)
+        self._masked_steps(loop, 0, start)
+        self._streamed = loop.streamed
+        return start

@@ -1,0 +1,107 @@
+"""A scheduled kernel: the tree of loops that the emitter writes out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Var
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.kernel import Statement, largest_points
+from fusewright.ir.printer import Printer, indent
+
+
+@dataclass(frozen=True)
+class Block:
+    """`prefetched` are places that a later point will read. They need not exist."""
+
+    statements: tuple[Statement, ...]
+    prefetched: tuple[tuple[Buffer, Index], ...] = ()
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Takes `lanes` points at a time. `streamed` stores go past the caches."""
+
+    axis: Var
+    body: tuple[Node, ...]
+    lanes: int = 1
+    streamed: tuple[Statement, ...] = ()
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Each thread takes one run of the points."""
+
+    axes: tuple[Var, ...]
+    body: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """The scope of some accumulators, each lane of which takes about `terms` values."""
+
+    statements: tuple[Statement, ...]
+    body: tuple[Node, ...]
+    lanes: int
+    terms: Index
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """`tile[row * pitch + column] = source[start + row + column * stride]`."""
+
+    tile: Buffer
+    pitch: int
+    source: Buffer
+    start: Index
+    stride: Index
+    rows: Index
+    columns: Index
+
+
+Node: TypeAlias = Block | Loop | Shared | Reduction | Transpose
+
+
+@dataclass(frozen=True)
+class Schedule:
+    body: tuple[Node, ...]
+    scratch: dict[Buffer, Index]  # the byte offset of each local that registers cannot hold
+    scratch_bytes: Index
+    rows_per_vector: Index  # other than 1 when lanes are rows, which interleaves them in the locals
+
+    @property
+    def tasks(self) -> Index:
+        """The most threads that could have something to do, or 0 if nothing is shared."""
+        counts = [largest_points(node.axes) for node in descendants(self.body) if isinstance(node, Shared)]
+        return functools.reduce(arith.maximum, counts or [0])
+
+
+def descendants(body: tuple[Node, ...]) -> Iterator[Node]:
+    for node in body:
+        yield node
+        if isinstance(node, Loop | Shared | Reduction):
+            yield from descendants(node.body)
+
+
+def loop_lines(body: tuple[Node, ...], printer: Printer) -> list[str]:
+    lines = []
+    for node in body:
+        match node:
+            case Block():
+                lines += printer.statements(node.statements)
+            case Reduction():
+                lines += loop_lines(node.body, printer)
+            case Shared():
+                lines += [f"parallel {printer.header(node.axes)}", *indent(loop_lines(node.body, printer))]
+            case Loop():
+                kind = ("streaming " if node.streamed else "") + (f"vector<{node.lanes}> " if node.lanes > 1 else "")
+                lines += [kind + printer.header([node.axis]), *indent(loop_lines(node.body, printer))]
+            case Transpose():
+                source = f"{printer.buffer_name(node.source)}[{printer.index(node.start)}:]"
+                shape = printer.indices([node.stride, node.rows, node.columns])
+                lines.append(f"{printer.buffer_name(node.tile)} = transpose({source}, {shape})")
+    return lines

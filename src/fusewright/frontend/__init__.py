@@ -1,1 +1,0 @@
-"""Capture of ATen graphs from PyTorch programs, and rewrites on them."""

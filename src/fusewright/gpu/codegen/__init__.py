@@ -1,0 +1,1 @@
+"""Tiles kernels and writes them as Triton source."""

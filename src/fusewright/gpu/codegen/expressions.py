@@ -1,0 +1,134 @@
+"""Emits scalar expressions, loads and stores for a tile, as lines of Triton source."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from fusewright.gpu.codegen import elementwise
+from fusewright.ir import expr
+from fusewright.ir.algebra.bounds import less_equal, nonnegative
+from fusewright.ir.algebra.index import Atom, Compound, Function, Index, Lookup, Var, terms, variables
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.expr import Expr
+from fusewright.ir.ops import Fault, Op
+
+
+class TileEmitter:
+    """Names every value once. A value is as wide as the axes that it depends on, and Triton broadcasts the rest.
+
+    Lanes beyond the end of an axis compute rubbish, so loads, stores and reports are masked, and nothing else may trap.
+    """
+
+    def __init__(self, pointers: Mapping[Buffer, str]) -> None:
+        self.pointers = pointers
+        self.lines: list[str] = []
+        self.known: dict[Expr | Atom, str] = {}
+        self.masks: dict[Var, str] = {}
+        self.indices: dict[Index, None] = {}
+        self.reports_faults = False
+        self._validity: dict[Lookup, str] = {}
+        self._numbers = itertools.count()
+        self._depth = 0
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._depth + text)
+
+    def name(self, text: str, prefix: str = "t") -> str:
+        if text.isidentifier():
+            return text
+        name = f"{prefix}{next(self._numbers)}"
+        self.line(f"{name} = {text}")
+        return name
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        saved = dict(self.known), dict(self.masks)
+        self.line(header)
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.known, self.masks = saved
+
+    def mask(self, used: Iterable[Var], *others: str) -> str:
+        """Empty if there is nothing to mask."""
+        used = set(used)
+        return " & ".join([*(mask for axis, mask in self.masks.items() if axis in used), *others])
+
+    def index(self, index: Index) -> str:
+        """Python source of type INDEX, or a literal."""
+        self.indices[index] = None
+        parts = []
+        for monomial, factor in sorted(terms(index).items(), key=lambda term: [atom.rank for atom in term[0][::-1]]):
+            scale = [] if abs(factor) == 1 and monomial else [str(abs(factor))]
+            parts.append(("- " if factor < 0 else "+ ") + " * ".join([*map(self._atom, monomial), *scale]))
+        return " ".join(sorted(parts, key=lambda part: part[0] == "-")).removeprefix("+ ") or "0"
+
+    def named_index(self, index: Index) -> str:
+        text = self.index(index)
+        return self.name(f"tl.full([], {text}, INDEX)" if isinstance(index, int) else text, "i")
+
+    def _atom(self, atom: Atom) -> str:
+        if atom not in self.known:
+            assert isinstance(atom, Compound | Lookup), "a variable or symbol is used outside its scope"
+            self.known[atom] = self.name(self._lookup(atom) if isinstance(atom, Lookup) else self._compound(atom), "i")
+        return self.known[atom]
+
+    def _compound(self, atom: Compound) -> str:
+        left = self.named_index(atom.left)
+        right = self.index(atom.right) if isinstance(atom.right, int) else self.named_index(atom.right)
+        if atom.function in (Function.MIN, Function.MAX):
+            return f"tl.{atom.function}imum({left}, {right})"
+        if variables(atom.right) or not less_equal(1, atom.right):
+            right = self.name(f"tl.maximum({right}, 1)", "i")
+        if nonnegative(atom.left):
+            return f"{left} {'%' if atom.function is Function.MOD else '//'} {right}"
+        left = self.name(f"opaque({left})", "i")
+        rest = self.name(f"{left} % {right}", "i")
+        if atom.function is Function.MOD:
+            return f"tl.where({rest} < 0, {rest} + {right}, {rest})"
+        return f"{left} // {right} - ({rest} < 0).to(INDEX)"
+
+    def _lookup(self, atom: Lookup) -> str:
+        position = self.value(atom.value)
+        valid = self._validity[atom] = self.name(f"({position} >= 0) & ({position} < {self.index(atom.bound)})")
+        self._report(Fault.BAD_INDEX, f"~{valid}", atom.variables)
+        return f"tl.where({valid}, {position}, 0).to(INDEX)"
+
+    def validity(self, lookup: Lookup) -> str:
+        self._atom(lookup)
+        return self._validity[lookup]
+
+    def _report(self, fault: Fault, failed: str, used: Iterable[Var]) -> None:
+        self.reports_faults = True
+        failed = self.name(self.mask(used, failed))
+        self.line(f"tl.store(status + {failed}.to(tl.int32) * 0, {int(fault)}, {failed})")
+
+    def value(self, root: Expr) -> str:
+        if root not in self.known:
+            for node in expr.walk([root]):
+                if node not in self.known:
+                    self.known[node] = self.name(self._compute(node))
+        return self.known[root]
+
+    def _compute(self, node: Expr) -> str:
+        if node.buffer is not None:
+            arguments = self.address(node.buffer, node.index), self.mask(node.variables)
+            return elementwise.from_memory(f"tl.load({', '.join(filter(None, arguments))})", node.dtype)
+        args = [self.known[arg] for arg in node.args]
+        match node.op:
+            case Op.CONST:
+                return elementwise.constant(node.number, node.dtype)
+            case Op.INDEX:
+                return f"{self.named_index(node.index)}.to(tl.int64)"
+            case Op.NONNEGATIVE:
+                return f"{self.named_index(node.index)} >= 0"
+            case Op.CAST:
+                return elementwise.cast(args[0], node.args[0].dtype, node.dtype)
+            case Op.NONZERO_DIVISOR:
+                self._report(Fault.ZERO_DIVISOR, f"({args[0]} == 0)", node.variables)
+                return args[0]
+        return elementwise.apply(node.op, node.args[-1].dtype, args)
+
+    def address(self, buffer: Buffer, index: Index) -> str:
+        offset = self.index(index)
+        return f"{self.pointers[buffer]} + " + (f"({offset})" if " " in offset else offset)

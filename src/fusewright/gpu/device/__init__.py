@@ -1,0 +1,1 @@
+"""Binaries, the vendors' drivers, streams and CUDA graphs."""

@@ -1,0 +1,1 @@
+"""Passes over a host program, in the order that `pipeline.py` gives."""

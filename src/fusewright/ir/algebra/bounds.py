@@ -1,0 +1,110 @@
+"""Proofs about the range of an index. A failed proof says nothing."""
+
+from fusewright.ir.algebra.index import Atom, Compound, Function, Index, Lookup, Symbol, Var, from_terms, product, terms
+
+# Each case split doubles the work, and real indices need few.
+_MOST_STEPS = 24
+
+
+def less_equal(left: Index, right: Index) -> bool:
+    return nonnegative(right - left)
+
+
+def within(index: Index, extent: Index) -> bool:
+    """Whether `0 <= index < extent`."""
+    return nonnegative(index) and nonnegative(extent - 1 - index)
+
+
+def nonnegative(index: Index, steps: int = _MOST_STEPS) -> bool:
+    """Replaces the newest atom by its worst case, until only symbols are left."""
+    if isinstance(index, int):
+        return index >= 0
+    others = [atom for monomial in index.terms for atom in monomial if not isinstance(atom, Symbol)]
+    if not others:
+        return _nonnegative_in_symbols(index)
+    if steps <= 0:
+        return False
+    atom = max(others, key=lambda atom: atom.rank)
+    if any(monomial.count(atom) > 1 for monomial in index.terms):
+        return False
+    rest = from_terms({monomial: factor for monomial, factor in index.terms.items() if atom not in monomial})
+    slope = from_terms(
+        {
+            tuple(other for other in monomial if other is not atom): factor
+            for monomial, factor in index.terms.items()
+            if atom in monomial
+        }
+    )
+    rising = nonnegative(slope, steps - 1)
+    if not rising and not nonnegative(-slope, steps - 1):
+        return False
+    if isinstance(atom, Compound) and atom.function in (Function.MIN, Function.MAX):
+        cases = (nonnegative(rest + slope * side, steps - 3) for side in (atom.left, atom.right))
+        return all(cases) if rising == (atom.function is Function.MIN) else any(cases)
+    if isinstance(atom, Compound) and atom.function is Function.FLOOR_DIV:
+        return _nonnegative_with_quotient(rest, slope, atom, rising, steps - 3)
+    return nonnegative(rest if rising else rest + slope * (_extent(atom) - 1), steps - 1)
+
+
+def _extent(atom: Atom) -> Index:
+    if isinstance(atom, Var):
+        return atom.extent
+    if isinstance(atom, Lookup):
+        return atom.bound
+    assert isinstance(atom, Compound)
+    return atom.right
+
+
+def _nonnegative_with_quotient(rest: Index, slope: Index, quotient: Compound, rising: bool, steps: int) -> bool:
+    dividend, divisor = quotient.left, quotient.right
+    if rising and nonnegative(dividend, steps) and nonnegative(rest, steps):
+        return True
+    limits = constant_range(dividend)
+    if limits is not None and isinstance(divisor, int) and divisor > 0:
+        if nonnegative(rest + slope * (limits[not rising] // divisor), steps):
+            return True
+    # divisor * quotient lies in (dividend - divisor, dividend], and an integer above -1 is at least 0.
+    worst = dividend - divisor + 1 if rising else dividend
+    return nonnegative((rest + 1) * divisor + slope * worst - 1, steps)
+
+
+def _nonnegative_in_symbols(index: Index) -> bool:
+    """Measured from their lower bounds the symbols are nonnegative, and so are such coefficients."""
+    shifted: Index = 0
+    for monomial, factor in terms(index).items():
+        parts = []
+        for symbol in monomial:
+            assert isinstance(symbol, Symbol)
+            if symbol.low is None:
+                return False
+            parts.append(symbol + symbol.low)
+        shifted += product(parts) * factor
+    return all(factor >= 0 for factor in terms(shifted).values())
+
+
+def constant_range(index: Index) -> tuple[int, int] | None:
+    """Inclusive bounds that hold whatever the symbols are, if there are any."""
+    low = high = 0
+    for monomial, factor in terms(index).items():
+        corners = [factor]
+        for atom in monomial:
+            if (limits := _atom_range(atom)) is None:
+                return None
+            corners = [corner * limit for corner in corners for limit in limits]
+        low, high = low + min(corners), high + max(corners)
+    return low, high
+
+
+def _atom_range(atom: Atom) -> tuple[int, int] | None:
+    if isinstance(atom, Symbol):
+        return None
+    if not isinstance(atom, Compound) or atom.function is Function.MOD:
+        extent = constant_range(_extent(atom))
+        return None if extent is None else (0, max(extent[1] - 1, 0))
+    left, right = constant_range(atom.left), constant_range(atom.right)
+    if left is None or right is None:
+        return None
+    if atom.function is Function.FLOOR_DIV:
+        return (left[0] // right[0], left[1] // right[0]) if right[0] == right[1] > 0 else None
+    pick = min if atom.function is Function.MIN else max
+    return pick(left[0], right[0]), pick(left[1], right[1])

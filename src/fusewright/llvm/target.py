@@ -1,0 +1,111 @@
+"""What the code generator knows about a CPU."""
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from fusewright.support.errors import OptionError
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    triple: str
+    cpu: str
+    features: frozenset[str]
+    vector_bits: int
+    registers: int
+    l1_bytes: int = 32 * KIB
+    l2_bytes: int = 512 * KIB
+    l3_bytes: int = 32 * KIB * KIB
+
+    def lanes(self, element_bits: int) -> int:
+        return self.vector_bits // element_bits
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def has_avx512(self) -> bool:
+        return self.features >= AVX512
+
+    @property
+    def has_fma(self) -> bool:
+        return not self.is_x86 or "fma" in self.features
+
+    @property
+    def converts_float16(self) -> bool:
+        """Whether one instruction converts between float16 and float32."""
+        return "f16c" in self.features or "neon" in self.features
+
+    @property
+    def runs_here(self) -> bool:
+        host = host_target()
+        return self.triple == host.triple and self.features <= host.features
+
+
+_SSE2 = frozenset({"sse", "sse2"})
+AVX2 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"}
+AVX512 = AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
+
+
+def _cache_sizes() -> dict[str, int]:
+    """Data cache sizes where the system tells them; the defaults suit most other machines."""
+    sizes = {}
+    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            level, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))
+            if kind != "Instruction" and level in "123" and int(size.removesuffix("K")) > 0:
+                sizes[f"l{level}_bytes"] = int(size.removesuffix("K")) * KIB
+        except (OSError, ValueError):
+            continue
+    return sizes
+
+
+@functools.cache
+def host_target() -> Target:
+    triple = llvm.get_process_triple()
+    try:
+        features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    except RuntimeError:
+        features = frozenset()
+    if not triple.startswith("x86_64"):
+        bits, registers = 128, 32
+        if triple.startswith(("aarch64", "arm64")):
+            features |= {"neon"}
+    elif features >= AVX512:
+        bits, registers = 512, 32
+    else:
+        bits, registers = 256 if features >= AVX2 else 128, 16
+    return Target("host", triple, llvm.get_host_cpu_name(), features, bits, registers, **_cache_sizes())
+
+
+@functools.cache
+def named_targets() -> dict[str, Target]:
+    host = host_target()
+    x86 = host.triple if host.is_x86 else "x86_64-unknown-linux-gnu"
+    arm = host.triple if "neon" in host.features else "aarch64-unknown-linux-gnu"
+    targets = (
+        host,
+        Target("sse2", x86, "x86-64", _SSE2, 128, 16),
+        Target("avx2", x86, "x86-64", AVX2, 256, 16),
+        Target("avx512", x86, "x86-64", AVX512, 512, 32),
+        Target("neon", arm, "generic", frozenset({"neon"}), 128, 32),
+    )
+    return {target.name: target for target in targets}
+
+
+def find_target(name: str | None = None) -> Target:
+    """The target called `name`, else the one in FUSEWRIGHT_TARGET, else this machine."""
+    name = name or os.environ.get("FUSEWRIGHT_TARGET") or "host"
+    if name == "triton-interpreter":  # what it leaves to LLVM runs here
+        return host_target()
+    if name not in named_targets():
+        raise OptionError(f"unknown target {name!r}; the known ones are {', '.join(named_targets())}")
+    return named_targets()[name]

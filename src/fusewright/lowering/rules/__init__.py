@@ -1,0 +1,22 @@
+"""A file for each family of ops. Importing one registers its rules."""
+
+from fusewright.lowering.rules import (  # noqa: F401
+    activations,
+    attention,
+    collectives,
+    contractions,
+    creation,
+    distances,
+    indexing,
+    movement,
+    norms,
+    ordering,
+    patches,
+    pointwise,
+    pooling,
+    random,
+    reductions,
+    sampling,
+    scans,
+    scatter,
+)

@@ -1,0 +1,226 @@
+"""Writes at positions that come from data.
+
+Each op copies its base and then updates the copy. `fusion/in_place.py` removes the copy where the base can be
+overwritten.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fusewright.ir import expr
+from fusewright.ir.algebra.bounds import less_equal
+from fusewright.ir.algebra.index import Index, Var
+from fusewright.ir.buffer import Buffer, Strided, memory_order
+from fusewright.ir.combine import Combine
+from fusewright.ir.expr import Expr, apply, where
+from fusewright.ir.ops import Op
+from fusewright.ir.ordered import Scatter
+from fusewright.lowering.rules.indexing import Indexing, position, require_positions
+from fusewright.lowering.rules.pointwise import plus, times
+from fusewright.lowering.table import (
+    Body,
+    Lowering,
+    Operand,
+    Point,
+    Scalar,
+    aten,
+    math_type,
+    read,
+    read_checked,
+    replaced,
+    require,
+    rule,
+    wrap_dim,
+)
+
+_COMBINES = {"sum": Combine.SUM, "mean": Combine.SUM, "prod": Combine.PROD, "amax": Combine.MAX, "amin": Combine.MIN}
+_LEGACY_COMBINES = {None: None, "add": Combine.SUM, "multiply": Combine.PROD}
+_ON_BOOLS = {Combine.SUM: Combine.MAX, Combine.PROD: Combine.MIN}
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where each point of a shape is written. Only points that differ along `colliding` can meet."""
+
+    sizes: Sequence[Index]
+    colliding: Sequence[int]
+    coordinates: Callable[[Point], Point]
+
+    def write(self, op: Lowering, target: Buffer, body: Body, combine: Combine | None = None) -> None:
+        if 0 in self.sizes:
+            return
+        by_dim = {dim: Var(size) for dim, size in enumerate(self.sizes) if size != 1}
+        point: Point = [by_dim.get(dim, 0) for dim in range(len(self.sizes))]
+        at = self.coordinates(point)
+        reduced = tuple(axis for dim, axis in by_dim.items() if dim in self.colliding)
+        in_memory_order = (at[dim] for dim in memory_order(target.sizes, target.strides))
+        axes = tuple(axis for axis in in_memory_order if isinstance(axis, Var) and axis not in reduced)
+        index = _with_a_dimension(target.whole).address(at)
+        if combine is not None and target.dtype == torch.bool:
+            combine = _ON_BOOLS.get(combine, combine)
+        value = body(point).to(target.dtype if combine is None else math_type(target.dtype))
+        op.steps.append(Scatter(target, axes, index, value, (op.origin,), combine, reduced))
+
+
+def _with_a_dimension(x: Strided) -> Strided:
+    return x if x.rank else Strided(x.buffer, (1,), (1,), x.offset)
+
+
+def _source(source: Operand, dtype: torch.dtype) -> Body:
+    if isinstance(source, Strided):
+        require(source.dtype == dtype, "the source has another dtype")
+        return functools.partial(read, source)
+    value = read_checked(source, dtype)
+    return lambda _: value
+
+
+def _overwrite(op: Lowering, x: Strided, places: Places, body: Body, combine: Combine | None = None) -> None:
+    op.define(op.result, functools.partial(read, x))
+    places.write(op, op.result, body, combine)
+
+
+def _reduce_into(op: Lowering, x: Strided, places: Places, body: Body, reduce: str, include_self: bool) -> None:
+    require(reduce in _COMBINES and (reduce != "mean" or x.dtype != torch.bool), "eager refuses the reduction")
+    combine, dtype = _COMBINES[reduce], math_type(x.dtype)
+    found = op.temporary(x.dtype, x.sizes, op.result.whole) if reduce == "mean" else op.result
+    op.define(found, functools.partial(read, x))
+    if not include_self:
+        places.write(op, found, lambda _: combine.identity(x.dtype))
+    places.write(op, found, body, combine)
+    if reduce != "mean":
+        return
+    counts = op.compute(x.dtype, found.whole, lambda _: expr.const(include_self, x.dtype))
+    places.write(op, counts.buffer, lambda _: expr.const(1, x.dtype), Combine.SUM)
+
+    def mean(point: Point) -> Expr:
+        total, count = read(found.whole, point, dtype), read(counts, point, dtype)
+        count = where(count.eq(0), 1, count)
+        if dtype.is_floating_point:
+            return total / count
+        quotient = apply(Op.TRUNC_DIV, total, count)
+        return quotient - (quotient * count > total).to(dtype)
+
+    op.define(op.result, mean)
+
+
+def _by_element(x: Strided, dim: int, indices: Strided, source: Operand) -> Places:
+    """As `scatter`: each element of `indices` gives one coordinate of its own place."""
+    x, indices = _with_a_dimension(x), _with_a_dimension(indices)
+    dim = wrap_dim(dim, x.rank)
+    room = _with_a_dimension(source).sizes if isinstance(source, Strided) else indices.sizes
+    if 0 not in indices.sizes:
+        require(indices.rank == x.rank == len(room), "the ranks differ")
+        limits = zip(indices.sizes * 2, (*room, *replaced(x.sizes, dim, indices.sizes[dim])), strict=True)
+        require(all(less_equal(size, limit) for size, limit in limits), "the index may be larger than an operand")
+        require_positions([indices], x.sizes[dim])
+    return Places(indices.sizes, [dim], lambda at: replaced(at, dim, position(indices, at, x.sizes[dim])))
+
+
+@rule(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def _scatter(op: Lowering, x: Strided, dim: int, indices: Strided, source: Operand, reduce: str | None = None) -> None:
+    require(reduce in _LEGACY_COMBINES, "eager refuses the reduction")
+    _overwrite(op, x, _by_element(x, dim, indices, source), _source(source, x.dtype), _LEGACY_COMBINES[reduce])
+
+
+rule(aten.scatter_add.default)(functools.partial(_scatter, reduce="add"))
+
+
+@rule(aten.scatter_reduce.two)
+def _scatter_reduce(
+    op: Lowering, x: Strided, dim: int, indices: Strided, source: Strided, reduce: str, include_self: bool
+) -> None:
+    _reduce_into(op, x, _by_element(x, dim, indices, source), _source(source, x.dtype), reduce, include_self)
+
+
+def _by_slice(x: Strided, dim: int, indices: Strided, source: Strided | None, *, wraps: bool = False) -> Places:
+    """As `index_add`: each element of `indices` places one slice."""
+    x, indices = _with_a_dimension(x), _with_a_dimension(indices)
+    dim = wrap_dim(dim, x.rank)
+    sizes = tuple(replaced(x.sizes, dim, indices.sizes[0]))
+    require(indices.rank == 1 and (source is None or _with_a_dimension(source).sizes == sizes), "the shapes differ")
+    require(0 in indices.sizes or 0 not in sizes, "eager checks indices even though nothing is written")
+    require_positions([indices], x.sizes[dim])
+    return Places(sizes, [dim], lambda at: replaced(at, dim, position(indices, [at[dim]], x.sizes[dim], wraps=wraps)))
+
+
+@rule(aten.index_add.default)
+def _index_add(op: Lowering, x: Strided, dim: int, indices: Strided, source: Strided, alpha: Scalar) -> None:
+    term, dtype = _source(source, x.dtype), math_type(x.dtype)
+    factor = read_checked(alpha, x.dtype).to(dtype)
+    _overwrite(op, x, _by_slice(x, dim, indices, source), lambda at: times(term(at).to(dtype), factor), Combine.SUM)
+
+
+@rule(aten.index_reduce.default)
+def _index_reduce(
+    op: Lowering, x: Strided, dim: int, indices: Strided, source: Strided, reduce: str, include_self: bool
+) -> None:
+    require(reduce != "sum", "eager refuses the reduction")
+    _reduce_into(op, x, _by_slice(x, dim, indices, source), _source(source, x.dtype), reduce, include_self)
+
+
+@rule(aten.index_copy.default)
+def _index_copy(op: Lowering, x: Strided, dim: int, indices: Strided, source: Strided) -> None:
+    require(indices.dtype == torch.int64, "eager refuses the index")
+    _overwrite(op, x, _by_slice(x, dim, indices, source), _source(source, x.dtype))
+
+
+@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(op: Lowering, x: Strided, dim: int, indices: Strided, value: Operand) -> None:
+    require(indices.dtype == torch.int64 and not getattr(value, "rank", 0), "eager refuses the index or the value")
+    fill = read(value, [], x.dtype) if isinstance(value, Strided) else read_checked(value, x.dtype)
+    _overwrite(op, x, _by_slice(x, dim, indices, None, wraps=True), lambda _: fill)
+
+
+@rule(aten.index_put.default, aten._unsafe_index_put.default)
+def _index_put(op: Lowering, x: Strided, indices: list[Strided | None], values: Strided, accumulate: bool) -> None:
+    given = {dim: each for dim, each in enumerate(indices) if each is not None}
+    body = _source(values, x.dtype)
+    if len(given) == 1 and values.numel == 1 and values.rank <= 1 and given[min(given)].dtype == torch.bool:
+        _put_where(op, x, *given.popitem(), values, accumulate)
+        return
+    indexing = Indexing(x, indices)
+    sizes = indexing.sizes
+    require(values.rank <= len(sizes), "the values have more dimensions than their places")
+    pairs = zip(reversed(values.sizes), reversed(sizes), strict=False)
+    require(all(own in (1, size) for own, size in pairs), "the values may not fit their places")
+    require(0 not in sizes or any(0 in each.sizes for each in given.values()), "eager checks unused indices")
+    _overwrite(op, x, Places(sizes, indexing.dims, indexing.coordinates), body, Combine.SUM if accumulate else None)
+
+
+def _put_where(op: Lowering, x: Strided, dim: int, mask: Strided, value: Strided, accumulate: bool) -> None:
+    """`x[mask] = number` has as many places as data says, but needs no list of them."""
+    require(mask.sizes == x.sizes[dim : dim + mask.rank], "the mask has another shape")
+
+    def body(point: Point) -> Expr:
+        old, new = read(x, point, math_type(x.dtype)), read(value, [0], math_type(x.dtype))
+        return where(read(mask, point[dim : dim + mask.rank]), plus(old, new) if accumulate else new, old)
+
+    op.define(op.result, body)
+
+
+@rule(aten.embedding_dense_backward)
+def _embedding_backward(
+    op: Lowering, grad: Strided, indices: Strided, rows: Index, padding: Index, scales_by_frequency: bool
+) -> None:
+    require_positions([indices], rows)
+    dtype, by_token = math_type(grad.dtype), range(indices.rank)
+
+    def row(point: Point) -> Index:
+        return position(indices, point[: indices.rank], rows)
+
+    counts = op.define(op.temporary(dtype, [rows]), lambda _: expr.const(0, dtype))
+    tokens = Places(indices.sizes, by_token, lambda at: [row(at)])
+    tokens.write(op, counts.buffer, lambda _: expr.const(1, dtype), Combine.SUM)
+
+    def term(point: Point) -> Expr:
+        value = read(grad, point, dtype)
+        if scales_by_frequency:
+            value = value / read(counts, [row(point)])
+        is_padding = read(indices, point[:-1], torch.int64).eq(expr.of_index(padding))
+        return value if padding == -1 else where(is_padding, 0, value)
+
+    op.define(op.result, lambda _: expr.const(0, dtype))
+    Places(grad.sizes, by_token, lambda at: [row(at), at[-1]]).write(op, op.result, term, Combine.SUM)

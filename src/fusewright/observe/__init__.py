@@ -1,1 +1,0 @@
-"""Logs, dumps and reports."""

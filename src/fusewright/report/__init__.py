@@ -1,0 +1,1 @@
+"""`explain`, reports, their pages, and profiles."""

@@ -1,0 +1,38 @@
+"""A report as tables for a terminal."""
+
+from collections.abc import Iterable
+
+from rich import box
+from rich.console import Group
+from rich.table import Column, Table
+from rich.text import Text
+
+from fusewright.ir.origin import Origin
+from fusewright.report.report import Report
+from fusewright.report.wording import places
+
+
+def tables(report: Report) -> Group:
+    kernels = _table("Kernel and its ops", "Launches")
+    for kernel in report.kernels:
+        kernels.add_row(*_row(kernel.name, ", ".join(kernel.ops), kernel.launches, kernel.origins))
+    fallbacks = _table("Op in ATen and why", "Calls")
+    for (op, reason), calls in report._fallbacks_by_cause.items():
+        fallbacks.add_row(*_row(op, reason, len(calls), calls))
+    breaks = _table("Graph break and why")
+    for each in report.graph_breaks:
+        breaks.add_row(Text(each.reason), Text(places([each.origin])))
+    filled = (Group("", table) for table in (kernels, fallbacks, breaks) if table.row_count)
+    return Group(Text(report._headline, style="bold"), *filled)
+
+
+def _table(subject: str, *counts: str) -> Table:
+    numbers = (Column(count, justify="right") for count in counts)
+    columns = Column(subject, overflow="fold"), *numbers, Column("Source", overflow="fold")
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def _row(name: str, detail: str, count: int, origins: Iterable[Origin]) -> tuple[Text, ...]:
+    # A plain string would be read as markup.
+    subject = Text.assemble((name, "cyan"), "\n", (detail, "dim"))
+    return subject, Text(f"{count:,}"), Text(places(origins, separator="\n"))

@@ -1,0 +1,61 @@
+"""A host program and its kernels, linked and callable."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusewright.host.ir import HostProgram
+from fusewright.llvm.builder import module_text
+from fusewright.runtime import library
+from fusewright.runtime.cpython.accept import ACCEPTS, Ranges, emit_accepts
+from fusewright.runtime.cpython.emit import RUN, emit_host
+from fusewright.runtime.cpython.entries import Form, Own
+from fusewright.runtime.cpython.support import Support
+
+_NO_LIMIT = 1 << 31
+
+
+class NativeProgram:
+    """Keeps machine code and the objects that it refers to, but not the host program.
+
+    With `passed`, later inputs are bound ahead, and a call may give tensors for the results. With `ranges`, the
+    code can check its own arguments.
+    """
+
+    def __init__(
+        self,
+        program: HostProgram,
+        kernels: library.KernelCode,
+        support: Support,
+        *,
+        trusts_layouts: bool,
+        passed: int | None = None,
+        ranges: Ranges | None = None,
+    ) -> None:
+        count = len(program.inputs) if passed is None else passed
+        code = emit_host(program, count, support, trusts_layouts=trusts_layouts, fills=passed is not None)
+        checks = [] if ranges is None else [emit_accepts(program, count, ranges, support)]
+        text, entries = module_text([*code.functions, *checks]), [RUN, *(each.name for each in checks)]
+        host = library.HostCode(text, entries, support.imports(text))
+        self.kernels, self._support = library.load(kernels, host), support
+        self._bound = tuple(code.bound[len(program.inputs) - count :])
+        accepts = self.kernels[ACCEPTS] if checks else 0
+        self._header = [self.kernels[RUN], accepts, count, code.slots, program.owns_inputs]
+
+    def _builtin(
+        self, gate: str, bound: Sequence[object], threads: int | None, form: Form, otherwise: object
+    ) -> Callable[..., Any]:
+        header = array("q", [*self._header, threads or _NO_LIMIT, form]).tobytes()
+        own = {Own.HEADER: header, Own.BOUND: (*bound, *self._bound), Own.OTHERWISE: otherwise}
+        return self._support.builtin(gate, (*own.values(), self.kernels))
+
+    def boxed(self, bound: Sequence[object] = (), threads: int | None = None) -> Callable[..., list[Any]]:
+        """Takes a list of arguments, and returns a list of results."""
+        return self._builtin("boxed", bound, threads, Form.LIST, None)
+
+    def spread(
+        self, bound: Sequence[object], threads: int | None, form: Form, otherwise: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        """Takes the arguments themselves, and passes on to `otherwise` any call that they do not fit."""
+        assert ACCEPTS in self.kernels, "it was compiled without ranges"
+        return self._builtin("spread", bound, threads, form, otherwise)

@@ -1,0 +1,91 @@
+"""The native code that all host programs share. It is linked once and never unloaded."""
+
+import ctypes
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fusewright.host.emit.team import team_functions
+from fusewright.llvm.builder import module_text
+from fusewright.llvm.target import host_target
+from fusewright.runtime import arenas, library, threads
+from fusewright.runtime.counters import totals
+from fusewright.runtime.cpython.abi import Abi, find_abi
+from fusewright.runtime.cpython.entries import gate_functions
+from fusewright.runtime.cpython.objects import object_functions
+from fusewright.runtime.tensors import address_of
+from fusewright.support import torch_private
+from fusewright.support.errors import SizeError
+
+_FASTCALL_WITH_KEYWORDS = 0x82
+_DECLARED = re.compile(r"^declare \S+ @((?:Py|aoti_|torch_)\w+)\(", re.MULTILINE)
+_NEW_BUILTIN = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+def _c_functions(text: str) -> dict[str, int]:
+    """The addresses of the functions of CPython and PyTorch that a module declares."""
+    return {
+        name: library.address_in(ctypes.pythonapi if name.startswith("Py") else threads.torch_library(), name)
+        for name in _DECLARED.findall(text)
+    }
+
+
+class Support:
+    def __init__(self, abi: Abi) -> None:
+        target = host_target()
+        functions = [*object_functions(target, abi), *team_functions(target), *gate_functions(target, abi)]
+        self._objects = {
+            "tensor_type": torch.Tensor,
+            "parameter_type": torch.nn.Parameter,
+            "list_type": list,
+            "tuple_type": tuple,
+            "type_error": TypeError,
+            "size_error": SizeError,
+            "python_true": True,
+            "address_of": address_of,
+            "idle_arenas": arenas.idle,
+            "profiler_globals": vars(torch.autograd.profiler),
+            "profiler_flag": torch_private.PROFILER_FLAG,
+        }
+        text = module_text(functions)
+        imports = _c_functions(text) | {name: id(each) for name, each in self._objects.items()}
+        imports |= {"totals": ctypes.addressof(totals), "is_forked": ctypes.addressof(threads.is_forked)}
+        code, _ = library.cached_object(text, target)
+        self._library = library.Library([code], [function.name for function in functions], imports)
+        self._gates = {
+            name: _MethodDef(b"fusewright_program", self._library[name], _FASTCALL_WITH_KEYWORDS, None)
+            for name in ("spread", "boxed")
+        }
+
+    def imports(self, text: str) -> dict[str, int]:
+        """What a host program's module needs, apart from its kernels."""
+        return _c_functions(text) | {name: at for name, at in self._library.items() if f"@{name}(" in text}
+
+    def builtin(self, gate: str, own: tuple[object, ...]) -> Callable[..., Any]:
+        new_builtin = _NEW_BUILTIN(("PyCFunction_NewEx", ctypes.pythonapi))
+        made: Callable[..., Any] = new_builtin(ctypes.addressof(self._gates[gate]), own, None)
+        return made
+
+    @functools.cache  # noqa: B019 (the one instance lives as long as the process)
+    def dtype_code(self, dtype: torch.dtype) -> int:
+        ask = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.py_object)(self._library["dtype_code"])
+        return int(ask(torch_private.empty_strided_cpu((1,), (1,), dtype)))
+
+
+_made: list[Support] = []
+
+
+def find_support() -> Support | None:
+    """None where native host code cannot run."""
+    if not _made and (abi := find_abi()) is not None:
+        # Threads that race here each make one. All are kept, since builtins point into them.
+        _made.append(Support(abi))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_made))
+    return _made[0] if _made else None

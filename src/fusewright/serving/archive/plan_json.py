@@ -1,0 +1,70 @@
+"""A plan as JSON. Only the compiler that wrote one reads it, so this mirrors the classes and promises nothing."""
+
+import dataclasses
+from typing import Any
+
+from torch import fx
+
+from fusewright.capture.export.size_regions import Region
+from fusewright.host import ir as host_ir
+from fusewright.ir.algebra.index import Compound, Function, Polynomial, Symbol, product
+from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.origin import Origin
+from fusewright.ir.program import Binding
+from fusewright.pipeline import Freezing
+from fusewright.runtime.frozen import Packing
+from fusewright.serving.archive.graph_json import read_graph, write_graph
+from fusewright.serving.archive.value_json import decode, encode
+from fusewright.serving.executable import Plan
+
+_RECORDS = [each for each in vars(host_ir).values() if isinstance(each, type) and dataclasses.is_dataclass(each)]
+_RECORDS += [Buffer, Opaque, Strided, Origin, Binding, Freezing, Packing, Region, Plan]
+_MAKERS: dict[str, Any] = {
+    **{each.__name__: each for each in (*_RECORDS, Symbol)},
+    "Compound": lambda function, left, right: Compound.of(Function(function), left, right),
+    "Polynomial": lambda *terms: sum(product(term) for term in terms),
+}
+
+
+def write_plan(plan: Plan) -> list[Any]:
+    """A table of records, each of which refers to earlier ones by number. The last is the plan."""
+    table: list[Any] = []
+    numbers: dict[int, tuple[int, object]] = {}
+
+    def record(value: Any) -> Any:
+        if isinstance(value, fx.GraphModule):
+            return {"graph": write_graph(value)}
+        if type(value).__name__ not in _MAKERS:
+            return NotImplemented
+        if id(value) not in numbers:
+            table.append([type(value).__name__, encode(_parts(value), record)])
+            numbers[id(value)] = len(table) - 1, value
+        return {"record": numbers[id(value)][0]}
+
+    record(plan)
+    return table
+
+
+def _parts(value: Any) -> list[Any]:
+    match value:
+        case Symbol():
+            return [value.name, value.low, value.hint]
+        case Compound():
+            return [str(value.function), value.left, value.right]
+        case Polynomial():
+            return [[factor, *monomial] for monomial, factor in value.terms.items()]
+    return [getattr(value, field.name) for field in dataclasses.fields(value)]
+
+
+def read_plan(table: list[Any]) -> Plan:
+    made: list[Any] = []
+
+    def record(data: dict[str, Any]) -> Any:
+        if "graph" in data:
+            return read_graph(data["graph"])
+        return made[data["record"]] if "record" in data else NotImplemented
+
+    for kind, parts in table:
+        made.append(_MAKERS[kind](*decode(parts, record)))
+    plan: Plan = made[-1]
+    return plan

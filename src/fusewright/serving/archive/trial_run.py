@@ -1,0 +1,170 @@
+"""Runs a graph from a file on fake tensors of the example's sizes, to check each step against the limits.
+
+Tracing computes Python numbers and lists for real and unrolls some operators, so a few nodes could keep it busy for
+ever. This takes the same steps, but looks before each one.
+"""
+
+import contextlib
+import itertools
+import logging
+import operator
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusewright.capture.export import formulas, limits
+from fusewright.capture.export.model import Model
+from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Slot, Symbols
+from fusewright.serving.archive.consistency import check_tensor_size
+from fusewright.support import torch_private
+
+_ARITHMETIC_MODULES = ("_operator", "math", "builtins")
+# Operators that make as many results, or take as many steps, as one of their arguments says.
+_COUNTS = {
+    **dict.fromkeys(("chunk", "unsafe_chunk"), "chunks"),
+    **dict.fromkeys(("tensor_split", "hsplit", "vsplit", "dsplit"), "sections"),
+    **{"diff": "n", "combinations": "r"},
+}
+_SPLITS = ("split", "split_copy", "unsafe_split", "unbind", "unbind_copy")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+def try_graph(model: Model) -> None:
+    """Raises LimitError. Any other fault is left to tracing, which alone can tell whether it is one."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    graph, examples = model.graph, model.signature.examples
+    mode = torch_private.FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    with contained(), torch.inference_mode(False), torch.no_grad(), mode, torch_private.enable_python_dispatcher():
+        try:
+            inputs = [_example(slot, examples) for slot in (*model.signature.slots, *model.weights.slots.values())]
+            results = _Trial(graph, mode, itertools.count(1)).run(*inputs)
+        except _Stopped as stopped:
+            raise stopped.error from None
+        except Exception:
+            return
+    most = limits.RESULT_FACTOR * sum(_bytes_of(inputs)) + limits.RESULT_SLACK_BYTES
+    limits.require(max(_bytes_of(results), default=0), most, "the number of bytes in a result")
+
+
+def _bytes_of(values: Sequence[Any]) -> Iterator[int]:
+    """Of each strided tensor whose size does not depend on data."""
+    for value in values:
+        if torch_private.storage_of(value) is not None and isinstance(nbytes := value.untyped_storage().nbytes(), int):
+            yield nbytes
+
+
+@contextlib.contextmanager
+def contained() -> Iterator[None]:
+    """A faulty graph must not leave this thread inside `vmap` or autocast, nor have PyTorch log a traceback."""
+    depth, thread = torch_private.transform_depth(), threading.get_ident()
+    autocasts = {each: (torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in ("cpu", "cuda")}
+
+    def is_from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    torch_private.fake_tensor_log.addFilter(is_from_another_thread)
+    try:
+        yield
+    finally:
+        torch_private.fake_tensor_log.removeFilter(is_from_another_thread)
+        torch_private.leave_transforms(depth)
+        for device, (is_enabled, dtype) in autocasts.items():
+            torch.set_autocast_enabled(device, is_enabled)
+            torch.set_autocast_dtype(device, dtype)
+
+
+def _example(slot: Slot, examples: Symbols) -> Any:
+    if isinstance(slot, FixedSlot | IntegerSlot):
+        return slot.value if isinstance(slot, FixedSlot) else formulas.evaluate(slot.size, examples)
+    sizes = [formulas.evaluate(size, examples) for size in slot.sizes]
+    return torch.empty_strided(sizes, slot.strides(sizes), dtype=slot.dtype, device=slot.device)
+
+
+class _Stopped(BaseException):
+    """Carries a LimitError out of a subgraph, past operators and interpreters that catch or reword exceptions."""
+
+    def __init__(self, error: limits.LimitError) -> None:
+        self.error = error
+
+
+class _Trial(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, mode: Any, steps: Iterator[int]) -> None:
+        super().__init__(module)
+        self._mode, self._steps = mode, steps
+        self._degrees: dict[fx.Node, int] = {}
+
+    def run_node(self, n: fx.Node) -> Any:
+        try:
+            limits.require(next(self._steps), 2 * limits.NODES, "the number of nodes, with each use of a subgraph")
+            result = super().run_node(n)
+            if n.op != "output":
+                _check_values(result)
+            if isinstance(result, int | torch.SymInt):
+                self._degrees[n] = self._degree(n)
+                limits.require(self._degrees[n], limits.DEGREE, "the degree of a size")
+        except limits.LimitError as error:
+            raise _Stopped(error) from None
+        return result
+
+    def _degree(self, node: fx.Node) -> int:
+        """Any integer that is not plain arithmetic, such as a size, will be a symbol in tracing."""
+        degrees = [self._degrees.get(each, 0) if isinstance(each, fx.Node) else 0 for each in _leaves(node.args)]
+        if not _is_arithmetic(node.target):
+            return max([1, *degrees])
+        last = node.args[-1]
+        return formulas.degree(node.target, degrees, self.env[last] if isinstance(last, fx.Node) else last)
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        held = super().get_attr(target, args, kwargs)
+        if isinstance(held, fx.GraphModule):
+            return lambda *operands: _Trial(held, self._mode, self._steps).run(*operands)
+        return self._mode.from_tensor(held, static_shapes=True) if isinstance(held, torch.Tensor) else held
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        _check_values([args, kwargs])
+        if _is_arithmetic(target):
+            if kwargs or any(isinstance(each, Sequence | Mapping) for each in args):
+                raise limits.LimitError(f"{target.__name__} may be applied only to numbers, given by position")
+            return formulas.apply(target, *args)
+        if isinstance(target, torch_private.OpOverload) and target.namespace == "aten":
+            names = (each.name for each in torch_private.schema(target).arguments)
+            steps = _unrolled(target.overloadpacket.__name__, dict(zip(names, args, strict=False), **kwargs))
+            limits.require(steps if isinstance(steps, int) else 0, limits.ITEMS, f"the number of steps in {target}")
+        return target(*args, **kwargs)
+
+
+def _is_arithmetic(function: Any) -> bool:
+    return getattr(function, "__module__", None) in _ARITHMETIC_MODULES and function is not operator.getitem
+
+
+def _unrolled(name: str, arguments: Mapping[str, Any]) -> object:
+    """How many results or steps an ATen operator becomes. It is no int if that is unknown."""
+    if name in _COUNTS:
+        return arguments.get(_COUNTS[name])
+    if name in _SPLITS and isinstance(length := arguments.get("split_size", 1), int):
+        return arguments["self"].size(arguments.get("dim", 0)) // max(length, 1)
+    if name in _RECURRENT and "input" in arguments:
+        return arguments["input"].size(int(arguments["batch_first"]))
+    return None
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """An empty container counts as one, so that the count bounds the time to walk through."""
+    if isinstance(value, list | tuple | dict) and value:
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(each)
+    else:
+        yield value
+
+
+def _check_values(values: Any) -> None:
+    for count, value in enumerate(_leaves(values), 1):
+        limits.require(count, limits.ITEMS, "the number of values that a node takes or returns")
+        if isinstance(value, int):
+            limits.require(value.bit_length(), limits.INTEGER_BITS, "the number of bits in an integer")
+        elif isinstance(value, torch.Tensor):
+            check_tensor_size([size if isinstance(size, int) else 1 for size in value.shape], value.dtype.itemsize)
