@@ -9,7 +9,7 @@ from pathlib import Path
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
-from fusewright import pipeline
+from fusewright import loader, pipeline
 from fusewright.llvm.target import host_target
 
 
@@ -24,11 +24,11 @@ def compilation_of(fn, *args):
 
 def loaded(fn, *args):
     """Takes a list of tensors and returns one."""
-    return pipeline.load(compilation_of(fn, *args), trusts_layouts=False)
+    return loader.load(compilation_of(fn, *args), trusts_layouts=False)
 
 
 def interpreted(fn, *args):
-    return pipeline.interpreter(compilation_of(fn, *args))
+    return loader.interpreter(compilation_of(fn, *args))
 
 
 def settled_stats():

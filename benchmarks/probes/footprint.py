@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import fusewright
 from benchmarks.probes.process import send
 from benchmarks.probes.server import resident_bytes
-from fusewright import pipeline
+from fusewright import loader, pipeline
 from fusewright.llvm.target import host_target
 
 
@@ -49,7 +49,7 @@ def distinct_graphs():
     (addition,) = module.graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor)
     while True:
         addition.update_arg(1, addition.args[1] + 1)
-        compiled = pipeline.load(pipeline.compile_graph(module, host_target()), trusts_layouts=False)
+        compiled = loader.load(pipeline.compile_graph(module, host_target()), trusts_layouts=False)
         compiled([x])
         yield compiled
 

@@ -7,7 +7,7 @@ import torch
 from long_runs import EXCLUDED, FAILED, NOT_COMPILED, PASSED, SHARED, Journal
 
 from conformance import known_faults, operators, refusals, samples
-from fusewright import pipeline
+from fusewright import loader
 from fusewright.lowering.table import RULES, aten
 
 
@@ -64,14 +64,14 @@ def test_a_shared_failure_is_excused_only_as_it_is_listed(tmp_path, monkeypatch)
 
 
 def test_an_error_that_needs_a_batch_fails_whatever_its_class():
-    load = pipeline.load
+    load = loader.load
 
     def fussy(compilation, **options):
         if len(compilation.host.outputs) > 1:
             raise KeyError("planted")
         return load(compilation, **options)
 
-    with mock.patch.object(pipeline, "load", fussy):
+    with mock.patch.object(loader, "load", fussy):
         assert statuses("exp", 2) == [FAILED, FAILED]
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from support import traced
 
-from fusewright import pipeline
+from fusewright import loader, pipeline
 from fusewright.llvm.target import host_target
 
 TINY_CACHES = replace(host_target(), l3_bytes=1 << 16)
@@ -28,7 +28,7 @@ def test_streamed_stores_and_prefetches(name, shape):
     source = "".join(kernel.text for kernel in compilation.kernels)
     assert "llvm.prefetch" in source
     assert ("nontemporal" in source) == TINY_CACHES.is_x86
-    torch.testing.assert_close(tuple(pipeline.load(compilation, trusts_layouts=True)(args)), PROGRAMS[name](*args))
+    torch.testing.assert_close(tuple(loader.load(compilation, trusts_layouts=True)(args)), PROGRAMS[name](*args))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -9,7 +9,7 @@ from support import compilation_of
 from torch.testing import assert_close
 
 import fusewright
-from fusewright import pipeline
+from fusewright import loader
 from fusewright.host.ir import CallAten, Start
 from fusewright.runtime import arenas
 
@@ -51,7 +51,7 @@ def check_every_kind():
     kinds = [type(each) for each in compilation.host.instructions]
     assert kinds.count(Start) == 11 and CallAten not in kinds and not compilation.fallbacks
     wanted = every_kind(*inputs)
-    for run in (pipeline.interpreter(compilation), pipeline.load(compilation, trusts_layouts=False)):
+    for run in (loader.interpreter(compilation), loader.load(compilation, trusts_layouts=False)):
         assert_close(run([*inputs]), wanted)
         with torch.inference_mode():
             assert_close(run([*inputs]), wanted)
@@ -92,7 +92,7 @@ def check_error_in_flight(is_native):
 
     x, good, bad = torch.ones(6, 5), torch.tensor([1, 2]), torch.tensor([1, 9])
     compilation = compilation_of(fails_in_flight, x, good)
-    run = pipeline.load(compilation, trusts_layouts=False) if is_native else pipeline.interpreter(compilation)
+    run = loader.load(compilation, trusts_layouts=False) if is_native else loader.interpreter(compilation)
     fusewright.empty_cache()
     wanted = fails_in_flight(x, good)
     if dist.get_rank() == 0:

@@ -6,7 +6,7 @@ from support import compilation_of, traced
 from torch.nn import functional
 
 import fusewright
-from fusewright import pipeline
+from fusewright import loader, pipeline
 from fusewright.llvm.target import host_target
 
 
@@ -132,5 +132,5 @@ def test_compile_work_is_near_linear(shape):
 @pytest.mark.parametrize("shape", ["chain", "diamonds"])
 def test_thousands_of_ops_need_no_deep_recursion(shape):
     fn, x = repeated(STEPS[shape], 1000), torch.randn(16, 16)
-    (result,) = pipeline.load(compilation_of(fn, x), trusts_layouts=False)([x])
+    (result,) = loader.load(compilation_of(fn, x), trusts_layouts=False)([x])
     torch.testing.assert_close(result, fn(x)[0])

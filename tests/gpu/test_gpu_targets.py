@@ -11,7 +11,7 @@ from gpu_checks import VENDORS, needs_triton, through_triton
 from support import compilation_of, run_python, traced
 
 import fusewright
-from fusewright import pipeline
+from fusewright import loader, pipeline
 from fusewright.gpu import targets
 from fusewright.gpu.codegen.variants import typical_variant
 from fusewright.gpu.device import binaries, driver
@@ -124,7 +124,7 @@ def test_a_softmax_that_widens_its_input_is_one_kernel():
 def test_the_gpu_runner_also_launches_the_cpus_kernels():
     args = [torch.randn(8, 8), torch.randn(8, 8)]
     compilation = compilation_of(mixed, *args)
-    run = GpuInterpreter(compilation.host, pipeline.interpreter(compilation).kernels, {})
+    run = GpuInterpreter(compilation.host, loader.interpreter(compilation).kernels, {})
     assert compilation.host.arena_bytes and compilation.host.scratch_bytes
     torch.testing.assert_close(run(args), list(mixed(*args)))
 

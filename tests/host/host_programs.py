@@ -2,11 +2,12 @@
 
 import torch
 
-from fusewright.host.ir import Allocate, CallAten, HostProgram, KernelHandle, Launch, View
+from fusewright.host.ir import Allocate, CallAten, HostProgram, Launch, View
 from fusewright.host.passes.lifetimes import place_deallocations
 from fusewright.host.passes.memory import plan_memory
 from fusewright.host.verify import verify
 from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.handle import KernelHandle
 from fusewright.ir.origin import Origin
 
 

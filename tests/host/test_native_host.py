@@ -10,7 +10,7 @@ from support import compilation_of, loaded
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
-from fusewright import pipeline
+from fusewright import loader, pipeline
 from fusewright.host.emit.parallel import Region, in_regions
 from fusewright.llvm.target import host_target
 
@@ -37,9 +37,9 @@ def arguments(length, row=1):
 def runners(request):
     graph = make_fx(request.param, tracing_mode="symbolic")(*arguments(9))
     compilation = pipeline.compile_graph(graph, host_target())
-    native = pipeline.load(compilation, trusts_layouts=False)
+    native = loader.load(compilation, trusts_layouts=False)
     assert type(native) is type(len)
-    return pipeline.interpreter(compilation), native, request.param
+    return loader.interpreter(compilation), native, request.param
 
 
 @pytest.fixture(params=[1, 2, 5])
@@ -121,7 +121,7 @@ def test_consecutive_kernels_share_a_region():
 @pytest.mark.usefixtures("thread_count")
 def test_more_threads_than_cores_keep_kernels_in_order():
     inputs = [torch.randn(300, 500) for _ in range(4)]
-    compiled, reference = loaded(chain, inputs[0]), pipeline.interpreter(compilation_of(chain, inputs[0]))
+    compiled, reference = loaded(chain, inputs[0]), loader.interpreter(compilation_of(chain, inputs[0]))
 
     def repeat(x):
         (expected,) = reference([x])
@@ -155,7 +155,7 @@ def test_a_program_that_owns_its_inputs_frees_each_after_its_last_use(is_native)
     with graph.graph.inserting_after(first_sum):
         graph.graph.call_function(look, (first_sum,))
     compilation = pipeline.compile_graph(graph, host_target(), owns_inputs=True)
-    run = pipeline.load(compilation, trusts_layouts=False) if is_native else pipeline.interpreter(compilation)
+    run = loader.load(compilation, trusts_layouts=False) if is_native else loader.interpreter(compilation)
     inputs = [torch.ones(4, 4) for _ in range(3)]
     watched = list(map(weakref.ref, inputs))
     assert torch.equal(run(inputs)[0], torch.full((4,), 12.0))
@@ -163,7 +163,7 @@ def test_a_program_that_owns_its_inputs_frees_each_after_its_last_use(is_native)
 
 
 def test_programs_are_interpreted_where_the_layout_of_objects_is_unknown(monkeypatch):
-    monkeypatch.setattr(pipeline, "find_support", lambda: None)
+    monkeypatch.setattr(loader, "find_support", lambda: None)
     args = arguments(9)
     compiled = torch.compile(only_kernels, backend="fusewright")
     torch.testing.assert_close(compiled(*args), only_kernels(*args))

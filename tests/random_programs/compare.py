@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 from differences import Difference, compiled_graphs, describe, raised
 
-from fusewright.llvm.target import find_target
 from fusewright.support.errors import ArgumentError, CompileError
+from fusewright.targets import find_target
 from random_programs.guards import guarded
 from random_programs.kinds import FREEZE, GRADIENTS
 from random_programs.oracle import Call, Oracle, differentiate

@@ -6,7 +6,7 @@ import torch
 from support import compilation_of, loaded, run_python, traced
 
 import fusewright
-from fusewright import pipeline
+from fusewright import loader, pipeline
 from fusewright.cpu import codegen
 from fusewright.llvm.target import host_target
 from fusewright.support.errors import CompileError
@@ -105,13 +105,13 @@ def test_no_stage_prints_when_nothing_listens(log, monkeypatch):
 
 
 def test_source_is_logged_before_llvm_rejects_it(log, monkeypatch):
-    records, object_code, logged_by_then = log(kernel_code=True), pipeline.object_code, []
+    records, object_code, logged_by_then = log(kernel_code=True), loader.object_code, []
 
     def reject_second(text, target):
         logged_by_then.append(len(records))
         return object_code(text + "nonsense" * ("k1_" in text), target)
 
-    monkeypatch.setattr(pipeline, "object_code", reject_second)
+    monkeypatch.setattr(loader, "object_code", reject_second)
     with pytest.raises(CompileError, match=r"LLVM rejects k1_.*softmax"):
         loaded(two_kernels, torch.randn(9, 61))
     assert logged_by_then[0] == 2

@@ -18,18 +18,20 @@ from rich.console import Console
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
-from fusewright.host.ir import Allocate, CallAten, HostProgram, KernelHandle, Launch
+from fusewright.host.ir import Allocate, CallAten, HostProgram, Launch
 from fusewright.host.passes.lifetimes import place_deallocations
 from fusewright.host.passes.memory import plan_memory
 from fusewright.host.printer import host_text
 from fusewright.ir.algebra.index import Symbol
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.handle import KernelHandle
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding
-from fusewright.llvm.target import find_target
 from fusewright.pipeline import compile_graph
 from fusewright.report import timeline
-from fusewright.report.report import Fallback, KernelReport, Report, report_on
+from fusewright.report.collect import report_on
+from fusewright.report.report import Fallback, KernelReport, Report
+from fusewright.targets import find_target
 
 MODEL = """import torch
 

@@ -52,7 +52,7 @@ def test_threads_call_one_graph_at_once():
 def test_a_launcher_that_lost_the_race_to_the_cache_stays_loaded(monkeypatch):
     x = torch.randn(8, 64)
     compiled = interpreted(block, x)
-    monkeypatch.setattr(threads, "_launcher", threads._launcher.__wrapped__)
+    monkeypatch.setattr(threads, "launcher", threads.launcher.__wrapped__)
     torch.testing.assert_close(compiled([x])[0], block(x)[0])
 
 

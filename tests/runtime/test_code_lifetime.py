@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from support import compilation_of, loaded, settled_stats, traced
 
-from fusewright import pipeline
+from fusewright import loader, pipeline
 from fusewright.cpu.codegen import KernelSource
 from fusewright.ir.expr import Expr
 from fusewright.ir.kernel import Kernel
@@ -54,7 +54,7 @@ def test_concurrent_compiles():
     graphs = [traced(adder(amount), X) for amount in amounts]
 
     def compile_and_run(graph):
-        return pipeline.load(pipeline.compile_graph(graph, host_target()), trusts_layouts=False)([X])[0]
+        return loader.load(pipeline.compile_graph(graph, host_target()), trusts_layouts=False)([X])[0]
 
     with ThreadPoolExecutor(4) as pool:
         for amount, result in zip(amounts, pool.map(compile_and_run, graphs), strict=True):
@@ -75,7 +75,7 @@ def mixed(x):
 
 def test_only_the_host_program_and_machine_code_outlive_a_compile():
     before, graph = compiler_objects(), traced(mixed, X)
-    compiled = pipeline.load(pipeline.compile_graph(graph, host_target()), trusts_layouts=False)
+    compiled = loader.load(pipeline.compile_graph(graph, host_target()), trusts_layouts=False)
     graph = weakref.ref(graph.graph)
     assert compiler_objects() == before
     assert graph() is None

@@ -6,11 +6,11 @@ from support import run_python
 SCATTERED_ADDRESS_SPACE = """
 import ctypes, mmap, torch
 from support import compilation_of
-from fusewright import pipeline
+from fusewright import loader, pipeline
 
 x = torch.linspace(-3, -1, 100)
 warm, compilation = (compilation_of(lambda x: ((x + shift).exp().sin(),), x) for shift in (1, 2))
-kept = pipeline.load(warm, trusts_layouts=True)
+kept = loader.load(warm, trusts_layouts=True)
 kept([x])
 libc = ctypes.CDLL(None)
 libc.mmap.restype = ctypes.c_void_p
@@ -28,7 +28,7 @@ for size in (1 << 24, 1 << 18, mmap.PAGESIZE):
         pass
 for number in range(1, 16):
     libc.munmap(ctypes.c_void_p(start + (number << 32)), ctypes.c_size_t(mmap.PAGESIZE))
-torch.testing.assert_close(pipeline.load(compilation, trusts_layouts=True)([x])[0], (x + 2).exp().sin())
+torch.testing.assert_close(loader.load(compilation, trusts_layouts=True)([x])[0], (x + 2).exp().sin())
 """
 
 

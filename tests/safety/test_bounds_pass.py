@@ -12,7 +12,7 @@ from support import traced
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
-from fusewright import pipeline
+from fusewright import loader, pipeline
 from fusewright.host.printer import host_text
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Symbol
@@ -61,7 +61,7 @@ def test_a_faulty_rule_cannot_leave_its_buffers(faulty_rule, mode):
     verify_accesses(checked := check_accesses(program))
     with pytest.raises(VerificationError, match=r"neither a proof nor a check.*aten\.neg"):
         verify_accesses(replace(checked, checks=checked.checks[:-1]))
-    for run in (pipeline.load(compilation, trusts_layouts=True), pipeline.interpreter(compilation)):
+    for run in (loader.load(compilation, trusts_layouts=True), loader.interpreter(compilation)):
         with pytest.raises(SizeError, match=r"whose memory holds 5, in aten\.neg"):
             run([x])
 
@@ -72,7 +72,7 @@ def test_a_faulty_rule_is_stopped_when_weights_are_folded():
         compilation = pipeline.compile_graph(graph, host_target(), frozen=[1])
     assert compilation.freezing.folding.checks
     with pytest.raises(SizeError):
-        pipeline.load(compilation, trusts_layouts=True)([x, x.clone()])
+        loader.load(compilation, trusts_layouts=True)([x, x.clone()])
 
 
 def _network(x, weight, filters):

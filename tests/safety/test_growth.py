@@ -7,7 +7,7 @@ from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
-from fusewright import pipeline
+from fusewright import loader, pipeline
 from fusewright.host.ir import HostProgram
 from fusewright.host.printer import host_text
 from fusewright.ir.algebra.index import Compound, Function, Symbol, evaluate
@@ -37,7 +37,7 @@ def test_a_chain_of_index_only_ops_makes_linear_code(name):
         compilation = compilation_of(chain, start, ORDER)
         lengths.append(sum(len(kernel.text) for kernel in compilation.kernels))
     assert lengths[1] < 4 * lengths[0]
-    torch.testing.assert_close(pipeline.load(compilation, trusts_layouts=True)([start, ORDER]), [*chain(start, ORDER)])
+    torch.testing.assert_close(loader.load(compilation, trusts_layouts=True)([start, ORDER]), [*chain(start, ORDER)])
 
 
 def test_offsets_of_many_dynamic_buffers_hold_at_other_sizes():

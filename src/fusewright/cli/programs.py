@@ -15,13 +15,13 @@ import torch
 
 from fusewright.capture.export import formulas
 from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Signature, Slot, Symbols, TensorSlot
-from fusewright.llvm.target import find_target
 from fusewright.report.profile import duration
 from fusewright.report.wording import counted, size_text
 from fusewright.runtime import threads
 from fusewright.serving.archive import files as archive
 from fusewright.serving.program import Program, instance_of
 from fusewright.support.errors import ArgumentError, FusewrightError, KernelIndexError
+from fusewright.targets import find_target
 
 _FEWEST_CALLS = 5
 

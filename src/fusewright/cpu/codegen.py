@@ -12,9 +12,9 @@ from fusewright.cpu.loops.schedule import schedule
 from fusewright.cpu.loops.tree import loop_lines
 from fusewright.cpu.merged import emit_merged
 from fusewright.cpu.ordered import emit_ordered
-from fusewright.host.ir import KernelHandle
 from fusewright.ir.algebra import arith
 from fusewright.ir.contraction import Attention, AttentionBackward, ContractionKernel, MergedKernel
+from fusewright.ir.handle import WORK_PER_THREAD, KernelHandle
 from fusewright.ir.kernel import Kernel
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.origin import Origin, merge_origins
@@ -22,7 +22,6 @@ from fusewright.ir.printer import Printer, dtype_name
 from fusewright.ir.steps import AnyKernel
 from fusewright.llvm.builder import Function, module_text
 from fusewright.llvm.target import Target
-from fusewright.runtime.threads import WORK_PER_THREAD
 from fusewright.support.errors import CompileError
 from fusewright.support.trace import Trace
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 
-from fusewright.ir.algebra.bounds import less_equal, nonnegative
-from fusewright.ir.algebra.index import Atom, Compound, Function, Index, terms
+from fusewright.ir.algebra.bounds import nonnegative
+from fusewright.ir.algebra.emission import may_be_zero, terms_oldest_first
+from fusewright.ir.algebra.index import Atom, Compound, Function, Index
 from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import I64 as INDEX
 from fusewright.llvm.ssa import U64, Value
 
 
 def emit_index(builder: Builder, index: Index, atom_value: Callable[[Atom], Value]) -> Value:
-    """Sums the terms oldest first, so that what inner loops do not change forms a prefix."""
     total = None
-    for monomial, factor in sorted(terms(index).items(), key=lambda term: [atom.rank for atom in term[0][::-1]]):
+    for monomial, factor in terms_oldest_first(index):
         term = None if factor == 1 and monomial else builder.integer(factor)
         for atom in monomial:
             term = atom_value(atom) if term is None else term * atom_value(atom)
@@ -31,8 +31,8 @@ def emit_function(builder: Builder, atom: Compound, left: Value, right: Value) -
         return builder.min(left, right)
     if atom.function is Function.MAX:
         return builder.max(left, right)
-    if not less_equal(1, atom.right):
-        right = builder.max(right, 1)  # an empty loop's extent may be computed, and must not trap
+    if may_be_zero(atom.right):
+        right = builder.max(right, 1)
     if nonnegative(atom.left):
         left, right = left.to(U64), right.to(U64)
         return (left % right if atom.function is Function.MOD else left // right).to(INDEX)

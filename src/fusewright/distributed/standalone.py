@@ -8,10 +8,11 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from fusewright import pipeline
+from fusewright import loader, pipeline
 from fusewright.distributed.strategy import Plan
 from fusewright.runtime.frozen import Runner
 from fusewright.support import torch_private
+from fusewright.targets import find_target
 
 _MOST_PROGRAMS = 64
 # Distinct, so that tracing gives each its own symbol, and typical, since kernels are scheduled for them.
@@ -74,5 +75,5 @@ def _compiled(op: Any, operands: tuple[_Operand, ...], settings: tuple[Any, ...]
                 for x in operands
             ]
             graph = make_fx(lambda *tensors: tuple(op(*tensors, *settings)))(*examples)
-        compilation = pipeline.compile_graph(graph, pipeline.find_target())
-        return None if compilation.fallbacks else pipeline.load(compilation, trusts_layouts=False)
+        compilation = pipeline.compile_graph(graph, find_target())
+        return None if compilation.fallbacks else loader.load(compilation, trusts_layouts=False)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from fusewright.fusion.build import build_kernel
-from fusewright.fusion.epilogue import EpilogueGroup, merge_projections
+from fusewright.fusion.epilogue import EpilogueGroup
 from fusewright.fusion.group import Group, Refusal
 from fusewright.ir.collective import gives_arrivals
 from fusewright.ir.contraction import Attention, AttentionBackward, Contraction
@@ -43,7 +43,7 @@ def fuse(program: LoopProgram, trace: Trace) -> list[FusedStep]:
             steps.append(group.build(escaping) if isinstance(group, EpilogueGroup) else build_kernel(group, escaping))
         else:
             steps.append(slot.content)
-    return merge_projections(steps)
+    return steps
 
 
 def _content(step: Step) -> _Content:

@@ -4,9 +4,6 @@ from collections import defaultdict
 from dataclasses import replace
 
 from fusewright.fusion.alignment import keeps_alignment
-from fusewright.fusion.in_place import write_in_place
-from fusewright.fusion.reorder import gather_updates
-from fusewright.fusion.sparse_sums import scatter_into_addends
 from fusewright.ir import expr, ops
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, coefficient, hint, variables, written_length
@@ -31,19 +28,8 @@ _STRIDED_READ_PENALTY = 4
 _READS_THAT_STAY_CACHED, _CACHED_READ_DISCOUNT = 64, 0.25
 
 
-def remove_dead(program: LoopProgram) -> LoopProgram:
-    needed: set[Value] = {*values_in(program.outputs), *program.inputs}
-    kept = []
-    for step in reversed(program.steps):
-        if isinstance(step, Call) or not needed.isdisjoint(step.writes):
-            kept.append(step)
-            needed.update(step.reads)
-    return replace(program, steps=tuple(reversed(kept)))
-
-
 def inline(program: LoopProgram, trace: Trace) -> LoopProgram:
-    program = remove_dead(write_in_place(scatter_into_addends(remove_dead(program)), trace))
-    return gather_updates(remove_dead(replace(program, steps=tuple(_Inliner(program, trace).run()))))
+    return replace(program, steps=tuple(_Inliner(program, trace).run()))
 
 
 def _element_cost(definition: Definition) -> float:

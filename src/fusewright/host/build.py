@@ -1,28 +1,14 @@
-"""Writes the host program for a sequence of kernels and calls, as yet without frees or a memory plan."""
+"""Writes the host program for a sequence of kernels and calls, as yet without checks, waits, frees or a memory plan."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from fusewright.host.cost import cost_of
-from fusewright.host.ir import (
-    Allocate,
-    CallAten,
-    EndLoop,
-    HostProgram,
-    Instruction,
-    KernelHandle,
-    Launch,
-    Loop,
-    Start,
-    View,
-)
-from fusewright.host.passes.loop_lifetimes import close_loops
-from fusewright.host.passes.waits import place_waits
+from fusewright.host.ir import Allocate, CallAten, EndLoop, HostProgram, Instruction, Launch, Loop, Start, View
 from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.checks import SizeCheck
 from fusewright.ir.collective import Marker
+from fusewright.ir.handle import KernelHandle
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Call, LoopProgram, Value, map_leaves, values_in
 from fusewright.ir.steps import AnyKernel, FusedStep
@@ -41,25 +27,7 @@ def build_host(
         elif not builder.absorbs_wait(step):
             builder.call(step)
     outputs = tuple(map_leaves(builder.tensor, output) for output in program.outputs)
-    host = HostProgram(program.inputs, tuple(builder.instructions), outputs, program.bindings, program.constants)
-    return close_loops(place_waits(_with_checks(host, program.checks)))
-
-
-def _with_checks(host: HostProgram, checks: Sequence[SizeCheck]) -> HostProgram:
-    """Each comes before all instructions, or if it needs a size that depends on data, right after that is learnt."""
-    instructions, at_entry = list(host.instructions), -1
-    learnt_at = {binding.symbol: at_entry for binding in host.bindings}
-    for number, instruction in enumerate(instructions):
-        if isinstance(instruction, CallAten):
-            learnt_at.update((binding.symbol, number) for binding in instruction.bindings)
-    due: dict[int, list[SizeCheck]] = defaultdict(list)
-    for check in checks:
-        due[max((learnt_at[symbol] for symbol in check.symbols), default=at_entry)].append(check)
-    for number in due.keys() - {at_entry}:
-        call = instructions[number]
-        assert isinstance(call, CallAten)
-        instructions[number] = replace(call, checks=tuple(due[number]))
-    return replace(host, instructions=tuple(instructions), checks=tuple(due[at_entry]))
+    return HostProgram(program.inputs, tuple(builder.instructions), outputs, program.bindings, program.constants)
 
 
 class _HostBuilder:

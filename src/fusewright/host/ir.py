@@ -10,18 +10,10 @@ from fusewright.ir.algebra.index import Index, Symbol
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.checks import SizeCheck
 from fusewright.ir.collective import Collective
+from fusewright.ir.handle import KernelHandle
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Value, values_in
 from fusewright.support import torch_private
-
-
-@dataclass(frozen=True, slots=True)
-class KernelHandle:
-    """What the host knows of a kernel. `work` decides how many threads share it."""
-
-    name: str
-    work: Index = 0
-    scratch_bytes: Index = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Iterable
 
-from fusewright.host.ir import HostProgram, KernelHandle, Launch
+from fusewright.host.ir import HostProgram, Launch
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Symbol, symbols
-from fusewright.runtime.threads import WORK_PER_THREAD
+from fusewright.ir.handle import WORK_PER_THREAD, KernelHandle
 
 # How many threads the call may use.
 THREADS = Symbol("threads", 1, 1)

@@ -1,13 +1,10 @@
 """What the code generator knows about a CPU."""
 
 import functools
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import llvmlite.binding as llvm
-
-from fusewright.support.errors import OptionError
 
 KIB = 1024
 
@@ -99,13 +96,3 @@ def named_targets() -> dict[str, Target]:
         Target("neon", arm, "generic", frozenset({"neon"}), 128, 32),
     )
     return {target.name: target for target in targets}
-
-
-def find_target(name: str | None = None) -> Target:
-    """The target called `name`, else the one in FUSEWRIGHT_TARGET, else this machine."""
-    name = name or os.environ.get("FUSEWRIGHT_TARGET") or "host"
-    if name == "triton-interpreter":  # what it leaves to LLVM runs here
-        return host_target()
-    if name not in named_targets():
-        raise OptionError(f"unknown target {name!r}; the known ones are {', '.join(named_targets())}")
-    return named_targets()[name]

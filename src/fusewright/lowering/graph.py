@@ -18,13 +18,11 @@ from fusewright.ir.program import Binding, Call, LoopProgram, Step, Value, leave
 from fusewright.lowering.dtypes import require_eager_dtypes
 from fusewright.lowering.layout import Layouts
 from fusewright.lowering.preconditions import checks_for
-from fusewright.lowering.repeated_heads import share_repeated_heads
 from fusewright.lowering.rules.attention import lower_written_out, match_written_out
 from fusewright.lowering.rules.slice_updates import REGION_RULES, copies_of_mutated_inputs
 from fusewright.lowering.seeds import (
     Replay,
     Seeds,
-    annotate_replays,
     replayed_op,
     save_seed,
     seed_in,
@@ -58,8 +56,6 @@ Check = Callable[[Any, Sequence[Step]], None]
 
 def lower(module: fx.GraphModule, checks: Mapping[str, Check] | None = None) -> LoopProgram:
     """Code is generated for the CPU and for the types of device in `checks`."""
-    annotate_replays(module.graph)
-    share_repeated_heads(module.graph)
     return _GraphLowering(module, {"cpu": lambda op, steps: None, **(checks or {})}).run()
 
 

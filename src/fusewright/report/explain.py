@@ -14,8 +14,10 @@ from fusewright.capture.dynamo.backend import Compiled, capture
 from fusewright.capture.passes.unfused import log_unfused
 from fusewright.ir.origin import Origin
 from fusewright.report.breaks import collecting_graph_breaks
-from fusewright.report.report import Fallback, Report, report_on
+from fusewright.report.collect import report_on
+from fusewright.report.report import Fallback, Report
 from fusewright.support import torch_private
+from fusewright.targets import find_target
 
 
 def _own_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -35,7 +37,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **
     """
     if not callable(fn):
         raise TypeError(f"explain takes a function or a module, not {type(fn).__name__}")
-    chosen = pipeline.find_target(target)
+    chosen = find_target(target)
     graphs: list[pipeline.Compilation] = []
     unfused: list[Fallback] = []
 

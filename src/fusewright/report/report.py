@@ -1,10 +1,8 @@
-"""What the compiler made of a program. A report is plain data; what builds or draws one is imported on use."""
+"""What the compiler made of a program. A report is plain data; what draws one is imported on use."""
 
 from __future__ import annotations
 
 import os
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,9 +13,6 @@ from fusewright.report.wording import counted
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from fusewright.cpu.codegen import KernelSource
-    from fusewright.gpu.codegen.generator import TritonSource
-    from fusewright.pipeline import Compilation
     from fusewright.report.timeline import Timeline
 
 
@@ -96,44 +91,3 @@ class Report:
         lines += dict.fromkeys(f"  ATen runs {each.origin}: {each.reason}" for each in self.fallbacks)
         lines += [f"  {each.origin}: {each.reason}" for each in self.graph_breaks]
         return "\n".join(lines)
-
-
-def _binaries(graph: Compilation) -> list[bytes]:
-    """A GPU kernel's is for the sizes that it was traced with. Triton's interpreter has none."""
-    from fusewright.gpu.codegen.variants import typical_variant
-    from fusewright.gpu.device.binaries import binaries
-    from fusewright.gpu.targets import INTERPRETER, target_of
-    from fusewright.llvm.assemble import object_code
-
-    code = [object_code(source.text, graph.target) for source in graph.kernels]
-    if (named := graph.placement and graph.placement.stand_in) == INTERPRETER:
-        return code + [b""] * len(graph.gpu_kernels)
-    jobs = [
-        (each.function, typical_variant(each.function), named or target_of(each.device)) for each in graph.gpu_kernels
-    ]
-    return code + [binary.code for binary in binaries(jobs)]
-
-
-def report_on(graphs: Sequence[Compilation]) -> Report:
-    from fusewright.report.timeline import timeline_of
-
-    kernels: list[KernelReport] = []
-    timelines = []
-    for graph in graphs:
-        # Names repeat from graph to graph, so a step knows its kernel by its place in the report.
-        sources: list[KernelSource | TritonSource] = [*graph.kernels, *graph.gpu_kernels]
-        numbers = {source.handle.name: number for number, source in enumerate(sources, len(kernels))}
-        timelines.append(timeline := timeline_of(graph.host, numbers))
-        launches = Counter(step.kernel for step in timeline.steps)
-        for source, binary in zip(sources, _binaries(graph), strict=True):
-            name, text = source.handle.name, source.text
-            ops = tuple(dict.fromkeys(origin.op for origin in source.origins))
-            kernels.append(KernelReport(name, text, binary, ops, source.origins, launches[numbers[name]]))
-    return Report(
-        kernels,
-        [Fallback(call.origin.op, call.reason or "", call.origin) for graph in graphs for call in graph.fallbacks],
-        "\n\n".join(timeline.text for timeline in timelines),
-        max((timeline.arena_bytes for timeline in timelines), default=0),
-        max((timeline.peak_live_bytes for timeline in timelines), default=0),
-        tuple(timelines),
-    )

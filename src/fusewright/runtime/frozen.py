@@ -14,7 +14,12 @@ from typing import Any
 import torch
 
 from fusewright.cpu.gemm.packing import pack, unpack
+from fusewright.cpu.gemm.schedule import choose_schedule
+from fusewright.fusion.freeze import Frozen
+from fusewright.host.ir import HostProgram
+from fusewright.ir.algebra.index import hint
 from fusewright.ir.buffer import is_dense
+from fusewright.llvm.target import Target
 from fusewright.runtime.pages import reusable_storage
 from fusewright.support import torch_private
 
@@ -50,6 +55,45 @@ def unpack_view(packed: torch.Tensor, tensor: torch.Tensor, how: Packing) -> Non
     how.view(tensor).copy_(unpack(packed, how.sizes, how.nr))
 
 
+@dataclass(frozen=True)
+class Freezing:
+    """What is done once per set of frozen weights, which are the inputs at `positions`."""
+
+    positions: list[int]
+    folding: HostProgram
+    constants: list[object]
+    packings: list[Packing]
+
+
+def plan_freezing(parts: Frozen, folding: HostProgram, target: Target, *, narrow: bool) -> Freezing:
+    numbers = {value: at for at, value in enumerate([*folding.inputs, *folding.outputs, *folding.constants])}
+    packings = [
+        Packing(
+            numbers[each.rhs.buffer],
+            tuple(map(hint, each.rhs.sizes)),
+            tuple(map(hint, each.rhs.strides)),
+            hint(each.rhs.offset),
+            choose_schedule(each, target).tile.nr,
+            narrow,
+        )
+        for each in parts.packs
+    ]
+    position_of = {value: at for at, value in enumerate(parts.main.inputs)}
+    return Freezing([position_of[each] for each in folding.inputs], folding, list(folding.constants.values()), packings)
+
+
+def fold_and_pack(
+    freezing: Freezing, fold: Runner, weights: Sequence[Any], pack_weight: Callable[[Packing], torch.Tensor]
+) -> list[Any]:
+    """The inputs that follow a program's own. The weights' owner packs those, so that it can share and keep them."""
+    folded = fold(weights)
+    others = dict(enumerate([*folded, *freezing.constants], len(weights)))
+    packed = (
+        pack_view(others[how.source], how) if how.source in others else pack_weight(how) for how in freezing.packings
+    )
+    return [*folded, *packed]
+
+
 @dataclass(frozen=True, slots=True)
 class _Bound:
     versions: list[tuple[int, int, int]]
@@ -68,20 +112,12 @@ def packed_bytes() -> int:
 
 
 class FrozenProgram:
-    def __init__(
-        self,
-        main: Runner,
-        fold: Runner,
-        positions: Sequence[int],
-        constants: Sequence[Any],
-        packings: Sequence[Packing],
-    ) -> None:
-        self.main, self._fold, self._positions = main, fold, positions
-        self._constants, self._packings = constants, packings
+    def __init__(self, main: Runner, fold: Runner, freezing: Freezing) -> None:
+        self.main, self._fold, self._freezing = main, fold, freezing
         self._bound: dict[tuple[int, ...], _Bound] = {}
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        weights = [arguments[at] for at in self._positions]
+        weights = [arguments[at] for at in self._freezing.positions]
         key, versions = tuple(map(id, weights)), list(map(torch_private.contents, weights))
         bound = self._bound.get(key)
         # Freezing promises no change, but one that PyTorch has counted is cheap to honour.
@@ -91,9 +127,7 @@ class FrozenProgram:
         return self.main([*arguments, *bound.extras])
 
     def _bind(self, key: tuple[int, ...], weights: list[torch.Tensor], versions: list[tuple[int, int, int]]) -> _Bound:
-        folded = self._fold(weights)
-        sources = [*weights, *folded, *self._constants]
-        packed = [_pack_once(sources[each.source], each) for each in self._packings]
+        extras = fold_and_pack(self._freezing, self._fold, weights, lambda how: _pack_once(weights[how.source], how))
         owner = weakref.ref(self)
 
         def forget(_: object) -> None:
@@ -101,7 +135,7 @@ class FrozenProgram:
                 program._bound.pop(key, None)
 
         # Only storage is watched: `swap_tensors` refuses a tensor that has a weak reference.
-        return _Bound(versions, [*folded, *packed], [weakref.ref(each.untyped_storage(), forget) for each in weights])
+        return _Bound(versions, extras, [weakref.ref(each.untyped_storage(), forget) for each in weights])
 
 
 def _pack_once(tensor: torch.Tensor, how: Packing) -> torch.Tensor:

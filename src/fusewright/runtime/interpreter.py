@@ -22,6 +22,7 @@ from fusewright.host.scratch import THREADS, Scratch
 from fusewright.ir.algebra.index import Index, Symbol, Symbolic, evaluate
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.checks import SizeCheck, enforce
+from fusewright.ir.handle import WORK_PER_THREAD
 from fusewright.ir.program import Binding, Value, leaves, map_leaves
 from fusewright.runtime import arenas, outputs, tensors, threads
 from fusewright.runtime.collectives import InFlight
@@ -215,7 +216,7 @@ class CallState:
             for buffer in instruction.inputs + instruction.outputs
         ]
         words += map(self._symbols.__getitem__, instruction.symbols)
-        shares = max(min(self._threads, self.size(kernel.work) // threads.WORK_PER_THREAD), 1)
+        shares = max(min(self._threads, self.size(kernel.work) // WORK_PER_THREAD), 1)
         scratch, pitch = self._scratch or 0, self.size(self._interpreter.pitches[kernel.name])
         if self._scratch is None and pitch:
             extra = torch.empty(_fitting(pitch * shares), dtype=torch.uint8, device="cpu")

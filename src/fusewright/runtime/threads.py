@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import threading
 import time
 from array import array
@@ -12,16 +13,15 @@ from pathlib import Path
 
 import torch
 
+from fusewright.host.emit.team import emit_step, join_team, team_functions
+from fusewright.ir.handle import WORK_PER_THREAD
 from fusewright.llvm.builder import Builder, Function, module_text
-from fusewright.llvm.ssa import I8, I32, I64, PTR
+from fusewright.llvm.ssa import I64, PTR
 from fusewright.llvm.target import host_target
 from fusewright.runtime.library import Library, address_in, cached_object
 
-# In the units of Kernel.work. With less than this each, waking threads costs more than it saves.
-WORK_PER_THREAD = 1 << 16
-
-# A request is these words followed by the kernel's arguments.
-_HEADER = _KERNEL, _SCRATCH, _SCRATCH_BYTES, _THREADS = range(4)
+_DECLARED = re.compile(r"^declare \S+ @((?:Py|aoti_|torch_)\w+)\(", re.MULTILINE)
+_REGION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, *[ctypes.c_int64] * 4)
 
 # The pool hangs in a forked child. Native code reads this too.
 is_forked = ctypes.c_int64(0)
@@ -56,55 +56,45 @@ def torch_library() -> ctypes.CDLL:
     )
 
 
-def _emit_shares() -> Function:
-    """Runs shares `begin` to `end` of a request. `context` holds the request's address and the status."""
-    builder = Builder(host_target(), "run_shares", [I64, I64, PTR], None)
-    begin, end, context = builder.parameters
-    request = builder.load(PTR, context)
-    kernel, scratch = (builder.load(PTR, request.advance(I64, word)) for word in (_KERNEL, _SCRATCH))
-    scratch_bytes, count = (builder.load(I64, request.advance(I64, word)) for word in (_SCRATCH_BYTES, _THREADS))
-    with builder.loop(begin, end) as share:
-        own_scratch = scratch.advance(I8, share * scratch_bytes)
-        status = builder.call(kernel, I32, request.advance(I64, len(_HEADER)), own_scratch, share, count)
-        with builder.when(status.ne(0), rarely=True):
-            builder.instruction(I32, f"atomicrmw or {context.advance(I64, 1)}, {status} monotonic")
+def c_functions(text: str) -> dict[str, int]:
+    """The addresses of the functions of CPython and PyTorch that a module declares."""
+    return {
+        name: address_in(ctypes.pythonapi if name.startswith("Py") else torch_library(), name)
+        for name in _DECLARED.findall(text)
+    }
+
+
+def _emit_one_launch() -> Function:
+    """The body of a region that has one launch. Its words are the kernel, its work, the scratch pitch and arguments."""
+    builder = Builder(host_target(), "one_launch", [I64, I64, PTR], None)
+    worker, words = join_team(*builder.parameters)
+    emit_step(worker, words.address(0), words.place(3), 0, words[1], words[2], "")
     return builder.finish()
 
 
-def _emit_launch() -> Function:
-    builder = Builder(host_target(), "launch", [PTR], I32)
-    (request,) = builder.parameters
-    context, zero, one = builder.stack(I64, 2), builder.integer(0), builder.integer(1)
-    builder.store(request, context)
-    builder.store(builder.constant(I32, 0), context.advance(I64, 1))
-    count = builder.load(I64, request.advance(I64, _THREADS))
-    shares = builder.function("run_shares", None, [I64, I64, PTR])
-    with builder.when(count > 1):
-        builder.call("torch_parallel_for", I32, zero, count, one, shares, context)
-    with builder.when(count <= 1):
-        builder.call_void(shares, zero, one, context)
-    return builder.finish(builder.load(I32, context.advance(I64, 1)))
-
-
 class _Launcher:
+    """The code that runs a region on a team. Native host programs link to it too."""
+
     def __init__(self) -> None:
-        code, _ = cached_object(module_text([_emit_shares(), _emit_launch()]), host_target())
-        imports = {"torch_parallel_for": address_in(torch_library(), "torch_parallel_for")}
-        self._library = Library([code], ["launch"], imports)
-        self.launch: Callable[[bytes], int] = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)(self._library["launch"])
+        functions = [*team_functions(host_target()), _emit_one_launch()]
+        text = module_text(functions)
+        code, _ = cached_object(text, host_target())
+        self.library = Library([code], [function.name for function in functions], c_functions(text))
+        self.region: Callable[..., int] = _REGION(self.library["region"])
 
 
 # Threads that race to the first launch each get a launcher, so a caller must hold its own while it runs.
-_launcher = functools.cache(_Launcher)
+launcher = functools.cache(_Launcher)
 # For profiles: the `seconds` that this thread's latest launch took.
 last_launch = threading.local()
 
 
 def launch(kernel: int, arguments: list[int], scratch: int, scratch_bytes: int, count: int) -> int:
     """Runs a kernel on `count` threads, at least one, without the GIL. Returns its status."""
-    launcher = _launcher()
-    request = array("q", [kernel, scratch, scratch_bytes, max(count, 1), *arguments]).tobytes()
+    held, work = launcher(), max(count, 1) * WORK_PER_THREAD
+    words = array("q", [kernel, work, scratch_bytes, *arguments]).tobytes()
     start = time.perf_counter()
-    status = launcher.launch(request)
+    # ctypes releases the GIL, so the region is told of no work that would be worth doing that for.
+    status = held.region(held.library["one_launch"], words, scratch, max(count, 1), False, work, 0)
     last_launch.seconds = time.perf_counter() - start
     return status

@@ -6,26 +6,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusewright import pipeline
+from fusewright import loader, pipeline
 from fusewright.capture.export.model import Model
 from fusewright.capture.export.retrace import Traced
 from fusewright.capture.export.size_regions import Region
 from fusewright.gpu.device.bound import StateTurns, bound_runner, in_turn
 from fusewright.gpu.device.kernels import GpuKernel
 from fusewright.gpu.device.precompiled import precompiled
-from fusewright.gpu.device.runner import GpuInterpreter
 from fusewright.host.ir import Allocate, Deallocate, HostProgram, Launch, View, uses
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.program import Value, values_in
-from fusewright.pipeline import AnyTarget, Compilation, Freezing
+from fusewright.pipeline import Compilation
 from fusewright.runtime import library
 from fusewright.runtime.cpython.emit import fillable
 from fusewright.runtime.cpython.entries import Form
-from fusewright.runtime.cpython.program import NativeProgram
-from fusewright.runtime.cpython.support import find_support
-from fusewright.runtime.frozen import pack_view
-from fusewright.runtime.interpreter import Interpreter, Watcher
+from fusewright.runtime.frozen import Freezing, Packing, fold_and_pack
+from fusewright.runtime.interpreter import Watcher
 from fusewright.runtime.threads import fork_safe
+from fusewright.targets import AnyTarget
 
 State = Mapping[str, torch.Tensor]
 
@@ -59,12 +57,10 @@ def compilation_of(model: Model, traced: Traced, state: Collection[int], target:
 def compile_version(model: Model, traced: Traced, state: Collection[int], target: AnyTarget) -> Compiled:
     compilation = compilation_of(model, traced, state, target)
     assert compilation.freezing is not None
-    code, mutated = pipeline.kernel_code(compilation), sorted({*traced.mutated, *state})
+    code, mutated = loader.kernel_code(compilation), sorted({*traced.mutated, *state})
     plan = Plan(compilation.host, compilation.freezing, code.names, traced.region, mutated, traced.names)
-    on_gpu = None
-    if compilation.placement is not None:
-        kernels = pipeline.gpu_kernels(compilation)
-        on_gpu = {each.handle.name: precompiled(each, kernels[each.handle.name]) for each in compilation.gpu_kernels}
+    if (on_gpu := loader.gpu_kernels(compilation)) is not None:
+        on_gpu = {each.handle.name: precompiled(each, on_gpu[each.handle.name]) for each in compilation.gpu_kernels}
     return Compiled(plan, code.produce() if code.names else b"", on_gpu)
 
 
@@ -89,19 +85,19 @@ class Executable:
         self.is_pure = all(isinstance(each, Allocate | Launch | View | Deallocate) for each in host.instructions)
         self.is_pure &= not any(isinstance(each, Strided) and each.buffer in host.inputs for each in self.results)
 
-        kernels, self._native = library.kernels_from_object(code, plan.kernel_names), None
-        self.checks_arguments = False
-        if gpu_kernels is not None or not is_native or (support := find_support()) is None:
-            self._library = library.load(kernels) if code else {}
-        else:
-            ranges = self._native_ranges(model)
-            self._native = NativeProgram(
-                host, kernels, support, trusts_layouts=True, passed=self._passed, ranges=ranges
-            )
-            self._library, self.checks_arguments = self._native.kernels, ranges is not None
-        self.on_gpu = None
-        if gpu_kernels is not None:
-            self.on_gpu, self.is_pure = GpuInterpreter(host, self._library, gpu_kernels, trusts_layouts=True), False
+        ranges = self._native_ranges(model)
+        self._loaded = loaded = loader.LoadedProgram(
+            host,
+            library.kernels_from_object(code, plan.kernel_names),
+            gpu_kernels,
+            trusts_layouts=True,
+            may_be_native=is_native,
+            passed=self._passed,
+            ranges=ranges,
+        )
+        self._native, self.on_gpu = loaded.native, loaded.on_gpu
+        self.checks_arguments = loaded.native is not None and ranges is not None
+        self.is_pure &= loaded.on_gpu is None
         self.filled = set(fillable(host).values() if self._native else ())
         self._bound = self._bind_weights(model)
 
@@ -121,18 +117,19 @@ class Executable:
         used, folded_from = _used(host), _used(freezing.folding)
         values = dict(zip(model.inputs, host.inputs[self._passed :], strict=False))
         sources = [model.inputs[at - self._passed] for at in freezing.positions]
+
+        def pack_weight(how: Packing) -> torch.Tensor:
+            return weights.packed(name := sources[how.source], how, is_only_use=values[name] not in used)
+
         with torch.inference_mode(False), torch.no_grad(), fork_safe():
-            fold = pipeline.folder(freezing, self._library, self.on_gpu)
-            folded = fold([weights[name] if values[name] in folded_from else None for name in sources])
-            made: list[Any] = [*folded, *freezing.constants]
-            packed = [
-                weights.packed(sources[how.source], how, is_only_use=values[sources[how.source]] not in used)
-                if how.source < len(sources)
-                else pack_view(made[how.source - len(sources)], how)
-                for how in freezing.packings
-            ]
-        direct = [weights.kept(name) if value in used else None for name, value in values.items()]
-        inputs = [*direct, *folded, *packed]
+            fold = self._loaded.folder(freezing.folding)
+            extras = fold_and_pack(
+                freezing,
+                fold,
+                [weights[name] if values[name] in folded_from else None for name in sources],
+                pack_weight,
+            )
+        inputs = [*(weights.kept(name) if value in used else None for name, value in values.items()), *extras]
         return [
             each if value in used else None for value, each in zip(host.inputs[self._passed :], inputs, strict=True)
         ]
@@ -146,7 +143,7 @@ class Executable:
             return self._native.boxed(self._with_state(state), threads)
         if self.on_gpu is not None:
             return bound_runner(self.on_gpu, self._with_state(state), threads, self._state.keys(), turns)
-        interpreter, bound = self._interpreter(), self._with_state(state)
+        interpreter, bound = self._loaded.interpreted(), self._with_state(state)
         return in_turn(lambda arguments: interpreter([*arguments, *bound], most_threads=threads), turns)
 
     def checked_runner(
@@ -158,7 +155,4 @@ class Executable:
     def interpret(
         self, arguments: Sequence[Any], state: State, threads: int | None, watcher: Watcher | None = None
     ) -> list[Any]:
-        return self._interpreter()([*arguments, *self._with_state(state)], most_threads=threads, watcher=watcher)
-
-    def _interpreter(self) -> Interpreter:
-        return self.on_gpu or Interpreter(self.plan.host, self._library, trusts_layouts=True)
+        return self._loaded.interpreted()([*arguments, *self._with_state(state)], most_threads=threads, watcher=watcher)

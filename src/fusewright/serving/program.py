@@ -13,9 +13,9 @@ from fusewright.capture.export.capture import capture
 from fusewright.capture.export.model import Model
 from fusewright.capture.export.retrace import retrace
 from fusewright.capture.export.weights import laid_out
-from fusewright.pipeline import find_target
+from fusewright.report.collect import report_on
 from fusewright.report.profile import Profile, profile_of
-from fusewright.report.report import Report, report_on
+from fusewright.report.report import Report
 from fusewright.runtime.threads import fork_safe
 from fusewright.serving import fill
 from fusewright.serving.archive import files as archive
@@ -24,6 +24,7 @@ from fusewright.serving.executable import compilation_of
 from fusewright.serving.instance import Instance, plain_inference, tracing
 from fusewright.serving.versions import build
 from fusewright.support.errors import OptionError
+from fusewright.targets import find_target
 
 FilePath = str | os.PathLike[str]
 

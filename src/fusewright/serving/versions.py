@@ -9,14 +9,15 @@ from fusewright.capture.export.size_regions import Region
 from fusewright.host.ir import CallAten, HostProgram
 from fusewright.ir.buffer import Opaque
 from fusewright.ir.origin import Origin
-from fusewright.pipeline import AnyTarget, Freezing
 from fusewright.report.report import Fallback
+from fusewright.runtime.frozen import Freezing
 from fusewright.serving.enumeration import Enumeration, gap_at
 from fusewright.serving.executable import Compiled, Executable, Plan, compile_version
 from fusewright.serving.last_resort import run_unfused
 from fusewright.support import torch_private
 from fusewright.support.errors import CompileError
 from fusewright.support.trace import Trace
+from fusewright.targets import AnyTarget
 
 _WHOLE_GRAPH = Origin("the whole graph")
 
@@ -30,7 +31,7 @@ class Gap:
     def note(self, reason: str) -> None:
         if self.reason is None:
             self.reason = reason
-            Trace().record("fallbacks.txt", "perf_hints", lambda: f"{_WHOLE_GRAPH} runs in ATen: {reason}")
+            Trace().record_fallback(_WHOLE_GRAPH, reason)
 
     @property
     def fallbacks(self) -> list[Fallback]:

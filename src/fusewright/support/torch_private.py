@@ -278,6 +278,40 @@ def is_view(tensor: Any) -> bool:
     return bool(tensor._is_view())
 
 
+def unmark_boxed(function: Any) -> None:
+    vars(function).pop("_boxed_call", None)
+
+
+def forward_facts() -> Any:
+    """What AOTAutograd has learnt of the inputs and results of the graph that it is handing over, if anything."""
+    context = __getattr__("TracingContext").try_get()
+    return context and context.fw_metadata
+
+
+def donate_no_buffers(facts: Any) -> None:
+    (facts.bw_donated_idxs or []).clear()
+
+
+def mutates_each_input(facts: Any) -> list[bool]:
+    return [each.mutates_data for each in facts.input_info]
+
+
+def wraps_nothing(facts: Any, results: int) -> bool:
+    """Whether AOTAutograd's wrapper would only pass on the arguments, and so many results."""
+    return (
+        results == len(facts.output_info)
+        and not any(each.mutates_data or each.mutates_metadata for each in facts.input_info)
+        and all(each.output_type.name == "non_alias" and not each.requires_grad for each in facts.output_info)
+        and facts.grad_enabled_mutation is None
+    )
+
+
+def is_module_buffer(placeholder: Any) -> bool:
+    """Asks where Dynamo found it, since its name cannot tell `kv._buffers["a"]` from `kv_buffers["a"]`."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    return getattr(getattr(source, "base", None), "member", None) == "_buffers"
+
+
 def is_zero_tensor(tensor: Any) -> bool:
     """Whether it is one of autograd's zero tensors, which have no memory."""
     return bool(tensor._is_zerotensor())

@@ -45,6 +45,9 @@ class Trace:
             except OSError as error:
                 raise OptionError(f"cannot write to FUSEWRIGHT_DUMP_DIR={root}: {error.strerror}") from error
 
+    def record_fallback(self, origin: object, reason: str | None) -> None:
+        self.record("fallbacks.txt", "perf_hints", lambda: f"{origin} runs in ATen: {reason}")
+
     def record(self, file_name: str, artifact: str | None, text: Callable[[], str]) -> None:
         logger = loggers()[artifact] if artifact else None
         logged = logger is not None and logger.propagate and logger.isEnabledFor(logging.DEBUG)

@@ -8,16 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fusewright import pipeline
+from fusewright import loader, pipeline
 from fusewright.capture.dynamo.batched import admitting_batched_gradients
-from fusewright.capture.dynamo.saving import partition
-from fusewright.capture.passes.aliases import view_inputs_directly
+from fusewright.capture.functional import trace_functional
 from fusewright.capture.passes.caches import tie_equal_sizes
-from fusewright.capture.passes.decompositions import decompositions
 from fusewright.capture.passes.encoder_padding import has_padded_encoder, warn_of_padding
-from fusewright.capture.passes.opaque import hide_ragged_sizes
 from fusewright.capture.passes.overlap import mutation_overlaps, traced_apart
-from fusewright.capture.passes.tracing import tracing_as_eager
 from fusewright.capture.passes.unfold import writes_through_unfold
 from fusewright.capture.passes.unfused import Reporter, first_jagged, keeping_tangents, log_unfused, unfused
 from fusewright.host.ir import returns_only_fresh_static_tensors
@@ -26,6 +22,7 @@ from fusewright.lowering.graph import origin_of
 from fusewright.runtime.frozen import Runner
 from fusewright.support import torch_private
 from fusewright.support.options import parse_options
+from fusewright.targets import find_target
 
 
 class Compiled(NamedTuple):
@@ -46,7 +43,7 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., Any]:
-    chosen, target = parse_options(mode, options), pipeline.find_target()
+    chosen, target = parse_options(mode, options), find_target()
     if has_padded_encoder(module):
         warn_of_padding(stacklevel=1)
     autotunes = (mode or "").startswith("max-autotune")
@@ -58,7 +55,7 @@ def backend(
         )
         host = compilation.host
         # Dynamo guards the layout of a forward graph's inputs. Nothing guards those of a backward graph.
-        run = pipeline.load(compilation, trusts_layouts=is_forward, autotunes=autotunes)
+        run = loader.load(compilation, trusts_layouts=is_forward, autotunes=autotunes)
         return Compiled(run, len(host.outputs) if returns_only_fresh_static_tensors(host) else None)
 
     return capture(module, example_inputs, compile_aten)
@@ -113,40 +110,24 @@ def _through_autograd(
     mutated: set[int] = set()
     standalone: list[Runner] = []
 
-    def forward(graph: fx.GraphModule, inputs: Sequence[Any], *, is_inference: bool = False) -> Runner:
-        context = torch_private.TracingContext.try_get()
-        facts = context and context.fw_metadata
-        if facts is not None:
-            view_inputs_directly(graph.graph, facts)
-            # Backward overwrites no saved tensor. AOTAutograd refuses `retain_graph` while it thinks otherwise.
-            (facts.bw_donated_idxs or []).clear()
-        lined_up = facts is not None and len(facts.input_info) == len(example_inputs)
-        mutated.update(at for at in range(len(example_inputs)) if not lined_up or facts.input_info[at].mutates_data)
+    def forward(graph: fx.GraphModule, facts: Any, is_inference: bool) -> Runner:
+        writes = [] if facts is None else torch_private.mutates_each_input(facts)
+        lined_up = facts is not None and len(writes) == len(example_inputs)
+        mutated.update(at for at in range(len(example_inputs)) if not lined_up or writes[at])
         # Tensor subclasses and effect tokens change the list of inputs.
-        same_inputs = lined_up and len(inputs) == len(example_inputs)
+        same_inputs = lined_up and len(graph.graph.find_nodes(op="placeholder")) == len(example_inputs)
         weights = [at for at in _weights(module, example_inputs) if at not in mutated]
-        hide_ragged_sizes(graph.graph)
         made = compile_aten(graph, True, weights if is_inference and same_inputs and not is_boxed else None)
         if same_inputs and _needs_no_wrapper(made, facts, example_inputs):
             standalone.append(made.run)
-        return _boxed(made.run)
+        return made.run
 
-    def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Runner:
-        hide_ragged_sizes(graph.graph)
-        run = compile_aten(graph, False, None).run
-        return _boxed(torch.compiler.disable(keeping_tangents(graph, run, report)))
+    def backward(graph: fx.GraphModule) -> Runner:
+        run: Runner = torch.compiler.disable(keeping_tangents(graph, compile_aten(graph, False, None).run, report))
+        return run
 
-    with tracing_as_eager(), admitting_batched_gradients(report):
-        compiled: Callable[..., Any] = torch_private.aot_module_simplified(
-            flat,
-            traced_apart(module, example_inputs),
-            fw_compiler=forward,
-            bw_compiler=torch.compiler.disable(backward),
-            inference_compiler=functools.partial(forward, is_inference=True),
-            partition_fn=partition,
-            decompositions=decompositions(),
-            keep_inference_input_mutations=True,
-        )
+    with admitting_batched_gradients(report):
+        compiled = trace_functional(flat, traced_apart(module, example_inputs), forward, backward)
     if standalone:
         return standalone[0] if is_boxed else _unboxed(standalone[0])
     if not mutated:
@@ -158,7 +139,7 @@ def _through_autograd(
 
 def _for_the_minifier(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
     """To compare answers it takes a compiled graph for a module, and believes a mark that AOTAutograd leaves on it."""
-    vars(compiled).pop("_boxed_call", None)
+    torch_private.unmark_boxed(compiled)
     vars(compiled).update(
         named_parameters=list(module.named_parameters()).copy, named_buffers=list(module.named_buffers()).copy
     )
@@ -171,20 +152,8 @@ def _weights(module: fx.GraphModule, inputs: Sequence[Any]) -> list[int]:
     return [
         at
         for at, (node, each) in enumerate(zip(nodes, inputs, strict=False))
-        if type(each) is torch.nn.Parameter or (type(each) is torch.Tensor and _is_module_buffer(node))
+        if type(each) is torch.nn.Parameter or (type(each) is torch.Tensor and torch_private.is_module_buffer(node))
     ]
-
-
-def _is_module_buffer(placeholder: fx.Node) -> bool:
-    """Asks where Dynamo found it, since its name cannot tell `kv._buffers["a"]` from `kv_buffers["a"]`."""
-    source = getattr(placeholder.meta.get("grapharg"), "source", None)
-    return getattr(getattr(source, "base", None), "member", None) == "_buffers"
-
-
-def _boxed(runner: Runner) -> Runner:
-    marked = functools.partial(runner)  # a builtin takes no attributes
-    torch_private.mark_boxed(marked)
-    return marked
 
 
 def _unboxed(runner: Runner) -> Callable[..., Any]:
@@ -193,10 +162,5 @@ def _unboxed(runner: Runner) -> Callable[..., Any]:
 
 def _needs_no_wrapper(made: Compiled, facts: Any, inputs: Sequence[Any]) -> bool:
     """Whether AOTAutograd's run-time wrapper, which costs as much as a small kernel, has nothing to do."""
-    return (
-        made.fresh_results == len(facts.output_info)
-        and all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in inputs)
-        and not any(each.mutates_data or each.mutates_metadata for each in facts.input_info)
-        and all(each.output_type.name == "non_alias" and not each.requires_grad for each in facts.output_info)
-        and facts.grad_enabled_mutation is None
-    )
+    are_plain = all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in inputs)
+    return are_plain and made.fresh_results is not None and torch_private.wraps_nothing(facts, made.fresh_results)

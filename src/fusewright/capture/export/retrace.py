@@ -14,10 +14,10 @@ from fusewright.capture.export.model import Model
 from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Symbols, TensorSlot
 from fusewright.capture.export.size_regions import NO_LIMIT, Region
 from fusewright.capture.export.symbols import checked_condition, formula_of
-from fusewright.capture.passes.decompositions import decompositions
+from fusewright.capture.functional import trace_functional
 from fusewright.capture.passes.opaque import hide_quantised_tensors
-from fusewright.capture.passes.tracing import tracing_as_eager
 from fusewright.lowering.nodes import add_call
+from fusewright.runtime.frozen import Runner
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
 
@@ -154,16 +154,13 @@ def _identifier(name: str) -> str:
 def _functional(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> tuple[fx.GraphModule, list[int]]:
     found: list[tuple[fx.GraphModule, Any]] = []
 
-    def keep(graph: fx.GraphModule, _: object) -> Any:
-        found.append((graph, torch_private.TracingContext.get().fw_metadata))
-        torch_private.mark_boxed(never_run := lambda _: None)
-        return never_run
+    def keep(graph: fx.GraphModule, facts: Any, _: bool) -> Runner:
+        found.append((graph, facts))
+        return list  # it is never run
 
     try:
-        with torch_private.tracing(torch_private.TracingContext(mode)), tracing_as_eager():
-            torch_private.aot_module_simplified(
-                module, inputs, fw_compiler=keep, decompositions=decompositions(), keep_inference_input_mutations=True
-            )
+        with torch_private.tracing(torch_private.TracingContext(mode)):
+            trace_functional(module, inputs, keep)
     except Exception as error:
         raise capture_error(error) from error
     ((graph, facts),) = found
@@ -178,7 +175,7 @@ def _functional(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> tup
         )
     for node, named in zip(placeholders, module.graph.find_nodes(op="placeholder"), strict=True):
         node.name = node.target = named.name
-    return graph, [at for at, each in enumerate(facts.input_info) if each.mutates_data]
+    return graph, [at for at, mutates in enumerate(torch_private.mutates_each_input(facts)) if mutates]
 
 
 def _copy_held_results(module: fx.GraphModule, arguments: int) -> None:

@@ -27,7 +27,7 @@ Reporter = Callable[[Origin, str], None]
 
 
 def log_unfused(origin: Origin, reason: str) -> None:
-    Trace().record("fallbacks.txt", "perf_hints", lambda: f"{origin} runs in ATen: {reason}")
+    Trace().record_fallback(origin, reason)
 
 
 class _Obstacle(NamedTuple):

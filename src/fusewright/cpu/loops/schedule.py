@@ -13,10 +13,10 @@ from fusewright.ir.algebra.index import Compound, Index, Var, atoms, coefficient
 from fusewright.ir.axes import blocks_of
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.expr import Expr
+from fusewright.ir.handle import WORK_PER_THREAD
 from fusewright.ir.kernel import Kernel, Stage, Statement, largest_points
 from fusewright.ir.rewrite import Rewriter
 from fusewright.llvm.target import Target
-from fusewright.runtime.threads import WORK_PER_THREAD
 
 _MOST_PIECES = 32
 _ENOUGH_TO_SHARE = 64

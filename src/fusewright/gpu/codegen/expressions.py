@@ -6,8 +6,9 @@ from contextlib import contextmanager
 
 from fusewright.gpu.codegen import elementwise
 from fusewright.ir import expr
-from fusewright.ir.algebra.bounds import less_equal, nonnegative
-from fusewright.ir.algebra.index import Atom, Compound, Function, Index, Lookup, Var, terms, variables
+from fusewright.ir.algebra.bounds import nonnegative
+from fusewright.ir.algebra.emission import may_be_zero, terms_oldest_first
+from fusewright.ir.algebra.index import Atom, Compound, Function, Index, Lookup, Var
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.expr import Expr
 from fusewright.ir.ops import Fault, Op
@@ -58,7 +59,7 @@ class TileEmitter:
         """Python source of type INDEX, or a literal."""
         self.indices[index] = None
         parts = []
-        for monomial, factor in sorted(terms(index).items(), key=lambda term: [atom.rank for atom in term[0][::-1]]):
+        for monomial, factor in terms_oldest_first(index):
             scale = [] if abs(factor) == 1 and monomial else [str(abs(factor))]
             parts.append(("- " if factor < 0 else "+ ") + " * ".join([*map(self._atom, monomial), *scale]))
         return " ".join(sorted(parts, key=lambda part: part[0] == "-")).removeprefix("+ ") or "0"
@@ -78,7 +79,7 @@ class TileEmitter:
         right = self.index(atom.right) if isinstance(atom.right, int) else self.named_index(atom.right)
         if atom.function in (Function.MIN, Function.MAX):
             return f"tl.{atom.function}imum({left}, {right})"
-        if variables(atom.right) or not less_equal(1, atom.right):
+        if may_be_zero(atom.right):
             right = self.name(f"tl.maximum({right}, 1)", "i")
         if nonnegative(atom.left):
             return f"{left} {'%' if atom.function is Function.MOD else '//'} {right}"

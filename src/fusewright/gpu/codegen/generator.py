@@ -6,7 +6,7 @@ import torch
 
 from fusewright.gpu.codegen.emit import HEADER, Function, emit_kernel, pointer_names
 from fusewright.gpu.codegen.schedule import schedule
-from fusewright.host.ir import KernelHandle
+from fusewright.ir.handle import KernelHandle
 from fusewright.ir.kernel import Kernel
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.origin import Origin, merge_origins

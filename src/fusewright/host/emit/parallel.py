@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from fusewright.cpu.loops.emit import KERNEL_PARAMETERS
 from fusewright.host.emit.records import Words
-from fusewright.host.emit.team import Team, Worker
+from fusewright.host.emit.team import emit_step, join_team
 from fusewright.host.ir import Allocate, Deallocate, HostProgram, Instruction, Launch, View
 from fusewright.host.scratch import Scratch
 from fusewright.ir.algebra.index import Index, hint
 from fusewright.ir.buffer import Buffer
 from fusewright.llvm.builder import Builder, Function
-from fusewright.llvm.ssa import BOOL, I32, I64, PTR, Value
+from fusewright.llvm.ssa import I32, I64, PTR, Value
 from fusewright.llvm.target import host_target
 
 # Freeing a tensor needs the GIL. A region ends early rather than hold back this much.
@@ -54,8 +54,7 @@ def emit_region(
 ) -> tuple[Function, list[Buffer | Index | str]]:
     """The function, and what the words that it is given must hold: addresses of buffers or the arena, and sizes."""
     builder = Builder(host_target(), name, [I64, I64, PTR], None)
-    begin, end, team = builder.parameters
-    worker, words = Words.on_stack(builder, [team, begin, end, 0, 0]), Words(Words(team).address(Team.WORDS))
+    worker, words = join_team(*builder.parameters)
     arguments = Words(builder.stack(I64, max(len(each.inputs + each.outputs + each.symbols) for each in launches)))
     wanted: dict[Buffer | Index | str, int] = {}
 
@@ -68,9 +67,7 @@ def emit_region(
             arguments[at] = (
                 word(ARENA) + word(offsets[each]) if isinstance(each, Buffer) and each in offsets else word(each)
             )
-        worker[Worker.SCRATCH_PITCH] = word(scratch.pitch(launch.kernel))
-        kernel = builder.function(launch.kernel.name, I32, KERNEL_PARAMETERS)
-        facts = builder.integer(number), word(launch.kernel.work), builder.string(launch.kernel.name)
-        with builder.when(~builder.call("step", BOOL, worker.pointer, kernel, arguments.pointer, *facts), rarely=True):
-            builder.leave()
+        kernel = launch.kernel
+        address, pitch = builder.function(kernel.name, I32, KERNEL_PARAMETERS), word(scratch.pitch(kernel))
+        emit_step(worker, address, arguments.pointer, number, word(kernel.work), pitch, kernel.name)
     return builder.finish(), list(wanted)

@@ -8,10 +8,10 @@ region: nothing depends on how the pool or the system schedules them.
 from enum import IntEnum
 
 from fusewright.host.emit.records import Words
+from fusewright.ir.handle import WORK_PER_THREAD
 from fusewright.llvm.builder import Builder, Function
 from fusewright.llvm.ssa import BOOL, I8, I32, I64, PTR, Value
 from fusewright.llvm.target import Target
-from fusewright.runtime.threads import WORK_PER_THREAD
 
 _SPINS_BEFORE_TAKING_OVER, _SPINS_BEFORE_YIELDING = 64, 2048
 # Below this much work, handing over the GIL costs more than other threads could gain.
@@ -43,6 +43,22 @@ class Worker(IntEnum):
 
 def team_functions(target: Target) -> list[Function]:
     return [_take_share(target), _share_out(target), _step(target), _region(target)]
+
+
+def join_team(begin: Value, end: Value, team: Value) -> tuple[Words, Words]:
+    """Starts a region's body, whose parameters these are. Gives this thread's record, and the region's own words."""
+    return Words.on_stack(team.builder, [team, begin, end, 0, 0]), Words(Words(team).address(Team.WORDS))
+
+
+def emit_step(
+    worker: Words, kernel: Value, arguments: Value, number: int, work: Value, scratch_pitch: Value, name: str
+) -> None:
+    """This thread's part in a region's launch `number`. The body returns if any share of that faults."""
+    builder = kernel.builder
+    worker[Worker.SCRATCH_PITCH] = scratch_pitch
+    facts = builder.integer(number), work, builder.string(name)
+    with builder.when(~builder.call("step", BOOL, worker.pointer, kernel, arguments, *facts), rarely=True):
+        builder.leave()
 
 
 def _atomic_load(pointer: Value, order: str) -> Value:

@@ -2,13 +2,11 @@
 
 import ctypes
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fusewright.host.emit.team import team_functions
 from fusewright.llvm.builder import module_text
 from fusewright.llvm.target import host_target
 from fusewright.runtime import arenas, library, threads
@@ -21,7 +19,6 @@ from fusewright.support import torch_private
 from fusewright.support.errors import SizeError
 
 _FASTCALL_WITH_KEYWORDS = 0x82
-_DECLARED = re.compile(r"^declare \S+ @((?:Py|aoti_|torch_)\w+)\(", re.MULTILINE)
 _NEW_BUILTIN = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
 
 
@@ -29,18 +26,10 @@ class _MethodDef(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
-def _c_functions(text: str) -> dict[str, int]:
-    """The addresses of the functions of CPython and PyTorch that a module declares."""
-    return {
-        name: library.address_in(ctypes.pythonapi if name.startswith("Py") else threads.torch_library(), name)
-        for name in _DECLARED.findall(text)
-    }
-
-
 class Support:
     def __init__(self, abi: Abi) -> None:
-        target = host_target()
-        functions = [*object_functions(target, abi), *team_functions(target), *gate_functions(target, abi)]
+        target, self._launcher = host_target(), threads.launcher()
+        functions = [*object_functions(target, abi), *gate_functions(target, abi)]
         self._objects = {
             "tensor_type": torch.Tensor,
             "parameter_type": torch.nn.Parameter,
@@ -55,7 +44,7 @@ class Support:
             "profiler_flag": torch_private.PROFILER_FLAG,
         }
         text = module_text(functions)
-        imports = _c_functions(text) | {name: id(each) for name, each in self._objects.items()}
+        imports = threads.c_functions(text) | {name: id(each) for name, each in self._objects.items()}
         imports |= {"totals": ctypes.addressof(totals), "is_forked": ctypes.addressof(threads.is_forked)}
         code, _ = library.cached_object(text, target)
         self._library = library.Library([code], [function.name for function in functions], imports)
@@ -66,7 +55,9 @@ class Support:
 
     def imports(self, text: str) -> dict[str, int]:
         """What a host program's module needs, apart from its kernels."""
-        return _c_functions(text) | {name: at for name, at in self._library.items() if f"@{name}(" in text}
+        return threads.c_functions(text) | {
+            name: at for name, at in (*self._library.items(), *self._launcher.library.items()) if f"@{name}(" in text
+        }
 
     def builtin(self, gate: str, own: tuple[object, ...]) -> Callable[..., Any]:
         new_builtin = _NEW_BUILTIN(("PyCFunction_NewEx", ctypes.pythonapi))

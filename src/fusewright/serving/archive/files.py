@@ -8,7 +8,6 @@ from typing import IO, Any
 import torch
 
 from fusewright.llvm.target import Target
-from fusewright.pipeline import AnyTarget
 from fusewright.runtime.threads import fork_safe
 from fusewright.serving.archive import plan_json, stored_model
 from fusewright.serving.archive.atomic_file import replacing
@@ -18,6 +17,7 @@ from fusewright.serving.instance import tracing
 from fusewright.serving.versions import Executables, build
 from fusewright.support.errors import ArchiveError
 from fusewright.support.version import compiler_version
+from fusewright.targets import AnyTarget
 
 _PLAN = "code/plan.json"
 
@@ -82,7 +82,7 @@ def read(file: IO[bytes], label: str, target: AnyTarget, *, recompile: bool) -> 
     return Executables(model, target, versions, gap), threads
 
 
-def describe(path: Path, target: Target) -> dict[str, str]:
+def describe(path: Path, target: AnyTarget) -> dict[str, str]:
     with path.open("rb") as file:
         manifest = Reader(file, str(path)).manifest
     code = "none, so loading compiles it"

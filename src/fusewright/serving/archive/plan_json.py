@@ -11,8 +11,7 @@ from fusewright.ir.algebra.index import Compound, Function, Polynomial, Symbol, 
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding
-from fusewright.pipeline import Freezing
-from fusewright.runtime.frozen import Packing
+from fusewright.runtime.frozen import Freezing, Packing
 from fusewright.serving.archive.graph_json import read_graph, write_graph
 from fusewright.serving.archive.value_json import decode, encode
 from fusewright.serving.executable import Plan

@@ -1,0 +1,112 @@
+"""Makes a compiled graph callable, for the backend and for a `Program` alike."""
+
+import os
+from collections.abc import Mapping
+
+from fusewright.cpu.codegen import describe
+from fusewright.gpu.device.kernels import GpuKernel, compile_ahead
+from fusewright.gpu.device.runner import GpuInterpreter
+from fusewright.gpu.targets import INTERPRETER
+from fusewright.host.ir import HostProgram
+from fusewright.llvm.assemble import object_code
+from fusewright.llvm.builder import module_text
+from fusewright.pipeline import Compilation
+from fusewright.runtime import library
+from fusewright.runtime.cpython.accept import Ranges
+from fusewright.runtime.cpython.program import NativeProgram
+from fusewright.runtime.cpython.support import find_support
+from fusewright.runtime.frozen import FrozenProgram, Runner
+from fusewright.runtime.interpreter import Interpreter
+from fusewright.support.errors import CompileError, OptionError
+
+
+class LoadedProgram:
+    """A host program with its kernels in memory. It runs as `native` code where it can, and else is `interpreted`.
+
+    `gpu_kernels` is None unless it has buffers on a GPU. `passed` and `ranges` are as for `NativeProgram`.
+    """
+
+    def __init__(
+        self,
+        host: HostProgram,
+        kernels: library.KernelCode,
+        gpu_kernels: Mapping[str, GpuKernel] | None,
+        *,
+        trusts_layouts: bool,
+        may_be_native: bool = True,
+        passed: int | None = None,
+        ranges: Ranges | None = None,
+    ) -> None:
+        self.native: NativeProgram | None = None
+        self.on_gpu: GpuInterpreter | None = None
+        self._host, self._trusts_layouts = host, trusts_layouts
+        self._addresses: Mapping[str, int]
+        if gpu_kernels is None and may_be_native and (support := find_support()) is not None:
+            self.native = NativeProgram(
+                host, kernels, support, trusts_layouts=trusts_layouts, passed=passed, ranges=ranges
+            )
+            self._addresses = self.native.kernels
+        else:
+            self._addresses = library.load(kernels) if kernels.names else {}
+        if gpu_kernels is not None:
+            self.on_gpu = GpuInterpreter(host, self._addresses, gpu_kernels, trusts_layouts=trusts_layouts)
+
+    def interpreted(self) -> Interpreter:
+        return self.on_gpu or Interpreter(self._host, self._addresses, trusts_layouts=self._trusts_layouts)
+
+    def folder(self, folding: HostProgram) -> Runner:
+        """Runs the program that folds frozen weights, whose kernels are among this one's."""
+        return self.on_gpu.once(folding) if self.on_gpu else Interpreter(folding, self._addresses, trusts_layouts=True)
+
+
+def load(compilation: Compilation, *, trusts_layouts: bool, autotunes: bool = False) -> Runner:
+    """What it returns keeps machine code, but no source, and no host program if that is native."""
+    on_gpu = gpu_kernels(compilation, autotunes=autotunes)
+    loaded = LoadedProgram(compilation.host, kernel_code(compilation), on_gpu, trusts_layouts=trusts_layouts)
+    main = loaded.native.boxed() if loaded.native else loaded.interpreted()
+    if (freezing := compilation.freezing) is None:
+        return main
+    return FrozenProgram(main, loaded.folder(freezing.folding), freezing)
+
+
+def interpreter(compilation: Compilation) -> Interpreter:
+    """The reference for what `load` makes of a graph that has no frozen weights."""
+    parts = compilation.host, kernel_code(compilation), gpu_kernels(compilation)
+    return LoadedProgram(*parts, trusts_layouts=False, may_be_native=False).interpreted()
+
+
+def kernel_code(compilation: Compilation) -> library.KernelCode:
+    target, names = compilation.target, [source.handle.name for source in compilation.kernels]
+    if not target.runs_here:
+        raise OptionError(f"this machine cannot run code for the target {target.name!r}")
+    text = module_text(source.function for source in compilation.kernels)
+    return library.kernels_from_source(text, names, target, lambda text, _: _assemble(text, compilation))
+
+
+def _assemble(text: str, compilation: Compilation) -> bytes:
+    try:
+        return object_code(text, compilation.target)
+    except RuntimeError:
+        for source in compilation.kernels:
+            try:
+                object_code(source.text, compilation.target)
+            except RuntimeError as error:
+                culprit = f"{source.handle.name} for {describe(source.origins)}"
+                raise CompileError(f"LLVM rejects {culprit}: {error}") from error
+        raise
+
+
+def gpu_kernels(compilation: Compilation, *, autotunes: bool = False) -> dict[str, GpuKernel] | None:
+    """None if no tensor goes through Triton."""
+    if (placement := compilation.placement) is None:
+        return None
+    if placement.stand_in not in (None, INTERPRETER):
+        name = placement.stand_in.name
+        raise OptionError(f"only `explain` takes the target {name!r}; to run on a GPU, put the tensors there")
+    autotunes = autotunes or os.environ.get("FUSEWRIGHT_AUTOTUNE", "0") not in ("", "0")
+    kernels = {
+        source.handle.name: GpuKernel(source, placement.target_for(source.device), autotunes=autotunes)
+        for source in compilation.gpu_kernels
+    }
+    compile_ahead(list(kernels.values()))
+    return kernels
