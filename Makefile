@@ -12,6 +12,7 @@ test: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
 bench: $(INSTALLED)-bench

@@ -84,6 +84,8 @@ def compile_graph(
 
     program = _to_loops(module, placement, trace)
     fallbacks = [step for step in program.steps if isinstance(step, Call) and step.reason]
+    for call in fallbacks:
+        trace.record_fallback(call.origin, call.reason)
     program, freezing = _choose_what_is_stored(program, placement, trace), None
     if frozen is not None:
         parts = split_frozen(program, frozen)
@@ -91,8 +93,6 @@ def compile_graph(
         program, freezing = parts.main, plan_freezing(parts, folding, cpu, narrow=narrow_weights)
     host = _to_host(program, generate, on_gpu, trace, owns_inputs=owns_inputs)
 
-    for call in fallbacks:
-        trace.record_fallback(call.origin, call.reason)
     for source in llvm.sources:
         trace.record(f"{source.handle.name}.s", None, lambda source=source: assembly(source.text, cpu))  # type: ignore[misc]
     return Compilation(cpu, host, llvm.sources, fallbacks, freezing, on_gpu, triton.sources)

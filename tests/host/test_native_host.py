@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
 from fusewright import loader, pipeline
-from fusewright.host.emit.parallel import Region, in_regions
+from fusewright.host.emit.parallel import ParallelRegion, in_regions
 from fusewright.llvm.target import host_target
 
 
@@ -112,7 +112,9 @@ def chain(x):
 
 def test_consecutive_kernels_share_a_region():
     regions = [
-        each for each in in_regions(compilation_of(chain, torch.ones(300, 500)).host) if isinstance(each, Region)
+        each
+        for each in in_regions(compilation_of(chain, torch.ones(300, 500)).host)
+        if isinstance(each, ParallelRegion)
     ]
     assert len(regions) == 1
     assert len(regions[0].launches) > 1

@@ -7,10 +7,10 @@ import random
 import pytest
 
 from fusewright.ir.algebra import arith, bounds
-from fusewright.ir.algebra.index import Compound, Function, Symbol, Var, coefficient, terms
+from fusewright.ir.algebra.index import Compound, IndexOp, Symbol, Var, coefficient, terms
 from fusewright.ir.axes import blocks_of, find_split
 
-PLAIN = {Function.FLOOR_DIV: operator.floordiv, Function.MOD: operator.mod, Function.MIN: min, Function.MAX: max}
+PLAIN = {IndexOp.FLOOR_DIV: operator.floordiv, IndexOp.MOD: operator.mod, IndexOp.MIN: min, IndexOp.MAX: max}
 
 
 def value(index, point):
@@ -55,8 +55,8 @@ class Nest:
             linear = sum(axis * pick(self.weights) for axis in self.random.sample(self.axes, pick([0, 1, 1, 2, 3])))
             return self.leaf(linear + pick([0, 0, 0, 1, -1, 5, -3, *self.symbols]))
         left = self.index(depth - 1)
-        function = pick([*PLAIN, Function.FLOOR_DIV, Function.MOD, operator.add, operator.sub, operator.mul])
-        if function in (Function.FLOOR_DIV, Function.MOD):
+        function = pick([*PLAIN, IndexOp.FLOOR_DIV, IndexOp.MOD, operator.add, operator.sub, operator.mul])
+        if function in (IndexOp.FLOOR_DIV, IndexOp.MOD):
             right = self.leaf(pick(self.divisors))
         else:
             right = self.leaf(pick(self.weights)) if function is operator.mul else self.index(pick(range(depth)))

@@ -126,7 +126,7 @@ def _beside_reference(reference, inputs, bound, run, was_passed_on=lambda: False
 
 def _doubling_methods():
     """All native code is made and entered through these: the backend's, a Program's, and that of an archive."""
-    construct, boxed, spread = NativeProgram.__init__, NativeProgram.boxed, NativeProgram.spread
+    construct, boxed, positional = NativeProgram.__init__, NativeProgram.boxed, NativeProgram.positional
 
     def __init__(self, program, *args, trusts_layouts, **kwargs):
         construct(self, program, *args, trusts_layouts=trusts_layouts, **kwargs)
@@ -136,15 +136,15 @@ def _doubling_methods():
         run = boxed(self, bound, *args)
         return lambda inputs, *rest: _beside_reference(self.reference, inputs, bound, lambda: run(inputs, *rest))
 
-    def doubled_spread(self, bound, threads, form, otherwise):
+    def doubled_positional(self, bound, threads, form, otherwise):
         def call(*inputs, **named):
             passed_on = mock.Mock(side_effect=otherwise)
-            run = functools.partial(spread(self, bound, threads, form, passed_on), *inputs, **named)
+            run = functools.partial(positional(self, bound, threads, form, passed_on), *inputs, **named)
             return _beside_reference(self.reference, inputs, bound, run, lambda: passed_on.called)
 
         return call
 
-    return {"__init__": __init__, "boxed": doubled_boxed, "spread": doubled_spread}
+    return {"__init__": __init__, "boxed": doubled_boxed, "positional": doubled_positional}
 
 
 @contextlib.contextmanager

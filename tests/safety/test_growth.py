@@ -10,7 +10,7 @@ import fusewright
 from fusewright import loader, pipeline
 from fusewright.host.ir import HostProgram
 from fusewright.host.printer import host_text
-from fusewright.ir.algebra.index import Compound, Function, Symbol, evaluate
+from fusewright.ir.algebra.index import Compound, IndexOp, Symbol, evaluate
 from fusewright.llvm.target import host_target
 
 F = torch.nn.functional
@@ -46,7 +46,7 @@ def test_offsets_of_many_dynamic_buffers_hold_at_other_sizes():
         return (sum(each.cumsum(0).sum() for each in kept),)
 
     graph = make_fx(function, tracing_mode="symbolic")(torch.ones(6, 7))
-    run = pipeline.interpreter(pipeline.compile_graph(graph, host_target()))
+    run = loader.interpreter(pipeline.compile_graph(graph, host_target()))
     for x in (torch.ones(6, 7), torch.ones(90, 2), torch.ones(2, 30)):
         torch.testing.assert_close(run([x]), [*function(x)])
 
@@ -54,7 +54,7 @@ def test_offsets_of_many_dynamic_buffers_hold_at_other_sizes():
 def test_nested_sizes_are_evaluated_and_printed_once():
     size = nested = Symbol("size", None, 3)
     for step in range(200):
-        nested = Compound.of(Function.MAX, nested + 1, nested - size * step)
+        nested = Compound.of(IndexOp.MAX, nested + 1, nested - size * step)
     assert evaluate(nested, {size: 5}) == 205
     assert "typically 203" in host_text(HostProgram((), (), (), (), {}, arena_bytes=nested))
 

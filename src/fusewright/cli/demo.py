@@ -15,7 +15,7 @@ TOLERANCE = 1e-4
 _ROUNDS, _CALLS_PER_ROUND = 7, 5
 
 
-class Block(nn.Module):
+class TransformerLayer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.attention_norm, self.mlp_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
@@ -31,7 +31,7 @@ class Block(nn.Module):
 
 
 def transformer() -> nn.Module:
-    blocks = (Block() for _ in range(LAYERS))
+    blocks = (TransformerLayer() for _ in range(LAYERS))
     return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *blocks, nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fusewright.ir.algebra.bounds import nonnegative
 from fusewright.ir.algebra.emission import may_be_zero, terms_oldest_first
-from fusewright.ir.algebra.index import Atom, Compound, Function, Index
+from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp
 from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import I64 as INDEX
 from fusewright.llvm.ssa import U64, Value
@@ -27,16 +27,16 @@ def emit_compound(builder: Builder, atom: Compound, atom_value: Callable[[Atom],
 
 def emit_function(builder: Builder, atom: Compound, left: Value, right: Value) -> Value:
     """The atom, from the values of its two sides."""
-    if atom.function is Function.MIN:
+    if atom.function is IndexOp.MIN:
         return builder.min(left, right)
-    if atom.function is Function.MAX:
+    if atom.function is IndexOp.MAX:
         return builder.max(left, right)
     if may_be_zero(atom.right):
         right = builder.max(right, 1)
     if nonnegative(atom.left):
         left, right = left.to(U64), right.to(U64)
-        return (left % right if atom.function is Function.MOD else left // right).to(INDEX)
+        return (left % right if atom.function is IndexOp.MOD else left // right).to(INDEX)
     rest = left % right
-    if atom.function is Function.MOD:
+    if atom.function is IndexOp.MOD:
         return builder.select(rest < 0, rest + right, rest)
     return left // right - (rest < 0).to(INDEX)

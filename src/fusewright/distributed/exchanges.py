@@ -5,7 +5,7 @@ from typing import Any
 
 from fusewright.distributed import gather, ring
 from fusewright.distributed.machine import HEAD, Machine, T
-from fusewright.distributed.strategy import Plan
+from fusewright.distributed.plan import Plan
 from fusewright.ir.algebra.index import hint
 
 # Backward has about eleven blocks in transit. The ring goes round for a few heads at a time, to keep them small.

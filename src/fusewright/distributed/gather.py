@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fusewright.distributed.machine import POSITION, Machine, T
+from fusewright.distributed.plan import Part, Plan
 from fusewright.distributed.ring import add_all, part_of
-from fusewright.distributed.strategy import Part, Plan
 from fusewright.ir.algebra.arith import floor_div
 
 # Positions go outermost, so that the shards of neighbouring ranks join into one tensor.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusewright.distributed.exchanges import run_exchange
-from fusewright.distributed.strategy import Plan, agree_on
+from fusewright.distributed.plan import Plan, agree_on
 from fusewright.ir.algebra.index import Index, Symbol, hint
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.collective import Kind, ending_loop, looping, starting

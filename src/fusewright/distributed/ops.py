@@ -13,8 +13,8 @@ from torch import Tensor
 from fusewright.distributed import standalone
 from fusewright.distributed.exchanges import run_exchange
 from fusewright.distributed.generated import expand, has_kernels
+from fusewright.distributed.plan import Plan, agree_on
 from fusewright.distributed.portable import Portable
-from fusewright.distributed.strategy import Plan, agree_on
 from fusewright.ir.buffer import Strided
 from fusewright.lowering.table import Lowering, rule
 

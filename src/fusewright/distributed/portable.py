@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fusewright.distributed.strategy import Plan
+from fusewright.distributed.plan import Plan
 from fusewright.ir.collective import Kind
 from fusewright.runtime.collectives import InFlight
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fusewright.distributed.machine import POSITION, Machine, T
-from fusewright.distributed.strategy import Part, Plan, Run
+from fusewright.distributed.plan import Part, Plan, Run
 from fusewright.ir.algebra.arith import floor_div
 
 

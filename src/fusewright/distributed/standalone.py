@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fusewright import loader, pipeline
-from fusewright.distributed.strategy import Plan
+from fusewright.distributed.plan import Plan
 from fusewright.runtime.frozen import Runner
 from fusewright.support import torch_private
 from fusewright.targets import find_target

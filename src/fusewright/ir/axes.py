@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Compound, Function, Index, Var, atoms, hint, variables
+from fusewright.ir.algebra.index import Compound, Index, IndexOp, Var, atoms, hint, variables
 from fusewright.ir.expr import Expr
 
 
@@ -21,7 +21,7 @@ def find_split(axes: Sequence[Var], indices: Iterable[Index]) -> tuple[Var, Var,
     """An axis that some index divides evenly, with the two axes that should replace it."""
     for index in indices:
         for atom in atoms(index):
-            if isinstance(atom, Compound) and atom.function in (Function.FLOOR_DIV, Function.MOD):
+            if isinstance(atom, Compound) and atom.function in (IndexOp.FLOOR_DIV, IndexOp.MOD):
                 axis = atom.left
                 if isinstance(axis, Var) and axis in axes and not variables(atom.right):
                     if (blocks := arith.exact_quotient(axis.extent, atom.right)) is not None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from fusewright.ir import expr
-from fusewright.ir.algebra.index import Atom, Compound, Function, Index, Lookup, Symbol, Symbolic, Var, terms
+from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, Symbol, Symbolic, Var, terms
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.contraction import Attention, AttentionBackward, Contraction, ContractionKernel, MergedKernel
@@ -19,7 +19,7 @@ from fusewright.ir.steps import AnyKernel, FusedStep
 
 _INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
 _INFIX |= {Op.EQ: "==", Op.NE: "!=", Op.LT: "<", Op.LE: "<="}
-_INDEX_INFIX = {Function.FLOOR_DIV: "//", Function.MOD: "%"}
+_INDEX_INFIX = {IndexOp.FLOOR_DIV: "//", IndexOp.MOD: "%"}
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import nonnegative
-from fusewright.ir.algebra.index import Atom, Compound, Function, Index, Lookup, Var, atoms, variables
+from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, Var, atoms, variables
 from fusewright.ir.algebra.intervals import Nest, moves
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.checks import SizeCheck, any_of, equal
@@ -136,7 +136,7 @@ class _Prover:
                 self._require(atom.bound - 1, "an index points into an empty dimension", within=_extents(atom))
             elif isinstance(atom, Compound):
                 exact += atom.left, atom.right
-                if atom.function in (Function.FLOOR_DIV, Function.MOD) and not moves(atom.right):
+                if atom.function in (IndexOp.FLOOR_DIV, IndexOp.MOD) and not moves(atom.right):
                     self._require(atom.right - 1, "an index is divided by {}", atom.right, within=_extents(index))
         for operand in exact:
             if isinstance(operand, int | Atom) and not moves(operand):  # nothing is added to it, so any int64 will do

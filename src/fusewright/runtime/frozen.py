@@ -87,7 +87,7 @@ def fold_and_pack(
 ) -> list[Any]:
     """The inputs that follow a program's own. The weights' owner packs those, so that it can share and keep them."""
     folded = fold(weights)
-    others = dict(enumerate([*folded, *freezing.constants], len(weights)))
+    others: dict[int, Any] = dict(enumerate([*folded, *freezing.constants], len(weights)))
     packed = (
         pack_view(others[how.source], how) if how.source in others else pack_weight(how) for how in freezing.packings
     )

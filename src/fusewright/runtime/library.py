@@ -100,7 +100,7 @@ def kernels_from_object(code: bytes, names: Sequence[str]) -> KernelCode:
 
 
 @dataclass(frozen=True)
-class HostCode:
+class HostModule:
     text: str
     entries: Sequence[str]
     imports: Mapping[str, int]
@@ -109,7 +109,7 @@ class HostCode:
 _loaded: WeakValueDictionary[bytes, Library] = WeakValueDictionary()
 
 
-def load(kernels: KernelCode, host: HostCode | None = None) -> Library:
+def load(kernels: KernelCode, host: HostModule | None = None) -> Library:
     """Kernels, and any host code that calls them, as one library. It is linked only if no live graph has it."""
     key = kernels.identity + hashlib.sha256(host.text.encode() if host else b"").digest()
     if (library := _loaded.get(key)) is not None:

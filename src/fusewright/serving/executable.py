@@ -29,7 +29,7 @@ State = Mapping[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Plan:
+class VersionPlan:
     """All that compiling decided, apart from machine code. The fields are those of Traced and Compilation."""
 
     host: HostProgram
@@ -40,10 +40,10 @@ class Plan:
     names: Mapping[str, str]
 
 
-class Compiled(NamedTuple):
+class CompiledVersion(NamedTuple):
     """`code` is the CPU's. `gpu_kernels` is None unless the plan has buffers on a GPU."""
 
-    plan: Plan
+    plan: VersionPlan
     code: bytes
     gpu_kernels: Mapping[str, GpuKernel] | None = None
 
@@ -54,14 +54,14 @@ def compilation_of(model: Model, traced: Traced, state: Collection[int], target:
     return pipeline.compile_graph(traced.graph, target, frozen)
 
 
-def compile_version(model: Model, traced: Traced, state: Collection[int], target: AnyTarget) -> Compiled:
+def compile_version(model: Model, traced: Traced, state: Collection[int], target: AnyTarget) -> CompiledVersion:
     compilation = compilation_of(model, traced, state, target)
     assert compilation.freezing is not None
     code, mutated = loader.kernel_code(compilation), sorted({*traced.mutated, *state})
-    plan = Plan(compilation.host, compilation.freezing, code.names, traced.region, mutated, traced.names)
+    plan = VersionPlan(compilation.host, compilation.freezing, code.names, traced.region, mutated, traced.names)
     if (on_gpu := loader.gpu_kernels(compilation)) is not None:
         on_gpu = {each.handle.name: precompiled(each, on_gpu[each.handle.name]) for each in compilation.gpu_kernels}
-    return Compiled(plan, code.produce() if code.names else b"", on_gpu)
+    return CompiledVersion(plan, code.produce() if code.names else b"", on_gpu)
 
 
 def _used(program: HostProgram) -> set[Value]:
@@ -71,7 +71,7 @@ def _used(program: HostProgram) -> set[Value]:
 class Executable:
     """Shared by a program's clones, each of which binds its own state."""
 
-    def __init__(self, model: Model, compiled: Compiled, *, is_native: bool = True) -> None:
+    def __init__(self, model: Model, compiled: CompiledVersion, *, is_native: bool = True) -> None:
         """Unless it `is_native`, its host program is interpreted, which saves compiling that."""
         self.plan, self.code, gpu_kernels = plan, code, _ = compiled
         host, self._passed = plan.host, model.passed
@@ -150,7 +150,7 @@ class Executable:
         self, state: State, threads: int | None, form: Form, otherwise: Callable[..., Any]
     ) -> Callable[..., Any]:
         assert self._native is not None
-        return self._native.spread(self._with_state(state), threads, form, otherwise)
+        return self._native.positional(self._with_state(state), threads, form, otherwise)
 
     def interpret(
         self, arguments: Sequence[Any], state: State, threads: int | None, watcher: Watcher | None = None

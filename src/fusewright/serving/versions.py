@@ -12,7 +12,7 @@ from fusewright.ir.origin import Origin
 from fusewright.report.report import Fallback
 from fusewright.runtime.frozen import Freezing
 from fusewright.serving.enumeration import Enumeration, gap_at
-from fusewright.serving.executable import Compiled, Executable, Plan, compile_version
+from fusewright.serving.executable import CompiledVersion, Executable, VersionPlan, compile_version
 from fusewright.serving.last_resort import run_unfused
 from fusewright.support import torch_private
 from fusewright.support.errors import CompileError
@@ -41,11 +41,11 @@ class Gap:
 class Executables:
     """The first version is the example's. Most models have others only for empty tensors."""
 
-    def __init__(self, model: Model, target: AnyTarget, versions: Sequence[Compiled], gap: str | None) -> None:
+    def __init__(self, model: Model, target: AnyTarget, versions: Sequence[CompiledVersion], gap: str | None) -> None:
         self.model, self.target, self.gap = model, target, Gap()
         self.first = Executable(model, versions[0])
         self.versions = [self.first, *(Executable(model, each, is_native=bool(each.code)) for each in versions[1:])]
-        self.last_resort = Executable(model, Compiled(self._unfused_plan(), b""), is_native=False)
+        self.last_resort = Executable(model, CompiledVersion(self._unfused_plan(), b""), is_native=False)
         if gap is not None:
             self.gap.note(gap)
         if any(_imports_dynamo(each) for version in versions for each in version.plan.host.instructions):
@@ -54,7 +54,7 @@ class Executables:
     def find(self, symbols: Symbols) -> Executable:
         return next((each for each in self.versions if symbols in each.plan.region), self.last_resort)
 
-    def _unfused_plan(self) -> Plan:
+    def _unfused_plan(self) -> VersionPlan:
         """A host program of one call, so that `run_into` and `profile` can treat it as any other."""
         model, gap, state_names = self.model, self.gap, self.first.state_names
 
@@ -72,7 +72,7 @@ class Executables:
         call = CallAten(run, (arguments, [weights[name] for name in state_names]), {}, _WHOLE_GRAPH, results)
         host = HostProgram((*arguments, *weights.values()), (call,), tuple(results))
         mutated = sorted({at for each in self.versions for at in each.plan.mutated})
-        return Plan(host, Freezing([], HostProgram((), (), ()), [], []), [], Region({}, []), mutated, {})
+        return VersionPlan(host, Freezing([], HostProgram((), (), ()), [], []), [], Region({}, []), mutated, {})
 
 
 def _imports_dynamo(instruction: object) -> bool:

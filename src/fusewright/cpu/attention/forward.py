@@ -207,7 +207,8 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
 class _SingleQuery(_AttentionEmitter):
     def __init__(self, frame: KernelFrame, attention: Attention) -> None:
         super().__init__(frame, attention)
-        self._vector = F32.times(frame.builder.target.lanes(32))
+        tile = tile_for(frame.builder.target, torch.float32, attention.value.sizes[-1])
+        self._kernel, self._vector = tile.kernel, tile.vector
         self._scores = self._reserve(attention.key.sizes[-2] + self._vector.lanes)
 
     def run(self) -> Function:
@@ -259,6 +260,7 @@ class _SingleQuery(_AttentionEmitter):
                 part = zeros(builder, wide, 1, 1)
                 outer_products(
                     builder,
+                    self._kernel,
                     part,
                     [self._scores.advance(F32, key)],
                     1,

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from fusewright.cpu import dtypes
 from fusewright.cpu.expressions import ExpressionEmitter, Lanes
 from fusewright.cpu.loops.accumulate import TERMS_PER_PARTIAL, Accumulator
-from fusewright.cpu.loops.tree import Block, Loop, Node, Reduction, Schedule, Shared, Transpose, descendants
+from fusewright.cpu.loops.tree import AxisLoop, Node, Reduction, Schedule, Shared, Statements, Transpose, descendants
 from fusewright.cpu.transpose import emit_transpose
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
@@ -48,7 +48,7 @@ class KernelFrame:
         return start.to(I64), stop.to(I64)
 
     def run_block(self, statements: tuple[Statement, ...]) -> None:
-        _LoopEmitter(self).body([Block(statements)])
+        _LoopEmitter(self).body([Statements(statements)])
 
     def finish(self) -> Function:
         return self.builder.finish(self.values.status.value)
@@ -60,22 +60,22 @@ def emit_kernel(name: str, kernel: Kernel, schedule: Schedule, target: Target) -
         frame.values.pointers[local] = frame.scratch.advance(I8, frame.values.index(offset))
         frame.values.interleaving[local] = schedule.rows_per_vector
     _LoopEmitter(frame).body(schedule.body)
-    if any(isinstance(node, Loop) and node.streamed for node in descendants(schedule.body)):
+    if any(isinstance(node, AxisLoop) and node.streamed for node in descendants(schedule.body)):
         frame.builder.statement("fence seq_cst")  # streamed stores are not otherwise ordered with other threads
     return frame.finish()
 
 
 def _always_run(body: Sequence[Node]) -> Iterator[Statement]:
     for node in body:
-        if isinstance(node, Block):
+        if isinstance(node, Statements):
             yield from node.statements
-        elif isinstance(node, Reduction) or (isinstance(node, Loop) and less_equal(1, node.axis.extent)):
+        elif isinstance(node, Reduction) or (isinstance(node, AxisLoop) and less_equal(1, node.axis.extent)):
             yield from _always_run(node.body)
 
 
 def _written(body: tuple[Node, ...]) -> set[Buffer]:
     nodes = list(descendants(body))
-    stored = {statement.buffer for node in nodes if isinstance(node, Block) for statement in node.statements}
+    stored = {statement.buffer for node in nodes if isinstance(node, Statements) for statement in node.statements}
     return stored | {node.tile for node in nodes if isinstance(node, Transpose)}
 
 
@@ -88,9 +88,9 @@ class _LoopEmitter:
     def body(self, body: Sequence[Node]) -> None:
         for node in body:
             match node:
-                case Block():
+                case Statements():
                     self._block(node)
-                case Loop():
+                case AxisLoop():
                     self._loop(node)
                 case Shared():
                     self._shared(node)
@@ -99,7 +99,7 @@ class _LoopEmitter:
                 case Transpose():
                     self._transpose(node)
 
-    def _block(self, block: Block) -> None:
+    def _block(self, block: Statements) -> None:
         values, stores = self._values, []
         for buffer, index in block.prefetched:
             for offset in range(0, (values.lanes.count if values.lanes else 1) * buffer.dtype.itemsize, CACHE_LINE):
@@ -162,7 +162,7 @@ class _LoopEmitter:
                     values.known[axis] = values.index(at)
                 self.body(node.body)
 
-    def _loop(self, loop: Loop) -> None:
+    def _loop(self, loop: AxisLoop) -> None:
         builder, values = self._builder, self._values
         extent = values.extent(loop.axis.extent)
         with builder.when(builder.integer(extent) > 0):
@@ -179,17 +179,17 @@ class _LoopEmitter:
             elif loop.streamed or not arith.is_multiple(loop.axis.extent, loop.lanes):
                 self._masked_steps(loop, stop, extent)
 
-    def _point(self, loop: Loop, at: Value, lanes: int, mask: Value | None = None) -> None:
+    def _point(self, loop: AxisLoop, at: Value, lanes: int, mask: Value | None = None) -> None:
         with self._values.scope(Lanes(loop.axis, lanes, mask) if loop.lanes > 1 else None):
             self._values.known[loop.axis] = at
             self.body(loop.body)
 
-    def _steps(self, loop: Loop, start: Value | int, stop: Value | int) -> None:
+    def _steps(self, loop: AxisLoop, start: Value | int, stop: Value | int) -> None:
         builder = self._builder
         if isinstance(stop, int) and stop == 0:
             return
         flushed = [each for each in self._accumulators.values() if each.needs_flushing]
-        if not flushed or not isinstance(loop.body[0], Block):
+        if not flushed or not isinstance(loop.body[0], Statements):
             with builder.loop(start, stop, loop.lanes) as at:
                 self._point(loop, at, loop.lanes)
                 for accumulator in flushed:
@@ -202,7 +202,7 @@ class _LoopEmitter:
             for accumulator in flushed:
                 accumulator.flush()
 
-    def _fixed_tail(self, loop: Loop, start: int, count: int) -> None:
+    def _fixed_tail(self, loop: AxisLoop, start: int, count: int) -> None:
         lanes = 1 << max(count - 1, 0).bit_length()
         if count == lanes:
             self._point(loop, self._builder.integer(start), lanes)
@@ -211,12 +211,12 @@ class _LoopEmitter:
         elif count:
             self._masked_steps(loop, start, start + count)
 
-    def _masked_steps(self, loop: Loop, start: Value | int, stop: Value | int) -> None:
+    def _masked_steps(self, loop: AxisLoop, start: Value | int, stop: Value | int) -> None:
         lanes = min(loop.lanes, self._builder.target.lanes(32))
         with self._builder.loop(start, stop, lanes) as at:
             self._point(loop, at, lanes, self._builder.first_lanes(self._builder.integer(stop) - at, lanes))
 
-    def _peel(self, loop: Loop, extent: Value) -> Value:
+    def _peel(self, loop: AxisLoop, extent: Value) -> Value:
         """Runs up to the first point whose streamed stores are aligned, and returns that point."""
         builder, values = self._builder, self._values
         with values.scope():

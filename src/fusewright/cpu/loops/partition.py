@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal, within
-from fusewright.ir.algebra.index import Compound, Function, Index, Var, atoms, coefficient, hint, variables
+from fusewright.ir.algebra.index import Compound, Index, IndexOp, Var, atoms, coefficient, hint, variables
 from fusewright.ir.kernel import Stage
 from fusewright.ir.ops import Op
 from fusewright.ir.rewrite import Rewriter
@@ -18,9 +18,9 @@ def _thresholds(stages: Sequence[Stage]) -> Iterator[Index]:
         for atom in {atom for index in stage.indices for atom in atoms(index)}:
             if not isinstance(atom, Compound):
                 continue
-            if atom.function is Function.MIN:
+            if atom.function is IndexOp.MIN:
                 yield atom.right - atom.left
-            elif atom.function is Function.MAX or within(atom.left, 2 * atom.right):
+            elif atom.function is IndexOp.MAX or within(atom.left, 2 * atom.right):
                 yield atom.left - atom.right
             elif within(atom.left + atom.right, 2 * atom.right):
                 yield atom.left

@@ -5,7 +5,7 @@ Hardware prefetchers stop at every page, and rest while a kernel makes its later
 
 from dataclasses import replace
 
-from fusewright.cpu.loops.tree import Block, Loop, Node, Reduction, Shared
+from fusewright.cpu.loops.tree import AxisLoop, Node, Reduction, Shared, Statements
 from fusewright.ir import expr
 from fusewright.ir.algebra.index import Index, Var, coefficient, hint
 from fusewright.ir.buffer import Buffer
@@ -33,10 +33,10 @@ def with_prefetches(body: tuple[Node, ...], kernel: Kernel, target: Target) -> t
                 next_row.append((buffer, index + step))
 
     def visit(node: Node, lanes: Var | None) -> Node:
-        if isinstance(node, Loop | Shared | Reduction):
-            lanes = node.axis if isinstance(node, Loop) and node.lanes > 1 else lanes
+        if isinstance(node, AxisLoop | Shared | Reduction):
+            lanes = node.axis if isinstance(node, AxisLoop) and node.lanes > 1 else lanes
             return replace(node, body=tuple(visit(child, lanes) for child in node.body))
-        if not isinstance(node, Block) or lanes is None:
+        if not isinstance(node, Statements) or lanes is None:
             return node
         if next_row and costliest is not None:
             is_costliest = (lanes,) == costliest.axes and node.statements == costliest.statements

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fusewright.cpu.loops.locals import place_locals
 from fusewright.cpu.loops.partition import cuts, pieces
 from fusewright.cpu.loops.prefetch import with_prefetches
-from fusewright.cpu.loops.tree import Block, Loop, Node, Reduction, Schedule, Shared, Transpose
+from fusewright.cpu.loops.tree import AxisLoop, Node, Reduction, Schedule, Shared, Statements, Transpose
 from fusewright.cpu.transpose import WIDEST_BLOCK
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
@@ -137,22 +137,22 @@ class _Scheduler:
             if not own:
                 # A loop of one turn, so that values computed from this row's locals end with the row.
                 body = self._rows(rest_axes, piece, left, share=share, vector=vector and not in_lanes)
-                nodes.append(Loop(Var(1), body))
+                nodes.append(AxisLoop(Var(1), body))
             elif share and places:
                 nodes += self._rows(own + rest_axes, piece, 1 if in_lanes else left, share=True, vector=vector)
             elif in_lanes:
                 nodes.append(self._vector_rows_loop(own[0], piece, left))
             else:
-                nodes.append(Loop(own[0], self._rows(rest_axes, piece, left, share=share, vector=vector)))
+                nodes.append(AxisLoop(own[0], self._rows(rest_axes, piece, left, share=share, vector=vector)))
         return tuple(nodes)
 
-    def _vector_rows_loop(self, axis: Var, stages: Sequence[Stage], budget: int) -> Loop:
+    def _vector_rows_loop(self, axis: Var, stages: Sequence[Stage], budget: int) -> AxisLoop:
         lanes = self._lanes(axis, stages)
         body = self._rows((), stages, budget, share=False, vector=False)
         if any(stage.axes for stage in stages):
             self._rows_per_vector = max(self._rows_per_vector, lanes)
-            return Loop(axis, body, lanes)
-        return Loop(axis, body, lanes, self._streamed(axis, stages))
+            return AxisLoop(axis, body, lanes)
+        return AxisLoop(axis, body, lanes, self._streamed(axis, stages))
 
     def _shared_blocks(self, rows: tuple[Var, ...], stages: Sequence[Stage], budget: int) -> tuple[Node, ...]:
         """Too few outer points to share, so the vectorised axis is shared too, in blocks."""
@@ -181,7 +181,7 @@ class _Scheduler:
 
     def _inner(self, axes: tuple[Var, ...], stage: Stage, budget: int, lanes: int) -> tuple[Node, ...]:
         if not axes:
-            return (Block(stage.statements),)
+            return (Statements(stage.statements),)
         places, nodes = cuts(axes[0], [stage], budget), list[Node]()
         for own, rewriter in pieces(axes[0], places) if places else [(axes[:1], Rewriter())]:
             piece = Stage((), stage.statements).rewritten(rewriter)
@@ -189,9 +189,9 @@ class _Scheduler:
             if not own:
                 nodes += body
             elif len(axes) == 1 and lanes > 1:
-                nodes.append(Loop(own[0], body, lanes, self._streamed(own[0], [piece])))
+                nodes.append(AxisLoop(own[0], body, lanes, self._streamed(own[0], [piece])))
             else:
-                nodes.append(Loop(own[0], body))
+                nodes.append(AxisLoop(own[0], body))
         return tuple(nodes)
 
     def _streamed(self, axis: Var, stages: Sequence[Stage]) -> tuple[Statement, ...]:
@@ -245,12 +245,12 @@ class _Scheduler:
 
         inside = Rewriter({axis: row_block * height + row, columns: column_block * width + column})
         stage = stage.rewritten(Rewriter(on_load=from_tile)).rewritten(inside)
-        body: tuple[Node, ...] = (*tiles.values(), Loop(row, (self._vector_rows_loop(column, [stage], 1),)))
+        body: tuple[Node, ...] = (*tiles.values(), AxisLoop(row, (self._vector_rows_loop(column, [stage], 1),)))
         outer = (*(each for each in rows[:-1] if each is not axis), row_block, column_block)
         if share:
             return (Shared(outer, body),)
         for each in reversed(outer):
-            body = (Loop(each, body),)
+            body = (AxisLoop(each, body),)
         return body
 
 

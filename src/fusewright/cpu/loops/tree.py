@@ -15,7 +15,7 @@ from fusewright.ir.printer import Printer, indent
 
 
 @dataclass(frozen=True)
-class Block:
+class Statements:
     """`prefetched` are places that a later point will read. They need not exist."""
 
     statements: tuple[Statement, ...]
@@ -23,7 +23,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Loop:
+class AxisLoop:
     """Takes `lanes` points at a time. `streamed` stores go past the caches."""
 
     axis: Var
@@ -63,7 +63,7 @@ class Transpose:
     columns: Index
 
 
-Node: TypeAlias = Block | Loop | Shared | Reduction | Transpose
+Node: TypeAlias = Statements | AxisLoop | Shared | Reduction | Transpose
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Schedule:
 def descendants(body: tuple[Node, ...]) -> Iterator[Node]:
     for node in body:
         yield node
-        if isinstance(node, Loop | Shared | Reduction):
+        if isinstance(node, AxisLoop | Shared | Reduction):
             yield from descendants(node.body)
 
 
@@ -91,13 +91,13 @@ def loop_lines(body: tuple[Node, ...], printer: Printer) -> list[str]:
     lines = []
     for node in body:
         match node:
-            case Block():
+            case Statements():
                 lines += printer.statements(node.statements)
             case Reduction():
                 lines += loop_lines(node.body, printer)
             case Shared():
                 lines += [f"parallel {printer.header(node.axes)}", *indent(loop_lines(node.body, printer))]
-            case Loop():
+            case AxisLoop():
                 kind = ("streaming " if node.streamed else "") + (f"vector<{node.lanes}> " if node.lanes > 1 else "")
                 lines += [kind + printer.header([node.axis]), *indent(loop_lines(node.body, printer))]
             case Transpose():

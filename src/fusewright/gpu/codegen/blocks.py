@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fusewright.gpu.coverage import ENOUGH_PROGRAMS, LONGEST_HELD_ROW
-from fusewright.ir.algebra.index import Atom, Compound, Function, Index, Lookup, Symbol, Var, evaluate, terms
+from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, Symbol, Var, evaluate, terms
 
 Sizes = dict[Symbol, int]
 
@@ -131,8 +131,8 @@ class _Reach:
 
     def _compound(self, atom: Compound) -> int:
         left, right = self.of(atom.left), self.of(atom.right)
-        if atom.function is not Function.FLOOR_DIV:
-            return right if atom.function is Function.MOD else max(left, right)
+        if atom.function is not IndexOp.FLOOR_DIV:
+            return right if atom.function is IndexOp.MOD else max(left, right)
         is_fixed = isinstance(atom.right, int) or not atom.right.variables
         return left // max(evaluate(atom.right, self._sizes), 1) + 1 if is_fixed else left
 

@@ -13,7 +13,7 @@ import torch
 
 from fusewright.gpu.codegen import elementwise
 from fusewright.gpu.codegen.blocks import UNIT, Shape, Sizes
-from fusewright.gpu.codegen.expressions import TileEmitter
+from fusewright.gpu.codegen.expressions import TritonEmitter
 from fusewright.gpu.codegen.schedule import Tiling
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
@@ -30,7 +30,7 @@ _WORTH_TWO_BODIES = 1 << 16
 
 
 @dataclass(frozen=True)
-class Function:
+class TritonFunction:
     """Source that needs `HEADER`, and what its parameters are."""
 
     name: str
@@ -57,7 +57,7 @@ def pointer_names(kernel: Kernel | Ordered, spilled: Sequence[Buffer]) -> dict[B
     return {buffer: f"{kind}{number}" for kind, buffers in groups for number, buffer in enumerate(buffers)}
 
 
-def emit_kernel(name: str, kernel: Kernel | Ordered, tiling: Tiling) -> Function:
+def emit_kernel(name: str, kernel: Kernel | Ordered, tiling: Tiling) -> TritonFunction:
     pointers, axes = pointer_names(kernel, tiling.spilled), tiling.axes
     shape = Shape(
         tiling.row.extent,
@@ -68,7 +68,7 @@ def emit_kernel(name: str, kernel: Kernel | Ordered, tiling: Tiling) -> Function
         sum(bool(stage.axes) for stage in tiling.stages),
         (),
     )
-    emitter = _KernelEmitter(kernel, tiling, TileEmitter(pointers))
+    emitter = _KernelEmitter(kernel, tiling, TritonEmitter(pointers))
     tile = emitter.run(shape)
     constants = ["INDEX", "HOLDS_ROWS", "ROWS", *(f"BLOCK{number}" for number in range(len(axes)))]
     parameters = [
@@ -83,7 +83,7 @@ def emit_kernel(name: str, kernel: Kernel | Ordered, tiling: Tiling) -> Function
         if any(helper in function for function in functions):
             functions.insert(0, text)
     walked = {buffer for stage in tiling.stages for buffer, index in stage.accesses if variables(index)}
-    return Function(
+    return TritonFunction(
         name,
         "".join(f"\n\n@jit\n{function}" for function in functions),
         replace(shape, indices=tuple(tile.indices)),
@@ -98,13 +98,13 @@ def emit_kernel(name: str, kernel: Kernel | Ordered, tiling: Tiling) -> Function
 
 
 class _KernelEmitter:
-    def __init__(self, kernel: Kernel | Ordered, tiling: Tiling, tile: TileEmitter) -> None:
+    def __init__(self, kernel: Kernel | Ordered, tiling: Tiling, tile: TritonEmitter) -> None:
         self._kernel, self._tiling, self._tile, self._row = kernel, tiling, tile, tiling.row
         self._blocks = {axis: f"BLOCK{number}" for number, axis in enumerate(tiling.axes)}
         loaded = {buffer for stage in tiling.stages for buffer, _ in expr.loads(stage.values)}
         self.reads_its_outputs = not loaded.isdisjoint(kernel.outputs)
 
-    def run(self, shape: Shape) -> TileEmitter:
+    def run(self, shape: Shape) -> TritonEmitter:
         tile, spread = self._tile, self._tiling.spread
         for number, symbol in enumerate(self._kernel.symbols):
             tile.known[symbol] = tile.name(f"size{number}.to(INDEX)", "s")

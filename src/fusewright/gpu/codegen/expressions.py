@@ -8,13 +8,13 @@ from fusewright.gpu.codegen import elementwise
 from fusewright.ir import expr
 from fusewright.ir.algebra.bounds import nonnegative
 from fusewright.ir.algebra.emission import may_be_zero, terms_oldest_first
-from fusewright.ir.algebra.index import Atom, Compound, Function, Index, Lookup, Var
+from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, Var
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.expr import Expr
 from fusewright.ir.ops import Fault, Op
 
 
-class TileEmitter:
+class TritonEmitter:
     """Names every value once. A value is as wide as the axes that it depends on, and Triton broadcasts the rest.
 
     Lanes beyond the end of an axis compute rubbish, so loads, stores and reports are masked, and nothing else may trap.
@@ -77,15 +77,15 @@ class TileEmitter:
     def _compound(self, atom: Compound) -> str:
         left = self.named_index(atom.left)
         right = self.index(atom.right) if isinstance(atom.right, int) else self.named_index(atom.right)
-        if atom.function in (Function.MIN, Function.MAX):
+        if atom.function in (IndexOp.MIN, IndexOp.MAX):
             return f"tl.{atom.function}imum({left}, {right})"
         if may_be_zero(atom.right):
             right = self.name(f"tl.maximum({right}, 1)", "i")
         if nonnegative(atom.left):
-            return f"{left} {'%' if atom.function is Function.MOD else '//'} {right}"
+            return f"{left} {'%' if atom.function is IndexOp.MOD else '//'} {right}"
         left = self.name(f"opaque({left})", "i")
         rest = self.name(f"{left} % {right}", "i")
-        if atom.function is Function.MOD:
+        if atom.function is IndexOp.MOD:
             return f"tl.where({rest} < 0, {rest} + {right}, {rest})"
         return f"{left} // {right} - ({rest} < 0).to(INDEX)"
 

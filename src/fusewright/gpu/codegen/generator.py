@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fusewright.gpu.codegen.emit import HEADER, Function, emit_kernel, pointer_names
+from fusewright.gpu.codegen.emit import HEADER, TritonFunction, emit_kernel, pointer_names
 from fusewright.gpu.codegen.schedule import schedule
 from fusewright.ir.handle import KernelHandle
 from fusewright.ir.kernel import Kernel
@@ -21,7 +21,7 @@ _MOST_OPS_IN_A_NAME = 4
 @dataclass
 class TritonSource:
     handle: KernelHandle
-    function: Function
+    function: TritonFunction
     loops: str
     origins: tuple[Origin, ...]
     device: torch.device

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusewright.gpu.codegen.blocks import UNIT, Blocks
-from fusewright.gpu.codegen.emit import Function
+from fusewright.gpu.codegen.emit import TritonFunction
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Variant:
         }
 
 
-def variant_for(function: Function, values: Sequence[int], *, is_aligned: bool) -> Variant:
+def variant_for(function: TritonFunction, values: Sequence[int], *, is_aligned: bool) -> Variant:
     sizes, shape = function.sizes(values), function.shape
     return Variant(shape.blocks(sizes), shape.is_wide(sizes), is_aligned, tuple(each % UNIT == 0 for each in values))
 
 
-def typical_variant(function: Function) -> Variant:
+def typical_variant(function: TritonFunction) -> Variant:
     return variant_for(function, [symbol.hint for symbol in function.symbols], is_aligned=True)

@@ -13,7 +13,7 @@ import torch
 
 from fusewright.gpu.codegen.blocks import UNIT
 from fusewright.gpu.codegen.elementwise import memory_type
-from fusewright.gpu.codegen.emit import Function
+from fusewright.gpu.codegen.emit import TritonFunction
 from fusewright.gpu.codegen.variants import Variant
 from fusewright.gpu.targets import GpuTarget
 from fusewright.runtime.counters import lock, totals
@@ -25,7 +25,7 @@ from fusewright.support.version import compiler_version
 # in two threads at once.
 language_lock = threading.RLock()
 
-Job = tuple[Function, Variant, GpuTarget]
+Job = tuple[TritonFunction, Variant, GpuTarget]
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def triton_type(dtype: torch.dtype) -> str:
 
 
 @contextmanager
-def defined(function: Function, names: Mapping[str, object]) -> Iterator[Any]:
+def defined(function: TritonFunction, names: Mapping[str, object]) -> Iterator[Any]:
     """Runs a kernel's source among `names`. Triton reads it back through `inspect`, which asks `linecache`."""
     path = f"<fusewright {hashlib.sha256(function.text.encode()).hexdigest()[:16]}>"
     linecache.cache[path] = (len(function.text), None, function.text.splitlines(keepends=True), path)

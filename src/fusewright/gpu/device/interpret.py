@@ -17,7 +17,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from fusewright.gpu.codegen.blocks import Blocks
-from fusewright.gpu.codegen.emit import Function
+from fusewright.gpu.codegen.emit import TritonFunction
 from fusewright.gpu.codegen.variants import Variant
 from fusewright.gpu.device.binaries import defined, language_lock, triton_type
 
@@ -33,7 +33,7 @@ def coarsened(blocks: Blocks, programs: int) -> Blocks:
     return replace(blocks, rows=blocks.rows << max(factor.bit_length() - 1, 0))
 
 
-def run(function: Function, variant: Variant, programs: int, words: Sequence[int]) -> None:
+def run(function: TritonFunction, variant: Variant, programs: int, words: Sequence[int]) -> None:
     types = [tl.str_to_ty(f"*{triton_type(dtype)}", None) for dtype in function.pointer_types]
     pointers = [_tensor(numpy.array([word], numpy.uint64), kind) for word, kind in zip(words, types, strict=False)]
     sizes = [_tensor(numpy.array([word], numpy.int64), tl.int64) for word in words[len(types) :]]

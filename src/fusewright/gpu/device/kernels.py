@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from fusewright.gpu.codegen.blocks import UNIT
-from fusewright.gpu.codegen.emit import Function
+from fusewright.gpu.codegen.emit import TritonFunction
 from fusewright.gpu.codegen.generator import TritonSource
 from fusewright.gpu.codegen.variants import Variant, typical_variant, variant_for
 from fusewright.gpu.device.binaries import Binary, Job, binaries, cache_key
@@ -27,7 +27,7 @@ _MOST_SHARED_BYTES = 64 << 10
 
 class GpuKernel:
     def __init__(self, source: TritonSource, target: GpuTarget, *, autotunes: bool) -> None:
-        self.function: Function = source.function
+        self.function: TritonFunction = source.function
         self.device: torch.device = source.device
         self.target = target
         self.compiled: dict[Variant, Binary] = {}

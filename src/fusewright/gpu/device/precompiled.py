@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fusewright.gpu.codegen.emit import Function
+from fusewright.gpu.codegen.emit import TritonFunction
 from fusewright.gpu.codegen.generator import TritonSource
 from fusewright.gpu.codegen.variants import Variant, typical_variant, variant_for
 from fusewright.gpu.device.driver import Launcher
@@ -42,7 +42,7 @@ def precompiled(source: TritonSource, kernel: GpuKernel) -> GpuKernel:
     return kernel if kernel.target == INTERPRETER or kernel._autotunes else PrecompiledKernel(source, kernel)
 
 
-def _for_any_size(function: Function) -> Variant:
+def _for_any_size(function: TritonFunction) -> Variant:
     shape = function.shape
     variant = variant_for(function, [max(each.hint, _LARGE_SIZE) for each in function.symbols], is_aligned=True)
     # A row that is held must fit its block, but one that is looped over may have any length.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fusewright.cpu.loops.emit import KERNEL_PARAMETERS
-from fusewright.host.emit.records import Words
+from fusewright.host.emit.records import Record
 from fusewright.host.emit.team import emit_step, join_team
 from fusewright.host.ir import Allocate, Deallocate, HostProgram, Instruction, Launch, View
 from fusewright.host.scratch import Scratch
@@ -20,7 +20,7 @@ ARENA = "arena"
 
 
 @dataclass
-class Region:
+class ParallelRegion:
     """Launches, with the allocations among them moved `before` and the views and frees `after`."""
 
     before: list[Instruction] = field(default_factory=list)
@@ -28,13 +28,13 @@ class Region:
     after: list[Instruction] = field(default_factory=list)
 
 
-def in_regions(program: HostProgram) -> Iterator[Region | Instruction]:
-    region, held_back, in_arena = Region(), 0, set()
+def in_regions(program: HostProgram) -> Iterator[ParallelRegion | Instruction]:
+    region, held_back, in_arena = ParallelRegion(), 0, set()
     for instruction in program.instructions:
         is_movable = isinstance(instruction, Allocate | Launch | View | Deallocate)
         if not is_movable or (held_back >= _MOST_BYTES_HELD_BACK and isinstance(instruction, Allocate | Launch)):
             yield region
-            region, held_back = Region(), 0
+            region, held_back = ParallelRegion(), 0
         if isinstance(instruction, Allocate):
             region.before.append(instruction)
             in_arena.update([] if instruction.offset is None else [instruction.buffer])
@@ -55,7 +55,7 @@ def emit_region(
     """The function, and what the words that it is given must hold: addresses of buffers or the arena, and sizes."""
     builder = Builder(host_target(), name, [I64, I64, PTR], None)
     worker, words = join_team(*builder.parameters)
-    arguments = Words(builder.stack(I64, max(len(each.inputs + each.outputs + each.symbols) for each in launches)))
+    arguments = Record(builder.stack(I64, max(len(each.inputs + each.outputs + each.symbols) for each in launches)))
     wanted: dict[Buffer | Index | str, int] = {}
 
     def word(meaning: Buffer | Index | str) -> Value:

@@ -6,19 +6,19 @@ from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import I64, PTR, Value
 
 
-class Words:
+class Record:
     def __init__(self, pointer: Value) -> None:
         self.pointer, self._builder = pointer, pointer.builder
 
     @classmethod
-    def on_stack(cls, builder: Builder, values: Sequence[Value | int]) -> "Words":
+    def on_stack(cls, builder: Builder, values: Sequence[Value | int]) -> "Record":
         words = cls(builder.stack(I64, max(len(values), 1)))
         for number, value in enumerate(values):
             words[number] = value
         return words
 
     @classmethod
-    def zeroed(cls, builder: Builder, count: Value) -> "Words":
+    def zeroed(cls, builder: Builder, count: Value) -> "Record":
         """On the stack until the function returns, and aligned to a cache line."""
         words = cls(builder.instruction(PTR, f"alloca i64, {count}, align 64"))
         with builder.loop(0, count) as number:

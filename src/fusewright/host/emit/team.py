@@ -7,7 +7,7 @@ region: nothing depends on how the pool or the system schedules them.
 
 from enum import IntEnum
 
-from fusewright.host.emit.records import Words
+from fusewright.host.emit.records import Record
 from fusewright.ir.handle import WORK_PER_THREAD
 from fusewright.llvm.builder import Builder, Function
 from fusewright.llvm.ssa import BOOL, I8, I32, I64, PTR, Value
@@ -45,13 +45,13 @@ def team_functions(target: Target) -> list[Function]:
     return [_take_share(target), _share_out(target), _step(target), _region(target)]
 
 
-def join_team(begin: Value, end: Value, team: Value) -> tuple[Words, Words]:
+def join_team(begin: Value, end: Value, team: Value) -> tuple[Record, Record]:
     """Starts a region's body, whose parameters these are. Gives this thread's record, and the region's own words."""
-    return Words.on_stack(team.builder, [team, begin, end, 0, 0]), Words(Words(team).address(Team.WORDS))
+    return Record.on_stack(team.builder, [team, begin, end, 0, 0]), Record(Record(team).address(Team.WORDS))
 
 
 def emit_step(
-    worker: Words, kernel: Value, arguments: Value, number: int, work: Value, scratch_pitch: Value, name: str
+    worker: Record, kernel: Value, arguments: Value, number: int, work: Value, scratch_pitch: Value, name: str
 ) -> None:
     """This thread's part in a region's launch `number`. The body returns if any share of that faults."""
     builder = kernel.builder
@@ -65,7 +65,7 @@ def _atomic_load(pointer: Value, order: str) -> Value:
     return pointer.builder.instruction(I64, f"load atomic i64, {pointer} {order}, align 8")
 
 
-def _report(team: Words, number: Value, status: Value) -> None:
+def _report(team: Record, number: Value, status: Value) -> None:
     builder = number.builder
     with builder.when(status.ne(0), rarely=True):
         builder.instruction(I64, f"atomicrmw or {team.place(Team.FAULT)}, {number << 32 | status.to(I64)} monotonic")
@@ -75,8 +75,8 @@ def _take_share(target: Target) -> Function:
     """Runs one share of a launch, unless another thread has taken it."""
     builder = Builder(target, "take_share", [PTR, PTR, PTR, I64, I64, I64], None)
     record, kernel, arguments, number, share, shares = builder.parameters
-    worker = Words(record)
-    team = Words(worker.address(Worker.TEAM))
+    worker = Record(record)
+    team = Record(worker.address(Worker.TEAM))
     claim = team.place(share * _LINE + int(Team.CLAIMS))
     with builder.when(builder.instruction(I64, f"atomicrmw max {claim}, {number + 1} monotonic") <= number):
         scratch = team.address(Team.SCRATCH).advance(I8, share * worker[Worker.SCRATCH_PITCH])
@@ -89,8 +89,8 @@ def _share_out(target: Target) -> Function:
     """This thread's part in one launch. Returns once every share of it is done."""
     builder = Builder(target, "share_out", [PTR, PTR, PTR, I64, I64], None)
     record, kernel, arguments, number, work = builder.parameters
-    worker = Words(record)
-    team = Words(worker.address(Worker.TEAM))
+    worker = Record(record)
+    team = Record(worker.address(Worker.TEAM))
     shares = builder.max(builder.min(work // WORK_PER_THREAD, team[Team.THREADS]), 1)
     worker[Worker.SHARES_DUE] = due = worker[Worker.SHARES_DUE] + shares
 
@@ -115,8 +115,8 @@ def _step(target: Target) -> Function:
     """One launch, as a region's code calls it on every thread. Returns whether to go on."""
     builder = Builder(target, "step", [PTR, PTR, PTR, I64, I64, PTR], BOOL)
     record, kernel, arguments, number, work, name = builder.parameters
-    worker, null = Words(record), builder.constant(PTR, 0)
-    team, event = Words(worker.address(Worker.TEAM)), Words.on_stack(builder, [0])
+    worker, null = Record(record), builder.constant(PTR, 0)
+    team, event = Record(worker.address(Worker.TEAM)), Record.on_stack(builder, [0])
     with builder.when(team[Team.IS_PROFILED].ne(0) & worker[Worker.BEGIN].eq(0), rarely=True):
         builder.call("aoti_record_function_start", I32, name, null, null, builder.integer(0), event.pointer)
     is_alone = team[Team.THREADS].eq(1)
@@ -135,7 +135,7 @@ def _region(target: Target) -> Function:
     builder = Builder(target, "region", [PTR, PTR, PTR, I64, I64, I64, I64], I64)
     body, words, scratch, most_threads, is_profiled, most_work, all_work = builder.parameters
     threads = builder.max(builder.min(most_work // WORK_PER_THREAD, most_threads), 1)
-    team = Words.zeroed(builder, threads * _LINE + int(Team.CLAIMS))
+    team = Record.zeroed(builder, threads * _LINE + int(Team.CLAIMS))
     for field, value in zip(Team, (words, scratch, threads, is_profiled), strict=False):
         team[field] = value
     zero, one, python = builder.integer(0), builder.integer(1), builder.variable(builder.constant(PTR, 0))

@@ -1,7 +1,7 @@
 """Packs intermediates into one arena.
 
-Blocks are stacked using typical sizes. Each offset is then written as the highest end among the
-blocks below that are alive at the same time, which holds for every value of the symbols.
+Places are stacked using typical sizes. Each offset is then written as the highest end among the
+places below that are alive at the same time, which holds for every value of the symbols.
 """
 
 import bisect
@@ -19,14 +19,14 @@ ALIGNMENT = 64
 
 
 @dataclass(eq=False)
-class _Block:
+class _Place:
     """One place in the arena, handed from each buffer to the one that overwrites it."""
 
     size: Index
     start: int
     stop: int
     buffers: list[Buffer]
-    neighbours: list["_Block"] = field(default_factory=list)
+    neighbours: list["_Place"] = field(default_factory=list)
 
     @functools.cached_property
     def typical(self) -> int:
@@ -38,44 +38,44 @@ def aligned_bytes(buffer: Buffer) -> Index:
 
 
 def plan_memory(program: HostProgram) -> HostProgram:
-    blocks = _blocks(program)
-    _link_neighbours(blocks)
-    orders: list[Callable[[_Block], object]] = [
-        lambda block: -block.typical,
-        lambda block: -block.typical * (block.stop - block.start),
-        lambda block: (-block.typical, -block.start),
-        lambda block: block.start,
+    places = _places(program)
+    _link_neighbours(places)
+    orders: list[Callable[[_Place], object]] = [
+        lambda place: -place.typical,
+        lambda place: -place.typical * (place.stop - place.start),
+        lambda place: (-place.typical, -place.start),
+        lambda place: place.start,
     ]
-    places = min(
-        (_stack(sorted(blocks, key=order)) for order in orders),  # type: ignore[arg-type]
-        key=lambda places: max((at + block.typical for block, at in places.items()), default=0),
+    offsets = min(
+        (_stack(sorted(places, key=order)) for order in orders),  # type: ignore[arg-type]
+        key=lambda offsets: max((at + place.typical for place, at in offsets.items()), default=0),
     )
-    ends: dict[_Block, Index] = {}
-    # A block that lies under another can never have the highest end. Leaving it out keeps the formulas short.
-    covered: set[_Block] = set()
-    under: dict[_Block, set[_Block]] = {}
+    ends: dict[_Place, Index] = {}
+    # A place that lies under another can never have the highest end. Leaving it out keeps the formulas short.
+    covered: set[_Place] = set()
+    under: dict[_Place, set[_Place]] = {}
     planned: dict[Buffer, Allocate] = {}
-    for block in sorted(blocks, key=lambda block: places[block]):
-        under[block] = {each for each in block.neighbours if each in ends}
-        tops = _uncovered(block, under, places)
+    for place in sorted(places, key=lambda place: offsets[place]):
+        under[place] = {each for each in place.neighbours if each in ends}
+        tops = _uncovered(place, under, offsets)
         offset = _highest(ends[each] for each in tops)
-        ends[block] = offset + block.size
+        ends[place] = offset + place.size
         covered.update(tops)
-        for buffer, replaced in zip(block.buffers, [None, *block.buffers], strict=False):
+        for buffer, replaced in zip(place.buffers, [None, *place.buffers], strict=False):
             planned[buffer] = Allocate(buffer, offset, replaced)
     instructions = tuple(
         planned.get(each.buffer, each) if isinstance(each, Allocate) else each for each in program.instructions
     )
     scratch = _highest(each.kernel.scratch_bytes for each in instructions if isinstance(each, Launch))
-    arena = _highest(end for block, end in ends.items() if block not in covered)
+    arena = _highest(end for place, end in ends.items() if place not in covered)
     return replace(program, instructions=instructions, arena_bytes=arena, scratch_bytes=scratch)
 
 
-def _uncovered(block: _Block, under: dict[_Block, set[_Block]], places: dict[_Block, int]) -> list[_Block]:
-    """The neighbours under a block, but for those that are under another of them."""
-    tops: list[_Block] = []
-    for each in sorted(block.neighbours, key=lambda each: -places[each]):
-        if each in under[block] and not any(each in under[top] for top in tops):
+def _uncovered(place: _Place, under: dict[_Place, set[_Place]], offsets: dict[_Place, int]) -> list[_Place]:
+    """The neighbours under a place, but for those that are under another of them."""
+    tops: list[_Place] = []
+    for each in sorted(place.neighbours, key=lambda each: -offsets[each]):
+        if each in under[place] and not any(each in under[top] for top in tops):
             tops.append(each)
     return tops
 
@@ -84,7 +84,7 @@ def _highest(indices: Iterable[Index]) -> Index:
     return functools.reduce(arith.maximum, sorted(dict.fromkeys(indices), key=lambda index: -hint(index)) or [0])
 
 
-def _blocks(program: HostProgram) -> list[_Block]:
+def _places(program: HostProgram) -> list[_Place]:
     owner = Owners(program)
     known = {binding.symbol for binding in program.bindings}
     freed_at: dict[Value, int] = {}
@@ -96,42 +96,42 @@ def _blocks(program: HostProgram) -> list[_Block]:
             freed_at[instruction.value] = number
         elif isinstance(instruction, CallAten) and instruction.may_keep_arguments:
             kept.update(map(owner, uses(instruction)))
-    block_of: dict[Buffer, _Block] = {}
+    place_of: dict[Buffer, _Place] = {}
     for number, instruction in enumerate(program.instructions):
         if isinstance(instruction, Allocate):
             buffer = instruction.buffer
             if buffer in freed_at and buffer not in kept and symbols(buffer.nbytes) <= known:
-                block_of[buffer] = _Block(aligned_bytes(buffer), number, freed_at[buffer], [buffer])
+                place_of[buffer] = _Place(aligned_bytes(buffer), number, freed_at[buffer], [buffer])
         elif isinstance(instruction, Launch):
             for source, output in instruction.overwritable:
-                old, new = block_of.get(source), block_of.get(output)
+                old, new = place_of.get(source), place_of.get(output)
                 if old and new and last_use[source] == number and old.buffers[-1] is source and new.buffers == [output]:
                     old.buffers.append(output)
-                    old.stop, block_of[output] = max(old.stop, new.stop), old
-    return list(dict.fromkeys(block_of.values()))
+                    old.stop, place_of[output] = max(old.stop, new.stop), old
+    return list(dict.fromkeys(place_of.values()))
 
 
-def _link_neighbours(blocks: list[_Block]) -> None:
-    alive: list[_Block] = []
-    for block in sorted(blocks, key=lambda block: block.start):
-        del alive[: bisect.bisect_left(alive, block.start, key=lambda other: other.stop)]
+def _link_neighbours(places: list[_Place]) -> None:
+    alive: list[_Place] = []
+    for place in sorted(places, key=lambda place: place.start):
+        del alive[: bisect.bisect_left(alive, place.start, key=lambda other: other.stop)]
         for other in alive:
-            other.neighbours.append(block)
-            block.neighbours.append(other)
-        bisect.insort(alive, block, key=lambda other: other.stop)
+            other.neighbours.append(place)
+            place.neighbours.append(other)
+        bisect.insort(alive, place, key=lambda other: other.stop)
 
 
-def _stack(blocks: list[_Block]) -> dict[_Block, int]:
-    """Puts each block in turn in the lowest gap that its neighbours leave."""
-    places: dict[_Block, int] = {}
-    for block in blocks:
-        place = 0
-        for start, size in sorted((places[other], other.typical) for other in block.neighbours if other in places):
-            if start - place >= block.typical:
+def _stack(places: list[_Place]) -> dict[_Place, int]:
+    """Puts each place in turn in the lowest gap that its neighbours leave."""
+    offsets: dict[_Place, int] = {}
+    for place in places:
+        offset = 0
+        for start, size in sorted((offsets[other], other.typical) for other in place.neighbours if other in offsets):
+            if start - offset >= place.typical:
                 break
-            place = max(place, start + size)
-        places[block] = place
-    return places
+            offset = max(offset, start + size)
+        offsets[place] = offset
+    return offsets
 
 
 def live_bytes(program: HostProgram, size: Callable[[Buffer], Index] = lambda buffer: buffer.nbytes) -> Iterator[Index]:

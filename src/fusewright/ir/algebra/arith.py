@@ -7,8 +7,8 @@ from fusewright.ir.algebra.bounds import constant_range, less_equal, within
 from fusewright.ir.algebra.index import (
     Atom,
     Compound,
-    Function,
     Index,
+    IndexOp,
     Monomial,
     Terms,
     Var,
@@ -49,7 +49,7 @@ def exact_quotient(dividend: Index, divisor: Index) -> Index | None:
 
 
 def is_multiple(index: Index, unit: int) -> bool:
-    if isinstance(index, Compound) and index.function in (Function.MIN, Function.MAX):
+    if isinstance(index, Compound) and index.function in (IndexOp.MIN, IndexOp.MAX):
         return is_multiple(index.left, unit) and is_multiple(index.right, unit)
     return exact_quotient(index, unit) is not None
 
@@ -115,12 +115,12 @@ def floor_div(dividend: Index, divisor: Index) -> Index:
         return quotient
     if (common := _common_unit(rest, divisor)) is not None:
         return quotient + floor_div(common[1], common[3])
-    if isinstance(rest, Compound) and rest.function is Function.FLOOR_DIV:
+    if isinstance(rest, Compound) and rest.function is IndexOp.FLOOR_DIV:
         return quotient + floor_div(rest.left, rest.right * divisor)
-    if isinstance(rest, Compound) and rest.function is Function.MOD:
+    if isinstance(rest, Compound) and rest.function is IndexOp.MOD:
         if (ratio := exact_quotient(rest.right, divisor)) is not None:
             return quotient + mod(floor_div(rest.left, divisor), ratio)
-    return quotient + Compound.of(Function.FLOOR_DIV, rest, divisor)
+    return quotient + Compound.of(IndexOp.FLOOR_DIV, rest, divisor)
 
 
 def mod(dividend: Index, divisor: Index) -> Index:
@@ -135,10 +135,10 @@ def mod(dividend: Index, divisor: Index) -> Index:
     if (common := _common_unit(rest, divisor)) is not None:
         unit, high, low, ratio = common
         return unit * mod(high, ratio) + low
-    if isinstance(rest, Compound) and rest.function is Function.MOD:
+    if isinstance(rest, Compound) and rest.function is IndexOp.MOD:
         if exact_quotient(rest.right, divisor) is not None:
             return mod(rest.left, divisor)
-    return Compound.of(Function.MOD, rest, divisor)
+    return Compound.of(IndexOp.MOD, rest, divisor)
 
 
 def ceil_div(dividend: Index, divisor: Index) -> Index:
@@ -152,13 +152,13 @@ def round_up(index: Index, unit: int) -> Index:
 def minimum(left: Index, right: Index) -> Index:
     if less_equal(left, right):
         return left
-    return right if less_equal(right, left) else Compound.of(Function.MIN, left, right)
+    return right if less_equal(right, left) else Compound.of(IndexOp.MIN, left, right)
 
 
 def maximum(left: Index, right: Index) -> Index:
     if less_equal(right, left):
         return left
-    return right if less_equal(left, right) else Compound.of(Function.MAX, left, right)
+    return right if less_equal(left, right) else Compound.of(IndexOp.MAX, left, right)
 
 
 def clamp(index: Index, extent: Index) -> Index:
@@ -166,11 +166,11 @@ def clamp(index: Index, extent: Index) -> Index:
     return minimum(maximum(index, 0), extent - 1)
 
 
-BUILDERS: dict[Function, Callable[[Index, Index], Index]] = {
-    Function.FLOOR_DIV: floor_div,
-    Function.MOD: mod,
-    Function.MIN: minimum,
-    Function.MAX: maximum,
+BUILDERS: dict[IndexOp, Callable[[Index, Index], Index]] = {
+    IndexOp.FLOOR_DIV: floor_div,
+    IndexOp.MOD: mod,
+    IndexOp.MIN: minimum,
+    IndexOp.MAX: maximum,
 }
 
 
@@ -178,7 +178,7 @@ def recombine(index: Index) -> Index:
     """Rejoins digits that a reshape took apart, as in `4 * (i // 4) + i % 4`."""
     while len(compounds := [atom for atom in factors(index) if isinstance(atom, Compound)]) > 1:
         for atom in compounds:
-            if atom.function is Function.MOD and (joined := _rejoin(index, atom)) is not None:
+            if atom.function is IndexOp.MOD and (joined := _rejoin(index, atom)) is not None:
                 index = joined
                 break
         else:
@@ -197,7 +197,7 @@ def _rejoin(index: Index, low: Compound) -> Index | None:
         (high,) = moving
         if high is quotient:
             return index + weight * (low.left - low) - high_weight * high
-        if isinstance(high, Compound) and high.function is Function.MOD and high.left == quotient:
+        if isinstance(high, Compound) and high.function is IndexOp.MOD and high.left == quotient:
             return index + weight * (mod(low.left, low.right * high.right) - low) - high_weight * high
     return None
 

@@ -1,6 +1,6 @@
 """Proofs about the range of an index. A failed proof says nothing."""
 
-from fusewright.ir.algebra.index import Atom, Compound, Function, Index, Lookup, Symbol, Var, from_terms, product, terms
+from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, Symbol, Var, from_terms, product, terms
 
 # Each case split doubles the work, and real indices need few.
 _MOST_STEPS = 24
@@ -38,10 +38,10 @@ def nonnegative(index: Index, steps: int = _MOST_STEPS) -> bool:
     rising = nonnegative(slope, steps - 1)
     if not rising and not nonnegative(-slope, steps - 1):
         return False
-    if isinstance(atom, Compound) and atom.function in (Function.MIN, Function.MAX):
+    if isinstance(atom, Compound) and atom.function in (IndexOp.MIN, IndexOp.MAX):
         cases = (nonnegative(rest + slope * side, steps - 3) for side in (atom.left, atom.right))
-        return all(cases) if rising == (atom.function is Function.MIN) else any(cases)
-    if isinstance(atom, Compound) and atom.function is Function.FLOOR_DIV:
+        return all(cases) if rising == (atom.function is IndexOp.MIN) else any(cases)
+    if isinstance(atom, Compound) and atom.function is IndexOp.FLOOR_DIV:
         return _nonnegative_with_quotient(rest, slope, atom, rising, steps - 3)
     return nonnegative(rest if rising else rest + slope * (_extent(atom) - 1), steps - 1)
 
@@ -98,13 +98,13 @@ def constant_range(index: Index) -> tuple[int, int] | None:
 def _atom_range(atom: Atom) -> tuple[int, int] | None:
     if isinstance(atom, Symbol):
         return None
-    if not isinstance(atom, Compound) or atom.function is Function.MOD:
+    if not isinstance(atom, Compound) or atom.function is IndexOp.MOD:
         extent = constant_range(_extent(atom))
         return None if extent is None else (0, max(extent[1] - 1, 0))
     left, right = constant_range(atom.left), constant_range(atom.right)
     if left is None or right is None:
         return None
-    if atom.function is Function.FLOOR_DIV:
+    if atom.function is IndexOp.FLOOR_DIV:
         return (left[0] // right[0], left[1] // right[0]) if right[0] == right[1] > 0 else None
-    pick = min if atom.function is Function.MIN else max
+    pick = min if atom.function is IndexOp.MIN else max
     return pick(left[0], right[0]), pick(left[1], right[1])

@@ -132,7 +132,7 @@ class Var(Atom):
         return self._variables | {self}
 
 
-class Function(StrEnum):
+class IndexOp(StrEnum):
     FLOOR_DIV = auto()
     MOD = auto()
     MIN = auto()
@@ -140,13 +140,13 @@ class Function(StrEnum):
 
     def of(self, left: int, right: int) -> int:
         match self:
-            case Function.FLOOR_DIV:
+            case IndexOp.FLOOR_DIV:
                 return left // max(right, 1)
-            case Function.MOD:
+            case IndexOp.MOD:
                 return left % max(right, 1)
-            case Function.MIN:
+            case IndexOp.MIN:
                 return min(left, right)
-            case Function.MAX:
+            case IndexOp.MAX:
                 return max(left, right)
 
 
@@ -154,15 +154,15 @@ class Compound(Atom):
     """A function of two indices. Divisors are positive wherever the result is used."""
 
     __slots__ = ("function", "left", "right")
-    _interned: ClassVar[WeakValueDictionary[tuple[Function, Index, Index], Compound]] = WeakValueDictionary()
+    _interned: ClassVar[WeakValueDictionary[tuple[IndexOp, Index, Index], Compound]] = WeakValueDictionary()
 
-    def __init__(self, function: Function, left: Index, right: Index) -> None:
+    def __init__(self, function: IndexOp, left: Index, right: Index) -> None:
         typical, length = function.of(hint(left), hint(right)), 1 + written_length(left) + written_length(right)
         super().__init__(variables(left) | variables(right), typical, length)
         self.function, self.left, self.right = function, left, right
 
     @classmethod
-    def of(cls, function: Function, left: Index, right: Index) -> Compound:
+    def of(cls, function: IndexOp, left: Index, right: Index) -> Compound:
         key = (function, left, right)
         return cls._interned.get(key) or cls._interned.setdefault(key, cls(*key))
 

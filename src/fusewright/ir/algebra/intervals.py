@@ -8,8 +8,8 @@ from fusewright.ir.algebra.bounds import nonnegative
 from fusewright.ir.algebra.index import (
     Atom,
     Compound,
-    Function,
     Index,
+    IndexOp,
     Lookup,
     Symbol,
     Var,
@@ -114,15 +114,15 @@ class Nest:
 
     def _compound_interval(self, atom: Compound) -> Interval:
         left, right = self.interval(atom.left), self.interval(atom.right)
-        if atom.function is Function.MOD:
+        if atom.function is IndexOp.MOD:
             return Interval(0, right.high - 1)
-        if atom.function is Function.FLOOR_DIV:
+        if atom.function is IndexOp.FLOOR_DIV:
             divisors = dict.fromkeys((self._larger(right.low, 1) if moves(atom.right) else right.low, right.high))
             lows, highs = ([arith.floor_div(end, divisor) for divisor in divisors] for end in left)
             return Interval(self._smaller(lows[0], lows[-1]), self._larger(highs[0], highs[-1]))
         # The smaller side is at most the mean of the two, and the larger at least. That bounds `max(i, -i)`.
         both = atom.left + atom.right
-        if atom.function is Function.MIN:
+        if atom.function is IndexOp.MIN:
             high = self._smaller(left.high, right.high)
             high = high if moves(both) else self._smaller(high, arith.floor_div(both, 2))
             return Interval(self._smaller(left.low, right.low), high)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fusewright.host.emit.records import Words
+from fusewright.host.emit.records import Record
 from fusewright.host.ir import HostProgram
 from fusewright.ir.buffer import Buffer
 from fusewright.llvm.builder import Builder, Function
@@ -28,7 +28,7 @@ def emit_accepts(program: HostProgram, count: int, ranges: Ranges, support: Supp
         with builder.when(~condition, rarely=True):
             refuse()
 
-    arguments, size = Words(builder.parameters[0]), SizeValues(builder, support, refuse)
+    arguments, size = Record(builder.parameters[0]), SizeValues(builder, support, refuse)
     for binding in program.bindings:
         dim, is_stride = dimension_of(binding)
         tensor = arguments.address(program.inputs.index(binding.value))

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from fusewright.host.emit.parallel import Region, emit_region, in_regions
-from fusewright.host.emit.records import Words
+from fusewright.host.emit.parallel import ParallelRegion, emit_region, in_regions
+from fusewright.host.emit.records import Record
 from fusewright.host.ir import (
     Allocate,
     CallAten,
@@ -44,7 +44,7 @@ from fusewright.llvm.ssa import BOOL, I64, PTR, Value
 from fusewright.llvm.target import host_target
 from fusewright.runtime import arenas, outputs, tensors
 from fusewright.runtime.collectives import InFlight
-from fusewright.runtime.cpython.entries import ARENA_SLOT, FIRST_ARGUMENT_SLOT, Call
+from fusewright.runtime.cpython.entries import ARENA_SLOT, FIRST_ARGUMENT_SLOT, CallRecord
 from fusewright.runtime.cpython.python import PythonObjects
 from fusewright.runtime.cpython.sizes import SizeValues
 from fusewright.runtime.cpython.support import Support
@@ -100,7 +100,7 @@ class _HostEmitter:
     def __init__(self, program: HostProgram, passed: int, support: Support) -> None:
         self._program, self._builder = program, Builder(host_target(), RUN, [PTR, PTR, PTR], PTR)
         bound, slots, call = self._builder.parameters
-        self._call, self._size = Words(call), SizeValues(self._builder, support, self._report_overflow)
+        self._call, self._size = Record(call), SizeValues(self._builder, support, self._report_overflow)
         self._python = PythonObjects(self._builder, bound, slots, FIRST_ARGUMENT_SLOT + passed, self._size)
         self._slots = {value: at for at, value in enumerate(program.inputs[:passed], FIRST_ARGUMENT_SLOT)}
         self._bound = {value: at for at, value in enumerate([*program.inputs[passed:], *program.constants])}
@@ -109,10 +109,10 @@ class _HostEmitter:
         self._views: dict[HostValue, list[Opaque]] = {}
         self._regions: list[Function] = []
         self._arena = self._after_arena = self._builder.integer(0)
-        self._scratch, self._size.known[THREADS] = Scratch(program), self._call[Call.THREADS]
+        self._scratch, self._size.known[THREADS] = Scratch(program), self._call[CallRecord.THREADS]
         self._sole_results = fillable(program)
         self._filled: dict[Buffer, int] = {}
-        self._slot_words, self._hiding_place = Words(slots), self._python.new_slot()
+        self._slot_words, self._hiding_place = Record(slots), self._python.new_slot()
         self._arena_slot, self._in_flight = ARENA_SLOT, 0
 
     def run(self, trusts_layouts: bool, filled: dict[Buffer, int]) -> HostCode:
@@ -127,7 +127,7 @@ class _HostEmitter:
         self._builder.call_void("Py_IncRef", results)
         return HostCode([*self._regions, self._builder.finish(results)], python.bound, python.slot_count)
 
-    def _steps(self, steps: Iterator[Region | Instruction]) -> None:
+    def _steps(self, steps: Iterator[ParallelRegion | Instruction]) -> None:
         """Emits steps up to the end of the current loop, or of the program."""
         for step in steps:
             if isinstance(step, EndLoop):
@@ -140,10 +140,10 @@ class _HostEmitter:
             else:
                 self._step(step)
 
-    def _step(self, step: Region | Instruction) -> None:
+    def _step(self, step: ParallelRegion | Instruction) -> None:
         with self._python.temporaries():
             match step:
-                case Region(before, launches, after):
+                case ParallelRegion(before, launches, after):
                     for instruction in before:
                         self._step(instruction)
                     if launches:
@@ -222,9 +222,9 @@ class _HostEmitter:
         program, call, python = self._program, self._call, self._python
         order = unrolled(program.instructions)
         allocated = {each.buffer: each.offset for each in order if isinstance(each, Allocate)}
-        call[Call.ALLOCATIONS] = sum(isinstance(each, Allocate) for each in order)
-        call[Call.DEALLOCATIONS] = sum(isinstance(each, Deallocate) and each.value in allocated for each in order)
-        call[Call.PEAK_BYTES] = self._size.highest(live_bytes(program))
+        call[CallRecord.ALLOCATIONS] = sum(isinstance(each, Allocate) for each in order)
+        call[CallRecord.DEALLOCATIONS] = sum(isinstance(each, Deallocate) and each.value in allocated for each in order)
+        call[CallRecord.PEAK_BYTES] = self._size.highest(live_bytes(program))
         if self._scratch.planned_bytes == 0 and all(offset is None for offset in allocated.values()):
             return
         arena_bytes = self._size(program.arena_bytes)
@@ -239,8 +239,8 @@ class _HostEmitter:
         """The caller's tensor for a buffer, or None."""
         builder = self._builder
         given = builder.variable(self._python.constant(None))
-        with builder.when(self._call[Call.GIVEN].ne(0)):
-            given.value = Words(self._call.address(Call.GIVEN)).address(self._filled[buffer])
+        with builder.when(self._call[CallRecord.GIVEN].ne(0)):
+            given.value = Record(self._call.address(CallRecord.GIVEN)).address(self._filled[buffer])
         return given.value
 
     def _allocate(self, instruction: Allocate) -> None:
@@ -295,7 +295,7 @@ class _HostEmitter:
         self._count_in_flight(-1)
 
     def _count_in_flight(self, change: int) -> None:
-        """Hides the arena from the gate while a collective may use it, so that an error cannot hand it on."""
+        """Hides the arena from the entry point while a collective may use it, so that an error cannot hand it on."""
         self._in_flight += change
         slot = self._hiding_place if self._in_flight else ARENA_SLOT
         if slot != self._arena_slot:
@@ -323,7 +323,7 @@ class _HostEmitter:
         builder, python, call = self._builder, self._python, self._call
         body, wanted = emit_region(f"host_region{len(self._regions)}", launches, self._offsets, self._scratch)
         self._regions.append(body)
-        words = Words(builder.stack(I64, max(len(wanted), 1)))
+        words = Record(builder.stack(I64, max(len(wanted), 1)))
         for number, meaning in enumerate(wanted):
             if isinstance(meaning, Buffer):
                 self._address(self._object(meaning), meaning.name, words.place(number))
@@ -335,8 +335,8 @@ class _HostEmitter:
             builder.function(body.name, None, [I64, I64, PTR]),
             words.pointer,
             self._region_scratch(launches),
-            call[Call.THREADS],
-            call[Call.IS_PROFILED],
+            call[CallRecord.THREADS],
+            call[CallRecord.IS_PROFILED],
             self._size.highest(launch.kernel.work for launch in launches),
             self._size(sum(launch.cost.effort for launch in launches)),
         )

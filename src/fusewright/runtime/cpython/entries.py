@@ -1,12 +1,12 @@
 """The two builtins through which Python enters any native host program.
 
-A gate owns the *slots* in which the program keeps its Python objects, and empties them however the
+An entry point owns the *slots* in which the program keeps its Python objects, and empties them however the
 program ends. So generated code gives up on an error by returning null, and nothing leaks.
 """
 
 from enum import IntEnum
 
-from fusewright.host.emit.records import Words
+from fusewright.host.emit.records import Record
 from fusewright.llvm.builder import Builder, Function
 from fusewright.llvm.ssa import BOOL, I32, I64, PTR, Value
 from fusewright.llvm.target import Target
@@ -42,8 +42,8 @@ class Form(IntEnum):
     ONLY_ITEM = 2
 
 
-class Call(IntEnum):
-    """What a gate tells the program, and then what the program tells the gate."""
+class CallRecord(IntEnum):
+    """What an entry point tells the program, and then what the program tells the entry point."""
 
     THREADS = 0
     IS_PROFILED = 1
@@ -53,45 +53,45 @@ class Call(IntEnum):
     PEAK_BYTES = 5
 
 
-def gate_functions(target: Target, abi: Abi) -> list[Function]:
-    return [_enter(target, abi), _spread(target, abi), _boxed(target, abi)]
+def entry_functions(target: Target, abi: Abi) -> list[Function]:
+    return [_enter(target, abi), _positional(target, abi), _boxed(target, abi)]
 
 
-def _items(abi: Abi, pointer: Value) -> Words:
-    return Words(Words(pointer).place(abi.items_in_tuple))
+def _items(abi: Abi, pointer: Value) -> Record:
+    return Record(Record(pointer).place(abi.items_in_tuple))
 
 
-def _header(abi: Abi, own: Value) -> Words:
-    return Words(own.builder.call("PyBytes_AsString", PTR, _items(abi, own).address(Own.HEADER)))
+def _header(abi: Abi, own: Value) -> Record:
+    return Record(own.builder.call("PyBytes_AsString", PTR, _items(abi, own).address(Own.HEADER)))
 
 
-def _count(builder: Builder, call: Words, succeeded: Value) -> None:
-    totals = Words(builder.external("totals"))
-    freed = builder.select(succeeded, call[Call.DEALLOCATIONS], call[Call.ALLOCATIONS])
-    for name, amount in (("calls", 1), ("allocations", call[Call.ALLOCATIONS]), ("deallocations", freed)):
+def _count(builder: Builder, call: Record, succeeded: Value) -> None:
+    totals = Record(builder.external("totals"))
+    freed = builder.select(succeeded, call[CallRecord.DEALLOCATIONS], call[CallRecord.ALLOCATIONS])
+    for name, amount in (("calls", 1), ("allocations", call[CallRecord.ALLOCATIONS]), ("deallocations", freed)):
         totals[Totals.position(name)] += amount
-    totals[Totals.position("last_call_peak_bytes")] = call[Call.PEAK_BYTES]
+    totals[Totals.position("last_call_peak_bytes")] = call[CallRecord.PEAK_BYTES]
 
 
 def _enter(target: Target, abi: Abi) -> Function:
     """Runs the program on some arguments. `holder` is null, or a list of them that is to be emptied."""
     builder = Builder(target, "enter", [PTR, PTR, PTR, PTR, PTR], PTR)
     own, pointer, arguments, holder, given = builder.parameters
-    header = Words(pointer)
-    slots = Words.zeroed(builder, header[Header.SLOTS])
+    header = Record(pointer)
+    slots = Record.zeroed(builder, header[Header.SLOTS])
     with builder.loop(0, header[Header.ARGUMENTS]) as number:
-        builder.call_void("Py_IncRef", argument := Words(arguments).address(number))
+        builder.call_void("Py_IncRef", argument := Record(arguments).address(number))
         slots[number + FIRST_ARGUMENT_SLOT] = argument
     with builder.when(holder.ne(0)):
         everything = builder.integer(0), header[Header.ARGUMENTS]
         builder.call("PyList_SetSlice", I32, holder, *everything, builder.constant(PTR, 0))
 
-    pool = Words.on_stack(builder, [1])
-    with builder.when(Words(builder.external("is_forked"))[0].eq(0)):
+    pool = Record.on_stack(builder, [1])
+    with builder.when(Record(builder.external("is_forked"))[0].eq(0)):
         builder.call("torch_get_num_threads", I32, pool.pointer)
     threads = builder.min(builder.load(I32, pool.pointer).to(I64), header[Header.MOST_THREADS])
     flag = builder.call("PyDict_GetItem", PTR, builder.external("profiler_globals"), builder.external("profiler_flag"))
-    call = Words.on_stack(builder, [threads, flag.eq(builder.external("python_true")).to(I64), given, 0, 0, 0])
+    call = Record.on_stack(builder, [threads, flag.eq(builder.external("python_true")).to(I64), given, 0, 0, 0])
     bound = _items(abi, _items(abi, own).address(Own.BOUND))
     results = builder.call(header.address(Header.RUN), PTR, bound.pointer, slots.pointer, call.pointer)
 
@@ -103,9 +103,9 @@ def _enter(target: Target, abi: Abi) -> Function:
     return builder.finish(results)
 
 
-def _spread(target: Target, abi: Abi) -> Function:
+def _positional(target: Target, abi: Abi) -> Function:
     """`f(*arguments)`. A call that the program does not accept goes, as it is, to `otherwise`."""
-    builder = Builder(target, "spread", [PTR, PTR, I64, PTR], PTR)
+    builder = Builder(target, "positional", [PTR, PTR, I64, PTR], PTR)
     own, arguments, count, keywords = builder.parameters
     header, null = _header(abi, own), builder.constant(PTR, 0)
     with (
@@ -132,18 +132,18 @@ def _boxed(target: Target, abi: Abi) -> Function:
     own, arguments, count, _ = builder.parameters
     header, null = _header(abi, own), builder.constant(PTR, 0)
     with builder.when(count > 0):
-        box = Words(arguments).address(0)
-        kind, items = Words(box).address(abi.type_in_object), builder.variable(null)
+        box = Record(arguments).address(0)
+        kind, items = Record(box).address(abi.type_in_object), builder.variable(null)
         is_list = kind.eq(builder.external("list_type"))
         with builder.when(kind.eq(builder.external("tuple_type"))):
             items.value = _items(abi, box).pointer
         with builder.when(is_list):
-            items.value = Words(box).address(abi.items_in_list)
+            items.value = Record(box).address(abi.items_in_list)
         is_box = is_list | kind.eq(builder.external("tuple_type"))
         with builder.when(is_box), builder.when(builder.call("PyObject_Size", I64, box).eq(header[Header.ARGUMENTS])):
             given = builder.variable(null)
             with builder.when(count > 1):
-                given.value = _items(abi, Words(arguments).address(1)).pointer
+                given.value = _items(abi, Record(arguments).address(1)).pointer
             holder = builder.select(is_list & header[Header.OWNS_ARGUMENTS].ne(0), box, null)
             builder.leave(builder.call("enter", PTR, own, header.pointer, items.value, holder, given.value))
     message = builder.string("a host program takes one list or tuple that holds exactly its arguments")

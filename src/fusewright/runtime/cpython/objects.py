@@ -1,6 +1,6 @@
 """Native helpers for tensors and other Python objects. One that fails leaves Python's error set."""
 
-from fusewright.host.emit.records import Words
+from fusewright.host.emit.records import Record
 from fusewright.llvm.builder import Builder, Function
 from fusewright.llvm.ssa import BOOL, I32, I64, PTR, Type, Value
 from fusewright.llvm.target import Target
@@ -16,8 +16,8 @@ def object_functions(target: Target, abi: Abi) -> list[Function]:
 def _ask(abi: Abi, tensor: Value, what: str, type: Type, *arguments: Value) -> Value:
     """A property of a Python tensor through PyTorch's stable C interface, or 0 if that fails."""
     builder = tensor.builder
-    answer = Words.on_stack(builder, [0]).pointer
-    builder.call(f"aoti_torch_get_{what}", I32, Words(tensor).place(abi.tensor_in_object), *arguments, answer)
+    answer = Record.on_stack(builder, [0]).pointer
+    builder.call(f"aoti_torch_get_{what}", I32, Record(tensor).place(abi.tensor_in_object), *arguments, answer)
     return builder.load(type, answer)
 
 
@@ -30,9 +30,9 @@ def _is_plain(target: Target, abi: Abi) -> Function:
     """Whether an object is a strided CPU tensor with no lazy sign, wrapper or subclass, whose memory is there."""
     builder = Builder(target, "is_plain", [PTR], BOOL)
     (tensor,), no = builder.parameters, builder.constant(BOOL, False)
-    kind = Words(tensor).address(abi.type_in_object)
+    kind = Record(tensor).address(abi.type_in_object)
     _leave_unless(kind.eq(builder.external("tensor_type")) | kind.eq(builder.external("parameter_type")), no)
-    keys = Words(Words(tensor).address(abi.tensor_in_object))[abi.keys_in_impl]
+    keys = Record(Record(tensor).address(abi.tensor_in_object))[abi.keys_in_impl]
     _leave_unless((keys & ~abi.plain_keys).eq(0), no)
     return builder.finish(_ask(abi, tensor, "storage_size", I64) > 0)
 
@@ -41,12 +41,12 @@ def _fits(target: Target, abi: Abi) -> Function:
     """Whether an object is a plain tensor of a layout: its dtype's code, rank, and a size and stride per dimension."""
     builder = Builder(target, "fits", [PTR, PTR], BOOL)
     (tensor, pointer), no = builder.parameters, builder.constant(BOOL, False)
-    layout = Words(pointer)
+    layout = Record(pointer)
     _leave_unless(builder.call("is_plain", BOOL, tensor), no)
     _leave_unless(
         _ask(abi, tensor, "dtype", I32).to(I64).eq(layout[0]) & _ask(abi, tensor, "dim", I64).eq(layout[1]), no
     )
-    sizes, strides = (Words(_ask(abi, tensor, what, PTR)) for what in ("sizes", "strides"))
+    sizes, strides = (Record(_ask(abi, tensor, what, PTR)) for what in ("sizes", "strides"))
     with builder.loop(0, layout[1]) as dim:
         size = layout[dim * 2 + 2]
         _leave_unless(sizes[dim].eq(size) & ((size < 2) | strides[dim].eq(layout[dim * 2 + 3])), no)
@@ -72,14 +72,14 @@ def _dimension(target: Target, abi: Abi) -> Function:
     _leave_unless(builder.call("is_plain", BOOL, tensor), unknown)
     _leave_unless(dim < _ask(abi, tensor, "dim", I64), unknown)
     numbers = builder.select(is_stride, _ask(abi, tensor, "strides", PTR), _ask(abi, tensor, "sizes", PTR))
-    return builder.finish(Words(numbers)[dim])
+    return builder.finish(Record(numbers)[dim])
 
 
 def _integer(target: Target, abi: Abi) -> Function:
     """Stores the integer that `function(first, second)` returns."""
     builder = Builder(target, "integer_from", [PTR, PTR, PTR, PTR], BOOL)
     function, first, second, place = builder.parameters
-    arguments, null = Words.on_stack(builder, [first, second]).pointer, builder.constant(PTR, 0)
+    arguments, null = Record.on_stack(builder, [first, second]).pointer, builder.constant(PTR, 0)
     found = builder.call("PyObject_Vectorcall", PTR, function, arguments, builder.integer(2), null)
     _leave_unless(found.ne(0), builder.constant(BOOL, False))
     builder.store(builder.call("PyLong_AsLongLong", I64, found), place)
@@ -105,11 +105,11 @@ def _sequence(target: Target, kind: str) -> Function:
     sequence = builder.call(f"Py{kind}_New", PTR, count)
     _leave_unless(sequence.ne(0), null)
     with builder.loop(0, count) as number:
-        item = builder.variable(Words(items).address(number))
+        item = builder.variable(Record(items).address(number))
         with builder.when(~are_integers):
             builder.call_void("Py_IncRef", item.value)
         with builder.when(are_integers):
-            item.value = builder.call("PyLong_FromLongLong", PTR, Words(items)[number])
+            item.value = builder.call("PyLong_FromLongLong", PTR, Record(items)[number])
         with builder.when(item.value.eq(0), rarely=True):
             builder.call_void("Py_DecRef", sequence)
             builder.leave(null)

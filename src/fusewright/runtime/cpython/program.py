@@ -36,26 +36,26 @@ class NativeProgram:
         code = emit_host(program, count, support, trusts_layouts=trusts_layouts, fills=passed is not None)
         checks = [] if ranges is None else [emit_accepts(program, count, ranges, support)]
         text, entries = module_text([*code.functions, *checks]), [RUN, *(each.name for each in checks)]
-        host = library.HostCode(text, entries, support.imports(text))
+        host = library.HostModule(text, entries, support.imports(text))
         self.kernels, self._support = library.load(kernels, host), support
         self._bound = tuple(code.bound[len(program.inputs) - count :])
         accepts = self.kernels[ACCEPTS] if checks else 0
         self._header = [self.kernels[RUN], accepts, count, code.slots, program.owns_inputs]
 
     def _builtin(
-        self, gate: str, bound: Sequence[object], threads: int | None, form: Form, otherwise: object
+        self, entry: str, bound: Sequence[object], threads: int | None, form: Form, otherwise: object
     ) -> Callable[..., Any]:
         header = array("q", [*self._header, threads or _NO_LIMIT, form]).tobytes()
         own = {Own.HEADER: header, Own.BOUND: (*bound, *self._bound), Own.OTHERWISE: otherwise}
-        return self._support.builtin(gate, (*own.values(), self.kernels))
+        return self._support.builtin(entry, (*own.values(), self.kernels))
 
     def boxed(self, bound: Sequence[object] = (), threads: int | None = None) -> Callable[..., list[Any]]:
         """Takes a list of arguments, and returns a list of results."""
         return self._builtin("boxed", bound, threads, Form.LIST, None)
 
-    def spread(
+    def positional(
         self, bound: Sequence[object], threads: int | None, form: Form, otherwise: Callable[..., Any]
     ) -> Callable[..., Any]:
         """Takes the arguments themselves, and passes on to `otherwise` any call that they do not fit."""
         assert ACCEPTS in self.kernels, "it was compiled without ranges"
-        return self._builtin("spread", bound, threads, form, otherwise)
+        return self._builtin("positional", bound, threads, form, otherwise)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from fusewright.host.emit.records import Words
+from fusewright.host.emit.records import Record
 from fusewright.ir.algebra.index import Index, Symbolic
 from fusewright.ir.program import leaves
 from fusewright.llvm.builder import Builder
@@ -15,12 +15,12 @@ def _dictionary(keys: Sequence[object], values: Sequence[object]) -> dict[object
 
 
 class PythonObjects:
-    """Every object that the code makes is put in a slot at once, so that the gate frees it after an error."""
+    """Every object that the code makes is put in a slot at once, so that the entry point frees it after an error."""
 
     def __init__(
         self, builder: Builder, bound: Value, slots: Value, taken: int, size: Callable[[Index], Value]
     ) -> None:
-        self._builder, self._bound, self._slots, self._size = builder, Words(bound), Words(slots), size
+        self._builder, self._bound, self._slots, self._size = builder, Record(bound), Record(slots), size
         self.bound: list[object] = []
         self.slot_count = taken
         self._numbers: dict[object, int] = {}
@@ -106,6 +106,6 @@ class PythonObjects:
             return self.call(_dictionary, tuple(tree), tuple(tree.values()))
         are_integers = all(type(each) is int or isinstance(each, Symbolic) for each in tree)
         items = [self._size(each) if are_integers else self.build(each, is_fresh=is_fresh) for each in tree]
-        words = Words.on_stack(builder, items).pointer
+        words = Record.on_stack(builder, items).pointer
         helper = "new_list" if isinstance(tree, list) else "new_tuple"
         return self.made_by(helper, builder.integer(len(items)), words, builder.constant(BOOL, are_integers))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal
 
 from fusewright.cpu.indices import emit_function
-from fusewright.host.emit.records import Words
+from fusewright.host.emit.records import Record
 from fusewright.ir.algebra.index import Compound, Index, terms
 from fusewright.ir.buffer import Buffer
 from fusewright.llvm.builder import Builder
@@ -69,5 +69,5 @@ class SizeValues:
     def fits(self, tensor: Value, buffer: Buffer) -> Value:
         """Whether a Python object is a plain tensor that is laid out as `buffer`."""
         dims = [self(each) for pair in zip(buffer.sizes, buffer.strides, strict=True) for each in pair]
-        layout = Words.on_stack(self._builder, [self._support.dtype_code(buffer.dtype), len(buffer.sizes), *dims])
+        layout = Record.on_stack(self._builder, [self._support.dtype_code(buffer.dtype), len(buffer.sizes), *dims])
         return self._builder.call("fits", BOOL, tensor, layout.pointer)

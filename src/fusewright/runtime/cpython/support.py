@@ -12,7 +12,7 @@ from fusewright.llvm.target import host_target
 from fusewright.runtime import arenas, library, threads
 from fusewright.runtime.counters import totals
 from fusewright.runtime.cpython.abi import Abi, find_abi
-from fusewright.runtime.cpython.entries import gate_functions
+from fusewright.runtime.cpython.entries import entry_functions
 from fusewright.runtime.cpython.objects import object_functions
 from fusewright.runtime.tensors import address_of
 from fusewright.support import torch_private
@@ -29,7 +29,7 @@ class _MethodDef(ctypes.Structure):
 class Support:
     def __init__(self, abi: Abi) -> None:
         target, self._launcher = host_target(), threads.launcher()
-        functions = [*object_functions(target, abi), *gate_functions(target, abi)]
+        functions = [*object_functions(target, abi), *entry_functions(target, abi)]
         self._objects = {
             "tensor_type": torch.Tensor,
             "parameter_type": torch.nn.Parameter,
@@ -48,9 +48,9 @@ class Support:
         imports |= {"totals": ctypes.addressof(totals), "is_forked": ctypes.addressof(threads.is_forked)}
         code, _ = library.cached_object(text, target)
         self._library = library.Library([code], [function.name for function in functions], imports)
-        self._gates = {
+        self._entries = {
             name: _MethodDef(b"fusewright_program", self._library[name], _FASTCALL_WITH_KEYWORDS, None)
-            for name in ("spread", "boxed")
+            for name in ("positional", "boxed")
         }
 
     def imports(self, text: str) -> dict[str, int]:
@@ -59,9 +59,9 @@ class Support:
             name: at for name, at in (*self._library.items(), *self._launcher.library.items()) if f"@{name}(" in text
         }
 
-    def builtin(self, gate: str, own: tuple[object, ...]) -> Callable[..., Any]:
+    def builtin(self, entry: str, own: tuple[object, ...]) -> Callable[..., Any]:
         new_builtin = _NEW_BUILTIN(("PyCFunction_NewEx", ctypes.pythonapi))
-        made: Callable[..., Any] = new_builtin(ctypes.addressof(self._gates[gate]), own, None)
+        made: Callable[..., Any] = new_builtin(ctypes.addressof(self._entries[entry]), own, None)
         return made
 
     @functools.cache  # noqa: B019 (the one instance lives as long as the process)

@@ -12,7 +12,7 @@ from fusewright.runtime.threads import fork_safe
 from fusewright.serving.archive import plan_json, stored_model
 from fusewright.serving.archive.atomic_file import replacing
 from fusewright.serving.archive.container import Reader, Writer
-from fusewright.serving.executable import Compiled
+from fusewright.serving.executable import CompiledVersion
 from fusewright.serving.instance import tracing
 from fusewright.serving.versions import Executables, build
 from fusewright.support.errors import ArchiveError
@@ -78,7 +78,7 @@ def read(file: IO[bytes], label: str, target: AnyTarget, *, recompile: bool) -> 
         plans, gap = list(map(plan_json.read_plan, stored["versions"])), stored["gap"]
         if not plans:
             raise ValueError("it holds no version")
-    versions = [Compiled(plan, reader.read(_kernels(number))) for number, plan in enumerate(plans)]
+    versions = [CompiledVersion(plan, reader.read(_kernels(number))) for number, plan in enumerate(plans)]
     return Executables(model, target, versions, gap), threads
 
 

@@ -7,25 +7,25 @@ from torch import fx
 
 from fusewright.capture.export.size_regions import Region
 from fusewright.host import ir as host_ir
-from fusewright.ir.algebra.index import Compound, Function, Polynomial, Symbol, product
+from fusewright.ir.algebra.index import Compound, IndexOp, Polynomial, Symbol, product
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding
 from fusewright.runtime.frozen import Freezing, Packing
 from fusewright.serving.archive.graph_json import read_graph, write_graph
 from fusewright.serving.archive.value_json import decode, encode
-from fusewright.serving.executable import Plan
+from fusewright.serving.executable import VersionPlan
 
 _RECORDS = [each for each in vars(host_ir).values() if isinstance(each, type) and dataclasses.is_dataclass(each)]
-_RECORDS += [Buffer, Opaque, Strided, Origin, Binding, Freezing, Packing, Region, Plan]
+_RECORDS += [Buffer, Opaque, Strided, Origin, Binding, Freezing, Packing, Region, VersionPlan]
 _MAKERS: dict[str, Any] = {
     **{each.__name__: each for each in (*_RECORDS, Symbol)},
-    "Compound": lambda function, left, right: Compound.of(Function(function), left, right),
+    "Compound": lambda function, left, right: Compound.of(IndexOp(function), left, right),
     "Polynomial": lambda *terms: sum(product(term) for term in terms),
 }
 
 
-def write_plan(plan: Plan) -> list[Any]:
+def write_plan(plan: VersionPlan) -> list[Any]:
     """A table of records, each of which refers to earlier ones by number. The last is the plan."""
     table: list[Any] = []
     numbers: dict[int, tuple[int, object]] = {}
@@ -55,7 +55,7 @@ def _parts(value: Any) -> list[Any]:
     return [getattr(value, field.name) for field in dataclasses.fields(value)]
 
 
-def read_plan(table: list[Any]) -> Plan:
+def read_plan(table: list[Any]) -> VersionPlan:
     made: list[Any] = []
 
     def record(data: dict[str, Any]) -> Any:
@@ -65,5 +65,5 @@ def read_plan(table: list[Any]) -> Plan:
 
     for kind, parts in table:
         made.append(_MAKERS[kind](*decode(parts, record)))
-    plan: Plan = made[-1]
+    plan: VersionPlan = made[-1]
     return plan
