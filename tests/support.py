@@ -18,8 +18,8 @@ def traced(fn, *args):
     return make_fx(fn, tracing_mode="fake")(*args)
 
 
-def compilation_of(fn, *args):
-    return pipeline.compile_graph(traced(fn, *args), host_target())
+def compilation_of(fn, *args, frozen=None):
+    return pipeline.compile_graph(traced(fn, *args), host_target(), frozen)
 
 
 def loaded(fn, *args):

@@ -3,7 +3,6 @@
 import re
 
 _MASKED_OR_INDEXED_WRITE = re.compile(r"(\w+)\.(masked_fill_|scatter_|index_copy_)\(")
-_BILINEAR = re.compile(r"F\.interpolate\((\w+).*'bilinear'")
 _FAILED_VIEW = re.compile(r"Cannot view a tensor with shape|view size is not compatible")
 
 
@@ -16,16 +15,8 @@ def _loses_layout(program, messages):
     return is_about_layout and not all(each.is_contiguous() for each in targets)
 
 
-def _interpolates_infinity(program, messages):
-    values = program.values_in(0)
-    sources = [values[found[1]] for found in map(_BILINEAR.search, program.lines) if found]
-    is_about_values = all(re.search(r", v\d+$", place) for place in messages)
-    return is_about_values and any(each.isinf().any() for each in sources)
-
-
 _KNOWN = {
     "a masked or indexed write makes a tensor contiguous when traced": _loses_layout,
-    "traced bilinear interpolation turns infinity into NaN": _interpolates_infinity,
 }
 
 

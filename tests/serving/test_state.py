@@ -113,3 +113,12 @@ def test_checking_size_one_leaves_a_closures_state_alone():
     program = fusewright.compile(add, torch.ones(4, 3), dynamic_shapes=({0: Dim.AUTO},))
     assert_same(total, torch.zeros(3))
     assert_same([program(torch.ones(size, 3)) for size in (1, 5)], [torch.ones(3), torch.full((3,), 6.0)])
+
+
+def test_a_returned_view_of_an_updated_argument_is_a_view_of_that_argument():
+    def fill_part(x):
+        return x.chunk(3, 1)[0].add_(1)
+
+    x = torch.zeros(4, 6)
+    part = fusewright.compile(fill_part, (x.clone(),))(x)
+    assert part.data_ptr() == x.data_ptr() and part.shape == (4, 2) and x.sum() == 8

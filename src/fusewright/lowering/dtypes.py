@@ -24,12 +24,17 @@ _FOR_FLOATS = {
 
 
 def require_eager_dtypes(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    dtypes = [each.dtype for each in leaves(args) if isinstance(each, Strided)]
+    tensors = [each for each in leaves(args) if isinstance(each, Strided)]
+    dtypes = [each.dtype for each in tensors]
+    # The trial runs on the CPU, whose softmax refuses a half type that a GPU's converts.
+    is_on_cpu = all(each.buffer.device.type == "cpu" for each in tensors)
     if op in _FOR_FLOATS:
         first = dtypes[0]
         fit = first.is_floating_point and {*dtypes} <= {first, math_type(first)}
         require(fit, "eager refuses these dtypes")
-    elif op in _ANY_SIZE or (torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags):
+    elif (op in _ANY_SIZE and is_on_cpu) or (
+        torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
+    ):
         _try_one_element(op, args, kwargs)
 
 

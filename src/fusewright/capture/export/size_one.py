@@ -1,6 +1,7 @@
 """Checks a model that branches on whether a size is 0 or 1, since export records only the other branch."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 from fusewright.capture.export import formulas
 from fusewright.capture.export.comparison import agreement
 from fusewright.capture.export.model import Model
-from fusewright.capture.export.signature import IntegerSlot, Symbols, TensorSlot
+from fusewright.capture.export.signature import Dimension, IntegerSlot, Symbols, TensorSlot
+
+_AGAINST_ZERO_OR_ONE = re.compile(r"(\w+) (!=|>) ([01])")
 
 
 def with_checked_corners(
@@ -36,12 +39,21 @@ def with_checked_corners(
                     if dimensions[name].low == value + 1:
                         dimensions[name] = replace(dimensions[name], low=value)
         # One that now always holds would keep calls from the native entry, which checks only ranges.
-        if allowed[1:] != [condition.replace(" != ", " == ")]:
+        if not _excludes_only(condition, allowed[1:], dimensions):
             conditions.append(" or ".join(allowed))
     for name, dimension in {} if is_exact else signature.dimensions.items():
         wrong = next((value for value in range(1, dimension.low - 1, -1) if not agrees((name, value))), None)
         dimensions[name] = dimensions[name] if wrong is None else replace(dimension, low=wrong + 1)
     return replace(model, signature=replace(signature, dimensions=dimensions, conditions=conditions))
+
+
+def _excludes_only(condition: str, corners: Sequence[str], dimensions: Mapping[str, Dimension]) -> bool:
+    """Whether a condition such as `n != 1` or `n > 1` rules out nothing but these corners, which read as `n == 1`."""
+    if (found := _AGAINST_ZERO_OR_ONE.fullmatch(condition)) is None:
+        return False
+    name, relation, bound = found.groups()
+    excluded = [bound] if relation == "!=" else range(dimensions[name].low, int(bound) + 1)
+    return all(f"{name} == {value}" in corners for value in excluded)
 
 
 def _cut(model: Model, leaves: Sequence[Any], symbols: Symbols) -> list[Any]:
