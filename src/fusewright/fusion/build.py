@@ -58,12 +58,12 @@ class _KernelBuilder:
         if (local := self.locals.get(buffer)) is None:
             return expr.load(buffer, index)
         reduces = local.member.definition.combine is not None
-        return expr.load(local.buffer, 0 if reduces else local.member.position_among(local.member.inner, index))
+        return expr.load(local.buffer, 0 if reduces else local.member.position_among(local.member.inner_axes, index))
 
     def add(self, member: Member, escapes: bool) -> None:
         definition = member.definition
-        by_row = Rewriter(from_position(member.outer, sum(self.rows)), self._read_local)
-        inner = tuple(map(by_row.var, member.inner))
+        by_row = Rewriter(from_position(member.row_axes, sum(self.rows)), self._read_local)
+        inner = tuple(map(by_row.var, member.inner_axes))
         axes = self._inner_axes.setdefault(arith.points(inner), _axes(arith.points(inner)))
         place = sum(axes)
         definition = definition.rewritten(by_row).rewritten(Rewriter(from_position(inner, place)))

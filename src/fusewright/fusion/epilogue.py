@@ -25,11 +25,11 @@ class EpilogueGroup(Group):
 
     def check(self, member: Member) -> None:
         definition = member.definition
-        if member.inner or definition.is_update:
+        if member.inner_axes or definition.is_update:
             raise Refusal("an epilogue takes only fresh results of one sum each")
         if self.members.keys().isdisjoint(definition.reads):
             raise Refusal("it does not use the sums")
-        definition = definition.rewritten(Rewriter(from_position(member.outer, self._element)))
+        definition = definition.rewritten(Rewriter(from_position(member.row_axes, self._element)))
         indices = [definition.index, *(index for _, index in definition.loads)]
         if any(coefficient(index, self._axes[2]) not in (0, 1) for index in indices):
             raise Refusal("its memory does not run along the columns")

@@ -1,7 +1,18 @@
 """Definitions that share a kernel, and the test of whether another may join them.
 
-A group has a number of rows. Each member names the axes that count through them; its other axes
-run within a row. A member reads only what its own row has produced, so rows are independent.
+A group is one loop over independent *rows*. Each member has *row axes*, which count through the group's rows, and
+*inner axes*, which run within one. For a softmax over the columns of `x[64, 100]`:
+
+    member                            row axes   inner axes
+    top[i]    = max_j x[i, j]         i          j
+    sum[i]    = sum_j exp(...)        i          j
+    out[i, j] = exp(...) / sum[i]     i          j
+
+A definition may join in one of three ways:
+
+    as a consumer   each of its rows reads only what that same row of the group has produced
+    as a sibling    it reads no member, but walks an input of the group in the same order
+    by coarsening   it reduces pointwise members, whose points are then regrouped into its fewer, longer rows
 """
 
 from __future__ import annotations
@@ -21,6 +32,7 @@ from fusewright.ir.rewrite import Rewriter
 # LLVM's time is more than linear in the size of a loop body.
 _MOST_NODES = 1024
 _MOST_BUFFERS = 48
+_ANY_LENGTH = 1 << 62
 
 
 class Refusal(Exception):
@@ -30,16 +42,16 @@ class Refusal(Exception):
 @dataclass(frozen=True)
 class Member:
     definition: Definition
-    outer: tuple[Var, ...]
+    row_axes: tuple[Var, ...]
 
     @property
-    def inner(self) -> tuple[Var, ...]:
+    def inner_axes(self) -> tuple[Var, ...]:
         if self.definition.combine is not None:
             return in_memory_order(self.definition)
-        return tuple(axis for axis in self.definition.axes if axis not in self.outer)
+        return tuple(axis for axis in self.definition.axes if axis not in self.row_axes)
 
     def position_among(self, axes: tuple[Var, ...], element: Index) -> Index:
-        """Where some of the member's axes stand when it produces `element`."""
+        """The flattened position of some of the member's axes when it produces `element` of its buffer."""
         coordinates = from_position(self.definition.axes, element)
         return arith.flatten([coordinates[axis] for axis in axes], arith.extents(axes))
 
@@ -57,12 +69,13 @@ def _linearise(definition: Definition, row: Index) -> tuple[Definition, Index]:
     return definition, row
 
 
-def _member(definition: Definition, row: Index, rows: Index) -> Member:
+def _as_member(definition: Definition, row: Index, rows: Index) -> Member:
+    """`row` is the row of the group that the definition's current point reads. It must count through all `rows`."""
     definition, row = _linearise(definition, row)
-    outer = counted_axes(row, rows)
-    if outer is None:
+    row_axes = counted_axes(row, rows)
+    if row_axes is None:
         raise Refusal("it does not read each of the kernel's rows from one row of its own")
-    return Member(definition, outer)
+    return Member(definition, row_axes)
 
 
 class Group:
@@ -81,7 +94,7 @@ class Group:
 
     @property
     def _is_pointwise(self) -> bool:
-        return not any(member.inner for member in self.members.values())
+        return not any(member.inner_axes for member in self.members.values())
 
     @property
     def _updates(self) -> bool:
@@ -100,12 +113,13 @@ class Group:
             raise Refusal("the kernel is large enough")
         if definition.buffer in self.members:
             raise Refusal("the kernel already writes its buffer")
-        rows = {self._row_of(buffer, index) for buffer, index in definition.loads if buffer in self.members}
-        if len(rows) > 1:
+        rows_read = {self._row_producing(buffer, index) for buffer, index in definition.loads if buffer in self.members}
+        if len(rows_read) > 1:
             raise Refusal("it reads several of the kernel's rows at once")
-        member = _member(definition, rows.pop(), self.rows) if rows else self._sibling(definition)
+        member = _as_member(definition, rows_read.pop(), self.rows) if rows_read else self._as_sibling(definition)
         self.check(member)
-        if member.definition.combine is not None and {*member.outer} != {*member.definition.axes}:
+        is_reduction = member.definition.combine is not None
+        if is_reduction and {*member.row_axes} != {*member.definition.axes}:
             self._coarsen(member)
             return
         self._check_loop_order(member)
@@ -113,25 +127,27 @@ class Group:
             self._check_update(member)
         self._add(member)
 
-    def _row_of(self, buffer: Buffer, element: Index) -> Index:
+    def _row_producing(self, buffer: Buffer, element: Index) -> Index:
         producer = self.members[buffer]
         if producer.definition.is_update or not buffer.is_dense:
             raise Refusal(f"{buffer.name} is written in place or with gaps")
-        return producer.position_among(producer.outer, element)
+        return producer.position_among(producer.row_axes, element)
 
-    def _sibling(self, definition: Definition) -> Member:
+    def _as_sibling(self, definition: Definition) -> Member:
         if arith.points(definition.axes) != self.rows:
             raise Refusal("it shares an input but has another number of rows")
-        member, row, inner = Member(definition, definition.axes), Var(self.rows), Var(1 << 62)
+        member, row, inner = Member(definition, definition.axes), Var(self.rows), Var(_ANY_LENGTH)
+        # That two members read one scalar says nothing of their order.
         own = {load for load in _loads_by_row(member, row, inner) if variables(load[1]) or self.rows == 1}
         if all(own.isdisjoint(_loads_by_row(other, row, inner)) for other in self.members.values()):
             raise Refusal("it shares an input but reads it in another order")
         return member
 
     def _check_loop_order(self, member: Member) -> None:
+        """Refuses what would be right but slow: strided stores, or too few rows for the threads."""
         axes = member.definition.axes
-        if not member.inner:
-            if self._is_pointwise and member.outer[-1:] != axes[-1:]:
+        if not member.inner_axes:
+            if self._is_pointwise and member.row_axes[-1:] != axes[-1:]:
                 raise Refusal("its result has another innermost dimension")
             return
         if self._updates:
@@ -139,14 +155,15 @@ class Group:
         if member.definition.combine is None:
             _check_parallelism(self.rows, arith.points(axes))
             is_large = hint(arith.points(axes)) >= TOO_TALL_FOR_STRIPS
-            if (self._is_pointwise or is_large) and member.outer != axes[: len(member.outer)]:
+            if (self._is_pointwise or is_large) and member.row_axes != axes[: len(member.row_axes)]:
                 raise Refusal("it broadcasts the kernel's result along an outer dimension")
 
     def _check_update(self, member: Member) -> None:
-        if member.inner or not self._is_pointwise:
+        """A write in place is safe only if each row reads no other element of that buffer than the one it writes."""
+        if member.inner_axes or not self._is_pointwise:
             raise Refusal("only a pointwise kernel updates in place")
         row = Var(self.rows)
-        written = Rewriter(from_position(member.outer, row)).index(member.definition.index)
+        written = Rewriter(from_position(member.row_axes, row)).index(member.definition.index)
         for other in (*self.members.values(), member):
             for buffer, index in _loads_by_row(other, row, row):
                 if buffer is member.definition.buffer and index != written:
@@ -157,14 +174,14 @@ class Group:
         definition = reduction.definition
         if not self._is_pointwise or self._updates:
             raise Refusal("it reduces across the kernel's rows")
-        if {*reduction.outer} != {*definition.axes, *definition.reduced}:
+        if {*reduction.row_axes} != {*definition.axes, *definition.reduced}:
             raise Refusal("it reads each of the kernel's results many times")
         rows = arith.points(definition.axes)
         _check_parallelism(rows, self.rows)
         regrouped = {}
         for buffer, old in self.members.items():
-            to_reduction = Rewriter(from_position(reduction.outer, arith.position(old.outer)))
-            regrouped[buffer] = _member(old.definition, to_reduction.index(arith.position(definition.axes)), rows)
+            to_reduction = Rewriter(from_position(reduction.row_axes, arith.position(old.row_axes)))
+            regrouped[buffer] = _as_member(old.definition, to_reduction.index(arith.position(definition.axes)), rows)
         self.rows, self.members = rows, regrouped
         self._add(Member(definition, definition.axes))
 
@@ -175,7 +192,7 @@ def _check_parallelism(rows: Index, elements: Index) -> None:
 
 
 def _loads_by_row(member: Member, row: Var, inner: Var) -> set[tuple[Buffer, Index]]:
-    """A member's loads in terms that can be compared with another's."""
-    by_row = Rewriter(from_position(member.outer, row))
-    within = Rewriter(from_position(tuple(map(by_row.var, member.inner)), inner))
+    """A member's loads, with its own axes replaced by one variable for the row and one for the place within it."""
+    by_row = Rewriter(from_position(member.row_axes, row))
+    within = Rewriter(from_position(tuple(map(by_row.var, member.inner_axes)), inner))
     return {(buffer, within.index(by_row.index(index))) for buffer, index in member.definition.loads}

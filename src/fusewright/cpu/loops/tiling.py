@@ -1,0 +1,74 @@
+"""Tiles a pointwise loop whose loads run across its stores, as in `x + y.T`.
+
+Each tile of such an operand is first transposed into scratch, so that the loop over the tile is all adjacent accesses.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusewright.cpu.loops.tree import Transpose
+from fusewright.cpu.loops.vectorise import ACCESS_COSTS, SHORTEST_USEFUL_AXIS, typical_extent
+from fusewright.cpu.transpose import WIDEST_BLOCK
+from fusewright.ir import expr
+from fusewright.ir.algebra.index import Index, Var, coefficient, hint
+from fusewright.ir.axes import blocks_of
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.expr import Expr
+from fusewright.ir.kernel import Stage
+from fusewright.ir.rewrite import Rewriter
+from fusewright.llvm.target import Target
+
+# Height and width of a tile. From memory, the transposed operand needs longer runs to stream well.
+_CACHED_TILE, _UNCACHED_TILE = (32, 256), (128, 256)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`for outer: transposes; for row: for column: stage`. The last two `outer` axes count tiles."""
+
+    outer: tuple[Var, ...]
+    transposes: tuple[Transpose, ...]
+    row: Var
+    column: Var
+    stage: Stage
+
+
+def find_tiling(axes: tuple[Var, ...], stages: Sequence[Stage], target: Target) -> Tiling | None:
+    """The last axis is the vectorised one. None unless a load that would be a gather is adjacent along another."""
+    if len(stages) > 1 or stages[0].axes or typical_extent(axes[-1]) < SHORTEST_USEFUL_AXIS:
+        return None
+    gathers = [
+        (buffer, index)
+        for buffer, index in expr.loads(stages[0].values)
+        if coefficient(index, axes[-1]) not in (None, *ACCESS_COSTS) and not expr.lookup_values(index)
+    ]
+    for axis in reversed(axes[:-1]):
+        crossing = [(buffer, index) for buffer, index in gathers if coefficient(index, axis) == 1]
+        if crossing and typical_extent(axis) >= SHORTEST_USEFUL_AXIS:
+            return _tiling(axes, axis, stages[0], crossing, target)
+    return None
+
+
+def _tiling(
+    axes: tuple[Var, ...], rows: Var, stage: Stage, crossing: list[tuple[Buffer, Index]], target: Target
+) -> Tiling:
+    columns = axes[-1]
+    height, width = _UNCACHED_TILE if hint(crossing[0][0].nbytes) > target.l3_bytes // 4 else _CACHED_TILE
+    (row_block, row), (column_block, column) = blocks_of(rows.extent, height), blocks_of(columns.extent, width)
+    corner = Rewriter({rows: row_block * height, columns: column_block * width})
+    # A pitch that is not a power of two spreads a tile's columns over the cache's sets.
+    pitch = width + WIDEST_BLOCK
+    transposes: dict[tuple[Buffer, Index], Transpose] = {}
+    for buffer, index in crossing:
+        tile = Buffer(f"{buffer.name}.tile", buffer.dtype, (height * pitch,), (1,))
+        start, stride = corner.index(index), coefficient(index, columns) or 0
+        transposes[buffer, index] = Transpose(tile, pitch, buffer, start, stride, row.extent, column.extent)
+
+    def from_tile(buffer: Buffer, index: Index) -> Expr:
+        found = transposes.get((buffer, index))
+        return expr.load(found.tile, row * pitch + column) if found else expr.load(buffer, index)
+
+    inside = Rewriter({rows: row_block * height + row, columns: column_block * width + column})
+    stage = stage.rewritten(Rewriter(on_load=from_tile)).rewritten(inside)
+    outer = (*(each for each in axes[:-1] if each is not rows), row_block, column_block)
+    return Tiling(outer, tuple(transposes.values()), row, column, stage)
