@@ -29,3 +29,19 @@ def test_a_new_row_is_all_that_a_micro_kernel_takes(monkeypatch, is_frozen):
     (kernel,) = compilation.kernels
     assert "schedule: unfused, MR 5" in kernel.text and "llvm.fma" not in kernel.text
     torch.testing.assert_close(loader.load(compilation, trusts_layouts=True)([a, b]), [a @ b])
+
+
+def test_attention_takes_a_new_row_too(monkeypatch):
+    usual = microkernels.tile_for(host_target(), torch.float32, 1000).kernel
+    monkeypatch.setattr(microkernels, "MICRO_KERNELS", [replace(usual, tiles=((5, 2),))])
+    attend, operands = torch.nn.functional.scaled_dot_product_attention, [*torch.randn(3, 1, 2, 131, 24)]
+    operands = [each.clone() for each in operands]
+    compilation = compilation_of(lambda *operands: (attend(*operands),), *operands)
+    assert not compilation.fallbacks
+    torch.testing.assert_close(loader.load(compilation, trusts_layouts=True)(operands), [attend(*operands)])
+
+
+@pytest.mark.parametrize("tile", [(9, 2), (4, 3)])
+def test_a_tile_that_the_emitters_cannot_follow_is_refused(tile):
+    with pytest.raises(ValueError, match="at most 8 rows by a power of two"):
+        replace(microkernels.MICRO_KERNELS[0], tiles=(tile,))

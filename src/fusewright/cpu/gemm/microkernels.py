@@ -17,7 +17,8 @@ class MicroKernel:
     """`tiles` are the shapes of C that fit the registers, widest first, as MR rows by a number of vectors.
 
     Each must leave a register for each vector of a line of B, and one for an element of A. MR is at most 8, because
-    each row of A also needs a general register for its address.
+    each row of A also needs a general register for its address. The number of vectors is a power of two, because
+    attention joins them into one.
     """
 
     name: str
@@ -27,6 +28,10 @@ class MicroKernel:
     tiles: tuple[tuple[int, int], ...]
     # Takes a broadcast element of A, a vector of B and a vector of C, and gives the new C.
     multiply_add: Callable[[Builder, Value, Value, Value], Value] = Builder.fma
+
+    def __post_init__(self) -> None:
+        if any(mr > 8 or vectors.bit_count() != 1 for mr, vectors in self.tiles):
+            raise ValueError(f"each tile of {self.name} must be at most 8 rows by a power of two of vectors")
 
     def runs_on(self, target: Target) -> bool:
         return self.features <= target.features and self.vector_bits == target.vector_bits
