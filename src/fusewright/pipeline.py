@@ -25,7 +25,7 @@ from fusewright.host.build import build_host
 from fusewright.host.ir import HostProgram
 from fusewright.host.passes.checks import place_checks
 from fusewright.host.passes.lifetimes import place_deallocations
-from fusewright.host.passes.loop_lifetimes import close_loops
+from fusewright.host.passes.loop_lifetimes import hoist_allocations
 from fusewright.host.passes.memory import plan_memory
 from fusewright.host.passes.waits import place_waits
 from fusewright.host.printer import host_text
@@ -139,7 +139,7 @@ def _to_host(
     host = replace(build_host(program, steps, generate), owns_inputs=owns_inputs)
     host = place_checks(host, program.checks)
     host = place_waits(host)
-    host = close_loops(host)
+    host = hoist_allocations(host)
     host = place_deallocations(host)
     host = plan_memory(host) if on_gpu is None else with_one_arena(plan_memory(without_overwriting(host)))
     trace.record("host_ir.txt", "output_code", lambda: host_text(host))

@@ -11,7 +11,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fusewright
 from fusewright.distributed import ring_attention
-from fusewright.host.ir import Loop, unrolled
+from fusewright.host.ir import For, unrolled
 from fusewright.host.printer import instruction_text
 
 
@@ -44,9 +44,9 @@ def test_code_and_memory_do_not_grow_with_the_world():
             compilation = compilation_of(training_step, *shards())
         assert not compilation.fallbacks
         hosts[ranks] = compilation.host
-    assert len(hosts[8].instructions) == len(hosts[512].instructions)
+    assert len([*hosts[8].walk()]) == len([*hosts[512].walk()])
     assert hosts[8].arena_bytes == hosts[512].arena_bytes
-    assert [each.count for each in hosts[512].instructions if isinstance(each, Loop)] == [2, 256, 254] * 2
+    assert [each.count for each in hosts[512].walk() if isinstance(each, For)] == [2, 256, 254] * 2
     steps = "".join(instruction_text(each)[0] for each in unrolled(hosts[8].instructions))
     outline = re.sub("[^SLW]", "", steps)
     # In each of two passes, only the last exchange of backward may have nothing to hide behind.
@@ -73,9 +73,7 @@ def test_reports_and_dumps_show_the_exchange_and_the_rank(monkeypatch, tmp_path)
     monkeypatch.setenv("FUSEWRIGHT_DUMP_DIR", str(tmp_path / "dumps"))
     with as_rank(2, 4):
         report = fusewright.explain(causal, *shards())
-    assert not report.fallbacks and re.search(
-        r"Loop 2 times.*Start .*Launch .*Wait .*EndLoop", report.host_ir, re.DOTALL
-    )
+    assert not report.fallbacks and re.search(r"For 2 times:.*Start .*Launch .*Wait ", report.host_ir, re.DOTALL)
     assert {folder.name.split("-")[0] for folder in (tmp_path / "dumps").iterdir()} == {"rank2"}
     (timeline,) = report._timelines
     assert {step.text.split()[0] for step in timeline.steps} == {"CallAten", "Launch", "Start", "Wait"}

@@ -7,8 +7,8 @@ import torch
 from host_programs import launch, planned, program, second_half, vectors, write
 
 import fusewright
-from fusewright.host.ir import Allocate, CallAten, Deallocate, EndLoop, Loop, Start, Wait
-from fusewright.host.passes.loop_lifetimes import close_loops
+from fusewright.host.ir import Allocate, CallAten, Deallocate, For, Start, Wait
+from fusewright.host.passes.loop_lifetimes import hoist_allocations
 from fusewright.host.passes.waits import place_waits
 from fusewright.host.printer import host_text, instruction_text
 from fusewright.host.verify import verify
@@ -28,7 +28,7 @@ def start(source, target, name="first"):
 
 
 def scheduled(instructions, outputs):
-    host = close_loops(place_waits(program([x, other], instructions, outputs)))
+    host = hoist_allocations(place_waits(program([x, other], instructions, outputs)))
     return planned(host.inputs, host.instructions, host.outputs)
 
 
@@ -76,14 +76,13 @@ BROKEN = {
     "Deallocate a comes before the Wait": [*begun, *freed, wait],
     r"Launch k\(b\).* comes before the Wait": [*begun, *launch([b], [c]), wait, Deallocate(c), *freed],
     "into a comes before the Wait": [*begun, write(a, torch.neg, x)[1], wait, *freed],
-    "Loop 2 times comes before the Wait": [*begun, Loop(2), wait, EndLoop(), *freed],
+    "For 2 times: comes before the Wait": [*begun, For(2, (wait,)), *freed],
+    "nothing waits for first": [Allocate(a), Allocate(b), For(2, (first,)), *freed],
     "first is waited for, but is not in flight": [*begun, wait, wait, *freed],
-    "every turn of a loop leaks a": [Loop(2), Allocate(a), EndLoop(), Deallocate(a)],
-    "a is lost in the first turn": [Allocate(a), Loop(2), Deallocate(a), EndLoop()],
-    "a is lost in the first turn of a loop": [Loop(2), Allocate(a), Loop(2), Deallocate(a), EndLoop(), EndLoop()],
-    "a loop never runs": [Loop(0), EndLoop()],
-    "a loop ends that never began": [EndLoop()],
-    "a loop never ends": [Loop(2)],
+    "every iteration of a loop leaks a": [For(2, (Allocate(a),)), Deallocate(a)],
+    "a is lost in the first iteration": [Allocate(a), For(2, (Deallocate(a),))],
+    "a is lost in the first iteration of a loop": [For(2, (Allocate(a), For(2, (Deallocate(a),))))],
+    "a loop never runs": [For(0, ())],
 }
 
 
@@ -99,8 +98,8 @@ def test_the_verifier_wants_a_wait_for_a_result_that_is_returned():
 
 
 def test_a_loop_keeps_what_it_takes_from_outside_and_what_it_leaves_behind():
-    turn = [*write(b, torch.add, a, y), *write(c, torch.neg, b), *write(d, torch.neg, c), write(y, torch.add, d, d)[1]]
-    instructions = [*write(a, torch.sin, x), *write(y, torch.cos, x), Loop(3), *turn, EndLoop()]
+    body = [*write(b, torch.add, a, y), *write(c, torch.neg, b), *write(d, torch.neg, c), write(y, torch.add, d, d)[1]]
+    instructions = [*write(a, torch.sin, x), *write(y, torch.cos, x), For(3, tuple(body))]
     host, given = scheduled([*instructions, write(y, torch.sub, y, c)[1]], [y]), torch.randn(16)
     total = given.cos()
     for _ in range(3):
@@ -108,3 +107,17 @@ def test_a_loop_keeps_what_it_takes_from_outside_and_what_it_leaves_behind():
     before = fusewright.stats()
     assert torch.equal(Interpreter(host, {})([given, given])[0], total + last)
     assert fusewright.stats()["allocations"] - before["allocations"] == 3 + 3 * 2
+
+
+def test_what_an_inner_loop_leaves_behind_is_allocated_as_far_out_as_it_is_used():
+    inner = For(2, (*write(b, torch.add, a, y), *write(c, torch.neg, b), write(y, torch.neg, c)[1]))
+    outer = For(3, (*write(a, torch.sin, y), inner, write(y, torch.add, y, b)[1]))
+    host, given = scheduled([*write(y, torch.cos, x), outer, write(y, torch.sub, y, c)[1]], [y]), torch.randn(16)
+    total = given.cos()
+    for _ in range(3):
+        step = total.sin()
+        total = 2 * (last := step + (step + total))
+    assert torch.equal(Interpreter(host, {})([given, given])[0], total + last)
+    (loop,) = (each for each in host.instructions if isinstance(each, For))
+    assert [each.buffer for each in host.instructions if isinstance(each, Allocate)] == [y, c]
+    assert [each.buffer for each in loop.body if isinstance(each, Allocate)] == [a, b]

@@ -113,7 +113,7 @@ def chain(x):
 def test_consecutive_kernels_share_a_region():
     regions = [
         each
-        for each in in_regions(compilation_of(chain, torch.ones(300, 500)).host)
+        for each in in_regions(compilation_of(chain, torch.ones(300, 500)).host.instructions)
         if isinstance(each, ParallelRegion)
     ]
     assert len(regions) == 1

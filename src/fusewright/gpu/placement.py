@@ -46,7 +46,7 @@ def place(module: fx.GraphModule, stand_in: GpuTarget | None) -> Placement:
 
 def check_devices(program: HostProgram) -> None:
     """A kernel that was given another device's address would end the process, or ruin the GPU's context."""
-    for launch in (each for each in program.instructions if isinstance(each, Launch)):
+    for launch in (each for each in program.walk() if isinstance(each, Launch)):
         if len(devices := {str(buffer.device) for buffer in launch.inputs + launch.outputs}) > 1:
             origins = ", ".join(map(str, launch.origins))
             raise CompileError(f"{launch.kernel.name} for {origins} has tensors on {' and '.join(sorted(devices))}")
@@ -54,21 +54,18 @@ def check_devices(program: HostProgram) -> None:
 
 def without_overwriting(program: HostProgram) -> HostProgram:
     """Several threads or programs may load one element, so no output takes an input's place."""
-    changed = (replace(each, overwritable=()) if isinstance(each, Launch) else each for each in program.instructions)
-    return replace(program, instructions=tuple(changed))
+    return program.mapped(lambda each: replace(each, overwritable=()) if isinstance(each, Launch) else each)
 
 
 def with_one_arena(program: HostProgram) -> HostProgram:
     """Gives buffers storage of their own unless they are on the arena's device."""
     device = arena_device(program)
-    instructions = (
-        Allocate(each.buffer) if isinstance(each, Allocate) and each.buffer.device != device else each
-        for each in program.instructions
+    return program.mapped(
+        lambda each: Allocate(each.buffer) if isinstance(each, Allocate) and each.buffer.device != device else each
     )
-    return replace(program, instructions=tuple(instructions))
 
 
 def arena_device(program: HostProgram) -> torch.device | None:
     """A GPU, if any has intermediates."""
-    planned = (each.buffer for each in program.instructions if isinstance(each, Allocate) and each.offset is not None)
+    planned = (each.buffer for each in program.walk() if isinstance(each, Allocate) and each.offset is not None)
     return max((buffer.device for buffer in planned), key=targets.is_gpu, default=None)

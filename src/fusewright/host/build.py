@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fusewright.host.cost import cost_of
-from fusewright.host.ir import Allocate, CallAten, EndLoop, HostProgram, Instruction, Launch, Loop, Start, View
+from fusewright.host.ir import Allocate, CallAten, For, HostProgram, Instruction, Launch, Start, View
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.collective import Marker
 from fusewright.ir.handle import KernelHandle
@@ -33,6 +33,7 @@ def build_host(
 class _HostBuilder:
     def __init__(self, present: set[Value]) -> None:
         self.instructions: list[Instruction] = []
+        self._open_loops: list[tuple[int, list[Instruction]]] = []  # each one's count, and what comes before it
         self._present = present
         self._views: dict[Strided, Opaque] = {}
         self._origins: dict[Origin, Origin] = {}
@@ -88,8 +89,12 @@ class _HostBuilder:
             handle, self._handles = Opaque(f"collective{self._handles}"), self._handles + 1
             sent = tuple(map(self._value, sources))
             self.instructions.append(Start(handle, collective, sent, (*targets,), call.origin, (*map(tuple, splits),)))
+        elif call.function is Marker.LOOP:
+            self._open_loops.append((args[0], self.instructions))
+            self.instructions = []
         else:
-            self.instructions.append(Loop(*args) if call.function is Marker.LOOP else EndLoop())
+            count, outer = self._open_loops.pop()
+            self.instructions = [*outer, For(count, tuple(self.instructions))]
 
     def absorbs_wait(self, call: Call) -> bool:
         """Drops PyTorch's wait for a collective that this program started. A later pass places the real one."""

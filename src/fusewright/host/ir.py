@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from fusewright.ir.algebra.index import Index, Symbol
-from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.buffer import Buffer, Opaque, Strided, is_dense
 from fusewright.ir.checks import SizeCheck
 from fusewright.ir.collective import Collective
 from fusewright.ir.handle import KernelHandle
 from fusewright.ir.origin import Origin
-from fusewright.ir.program import Binding, Value, values_in
+from fusewright.ir.program import Binding, Value, leaves, values_in
 from fusewright.support import torch_private
 
 
@@ -100,20 +101,18 @@ class Wait:
 
 
 @dataclass(frozen=True, slots=True)
-class Loop:
-    """Runs the instructions up to its `EndLoop` `count` times, which is at least once."""
+class For:
+    """Runs its body `count` times, which is at least once.
+
+    The body frees what it allocates and waits for what it starts. It carries a value from one iteration to the next by
+    writing to a buffer from outside.
+    """
 
     count: int
+    body: tuple[Instruction, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class EndLoop:
-    """It `keeps` the values from outside the loop that the next turn will use again."""
-
-    keeps: tuple[Value, ...] = ()
-
-
-Instruction: TypeAlias = Allocate | Launch | View | CallAten | Deallocate | Start | Wait | Loop | EndLoop
+Instruction: TypeAlias = Allocate | Launch | View | CallAten | Deallocate | Start | Wait | For
 
 
 @dataclass(frozen=True)
@@ -128,8 +127,28 @@ class HostProgram:
     owns_inputs: bool = False  # it empties the list that it is called with, and frees each input after its last use
     checks: tuple[SizeCheck, ...] = ()  # tested before any instruction runs
 
+    def walk(self) -> Iterator[Instruction]:
+        return walk(self.instructions)
+
+    def mapped(self, change: Callable[[Instruction], Instruction]) -> HostProgram:
+        """With each instruction changed, at any depth. The loops themselves stay."""
+
+        def visit(block: Sequence[Instruction]) -> tuple[Instruction, ...]:
+            return tuple(For(each.count, visit(each.body)) if isinstance(each, For) else change(each) for each in block)
+
+        return replace(self, instructions=visit(self.instructions))
+
+
+def walk(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    """Every instruction once, as they are printed: a loop comes before its body."""
+    for instruction in instructions:
+        yield instruction
+        if isinstance(instruction, For):
+            yield from walk(instruction.body)
+
 
 def uses(instruction: Instruction) -> list[Value]:
+    """A loop uses whatever its body takes from outside."""
     match instruction:
         case Launch():
             return [*instruction.inputs, *instruction.outputs]
@@ -139,8 +158,12 @@ def uses(instruction: Instruction) -> list[Value]:
             return values_in((instruction.args, instruction.kwargs, instruction.out))
         case Start():
             return [*instruction.sources, *instruction.targets]
-        case Wait() | EndLoop():
+        case Wait():
             return [*instruction.keeps]
+        case For(_, body):
+            own: set[Value] = {each.result for each in walk(body) if isinstance(each, View)}
+            own.update(value for each in walk(body) for value in acquires(each))
+            return [*dict.fromkeys(value for each in body for value in uses(each) if value not in own)]
     return []
 
 
@@ -156,21 +179,16 @@ def writes(instruction: Instruction) -> list[Value]:
             return uses(instruction) if schema is None or schema.is_mutable else []
         case CallAten():
             return values_in(instruction.out)
+        case For():
+            return uses(instruction)
     return []
 
 
 def unrolled(instructions: Sequence[Instruction]) -> list[Instruction]:
-    """The instructions in the order in which they run, without those that mark loops."""
+    """The instructions in the order in which they run, with each loop's body repeated in its place."""
     order: list[Instruction] = []
-    begun: list[tuple[int, int]] = []
     for instruction in instructions:
-        if isinstance(instruction, Loop):
-            begun.append((len(order), instruction.count))
-        elif isinstance(instruction, EndLoop):
-            start, count = begun.pop()
-            order[start:] *= count
-        else:
-            order.append(instruction)
+        order += unrolled(instruction.body) * instruction.count if isinstance(instruction, For) else [instruction]
     return order
 
 
@@ -182,9 +200,25 @@ def acquires(instruction: Instruction) -> list[Value]:
 
 
 def returns_only_fresh_static_tensors(program: HostProgram) -> bool:
-    fresh = {each.buffer for each in program.instructions if isinstance(each, Allocate)}
-    has_calls = not all(isinstance(each, Allocate | Launch | View | Deallocate) for each in program.instructions)
+    fresh = {each.buffer for each in program.walk() if isinstance(each, Allocate)}
+    has_calls = not all(isinstance(each, Allocate | Launch | View | Deallocate) for each in program.walk())
     return not program.bindings and not has_calls and fresh.issuperset(values_in(program.outputs))
+
+
+def fillable(program: HostProgram) -> dict[Buffer, int]:
+    """The buffers that only kernels touch and that are, in some shape, exactly one result: with its position."""
+    owner, references = Owners(program), Counter(leaves(program.outputs))
+    views = {each.result: each.source for each in program.walk() if isinstance(each, View)}
+    references.update(value for each in program.walk() if not isinstance(each, Launch | For) for value in uses(each))
+    fresh = {each.buffer for each in program.walk() if isinstance(each, Allocate)}
+    found = {}
+    for at, result in enumerate(program.outputs):
+        if isinstance(result, Buffer | Opaque) and isinstance(buffer := owner(result), Buffer) and buffer in fresh:
+            view = views[result] if isinstance(result, Opaque) else buffer.whole
+            is_all = view.numel == buffer.numel and view.offset == 0 and is_dense(view.sizes, view.strides)
+            if references[result] == references[buffer] == 1 and is_all and buffer.is_dense:
+                found[buffer] = at
+    return found
 
 
 class Owners:
@@ -192,7 +226,7 @@ class Owners:
 
     def __init__(self, program: HostProgram) -> None:
         self._viewed: dict[Value, Value] = {
-            each.result: each.source.buffer for each in program.instructions if isinstance(each, View)
+            each.result: each.source.buffer for each in program.walk() if isinstance(each, View)
         }
 
     def __call__(self, value: Value) -> Value:

@@ -1,18 +1,8 @@
 """The host IR as text."""
 
-from fusewright.host.ir import (
-    Allocate,
-    CallAten,
-    Deallocate,
-    EndLoop,
-    HostProgram,
-    Instruction,
-    Launch,
-    Loop,
-    Start,
-    View,
-    Wait,
-)
+from collections.abc import Sequence
+
+from fusewright.host.ir import Allocate, CallAten, Deallocate, For, HostProgram, Instruction, Launch, Start, View, Wait
 from fusewright.ir.algebra.index import Index, from_terms, hint, terms, written_length
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.checks import SizeCheck
@@ -73,22 +63,17 @@ def instruction_text(instruction: Instruction) -> str:
             return f"Start {handle.name} = {collective}({given}) -> {printer.arguments(targets, {})}"
         case Wait(handle):
             return f"Wait {handle.name}"
-        case Loop(count):
-            return f"Loop {count} times"
-        case EndLoop():
-            return "EndLoop"
+        case For(count):
+            return f"For {count} times:"
 
 
-def instruction_lines(program: HostProgram) -> list[str]:
+def instruction_lines(block: Sequence[Instruction]) -> list[str]:
     """A line for each instruction, with the bodies of loops indented."""
-    lines, depth = [], 0
-    for instruction in program.instructions:
-        depth -= isinstance(instruction, EndLoop)
-        line = [instruction_text(instruction)]
-        for _ in range(depth):
-            line = indent(line)
-        lines += line
-        depth += isinstance(instruction, Loop)
+    lines = []
+    for instruction in block:
+        lines.append(instruction_text(instruction))
+        if isinstance(instruction, For):
+            lines += indent(instruction_lines(instruction.body))
     return lines
 
 
@@ -99,7 +84,7 @@ def host_text(program: HostProgram) -> str:
     body = [
         *_entry_lines(program),
         f"# arena: {arena} bytes, and {scratch} of scratch per thread",
-        *instruction_lines(program),
+        *instruction_lines(program.instructions),
         f"return {printer.arguments(program.outputs, {})}",
     ]
     return "\n".join([f"host({', '.join(inputs)}):", *indent(body)])

@@ -21,7 +21,7 @@ class Scratch:
         self._known = {binding.symbol for binding in program.bindings}
         self.is_planned = symbols(program.scratch_bytes) <= self._known
         self._common = arith.minimum(program.scratch_bytes, _LARGEST_COMMON_PITCH) if self.is_planned else 0
-        launches = (each for each in program.instructions if isinstance(each, Launch))
+        launches = (each for each in program.walk() if isinstance(each, Launch))
         self.planned_bytes = self.bytes_for(launches) if self.is_planned else 0
 
     def pitch(self, kernel: KernelHandle) -> Index:

@@ -1,12 +1,14 @@
 """Rejects a host program that leaks, frees twice, uses what it freed, overlaps live buffers, or races a collective."""
 
+from collections.abc import Sequence
+
 from fusewright.host.ir import (
     Allocate,
     Deallocate,
-    EndLoop,
+    For,
     HostProgram,
+    Instruction,
     Launch,
-    Loop,
     Owners,
     Start,
     View,
@@ -24,14 +26,17 @@ from fusewright.support.errors import VerificationError
 
 def verify(program: HostProgram) -> None:
     _verify_memory(program)
-    _verify_collectives(program)
-    _verify_loops(program)
-
-
-def _verify_collectives(program: HostProgram) -> None:
     owner, conflicts = Owners(program), Hazards(program)
+    loops = [each for each in program.walk() if isinstance(each, For)]
+    for block in (program.instructions, *(loop.body for loop in loops)):
+        _verify_collectives(block, owner, conflicts)
+    for loop in reversed(loops):  # inner ones first
+        _verify_loop(loop)
+
+
+def _verify_collectives(block: Sequence[Instruction], owner: Owners, conflicts: Hazards) -> None:
     in_flight: dict[Value, Start] = {}
-    for instruction in program.instructions:
+    for instruction in block:
         if isinstance(instruction, Wait) and in_flight.pop(instruction.handle, None) is None:
             raise VerificationError(f"{instruction.handle.name} is waited for, but is not in flight")
         for start in in_flight.values():
@@ -48,29 +53,20 @@ def _verify_collectives(program: HostProgram) -> None:
         raise VerificationError(f"nothing waits for {', '.join(handle.name for handle in in_flight)}")
 
 
-def _verify_loops(program: HostProgram) -> None:
-    """Every turn must find what the first one found."""
-    owned_by_loop: list[set[Value]] = []
-    for instruction in program.instructions:
-        if isinstance(instruction, Loop):
-            if instruction.count < 1:
-                raise VerificationError("a loop never runs")
-            owned_by_loop.append(set())
-        elif isinstance(instruction, EndLoop):
-            if not owned_by_loop:
-                raise VerificationError("a loop ends that never began")
-            if left := owned_by_loop.pop():
-                raise VerificationError(f"every turn of a loop leaks {', '.join(sorted(each.name for each in left))}")
-        elif owned_by_loop:
-            inner = owned_by_loop[-1]
-            match instruction:
-                case Deallocate(lost) | Allocate(replaces=lost) if lost is not None and lost not in inner:
-                    raise VerificationError(f"{lost.name} is lost in the first turn of a loop")
-                case Deallocate(freed):
-                    inner.remove(freed)
-            inner.update(acquires(instruction))
-    if owned_by_loop:
-        raise VerificationError("a loop never ends")
+def _verify_loop(loop: For) -> None:
+    """Every iteration must find what the first one found."""
+    if loop.count < 1:
+        raise VerificationError("a loop never runs")
+    own: set[Value] = set()
+    for instruction in loop.body:
+        match instruction:
+            case Deallocate(lost) | Allocate(replaces=lost) if lost is not None and lost not in own:
+                raise VerificationError(f"{lost.name} is lost in the first iteration of a loop")
+            case Deallocate(freed):
+                own.remove(freed)
+        own.update(acquires(instruction))
+    if own:
+        raise VerificationError(f"every iteration of a loop leaks {', '.join(sorted(each.name for each in own))}")
 
 
 def _verify_memory(program: HostProgram) -> None:
@@ -90,7 +86,7 @@ def _verify_memory(program: HostProgram) -> None:
         if value not in live and value not in borrowed and value not in views:
             raise VerificationError(f"{value.name} is used before it exists")
 
-    for instruction in program.instructions:
+    for instruction in program.walk():
         for value in uses(instruction):
             check_use(value)
         for value in acquires(instruction):

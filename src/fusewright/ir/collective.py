@@ -61,7 +61,7 @@ def looping(count: int, origin: Origin) -> Call:
 
 
 def ending_loop(carried: Sequence[Buffer], origin: Origin) -> Call:
-    """It reads what one turn updates for the next, so that no pass takes those updates for dead."""
+    """It reads what one iteration updates for the next, so that no pass takes those updates for dead."""
     return Call(Marker.END_LOOP, tuple(buffer.whole for buffer in carried), {}, None, origin, None)
 
 

@@ -3,19 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from fusewright.host.ir import (
-    Allocate,
-    CallAten,
-    Deallocate,
-    EndLoop,
-    HostProgram,
-    Instruction,
-    Launch,
-    Loop,
-    Start,
-    View,
-    Wait,
-)
+from fusewright.host.ir import Allocate, CallAten, Deallocate, For, HostProgram, Instruction, Launch, Start, View, Wait
 from fusewright.host.passes.memory import peak_live_bytes
 from fusewright.host.printer import host_text, instruction_lines
 from fusewright.ir.algebra.index import hint
@@ -73,8 +61,8 @@ def timeline_of(program: HostProgram, kernel_numbers: Mapping[str, int]) -> Time
     tenancies: dict[Value, Tenancy] = {}
     stops: dict[Value, float] = {}
     now = 0
-    for instruction, text in zip(program.instructions, indent(instruction_lines(program)), strict=True):
-        if isinstance(instruction, Allocate | Deallocate | View | Loop | EndLoop):
+    for instruction, text in zip(program.walk(), indent(instruction_lines(program.instructions)), strict=True):
+        if isinstance(instruction, Allocate | Deallocate | View | For):
             lines.append(Line(text, is_bookkeeping=True))
         else:
             now += 1

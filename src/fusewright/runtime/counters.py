@@ -1,8 +1,8 @@
 """The runtime's running totals."""
 
 import ctypes
-import os
-import threading
+
+from fusewright.support.shared_lock import lock
 
 NAMES = (
     *("calls", "allocations", "deallocations", "last_call_peak_bytes"),
@@ -18,10 +18,6 @@ class Totals(ctypes.Structure):
 
 
 totals = Totals()
-# Guards the totals, the output pool and the linker. Reentrant, because a finaliser may run while it is held.
-lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def count_call(allocations: int, deallocations: int, peak_bytes: int) -> None:

@@ -52,13 +52,13 @@ class Interpreter:
         self.program, self.kernels, self.trusts_layouts = program, kernels, trusts_layouts
         # Worked out once, because a call must not spend its time on index algebra.
         self.order = unrolled(program.instructions)
-        self.nbytes = {each.buffer: each.buffer.nbytes for each in program.instructions if isinstance(each, Allocate)}
-        self.learns_sizes = any(isinstance(each, CallAten) and each.bindings for each in program.instructions)
-        scratch, launches = Scratch(program), (each for each in program.instructions if isinstance(each, Launch))
+        self.nbytes = {each.buffer: each.buffer.nbytes for each in program.walk() if isinstance(each, Allocate)}
+        self.learns_sizes = any(isinstance(each, CallAten) and each.bindings for each in program.walk())
+        scratch, launches = Scratch(program), (each for each in program.walk() if isinstance(each, Launch))
         self.scratch_bytes = scratch.planned_bytes
         self.pitches = {each.kernel.name: scratch.pitch(each.kernel) for each in launches}
         self.uses_arena = self.scratch_bytes != 0 or any(
-            isinstance(each, Allocate) and each.offset is not None for each in program.instructions
+            isinstance(each, Allocate) and each.offset is not None for each in program.walk()
         )
         self.last_sizes: tuple[dict[Symbol, int], dict[Index, int]] = ({}, {})
 
@@ -149,7 +149,7 @@ class CallState:
 
     def _bind(self, bindings: tuple[Binding, ...]) -> None:
         for binding in bindings:
-            if binding.symbol in self._symbols:  # by an earlier turn of a loop
+            if binding.symbol in self._symbols:  # by an earlier iteration of a loop
                 self._sizes = {}
             self._symbols[binding.symbol] = _read_binding(binding, self._objects[binding.value])
 

@@ -1,70 +1,20 @@
 """Machine code in memory: loaded once per content, and unloaded when its last user goes."""
 
-import ctypes
 import functools
 import hashlib
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakValueDictionary
 
-import llvmlite.binding as llvm
-
 from fusewright.llvm.assemble import object_code, unoptimised_object_code
+from fusewright.llvm.link import Library
 from fusewright.llvm.target import Target, host_target
-from fusewright.runtime.counters import lock, totals
+from fusewright.runtime.counters import totals
 from fusewright.support import disk_cache
+from fusewright.support.shared_lock import lock
 from fusewright.support.version import compiler_version
 
 Assembler = Callable[[str, Target], bytes]
-
-# A linker keeps 9 KiB of every library that it ever had, until it and all its libraries are gone.
-_LIBRARIES_PER_LINKER = 16
-_serial_numbers = itertools.count()
-
-
-@functools.lru_cache(maxsize=1)
-def _linker(generation: int) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    # JITLink keeps a library in one piece. The older linker may put constants beyond the reach of code, and aborts.
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-
-
-class Library(Mapping[str, int]):
-    """The addresses of some functions, valid for as long as this object lives."""
-
-    def __init__(
-        self, objects: Sequence[bytes], names: Sequence[str], imports: Mapping[str, int] | None = None
-    ) -> None:
-        builder = llvm.JITLibraryBuilder().add_current_process()
-        for each in objects:
-            builder.add_object_img(each)
-        for name in names:
-            builder.export_symbol(name)
-        for name, address in (imports or {}).items():
-            builder.import_symbol(name, address)
-        with lock:
-            number = next(_serial_numbers)
-            self._linker = _linker(number // _LIBRARIES_PER_LINKER)
-            # The linker never accepts a name again, even after its library has gone.
-            self._tracker = builder.link(self._linker, f"fusewright{number}")
-        self._addresses = {name: self._tracker[name] for name in names}
-        self.nbytes, self.kernel_count = sum(map(len, objects)), len(names)
-
-    def __getitem__(self, name: str) -> int:
-        return int(self._addresses[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._addresses)
-
-    def __len__(self) -> int:
-        return len(self._addresses)
-
-
-def address_in(shared_library: ctypes.CDLL, name: str) -> int:
-    return ctypes.cast(shared_library[name], ctypes.c_void_p).value or 0
 
 
 def cached_object(text: str, target: Target, assemble: Assembler = object_code) -> tuple[bytes, bool]:

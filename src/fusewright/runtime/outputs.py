@@ -9,9 +9,10 @@ import weakref
 
 import torch
 
-from fusewright.runtime.counters import lock, totals
+from fusewright.runtime.counters import totals
 from fusewright.runtime.pages import reusable_storage
 from fusewright.support import torch_private
+from fusewright.support.shared_lock import lock
 
 SMALLEST_POOLED = 1 << 20
 MOST_BYTES = 1 << 30

@@ -1,7 +1,8 @@
 """What the runtime holds, and how to make it let go."""
 
 from fusewright.runtime import arenas, frozen, library, outputs
-from fusewright.runtime.counters import NAMES, lock, totals
+from fusewright.runtime.counters import NAMES, totals
+from fusewright.support.shared_lock import lock
 
 
 def stats() -> dict[str, int]:

@@ -13,15 +13,20 @@ from pathlib import Path
 
 import torch
 
+from fusewright.host.emit.records import Record
+from fusewright.host.emit.services import ThreadServices
 from fusewright.host.emit.team import emit_step, join_team, team_functions
 from fusewright.ir.handle import WORK_PER_THREAD
 from fusewright.llvm.builder import Builder, Function, module_text
-from fusewright.llvm.ssa import I64, PTR
+from fusewright.llvm.link import Library, address_in
+from fusewright.llvm.ssa import I32, I64, PTR, Value
 from fusewright.llvm.target import host_target
-from fusewright.runtime.library import Library, address_in, cached_object
+from fusewright.runtime.library import cached_object
 
 _DECLARED = re.compile(r"^declare \S+ @((?:Py|aoti_|torch_)\w+)\(", re.MULTILINE)
 _REGION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, *[ctypes.c_int64] * 4)
+# Below this much work, handing over the GIL costs more than other threads could gain.
+_WORK_WORTH_THE_GIL = 1 << 17
 
 # The pool hangs in a forked child. Native code reads this too.
 is_forked = ctypes.c_int64(0)
@@ -64,11 +69,40 @@ def c_functions(text: str) -> dict[str, int]:
     }
 
 
+class _TorchThreads(ThreadServices):
+    def parallel_for(self, count: Value, body: Value, context: Value) -> None:
+        start, grain = count.builder.integer(0), count.builder.integer(1)
+        count.builder.call("torch_parallel_for", I32, start, count, grain, body, context)
+
+    def yield_thread(self, builder: Builder) -> None:
+        builder.call("sched_yield", I32)
+
+    @contextlib.contextmanager
+    def working(self, work: Value) -> Iterator[None]:
+        builder = work.builder
+        thread_state = builder.variable(builder.constant(PTR, 0))
+        with builder.when(work >= _WORK_WORTH_THE_GIL):
+            thread_state.value = builder.call("PyEval_SaveThread", PTR)
+        yield
+        with builder.when(thread_state.value.ne(0)):
+            builder.call_void("PyEval_RestoreThread", thread_state.value)
+
+    @contextlib.contextmanager
+    def profiled(self, name: Value, is_wanted: Value) -> Iterator[None]:
+        builder = name.builder
+        event, null = Record.on_stack(builder, [0]), builder.constant(PTR, 0)
+        with builder.when(is_wanted, rarely=True):
+            builder.call("aoti_record_function_start", I32, name, null, null, builder.integer(0), event.pointer)
+        yield
+        with builder.when(event[0].ne(0), rarely=True):
+            builder.call("aoti_record_function_end", I32, event.address(0))
+
+
 def _emit_one_launch() -> Function:
-    """The body of a region that has one launch. Its words are the kernel, its work, the scratch pitch and arguments."""
+    """The body of a region that has one launch. It captures the kernel, its work, the scratch pitch and arguments."""
     builder = Builder(host_target(), "one_launch", [I64, I64, PTR], None)
-    worker, words = join_team(*builder.parameters)
-    emit_step(worker, words.address(0), words.place(3), 0, words[1], words[2], "")
+    worker, captures = join_team(*builder.parameters)
+    emit_step(worker, captures.address(0), captures.place(3), 0, captures[1], captures[2], "")
     return builder.finish()
 
 
@@ -76,7 +110,7 @@ class _Launcher:
     """The code that runs a region on a team. Native host programs link to it too."""
 
     def __init__(self) -> None:
-        functions = [*team_functions(host_target()), _emit_one_launch()]
+        functions = [*team_functions(host_target(), _TorchThreads()), _emit_one_launch()]
         text = module_text(functions)
         code, _ = cached_object(text, host_target())
         self.library = Library([code], [function.name for function in functions], c_functions(text))
@@ -92,9 +126,9 @@ last_launch = threading.local()
 def launch(kernel: int, arguments: list[int], scratch: int, scratch_bytes: int, count: int) -> int:
     """Runs a kernel on `count` threads, at least one, without the GIL. Returns its status."""
     held, work = launcher(), max(count, 1) * WORK_PER_THREAD
-    words = array("q", [kernel, work, scratch_bytes, *arguments]).tobytes()
+    captures = array("q", [kernel, work, scratch_bytes, *arguments]).tobytes()
     start = time.perf_counter()
     # ctypes releases the GIL, so the region is told of no work that would be worth doing that for.
-    status = held.region(held.library["one_launch"], words, scratch, max(count, 1), False, work, 0)
+    status = held.region(held.library["one_launch"], captures, scratch, max(count, 1), False, work, 0)
     last_launch.seconds = time.perf_counter() - start
     return status

@@ -13,12 +13,11 @@ from fusewright.capture.export.size_regions import Region
 from fusewright.gpu.device.bound import StateTurns, bound_runner, in_turn
 from fusewright.gpu.device.kernels import GpuKernel
 from fusewright.gpu.device.precompiled import precompiled
-from fusewright.host.ir import Allocate, Deallocate, HostProgram, Launch, View, uses
+from fusewright.host.ir import Allocate, Deallocate, HostProgram, Launch, View, fillable, uses
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.program import Value, values_in
 from fusewright.pipeline import Compilation
 from fusewright.runtime import library
-from fusewright.runtime.cpython.emit import fillable
 from fusewright.runtime.cpython.entries import Form
 from fusewright.runtime.frozen import Freezing, Packing, fold_and_pack
 from fusewright.runtime.interpreter import Watcher
@@ -65,7 +64,7 @@ def compile_version(model: Model, traced: Traced, state: Collection[int], target
 
 
 def _used(program: HostProgram) -> set[Value]:
-    return {*(value for each in program.instructions for value in uses(each)), *values_in(program.outputs)}
+    return {*(value for each in program.walk() for value in uses(each)), *values_in(program.outputs)}
 
 
 class Executable:
@@ -79,10 +78,10 @@ class Executable:
         self.mutated_arguments = [at for at in plan.mutated if at < self._passed]
         self._state = {at - self._passed: model.inputs[at - self._passed] for at in plan.mutated if at >= self._passed}
         self.state_names = list(self._state.values())
-        views = {each.result: each.source for each in host.instructions if isinstance(each, View)}
+        views = {each.result: each.source for each in host.walk() if isinstance(each, View)}
         self.results = [views.get(each, each.whole if isinstance(each, Buffer) else each) for each in host.outputs]  # type: ignore[call-overload]
         # Kernels know nothing of autograd and autocast. Anything else must be kept from them.
-        self.is_pure = all(isinstance(each, Allocate | Launch | View | Deallocate) for each in host.instructions)
+        self.is_pure = all(isinstance(each, Allocate | Launch | View | Deallocate) for each in host.walk())
         self.is_pure &= not any(isinstance(each, Strided) and each.buffer in host.inputs for each in self.results)
 
         ranges = self._native_ranges(model)

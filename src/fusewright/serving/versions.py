@@ -48,7 +48,7 @@ class Executables:
         self.last_resort = Executable(model, CompiledVersion(self._unfused_plan(), b""), is_native=False)
         if gap is not None:
             self.gap.note(gap)
-        if any(_imports_dynamo(each) for version in versions for each in version.plan.host.instructions):
+        if any(_imports_dynamo(each) for version in versions for each in version.plan.host.walk()):
             torch_private.import_dynamo()
 
     def find(self, symbols: Symbols) -> Executable:

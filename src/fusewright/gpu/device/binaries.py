@@ -16,9 +16,10 @@ from fusewright.gpu.codegen.elementwise import memory_type
 from fusewright.gpu.codegen.emit import TritonFunction
 from fusewright.gpu.codegen.variants import Variant
 from fusewright.gpu.targets import GpuTarget
-from fusewright.runtime.counters import lock, totals
+from fusewright.runtime.counters import totals
 from fusewright.support import disk_cache
 from fusewright.support.errors import CompileError
+from fusewright.support.shared_lock import lock
 from fusewright.support.version import compiler_version
 
 # Triton's interpreter patches the language for the whole process, and its compiler calls `ast.parse`, which can fail

@@ -80,7 +80,7 @@ def bound_runner(
 
 def _keeping_generators(interpreter: GpuInterpreter) -> contextlib.AbstractContextManager[None]:
     """Only if it draws from them, since putting one back also undoes what other threads drew meanwhile."""
-    calls = (each for each in interpreter.program.instructions if isinstance(each, CallAten))
+    calls = (each for each in interpreter.program.walk() if isinstance(each, CallAten))
     draws = any(each.origin.op.startswith("aten.randint") for each in calls)
     return torch.random.fork_rng([each for each in interpreter.devices if each.type == "cuda"], enabled=draws)
 
@@ -98,11 +98,11 @@ def is_worth_replaying(interpreter: GpuInterpreter, passed: int) -> bool:
     if len(interpreter.devices) != 1 or program.bindings:
         return False
     arguments, returned = program.inputs[:passed], set(map(owner, values_in(program.outputs)))
-    made = {value for each in program.instructions for value in acquires(each)}
-    touched = [*arguments, *returned, *(owner(value) for each in program.instructions for value in uses(each))]
+    made = {value for each in program.walk() for value in acquires(each)}
+    touched = [*arguments, *returned, *(owner(value) for each in program.walk() for value in uses(each))]
     if not all(isinstance(each, Buffer) and each.device in interpreter.devices for each in touched) or returned - made:
         return False
-    work = [each for each in program.instructions if not isinstance(each, Allocate | View | Deallocate)]
+    work = [each for each in program.walk() if not isinstance(each, Allocate | View | Deallocate)]
     return len(work) > passed + len(returned) and all(
         set(arguments).isdisjoint(each.outputs) if isinstance(each, Launch) else _is_capturable(each) for each in work
     )

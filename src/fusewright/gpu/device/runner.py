@@ -39,14 +39,10 @@ class GpuInterpreter(Interpreter):
         super().__init__(program, kernels, trusts_layouts=trusts_layouts)
         self.gpu_kernels, self.arena_device = gpu_kernels, arena_device(program)
         self.uses_arena = False  # of the CPU's pool
-        values = (value for each in program.instructions for value in (*uses(each), *acquires(each)))
+        values = (value for each in program.walk() for value in (*uses(each), *acquires(each)))
         self.devices = {each.device for each in values if isinstance(each, Buffer) and targets.is_gpu(each.device)}
-        self.addressed = {
-            value for each in program.instructions if isinstance(each, Launch | View) for value in uses(each)
-        }
-        launches = [
-            each for each in program.instructions if isinstance(each, Launch) and each.kernel.name in gpu_kernels
-        ]
+        self.addressed = {value for each in program.walk() if isinstance(each, Launch | View) for value in uses(each)}
+        launches = [each for each in program.walk() if isinstance(each, Launch) and each.kernel.name in gpu_kernels]
         self.faulting = [each for each in launches if gpu_kernels[each.kernel.name].function.reports_faults]
         self.status_offsets = {id(each): number * torch.int32.itemsize for number, each in enumerate(self.faulting)}
         self.last_faulting = set({each.outputs[0].device: id(each) for each in self.faulting}.values())

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from fusewright.cpu.loops.emit import KERNEL_PARAMETERS
 from fusewright.host.emit.records import Record
 from fusewright.host.emit.team import emit_step, join_team
-from fusewright.host.ir import Allocate, Deallocate, HostProgram, Instruction, Launch, View
+from fusewright.host.ir import Allocate, Deallocate, Instruction, Launch, View
 from fusewright.host.scratch import Scratch
 from fusewright.ir.algebra.index import Index, hint
 from fusewright.ir.buffer import Buffer
@@ -17,6 +18,8 @@ from fusewright.llvm.target import host_target
 # Freeing a tensor needs the GIL. A region ends early rather than hold back this much.
 _MOST_BYTES_HELD_BACK = 256 << 10
 ARENA = "arena"
+# What a region's threads need from the code around it.
+Capture: TypeAlias = Buffer | Index | str
 
 
 @dataclass
@@ -28,16 +31,16 @@ class ParallelRegion:
     after: list[Instruction] = field(default_factory=list)
 
 
-def in_regions(program: HostProgram) -> Iterator[ParallelRegion | Instruction]:
-    region, held_back, in_arena = ParallelRegion(), 0, set()
-    for instruction in program.instructions:
+def in_regions(block: Sequence[Instruction]) -> Iterator[ParallelRegion | Instruction]:
+    in_arena = {each.buffer for each in block if isinstance(each, Allocate) and each.offset is not None}
+    region, held_back = ParallelRegion(), 0
+    for instruction in block:
         is_movable = isinstance(instruction, Allocate | Launch | View | Deallocate)
         if not is_movable or (held_back >= _MOST_BYTES_HELD_BACK and isinstance(instruction, Allocate | Launch)):
             yield region
             region, held_back = ParallelRegion(), 0
         if isinstance(instruction, Allocate):
             region.before.append(instruction)
-            in_arena.update([] if instruction.offset is None else [instruction.buffer])
         elif isinstance(instruction, Launch):
             region.launches.append(instruction)
         elif is_movable:
@@ -51,23 +54,24 @@ def in_regions(program: HostProgram) -> Iterator[ParallelRegion | Instruction]:
 
 def emit_region(
     name: str, launches: Sequence[Launch], offsets: Mapping[Buffer, Index], scratch: Scratch
-) -> tuple[Function, list[Buffer | Index | str]]:
-    """The function, and what the words that it is given must hold: addresses of buffers or the arena, and sizes."""
+) -> tuple[Function, list[Capture]]:
+    """The function, and the captures that it must be given, in order: addresses of buffers or the arena, and sizes."""
     builder = Builder(host_target(), name, [I64, I64, PTR], None)
-    worker, words = join_team(*builder.parameters)
+    worker, captures = join_team(*builder.parameters)
     arguments = Record(builder.stack(I64, max(len(each.inputs + each.outputs + each.symbols) for each in launches)))
-    wanted: dict[Buffer | Index | str, int] = {}
+    positions: dict[Capture, int] = {}
 
-    def word(meaning: Buffer | Index | str) -> Value:
-        return builder.integer(meaning) if isinstance(meaning, int) else words[wanted.setdefault(meaning, len(wanted))]
+    def captured(what: Capture) -> Value:
+        return builder.integer(what) if isinstance(what, int) else captures[positions.setdefault(what, len(positions))]
 
     for number, launch in enumerate(launches):
         operands: list[Buffer | Index] = [*launch.inputs, *launch.outputs, *launch.symbols]
         for at, each in enumerate(operands):
-            arguments[at] = (
-                word(ARENA) + word(offsets[each]) if isinstance(each, Buffer) and each in offsets else word(each)
-            )
+            if isinstance(each, Buffer) and each in offsets:
+                arguments[at] = captured(ARENA) + captured(offsets[each])
+            else:
+                arguments[at] = captured(each)
         kernel = launch.kernel
-        address, pitch = builder.function(kernel.name, I32, KERNEL_PARAMETERS), word(scratch.pitch(kernel))
-        emit_step(worker, address, arguments.pointer, number, word(kernel.work), pitch, kernel.name)
-    return builder.finish(), list(wanted)
+        address, pitch = builder.function(kernel.name, I32, KERNEL_PARAMETERS), captured(scratch.pitch(kernel))
+        emit_step(worker, address, arguments.pointer, number, captured(kernel.work), pitch, kernel.name)
+    return builder.finish(), list(positions)

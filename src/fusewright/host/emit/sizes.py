@@ -5,12 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Literal
 
 from fusewright.cpu.indices import emit_function
-from fusewright.host.emit.records import Record
 from fusewright.ir.algebra.index import Compound, Index, terms
-from fusewright.ir.buffer import Buffer
 from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import BOOL, Value
-from fusewright.runtime.cpython.support import Support
 
 
 class SizeValues:
@@ -19,8 +16,8 @@ class SizeValues:
     `give_up` emits the way out of the function that is taken when a sum or product overflows.
     """
 
-    def __init__(self, builder: Builder, support: Support, give_up: Callable[[], None]) -> None:
-        self._builder, self._support, self._give_up = builder, support, give_up
+    def __init__(self, builder: Builder, give_up: Callable[[], None]) -> None:
+        self._builder, self._give_up = builder, give_up
         self._overflows: list[Value] = []
         self.known: dict[Index, Value] = {}
 
@@ -65,9 +62,3 @@ class SizeValues:
             if not isinstance(index, int):
                 highest = self._builder.max(highest, self(index))
         return highest
-
-    def fits(self, tensor: Value, buffer: Buffer) -> Value:
-        """Whether a Python object is a plain tensor that is laid out as `buffer`."""
-        dims = [self(each) for pair in zip(buffer.sizes, buffer.strides, strict=True) for each in pair]
-        layout = Record.on_stack(self._builder, [self._support.dtype_code(buffer.dtype), len(buffer.sizes), *dims])
-        return self._builder.call("fits", BOOL, tensor, layout.pointer)

@@ -8,21 +8,20 @@ region: nothing depends on how the pool or the system schedules them.
 from enum import IntEnum
 
 from fusewright.host.emit.records import Record
+from fusewright.host.emit.services import ThreadServices
 from fusewright.ir.handle import WORK_PER_THREAD
 from fusewright.llvm.builder import Builder, Function
 from fusewright.llvm.ssa import BOOL, I8, I32, I64, PTR, Value
 from fusewright.llvm.target import Target
 
 _SPINS_BEFORE_TAKING_OVER, _SPINS_BEFORE_YIELDING = 64, 2048
-# Below this much work, handing over the GIL costs more than other threads could gain.
-_WORK_WORTH_THE_GIL = 1 << 17
-_LINE = 8
+_LINE = 8  # words in a cache line
 
 
 class Team(IntEnum):
     """What the threads of a region share. Each word that they write has a cache line of its own."""
 
-    WORDS = 0
+    CAPTURES = 0
     SCRATCH = 1
     THREADS = 2
     IS_PROFILED = 3
@@ -41,13 +40,13 @@ class Worker(IntEnum):
     SCRATCH_PITCH = 4  # of the current launch
 
 
-def team_functions(target: Target) -> list[Function]:
-    return [_take_share(target), _share_out(target), _step(target), _region(target)]
+def team_functions(target: Target, services: ThreadServices) -> list[Function]:
+    return [_take_share(target), _share_out(target, services), _step(target, services), _region(target, services)]
 
 
 def join_team(begin: Value, end: Value, team: Value) -> tuple[Record, Record]:
-    """Starts a region's body, whose parameters these are. Gives this thread's record, and the region's own words."""
-    return Record.on_stack(team.builder, [team, begin, end, 0, 0]), Record(Record(team).address(Team.WORDS))
+    """Starts a region's body, whose parameters these are. Gives this thread's record, and the region's captures."""
+    return Record.on_stack(team.builder, [team, begin, end, 0, 0]), Record(Record(team).address(Team.CAPTURES))
 
 
 def emit_step(
@@ -85,7 +84,7 @@ def _take_share(target: Target) -> Function:
     return builder.finish()
 
 
-def _share_out(target: Target) -> Function:
+def _share_out(target: Target, services: ThreadServices) -> Function:
     """This thread's part in one launch. Returns once every share of it is done."""
     builder = Builder(target, "share_out", [PTR, PTR, PTR, I64, I64], None)
     record, kernel, arguments, number, work = builder.parameters
@@ -105,46 +104,39 @@ def _share_out(target: Target) -> Function:
         with builder.when(spins.eq(_SPINS_BEFORE_TAKING_OVER)):
             take(0, shares)
         with builder.when(spins >= _SPINS_BEFORE_YIELDING):
-            builder.call("sched_yield", I32)
+            services.yield_thread(builder)
         if target.is_x86:
             builder.call_void("llvm.x86.sse2.pause")
     return builder.finish()
 
 
-def _step(target: Target) -> Function:
+def _step(target: Target, services: ThreadServices) -> Function:
     """One launch, as a region's code calls it on every thread. Returns whether to go on."""
     builder = Builder(target, "step", [PTR, PTR, PTR, I64, I64, PTR], BOOL)
     record, kernel, arguments, number, work, name = builder.parameters
-    worker, null = Record(record), builder.constant(PTR, 0)
-    team, event = Record(worker.address(Worker.TEAM)), Record.on_stack(builder, [0])
-    with builder.when(team[Team.IS_PROFILED].ne(0) & worker[Worker.BEGIN].eq(0), rarely=True):
-        builder.call("aoti_record_function_start", I32, name, null, null, builder.integer(0), event.pointer)
-    is_alone = team[Team.THREADS].eq(1)
-    with builder.when(is_alone):
-        whole = builder.integer(0), builder.integer(1)
-        _report(team, number, builder.call(kernel, I32, arguments, team.address(Team.SCRATCH), *whole))
-    with builder.when(~is_alone):
-        builder.call_void("share_out", record, kernel, arguments, number, work)
-    with builder.when(event[0].ne(0), rarely=True):
-        builder.call("aoti_record_function_end", I32, event.address(0))
+    worker = Record(record)
+    team = Record(worker.address(Worker.TEAM))
+    with services.profiled(name, team[Team.IS_PROFILED].ne(0) & worker[Worker.BEGIN].eq(0)):
+        is_alone = team[Team.THREADS].eq(1)
+        with builder.when(is_alone):
+            whole = builder.integer(0), builder.integer(1)
+            _report(team, number, builder.call(kernel, I32, arguments, team.address(Team.SCRATCH), *whole))
+        with builder.when(~is_alone):
+            builder.call_void("share_out", record, kernel, arguments, number, work)
     return builder.finish(_atomic_load(team.place(Team.FAULT), "monotonic").eq(0))
 
 
-def _region(target: Target) -> Function:
+def _region(target: Target, services: ThreadServices) -> Function:
     """Runs `body(begin, end, team)` on as many threads as its largest launch can use. Returns its fault."""
     builder = Builder(target, "region", [PTR, PTR, PTR, I64, I64, I64, I64], I64)
-    body, words, scratch, most_threads, is_profiled, most_work, all_work = builder.parameters
+    body, captures, scratch, most_threads, is_profiled, most_work, all_work = builder.parameters
     threads = builder.max(builder.min(most_work // WORK_PER_THREAD, most_threads), 1)
     team = Record.zeroed(builder, threads * _LINE + int(Team.CLAIMS))
-    for field, value in zip(Team, (words, scratch, threads, is_profiled), strict=False):
+    for field, value in zip(Team, (captures, scratch, threads, is_profiled), strict=False):
         team[field] = value
-    zero, one, python = builder.integer(0), builder.integer(1), builder.variable(builder.constant(PTR, 0))
-    with builder.when(all_work >= _WORK_WORTH_THE_GIL):
-        python.value = builder.call("PyEval_SaveThread", PTR)
-    with builder.when(threads > 1):
-        builder.call("torch_parallel_for", I32, zero, threads, one, body, team.pointer)
-    with builder.when(threads.eq(1)):
-        builder.call_void(body, zero, one, team.pointer)
-    with builder.when(python.value.ne(0)):
-        builder.call_void("PyEval_RestoreThread", python.value)
+    with services.working(all_work):
+        with builder.when(threads > 1):
+            services.parallel_for(threads, body, team.pointer)
+        with builder.when(threads.eq(1)):
+            builder.call_void(body, builder.integer(0), builder.integer(1), team.pointer)
     return builder.finish(team[Team.FAULT])

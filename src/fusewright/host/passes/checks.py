@@ -4,22 +4,24 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusewright.host.ir import CallAten, HostProgram
+from fusewright.host.ir import CallAten, HostProgram, Instruction
+from fusewright.ir.algebra.index import Symbol
 from fusewright.ir.checks import SizeCheck
 
 
 def place_checks(host: HostProgram, checks: Sequence[SizeCheck]) -> HostProgram:
     """Each comes before all instructions, or if it needs a size that depends on data, right after that is learnt."""
-    instructions, at_entry = list(host.instructions), -1
-    learnt_at = {binding.symbol: at_entry for binding in host.bindings}
-    for number, instruction in enumerate(instructions):
-        if isinstance(instruction, CallAten):
-            learnt_at.update((binding.symbol, number) for binding in instruction.bindings)
-    due: dict[int, list[SizeCheck]] = defaultdict(list)
+    learnt = [*host.bindings, *(each for call in host.walk() if isinstance(call, CallAten) for each in call.bindings)]
+    order = {binding.symbol: number for number, binding in enumerate(learnt)}
+    # Each check is filed under the last of its symbols to be learnt, or under None if the arguments give them all.
+    due: dict[Symbol | None, list[SizeCheck]] = defaultdict(list)
     for check in checks:
-        due[max((learnt_at[symbol] for symbol in check.symbols), default=at_entry)].append(check)
-    for number in due.keys() - {at_entry}:
-        call = instructions[number]
-        assert isinstance(call, CallAten)
-        instructions[number] = replace(call, checks=tuple(due[number]))
-    return replace(host, instructions=tuple(instructions), checks=tuple(due[at_entry]))
+        last = max(map(order.__getitem__, check.symbols), default=-1)
+        due[learnt[last].symbol if last >= len(host.bindings) else None].append(check)
+
+    def with_checks(call: Instruction) -> Instruction:
+        if not isinstance(call, CallAten) or not call.bindings:
+            return call
+        return replace(call, checks=tuple(check for binding in call.bindings for check in due[binding.symbol]))
+
+    return replace(host.mapped(with_checks), checks=tuple(due[None]))

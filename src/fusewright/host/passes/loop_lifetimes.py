@@ -1,35 +1,40 @@
-"""Makes the lifetimes of a loop's values plain to the passes that read a program as a straight line."""
+"""Moves the allocation of what outlives a loop out of that loop's body."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from fusewright.host.ir import Allocate, EndLoop, HostProgram, Instruction, Launch, Loop, Owners, uses
-from fusewright.ir.program import values_in
+from fusewright.host.ir import Allocate, For, HostProgram, Instruction, Launch, Owners, uses
+from fusewright.ir.program import Value, values_in
 
 
-def close_loops(program: HostProgram) -> HostProgram:
-    """Allocates before a loop what outlives it, and keeps whatever the loop takes from outside until its end."""
-    if not any(isinstance(each, Loop) for each in program.instructions):
+def hoist_allocations(program: HostProgram) -> HostProgram:
+    if not any(isinstance(each, For) for each in program.instructions):
         return program
-    owner, starts = Owners(program), []
-    last_use = {owner(value): at for at, each in enumerate(program.instructions) for value in uses(each)}
-    last_use.update(dict.fromkeys(map(owner, values_in(program.outputs)), len(program.instructions)))
-    instructions: list[Instruction] = list(program.instructions)
-    for at, instruction in enumerate(program.instructions):
-        if isinstance(instruction, Loop):
-            starts.append(at)
-        elif isinstance(instruction, EndLoop):
-            start = starts.pop()
-            loop, *body = instructions[start:at]
-            allocated = [each for each in body if isinstance(each, Allocate)]
-            hoisted = [each for each in allocated if last_use.get(each.buffer, 0) > at]
-            inner = {each.buffer for each in allocated if each not in hoisted}
-            outer = dict.fromkeys(value for each in body for value in map(owner, uses(each)) if value not in inner)
-            turn = [
-                replace(each, overwritable=tuple(pair for pair in each.overwritable if inner.issuperset(pair)))
-                if isinstance(each, Launch)
-                else each
-                for each in body
-                if each not in hoisted
-            ]
-            instructions[start : at + 1] = [*hoisted, loop, *turn, EndLoop((*outer,))]
-    return replace(program, instructions=tuple(instructions))
+    owner = Owners(program)
+    returned = set(map(owner, values_in(program.outputs)))
+    return replace(program, instructions=_hoisted(program.instructions, returned, owner))
+
+
+def _hoisted(block: Sequence[Instruction], used_after: set[Value], owner: Owners) -> tuple[Instruction, ...]:
+    backwards: list[Instruction] = []
+    used_later = set(used_after)
+    for instruction in reversed(block):
+        parts = [instruction]
+        if isinstance(instruction, For):
+            body = _hoisted(instruction.body, used_later, owner)
+            before = [each for each in body if isinstance(each, Allocate) and each.buffer in used_later]
+            parts = [*before, For(instruction.count, _sparing_outside([each for each in body if each not in before]))]
+        backwards += reversed(parts)
+        used_later.update(map(owner, uses(parts[-1])))
+    return tuple(reversed(backwards))
+
+
+def _sparing_outside(body: Sequence[Instruction]) -> tuple[Instruction, ...]:
+    """The next iteration reads what comes from outside again, so only the body's own buffers may share a place."""
+    own = {each.buffer for each in body if isinstance(each, Allocate)}
+    return tuple(
+        replace(each, overwritable=tuple(pair for pair in each.overwritable if own.issuperset(pair)))
+        if isinstance(each, Launch)
+        else each
+        for each in body
+    )

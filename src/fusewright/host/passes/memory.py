@@ -63,12 +63,10 @@ def plan_memory(program: HostProgram) -> HostProgram:
         covered.update(tops)
         for buffer, replaced in zip(place.buffers, [None, *place.buffers], strict=False):
             planned[buffer] = Allocate(buffer, offset, replaced)
-    instructions = tuple(
-        planned.get(each.buffer, each) if isinstance(each, Allocate) else each for each in program.instructions
-    )
-    scratch = _highest(each.kernel.scratch_bytes for each in instructions if isinstance(each, Launch))
+    program = program.mapped(lambda each: planned.get(each.buffer, each) if isinstance(each, Allocate) else each)
+    scratch = _highest(each.kernel.scratch_bytes for each in program.walk() if isinstance(each, Launch))
     arena = _highest(end for place, end in ends.items() if place not in covered)
-    return replace(program, instructions=instructions, arena_bytes=arena, scratch_bytes=scratch)
+    return replace(program, arena_bytes=arena, scratch_bytes=scratch)
 
 
 def _uncovered(place: _Place, under: dict[_Place, set[_Place]], offsets: dict[_Place, int]) -> list[_Place]:
@@ -90,14 +88,14 @@ def _places(program: HostProgram) -> list[_Place]:
     freed_at: dict[Value, int] = {}
     last_use: dict[Value, int] = {}
     kept: set[Value] = set()
-    for number, instruction in enumerate(program.instructions):
+    for number, instruction in enumerate(program.walk()):
         last_use.update(dict.fromkeys(map(owner, uses(instruction)), number))
         if isinstance(instruction, Deallocate):
             freed_at[instruction.value] = number
         elif isinstance(instruction, CallAten) and instruction.may_keep_arguments:
             kept.update(map(owner, uses(instruction)))
     place_of: dict[Buffer, _Place] = {}
-    for number, instruction in enumerate(program.instructions):
+    for number, instruction in enumerate(program.walk()):
         if isinstance(instruction, Allocate):
             buffer = instruction.buffer
             if buffer in freed_at and buffer not in kept and symbols(buffer.nbytes) <= known:
@@ -138,7 +136,7 @@ def live_bytes(program: HostProgram, size: Callable[[Buffer], Index] = lambda bu
     """The arena bytes that are alive after each allocation."""
     sizes: dict[Value, Index] = {}
     live: Index = 0
-    for instruction in program.instructions:
+    for instruction in program.walk():
         if isinstance(instruction, Allocate) and instruction.offset is not None:
             sizes[instruction.buffer] = size(instruction.buffer)
             live += sizes[instruction.buffer] - (sizes.pop(instruction.replaces) if instruction.replaces else 0)

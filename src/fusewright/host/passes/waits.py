@@ -1,20 +1,9 @@
 """Places each Wait as late as it can go: before the first instruction that depends on its collective."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from fusewright.host.ir import (
-    Allocate,
-    EndLoop,
-    HostProgram,
-    Instruction,
-    Loop,
-    Owners,
-    Start,
-    View,
-    Wait,
-    uses,
-    writes,
-)
+from fusewright.host.ir import Allocate, For, HostProgram, Instruction, Owners, Start, View, Wait, uses, writes
 from fusewright.ir.program import Value
 
 
@@ -23,10 +12,10 @@ class Hazards:
 
     def __init__(self, program: HostProgram) -> None:
         self._owner = Owners(program)
-        self._own = {each.buffer for each in program.instructions if isinstance(each, Allocate)}
+        self._own = {each.buffer for each in program.walk() if isinstance(each, Allocate)}
 
     def __call__(self, start: Start, instruction: Instruction) -> bool:
-        if isinstance(instruction, Loop | EndLoop):
+        if isinstance(instruction, For):
             return True
         if isinstance(instruction, View | Wait):
             return False
@@ -39,23 +28,26 @@ class Hazards:
 
 
 def place_waits(program: HostProgram) -> HostProgram:
-    if not any(isinstance(each, Start) for each in program.instructions):
+    if not any(isinstance(each, Start) for each in program.walk()):
         return program
-    conflicts = Hazards(program)
+    return replace(program, instructions=_waiting(program.instructions, Hazards(program)))
+
+
+def _waiting(block: Sequence[Instruction], conflicts: Hazards) -> tuple[Instruction, ...]:
     in_flight: list[Start] = []
     instructions: list[Instruction] = []
-    for instruction in program.instructions:
-        if due := [start for start in in_flight if conflicts(start, instruction)]:
+    for each in block:
+        if due := [start for start in in_flight if conflicts(start, each)]:
             in_flight = [start for start in in_flight if start not in due]
             # The instruction's own results are allocated after the wait, and may take the place of what was sent.
             at = len(instructions)
             while isinstance(instructions[at - 1], Allocate):
                 at -= 1
             instructions[at:at] = map(_wait_for, due)
-        instructions.append(instruction)
-        if isinstance(instruction, Start):
-            in_flight.append(instruction)
-    return replace(program, instructions=(*instructions, *map(_wait_for, in_flight)))
+        instructions.append(For(each.count, _waiting(each.body, conflicts)) if isinstance(each, For) else each)
+        if isinstance(each, Start):
+            in_flight.append(each)
+    return (*instructions, *map(_wait_for, in_flight))
 
 
 def _wait_for(start: Start) -> Wait:

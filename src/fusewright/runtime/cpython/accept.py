@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from fusewright.host.emit.records import Record
+from fusewright.host.emit.sizes import SizeValues
 from fusewright.host.ir import HostProgram
 from fusewright.ir.buffer import Buffer
 from fusewright.llvm.builder import Builder, Function
 from fusewright.llvm.ssa import BOOL, I64, PTR, Value
 from fusewright.llvm.target import host_target
-from fusewright.runtime.cpython.sizes import SizeValues
 from fusewright.runtime.cpython.support import Support
 from fusewright.runtime.tensors import dimension_of
 
@@ -28,7 +28,7 @@ def emit_accepts(program: HostProgram, count: int, ranges: Ranges, support: Supp
         with builder.when(~condition, rarely=True):
             refuse()
 
-    arguments, size = Record(builder.parameters[0]), SizeValues(builder, support, refuse)
+    arguments, size = Record(builder.parameters[0]), SizeValues(builder, refuse)
     for binding in program.bindings:
         dim, is_stride = dimension_of(binding)
         tensor = arguments.address(program.inputs.index(binding.value))
@@ -38,5 +38,5 @@ def emit_accepts(program: HostProgram, count: int, ranges: Ranges, support: Supp
         size.known[binding.symbol] = found
     for number, buffer in enumerate(program.inputs[:count]):
         assert isinstance(buffer, Buffer)
-        require(size.fits(arguments.address(number), buffer))
+        require(support.fits(arguments.address(number), buffer, size))
     return builder.finish(builder.constant(BOOL, True))

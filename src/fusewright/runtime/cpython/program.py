@@ -8,8 +8,8 @@ from fusewright.host.ir import HostProgram
 from fusewright.llvm.builder import module_text
 from fusewright.runtime import library
 from fusewright.runtime.cpython.accept import ACCEPTS, Ranges, emit_accepts
-from fusewright.runtime.cpython.emit import RUN, emit_host
 from fusewright.runtime.cpython.entries import Form, Own
+from fusewright.runtime.cpython.services import RUN, emit_host
 from fusewright.runtime.cpython.support import Support
 
 _NO_LIMIT = 1 << 31

@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 
+from fusewright.host.emit.records import Record
+from fusewright.host.emit.sizes import SizeValues
+from fusewright.ir.buffer import Buffer
 from fusewright.llvm.builder import module_text
+from fusewright.llvm.link import Library
+from fusewright.llvm.ssa import BOOL, Value
 from fusewright.llvm.target import host_target
 from fusewright.runtime import arenas, library, threads
 from fusewright.runtime.counters import totals
@@ -47,7 +52,7 @@ class Support:
         imports = threads.c_functions(text) | {name: id(each) for name, each in self._objects.items()}
         imports |= {"totals": ctypes.addressof(totals), "is_forked": ctypes.addressof(threads.is_forked)}
         code, _ = library.cached_object(text, target)
-        self._library = library.Library([code], [function.name for function in functions], imports)
+        self._library = Library([code], [function.name for function in functions], imports)
         self._entries = {
             name: _MethodDef(b"fusewright_program", self._library[name], _FASTCALL_WITH_KEYWORDS, None)
             for name in ("positional", "boxed")
@@ -64,8 +69,14 @@ class Support:
         made: Callable[..., Any] = new_builtin(ctypes.addressof(self._entries[entry]), own, None)
         return made
 
+    def fits(self, tensor: Value, buffer: Buffer, size: SizeValues) -> Value:
+        """Emits the test of whether a Python object is a plain tensor that is laid out as `buffer`."""
+        dims = [size(each) for pair in zip(buffer.sizes, buffer.strides, strict=True) for each in pair]
+        layout = Record.on_stack(tensor.builder, [self._dtype_code(buffer.dtype), len(buffer.sizes), *dims])
+        return tensor.builder.call("fits", BOOL, tensor, layout.pointer)
+
     @functools.cache  # noqa: B019 (the one instance lives as long as the process)
-    def dtype_code(self, dtype: torch.dtype) -> int:
+    def _dtype_code(self, dtype: torch.dtype) -> int:
         ask = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.py_object)(self._library["dtype_code"])
         return int(ask(torch_private.empty_strided_cpu((1,), (1,), dtype)))
 

@@ -1,0 +1,122 @@
+"""Emits a host program as LLVM: its checks, its places in the arena, its launches and its loops.
+
+Everything else is a request to the runtime, through the table in `services.py`.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from fusewright.host.emit.parallel import ParallelRegion, emit_region, in_regions
+from fusewright.host.emit.records import Record
+from fusewright.host.emit.services import Services
+from fusewright.host.ir import Allocate, CallAten, Deallocate, For, HostProgram, Instruction, Launch, Start, View, Wait
+from fusewright.host.scratch import THREADS, Scratch
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.checks import SizeCheck
+from fusewright.ir.program import Binding, leaves
+from fusewright.llvm.builder import Function
+from fusewright.llvm.ssa import I64, PTR
+
+
+def emit_program(program: HostProgram, services: Services, untrusted: Sequence[object]) -> list[Function]:
+    """Continues the function that `services` has begun, and gives the bodies of its parallel regions.
+
+    `untrusted` are the inputs whose layouts nothing has checked.
+    """
+    return _HostEmitter(program, services).run(untrusted)
+
+
+class _HostEmitter:
+    def __init__(self, program: HostProgram, services: Services) -> None:
+        self._program, self._services = program, services
+        self._builder, self._size = services.builder, services.size
+        self._regions: list[Function] = []
+        self._arena = self._after_arena = self._builder.integer(0)
+        self._scratch, self._size.known[THREADS] = Scratch(program), services.threads()
+
+    def run(self, untrusted: Sequence[object]) -> list[Function]:
+        program = self._program
+        self._receive(untrusted, program.bindings, program.checks)
+        self._services.admit()
+        uses_arena = any(isinstance(each, Allocate) and each.offset is not None for each in program.walk())
+        if uses_arena or self._scratch.planned_bytes != 0:
+            self._arena = self._services.take_arena(self._size(program.arena_bytes + self._scratch.planned_bytes))
+            self._after_arena = self._arena + self._size(program.arena_bytes)
+        self._block(program.instructions)
+        return self._regions
+
+    def _receive(self, values: object, bindings: Sequence[Binding], checks: Sequence[SizeCheck]) -> None:
+        """Takes in arguments, or a fallback's results: first their sizes, then the checks on those, then layouts."""
+        for binding in bindings:
+            self._size.known[binding.symbol] = self._services.read(binding)
+        if checks:
+            least = functools.reduce(self._builder.min, [self._size(check.margin) for check in checks])
+            with self._builder.when(least < 0, rarely=True):
+                self._services.fail_checks(checks)
+        for value in leaves(values):
+            if isinstance(value, Buffer):
+                self._services.conform(value)
+
+    def _block(self, block: Sequence[Instruction]) -> None:
+        for step in in_regions(block):
+            self._step(step)
+
+    def _step(self, step: ParallelRegion | Instruction) -> None:
+        services = self._services
+        with services.temporaries():
+            match step:
+                case ParallelRegion(before, launches, after):
+                    for instruction in before:
+                        self._step(instruction)
+                    if launches:
+                        self._launch(launches)
+                    for instruction in after:
+                        self._step(instruction)
+                case For(count, body):
+                    known = dict(self._size.known)
+                    with self._builder.loop(0, count):
+                        self._block(body)
+                    self._size.known = known  # LLVM does not know that the body runs at all
+                case Allocate(buffer, offset) if offset is not None:
+                    services.offsets[buffer] = offset
+                case Allocate(buffer):
+                    services.allocate(buffer)
+                case Deallocate(value):
+                    services.deallocate(value)
+                case View():
+                    services.view(step)
+                case CallAten():
+                    services.fallback(step)
+                    self._receive(step.results, step.bindings, step.checks)
+                case Start():
+                    services.start(step)
+                case Wait():
+                    services.wait(step)
+
+    def _launch(self, launches: Sequence[Launch]) -> None:
+        builder, services = self._builder, self._services
+        body, wanted = emit_region(f"host_region{len(self._regions)}", launches, services.offsets, self._scratch)
+        self._regions.append(body)
+        captures = Record(builder.stack(I64, max(len(wanted), 1)))
+        for number, what in enumerate(wanted):
+            if isinstance(what, Buffer):
+                services.store_address(what, captures.place(number))
+            else:
+                captures[number] = self._arena if isinstance(what, str) else self._size(what)
+        if self._scratch.is_planned:
+            scratch = self._after_arena.to(PTR)
+        else:
+            scratch = services.take_scratch(self._size(self._scratch.bytes_for(launches)))
+        fault = builder.call(
+            "region",
+            I64,
+            builder.function(body.name, None, [I64, I64, PTR]),
+            captures.pointer,
+            scratch,
+            services.threads(),
+            services.is_profiled(),
+            self._size.highest(launch.kernel.work for launch in launches),
+            self._size(sum(launch.cost.effort for launch in launches)),
+        )
+        with builder.when(fault.ne(0), rarely=True):
+            services.fail_launch(launches, fault)
