@@ -23,5 +23,5 @@ def test_source_lines_skip_the_folders_that_trace():
         origin for kernel in fusewright.explain(resized, torch.ones(1, 1, 4)).kernels for origin in kernel.origins
     ]
     assert {(origin.file, origin.line) for origin in origins} == {(__file__, resized.__code__.co_firstlineno + 1)}
-    layer = fusewright.explain(torch.nn.Tanh(), torch.ones(3))
-    assert layer.kernels[0].origins[0].file.startswith(torch.__path__[0])
+    layer = fusewright.explain(torch.nn.Sequential(torch.nn.Softmax(0)), torch.ones(3))
+    assert not any(origin.file.startswith(fusewright.__path__[0]) for origin in layer.kernels[0].origins)

@@ -181,8 +181,8 @@ def test_a_second_derivative_is_an_error_and_never_zero(vectorize):
         torch.autograd.functional.hessian(fast, x, vectorize=vectorize)
 
 
-def test_the_gradient_of_a_linear_function_can_be_used_in_a_loss():
+def test_a_gradient_can_be_a_constant_in_a_loss():
     x, weight = torch.randn(3, requires_grad=True), torch.randn(3, requires_grad=True)
-    (slope,) = torch.autograd.grad(compiled(lambda x: (x * 2).sum())(x), x, create_graph=True)
-    (slope * weight).sum().backward()
-    assert_close(weight.grad, torch.full((3,), 2.0))
+    (slope,) = torch.autograd.grad(compiled(lambda x: (x * 2).exp().sum())(x), x, create_graph=True)
+    (slope * weight).sum().backward(inputs=[weight])
+    assert_close(weight.grad, 2 * (x * 2).exp())

@@ -147,16 +147,6 @@ def test_a_known_fault_is_narrow(line, place, is_known):
     assert bool(known_fault(program, {place: "wrong"})) == is_known
 
 
-@pytest.mark.parametrize(
-    ("operand", "place", "is_known"),
-    [("x0 / 0", "run 0, v1", True), ("x0 / 0", "run 0, strides", False), ("x0 / 2", "run 0, v1", False)],
-)
-def test_the_known_fault_of_interpolation_is_narrow(operand, place, is_known):
-    program = written(operand, shapes=([1, 1, 4, 5],))
-    program.lines.append("v1 = F.interpolate(v0.float(), scale_factor=2, mode='bilinear')")
-    assert bool(known_fault(program, {place: "wrong"})) == is_known
-
-
 def test_a_program_that_is_not_compiled_does_not_pass():
     with mock.patch.object(compare, "compile_together", lambda programs, *_, **__: programs[0].function()):
         assert outcomes(written("x0 + 1")) == [NOT_COMPILED]

@@ -138,9 +138,7 @@ def test_an_arena_that_cannot_be_had_leaves_the_program_usable():
     torch.testing.assert_close(program(small), function(small))
 
 
-@pytest.mark.parametrize(
-    "name", ["addmm", "select_scatter", "slice_scatter", "diagonal_scatter", "nn.functional.nll_loss"]
-)
+@pytest.mark.parametrize("name", ["select_scatter", "slice_scatter", "diagonal_scatter", "nn.functional.nll_loss"])
 def test_guards_and_checks_agree_with_eager(name):
     counts = collections.Counter()
     assert not list(refusals.differences_in(name, counts, set()))

@@ -312,11 +312,6 @@ def is_module_buffer(placeholder: Any) -> bool:
     return getattr(getattr(source, "base", None), "member", None) == "_buffers"
 
 
-def saves_tensors(context: Any) -> bool:
-    """Asks without unpacking them, which a checkpoint allows only once."""
-    return bool(context._raw_saved_tensors)
-
-
 def is_zero_tensor(tensor: Any) -> bool:
     """Whether it is one of autograd's zero tensors, which have no memory."""
     return bool(tensor._is_zerotensor())

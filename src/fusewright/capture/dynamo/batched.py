@@ -33,10 +33,8 @@ def _admitting_batches(backward: Callable[..., Any], report: Reporter) -> Callab
     refusing = torch.compiler.disable(refusing_second_derivatives)
 
     def once(context: Any, *gradients: Any) -> Any:
-        # A backward that saves nothing is linear, so the second derivative of zero that it implies is right.
-        may_be_differentiated = torch.is_grad_enabled() and torch_private.saves_tensors(context)
         results = backward(context, *gradients)
-        return refusing(context, results) if may_be_differentiated else results
+        return refusing(context, results) if torch.is_grad_enabled() else results
 
     def by_sample(context: Any, gradients: Any) -> Any:
         note()
