@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from benchmarks.harness import Settings
+from benchmarks.harness import Settings, keep_freed_memory
 from benchmarks.report import Report, describe_machine
 from benchmarks.suites import (
     attention,
@@ -18,7 +18,6 @@ from benchmarks.suites import (
     models,
     serving,
     training,
-    winograd,
 )
 
 SUITES = {
@@ -26,7 +25,6 @@ SUITES = {
     "fusion": fusion,
     "matmul": matmul,
     "attention": attention,
-    "winograd": winograd,
     "models": models,
     "training": training,
     "cold": cold,
@@ -69,6 +67,7 @@ def main():
     arguments = parse_arguments()
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
+    keep_freed_memory()
     settings = Settings(arguments.only, arguments.contenders, arguments.rounds)
     print(describe_machine(), flush=True)
     report = Report()

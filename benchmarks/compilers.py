@@ -9,6 +9,7 @@ from torch._inductor import config as inductor_config
 BACKENDS = {
     "inductor": ("inductor", None),
     "inductor-freeze": ("inductor", {"freezing": True}),
+    "inductor-max-autotune": ("inductor", {"freezing": True, "max_autotune": True}),
     "fusewright": ("fusewright", None),
     "fusewright-freeze": ("fusewright", {"freeze": True}),
     "fusewright-freeze-wide": ("fusewright", {"freeze": True, "narrow_weights": False}),
@@ -22,7 +23,7 @@ def compile_and_call(contender, function, args):
     # With `fullgraph`, a graph break or the recompile limit is an error and not a switch to eager.
     compiled = torch.compile(function, backend=backend, options=options, fullgraph=True, dynamic=False)
     # Dynamo reads the freezing switch while it traces, which is before `options` take effect.
-    with inductor_config.patch(freezing=contender == "inductor-freeze"):
+    with inductor_config.patch(freezing="freezing" in (options or {})):
         outputs = compiled(*args)
     if counters["stats"]["unique_graphs"] != graphs + 1:
         raise RuntimeError(f"{contender} did not compile exactly one graph of its own")

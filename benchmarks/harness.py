@@ -1,5 +1,6 @@
 """The method that every suite shares: check against eager, then time in interleaved rounds."""
 
+import ctypes
 import gc
 import time
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ TOLERANCE = 1e-4
 BATCH_SECONDS = 5e-4
 # A call this long gains nothing measurable from the caches that an earlier call leaves.
 SELF_WARMING_SECONDS = 0.05
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,13 @@ def check_outputs(contender, actual, expected):
             atol=TOLERANCE * wanted.abs().max().item(),
             msg=lambda detail: f"{contender} disagrees with eager: {detail}",
         )
+
+
+def keep_freed_memory():
+    """Makes glibc's malloc a caching allocator. Otherwise each large tensor is unmapped, and the next faults in."""
+    libc = ctypes.CDLL("libc.so.6")
+    if not (libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1)):
+        raise RuntimeError("glibc refuses to keep freed memory, so the peers would be timed on page faults")
 
 
 def wait_for_idle_threads(limit_seconds=2.0, nap_seconds=0.02):

@@ -21,21 +21,44 @@ def import_openvino():
     return openvino
 
 
-def onnxruntime_call(path, arrays, threads):
+def _session(path, threads):
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+
+def onnxruntime_call(path, arrays, threads):
+    session = _session(path, threads)
     feed = {entry.name: array for entry, array in zip(session.get_inputs(), arrays, strict=True)}
     return partial(session.run, [entry.name for entry in session.get_outputs()], feed)
 
 
-def openvino_call(path, arrays, threads):
+def onnxruntime_bound_call(path, arrays, threads):
+    """With IOBinding: inputs are bound once, and every call writes into the same results."""
+    session = _session(path, threads)
+    binding, feed = session.io_binding(), dict(zip((entry.name for entry in session.get_inputs()), arrays, strict=True))
+    results = [result.copy() for result in session.run(None, feed)]
+    for name, array in feed.items():
+        binding.bind_cpu_input(name, array)
+    for entry, result in zip(session.get_outputs(), results, strict=True):
+        result.fill(0)  # so that the check against eager sees what the bound call wrote
+        binding.bind_output(entry.name, "cpu", 0, result.dtype, result.shape, result.ctypes.data)
+
+    def call():
+        session.run_with_iobinding(binding)
+        return results
+
+    return call
+
+
+def openvino_call(model, arrays, threads):
+    """`model` is the path of an ONNX file, or an `openvino.Model`."""
     config = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
         # Left alone, OpenVINO computes in bfloat16 wherever the CPU can.
         "INFERENCE_PRECISION_HINT": "f32",
     }
-    request = import_openvino().Core().compile_model(str(path), "CPU", config).create_infer_request()
+    request = import_openvino().Core().compile_model(model, "CPU", config).create_infer_request()
     return lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()

@@ -34,7 +34,7 @@ def describe_machine():
         f"Hardware: {_cpu_name()} ({target.cpu}), {os.cpu_count()} CPUs, {target.vector_bits}-bit vectors, "
         f"L2 {target.l2_bytes / MIB:g} MiB, L3 {target.l3_bytes / MIB:g} MiB\n"
         f"Software: {platform.system()}, {', '.join(versions)}\n"
-        f"Method: {torch.get_num_threads()} threads, float32, medians of interleaved rounds"
+        f"Method: {torch.get_num_threads()} threads, float32, a caching malloc, medians of interleaved rounds"
     )
 
 

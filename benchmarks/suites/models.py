@@ -7,11 +7,13 @@ from benchmarks.zoo import MODELS
 
 CONTENDERS = ("eager", *BACKENDS)
 SECONDS_PER_MODEL = 8
-# The Inductor that may assume as much about the weights, and the geometric mean to reach.
+LIVE_PEERS = ("eager", "inductor")
+FROZEN_PEERS = (*LIVE_PEERS, "inductor-freeze", "inductor-max-autotune")
+# The peers that assume no more about the weights, and the geometric mean to reach. 16-bit storage is in no mean.
 MATCHES = {
-    "fusewright": ("inductor", 1.4),
-    "fusewright-freeze": ("inductor-freeze", 1.7),
-    "fusewright-freeze-wide": ("inductor-freeze", 1.7),
+    "fusewright": (LIVE_PEERS, 1.4),
+    "fusewright-freeze": (FROZEN_PEERS, None),
+    "fusewright-freeze-wide": (FROZEN_PEERS, 1.7),
 }
 
 
@@ -30,11 +32,12 @@ def run(settings, report):
         times = _measure(case, entrants, settings)
         cells = durations(times, entrants)
         for name, by_case in speedups.items():
-            by_case[case] = speedup(times, name, ["eager", MATCHES[name][0]])
+            by_case[case] = speedup(times, name, MATCHES[name][0])
             cells[f"{name} speed-up"] = show(by_case[case], TIMES)
         report.row("Models through torch.compile", case, cells)
     for name, by_case in speedups.items():
-        inductor, mean = MATCHES[name]
-        label = f"Models: {name} against the faster of eager and {inductor}"
-        report.mean_target(label, by_case, at_least=mean)
+        peers, mean = MATCHES[name]
+        label = f"Models: {name} against the fastest of {', '.join(settings.entrants(peers))}"
+        if mean is not None:
+            report.mean_target(label, by_case, at_least=mean)
         report.worst_target(label, by_case, at_least=1)

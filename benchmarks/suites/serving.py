@@ -1,4 +1,4 @@
-"""`fusewright.compile` beside ONNX Runtime, OpenVINO and Static Runtime."""
+"""`fusewright.compile` beside ONNX Runtime, OpenVINO, AOTInductor and Static Runtime."""
 
 from benchmarks import deployment
 from benchmarks.harness import race, speedup
@@ -7,10 +7,12 @@ from benchmarks.runtimes import prepare_call
 from benchmarks.small_programs import SMALL_PROGRAMS
 from benchmarks.zoo import MODELS
 
-MODEL_PEERS = ("onnxruntime", "openvino")
-SMALL_PEERS = ("onnxruntime", "static-runtime")
+MODEL_PEERS = ("onnxruntime", "onnxruntime-iobinding", "openvino", "openvino-export", "aot-inductor")
+SMALL_PEERS = ("onnxruntime", "onnxruntime-iobinding", "aot-inductor", "static-runtime")
 CONTENDERS = (*MODEL_PEERS, "static-runtime", "fusewright", "fusewright-dynamic")
 DYNAMIC_LENGTH_MODELS = ("minilm-sentence", "minilm-batch", "distilgpt2-prefill")
+# A Program stores these weights in 16 bits, in which they are exact. That is no float32 result, so it is in no mean.
+NARROW_MODELS = ("smollm2-decode",)
 SECONDS_PER_MODEL, SECONDS_PER_SMALL_PROGRAM = 8, 1.5
 
 
@@ -29,7 +31,7 @@ def _small_programs(settings, report):
         speedups[case] = speedup(times, "fusewright", SMALL_PEERS)
         cells = {**durations(times, entrants), "speed-up": show(speedups[case], TIMES)}
         report.row("Serving small programs", case, cells)
-    label = "Small programs against the faster of ONNX Runtime and Static Runtime"
+    label = "Small programs against the fastest peer"
     report.worst_target(label, speedups, at_least=3)
 
 
@@ -49,8 +51,10 @@ def _models(settings, report):
             "dynamic over static": show(dynamic_costs[case], TIMES),
         }
         report.row("Serving models", case, cells)
-    label = "Serving against the faster of ONNX Runtime and OpenVINO"
-    report.mean_target(label, speedups, at_least=1.1)
+    label = "Serving against the fastest peer"
+    report.mean_target(
+        label, {case: each for case, each in speedups.items() if case not in NARROW_MODELS}, at_least=1.1
+    )
     report.worst_target(label, speedups, at_least=0.95)
     report.worst_target("Time with dynamic length over static", dynamic_costs, at_most=1.1)
 
