@@ -186,3 +186,16 @@ def test_a_gradient_can_be_a_constant_in_a_loss():
     (slope,) = torch.autograd.grad(compiled(lambda x: (x * 2).exp().sum())(x), x, create_graph=True)
     (slope * weight).sum().backward(inputs=[weight])
     assert_close(weight.grad, 2 * (x * 2).exp())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "view", [lambda y: y.unfold(1, 2, 1), lambda y: y.as_strided((5, 5), (2, 3)), lambda y: y[:, ::2]]
+)
+def test_an_output_that_overlaps_itself_keeps_all_of_its_upstream_gradient(view, dynamic):
+    def function(x):
+        return view(x * 2)
+
+    x = torch.randn(4, 6, requires_grad=True)
+    upstream = torch.randn(function(x).shape)
+    assert_close(*(torch.autograd.grad(f(x), x, upstream) for f in (compiled(function, dynamic=dynamic), function)))

@@ -1,7 +1,8 @@
 """Corrects PyTorch's tracing, for as long as it traces for Fusewright.
 
 By itself it drops an op that returns nothing, such as `_assert_async` without a message. And it takes `interpolate`
-apart, before any table of decompositions is asked, into arithmetic that is not eager's.
+apart, before any table of decompositions is asked, into arithmetic that is not eager's. It also gives the upstream
+gradient of an output such as `unfold`'s that output's overlapping strides.
 """
 
 import contextlib
@@ -34,6 +35,7 @@ def tracing_as_eager() -> Iterator[None]:
         for op, shape in shapes.items():
             stack.enter_context(torch_private.python_kernels(op, {keys.Meta: shape}))
         stack.enter_context(mock.patch.dict(torch_private.meta_table, shapes))
+        stack.enter_context(torch_private.dense_upstream_gradients())
         yield
 
 
