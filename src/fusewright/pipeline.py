@@ -25,11 +25,11 @@ from fusewright.host.build import build_host
 from fusewright.host.ir import HostProgram
 from fusewright.host.passes.checks import place_checks
 from fusewright.host.passes.lifetimes import place_deallocations
-from fusewright.host.passes.loop_lifetimes import hoist_allocations
 from fusewright.host.passes.memory import plan_memory
 from fusewright.host.passes.waits import place_waits
 from fusewright.host.printer import host_text
 from fusewright.host.verify import verify as verify_host
+from fusewright.ir.control import blocks, in_every_block, with_steps
 from fusewright.ir.handle import KernelHandle
 from fusewright.ir.printer import steps_text
 from fusewright.ir.program import Call, LoopProgram
@@ -83,10 +83,10 @@ def compile_graph(
         return (triton if placement.covers(kernel.outputs[0].device) else llvm).generate(kernel)
 
     program = _to_loops(module, placement, trace)
-    fallbacks = [step for step in program.steps if isinstance(step, Call) and step.reason]
+    fallbacks = [step for block in blocks(program) for step in block.steps if isinstance(step, Call) and step.reason]
     for call in fallbacks:
         trace.record_fallback(call.origin, call.reason)
-    program, freezing = _choose_what_is_stored(program, placement, trace), None
+    program, freezing = in_every_block(program, lambda block: _choose_what_is_stored(block, placement, trace)), None
     if frozen is not None:
         parts = split_frozen(program, frozen)
         folding = _to_host(parts.folding, generate, on_gpu, trace, owns_inputs=False)
@@ -104,9 +104,10 @@ def _to_loops(module: fx.GraphModule, placement: Placement, trace: Trace) -> Loo
         annotate_replays(module.graph)
         share_repeated_heads(module.graph)
         program = lower(module, placement.checks)
-    program = check_accesses(program)
-    verify_loops(program)
-    verify_accesses(program)
+    program = in_every_block(program, check_accesses)
+    for block in blocks(program):
+        verify_loops(block)
+        verify_accesses(block)
     trace.record("ir_pre_fusion.txt", "ir_pre_fusion", lambda: steps_text(program.steps))
     return program
 
@@ -124,6 +125,12 @@ def _choose_what_is_stored(program: LoopProgram, placement: Placement, trace: Tr
     return program
 
 
+def _to_kernels(program: LoopProgram, trace: Trace) -> LoopProgram:
+    steps = fuse(program, trace)
+    steps = merge_projections(steps)
+    return with_steps(program, steps)
+
+
 def _to_host(
     program: LoopProgram,
     generate: Callable[[AnyKernel], KernelHandle],
@@ -132,14 +139,12 @@ def _to_host(
     *,
     owns_inputs: bool,
 ) -> HostProgram:
-    steps = fuse(program, trace)
-    steps = merge_projections(steps)
-    trace.record("ir_post_fusion.txt", "ir_post_fusion", lambda: steps_text(steps))
+    program = in_every_block(program, lambda block: _to_kernels(block, trace))
+    trace.record("ir_post_fusion.txt", "ir_post_fusion", lambda: steps_text(program.steps))
 
-    host = replace(build_host(program, steps, generate), owns_inputs=owns_inputs)
-    host = place_checks(host, program.checks)
+    host = replace(build_host(program, generate), owns_inputs=owns_inputs)
+    host = place_checks(host)
     host = place_waits(host)
-    host = hoist_allocations(host)
     host = place_deallocations(host)
     host = plan_memory(host) if on_gpu is None else with_one_arena(plan_memory(without_overwriting(host)))
     trace.record("host_ir.txt", "output_code", lambda: host_text(host))

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from unittest import mock
 
 import torch
 from differences import compiled_graphs, raised
@@ -38,7 +39,16 @@ class _Call(torch.nn.Module):
 
 def _calls(op):
     torch.manual_seed(0)
-    return [_Call(op, each.sample_input) for each in op.error_inputs("cpu")]
+    with mock.patch("torch.empty", functools.partial(_initialised, torch.empty)):
+        return [_Call(op, each.sample_input) for each in op.error_inputs("cpu")]
+
+
+def _initialised(empty, *args, **kwargs):
+    """Some samples use uninitialised floats, and would then raise for a different reason each time."""
+    tensor = empty(*args, **kwargs)
+    if tensor.is_floating_point():
+        tensor.detach().fill_(1)
+    return tensor
 
 
 def _compiled(call, way, backend):

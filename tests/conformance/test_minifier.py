@@ -1,7 +1,7 @@
 """PyTorch's minifier narrows a fault of the compiler down to the op that has it."""
 
 import pytest
-from support import run_python
+from helpers import run_python
 
 SCRIPT = """
 import os, pathlib, runpy, sys, torch

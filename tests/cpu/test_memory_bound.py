@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import traced
+from helpers import traced
 
 from fusewright import loader, pipeline
 from fusewright.llvm.target import host_target

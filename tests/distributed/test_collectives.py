@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from helpers import compilation_of
 from ranks import compiled
-from support import compilation_of
 from torch.testing import assert_close
 
 import fusewright

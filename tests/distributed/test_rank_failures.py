@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from helpers import loaded
 from ranks import PATIENCE_SECONDS, compiled
-from support import loaded
 from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 

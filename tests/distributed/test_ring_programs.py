@@ -6,12 +6,12 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
-from support import compilation_of
+from helpers import compilation_of
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fusewright
 from fusewright.distributed import ring_attention
-from fusewright.host.ir import For, unrolled
+from fusewright.host.ir import For
 from fusewright.host.printer import instruction_text
 
 
@@ -31,6 +31,10 @@ def causal(q, k, v):
 def training_step(*inputs):
     inputs = [x.detach().requires_grad_() for x in inputs]
     return torch.autograd.grad(causal(*inputs).square().sum(), inputs)
+
+
+def unrolled(block):
+    return [step for each in block for step in (unrolled(each.body) * each.count if isinstance(each, For) else [each])]
 
 
 def shards(length=32):
@@ -73,7 +77,7 @@ def test_reports_and_dumps_show_the_exchange_and_the_rank(monkeypatch, tmp_path)
     monkeypatch.setenv("FUSEWRIGHT_DUMP_DIR", str(tmp_path / "dumps"))
     with as_rank(2, 4):
         report = fusewright.explain(causal, *shards())
-    assert not report.fallbacks and re.search(r"For 2 times:.*Start .*Launch .*Wait ", report.host_ir, re.DOTALL)
+    assert not report.fallbacks and re.search(r"For turn < 2:.*Start .*Launch .*Wait ", report.host_ir, re.DOTALL)
     assert {folder.name.split("-")[0] for folder in (tmp_path / "dumps").iterdir()} == {"rank2"}
     (timeline,) = report._timelines
     assert {step.text.split()[0] for step in timeline.steps} == {"CallAten", "Launch", "Start", "Wait"}

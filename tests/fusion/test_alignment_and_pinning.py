@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import compilation_of, loaded
+from helpers import compilation_of, loaded
 from torch import fx
 
 from fusewright import pipeline

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 import torch
-from support import compilation_of, traced
+from helpers import compilation_of, traced
 from torch.nn import functional
 
 import fusewright

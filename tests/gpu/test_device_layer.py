@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu_checks import Transformer, faked, needs_gpu, needs_triton, through_triton
-from support import loaded
+from helpers import loaded
 from torch.utils.checkpoint import checkpoint
 
 import fusewright

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu_checks import VENDORS, needs_triton, through_triton
-from support import compilation_of, run_python, traced
+from helpers import compilation_of, run_python, traced
 
 import fusewright
 from fusewright import loader, pipeline

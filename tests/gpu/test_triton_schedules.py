@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu_checks import RUNS_EVERYTHING, Transformer, assert_compile, needs_triton, placed, through_triton
+from helpers import traced
 from lowering.rule_table import DTYPES, check, sample, special_values
-from support import traced
 from torch import randn
 
 from fusewright import pipeline

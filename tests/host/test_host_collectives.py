@@ -7,12 +7,11 @@ import torch
 from host_programs import launch, planned, program, second_half, vectors, write
 
 import fusewright
-from fusewright.host.ir import Allocate, CallAten, Deallocate, For, Start, Wait
-from fusewright.host.passes.loop_lifetimes import hoist_allocations
+from fusewright.host.ir import Allocate, CallAten, Deallocate, For, If, Start, Wait, While
 from fusewright.host.passes.waits import place_waits
 from fusewright.host.printer import host_text, instruction_text
 from fusewright.host.verify import verify
-from fusewright.ir.buffer import Opaque
+from fusewright.ir.buffer import Buffer, Opaque
 from fusewright.ir.collective import Collective
 from fusewright.ir.origin import Origin
 from fusewright.report.timeline import timeline_of
@@ -20,7 +19,7 @@ from fusewright.runtime.interpreter import Interpreter
 from fusewright.support.errors import VerificationError
 
 x, other, a, b, c, d, y = vectors("x other a b c d y")
-half = second_half(b)
+half, flag = second_half(b), Buffer("flag", torch.bool, (), ())
 
 
 def start(source, target, name="first"):
@@ -28,7 +27,7 @@ def start(source, target, name="first"):
 
 
 def scheduled(instructions, outputs):
-    host = hoist_allocations(place_waits(program([x, other], instructions, outputs)))
+    host = place_waits(program([x, other], instructions, outputs))
     return planned(host.inputs, host.instructions, host.outputs)
 
 
@@ -79,10 +78,12 @@ BROKEN = {
     "For 2 times: comes before the Wait": [*begun, For(2, (wait,)), *freed],
     "nothing waits for first": [Allocate(a), Allocate(b), For(2, (first,)), *freed],
     "first is waited for, but is not in flight": [*begun, wait, wait, *freed],
-    "every iteration of a loop leaks a": [For(2, (Allocate(a),)), Deallocate(a)],
-    "a is lost in the first iteration": [Allocate(a), For(2, (Deallocate(a),))],
-    "a is lost in the first iteration of a loop": [For(2, (Allocate(a), For(2, (Deallocate(a),))))],
-    "a loop never runs": [For(0, ())],
+    "a body leaks a": [For(2, (Allocate(a),)), Deallocate(a)],
+    "a body leaks b": [Allocate(flag), If(flag, (), (Allocate(b),)), Deallocate(b), Deallocate(flag)],
+    "a is lost in a body": [Allocate(a), For(2, (Deallocate(a),))],
+    "a is lost in a body that did not make it": [For(2, (Allocate(a), For(2, (Deallocate(a),))))],
+    "flag is lost in a body": [Allocate(flag), While(flag, (Deallocate(flag),))],
+    "the flag x is not one bool": [While(x, ())],
 }
 
 
@@ -97,27 +98,15 @@ def test_the_verifier_wants_a_wait_for_a_result_that_is_returned():
         verify(program([x], [Allocate(y), replace(first, sources=(x,), targets=(y,))], [y]))
 
 
-def test_a_loop_keeps_what_it_takes_from_outside_and_what_it_leaves_behind():
-    body = [*write(b, torch.add, a, y), *write(c, torch.neg, b), *write(d, torch.neg, c), write(y, torch.add, d, d)[1]]
-    instructions = [*write(a, torch.sin, x), *write(y, torch.cos, x), For(3, tuple(body))]
-    host, given = scheduled([*instructions, write(y, torch.sub, y, c)[1]], [y]), torch.randn(16)
-    total = given.cos()
-    for _ in range(3):
-        total = 2 * (last := given.sin() + total)
-    before = fusewright.stats()
-    assert torch.equal(Interpreter(host, {})([given, given])[0], total + last)
-    assert fusewright.stats()["allocations"] - before["allocations"] == 3 + 3 * 2
-
-
-def test_what_an_inner_loop_leaves_behind_is_allocated_as_far_out_as_it_is_used():
-    inner = For(2, (*write(b, torch.add, a, y), *write(c, torch.neg, b), write(y, torch.neg, c)[1]))
-    outer = For(3, (*write(a, torch.sin, y), inner, write(y, torch.add, y, b)[1]))
-    host, given = scheduled([*write(y, torch.cos, x), outer, write(y, torch.sub, y, c)[1]], [y]), torch.randn(16)
+def test_loops_keep_what_they_take_from_outside():
+    inner = For(2, (*write(c, torch.add, a, y), *write(d, torch.add, b, c), write(y, torch.neg, d)[1]))
+    outer = For(3, (*write(b, torch.sin, y), inner, For(0, (write(y, torch.neg, y)[1],))))
+    host, given = scheduled([*write(a, torch.sin, x), *write(y, torch.cos, x), outer], [y]), torch.randn(16)
     total = given.cos()
     for _ in range(3):
         step = total.sin()
-        total = 2 * (last := step + (step + total))
-    assert torch.equal(Interpreter(host, {})([given, given])[0], total + last)
-    (loop,) = (each for each in host.instructions if isinstance(each, For))
-    assert [each.buffer for each in host.instructions if isinstance(each, Allocate)] == [y, c]
-    assert [each.buffer for each in loop.body if isinstance(each, Allocate)] == [a, b]
+        for _ in range(2):
+            total = -(step + (given.sin() + total))
+    before = fusewright.stats()
+    assert torch.equal(Interpreter(host, {})([given, given])[0], total)
+    assert fusewright.stats()["allocations"] - before["allocations"] == 2 + 3 * (1 + 2 * 2)

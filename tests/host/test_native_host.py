@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import compilation_of, loaded
+from helpers import compilation_of, loaded
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright

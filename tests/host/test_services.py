@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from support import compilation_of
+from helpers import compilation_of
 
 from fusewright.host.emit.program import emit_program
 from fusewright.host.emit.records import Record

@@ -10,6 +10,9 @@ from random_programs.generate import Program
 from random_programs.kinds import FAMILY, kind_of
 from random_programs.known_faults import known_fault
 
+# Indexing by a 0-d tensor reads its value. Users meet a graph break there, which cannot happen without Dynamo.
+_NEEDS_GRAPH_BREAK = "GuardOnDataDependentSymNode"
+
 
 def _blame(programs, failures, journal, preface=""):
     """`failures` has one for some of the programs. It is on record before PyTorch alone is tried, which may crash."""
@@ -29,6 +32,9 @@ def _check(programs, journal):
     journal.begin(list(map(str, seeds)))
     verdicts = dict(zip(programs, judge(programs), strict=True))
     error = verdicts[programs[0]].error
+    if len(programs) == 1 and any(each.message.startswith(_NEEDS_GRAPH_BREAK) for each in error.values()):
+        verdicts = dict(zip(programs, judge(programs, through_dynamo=True), strict=True))
+        verdicts[programs[0]].remarks.append("needed a graph break, and so went through Dynamo")
     if error and len(programs) > 1:
         journal.postpone(list(map(str, seeds)))
         errors_alone = [_check([program], journal) for program in programs]

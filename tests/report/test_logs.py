@@ -3,7 +3,7 @@ import re
 
 import pytest
 import torch
-from support import compilation_of, loaded, run_python, traced
+from helpers import compilation_of, loaded, run_python, traced
 
 import fusewright
 from fusewright import loader, pipeline

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import interpreted, loaded, run_python
+from helpers import interpreted, loaded, run_python
 
 import fusewright
 from fusewright.runtime import arenas, threads
@@ -72,7 +72,7 @@ def test_the_thread_count_is_read_at_each_call(monkeypatch):
 def test_a_forked_child_runs_on_one_thread():
     run_python("""
 import os, signal, torch
-from support import loaded
+from helpers import loaded
 
 torch.set_num_threads(2)
 x = torch.randn(1 << 20)

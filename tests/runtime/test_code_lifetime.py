@@ -3,7 +3,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from support import compilation_of, loaded, settled_stats, traced
+from helpers import compilation_of, loaded, settled_stats, traced
 
 from fusewright import loader, pipeline
 from fusewright.cpu.codegen import KernelSource

@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 import torch
-from support import loaded, run_python
+from helpers import loaded, run_python
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import fusewright
@@ -126,7 +126,7 @@ def test_empty_cache_spares_tensors_in_use(increment):
 def test_an_output_sent_to_another_process_keeps_its_values():
     run_python("""
 import torch
-from support import loaded
+from helpers import loaded
 
 def receive(connection):
     tensor = connection.recv()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import compilation_of
+from helpers import compilation_of
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 

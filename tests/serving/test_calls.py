@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from helpers import run_python
 from served_models import Decoder, Encoded, Encoder, Pair, assert_same, sentences
-from support import run_python
 from torch.export import Dim
 
 import fusewright

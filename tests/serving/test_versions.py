@@ -8,8 +8,8 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import run_python
 from served_models import Listener, assert_same, with_known_weights
-from support import run_python
 from torch import nn
 from torch.export import Dim
 

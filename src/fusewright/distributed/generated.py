@@ -1,5 +1,6 @@
 """Expands a sharded attention into kernels, collectives and loops of the graph that calls it."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -12,12 +13,13 @@ import torch
 from fusewright.distributed.exchanges import run_exchange
 from fusewright.distributed.plan import Plan, agree_on
 from fusewright.ir.algebra.index import Index, Symbol, hint
-from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.collective import Kind, ending_loop, looping, starting
+from fusewright.ir.buffer import Buffer, Strided
+from fusewright.ir.collective import Kind, starting
 from fusewright.ir.contraction import Attention
+from fusewright.ir.control import for_loop
 from fusewright.ir.expr import Expr, apply, where
 from fusewright.ir.ops import Op
-from fusewright.ir.program import Binding, Call, Definition
+from fusewright.ir.program import Call
 from fusewright.lowering.rules.collectives import row_major
 from fusewright.lowering.table import RULES, Lowering, Point, aten, math_type, read, replaced, require
 
@@ -55,6 +57,7 @@ class _Generating:
 
     def __init__(self, op: Lowering, plan: Plan, results: list[Buffer], totals: list[Buffer]) -> None:
         self._op, self._plan, self._results, self._totals = op, plan, results, totals
+        self._blocks = itertools.count()
         self._forward, self._backward = (RULES[each] for each in _KERNELS[op.result.device.type])
 
     def sizes(self, x: Strided) -> Sequence[Index]:
@@ -85,7 +88,7 @@ class _Generating:
             if total.dtype == torch.float32:
                 results[number] = total
         self._totals = []
-        block = Lowering(f"{op.name}.block{len(op.steps)}", op.origin, [*results])
+        block = Lowering(f"{op.name}.block{next(self._blocks)}", op.origin, [*results])
         rule(block, *args, attn_mask=None, scale=self._plan.scale)
         op.steps += [replace(step, is_partial=True) if isinstance(step, Attention) else step for step in block.steps]
         return [result.whole for result in results]
@@ -130,19 +133,17 @@ class _Generating:
     def repeat(self, count: int) -> Iterator[None]:
         if count == 1:
             yield
-            return
-        steps, start = self._op.steps, len(self._op.steps)
-        steps.append(looping(count, self._op.origin))
-        yield
-        updated = [step.buffer for step in steps[start:] if isinstance(step, Definition) and step.is_update]
-        earlier = {value for step in steps[:start] for value in step.writes}
-        steps.append(ending_loop([each for each in dict.fromkeys(updated) if each in earlier], self._op.origin))
+        else:
+            with self._loop(count):
+                yield
 
     def turns(self, count: int) -> Iterator[Index]:
-        """The number is learnt like a size that depends on data, so that all turns share their kernels."""
-        op, origin = self._op, replace(self._op.origin, op="fusewright.count")
-        counter, drawn, number = Opaque(f"{op.name}.counter"), Opaque(f"{op.name}.turn"), Symbol("turn", 0, 0)
-        op.steps.append(Call(itertools.count, (), {}, counter, origin, None))
-        for _ in self.repeat(count):
-            op.steps.append(Call(next, (counter,), {}, drawn, origin, None, (Binding(number, drawn),)))
-            yield number
+        with self._loop(count, turn := Symbol("turn", 0, 0)):
+            yield turn
+
+    @contextlib.contextmanager
+    def _loop(self, count: int, index: Symbol | None = None) -> Iterator[None]:
+        """The steps that are added meanwhile become its body."""
+        steps, start = self._op.steps, len(self._op.steps)
+        yield
+        steps[start:] = [for_loop(count, steps[start:], self._op.origin, index)]

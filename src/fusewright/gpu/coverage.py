@@ -9,6 +9,7 @@ from fusewright.fusion.split import reduces_columns
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.combine import Combine
+from fusewright.ir.control import ControlFlow
 from fusewright.ir.ordered import Ordered, Scan, Scatter
 from fusewright.ir.program import Call, Definition, Step
 from fusewright.lowering.table import require
@@ -33,6 +34,8 @@ def check(op: Any, steps: Sequence[Step]) -> None:
     require(name not in _LIBRARY_OPS and not name.startswith(ATTENTION), _LIBRARY_REASON)
     for step in steps:
         require(isinstance(step, Definition | Call), _LIBRARY_REASON)
+        for body in step.bodies if isinstance(step, ControlFlow) else ():
+            check(op, body.steps)
         if isinstance(step, Scatter) and step.reduced:
             require(not torch.are_deterministic_algorithms_enabled(), "its writes would come in no fixed order")
         if isinstance(step, Scatter) and step.combine is not None:

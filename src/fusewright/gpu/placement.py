@@ -67,5 +67,4 @@ def with_one_arena(program: HostProgram) -> HostProgram:
 
 def arena_device(program: HostProgram) -> torch.device | None:
     """A GPU, if any has intermediates."""
-    planned = (each.buffer for each in program.walk() if isinstance(each, Allocate) and each.offset is not None)
-    return max((buffer.device for buffer in planned), key=targets.is_gpu, default=None)
+    return max((buffer.device for buffer in program.arena_buffers()), key=targets.is_gpu, default=None)

@@ -1,45 +1,65 @@
 """Writes the host program for a sequence of kernels and calls, as yet without checks, waits, frees or a memory plan."""
 
+import copy
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from fusewright.host.cost import cost_of
-from fusewright.host.ir import Allocate, CallAten, For, HostProgram, Instruction, Launch, Start, View
+from fusewright.host.ir import (
+    Allocate,
+    Block,
+    CallAten,
+    Check,
+    For,
+    HostProgram,
+    If,
+    Instruction,
+    Launch,
+    Start,
+    View,
+    While,
+)
 from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.collective import Marker
+from fusewright.ir.control import ControlFlow
 from fusewright.ir.handle import KernelHandle
 from fusewright.ir.origin import Origin
-from fusewright.ir.program import Call, LoopProgram, Value, map_leaves, values_in
-from fusewright.ir.steps import AnyKernel, FusedStep
+from fusewright.ir.program import Call, LoopProgram, Marker, Value, map_leaves, values_in
+from fusewright.ir.steps import AnyKernel
 from fusewright.support import torch_private
 
 
-def build_host(
-    program: LoopProgram, steps: Sequence[FusedStep], generate: Callable[[AnyKernel], KernelHandle]
-) -> HostProgram:
-    builder = _HostBuilder({*program.inputs, *program.constants})
-    for step in steps:
-        if not isinstance(step, Call):
-            builder.launch(step, generate(step))
-        elif isinstance(step.function, Marker):
-            builder.mark(step)
-        elif not builder.absorbs_wait(step):
-            builder.call(step)
+def build_host(program: LoopProgram, generate: Callable[[AnyKernel], KernelHandle]) -> HostProgram:
+    """Takes a fused program."""
+    builder = _HostBuilder({*program.inputs, *program.constants}, generate)
+    builder.add(program.steps)
     outputs = tuple(map_leaves(builder.tensor, output) for output in program.outputs)
-    return HostProgram(program.inputs, tuple(builder.instructions), outputs, program.bindings, program.constants)
+    parts = program.inputs, tuple(builder.instructions), outputs, program.bindings, program.constants
+    return HostProgram(*parts, checks=program.checks)
 
 
 class _HostBuilder:
-    def __init__(self, present: set[Value]) -> None:
+    def __init__(self, present: set[Value], generate: Callable[[AnyKernel], KernelHandle]) -> None:
         self.instructions: list[Instruction] = []
-        self._open_loops: list[tuple[int, list[Instruction]]] = []  # each one's count, and what comes before it
-        self._present = present
+        self._present, self._generate = present, generate
+        self._outside: set[Value] = set()  # in a body, what was there before it
         self._views: dict[Strided, Opaque] = {}
         self._origins: dict[Origin, Origin] = {}
-        self._handles = 0
+        self._view_numbers, self._handle_numbers = itertools.count(), itertools.count()
         self._received: set[Buffer] = set()
         self._awaited: dict[Buffer, Buffer] = {}  # the result of PyTorch's wait, and the buffer that it really is
+
+    def add(self, steps: Sequence[Any]) -> None:
+        for step in steps:
+            if not isinstance(step, Call):
+                self._launch(step)
+            elif isinstance(step, ControlFlow):
+                self._control_flow(step)
+            elif step.function is Marker.START:
+                self._start(step)
+            elif not self._absorbs_wait(step):
+                self._call(step)
 
     def _real(self, buffer: Buffer) -> Buffer:
         return self._awaited.get(buffer, buffer)
@@ -60,11 +80,11 @@ class _HostBuilder:
         if leaf == leaf.buffer.whole:
             return leaf.buffer
         if leaf not in self._views:
-            self._views[leaf] = Opaque(f"view{len(self._views)}")
+            self._views[leaf] = Opaque(f"view{next(self._view_numbers)}")
             self.instructions.append(View(self._views[leaf], leaf))
         return self._views[leaf]
 
-    def launch(self, kernel: AnyKernel, handle: KernelHandle) -> None:
+    def _launch(self, kernel: AnyKernel) -> None:
         inputs, outputs = tuple(map(self._real, kernel.inputs)), tuple(map(self._real, kernel.outputs))
         fresh = [output for output in outputs if output not in self._present]
         self._allocate(*inputs, *fresh)
@@ -72,31 +92,43 @@ class _HostBuilder:
             (real, output)
             for output in fresh
             for source, real in zip(kernel.inputs, inputs, strict=True)
-            if source.nbytes == output.nbytes and inputs.count(real) == 1 and kernel.may_overwrite(source, output)
+            if real not in self._outside  # the next iteration reads it again
+            and source.nbytes == output.nbytes
+            and inputs.count(real) == 1
+            and kernel.may_overwrite(source, output)
         )
         origins = tuple(self._origins.setdefault(origin, origin) for origin in kernel.origins)
         self.instructions.append(
-            Launch(handle, inputs, outputs, kernel.symbols, origins, overwritable, cost_of(kernel))
+            Launch(self._generate(kernel), inputs, outputs, kernel.symbols, origins, overwritable, cost_of(kernel))
         )
 
-    def mark(self, call: Call) -> None:
+    def _start(self, call: Call) -> None:
         args: Any = call.args
-        if call.function is Marker.START:
-            collective, sources, updated, splits = args
-            targets: list[Any] = [*(view.buffer for view in updated), *values_in(call.results)]
-            self._allocate(*targets)
-            self._received.update(targets)
-            handle, self._handles = Opaque(f"collective{self._handles}"), self._handles + 1
-            sent = tuple(map(self._value, sources))
-            self.instructions.append(Start(handle, collective, sent, (*targets,), call.origin, (*map(tuple, splits),)))
-        elif call.function is Marker.LOOP:
-            self._open_loops.append((args[0], self.instructions))
-            self.instructions = []
-        else:
-            count, outer = self._open_loops.pop()
-            self.instructions = [*outer, For(count, tuple(self.instructions))]
+        collective, sources, updated, splits = args
+        targets: list[Any] = [*(view.buffer for view in updated), *values_in(call.results)]
+        self._allocate(*targets)
+        self._received.update(targets)
+        handle, sent = Opaque(f"collective{next(self._handle_numbers)}"), tuple(map(self._value, sources))
+        self.instructions.append(Start(handle, collective, sent, (*targets,), call.origin, (*map(tuple, splits),)))
 
-    def absorbs_wait(self, call: Call) -> bool:
+    def _control_flow(self, step: ControlFlow) -> None:
+        selector: Any
+        selector, *_ = map(self.tensor, step.args)
+        first, *others = map(self._body, step.bodies)
+        if step.function is Marker.FOR:
+            self.instructions.append(For(selector, first, step.index))
+        else:
+            self.instructions.append((While if step.function is Marker.WHILE else If)(selector, first, *others))
+
+    def _body(self, body: LoopProgram) -> Block:
+        """It may never run, so nothing that it makes is used after it."""
+        inner = copy.copy(self)
+        inner.instructions, inner._views, inner._outside = [Check(body.checks)], {}, self._present
+        inner._present = set(self._present)
+        inner.add(body.steps)
+        return tuple(inner.instructions)
+
+    def _absorbs_wait(self, call: Call) -> bool:
         """Drops PyTorch's wait for a collective that this program started. A later pass places the real one."""
         if not self._received or call.function is not torch_private.functional_collectives.wait_tensor.default:
             return False
@@ -109,7 +141,7 @@ class _HostBuilder:
         self._awaited[result] = real
         return True
 
-    def call(self, call: Call) -> None:
+    def _call(self, call: Call) -> None:
         args = tuple(map_leaves(self.tensor, argument) for argument in call.args)
         kwargs = {name: map_leaves(self.tensor, argument) for name, argument in call.kwargs.items()}
         out = call.results if call.writes_into_results and isinstance(call.results, Buffer) else None

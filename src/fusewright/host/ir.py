@@ -37,6 +37,10 @@ class Allocate:
     offset: Index | None = None
     replaces: Buffer | None = None
 
+    @property
+    def is_in_arena(self) -> bool:
+        return self.offset is not None
+
 
 @dataclass(frozen=True, slots=True)
 class Launch:
@@ -101,18 +105,41 @@ class Wait:
 
 
 @dataclass(frozen=True, slots=True)
+class Check:
+    """Tests what the sizes must satisfy for the rest of a body to run."""
+
+    checks: tuple[SizeCheck, ...]
+
+
+# A body frees what it allocates and waits for what it starts. It carries a value to the next iteration, or to what
+# follows, by writing to a buffer from outside. A flag is a buffer of one bool.
+
+
+@dataclass(frozen=True, slots=True)
 class For:
-    """Runs its body `count` times, which is at least once.
+    """`for index in range(count): body`"""
 
-    The body frees what it allocates and waits for what it starts. It carries a value from one iteration to the next by
-    writing to a buffer from outside.
-    """
-
-    count: int
-    body: tuple[Instruction, ...]
+    count: Index
+    body: Block
+    index: Symbol | None = None
 
 
-Instruction: TypeAlias = Allocate | Launch | View | CallAten | Deallocate | Start | Wait | For
+@dataclass(frozen=True, slots=True)
+class While:
+    flag: Buffer
+    body: Block
+
+
+@dataclass(frozen=True, slots=True)
+class If:
+    flag: Buffer
+    body: Block
+    otherwise: Block = ()
+
+
+Control: TypeAlias = For | While | If
+Instruction: TypeAlias = Allocate | Launch | View | CallAten | Deallocate | Start | Wait | Check | Control
+Block: TypeAlias = tuple[Instruction, ...]
 
 
 @dataclass(frozen=True)
@@ -130,25 +157,40 @@ class HostProgram:
     def walk(self) -> Iterator[Instruction]:
         return walk(self.instructions)
 
-    def mapped(self, change: Callable[[Instruction], Instruction]) -> HostProgram:
-        """With each instruction changed, at any depth. The loops themselves stay."""
+    def arena_buffers(self) -> list[Buffer]:
+        return [each.buffer for each in self.walk() if isinstance(each, Allocate) and each.is_in_arena]
 
-        def visit(block: Sequence[Instruction]) -> tuple[Instruction, ...]:
-            return tuple(For(each.count, visit(each.body)) if isinstance(each, For) else change(each) for each in block)
+    def mapped(self, change: Callable[[Instruction], Instruction]) -> HostProgram:
+        """With each instruction changed, at any depth."""
+
+        def visit(block: Block) -> Block:
+            return tuple(change(with_bodies(each, visit)) for each in block)
 
         return replace(self, instructions=visit(self.instructions))
 
 
+def bodies(instruction: Instruction) -> tuple[Block, ...]:
+    if isinstance(instruction, If):
+        return instruction.body, instruction.otherwise
+    return (instruction.body,) if isinstance(instruction, For | While) else ()
+
+
+def with_bodies(instruction: Instruction, change: Callable[[Block], Block]) -> Instruction:
+    if isinstance(instruction, If):
+        return If(instruction.flag, change(instruction.body), change(instruction.otherwise))
+    return replace(instruction, body=change(instruction.body)) if isinstance(instruction, For | While) else instruction
+
+
 def walk(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
-    """Every instruction once, as they are printed: a loop comes before its body."""
+    """Every instruction once, as they are printed: a loop or branch comes before its bodies."""
     for instruction in instructions:
         yield instruction
-        if isinstance(instruction, For):
-            yield from walk(instruction.body)
+        for body in bodies(instruction):
+            yield from walk(body)
 
 
 def uses(instruction: Instruction) -> list[Value]:
-    """A loop uses whatever its body takes from outside."""
+    """A loop or branch uses whatever its bodies take from outside."""
     match instruction:
         case Launch():
             return [*instruction.inputs, *instruction.outputs]
@@ -161,10 +203,16 @@ def uses(instruction: Instruction) -> list[Value]:
         case Wait():
             return [*instruction.keeps]
         case For(_, body):
-            own: set[Value] = {each.result for each in walk(body) if isinstance(each, View)}
-            own.update(value for each in walk(body) for value in acquires(each))
-            return [*dict.fromkeys(value for each in body for value in uses(each) if value not in own)]
+            return _taken_from_outside(body)
+        case While(flag) | If(flag):
+            return [flag, *(value for body in bodies(instruction) for value in _taken_from_outside(body))]
     return []
+
+
+def _taken_from_outside(body: Block) -> list[Value]:
+    own: set[Value] = {each.result for each in body if isinstance(each, View)}
+    own.update(value for each in body for value in acquires(each))
+    return [*dict.fromkeys(value for each in body for value in uses(each) if value not in own)]
 
 
 def writes(instruction: Instruction) -> list[Value]:
@@ -179,17 +227,9 @@ def writes(instruction: Instruction) -> list[Value]:
             return uses(instruction) if schema is None or schema.is_mutable else []
         case CallAten():
             return values_in(instruction.out)
-        case For():
+        case For() | While() | If():
             return uses(instruction)
     return []
-
-
-def unrolled(instructions: Sequence[Instruction]) -> list[Instruction]:
-    """The instructions in the order in which they run, with each loop's body repeated in its place."""
-    order: list[Instruction] = []
-    for instruction in instructions:
-        order += unrolled(instruction.body) * instruction.count if isinstance(instruction, For) else [instruction]
-    return order
 
 
 def acquires(instruction: Instruction) -> list[Value]:
@@ -209,7 +249,9 @@ def fillable(program: HostProgram) -> dict[Buffer, int]:
     """The buffers that only kernels touch and that are, in some shape, exactly one result: with its position."""
     owner, references = Owners(program), Counter(leaves(program.outputs))
     views = {each.result: each.source for each in program.walk() if isinstance(each, View)}
-    references.update(value for each in program.walk() if not isinstance(each, Launch | For) for value in uses(each))
+    references.update(
+        value for each in program.walk() if not isinstance(each, Launch | Control) for value in uses(each)
+    )
     fresh = {each.buffer for each in program.walk() if isinstance(each, Allocate)}
     found = {}
     for at, result in enumerate(program.outputs):

@@ -1,8 +1,23 @@
 """The host IR as text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from fusewright.host.ir import Allocate, CallAten, Deallocate, For, HostProgram, Instruction, Launch, Start, View, Wait
+from fusewright.host.ir import (
+    Allocate,
+    CallAten,
+    Check,
+    Deallocate,
+    For,
+    HostProgram,
+    If,
+    Instruction,
+    Launch,
+    Start,
+    View,
+    Wait,
+    While,
+    bodies,
+)
 from fusewright.ir.algebra.index import Index, from_terms, hint, terms, written_length
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.checks import SizeCheck
@@ -63,28 +78,30 @@ def instruction_text(instruction: Instruction) -> str:
             return f"Start {handle.name} = {collective}({given}) -> {printer.arguments(targets, {})}"
         case Wait(handle):
             return f"Wait {handle.name}"
-        case For(count):
-            return f"For {count} times:"
+        case Check(checks):
+            return "; ".join(map(_check_text, checks))
+        case For(count, _, index):
+            return f"For {index.name} < {printer.index(count)}:" if index else f"For {printer.index(count)} times:"
+        case While(flag) | If(flag):
+            return f"{type(instruction).__name__} {flag.name}:"
 
 
-def instruction_lines(block: Sequence[Instruction]) -> list[str]:
-    """A line for each instruction, with the bodies of loops indented."""
-    lines = []
+def instruction_lines(block: Sequence[Instruction], margin: str = "  ") -> Iterator[tuple[Instruction, str]]:
+    """Each line, with the instruction that it belongs to. Bodies are indented."""
     for instruction in block:
-        lines.append(instruction_text(instruction))
-        if isinstance(instruction, For):
-            lines += indent(instruction_lines(instruction.body))
-    return lines
+        yield instruction, margin + instruction_text(instruction)
+        for number, body in enumerate(bodies(instruction)):
+            if number and body:
+                yield instruction, f"{margin}Else:"
+            yield from instruction_lines(body, f"{margin}  ")
 
 
 def host_text(program: HostProgram) -> str:
     printer = Printer()
     inputs = (printer.declaration(each) if isinstance(each, Buffer) else each.name for each in program.inputs)
     arena, scratch = _offset_text(program.arena_bytes), printer.index(program.scratch_bytes)
-    body = [
-        *_entry_lines(program),
-        f"# arena: {arena} bytes, and {scratch} of scratch per thread",
-        *instruction_lines(program.instructions),
-        f"return {printer.arguments(program.outputs, {})}",
-    ]
-    return "\n".join([f"host({', '.join(inputs)}):", *indent(body)])
+    entry = indent([*_entry_lines(program), f"# arena: {arena} bytes, and {scratch} of scratch per thread"])
+    lines = (line for _, line in instruction_lines(program.instructions))
+    return "\n".join(
+        [f"host({', '.join(inputs)}):", *entry, *lines, f"  return {printer.arguments(program.outputs, {})}"]
+    )

@@ -2,18 +2,23 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from fusewright.host.ir import (
     Allocate,
+    Block,
     Deallocate,
-    For,
     HostProgram,
+    If,
     Instruction,
     Launch,
     Owners,
     Start,
     View,
     Wait,
+    While,
     acquires,
+    bodies,
     uses,
 )
 from fusewright.host.passes.memory import ALIGNMENT
@@ -27,11 +32,14 @@ from fusewright.support.errors import VerificationError
 def verify(program: HostProgram) -> None:
     _verify_memory(program)
     owner, conflicts = Owners(program), Hazards(program)
-    loops = [each for each in program.walk() if isinstance(each, For)]
-    for block in (program.instructions, *(loop.body for loop in loops)):
+    nested = [body for each in program.walk() for body in bodies(each)]
+    for block in (program.instructions, *nested):
         _verify_collectives(block, owner, conflicts)
-    for loop in reversed(loops):  # inner ones first
-        _verify_loop(loop)
+    for body in reversed(nested):  # inner ones first
+        _verify_body(body)
+    for each in program.walk():
+        if isinstance(each, While | If) and (each.flag.dtype != torch.bool or each.flag.numel != 1):
+            raise VerificationError(f"the flag {each.flag.name} is not one bool")
 
 
 def _verify_collectives(block: Sequence[Instruction], owner: Owners, conflicts: Hazards) -> None:
@@ -53,20 +61,18 @@ def _verify_collectives(block: Sequence[Instruction], owner: Owners, conflicts: 
         raise VerificationError(f"nothing waits for {', '.join(handle.name for handle in in_flight)}")
 
 
-def _verify_loop(loop: For) -> None:
-    """Every iteration must find what the first one found."""
-    if loop.count < 1:
-        raise VerificationError("a loop never runs")
+def _verify_body(body: Block) -> None:
+    """However often it runs, if at all, it must leave behind what it found."""
     own: set[Value] = set()
-    for instruction in loop.body:
+    for instruction in body:
         match instruction:
             case Deallocate(lost) | Allocate(replaces=lost) if lost is not None and lost not in own:
-                raise VerificationError(f"{lost.name} is lost in the first iteration of a loop")
+                raise VerificationError(f"{lost.name} is lost in a body that did not make it")
             case Deallocate(freed):
                 own.remove(freed)
         own.update(acquires(instruction))
     if own:
-        raise VerificationError(f"every iteration of a loop leaks {', '.join(sorted(each.name for each in own))}")
+        raise VerificationError(f"a body leaks {', '.join(sorted(each.name for each in own))}")
 
 
 def _verify_memory(program: HostProgram) -> None:

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
-from typing import Literal, NoReturn
+from typing import Literal
 
 from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.origin import Origin
-from fusewright.ir.program import Call
+from fusewright.ir.program import Call, Marker
 
 Kind = Literal["all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "rotate"]
 REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
@@ -30,17 +29,6 @@ class Collective:
         return self.kind if self.option is None else f"{self.kind}[{self.option}]"
 
 
-class Marker(Enum):
-    """Takes the place of a call's function."""
-
-    START = auto()
-    LOOP = auto()
-    END_LOOP = auto()
-
-    def __call__(self, *_: object) -> NoReturn:
-        raise TypeError(f"{self} stands for a host instruction, and cannot be called")
-
-
 def starting(
     collective: Collective,
     sources: Sequence[Strided],
@@ -53,16 +41,6 @@ def starting(
     if sources:
         return Call(Marker.START, (collective, [*sources], [], [*splits]), {}, [*targets], origin, None)
     return Call(Marker.START, (collective, [], views, [*splits]), {}, None, origin, None, mutates=(*targets,))
-
-
-def looping(count: int, origin: Origin) -> Call:
-    """The steps from here to the end of the loop run `count` times."""
-    return Call(Marker.LOOP, (count,), {}, None, origin, None)
-
-
-def ending_loop(carried: Sequence[Buffer], origin: Origin) -> Call:
-    """It reads what one iteration updates for the next, so that no pass takes those updates for dead."""
-    return Call(Marker.END_LOOP, tuple(buffer.whole for buffer in carried), {}, None, origin, None)
 
 
 def gives_arrivals(step: object) -> bool:

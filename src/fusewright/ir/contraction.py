@@ -10,6 +10,7 @@ from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Symbol, Var, product, symbols
 from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.formats import NumberFormat
 from fusewright.ir.kernel import Stage
 from fusewright.ir.origin import Origin
 
@@ -35,13 +36,14 @@ class Contraction:
     """`result[b, *rows, n]` is the sum over `taps` and `k` of `lhs[b, *rows, *taps, k] * rhs[b, n, *taps, k]`.
 
     A matrix product has no taps. A convolution's `lhs` is a view of its input in which windows overlap.
-    If `packed` is given, it holds the values of `rhs` in the target's own order.
+    The operands hold words of `format`. If `packed` is given, it holds the values of `rhs` in the target's own order.
     """
 
     result: Strided
     lhs: Strided
     rhs: Strided
     origins: tuple[Origin, ...]
+    format: NumberFormat
     packed: Buffer | None = None
 
     @property

@@ -1,5 +1,6 @@
 """The loop IR as text."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
@@ -10,6 +11,7 @@ from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, 
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.contraction import Attention, AttentionBackward, Contraction, ContractionKernel, MergedKernel
+from fusewright.ir.control import ControlFlow
 from fusewright.ir.expr import Expr
 from fusewright.ir.kernel import Stage, Statement
 from fusewright.ir.ops import Op
@@ -116,7 +118,8 @@ class Printer:
             if contraction.packed is None
             else self._packed(contraction.packed, contraction.rhs)
         )
-        return f"contract({self.view(contraction.lhs)}, {rhs})"
+        in_words = f", {contraction.format.name}" if contraction.format.k_step > 1 else ""
+        return f"contract({self.view(contraction.lhs)}, {rhs}{in_words})"
 
     def _packed(self, packed: Buffer, rhs: Strided) -> str:
         return f"packed({self.buffer_name(packed)}, {dtype_name(rhs.dtype)}[{self.indices(rhs.sizes)}])"
@@ -169,6 +172,10 @@ def _assignment(combine: Combine | None) -> str:
 
 def step_text(step: Step | FusedStep) -> str:
     printer = Printer()
+    if isinstance(step, ControlFlow):
+        index = f"{step.index.name} < " if step.index else ""
+        heading = f"{step.function.name.lower()} {index}{printer.argument(step.args[0])}:\n"
+        return heading + "\nelse:\n".join(textwrap.indent(steps_text(body.steps), "  ") for body in step.bodies)
     if isinstance(step, Call):
         return f"{printer.argument(step.results)} = {step.origin.op}({printer.arguments(step.args, step.kwargs)})"
     if isinstance(step, Definition) and not isinstance(step, Ordered):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from enum import Enum, auto
+from typing import NoReturn, TypeAlias
 
 from fusewright.ir import expr
 from fusewright.ir.algebra.index import Index, Symbol, Var
@@ -84,6 +85,18 @@ def map_leaves(change: Callable[[object], object], tree: object) -> object:
 def values_in(tree: object) -> list[Value]:
     found = (leaf.buffer if isinstance(leaf, Strided) else leaf for leaf in leaves(tree))
     return list(dict.fromkeys(leaf for leaf in found if isinstance(leaf, Buffer | Opaque)))
+
+
+class Marker(Enum):
+    """Takes the place of the function in a call that becomes a host instruction of its own."""
+
+    START = auto()
+    FOR = auto()
+    WHILE = auto()
+    IF = auto()
+
+    def __call__(self, *_: object) -> NoReturn:
+        raise TypeError(f"{self} stands for a host instruction, and cannot be called")
 
 
 @dataclass(frozen=True, eq=False)

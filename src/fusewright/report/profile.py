@@ -2,11 +2,12 @@
 
 import statistics
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fusewright.host.ir import CallAten, HostProgram, Instruction, Launch, Start, Wait, unrolled
+from fusewright.host.ir import CallAten, HostProgram, Instruction, Launch, Start, Wait
 from fusewright.host.printer import instruction_text
 from fusewright.ir.origin import Origin
 from fusewright.report.wording import places
@@ -36,7 +37,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Profile:
-    """The median time of each instruction, in program order."""
+    """The median time of each instruction that ran, in program order."""
 
     rows: tuple[Timing, ...]
 
@@ -88,8 +89,8 @@ def duration(seconds: float) -> str:
 
 def profile_of(program: HostProgram, run: Callable[[Watcher], None]) -> Profile:
     """`run` makes one interpreted call. A kernel's time is its own, without the interpreter's."""
-    runs: list[list[float]] = []
-    amounts: dict[int, tuple[int, int]] = {}
+    runs: list[defaultdict[int, float]] = []  # by the id of each instruction, summed over the iterations of loops
+    flops, traffic = Counter[int](), Counter[int]()
 
     def watch(instruction: Instruction, execute: Callable[[], None], call: CallState) -> None:
         start = time.perf_counter()
@@ -98,19 +99,21 @@ def profile_of(program: HostProgram, run: Callable[[Watcher], None]) -> Profile:
         if isinstance(instruction, Launch):
             seconds = threads.last_launch.seconds
             if len(runs) == 1:
-                amounts[len(runs[0])] = call.size(instruction.cost.flops), _traffic(instruction, call)
-        runs[-1].append(seconds)
+                flops[id(instruction)] += call.size(instruction.cost.flops)
+                traffic[id(instruction)] += _traffic(instruction, call)
+        runs[-1][id(instruction)] += seconds
 
     deadline = time.perf_counter() + _SECONDS
     while len(runs) <= _FEWEST_RUNS or (len(runs) <= _MOST_RUNS and time.perf_counter() < deadline):
-        runs.append([])
+        runs.append(defaultdict(float))
         run(watch)
-    medians = [statistics.median(times) for times in zip(*runs[1:], strict=True)]
-    total, rows = sum(medians), []
-    for number, (instruction, seconds) in enumerate(zip(unrolled(program.instructions), medians, strict=True)):
-        gflops, gbps = (each / seconds / 1e9 for each in amounts[number]) if number in amounts else (None, None)
-        name, origins = _identity(instruction)
-        rows.append(Timing(instruction_text(instruction), name, seconds, seconds / total, gflops, gbps, origins))
+    medians = {key: statistics.median(each[key] for each in runs[1:]) for key in runs[0]}
+    total, rows = sum(medians.values()), []
+    for instruction in program.walk():
+        if (seconds := medians.get(key := id(instruction))) is not None:
+            gflops, gbps = (each[key] / seconds / 1e9 for each in (flops, traffic)) if key in flops else (None, None)
+            name, origins = _identity(instruction)
+            rows.append(Timing(instruction_text(instruction), name, seconds, seconds / total, gflops, gbps, origins))
     return Profile(tuple(rows))
 
 

@@ -3,12 +3,24 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from fusewright.host.ir import Allocate, CallAten, Deallocate, For, HostProgram, Instruction, Launch, Start, View, Wait
+from fusewright.host.ir import (
+    Allocate,
+    CallAten,
+    Check,
+    Control,
+    Deallocate,
+    HostProgram,
+    Instruction,
+    Launch,
+    Start,
+    View,
+    Wait,
+)
 from fusewright.host.passes.memory import peak_live_bytes
 from fusewright.host.printer import host_text, instruction_lines
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.origin import Origin
-from fusewright.ir.printer import Printer, indent
+from fusewright.ir.printer import Printer
 from fusewright.ir.program import Value
 
 
@@ -61,8 +73,8 @@ def timeline_of(program: HostProgram, kernel_numbers: Mapping[str, int]) -> Time
     tenancies: dict[Value, Tenancy] = {}
     stops: dict[Value, float] = {}
     now = 0
-    for instruction, text in zip(program.walk(), indent(instruction_lines(program.instructions)), strict=True):
-        if isinstance(instruction, Allocate | Deallocate | View | For):
+    for instruction, text in instruction_lines(program.instructions):
+        if isinstance(instruction, Allocate | Deallocate | View | Check | Control):
             lines.append(Line(text, is_bookkeeping=True))
         else:
             now += 1

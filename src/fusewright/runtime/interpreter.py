@@ -1,22 +1,27 @@
 """Runs a host program one instruction at a time."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fusewright.host.ir import (
     Allocate,
+    Block,
     CallAten,
+    Check,
+    Control,
     Deallocate,
+    For,
     HostProgram,
+    If,
     Instruction,
     Launch,
     Start,
     View,
     Wait,
-    unrolled,
+    While,
 )
 from fusewright.host.scratch import THREADS, Scratch
 from fusewright.ir.algebra.index import Index, Symbol, Symbolic, evaluate
@@ -51,15 +56,15 @@ class Interpreter:
     def __init__(self, program: HostProgram, kernels: Mapping[str, int], *, trusts_layouts: bool = False) -> None:
         self.program, self.kernels, self.trusts_layouts = program, kernels, trusts_layouts
         # Worked out once, because a call must not spend its time on index algebra.
-        self.order = unrolled(program.instructions)
+        self.is_flat = not any(isinstance(each, Control) for each in program.instructions)
         self.nbytes = {each.buffer: each.buffer.nbytes for each in program.walk() if isinstance(each, Allocate)}
-        self.learns_sizes = any(isinstance(each, CallAten) and each.bindings for each in program.walk())
+        self.learns_sizes = not self.is_flat or any(
+            isinstance(each, CallAten) and each.bindings for each in program.walk()
+        )
         scratch, launches = Scratch(program), (each for each in program.walk() if isinstance(each, Launch))
         self.scratch_bytes = scratch.planned_bytes
         self.pitches = {each.kernel.name: scratch.pitch(each.kernel) for each in launches}
-        self.uses_arena = self.scratch_bytes != 0 or any(
-            isinstance(each, Allocate) and each.offset is not None for each in program.walk()
-        )
+        self.uses_arena = self.scratch_bytes != 0 or bool(program.arena_buffers())
         self.last_sizes: tuple[dict[Symbol, int], dict[Index, int]] = ({}, {})
 
     def __call__(
@@ -111,7 +116,7 @@ class CallState:
             scratch_bytes = evaluate(interpreter.scratch_bytes, self._symbols | {THREADS: self._threads})
             self._arena = arenas.acquire(_fitting(arena_bytes + scratch_bytes))
             self._scratch = self._arena.address + arena_bytes if scratch_bytes else None
-        for instruction in interpreter.order:
+        for instruction in program.instructions if interpreter.is_flat else self._in_order(program.instructions):
             if watcher is None:
                 _HANDLERS[type(instruction)](self, instruction)
             else:
@@ -121,6 +126,25 @@ class CallState:
         ]
         self._held.clear()
         return results
+
+    def _in_order(self, block: Block) -> Iterator[Instruction]:
+        """Follows loops and branches. Each instruction must have run before the next is asked for."""
+        for instruction in block:
+            match instruction:
+                case For(count, body, index):
+                    for iteration in range(self.size(count)):
+                        if index is not None:
+                            self._symbols[index], self._sizes = iteration, {}
+                        yield from self._in_order(body)
+                case While(flag, body):
+                    while self.argument(flag):
+                        yield from self._in_order(body)
+                case If(flag, body, otherwise):
+                    yield from self._in_order(body if self.argument(flag) else otherwise)
+                case Check(checks):
+                    self._check(checks)
+                case _:
+                    yield instruction
 
     def close(self) -> None:
         """Frees what an exception left behind. Its traceback may keep this object alive."""

@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import importlib
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.autograd import forward_ad
@@ -14,6 +12,7 @@ from torch.autograd import forward_ad
 NAMES = {
     "aot_module_simplified": "torch._functorch.aot_autograd:aot_module_simplified",
     "aot_config": "torch._functorch.partitioners:config",
+    "MemoryFormatMeta": "torch._functorch._aot_autograd.schemas:MemoryFormatMeta",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
     "flatten_graph_inputs": "torch._dynamo.utils:flatten_graph_inputs",
     "GmWrapper": "torch._dynamo.utils:GmWrapper",
@@ -312,28 +311,6 @@ def is_module_buffer(placeholder: Any) -> bool:
     """Asks where Dynamo found it, since its name cannot tell `kv._buffers["a"]` from `kv_buffers["a"]`."""
     source = getattr(placeholder.meta.get("grapharg"), "source", None)
     return getattr(getattr(source, "base", None), "member", None) == "_buffers"
-
-
-@contextlib.contextmanager
-def dense_upstream_gradients() -> Iterator[None]:
-    """AOTAutograd copies an upstream gradient into its output's strides, which loses values if those overlap."""
-    from torch._functorch import config
-    from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
-
-    guess = MemoryFormatMeta.from_tensor
-
-    def is_dense(output: torch.Tensor) -> bool:
-        dims = sorted((stride, size) for stride, size in zip(output.stride(), output.shape, strict=True) if size > 1)
-        return all(stride == math.prod(size for _, size in dims[:at]) for at, (stride, _) in enumerate(dims))
-
-    def layout(output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if output.layout != torch.strided or output.is_nested or output._has_symbolic_sizes_strides or is_dense(output):
-            return guess(output, *args, **kwargs)
-        with config.patch(guess_tangent_strides_as_outputs=False):
-            return guess(output, *args, **kwargs)
-
-    with mock.patch.object(MemoryFormatMeta, "from_tensor", staticmethod(layout)):
-        yield
 
 
 def is_zero_tensor(tensor: Any) -> bool:

@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 
 from fusewright.capture.passes.resizing import MODES, layout_of_result
+from fusewright.ir.buffer import is_dense
 from fusewright.lowering.table import aten
 from fusewright.support import torch_private
 
@@ -35,8 +36,23 @@ def tracing_as_eager() -> Iterator[None]:
         for op, shape in shapes.items():
             stack.enter_context(torch_private.python_kernels(op, {keys.Meta: shape}))
         stack.enter_context(mock.patch.dict(torch_private.meta_table, shapes))
-        stack.enter_context(torch_private.dense_upstream_gradients())
+        stack.enter_context(_dense_upstream_gradients())
         yield
+
+
+def _dense_upstream_gradients() -> contextlib.AbstractContextManager[object]:
+    """AOTAutograd copies an upstream gradient into its output's strides, which loses values if those overlap."""
+    guess = torch_private.MemoryFormatMeta.from_tensor
+
+    def layout(output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_plain = torch_private.storage_of(output) is not None
+        is_static = is_plain and all(isinstance(each, int) for each in (*output.shape, *output.stride()))
+        if not is_static or is_dense(output.shape, output.stride()):
+            return guess(output, *args, **kwargs)
+        with torch_private.aot_config.patch(guess_tangent_strides_as_outputs=False):
+            return guess(output, *args, **kwargs)
+
+    return mock.patch.object(torch_private.MemoryFormatMeta, "from_tensor", staticmethod(layout))
 
 
 def _by_sizes(op: Any, x: torch.Tensor, sizes: Sequence[Any] | None, *options: Any) -> Any:

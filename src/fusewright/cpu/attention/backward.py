@@ -10,8 +10,6 @@ so Q, dO and masks are read in place, and only a block of K and V is transposed.
 
 from collections.abc import Callable
 
-import torch
-
 from fusewright.cpu.attention.heads import Span, TileEmitter
 from fusewright.cpu.gemm.inner_loops import outer_products, zeros
 from fusewright.cpu.gemm.microkernels import tile_for
@@ -22,6 +20,7 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Strided
 from fusewright.ir.contraction import AttentionBackward
+from fusewright.ir.formats import FLOAT32
 from fusewright.llvm.builder import Function
 from fusewright.llvm.ssa import F32, I32, Value
 from fusewright.llvm.target import Target
@@ -40,8 +39,8 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         super().__init__(frame, attention)
         target, depth = frame.builder.target, attention.key.sizes[-1]
         self._tile, self._depth_tile = (
-            tile_for(target, torch.float32, attention.key.sizes[-2]),
-            tile_for(target, torch.float32, depth),
+            tile_for(target, FLOAT32, attention.key.sizes[-2]),
+            tile_for(target, FLOAT32, depth),
         )
         self._wide = F32.times(self._tile.nr)
         # Each of these holds one tile for every `width` keys of the block, with a line for each step of the depth.

@@ -6,8 +6,6 @@ place, one broadcast element at a time. A single query has no lanes to fill, so 
 
 import math
 
-import torch
-
 from fusewright.cpu import elementwise
 from fusewright.cpu.attention.heads import HeadEmitter, Span, TileEmitter
 from fusewright.cpu.gemm.inner_loops import Reader, dot_products, outer_products, zeros
@@ -19,6 +17,7 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Strided
 from fusewright.ir.contraction import Attention
+from fusewright.ir.formats import FLOAT32
 from fusewright.ir.ops import Op
 from fusewright.llvm.builder import Function
 from fusewright.llvm.ssa import BOOL, F32, I32, Value
@@ -60,13 +59,13 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
     def __init__(self, frame: KernelFrame, attention: Attention) -> None:
         super().__init__(frame, attention)
         queries, target = attention.query.sizes[-2], frame.builder.target
-        tile = tile_for(target, torch.float32, queries)
+        tile = tile_for(target, FLOAT32, queries)
         if (
             isinstance(queries, int)
             and tile.vectors > 2
             and 0 < queries % tile.nr <= tile.nr // 2 < queries < 8 * tile.nr
         ):
-            tile = tile_for(target, torch.float32, tile.nr // 2)  # less padding is worth a smaller tile
+            tile = tile_for(target, FLOAT32, tile.nr // 2)  # less padding is worth a smaller tile
         self._tile = tile
         self._wide = F32.times(tile.nr)
         self._padded_depth = arith.round_up(attention.value.sizes[-1], WIDEST_BLOCK)
@@ -207,7 +206,7 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
 class _SingleQuery(_AttentionEmitter):
     def __init__(self, frame: KernelFrame, attention: Attention) -> None:
         super().__init__(frame, attention)
-        tile = tile_for(frame.builder.target, torch.float32, attention.value.sizes[-1])
+        tile = tile_for(frame.builder.target, FLOAT32, attention.value.sizes[-1])
         self._kernel, self._vector = tile.kernel, tile.vector
         self._scores = self._reserve(attention.key.sizes[-2] + self._vector.lanes)
 
@@ -238,7 +237,7 @@ class _SingleQuery(_AttentionEmitter):
         largest = builder.variable(builder.constant(self._vector, -math.inf))
         with builder.loop(0, keys, lanes) as key:
             rows = [self._reader(self._at(attention.key, builder.min(key + at, keys - 1))) for at in range(lanes)]
-            (products,) = dot_products(builder, self._vector, [query], rows, depth)
+            (products,) = dot_products(builder, self._kernel, self._vector, [query], rows, depth)
             present = builder.first_lanes(keys - key, lanes)
             masks = {
                 name: builder.load(self._vector, self._at(view, 0, key), present) for name, view in self._masks.items()

@@ -37,16 +37,23 @@ Reader = Callable[[Value, Value | None], Value]
 
 
 def dot_products(
-    builder: Builder, vector: Type, rows: Sequence[Reader], columns: Sequence[Reader], count: Value | int
+    builder: Builder,
+    kernel: MicroKernel,
+    vector: Type,
+    rows: Sequence[Reader],
+    columns: Sequence[Reader],
+    count: Value | int,
 ) -> list[Value]:
     """For each row, a vector of its dot products with the columns. A reader takes a position and a mask."""
     lanes, width, longest = vector.lanes, len(columns), LONGEST_SUM * vector.lanes
     if isinstance(count, int) and count <= longest:
-        totals = _packed_dot_products(builder, vector, rows, columns, 0, count)
+        totals = _packed_dot_products(builder, kernel, vector, rows, columns, 0, count)
     else:
         (running,) = zeros(builder, vector, 1, -(-len(rows) * width // lanes))
         with builder.loop(0, count, longest) as start:
-            parts = _packed_dot_products(builder, vector, rows, columns, start, builder.min(start + longest, count))
+            parts = _packed_dot_products(
+                builder, kernel, vector, rows, columns, start, builder.min(start + longest, count)
+            )
             for total, part in zip(running, parts, strict=True):
                 total.value = total.value + part
         totals = [total.value for total in running]
@@ -58,6 +65,7 @@ def dot_products(
 
 def _packed_dot_products(
     builder: Builder,
+    kernel: MicroKernel,
     vector: Type,
     rows: Sequence[Reader],
     columns: Sequence[Reader],
@@ -72,7 +80,7 @@ def _packed_dot_products(
         for number, read in enumerate(columns):
             other = read(k, mask)
             for factor, row_sums in zip(factors, sums, strict=True):
-                row_sums[number].value = builder.fma(factor, other, row_sums[number].value)
+                row_sums[number].value = kernel.multiply_add(builder, factor, other, row_sums[number].value)
 
     whole = stop & -vector.lanes
     with builder.loop(start, whole, vector.lanes) as k:

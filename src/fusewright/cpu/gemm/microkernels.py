@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
 from fusewright.cpu import dtypes
 from fusewright.ir.algebra.index import Index
+from fusewright.ir.formats import FLOAT32, FLOAT64, NumberFormat
 from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import Type, Value
 from fusewright.llvm.target import AVX2, AVX512, Target
@@ -16,7 +15,7 @@ from fusewright.llvm.target import AVX2, AVX512, Target
 class MicroKernel:
     """`tiles` are the shapes of C that fit the registers, widest first, as MR rows by a number of vectors.
 
-    Each must leave a register for each vector of a line of B, and one for an element of A. MR is at most 8, because
+    Each must leave a register for each vector of a line of B, and one for a word of A. MR is at most 8, because
     each row of A also needs a general register for its address. The number of vectors is a power of two, because
     attention joins them into one.
     """
@@ -24,9 +23,9 @@ class MicroKernel:
     name: str
     features: frozenset[str]
     vector_bits: int
-    accumulator: torch.dtype
+    format: NumberFormat
     tiles: tuple[tuple[int, int], ...]
-    # Takes a broadcast element of A, a vector of B and a vector of C, and gives the new C.
+    # Takes a broadcast word of A, a vector of words of B and a vector of C, and gives the new C.
     multiply_add: Callable[[Builder, Value, Value, Value], Value] = Builder.fma
 
     def __post_init__(self) -> None:
@@ -42,14 +41,14 @@ _NEON, _ANY = frozenset({"neon"}), frozenset[str]()
 
 # The first row that suits is taken.
 MICRO_KERNELS = [
-    MicroKernel("avx512-float32", AVX512, 512, torch.float32, _FOR_32_REGISTERS),
-    MicroKernel("avx512-float64", AVX512, 512, torch.float64, _FOR_32_REGISTERS),
-    MicroKernel("avx2-float32", AVX2, 256, torch.float32, _FOR_16_REGISTERS),
-    MicroKernel("avx2-float64", AVX2, 256, torch.float64, _FOR_16_REGISTERS),
-    MicroKernel("neon-float32", _NEON, 128, torch.float32, _FOR_32_REGISTERS),
-    MicroKernel("neon-float64", _NEON, 128, torch.float64, _FOR_32_REGISTERS),
-    MicroKernel("portable-float32", _ANY, 128, torch.float32, _FOR_16_REGISTERS),
-    MicroKernel("portable-float64", _ANY, 128, torch.float64, _FOR_16_REGISTERS),
+    MicroKernel("avx512-float32", AVX512, 512, FLOAT32, _FOR_32_REGISTERS),
+    MicroKernel("avx512-float64", AVX512, 512, FLOAT64, _FOR_32_REGISTERS),
+    MicroKernel("avx2-float32", AVX2, 256, FLOAT32, _FOR_16_REGISTERS),
+    MicroKernel("avx2-float64", AVX2, 256, FLOAT64, _FOR_16_REGISTERS),
+    MicroKernel("neon-float32", _NEON, 128, FLOAT32, _FOR_32_REGISTERS),
+    MicroKernel("neon-float64", _NEON, 128, FLOAT64, _FOR_32_REGISTERS),
+    MicroKernel("portable-float32", _ANY, 128, FLOAT32, _FOR_16_REGISTERS),
+    MicroKernel("portable-float64", _ANY, 128, FLOAT64, _FOR_16_REGISTERS),
 ]
 
 
@@ -63,7 +62,7 @@ class Tile:
 
     @property
     def vector(self) -> Type:
-        element = dtypes.register_type(self.kernel.accumulator)
+        element = dtypes.register_type(self.kernel.format.accumulator)
         return element.times(self.kernel.vector_bits // element.bits)
 
     @property
@@ -71,8 +70,8 @@ class Tile:
         return self.vectors * self.vector.lanes
 
 
-def tile_for(target: Target, accumulator: torch.dtype, columns: Index) -> Tile:
+def tile_for(target: Target, numbers: NumberFormat, columns: Index) -> Tile:
     """The narrowest tile that holds all the columns, or else the widest."""
-    kernel = next(each for each in MICRO_KERNELS if each.accumulator == accumulator and each.runs_on(target))
+    kernel = next(each for each in MICRO_KERNELS if each.format == numbers and each.runs_on(target))
     widest, *narrower = (Tile(kernel, mr, vectors) for mr, vectors in kernel.tiles)
     return next((tile for tile in reversed(narrower) if isinstance(columns, int) and columns <= tile.nr), widest)

@@ -21,7 +21,7 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, hint
 
 HEADER_BYTES = 64
-STORAGE_TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+STORAGE_TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int32]
 _NARROW_TYPES = [torch.bfloat16, torch.float16]
 _SAMPLE = 64
 

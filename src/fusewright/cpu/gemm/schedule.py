@@ -45,7 +45,7 @@ class GemmSchedule:
 
 
 def choose_schedule(contraction: Contraction, target: Target) -> GemmSchedule:
-    tile = tile_for(target, contraction.result.dtype, contraction.columns)
+    tile = tile_for(target, contraction.format, contraction.columns)
     packs_a = _packs_a(contraction, tile)
     kc, mc = _kc(contraction, tile, target), _mc(contraction, target, packs_a)
     return GemmSchedule(tile, kc, mc, packs_a, *_thin_method(contraction, tile))

@@ -92,7 +92,7 @@ def multiply_by_dots(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Value
         def multiply(height: int) -> None:
             rows = [row_reader(gemm.a(block.batch, builder.min(row + at, stop - 1), zero)) for at in range(height)]
             depth = gemm.values.extent(contraction.depth)
-            for at, sums in enumerate(dot_products(builder, tile.vector, rows, columns, depth)):
+            for at, sums in enumerate(dot_products(builder, tile.kernel, tile.vector, rows, columns, depth)):
                 line = gemm.sums.advance(gemm.element, (row - first + at) * tile.nr)
                 for lane, offset in enumerate(offsets):
                     builder.store(sums.lane(lane), line.advance(gemm.element, offset))

@@ -107,7 +107,7 @@ class GpuCall(CallState):
             self._launch_on_gpu(instruction, kernel)
         elif type(instruction) is not Allocate:
             on_cpu()
-        elif instruction.offset is not None:
+        elif instruction.is_in_arena:
             if self._arena is None:
                 self._arena = DeviceArena(self.size(self._owner.program.arena_bytes), self._owner.arena_device)
             on_cpu()

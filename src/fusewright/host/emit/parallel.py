@@ -32,7 +32,7 @@ class ParallelRegion:
 
 
 def in_regions(block: Sequence[Instruction]) -> Iterator[ParallelRegion | Instruction]:
-    in_arena = {each.buffer for each in block if isinstance(each, Allocate) and each.offset is not None}
+    in_arena = {each.buffer for each in block if isinstance(each, Allocate) and each.is_in_arena}
     region, held_back = ParallelRegion(), 0
     for instruction in block:
         is_movable = isinstance(instruction, Allocate | Launch | View | Deallocate)

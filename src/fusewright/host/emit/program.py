@@ -1,4 +1,4 @@
-"""Emits a host program as LLVM: its checks, its places in the arena, its launches and its loops.
+"""Emits a host program as LLVM: its checks, its places in the arena, its launches and its control flow.
 
 Everything else is a request to the runtime, through the table in `services.py`.
 """
@@ -9,13 +9,29 @@ from collections.abc import Sequence
 from fusewright.host.emit.parallel import ParallelRegion, emit_region, in_regions
 from fusewright.host.emit.records import Record
 from fusewright.host.emit.services import Services
-from fusewright.host.ir import Allocate, CallAten, Deallocate, For, HostProgram, Instruction, Launch, Start, View, Wait
+from fusewright.host.ir import (
+    Allocate,
+    Block,
+    CallAten,
+    Check,
+    Deallocate,
+    For,
+    HostProgram,
+    If,
+    Instruction,
+    Launch,
+    Start,
+    View,
+    Wait,
+    While,
+)
 from fusewright.host.scratch import THREADS, Scratch
+from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.checks import SizeCheck
 from fusewright.ir.program import Binding, leaves
 from fusewright.llvm.builder import Function
-from fusewright.llvm.ssa import I64, PTR
+from fusewright.llvm.ssa import I8, I64, PTR, Value
 
 
 def emit_program(program: HostProgram, services: Services, untrusted: Sequence[object]) -> list[Function]:
@@ -38,8 +54,7 @@ class _HostEmitter:
         program = self._program
         self._receive(untrusted, program.bindings, program.checks)
         self._services.admit()
-        uses_arena = any(isinstance(each, Allocate) and each.offset is not None for each in program.walk())
-        if uses_arena or self._scratch.planned_bytes != 0:
+        if program.arena_buffers() or self._scratch.planned_bytes != 0:
             self._arena = self._services.take_arena(self._size(program.arena_bytes + self._scratch.planned_bytes))
             self._after_arena = self._arena + self._size(program.arena_bytes)
         self._block(program.instructions)
@@ -49,20 +64,40 @@ class _HostEmitter:
         """Takes in arguments, or a fallback's results: first their sizes, then the checks on those, then layouts."""
         for binding in bindings:
             self._size.known[binding.symbol] = self._services.read(binding)
-        if checks:
-            least = functools.reduce(self._builder.min, [self._size(check.margin) for check in checks])
-            with self._builder.when(least < 0, rarely=True):
-                self._services.fail_checks(checks)
+        self._check(checks)
         for value in leaves(values):
             if isinstance(value, Buffer):
                 self._services.conform(value)
 
-    def _block(self, block: Sequence[Instruction]) -> None:
+    def _check(self, checks: Sequence[SizeCheck]) -> None:
+        if checks:
+            least = functools.reduce(self._builder.min, [self._size(check.margin) for check in checks])
+            with self._builder.when(least < 0, rarely=True):
+                self._services.fail_checks(checks)
+
+    def _block(self, block: Block) -> None:
+        self._services.enter(block)
         for step in in_regions(block):
             self._step(step)
 
+    def _body(self, body: Block, given: dict[Index, Value] | None = None) -> None:
+        """It may not run, so the sizes that it computes and the views that it makes end with it."""
+        known, self._size.known = self._size.known, self._size.known | (given or {})
+        self._block(body)
+        for view in (each for each in body if isinstance(each, View)):
+            self._services.deallocate(view.result)
+        self._size.known = known
+
+    def _is_set(self, flag: Buffer) -> Value:
+        if flag in self._services.offsets:
+            address = (self._arena + self._size(self._services.offsets[flag])).to(PTR)
+        else:
+            self._services.store_address(flag, place := self._builder.stack(I64, 1))
+            address = self._builder.load(PTR, place)
+        return self._builder.load(I8, address).ne(0)
+
     def _step(self, step: ParallelRegion | Instruction) -> None:
-        services = self._services
+        builder, services = self._builder, self._services
         with services.temporaries():
             match step:
                 case ParallelRegion(before, launches, after):
@@ -72,11 +107,19 @@ class _HostEmitter:
                         self._launch(launches)
                     for instruction in after:
                         self._step(instruction)
-                case For(count, body):
-                    known = dict(self._size.known)
-                    with self._builder.loop(0, count):
-                        self._block(body)
-                    self._size.known = known  # LLVM does not know that the body runs at all
+                case For(count, body, index):
+                    with builder.loop(0, count if isinstance(count, int) else self._size(count)) as iteration:
+                        self._body(body, None if index is None else {index: iteration})
+                case While(flag, body):
+                    with builder.when(self._is_set(flag)), builder.repeat(lambda: self._is_set(flag)):
+                        self._body(body)
+                case If(flag, body, otherwise):
+                    with builder.when(is_set := self._is_set(flag)):
+                        self._body(body)
+                    with builder.when(~is_set):
+                        self._body(otherwise)
+                case Check(checks):
+                    self._check(checks)
                 case Allocate(buffer, offset) if offset is not None:
                     services.offsets[buffer] = offset
                 case Allocate(buffer):

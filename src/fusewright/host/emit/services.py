@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from fusewright.host.emit.sizes import SizeValues
-from fusewright.host.ir import CallAten, Launch, Start, View, Wait
+from fusewright.host.ir import Block, CallAten, Launch, Start, View, Wait
 from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.checks import SizeCheck
@@ -51,6 +51,9 @@ class Services(ABC):
 
     def admit(self) -> None:  # noqa: B027
         """The arguments have passed their checks, and nothing is allocated yet."""
+
+    def enter(self, block: Block) -> None:  # noqa: B027
+        """The program's own instructions, or those of a body, are about to run once."""
 
     def temporaries(self) -> AbstractContextManager[None]:
         """Surrounds each instruction. What the entries make for their own use can go at its end."""

@@ -1,27 +1,38 @@
-"""Places each check on sizes as early as it can go."""
+"""Places each check on sizes as early in its block as it can go."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusewright.host.ir import CallAten, HostProgram, Instruction
+from fusewright.host.ir import Block, CallAten, Check, HostProgram, Instruction, with_bodies
 from fusewright.ir.algebra.index import Symbol
 from fusewright.ir.checks import SizeCheck
 
 
-def place_checks(host: HostProgram, checks: Sequence[SizeCheck]) -> HostProgram:
+def place_checks(host: HostProgram) -> HostProgram:
     """Each comes before all instructions, or if it needs a size that depends on data, right after that is learnt."""
-    learnt = [*host.bindings, *(each for call in host.walk() if isinstance(call, CallAten) for each in call.bindings)]
-    order = {binding.symbol: number for number, binding in enumerate(learnt)}
-    # Each check is filed under the last of its symbols to be learnt, or under None if the arguments give them all.
+    checks, instructions = _placed(host.checks, host.instructions)
+    return replace(host, checks=checks, instructions=instructions)
+
+
+def _placed(checks: Sequence[SizeCheck], block: Block) -> tuple[tuple[SizeCheck, ...], Block]:
+    """The checks that can come first, and the block with the others in it."""
+    learnt = [each.symbol for call in block if isinstance(call, CallAten) for each in call.bindings]
+    order = {symbol: number for number, symbol in enumerate(learnt)}
+    # Each check is filed under the last of its symbols to be learnt, or under None if the block starts with them all.
     due: dict[Symbol | None, list[SizeCheck]] = defaultdict(list)
     for check in checks:
-        last = max(map(order.__getitem__, check.symbols), default=-1)
-        due[learnt[last].symbol if last >= len(host.bindings) else None].append(check)
+        due[max((each for each in check.symbols if each in order), key=order.__getitem__, default=None)].append(check)
 
-    def with_checks(call: Instruction) -> Instruction:
-        if not isinstance(call, CallAten) or not call.bindings:
-            return call
-        return replace(call, checks=tuple(check for binding in call.bindings for check in due[binding.symbol]))
+    def with_checks(each: Instruction) -> Instruction:
+        if isinstance(each, CallAten) and each.bindings:
+            return replace(each, checks=tuple(check for binding in each.bindings for check in due[binding.symbol]))
+        return with_bodies(each, _placed_in_body)
 
-    return replace(host.mapped(with_checks), checks=tuple(due[None]))
+    return tuple(due[None]), tuple(map(with_checks, block))
+
+
+def _placed_in_body(body: Block) -> Block:
+    checks = [check for each in body if isinstance(each, Check) for check in each.checks]
+    first, rest = _placed(checks, tuple(each for each in body if not isinstance(each, Check)))
+    return (Check(first), *rest) if first else rest

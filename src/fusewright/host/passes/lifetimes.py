@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from fusewright.host.ir import Deallocate, For, HostProgram, Instruction, Owners, acquires, uses
+from fusewright.host.ir import Deallocate, HostProgram, Instruction, Owners, acquires, uses, with_bodies
 from fusewright.ir.program import Value, values_in
 
 
@@ -31,8 +31,6 @@ def _freeing(
             dying[number].append(Deallocate(value))
     instructions: list[Instruction] = [*dying[-1]]
     for number, each in enumerate(block):
-        instructions.append(
-            For(each.count, _freeing(each.body, (), returned, owner)) if isinstance(each, For) else each
-        )
+        instructions.append(with_bodies(each, lambda body: _freeing(body, (), returned, owner)))
         instructions += dying[number]
     return tuple(instructions)

@@ -137,7 +137,7 @@ def live_bytes(program: HostProgram, size: Callable[[Buffer], Index] = lambda bu
     sizes: dict[Value, Index] = {}
     live: Index = 0
     for instruction in program.walk():
-        if isinstance(instruction, Allocate) and instruction.offset is not None:
+        if isinstance(instruction, Allocate) and instruction.is_in_arena:
             sizes[instruction.buffer] = size(instruction.buffer)
             live += sizes[instruction.buffer] - (sizes.pop(instruction.replaces) if instruction.replaces else 0)
             yield live

@@ -3,7 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusewright.host.ir import Allocate, For, HostProgram, Instruction, Owners, Start, View, Wait, uses, writes
+from fusewright.host.ir import (
+    Allocate,
+    Control,
+    HostProgram,
+    Instruction,
+    Owners,
+    Start,
+    View,
+    Wait,
+    uses,
+    with_bodies,
+    writes,
+)
 from fusewright.ir.program import Value
 
 
@@ -15,7 +27,7 @@ class Hazards:
         self._own = {each.buffer for each in program.walk() if isinstance(each, Allocate)}
 
     def __call__(self, start: Start, instruction: Instruction) -> bool:
-        if isinstance(instruction, For):
+        if isinstance(instruction, Control):
             return True
         if isinstance(instruction, View | Wait):
             return False
@@ -44,7 +56,7 @@ def _waiting(block: Sequence[Instruction], conflicts: Hazards) -> tuple[Instruct
             while isinstance(instructions[at - 1], Allocate):
                 at -= 1
             instructions[at:at] = map(_wait_for, due)
-        instructions.append(For(each.count, _waiting(each.body, conflicts)) if isinstance(each, For) else each)
+        instructions.append(with_bodies(each, lambda body: _waiting(body, conflicts)))
         if isinstance(each, Start):
             in_flight.append(each)
     return (*instructions, *map(_wait_for, in_flight))

@@ -12,6 +12,7 @@ from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.contraction import Contraction
 from fusewright.ir.expr import Expr
+from fusewright.ir.formats import FORMATS, NumberFormat
 from fusewright.lowering.layout import channels_last
 from fusewright.lowering.rules.movement import read_or
 from fusewright.lowering.table import Lowering, Point, Scalar, aten, math_type, read, require, require_elements, rule
@@ -35,7 +36,23 @@ def _contract(op: Lowering, result: Strided, lhs: Strided, rhs: Strided) -> None
         op.define(result.buffer, lambda _: expr.const(0, result.dtype))
         return
     require_elements(*lhs.sizes, *rhs.sizes)
-    op.steps.append(Contraction(result, lhs, rhs, (op.origin,)))
+    numbers = FORMATS[lhs.dtype]
+    op.steps.append(
+        Contraction(result, _in_words(op, lhs, numbers), _in_words(op, rhs, numbers), (op.origin,), numbers)
+    )
+
+
+def _in_words(op: Lowering, x: Strided, numbers: NumberFormat) -> Strided:
+    """With every `k_step` terms along the last dimension packed into one word. Zeros fill up the last."""
+    if numbers.k_step == 1:
+        return x
+
+    def word(point: Point) -> Expr:
+        first, zero = point[-1] * numbers.k_step, expr.const(0, x.dtype)
+        return numbers.pack([read_or(x, [*point[:-1], first + at], zero) for at in range(numbers.k_step)])
+
+    sizes = *x.sizes[:-1], arith.ceil_div(x.sizes[-1], numbers.k_step)
+    return op.define(op.temporary(numbers.accumulator, sizes), word)
 
 
 def _as_batch(matrix: Strided) -> Strided:
@@ -45,7 +62,7 @@ def _as_batch(matrix: Strided) -> Strided:
 
 
 def _product(op: Lowering, a: Strided, b: Strided) -> Strided:
-    require(a.dtype.is_floating_point, "an integer product")
+    require(math_type(a.dtype) in FORMATS, "an integer product")
     require(a.dtype == b.dtype, "the operands' dtypes differ")
     if b.sizes[-1] == 1 != a.sizes[-2]:
         # One column would leave the lanes empty, and its transpose is laid out alike.
@@ -55,7 +72,7 @@ def _product(op: Lowering, a: Strided, b: Strided) -> Strided:
     dtype = math_type(a.dtype)
     if a.dtype != dtype:
         a = op.define(op.temporary(dtype, a.sizes), functools.partial(read, a))
-    sums = op.temporary(dtype, (*a.sizes[:-1], b.sizes[-1])).whole
+    sums = op.temporary(FORMATS[dtype].accumulator, (*a.sizes[:-1], b.sizes[-1])).whole
     _contract(op, _as_batch(sums), _as_batch(a), _as_batch(b).permute([0, 2, 1]))
     return sums
 

@@ -18,6 +18,7 @@ from fusewright.host.emit.records import Record
 from fusewright.host.emit.services import Services
 from fusewright.host.ir import (
     Allocate,
+    Block,
     CallAten,
     Deallocate,
     HostProgram,
@@ -26,7 +27,6 @@ from fusewright.host.ir import (
     View,
     Wait,
     fillable,
-    unrolled,
 )
 from fusewright.host.passes.memory import live_bytes
 from fusewright.ir.algebra.index import Symbol
@@ -125,11 +125,13 @@ class _CPythonServices(Services):
             self._define(buffer, python.call(tensors.conformed, tensor, *layout))
 
     def admit(self) -> None:
-        call, order = self._call, unrolled(self._program.instructions)
-        allocated = {each.buffer for each in order if isinstance(each, Allocate)}
-        call[CallRecord.ALLOCATIONS] = sum(isinstance(each, Allocate) for each in order)
-        call[CallRecord.DEALLOCATIONS] = sum(isinstance(each, Deallocate) and each.value in allocated for each in order)
-        call[CallRecord.PEAK_BYTES] = self.size.highest(live_bytes(self._program))
+        self._call[CallRecord.PEAK_BYTES] = self.size.highest(live_bytes(self._program))
+
+    def enter(self, block: Block) -> None:
+        allocated = {each.buffer for each in block if isinstance(each, Allocate)}
+        freed = [each for each in block if isinstance(each, Deallocate) and each.value in allocated]
+        self._call[CallRecord.ALLOCATIONS] += len(allocated)
+        self._call[CallRecord.DEALLOCATIONS] += len(freed)
 
     def take_arena(self, nbytes: Value) -> Value:
         python = self._python

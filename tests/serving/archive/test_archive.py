@@ -9,14 +9,14 @@ import pytest
 import safetensors.torch
 import torch
 from edited_archives import members, rewritten
+from helpers import run_python, settled_stats
 from served_models import Decoder, Encoder, assert_same, sentences
-from support import run_python, settled_stats
 from torch import nn
 
 import fusewright
 from fusewright.serving.archive import files as archive
 
-VERSION_1 = Path(__file__).with_name("version1.fw")
+VERSION_1 = Path(__file__).parents[1] / "version1.fw"
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,11 @@
 import sys
 
 import pytest
-from support import run_python
+from helpers import run_python
 
 SCATTERED_ADDRESS_SPACE = """
 import ctypes, mmap, torch
-from support import compilation_of
+from helpers import compilation_of
 from fusewright import loader, pipeline
 
 x = torch.linspace(-3, -1, 100)

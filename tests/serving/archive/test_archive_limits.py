@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from edited_archives import EDITS, adding, call, edited, nested
-from support import run_python
+from helpers import run_python
 from test_archive import Everything
 from test_commands import command
 
@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def outcomes(folder):
-    finished = run_python(f"from serving.edited_archives import main; main({str(folder)!r}, 120)")
+    finished = run_python(f"from serving.archive.edited_archives import main; main({str(folder)!r}, 120)")
     return json.loads(finished.stdout) | {"printed": finished.stderr}
 
 

@@ -6,9 +6,9 @@ from unittest import mock
 
 import pytest
 import torch
+from helpers import traced
 from ir.test_index_algebra import Nest as RandomNest
 from ir.test_index_algebra import value
-from support import traced
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright

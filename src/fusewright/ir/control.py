@@ -1,0 +1,87 @@
+"""Loops and branches, as calls that own their bodies.
+
+A body is a program of its own, whose inputs are the values that it takes from outside. It hands a value to the next
+iteration, or to what follows, by updating such an input. So a pass never looks across the edge of a body.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fusewright.ir.algebra.index import Index, Symbol
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.origin import Origin
+from fusewright.ir.program import Call, Definition, LoopProgram, Marker, Step, Value
+
+
+@dataclass(frozen=True, eq=False)
+class ControlFlow(Call):
+    """Its first argument is the count or the flag. The others are its bodies' inputs, which must stay in memory."""
+
+    function: Marker
+    bodies: tuple[LoopProgram, ...] = ()
+    index: Symbol | None = None
+
+
+def for_loop(count: Index, body: Sequence[Step], origin: Origin, index: Symbol | None = None) -> ControlFlow:
+    """`for index in range(count): body`"""
+    return replace(_owning(Marker.FOR, count, [body], origin), index=index)
+
+
+def while_loop(flag: Buffer, body: Sequence[Step], origin: Origin) -> ControlFlow:
+    """`while flag: body`, where the flag is one bool, which the body updates."""
+    return _owning(Marker.WHILE, flag.whole, [body], origin)
+
+
+def branch(flag: Buffer, body: Sequence[Step], otherwise: Sequence[Step], origin: Origin) -> ControlFlow:
+    return _owning(Marker.IF, flag.whole, [body, otherwise], origin)
+
+
+def _owning(marker: Marker, selector: object, bodies: Sequence[Sequence[Step]], origin: Origin) -> ControlFlow:
+    steps = [step for body in bodies for step in body]
+    updated = dict.fromkeys(value for step in steps for value in _updates(step))
+    made = {value for step in steps for value in step.writes if value not in _updates(step)}
+    inputs = tuple(
+        each for each in {value: None for step in steps for value in step.reads} | updated if each not in made
+    )
+    return ControlFlow(
+        marker,
+        (selector, *(each.whole if isinstance(each, Buffer) else each for each in inputs)),
+        {},
+        None,
+        origin,
+        None,
+        mutates=tuple(each for each in updated if each not in made),
+        may_keep_arguments=True,
+        bodies=tuple(LoopProgram(inputs, (), tuple(body), ()) for body in bodies),
+    )
+
+
+def _updates(step: Step) -> Sequence[Value]:
+    if isinstance(step, Call):
+        return step.mutates
+    return step.writes if isinstance(step, Definition) and step.is_update else ()
+
+
+def blocks(program: LoopProgram) -> Iterator[LoopProgram]:
+    """The program, and every body in it at any depth."""
+    yield program
+    for step in program.steps:
+        for body in step.bodies if isinstance(step, ControlFlow) else ():
+            yield from blocks(body)
+
+
+def in_every_block(program: LoopProgram, change: Callable[[LoopProgram], LoopProgram]) -> LoopProgram:
+    """Runs a pass on each body, innermost first, and then on the program."""
+    steps = (
+        replace(step, bodies=tuple(in_every_block(body, change) for body in step.bodies))
+        if isinstance(step, ControlFlow)
+        else step
+        for step in program.steps
+    )
+    return change(with_steps(program, steps))
+
+
+def with_steps(program: LoopProgram, steps: Iterable[Any]) -> LoopProgram:
+    """They may be kernels: a fused program keeps this type, so that a body can be either."""
+    return replace(program, steps=tuple(steps))
