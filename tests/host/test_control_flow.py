@@ -1,5 +1,6 @@
 """Loops and branches, from a rule down to native code. Custom ops stand for the graphs that will need them."""
 
+import itertools
 import sys
 
 import pytest
@@ -9,7 +10,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
 from fusewright import loader, pipeline
+from fusewright.host.ir import Launch
 from fusewright.host.printer import host_text
+from fusewright.ir.algebra.bounds import nonnegative
 from fusewright.ir.algebra.index import Symbol
 from fusewright.ir.buffer import Strided
 from fusewright.ir.control import branch, for_loop, while_loop
@@ -140,3 +143,46 @@ def test_a_view_that_a_body_makes_lasts_one_iteration(compile_rule):
         assert [each[0][0] for each in seen[::2]] == [*range(5)] and torch.equal(torch.stack(seen[1::2]), rows)
         unshared = [rows.clone()]
         assert {sys.getrefcount(seen[at]) for at in range(1, 10, 2)} == {sys.getrefcount(unshared[0])}
+
+
+def shifted_sum(op, state, other):
+    """`state * 2 + (state[len(other):] * 3)[0] if state[0] > 0 else state * 2`, with each product stored."""
+    doubled, taken = op.define(op.temporary(state.dtype, state.sizes), lambda at: read(state, at) * 2), body_of(op, "t")
+    result = op.define(op.result, lambda at: read(state, at) * 0)
+    flag = op.define(op.temporary(torch.bool, ()), lambda at: read(state, [0]) > 0)
+    rest = taken.temporary(state.dtype, [state.sizes[0] - other.sizes[0]])
+    rest = taken.define(rest, lambda at: read(state, [at[0] + other.sizes[0]]) * 3)
+    taken.steps.append(Call(len, (rest,), {}, None, op.origin, None))
+    taken.update(result, lambda at: read(rest, [0]))
+    op.steps.append(branch(flag.buffer, taken.steps, (), op.origin))
+    op.steps.append(Call(len, (doubled,), {}, None, op.origin, None))
+    op.update(result, lambda at: read(result, at) + read(doubled, at))
+
+
+def test_a_size_that_is_negative_in_a_branch_not_taken_leaves_the_arena_whole(compile_rule):
+    compilation = compile_rule(shifted_sum, torch.ones(900), torch.ones(6))
+    assert all(nonnegative(each.nbytes) for each in compilation.host.arena_buffers())
+    for run in both_ways(compilation):
+        assert run([torch.ones(40), torch.ones(6)])[0].tolist() == [6] * 40
+        assert run([-torch.ones(40), torch.ones(100_000)])[0].tolist() == [-1] * 40
+
+
+def test_a_body_may_not_define_what_exists_outside_it(compile_rule):
+    def defines_twice(op, state, _):
+        op.define(op.result, lambda at: read(state, at))
+        body = body_of(op, "again")
+        body.define(op.result, lambda at: read(state, at) * 2)
+        op.steps.append(for_loop(2, body.steps, op.origin))
+
+    with pytest.raises(fusewright.FusewrightError, match="which exists outside"):
+        compile_rule(defines_twice, torch.ones(4), torch.ones(6))
+
+
+def test_a_profile_has_each_branch_that_some_run_took(compile_rule):
+    starts = (8, 8, 3, 8, 8)  # only 3 meets an odd number
+    given = itertools.cycle([[torch.tensor([start, 0]), torch.zeros(3)] for start in starts])
+    compilation = compile_rule(collatz, torch.tensor([8, 0]), torch.zeros(3))
+    run = loader.interpreter(compilation)
+    profile = profile_of(compilation.host, lambda watcher: run(next(given), watcher=watcher))
+    launches = sum(isinstance(each, Launch) for each in compilation.host.walk())
+    assert sum(row.gbps is not None for row in profile) == launches

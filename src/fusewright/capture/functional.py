@@ -1,4 +1,8 @@
-"""Traces a graph with AOTAutograd into the functional ATen graphs that the pipeline compiles."""
+"""Traces a graph with AOTAutograd into the functional ATen graphs that the pipeline compiles.
+
+Each front end first runs one pass that only its own graphs need: `tie_equal_sizes` in `dynamo/backend.py`, and
+`hide_quantised_tensors` in `export/retrace.py`.
+"""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from fusewright.capture.export import formulas
-from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Signature, Slot, Symbols, TensorSlot
+from fusewright.capture.export.signature import Signature, Symbols, TensorSlot, made_up
 from fusewright.report.profile import duration
 from fusewright.report.wording import counted, size_text
 from fusewright.runtime import threads
@@ -97,12 +97,8 @@ def _check_memory(signature: Signature, symbols: Symbols) -> None:
         raise ArgumentError(f"inputs of these sizes do not fit in this machine's {size_text(memory)}; lower a --size")
 
 
-def _made_up(slot: Slot, symbols: Symbols, integer: int) -> Any:
-    if isinstance(slot, FixedSlot | IntegerSlot):
-        return slot.value if isinstance(slot, FixedSlot) else formulas.evaluate(slot.size, symbols)
-    sizes = [formulas.evaluate(size, symbols) for size in slot.sizes]
-    tensor = torch.empty_strided(sizes, slot.strides(sizes), dtype=slot.dtype, device=slot.device)
-    return tensor.copy_(torch.rand(sizes)) if slot.dtype.is_floating_point else tensor.fill_(integer)
+def _with_random_floats(leaf: Any) -> Any:
+    return leaf.copy_(torch.rand(leaf.shape)) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() else leaf
 
 
 def _arguments(program: Program, symbols: Symbols) -> dict[str, Any]:
@@ -110,7 +106,7 @@ def _arguments(program: Program, symbols: Symbols) -> dict[str, Any]:
     signature = instance_of(program).model.signature
 
     def filled_with(integer: int) -> dict[str, Any]:
-        leaves = (_made_up(slot, symbols, integer) for slot in signature.slots)
+        leaves = (_with_random_floats(made_up(slot, symbols, integer)) for slot in signature.slots)
         program.clone()(**(arguments := {name: tree.unflatten(leaves) for name, tree in signature.parameters.items()}))
         return arguments
 

@@ -21,7 +21,7 @@ from fusewright.cpu.math import (
 from fusewright.ir.ops import Op
 from fusewright.llvm.ssa import Value
 
-Rule = Callable[..., Value]
+_Emission = Callable[..., Value]
 
 
 def _is_number_constant(x: Value) -> bool:
@@ -43,7 +43,7 @@ def _float_extremum(x: Value, y: Value, *, largest: bool) -> Value:
     return builder.select(x.eq(x), pick(x, y), x)
 
 
-_COMMON_RULES: dict[Op, Rule] = {
+_COMMON_RULES: dict[Op, _Emission] = {
     Op.ADD: operator.add,
     Op.SUB: operator.sub,
     Op.MUL: operator.mul,
@@ -54,7 +54,7 @@ _COMMON_RULES: dict[Op, Rule] = {
     Op.LE: operator.le,
 }
 
-_INTEGER_RULES: dict[Op, Rule] = _COMMON_RULES | {
+_INTEGER_RULES: dict[Op, _Emission] = _COMMON_RULES | {
     Op.ABS: integers.absolute,
     Op.MAXIMUM: lambda x, y: x.builder.max(x, y),
     Op.MINIMUM: lambda x, y: x.builder.min(x, y),
@@ -70,7 +70,7 @@ _INTEGER_RULES: dict[Op, Rule] = _COMMON_RULES | {
     Op.RANDOM_BITS: philox.random_bits,
 }
 
-_FLOAT_RULES: dict[Op, Rule] = _COMMON_RULES | {
+_FLOAT_RULES: dict[Op, _Emission] = _COMMON_RULES | {
     Op.ABS: floats.absolute,
     Op.MAXIMUM: partial(_float_extremum, largest=True),
     Op.MINIMUM: partial(_float_extremum, largest=False),

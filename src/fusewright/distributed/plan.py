@@ -23,7 +23,7 @@ class Part(Enum):
     TAIL = auto()
 
 
-class Block(NamedTuple):
+class Pairing(NamedTuple):
     """Queries that see all of some keys, with no mask."""
 
     queries: Part
@@ -33,7 +33,7 @@ class Block(NamedTuple):
 class Run(NamedTuple):
     """Equal steps of the ring. The keys of its last step are not passed on."""
 
-    block: Block | None
+    pairing: Pairing | None
     passes_on: bool
     steps: int
 
@@ -58,15 +58,15 @@ class Plan:
     def is_halved(self) -> bool:
         return self.is_causal and self.layout == "head_tail"
 
-    def block_with(self, other: int) -> Block | None:
+    def pairing_with(self, other: int) -> Pairing | None:
         if self.is_halved:
-            return Block(Part.ALL, Part.HEAD) if other < self.rank else Block(Part.TAIL, Part.ALL)
-        return None if self.is_causal and other > self.rank else Block(Part.ALL, Part.ALL)
+            return Pairing(Part.ALL, Part.HEAD) if other < self.rank else Pairing(Part.TAIL, Part.ALL)
+        return None if self.is_causal and other > self.rank else Pairing(Part.ALL, Part.ALL)
 
     @property
     def runs(self) -> list[Run]:
         """The ring's steps after the rank's own block. There are at most three runs, however many ranks there are."""
-        steps = [(self.block_with((self.rank - n) % self.ranks), n < self.ranks - 1) for n in range(1, self.ranks)]
+        steps = [(self.pairing_with((self.rank - n) % self.ranks), n < self.ranks - 1) for n in range(1, self.ranks)]
         return [Run(*step, len(list(equal))) for step, equal in itertools.groupby(steps)]
 
     def collective(self, kind: Kind) -> Collective:

@@ -36,9 +36,9 @@ def forward(machine: Machine[T], plan: Plan, query: T, key: T, value: T) -> list
         for _ in machine.repeat(run.steps):
             if run.passes_on:
                 arrival = machine.start("rotate", held)
-            if run.block is not None:
-                queries, *totals = part_of(machine, run.block.queries, query, *total)
-                keys, values = part_of(machine, run.block.keys, *held)
+            if run.pairing is not None:
+                queries, *totals = part_of(machine, run.pairing.queries, query, *total)
+                keys, values = part_of(machine, run.pairing.keys, *held)
                 machine.merge(totals, machine.attend(queries, keys, values, False))
             if run.passes_on:
                 held = _carried(machine, run, held, arrival())
@@ -55,14 +55,14 @@ def backward(machine: Machine[T], plan: Plan, query: T, key: T, value: T, *saved
             sums_arrival = machine.start("rotate", sums)
             if run.passes_on:
                 arrival = machine.start("rotate", held)
-            if run.block is not None:
-                queries, grad_queries, *rows = part_of(machine, run.block.queries, query, grad_query, *saved)
-                keys, values = part_of(machine, run.block.keys, *held)
+            if run.pairing is not None:
+                queries, grad_queries, *rows = part_of(machine, run.pairing.queries, query, grad_query, *saved)
+                keys, values = part_of(machine, run.pairing.keys, *held)
                 term, *terms = machine.attend_backward(queries, keys, values, rows, False)
                 machine.add(grad_queries, term)
             received = sums_arrival()
-            if run.block is not None:
-                add_all(machine, part_of(machine, run.block.keys, *received), terms)
+            if run.pairing is not None:
+                add_all(machine, part_of(machine, run.pairing.keys, *received), terms)
             sums = _carried(machine, run, sums, received)
             if run.passes_on:
                 held = _carried(machine, run, held, arrival())

@@ -10,7 +10,7 @@ from fusewright.gpu import coverage, targets
 from fusewright.gpu.targets import GpuTarget, target_of
 from fusewright.host.ir import Allocate, HostProgram, Launch
 from fusewright.ir.program import Definition, leaves
-from fusewright.lowering.graph import Check
+from fusewright.lowering.graph import Coverage
 from fusewright.support.errors import CompileError
 
 
@@ -22,7 +22,7 @@ class Placement:
     stand_in: GpuTarget | None
 
     @property
-    def checks(self) -> dict[str, Check]:
+    def checks(self) -> dict[str, Coverage]:
         return dict.fromkeys(self.device_types, coverage.check)
 
     def covers(self, device: torch.device) -> bool:

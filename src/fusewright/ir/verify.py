@@ -1,6 +1,7 @@
 """Checks a loop program: values exist before they are read, indices use only their own loops, and stay in bounds."""
 
 from fusewright.ir.algebra.index import variables
+from fusewright.ir.control import ControlFlow, blocks
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.printer import Printer
 from fusewright.ir.program import Definition, LoopProgram, Value, values_in
@@ -35,6 +36,11 @@ def verify(program: LoopProgram) -> None:
                 raise VerificationError(f"{origin} stores {step.value.dtype} in a {step.buffer.dtype} buffer")
             if step.is_update != (step.buffer in defined):
                 raise VerificationError(f"{origin} must either define {step.buffer.name} or update it")
+        elif isinstance(step, ControlFlow):
+            inner = (each for body in step.bodies for block in blocks(body) for each in block.steps)
+            for each in inner:
+                if isinstance(each, Definition) and not each.is_update and each.buffer in defined:
+                    raise VerificationError(f"{each.origins[0]} must update {each.buffer.name}, which exists outside")
         check_reads(step.reads, step.origins[0])
         defined.update(step.writes)
     check_reads(values_in(program.outputs), "the result")

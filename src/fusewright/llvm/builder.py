@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
-from fusewright.llvm.ssa import BOOL, I8, I32, I64, PTR, Operand, Type, Value
+from fusewright.llvm.ssa import BOOL, I8, I32, I64, PTR, Type, Value, ValueOrNumber
 from fusewright.llvm.target import Target
 
 CACHE_LINE = 64
@@ -97,7 +97,7 @@ class Builder:
     def integer(self, number: Value | int) -> Value:
         return number if isinstance(number, Value) else self.constant(I64, number)
 
-    def unify(self, *operands: Operand) -> list[Value]:
+    def unify(self, *operands: ValueOrNumber) -> list[Value]:
         """Brings values and Python numbers to one type and lane count."""
         values = [operand for operand in operands if isinstance(operand, Value)]
         type = values[0].type.times(max(value.type.lanes for value in values))
@@ -109,23 +109,23 @@ class Builder:
     def variable(self, initial: Value) -> Variable:
         return Variable(self, initial)
 
-    def select(self, condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    def select(self, condition: Value, if_true: ValueOrNumber, if_false: ValueOrNumber) -> Value:
         first, second = self.unify(if_true, if_false)
         lanes = max(first.type.lanes, condition.type.lanes)
         first, second = first.splat(lanes), second.splat(lanes)
         return self.instruction(first.type, f"select {condition}, {first}, {second}")
 
-    def min(self, first: Operand, second: Operand) -> Value:
+    def min(self, first: ValueOrNumber, second: ValueOrNumber) -> Value:
         """The smaller operand, or `second` if either is NaN."""
         first, second = self.unify(first, second)
         return self.select(first < second, first, second)
 
-    def max(self, first: Operand, second: Operand) -> Value:
+    def max(self, first: ValueOrNumber, second: ValueOrNumber) -> Value:
         """The larger operand, or `second` if either is NaN."""
         first, second = self.unify(first, second)
         return self.select(first > second, first, second)
 
-    def fma(self, factor: Operand, other: Operand, addend: Operand) -> Value:
+    def fma(self, factor: ValueOrNumber, other: ValueOrNumber, addend: ValueOrNumber) -> Value:
         return self.intrinsic("fma" if self.target.has_fma else "fmuladd", factor, other, addend)
 
     def overflowing(self, operation: Literal["add", "mul"], left: Value, right: Value) -> tuple[Value, Value]:
@@ -190,7 +190,7 @@ class Builder:
     def call_void(self, callee: str | Value, *arguments: Value) -> None:
         self.statement(self._call_text(callee, None, arguments))
 
-    def intrinsic(self, name: str, *operands: Operand) -> Value:
+    def intrinsic(self, name: str, *operands: ValueOrNumber) -> Value:
         """Calls an `llvm.<name>` whose operands and result share one type."""
         values = self.unify(*operands)
         return self.call(f"llvm.{name}.{values[0].type.mangled}", values[0].type, *values)

@@ -65,7 +65,7 @@ I8, I16, I32, I64 = (Type("int", bits) for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (Type("uint", bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = (Type("float", bits) for bits in (16, 32, 64))
 
-Operand: TypeAlias = "Value | float"
+ValueOrNumber: TypeAlias = "Value | float"
 
 
 class Value:
@@ -85,13 +85,13 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a run-time value has no truth at compile time; use Builder.when or select")
 
-    def _binary(self, other: Operand, floating: str, signed: str, unsigned: str = "") -> Value:
+    def _binary(self, other: ValueOrNumber, floating: str, signed: str, unsigned: str = "") -> Value:
         left, right = self.builder.unify(self, other)
         opcode = floating if left.type.is_float else signed if left.type.kind == "int" else unsigned or signed
         assert opcode, f"no such operation on {left.type}"
         return self.builder.instruction(left.type, f"{opcode} {left}, {right.name}")
 
-    def _compare(self, other: Operand, floating: str, signed: str, unsigned: str) -> Value:
+    def _compare(self, other: ValueOrNumber, floating: str, signed: str, unsigned: str) -> Value:
         left, right = self.builder.unify(self, other)
         test = f"fcmp {floating}" if left.type.is_float else f"icmp {signed if left.type.kind == 'int' else unsigned}"
         return self.builder.instruction(BOOL.times(left.type.lanes), f"{test} {left}, {right.name}")
@@ -100,37 +100,37 @@ class Value:
         """A constant of this value's type."""
         return self.builder.constant(self.type, number)
 
-    def __add__(self, other: Operand) -> Value:
+    def __add__(self, other: ValueOrNumber) -> Value:
         return self._binary(other, "fadd", "add")
 
-    def __sub__(self, other: Operand) -> Value:
+    def __sub__(self, other: ValueOrNumber) -> Value:
         return self._binary(other, "fsub", "sub")
 
-    def __mul__(self, other: Operand) -> Value:
+    def __mul__(self, other: ValueOrNumber) -> Value:
         return self._binary(other, "fmul", "mul")
 
-    def __truediv__(self, other: Operand) -> Value:
+    def __truediv__(self, other: ValueOrNumber) -> Value:
         return self._binary(other, "fdiv", "")
 
-    def __floordiv__(self, other: Operand) -> Value:
+    def __floordiv__(self, other: ValueOrNumber) -> Value:
         return self._binary(other, "", "sdiv", "udiv")
 
-    def __mod__(self, other: Operand) -> Value:
+    def __mod__(self, other: ValueOrNumber) -> Value:
         return self._binary(other, "frem", "srem", "urem")
 
-    def __and__(self, other: Operand) -> Value:
+    def __and__(self, other: ValueOrNumber) -> Value:
         return self._binary(other, "", "and")
 
-    def __or__(self, other: Operand) -> Value:
+    def __or__(self, other: ValueOrNumber) -> Value:
         return self._binary(other, "", "or")
 
-    def __xor__(self, other: Operand) -> Value:
+    def __xor__(self, other: ValueOrNumber) -> Value:
         return self._binary(other, "", "xor")
 
-    def __lshift__(self, other: Operand) -> Value:
+    def __lshift__(self, other: ValueOrNumber) -> Value:
         return self._binary(other, "", "shl")
 
-    def __rshift__(self, other: Operand) -> Value:
+    def __rshift__(self, other: ValueOrNumber) -> Value:
         return self._binary(other, "", "ashr", "lshr")
 
     __radd__, __rmul__ = __add__, __mul__
@@ -147,22 +147,22 @@ class Value:
     def __invert__(self) -> Value:
         return self ^ -1
 
-    def __lt__(self, other: Operand) -> Value:
+    def __lt__(self, other: ValueOrNumber) -> Value:
         return self._compare(other, "olt", "slt", "ult")
 
-    def __le__(self, other: Operand) -> Value:
+    def __le__(self, other: ValueOrNumber) -> Value:
         return self._compare(other, "ole", "sle", "ule")
 
-    def __gt__(self, other: Operand) -> Value:
+    def __gt__(self, other: ValueOrNumber) -> Value:
         return self._compare(other, "ogt", "sgt", "ugt")
 
-    def __ge__(self, other: Operand) -> Value:
+    def __ge__(self, other: ValueOrNumber) -> Value:
         return self._compare(other, "oge", "sge", "uge")
 
-    def eq(self, other: Operand) -> Value:
+    def eq(self, other: ValueOrNumber) -> Value:
         return self._compare(other, "oeq", "eq", "eq")
 
-    def ne(self, other: Operand) -> Value:
+    def ne(self, other: ValueOrNumber) -> Value:
         return self._compare(other, "une", "ne", "ne")
 
     def splat(self, lanes: int) -> Value:

@@ -51,10 +51,10 @@ _STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.
 _OUT_VARIANTS = {packet.default: packet.out for packet in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)}
 
 # Raises Unsupported unless a back end generates these steps of this op. It is asked first with no steps.
-Check = Callable[[Any, Sequence[Step]], None]
+Coverage = Callable[[Any, Sequence[Step]], None]
 
 
-def lower(module: fx.GraphModule, checks: Mapping[str, Check] | None = None) -> LoopProgram:
+def lower(module: fx.GraphModule, checks: Mapping[str, Coverage] | None = None) -> LoopProgram:
     """Code is generated for the CPU and for the types of device in `checks`."""
     return _GraphLowering(module, {"cpu": lambda op, steps: None, **(checks or {})}).run()
 
@@ -68,7 +68,7 @@ def origin_of(node: fx.Node) -> Origin:
     return Origin(name, users[-1][0], int(users[-1][1])) if users else Origin(name)
 
 
-def _obstacle(example: object, checks: Mapping[str, Check]) -> str | None:
+def _obstacle(example: object, checks: Mapping[str, Coverage]) -> str | None:
     """Why generated code cannot touch such a value, if it cannot."""
     if not isinstance(example, torch.Tensor):
         return "takes or gives a value that only Python can compute"
@@ -107,7 +107,7 @@ def _is_only_returned(node: fx.Node) -> bool:
 
 
 class _GraphLowering:
-    def __init__(self, module: fx.GraphModule, checks: Mapping[str, Check]) -> None:
+    def __init__(self, module: fx.GraphModule, checks: Mapping[str, Coverage]) -> None:
         self._module, self._checks = module, checks
         self._sizes = Sizes()
         self._values: dict[fx.Node, Any] = {}

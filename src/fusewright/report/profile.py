@@ -91,6 +91,7 @@ def profile_of(program: HostProgram, run: Callable[[Watcher], None]) -> Profile:
     """`run` makes one interpreted call. A kernel's time is its own, without the interpreter's."""
     runs: list[defaultdict[int, float]] = []  # by the id of each instruction, summed over the iterations of loops
     flops, traffic = Counter[int](), Counter[int]()
+    first_run: dict[int, int] = {}  # of each launch, since a branch may differ from one run to the next
 
     def watch(instruction: Instruction, execute: Callable[[], None], call: CallState) -> None:
         start = time.perf_counter()
@@ -98,7 +99,7 @@ def profile_of(program: HostProgram, run: Callable[[Watcher], None]) -> Profile:
         seconds = time.perf_counter() - start
         if isinstance(instruction, Launch):
             seconds = threads.last_launch.seconds
-            if len(runs) == 1:
+            if first_run.setdefault(id(instruction), len(runs)) == len(runs):
                 flops[id(instruction)] += call.size(instruction.cost.flops)
                 traffic[id(instruction)] += _traffic(instruction, call)
         runs[-1][id(instruction)] += seconds
@@ -107,7 +108,8 @@ def profile_of(program: HostProgram, run: Callable[[Watcher], None]) -> Profile:
     while len(runs) <= _FEWEST_RUNS or (len(runs) <= _MOST_RUNS and time.perf_counter() < deadline):
         runs.append(defaultdict(float))
         run(watch)
-    medians = {key: statistics.median(each[key] for each in runs[1:]) for key in runs[0]}
+    timed = runs[1:]  # the first warms up
+    medians = {key: statistics.median(each[key] for each in timed if key in each) for key in set().union(*timed)}
     total, rows = sum(medians.values()), []
     for instruction in program.walk():
         if (seconds := medians.get(key := id(instruction))) is not None:

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.capture.export import formulas
 from fusewright.capture.export.export import as_inference
 from fusewright.capture.export.model import Model
-from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Slot, Symbols
+from fusewright.capture.export.signature import Symbols, made_up
 from fusewright.capture.export.weights import laid_out
 from fusewright.support import torch_private
 from fusewright.support.errors import FusewrightError
@@ -116,12 +115,5 @@ def trial_results(model: Model, symbols: Symbols, state_names: Sequence[str]) ->
         with as_inference(), torch.random.fork_rng(gpus), warnings.catch_warnings(action="ignore"):
             state = {name: laid_out(weights[name], weights.slots[name]) for name in state_names}
             with contextlib.suppress(Exception):
-                return _Trial(model, state).results([_made_up(slot, symbols, value) for slot in slots])
+                return _Trial(model, state).results([made_up(slot, symbols, value) for slot in slots])
     return None
-
-
-def _made_up(slot: Slot, symbols: Symbols, value: int) -> Any:
-    if isinstance(slot, FixedSlot | IntegerSlot):
-        return slot.value if isinstance(slot, FixedSlot) else formulas.evaluate(slot.size, symbols)
-    sizes = [formulas.evaluate(size, symbols) for size in slot.sizes]
-    return torch.empty_strided(sizes, slot.strides(sizes), dtype=slot.dtype, device=slot.device).fill_(value)

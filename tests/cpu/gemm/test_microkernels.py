@@ -70,3 +70,10 @@ def test_attention_takes_a_new_row_too(monkeypatch):
 def test_a_tile_that_the_emitters_cannot_follow_is_refused(tile):
     with pytest.raises(ValueError, match="at most 8 rows by a power of two"):
         replace(microkernels.MICRO_KERNELS[0], tiles=(tile,))
+
+
+def test_tiles_out_of_order_and_a_format_with_no_row_are_named():
+    with pytest.raises(ValueError, match="widest first"):
+        replace(microkernels.MICRO_KERNELS[0], tiles=((8, 1), (6, 4)))
+    with pytest.raises(LookupError, match="no row for int8 on"):
+        microkernels.tile_for(host_target(), replace(FLOAT32, name="int8"), 10)

@@ -75,6 +75,14 @@ class FixedSlot:
 Slot = TensorSlot | IntegerSlot | FixedSlot
 
 
+def made_up(slot: Slot, symbols: Symbols, value: int) -> Any:
+    """An argument that fits the slot at these sizes. A tensor is filled with `value`."""
+    if isinstance(slot, FixedSlot | IntegerSlot):
+        return slot.value if isinstance(slot, FixedSlot) else formulas.evaluate(slot.size, symbols)
+    sizes = [formulas.evaluate(size, symbols) for size in slot.sizes]
+    return torch.empty_strided(sizes, slot.strides(sizes), dtype=slot.dtype, device=slot.device).fill_(value)
+
+
 def slot_for(tensor: torch.Tensor, sizes: Sequence[Size]) -> TensorSlot:
     """A tensor that has gaps or repeats elements is taken as contiguous."""
     dims = range(tensor.dim())

@@ -8,7 +8,7 @@ import math
 
 from fusewright.cpu import elementwise
 from fusewright.cpu.attention.heads import HeadEmitter, Span, TileEmitter
-from fusewright.cpu.gemm.inner_loops import Reader, dot_products, outer_products, zeros
+from fusewright.cpu.gemm.inner_loops import VectorSource, dot_products, outer_products, zeros
 from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.math import exp_nonpositive
@@ -228,7 +228,7 @@ class _SingleQuery(_AttentionEmitter):
                 builder.store(log_sum_exp, self._at(attention.log_sum_exp))
         return self._frame.finish()
 
-    def _reader(self, start: Value) -> Reader:
+    def _reader(self, start: Value) -> VectorSource:
         return lambda k, mask: self._builder.load(self._vector, start.advance(F32, k), mask)
 
     def _score(self, keys: Value) -> Value:

@@ -15,13 +15,13 @@ from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import BOOL, F32, Value
 
 Span = tuple[Value, Value]  # the first and how many
-Step = TypeVar("Step", Attention, AttentionBackward)
+Pass = TypeVar("Pass", Attention, AttentionBackward)
 
 
-class HeadEmitter(Generic[Step]):
-    _attention: Step
+class HeadEmitter(Generic[Pass]):
+    _attention: Pass
 
-    def __init__(self, frame: KernelFrame, attention: Step) -> None:
+    def __init__(self, frame: KernelFrame, attention: Pass) -> None:
         self._frame, self._builder, self._values, self._attention = frame, frame.builder, frame.values, attention
         self._head: Var = Var(product(attention.query.sizes[:-2]))
         self.scratch_bytes: Index = 0
@@ -43,7 +43,7 @@ class HeadEmitter(Generic[Step]):
         return self._builder.select(largest.eq(-math.inf), 0, largest)
 
 
-class TileEmitter(HeadEmitter[Step]):
+class TileEmitter(HeadEmitter[Pass]):
     """Works on tiles in scratch, whose lines are as wide as the register tile."""
 
     _tile: Tile

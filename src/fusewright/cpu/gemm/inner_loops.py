@@ -33,15 +33,15 @@ def outer_products(
                 total.value = kernel.multiply_add(builder, factor, vector, total.value)
 
 
-Reader = Callable[[Value, Value | None], Value]
+VectorSource = Callable[[Value, Value | None], Value]
 
 
 def dot_products(
     builder: Builder,
     kernel: MicroKernel,
     vector: Type,
-    rows: Sequence[Reader],
-    columns: Sequence[Reader],
+    rows: Sequence[VectorSource],
+    columns: Sequence[VectorSource],
     count: Value | int,
 ) -> list[Value]:
     """For each row, a vector of its dot products with the columns. A reader takes a position and a mask."""
@@ -67,8 +67,8 @@ def _packed_dot_products(
     builder: Builder,
     kernel: MicroKernel,
     vector: Type,
-    rows: Sequence[Reader],
-    columns: Sequence[Reader],
+    rows: Sequence[VectorSource],
+    columns: Sequence[VectorSource],
     start: Value | int,
     stop: Value | int,
 ) -> list[Value]:

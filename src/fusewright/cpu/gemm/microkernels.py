@@ -1,5 +1,6 @@
 """The table of micro-kernels: a row for each instruction set and number format."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -31,6 +32,8 @@ class MicroKernel:
     def __post_init__(self) -> None:
         if any(mr > 8 or vectors.bit_count() != 1 for mr, vectors in self.tiles):
             raise ValueError(f"each tile of {self.name} must be at most 8 rows by a power of two of vectors")
+        if any(first[1] <= second[1] for first, second in itertools.pairwise(self.tiles)):
+            raise ValueError(f"the tiles of {self.name} must come widest first")
 
     def runs_on(self, target: Target) -> bool:
         return self.features <= target.features and self.vector_bits == target.vector_bits
@@ -72,6 +75,8 @@ class Tile:
 
 def tile_for(target: Target, numbers: NumberFormat, columns: Index) -> Tile:
     """The narrowest tile that holds all the columns, or else the widest."""
-    kernel = next(each for each in MICRO_KERNELS if each.format == numbers and each.runs_on(target))
+    kernel = next((each for each in MICRO_KERNELS if each.format == numbers and each.runs_on(target)), None)
+    if kernel is None:
+        raise LookupError(f"MICRO_KERNELS has no row for {numbers.name} on {target.cpu}, at {target.vector_bits} bits")
     widest, *narrower = (Tile(kernel, mr, vectors) for mr, vectors in kernel.tiles)
     return next((tile for tile in reversed(narrower) if isinstance(columns, int) and columns <= tile.nr), widest)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fusewright.cpu import dtypes
 from fusewright.cpu.gemm.frame import GemmFrame
-from fusewright.cpu.gemm.inner_loops import Reader, dot_products, outer_products, zeros
+from fusewright.cpu.gemm.inner_loops import VectorSource, dot_products, outer_products, zeros
 from fusewright.cpu.gemm.rhs_panels import RhsBlock
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import hint
@@ -57,10 +57,10 @@ def multiply_by_dots(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Value
     stored, streams = dtypes.memory_type(b.dtype), min(_DOT_STREAMS, tile.nr)
     column_bytes = gemm.values.index(b.strides[1] * b.dtype.itemsize)
 
-    def row_reader(start: Value) -> Reader:
+    def row_reader(start: Value) -> VectorSource:
         return lambda k, mask: builder.load(tile.vector, start.advance(gemm.element, k), mask)
 
-    def column_reader(start: Value, prefetch_offset: Value | None) -> Reader:
+    def column_reader(start: Value, prefetch_offset: Value | None) -> VectorSource:
         def read(k: Value, mask: Value | None) -> Value:
             place = start.advance(stored, k)
             if prefetch_offset is not None:

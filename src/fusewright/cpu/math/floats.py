@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusewright.llvm.ssa import Operand, Type, Value
+from fusewright.llvm.ssa import Type, Value, ValueOrNumber
 
 
 def is_single(x: Value) -> bool:
@@ -29,11 +29,11 @@ def absolute(x: Value) -> Value:
     return x.builder.intrinsic("fabs", x)
 
 
-def copysign(magnitude: Operand, sign: Value) -> Value:
+def copysign(magnitude: ValueOrNumber, sign: Value) -> Value:
     return sign.builder.intrinsic("copysign", magnitude, sign)
 
 
-def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[ValueOrNumber]) -> Value:
     """Horner's rule; the constant term comes first."""
     total = x.builder.unify(x, coefficients[-1])[1]
     for coefficient in reversed(coefficients[:-1]):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from fusewright.gpu.coverage import ENOUGH_PROGRAMS, LONGEST_HELD_ROW
 from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, Symbol, Var, evaluate, terms
 
-Sizes = dict[Symbol, int]
+SymbolValues = dict[Symbol, int]
 
 # Triton makes wide loads and stores only of addresses and sizes that it knows to be multiples of this.
 UNIT = 16
@@ -37,7 +37,7 @@ class Blocks:
 
 
 @dataclass(frozen=True)
-class Shape:
+class Extents:
     """What launching needs to know of a tiling. `spread` is a position in `lengths`."""
 
     rows: Index
@@ -56,7 +56,7 @@ class Shape:
         walked = [length for number, length in enumerate(lengths) if number != self.spread]
         return not self.is_ragged and all(0 < length <= longest for length in walked)
 
-    def blocks(self, sizes: Sizes) -> Blocks:
+    def blocks(self, sizes: SymbolValues) -> Blocks:
         rows, lengths = evaluate(self.rows, sizes), [evaluate(each, sizes) for each in self.lengths]
         holds = self.holds_rows(lengths)
         if not self.rows_are_adjacent:
@@ -87,14 +87,14 @@ class Shape:
         tiles += [replace(blocks, threads=threads) for threads in (blocks.threads // 2, blocks.threads * 2)]
         return (each for each in tiles if each.threads in _THREADS and each.elements <= LONGEST_HELD_ROW)
 
-    def programs(self, blocks: Blocks, sizes: Sizes) -> int:
+    def programs(self, blocks: Blocks, sizes: SymbolValues) -> int:
         count = -(-evaluate(self.rows, sizes) // blocks.rows)
         if self.spread is None:
             return count
         # Other stages run even if the spread axis is empty.
         return count * max(-(-evaluate(self.lengths[self.spread], sizes) // blocks.lengths[self.spread]), 1)
 
-    def is_wide(self, sizes: Sizes) -> bool:
+    def is_wide(self, sizes: SymbolValues) -> bool:
         """Whether some index, or a step towards one, may not fit 32 bits."""
         reach = _Reach(sizes)
         for index in self.indices:

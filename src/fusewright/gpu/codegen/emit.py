@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from fusewright.gpu.codegen import elementwise
-from fusewright.gpu.codegen.blocks import UNIT, Shape, Sizes
+from fusewright.gpu.codegen.blocks import UNIT, Extents, SymbolValues
 from fusewright.gpu.codegen.expressions import TritonEmitter
-from fusewright.gpu.codegen.schedule import Tiling
+from fusewright.gpu.codegen.schedule import GpuSchedule
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Lookup, Symbol, Var, atoms, hint, symbols, variables
@@ -35,7 +35,7 @@ class TritonFunction:
 
     name: str
     text: str
-    shape: Shape
+    shape: Extents
     pointers: tuple[torch.dtype, ...]
     walks: tuple[bool, ...]  # for each pointer, whether lanes differ in address, so that its alignment matters
     scratch_bytes: tuple[Index, ...]  # for each spilled local
@@ -48,7 +48,7 @@ class TritonFunction:
     def pointer_types(self) -> tuple[torch.dtype, ...]:
         return self.pointers + (torch.int32,) * self.reports_faults
 
-    def sizes(self, values: Sequence[int]) -> Sizes:
+    def sizes(self, values: Sequence[int]) -> SymbolValues:
         return dict(zip(self.symbols, values, strict=True))
 
 
@@ -57,9 +57,9 @@ def pointer_names(kernel: Kernel | Ordered, spilled: Sequence[Buffer]) -> dict[B
     return {buffer: f"{kind}{number}" for kind, buffers in groups for number, buffer in enumerate(buffers)}
 
 
-def emit_kernel(name: str, kernel: Kernel | Ordered, tiling: Tiling) -> TritonFunction:
+def emit_kernel(name: str, kernel: Kernel | Ordered, tiling: GpuSchedule) -> TritonFunction:
     pointers, axes = pointer_names(kernel, tiling.spilled), tiling.axes
-    shape = Shape(
+    shape = Extents(
         tiling.row.extent,
         tuple(map(tiling.longest, axes)),
         None if tiling.spread is None else axes.index(tiling.spread),
@@ -98,13 +98,13 @@ def emit_kernel(name: str, kernel: Kernel | Ordered, tiling: Tiling) -> TritonFu
 
 
 class _KernelEmitter:
-    def __init__(self, kernel: Kernel | Ordered, tiling: Tiling, tile: TritonEmitter) -> None:
+    def __init__(self, kernel: Kernel | Ordered, tiling: GpuSchedule, tile: TritonEmitter) -> None:
         self._kernel, self._tiling, self._tile, self._row = kernel, tiling, tile, tiling.row
         self._blocks = {axis: f"BLOCK{number}" for number, axis in enumerate(tiling.axes)}
         loaded = {buffer for stage in tiling.stages for buffer, _ in expr.loads(stage.values)}
         self.reads_its_outputs = not loaded.isdisjoint(kernel.outputs)
 
-    def run(self, shape: Shape) -> TritonEmitter:
+    def run(self, shape: Extents) -> TritonEmitter:
         tile, spread = self._tile, self._tiling.spread
         for number, symbol in enumerate(self._kernel.symbols):
             tile.known[symbol] = tile.name(f"size{number}.to(INDEX)", "s")

@@ -22,7 +22,7 @@ _SHORTEST_TILED_AXIS = 4
 
 
 @dataclass(frozen=True)
-class Tiling:
+class GpuSchedule:
     """A reduction's result is read as `local[row]`. `spilled` locals lie in memory, one row after another."""
 
     row: Var
@@ -44,7 +44,7 @@ class Tiling:
         return largest_points((axis,))
 
 
-def schedule(kernel: Kernel | Ordered) -> Tiling:
+def schedule(kernel: Kernel | Ordered) -> GpuSchedule:
     if isinstance(kernel, Kernel):
         rows, stages, locals_ = kernel.rows, kernel.stages, kernel.locals
     else:
@@ -58,7 +58,7 @@ def schedule(kernel: Kernel | Ordered) -> Tiling:
         adjacent = across > sum(_adjacent_bytes(stage, stage.axes[-1:], locals_) for stage in walking)
     row, stages = _flattened(rows, stages)
     stages, spilled = _without_locals(row, stages, locals_)
-    return Tiling(row, stages, None if spilled else _spread_axis(row, stages), spilled, adjacent)
+    return GpuSchedule(row, stages, None if spilled else _spread_axis(row, stages), spilled, adjacent)
 
 
 def _inner_axes(stages: Iterable[Stage]) -> list[Var]:

@@ -31,7 +31,7 @@ _CAPTURABLE = (
 )
 
 
-Runner = Callable[..., list[Any]]
+DeviceRunner = Callable[..., list[Any]]
 # For each GPU that holds some of a program's state, the order of its calls. All versions share it.
 StateTurns = Mapping[torch.device, Turns]
 
@@ -40,7 +40,7 @@ def state_turns(state: Iterable[torch.Tensor]) -> StateTurns:
     return {device: Turns(device) for device in {each.device for each in state} if targets.is_gpu(device)}
 
 
-def in_turn(run: Callable[[Sequence[Any]], list[Any]], turns: StateTurns) -> Runner:
+def in_turn(run: Callable[[Sequence[Any]], list[Any]], turns: StateTurns) -> DeviceRunner:
     """Calls with state must not overlap on the host."""
 
     def ordered(arguments: Sequence[Any], _: object = None) -> list[Any]:
@@ -58,7 +58,7 @@ def bound_runner(
     most_threads: int | None,
     state: Collection[int],
     turns: StateTurns,
-) -> Runner:
+) -> DeviceRunner:
     """Takes the inputs that come before `bound`, and updates those of `bound` at `state`."""
 
     def run(arguments: Sequence[Any], status: Status | None = None) -> list[Any]:
@@ -118,7 +118,9 @@ def _is_capturable(call: Instruction) -> bool:
 class _Replay:
     """Captures when it is made, and so never on a request. Calls take turns, since they share the graph's memory."""
 
-    def __init__(self, interpreter: GpuInterpreter, run: Runner, inputs: list[torch.Tensor], turns: StateTurns) -> None:
+    def __init__(
+        self, interpreter: GpuInterpreter, run: DeviceRunner, inputs: list[torch.Tensor], turns: StateTurns
+    ) -> None:
         (self._device,) = interpreter.devices
         self._run, self._lock, self._turns = run, threading.Lock(), turns.get(self._device) or Turns(self._device)
         queue, driver = GpuStream(self._device), driver_for(targets.target_of(self._device).backend)

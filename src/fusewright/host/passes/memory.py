@@ -9,9 +9,21 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from fusewright.host.ir import Allocate, CallAten, Deallocate, HostProgram, Launch, Owners, uses
+from fusewright.host.ir import (
+    Allocate,
+    CallAten,
+    Deallocate,
+    HostProgram,
+    Instruction,
+    Launch,
+    Owners,
+    bodies,
+    uses,
+    walk,
+)
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, hint, symbols
+from fusewright.ir.algebra.bounds import nonnegative
+from fusewright.ir.algebra.index import Compound, Index, IndexOp, atoms, hint, symbols
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.program import Value
 
@@ -64,7 +76,9 @@ def plan_memory(program: HostProgram) -> HostProgram:
         for buffer, replaced in zip(place.buffers, [None, *place.buffers], strict=False):
             planned[buffer] = Allocate(buffer, offset, replaced)
     program = program.mapped(lambda each: planned.get(each.buffer, each) if isinstance(each, Allocate) else each)
-    scratch = _highest(each.kernel.scratch_bytes for each in program.walk() if isinstance(each, Launch))
+    needs = (each.kernel.scratch_bytes for each in program.instructions if isinstance(each, Launch))
+    in_bodies = (each.kernel.scratch_bytes for each in _in_bodies(program) if isinstance(each, Launch))
+    scratch = _highest([*needs, *(arith.maximum(each, 0) for each in in_bodies)])
     arena = _highest(end for place, end in ends.items() if place not in covered)
     return replace(program, arena_bytes=arena, scratch_bytes=scratch)
 
@@ -82,23 +96,36 @@ def _highest(indices: Iterable[Index]) -> Index:
     return functools.reduce(arith.maximum, sorted(dict.fromkeys(indices), key=lambda index: -hint(index)) or [0])
 
 
+def _in_bodies(program: HostProgram) -> Iterator[Instruction]:
+    return (each for outer in program.instructions for body in bodies(outer) for each in walk(body))
+
+
+def _needs_checks(size: Index) -> bool:
+    """Whether it could be negative, or divide by zero, for some sizes."""
+    divisions = (IndexOp.FLOOR_DIV, IndexOp.MOD)
+    divisors = (each.right for each in atoms(size) if isinstance(each, Compound) and each.function in divisions)
+    return not nonnegative(size) or not all(isinstance(each, int) for each in divisors)
+
+
 def _places(program: HostProgram) -> list[_Place]:
     owner = Owners(program)
     known = {binding.symbol for binding in program.bindings}
     freed_at: dict[Value, int] = {}
     last_use: dict[Value, int] = {}
-    kept: set[Value] = set()
+    # The arena is laid out before a body's checks run, and whether or not they ever do.
+    allocated = (each.buffer for each in _in_bodies(program) if isinstance(each, Allocate))
+    kept_out: set[Value] = {buffer for buffer in allocated if _needs_checks(buffer.nbytes)}
     for number, instruction in enumerate(program.walk()):
         last_use.update(dict.fromkeys(map(owner, uses(instruction)), number))
         if isinstance(instruction, Deallocate):
             freed_at[instruction.value] = number
         elif isinstance(instruction, CallAten) and instruction.may_keep_arguments:
-            kept.update(map(owner, uses(instruction)))
+            kept_out.update(map(owner, uses(instruction)))
     place_of: dict[Buffer, _Place] = {}
     for number, instruction in enumerate(program.walk()):
         if isinstance(instruction, Allocate):
             buffer = instruction.buffer
-            if buffer in freed_at and buffer not in kept and symbols(buffer.nbytes) <= known:
+            if buffer in freed_at and buffer not in kept_out and symbols(buffer.nbytes) <= known:
                 place_of[buffer] = _Place(aligned_bytes(buffer), number, freed_at[buffer], [buffer])
         elif isinstance(instruction, Launch):
             for source, output in instruction.overwritable:

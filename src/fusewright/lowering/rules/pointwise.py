@@ -29,7 +29,7 @@ from fusewright.lowering.table import (
     rule,
 )
 
-Formula = TypeVar("Formula", bound=Callable[..., Expr])
+_Function = TypeVar("_Function", bound=Callable[..., Expr])
 _LONGEST_UNROLLED_POWER = 16
 
 
@@ -56,10 +56,10 @@ def common_type(*operands: Operand) -> torch.dtype:
     return torch.result_type(*map(stand_in, (operands[0], operands[-1])))
 
 
-def formula(*ops: Any, scalars: Callable[..., Expr] = promoted) -> Callable[[Formula], Formula]:
+def formula(*ops: Any, scalars: Callable[..., Expr] = promoted) -> Callable[[_Function], _Function]:
     """Registers a formula whose arguments are all operands, promoted to the result's dtype."""
 
-    def register(function: Formula) -> Formula:
+    def register(function: _Function) -> _Function:
         @rule(*ops)
         def lower(op: Lowering, first: Operand, *others: Operand, **named: Scalar) -> None:
             dtype = op.result.dtype
