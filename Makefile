@@ -16,7 +16,7 @@ test: $(INSTALLED)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
 bench: $(INSTALLED)-bench
-	$(BIN)/python -m benchmarks machine fusion matmul attention models cold serving training generation distributed
+	$(BIN)/python -m benchmarks all --publish
 
 fuzz: $(INSTALLED)
 	cd tests && ../$(BIN)/python -m random_programs --count 1000 --jobs $(JOBS)

@@ -4,8 +4,9 @@ import argparse
 
 import torch
 
+from benchmarks import publish
 from benchmarks.harness import Settings, keep_freed_memory
-from benchmarks.report import Report, describe_machine
+from benchmarks.report import Report, describe_conditions, describe_hardware
 from benchmarks.suites import (
     attention,
     cold,
@@ -19,6 +20,7 @@ from benchmarks.suites import (
     serving,
     training,
 )
+from fusewright.llvm.target import host_target
 
 SUITES = {
     "machine": machine,
@@ -54,7 +56,10 @@ def parse_arguments():
     parser.add_argument("--contenders", type=lambda text: text.split(","), metavar="A,B", help="who runs")
     parser.add_argument("--rounds", type=positive, metavar="N", help="turns that each contender gets")
     parser.add_argument("--threads", type=positive, metavar="N", help="for everyone; default: PyTorch's")
+    parser.add_argument("--publish", action="store_true", help="store the results, and rewrite the docs' figures")
     arguments = parser.parse_args()
+    if arguments.publish and arguments.contenders:
+        parser.error("published results must have every peer, so --publish takes no --contenders")
     if "all" in arguments.suites:
         arguments.suites = list(SUITES)
     known = {name for suite in arguments.suites for name in SUITES[suite].CONTENDERS}
@@ -69,16 +74,30 @@ def main():
         torch.set_num_threads(arguments.threads)
     keep_freed_memory()
     settings = Settings(arguments.only, arguments.contenders, arguments.rounds)
-    print(describe_machine(), flush=True)
-    report = Report()
-    try:
-        for name in arguments.suites:
-            torch.manual_seed(0)
+    print(f"{describe_hardware()} ({host_target().cpu})\n{describe_conditions()}", flush=True)
+    for name in arguments.suites:
+        report = Report()
+        torch.manual_seed(0)
+        try:
             with torch.no_grad():
                 SUITES[name].run(settings, report)
-    finally:
-        # A failure late in a long run should not cost the rows already measured.
-        print(f"\n{report.markdown()}")
+        finally:
+            # A failure late in a long run should not cost the rows already measured.
+            print(f"\n{report.markdown()}")
+        if arguments.publish and report.tables:
+            results = {
+                "command": _command(name, arguments),
+                "conditions": describe_conditions(),
+                "tables": report.tables,
+                "comparisons": report.comparisons,
+            }
+            publish.store(host_target().cpu, describe_hardware(), name, results)
+            publish.write_docs()
+
+
+def _command(suite, arguments):
+    options = (f"--{name} {value}" for name in ("only", "rounds", "threads") if (value := getattr(arguments, name)))
+    return " ".join(["python -m benchmarks", suite, *options])
 
 
 if __name__ == "__main__":

@@ -24,18 +24,20 @@ def _cpu_name():
     return platform.processor() or platform.machine()
 
 
-def describe_machine():
+def describe_hardware():
     target = host_target()
+    return (
+        f"{_cpu_name()}, {os.cpu_count()} CPUs, {target.vector_bits}-bit vectors, "
+        f"L2 {target.l2_bytes / MIB:g} MiB, L3 {target.l3_bytes / MIB:g} MiB"
+    )
+
+
+def describe_conditions():
     versions = [f"Python {platform.python_version()}"]
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
-    return (
-        f"Hardware: {_cpu_name()} ({target.cpu}), {os.cpu_count()} CPUs, {target.vector_bits}-bit vectors, "
-        f"L2 {target.l2_bytes / MIB:g} MiB, L3 {target.l3_bytes / MIB:g} MiB\n"
-        f"Software: {platform.system()}, {', '.join(versions)}\n"
-        f"Method: {torch.get_num_threads()} threads, float32, a caching malloc, medians of interleaved rounds"
-    )
+    return f"{torch.get_num_threads()} threads, caching malloc, {', '.join(versions)}"
 
 
 def show(value, form):
@@ -53,22 +55,28 @@ def durations(times, names):
     return {name: duration(times.get(name)) for name in names}
 
 
-def _markdown_table(rows):
+def markdown_table(rows):
     lines = [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 class Report:
     def __init__(self):
-        self._tables = {}
+        self.tables = {}
+        self.comparisons = []
         self._targets = []
 
     def row(self, title, case, cells):
-        if title not in self._tables:
+        if title not in self.tables:
             print(f"\n{title}")
-        self._tables.setdefault(title, []).append({"case": case, **cells})
+        self.tables.setdefault(title, []).append({"case": case, **cells})
         measured = (f"{column}: {text}" for column, text in cells.items() if text != "-")
         print(f"  {case:<38}", " | ".join(measured), flush=True)
+
+    def compare(self, work, peers, speedups):
+        """Records a line of the published summary. `speedups` are by case, and None where a side did not run."""
+        if measured := {case: round(each, 4) for case, each in speedups.items() if each is not None}:
+            self.comparisons.append({"work": work, "peers": peers, "speedups": measured})
 
     def target(self, label, value, form, *, at_least=None, at_most=None):
         """Records a figure beside its bound. None, from a contender that did not run, is left out."""
@@ -93,6 +101,6 @@ class Report:
             self.target(f"{label}, worst ({worst})", measured[worst], form, **bound)
 
     def markdown(self):
-        tables = {**self._tables, "Summary": self._targets}
-        sections = [f"### {title}\n\n{_markdown_table(rows)}" for title, rows in tables.items() if rows]
+        tables = {**self.tables, "Summary": self._targets}
+        sections = [f"### {title}\n\n{markdown_table(rows)}" for title, rows in tables.items() if rows]
         return "\n\n".join(sections) or "Nothing was measured."

@@ -65,5 +65,6 @@ def run(settings, report):
         for case in settings.cases(CASES):
             short, long = (_planned_arena_bytes(case, tokens, report) for tokens in (TOKENS // 2, TOKENS))
             growth[case] = max(long, 1) / max(short, 1)
+    report.compare("Long attention", "Eager", speedups)
     report.worst_target("Attention against eager", speedups, at_least=1)
     report.worst_target("Attention arena at twice the length", growth, at_most=2)

@@ -35,5 +35,6 @@ def run(settings, report):
         speedups[case] = speedup(times, "fusewright", ["inductor"])
         cells = {**durations(times, entrants), "sooner by": show(speedups[case], TIMES)}
         report.row("Cold first call", case, cells)
+    report.compare("Cold first call", "Inductor", speedups)
     report.mean_target("Cold first call against Inductor", speedups, at_least=3)
     report.worst_target("Cold first call against Inductor", speedups, at_least=3)

@@ -45,6 +45,7 @@ def run(settings, report):
             "of bandwidth": show(share, SHARE),
         }
         report.row(f"Fusion (peaks: {peaks})", case, cells)
+    report.compare("Fused pointwise ops and reductions", "Eager, Inductor", speedups)
     label = "Fusion against the faster of eager and Inductor"
     report.mean_target(label, speedups, at_least=2)
     report.worst_target(label, speedups, at_least=1)

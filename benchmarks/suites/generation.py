@@ -41,4 +41,5 @@ def run(settings, report):
         speedups[case] = speedup(times, "fusewright-freeze", ["eager"])
         cells = {name: f"{NEW_TOKENS / seconds:.1f} tokens/s" for name, seconds in times.items()}
         report.row("Greedy generation, prompt included", case, cells | {"speed-up": show(speedups[case], TIMES)})
+    report.compare("Text generation with `freeze`, 16-bit weights", "Eager", speedups)
     report.worst_target("Generation with freeze against eager", speedups, at_least=2.5)

@@ -15,6 +15,10 @@ MATCHES = {
     "fusewright-freeze": (FROZEN_PEERS, None),
     "fusewright-freeze-wide": (FROZEN_PEERS, 1.7),
 }
+SUMMARY = {
+    "fusewright": ("Pretrained models", "Eager, Inductor"),
+    "fusewright-freeze-wide": ("Pretrained models with `freeze`", "Those, Inductor's freezing and `max-autotune`"),
+}
 
 
 def _measure(case, entrants, settings):
@@ -39,5 +43,6 @@ def run(settings, report):
         peers, mean = MATCHES[name]
         label = f"Models: {name} against the fastest of {', '.join(settings.entrants(peers))}"
         if mean is not None:
+            report.compare(*SUMMARY[name], by_case)
             report.mean_target(label, by_case, at_least=mean)
         report.worst_target(label, by_case, at_least=1)

@@ -31,6 +31,7 @@ def _small_programs(settings, report):
         speedups[case] = speedup(times, "fusewright", SMALL_PEERS)
         cells = {**durations(times, entrants), "speed-up": show(speedups[case], TIMES)}
         report.row("Serving small programs", case, cells)
+    report.compare("Small programs, served", "ONNX Runtime, AOTInductor, Static Runtime", speedups)
     label = "Small programs against the fastest peer"
     report.worst_target(label, speedups, at_least=3)
 
@@ -52,9 +53,9 @@ def _models(settings, report):
         }
         report.row("Serving models", case, cells)
     label = "Serving against the fastest peer"
-    report.mean_target(
-        label, {case: each for case, each in speedups.items() if case not in NARROW_MODELS}, at_least=1.1
-    )
+    in_float32 = {case: each for case, each in speedups.items() if case not in NARROW_MODELS}
+    report.compare("Pretrained models, served", "ONNX Runtime, OpenVINO, AOTInductor", in_float32)
+    report.mean_target(label, in_float32, at_least=1.1)
     report.worst_target(label, speedups, at_least=0.95)
     report.worst_target("Time with dynamic length over static", dynamic_costs, at_most=1.1)
 

@@ -28,9 +28,10 @@ def _step_time(task, entrants, settings, report):
         check_outputs(name, _warm_up(trainer), expected)
     # The next loss checks the optimizer too.
     times = race({name: each.step for name, each in trainers.items()}, reference.step(), settings, SECONDS_PER_TASK)
-    gain = speedup(times, "fusewright", ["inductor"])
-    report.row("Training step", task, {**durations(times, entrants), "against Inductor": show(gain, TIMES)})
-    report.target(f"Training step against Inductor, {task}", gain, TIMES, at_least=1.2)
+    gain = speedup(times, "fusewright", ["eager", "inductor"])
+    report.row("Training step", task, {**durations(times, entrants), "speed-up": show(gain, TIMES)})
+    report.target(f"Training step against the faster of eager and Inductor, {task}", gain, TIMES, at_least=1.2)
+    return gain
 
 
 def _peak_memory(task, entrants, _, report):
@@ -65,8 +66,10 @@ MEASURES = {"step": _step_time, "memory": _peak_memory, "curve": _loss_curve}
 
 
 def run(settings, report):
-    entrants = settings.entrants(CONTENDERS)
+    entrants, speedups = settings.entrants(CONTENDERS), {}
     for case in settings.cases([f"{task}-{measure}" for measure in MEASURES for task in TASKS]) if entrants else ():
         task, measure = case.split("-")
         torch.compiler.reset()
-        MEASURES[measure](task, entrants, settings, report)
+        if (gain := MEASURES[measure](task, entrants, settings, report)) is not None:
+            speedups[task] = gain
+    report.compare("A training step", "Eager, Inductor", speedups)
