@@ -33,7 +33,7 @@ from fusewright.ir.control import blocks, in_every_block, with_steps
 from fusewright.ir.handle import KernelHandle
 from fusewright.ir.printer import steps_text
 from fusewright.ir.program import Call, LoopProgram
-from fusewright.ir.safety import check_accesses
+from fusewright.ir.safety.accesses import check_accesses
 from fusewright.ir.steps import AnyKernel
 from fusewright.ir.verify import verify as verify_loops
 from fusewright.ir.verify import verify_accesses

@@ -18,7 +18,7 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Symbol
 from fusewright.ir.algebra.intervals import Nest, moves
 from fusewright.ir.buffer import Strided
-from fusewright.ir.safety import check_accesses
+from fusewright.ir.safety.accesses import check_accesses
 from fusewright.ir.verify import verify_accesses
 from fusewright.llvm.target import host_target
 from fusewright.lowering.graph import lower

@@ -25,7 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fusewright.capture.passes.decompositions import decompositions
 from fusewright.ir.algebra.index import evaluate
 from fusewright.ir.program import Call
-from fusewright.ir.safety import check_accesses
+from fusewright.ir.safety.accesses import check_accesses
 from fusewright.lowering.graph import lower
 from fusewright.lowering.table import RULES
 from fusewright.runtime.tensors import dimension_of, read_dimension

@@ -9,11 +9,11 @@ from typing import TypeAlias
 
 from fusewright.ir.algebra.index import Index, Symbol
 from fusewright.ir.buffer import Buffer, Opaque, Strided, is_dense
-from fusewright.ir.checks import SizeCheck
 from fusewright.ir.collective import Collective
 from fusewright.ir.handle import KernelHandle
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Value, leaves, values_in
+from fusewright.ir.safety.checks import SizeCheck
 from fusewright.support import torch_private
 
 

@@ -20,9 +20,9 @@ from fusewright.host.ir import (
 )
 from fusewright.ir.algebra.index import Index, from_terms, hint, terms, written_length
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.checks import SizeCheck
 from fusewright.ir.printer import Printer, indent
 from fusewright.ir.program import Binding
+from fusewright.ir.safety.checks import SizeCheck
 
 # Each offset is built on those under it, so writing one out can take exponentially long.
 _LONGEST_OFFSET = 200

@@ -10,12 +10,12 @@ from typing import NoReturn, TypeAlias
 from fusewright.ir import expr
 from fusewright.ir.algebra.index import Index, Symbol, Var
 from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.checks import SizeCheck
 from fusewright.ir.combine import Combine
 from fusewright.ir.contraction import Attention, AttentionBackward, Contraction
 from fusewright.ir.expr import Expr
 from fusewright.ir.origin import Origin
 from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.safety.checks import SizeCheck
 
 Value: TypeAlias = Buffer | Opaque
 

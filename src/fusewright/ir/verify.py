@@ -5,7 +5,7 @@ from fusewright.ir.control import ControlFlow, blocks
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.printer import Printer
 from fusewright.ir.program import Definition, LoopProgram, Value, values_in
-from fusewright.ir.safety import needed_checks
+from fusewright.ir.safety.accesses import needed_checks
 from fusewright.support.errors import VerificationError
 
 

@@ -11,10 +11,10 @@ from torch import fx
 
 from fusewright.ir.algebra.index import Index, Symbol
 from fusewright.ir.buffer import Buffer, Opaque, Strided, may_overlap
-from fusewright.ir.checks import SizeCheck
 from fusewright.ir.expr import Expr
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, LoopProgram, Step, Value, leaves, map_leaves, values_in
+from fusewright.ir.safety.checks import SizeCheck
 from fusewright.lowering.dtypes import require_eager_dtypes
 from fusewright.lowering.layout import Layouts
 from fusewright.lowering.preconditions import checks_for

@@ -1,7 +1,7 @@
 """What eager demands of an op's sizes and integers, where tracing lets it pass.
 
 A demand that is never met leaves the op to ATen, which raises eager's own error. One that depends on the call becomes
-a check on the host. Memory is safe without these (`ir/safety.py`), but an op that eager refuses would get an answer.
+a check on the host. Memory is safe without these (`ir/safety/accesses.py`), but an op that eager refuses would get an answer.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +13,9 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import nonnegative
 from fusewright.ir.algebra.index import Index, hint
 from fusewright.ir.buffer import Strided
-from fusewright.ir.checks import SizeCheck, all_of, any_of, equal
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import leaves
+from fusewright.ir.safety.checks import SizeCheck, all_of, any_of, equal
 from fusewright.lowering.table import aten, from_start, overloads, replaced, require, wrap_dim
 
 Shape = Sequence[Index]

@@ -26,9 +26,9 @@ from fusewright.host.ir import (
 from fusewright.host.scratch import THREADS, Scratch
 from fusewright.ir.algebra.index import Index, Symbol, Symbolic, evaluate
 from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.checks import SizeCheck, enforce
 from fusewright.ir.handle import WORK_PER_THREAD
 from fusewright.ir.program import Binding, Value, leaves, map_leaves
+from fusewright.ir.safety.checks import SizeCheck, enforce
 from fusewright.runtime import arenas, outputs, tensors, threads
 from fusewright.runtime.collectives import InFlight
 from fusewright.runtime.counters import count_call

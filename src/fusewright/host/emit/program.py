@@ -28,8 +28,8 @@ from fusewright.host.ir import (
 from fusewright.host.scratch import THREADS, Scratch
 from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.checks import SizeCheck
 from fusewright.ir.program import Binding, leaves
+from fusewright.ir.safety.checks import SizeCheck
 from fusewright.llvm.builder import Function
 from fusewright.llvm.ssa import I8, I64, PTR, Value
 

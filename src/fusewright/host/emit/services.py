@@ -12,9 +12,9 @@ from fusewright.host.emit.sizes import SizeValues
 from fusewright.host.ir import Block, CallAten, Launch, Start, View, Wait
 from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.checks import SizeCheck
 from fusewright.ir.program import Binding
 from fusewright.ir.program import Value as HostValue
+from fusewright.ir.safety.checks import SizeCheck
 from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import Value
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fusewright.host.ir import Block, CallAten, Check, HostProgram, Instruction, with_bodies
 from fusewright.ir.algebra.index import Symbol
-from fusewright.ir.checks import SizeCheck
+from fusewright.ir.safety.checks import SizeCheck
 
 
 def place_checks(host: HostProgram) -> HostProgram:

@@ -31,10 +31,10 @@ from fusewright.host.ir import (
 from fusewright.host.passes.memory import live_bytes
 from fusewright.ir.algebra.index import Symbol
 from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.checks import SizeCheck, enforce
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, map_leaves
 from fusewright.ir.program import Value as HostValue
+from fusewright.ir.safety.checks import SizeCheck, enforce
 from fusewright.llvm.builder import Builder, Function
 from fusewright.llvm.ssa import BOOL, I64, PTR, Value
 from fusewright.llvm.target import host_target

@@ -14,11 +14,11 @@ from fusewright.ir.algebra.bounds import nonnegative
 from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, Var, atoms, variables
 from fusewright.ir.algebra.intervals import Nest, moves
 from fusewright.ir.buffer import Buffer, Strided
-from fusewright.ir.checks import SizeCheck, any_of, equal
 from fusewright.ir.expr import Expr
 from fusewright.ir.ops import Op
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, Definition, LoopProgram, Step, leaves
+from fusewright.ir.safety.checks import SizeCheck, any_of, equal
 
 # No count of bytes or points, and no index, may pass this. Sums of a few of them then still fit 64 bits.
 LARGEST_SIZE = 1 << 61
