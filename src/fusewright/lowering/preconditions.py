@@ -1,7 +1,7 @@
 """What eager demands of an op's sizes and integers, where tracing lets it pass.
 
 A demand that is never met leaves the op to ATen, which raises eager's own error. One that depends on the call becomes
-a check on the host. Memory is safe without these (`ir/safety/accesses.py`), but an op that eager refuses would get an answer.
+a check on the host. Memory is safe without these (`ir/safety/`), but an op that eager refuses would get an answer.
 """
 
 from collections.abc import Callable, Iterator, Sequence
