@@ -39,7 +39,7 @@ def _planned_arena_bytes(case, tokens, report):
     cells = {
         "arena bytes": f"{planned:,}",
         "score matrix": f"{4 * HEADS * tokens**2 / MIB:.0f} MiB",
-        "runtime counters after a call": str(fusewright.stats()),
+        "peak bytes of a call": f"{fusewright.stats()['last_call_peak_bytes']:,}",
     }
     report.row("Attention memory", f"{case}, {tokens} tokens", cells)
     return planned
