@@ -98,6 +98,12 @@ def test_float_operations(dtype, target):
     check_against_eager(ORDERING | ARITHMETIC | FLOAT_ONLY, dtype, target)
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_fmod_of_any_two_bit_patterns(dtype):
+    x, y = torch.randint(256, (2, 4096 * dtype.itemsize), dtype=torch.uint8).view(dtype)
+    assert_same(run(emitter(Op.FMOD), x, y), FLOAT_ONLY[Op.FMOD](x, y))
+
+
 @pytest.mark.parametrize("lanes", [1, 16])
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
 def test_integer_operations(dtype, lanes):

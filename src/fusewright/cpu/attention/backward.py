@@ -14,7 +14,6 @@ from fusewright.cpu.attention.heads import Span, TileEmitter
 from fusewright.cpu.gemm.inner_loops import outer_products, zeros
 from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.loops.emit import KernelFrame
-from fusewright.cpu.math import exp_nonpositive
 from fusewright.cpu.transpose import WIDEST_BLOCK
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index
@@ -35,6 +34,8 @@ def emit_attention_backward(name: str, attention: AttentionBackward, target: Tar
 
 
 class _BackwardEmitter(TileEmitter[AttentionBackward]):
+    _SMALLEST_WEIGHT = 2.0**-70  # leaves room for the gradients that it multiplies, which are often tiny themselves
+
     def __init__(self, frame: KernelFrame, attention: AttentionBackward) -> None:
         super().__init__(frame, attention)
         target, depth = frame.builder.target, attention.key.sizes[-1]
@@ -142,7 +143,7 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         seen = builder.min(keys[1], query + 1 - keys[0]) if attention.is_causal else keys[1]
         shift = self._shift(builder.load(F32, self._at(attention.log_sum_exp, query)))
         is_seen = builder.vector(I32, range(width)) < seen.to(I32)
-        return builder.select(is_seen, exp_nonpositive(scores - shift), 0)
+        return builder.select(is_seen, self._weights(scores - shift), 0)
 
     def _multiply_rows(self, view: Strided, queries: Span, tile: Value, into: Value) -> None:
         """`into = view[queries] @ tile`."""

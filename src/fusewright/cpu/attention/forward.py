@@ -11,7 +11,6 @@ from fusewright.cpu.attention.heads import HeadEmitter, Span, TileEmitter
 from fusewright.cpu.gemm.inner_loops import VectorSource, dot_products, outer_products, zeros
 from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.loops.emit import KernelFrame
-from fusewright.cpu.math import exp_nonpositive
 from fusewright.cpu.transpose import WIDEST_BLOCK
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index
@@ -35,6 +34,8 @@ def emit_attention(name: str, attention: Attention, target: Target) -> tuple[Fun
 
 
 class _AttentionEmitter(HeadEmitter[Attention]):
+    _SMALLEST_WEIGHT = 2.0**-100
+
     def _masked(self, products: Value, masks: dict[str, Value]) -> Value:
         scores = products * self._attention.scale
         if "bias" in masks:
@@ -110,10 +111,10 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
                 shift, part = self._shift(largest.value), builder.variable(zero)
                 with builder.loop(0, length) as number:
                     place = self._line(self._scores, number)
-                    weights = exp_nonpositive(builder.load(self._wide, place) - shift)
+                    weights = self._weights(builder.load(self._wide, place) - shift)
                     builder.store(weights, place)
                     part.value = part.value + weights
-                decay = exp_nonpositive(previous - shift)
+                decay = self._weights(previous - shift)
                 total.value = builder.fma(total.value, decay, part.value)
                 self._multiply_values(key, length, decay)
         self._store(first, count, *self._finish(largest.value, total.value))
@@ -219,7 +220,7 @@ class _SingleQuery(_AttentionEmitter):
             total = builder.variable(builder.constant(self._vector, 0))
             with builder.loop(0, keys, self._vector.lanes) as key:
                 place = self._scores.advance(F32, key)
-                weights = exp_nonpositive(builder.load(self._vector, place) - self._shift(largest))
+                weights = self._weights(builder.load(self._vector, place) - self._shift(largest))
                 builder.store(weights, place)
                 total.value = total.value + weights
             factor, log_sum_exp = self._finish(largest, builder.fold(total.value, Value.__add__))

@@ -1,11 +1,12 @@
 """What the emitters of attention and of its gradients share: heads, scratch and tiles."""
 
 import math
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from fusewright.cpu.gemm.inner_loops import outer_products, zeros
 from fusewright.cpu.gemm.microkernels import Tile
 from fusewright.cpu.loops.emit import KernelFrame
+from fusewright.cpu.math import exp_nonpositive
 from fusewright.cpu.transpose import emit_transpose
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, product
@@ -19,6 +20,7 @@ Pass = TypeVar("Pass", Attention, AttentionBackward)
 
 
 class HeadEmitter(Generic[Pass]):
+    _SMALLEST_WEIGHT: ClassVar[float]
     _attention: Pass
 
     def __init__(self, frame: KernelFrame, attention: Pass) -> None:
@@ -37,6 +39,11 @@ class HeadEmitter(Generic[Pass]):
         start = self._values.address(view.buffer, view.address([*leading, 0, 0]))
         row_stride, column_stride = map(self._values.index, view.strides[-2:])
         return start.advance(F32, row_stride * row + column_stride * column)
+
+    def _weights(self, shifted_scores: Value) -> Value:
+        """Their exponentials, but zero for any so small that its products could be subnormal, and therefore slow."""
+        is_negligible = shifted_scores < math.log(self._SMALLEST_WEIGHT)
+        return exp_nonpositive(self._builder.select(is_negligible, -math.inf, shifted_scores))
 
     def _shift(self, largest: Value) -> Value:
         """What to subtract from scores. While all are masked it must not be infinite too."""

@@ -2,7 +2,16 @@
 
 from fusewright.cpu.math import avx512, coefficients
 from fusewright.cpu.math.exponential import moderate_expm1
-from fusewright.cpu.math.floats import absolute, at_most, clamp, copysign, is_single, nearest_multiple, polynomial
+from fusewright.cpu.math.floats import (
+    absolute,
+    at_most,
+    clamp,
+    copysign,
+    is_single,
+    nearest_multiple,
+    normal_square,
+    polynomial,
+)
 from fusewright.llvm.ssa import Value
 
 _PIECE_BITS = 3
@@ -19,7 +28,7 @@ def _erf_by_pieces(x: Value) -> Value:
 def _erf_as_sine(x: Value) -> Value:
     """The sine of an angle whose tangent is a polynomial, which need be accurate only while it is small."""
     x = clamp(x, -5, 5)
-    tangent = x.builder.fma(x, polynomial(x * x, coefficients.ERF_TANGENT[32]), x)
+    tangent = x.builder.fma(x, polynomial(normal_square(x), coefficients.ERF_TANGENT[32]), x)
     return tangent / x.builder.intrinsic("sqrt", x.builder.fma(tangent, tangent, 1))
 
 

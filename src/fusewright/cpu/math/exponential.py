@@ -34,7 +34,7 @@ def _exp_near_zero(r: Value, slope: Mapping[int, Sequence[float]]) -> Value:
 
 
 def _expm1_near_zero(r: Value) -> Value:
-    return r.builder.fma(r * r, polynomial(r, coefficients.EXPM1[r.type.bits]), r)
+    return r.builder.fma(r, r * polynomial(r, coefficients.EXPM1[r.type.bits]), r)
 
 
 def _exponent_range(x: Value) -> tuple[int, int]:

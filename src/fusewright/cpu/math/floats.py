@@ -41,9 +41,14 @@ def polynomial(x: Value, coefficients: Sequence[ValueOrNumber]) -> Value:
     return total
 
 
+def normal_square(x: Value) -> Value:
+    """x^2, plus a trifle that keeps it from being subnormal. Intel CPUs take a hundred cycles to make one."""
+    return x.builder.fma(x, x, 2.0 ** (-3 * mantissa_bits(x)))
+
+
 def odd_polynomial(x: Value, square: Value, coefficients: Sequence[float]) -> Value:
-    """x + x^3 P(x^2)"""
-    return x.builder.fma(x * square, polynomial(square, coefficients), x)
+    """x + x^3 P(x^2), with no x^3 by itself that could be subnormal."""
+    return x.builder.fma(x, square * polynomial(square, coefficients), x)
 
 
 def clamp(x: Value, low: float, high: float) -> Value:

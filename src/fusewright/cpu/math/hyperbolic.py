@@ -4,7 +4,15 @@ import math
 
 from fusewright.cpu.math import avx512, coefficients
 from fusewright.cpu.math.exponential import LN2, moderate_expm1, scaled_exp
-from fusewright.cpu.math.floats import absolute, at_most, copysign, nearest_multiple, odd_polynomial, polynomial
+from fusewright.cpu.math.floats import (
+    absolute,
+    at_most,
+    copysign,
+    nearest_multiple,
+    normal_square,
+    odd_polynomial,
+    polynomial,
+)
 from fusewright.cpu.math.logarithm import log1p
 from fusewright.llvm.ssa import Value
 
@@ -19,7 +27,7 @@ def _tanh_by_table(magnitude: Value) -> Value:
     magnitude = at_most(magnitude, (len(coefficients.TANH_TABLE) - 1) * _TANH_STEP)
     steps, index = nearest_multiple(magnitude, 1 / _TANH_STEP)
     entry, d = avx512.look_up(coefficients.TANH_TABLE, index), fma(steps, -_TANH_STEP, magnitude)
-    g = polynomial(d * d, (1, *coefficients.TANH_STEP[32]))
+    g = polynomial(normal_square(d), (1, *coefficients.TANH_STEP[32]))
     return fma(entry, g, d) / fma(entry, d, g)
 
 
@@ -33,7 +41,7 @@ def tanh(x: Value) -> Value:
 def sinh(x: Value) -> Value:
     magnitude = absolute(x)
     half = scaled_exp(magnitude, -1)
-    near_zero = odd_polynomial(magnitude, x * x, coefficients.SINH[x.type.bits])
+    near_zero = odd_polynomial(magnitude, normal_square(x), coefficients.SINH[x.type.bits])
     return copysign(x.builder.select(magnitude < 1, near_zero, half - 0.25 / half), x)
 
 

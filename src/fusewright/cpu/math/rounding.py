@@ -2,7 +2,7 @@
 
 import math
 
-from fusewright.cpu.math.floats import absolute, copysign, mantissa_bits
+from fusewright.cpu.math.floats import absolute, bits_of, copysign, exponent_bias, from_bits, mantissa_bits
 from fusewright.cpu.math.lanewise import libm, patched
 from fusewright.llvm.ssa import Value
 
@@ -39,9 +39,28 @@ def fmod(x: Value, y: Value) -> Value:
     if not builder.target.has_fma:
         return libm("fmod", x, y)
     dividend, divisor = absolute(x), absolute(y)
-    # While it fits the mantissa, the quotient is right or one too large, and the remainder is exact.
     quotient = trunc(dividend / divisor)
-    remainder = builder.fma(-quotient, divisor, dividend)
-    remainder = builder.select(remainder < 0, remainder + divisor, remainder)
-    exact = (quotient < 2.0 ** mantissa_bits(x)) & (divisor < math.inf)
-    return patched(copysign(remainder, x), ~exact, lambda: libm("fmod", x, y))
+    is_short = (quotient < 2.0 ** mantissa_bits(x)) & (divisor < math.inf)
+    remainder = patched(_remainder(dividend, divisor, quotient), ~is_short, lambda: _long_division(dividend, divisor))
+    return copysign(remainder, x)
+
+
+def _remainder(dividend: Value, divisor: Value, quotient: Value) -> Value:
+    """While it fits the mantissa, a rounded quotient is right or one too large, and the remainder is exact."""
+    remainder = dividend.builder.fma(-quotient, divisor, dividend)
+    return dividend.builder.select(remainder < 0, remainder + divisor, remainder)
+
+
+def _long_division(dividend: Value, divisor: Value) -> Value:
+    """Takes off the divisor times ever smaller powers of two, so that each quotient fits the mantissa."""
+    builder, width = dividend.builder, mantissa_bits(dividend)
+    is_plain = (dividend < math.inf) & (divisor < math.inf) & (divisor >= 2.0 ** (1 - exponent_bias(divisor)))
+    unit = bits_of(builder.select(is_plain, divisor, 1))
+    left, step = builder.variable(builder.select(is_plain, dividend, 0)), builder.variable(unit)
+    with builder.repeat(lambda: builder.any(step.value > unit)):
+        # The bits of positive floats are in the same order as their values.
+        exponent = (bits_of(left.value) >> width) - (width - 2)
+        step.value = builder.max((exponent << width) | (unit & (1 << width) - 1), unit)
+        multiple = from_bits(step.value)
+        left.value = _remainder(left.value, multiple, trunc(left.value / multiple))
+    return patched(left.value, ~is_plain, lambda: libm("fmod", dividend, divisor))

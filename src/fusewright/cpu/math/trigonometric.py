@@ -10,6 +10,7 @@ from fusewright.cpu.math.floats import (
     flip_sign,
     is_single,
     nearest_multiple,
+    normal_square,
     odd_polynomial,
     polynomial,
 )
@@ -26,7 +27,7 @@ def _reduce(x: Value) -> tuple[Value, Value, Value]:
     for term in terms:
         r = x.builder.fma(turns, -term, r)
     r = r.to(x.type)
-    square = r * r
+    square = normal_square(r)
     sine = odd_polynomial(r, square, coefficients.SIN[x.type.bits])
     cosine = polynomial(square, (1, *coefficients.COS[x.type.bits]))
     return sine, cosine, quadrant.to(Type("int", x.type.bits))
@@ -69,7 +70,7 @@ def _small_arcsine(x: Value) -> tuple[Value, Value]:
     """Whether |x| > 1/2, and then acos(|x|), else asin(|x|)."""
     builder, magnitude = x.builder, absolute(x)
     steep = magnitude > 0.5
-    square = builder.select(steep, builder.fma(magnitude, -0.5, 0.5), x * x)
+    square = builder.select(steep, builder.fma(magnitude, -0.5, 0.5), normal_square(x))
     sine = builder.select(steep, builder.intrinsic("sqrt", square), magnitude)
     angle = odd_polynomial(sine, square, coefficients.ASIN[x.type.bits])
     return steep, builder.select(steep, angle + angle, angle)
@@ -88,7 +89,7 @@ def acos(x: Value) -> Value:
 
 def _first_quadrant_angle(slope: Value, steep: Value) -> Value:
     """atan(slope) for a slope in [0, 1], measured from the vertical where `steep`."""
-    angle = odd_polynomial(slope, slope * slope, coefficients.ATAN[slope.type.bits])
+    angle = odd_polynomial(slope, normal_square(slope), coefficients.ATAN[slope.type.bits])
     return slope.builder.select(steep, _quarter_turns_minus(1, angle), angle)
 
 
