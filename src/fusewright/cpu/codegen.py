@@ -102,7 +102,8 @@ class CodeGenerator:
             else:
                 blocking = choose_schedule(kernel.contraction, self._target)
                 lines.append(f"schedule: {blocking}")
-                (function, scratch), work = emit_contraction(name, kernel, blocking, self._target), kernel.work
+                function, scratch, tiles = emit_contraction(name, kernel, blocking, self._target)
+                work = arith.minimum(kernel.work, arith.maximum(tiles, 2) * WORK_PER_THREAD)
         except Exception as error:
             self._trace.record(f"{name}.ll", "kernel_code", lambda: _comment(name, kernel, printer, lines))
             raise CompileError(f"cannot generate {name} for {describe(kernel.origins)}: {error!r}") from error

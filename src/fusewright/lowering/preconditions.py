@@ -161,18 +161,39 @@ def _not_empty(result: Strided, dims: int) -> Demand:
     )
 
 
-@precondition(aten.convolution.default)
-def _convolution(result: Strided, x: Strided, weight: Strided, bias: Strided | None, *geometry: Any) -> Demands:
-    strides, padding, dilation, transposed, _, groups = geometry
-    if transposed or x.rank != weight.rank:
-        return
-    settings = (*strides, *dilation, groups)
-    yield Demand(all_of([*padding, *(each - 1 for each in settings)]), "a stride, padding or dilation is too small")
-    channels = weight.sizes[1] * groups
+def _convolution_operands(x: Strided, weight: Strided, *geometry: Any) -> Demands:
+    strides, padding, dilation, transposed, output_padding, groups = geometry
+    require(x.rank == weight.rank, "an unbatched input")
+    margins = [*padding, *output_padding, *(each - 1 for each in (*strides, *dilation, groups))]
+    yield Demand(all_of(margins), "a stride, padding or dilation is too small")
+    channels = weight.sizes[0] if transposed else weight.sizes[1] * groups
     yield Demand(equal(x.sizes[1], channels), "the input must have {} channels, but has {}", (channels, x.sizes[1]))
     yield Demand(-arith.mod(weight.sizes[0], groups), "{} filters cannot form {} groups", (weight.sizes[0], groups))
-    yield from _each_shaped(weight.sizes[:1], bias=bias)
+
+
+@precondition(aten.convolution.default)
+def _convolution(result: Strided, x: Strided, weight: Strided, bias: Strided | None, *geometry: Any) -> Demands:
+    yield from _convolution_operands(x, weight, *geometry)
+    yield from _each_shaped(result.sizes[1:2], bias=bias)
     yield _not_empty(result, result.rank - 2)
+
+
+@precondition(aten.convolution_backward.default)
+def _convolution_backward(_: Strided, grad: Strided, x: Strided, weight: Strided, __: object, *rest: Any) -> Demands:
+    *geometry, _mask = rest
+    yield from _convolution_operands(x, weight, *geometry)
+    strides, padding, dilation, transposed, output_padding, groups = geometry
+    sides = []
+    settings = (
+        each * (x.rank - 2) if len(each) == 1 else each for each in (strides, padding, dilation, output_padding)
+    )
+    for size, length, stride, margin, gap, extra in zip(x.sizes[2:], weight.sizes[2:], *settings, strict=False):
+        overhang = (length - 1) * gap + 1 - 2 * margin
+        sides.append(
+            (size - 1) * stride + overhang + extra if transposed else arith.floor_div(size - overhang, stride) + 1
+        )
+    channels = weight.sizes[1] * groups if transposed else weight.sizes[0]
+    yield same_shape("the gradient", grad.sizes, (x.sizes[0], channels, *sides))
 
 
 @precondition(aten._scaled_dot_product_flash_attention_for_cpu)

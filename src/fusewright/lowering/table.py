@@ -140,6 +140,10 @@ class Lowering:
     def result(self) -> Buffer:
         return self.nth_result(0)
 
+    @property
+    def device(self) -> torch.device:
+        return next(buffer.device for buffer in self.results if buffer is not None)
+
     def nth_result(self, number: int) -> Buffer:
         buffer = self.results[number]
         assert buffer is not None
@@ -150,7 +154,7 @@ class Lowering:
         order = memory_order(sizes, like.strides) if like else range(len(sizes))
         self._temporaries += 1
         name = f"{self.name}.{self._temporaries}"
-        return Buffer(name, dtype, tuple(sizes), dense_strides(sizes, order), self.result.device)
+        return Buffer(name, dtype, tuple(sizes), dense_strides(sizes, order), self.device)
 
     def define(self, buffer: Buffer, body: Body) -> Strided:
         """Gives each element of `buffer` the value of `body` at its coordinates."""

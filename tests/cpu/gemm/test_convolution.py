@@ -1,7 +1,10 @@
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from contraction_checks import RUNNABLE_TARGETS, check, kernel_count
+from torch import nn
 
 CASES = {
     "first layer": ((2, 3, 23, 20), (70, 3, 7, 7), {"stride": 2, "padding": 3}),
@@ -16,6 +19,11 @@ CASES = {
     "one pixel": ((1, 8, 4, 4), (20, 8, 4, 4), {}),
     "1-d": ((2, 20, 50), (24, 20, 5), {"stride": 3, "padding": 2, "dilation": 2}),
     "1-d depthwise": ((1, 20, 30), (20, 1, 4), {"groups": 20, "padding": 3}),
+    "few filters": ((2, 3, 9, 37), (3, 3, 1, 1), {}),
+    "narrow groups": ((1, 12, 6, 30), (12, 4, 3, 3), {"groups": 3, "padding": 1, "stride": (1, 2)}),
+    "large filter": ((1, 1, 20, 40), (1, 1, 11, 35), {"padding": (5, 17)}),
+    "wide depthwise": ((2, 20, 5, 21), (20, 1, 3, 3), {"groups": 20, "padding": 1}),
+    "many taps": ((1, 40, 9, 9), (20, 40, 7, 7), {"padding": 1}),
     "3-d": ((1, 4, 5, 6, 7), (9, 4, 2, 3, 3), {"padding": 1}),
 }
 
@@ -28,6 +36,85 @@ def convolve(x, weight, bias, **geometry):
 def test_geometry(name):
     x, weight, geometry = CASES[name]
     check(lambda *args: convolve(*args, **geometry), torch.randn(x), torch.randn(weight), torch.randn(weight[0]))
+
+
+def with_gradients(x, weight, bias, upstream, *settings):
+    """`settings` are those of `aten.convolution`. Both ops are called by name, so that one graph holds them."""
+    result = torch.ops.aten.convolution(x, weight, bias, *settings)
+    return result, torch.ops.aten.convolution_backward(upstream, x, weight, bias.shape, *settings, [True] * 3)
+
+
+def drawn_convolution(seed):
+    draw = random.Random(seed)
+    dims, transposed, groups = draw.choice([1, 2, 2, 2, 3]), seed % 2 == 1, draw.choice([1, 1, 3, 17])
+    depth, filters = (draw.choice([1, 1, 2] if groups == 17 else [1, 3, 8, 19]) for _ in range(2))
+    window, strides, dilation = (
+        draw.choices(each, k=dims) for each in ([1, 2, 3, 3, 5], [1, 1, 2, 3, 4], [1, 1, 2, 3])
+    )
+    if draw.random() < 0.3:
+        strides = [1] * dims
+    padding = draw.choices([0, 0, 1, 2], k=dims)
+    extra = [draw.randrange(stride) * transposed for stride in strides]
+    sides = [(length - 1) * gap + draw.randint(5, 6) for length, gap in zip(window, dilation, strict=True)]
+    sides[-1] += draw.choice([0, 25])
+    x = torch.randn(draw.randint(1, 3), groups * depth, *sides)
+    weight = torch.randn(*((groups * depth, filters) if transposed else (groups * filters, depth)), *window)
+    if dims == 2 and draw.random() < 0.4:
+        x = x.contiguous(memory_format=torch.channels_last)
+    settings = strides, padding, dilation, transposed, extra, groups
+    upstream = torch.randn_like(torch.ops.aten.convolution(x, weight, None, *settings))
+    return (x, weight, torch.randn(groups * filters), upstream), settings
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_drawn_geometries_and_their_gradients(seed):
+    operands, settings = drawn_convolution(seed)
+    check(lambda *args: with_gradients(*args, *settings), *operands)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16], ids=str)
+def test_gradients_in_other_dtypes(dtype):
+    shapes = (2, 6, 9, 9), (6, 10, 4, 3), (10,), (2, 10, 18, 17)
+    operands = [torch.randn(shape, dtype=dtype) for shape in shapes]
+    check(lambda *args: with_gradients(*args, [2, 2], [1, 1], [1, 1], True, [0, 0], 1), *operands)
+
+
+@pytest.mark.parametrize(("window", "stride"), [(3, 2), (2, 3), (9, 2)])
+def test_an_infinity_reaches_only_its_own_patch(window, stride):
+    x = torch.randn(1, 5, 8, 8)
+    x[0, 1, 3, 4] = torch.inf
+    check(lambda x, weight: F.conv_transpose2d(x, weight, stride=stride), x, torch.randn(5, 6, window, window))
+
+
+def test_a_gradient_of_the_wrong_shape_is_refused():
+    def backward(upstream, x, weight):
+        return torch.ops.aten.convolution_backward(
+            upstream, x, weight, None, [1], [0], [1], False, [0], 1, [True, True, False]
+        )
+
+    compiled = torch.compile(backward, backend="fusewright", dynamic=True)
+    x, weight = torch.randn(2, 6, 9), torch.nn.Parameter(torch.randn(8, 6, 3), requires_grad=False)
+    torch.testing.assert_close(compiled(fitting := torch.randn(2, 8, 7), x, weight), backward(fitting, x, weight))
+    with pytest.raises(RuntimeError, match="shape"):
+        compiled(torch.randn(2, 8, 5), x, weight)
+
+
+def test_training_with_symbolic_sizes_leaves_nothing_to_aten():
+    model = nn.Sequential(
+        nn.Conv2d(3, 20, 3, stride=2, padding=1),
+        nn.Conv2d(20, 20, 3, padding=1, groups=20),
+        nn.ConvTranspose2d(20, 6, 4, stride=2, padding=1),
+    ).double()
+    compiled = torch.compile(model, backend="fusewright", dynamic=True)
+    for shape in [(2, 3, 9, 11), (5, 3, 30, 17)]:
+        x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+        got, want = (
+            torch.autograd.grad(each(x).square().sum(), [x, *model.parameters()]) for each in (compiled, model)
+        )
+        torch.testing.assert_close(got, want)
+    with torch.profiler.profile() as profile:
+        compiled(x).sum().backward()
+    assert not [event.name for event in profile.events() if "aten::conv" in event.name]
 
 
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS)

@@ -1,9 +1,5 @@
 """Multiplies by micro-panels of B, one tile of C at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import outer_products, zeros
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
@@ -18,32 +14,26 @@ _FEWEST_TILES_TO_PREFETCH_AT_ONCE = 24
 _FEWEST_ACCUMULATORS_TO_PREFETCH_A = 24
 
 
-@contextmanager
-def _each_kc(gemm: GemmFrame, whole: RhsBlock) -> Iterator[RhsBlock]:
-    builder, kc = gemm.builder, gemm.schedule.kc
-    with builder.loop(0, gemm.values.extent(gemm.contraction.depth), kc) as k:
-        yield replace(whole, k=k, depth=builder.min(whole.depth - k, kc))
-
-
 def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value) -> None:
-    builder, tile, kc = gemm.builder, gemm.tile, gemm.schedule.kc
+    builder, tile = gemm.builder, gemm.tile
     if gemm.packed_a is not None:
         gemm.packed_a.pack(gemm.a(whole.batch, first, builder.integer(0)), first, stop)
-    with _each_kc(gemm, whole) as block:
+    with gemm.each_depth_block(whole) as block:
         panel = gemm.b.widened(block)
+        is_last = (block.k + block.depth).eq(whole.depth) & builder.integer(block.tap + block.taps).eq(whole.taps)
         tiles = (stop - first + (tile.mr - 1)) // tile.mr
         with builder.loop(0, tiles) as number:
             row = first + number * tile.mr
             # Sums that wait for another KC need a place of their own. Others all use the same hot one.
             sums = gemm.sums.advance(gemm.element, (row - first) * tile.nr) if gemm.splits_depth else gemm.sums
-            with builder.when(block.k + kc >= whole.depth):
+            with builder.when(is_last):
                 gemm.prefetch_epilogue(block, row)
             gemm.each_height(
                 stop - row,
                 tile.mr,
                 lambda height: _micro_kernel(gemm, block, panel, (row, stop), height, sums, TileCount(number, tiles)),
             )
-            with builder.when(block.k + kc >= whole.depth):
+            with builder.when(is_last):
                 gemm.epilogue(block, row, builder.min(row + tile.mr, stop), sums)
 
 
@@ -58,7 +48,7 @@ def multiply_frozen_panels(gemm: GemmFrame, whole: RhsBlock, first: Value, stop:
             lambda height: _micro_kernel(gemm, block, panel, (first, stop), height, gemm.sums, only),
         )
 
-    with _each_kc(gemm, whole) as block:
+    with gemm.each_depth_block(whole) as block:
         gemm.b.in_place(block, multiply)
     gemm.epilogue(whole, first, stop, gemm.sums)
 
@@ -99,7 +89,7 @@ def _micro_kernel(
 
     tap_axis = Var(product(contraction.tap_sizes))
     tap_strides = contraction.lhs.strides[1 + len(contraction.row_sizes) : -1]
-    with builder.loop(0, values.extent(tap_axis.extent)) as tap, values.at({tap_axis: tap}):
+    with builder.loop(0, block.taps) as tap, values.at({tap_axis: tap + block.tap}):
         tap_offset = values.index(arith.dot(arith.unflatten(tap_axis, contraction.tap_sizes), tap_strides))
 
         def line_of_b(k: Value) -> list[Value]:
@@ -112,12 +102,4 @@ def _micro_kernel(
         rows_of_a = [start.advance(gemm.element, tap_offset) for start in starts]
         outer_products(builder, tile.kernel, sums, rows_of_a, step, block.depth, line_of_b)
 
-    totals = [total for row_sums in sums for total in row_sums]
-    places = [out.advance(gemm.element, number * tile.vector.lanes) for number in range(len(totals))]
-    if gemm.splits_depth:
-        with builder.when(block.k > 0):
-            for total, place in zip(totals, places, strict=True):
-                builder.store(total.value + builder.load(tile.vector, place), place)
-    with builder.when(block.k.eq(0)):
-        for total, place in zip(totals, places, strict=True):
-            builder.store(total.value, place)
+    gemm.store_sums(block, [total.value for row_sums in sums for total in row_sums], out)

@@ -3,7 +3,9 @@
 Sums go from registers to a small buffer in scratch, from which the epilogue takes them while they are hot.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 from fusewright.cpu.expressions import Lanes
 from fusewright.cpu.gemm.lhs_panels import LhsPanels
@@ -13,7 +15,7 @@ from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
-from fusewright.ir.algebra.index import Var, variables
+from fusewright.ir.algebra.index import Index, Var, variables
 from fusewright.ir.contraction import ContractionKernel
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import I8, Value
@@ -29,18 +31,44 @@ class GemmFrame:
         self._frame, self._kernel = frame, kernel
         self.builder, self.values = frame.builder, frame.values
         self.contraction, self.schedule, self.tile = contraction, _, tile = kernel.contraction, schedule, schedule.tile
-        self.element = tile.vector.element
-        self.splits_depth = not less_equal(contraction.depth, schedule.kc)
-        self.b = RhsPanels(self.values, contraction, tile, frame.scratch, schedule.kc)
-        self.sums = frame.scratch.advance(I8, self.values.index(self.b.scratch_bytes))
+        self.element, self.sum_dtype = tile.vector.element, contraction.result.dtype
+        self.splits_depth = schedule.tc is not None or not less_equal(contraction.depth, schedule.kc)
+        self.b = RhsPanels(self.values, contraction, schedule, frame.scratch)
+        self.scratch_bytes = arith.round_up(self.b.scratch_bytes, CACHE_LINE)
         rows_of_sums = max(schedule.mc if self.splits_depth else 0, MOST_DOT_ROWS, MOST_AXPY_PANELS * tile.mr)
-        sums_bytes = (rows_of_sums + 2 * tile.mr) * tile.nr * contraction.result.dtype.itemsize
-        self.scratch_bytes = arith.round_up(self.b.scratch_bytes + sums_bytes, CACHE_LINE)
+        self.sums = self.reserve((rows_of_sums + 2 * tile.mr) * tile.nr)
         self.packed_a = None
         if schedule.packs_a:
-            start = frame.scratch.advance(I8, self.values.index(self.scratch_bytes))
-            self.packed_a = LhsPanels(self.values, contraction, tile, start, schedule.mc)
+            self.packed_a = LhsPanels(self.values, contraction, tile, self.reserve(0), schedule.mc)
             self.scratch_bytes += self.packed_a.scratch_bytes
+
+    def reserve(self, elements: int) -> Value:
+        start = self._frame.scratch.advance(I8, self.values.index(self.scratch_bytes))
+        self.scratch_bytes += arith.round_up(elements * self.element.bits // 8, CACHE_LINE)
+        return start
+
+    @contextmanager
+    def each_depth_block(self, whole: RhsBlock) -> Iterator[RhsBlock]:
+        """The micro-panels that make up a task's part of B."""
+        builder, kc, tc = self.builder, self.schedule.kc, self.schedule.tc
+        with (
+            builder.loop(0, whole.taps, tc) if tc else nullcontext(0) as tap,
+            builder.loop(0, self.values.extent(self.contraction.depth), kc) as k,
+        ):
+            taps = builder.min(builder.integer(whole.taps) - tap, tc) if tc else whole.taps
+            yield replace(whole, k=k, depth=builder.min(whole.depth - k, kc), tap=tap, taps=taps)
+
+    def store_sums(self, block: RhsBlock, sums: list[Value], out: Value) -> None:
+        """Stores vectors side by side, or adds them to what the blocks before this one left there."""
+        builder, is_first = self.builder, (block.k + block.tap).eq(0)
+        places = [out.advance(self.element, number * self.tile.vector.lanes) for number in range(len(sums))]
+        if self.splits_depth:
+            with builder.when(~is_first):
+                for total, place in zip(sums, places, strict=True):
+                    builder.store(total + builder.load(self.tile.vector, place), place)
+        with builder.when(is_first):
+            for total, place in zip(sums, places, strict=True):
+                builder.store(total, place)
 
     def a(self, batch: Value, row: Value, k: Value) -> Value:
         """The address of an element of A, at its first tap."""
@@ -51,9 +79,11 @@ class GemmFrame:
             index = contraction.lhs.address([axes[0], *arith.unflatten(axes[1], contraction.row_sizes), *taps, axes[2]])
             return self.values.address(contraction.lhs.buffer, index)
 
-    def each_height(self, rows_left: Value, tallest: int, emit: Callable[[int], None]) -> None:
-        """Emits a tile for each height that the last rows may need. Rows beyond the end repeat the last one."""
-        rows = self.contraction.rows
+    def each_height(
+        self, rows_left: Value, tallest: int, emit: Callable[[int], None], rows: Index | None = None
+    ) -> None:
+        """Emits a tile for each height that the last of all `rows` may need. Rows beyond the end repeat the last."""
+        rows = self.contraction.rows if rows is None else rows
         if isinstance(rows, int):
             heights = sorted({min(rows, tallest), rows % tallest} - {0})
         else:

@@ -4,16 +4,27 @@ from fusewright.cpu.expressions import ExpressionEmitter
 from fusewright.cpu.gemm.microkernels import Tile
 from fusewright.ir.algebra import arith
 from fusewright.ir.contraction import Contraction
-from fusewright.llvm.builder import CACHE_LINE
+from fusewright.llvm.builder import CACHE_LINE, Builder
 from fusewright.llvm.ssa import I64, Value
 
 _STEPS_AT_ONCE = 8
 _LARGEST_MR = 8
 
 
-class LhsPanels:
-    """A thread keeps its block for as long as its tasks use the same one."""
+class Held:
+    """Which rows of A a thread has in its scratch. It keeps them for as long as its tasks use the same ones."""
 
+    def __init__(self, builder: Builder) -> None:
+        self._source, self._first, self._stop = (builder.variable(builder.integer(-1)) for _ in range(3))
+
+    def must_change(self, source: Value, first: Value, stop: Value) -> Value:
+        """Whether these are other rows, which are then taken to be held."""
+        differs = self._source.value.ne(source.to(I64)) | self._first.value.ne(first) | self._stop.value.ne(stop)
+        self._source.value, self._first.value, self._stop.value = source.to(I64), first, stop
+        return differs
+
+
+class LhsPanels:
     def __init__(self, values: ExpressionEmitter, contraction: Contraction, tile: Tile, scratch: Value, mc: int):
         self._values, self._builder, self._lhs = values, values.builder, contraction.lhs
         self._mr, self._element, self._scratch = tile.mr, tile.vector.element, scratch
@@ -21,14 +32,13 @@ class LhsPanels:
         # The extra line takes what the last store spills, and spreads the tiles over the cache's sets.
         self._pitch = contraction.depth * tile.mr + CACHE_LINE // itemsize
         self.scratch_bytes = arith.round_up(self._pitch * -(-mc // tile.mr) * itemsize, CACHE_LINE)
-        self._held = [self._builder.variable(self._builder.integer(-1)) for _ in range(2)]
+        self._held = Held(self._builder)
 
     def pack(self, source: Value, first: Value, stop: Value) -> None:
         """`source` is the address of row `first`. The last tile is padded with zeros."""
         builder, index, element, mr = self._builder, self._values.index, self._element, self._mr
-        wanted, wide = (source.to(I64), first), element.times(_LARGEST_MR)
-        with builder.when(self._held[0].value.ne(wanted[0]) | self._held[1].value.ne(wanted[1])):
-            self._held[0].value, self._held[1].value = wanted
+        wide = element.times(_LARGEST_MR)
+        with builder.when(self._held.must_change(source, first, stop)):
             depth, stride, pitch = index(self._lhs.sizes[-1]), index(self._lhs.strides[-1]), index(self._pitch)
             with builder.loop(0, depth, _STEPS_AT_ONCE) as start, builder.loop(0, stop - first, mr) as row:
                 into, present = self._scratch.advance(element, row // mr * pitch), stop - first - row

@@ -11,8 +11,8 @@ import torch
 
 from fusewright.cpu import dtypes
 from fusewright.cpu.expressions import ExpressionEmitter
-from fusewright.cpu.gemm.microkernels import Tile
 from fusewright.cpu.gemm.packing import HEADER_BYTES, STORAGE_TYPES, PackedLayout, narrow_types
+from fusewright.cpu.gemm.schedule import GemmSchedule
 from fusewright.cpu.transpose import WIDEST_BLOCK, emit_transpose
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, product
@@ -23,13 +23,15 @@ from fusewright.llvm.ssa import I8, I64, U64, Value
 
 @dataclass(frozen=True)
 class RhsBlock:
-    """A part of B: `width` columns and `depth` values of k, from the given starts."""
+    """A part of B: `width` columns, `depth` values of k and `taps` taps, from the given starts."""
 
     batch: Value
     column: Value
     width: Value
     k: Value
     depth: Value
+    tap: Value | int
+    taps: Value | int
 
 
 @dataclass(frozen=True)
@@ -59,14 +61,15 @@ class PrefetchStream:
 
 
 class RhsPanels:
-    def __init__(self, values: ExpressionEmitter, contraction: Contraction, tile: Tile, scratch: Value, kc: int):
+    def __init__(self, values: ExpressionEmitter, contraction: Contraction, schedule: GemmSchedule, scratch: Value):
+        tile, self._schedule = schedule.tile, schedule
         self._values, self._builder, self._contraction = values, values.builder, contraction
         self._tile, self._scratch, self._dtype = tile, scratch, contraction.result.dtype
         self._taps = product(contraction.tap_sizes)
         self._layout = PackedLayout(contraction.columns, self._taps * contraction.depth, tile.nr)
         self._narrow_types = narrow_types(contraction.rhs.dtype)
-        self._lines_per_tap = kc + WIDEST_BLOCK  # transposing writes whole blocks
-        self.scratch_bytes = self._lines_per_tap * self._taps * tile.nr * self._dtype.itemsize
+        self._lines_per_tap = schedule.kc + WIDEST_BLOCK * self._runs_along_depth  # transposing writes whole blocks
+        self.scratch_bytes = self._lines_per_tap * (schedule.tc or self._taps) * tile.nr * self._dtype.itemsize
 
     def _in_scratch(self) -> MicroPanel:
         return MicroPanel(self._scratch, self._values.index(self._lines_per_tap), self._dtype)
@@ -100,7 +103,7 @@ class RhsPanels:
         packed, index, layout = self._contraction.packed, self._values.index, self._layout
         assert packed is not None
         first_column = block.batch * index(layout.padded_columns) + block.column
-        offset = first_column * index(layout.lines) + block.k * layout.nr
+        offset = first_column * index(layout.lines) + (index(self._contraction.depth) * block.tap + block.k) * layout.nr
         return self._values.pointers[packed].advance(I8, offset * itemsize + HEADER_BYTES)
 
     def _each_frozen(self, block: RhsBlock, dtypes_: list[torch.dtype], emit: Callable[[MicroPanel], None]) -> None:
@@ -118,13 +121,13 @@ class RhsPanels:
         """The panel in the type of the sums, copied to scratch unless it is stored that way."""
         builder, scratch = self._builder, self._in_scratch()
         if self._contraction.packed is None:
-            (self._pack_transposing if self.runs_along_depth else self._pack_lines)(block)
+            (self._pack_transposing if self._runs_along_depth else self._pack_lines)(block)
             return scratch
         pointer = builder.variable(self._frozen(block, self._dtype.itemsize))
         lines = builder.variable(self._values.index(self._contraction.depth))
 
         def widen(panel: MicroPanel) -> None:
-            with builder.loop(0, self._values.extent(self._taps)) as tap, builder.loop(0, block.depth) as k:
+            with builder.loop(0, block.taps) as tap, builder.loop(0, block.depth) as k:
                 builder.store(builder.concatenate(self.line(panel, tap, k)), self._line_address(scratch, tap, k))
             pointer.value, lines.value = scratch.pointer, scratch.lines_per_tap
 
@@ -132,12 +135,13 @@ class RhsPanels:
         return MicroPanel(pointer.value, lines.value, self._dtype)
 
     @property
-    def runs_along_depth(self) -> bool:
+    def _runs_along_depth(self) -> bool:
         """Whether each column is one run of memory with k outermost, as in a linear or convolution weight."""
         rhs = self._contraction.rhs
         sizes, strides = ((each[-1], *each[2:-1]) for each in (rhs.sizes, rhs.strides))
         expected = arith.row_major_strides(sizes)
-        return all(size == 1 or got == want for size, got, want in zip(sizes, strides, expected, strict=True))
+        is_one_run = all(size == 1 or got == want for size, got, want in zip(sizes, strides, expected, strict=True))
+        return is_one_run and self._schedule.tc is None
 
     def _pack_transposing(self, block: RhsBlock) -> None:
         rhs, scratch, taps = self._contraction.rhs, self._in_scratch(), self._values.index(self._taps)
@@ -154,8 +158,8 @@ class RhsPanels:
     def _pack_lines(self, block: RhsBlock) -> None:
         builder, rhs, width = self._builder, self._contraction.rhs, self._tile.nr
         stored, mask = dtypes.memory_type(rhs.dtype), builder.first_lanes(block.width, width)
-        with builder.loop(0, self._values.extent(self._taps)) as tap, builder.loop(0, block.depth) as k:
-            source = self.source(block.batch, block.column, block.k + k, tap)
+        with builder.loop(0, block.taps) as tap, builder.loop(0, block.depth) as k:
+            source = self.source(block.batch, block.column, block.k + k, tap + block.tap)
             if rhs.strides[1] != 1:
                 source = source.advance(stored, builder.vector(I64, range(width)) * self._values.index(rhs.strides[1]))
             line = builder.load(stored.times(width), source, None if self._is_never_short else mask)
@@ -168,17 +172,21 @@ class RhsPanels:
     def prefetch_stream(self, block: RhsBlock, tiles: TileCount, lines_per_k: int) -> PrefetchStream:
         """One tile's share of the next micro-panel, or of the memory that it will be packed from."""
         builder, contraction, nr = self._builder, self._contraction, self._tile.nr
-        itemsize, taps = builder.integer(contraction.rhs.dtype.itemsize), self._values.index(self._taps)
+        itemsize, taps = builder.integer(contraction.rhs.dtype.itemsize), block.taps
         if contraction.packed is not None:
             if self._narrow_types:
                 itemsize = builder.select(self._stored_type().eq(STORAGE_TYPES.index(torch.float32)), itemsize, 2)
-            start = self._frozen(block, itemsize).advance(I8, block.depth * taps * nr * itemsize)
-        elif self.runs_along_depth:
+            ahead = block.depth * taps
+            if self._taps != 1 and self._schedule.tc is None:
+                # The next KC lies in a piece for each tap, so all of this micro-panel's share out the one after it.
+                ahead = self._values.index(self._layout.lines) + block.k * taps - block.k
+            start = self._frozen(block, itemsize).advance(I8, ahead * nr * itemsize)
+        elif self._runs_along_depth:
             start = self.source(block.batch, block.column + nr, builder.integer(0))
             start = start.advance(I8, block.k * taps * nr * itemsize)
         else:
             # Each k has its NR columns elsewhere, so the tiles share out the cache lines of those.
-            start = self.source(block.batch, block.column + nr, block.k)
+            start = self.source(block.batch, block.column + nr, block.k, builder.integer(block.tap))
             last_line = max(nr * contraction.rhs.dtype.itemsize - CACHE_LINE, 0)
             start = start.advance(I8, builder.min(tiles.number * (lines_per_k * CACHE_LINE), last_line))
             step = self._values.index(contraction.rhs.strides[-1]) * itemsize
@@ -191,7 +199,7 @@ class RhsPanels:
         builder, line_bytes = self._builder, self._tile.nr * self._contraction.rhs.dtype.itemsize
         lines_per_k = -(-line_bytes // CACHE_LINE)
         whole = self.prefetch_stream(block, TileCount(builder.integer(0), builder.integer(1)), lines_per_k)
-        depth = block.depth * self._values.index(self._taps)
+        depth = block.depth * block.taps
         each = (depth + tiles.total - 1) // tiles.total
         with builder.loop(tiles.number * each, builder.min((tiles.number + 1) * each, depth)) as k:
             for number in range(lines_per_k):

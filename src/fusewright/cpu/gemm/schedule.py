@@ -5,8 +5,9 @@ from enum import StrEnum
 
 from fusewright.cpu.gemm.inner_loops import LONGEST_SUM
 from fusewright.cpu.gemm.microkernels import Tile, tile_for
-from fusewright.ir.algebra.index import hint, product
+from fusewright.ir.algebra.index import Index, hint, product, typical
 from fusewright.ir.contraction import Contraction
+from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.target import Target
 
 # Up to this many rows, dot products with a live B in place beat transposing it into micro-panels.
@@ -17,6 +18,12 @@ _MC_WHEN_B_IS_CACHED, _MC_WHEN_B_IS_CACHED_AND_FROZEN = 384, 96
 # A transposed A is packed if this many micro-panels of B will read it.
 _FEWEST_PANELS_TO_PACK_A = 4
 _PACKED_A_BYTES, _SMALLEST_PACKED_MC = 1 << 21, 96
+# Where each term of A lies in a cache line of its own, no more than this stay cached from one tile to the next.
+_MOST_SCATTERED_TERMS = 256
+_MOST_TAPS_KEPT_WHOLE = 32
+_WINOGRAD_MC = 66
+# Each is as long as multiplying by so many more terms, columns and rows.
+_RESULT_TRANSFORM_COST, _INPUT_TRANSFORM_COST, _WEIGHT_TRANSFORM_COST = 10, 8, 5
 
 
 class ThinMethod(StrEnum):
@@ -29,36 +36,89 @@ class ThinMethod(StrEnum):
 
 @dataclass(frozen=True)
 class GemmSchedule:
-    """A call with up to `thin_rows` rows takes the `thin` method in place of blocking."""
+    """A call with up to `thin_rows` rows takes the `thin` method in place of blocking.
+
+    A micro-panel holds KC terms of each of `tc` taps, or of all taps if that is None. With `is_winograd`, MC counts
+    squares of four pixels.
+    """
 
     tile: Tile
     kc: int
+    tc: int | None
     mc: int
     packs_a: bool
     thin: ThinMethod
     thin_rows: int
+    is_winograd: bool = False
 
     def __str__(self) -> str:
-        blocks = f"{self.tile.kernel.name}, MR {self.tile.mr}, NR {self.tile.nr}, KC {self.kc}, MC {self.mc}"
-        thin = f"; up to {self.thin_rows} rows by {self.thin}" if self.thin_rows else ""
-        return blocks + (", A packed" if self.packs_a else "") + thin
+        blocks = f"{self.tile.kernel.name}, MR {self.tile.mr}, NR {self.tile.nr}, KC {self.kc}"
+        blocks += f" of {self.tc} taps" if self.tc else ""
+        blocks += f", MC {self.mc}" + ", A packed" * self.packs_a + ", Winograd" * self.is_winograd
+        return blocks + (f"; up to {self.thin_rows} rows by {self.thin}" if self.thin_rows else "")
 
 
 def choose_schedule(contraction: Contraction, target: Target) -> GemmSchedule:
     tile = tile_for(target, contraction.format, contraction.columns)
+    if admits_winograd(contraction) and _winograd_wins(contraction, tile):
+        return winograd_schedule(contraction, tile, target)
+    return direct_schedule(contraction, tile, target)
+
+
+def direct_schedule(contraction: Contraction, tile: Tile, target: Target) -> GemmSchedule:
+    """A micro-panel takes up to a third of the L2 cache."""
+    lines = min(target.l2_bytes // 3 // (tile.nr * contraction.result.dtype.itemsize), LONGEST_SUM)
+    if contraction.tap_sizes and hint(contraction.lhs.strides[-1]) * contraction.lhs.dtype.itemsize >= CACHE_LINE:
+        lines = min(lines, _MOST_SCATTERED_TERMS)
     packs_a = _packs_a(contraction, tile)
-    kc, mc = _kc(contraction, tile, target), _mc(contraction, target, packs_a)
-    return GemmSchedule(tile, kc, mc, packs_a, *_thin_method(contraction, tile))
+    mc = _mc(contraction, target, packs_a)
+    return GemmSchedule(tile, *depth_blocks(contraction, lines), mc, packs_a, *_thin_method(contraction, tile))
 
 
-def _kc(contraction: Contraction, tile: Tile, target: Target) -> int:
-    """A micro-panel, with all its taps, takes up to a third of the L2 cache. A known depth is cut evenly."""
-    line_bytes, taps = tile.nr * contraction.result.dtype.itemsize, hint(product(contraction.tap_sizes))
-    longest = max(min(target.l2_bytes // 3 // line_bytes, LONGEST_SUM) // taps, _KC_UNIT)
-    if not isinstance(depth := contraction.depth, int):
+def depth_blocks(contraction: Contraction, lines: int) -> tuple[int, int | None]:
+    """KC and TC for micro-panels of about so many lines."""
+    depth, taps = contraction.depth, product(contraction.tap_sizes)
+    if isinstance(taps, int) and (taps <= _MOST_TAPS_KEPT_WHOLE or taps * hint(depth) <= lines):
+        return even_kc(depth, lines // taps), None
+    kc = even_kc(depth, lines if isinstance(depth, int) else min(lines, typical(depth) + _KC_UNIT))
+    return kc, max(lines // kc, 1)
+
+
+def even_kc(depth: Index, longest: int) -> int:
+    """A known depth is cut evenly."""
+    longest = max(longest, _KC_UNIT)
+    if not isinstance(depth, int):
         return longest
     blocks = -(-depth // longest)
     return min(-(-depth // (blocks * _KC_UNIT)) * _KC_UNIT, depth)
+
+
+def admits_winograd(contraction: Contraction) -> bool:
+    """Whether it is a 3 x 3 convolution of floats whose window moves by one pixel, with channels adjacent."""
+    a, is_float = contraction.lhs, contraction.result.dtype.is_floating_point
+    if contraction.tap_sizes != (3, 3) or len(contraction.row_sizes) != 3 or not isinstance(contraction.depth, int):
+        return False
+    return is_float and contraction.format.k_step == 1 and a.strides[2:4] == a.strides[4:6] and a.strides[-1] == 1
+
+
+def _winograd_wins(contraction: Contraction, tile: Tile) -> bool:
+    """Both forms are priced in rows of the micro-kernel, for one k of one micro-panel."""
+    images, height, width = map(typical, contraction.row_sizes)
+    squares, depth, columns = (
+        images * -(-height // 2) * -(-width // 2),
+        hint(contraction.depth),
+        hint(contraction.columns),
+    )
+    transforms = 1 + _RESULT_TRANSFORM_COST / depth + _INPUT_TRANSFORM_COST / columns
+    cost = 16 * (max(squares, tile.mr) * transforms + _WEIGHT_TRANSFORM_COST)
+    return cost < 9 * images * height * width
+
+
+def winograd_schedule(contraction: Contraction, tile: Tile, target: Target) -> GemmSchedule:
+    """The sixteen transformed micro-panels take up to a quarter of the L2 cache."""
+    longest = target.l2_bytes // 4 // (16 * tile.nr * contraction.result.dtype.itemsize)
+    kc = even_kc(contraction.depth, longest)
+    return GemmSchedule(tile, kc, None, _WINOGRAD_MC, False, ThinMethod.DOT, 0, is_winograd=True)
 
 
 def _mc(contraction: Contraction, target: Target, packs_a: bool) -> int:

@@ -19,6 +19,7 @@ Terms: TypeAlias = dict[Monomial, int]
 
 NO_VARIABLES: frozenset[Var] = frozenset()
 _ranks = itertools.count()
+_MODERATE_SIZE = 64
 
 
 class Symbolic:
@@ -280,3 +281,8 @@ def _evaluate_atom(atom: Atom, values: dict[Symbol, int], done: dict[Atom, int])
 def hint(index: Index) -> int:
     """A typical value. It may steer a heuristic, never a result."""
     return evaluate(index)
+
+
+def typical(index: Index) -> int:
+    """As `hint`, but with no symbol below a moderate size. An example is often far smaller than the calls."""
+    return evaluate(index, {symbol: max(symbol.hint, _MODERATE_SIZE) for symbol in symbols(index)})

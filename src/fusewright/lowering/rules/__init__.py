@@ -5,6 +5,7 @@ from fusewright.lowering.rules import (  # noqa: F401
     attention,
     collectives,
     contractions,
+    convolution,
     creation,
     distances,
     indexing,

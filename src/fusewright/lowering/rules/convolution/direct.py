@@ -1,0 +1,108 @@
+"""Slides filters over an image: as a contraction, or as plain loops where a group has too few filters for that."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, hint, product
+from fusewright.ir.buffer import Strided
+from fusewright.ir.combine import Combine
+from fusewright.ir.expr import Expr
+from fusewright.ir.ops import Op
+from fusewright.lowering.rules.contractions import contract
+from fusewright.lowering.rules.convolution.operands import (
+    MOST_FILTERS_FOR_LOOPS,
+    Geometry,
+    copied_in_order,
+    image_temporary,
+    in_groups,
+    is_planar,
+    padded,
+    pixels_by_channels,
+    with_longest_depth,
+)
+from fusewright.lowering.table import Body, Lowering, Point, read
+
+# With fewer channels than this, the micro-kernel's loop over them is too short by itself.
+_FEWEST_CHANNELS = 16
+_MOST_UNROLLED_TERMS = 32
+# The packer that transposes a weight takes all its taps at once.
+_MOST_TAPS_PACKED_IN_PLACE = 32
+
+
+def convolve(op: Lowering, x: Strided, weight: Strided, geometry: Geometry, sizes: Sequence[Index]) -> Body:
+    """Reads the sums, which have the given sizes."""
+    filters = in_groups(weight, 0, geometry.groups)
+    source = padded(op, x, geometry.padding, planar=takes_planar_input(x, filters, geometry, sizes))
+    return slide(op, x, source, filters, geometry, sizes)
+
+
+def _is_depthwise(filters: Strided) -> bool:
+    return filters.sizes[2] == 1 != filters.sizes[0]
+
+
+def takes_planar_input(x: Strided, filters: Strided, geometry: Geometry, sizes: Sequence[Index]) -> bool:
+    """Whether pixels are to fill the lanes. `filters` is `[group, filter, channel, *tap]`."""
+    if not geometry.suits_pixels_in_lanes(sizes[-1]):
+        return False
+    if _is_depthwise(filters):
+        return is_planar(x) or filters.sizes[1] != 1 or hint(sizes[1]) < _FEWEST_CHANNELS
+    # Many channels cost more to transpose than their few filters gain.
+    is_cheap_to_lay_out = is_planar(x) or filters.sizes[1] == 1 or hint(filters.sizes[2]) < _FEWEST_CHANNELS
+    return hint(filters.sizes[1]) <= MOST_FILTERS_FOR_LOOPS and is_cheap_to_lay_out
+
+
+def slide(
+    op: Lowering, x: Strided, source: Strided, filters: Strided, geometry: Geometry, sizes: Sequence[Index]
+) -> Body:
+    """`source` is `x` with its border, laid out as `takes_planar_input` asks."""
+    planar = takes_planar_input(x, filters, geometry, sizes)
+    sums = image_temporary(op, source.dtype, sizes, planar=planar).whole
+    if planar:
+        _by_loops(op, sums, source, filters, geometry)
+    elif _is_depthwise(filters):
+        _by_loops(op, sums, source, copied_in_order(op, filters, [*range(2, filters.rank), 0, 1]), geometry)
+    else:
+        _by_contraction(op, sums, source, filters, geometry)
+    return functools.partial(read, sums)
+
+
+def _by_contraction(op: Lowering, sums: Strided, source: Strided, filters: Strided, geometry: Geometry) -> None:
+    groups, _, depth, *window = filters.sizes
+    steps, gaps = geometry.moves(source)
+    lhs = Strided(
+        source.buffer,
+        (groups, sums.sizes[0], *sums.sizes[2:], *window, depth),
+        (source.strides[1] * depth, source.strides[0], *steps, *gaps, source.strides[1]),
+        source.offset,
+    )
+    rhs, taps = filters.permute([0, 1, *range(3, filters.rank), 2]), hint(product(window))
+    is_shallow, is_flipped = hint(depth) < _FEWEST_CHANNELS, any(hint(stride) < 0 for stride in rhs.strides)
+    if taps > 1 and (is_shallow or is_flipped or taps > _MOST_TAPS_PACKED_IN_PLACE):
+        rhs = copied_in_order(op, rhs, [0, *range(2, rhs.rank), 1])
+    if is_shallow or taps == 1:
+        lhs, rhs = with_longest_depth(lhs, rhs)
+    contract(op, pixels_by_channels(sums, groups), lhs, rhs)
+
+
+def _by_loops(op: Lowering, sums: Strided, source: Strided, filters: Strided, geometry: Geometry) -> None:
+    """The innermost terms are written out as a chain of multiply-adds, and a reduction covers the rest."""
+    _, per_group, *summed = filters.sizes
+    steps, gaps = geometry.moves(source)
+    looped = next(at for at in range(len(summed) + 1) if hint(product(summed[at:])) <= _MOST_UNROLLED_TERMS)
+
+    def chain(point: Point, outer: Point) -> Expr:
+        group, number = arith.floor_div(point[1], per_group), arith.mod(point[1], per_group)
+        corner = source.address([point[0], group * summed[0], *[0] * len(steps)]) + arith.dot(point[2:], steps)
+        total: Expr | None = None
+        for inner in itertools.product(*(range(hint(size)) for size in summed[looped:])):
+            term = [*outer, *inner]
+            pixel = expr.load(source.buffer, corner + arith.dot(term, [source.strides[1], *gaps]))
+            weight = read(filters, [group, number, *term], sums.dtype)
+            total = pixel * weight if total is None else expr.apply(Op.FMA, pixel, weight, total)
+        assert total is not None
+        return total
+
+    op.reduce_window(sums.buffer, Combine.SUM, summed[:looped], chain)

@@ -1,0 +1,103 @@
+"""A transposed convolution, in which each input pixel adds a patch to the result. Each result gathers its own terms."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, hint, product
+from fusewright.ir.buffer import Strided
+from fusewright.ir.combine import Combine
+from fusewright.ir.expr import Expr, where
+from fusewright.lowering.rules.contractions import contract
+from fusewright.lowering.rules.convolution.direct import slide, takes_planar_input
+from fusewright.lowering.rules.convolution.operands import (
+    Geometry,
+    copied_in_order,
+    image_temporary,
+    in_groups,
+    padded,
+    pixels_by_channels,
+)
+from fusewright.lowering.rules.movement import read_or
+from fusewright.lowering.rules.patches import SlidingAxis, covering
+from fusewright.lowering.table import Body, Lowering, Point, math_type, read
+
+# Patches that overlap more than this would take too much memory, as a multiple of the result's.
+_MOST_OVERLAP = 16
+
+# Takes an image's number, a channel of the result, an input pixel and a tap.
+_Patch = Callable[[Index, Index, Point, Point], Expr]
+
+
+def convolve_transposed(op: Lowering, x: Strided, weight: Strided, geometry: Geometry, sizes: Sequence[Index]) -> Body:
+    """Reads the sums, which have the given sizes. `geometry` is that of the convolution that leads from them to `x`."""
+    filters = in_groups(weight, 0, geometry.groups).permute([0, 2, 1, *range(3, weight.rank + 1)])
+    strides, taps = hint(product(list(geometry.strides))), hint(product(weight.sizes[2:]))
+    if all(stride == 1 for stride in geometry.strides) or taps > _MOST_OVERLAP * strides:
+        return _with_flipped_filters(op, x, filters, geometry, sizes)
+    source = padded(op, x, planar=False)
+    patch = (_depthwise_patches if filters.sizes[2] == 1 else _multiplied_patches)(op, source, filters)
+    settings = geometry.dilation, geometry.padding, geometry.strides
+    axes = list(map(SlidingAxis, weight.sizes[2:], *settings, x.sizes[2:]))
+
+    def term(point: Point, turns: Point) -> Expr:
+        tap, pixel, covers = covering(axes, point[2:], turns)
+        return where(covers, patch(point[0], point[1], pixel, tap), 0)
+
+    like = image_temporary(op, source.dtype, sizes, planar=False)
+    return op.pool(Combine.SUM, source.dtype, like, [axis.most_covering for axis in axes], term)
+
+
+def _multiplied_patches(op: Lowering, source: Strided, filters: Strided) -> _Patch:
+    """One product makes every pixel's patch, `[tap][filter]`, so nothing is multiplied by a zero between pixels."""
+    groups, per_group, depth, *window = filters.sizes
+    lhs, columns = pixels_by_channels(source, groups), product(window) * per_group
+    weights = copied_in_order(op, filters, [0, 2, *range(3, filters.rank), 1])
+    rhs = Strided(weights.buffer, (groups, columns, depth), (depth * columns, 1, columns), 0)
+    patches = op.temporary(source.dtype, (*lhs.sizes[:-1], columns)).whole
+    contract(op, patches, lhs, rhs)
+
+    def patch(image: Index, channel: Index, pixel: Point, tap: Point) -> Expr:
+        column = arith.flatten(tap, window) * per_group + arith.mod(channel, per_group)
+        return read(patches, [arith.floor_div(channel, per_group), image, *pixel, column])
+
+    return patch
+
+
+def _depthwise_patches(op: Lowering, source: Strided, filters: Strided) -> _Patch:
+    """A patch's element is one product, which is not worth storing."""
+    by_tap, per_group = copied_in_order(op, filters, [*range(2, filters.rank), 0, 1]), filters.sizes[1]
+
+    def patch(image: Index, channel: Index, pixel: Point, tap: Point) -> Expr:
+        group = arith.floor_div(channel, per_group)
+        return read(source, [image, group, *pixel]) * read(by_tap, [group, arith.mod(channel, per_group), 0, *tap])
+
+    return patch
+
+
+def _with_flipped_filters(
+    op: Lowering, x: Strided, filters: Strided, geometry: Geometry, sizes: Sequence[Index]
+) -> Body:
+    """As a convolution of stride 1, over an image with zeros round it and between its pixels."""
+    window, dtype, ones = filters.sizes[3:], math_type(x.dtype), [1] * (x.rank - 2)
+    last_tap = filters.address([0, 0, 0, *(length - 1 for length in window)])
+    backward = (-stride if length != 1 else 0 for length, stride in zip(window, filters.strides[3:], strict=True))
+    flipped = Strided(filters.buffer, filters.sizes, (*filters.strides[:3], *backward), last_tap)
+    reaches = [(length - 1) * gap for length, gap in zip(window, geometry.dilation, strict=True)]
+    margins = [reach - padding for reach, padding in zip(reaches, geometry.padding, strict=True)]
+    sliding = Geometry(ones, margins, geometry.dilation, geometry.groups)
+    planar = takes_planar_input(x, flipped, sliding, sizes)
+    spread_sizes = (*x.sizes[:2], *(size + reach for size, reach in zip(sizes[2:], reaches, strict=True)))
+
+    def spread(point: Point) -> Expr:
+        shifted = [at - margin for at, margin in zip(point[2:], margins, strict=True)]
+        on_a_pixel = (expr.nonnegative(-each) for each in map(arith.mod, shifted, geometry.strides))
+        value = read_or(x, [*point[:2], *map(arith.floor_div, shifted, geometry.strides)], expr.const(0, dtype))
+        return where(functools.reduce(Expr.__and__, on_a_pixel), value, 0)
+
+    if spread_sizes == x.sizes and list(geometry.strides) == ones and not any(margins):
+        source = padded(op, x, planar=planar)
+    else:
+        source = op.define(image_temporary(op, dtype, spread_sizes, planar=planar), spread)
+    return slide(op, x, source, flipped, sliding, sizes)

@@ -1,0 +1,58 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from contraction_checks import RUNNABLE_TARGETS, check
+from thread_counts import at_thread_counts
+
+import fusewright
+
+
+def layer(x, weight, bias):
+    return F.conv2d(x, weight, bias, padding=1, groups=x.shape[1] // weight.shape[1]).relu()
+
+
+def operands(images, channels, height, width, filters, groups=1, dtype=torch.float32):
+    shapes = (images, channels, height, width), (filters, channels // groups, 3, 3), (filters,)
+    args = [torch.randn(shape, dtype=dtype) for shape in shapes]
+    assert any("Winograd" in kernel.source for kernel in fusewright.explain(layer, *args).kernels)
+    return args
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 32, 16, 16, 32), (3, 37, 13, 15, 70), (1, 300, 14, 9, 48), (2, 66, 12, 12, 80, 2)], ids=str
+)
+def test_shapes(shape):
+    check(layer, *operands(*shape))
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_special_values_are_eagers(target, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
+    x, weight, bias = operands(2, 150, 11, 12, 41)
+    x[0, 3, 4, 5], x[0, 140, 10, 11], x[1, 0, 0, 0], x[1, 9, 7, 7] = torch.inf, -torch.inf, torch.nan, torch.inf
+    check(layer, x, weight, bias)
+
+
+def test_an_overflow_in_the_transforms_is_not_seen():
+    x, weight, bias = operands(1, 32, 16, 16, 32)
+    x[0, 0, 4:8, 4:8] = 3e38
+    check(layer, x, weight * 1e-3, bias)
+
+
+def test_float64():
+    args = operands(1, 40, 15, 14, 40, dtype=torch.float64)
+    torch.testing.assert_close(torch.compile(layer, backend="fusewright")(*args), layer(*args), atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+def test_a_program_at_any_size_and_thread_count(stored):
+    model = torch.nn.Conv2d(48, 40, 3, padding=1).to(stored).float().requires_grad_(False)
+    sizes = dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)
+    program = fusewright.compile(model, torch.randn(2, 48, 20, 22), dynamic_shapes=(sizes,))
+    assert any("Winograd" in kernel.source for kernel in program.report.kernels)
+    for shape in [(2, 48, 2, 3), (3, 48, 31, 17)]:
+        x = torch.randn(shape)
+        x[1, 2, 1, 1] = torch.inf
+        alone, shared = at_thread_counts(lambda x=x: program(x), (1, 7))
+        torch.testing.assert_close(alone, model(x))
+        assert torch.equal(alone, shared)
