@@ -18,6 +18,7 @@ from benchmarks.suites import (
     matmul,
     models,
     serving,
+    sweep,
     training,
 )
 from fusewright.llvm.target import host_target
@@ -27,6 +28,7 @@ SUITES = {
     "fusion": fusion,
     "matmul": matmul,
     "attention": attention,
+    "sweep": sweep,
     "models": models,
     "training": training,
     "cold": cold,

@@ -51,7 +51,39 @@ class MiniLMClassifier(nn.Module):
         return nn.functional.cross_entropy(self.head(self.encoder(tokens, mask)[:, 0]), labels)
 
 
-TASKS = {"llama": SmallLlama, "minilm": MiniLMClassifier}
+def _normalised(convolution):
+    return nn.Sequential(convolution, nn.BatchNorm2d(convolution.out_channels), nn.ReLU())
+
+
+class SmallSegmenter(nn.Module):
+    """Plain, depthwise and transposed layers with batch norm, which learn to label the pixels of 8 64 x 64 images."""
+
+    learning_rate = 1e-3
+
+    def __init__(self):
+        super().__init__()
+        hidden = [
+            nn.Conv2d(3, 32, 3, padding=1, bias=False),
+            nn.Conv2d(32, 64, 3, stride=2, padding=1, bias=False),
+            nn.Conv2d(64, 64, 3, padding=1, bias=False),
+            nn.Conv2d(64, 64, 3, stride=2, padding=1, groups=64, bias=False),
+            nn.Conv2d(64, 128, 1, bias=False),
+            nn.Conv2d(128, 128, 3, padding=1, groups=128, bias=False),
+            nn.Conv2d(128, 128, 3, padding=1, bias=False),
+            nn.ConvTranspose2d(128, 64, 4, stride=2, padding=1, bias=False),
+            nn.ConvTranspose2d(64, 32, 2, stride=2, bias=False),
+        ]
+        self.layers = nn.Sequential(*map(_normalised, hidden), nn.Conv2d(32, 3, 1))
+
+    def batch(self, generator):
+        images = torch.randn(8, 3, 64, 64, generator=generator)
+        return images, (images[:, 0] > 0).long() + (images[:, 1] > 0)
+
+    def forward(self, images, labels):
+        return nn.functional.cross_entropy(self.layers(images), labels)
+
+
+TASKS = {"llama": SmallLlama, "minilm": MiniLMClassifier, "cnn": SmallSegmenter}
 
 
 class Trainer:

@@ -9,7 +9,7 @@ from fusewright.cpu.gemm.emit import emit_contraction
 from fusewright.cpu.gemm.schedule import choose_schedule
 from fusewright.cpu.loops.emit import emit_kernel
 from fusewright.cpu.loops.schedule import schedule
-from fusewright.cpu.loops.tree import loop_lines
+from fusewright.cpu.loops.tree import variant_lines
 from fusewright.cpu.merged import emit_merged
 from fusewright.cpu.ordered import emit_ordered
 from fusewright.ir.algebra import arith
@@ -82,13 +82,17 @@ class CodeGenerator:
         lines = printer.kernel(kernel)
         try:
             if isinstance(kernel, Kernel):
-                plan = schedule(kernel, self._target)
+                variants = schedule(kernel, self._target)
                 printer = _anonymous_printer(kernel)
-                lines = loop_lines(plan.body, printer)
-                function = emit_kernel(name, kernel, plan, self._target)
-                work, scratch = plan.tasks and kernel.work, plan.scratch_bytes
+                lines = variant_lines(variants, printer)
+                function = emit_kernel(name, kernel, variants, self._target)
+                tasks = sum(each.applies * each.schedule.tasks for each in variants)
+                work, scratch = (
+                    tasks and kernel.work,
+                    sum(each.applies * each.schedule.scratch_bytes for each in variants),
+                )
                 if scratch != 0:  # every share has its own
-                    work = arith.minimum(work, plan.tasks * WORK_PER_THREAD)
+                    work = arith.minimum(work, tasks * WORK_PER_THREAD)
             elif isinstance(kernel, MergedKernel):
                 function = emit_merged(name, kernel, [callee.name for callee in callees], self._target)
                 work = sum(callee.work for callee in callees)

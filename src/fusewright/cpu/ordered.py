@@ -15,6 +15,7 @@ from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Lookup, Var, atoms, coefficient
+from fusewright.ir.axes import indices_in, joined
 from fusewright.ir.ordered import Ordered, Scatter
 from fusewright.llvm.builder import Function
 from fusewright.llvm.ssa import BOOL, U64, Value
@@ -22,7 +23,10 @@ from fusewright.llvm.target import Target
 
 
 def emit_ordered(name: str, kernel: Ordered, target: Target) -> Function:
-    return _OrderedEmitter(KernelFrame(name, kernel, target), kernel).run()
+    # Each axis that is left costs a division for every row.
+    indices = [kernel.index, *indices_in([kernel.value, *expr.lookup_values(kernel.index)])]
+    axes, joining = joined(kernel.axes, indices)
+    return _OrderedEmitter(KernelFrame(name, kernel, target), replace(kernel.rewritten(joining), axes=axes)).run()
 
 
 class _OrderedEmitter:

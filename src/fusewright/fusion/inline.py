@@ -45,6 +45,18 @@ def _element_cost(definition: Definition) -> float:
     return total
 
 
+def _gathers_across(definition: Definition) -> bool:
+    """Whether it has several loads that are adjacent along its last axis, but too irregular along others to tile."""
+    indices = [index for _, index in definition.loads]
+    if not definition.axes or any(coefficient(index, definition.axes[-1]) not in (0, 1) for index in indices):
+        return False
+    return sum(any(coefficient(index, axis) is None for axis in definition.axes) for index in indices) > 1
+
+
+def _reads_across(reader: Definition, index: Index) -> bool:
+    return bool(reader.axes) and not reader.reduced and coefficient(index, reader.axes[-1]) not in (None, 0, 1)
+
+
 class _Inliner:
     def __init__(self, program: LoopProgram, trace: Trace) -> None:
         self._steps, self._trace = program.steps, trace
@@ -156,6 +168,8 @@ class _Inliner:
             return "an index in it is long"
         if expr.can_fault([definition.value]) and all(counted_axes(at, numel) is None for _, _, at in uses):
             return "elements that nothing reads must still be checked"
+        if _gathers_across(definition) and any(_reads_across(user, at) for _, user, at in uses):
+            return "its loads would be gathers in the order of a reader"
         evaluations = sum(hint(arith.points(user.axes + user.reduced)) for _, user, _ in uses)
         cost, size = _element_cost(definition), definition.buffer.dtype.itemsize
         storing = hint(numel) * (cost + size * _COST_PER_BYTE_WRITTEN) + evaluations * size * _COST_PER_BYTE_READ

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Var, coefficient, hint
+from fusewright.ir.algebra.index import Var, coefficient, hint, symbols
 from fusewright.ir.axes import blocks_of, from_position
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.program import Definition, LoopProgram, Step
@@ -59,6 +59,12 @@ def in_memory_order(definition: Definition) -> tuple[Var, ...]:
 
 def _lacks_rows(definition: Definition) -> bool:
     results, terms = hint(arith.points(definition.axes)), hint(arith.points(definition.reduced))
+    if (
+        isinstance(arith.points(definition.axes), int)
+        and results < ENOUGH_ROWS
+        and symbols(arith.points(definition.reduced))
+    ):
+        return True  # however short the example is, a call may be long
     if results * terms < WORTH_SHARING or terms < 1024:
         return False
     if not reduces_columns(definition):

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Compound, Index, IndexOp, Var, atoms, hint, variables
+from fusewright.ir.algebra.index import Compound, Index, IndexOp, Var, atoms, coefficient, hint, variables
 from fusewright.ir.expr import Expr
+from fusewright.ir.rewrite import Rewriter
 
 
 def indices_in(roots: Iterable[Expr]) -> list[Index]:
@@ -31,6 +32,30 @@ def find_split(axes: Sequence[Var], indices: Iterable[Index]) -> tuple[Var, Var,
 
 def with_split(axes: Sequence[Var], axis: Var, high: Var, low: Var) -> tuple[Var, ...]:
     return tuple(new for old in axes for new in ((high, low) if old is axis else (old,)))
+
+
+def joined(axes: Sequence[Var], indices: Sequence[Index]) -> tuple[tuple[Var, ...], Rewriter]:
+    """Makes one axis of neighbours that every index walks as one. The rewriter leads to the new axes."""
+    runs: list[list[Var]] = []
+    for axis in axes:
+        if runs and all(_continues(index, runs[-1][-1], axis) for index in indices):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    new = [run[0] if len(run) == 1 else Var(arith.points(run)) for run in runs]
+    mapping: dict[Var, Index] = {}
+    for run, axis in zip(runs, new, strict=True):
+        if len(run) > 1:
+            mapping |= {**dict.fromkeys(run[:-1], 0), run[-1]: axis}
+    return tuple(new), Rewriter(mapping)
+
+
+def _continues(index: Index, outer: Var, inner: Var) -> bool:
+    step = coefficient(index, inner)
+    is_rectangular = not variables(outer.extent) and not variables(inner.extent)
+    return (
+        is_rectangular and step is not None and not variables(step) and coefficient(index, outer) == step * inner.extent
+    )
 
 
 def counted_axes(index: Index, total: Index) -> tuple[Var, ...] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import NoReturn, TypeAlias
+from typing import NoReturn, Self, TypeAlias
 
 from fusewright.ir import expr
 from fusewright.ir.algebra.index import Index, Symbol, Var
@@ -50,7 +50,7 @@ class Definition:
     def writes(self) -> list[Value]:
         return [self.buffer]
 
-    def rewritten(self, rewriter: Rewriter) -> Definition:
+    def rewritten(self, rewriter: Rewriter) -> Self:
         return replace(self, index=rewriter.index(self.index), value=rewriter.expr(self.value))
 
 

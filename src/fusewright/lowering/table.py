@@ -34,7 +34,7 @@ Rule = TypeVar("Rule", bound=Callable[..., None])
 RULES: dict[Any, Callable[..., None]] = {}
 # Rules for ops that exist only once some part of PyTorch has been imported.
 RULES_BY_NAME: dict[str, Callable[..., None]] = {}
-_LARGEST_UNROLLED_WINDOW = 9
+LARGEST_UNROLLED_WINDOW = 9
 
 
 class Unsupported(Exception):
@@ -200,7 +200,7 @@ class Lowering:
         """Reads the reductions of `tap` over a window for each element of `like`. A small window is unrolled."""
         pooled = self.temporary(dtype, like.sizes, like.whole)
         fixed = [size for size in window if isinstance(size, int)]
-        if len(fixed) < len(window) or math.prod(fixed) > _LARGEST_UNROLLED_WINDOW:
+        if len(fixed) < len(window) or math.prod(fixed) > LARGEST_UNROLLED_WINDOW:
             return functools.partial(read, self.reduce_window(pooled, combine, window, tap))
 
         def unrolled(point: Point) -> Expr:

@@ -1,10 +1,12 @@
 """Multiplies by micro-panels of B, one tile of C at a time."""
 
+import functools
+
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import outer_products, zeros
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Var, hint, product
+from fusewright.ir.algebra.index import Var, hint, product, typical
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import Value
 
@@ -16,6 +18,9 @@ _FEWEST_ACCUMULATORS_TO_PREFETCH_A = 24
 
 def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value) -> None:
     builder, tile = gemm.builder, gemm.tile
+    # An example with the few rows of a thin product says nothing of the calls that come here.
+    rows = gemm.contraction.rows
+    typical_tiles = -(-max(hint(rows) if hint(rows) > gemm.schedule.thin_rows else typical(rows), 1) // tile.mr)
     if gemm.packed_a is not None:
         gemm.packed_a.pack(gemm.a(whole.batch, first, builder.integer(0)), first, stop)
     with gemm.each_depth_block(whole) as block:
@@ -28,10 +33,11 @@ def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value
             sums = gemm.sums.advance(gemm.element, (row - first) * tile.nr) if gemm.splits_depth else gemm.sums
             with builder.when(is_last):
                 gemm.prefetch_epilogue(block, row)
+            multiply = functools.partial(
+                _micro_kernel, gemm, block, panel, (row, stop), sums, TileCount(number, tiles, typical_tiles)
+            )
             gemm.each_height(
-                stop - row,
-                tile.mr,
-                lambda height: _micro_kernel(gemm, block, panel, (row, stop), height, sums, TileCount(number, tiles)),
+                stop - row, tile.mr, lambda height: gemm.each_width(block, functools.partial(multiply, height))
             )
             with builder.when(is_last):
                 gemm.epilogue(block, row, builder.min(row + tile.mr, stop), sums)
@@ -45,7 +51,7 @@ def multiply_frozen_panels(gemm: GemmFrame, whole: RhsBlock, first: Value, stop:
         gemm.each_height(
             stop - first,
             gemm.tile.mr,
-            lambda height: _micro_kernel(gemm, block, panel, (first, stop), height, gemm.sums, only),
+            lambda height: _micro_kernel(gemm, block, panel, (first, stop), gemm.sums, only, height, gemm.tile.vectors),
         )
 
     with gemm.each_depth_block(whole) as block:
@@ -58,9 +64,10 @@ def _micro_kernel(
     block: RhsBlock,
     panel: MicroPanel,
     rows: tuple[Value, Value],
-    height: int,
     out: Value,
     count: TileCount,
+    height: int,
+    vectors: int,
 ) -> None:
     """`out (+)= A[rows, KC] @ panel` for `height` rows, while what the next tile and micro-panel need is prefetched."""
     builder, values, contraction, tile, (first, stop) = gemm.builder, gemm.values, gemm.contraction, gemm.tile, rows
@@ -69,10 +76,10 @@ def _micro_kernel(
         step = values.extent(contraction.lhs.strides[-1])
     else:
         starts, step = gemm.packed_a.starts(count.number, block.k, height), tile.mr
-    sums = zeros(builder, tile.vector, height, tile.vectors)
+    sums = zeros(builder, tile.vector, height, vectors)
 
     # The tiles of a task share the prefetching of the next micro-panel.
-    typical_tiles = max(-(-hint(contraction.rows) // tile.mr), 1)
+    typical_tiles = count.typical
     line_bytes = tile.nr * (panel.dtype if typical_tiles == 1 else contraction.rhs.dtype).itemsize
     prefetches_per_k = -(-line_bytes // (CACHE_LINE * typical_tiles))
     next_panel = gemm.b.prefetch_stream(block, count, prefetches_per_k)
@@ -87,6 +94,7 @@ def _micro_kernel(
     has_spare_slots = tile.mr * tile.vectors >= _FEWEST_ACCUMULATORS_TO_PREFETCH_A
     prefetches_a = typical_tiles > 1 and is_a_matrix_in_place and has_spare_slots
 
+    depth = block.depth if gemm.schedule.kc != contraction.depth else gemm.schedule.kc
     tap_axis = Var(product(contraction.tap_sizes))
     tap_strides = contraction.lhs.strides[1 + len(contraction.row_sizes) : -1]
     with builder.loop(0, block.taps) as tap, values.at({tap_axis: tap + block.tap}):
@@ -97,9 +105,9 @@ def _micro_kernel(
                 next_panel.prefetch(tap * block.depth + k, number)
             if prefetches_a:  # one row after another, each once in 8 steps
                 builder.prefetch(next_rows.advance(gemm.element, (k & 7) * row_stride + k))
-            return gemm.b.line(panel, tap, k)
+            return gemm.b.line(panel, tap, k)[:vectors]
 
         rows_of_a = [start.advance(gemm.element, tap_offset) for start in starts]
-        outer_products(builder, tile.kernel, sums, rows_of_a, step, block.depth, line_of_b)
+        outer_products(builder, tile.kernel, sums, rows_of_a, step, depth, line_of_b)
 
-    gemm.store_sums(block, [total.value for row_sums in sums for total in row_sums], out)
+    gemm.store_sums(block, sums, out)

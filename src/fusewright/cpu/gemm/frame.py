@@ -15,13 +15,15 @@ from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
-from fusewright.ir.algebra.index import Index, Var, variables
+from fusewright.ir.algebra.index import Index, Var, hint, variables
 from fusewright.ir.contraction import ContractionKernel
-from fusewright.llvm.builder import CACHE_LINE
+from fusewright.llvm.builder import CACHE_LINE, Variable
 from fusewright.llvm.ssa import I8, Value
 
 # How many micro-panels wide a task of the axpy method may be. It keeps MR rows of sums for each.
 MOST_AXPY_PANELS = 16
+# As a share of the product. It pays for compiling a micro-kernel once more.
+_LEAST_SAVING = 0.05
 
 
 class GemmFrame:
@@ -58,16 +60,20 @@ class GemmFrame:
             taps = builder.min(builder.integer(whole.taps) - tap, tc) if tc else whole.taps
             yield replace(whole, k=k, depth=builder.min(whole.depth - k, kc), tap=tap, taps=taps)
 
-    def store_sums(self, block: RhsBlock, sums: list[Value], out: Value) -> None:
-        """Stores vectors side by side, or adds them to what the blocks before this one left there."""
+    def store_sums(self, block: RhsBlock, sums: list[list[Variable]], out: Value) -> None:
+        """Stores rows NR apart, or adds them to what the blocks before this one left there."""
         builder, is_first = self.builder, (block.k + block.tap).eq(0)
-        places = [out.advance(self.element, number * self.tile.vector.lanes) for number in range(len(sums))]
+        placed = [
+            (total.value, out.advance(self.element, row * self.tile.nr + number * self.tile.vector.lanes))
+            for row, vectors in enumerate(sums)
+            for number, total in enumerate(vectors)
+        ]
         if self.splits_depth:
             with builder.when(~is_first):
-                for total, place in zip(sums, places, strict=True):
+                for total, place in placed:
                     builder.store(total + builder.load(self.tile.vector, place), place)
         with builder.when(is_first):
-            for total, place in zip(sums, places, strict=True):
+            for total, place in placed:
                 builder.store(total, place)
 
     def a(self, batch: Value, row: Value, k: Value) -> Value:
@@ -92,6 +98,19 @@ class GemmFrame:
             fits = rows_left > lower if height == heights[-1] else (rows_left > lower) & (rows_left <= height)
             with self.builder.when(fits):
                 emit(height)
+
+    def each_width(self, block: RhsBlock, emit: Callable[[int], None]) -> None:
+        """Emits a tile of each number of vectors. The last micro-panel gets a narrower one if that saves enough."""
+        columns, tile = self.contraction.columns, self.tile
+        last = -(-(columns % tile.nr) // tile.vector.lanes) if isinstance(columns, int) else 0
+        if not last or (tile.vectors - last) * tile.vector.lanes < hint(columns) * _LEAST_SAVING:
+            emit(tile.vectors)
+            return
+        if hint(columns) > tile.nr:
+            with self.builder.when(block.width.eq(tile.nr)):
+                emit(tile.vectors)
+        with self.builder.when(block.width < tile.nr):
+            emit(last)
 
     def prefetch_epilogue(self, block: RhsBlock, first: Value) -> None:
         """Asks for the lines that a tile's epilogue will touch, which arrive while it is multiplied."""
@@ -123,11 +142,15 @@ class GemmFrame:
         if not less_equal(self.contraction.columns, nr - 1):
             with builder.when(block.width.eq(nr)), builder.loop(first, stop) as row:
                 finish(row, builder.integer(0), nr, None)
-        if not arith.is_multiple(self.contraction.columns, nr):
-            lanes = self.tile.vector.lanes
-            with (
-                builder.when(block.width < nr),
-                builder.loop(first, stop) as row,
-                builder.loop(0, block.width, lanes) as offset,
-            ):
-                finish(row, offset, lanes, builder.first_lanes(block.width - offset, lanes))
+        if arith.is_multiple(columns := self.contraction.columns, nr):
+            return
+        lanes = self.tile.vector.lanes
+        with builder.when(block.width < nr), builder.loop(first, stop) as row:
+            # Masked stores are slow on AMD CPUs, so whole vectors go without a mask where their number is known.
+            whole = columns % nr // lanes * lanes if isinstance(columns, int) else 0
+            if whole:
+                with builder.loop(0, whole, lanes) as offset:
+                    finish(row, offset, lanes, None)
+            if not arith.is_multiple(columns, lanes):
+                with builder.loop(whole, block.width, lanes) as offset:
+                    finish(row, offset, lanes, builder.first_lanes(block.width - offset, lanes))

@@ -8,6 +8,7 @@ from fusewright.llvm.ssa import Type, Value
 
 # Longer sums are made in parts, which also bounds their rounding error.
 LONGEST_SUM = 1024
+_LONGEST_UNROLLED_SUM = 8
 
 
 def zeros(builder: Builder, vector: Type, rows: int, vectors: int) -> list[list[Variable]]:
@@ -25,12 +26,20 @@ def outer_products(
 ) -> None:
     """`sums[r][v] += rows[r][k * step] * line(k)[v]` for each `k` below `count`."""
     element = sums[0][0].type.element
-    with builder.loop(0, count) as k:
+
+    def term(k: Value) -> None:
         vectors, offset = line(k), k * step
         for pointer, row_sums in zip(rows, sums, strict=True):
             factor = builder.load(element, pointer.advance(element, offset)).splat(vectors[0].type.lanes)
             for total, vector in zip(row_sums, vectors, strict=True):
                 total.value = kernel.multiply_add(builder, factor, vector, total.value)
+
+    if isinstance(count, int) and count <= _LONGEST_UNROLLED_SUM:
+        for at in range(count):
+            term(builder.integer(at))
+    else:
+        with builder.loop(0, count) as k:
+            term(k)
 
 
 VectorSource = Callable[[Value, Value | None], Value]

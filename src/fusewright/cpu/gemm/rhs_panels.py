@@ -42,10 +42,11 @@ class MicroPanel:
 
 
 class TileCount(NamedTuple):
-    """Which of the tiles that read a micro-panel this is, and how many there are."""
+    """Which of the tiles that read a micro-panel this is, how many there are, and how many to expect when compiling."""
 
     number: Value
     total: Value
+    typical: int = 1
 
 
 @dataclass(frozen=True)

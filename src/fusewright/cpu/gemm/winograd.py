@@ -162,7 +162,7 @@ class Winograd:
                 sums = zeros(builder, tile.vector, height, tile.vectors)
                 line = functools.partial(gemm.b.line, weights, builder.integer(0))
                 outer_products(builder, tile.kernel, sums, rows, 1, block.depth, line)
-                gemm.store_sums(block, [total.value for row in sums for total in row], self._m_at(position, first))
+                gemm.store_sums(block, sums, self._m_at(position, first))
 
             gemm.each_height(count - first, tile.mr, micro_kernel, self.squares)
 
@@ -189,7 +189,7 @@ class Winograd:
             ]
             outer_products(builder, tile.kernel, sums, rows, 1, block.depth, functools.partial(gemm.b.line, panel, tap))
         for position, row in enumerate(sums):
-            gemm.store_sums(block, [total.value for total in row], self._m_at(position, number))
+            gemm.store_sums(block, [row], self._m_at(position, number))
 
     def _finish(self, whole: RhsBlock, square: Value, number: Value) -> None:
         builder, gemm = self._builder, self._gemm

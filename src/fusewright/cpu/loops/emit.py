@@ -7,11 +7,22 @@ set of `Fault` bits. No pointer is marked `noalias`, because an output may take 
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 from fusewright.cpu import dtypes
 from fusewright.cpu.expressions import ExpressionEmitter, Lanes
 from fusewright.cpu.loops.accumulate import TERMS_PER_PARTIAL, Accumulator
-from fusewright.cpu.loops.tree import AxisLoop, Node, Reduction, Schedule, Shared, Statements, Transpose, descendants
+from fusewright.cpu.loops.tree import (
+    AxisLoop,
+    Node,
+    Reduction,
+    Schedule,
+    Shared,
+    Statements,
+    Transpose,
+    Variant,
+    descendants,
+)
 from fusewright.cpu.transpose import emit_transpose
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
@@ -54,15 +65,21 @@ class KernelFrame:
         return self.builder.finish(self.values.status.value)
 
 
-def emit_kernel(name: str, kernel: Kernel, schedule: Schedule, target: Target) -> Function:
+def emit_kernel(name: str, kernel: Kernel, variants: Sequence[Variant], target: Target) -> Function:
     frame = KernelFrame(name, kernel, target)
+    for variant in variants:
+        with nullcontext() if variant.applies == 1 else frame.builder.when(frame.values.index(variant.applies).ne(0)):
+            _emit_schedule(frame, variant.schedule)
+    return frame.finish()
+
+
+def _emit_schedule(frame: KernelFrame, schedule: Schedule) -> None:
     for local, offset in schedule.scratch.items():
         frame.values.pointers[local] = frame.scratch.advance(I8, frame.values.index(offset))
         frame.values.interleaving[local] = schedule.rows_per_vector
     _LoopEmitter(frame).body(schedule.body)
     if any(isinstance(node, AxisLoop) and node.streamed for node in descendants(schedule.body)):
         frame.builder.statement("fence seq_cst")  # streamed stores are not otherwise ordered with other threads
-    return frame.finish()
 
 
 def _always_run(body: Sequence[Node]) -> Iterator[Statement]:

@@ -11,17 +11,24 @@ Any of these loops may be cut into pieces by `partition.py`. Each piece is anoth
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fusewright.cpu.loops.locals import place_locals
 from fusewright.cpu.loops.partition import cuts, pieces
 from fusewright.cpu.loops.prefetch import with_prefetches
 from fusewright.cpu.loops.tiling import Tiling, find_tiling
-from fusewright.cpu.loops.tree import AxisLoop, Node, Reduction, Schedule, Shared, Statements
-from fusewright.cpu.loops.vectorise import lanes_for, typical_extent, vector_row_axis, vector_stage_axis
+from fusewright.cpu.loops.tree import AxisLoop, Node, Reduction, Schedule, Shared, Statements, Variant
+from fusewright.cpu.loops.vectorise import (
+    SHORTEST_USEFUL_AXIS,
+    lanes_for,
+    typical_extent,
+    vector_row_axis,
+    vector_stage_axis,
+)
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, Var, coefficient, hint
-from fusewright.ir.axes import blocks_of
+from fusewright.ir.algebra.index import Index, Var, coefficient, hint, symbols, typical, variables
+from fusewright.ir.axes import blocks_of, joined
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.handle import WORK_PER_THREAD
 from fusewright.ir.kernel import Kernel, Stage, Statement, largest_points
@@ -33,30 +40,54 @@ _MOST_PIECES = 32
 _ENOUGH_TASKS = 64
 _LONGEST_BLOCK = 4096
 _SHORTEST_STREAMED_RUN = 128
+# An example with less work than this is quick under any schedule.
+_WORTH_A_VARIANT = 1 << 13
 
 
-def schedule(kernel: Kernel, target: Target) -> Schedule:
-    return _Scheduler(kernel, target).run()
+def schedule(kernel: Kernel, target: Target) -> list[Variant]:
+    """Symbolic sizes are taken to be of some length. An example that is short where that matters gets a variant too."""
+    usual, examples = (vector_row_axis(kernel, target, estimate) for estimate in (typical, hint))
+    long = _Scheduler(kernel, target, usual).run()
+    if usual is not examples and hint(kernel.work) >= _WORTH_A_VARIANT:
+        within_row = (vector_stage_axis(kernel, stage, target) for stage in kernel.stages if stage.axes)
+        for axis in within_row if usual is None else [usual]:
+            if symbols(axis.extent) and not variables(axis.extent):
+                limit = max(hint(axis.extent), SHORTEST_USEFUL_AXIS - 1)
+                is_long = arith.clamp(axis.extent - limit, 2)
+                return [Variant(is_long, long), Variant(1 - is_long, _Scheduler(kernel, target, examples).run())]
+    return [Variant(1, long)]
 
 
 class _Scheduler:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
-        self._kernel, self._target = kernel, target
-        self._vector_row_axis = vector_row_axis(kernel, target)
+    def __init__(self, kernel: Kernel, target: Target, row_axis: Var | None) -> None:
+        self._kernel, self._target, self._vector_row_axis = kernel, target, row_axis
         self._tiles: list[Buffer] = []
         self._rows_per_vector = 1
 
     def run(self) -> Schedule:
-        kernel, rows = self._kernel, self._kernel.rows
-        if (axis := self._vector_row_axis) is not None:
-            rows = (*(row for row in rows if row is not axis), axis)
-        parallel = bool(rows) and (not isinstance(kernel.work, int) or kernel.work >= 2 * WORK_PER_THREAD)
-        body = self._row_loops(rows, kernel.stages, _MOST_PIECES, parallel=parallel, vectorised=axis is not None)
+        kernel, axis = self._kernel, self._vector_row_axis
+        parallel = bool(kernel.rows) and (not isinstance(kernel.work, int) or kernel.work >= 2 * WORK_PER_THREAD)
+        body = self._nest(kernel, axis, _MOST_PIECES, parallel)
         rows_per_vector: Index = self._rows_per_vector
         if rows_per_vector != 1:  # lanes beyond the last row are masked, and need no room
-            rows_per_vector = arith.minimum(rows_per_vector, largest_points(rows[-1:]))
+            rows_per_vector = arith.minimum(rows_per_vector, largest_points(() if axis is None else (axis,)))
         offsets, scratch_bytes = place_locals(kernel, self._tiles, rows_per_vector)
         return Schedule(with_prefetches(body, kernel, self._target), offsets, scratch_bytes, rows_per_vector)
+
+    def _nest(self, kernel: Kernel, axis: Var | None, most_pieces: int, parallel: bool) -> tuple[Node, ...]:
+        """The loops of the kernel or of a piece of it, with vectors along the row axis `axis`."""
+        rows = kernel.rows
+        if axis is not None and axis is not rows[-1] and (longer := _with_longer_rows(kernel, most_pieces)):
+            return tuple(
+                node
+                for piece in longer
+                for node in self._nest(
+                    piece, vector_row_axis(piece, self._target, typical), most_pieces // len(longer), parallel
+                )
+            )
+        if axis is not None:
+            rows = (*(row for row in rows if row is not axis), axis)
+        return self._row_loops(rows, kernel.stages, most_pieces, parallel=parallel, vectorised=axis is not None)
 
     def _row_loops(
         self, rows: tuple[Var, ...], stages: Sequence[Stage], most_pieces: int, *, parallel: bool, vectorised: bool
@@ -64,8 +95,8 @@ class _Scheduler:
         """Loops over `rows` round the stages. One is to be `parallel`, and the last is to be `vectorised`."""
         if vectorised and (tiling := find_tiling(rows, stages, self._target)) is not None:
             return self._tile_loops(tiling, parallel)
-        if parallel and (loop := self._parallel_loop(rows, stages, most_pieces, vectorised)) is not None:
-            return (loop,)
+        if parallel:
+            return self._parallel_loops(rows, stages, most_pieces, vectorised)
         if not rows:
             return tuple(node for stage in stages for node in self._stage(stage, most_pieces))
 
@@ -77,40 +108,55 @@ class _Scheduler:
             if not piece_axes:
                 # One point still gets a loop, so that values computed from this row's locals end with the row.
                 inner_vectorised = vectorised and not is_vector_axis
-                body = self._row_loops(inner, piece, each_may_have, parallel=parallel, vectorised=inner_vectorised)
+                body = self._row_loops(inner, piece, each_may_have, parallel=False, vectorised=inner_vectorised)
                 nodes.append(AxisLoop(Var(1), body))
-            elif parallel and places:
-                allowed = 1 if is_vector_axis else each_may_have
-                nodes += self._row_loops(piece_axes + inner, piece, allowed, parallel=True, vectorised=vectorised)
             elif is_vector_axis:
                 nodes.append(self._vector_row_loop(piece_axes[0], piece, each_may_have))
             else:
-                body = self._row_loops(inner, piece, each_may_have, parallel=parallel, vectorised=vectorised)
+                body = self._row_loops(inner, piece, each_may_have, parallel=False, vectorised=vectorised)
                 nodes.append(AxisLoop(piece_axes[0], body))
         return tuple(nodes)
 
-    def _parallel_loop(
+    def _parallel_loops(
         self, rows: tuple[Var, ...], stages: Sequence[Stage], most_pieces: int, vectorised: bool
-    ) -> Shared | None:
-        """Collapses leading axes into one parallel loop. None if too few come before an axis that must be cut."""
+    ) -> tuple[Node, ...]:
+        """Collapses leading axes into one parallel loop.
+
+        If too few come before an axis that must be cut, that cut is made first, and each piece is a parallel loop.
+        """
         uncut = next((at for at, axis in enumerate(rows) if cuts(axis, stages, most_pieces)), len(rows))
         leading = _leading_axes(rows[: min(uncut, len(rows) - 1 if vectorised else len(rows))])
         if hint(arith.points(leading)) >= _ENOUGH_TASKS or (uncut == len(rows) and not vectorised):
             inner = rows[len(leading) :]
-            return Shared(leading, self._row_loops(inner, stages, most_pieces, parallel=False, vectorised=vectorised))
-        return self._parallel_blocks(rows, stages, most_pieces) if uncut == len(rows) else None
+            return (
+                Shared(leading, self._row_loops(inner, stages, most_pieces, parallel=False, vectorised=vectorised)),
+            )
+        if uncut == len(rows):
+            return (self._parallel_blocks(rows, stages, most_pieces),)
+        nodes: list[Node] = []
+        places, is_vector_axis = cuts(rows[uncut], stages, most_pieces), vectorised and uncut == len(rows) - 1
+        each_may_have = 1 if is_vector_axis else most_pieces // (len(places) + 1)
+        for piece_axes, rewriter in pieces(rows[uncut], places):
+            axes = (*rows[:uncut], *piece_axes, *map(rewriter.var, rows[uncut + 1 :]))
+            piece, has_vectors = [stage.rewritten(rewriter) for stage in stages], bool(piece_axes) or not is_vector_axis
+            nodes += self._row_loops(axes, piece, each_may_have, parallel=True, vectorised=vectorised and has_vectors)
+        return tuple(nodes)
 
     def _parallel_blocks(self, rows: tuple[Var, ...], stages: Sequence[Stage], most_pieces: int) -> Shared:
         """The outer axes make too few tasks, so blocks of the vectorised axis become tasks too."""
         axis = rows[-1]
         size = lanes_for(axis, stages, self._target)
         if not any(stage.axes for stage in stages):
-            while size < _LONGEST_BLOCK and size * _ENOUGH_TASKS < hint(arith.points(rows)):
+            while size < _LONGEST_BLOCK and size * _ENOUGH_TASKS < typical(arith.points(rows)):
                 size *= 2
         block, within = blocks_of(axis.extent, size)
         rewriter = Rewriter({axis: block * size + within})
         loop = self._vector_row_loop(within, [stage.rewritten(rewriter) for stage in stages], most_pieces)
-        return Shared((*rows[:-1], block), (loop,))
+        # Short axes that come after the vectorised one in memory stay inside its blocks, which are then read once.
+        inside = [row for row in rows[:-1] if _moves_less(row, axis, stages)]
+        for row in reversed(inside):
+            loop = AxisLoop(row, (loop,))
+        return Shared((*(row for row in rows[:-1] if row not in inside), block), (loop,))
 
     def _tile_loops(self, tiling: Tiling, parallel: bool) -> tuple[Node, ...]:
         self._tiles += [each.tile for each in tiling.transposes]
@@ -175,6 +221,30 @@ class _Scheduler:
             and coefficient(statement.index, axis) == 1
         ]
         return tuple(large) if typical_extent(axis) >= _SHORTEST_STREAMED_RUN else ()
+
+
+def _moves_less(axis: Var, other: Var, stages: Sequence[Stage]) -> bool:
+    """Whether, in a pointwise kernel, a step along one axis moves the last store less far than along the other."""
+    steps = [coefficient(stages[-1].statements[-1].index, each) for each in (axis, other)]
+    return not any(stage.axes for stage in stages) and hint(steps[0] or 0) < hint(steps[1] or 0)
+
+
+def _with_longer_rows(kernel: Kernel, most_pieces: int) -> list[Kernel]:
+    """The pieces of a pointwise kernel, if in each of them its short last axis joins the one before. Else nothing.
+
+    A `cat` of two `[n, 3]` tensors is two plain copies, once it is cut where the first ends.
+    """
+    *outer, before, last = kernel.rows
+    if any(stage.axes for stage in kernel.stages) or not (places := cuts(before, kernel.stages, most_pieces)):
+        return []
+    found = []
+    for piece_axes, rewriter in pieces(before, places):
+        stages = [stage.rewritten(rewriter) for stage in kernel.stages]
+        axes, joining = joined((*piece_axes, last), [index for stage in stages for index in stage.indices])
+        if len(axes) > 1:
+            return []
+        found.append(replace(kernel, rows=(*outer, *axes), stages=tuple(each.rewritten(joining) for each in stages)))
+    return found
 
 
 def _leading_axes(axes: tuple[Var, ...]) -> tuple[Var, ...]:

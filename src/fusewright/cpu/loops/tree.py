@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -80,11 +80,27 @@ class Schedule:
         return functools.reduce(arith.maximum, counts or [0])
 
 
+@dataclass(frozen=True)
+class Variant:
+    """One of a kernel's schedules. `applies` is 1 for the sizes that it runs at, and 0 for all others."""
+
+    applies: Index
+    schedule: Schedule
+
+
 def descendants(body: tuple[Node, ...]) -> Iterator[Node]:
     for node in body:
         yield node
         if isinstance(node, AxisLoop | Shared | Reduction):
             yield from descendants(node.body)
+
+
+def variant_lines(variants: Sequence[Variant], printer: Printer) -> list[str]:
+    lines = []
+    for each in variants:
+        body = loop_lines(each.schedule.body, printer)
+        lines += body if each.applies == 1 else [f"if {printer.index(each.applies)}:", *indent(body)]
+    return lines
 
 
 def loop_lines(body: tuple[Node, ...], printer: Printer) -> list[str]:

@@ -4,11 +4,12 @@ A vector either lies within a row, along an axis of one stage, or it holds one p
 priced in rough instructions, and the cheapest wins.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Compound, Index, Var, atoms, coefficient, hint, variables
+from fusewright.ir.algebra.index import Compound, Index, Var, atoms, coefficient, hint, typical, variables
 from fusewright.ir.kernel import Kernel, Stage
 from fusewright.ir.rewrite import Rewriter
 from fusewright.llvm.target import Target
@@ -21,39 +22,44 @@ SHORTEST_USEFUL_AXIS = 8
 _COSTLY_BODY = 80
 
 
+# Gives a size a number, to price a choice with.
+Estimate = Callable[[Index], int]
+
+
 def typical_extent(axis: Var) -> int:
-    return max(hint(axis.extent), 1)
+    return max(typical(axis.extent), 1)
 
 
-def vector_row_axis(kernel: Kernel, target: Target) -> Var | None:
+def vector_row_axis(kernel: Kernel, target: Target, estimate: Estimate) -> Var | None:
     """The row axis to vectorise, or None if each stage does better with an axis of its own."""
     stages, rows = kernel.stages, kernel.rows
+    cost_per_point = functools.partial(_cost_per_point, kernel, target, estimate)
     # All lanes of a vector must run the same number of inner iterations.
     in_extents = {var for stage in stages for axis in (*rows, *stage.axes) for var in variables(axis.extent)}
     candidates = [row for row in reversed(rows) if row not in in_extents]
     if not any(stage.axes for stage in stages):
         # Stores stay adjacent unless the last axis is too short to fill a vector.
-        if candidates and typical_extent(candidates[0]) >= SHORTEST_USEFUL_AXIS:
+        if candidates and estimate(candidates[0].extent) >= SHORTEST_USEFUL_AXIS:
             return candidates[0]
-        return min(candidates, key=lambda axis: _cost_per_point(kernel, stages[0], axis, target), default=None)
+        return min(candidates, key=lambda axis: cost_per_point(stages[0], axis), default=None)
 
     def cost_within_row(stage: Stage) -> float:
         """Each reduction ends by combining its lanes."""
-        best = min((_cost_per_point(kernel, stage, axis, target) for axis in stage.axes), default=stage.cost)
+        best = min((cost_per_point(stage, axis) for axis in stage.axes), default=stage.cost)
         reductions = sum(statement.combine is not None for statement in stage.statements)
-        return hint(arith.points(stage.axes)) * best + reductions * target.lanes(32)
+        return estimate(arith.points(stage.axes)) * best + reductions * target.lanes(32)
 
     def cost_per_row(axis: Var | None) -> float:
         if axis is None:
             return sum(map(cost_within_row, stages))
-        return sum(hint(arith.points(stage.axes)) * _cost_per_point(kernel, stage, axis, target) for stage in stages)
+        return sum(estimate(arith.points(stage.axes)) * cost_per_point(stage, axis) for stage in stages)
 
     return min([None, *candidates], key=cost_per_row)
 
 
 def vector_stage_axis(kernel: Kernel, stage: Stage, target: Target) -> Var:
     """The best of a stage's own axes, and of equal ones the innermost."""
-    return min(reversed(stage.axes), key=lambda axis: _cost_per_point(kernel, stage, axis, target))
+    return min(reversed(stage.axes), key=functools.partial(_cost_per_point, kernel, target, typical, stage))
 
 
 def lanes_for(axis: Var, stages: Sequence[Stage], target: Target) -> int:
@@ -70,9 +76,9 @@ def lanes_for(axis: Var, stages: Sequence[Stage], target: Target) -> int:
     return max(lanes, register)
 
 
-def _cost_per_point(kernel: Kernel, stage: Stage, axis: Var, target: Target) -> float:
+def _cost_per_point(kernel: Kernel, target: Target, estimate: Estimate, stage: Stage, axis: Var) -> float:
     """Rough instructions with vectors along `axis`. A vector that is partly masked off costs as much as a full one."""
-    lanes, extent = target.lanes(32), typical_extent(axis)
+    lanes, extent = target.lanes(32), max(estimate(axis.extent), 1)
     accesses = [index for buffer, index in stage.accesses if buffer not in kernel.locals]
     per_vector = stage.cost + sum(ACCESS_COSTS.get(_stride(index, axis), lanes) for index in accesses)
     return per_vector * -(-extent // lanes) / extent
@@ -84,7 +90,7 @@ def _stride(index: Index, axis: Var) -> Index | None:
     if step is None:
         inner = [atom for atom in atoms(index) if isinstance(atom, Compound) and axis in atom.variables]
         if inner and not expr.lookup_values(index):
-            middle = typical_extent(axis) // 2
+            middle = hint(axis.extent) // 2
             here, there = (hint(Rewriter({axis: at}).index(index)) for at in (middle, middle + 1))
             return there - here or 1
     return step

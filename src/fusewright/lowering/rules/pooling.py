@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, product
+from fusewright.ir.algebra.index import Index, hint, product
 from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr, where
@@ -17,7 +17,18 @@ from fusewright.lowering.rules.indexing import position
 from fusewright.lowering.rules.movement import read_or
 from fusewright.lowering.rules.pointwise import is_nan
 from fusewright.lowering.rules.scatter import Places
-from fusewright.lowering.table import Lowering, Point, aten, math_type, read, require, require_elements, rule
+from fusewright.lowering.table import (
+    LARGEST_UNROLLED_WINDOW,
+    Lowering,
+    Point,
+    Tap,
+    aten,
+    math_type,
+    read,
+    require,
+    require_elements,
+    rule,
+)
 
 # From an output's coordinates and an offset in its window: the input's, and whether that tap counts.
 Locate = Callable[[Point, Point], tuple[Point, Expr]]
@@ -43,6 +54,19 @@ class _Window:
         steps = zip(point[batch:], offsets, self.strides, self.padding, self.dilation, strict=True)
         return point[:batch] + [at * stride + offset * gap - pad for at, offset, stride, pad, gap in steps]
 
+    def reader(self, op: Lowering, x: Strided, outside: Expr) -> Tap:
+        """Reads a tap of an output's window. Where loops cannot be cut round the padding, a padded copy is made."""
+        rank = len(self.sizes)
+        if hint(product(self.sizes)) <= LARGEST_UNROLLED_WINDOW or not any(self.padding):
+            return lambda point, offsets: read_or(x, self.source(point, offsets), outside)
+        margins, bare = [*[0] * (x.rank - rank), *self.padding], replace(self, padding=[0] * rank)
+        corner = bare.source([size - 1 for size in op.result.sizes], [size - 1 for size in self.sizes])
+        padded = op.define(
+            op.temporary(outside.dtype, [at + 1 for at in corner], x),
+            lambda point: read_or(x, [at - margin for at, margin in zip(point, margins, strict=True)], outside),
+        )
+        return lambda point, offsets: read(padded, bare.source(point, offsets))
+
     def elements(self, x: Strided, point: Point, counts_padding: bool) -> Expr:
         """What an output's average divides by."""
         rank, elements = len(self.sizes), expr.const(1, math_type(x.dtype))
@@ -54,13 +78,9 @@ class _Window:
         return elements
 
 
-def _largest_and_position(op: Lowering, x: Strided, window: Sequence[Index], locate: Locate) -> None:
+def _largest_and_position(op: Lowering, x: Strided, window: Sequence[Index], locate: Locate, element: Tap) -> None:
+    """`element` reads a tap, which is the lowest value if it does not count."""
     rank, dtype = len(window), math_type(x.dtype)
-
-    def element(point: Point, offsets: Point) -> Expr:
-        at, counts = locate(point, offsets)
-        return where(counts, read(x, list(map(arith.clamp, at, x.sizes)), dtype), Combine.MAX.identity(dtype))
-
     largest = op.pool(Combine.MAX, dtype, op.result, window, element)
     op.define(op.result, largest)
 
@@ -93,7 +113,7 @@ def _max_pool(rank: int, op: Lowering, x: Strided, *geometry: list[Index]) -> No
         at = window.source(point, offsets)
         return at, _all_inside(at, x.sizes)
 
-    _largest_and_position(op, x, window.sizes, locate)
+    _largest_and_position(op, x, window.sizes, locate, window.reader(op, x, Combine.MAX.identity(math_type(x.dtype))))
 
 
 def _average_pool(
@@ -110,11 +130,7 @@ def _average_pool(
     window, dtype = _Window.of(rank, sizes, strides, padding, 1), math_type(x.dtype)
     require_elements(*x.sizes[-rank:])
     require(dtype.is_floating_point, "an integer average")
-    zero = expr.const(0, dtype)
-    summed = op.pool(
-        Combine.SUM, dtype, op.result, window.sizes, lambda at, taps: read_or(x, window.source(at, taps), zero)
-    )
-
+    summed = op.pool(Combine.SUM, dtype, op.result, window.sizes, window.reader(op, x, expr.const(0, dtype)))
     op.define(op.result, lambda at: summed(at) / (divisor or window.elements(x, at, counts_padding)))
 
 
@@ -158,27 +174,31 @@ class _Cells:
 
     def locate(self, point: Point, offsets: Point) -> tuple[Point, Expr]:
         starts, lengths = self.starts_and_lengths(point)
-        taps = zip(starts, offsets, self._sizes, strict=True)
-        at = [arith.minimum(start + offset, size - 1) for start, offset, size in taps]
-        return point[: -len(at)] + at, _all_inside(offsets, lengths)
+        # The last windows are moved back inside the input. Clamping each tap instead would make their loads gathers.
+        taps = zip(starts, offsets, self._sizes, self.longest, strict=True)
+        at = [arith.minimum(start, size - longest) + offset for start, offset, size, longest in taps]
+        in_cell = [each - start for each, start in zip(at, starts, strict=True)]
+        return point[: -len(at)] + at, _all_inside(in_cell, lengths)
+
+    def reader(self, x: Strided, outside: Expr) -> Tap:
+        def tap(point: Point, offsets: Point) -> Expr:
+            at, counts = self.locate(point, offsets)
+            return where(counts, read(x, at, outside.dtype), outside)
+
+        return tap
 
 
 @rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
 def _adaptive_average_pool(op: Lowering, x: Strided, shape: list[Index]) -> None:
     cells, dtype = _Cells(x, shape), math_type(x.dtype)
-
-    def tap(point: Point, offsets: Point) -> Expr:
-        at, counts = cells.locate(point, offsets)
-        return where(counts, read(x, at, dtype), 0)
-
-    summed = op.pool(Combine.SUM, dtype, op.result, cells.longest, tap)
+    summed = op.pool(Combine.SUM, dtype, op.result, cells.longest, cells.reader(x, expr.const(0, dtype)))
     op.define(op.result, lambda at: summed(at) / expr.of_index(product(cells.starts_and_lengths(at)[1])).to(dtype))
 
 
 @rule(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def _adaptive_max_pool(op: Lowering, x: Strided, shape: list[Index]) -> None:
     cells = _Cells(x, shape)
-    _largest_and_position(op, x, cells.longest, cells.locate)
+    _largest_and_position(op, x, cells.longest, cells.locate, cells.reader(x, Combine.MAX.identity(math_type(x.dtype))))
 
 
 def _adaptive_average_pool_backward(rank: int, op: Lowering, grad: Strided, x: Strided) -> None:
