@@ -29,6 +29,7 @@ from fusewright.host.passes.memory import plan_memory
 from fusewright.host.passes.waits import place_waits
 from fusewright.host.printer import host_text
 from fusewright.host.verify import verify as verify_host
+from fusewright.ir.contraction import Contraction
 from fusewright.ir.control import blocks, in_every_block, with_steps
 from fusewright.ir.handle import KernelHandle
 from fusewright.ir.printer import steps_text
@@ -43,6 +44,7 @@ from fusewright.lowering.graph import lower
 from fusewright.lowering.repeated_heads import share_repeated_heads
 from fusewright.lowering.seeds import annotate_replays
 from fusewright.runtime.frozen import Freezing, plan_freezing
+from fusewright.runtime.tuning import Schedules
 from fusewright.support import torch_private
 from fusewright.support.trace import Trace
 from fusewright.targets import AnyTarget
@@ -71,12 +73,14 @@ def compile_graph(
     *,
     narrow_weights: bool = True,
     owns_inputs: bool = False,
+    schedules: Schedules | None = None,
 ) -> Compilation:
     """`frozen` lists the inputs that will not change, and is None if nothing is to be folded."""
     trace = Trace()
     placement = place(module, target if isinstance(target, GpuTarget) else None)
     on_gpu, cpu = placement if placement.device_types else None, target if isinstance(target, Target) else host_target()
-    llvm, triton = CodeGenerator(cpu, trace), TritonGenerator(trace)
+    schedules = schedules or Schedules()
+    llvm, triton = CodeGenerator(cpu, trace, schedules.choose), TritonGenerator(trace)
 
     def generate(kernel: AnyKernel) -> KernelHandle:
         """Schedules and emits."""
@@ -91,6 +95,9 @@ def compile_graph(
         parts = split_frozen(program, frozen)
         folding = _to_host(parts.folding, generate, on_gpu, trace, owns_inputs=False)
         program, freezing = parts.main, plan_freezing(parts, folding, cpu, narrow=narrow_weights)
+    schedules.tune(
+        (step for block in blocks(program) for step in block.steps if isinstance(step, Contraction)), cpu, trace
+    )
     host = _to_host(program, generate, on_gpu, trace, owns_inputs=owns_inputs)
 
     for source in llvm.sources:

@@ -46,6 +46,15 @@ def test_compile_inspect_and_bench(folder):
     assert all(text in timed for text in (f"{symbol} = 42", "Median", "GFLOP/s"))
 
 
+def test_compile_with_tuning(folder):
+    assert command("compile", folder / "model.pt2", "-o", folder / "tuned.fw", "--tune").exit_code == 0
+    with zipfile.ZipFile(folder / "tuned.fw") as zipped:
+        assert json.loads(zipped.read("manifest.json"))["schedules"]
+    torch.testing.assert_close(
+        fusewright.load(folder / "tuned.fw")(torch.zeros(1).long()), torch.load(folder / "expected.pt")
+    )
+
+
 def test_sizes_go_by_the_names_of_their_dims(tmp_path):
     rows, half, path = torch.export.Dim("max", min=1), torch.export.Dim("half", min=1, max=50), tmp_path / "named.fw"
     shapes = ({0: rows, 1: 2 * half},)

@@ -21,7 +21,7 @@ def check(fn, *args):
         assert all(
             a == b for a, b, n in zip(got.stride(), want.stride(), want.shape, strict=True) if n > 1 and want.numel()
         )
-        finite = want.isfinite()
+        finite = want.isfinite() & want.is_floating_point()  # all others must be equal
         torch.testing.assert_close(got[~finite], want[~finite], equal_nan=True)
         if finite.any():
             ours, eagers = ((each - truth)[finite].abs().max() for each in (got, want))

@@ -56,6 +56,9 @@ def compile_command(
     model: Annotated[Path, typer.Argument(metavar="MODEL.pt2", help="A file from torch.export.save.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Defaults to MODEL.fw.")] = None,
     threads: Threads = None,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Time several schedules of each matmul and convolution.")
+    ] = False,
 ) -> None:
     """Compile an exported model to an archive. PyTorch unpickles parts of a .pt2 file, so it must be one you trust."""
     start = time.perf_counter()
@@ -63,8 +66,8 @@ def compile_command(
         output = output or model.with_suffix(".fw")
         programs.check_destination(output, model)
         exported = programs.read_exported(model)
-    with _step("Compiling"):
-        program = fusewright.compile(exported, threads=threads)
+    with _step("Compiling", spins=not tune):  # tuning has a progress bar of its own
+        program = fusewright.compile(exported, threads=threads, tune=tune)
     with _step(f"Writing {output}"):
         program.save(output)
     typer.echo(f"Wrote {output} ({size_text(output.stat().st_size)}) in {time.perf_counter() - start:.1f} s")
@@ -125,12 +128,12 @@ def _print_facts(facts: Mapping[str, str]) -> None:
 
 
 @contextlib.contextmanager
-def _step(description: str) -> Iterator[None]:
+def _step(description: str, *, spins: bool = True) -> Iterator[None]:
     """Shows progress on a terminal, and ends the command with one line if the step fails."""
     console, columns = _console(stderr=True), (SpinnerColumn(), TextColumn("{task.description}", markup=False))
     try:
         with Progress(
-            *columns, TimeElapsedColumn(), console=console, transient=True, disable=not console.is_terminal
+            *columns, TimeElapsedColumn(), console=console, transient=True, disable=not (spins and console.is_terminal)
         ) as progress:
             progress.add_task(description)
             yield

@@ -1,19 +1,20 @@
 """Generates the source of a graph's kernels, once for each distinct structure."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from fusewright.cpu.attention.backward import emit_attention_backward
 from fusewright.cpu.attention.forward import emit_attention
 from fusewright.cpu.gemm.emit import emit_contraction
-from fusewright.cpu.gemm.schedule import choose_schedule
+from fusewright.cpu.gemm.schedule import GemmSchedule
 from fusewright.cpu.loops.emit import emit_kernel
 from fusewright.cpu.loops.schedule import schedule
 from fusewright.cpu.loops.tree import variant_lines
 from fusewright.cpu.merged import emit_merged
 from fusewright.cpu.ordered import emit_ordered
 from fusewright.ir.algebra import arith
-from fusewright.ir.contraction import Attention, AttentionBackward, ContractionKernel, MergedKernel
+from fusewright.ir.contraction import Attention, AttentionBackward, Contraction, ContractionKernel, MergedKernel
 from fusewright.ir.handle import WORK_PER_THREAD, KernelHandle
 from fusewright.ir.kernel import Kernel
 from fusewright.ir.ordered import Ordered
@@ -58,8 +59,10 @@ def _comment(name: str, kernel: AnyKernel, printer: Printer, lines: list[str]) -
 
 
 class CodeGenerator:
-    def __init__(self, target: Target, trace: Trace) -> None:
-        self._target, self._trace = target, trace
+    def __init__(
+        self, target: Target, trace: Trace, choose_schedule: Callable[[Contraction, Target], GemmSchedule]
+    ) -> None:
+        self._target, self._trace, self._choose_schedule = target, trace, choose_schedule
         self._by_structure: dict[str, KernelSource] = {}
 
     @property
@@ -104,7 +107,7 @@ class CodeGenerator:
             elif isinstance(kernel, Ordered):
                 function, work, scratch = emit_ordered(name, kernel, self._target), kernel.work, 0
             else:
-                blocking = choose_schedule(kernel.contraction, self._target)
+                blocking = self._choose_schedule(kernel.contraction, self._target)
                 lines.append(f"schedule: {blocking}")
                 function, scratch, tiles = emit_contraction(name, kernel, blocking, self._target)
                 work = arith.minimum(kernel.work, arith.maximum(tiles, 2) * WORK_PER_THREAD)

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Var, coefficient, hint, symbols
-from fusewright.ir.axes import blocks_of, from_position
+from fusewright.ir.algebra.index import Var, coefficient, hint, symbols, typical
+from fusewright.ir.axes import blocks_of, from_position, indices_in, joined
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.program import Definition, LoopProgram, Step
 from fusewright.ir.rewrite import Rewriter
@@ -74,9 +74,11 @@ def _lacks_rows(definition: Definition) -> bool:
 
 def _split(definition: Definition, terms: int) -> list[Step]:
     ordered, buffer = in_memory_order(definition), definition.buffer
-    # Cutting the outermost axis alone needs no division, if it is long enough.
-    cut = ordered[:1] if hint(ordered[0].extent) >= ENOUGH_ROWS else ordered
-    others = hint(arith.points(ordered[len(cut) :]))
+    # Cutting the outermost axis alone needs no division, but it must be long enough, which a symbol may not be.
+    extent = ordered[0].extent
+    is_one_run = len(joined(ordered, indices_in([definition.value]))[0]) == 1
+    cut = ordered if typical(extent) < ENOUGH_ROWS or (symbols(extent) and is_one_run) else ordered[:1]
+    others = max(hint(arith.points(ordered[len(cut) :])), 1)
     length = 1 << (max(terms // others, _SHORTEST_PART if others == 1 else 1).bit_length() - 1)
     part, within = blocks_of(arith.points(cut), length)
     inside: tuple[Var, ...] = (within,) if length > 1 else ()

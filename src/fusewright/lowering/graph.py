@@ -207,6 +207,8 @@ class _GraphLowering:
         require(not kwargs.get("pin_memory"), "its result must be in pinned memory")
         require(not opaque, "takes a value that only ATen can read")
         require(not any(isinstance(leaf, complex) for leaf in leaves((args, kwargs))), "a scalar is complex")
+        if node.target is aten.alias.default:  # it sees no layout, as other views do
+            return args[0]
         if node.target not in RULES and (getattr(node.target, "is_view", False) or node.target in _UNMARKED_VIEWS):
             source = self._as_in_eager(args[0])
             views = map_leaves(lambda example: self._view(node, source, example), _example(node))
@@ -267,7 +269,7 @@ class _GraphLowering:
             if (buffer := results[-1]) is not None and not schema.is_mutable:
                 self._check_layout(buffer, part)
                 self._generated.add(buffer)
-                results[-1] = self._layouts.choose(buffer, op, (args, kwargs), origin_of(node))
+                results[-1] = self._layouts.choose(buffer, node, (args, kwargs), origin_of(node))
         positional, named = _in_schema_order(op, args, kwargs)
         require_eager_dtypes(op, args, kwargs)
         first = next((buffer.whole for buffer in results if buffer is not None), None)

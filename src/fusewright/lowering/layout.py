@@ -8,11 +8,16 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from torch import fx
+
 from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Buffer, Strided, dense_strides, memory_order
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Step, leaves
 from fusewright.lowering.table import Lowering, aten, read
+
+# In the metadata of a node, it starts the layout as a convolution does.
+STAYS_CHANNELS_LAST = "fusewright_stays_channels_last"
 
 
 def channels_last(sizes: Sequence[Index]) -> tuple[Index, ...]:
@@ -26,7 +31,7 @@ class Layouts:
         self._channels_last: set[Buffer] = set()
         self._restored: set[Buffer] = set()
 
-    def choose(self, result: Buffer, op: object, arguments: object, origin: Origin) -> Buffer:
+    def choose(self, result: Buffer, node: fx.Node, arguments: object, origin: Origin) -> Buffer:
         """The buffer to compute a result in, given the one that eager would use."""
         if not result.is_dense:
             # A write to a slice gives a result with the slice's strides, which span the whole of its base.
@@ -38,7 +43,7 @@ class Layouts:
         follows = any(
             isinstance(x, Strided) and x.buffer in self._channels_last and x.rank == rank for x in leaves(arguments)
         )
-        if not (follows or op is aten.convolution.default):
+        if not (follows or node.target is aten.convolution.default or STAYS_CHANNELS_LAST in node.meta):
             return result
         chosen = replace(result, name=f"{result.name}.channels_last", strides=channels_last(result.sizes))
         if memory_order(chosen.sizes, chosen.strides) == memory_order(result.sizes, result.strides):

@@ -22,6 +22,7 @@ from fusewright.runtime.cpython.entries import Form
 from fusewright.runtime.frozen import Freezing, Packing, fold_and_pack
 from fusewright.runtime.interpreter import Watcher
 from fusewright.runtime.threads import fork_safe
+from fusewright.runtime.tuning import Schedules
 from fusewright.targets import AnyTarget
 
 State = Mapping[str, torch.Tensor]
@@ -47,14 +48,18 @@ class CompiledVersion(NamedTuple):
     gpu_kernels: Mapping[str, GpuKernel] | None = None
 
 
-def compilation_of(model: Model, traced: Traced, state: Collection[int], target: AnyTarget) -> Compilation:
+def compilation_of(
+    model: Model, traced: Traced, state: Collection[int], target: AnyTarget, schedules: Schedules
+) -> Compilation:
     """`state` are the inputs that are weights and that any version updates, so that none may take them as frozen."""
     frozen = [at for at in range(model.passed, model.passed + len(model.inputs)) if at not in state]
-    return pipeline.compile_graph(traced.graph, target, frozen)
+    return pipeline.compile_graph(traced.graph, target, frozen, schedules=schedules)
 
 
-def compile_version(model: Model, traced: Traced, state: Collection[int], target: AnyTarget) -> CompiledVersion:
-    compilation = compilation_of(model, traced, state, target)
+def compile_version(
+    model: Model, traced: Traced, state: Collection[int], target: AnyTarget, schedules: Schedules
+) -> CompiledVersion:
+    compilation = compilation_of(model, traced, state, target, schedules)
     assert compilation.freezing is not None
     code, mutated = loader.kernel_code(compilation), sorted({*traced.mutated, *state})
     plan = VersionPlan(compilation.host, compilation.freezing, code.names, traced.region, mutated, traced.names)

@@ -17,6 +17,7 @@ from fusewright.report.collect import report_on
 from fusewright.report.profile import Profile, profile_of
 from fusewright.report.report import Report
 from fusewright.runtime.threads import fork_safe
+from fusewright.runtime.tuning import Schedules
 from fusewright.serving import fill
 from fusewright.serving.archive import files as archive
 from fusewright.serving.archive.stored_tensors import as_integers
@@ -73,7 +74,8 @@ class Program:
         if self._report is None:
             with tracing.held:
                 traced, state = retrace(model, model.signature.examples), executables.first.plan.mutated
-                self._report = report_on([compilation_of(model, traced, state, executables.target)])
+                schedules = Schedules(executables.winners)
+                self._report = report_on([compilation_of(model, traced, state, executables.target, schedules)])
         gaps = executables.gap.fallbacks
         return replace(self._report, fallbacks=[*self._report.fallbacks, *gaps]) if gaps else self._report
 
@@ -128,13 +130,18 @@ def compile(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     threads: int | None = None,
+    *,
+    tune: bool = False,
 ) -> Program:
     """Compiles a module, a function or an ExportedProgram, with a snapshot of its weights.
 
     `args` and `kwargs` are an example call, which an ExportedProgram does not need. `dynamic_shapes` is as for
-    `torch.export.export`. A call uses at most `threads` of PyTorch's threads.
+    `torch.export.export`. A call uses at most `threads` of PyTorch's threads. With `tune`, each matmul and
+    convolution gets the fastest of several schedules, as timed on this machine at the example's sizes.
     """
     _check_threads(threads)
+    if not isinstance(tune, bool):
+        raise OptionError(f"tune takes True or False, not {tune!r}")
     args = (args,) if isinstance(args, torch.Tensor) else () if args is None else args
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of example arguments, not {type(args).__name__}")
@@ -143,7 +150,7 @@ def compile(
     target = find_target()
     with tracing.held, fork_safe():
         captured = capture(model, args, kwargs or {}, dynamic_shapes)
-        executables = build(captured, target)
+        executables = build(captured, target, Schedules(tunes=tune, most_threads=threads))
     _warn_of_autocast(captured)
     return Program(Instance(executables, threads, None))
 

@@ -1,6 +1,6 @@
 """All the code of a program: its versions, and a last resort for the sizes that none serves. No call adds to it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusewright.capture.export.model import Model
@@ -11,6 +11,7 @@ from fusewright.ir.buffer import Opaque
 from fusewright.ir.origin import Origin
 from fusewright.report.report import Fallback
 from fusewright.runtime.frozen import Freezing
+from fusewright.runtime.tuning import Schedules
 from fusewright.serving.enumeration import Enumeration, gap_at
 from fusewright.serving.executable import CompiledVersion, Executable, VersionPlan, compile_version
 from fusewright.serving.last_resort import run_unfused
@@ -39,10 +40,20 @@ class Gap:
 
 
 class Executables:
-    """The first version is the example's. Most models have others only for empty tensors."""
+    """The first version is the example's. Most models have others only for empty tensors.
 
-    def __init__(self, model: Model, target: AnyTarget, versions: Sequence[CompiledVersion], gap: str | None) -> None:
-        self.model, self.target, self.gap = model, target, Gap()
+    `winners` are the schedules that tuning found.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        target: AnyTarget,
+        versions: Sequence[CompiledVersion],
+        gap: str | None,
+        winners: Mapping[str, str],
+    ) -> None:
+        self.model, self.target, self.gap, self.winners = model, target, Gap(), winners
         self.first = Executable(model, versions[0])
         self.versions = [self.first, *(Executable(model, each, is_native=bool(each.code)) for each in versions[1:])]
         self.last_resort = Executable(model, CompiledVersion(self._unfused_plan(), b""), is_native=False)
@@ -82,14 +93,14 @@ def _imports_dynamo(instruction: object) -> bool:
     return is_op and getattr(function, "namespace", None) != "aten"
 
 
-def build(model: Model, target: AnyTarget) -> Executables:
+def build(model: Model, target: AnyTarget, schedules: Schedules) -> Executables:
     found = Enumeration(model)
     state, gap = found.state, found.gap
-    versions = [compile_version(model, found.versions[0], state, target)]
+    versions = [compile_version(model, found.versions[0], state, target, schedules)]
     for traced in found.versions[1:]:
         try:
-            versions.append(compile_version(model, traced, state, target))
+            versions.append(compile_version(model, traced, state, target, schedules))
         except CompileError as error:
             # A fault at sizes that may never come must not cost the user those that do.
             gap = gap or f"no version was compiled for some sizes, because the compiler failed there: {error}"
-    return Executables(model, target, versions, gap)
+    return Executables(model, target, versions, gap, schedules.winners)

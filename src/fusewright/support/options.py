@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 from fusewright.support.errors import OptionError
 
-# They choose among Inductor's strategies. Accepting them lets a program switch backends unchanged.
+# The last two tune. The others choose among Inductor's strategies, and let a program switch backends unchanged.
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 

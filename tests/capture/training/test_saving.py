@@ -104,3 +104,30 @@ def test_the_result_of_a_layer_norm_is_not_saved():
     x, scale, up, down = (torch.randn(shape, requires_grad=True) for shape in [(8, 16), (64,), (16, 64), (64, 16)])
     saved = saved_by(lambda: F.layer_norm(x @ up, (64,), scale, scale) @ down)
     assert [each.shape for each in saved].count((8, 64)) == 1
+
+
+def test_images_are_saved_channels_last_and_the_caller_sees_eagers_layout():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm, self.second = (
+                torch.nn.Conv2d(3, 16, 3),
+                torch.nn.BatchNorm2d(16),
+                torch.nn.Conv2d(16, 16, 3),
+            )
+
+        def forward(self, x):
+            hidden = torch.nn.functional.max_pool2d(self.norm(self.first(x)).relu(), 2)
+            return self.second(hidden).tanh(), hidden.view(len(x), -1).sin()
+
+    model, x, saved = Net().double(), torch.randn(2, 3, 12, 14, dtype=torch.float64), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        got = torch.compile(model, backend="fusewright")(x)
+    want = model(x)
+    assert any(each.shape == (2, 16, 10, 12) and each.stride(1) == 1 for each in saved)
+    torch.testing.assert_close(got, want, check_stride=True)
+    upstream = [torch.randn(3, *each.shape, dtype=torch.float64) for each in want]
+    gradients = [
+        torch.autograd.grad(each, [*model.parameters()], upstream, is_grads_batched=True) for each in (got, want)
+    ]
+    torch.testing.assert_close(*gradients)

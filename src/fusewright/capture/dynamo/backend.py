@@ -20,6 +20,7 @@ from fusewright.host.ir import returns_only_fresh_static_tensors
 from fusewright.ir.origin import Origin
 from fusewright.lowering.graph import origin_of
 from fusewright.runtime.frozen import Runner
+from fusewright.runtime.tuning import Schedules
 from fusewright.support import torch_private
 from fusewright.support.options import parse_options
 from fusewright.targets import find_target
@@ -51,7 +52,12 @@ def backend(
     def compile_aten(graph: fx.GraphModule, is_forward: bool, weights: list[int] | None) -> Compiled:
         frozen = weights if chosen.freeze else None
         compilation = pipeline.compile_graph(
-            graph, target, frozen, narrow_weights=chosen.narrow_weights, owns_inputs=not is_forward
+            graph,
+            target,
+            frozen,
+            narrow_weights=chosen.narrow_weights,
+            owns_inputs=not is_forward,
+            schedules=Schedules(tunes=autotunes),
         )
         host = compilation.host
         # Dynamo guards the layout of a forward graph's inputs. Nothing guards those of a backward graph.

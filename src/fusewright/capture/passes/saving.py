@@ -5,6 +5,7 @@ from typing import Any
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fusewright.capture.passes.saved_images import save_channels_last
 from fusewright.ir.program import leaves
 from fusewright.lowering.nodes import add_call
 from fusewright.lowering.table import aten
@@ -20,7 +21,9 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     _widen_log_sums(joint.graph)
     _save_reads_of_changing_inputs(joint.graph)
     with torch_private.aot_config.patch(ban_recompute_materialized_backward=False):
-        return torch_private.min_cut_partition(joint, *args, **kwargs)
+        forward, backward = torch_private.min_cut_partition(joint, *args, **kwargs)
+    save_channels_last(forward, backward, kwargs["num_fwd_outputs"])
+    return forward, backward
 
 
 def _widen_log_sums(graph: fx.Graph) -> None:

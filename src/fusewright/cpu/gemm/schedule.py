@@ -14,7 +14,7 @@ from fusewright.llvm.target import Target
 MOST_DOT_ROWS = 40
 _KC_UNIT = 16
 _LARGEST_MC = 768
-_MC_WHEN_B_IS_CACHED, _MC_WHEN_B_IS_CACHED_AND_FROZEN = 384, 96
+_MC_WHEN_B_IS_CACHED, _MC_WHEN_B_IS_CACHED_AND_FROZEN = 384, 192
 # A transposed A is packed if this many micro-panels of B will read it.
 _FEWEST_PANELS_TO_PACK_A = 4
 _PACKED_A_BYTES, _SMALLEST_PACKED_MC = 1 << 21, 96
@@ -65,12 +65,14 @@ def choose_schedule(contraction: Contraction, target: Target) -> GemmSchedule:
     return direct_schedule(contraction, tile, target)
 
 
-def direct_schedule(contraction: Contraction, tile: Tile, target: Target) -> GemmSchedule:
+def direct_schedule(
+    contraction: Contraction, tile: Tile, target: Target, *, packs_a: bool | None = None
+) -> GemmSchedule:
     """A micro-panel takes up to a third of the L2 cache."""
     lines = min(target.l2_bytes // 3 // (tile.nr * contraction.result.dtype.itemsize), LONGEST_SUM)
     if contraction.tap_sizes and hint(contraction.lhs.strides[-1]) * contraction.lhs.dtype.itemsize >= CACHE_LINE:
         lines = min(lines, _MOST_SCATTERED_TERMS)
-    packs_a = _packs_a(contraction, tile)
+    packs_a = _packs_a(contraction, tile) if packs_a is None else packs_a
     mc = _mc(contraction, target, packs_a)
     return GemmSchedule(tile, *depth_blocks(contraction, lines), mc, packs_a, *_thin_method(contraction, tile))
 
@@ -131,12 +133,14 @@ def _mc(contraction: Contraction, target: Target, packs_a: bool) -> int:
     return min(mc, contraction.rows) if isinstance(contraction.rows, int) else mc
 
 
+def may_pack_a(contraction: Contraction) -> bool:
+    return contraction.lhs.rank == 3 and contraction.lhs.strides[1] == 1 and contraction.packed is None
+
+
 def _packs_a(contraction: Contraction, tile: Tile) -> bool:
     """A weight's gradient has a transposed A. Read in place, each step of its sum would touch another page."""
-    a = contraction.lhs
-    is_transposed = a.rank == 3 and a.strides[1] == 1 and hint(a.strides[2]) > 4 * tile.mr
     is_read_often = hint(contraction.columns) >= _FEWEST_PANELS_TO_PACK_A * tile.nr
-    return is_transposed and is_read_often and contraction.packed is None
+    return may_pack_a(contraction) and hint(contraction.lhs.strides[-1]) > 4 * tile.mr and is_read_often
 
 
 def _thin_method(contraction: Contraction, tile: Tile) -> tuple[ThinMethod, int]:

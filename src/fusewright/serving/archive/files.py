@@ -9,8 +9,10 @@ import torch
 
 from fusewright.llvm.target import Target
 from fusewright.runtime.threads import fork_safe
+from fusewright.runtime.tuning import Schedules
 from fusewright.serving.archive import plan_json, stored_model
 from fusewright.serving.archive.atomic_file import replacing
+from fusewright.serving.archive.consistency import expect
 from fusewright.serving.archive.container import Reader, Writer
 from fusewright.serving.executable import CompiledVersion
 from fusewright.serving.instance import tracing
@@ -55,7 +57,7 @@ def write(file: IO[bytes], executables: Executables, threads: int | None, *, wit
                 for number, each in enumerate(versions):
                     writer.add(_kernels(number), each.code)
                 tag = _code_tag(executables.target)
-        writer.finish({"threads": threads, "code": tag})
+        writer.finish({"threads": threads, "code": tag, "schedules": executables.winners})
 
 
 def load(path: Any, target: AnyTarget, *, recompile: bool) -> tuple[Executables, int | None]:
@@ -69,17 +71,18 @@ def read(file: IO[bytes], label: str, target: AnyTarget, *, recompile: bool) -> 
         threads, tag = reader.manifest["threads"], reader.manifest["code"]
         if threads is not None and (type(threads) is not int or threads < 1):
             raise ValueError(f"threads is {threads!r}")
+        winners = expect(reader.manifest.get("schedules", {}), dict, "schedules")
     model = stored_model.read_model(reader)
     if recompile or tag != _code_tag(target):
         with stored_model.compiling(reader, model), tracing.held, fork_safe():
-            return build(model, target), threads
+            return build(model, target, Schedules(winners)), threads
     stored = reader.read_json(_PLAN)
     with reader.decoding(_PLAN):
         plans, gap = list(map(plan_json.read_plan, stored["versions"])), stored["gap"]
         if not plans:
             raise ValueError("it holds no version")
     versions = [CompiledVersion(plan, reader.read(_kernels(number))) for number, plan in enumerate(plans)]
-    return Executables(model, target, versions, gap), threads
+    return Executables(model, target, versions, gap, winners), threads
 
 
 def describe(path: Path, target: AnyTarget) -> dict[str, str]:

@@ -1,0 +1,74 @@
+"""Saves images for backward in the channels-last layout that convolutions give them, instead of in eager's.
+
+    forward:    y -> clone(channels-last) -> clone(contiguous) -> the users of y
+                            | saved
+    backward:          placeholder        -> clone(contiguous) -> the users of y
+
+Both graphs stay valid as they stand. Lowering then keeps each contiguous clone channels-last, so none of them copies.
+"""
+
+import operator
+
+import torch
+from torch import fx
+
+from fusewright.ir.program import leaves
+from fusewright.lowering.layout import STAYS_CHANNELS_LAST
+from fusewright.lowering.nodes import add_call
+from fusewright.lowering.table import RULES, aten
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+# Fewer channels would leave the lanes empty.
+_FEWEST_CHANNELS = 16
+# ATen may take a bfloat16 convolution, and wants eager's layout.
+_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bool, torch.int64)
+
+
+def save_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, results: int) -> None:
+    """The first `results` of forward's outputs are the caller's, and the others are saved."""
+    (output,) = forward.graph.find_nodes(op="output")
+    images = _downstream_of_convolutions(forward.graph) - {*output.args[0][:results]}
+    placeholders = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    for node in output.args[0][results:]:
+        if node in images and node.name in placeholders and _gains(node.meta["val"]):
+            users, layout = list(node.users), _CHANNELS_LAST[node.meta["val"].dim()]
+            saved = add_call(aten.clone.default, (node,), {"memory_format": layout}, before=node.next, meta=node.meta)
+            output.replace_input_with(node, saved)
+            _restore_for(users, node, saved, before=saved.next)
+            received = placeholders[node.name]
+            received.meta = {**received.meta, "val": saved.meta["val"]}
+            first_op = next(each for each in backward.graph.nodes if each.op != "placeholder")
+            _restore_for(list(received.users), received, received, before=first_op)
+    forward.recompile()
+    backward.recompile()
+
+
+def _restore_for(users: list[fx.Node], old: fx.Node, saved: fx.Node, *, before: fx.Node) -> None:
+    meta, layout = {**old.meta, STAYS_CHANNELS_LAST: True}, {"memory_format": torch.contiguous_format}
+    restored = add_call(aten.clone.default, (saved,), layout, before=before, meta=meta)
+    for user in users:
+        user.replace_input_with(old, restored)
+
+
+def _gains(example: object) -> bool:
+    if not isinstance(example, torch.Tensor) or example.dim() not in _CHANNELS_LAST or example.dtype not in _DTYPES:
+        return False
+    channels, has_pixels = example.shape[1], any(not isinstance(side, int) or side > 1 for side in example.shape[2:])
+    is_wide = isinstance(channels, int) and channels >= _FEWEST_CHANNELS
+    return is_wide and has_pixels and example.is_cpu and example.is_contiguous()
+
+
+def _ranks(node: fx.Node) -> set[int]:
+    return {each.dim() for each in leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)}
+
+
+def _downstream_of_convolutions(graph: fx.Graph) -> set[fx.Node]:
+    """Those that `lowering/layout.py` will make channels-last."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        carries = node.target in RULES or node.target in (operator.getitem, aten.alias.default)
+        if node.target is aten.convolution.default or (
+            carries and any(source in found and _ranks(source) & _ranks(node) for source in node.all_input_nodes)
+        ):
+            found.add(node)
+    return found

@@ -1,0 +1,94 @@
+"""Times schedules of one contraction against each other, on made-up operands of the example's sizes."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+
+import torch
+
+from fusewright.cpu.gemm.emit import emit_contraction
+from fusewright.cpu.gemm.packing import pack
+from fusewright.cpu.gemm.schedule import GemmSchedule
+from fusewright.fusion.epilogue import EpilogueGroup
+from fusewright.ir.algebra.index import hint
+from fusewright.ir.buffer import Strided
+from fusewright.ir.contraction import Contraction, ContractionKernel
+from fusewright.ir.handle import WORK_PER_THREAD
+from fusewright.llvm.assemble import object_code
+from fusewright.llvm.builder import module_text
+from fusewright.llvm.link import Library
+from fusewright.llvm.target import Target
+from fusewright.runtime import threads
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
+_SECONDS_PER_TURN, _SECONDS_IN_ALL = 0.002, 0.5
+_MOST_CALLS_PER_TURN = 200
+_MOST_COPIES = 64
+
+
+def _bare_kernel(contraction: Contraction) -> ContractionKernel:
+    """With an epilogue that only stores the sums."""
+    return EpilogueGroup(contraction).build({contraction.result.buffer})
+
+
+def _fits(view: Strided, shape: Sequence[object]) -> bool:
+    reaches = [(hint(size) - 1) * hint(stride) for size, stride in zip(view.sizes, view.strides, strict=True)]
+    low, high = (hint(view.offset) + sum(pick(reach, 0) for reach in reaches) for pick in (min, max))
+    sizes = list(map(hint, view.sizes))
+    return sizes == list(shape) and min(sizes) > 0 and low >= 0 and high < hint(view.buffer.span)
+
+
+def can_time(contraction: Contraction) -> bool:
+    """No host program checks the sizes here, and an example may be one that a call would refuse."""
+    symbols = _bare_kernel(contraction).symbols
+    return all(each.low is None or each.hint >= each.low for each in symbols) and all(
+        _fits(view, list(map(hint, shape))) for view, shape in contraction.shapes
+    )
+
+
+def _made_up(view: Strided) -> torch.Tensor:
+    return torch.ones(hint(view.buffer.span), dtype=view.dtype, device="cpu")
+
+
+def _operand_sets(kernel: ContractionKernel, nr: int, target: Target) -> list[list[torch.Tensor]]:
+    """A model's weights have left the cache by the time that they are used again, so each call gets another copy."""
+    contraction, rhs = kernel.contraction, kernel.contraction.rhs
+    shared = {view.buffer: _made_up(view) for view in (contraction.lhs, contraction.result)}
+    weight = _made_up(rhs)
+    if contraction.packed is not None:
+        values = weight[0].expand(tuple(map(hint, rhs.sizes)))
+        weight = pack(values, nr, torch.UntypedStorage, narrow=False)
+    count = min(max(2 * target.l3_bytes // weight.nbytes, 1), _MOST_COPIES)
+    copies = [weight, *(weight.clone() for _ in range(count - 1))]
+    return [[shared.get(buffer, each) for buffer in kernel.inputs + kernel.outputs] for each in copies]
+
+
+def seconds_per_call(
+    contraction: Contraction, schedules: Sequence[GemmSchedule], target: Target, most_threads: int
+) -> list[float]:
+    """The schedules take turns, so that a busy machine slows them all alike."""
+    kernel = _bare_kernel(contraction)
+    emitted = [emit_contraction(f"candidate{at}", kernel, each, target) for at, each in enumerate(schedules)]
+    functions = [each.function for each in emitted]
+    library = Library([object_code(module_text(functions), target)], [each.name for each in functions])
+    count = max(min(hint(kernel.work) // WORK_PER_THREAD, most_threads), 1)
+    pitch = max(hint(each.scratch_bytes) for each in emitted)
+    scratch = torch.zeros(count * pitch, dtype=torch.uint8, device="cpu")
+    operands = itertools.cycle(_operand_sets(kernel, schedules[0].tile.nr, target))
+
+    def turn(name: str) -> list[float]:
+        times: list[float] = []
+        while sum(times) < _SECONDS_PER_TURN and len(times) < _MOST_CALLS_PER_TURN:
+            arguments = [*(each.data_ptr() for each in next(operands)), *(each.hint for each in kernel.symbols)]
+            threads.launch(library[name], arguments, scratch.data_ptr(), pitch, count)
+            times.append(threads.last_launch.seconds)
+        return times
+
+    turn(functions[0].name)  # touches the result's pages and wakes the threads
+    rounds: list[list[float]] = []
+    spent = 0.0
+    while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and spent < _SECONDS_IN_ALL):
+        turns = [turn(each.name) for each in functions]
+        rounds.append(list(map(statistics.median, turns)))
+        spent += sum(map(sum, turns))
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]

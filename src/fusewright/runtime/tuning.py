@@ -1,0 +1,76 @@
+"""Finds each contraction's fastest schedule by timing, and remembers it."""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Mapping
+
+from fusewright.cpu.gemm.candidates import candidates
+from fusewright.cpu.gemm.schedule import GemmSchedule, choose_schedule
+from fusewright.ir.algebra.index import hint
+from fusewright.ir.contraction import Contraction
+from fusewright.ir.printer import Printer
+from fusewright.llvm.target import Target
+from fusewright.runtime import threads
+from fusewright.runtime.timing import can_time, seconds_per_call
+from fusewright.support import disk_cache, torch_private
+from fusewright.support.trace import Trace
+from fusewright.support.version import compiler_version
+
+# A candidate must be this much faster than the default, or it may only have been lucky.
+_LEAST_GAIN = 1.02
+
+
+def _key(contraction: Contraction, target: Target) -> str:
+    """Equal for contractions that share a launch, whose threads must be given equal parts."""
+    lhs, rhs, printer = contraction.lhs, contraction.rhs, Printer(lambda _: "")
+    indices = [*lhs.sizes, *lhs.strides, *rhs.sizes, *(() if contraction.packed else rhs.strides)]
+    operands = [contraction.format.name, "packed" if contraction.packed else rhs.dtype, printer.indices(indices)]
+    machine = [target.triple, target.cpu, sorted(target.features), target.l2_bytes]
+    return hashlib.sha256(repr([operands, list(map(hint, indices)), machine]).encode()).hexdigest()[:32]
+
+
+class Schedules:
+    """The schedule of each contraction: the default, unless there is a winner. Only one that `tunes` finds more.
+
+    `winners` holds schedules as they are printed. One is used only if it is still a candidate, so none can do harm.
+    """
+
+    def __init__(
+        self, winners: Mapping[str, str] | None = None, *, tunes: bool = False, most_threads: int | None = None
+    ) -> None:
+        self.winners, self._tunes, self._most_threads = dict(winners or {}), tunes, most_threads
+
+    def choose(self, contraction: Contraction, target: Target) -> GemmSchedule:
+        if not self.winners or (winner := self.winners.get(_key(contraction, target))) is None:
+            return choose_schedule(contraction, target)
+        known = candidates(contraction, target)
+        return next((each for each in known if str(each) == winner), known[0])
+
+    def tune(self, contractions: Iterable[Contraction], target: Target, trace: Trace) -> None:
+        if not (self._tunes and target.runs_here):
+            return
+        # Imported late, because a server that only loads programs should not wait for it.
+        from rich.console import Console
+        from rich.progress import track
+
+        distinct = {_key(each, target): each for each in contractions}
+        pending = [(key, each) for key, each in distinct.items() if key not in self.winners and can_time(each)]
+        console, count = Console(stderr=True), threads.available(self._most_threads)
+        for key, each in track(pending, "Tuning", console=console, transient=True, disable=not console.is_terminal):
+            entry = f"schedule {compiler_version()} {key} {count}".encode()
+            winner, _ = disk_cache.cached(entry, functools.partial(_fastest, each, target, count, trace))
+            self.winners[key] = winner.decode()
+
+
+def _fastest(contraction: Contraction, target: Target, most_threads: int, trace: Trace) -> bytes:
+    known = candidates(contraction, target)
+    if len(known) == 1:
+        return str(known[0]).encode()
+    with torch_private.disable_current_modes():
+        times = seconds_per_call(contraction, known, target, most_threads)
+    lines = [f"  {seconds * 1e6:10.1f} us  {each}" for seconds, each in zip(times, known, strict=True)]
+    trace.record(
+        "tuning.txt", "kernel_code", lambda: "\n".join([Printer(lambda _: "").contraction(contraction), *lines])
+    )
+    best = times.index(min(times))
+    return str(known[best if times[best] * _LEAST_GAIN < times[0] else 0]).encode()

@@ -1,0 +1,56 @@
+"""Results are the same bytes on any number of threads, however few cores this machine has."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import compilation_of
+from thread_counts import at_thread_counts
+from torch import nn
+
+import fusewright
+from fusewright.ir.algebra.index import hint
+from fusewright.ir.handle import WORK_PER_THREAD
+
+COUNTS = (1, 3, 16, 61, 128)
+
+
+class Gated(nn.Module):
+    """Its two frozen products share a launch, in which each thread reads what it has just written."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = nn.Linear(200, 150), nn.Linear(200, 150)
+
+    def forward(self, x):
+        return F.silu(self.gate(x)) * self.up(x)
+
+
+def convolutions(x, weight, upstream):
+    settings = [1, 1], [1, 1], [1, 1], False, [0, 0], 1
+    gradients = torch.ops.aten.convolution_backward(upstream, x, weight, [48], *settings, [True] * 3)
+    return F.conv2d(x, weight, padding=1), F.conv_transpose2d(upstream, weight, stride=2), gradients
+
+
+CASES = {
+    "products": (lambda a, b: (a @ b, a.T @ a, a[:1] @ b, F.linear(a[:9], a)), [(997, 300), (300, 130)]),
+    "gated": (Gated().requires_grad_(False), [(901, 200)]),
+    "convolutions": (convolutions, [(2, 40, 27, 30), (48, 40, 3, 3), (2, 48, 27, 30)]),
+    "attention": (lambda *args: F.scaled_dot_product_attention(*args, is_causal=True), [(1, 5, 333, 40)] * 3),
+    "loops": (lambda x: (F.pad(x, (1, 1, 2, 0)).tanh(), x.softmax(1), x.var((0, 1)), x.cumsum(0)), [(3, 700, 500)]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_up_to_128_threads(name):
+    fn, shapes = CASES[name]
+    args = [torch.randn(shape) / 4 for shape in shapes]
+    program = fusewright.compile(fn, args)
+    alone, *shared = at_thread_counts(lambda: program(*args), COUNTS)
+    torch.testing.assert_close(alone, fn(*args), atol=1e-4, rtol=1e-4)
+    for each in shared:
+        torch.testing.assert_close(each, alone, atol=0, rtol=0)
+
+
+def test_a_product_asks_for_no_more_threads_than_it_has_tiles():
+    (kernel,) = compilation_of(lambda a, b: (a @ b,), torch.ones(2, 200_000), torch.ones(200_000, 4)).kernels
+    assert hint(kernel.handle.work) <= 2 * WORK_PER_THREAD
