@@ -55,8 +55,8 @@ def _models(settings, report):
     label = "Serving against the fastest peer"
     in_float32 = {case: each for case, each in speedups.items() if case not in NARROW_MODELS}
     report.compare("Pretrained models, served", "ONNX Runtime, OpenVINO, AOTInductor", in_float32)
-    report.mean_target(label, in_float32, at_least=1.1)
-    report.worst_target(label, speedups, at_least=0.95)
+    report.mean_target(label, in_float32, at_least=1.5)
+    report.worst_target(label, speedups, at_least=1)
     report.worst_target("Time with dynamic length over static", dynamic_costs, at_most=1.1)
 
 

@@ -9,6 +9,7 @@ from benchmarks.trainers import STEPS_TO_COMPILE, TASKS, Trainer
 
 CONTENDERS = ("eager", "inductor", "fusewright")
 SECONDS_PER_TASK = 20
+SPEEDUPS = {"llama": 1.25, "minilm": 1.25, "cnn": 1.3}
 CURVE_STEPS = 200
 PERCENT = "{:.3%}"
 
@@ -30,7 +31,9 @@ def _step_time(task, entrants, settings, report):
     times = race({name: each.step for name, each in trainers.items()}, reference.step(), settings, SECONDS_PER_TASK)
     gain = speedup(times, "fusewright", ["eager", "inductor"])
     report.row("Training step", task, {**durations(times, entrants), "speed-up": show(gain, TIMES)})
-    report.target(f"Training step against the faster of eager and Inductor, {task}", gain, TIMES, at_least=1.2)
+    report.target(
+        f"Training step against the faster of eager and Inductor, {task}", gain, TIMES, at_least=SPEEDUPS[task]
+    )
     return gain
 
 

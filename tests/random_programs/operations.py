@@ -296,9 +296,14 @@ def contraction(p, x):
         rank, channels = max(len(shape) - 2, 1), shape[-max(len(shape) - 1, 2)]
         groups = p.pick(1, 1, channels) or 1
         filters, window = groups * p.pick(1, 2, 5, 16), [p.pick(1, 2, 3) for _ in range(rank)]
-        weight, bias = p.new_input([filters, channels // groups, *window], dtype), p.new_input([filters], dtype)
-        geometry = f"{p.pick(1, 1, 2)}, {p.pick(0, 1, 2)}, {p.pick(1, 1, 2)}, {groups}"
-        source = f"F.conv{rank}d({x}, {weight}, {p.pick(bias, None)}, {geometry})"
+        stride, padding, dilation = p.pick(1, 1, 2), p.pick(0, 1, 2), p.pick(1, 1, 2)
+        if p.chance(0.3):
+            name, sizes = "conv_transpose", [channels, filters // groups]
+            geometry = f"{stride}, {padding}, {p.pick(0, stride - 1)}, {groups}, {dilation}"
+        else:
+            name, sizes, geometry = "conv", [filters, channels // groups], f"{stride}, {padding}, {dilation}, {groups}"
+        weight, bias = p.new_input([*sizes, *window], dtype), p.new_input([filters], dtype)
+        source = f"F.{name}{rank}d({x}, {weight}, {p.pick(bias, None)}, {geometry})"
         terms = channels // groups * math.prod(window)
     else:
         terms = p.largest(f"{x}.shape[-1]")

@@ -164,3 +164,13 @@ def test_accumulation_and_retain_graph(dynamic):
             result.square().mean().backward()
         results.append(w.grad)
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-2)
+
+
+@pytest.mark.parametrize("shape", [(1, 0, 31), (2, 4, 0)], ids=str)
+def test_group_norm_of_empty_groups(shape):
+    def fn(x, weight, bias):
+        return F.group_norm(x, 2, weight, bias).sum()
+
+    leaves = [torch.randn(each, requires_grad=True) for each in (shape, shape[1], shape[1])]
+    got, want = (torch.autograd.grad(each(*leaves), leaves) for each in (torch.compile(fn, backend="fusewright"), fn))
+    torch.testing.assert_close(got, want, equal_nan=True)

@@ -1,6 +1,7 @@
 """Ops that PyTorch rewrites into others, which have rules, before Fusewright sees the graph."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,12 +61,25 @@ def _scatter_into_own_elements(op: Any, x: torch.Tensor, *rest: object, **named:
     return op(x.clone(), *rest, **named) if is_expanded and not known(x.numel() == 0) else NotImplemented
 
 
+def _group_norm_backward(decomposition: Any, grad: torch.Tensor, x: torch.Tensor, *rest: Any) -> Any:
+    """PyTorch's rewrite divides by the size of a group, which may be 0."""
+    if not torch_private.statically_known_true(math.prod(x.shape[1:]) == 0):
+        return decomposition(grad, x, *rest)
+    mean, _, weight, *_, wanted = rest
+    per_channel = x.new_zeros(x.shape[1]) if weight is None else torch.zeros_like(weight)
+    # The mean of nothing is NaN, which eager spreads to the weight's gradient.
+    gradients = torch.zeros_like(x), per_channel + (mean * 0).sum(), per_channel
+    return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))
+
+
 @functools.cache
 def decompositions() -> dict[Any, Any]:
     ops = [getattr(aten, name) for name in _DECOMPOSED.split() if hasattr(aten, name)]
+    pytorchs, group_norm_backward = torch_private.get_decompositions(ops), aten.native_group_norm_backward.default
     return {
         **core_decompositions(),
-        **torch_private.get_decompositions(ops),
+        **pytorchs,
+        group_norm_backward: functools.partial(_group_norm_backward, pytorchs[group_norm_backward]),
         **training_decompositions(),
         **foreach_decompositions(),
         **resizing_decompositions(),

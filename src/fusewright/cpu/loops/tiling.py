@@ -19,7 +19,7 @@ from fusewright.ir.rewrite import Rewriter
 from fusewright.llvm.target import Target
 
 # Height and width of a tile. From memory, the transposed operand needs longer runs to stream well.
-_CACHED_TILE, _UNCACHED_TILE = (32, 256), (128, 256)
+_CACHED_TILE, _UNCACHED_TILE = (16, 64), (128, 256)
 
 
 @dataclass(frozen=True)
