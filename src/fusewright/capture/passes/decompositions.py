@@ -65,10 +65,10 @@ def _group_norm_backward(decomposition: Any, grad: torch.Tensor, x: torch.Tensor
     """PyTorch's rewrite divides by the size of a group, which may be 0."""
     if not torch_private.statically_known_true(math.prod(x.shape[1:]) == 0):
         return decomposition(grad, x, *rest)
-    mean, _, weight, *_, wanted = rest
+    _, inverse_deviation, weight, *_, wanted = rest
     per_channel = x.new_zeros(x.shape[1]) if weight is None else torch.zeros_like(weight)
-    # The mean of nothing is NaN, which eager spreads to the weight's gradient.
-    gradients = torch.zeros_like(x), per_channel + (mean * 0).sum(), per_channel
+    # The deviation of nothing is NaN, which eager spreads to the weight's gradient.
+    gradients = torch.zeros_like(x), per_channel + (inverse_deviation * 0).sum(), per_channel
     return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))
 
 
