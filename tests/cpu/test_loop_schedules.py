@@ -31,7 +31,7 @@ def test_no_parallel_loop_lies_inside_a_serial_one():
 
 def test_short_rows_are_joined_where_a_cut_allows():
     def fn(x, y):
-        return torch.cat([x, y[:1], y])
+        return torch.cat([x, y[:1], y]), x.roll(1, 0)
 
     args = torch.randn(50_001, 3), torch.randn(40_000, 3)
     check(fn, *args)

@@ -303,6 +303,8 @@ def contraction(p, x):
         else:
             name, sizes, geometry = "conv", [filters, channels // groups], f"{stride}, {padding}, {dilation}, {groups}"
         weight, bias = p.new_input([*sizes, *window], dtype), p.new_input([filters], dtype)
+        if name == "conv_transpose" and not p.is_finite(weight):  # its zero border would turn into NaN
+            return None
         source = f"F.{name}{rank}d({x}, {weight}, {p.pick(bias, None)}, {geometry})"
         terms = channels // groups * math.prod(window)
     else:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from contraction_checks import check
 from torch import nn
 
 import fusewright
@@ -46,3 +47,14 @@ def test_a_registered_buffer_is_frozen():
     assert fusewright.stats()["packed_weight_bytes"] > 0
     module[0].table.data.zero_()  # a write that PyTorch does not count
     torch.testing.assert_close(compiled(x), want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_an_outer_product_fuses_like_any_broadcast(dtype):
+    def fn(a, b):
+        return (a @ b).relu() + 1
+
+    args = torch.randn(3, 50, 1, dtype=dtype), torch.randn(3, 1, 70, dtype=dtype)
+    check(fn, *args)
+    (kernel,) = fusewright.explain(fn, *args).kernels
+    assert "contract(" not in kernel.source

@@ -77,7 +77,8 @@ class _Scheduler:
     def _nest(self, kernel: Kernel, axis: Var | None, most_pieces: int, parallel: bool) -> tuple[Node, ...]:
         """The loops of the kernel or of a piece of it, with vectors along the row axis `axis`."""
         rows = kernel.rows
-        if axis is not None and axis is not rows[-1] and (longer := _with_longer_rows(kernel, most_pieces)):
+        has_short_rows = len(rows) > 1 and typical_extent(rows[-1]) < SHORTEST_USEFUL_AXIS
+        if has_short_rows and (longer := _with_longer_rows(kernel, most_pieces)):
             return tuple(
                 node
                 for piece in longer

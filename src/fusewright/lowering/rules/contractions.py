@@ -61,6 +61,10 @@ def _as_batch(matrix: Strided) -> Strided:
 def _product(op: Lowering, a: Strided, b: Strided) -> Strided:
     require(math_type(a.dtype) in FORMATS, "an integer product")
     require(a.dtype == b.dtype, "the operands' dtypes differ")
+    if a.sizes[-1] == b.sizes[-2] == 1 and a.sizes[:-2] == b.sizes[:-2] and a.dtype.is_floating_point:
+        # Nothing is summed, so it is an ordinary broadcast product.
+        products = op.temporary(math_type(a.dtype), (*a.sizes[:-1], b.sizes[-1]))
+        return op.define(products, lambda at: read(a, at, products.dtype) * read(b, at, products.dtype))
     if b.sizes[-1] == 1 != a.sizes[-2]:
         # One column would leave the lanes empty, and its transpose is laid out alike.
         swapped = [*range(a.rank - 2), a.rank - 1, a.rank - 2]

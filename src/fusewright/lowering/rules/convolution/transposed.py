@@ -1,6 +1,7 @@
 """A transposed convolution, in which each input pixel adds a patch to the result. Each result gathers its own terms."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 from fusewright.ir import expr
@@ -25,6 +26,8 @@ from fusewright.lowering.table import Body, Lowering, Point, math_type, read
 
 # Patches that overlap more than this would take too much memory, as a multiple of the result's.
 _MOST_OVERLAP = 16
+# Patches are gathered a group at a time, which is slow for so few channels.
+_SHORT_RUN, _MOST_OVERLAP_OF_SHORT_RUNS = 8, 9
 
 # Takes an image's number, a channel of the result, an input pixel and a tap.
 _Patch = Callable[[Index, Index, Point, Point], Expr]
@@ -33,8 +36,7 @@ _Patch = Callable[[Index, Index, Point, Point], Expr]
 def convolve_transposed(op: Lowering, x: Strided, weight: Strided, geometry: Geometry, sizes: Sequence[Index]) -> Body:
     """Reads the sums, which have the given sizes. `geometry` is that of the convolution that leads from them to `x`."""
     filters = in_groups(weight, 0, geometry.groups).permute([0, 2, 1, *range(3, weight.rank + 1)])
-    strides, taps = hint(product(list(geometry.strides))), hint(product(weight.sizes[2:]))
-    if all(stride == 1 for stride in geometry.strides) or taps > _MOST_OVERLAP * strides:
+    if _suits_flipped_filters(filters, geometry):
         return _with_flipped_filters(op, x, filters, geometry, sizes)
     source = padded(op, x, planar=False)
     patch = (_depthwise_patches if filters.sizes[2] == 1 else _multiplied_patches)(op, source, filters)
@@ -47,6 +49,15 @@ def convolve_transposed(op: Lowering, x: Strided, weight: Strided, geometry: Geo
 
     like = image_temporary(op, source.dtype, sizes, planar=False)
     return op.pool(Combine.SUM, source.dtype, like, [axis.most_covering for axis in axes], term)
+
+
+def _suits_flipped_filters(filters: Strided, geometry: Geometry) -> bool:
+    """They multiply the zeros between pixels too, so with a stride they are only for patches that overlap widely."""
+    groups, per_group, depth, *window = map(hint, filters.sizes)
+    overlap = math.prod(window) / hint(product(list(geometry.strides)))
+    adjacent_channels = groups if per_group == depth == 1 else per_group
+    most = _MOST_OVERLAP if adjacent_channels > _SHORT_RUN else _MOST_OVERLAP_OF_SHORT_RUNS
+    return all(stride == 1 for stride in geometry.strides) or overlap > most
 
 
 def _multiplied_patches(op: Lowering, source: Strided, filters: Strided) -> _Patch:
