@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 NAMES = {
     "aot_module_simplified": "torch._functorch.aot_autograd:aot_module_simplified",
     "aot_config": "torch._functorch.partitioners:config",
+    "FunctionalTensorMode": "torch._subclasses.functional_tensor:FunctionalTensorMode",
     "MemoryFormatMeta": "torch._functorch._aot_autograd.schemas:MemoryFormatMeta",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
     "flatten_graph_inputs": "torch._dynamo.utils:flatten_graph_inputs",
