@@ -48,7 +48,7 @@ def tracing_as_eager() -> Iterator[None]:
             stack.enter_context(torch_private.python_kernels(op, {keys.Meta: shape}))
         stack.enter_context(mock.patch.dict(torch_private.meta_table, shapes))
         stack.enter_context(_dense_upstream_gradients())
-        stack.enter_context(_updates_keeping_strides())
+        stack.enter_context(updates_keeping_strides())
         yield
 
 
@@ -67,7 +67,7 @@ def _dense_upstream_gradients() -> contextlib.AbstractContextManager[object]:
     return mock.patch.object(torch_private.MemoryFormatMeta, "from_tensor", staticmethod(layout))
 
 
-def _updates_keeping_strides() -> contextlib.AbstractContextManager[object]:
+def updates_keeping_strides() -> contextlib.AbstractContextManager[object]:
     """Functionalisation gives an updated tensor the strides of the out-of-place op's result. `copy_` keeps its own."""
     dispatch = torch_private.FunctionalTensorMode.__torch_dispatch__
 
