@@ -2,21 +2,18 @@
 
 import re
 
-_MASKED_OR_INDEXED_WRITE = re.compile(r"(\w+)\.(masked_fill_|scatter_|index_copy_)\(")
-_FAILED_VIEW = re.compile(r"Cannot view a tensor with shape|view size is not compatible")
+_TRANSPOSED_CONVOLUTION = re.compile(r"F\.conv_transpose\dd\((\w+),")
 
 
-def _loses_layout(program, messages):
+def _refuses_an_empty_image(program, messages):
     values = program.values_in(0)
-    targets = [values[found[1]] for line in program.lines if (found := _MASKED_OR_INDEXED_WRITE.match(line))]
-    is_about_layout = all(
-        place.endswith(("strides", "aliasing")) or _FAILED_VIEW.search(message) for place, message in messages.items()
-    )
-    return is_about_layout and not all(each.is_contiguous() for each in targets)
+    images = [values[found[1]] for line in program.lines if (found := _TRANSPOSED_CONVOLUTION.search(line))]
+    is_refused = all("Output size is too small" in message for message in messages.values())
+    return is_refused and any(each.numel() == 0 for each in images)
 
 
 _KNOWN = {
-    "a masked or indexed write makes a tensor contiguous when traced": _loses_layout,
+    "tracing refuses a transposed convolution of no pixels": _refuses_an_empty_image,
 }
 
 

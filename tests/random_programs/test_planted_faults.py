@@ -134,17 +134,17 @@ def test_a_shared_failure_fails_unless_it_is_known():
 
 
 @pytest.mark.parametrize(
-    ("line", "place", "is_known"),
+    ("line", "message", "is_known"),
     [
-        ("x0.mT.clone()", "run 0, strides", True),
-        ("x0.mT.clone()", "run 0, v0", False),
-        ("x0.clone()", "run 0, strides", False),
+        ("x0.float()[:0, None, :0]", "Output size is too small", True),
+        ("x0.float()[:0, None, :0]", "wrong", False),
+        ("x0.float()[:, None]", "Output size is too small", False),
     ],
 )
-def test_a_known_fault_is_narrow(line, place, is_known):
+def test_a_known_fault_is_narrow(line, message, is_known):
     program = written(line)
-    program.lines.append("v0.masked_fill_(v0 > 0, 3)")
-    assert bool(known_fault(program, {place: "wrong"})) == is_known
+    program.lines.append("v1 = F.conv_transpose1d(v0, torch.ones(1, 2, 3), padding=1)")
+    assert bool(known_fault(program, {"compiling raises": message})) == is_known
 
 
 def test_a_program_that_is_not_compiled_does_not_pass():

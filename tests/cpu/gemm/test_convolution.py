@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from contraction_checks import RUNNABLE_TARGETS, check, kernel_count
 from torch import nn
 
+import fusewright
+
 CASES = {
     "first layer": ((2, 3, 23, 20), (70, 3, 7, 7), {"stride": 2, "padding": 3}),
     "pointwise": ((1, 40, 9, 9), (130, 40, 1, 1), {}),
@@ -151,3 +153,17 @@ def test_symbolic_batch_and_image_size():
         for shape in [(2, 6, 9, 11), (3, 6, 30, 17)]:
             x = torch.randn(shape)
             torch.testing.assert_close(compiled(x), layer(x))
+
+
+def test_gradients_of_an_empty_transposed_result():
+    def fn(x, weight):
+        return F.conv_transpose2d(x, weight, padding=1).sum()
+
+    leaves = [torch.randn(shape, requires_grad=True) for shape in [(8, 12, 1, 31), (12, 2, 2, 2)]]
+    compiled = torch.compile(fn, backend="fusewright")
+    torch.testing.assert_close(*(torch.autograd.grad(each(*leaves), leaves) for each in (compiled, fn)))
+
+
+def test_a_program_gives_eagers_layout_after_a_channels_last_pointwise_weight():
+    layer, x = nn.Conv2d(5, 6, 1).to(memory_format=torch.channels_last).requires_grad_(False), torch.randn(2, 5, 4, 4)
+    torch.testing.assert_close(fusewright.compile(layer, x)(x), layer(x), check_stride=True)

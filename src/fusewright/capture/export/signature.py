@@ -89,11 +89,15 @@ def slot_for(tensor: torch.Tensor, sizes: Sequence[Size]) -> TensorSlot:
     shape, strides = (
         [torch_private.example_of(each) for each in numbers] for numbers in (tensor.shape, tensor.stride())
     )
-    for order in (dims, sorted(dims, key=lambda dim: (-strides[dim], shape[dim] == 1))):
-        slot = TensorSlot(tensor.dtype, list(sizes), list(order), tensor.device)
+    orders = dims, sorted(dims, key=lambda dim: (-strides[dim], shape[dim] == 1))
+    plain, permuted = (TensorSlot(tensor.dtype, list(sizes), list(order), tensor.device) for order in orders)
+    # A convolution takes its result's layout even from the stride of a size of 1, as in a 1 x 1 weight.
+    if all(isinstance(size, int) and size > 0 for size in sizes) and list(permuted.strides(shape)) == strides:
+        return permuted
+    for slot in (plain, permuted):
         if all(size < 2 or got == dense for size, got, dense in zip(shape, strides, slot.strides(shape), strict=True)):
             return slot
-    return TensorSlot(tensor.dtype, list(sizes), list(dims), tensor.device)
+    return plain
 
 
 def check_tensor(name: str, value: Any, dtype: torch.dtype, rank: int, device: torch.device) -> None:

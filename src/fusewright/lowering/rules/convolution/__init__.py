@@ -25,6 +25,7 @@ def _geometry(x: Strided, weight: Strided, y: Strided, *settings: list[Index], g
     require(isinstance(groups, int), "a symbolic group count")
     require(all(isinstance(size, int) for size in weight.sizes), "the weight's shape is symbolic")
     require_elements(*x.sizes, *weight.sizes)
+    require(0 not in y.sizes, "its result is empty")
     if weight.sizes[1] != 1 or groups == 1:
         require_faster_than_aten(x.dtype, y.sizes[0] * product(y.sizes[2:]))
     strides, padding, dilation = (each * (x.rank - 2) if len(each) == 1 else each for each in settings)
