@@ -64,7 +64,9 @@ def _run_fenced(kernel, words, sizes, written, scratch_bytes, shares, at_end):
 
 def _extent(call, buffer):
     """How packed weights are stored is decided at run time, so their buffer has no true size."""
-    return call.argument(buffer).nbytes if buffer.name.endswith(".packed") else call.size(buffer.nbytes)
+    if buffer.name.endswith(".packed"):
+        return call.argument(buffer).nbytes
+    return call.size(buffer.nbytes) if call.size(buffer.numel) else 0  # whatever an empty tensor's strides span
 
 
 def _launch(call, instruction):
@@ -88,7 +90,7 @@ def _launch(call, instruction):
 def _allocate(call, instruction):
     call.allocate(instruction)
     if instruction.replaces is None:
-        ctypes.memset(call.argument(instruction.buffer).data_ptr(), _POISON, call.size(instruction.buffer.nbytes))
+        ctypes.memset(call.argument(instruction.buffer).data_ptr(), _POISON, _extent(call, instruction.buffer))
 
 
 def _copy(value):
