@@ -77,3 +77,21 @@ def test_a_bad_index_is_reported_and_writes_nothing(write, rows):
         torch.compile(write, backend="fusewright")(x, torch.tensor([rows]))
     assert isinstance(caught.value, fusewright.FusewrightError)
     assert not x.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_many_half_precision_duplicates_add_up_as_in_eager(dtype):
+    def fn(x, at):
+        rows, zeros = at[:, 0], torch.zeros_like(x)
+        return (
+            zeros.scatter_add(0, at, x),
+            zeros.scatter(0, at, 1, reduce="add"),
+            *(zeros.scatter_reduce(0, at, x, kind, include_self=False) for kind in ("sum", "mean")),
+            zeros.index_add(0, rows, x),
+            zeros.index_add(0, rows, x, alpha=2),
+            zeros[:, 0].index_add(0, rows, x[:, 0]),
+            zeros.index_put((rows,), x, accumulate=True),
+        )
+
+    args = torch.ones(6000, 4, dtype=dtype), torch.zeros(6000, 4, dtype=torch.int64)
+    torch.testing.assert_close(torch.compile(fn, backend="fusewright")(*args), fn(*args), atol=0, rtol=0)

@@ -2,17 +2,41 @@
 
 import re
 
+import torch
+
 _TRANSPOSED_CONVOLUTION = re.compile(r"F\.conv_transpose\dd\((\w+),")
+_INDEXED_WRITE = re.compile(r"(\w+)\[.*\] = ")
+_INDEXED_BY_DATA = re.compile(r"(\w+) = \w+\[.*\.long\(\)")
+
+
+def _named_values(pattern, program):
+    values = program.values_in(0)
+    return [values[found[1]] for line in program.lines if (found := pattern.search(line))]
+
+
+def _is_about_layout(messages):
+    return all(place.endswith(("strides", "aliasing")) for place in messages)
+
+
+def _closes_gaps(program, messages):
+    targets = _named_values(_INDEXED_WRITE, program)
+    return _is_about_layout(messages) and any(each.stride() != torch.empty_like(each).stride() for each in targets)
+
+
+def _forgets_permuted_indices(program, messages):
+    results = _named_values(_INDEXED_BY_DATA, program)
+    return _is_about_layout(messages) and not all(each.is_contiguous() for each in results)
 
 
 def _refuses_an_empty_image(program, messages):
-    values = program.values_in(0)
-    images = [values[found[1]] for line in program.lines if (found := _TRANSPOSED_CONVOLUTION.search(line))]
+    images = _named_values(_TRANSPOSED_CONVOLUTION, program)
     is_refused = all("Output size is too small" in message for message in messages.values())
     return is_refused and any(each.numel() == 0 for each in images)
 
 
 _KNOWN = {
+    "tracing closes the gaps of an intermediate that is written by index": _closes_gaps,
+    "tracing forgets the layout of permuted indices": _forgets_permuted_indices,
     "tracing refuses a transposed convolution of no pixels": _refuses_an_empty_image,
 }
 

@@ -58,3 +58,9 @@ def test_an_outer_product_fuses_like_any_broadcast(dtype):
     check(fn, *args)
     (kernel,) = fusewright.explain(fn, *args).kernels
     assert "contract(" not in kernel.source
+
+
+def test_a_long_sum_of_like_terms_keeps_its_digits():
+    x = torch.randn(64, 6300).mul_(0.01).add_(271.3)
+    got = torch.compile(lambda x: x @ x.T, backend="fusewright")(x)
+    torch.testing.assert_close(got, (x.double() @ x.double().T).float())

@@ -7,7 +7,7 @@ from fusewright.llvm.builder import Builder, Variable
 from fusewright.llvm.ssa import Type, Value
 
 # Longer sums are made in parts, which also bounds their rounding error.
-LONGEST_SUM = 1024
+LONGEST_SUM = 512
 _LONGEST_UNROLLED_SUM = 8
 
 

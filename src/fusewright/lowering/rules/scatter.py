@@ -77,26 +77,47 @@ def _source(source: Operand, dtype: torch.dtype) -> Body:
     return lambda _: value
 
 
-def _overwrite(op: Lowering, x: Strided, places: Places, body: Body, combine: Combine | None = None) -> None:
-    op.define(op.result, functools.partial(read, x))
-    places.write(op, op.result, body, combine)
+def _total_type(x: Strided) -> torch.dtype:
+    """What eager's `scatter` keeps its totals in. Its other ops round a half type after each term."""
+    return math_type(x.dtype) if x.buffer.device.type == "cpu" else x.dtype
 
 
-def _reduce_into(op: Lowering, x: Strided, places: Places, body: Body, reduce: str, include_self: bool) -> None:
+def _overwrite(
+    op: Lowering,
+    x: Strided,
+    places: Places,
+    body: Body,
+    combine: Combine | None = None,
+    dtype: torch.dtype | None = None,
+) -> None:
+    """`dtype` is that of the totals, if not the result's."""
+    totals = op.result if dtype in (None, x.dtype) else op.temporary(dtype or x.dtype, x.sizes, op.result.whole)
+    op.define(totals, functools.partial(read, x))
+    places.write(op, totals, body, combine)
+    if totals is not op.result:
+        op.define(op.result, functools.partial(read, totals.whole))
+
+
+def _reduce_into(
+    op: Lowering, x: Strided, places: Places, body: Body, reduce: str, include_self: bool, total_type: torch.dtype
+) -> None:
     require(reduce in _COMBINES and (reduce != "mean" or x.dtype != torch.bool), "eager refuses the reduction")
     combine, dtype = _COMBINES[reduce], math_type(x.dtype)
-    found = op.temporary(x.dtype, x.sizes, op.result.whole) if reduce == "mean" else op.result
+    is_direct = reduce != "mean" and total_type == x.dtype
+    found = op.result if is_direct else op.temporary(total_type, x.sizes, op.result.whole)
     op.define(found, functools.partial(read, x))
     if not include_self:
-        places.write(op, found, lambda _: combine.identity(x.dtype))
+        places.write(op, found, lambda _: combine.identity(total_type))
     places.write(op, found, body, combine)
     if reduce != "mean":
+        if not is_direct:
+            op.define(op.result, functools.partial(read, found.whole))
         return
-    counts = op.compute(x.dtype, found.whole, lambda _: expr.const(include_self, x.dtype))
-    places.write(op, counts.buffer, lambda _: expr.const(1, x.dtype), Combine.SUM)
+    counts = op.compute(total_type, found.whole, lambda _: expr.const(include_self, total_type))
+    places.write(op, counts.buffer, lambda _: expr.const(1, total_type), Combine.SUM)
 
     def mean(point: Point) -> Expr:
-        total, count = read(found.whole, point, dtype), read(counts, point, dtype)
+        total, count = (read(each, point, x.dtype).to(dtype) for each in (found.whole, counts))
         count = where(count.eq(0), 1, count)
         if dtype.is_floating_point:
             return total / count
@@ -122,7 +143,8 @@ def _by_element(x: Strided, dim: int, indices: Strided, source: Operand) -> Plac
 @rule(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
 def _scatter(op: Lowering, x: Strided, dim: int, indices: Strided, source: Operand, reduce: str | None = None) -> None:
     require(reduce in _LEGACY_COMBINES, "eager refuses the reduction")
-    _overwrite(op, x, _by_element(x, dim, indices, source), _source(source, x.dtype), _LEGACY_COMBINES[reduce])
+    places, dtype = _by_element(x, dim, indices, source), None if reduce is None else _total_type(x)
+    _overwrite(op, x, places, _source(source, x.dtype), _LEGACY_COMBINES[reduce], dtype)
 
 
 rule(aten.scatter_add.default)(functools.partial(_scatter, reduce="add"))
@@ -132,7 +154,9 @@ rule(aten.scatter_add.default)(functools.partial(_scatter, reduce="add"))
 def _scatter_reduce(
     op: Lowering, x: Strided, dim: int, indices: Strided, source: Strided, reduce: str, include_self: bool
 ) -> None:
-    _reduce_into(op, x, _by_element(x, dim, indices, source), _source(source, x.dtype), reduce, include_self)
+    _reduce_into(
+        op, x, _by_element(x, dim, indices, source), _source(source, x.dtype), reduce, include_self, _total_type(x)
+    )
 
 
 def _by_slice(x: Strided, dim: int, indices: Strided, source: Strided | None, *, wraps: bool = False) -> Places:
@@ -150,7 +174,10 @@ def _by_slice(x: Strided, dim: int, indices: Strided, source: Strided | None, *,
 def _index_add(op: Lowering, x: Strided, dim: int, indices: Strided, source: Strided, alpha: Scalar) -> None:
     term, dtype = _source(source, x.dtype), math_type(x.dtype)
     factor = read_checked(alpha, x.dtype).to(dtype)
-    _overwrite(op, x, _by_slice(x, dim, indices, source), lambda at: times(term(at).to(dtype), factor), Combine.SUM)
+    # Eager hands these cases to `scatter`.
+    is_scatter = x.rank > 1 and wrap_dim(dim, x.rank) in (0, x.rank - 1) and alpha == 1 and indices.dtype == torch.int64
+    places, total_type = _by_slice(x, dim, indices, source), _total_type(x) if is_scatter else None
+    _overwrite(op, x, places, lambda at: times(term(at).to(dtype), factor), Combine.SUM, total_type)
 
 
 @rule(aten.index_reduce.default)
@@ -158,7 +185,7 @@ def _index_reduce(
     op: Lowering, x: Strided, dim: int, indices: Strided, source: Strided, reduce: str, include_self: bool
 ) -> None:
     require(reduce != "sum", "eager refuses the reduction")
-    _reduce_into(op, x, _by_slice(x, dim, indices, source), _source(source, x.dtype), reduce, include_self)
+    _reduce_into(op, x, _by_slice(x, dim, indices, source), _source(source, x.dtype), reduce, include_self, x.dtype)
 
 
 @rule(aten.index_copy.default)
