@@ -5,7 +5,7 @@ import re
 import torch
 
 _TRANSPOSED_CONVOLUTION = re.compile(r"F\.conv_transpose\dd\((\w+),")
-_INDEXED_WRITE = re.compile(r"(\w+)\[.*\] = ")
+_UPDATE = re.compile(r"^(\w+)(?:\[.*\] = |\.\w+_\()")
 _INDEXED_BY_DATA = re.compile(r"(\w+) = \w+\[.*\.long\(\)")
 
 
@@ -19,7 +19,7 @@ def _is_about_layout(messages):
 
 
 def _closes_gaps(program, messages):
-    targets = _named_values(_INDEXED_WRITE, program)
+    targets = _named_values(_UPDATE, program)
     return _is_about_layout(messages) and any(each.stride() != torch.empty_like(each).stride() for each in targets)
 
 
@@ -35,7 +35,7 @@ def _refuses_an_empty_image(program, messages):
 
 
 _KNOWN = {
-    "tracing closes the gaps of an intermediate that is written by index": _closes_gaps,
+    "tracing closes the gaps of an intermediate that is updated in place": _closes_gaps,
     "tracing forgets the layout of permuted indices": _forgets_permuted_indices,
     "tracing refuses a transposed convolution of no pixels": _refuses_an_empty_image,
 }

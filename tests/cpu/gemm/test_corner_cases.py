@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from contraction_checks import check
@@ -64,3 +66,15 @@ def test_a_long_sum_of_like_terms_keeps_its_digits():
     x = torch.randn(64, 6300).mul_(0.01).add_(271.3)
     got = torch.compile(lambda x: x @ x.T, backend="fusewright")(x)
     torch.testing.assert_close(got, (x.double() @ x.double().T).float())
+
+
+@pytest.mark.parametrize("factor", [1, 4, 8, 16])
+def test_symbolic_columns_that_are_a_multiple_of_some_width(factor):
+    def fn(a, b):
+        return (a @ b.flatten(1)).relu()
+
+    sizes = {0: torch.export.Dim("rows", min=1)}, {1: torch.export.Dim("parts", min=1)}
+    program = fusewright.compile(fn, (torch.ones(20, 9), torch.ones(9, 6, factor)), dynamic_shapes=sizes)
+    for rows, parts in itertools.product((1, 20), (1, 2, 3, 5, 7, 33)):
+        args = torch.randn(rows, 9), torch.randn(9, parts, factor)
+        torch.testing.assert_close(program(*args), fn(*args))

@@ -146,11 +146,10 @@ class GemmFrame:
             return
         lanes = self.tile.vector.lanes
         with builder.when(block.width < nr), builder.loop(first, stop) as row:
-            # Masked stores are slow on AMD CPUs, so whole vectors go without a mask where their number is known.
-            whole = columns % nr // lanes * lanes if isinstance(columns, int) else 0
-            if whole:
-                with builder.loop(0, whole, lanes) as offset:
-                    finish(row, offset, lanes, None)
+            # Masked stores are slow on AMD CPUs, so only a vector that is cut short gets a mask.
+            whole = builder.integer(columns % nr // lanes * lanes) if isinstance(columns, int) else block.width & -lanes
+            with builder.loop(0, whole, lanes) as offset:
+                finish(row, offset, lanes, None)
             if not arith.is_multiple(columns, lanes):
-                with builder.loop(whole, block.width, lanes) as offset:
-                    finish(row, offset, lanes, builder.first_lanes(block.width - offset, lanes))
+                with builder.when(whole < block.width):
+                    finish(row, whole, lanes, builder.first_lanes(block.width - whole, lanes))
