@@ -52,7 +52,8 @@ class MiniLMClassifier(nn.Module):
 
 
 def _normalised(convolution):
-    return nn.Sequential(convolution, nn.BatchNorm2d(convolution.out_channels), nn.ReLU())
+    """At ReLU's kink a rounding error switches a gradient on or off, so that Inductor's would fail the check."""
+    return nn.Sequential(convolution, nn.BatchNorm2d(convolution.out_channels), nn.SiLU())
 
 
 class SmallSegmenter(nn.Module):
