@@ -28,6 +28,8 @@ def save_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, result
     """The first `results` of forward's outputs are the caller's, and the others are saved."""
     (output,) = forward.graph.find_nodes(op="output")
     images = _downstream_of_convolutions(forward.graph) - {*output.args[0][:results]}
+    if not images:
+        return
     placeholders = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     for node in output.args[0][results:]:
         if node in images and node.name in placeholders and _gains(node.meta["val"]):

@@ -36,13 +36,14 @@ def _other_forms(contraction: Contraction, default: GemmSchedule, target: Target
         yield direct_schedule(contraction, default.tile, target, packs_a=not default.packs_a)
     if hint(contraction.rows) <= default.thin_rows:
         yield replace(default, thin_rows=0)
+    same_form = winograd_schedule if default.is_winograd else direct_schedule
     # A frozen weight is packed once for all its products, so its NR is not theirs to choose.
     if contraction.packed is None and default.tile.vectors > 1:
         narrower = tile_for(target, contraction.format, default.tile.nr // 2)
-        yield (winograd_schedule if default.is_winograd else direct_schedule)(contraction, narrower, target)
+        yield same_form(contraction, narrower, target)
     if default.tile.mr > 4 and hint(contraction.rows) > default.thin_rows:
         shorter = Tile(default.tile.kernel, default.tile.mr - 1, default.tile.vectors)
-        yield (winograd_schedule if default.is_winograd else direct_schedule)(contraction, shorter, target)
+        yield same_form(contraction, shorter, target)
 
 
 def _other_blocks(contraction: Contraction, default: GemmSchedule) -> Iterator[GemmSchedule]:

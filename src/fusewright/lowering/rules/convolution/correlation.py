@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, hint
-from fusewright.ir.buffer import Strided
+from fusewright.ir.buffer import Strided, memory_order
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr
 from fusewright.lowering.rules.contractions import contract
@@ -39,8 +39,7 @@ def _by_contraction(
     filters, *row_sizes = sizes
     per_group, (steps, gaps) = arith.floor_div(filters, geometry.groups), geometry.moves(source)
     row_strides = [source.strides[1], *gaps]
-    order = sorted((dim for dim, size in enumerate(row_sizes) if size != 1), key=lambda dim: -hint(row_strides[dim]))
-    order = order or [0]
+    order = memory_order(row_sizes, row_strides) or [0]
     rows, summed = [row_sizes[dim] for dim in order], (outputs.sizes[0], *outputs.sizes[2:])
     lhs = Strided(
         source.buffer,

@@ -35,8 +35,8 @@ _MOST_TAPS_PACKED_IN_PLACE = 32
 def convolve(op: Lowering, x: Strided, weight: Strided, geometry: Geometry, sizes: Sequence[Index]) -> Body:
     """Reads the sums, which have the given sizes."""
     filters = in_groups(weight, 0, geometry.groups)
-    source = padded(op, x, geometry.padding, planar=takes_planar_input(x, filters, geometry, sizes))
-    return slide(op, x, source, filters, geometry, sizes)
+    planar = takes_planar_input(x, filters, geometry, sizes)
+    return slide(op, padded(op, x, geometry.padding, planar=planar), filters, geometry, sizes, planar=planar)
 
 
 def _is_depthwise(filters: Strided) -> bool:
@@ -55,10 +55,9 @@ def takes_planar_input(x: Strided, filters: Strided, geometry: Geometry, sizes: 
 
 
 def slide(
-    op: Lowering, x: Strided, source: Strided, filters: Strided, geometry: Geometry, sizes: Sequence[Index]
+    op: Lowering, source: Strided, filters: Strided, geometry: Geometry, sizes: Sequence[Index], *, planar: bool
 ) -> Body:
-    """`source` is `x` with its border, laid out as `takes_planar_input` asks."""
-    planar = takes_planar_input(x, filters, geometry, sizes)
+    """`source` is the image with its border, laid out as `takes_planar_input` asks."""
     sums = image_temporary(op, source.dtype, sizes, planar=planar).whole
     if planar:
         _by_loops(op, sums, source, filters, geometry)

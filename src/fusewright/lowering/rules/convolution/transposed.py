@@ -111,4 +111,4 @@ def _with_flipped_filters(
         source = padded(op, x, planar=planar)
     else:
         source = op.define(image_temporary(op, dtype, spread_sizes, planar=planar), spread)
-    return slide(op, x, source, flipped, sliding, sizes)
+    return slide(op, source, flipped, sliding, sizes, planar=planar)
