@@ -6,7 +6,6 @@ import torch
 
 _TRANSPOSED_CONVOLUTION = re.compile(r"F\.conv_transpose\dd\((\w+),")
 _UPDATE = re.compile(r"^(\w+)(?:\[.*\] = |\.\w+_\()")
-_INDEXED_BY_DATA = re.compile(r"(\w+) = \w+\[.*\.long\(\)")
 
 
 def _named_values(pattern, program):
@@ -23,11 +22,6 @@ def _closes_gaps(program, messages):
     return _is_about_layout(messages) and any(each.stride() != torch.empty_like(each).stride() for each in targets)
 
 
-def _forgets_permuted_indices(program, messages):
-    results = _named_values(_INDEXED_BY_DATA, program)
-    return _is_about_layout(messages) and not all(each.is_contiguous() for each in results)
-
-
 def _refuses_an_empty_image(program, messages):
     images = _named_values(_TRANSPOSED_CONVOLUTION, program)
     is_refused = all("Output size is too small" in message for message in messages.values())
@@ -36,7 +30,6 @@ def _refuses_an_empty_image(program, messages):
 
 _KNOWN = {
     "tracing closes the gaps of an intermediate that is updated in place": _closes_gaps,
-    "tracing forgets the layout of permuted indices": _forgets_permuted_indices,
     "tracing refuses a transposed convolution of no pixels": _refuses_an_empty_image,
 }
 

@@ -12,7 +12,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusewright.capture.passes.tracing import updates_keeping_strides
+from fusewright.capture.passes.strides import strides_as_eager
 from random_programs.generate import SURE_RUNS, largest_finite
 from random_programs.inputs import make_tensor
 
@@ -133,7 +133,7 @@ class Oracle:
         """What PyTorch's tracing tells a backend to produce. For a few ops that is not what its own kernels do."""
         mode = FakeTensorMode()
         inputs = [mode.from_tensor(each.detach()) for each in self._program.arguments(self._run)]
-        with updates_keeping_strides(), mode, enable_python_dispatcher(), FunctionalTensorMode():
+        with strides_as_eager(), mode, enable_python_dispatcher(), FunctionalTensorMode():
             return [_strides(each) for each in self._program.function()(*map(FunctionalTensor.to_functional, inputs))]
 
     def differences(self, call):

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.autograd import forward_ad
@@ -37,6 +39,7 @@ NAMES = {
     "remove_batch_dim": "torch:_C._functorch._remove_batch_dim",
     "get_decompositions": "torch._decomp:get_decompositions",
     "suggest_memory_format": "torch._prims_common:suggest_memory_format",
+    "elementwise_order": "torch._prims_common:compute_elementwise_output_logical_to_physical_perm",
     "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
     "TracingContext": "torch._guards:TracingContext",
     "OpOverload": "torch._ops:OpOverload",
@@ -96,6 +99,12 @@ def __getattr__(name: str) -> Any:
         found = getattr(found, attribute)
     globals()[name] = found
     return found
+
+
+def replacing(name: str, replacement: Any) -> contextlib.AbstractContextManager[object]:
+    """Has PyTorch use `replacement` for one of the names. Here the name still gives the original."""
+    getattr(sys.modules[__name__], name)
+    return mock.patch(NAMES[name].replace(":", "."), replacement)
 
 
 def import_dynamo() -> None:

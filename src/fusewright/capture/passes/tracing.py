@@ -2,8 +2,8 @@
 
 By itself it drops an op that returns nothing, such as `_assert_async` without a message. And it takes `interpolate`
 apart, before any table of decompositions is asked, into arithmetic that is not eager's. It also gives the upstream
-gradient of an output such as `unfold`'s that output's overlapping strides, and makes a tensor contiguous in an update
-such as `masked_fill_`.
+gradient of an output such as `unfold`'s that output's overlapping strides. `strides.py` has what it gets wrong
+about other strides.
 """
 
 import contextlib
@@ -15,21 +15,12 @@ from unittest import mock
 import torch
 
 from fusewright.capture.passes.resizing import MODES, layout_of_result
-from fusewright.ir.buffer import is_dense, memory_order
+from fusewright.capture.passes.strides import strides_as_eager
+from fusewright.ir.buffer import is_dense
 from fusewright.lowering.table import aten
 from fusewright.support import torch_private
 
 _ANTIALIASED = ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa")
-# What these compute out of place is contiguous.
-_UPDATES = (
-    "masked_fill masked_scatter scatter scatter_add scatter_reduce index_copy index_add index_reduce "
-    "tril triu cumsum cumprod addmm baddbmm renorm"
-)
-_OUT_OF_PLACE = {
-    getattr(getattr(aten, f"{name}_"), overload): getattr(getattr(aten, name), overload)
-    for name in _UPDATES.split()
-    for overload in {*getattr(aten, f"{name}_").overloads()} & {*getattr(aten, name).overloads()}
-}
 
 
 @contextlib.contextmanager
@@ -48,7 +39,7 @@ def tracing_as_eager() -> Iterator[None]:
             stack.enter_context(torch_private.python_kernels(op, {keys.Meta: shape}))
         stack.enter_context(mock.patch.dict(torch_private.meta_table, shapes))
         stack.enter_context(_dense_upstream_gradients())
-        stack.enter_context(updates_keeping_strides())
+        stack.enter_context(strides_as_eager())
         yield
 
 
@@ -65,28 +56,6 @@ def _dense_upstream_gradients() -> contextlib.AbstractContextManager[object]:
             return guess(output, *args, **kwargs)
 
     return mock.patch.object(torch_private.MemoryFormatMeta, "from_tensor", staticmethod(layout))
-
-
-def updates_keeping_strides() -> contextlib.AbstractContextManager[object]:
-    """Functionalisation gives an updated tensor the strides of the out-of-place op's result. `copy_` keeps its own."""
-    dispatch = torch_private.FunctionalTensorMode.__torch_dispatch__
-
-    def corrected(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op not in _OUT_OF_PLACE or _is_contiguous(args[0]):
-            return dispatch(mode, op, types, args, kwargs)
-        updated = dispatch(mode, _OUT_OF_PLACE[op], types, args, kwargs)
-        return dispatch(mode, aten.copy_.default, types, (args[0], updated), {})
-
-    return mock.patch.object(torch_private.FunctionalTensorMode, "__torch_dispatch__", corrected)
-
-
-def _is_contiguous(x: torch.Tensor) -> bool:
-    """Going by the example, so as to add no guard. A tensor without strides counts too."""
-    if x.layout != torch.strided or x.is_nested:
-        return True
-    sizes, strides = (list(map(torch_private.example_of, each)) for each in (x.shape, x.stride()))
-    order = memory_order(sizes, strides)
-    return order == sorted(order) and is_dense(sizes, strides)
 
 
 def _by_sizes(op: Any, x: torch.Tensor, sizes: Sequence[Any] | None, *options: Any) -> Any:
