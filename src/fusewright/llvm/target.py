@@ -33,6 +33,11 @@ class Target:
         return self.features >= AVX512
 
     @property
+    def prefetches_into_l1(self) -> bool:
+        """Whether the hardware brings a stream all the way by itself. On other CPUs, asking for it pays."""
+        return self.cpu.startswith("znver")
+
+    @property
     def has_fma(self) -> bool:
         return not self.is_x86 or "fma" in self.features
 

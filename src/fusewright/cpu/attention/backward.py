@@ -11,7 +11,7 @@ so Q, dO and masks are read in place, and only a block of K and V is transposed.
 from collections.abc import Callable
 
 from fusewright.cpu.attention.heads import Span, TileEmitter
-from fusewright.cpu.gemm.inner_loops import outer_products, zeros
+from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, steps_per_turn, zeros
 from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.transpose import WIDEST_BLOCK
@@ -43,7 +43,6 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
             tile_for(target, FLOAT32, attention.key.sizes[-2]),
             tile_for(target, FLOAT32, depth),
         )
-        self._wide = F32.times(self._tile.nr)
         # Each of these holds one tile for every `width` keys of the block, with a line for each step of the depth.
         self._lines = arith.maximum(depth, attention.value.sizes[-1]) + WIDEST_BLOCK
         self._key_tiles, self._value_tiles, self._dk, self._dv = (
@@ -84,16 +83,6 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         (first, count), width = block, self._tile.nr
         with self._builder.loop(0, count, width) as at:
             emit((first + at, self._builder.min(count - at, width)), at * self._values.index(self._lines))
-
-    def _copy_row(self, source: Value | None, into: Value, length: Index) -> None:
-        """Copies `length` floats, or zeros if there is no source."""
-        builder, vector, count = self._builder, self._tile.vector, self._values.index(length)
-        with builder.loop(0, count, vector.lanes) as at:
-            mask = None if arith.is_multiple(length, vector.lanes) else builder.first_lanes(count - at, vector.lanes)
-            part = (
-                builder.constant(vector, 0) if source is None else builder.load(vector, source.advance(F32, at), mask)
-            )
-            builder.store(part, into.advance(F32, at), mask)
 
     def _load_block(self, block: Span) -> None:
         builder, index, attention = self._builder, self._values.index, self._attention
@@ -155,13 +144,15 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
 
     def _add_columns(self, view: Strided, queries: Span, tile: Value, sums: Value) -> None:
         """`sums += view[queries].T @ tile`."""
-        builder, (first, count), height = self._builder, queries, self._tile.mr
-        depth = self._values.index(view.sizes[-1])
-        with builder.loop(0, depth, height) as number:
-            rows = [self._at(view, first, builder.min(number + at, depth - 1)) for at in range(height)]
+        builder, (first, count) = self._builder, queries
+
+        def add(number: Value, columns: list[Value]) -> None:
+            rows = [self._at(view, first, each) for each in columns]
             for at, part in enumerate(self._products(rows, self._values.extent(view.strides[-2]), count, tile)):
                 place = self._line(sums, number + at)
                 builder.store(builder.load(self._wide, place) + part, place)
+
+        self._each_strip(view.sizes[-1], add)
 
     def _add_to_dq(self, grad_query: Value, queries: Span, keys: Value) -> None:
         builder, index, tile, (first, count) = self._builder, self._values.index, self._depth_tile, queries
@@ -183,6 +174,7 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                 1,
                 keys,
                 lambda k: [builder.load(wide, start.advance(F32, k * pitch))],
+                Unrolling(steps_per_turn(builder.target)),
             )
             mask = None if is_even else builder.first_lanes(depth - column, tile.nr)
             for at, (total,) in enumerate(sums):

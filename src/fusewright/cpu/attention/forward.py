@@ -60,20 +60,16 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
     def __init__(self, frame: KernelFrame, attention: Attention) -> None:
         super().__init__(frame, attention)
         queries, target = attention.query.sizes[-2], frame.builder.target
-        tile = tile_for(target, FLOAT32, queries)
-        if (
-            isinstance(queries, int)
-            and tile.vectors > 2
-            and 0 < queries % tile.nr <= tile.nr // 2 < queries < 8 * tile.nr
-        ):
-            tile = tile_for(target, FLOAT32, tile.nr // 2)  # less padding is worth a smaller tile
-        self._tile = tile
-        self._wide = F32.times(tile.nr)
+        self._tile = tile = tile_for(target, FLOAT32, queries)
+        # The last queries may fill few of the lanes, and then get a narrower tile.
+        left = queries % tile.nr if isinstance(queries, int) else 1
+        self._last_tile = tile_for(target, FLOAT32, left) if left else tile
         self._padded_depth = arith.round_up(attention.value.sizes[-1], WIDEST_BLOCK)
         self._queries = self._reserve((attention.query.sizes[-1] + WIDEST_BLOCK) * tile.nr)
         self._scores = self._reserve((_KEYS_PER_BLOCK + WIDEST_BLOCK) * tile.nr)
         self._sums = self._reserve((self._padded_depth + WIDEST_BLOCK) * tile.nr)
         self._rows = self._reserve(self._padded_depth * max(tile.nr, WIDEST_BLOCK))
+        self._value_rows = self._reserve(_KEYS_PER_BLOCK * self._padded_depth)
         per_query = [name for name, view in self._masks.items() if view.strides[-2] != 0]
         self._mask_tiles = {name: self._reserve(_KEYS_PER_BLOCK * tile.nr) for name in per_query}
 
@@ -86,7 +82,13 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
         turns = (self._frame.thread, tasks, self._frame.threads) if attention.is_causal else self._frame.share(tasks)
         with builder.loop(*turns) as task, values.at({self._head: task // blocks}):
             first = task % blocks * width
-            self._block(first, builder.min(values.index(queries) - first, width))
+            count = builder.min(values.index(queries) - first, width)
+            fewest = 0
+            for tile in dict.fromkeys([self._last_tile, self._tile]):
+                self._tile = tile
+                with builder.when((count > fewest) & (count <= tile.nr)):
+                    self._block(first, count)
+                fewest = tile.nr
         return self._frame.finish()
 
     def _block(self, first: Value, count: Value) -> None:
@@ -171,18 +173,23 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
         return largest.value
 
     def _multiply_values(self, key: Value, length: Value, decay: Value) -> None:
-        builder, value, height = self._builder, self._attention.value, self._tile.mr
-        depth, decays = self._values.index(value.sizes[-1]), builder.stack(self._wide, 1)
+        builder, value, decays = self._builder, self._attention.value, self._builder.stack(self._wide, 1)
         builder.store(decay, decays)
-        with builder.loop(0, depth, height) as number:
-            rows = [self._at(value, key, builder.min(number + at, depth - 1)) for at in range(height)]
-            for at, part in enumerate(
-                self._products(rows, self._values.extent(value.strides[-2]), length, self._scores)
-            ):
+        start, step = self._at(value, key), self._values.extent(value.strides[-2])
+        if value.strides[-2] != value.sizes[-1]:
+            # The rows of one head of a projection lie so far apart that they evict each other from the L1 cache.
+            start, step = self._value_rows, self._values.extent(self._padded_depth)
+            with builder.loop(0, length) as row:
+                self._copy_row(self._at(value, key + row), start.advance(F32, row * step), value.sizes[-1])
+
+        def add(number: Value, columns: list[Value]) -> None:
+            rows = [start.advance(F32, each) for each in columns]
+            for at, part in enumerate(self._products(rows, step, length, self._scores)):
                 place = self._line(self._sums, number + at)
-                builder.store(
-                    builder.fma(builder.load(self._wide, place), builder.load(self._wide, decays), part), place
-                )
+                earlier = builder.load(self._wide, place)
+                builder.store(builder.fma(earlier, builder.load(self._wide, decays), part), place)
+
+        self._each_strip(value.sizes[-1], add)
 
     def _store(self, first: Value, count: Value, factor: Value, log_sum_exp: Value) -> None:
         builder, index, attention, vector = self._builder, self._values.index, self._attention, self._tile.vector

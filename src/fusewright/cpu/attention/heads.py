@@ -1,9 +1,10 @@
 """What the emitters of attention and of its gradients share: heads, scratch and tiles."""
 
 import math
+from collections.abc import Callable
 from typing import ClassVar, Generic, TypeVar
 
-from fusewright.cpu.gemm.inner_loops import outer_products, zeros
+from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, steps_per_turn, zeros
 from fusewright.cpu.gemm.microkernels import Tile
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.math import exp_nonpositive
@@ -13,7 +14,7 @@ from fusewright.ir.algebra.index import Index, Var, product
 from fusewright.ir.buffer import Strided
 from fusewright.ir.contraction import Attention, AttentionBackward
 from fusewright.llvm.builder import CACHE_LINE
-from fusewright.llvm.ssa import BOOL, F32, Value
+from fusewright.llvm.ssa import BOOL, F32, Type, Value
 
 Span = tuple[Value, Value]  # the first and how many
 Pass = TypeVar("Pass", Attention, AttentionBackward)
@@ -55,6 +56,10 @@ class TileEmitter(HeadEmitter[Pass]):
 
     _tile: Tile
 
+    @property
+    def _wide(self) -> Type:
+        return F32.times(self._tile.nr)
+
     def _line(self, tile: Value, number: Value) -> Value:
         return tile.advance(F32, number * self._tile.nr)
 
@@ -72,8 +77,34 @@ class TileEmitter(HeadEmitter[Pass]):
             starts = range(0, self._tile.nr, vector.lanes)
             return [builder.load(vector, self._line(tile, k).advance(F32, at)) for at in starts]
 
-        outer_products(builder, self._tile.kernel, sums, rows, step, count, line)
+        outer_products(
+            builder, self._tile.kernel, sums, rows, step, count, line, Unrolling(steps_per_turn(builder.target))
+        )
         return [builder.concatenate([total.value for total in row_sums]) for row_sums in sums]
+
+    def _each_strip(self, depth: Index, emit: Callable[[Value, list[Value]], None]) -> None:
+        """Calls `emit(first, positions)` for MR positions of the depth at a time. The last may be repeated."""
+        builder, height, stop = self._builder, self._tile.mr, self._values.index(depth)
+        if not isinstance(depth, int):
+            with builder.loop(0, stop, height) as first:
+                emit(first, [builder.min(first + at, stop - 1) for at in range(height)])
+            return
+        whole = depth - depth % height
+        if whole:
+            with builder.loop(0, whole, height) as first:
+                emit(first, [first + at for at in range(height)])
+        if whole < depth:
+            emit(builder.integer(whole), [builder.integer(at) for at in range(whole, depth)])
+
+    def _copy_row(self, source: Value | None, into: Value, length: Index) -> None:
+        """Copies `length` floats, or zeros if there is no source."""
+        builder, vector, count = self._builder, self._tile.vector, self._values.index(length)
+        with builder.loop(0, count, vector.lanes) as at:
+            mask = None if arith.is_multiple(length, vector.lanes) else builder.first_lanes(count - at, vector.lanes)
+            part = (
+                builder.constant(vector, 0) if source is None else builder.load(vector, source.advance(F32, at), mask)
+            )
+            builder.store(part, into.advance(F32, at), mask)
 
     def _is_visible(self, queries: Span, keys: Span) -> Value:
         """Whether the mask leaves any of these scores. Models often pass a causal mask instead of the flag."""

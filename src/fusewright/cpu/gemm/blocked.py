@@ -3,17 +3,15 @@
 import functools
 
 from fusewright.cpu.gemm.frame import GemmFrame
-from fusewright.cpu.gemm.inner_loops import outer_products, zeros
+from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, steps_per_turn, zeros
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, hint, product, typical
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import Value
 
-# With this many tiles to a micro-panel, each one's share of the next is a few lines, fetched ahead of its inner loop.
-_FEWEST_TILES_TO_PREFETCH_AT_ONCE = 24
-# Only a tile of this many accumulators leaves the CPU spare slots to work out where the next tile's rows lie.
-_FEWEST_ACCUMULATORS_TO_PREFETCH_A = 24
+# How far ahead of its use B is asked into the L1 cache: from the L2 cache, and from memory.
+_BYTES_AHEAD_IN_CACHE, _BYTES_AHEAD_IN_MEMORY = 1024, 2048
 
 
 def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value) -> None:
@@ -69,7 +67,7 @@ def _micro_kernel(
     height: int,
     vectors: int,
 ) -> None:
-    """`out (+)= A[rows, KC] @ panel` for `height` rows, while what the next tile and micro-panel need is prefetched."""
+    """`out (+)= A[rows, KC] @ panel` for `height` rows, while what comes next of B is prefetched."""
     builder, values, contraction, tile, (first, stop) = gemm.builder, gemm.values, gemm.contraction, gemm.tile, rows
     if gemm.packed_a is None:
         starts = [gemm.a(block.batch, builder.min(first + at, stop - 1), block.k) for at in range(height)]
@@ -78,21 +76,13 @@ def _micro_kernel(
         starts, step = gemm.packed_a.starts(count.number, block.k, height), tile.mr
     sums = zeros(builder, tile.vector, height, vectors)
 
-    # The tiles of a task share the prefetching of the next micro-panel.
-    typical_tiles = count.typical
-    line_bytes = tile.nr * (panel.dtype if typical_tiles == 1 else contraction.rhs.dtype).itemsize
-    prefetches_per_k = -(-line_bytes // (CACHE_LINE * typical_tiles))
-    next_panel = gemm.b.prefetch_stream(block, count, prefetches_per_k)
-    if typical_tiles >= _FEWEST_TILES_TO_PREFETCH_AT_ONCE:
-        gemm.b.prefetch_share(block, count)
-        prefetches_per_k = 0
-    if typical_tiles == 1 and contraction.packed is not None:
-        prefetches_per_k = 0  # one pass over adjacent memory, which the hardware follows best by itself
-    next_rows = gemm.a(block.batch, first + tile.mr, block.k)
-    row_stride = values.index(contraction.lhs.strides[len(contraction.row_sizes)])
-    is_a_matrix_in_place = not (contraction.tap_sizes or gemm.schedule.packs_a)
-    has_spare_slots = tile.mr * tile.vectors >= _FEWEST_ACCUMULATORS_TO_PREFETCH_A
-    prefetches_a = typical_tiles > 1 and is_a_matrix_in_place and has_spare_slots
+    # One tile alone passes once over adjacent memory. Several share the prefetching of the next micro-panel.
+    is_one_pass = count.typical == 1 and contraction.packed is not None
+    steps = steps_per_turn(builder.target) if height == tile.mr and count.typical > 1 else 1
+    line_bytes = tile.nr * contraction.rhs.dtype.itemsize
+    prefetches = 0 if is_one_pass else -(-line_bytes * steps // (CACHE_LINE * count.typical))
+    next_panel = None if is_one_pass else gemm.b.prefetch_stream(block, count, prefetches, steps)
+    bytes_ahead = _BYTES_AHEAD_IN_MEMORY if is_one_pass else _BYTES_AHEAD_IN_CACHE
 
     depth = block.depth if gemm.schedule.kc != contraction.depth else gemm.schedule.kc
     tap_axis = Var(product(contraction.tap_sizes))
@@ -100,14 +90,17 @@ def _micro_kernel(
     with builder.loop(0, block.taps) as tap, values.at({tap_axis: tap + block.tap}):
         tap_offset = values.index(arith.dot(arith.unflatten(tap_axis, contraction.tap_sizes), tap_strides))
 
+        def prefetch(k: Value) -> None:
+            if next_panel is not None:
+                next_panel.prefetch(tap * block.depth + k)
+
         def line_of_b(k: Value) -> list[Value]:
-            for number in range(prefetches_per_k):
-                next_panel.prefetch(tap * block.depth + k, number)
-            if prefetches_a:  # one row after another, each once in 8 steps
-                builder.prefetch(next_rows.advance(gemm.element, (k & 7) * row_stride + k))
+            if is_one_pass or gemm.b.outgrows_l1:
+                gemm.b.prefetch_line(panel, tap, k, bytes_ahead)
             return gemm.b.line(panel, tap, k)[:vectors]
 
         rows_of_a = [start.advance(gemm.element, tap_offset) for start in starts]
-        outer_products(builder, tile.kernel, sums, rows_of_a, step, depth, line_of_b)
+        unrolling = Unrolling(steps, gemm.has_whole_turns, prefetch)
+        outer_products(builder, tile.kernel, sums, rows_of_a, step, depth, line_of_b, unrolling)
 
     gemm.store_sums(block, sums, out)

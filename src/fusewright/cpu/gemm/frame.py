@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from fusewright.cpu.expressions import Lanes
+from fusewright.cpu.gemm.inner_loops import steps_per_turn
 from fusewright.cpu.gemm.lhs_panels import LhsPanels
 from fusewright.cpu.gemm.rhs_panels import RhsBlock, RhsPanels
 from fusewright.cpu.gemm.schedule import MOST_DOT_ROWS, GemmSchedule
@@ -35,6 +36,8 @@ class GemmFrame:
         self.contraction, self.schedule, self.tile = contraction, _, tile = kernel.contraction, schedule, schedule.tile
         self.element, self.sum_dtype = tile.vector.element, contraction.result.dtype
         self.splits_depth = schedule.tc is not None or not less_equal(contraction.depth, schedule.kc)
+        steps = steps_per_turn(self.builder.target)
+        self.has_whole_turns = all(arith.is_multiple(each, steps) for each in (contraction.depth, schedule.kc))
         self.b = RhsPanels(self.values, contraction, schedule, frame.scratch)
         self.scratch_bytes = arith.round_up(self.b.scratch_bytes, CACHE_LINE)
         rows_of_sums = max(schedule.mc if self.splits_depth else 0, MOST_DOT_ROWS, MOST_AXPY_PANELS * tile.mr)

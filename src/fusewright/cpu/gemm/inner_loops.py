@@ -1,18 +1,43 @@
 """The two register-tiled inner loops that every contraction is made of."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from fusewright.cpu.gemm.microkernels import MicroKernel
 from fusewright.llvm.builder import Builder, Variable
 from fusewright.llvm.ssa import Type, Value
+from fusewright.llvm.target import Target
 
 # Longer sums are made in parts, which also bounds their rounding error.
 LONGEST_SUM = 512
 _LONGEST_UNROLLED_SUM = 8
 
 
+def steps_per_turn(target: Target) -> int:
+    """A core that runs two threads issues half as much for each, so every instruction beside the multiplies counts.
+
+    For NEON, LLVM would load several steps of A at once and run out of registers.
+    """
+    return 4 if target.is_x86 else 1
+
+
 def zeros(builder: Builder, vector: Type, rows: int, vectors: int) -> list[list[Variable]]:
     return [[builder.variable(builder.constant(vector, 0)) for _ in range(vectors)] for _ in range(rows)]
+
+
+@dataclass(frozen=True)
+class Unrolling:
+    """The loop takes `steps` values of k in each turn, and calls `prefetch` with the first of them.
+
+    `divides` says that none can be left over.
+    """
+
+    steps: int = 1
+    divides: bool = False
+    prefetch: Callable[[Value], None] = lambda _: None
+
+
+_NOT_UNROLLED = Unrolling()
 
 
 def outer_products(
@@ -23,9 +48,10 @@ def outer_products(
     step: Value | int,
     count: Value | int,
     line: Callable[[Value], list[Value]],
+    unrolling: Unrolling = _NOT_UNROLLED,
 ) -> None:
     """`sums[r][v] += rows[r][k * step] * line(k)[v]` for each `k` below `count`."""
-    element = sums[0][0].type.element
+    element, steps = sums[0][0].type.element, unrolling.steps
 
     def term(k: Value) -> None:
         vectors, offset = line(k), k * step
@@ -37,8 +63,15 @@ def outer_products(
     if isinstance(count, int) and count <= _LONGEST_UNROLLED_SUM:
         for at in range(count):
             term(builder.integer(at))
-    else:
-        with builder.loop(0, count) as k:
+        return
+    divides = steps == 1 or unrolling.divides or (isinstance(count, int) and count % steps == 0)
+    whole = count if divides else count & -steps
+    with builder.loop(0, whole, steps) as k:
+        unrolling.prefetch(k)
+        for at in range(steps):
+            term(k + at)
+    if not divides:
+        with builder.loop(whole, count) as k:
             term(k)
 
 

@@ -15,7 +15,7 @@ from fusewright.cpu.gemm.packing import HEADER_BYTES, STORAGE_TYPES, PackedLayou
 from fusewright.cpu.gemm.schedule import GemmSchedule
 from fusewright.cpu.transpose import WIDEST_BLOCK, emit_transpose
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Var, product
+from fusewright.ir.algebra.index import Var, hint, product
 from fusewright.ir.contraction import Contraction
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import I8, I64, U64, Value
@@ -51,14 +51,14 @@ class TileCount(NamedTuple):
 
 @dataclass(frozen=True)
 class PrefetchStream:
-    """Memory to ask for while computing: at each k, a few cache lines that lie `gap` apart."""
+    """Memory to ask for while computing: a cache line at each of the `starts`, `step` bytes further on for each k."""
 
-    start: Value
+    starts: list[Value]
     step: Value
-    gap: Value
 
-    def prefetch(self, k: Value, number: int) -> None:
-        self.start.builder.prefetch(self.start, k * self.step + self.gap * number, level=2)
+    def prefetch(self, k: Value) -> None:
+        for start in self.starts:
+            start.builder.prefetch(start, k * self.step, level=2)
 
 
 class RhsPanels:
@@ -85,6 +85,17 @@ class RhsPanels:
             self._builder.load(stored.times(lanes), start.advance(stored, at)) for at in range(0, self._tile.nr, lanes)
         )
         return [dtypes.from_memory(each, panel.dtype) for each in raw]
+
+    @property
+    def outgrows_l1(self) -> bool:
+        """Whether each tile has to fetch the micro-panel anew from the L2 cache."""
+        lines = self._schedule.kc * (self._schedule.tc or hint(self._taps))
+        return lines * self._tile.nr * self._dtype.itemsize > self._builder.target.l1_bytes // 2
+
+    def prefetch_line(self, panel: MicroPanel, tap: Value, k: Value, bytes_ahead: int) -> None:
+        if not self._builder.target.prefetches_into_l1:
+            for offset in range(0, self._tile.nr * panel.dtype.itemsize, CACHE_LINE):
+                self._builder.prefetch(self._line_address(panel, tap, k), bytes_ahead + offset)
 
     def source(self, batch: Value, column: Value, k: Value, tap: Value | None = None) -> Value:
         """The address of an element of a live right-hand side."""
@@ -170,8 +181,8 @@ class RhsPanels:
     def _is_never_short(self) -> bool:
         return arith.is_multiple(self._contraction.columns, self._tile.nr)
 
-    def prefetch_stream(self, block: RhsBlock, tiles: TileCount, lines_per_k: int) -> PrefetchStream:
-        """One tile's share of the next micro-panel, or of the memory that it will be packed from."""
+    def prefetch_stream(self, block: RhsBlock, tiles: TileCount, count: int, steps: int = 1) -> PrefetchStream:
+        """One tile's share of the next micro-panel, or of its source, as `count` lines in `steps` values of k."""
         builder, contraction, nr = self._builder, self._contraction, self._tile.nr
         itemsize, taps = builder.integer(contraction.rhs.dtype.itemsize), block.taps
         if contraction.packed is not None:
@@ -186,14 +197,16 @@ class RhsPanels:
             start = self.source(block.batch, block.column + nr, builder.integer(0))
             start = start.advance(I8, block.k * taps * nr * itemsize)
         else:
-            # Each k has its NR columns elsewhere, so the tiles share out the cache lines of those.
+            # Each k has its NR columns elsewhere. The tiles share out the cache lines of those for a whole turn.
             start = self.source(block.batch, block.column + nr, block.k, builder.integer(block.tap))
-            last_line = max(nr * contraction.rhs.dtype.itemsize - CACHE_LINE, 0)
-            start = start.advance(I8, builder.min(tiles.number * (lines_per_k * CACHE_LINE), last_line))
             step = self._values.index(contraction.rhs.strides[-1]) * itemsize
-            return PrefetchStream(start, step, builder.integer(CACHE_LINE))
-        step = builder.min((itemsize * nr + tiles.total - 1) // tiles.total, lines_per_k * CACHE_LINE)
-        return PrefetchStream(start.advance(I8, tiles.number * block.depth * taps * step), step, step // lines_per_k)
+            lines = -(-nr * contraction.rhs.dtype.itemsize // CACHE_LINE)
+            shares = [builder.min(tiles.number * count + at, lines * steps - 1) for at in range(count)]
+            offsets = [each // lines * step + each % lines * CACHE_LINE for each in shares]
+            return PrefetchStream([start.advance(I8, each) for each in offsets], step)
+        step = builder.min((itemsize * nr + tiles.total - 1) // tiles.total, count * CACHE_LINE // steps)
+        start = start.advance(I8, tiles.number * block.depth * taps * step)
+        return PrefetchStream([start.advance(I8, step * steps // count * at) for at in range(count)], step)
 
     def prefetch_share(self, block: RhsBlock, tiles: TileCount) -> None:
         """Asks for that same share at once, and for each cache line of it only once."""
@@ -203,5 +216,4 @@ class RhsPanels:
         depth = block.depth * block.taps
         each = (depth + tiles.total - 1) // tiles.total
         with builder.loop(tiles.number * each, builder.min((tiles.number + 1) * each, depth)) as k:
-            for number in range(lines_per_k):
-                whole.prefetch(k, number)
+            whole.prefetch(k)

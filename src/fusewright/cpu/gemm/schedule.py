@@ -15,15 +15,19 @@ MOST_DOT_ROWS = 40
 _KC_UNIT = 16
 _LARGEST_MC = 768
 _MC_WHEN_B_IS_CACHED, _MC_WHEN_B_IS_CACHED_AND_FROZEN = 384, 192
+_FEWEST_CACHED_ROWS = 96
 # A transposed A is packed if this many micro-panels of B will read it.
 _FEWEST_PANELS_TO_PACK_A = 4
 _PACKED_A_BYTES, _SMALLEST_PACKED_MC = 1 << 21, 96
 # Where each term of A lies in a cache line of its own, no more than this stay cached from one tile to the next.
 _MOST_SCATTERED_TERMS = 256
 _MOST_TAPS_KEPT_WHOLE = 32
+_MOST_ROWS_FOR_SHORT_PANELS = 64
 _WINOGRAD_MC = 66
 # Each is as long as multiplying by so many more terms, columns and rows.
-_RESULT_TRANSFORM_COST, _INPUT_TRANSFORM_COST, _WEIGHT_TRANSFORM_COST = 10, 8, 5
+_RESULT_TRANSFORM_COST, _INPUT_TRANSFORM_COST = 10, 8
+_WEIGHT_TRANSFORM_COST, _WEIGHT_TRANSFORM_COST_WITHOUT_PREFETCH = 5, 12
+_MOST_TRANSFORMED_BYTES = 1 << 17
 
 
 class ThinMethod(StrEnum):
@@ -60,7 +64,7 @@ class GemmSchedule:
 
 def choose_schedule(contraction: Contraction, target: Target) -> GemmSchedule:
     tile = tile_for(target, contraction.format, contraction.columns)
-    if admits_winograd(contraction) and _winograd_wins(contraction, tile):
+    if admits_winograd(contraction) and _winograd_wins(contraction, tile, target):
         return winograd_schedule(contraction, tile, target)
     return direct_schedule(contraction, tile, target)
 
@@ -69,12 +73,22 @@ def direct_schedule(
     contraction: Contraction, tile: Tile, target: Target, *, packs_a: bool | None = None
 ) -> GemmSchedule:
     """A micro-panel takes up to a third of the L2 cache."""
-    lines = min(target.l2_bytes // 3 // (tile.nr * contraction.result.dtype.itemsize), LONGEST_SUM)
+    line_bytes = tile.nr * contraction.result.dtype.itemsize
+    lines = min(target.l2_bytes // 3 // line_bytes, LONGEST_SUM)
     if contraction.tap_sizes and hint(contraction.lhs.strides[-1]) * contraction.lhs.dtype.itemsize >= CACHE_LINE:
         lines = min(lines, _MOST_SCATTERED_TERMS)
+    if _has_short_panels(contraction, tile, target):
+        lines = target.l1_bytes // 2 // line_bytes
     packs_a = _packs_a(contraction, tile) if packs_a is None else packs_a
     mc = _mc(contraction, target, packs_a)
     return GemmSchedule(tile, *depth_blocks(contraction, lines), mc, packs_a, *_thin_method(contraction, tile))
+
+
+def _has_short_panels(contraction: Contraction, tile: Tile, target: Target) -> bool:
+    """A few tiles wait for B to arrive from memory. They go better with micro-panels that then stay in the L1 cache."""
+    is_frozen_matrix = contraction.packed is not None and not contraction.tap_sizes
+    has_few_tiles = isinstance(contraction.rows, int) and tile.mr < contraction.rows <= _MOST_ROWS_FOR_SHORT_PANELS
+    return is_frozen_matrix and has_few_tiles and not target.prefetches_into_l1
 
 
 def depth_blocks(contraction: Contraction, lines: int) -> tuple[int, int | None]:
@@ -103,7 +117,7 @@ def admits_winograd(contraction: Contraction) -> bool:
     return is_float and contraction.format.k_step == 1 and a.strides[2:4] == a.strides[4:6] and a.strides[-1] == 1
 
 
-def _winograd_wins(contraction: Contraction, tile: Tile) -> bool:
+def _winograd_wins(contraction: Contraction, tile: Tile, target: Target) -> bool:
     """Both forms are priced in rows of the micro-kernel, for one k of one micro-panel."""
     images, height, width = map(typical, contraction.row_sizes)
     squares, depth, columns = (
@@ -112,14 +126,15 @@ def _winograd_wins(contraction: Contraction, tile: Tile) -> bool:
         hint(contraction.columns),
     )
     transforms = 1 + _RESULT_TRANSFORM_COST / depth + _INPUT_TRANSFORM_COST / columns
-    cost = 16 * (max(squares, tile.mr) * transforms + _WEIGHT_TRANSFORM_COST)
+    weights = _WEIGHT_TRANSFORM_COST if target.prefetches_into_l1 else _WEIGHT_TRANSFORM_COST_WITHOUT_PREFETCH
+    cost = 16 * (max(squares, tile.mr) * transforms + weights)
     return cost < 9 * images * height * width
 
 
 def winograd_schedule(contraction: Contraction, tile: Tile, target: Target) -> GemmSchedule:
     """The sixteen transformed micro-panels take up to a quarter of the L2 cache."""
-    longest = target.l2_bytes // 4 // (16 * tile.nr * contraction.result.dtype.itemsize)
-    kc = even_kc(contraction.depth, longest)
+    longest = min(target.l2_bytes // 4, _MOST_TRANSFORMED_BYTES) // (16 * tile.nr * contraction.result.dtype.itemsize)
+    kc = even_kc(contraction.depth, min(longest, LONGEST_SUM))
     return GemmSchedule(tile, kc, None, _WINOGRAD_MC, False, ThinMethod.DOT, 0, is_winograd=True)
 
 
@@ -128,6 +143,10 @@ def _mc(contraction: Contraction, target: Target, packs_a: bool) -> int:
     itemsize, mc = contraction.result.dtype.itemsize, _LARGEST_MC
     if hint(contraction.rhs.numel) * itemsize <= target.l2_bytes // 2:
         mc = _MC_WHEN_B_IS_CACHED_AND_FROZEN if contraction.packed else _MC_WHEN_B_IS_CACHED
+    # So many rows of A stay in the L2 cache while all of a frozen B passes. That pays if it saves enough passes over A.
+    cached_rows = target.l2_bytes // 2 // (hint(contraction.depth) * itemsize)
+    if contraction.packed is not None and _FEWEST_CACHED_ROWS <= cached_rows <= typical(contraction.rows) // 2:
+        mc = min(mc, cached_rows)
     if packs_a:
         mc = min(mc, max(_PACKED_A_BYTES // (hint(contraction.depth) * itemsize), _SMALLEST_PACKED_MC))
     return min(mc, contraction.rows) if isinstance(contraction.rows, int) else mc

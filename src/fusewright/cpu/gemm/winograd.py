@@ -17,7 +17,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from fusewright.cpu.gemm.frame import GemmFrame
-from fusewright.cpu.gemm.inner_loops import outer_products, zeros
+from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, steps_per_turn, zeros
 from fusewright.cpu.gemm.lhs_panels import Held
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
 from fusewright.ir.algebra import arith
@@ -161,7 +161,8 @@ class Winograd:
                 rows = [self._v_at(block.k, position, builder.min(first + at, count - 1)) for at in range(height)]
                 sums = zeros(builder, tile.vector, height, tile.vectors)
                 line = functools.partial(gemm.b.line, weights, builder.integer(0))
-                outer_products(builder, tile.kernel, sums, rows, 1, block.depth, line)
+                unrolling = Unrolling(steps_per_turn(builder.target) if height == tile.mr else 1, gemm.has_whole_turns)
+                outer_products(builder, tile.kernel, sums, rows, 1, block.depth, line, unrolling)
                 gemm.store_sums(block, sums, self._m_at(position, first))
 
             gemm.each_height(count - first, tile.mr, micro_kernel, self.squares)
