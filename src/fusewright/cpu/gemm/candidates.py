@@ -50,7 +50,7 @@ def _other_blocks(contraction: Contraction, default: GemmSchedule) -> Iterator[G
     if hint(contraction.rows) <= default.thin_rows:
         return
     lines = default.kc * (default.tc or hint(product(contraction.tap_sizes)))
-    for factor in (0.25, 0.5, 1, 2):
+    for factor in (0.25, 0.5, 1, 2, 8):
         if default.is_winograd:
             blocked = replace(default, kc=even_kc(contraction.depth, min(int(default.kc * factor), LONGEST_SUM)))
         else:

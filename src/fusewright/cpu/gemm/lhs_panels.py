@@ -42,11 +42,20 @@ class LhsPanels:
             depth, stride, pitch = index(self._lhs.sizes[-1]), index(self._lhs.strides[-1]), index(self._pitch)
             with builder.loop(0, depth, _STEPS_AT_ONCE) as start, builder.loop(0, stop - first, mr) as row:
                 into, present = self._scratch.advance(element, row // mr * pitch), stop - first - row
-                mask = builder.first_lanes(present, wide.lanes)
-                with builder.loop(start, builder.min(start + _STEPS_AT_ONCE, depth)) as k:
+
+                def copy(k: Value, mask: Value | None) -> None:
                     place = source.advance(element, k * stride + row)
-                    builder.prefetch(place.advance(element, stride * _STEPS_AT_ONCE), level=2)
+                    builder.prefetch(place.advance(element, stride * _STEPS_AT_ONCE))
                     builder.store(builder.load(wide, place, mask), into.advance(element, k * mr))
+
+                is_whole = (present >= wide.lanes) & (start + _STEPS_AT_ONCE <= depth)
+                with builder.when(is_whole):
+                    for at in range(_STEPS_AT_ONCE):
+                        copy(start + at, None)
+                    for offset in range(0, _STEPS_AT_ONCE * mr * element.bits // 8, CACHE_LINE):
+                        builder.prefetch(into.advance(element, (start + _STEPS_AT_ONCE) * mr), offset)
+                with builder.when(~is_whole), builder.loop(start, builder.min(start + _STEPS_AT_ONCE, depth)) as k:
+                    copy(k, builder.first_lanes(present, wide.lanes))
 
     def starts(self, number: Value, k: Value, height: int) -> list[Value]:
         """Where each row of a tile has its term `k`. Its next term is MR further on."""

@@ -15,14 +15,15 @@ MOST_DOT_ROWS = 40
 _KC_UNIT = 16
 _LARGEST_MC = 768
 _MC_WHEN_B_IS_CACHED, _MC_WHEN_B_IS_CACHED_AND_FROZEN = 384, 192
-_FEWEST_CACHED_ROWS = 96
+_CACHED_MC = 96
 # A transposed A is packed if this many micro-panels of B will read it.
 _FEWEST_PANELS_TO_PACK_A = 4
-_PACKED_A_BYTES, _SMALLEST_PACKED_MC = 1 << 21, 96
+_PACKED_A_BYTES, _SMALLEST_PACKED_MC, _PACKED_MC_WITHOUT_PREFETCH = 3 << 20, 96, 192
 # Where each term of A lies in a cache line of its own, no more than this stay cached from one tile to the next.
 _MOST_SCATTERED_TERMS = 256
 _MOST_TAPS_KEPT_WHOLE = 32
-_MOST_ROWS_FOR_SHORT_PANELS = 64
+_MOST_ROWS_THAT_WAIT_FOR_B = 64
+_PAGE = 4096
 _WINOGRAD_MC = 66
 # Each is as long as multiplying by so many more terms, columns and rows.
 _RESULT_TRANSFORM_COST, _INPUT_TRANSFORM_COST = 10, 8
@@ -77,18 +78,27 @@ def direct_schedule(
     lines = min(target.l2_bytes // 3 // line_bytes, LONGEST_SUM)
     if contraction.tap_sizes and hint(contraction.lhs.strides[-1]) * contraction.lhs.dtype.itemsize >= CACHE_LINE:
         lines = min(lines, _MOST_SCATTERED_TERMS)
-    if _has_short_panels(contraction, tile, target):
-        lines = target.l1_bytes // 2 // line_bytes
     packs_a = _packs_a(contraction, tile) if packs_a is None else packs_a
     mc = _mc(contraction, target, packs_a)
+    if not target.prefetches_into_l1 and _gains_from_short_panels(contraction, tile, target, mc, packs_a):
+        lines = target.l1_bytes // 2 // line_bytes
     return GemmSchedule(tile, *depth_blocks(contraction, lines), mc, packs_a, *_thin_method(contraction, tile))
 
 
-def _has_short_panels(contraction: Contraction, tile: Tile, target: Target) -> bool:
-    """A few tiles wait for B to arrive from memory. They go better with micro-panels that then stay in the L1 cache."""
-    is_frozen_matrix = contraction.packed is not None and not contraction.tap_sizes
-    has_few_tiles = isinstance(contraction.rows, int) and tile.mr < contraction.rows <= _MOST_ROWS_FOR_SHORT_PANELS
-    return is_frozen_matrix and has_few_tiles and not target.prefetches_into_l1
+def _gains_from_short_panels(contraction: Contraction, tile: Tile, target: Target, mc: int, packs_a: bool) -> bool:
+    """Micro-panels that stay in the L1 cache need no prefetching. But A, read in short pieces, must then be in L2."""
+    a, rows = contraction.lhs, min(mc, typical(contraction.rows))
+    if rows * hint(contraction.depth) * a.dtype.itemsize > _room_for_a(target):
+        return False
+    if packs_a or contraction.packed is None or contraction.tap_sizes:
+        return packs_a
+    # Rows that lie whole pages apart all fall into one set of the L1 cache, and evict B from it.
+    evicts_b = hint(a.strides[-2]) * a.dtype.itemsize % _PAGE == 0
+    return rows > tile.mr and (rows <= _MOST_ROWS_THAT_WAIT_FOR_B or not evicts_b)
+
+
+def _room_for_a(target: Target) -> int:
+    return target.l2_bytes * 3 // 4
 
 
 def depth_blocks(contraction: Contraction, lines: int) -> tuple[int, int | None]:
@@ -143,12 +153,14 @@ def _mc(contraction: Contraction, target: Target, packs_a: bool) -> int:
     itemsize, mc = contraction.result.dtype.itemsize, _LARGEST_MC
     if hint(contraction.rhs.numel) * itemsize <= target.l2_bytes // 2:
         mc = _MC_WHEN_B_IS_CACHED_AND_FROZEN if contraction.packed else _MC_WHEN_B_IS_CACHED
-    # So many rows of A stay in the L2 cache while all of a frozen B passes. That pays if it saves enough passes over A.
-    cached_rows = target.l2_bytes // 2 // (hint(contraction.depth) * itemsize)
-    if contraction.packed is not None and _FEWEST_CACHED_ROWS <= cached_rows <= typical(contraction.rows) // 2:
-        mc = min(mc, cached_rows)
+    # A frozen B costs nothing to pass again, so where fetching A is slow, a block is short enough to stay in L2.
+    is_tall = typical(contraction.rows) >= 4 * _CACHED_MC and not contraction.tap_sizes
+    fits = _CACHED_MC * hint(contraction.depth) * itemsize <= _room_for_a(target)
+    if contraction.packed is not None and is_tall and fits and not target.prefetches_into_l1:
+        mc = _CACHED_MC
     if packs_a:
         mc = min(mc, max(_PACKED_A_BYTES // (hint(contraction.depth) * itemsize), _SMALLEST_PACKED_MC))
+        mc = mc if target.prefetches_into_l1 else min(mc, _PACKED_MC_WITHOUT_PREFETCH)
     return min(mc, contraction.rows) if isinstance(contraction.rows, int) else mc
 
 
