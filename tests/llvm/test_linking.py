@@ -1,7 +1,10 @@
 import sys
 
 import pytest
+import torch
 from helpers import run_python
+
+import fusewright
 
 SCATTERED_ADDRESS_SPACE = """
 import ctypes, mmap, torch
@@ -35,3 +38,12 @@ torch.testing.assert_close(loader.load(compilation, trusts_layouts=True)([x])[0]
 @pytest.mark.skipif(sys.platform != "linux", reason="it arranges Linux's address space")
 def test_code_stays_within_reach_of_its_constants():
     run_python(SCATTERED_ADDRESS_SPACE)
+
+
+@pytest.mark.parametrize("count", [1, 5, 100])
+def test_float16_with_the_sign_of_a_float64_needs_no_library_call(count):
+    def fn(x, y):
+        return torch.copysign(x + 1, (y * y - 1).half()), (y + 1).half().erf(), (y * 3).half().tanh()
+
+    args = torch.randn(count).half(), torch.randn(count, dtype=torch.float64)
+    torch.testing.assert_close(fusewright.compile(fn, args)(*args), fn(*args))

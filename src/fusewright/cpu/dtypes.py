@@ -97,7 +97,8 @@ def _round_to_bfloat16(value: Value) -> Value:
 def _round_to_float16(value: Value) -> Value:
     builder = value.builder
     if builder.target.converts_float16:
-        return value.to(F16).to(F32)
+        # Without the fence, LLVM moves the work before it into float16, for which it may call a library that is absent.
+        return builder.intrinsic("arithmetic.fence", value).to(F16).to(F32)
     magnitude = builder.intrinsic("fabs", value)
     binade = (value.bitcast(U32) & _FLOAT32_EXPONENT).bitcast(F32)
     # Adding this pushes out exactly the bits that float16 lacks.
