@@ -21,6 +21,7 @@ from benchmarks.suites import (
     serving,
     sweep,
     training,
+    untuned,
 )
 from fusewright.llvm.target import host_target
 
@@ -36,6 +37,7 @@ SUITES = {
     "cold": cold,
     "footprint": footprint,
     "serving": serving,
+    "untuned": untuned,
     "generation": generation,
     "distributed": distributed,
 }

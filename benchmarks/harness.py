@@ -86,6 +86,14 @@ def _take_turn(call, estimate, seconds, separate_pools):
 
 
 def race(calls, expected, settings, seconds, separate_pools=False):
+    """Checks what each of `calls` returns, and then has them take turns."""
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for name, call in calls.items():
+            check_outputs(name, call(), expected)
+    return take_turns(calls, settings, seconds, separate_pools)
+
+
+def take_turns(calls, settings, seconds, separate_pools=False):
     """Median seconds per call of each of `calls`, a dict of callables that take no arguments.
 
     The timing lasts about `seconds`. With `separate_pools`, each turn starts with every thread pool asleep
@@ -97,8 +105,6 @@ def race(calls, expected, settings, seconds, separate_pools=False):
     gc.disable()
     try:
         with torch.compiler.set_stance("fail_on_recompile"):
-            for name in names:
-                check_outputs(name, calls[name](), expected)
             estimates = {name: _median_over(0.005, calls[name], 1) for name in names}
             turn_seconds = seconds / (rounds * max(1, len(names)))
             for number in range(rounds):

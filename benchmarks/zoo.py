@@ -68,6 +68,21 @@ class ImageClassifier(_Wrapper):
         return self.model(pixel_values=pixels).logits
 
 
+class ImageEncoder(_Wrapper):
+    def forward(self, pixels):
+        return self.model(pixel_values=pixels).last_hidden_state
+
+
+class SpeechRecogniser(_Wrapper):
+    def forward(self, samples):
+        return self.model(samples).logits
+
+
+class EncoderDecoder(_Wrapper):
+    def forward(self, source, tokens):
+        return self.model(source, decoder_input_ids=tokens, use_cache=False).logits
+
+
 def _cache_tensors(cache):
     return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
@@ -77,7 +92,7 @@ def _seeded():
 
 
 def _tokens(batch, length):
-    # Ordinary word pieces in all three vocabularies, clear of the special tokens.
+    # Ordinary word pieces in all the vocabularies, clear of the special tokens.
     return torch.randint(1000, 20000, (batch, length), generator=_seeded())
 
 
@@ -106,9 +121,31 @@ def smollm2_decode():
     return Workload(step, args, (None, (varying,) * len(cache)))
 
 
+def _noise(*shape):
+    return torch.randn(*shape, generator=_seeded())
+
+
 def image_classifier(repository):
-    model = ImageClassifier("AutoModelForImageClassification", repository)
-    return Workload(model, (torch.randn(1, 3, 224, 224, generator=_seeded()),))
+    return Workload(ImageClassifier("AutoModelForImageClassification", repository), (_noise(1, 3, 224, 224),))
+
+
+def dinov2():
+    return Workload(ImageEncoder("AutoModel", "facebook/dinov2-small"), (_noise(1, 3, 224, 224),))
+
+
+def wav2vec2():
+    """Three seconds of sound."""
+    return Workload(SpeechRecogniser("AutoModelForCTC", "facebook/wav2vec2-base-960h"), (_noise(1, 48000),))
+
+
+def whisper():
+    model = EncoderDecoder("AutoModelForSpeechSeq2Seq", "openai/whisper-tiny")
+    return Workload(model, (_noise(1, 80, 3000), _tokens(1, PROMPT_TOKENS)))
+
+
+def t5():
+    model = EncoderDecoder("AutoModelForSeq2SeqLM", "google-t5/t5-small")
+    return Workload(model, (_tokens(1, 128), _tokens(1, PROMPT_TOKENS)))
 
 
 MODELS = {
@@ -118,4 +155,13 @@ MODELS = {
     "smollm2-decode": smollm2_decode,
     "resnet50": partial(image_classifier, "microsoft/resnet-50"),
     "vit-base": partial(image_classifier, "google/vit-base-patch16-224"),
+}
+# No schedule was chosen by timing these, so they show what a user's own model can expect.
+UNTUNED_MODELS = {
+    "dinov2-small": dinov2,
+    "swin-tiny": partial(image_classifier, "microsoft/swin-tiny-patch4-window7-224"),
+    "wav2vec2-base": wav2vec2,
+    "whisper-tiny": whisper,
+    "t5-small": t5,
+    "resnet18": partial(image_classifier, "microsoft/resnet-18"),
 }

@@ -1,13 +1,15 @@
-"""Long attention against eager's flash kernel, and how its memory grows with length."""
+"""Attention against eager's flash kernel and our own matmul, and how its memory grows with length."""
+
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 import fusewright
 from benchmarks.compilers import prepare_calls
-from benchmarks.harness import race, speedup
+from benchmarks.harness import check_outputs, race, speedup, take_turns
 from benchmarks.peaks import measured_peaks
-from benchmarks.report import MIB, TIMES, durations, show
+from benchmarks.report import MIB, SHARE, TIMES, durations, show
 
 CONTENDERS = ("eager", "fusewright")
 HEADS, TOKENS, HEAD_WIDTH = 8, 4096, 64
@@ -24,6 +26,65 @@ def causal_attention(query, key, value):
 
 # The function, and the share of the score matrix that it needs.
 CASES = {"full": (full_attention, 1), "causal": (causal_attention, 0.5)}
+
+
+# Batch, tokens, heads, their width, and the mask.
+SHAPES = (
+    (1, 200, 12, 64, "full"),
+    (1, 257, 6, 64, "full"),
+    (4, 256, 12, 32, "full"),
+    (4, 256, 8, 64, "causal"),
+    (1, 512, 8, 64, "bias"),
+    (1, 1500, 6, 64, "full"),
+    (1, 2048, 4, 128, "causal"),
+    (1, 4096, 2, 64, "full"),
+)
+RATE_CASES = {
+    f"{shape[0]}x{shape[1]}-h{shape[2]}x{shape[3]}-{shape[4]}-{direction}": (shape, direction == "backward")
+    for direction in ("forward", "backward")
+    for shape in SHAPES
+}
+MATMUL_ROWS, MATMUL_WIDTH = 1024, 512
+
+
+def _projected_attention(query, key, value, bias, is_causal):
+    heads = (each.transpose(1, 2) for each in (query, key, value))
+    return F.scaled_dot_product_attention(*heads, attn_mask=bias, is_causal=is_causal)
+
+
+def _backward_call(function, args, upstream):
+    with torch.enable_grad():
+        result = function(*args)
+    return partial(torch.autograd.grad, result, args[:3], upstream, retain_graph=True)
+
+
+def _rate(case, settings, report):
+    """Our rate, as a share of our matmul's."""
+    (batch, tokens, heads, width, mask), is_backward = RATE_CASES[case]
+    operands = [torch.randn(batch, tokens, heads, width, requires_grad=is_backward) for _ in range(3)]
+    args = (*operands, torch.randn(1, heads, tokens, tokens) if mask == "bias" else None, mask == "causal")
+    if is_backward:
+        torch.compiler.reset()
+        upstream = torch.randn_like(operands[0]).transpose(1, 2)
+        ours = torch.compile(_projected_attention, backend="fusewright")
+        # Backward runs many times, so it may not overwrite what forward saved.
+        with torch._functorch.config.patch(donated_buffer=False):
+            eager, ours = (_backward_call(each, args, upstream) for each in (_projected_attention, ours))
+            check_outputs("fusewright", ours(), eager())
+    else:
+        eager, ours = (
+            partial(each, *args) for each in (_projected_attention, fusewright.compile(_projected_attention, args))
+        )
+        check_outputs("fusewright", ours(), eager())
+    rows = torch.randn(MATMUL_ROWS, MATMUL_WIDTH)
+    matmul = partial(fusewright.compile(torch.nn.Linear(MATMUL_WIDTH, MATMUL_WIDTH), (rows,)), rows)
+    times = take_turns({"eager": eager, "fusewright": ours, "matmul": matmul}, settings, SECONDS_PER_CASE / 2)
+    flops = (10 if is_backward else 4) * batch * heads * tokens**2 * width / (2 if mask == "causal" else 1)
+    share = (flops / times["fusewright"]) / (2 * MATMUL_ROWS * MATMUL_WIDTH**2 / times["matmul"])
+    gain = speedup(times, "fusewright", ["eager"])
+    cells = {**durations(times, CONTENDERS), "speed-up": show(gain, TIMES), "of matmul's rate": show(share, SHARE)}
+    report.row("Attention beside matmul", case, cells)
+    return share
 
 
 def _inputs(tokens):
@@ -65,6 +126,8 @@ def run(settings, report):
         for case in settings.cases(CASES):
             short, long = (_planned_arena_bytes(case, tokens, report) for tokens in (TOKENS // 2, TOKENS))
             growth[case] = max(long, 1) / max(short, 1)
+        shares = {case: _rate(case, settings, report) for case in settings.cases(RATE_CASES)}
+        report.worst_target("Attention against our matmul's rate", shares, SHARE, at_least=0.85)
     report.compare("Long attention", "Eager", speedups)
     report.worst_target("Attention against eager", speedups, at_least=1)
     report.worst_target("Attention arena at twice the length", growth, at_most=2)

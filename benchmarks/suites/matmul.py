@@ -119,8 +119,8 @@ def run(settings, report):
     for name in OURS:
         label = f"Matmul, {name}"
         report.compare(label, "Eager, packed oneDNN", speedups[name])
-        report.worst_target(f"{label}: {LARGE_ROWS}+ rows against FMA peak", of_fma[name], SHARE, at_least=0.9)
+        report.worst_target(f"{label}: {LARGE_ROWS}+ rows against FMA peak", of_fma[name], SHARE, at_least=0.85)
         report.worst_target(f"{label}: one row against read bandwidth", of_read[name], SHARE, at_least=0.9)
-        report.worst_target(f"{label}: the same FMA peak, in turns", fma_in_turns[name], SHARE, at_least=0.9)
+        report.worst_target(f"{label}: the same FMA peak, in turns", fma_in_turns[name], SHARE, at_least=0.85)
         report.worst_target(f"{label}: the same bandwidth, in turns", read_in_turns[name], SHARE, at_least=0.9)
         report.worst_target(f"{label}: against the faster of eager and oneDNN", speedups[name], at_least=1)

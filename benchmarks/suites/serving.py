@@ -16,7 +16,7 @@ NARROW_MODELS = ("smollm2-decode",)
 SECONDS_PER_MODEL, SECONDS_PER_SMALL_PROGRAM = 8, 1.5
 
 
-def _measure(case, workload, entrants, settings, seconds):
+def measure(case, workload, entrants, settings, seconds):
     expected = workload.model(*workload.args)
     calls = {name: prepare_call(name, case, workload) for name in entrants}
     return race(calls, expected, settings, seconds, separate_pools=True)
@@ -27,7 +27,7 @@ def _small_programs(settings, report):
     if not entrants:
         return
     for case in settings.cases(SMALL_PROGRAMS):
-        times = _measure(case, SMALL_PROGRAMS[case](), entrants, settings, SECONDS_PER_SMALL_PROGRAM)
+        times = measure(case, SMALL_PROGRAMS[case](), entrants, settings, SECONDS_PER_SMALL_PROGRAM)
         speedups[case] = speedup(times, "fusewright", SMALL_PEERS)
         cells = {**durations(times, entrants), "speed-up": show(speedups[case], TIMES)}
         report.row("Serving small programs", case, cells)
@@ -43,7 +43,7 @@ def _models(settings, report):
     for case in settings.cases(MODELS):
         if not (running := entrants if case in DYNAMIC_LENGTH_MODELS else static_entrants):
             continue
-        times = _measure(case, MODELS[case](), running, settings, SECONDS_PER_MODEL)
+        times = measure(case, MODELS[case](), running, settings, SECONDS_PER_MODEL)
         speedups[case] = speedup(times, "fusewright", MODEL_PEERS)
         dynamic_costs[case] = speedup(times, "fusewright", ["fusewright-dynamic"])
         cells = {

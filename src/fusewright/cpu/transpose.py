@@ -30,14 +30,21 @@ def emit_transpose(
     stride: Value,
     shape: tuple[Value, Value],
     store: Callable[[Value, Value, Value], None],
+    *,
+    prefetches: bool = False,
 ) -> None:
-    """Calls `store(row, column, values)` with runs of `source[row + column * stride]` along the columns."""
+    """Calls `store(row, column, values)` with runs of `source[row + column * stride]` along the columns.
+
+    If it `prefetches`, each block asks for the one in the next columns.
+    """
     rows, columns = shape
     size = max(min(builder.target.lanes(element.bits), builder.target.registers // 2, WIDEST_BLOCK), 2)
     line = element.times(size)
     staging = builder.stack(line, size)
     with builder.loop(0, columns, size) as column, builder.loop(0, rows, size) as row:
         origin, step = builder.variable(source.advance(element, column * stride + row)), builder.variable(stride)
+        for ahead in range(size, 2 * size) if prefetches else ():
+            builder.prefetch(origin.value.advance(element, stride * ahead))
         with builder.when((row + size > rows) | (column + size > columns), rarely=True):
             # An edge block is first copied, so that one piece of code transposes every block.
             with builder.loop(0, size) as at:

@@ -118,9 +118,10 @@ class _LoopEmitter:
 
     def _block(self, block: Statements) -> None:
         values, stores = self._values, []
-        for buffer, index in block.prefetched:
-            for offset in range(0, (values.lanes.count if values.lanes else 1) * buffer.dtype.itemsize, CACHE_LINE):
-                self._builder.prefetch(values.address(buffer, index), offset, level=2)
+        for each in block.prefetched:
+            nbytes = (values.lanes.count if values.lanes else 1) * each.buffer.dtype.itemsize
+            for offset in range(0, nbytes, CACHE_LINE):
+                self._builder.prefetch(values.address(each.buffer, each.index), offset, each.level)
         for statement in block.statements:
             value = values.value(statement.value)
             if statement.combine is not None:
@@ -161,7 +162,8 @@ class _LoopEmitter:
             self._builder.store(line, tile.advance(element, row * node.pitch + column))
 
         shape = values.index(node.rows), values.index(node.columns)
-        emit_transpose(self._builder, element, source, values.index(node.stride), shape, store)
+        stride, prefetches = values.index(node.stride), not self._builder.target.prefetches_into_l1
+        emit_transpose(self._builder, element, source, stride, shape, store, prefetches=prefetches)
 
     def _hoist(self, body: tuple[Node, ...]) -> None:
         statements = list(_always_run(body))

@@ -5,43 +5,88 @@ Hardware prefetchers stop at every page, and rest while a kernel makes its later
 
 from dataclasses import replace
 
-from fusewright.cpu.loops.tree import AxisLoop, Node, Reduction, Shared, Statements
+from fusewright.cpu.loops.tree import AxisLoop, Node, Prefetch, Reduction, Shared, Statements
 from fusewright.ir import expr
 from fusewright.ir.algebra.index import Index, Var, coefficient, hint
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.kernel import Kernel
+from fusewright.ir.kernel import Kernel, Stage
 from fusewright.llvm.target import Target
 
-_BYTES_AHEAD = 512
+_BYTES_AHEAD_FOR_L2, _BYTES_AHEAD_FOR_L1 = 512, 2048
+_RUNS_AHEAD, _LINES_OF_A_STRIP_AHEAD = 2, 6
 
 
 def with_prefetches(body: tuple[Node, ...], kernel: Kernel, target: Target) -> tuple[Node, ...]:
-    large = {buffer for buffer in kernel.inputs if hint(buffer.nbytes) > target.l3_bytes // 4}
+    next_row, costliest = _next_row(kernel, target), _costliest_pass(kernel)
 
-    def runs(values: list[expr.Expr], axis: Var) -> list[tuple[Buffer, Index]]:
-        found = [(buffer, index) for buffer, index in expr.loads(values) if buffer in large]
-        return [each for each in found if coefficient(each[1], axis) == 1 and not expr.lookup_values(each[1])]
-
-    # With several passes over a row, the costliest fetches the next row while it computes.
-    passes = [stage for stage in kernel.stages if stage.axes]
-    costliest, next_row = max(reversed(passes), key=lambda stage: stage.cost, default=None), []
-    if len(passes) > 1 and costliest is not None and len(costliest.axes) == 1 and kernel.rows:
-        (axis,) = costliest.axes
-        for buffer, index in runs([value for stage in passes if stage.axes == (axis,) for value in stage.values], axis):
-            step = coefficient(index, kernel.rows[-1])
-            if step and hint(axis.extent) * buffer.dtype.itemsize <= target.l2_bytes // 4:
-                next_row.append((buffer, index + step))
-
-    def visit(node: Node, lanes: Var | None) -> Node:
+    def visit(node: Node, loops: tuple[AxisLoop, ...]) -> Node:
         if isinstance(node, AxisLoop | Shared | Reduction):
-            lanes = node.axis if isinstance(node, AxisLoop) and node.lanes > 1 else lanes
-            return replace(node, body=tuple(visit(child, lanes) for child in node.body))
+            loops = (*loops, node) if isinstance(node, AxisLoop) else loops
+            return replace(node, body=tuple(visit(child, loops) for child in node.body))
+        lanes = next((loop.axis for loop in reversed(loops) if loop.lanes > 1), None)
         if not isinstance(node, Statements) or lanes is None:
             return node
         if next_row and costliest is not None:
             is_costliest = (lanes,) == costliest.axes and node.statements == costliest.statements
-            return replace(node, prefetched=tuple(next_row) if is_costliest else ())
-        own = runs([statement.value for statement in node.statements], lanes)
-        return replace(node, prefetched=tuple((each, at + _BYTES_AHEAD // each.dtype.itemsize) for each, at in own))
+            return replace(node, prefetched=next_row if is_costliest else ())
+        runs = _runs([statement.value for statement in node.statements], lanes, kernel)
+        found = (
+            _further_on(buffer, index, [loop.axis for loop in loops], lanes, kernel, target) for buffer, index in runs
+        )
+        return replace(node, prefetched=tuple(filter(None, found)))
 
-    return tuple(visit(node, None) for node in body) if large else body
+    return tuple(visit(node, ()) for node in body)
+
+
+def _is_in_memory(buffer: Buffer, target: Target) -> bool:
+    return hint(buffer.nbytes) > target.l3_bytes // 4
+
+
+def _runs(values: list[expr.Expr], axis: Var, kernel: Kernel) -> list[tuple[Buffer, Index]]:
+    """The loads of inputs that are adjacent along an axis."""
+    found = [(buffer, index) for buffer, index in expr.loads(values) if buffer in kernel.inputs]
+    return [each for each in found if coefficient(each[1], axis) == 1 and not expr.lookup_values(each[1])]
+
+
+def _costliest_pass(kernel: Kernel) -> Stage | None:
+    """Of several passes over a row."""
+    passes = [stage for stage in kernel.stages if stage.axes]
+    return max(reversed(passes), key=lambda stage: stage.cost) if len(passes) > 1 else None
+
+
+def _next_row(kernel: Kernel, target: Target) -> tuple[Prefetch, ...]:
+    """What the costliest pass fetches while it computes."""
+    costliest = _costliest_pass(kernel)
+    if costliest is None or len(costliest.axes) > 1 or not kernel.rows:
+        return ()
+    (axis,) = costliest.axes
+    values = [value for stage in kernel.stages if stage.axes == (axis,) for value in stage.values]
+    return tuple(
+        Prefetch(buffer, index + step, level=2)
+        for buffer, index in _runs(values, axis, kernel)
+        if (step := coefficient(index, kernel.rows[-1]))
+        and _is_in_memory(buffer, target)
+        and hint(axis.extent) * buffer.dtype.itemsize <= target.l2_bytes // 4
+    )
+
+
+def _further_on(
+    buffer: Buffer, index: Index, loops: list[Var], lanes: Var, kernel: Kernel, target: Target
+) -> Prefetch | None:
+    """`loops` are the axes round a load, outermost first."""
+    itemsize, is_strip, is_in_memory = buffer.dtype.itemsize, loops[-1] is not lanes, _is_in_memory(buffer, target)
+    if target.prefetches_into_l1 or (is_strip and is_in_memory):
+        return Prefetch(buffer, index + _BYTES_AHEAD_FOR_L2 // itemsize, level=2) if is_in_memory else None
+    if hint(buffer.nbytes) <= target.l2_bytes // 2:
+        return None
+    if is_strip:
+        step = coefficient(index, loops[-1])
+        is_far = step is not None and hint(step) * itemsize >= _BYTES_AHEAD_FOR_L2
+        return Prefetch(buffer, index + _LINES_OF_A_STRIP_AHEAD * step, level=1) if is_far and step else None
+    if _costliest_pass(kernel) is not None and not is_in_memory:
+        return None  # most passes find the row in cache
+    # A short run with a gap after it, as in a tile, is followed by that of the next row.
+    step, run = coefficient(index, loops[-2]) if len(loops) > 1 else None, hint(lanes.extent)
+    if step and run * itemsize <= _BYTES_AHEAD_FOR_L1 and hint(step) > 2 * run:
+        return Prefetch(buffer, index + _RUNS_AHEAD * step, level=1)
+    return Prefetch(buffer, index + _BYTES_AHEAD_FOR_L1 // itemsize, level=1)

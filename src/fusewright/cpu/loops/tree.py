@@ -15,11 +15,18 @@ from fusewright.ir.printer import Printer, indent
 
 
 @dataclass(frozen=True)
-class Statements:
-    """`prefetched` are places that a later point will read. They need not exist."""
+class Prefetch:
+    """A place that a later point will read, which need not exist, and the level of cache to bring it to."""
 
+    buffer: Buffer
+    index: Index
+    level: int
+
+
+@dataclass(frozen=True)
+class Statements:
     statements: tuple[Statement, ...]
-    prefetched: tuple[tuple[Buffer, Index], ...] = ()
+    prefetched: tuple[Prefetch, ...] = ()
 
 
 @dataclass(frozen=True)
