@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from helpers import traced
 
 from fusewright import loader, pipeline
-from fusewright.llvm.target import host_target
+from fusewright.llvm.target import Target, host_target
 
 TINY_CACHES = replace(host_target(), l3_bytes=1 << 16)
 PROGRAMS = {
@@ -22,7 +22,9 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("shape", [(130, 1021), (256, 512)])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_streamed_stores_and_prefetches(name, shape):
+@pytest.mark.parametrize("prefetches_into_l1", [False, True])
+def test_streamed_stores_and_prefetches(name, shape, prefetches_into_l1, monkeypatch):
+    monkeypatch.setattr(Target, "prefetches_into_l1", prefetches_into_l1)
     args = [torch.randn(shape), torch.randn(shape)]
     compilation = pipeline.compile_graph(traced(PROGRAMS[name], *args), TINY_CACHES)
     source = "".join(kernel.text for kernel in compilation.kernels)

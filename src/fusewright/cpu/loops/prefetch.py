@@ -77,7 +77,7 @@ def _further_on(
     itemsize, is_strip, is_in_memory = buffer.dtype.itemsize, loops[-1] is not lanes, _is_in_memory(buffer, target)
     if target.prefetches_into_l1 or (is_strip and is_in_memory):
         return Prefetch(buffer, index + _BYTES_AHEAD_FOR_L2 // itemsize, level=2) if is_in_memory else None
-    if hint(buffer.nbytes) <= target.l2_bytes // 2:
+    if not is_in_memory and hint(buffer.nbytes) <= target.l2_bytes // 2:
         return None
     if is_strip:
         step = coefficient(index, loops[-1])

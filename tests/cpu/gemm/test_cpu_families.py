@@ -1,0 +1,41 @@
+"""Blocking differs by whether a CPU prefetches well. Both kinds run on any host, under guard pages."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from random_programs.guards import guarded
+
+import fusewright
+from fusewright.llvm.target import Target
+
+
+class Products(torch.nn.Module):
+    """Depths that leave steps over from an unrolled turn and from a block, with few rows and with many."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen = torch.nn.Linear(203, 70)
+
+    def forward(self, few, many, other):
+        return self.frozen(few), self.frozen(many), many.T @ other, many @ other[:203]
+
+
+@pytest.mark.parametrize("prefetches_into_l1", [False, True])
+def test_products(prefetches_into_l1, monkeypatch):
+    monkeypatch.setattr(Target, "prefetches_into_l1", prefetches_into_l1)
+    model, args = Products(), (torch.randn(13, 203), torch.randn(389, 203), torch.randn(389, 261))
+    with guarded(), torch.no_grad():
+        torch.testing.assert_close(fusewright.compile(model, args)(*args), model(*args), atol=2e-4, rtol=1e-5)
+
+
+def test_attention_with_any_number_of_last_queries():
+    def fn(projected):
+        return F.scaled_dot_product_attention(*projected.transpose(1, 3).unbind(2), is_causal=True)
+
+    tokens = {1: torch.export.Dim("tokens", min=2, max=512)}
+    with guarded():
+        dynamic = fusewright.compile(fn, (torch.randn(1, 70, 3, 2, 22),), dynamic_shapes=(tokens,))
+        for count in (3, 8, 16, 17, 64, 69, 97, 197):
+            x = torch.randn(1, count, 3, 2, 22)
+            for program in (dynamic, fusewright.compile(fn, (x,))) if count > 64 else (dynamic,):
+                torch.testing.assert_close(program(x), fn(x))
