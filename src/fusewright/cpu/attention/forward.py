@@ -78,10 +78,12 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
         queries = attention.query.sizes[-2]
         blocks = values.index(arith.ceil_div(queries, width))
         tasks = values.index(self._head.extent) * blocks
-        # Later causal blocks are longer, so threads take turns instead of runs.
-        turns = (self._frame.thread, tasks, self._frame.threads) if attention.is_causal else self._frame.share(tasks)
-        with builder.loop(*turns) as task, values.at({self._head: task // blocks}):
-            first = task % blocks * width
+        with builder.loop(*self._frame.share(tasks)) as task, values.at({self._head: task // blocks}):
+            block = task % blocks
+            if attention.is_causal:
+                # Later blocks are longer, so they come first, last, second, and so on, and each pair is equal work.
+                block = builder.select((block & 1).eq(0), block >> 1, blocks - 1 - (block >> 1))
+            first = block * width
             count = builder.min(values.index(queries) - first, width)
             fewest = 0
             for tile in dict.fromkeys([self._last_tile, self._tile]):
