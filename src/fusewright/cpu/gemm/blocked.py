@@ -80,7 +80,7 @@ def _micro_kernel(
     is_one_pass = count.typical == 1 and contraction.packed is not None
     steps = steps_per_turn(builder.target) if height == tile.mr and count.typical > 1 else 1
     line_bytes = tile.nr * contraction.rhs.dtype.itemsize
-    prefetches = 0 if is_one_pass else -(-line_bytes * steps // (CACHE_LINE * count.typical))
+    prefetches = -(-line_bytes * steps // (CACHE_LINE * count.typical))
     next_panel = None if is_one_pass else gemm.b.prefetch_stream(block, count, prefetches, steps)
     bytes_ahead = _BYTES_AHEAD_IN_MEMORY if is_one_pass else _BYTES_AHEAD_IN_CACHE
 

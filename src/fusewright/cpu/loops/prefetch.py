@@ -17,6 +17,8 @@ _RUNS_AHEAD, _LINES_OF_A_STRIP_AHEAD = 2, 6
 
 
 def with_prefetches(body: tuple[Node, ...], kernel: Kernel, target: Target) -> tuple[Node, ...]:
+    if all(_fits_in_l2(buffer, target) for buffer in kernel.inputs):
+        return body
     next_row, costliest = _next_row(kernel, target), _costliest_pass(kernel)
 
     def visit(node: Node, loops: tuple[AxisLoop, ...]) -> Node:
@@ -40,6 +42,10 @@ def with_prefetches(body: tuple[Node, ...], kernel: Kernel, target: Target) -> t
 
 def _is_in_memory(buffer: Buffer, target: Target) -> bool:
     return hint(buffer.nbytes) > target.l3_bytes // 4
+
+
+def _fits_in_l2(buffer: Buffer, target: Target) -> bool:
+    return hint(buffer.nbytes) <= target.l2_bytes // 2 and not _is_in_memory(buffer, target)
 
 
 def _runs(values: list[expr.Expr], axis: Var, kernel: Kernel) -> list[tuple[Buffer, Index]]:
@@ -77,7 +83,7 @@ def _further_on(
     itemsize, is_strip, is_in_memory = buffer.dtype.itemsize, loops[-1] is not lanes, _is_in_memory(buffer, target)
     if target.prefetches_into_l1 or (is_strip and is_in_memory):
         return Prefetch(buffer, index + _BYTES_AHEAD_FOR_L2 // itemsize, level=2) if is_in_memory else None
-    if not is_in_memory and hint(buffer.nbytes) <= target.l2_bytes // 2:
+    if _fits_in_l2(buffer, target):
         return None
     if is_strip:
         step = coefficient(index, loops[-1])
