@@ -95,9 +95,7 @@ def compile_graph(
         parts = split_frozen(program, frozen)
         folding = _to_host(parts.folding, generate, on_gpu, trace, owns_inputs=False)
         program, freezing = parts.main, plan_freezing(parts, folding, cpu, narrow=narrow_weights)
-    schedules.tune(
-        (step for block in blocks(program) for step in block.steps if isinstance(step, Contraction)), cpu, trace
-    )
+    schedules.tune((step for block in blocks(program) for step in block.steps if type(step) is Contraction), cpu, trace)
     host = _to_host(program, generate, on_gpu, trace, owns_inputs=owns_inputs)
 
     for source in llvm.sources:

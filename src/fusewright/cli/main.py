@@ -18,6 +18,7 @@ import fusewright
 from fusewright.cli import programs
 from fusewright.cli.demo import run_demo
 from fusewright.report.wording import size_text
+from fusewright.support.options import check_quantize
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 Archive = Annotated[Path, typer.Argument(metavar="MODEL.fw", help="An archive.", show_default=False)]
@@ -56,6 +57,10 @@ def compile_command(
     model: Annotated[Path, typer.Argument(metavar="MODEL.pt2", help="A file from torch.export.save.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Defaults to MODEL.fw.")] = None,
     threads: Threads = None,
+    quantize: Annotated[
+        str | None,
+        typer.Option(metavar="FORMAT", help="Round the weights to int8, int4 or bfloat16.", show_default=False),
+    ] = None,
     tune: Annotated[
         bool, typer.Option("--tune", help="Time several schedules of each matmul and convolution.")
     ] = False,
@@ -63,11 +68,12 @@ def compile_command(
     """Compile an exported model to an archive. PyTorch unpickles parts of a .pt2 file, so it must be one you trust."""
     start = time.perf_counter()
     with _step(f"Reading {model}"):
+        check_quantize(quantize)
         output = output or model.with_suffix(".fw")
         programs.check_destination(output, model)
         exported = programs.read_exported(model)
-    with _step("Compiling", spins=not tune):  # tuning has a progress bar of its own
-        program = fusewright.compile(exported, threads=threads, tune=tune)
+    with _step("Compiling", spins=not (tune or quantize)):  # those have progress bars of their own
+        program = fusewright.compile(exported, threads=threads, quantize=quantize, tune=tune)
     with _step(f"Writing {output}"):
         program.save(output)
     typer.echo(f"Wrote {output} ({size_text(output.stat().st_size)}) in {time.perf_counter() - start:.1f} s")

@@ -8,11 +8,14 @@ from fusewright.cpu.attention.backward import emit_attention_backward
 from fusewright.cpu.attention.forward import emit_attention
 from fusewright.cpu.gemm.emit import emit_contraction
 from fusewright.cpu.gemm.schedule import GemmSchedule
+from fusewright.cpu.gemm.tiles import Emitted
 from fusewright.cpu.loops.emit import emit_kernel
 from fusewright.cpu.loops.schedule import schedule
 from fusewright.cpu.loops.tree import variant_lines
 from fusewright.cpu.merged import emit_merged
 from fusewright.cpu.ordered import emit_ordered
+from fusewright.cpu.quantised.product import emit_quantised
+from fusewright.cpu.quantised.schedule import choose_quantised_schedule
 from fusewright.ir.algebra import arith
 from fusewright.ir.contraction import Attention, AttentionBackward, Contraction, ContractionKernel, MergedKernel
 from fusewright.ir.handle import WORK_PER_THREAD, KernelHandle
@@ -20,6 +23,7 @@ from fusewright.ir.kernel import Kernel
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.printer import Printer, dtype_name
+from fusewright.ir.quantised import QuantisedContraction
 from fusewright.ir.steps import AnyKernel
 from fusewright.llvm.builder import Function, module_text
 from fusewright.llvm.target import Target
@@ -107,9 +111,7 @@ class CodeGenerator:
             elif isinstance(kernel, Ordered):
                 function, work, scratch = emit_ordered(name, kernel, self._target), kernel.work, 0
             else:
-                blocking = self._choose_schedule(kernel.contraction, self._target)
-                lines.append(f"schedule: {blocking}")
-                function, scratch, tiles = emit_contraction(name, kernel, blocking, self._target)
+                function, scratch, tiles = self._emit_product(name, kernel, lines)
                 work = arith.minimum(kernel.work, arith.maximum(tiles, 2) * WORK_PER_THREAD)
         except Exception as error:
             self._trace.record(f"{name}.ll", "kernel_code", lambda: _comment(name, kernel, printer, lines))
@@ -118,6 +120,15 @@ class CodeGenerator:
         source = KernelSource(KernelHandle(name, work, scratch), function, loops, kernel.origins)
         self._trace.record(f"{name}.ll", "kernel_code", lambda: source.text)
         return source
+
+    def _emit_product(self, name: str, kernel: ContractionKernel, lines: list[str]) -> Emitted:
+        if isinstance(kernel.contraction, QuantisedContraction):
+            in_groups = choose_quantised_schedule(kernel.contraction, self._target)
+            lines.append(f"schedule: {in_groups}")
+            return emit_quantised(name, kernel, in_groups, self._target)
+        blocking = self._choose_schedule(kernel.contraction, self._target)
+        lines.append(f"schedule: {blocking}")
+        return emit_contraction(name, kernel, blocking, self._target)
 
 
 def describe(origins: tuple[Origin, ...]) -> str:

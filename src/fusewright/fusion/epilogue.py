@@ -3,11 +3,15 @@
 from fusewright.fusion.build import build_stages
 from fusewright.fusion.group import Group, Member, Refusal
 from fusewright.ir import expr
+from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, coefficient
 from fusewright.ir.axes import from_position
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.combine import Combine
 from fusewright.ir.contraction import Contraction, ContractionKernel, MergedKernel
+from fusewright.ir.kernel import Stage, Statement
 from fusewright.ir.program import Definition
+from fusewright.ir.quantised import GROUP, RECORD_WORDS, QuantisedContraction
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.steps import FusedStep
 
@@ -22,6 +26,20 @@ class EpilogueGroup(Group):
         self._element = contraction.result_index(*(0 if axis.extent == 1 else axis for axis in self._axes))
         axes = () if buffer.numel == 1 else (Var(buffer.numel),)
         super().__init__(Definition(buffer, axes, sum(axes), expr.load(self._total, 0), contraction.origins))
+        self._rounding: tuple[Buffer, Buffer] | None = None  # a member, and the records that it is rounded into
+
+    def join(self, definition: Definition) -> None:
+        if definition.combine is not Combine.ROUND:
+            super().join(definition)
+            return
+        contraction, axes = self._contraction, definition.axes + definition.reduced
+        if not isinstance(contraction, QuantisedContraction) or self._rounding is not None:
+            raise Refusal("only a quantised product rounds its results, and only once")
+        if arith.points(definition.reduced) != contraction.columns:
+            raise Refusal("its rows are not those of the product")
+        values = Buffer(f"{definition.buffer.name}.values", definition.value.dtype, (arith.points(axes),), (1,))
+        super().join(Definition(values, axes, arith.position(axes), definition.value, definition.origins))
+        self._rounding = values, definition.buffer
 
     def check(self, member: Member) -> None:
         definition = member.definition
@@ -35,10 +53,18 @@ class EpilogueGroup(Group):
             raise Refusal("its memory does not run along the columns")
 
     def build(self, escaping: set[Buffer]) -> ContractionKernel:
-        rows, (stage,), locals_ = build_stages(self, escaping)
+        rows, (stage,), locals_ = build_stages(self, escaping | {*(self._rounding or ())})
         epilogue = stage.rewritten(Rewriter(from_position(rows, self._element)))
+        epilogue = Stage((), tuple(map(self._as_rounding, epilogue.statements)))
         return ContractionKernel(
             self._contraction, self._axes, self._total, epilogue, (self._total, *locals_), self.origins
+        )
+
+    def _as_rounding(self, store: Statement) -> Statement:
+        if self._rounding is None or store.buffer is not self._rounding[0]:
+            return store
+        return Statement(
+            self._rounding[1], arith.floor_div(store.index, GROUP) * RECORD_WORDS, store.value, Combine.ROUND
         )
 
 

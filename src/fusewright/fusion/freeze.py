@@ -13,7 +13,9 @@ from fusewright.ir.contraction import Contraction
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
 
 # Folding may make a result larger than what it is made from, but not without limit.
-_LARGEST_GROWTH_BYTES = 1 << 20
+_GROWTH, _LARGEST_GROWTH_BYTES = 2, 1 << 20
+# A byte may hold two weights, which no kernel reads as they are. They are better decoded once than in every call.
+_CODES, _GROWTH_OF_CODES = (torch.uint8, torch.int8), 8
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,16 @@ def split_frozen(program: LoopProgram, positions: Collection[int]) -> Frozen:
             changing.add(step.buffer)
     weights = [program.inputs[at] for at in sorted(positions) if program.inputs[at] not in changing]
     known: set[Value] = {*weights, *program.constants}
-    folded: list[Definition] = []
+    pinned = needs_own_storage | changing
+    folded: list[Definition | Contraction] = []
     steps: list[Step] = []
     packs: dict[Strided, Contraction] = {}
     for step in program.steps:
-        if isinstance(step, Definition) and step.buffer not in needs_own_storage | changing and _folds(step, known):
+        if isinstance(step, Definition | Contraction) and pinned.isdisjoint(step.writes) and _folds(step, known):
             folded.append(step)
-            known.add(step.buffer)
+            known.update(step.writes)
         elif (
-            isinstance(step, Contraction)
+            type(step) is Contraction
             and step.rhs.buffer in known
             and _is_static(*step.rhs.sizes, *step.rhs.strides, step.rhs.offset)
         ):
@@ -58,7 +61,7 @@ def split_frozen(program: LoopProgram, positions: Collection[int]) -> Frozen:
         else:
             steps.append(step)
     needed = {value for step in steps for value in step.reads} | {rhs.buffer for rhs in packs}
-    results = [step.buffer for step in folded if step.buffer in needed]
+    results = [_result(step) for step in folded if _result(step) in needed]
     used = needed.intersection(rhs.buffer for rhs in packs).union(*(step.reads for step in folded))
     inputs = tuple(weight for weight in weights if weight in used)
     # Folding runs first, so a check that fails whatever the sizes are must stop it too.
@@ -68,11 +71,18 @@ def split_frozen(program: LoopProgram, positions: Collection[int]) -> Frozen:
     return Frozen(replace(program, inputs=program.inputs + extra, steps=tuple(steps)), folding, list(packs.values()))
 
 
-def _folds(definition: Definition, known: set[Value]) -> bool:
-    sources = [each for each in definition.reads if isinstance(each, Buffer)]
-    shapes = [index for buffer in (definition.buffer, *sources) for index in (*buffer.sizes, *buffer.strides)]
-    return (
-        known.issuperset(sources)
-        and _is_static(*shapes, *arith.extents(definition.reduced), *indices_in([definition.value]))
-        and hint(definition.buffer.nbytes) <= 2 * sum(hint(each.nbytes) for each in sources) + _LARGEST_GROWTH_BYTES
-    )
+def _result(step: Definition | Contraction) -> Buffer:
+    return step.buffer if isinstance(step, Definition) else step.result.buffer
+
+
+def _folds(step: Definition | Contraction, known: set[Value]) -> bool:
+    sources = [each for each in step.reads if isinstance(each, Buffer)]
+    if not known.issuperset(sources):
+        return False
+    shapes = [index for buffer in (_result(step), *sources) for index in (*buffer.sizes, *buffer.strides)]
+    if isinstance(step, Definition):
+        shapes += [*arith.extents(step.reduced), *indices_in([step.value])]
+    else:
+        shapes += [index for view, _ in step.shapes for index in (*view.sizes, *view.strides, view.offset)]
+    room = sum(hint(each.nbytes) * (_GROWTH_OF_CODES if each.dtype in _CODES else _GROWTH) for each in sources)
+    return _is_static(*shapes) and hint(_result(step).nbytes) <= room + _LARGEST_GROWTH_BYTES

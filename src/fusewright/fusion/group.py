@@ -25,6 +25,7 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, hint, variables
 from fusewright.ir.axes import counted_axes, find_split, from_position, with_split
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.combine import Combine
 from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.program import Definition
 from fusewright.ir.rewrite import Rewriter
@@ -46,6 +47,8 @@ class Member:
 
     @property
     def inner_axes(self) -> tuple[Var, ...]:
+        if self.definition.combine is Combine.ROUND:
+            return self.definition.reduced
         if self.definition.combine is not None:
             return in_memory_order(self.definition)
         return tuple(axis for axis in self.definition.axes if axis not in self.row_axes)

@@ -71,6 +71,16 @@ class Contraction:
         return self.rhs.sizes[-1]
 
     @property
+    def terms(self) -> Index:
+        """Of each sum."""
+        return product(self.tap_sizes) * self.depth
+
+    @property
+    def rhs_bytes(self) -> Index:
+        moving = [size for size, stride in zip(self.rhs.sizes, self.rhs.strides, strict=True) if stride != 0]
+        return product(moving) * self.rhs.dtype.itemsize
+
+    @property
     def shapes(self) -> Shapes:
         summed = *self.tap_sizes, self.depth
         return [
@@ -121,7 +131,8 @@ class ContractionKernel:
     @property
     def work(self) -> Index:
         # With few rows, reading the right-hand side takes longer than multiplying by it.
-        return self.contraction.rhs.numel * (arith.floor_div(self.contraction.rows, _PRODUCTS_PER_UNIT) + 4)
+        each = self.contraction
+        return each.batch * each.columns * each.terms * (arith.floor_div(each.rows, _PRODUCTS_PER_UNIT) + 4)
 
     def reads_in_step(self, source: Buffer, index: Index) -> bool:
         """Whether the kernel reads `source` only in its epilogue, and only at `index`."""
@@ -130,7 +141,8 @@ class ContractionKernel:
 
     def may_overwrite(self, source: Buffer, output: Buffer) -> bool:
         (store,) = (each for each in self.epilogue.statements if each.buffer is output)
-        return source.dtype.itemsize == output.dtype.itemsize and self.reads_in_step(source, store.index)
+        is_plain = store.combine is None and source.dtype.itemsize == output.dtype.itemsize
+        return is_plain and self.reads_in_step(source, store.index)
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,8 @@ from fusewright.ir.expr import Expr
 from fusewright.ir.origin import Origin
 from fusewright.ir.rewrite import Rewriter
 
+_COST_OF_ROUNDING = 20
+
 
 @dataclass(frozen=True)
 class Statement:
@@ -25,6 +27,11 @@ class Statement:
     index: Index
     value: Expr
     combine: Combine | None = None
+
+    @property
+    def rounded(self) -> Buffer | None:
+        """The local that it rounds, if it is such a statement: all of it in a loop, or a tile of it in an epilogue."""
+        return self.value.buffer if self.combine is Combine.ROUND else None
 
     def rewritten(self, rewriter: Rewriter) -> Statement:
         return replace(self, index=rewriter.index(self.index), value=rewriter.expr(self.value))
@@ -93,7 +100,11 @@ class Kernel:
     def work(self) -> Index:
         """Rough instructions, were it not vectorised."""
         per_row = sum(largest_points(stage.axes) * stage.cost for stage in self.stages)
-        return largest_points(self.rows) * per_row
+        return largest_points(self.rows) * (per_row + sum(each.numel for each in self.rounded) * _COST_OF_ROUNDING)
+
+    @property
+    def rounded(self) -> list[Buffer]:
+        return [each.rounded for stage in self.stages for each in stage.statements if each.rounded is not None]
 
     def may_overwrite(self, source: Buffer, output: Buffer) -> bool:
         """Whether `output` may lie where `source` does: each element is last read as it is replaced."""
@@ -106,7 +117,7 @@ class Kernel:
         if len(stores) != 1 or source.dtype.itemsize != output.dtype.itemsize:
             return False
         ((stored_in, store),) = stores
-        return all(
+        return store.combine is None and all(
             number <= stored_in and index == store.index
             for number, stage in enumerate(self.stages)
             for buffer, index in expr.loads(stage.values)

@@ -17,6 +17,7 @@ from fusewright.ir.kernel import Stage, Statement
 from fusewright.ir.ops import Op
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call, Definition, Step
+from fusewright.ir.quantised import QuantisedContraction
 from fusewright.ir.steps import AnyKernel, FusedStep
 
 _INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
@@ -113,6 +114,9 @@ class Printer:
         return self.nest(stage.axes, lambda: self.statements(stage.statements))
 
     def contraction(self, contraction: Contraction) -> str:
+        if isinstance(contraction, QuantisedContraction):
+            parts = f"{self.view(contraction.codes)}, {self.view(contraction.scales)}"
+            return f"contract({self.view(contraction.lhs)}, {contraction.weights.name}({parts}))"
         rhs = (
             self.view(contraction.rhs)
             if contraction.packed is None

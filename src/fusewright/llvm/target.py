@@ -98,6 +98,10 @@ def named_targets() -> dict[str, Target]:
         Target("sse2", x86, "x86-64", _SSE2, 128, 16),
         Target("avx2", x86, "x86-64", AVX2, 256, 16),
         Target("avx512", x86, "x86-64", AVX512, 512, 32),
+        Target("avx-vnni", x86, "x86-64", AVX2 | {"avxvnni"}, 256, 16),
+        Target("avx512-vnni", x86, "x86-64", AVX512 | {"avx512vnni"}, 512, 32),
         Target("neon", arm, "generic", frozenset({"neon"}), 128, 32),
+        Target("neon-dotprod", arm, "generic", frozenset({"neon", "dotprod"}), 128, 32),
+        Target("neon-i8mm", arm, "generic", frozenset({"neon", "dotprod", "i8mm"}), 128, 32),
     )
     return {target.name: target for target in targets}

@@ -14,6 +14,7 @@ from fusewright.ir.buffer import Buffer, Opaque, Strided, may_overlap
 from fusewright.ir.expr import Expr
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, LoopProgram, Step, Value, leaves, map_leaves, values_in
+from fusewright.ir.quantised import QuantisedMatrix
 from fusewright.ir.safety.checks import SizeCheck
 from fusewright.lowering.dtypes import require_eager_dtypes
 from fusewright.lowering.layout import Layouts
@@ -115,6 +116,7 @@ class _GraphLowering:
         self._constants: dict[Value, object] = {}
         self._size_checks: list[SizeCheck] = []
         self._generated: set[Buffer] = set()
+        self._quantised: dict[Buffer, QuantisedMatrix] = {}
         self._layouts = Layouts(self._steps)
         self._seeds = Seeds()
         self._written_back = copies_of_mutated_inputs(module.graph)
@@ -274,7 +276,7 @@ class _GraphLowering:
         require_eager_dtypes(op, args, kwargs)
         first = next((buffer.whole for buffer in results if buffer is not None), None)
         size_checks = checks_for(op, first, positional, named, origin_of(node)) if first else []
-        lowering = Lowering(node.name, origin_of(node), results)
+        lowering = Lowering(node.name, origin_of(node), results, self._quantised)
         if torch.Tag.nondeterministic_seeded in op.tags:
             lowering.seed = self._seeds.draw(lowering.origin, example) if seed is None else seed
         if (found := match_written_out(node)) is not None:

@@ -19,6 +19,7 @@ from fusewright.ir.combine import Combine
 from fusewright.ir.expr import HALF_TYPES, Expr, Number
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Definition, Step
+from fusewright.ir.quantised import QuantisedMatrix
 from fusewright.support import torch_private
 
 aten: Any = torch.ops.aten
@@ -128,10 +129,17 @@ def slice_start(start: Index | None, size: Index) -> Index:
 
 
 class Lowering:
-    """Collects the definitions of one op."""
+    """Collects the definitions of one op. All ops of a graph share `quantised`, which has the weights decoded so far."""
 
-    def __init__(self, name: str, origin: Origin, results: list[Buffer | None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        origin: Origin,
+        results: list[Buffer | None],
+        quantised: dict[Buffer, QuantisedMatrix] | None = None,
+    ) -> None:
         self.name, self.origin, self.results = name, origin, results
+        self.quantised = {} if quantised is None else quantised
         self.steps: list[Step] = []
         self._temporaries = 0
         self.seed: Expr | None = None  # given to random ops: an int64 that no other op or call has
@@ -158,11 +166,16 @@ class Lowering:
 
     def define(self, buffer: Buffer, body: Body) -> Strided:
         """Gives each element of `buffer` the value of `body` at its coordinates."""
-        if 0 not in buffer.sizes:
-            axes, point = loops_over(buffer.whole)
-            value = body(point).to(buffer.dtype)
-            self.steps.append(Definition(buffer, axes, buffer.whole.address(point), value, (self.origin,)))
-        return buffer.whole
+        return self.define_through(buffer.whole, body)
+
+    def define_through(self, view: Strided, body: Body) -> Strided:
+        """As `define`, with the coordinates of a view that holds each element of its buffer once."""
+        if 0 not in view.sizes:
+            axes, point = loops_over(view)
+            self.steps.append(
+                Definition(view.buffer, axes, view.address(point), body(point).to(view.dtype), (self.origin,))
+            )
+        return view
 
     def update(self, target: Strided, body: Body) -> None:
         """Overwrites the elements of `target`."""

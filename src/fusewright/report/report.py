@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fusewright.ir.origin import Origin
+from fusewright.quantisation.summary import WeightReport
 from fusewright.report.wording import counted
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class Report:
     peak_live_bytes: int
     _timelines: tuple[Timeline, ...] = field(default=(), repr=False)
     graph_breaks: list[GraphBreak] = field(default_factory=list)
+    weights: list[WeightReport] = field(default_factory=list)  # those that `quantize` covers
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Writes the report as one page that needs no other file and no network."""
@@ -90,4 +92,5 @@ class Report:
         lines += [f"  {kernel.name}: {', '.join(kernel.ops)}" for kernel in self.kernels]
         lines += dict.fromkeys(f"  ATen runs {each.origin}: {each.reason}" for each in self.fallbacks)
         lines += [f"  {each.origin}: {each.reason}" for each in self.graph_breaks]
+        lines += [f"  {each}" for each in self.weights]
         return "\n".join(lines)

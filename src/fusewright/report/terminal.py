@@ -1,6 +1,7 @@
 """A report as tables for a terminal."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from rich import box
 from rich.console import Group
@@ -9,7 +10,9 @@ from rich.text import Text
 
 from fusewright.ir.origin import Origin
 from fusewright.report.report import Report
-from fusewright.report.wording import places
+from fusewright.report.wording import places, size_text
+
+_STYLE: dict[str, Any] = {"box": box.SIMPLE_HEAD, "show_edge": False, "pad_edge": False}
 
 
 def tables(report: Report) -> Group:
@@ -22,14 +25,18 @@ def tables(report: Report) -> Group:
     breaks = _table("Graph break and why")
     for each in report.graph_breaks:
         breaks.add_row(Text(each.reason), Text(places([each.origin])))
-    filled = (Group("", table) for table in (kernels, fallbacks, breaks) if table.row_count)
+    numbers = (Column(name, justify="right") for name in ("Size", "Error"))
+    weights = Table(Column("Weight", overflow="fold"), "Format", *numbers, **_STYLE)
+    for weight in report.weights:
+        weights.add_row(*map(Text, (weight.name, weight.format, size_text(weight.bytes), f"{weight.error:.2%}")))
+    filled = (Group("", table) for table in (kernels, fallbacks, breaks, weights) if table.row_count)
     return Group(Text(report._headline, style="bold"), *filled)
 
 
 def _table(subject: str, *counts: str) -> Table:
     numbers = (Column(count, justify="right") for count in counts)
     columns = Column(subject, overflow="fold"), *numbers, Column("Source", overflow="fold")
-    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    return Table(*columns, **_STYLE)
 
 
 def _row(name: str, detail: str, count: int, origins: Iterable[Origin]) -> tuple[Text, ...]:

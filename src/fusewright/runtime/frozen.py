@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -24,6 +24,7 @@ from fusewright.runtime.pages import reusable_storage
 from fusewright.support import torch_private
 
 Runner = Callable[[Sequence[Any]], list[Any]]
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,9 +96,9 @@ def fold_and_pack(
 
 
 @dataclass(frozen=True, slots=True)
-class _Bound:
+class _Bound(Generic[Made]):
     versions: list[tuple[int, int, int]]
-    extras: list[Any]
+    made: Made
     watchers: list[weakref.ref[Any]]
 
 
@@ -111,31 +112,43 @@ def packed_bytes() -> int:
     return sum(each.nbytes for each in list(_alive.values()))
 
 
-class FrozenProgram:
-    def __init__(self, main: Runner, fold: Runner, freezing: Freezing) -> None:
-        self.main, self._fold, self._freezing = main, fold, freezing
-        self._bound: dict[tuple[int, ...], _Bound] = {}
+class PerWeights(Generic[Made]):
+    """Keeps what is made from each set of weights, for as long as their memory lasts."""
 
-    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        weights = [arguments[at] for at in self._freezing.positions]
+    def __init__(self) -> None:
+        self._bound: dict[tuple[int, ...], _Bound[Made]] = {}
+
+    def get(self, weights: Sequence[torch.Tensor], make: Callable[[], Made]) -> Made:
         key, versions = tuple(map(id, weights)), list(map(torch_private.contents, weights))
         bound = self._bound.get(key)
         # Freezing promises no change, but one that PyTorch has counted is cheap to honour.
         if bound is None or bound.versions != versions:
             with _binding, torch.no_grad():
-                bound = self._bound[key] = self._bind(key, weights, versions)
-        return self.main([*arguments, *bound.extras])
+                bound = self._bound[key] = _Bound(versions, make(), self._watchers(key, weights))
+        return bound.made
 
-    def _bind(self, key: tuple[int, ...], weights: list[torch.Tensor], versions: list[tuple[int, int, int]]) -> _Bound:
-        extras = fold_and_pack(self._freezing, self._fold, weights, lambda how: _pack_once(weights[how.source], how))
+    def _watchers(self, key: tuple[int, ...], weights: Sequence[torch.Tensor]) -> list[weakref.ref[Any]]:
         owner = weakref.ref(self)
 
         def forget(_: object) -> None:
-            if (program := owner()) is not None:
-                program._bound.pop(key, None)
+            if (cache := owner()) is not None:
+                cache._bound.pop(key, None)
 
         # Only storage is watched: `swap_tensors` refuses a tensor that has a weak reference.
-        return _Bound(versions, extras, [weakref.ref(each.untyped_storage(), forget) for each in weights])
+        return [weakref.ref(each.untyped_storage(), forget) for each in weights]
+
+
+class FrozenProgram:
+    def __init__(self, main: Runner, fold: Runner, freezing: Freezing) -> None:
+        self.main, self._fold, self._freezing = main, fold, freezing
+        self._extras = PerWeights[list[Any]]()
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        weights = [arguments[at] for at in self._freezing.positions]
+        return self.main([*arguments, *self._extras.get(weights, lambda: self._bind(weights))])
+
+    def _bind(self, weights: list[torch.Tensor]) -> list[Any]:
+        return fold_and_pack(self._freezing, self._fold, weights, lambda how: _pack_once(weights[how.source], how))
 
 
 def _pack_once(tensor: torch.Tensor, how: Packing) -> torch.Tensor:

@@ -13,6 +13,7 @@ from fusewright.llvm.target import Target
 from fusewright.runtime import threads
 from fusewright.runtime.timing import can_time, seconds_per_call
 from fusewright.support import disk_cache, torch_private
+from fusewright.support.progress import with_progress
 from fusewright.support.trace import Trace
 from fusewright.support.version import compiler_version
 
@@ -49,14 +50,10 @@ class Schedules:
     def tune(self, contractions: Iterable[Contraction], target: Target, trace: Trace) -> None:
         if not (self._tunes and target.runs_here):
             return
-        # Imported late, because a server that only loads programs should not wait for it.
-        from rich.console import Console
-        from rich.progress import track
-
         distinct = {_key(each, target): each for each in contractions}
         pending = [(key, each) for key, each in distinct.items() if key not in self.winners and can_time(each)]
-        console, count = Console(stderr=True), threads.available(self._most_threads)
-        for key, each in track(pending, "Tuning", console=console, transient=True, disable=not console.is_terminal):
+        count = threads.available(self._most_threads)
+        for key, each in with_progress(pending, "Tuning"):
             entry = f"schedule {compiler_version()} {key} {count}".encode()
             winner, _ = disk_cache.cached(entry, functools.partial(_fastest, each, target, count, trace))
             self.winners[key] = winner.decode()

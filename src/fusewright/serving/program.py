@@ -3,7 +3,7 @@
 import io
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,8 +23,10 @@ from fusewright.serving.archive import files as archive
 from fusewright.serving.archive.stored_tensors import as_integers
 from fusewright.serving.executable import compilation_of
 from fusewright.serving.instance import Instance, plain_inference, tracing
+from fusewright.serving.quantised import checked_calibration, quantised
 from fusewright.serving.versions import build
 from fusewright.support.errors import OptionError
+from fusewright.support.options import Quantize, check_quantize
 from fusewright.targets import find_target
 
 FilePath = str | os.PathLike[str]
@@ -69,13 +71,14 @@ class Program:
 
     @property
     def report(self) -> Report:
-        """Kernels, fallbacks and memory. A program keeps no source, so the first use runs the compiler again."""
+        """Kernels, fallbacks, weights, memory. A program keeps no source, so the first use runs the compiler again."""
         model, executables = self._instance.model, self._instance.executables
         if self._report is None:
             with tracing.held:
                 traced, state = retrace(model, model.signature.examples), executables.first.plan.mutated
                 schedules = Schedules(executables.winners)
-                self._report = report_on([compilation_of(model, traced, state, executables.target, schedules)])
+                report = report_on([compilation_of(model, traced, state, executables.target, schedules)])
+                self._report = replace(report, weights=list(model.rounded))
         gaps = executables.gap.fallbacks
         return replace(self._report, fallbacks=[*self._report.fallbacks, *gaps]) if gaps else self._report
 
@@ -131,6 +134,8 @@ def compile(
     dynamic_shapes: Any = None,
     threads: int | None = None,
     *,
+    quantize: Quantize = None,
+    calibration: Iterable[Any] | None = None,
     tune: bool = False,
 ) -> Program:
     """Compiles a module, a function or an ExportedProgram, with a snapshot of its weights.
@@ -138,8 +143,14 @@ def compile(
     `args` and `kwargs` are an example call, which an ExportedProgram does not need. `dynamic_shapes` is as for
     `torch.export.export`. A call uses at most `threads` of PyTorch's threads. With `tune`, each matmul and
     convolution gets the fastest of several schedules, as timed on this machine at the example's sizes.
+
+    `quantize` trades accuracy for speed and size: it is "int8", "int4" or "bfloat16", or a function from a weight's name
+    to one of these or None. `calibration` is never required. It is some typical calls, each a tuple or a dict of
+    arguments, by which the weights are rounded more closely.
     """
     _check_threads(threads)
+    check_quantize(quantize)
+    calls = checked_calibration(calibration, quantize)
     if not isinstance(tune, bool):
         raise OptionError(f"tune takes True or False, not {tune!r}")
     args = (args,) if isinstance(args, torch.Tensor) else () if args is None else args
@@ -149,7 +160,10 @@ def compile(
         raise TypeError(f"kwargs must be a dict of example arguments, not {type(kwargs).__name__}")
     target = find_target()
     with tracing.held, fork_safe():
-        captured = capture(model, args, kwargs or {}, dynamic_shapes)
+        captured = capture(model, args, kwargs or {}, dynamic_shapes, borrows=quantize is not None)
+        if quantize is not None:
+            with torch.inference_mode(False), plain_inference():
+                captured = quantised(captured, quantize, calls, target)
         executables = build(captured, target, Schedules(tunes=tune, most_threads=threads))
     _warn_of_autocast(captured)
     return Program(Instance(executables, threads, None))

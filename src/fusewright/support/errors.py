@@ -17,6 +17,10 @@ class OptionError(FusewrightError, ValueError):
     """An option, mode or target that Fusewright does not know."""
 
 
+class WeightError(FusewrightError, ValueError):
+    """A weight cannot be put in the format that was asked for."""
+
+
 class KernelIndexError(FusewrightError, IndexError):
     """A kernel met an index outside its dimension."""
 

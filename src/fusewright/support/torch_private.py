@@ -323,6 +323,30 @@ def is_module_buffer(placeholder: Any) -> bool:
     return getattr(getattr(source, "base", None), "member", None) == "_buffers"
 
 
+def dotted_name(placeholder: Any) -> str:
+    """A weight's name in `named_parameters` of the outermost module that the frame reaches it through."""
+    source, parts = getattr(placeholder.meta.get("grapharg"), "source", None), []
+    while (base := getattr(source, "base", None)) is not None:
+        if getattr(base, "member", None) in ("_modules", "_parameters", "_buffers"):
+            parts.append(str(getattr(source, "index", "")))
+        source = base
+    return ".".join(reversed(parts)) or str(placeholder.name)
+
+
+def source_position(placeholder: Any) -> int | None:
+    """Which input of the traced function an input of AOTAutograd's graph is, or is a plain tensor within."""
+    origin = placeholder.meta.get("desc")
+    while type(origin).__name__ == "SubclassGetAttrAOTInput":
+        origin = origin.base
+    return int(origin.idx) if type(origin).__name__ == "PlainAOTInput" else None
+
+
+def inner_tensors(tensor: Any) -> dict[str, torch.Tensor]:
+    """Those that a traceable subclass wraps, by attribute."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
+    return {name: each for name in names if isinstance(each := getattr(tensor, name), torch.Tensor)}
+
+
 def is_zero_tensor(tensor: Any) -> bool:
     """Whether it is one of autograd's zero tensors, which have no memory."""
     return bool(tensor._is_zerotensor())

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +10,16 @@ from torch import fx
 
 from fusewright import loader, pipeline
 from fusewright.capture.dynamo.batched import admitting_batched_gradients
+from fusewright.capture.dynamo.quantised import QuantisedProgram, with_rounded_inputs
+from fusewright.capture.dynamo.weights import weights_of
 from fusewright.capture.functional import trace_functional
 from fusewright.capture.passes.caches import tie_equal_sizes
 from fusewright.capture.passes.encoder_padding import has_padded_encoder, warn_of_padding
 from fusewright.capture.passes.overlap import mutation_overlaps, traced_apart
 from fusewright.capture.passes.unfold import writes_through_unfold
 from fusewright.capture.passes.unfused import Reporter, first_jagged, keeping_tangents, log_unfused, unfused
+from fusewright.capture.quantise.plan import plan_quantisation
+from fusewright.capture.quantise.rounding import further_parts
 from fusewright.host.ir import returns_only_fresh_static_tensors
 from fusewright.ir.origin import Origin
 from fusewright.lowering.graph import origin_of
@@ -33,8 +37,8 @@ class Compiled(NamedTuple):
     fresh_results: int | None = None
 
 
-# Takes an ATen graph, whether it runs forward, and for an inference graph the positions of its weights.
-GraphCompiler = Callable[[fx.GraphModule, bool, list[int] | None], Compiled]
+# Takes an ATen graph, whether it runs forward, and for an inference graph its weights by position.
+GraphCompiler = Callable[[fx.GraphModule, bool, Mapping[int, str] | None], Compiled]
 
 
 def backend(
@@ -49,8 +53,18 @@ def backend(
         warn_of_padding(stacklevel=1)
     autotunes = (mode or "").startswith("max-autotune")
 
-    def compile_aten(graph: fx.GraphModule, is_forward: bool, weights: list[int] | None) -> Compiled:
-        frozen = weights if chosen.freeze else None
+    def compile_aten(graph: fx.GraphModule, is_forward: bool, weights: Mapping[int, str] | None) -> Compiled:
+        if chosen.quantize is None or not is_forward:
+            return compile_graph(graph, is_forward, weights if chosen.freeze else None)
+        if weights is None:
+            warnings.warn("quantize leaves a graph that records gradients as it is; use torch.no_grad()", stacklevel=1)
+            return compile_graph(graph, is_forward, None)
+        plan = plan_quantisation(graph.graph, {at: [name] for at, name in weights.items()}, chosen.quantize, target)
+        rounded, own = with_rounded_inputs(graph, plan), len(graph.graph.find_nodes(op="placeholder"))
+        made = compile_graph(rounded, True, [*weights, *range(own, own + len(further_parts(plan)))])
+        return made._replace(run=QuantisedProgram(made.run, graph, plan, weights))
+
+    def compile_graph(graph: fx.GraphModule, is_forward: bool, frozen: Collection[int] | None) -> Compiled:
         compilation = pipeline.compile_graph(
             graph,
             target,
@@ -94,7 +108,7 @@ def capture(
         return _for_the_minifier(compile_whole(compile_aten), module)
     traced: list[bool] = []
 
-    def compile_traced(graph: fx.GraphModule, is_forward: bool, weights: list[int] | None) -> Compiled:
+    def compile_traced(graph: fx.GraphModule, is_forward: bool, weights: Mapping[int, str] | None) -> Compiled:
         traced.append(True)
         return compile_aten(graph, is_forward, weights)
 
@@ -122,8 +136,8 @@ def _through_autograd(
         mutated.update(at for at in range(len(example_inputs)) if not lined_up or writes[at])
         # Tensor subclasses and effect tokens change the list of inputs.
         same_inputs = lined_up and len(graph.graph.find_nodes(op="placeholder")) == len(example_inputs)
-        weights = [at for at in _weights(module, example_inputs) if at not in mutated]
-        made = compile_aten(graph, True, weights if is_inference and same_inputs and not is_boxed else None)
+        may_freeze = is_inference and lined_up and not is_boxed and not facts.tokens
+        made = compile_aten(graph, True, weights_of(module, example_inputs, graph, mutated) if may_freeze else None)
         if same_inputs and _needs_no_wrapper(made, facts, example_inputs):
             standalone.append(made.run)
         return made.run
@@ -150,16 +164,6 @@ def _for_the_minifier(compiled: Callable[..., Any], module: fx.GraphModule) -> C
         named_parameters=list(module.named_parameters()).copy, named_buffers=list(module.named_buffers()).copy
     )
     return compiled
-
-
-def _weights(module: fx.GraphModule, inputs: Sequence[Any]) -> list[int]:
-    """The positions of the inputs that are parameters or a module's buffers."""
-    nodes = module.graph.find_nodes(op="placeholder")
-    return [
-        at
-        for at, (node, each) in enumerate(zip(nodes, inputs, strict=False))
-        if type(each) is torch.nn.Parameter or (type(each) is torch.Tensor and torch_private.is_module_buffer(node))
-    ]
 
 
 def _unboxed(runner: Runner) -> Callable[..., Any]:

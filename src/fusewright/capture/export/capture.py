@@ -29,12 +29,15 @@ from fusewright.support.errors import CaptureError
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def capture(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any) -> Model:
+def capture(
+    source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any, *, borrows: bool = False
+) -> Model:
+    """If it `borrows`, the model holds the source's own parameters, and no copies."""
     if isinstance(source, ExportedProgram):
         if dynamic_shapes is not None:
             raise CaptureError("an ExportedProgram already has its dynamic shapes; give them to torch.export.export")
         names = source.module_call_graph[0].signature.forward_arg_names
-        return _model_of(source, tree_of_spec(source.call_spec.out_spec), names or (), is_exact=False)
+        return _model_of(source, tree_of_spec(source.call_spec.out_spec), names or (), is_exact=False, borrows=borrows)
     if not callable(source):
         raise TypeError(f"compile takes a module, a function or an ExportedProgram, not {type(source).__name__}")
     if isinstance(source, torch.jit.ScriptModule):
@@ -59,7 +62,7 @@ def capture(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic
                 raise capture_error(error) from error
         else:
             break
-    model = _model_of(program, findings.results, names, is_exact=tests_size_one)
+    model = _model_of(program, findings.results, names, is_exact=tests_size_one, borrows=borrows)
     if findings.has_padded_encoder:
         warn_of_padding(stacklevel=3)
     if findings.lost:
@@ -67,7 +70,7 @@ def capture(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic
     return with_checked_corners(model, source, args, kwargs, is_exact=tests_size_one)
 
 
-def _model_of(program: ExportedProgram, results: Tree, names: Sequence[str], *, is_exact: bool) -> Model:
+def _model_of(program: ExportedProgram, results: Tree, names: Sequence[str], *, is_exact: bool, borrows: bool) -> Model:
     """`names` are those of the positional parameters."""
     refuse_streams(program.graph_module)
     if writes_through_unfold(program.graph_module):
@@ -90,41 +93,64 @@ def _model_of(program: ExportedProgram, results: Tree, names: Sequence[str], *, 
     count, parameters = len(parameters), parameters | by_name
     arguments = [node for name in parameters for node in leaves[name]]
     slots, dimensions, conditions, dim_names = read_slots(program, arguments, parameters, is_exact=is_exact)
-    weights, weight_of = _snapshot(program, kinds)
+    weights, weight_of = _snapshot(program, kinds, borrows)
     graph = _bare_graph(program, arguments, weight_of)
     signature = Signature(parameters, count, slots, dimensions, conditions, results).with_dim_names(dim_names)
     return Model(signature, weights, lambda: graph)
 
 
-def _snapshot(program: ExportedProgram, kinds: Mapping[fx.Node, Any]) -> tuple[Weights, dict[fx.Node, str]]:
+def _snapshot(
+    program: ExportedProgram, kinds: Mapping[fx.Node, Any], borrows: bool
+) -> tuple[Weights, dict[fx.Node, str]]:
     """Copies of the tensors that the graph uses, with tied ones once, and which one each input is."""
-    held, names, weight_of = program.state_dict | program.constants, dict[object, str](), {}
+    held: dict[Any, Any] = program.state_dict | program.constants
+    names, weight_of = dict[object, str](), {}
     slots: dict[str, TensorSlot] = {}
     tensors: dict[str, torch.Tensor] = {}
+    identities: dict[str, object] = {}
     written = {spec.target for spec in program.graph_signature.output_specs}
     for node, spec in kinds.items():
-        if spec.kind is InputKind.USER_INPUT or not (node.users or spec.target in written):
-            continue
         tensor, name = held.get(spec.target), str(spec.target).removeprefix(f"{ROOT}.")
         # An ExportedProgram may hold both `model.weight` and `weight`.
         name = str(spec.target) if name in held else name
-        if not isinstance(tensor, torch.Tensor):
-            raise CaptureError(f"cannot capture the model: it holds {name or node.name}, which is not a tensor")
-        if tensor.layout != torch.strided or tensor.is_meta or not torch_private.has_own_memory(tensor):
-            raise CaptureError(f"cannot capture the model: {name} is not a strided tensor with data of its own")
-        identity = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()
-        weight_of[node] = names.setdefault((*identity, tensor.is_conj()), name)
+        if spec.kind is InputKind.USER_INPUT or not (node.users or spec.target in written):
+            if isinstance(tensor, torch.Tensor) and _obstacle(tensor) is None:
+                identities[name] = _identity(tensor)
+            continue
+        if (obstacle := _obstacle(tensor)) is not None:
+            raise CaptureError(f"cannot capture the model: {obstacle.format(name or node.name)}")
+        identities[name] = _identity(tensor)
+        weight_of[node] = names.setdefault(identities[name], name)
         if weight_of[node] == name:
-            slots[name] = slot_for(tensor, tensor.shape)
-            try:
-                tensors[name] = laid_out(tensor, slots[name])
-            except NotImplementedError as error:
-                raise CaptureError(
-                    f"cannot capture the model: PyTorch cannot copy {name}, which is {tensor.dtype}; hold it as uint8"
-                ) from error
-    return Weights(
-        slots, tensors, _sharing_memory({name: held[kinds[node].target] for node, name in weight_of.items()})
-    ), weight_of
+            slots[name] = slot = slot_for(tensor, tensor.shape)
+            is_borrowed = borrows and spec.kind is InputKind.PARAMETER and tensor.stride() == slot.strides(tensor.shape)
+            tensors[name] = tensor.detach() if is_borrowed else _copy(tensor, slot, name)
+    overlapping = _sharing_memory({name: held[kinds[node].target] for node, name in weight_of.items()})
+    tied = {name: names[each] for name, each in identities.items() if names.get(each, name) != name}
+    return Weights(slots, tensors, overlapping, tied), weight_of
+
+
+def _obstacle(tensor: object) -> str | None:
+    """With a gap for its name."""
+    if not isinstance(tensor, torch.Tensor):
+        return "it holds {}, which is not a tensor"
+    if tensor.layout != torch.strided or tensor.is_meta or not torch_private.has_own_memory(tensor):
+        return "{} is not a strided tensor with data of its own"
+    return None
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    layout = tensor.dtype, tensor.shape, tensor.stride()
+    return tensor.device, tensor.data_ptr(), *layout, tensor.is_neg(), tensor.is_conj()
+
+
+def _copy(tensor: torch.Tensor, slot: TensorSlot, name: str) -> torch.Tensor:
+    try:
+        return laid_out(tensor, slot)
+    except NotImplementedError as error:
+        raise CaptureError(
+            f"cannot capture the model: PyTorch cannot copy {name}, which is {tensor.dtype}; hold it as uint8"
+        ) from error
 
 
 def _sharing_memory(tensors: Mapping[str, torch.Tensor]) -> list[str]:

@@ -42,7 +42,11 @@ def agreement(model: Model, source: Callable[..., Any], calls: Sequence[Sequence
             tree_of(source(*(value for _, value in named[:by_position]), **dict(named[by_position:])), results)
             expected.append(_copies(results))
     with as_inference(), _same_random_numbers():
-        weights = _copies([model.weights[name] for name in model.inputs])
+        nodes = model.graph.graph.find_nodes(op="placeholder")[len(model.signature.slots) :]
+        weights = [
+            model.weights[name].clone() if model.aliases.may_be_written(node) else model.weights[name]
+            for name, node in zip(model.inputs, nodes, strict=True)
+        ]
         return [
             _gives(model, [*_copies(each), *weights], results) for each, results in zip(calls, expected, strict=False)
         ]

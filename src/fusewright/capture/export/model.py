@@ -1,7 +1,7 @@
 """A captured model: all that a program is compiled from, and all that an archive must hold."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ from torch import fx
 from fusewright.capture.export.aliasing import Aliases
 from fusewright.capture.export.signature import FixedSlot, Signature, TensorSlot
 from fusewright.capture.export.weights import Weights
+from fusewright.quantisation.summary import WeightReport
 
 
 @dataclass(eq=False)
@@ -22,6 +23,7 @@ class Model:
     signature: Signature
     weights: Weights
     make_graph: Callable[[], fx.GraphModule]
+    rounded: Sequence[WeightReport] = ()  # what `quantize` made of the weights that it covers
 
     @functools.cached_property
     def inputs(self) -> list[str]:

@@ -22,10 +22,17 @@ class Weights:
     """Never changes as seen from outside. A weight that is only used packed is only kept packed."""
 
     def __init__(
-        self, slots: Mapping[str, TensorSlot], tensors: dict[str, torch.Tensor], overlapping: Sequence[str] = ()
+        self,
+        slots: Mapping[str, TensorSlot],
+        tensors: dict[str, torch.Tensor],
+        overlapping: Sequence[str] = (),
+        tied: Mapping[str, str] | None = None,
     ) -> None:
-        """`overlapping` names those that shared memory in the model, which their copies do not."""
-        self.overlapping = overlapping
+        """`overlapping` names those that shared memory in the model, which their copies do not.
+
+        `tied` leads from each further name of a tensor to its first.
+        """
+        self.overlapping, self._tied = overlapping, tied or {}
         self.slots, self._tensors = slots, tensors
         self._packed: dict[tuple[str, Packing], torch.Tensor] = {}
         self._reversible: dict[str, Packing] = {}
@@ -40,6 +47,9 @@ class Weights:
             tensor = torch.empty_strided(sizes, slot.strides(sizes), dtype=slot.dtype, device=slot.device)
             unpack_view(self._packed[name, how], tensor, how)
         return tensor
+
+    def all_names(self, name: str) -> list[str]:
+        return [name, *(other for other, first in self._tied.items() if first == name)]
 
     def kept(self, name: str) -> torch.Tensor:
         """The tensor, which every later user will share."""

@@ -1,25 +1,21 @@
-"""What every method of multiplying shares: where A, B and the sums lie, the edge tiles, and the epilogue.
-
-Sums go from registers to a small buffer in scratch, from which the epilogue takes them while they are hot.
-"""
+"""What every method of multiplying floats or words shares: micro-panels of B, and the blocks of the depth."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
-from fusewright.cpu.expressions import Lanes
 from fusewright.cpu.gemm.inner_loops import steps_per_turn
 from fusewright.cpu.gemm.lhs_panels import LhsPanels
 from fusewright.cpu.gemm.rhs_panels import RhsBlock, RhsPanels
 from fusewright.cpu.gemm.schedule import MOST_DOT_ROWS, GemmSchedule
+from fusewright.cpu.gemm.tiles import TileFrame
 from fusewright.cpu.loops.emit import KernelFrame
-from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
-from fusewright.ir.algebra.index import Index, Var, hint, variables
+from fusewright.ir.algebra.index import hint
 from fusewright.ir.contraction import ContractionKernel
 from fusewright.llvm.builder import CACHE_LINE, Variable
-from fusewright.llvm.ssa import I8, Value
+from fusewright.llvm.ssa import Value
 
 # How many micro-panels wide a task of the axpy method may be. It keeps MR rows of sums for each.
 MOST_AXPY_PANELS = 16
@@ -27,14 +23,13 @@ MOST_AXPY_PANELS = 16
 _LEAST_SAVING = 0.05
 
 
-class GemmFrame:
+class GemmFrame(TileFrame):
     """Scratch holds B's micro-panel, then the sums, then A's micro-panels if A is packed."""
 
     def __init__(self, frame: KernelFrame, kernel: ContractionKernel, schedule: GemmSchedule) -> None:
-        self._frame, self._kernel = frame, kernel
-        self.builder, self.values = frame.builder, frame.values
-        self.contraction, self.schedule, self.tile = contraction, _, tile = kernel.contraction, schedule, schedule.tile
-        self.element, self.sum_dtype = tile.vector.element, contraction.result.dtype
+        contraction, tile = kernel.contraction, schedule.tile
+        super().__init__(frame, kernel, tile.vector, tile.mr, tile.nr)
+        self.schedule, self.tile, self.sum_dtype = schedule, tile, contraction.result.dtype
         self.splits_depth = schedule.tc is not None or not less_equal(contraction.depth, schedule.kc)
         steps = steps_per_turn(self.builder.target)
         self.has_whole_turns = all(arith.is_multiple(each, steps) for each in (contraction.depth, schedule.kc))
@@ -46,11 +41,6 @@ class GemmFrame:
         if schedule.packs_a:
             self.packed_a = LhsPanels(self.values, contraction, tile, self.reserve(0), schedule.mc)
             self.scratch_bytes += self.packed_a.scratch_bytes
-
-    def reserve(self, elements: int) -> Value:
-        start = self._frame.scratch.advance(I8, self.values.index(self.scratch_bytes))
-        self.scratch_bytes += arith.round_up(elements * self.element.bits // 8, CACHE_LINE)
-        return start
 
     @contextmanager
     def each_depth_block(self, whole: RhsBlock) -> Iterator[RhsBlock]:
@@ -79,29 +69,6 @@ class GemmFrame:
             for total, place in placed:
                 builder.store(total, place)
 
-    def a(self, batch: Value, row: Value, k: Value) -> Value:
-        """The address of an element of A, at its first tap."""
-        contraction = self.contraction
-        axes = Var(contraction.batch), Var(contraction.rows), Var(contraction.depth)
-        with self.values.at(dict(zip(axes, (batch, row, k), strict=True))):
-            taps = [0] * len(contraction.tap_sizes)
-            index = contraction.lhs.address([axes[0], *arith.unflatten(axes[1], contraction.row_sizes), *taps, axes[2]])
-            return self.values.address(contraction.lhs.buffer, index)
-
-    def each_height(
-        self, rows_left: Value, tallest: int, emit: Callable[[int], None], rows: Index | None = None
-    ) -> None:
-        """Emits a tile for each height that the last of all `rows` may need. Rows beyond the end repeat the last."""
-        rows = self.contraction.rows if rows is None else rows
-        if isinstance(rows, int):
-            heights = sorted({min(rows, tallest), rows % tallest} - {0})
-        else:
-            heights = sorted({1, tallest // 2, tallest})
-        for lower, height in zip([0, *heights], heights, strict=False):
-            fits = rows_left > lower if height == heights[-1] else (rows_left > lower) & (rows_left <= height)
-            with self.builder.when(fits):
-                emit(height)
-
     def each_width(self, block: RhsBlock, emit: Callable[[int], None]) -> None:
         """Emits a tile of each number of vectors. The last micro-panel gets a narrower one if that saves enough."""
         columns, tile = self.contraction.columns, self.tile
@@ -114,45 +81,3 @@ class GemmFrame:
                 emit(tile.vectors)
         with self.builder.when(block.width < tile.nr):
             emit(last)
-
-    def prefetch_epilogue(self, block: RhsBlock, first: Value) -> None:
-        """Asks for the lines that a tile's epilogue will touch, which arrive while it is multiplied."""
-        kernel, tile = self._kernel, self.tile
-        tiled = [
-            (buffer, index)
-            for buffer, index in dict.fromkeys(kernel.epilogue.accesses)
-            if {*kernel.axes[1:]} <= variables(index) and not expr.lookup_values(index)
-        ]
-        with (
-            self.builder.loop(first, first + tile.mr) as row,
-            self.values.at(dict(zip(kernel.axes, (block.batch, row, block.column), strict=True))),
-        ):
-            for buffer, index in tiled:
-                for offset in range(0, tile.nr * buffer.dtype.itemsize, CACHE_LINE):
-                    self.builder.prefetch(self.values.address(buffer, index), offset, level=2)
-
-    def epilogue(self, block: RhsBlock, first: Value, stop: Value, sums: Value) -> None:
-        """Finishes the rows from `first` to `stop`, whose sums lie NR apart."""
-        builder, values, kernel, nr = self.builder, self.values, self._kernel, self.tile.nr
-
-        def finish(row: Value, offset: Value, lanes: int, mask: Value | None) -> None:
-            at = dict(zip(kernel.axes, (block.batch, row, block.column + offset), strict=True))
-            with values.at(at, Lanes(kernel.axes[2], lanes, mask)):
-                place = sums.advance(self.element, (row - first) * nr + offset)
-                values.known[expr.load(kernel.total, 0)] = builder.load(self.element.times(lanes), place)
-                self._frame.run_block(kernel.epilogue.statements)
-
-        if not less_equal(self.contraction.columns, nr - 1):
-            with builder.when(block.width.eq(nr)), builder.loop(first, stop) as row:
-                finish(row, builder.integer(0), nr, None)
-        if arith.is_multiple(columns := self.contraction.columns, nr):
-            return
-        lanes = self.tile.vector.lanes
-        with builder.when(block.width < nr), builder.loop(first, stop) as row:
-            # Masked stores are slow on AMD CPUs, so only a vector that is cut short gets a mask.
-            whole = builder.integer(columns % nr // lanes * lanes) if isinstance(columns, int) else block.width & -lanes
-            with builder.loop(0, whole, lanes) as offset:
-                finish(row, offset, lanes, None)
-            if not arith.is_multiple(columns, lanes):
-                with builder.when(whole < block.width):
-                    finish(row, whole, lanes, builder.first_lanes(block.width - whole, lanes))

@@ -23,11 +23,12 @@ from fusewright.cpu.loops.tree import (
     Variant,
     descendants,
 )
+from fusewright.cpu.quantised.rounding import round_row
 from fusewright.cpu.transpose import emit_transpose
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
-from fusewright.ir.algebra.index import Var
+from fusewright.ir.algebra.index import Var, hint
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.contraction import ContractionKernel
 from fusewright.ir.kernel import Kernel, Statement
@@ -123,6 +124,9 @@ class _LoopEmitter:
             for offset in range(0, nbytes, CACHE_LINE):
                 self._builder.prefetch(values.address(each.buffer, each.index), offset, each.level)
         for statement in block.statements:
+            if (row := statement.rounded) is not None:
+                round_row(values.address(row, 0), values.address(statement.buffer, statement.index), hint(row.numel))
+                continue
             value = values.value(statement.value)
             if statement.combine is not None:
                 count, mask = (values.lanes.count, values.lanes.mask) if values.lanes else (1, None)
@@ -166,7 +170,7 @@ class _LoopEmitter:
         emit_transpose(self._builder, element, source, stride, shape, store, prefetches=prefetches)
 
     def _hoist(self, body: tuple[Node, ...]) -> None:
-        statements = list(_always_run(body))
+        statements = [each for each in _always_run(body) if each.rounded is None]
         self._values.hoist((each.value for each in statements), (each.index for each in statements), _written(body))
 
     def _shared(self, node: Shared) -> None:

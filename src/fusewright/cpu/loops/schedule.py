@@ -184,7 +184,7 @@ class _Scheduler:
             axes, lanes = (*(axis for axis in axes if axis is not best), best), lanes_for(best, [stage], self._target)
         body = self._stage_loops(axes, stage, most_pieces, lanes)
         reductions = tuple(statement for statement in stage.statements if statement.combine is not None)
-        if not reductions:
+        if not reductions or not axes:
             return body
         terms_per_lane = largest_points(axes[:-1]) * arith.ceil_div(largest_points(axes[-1:]), lanes)
         return (Reduction(reductions, body, lanes, terms_per_lane),)

@@ -32,6 +32,8 @@ def typical_extent(axis: Var) -> int:
 
 def vector_row_axis(kernel: Kernel, target: Target, estimate: Estimate) -> Var | None:
     """The row axis to vectorise, or None if each stage does better with an axis of its own."""
+    if kernel.rounded:  # a row must lie whole in scratch
+        return None
     stages, rows = kernel.stages, kernel.rows
     cost_per_point = functools.partial(_cost_per_point, kernel, target, estimate)
     # All lanes of a vector must run the same number of inner iterations.

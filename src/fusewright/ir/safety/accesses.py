@@ -14,10 +14,12 @@ from fusewright.ir.algebra.bounds import nonnegative
 from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, Var, atoms, variables
 from fusewright.ir.algebra.intervals import Nest, moves
 from fusewright.ir.buffer import Buffer, Strided
+from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr
 from fusewright.ir.ops import Op
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, Definition, LoopProgram, Step, leaves
+from fusewright.ir.quantised import GROUP, RECORD_WORDS
 from fusewright.ir.safety.checks import SizeCheck, any_of, equal
 
 # No count of bytes or points, and no index, may pass this. Sums of a few of them then still fit 64 bits.
@@ -106,6 +108,9 @@ class _Prover:
     def _definition(self, definition: Definition) -> None:
         self._limit(arith.points(definition.axes + definition.reduced))
         self._access(definition.buffer, definition.index)
+        if definition.combine is Combine.ROUND:
+            words = arith.ceil_div(arith.points(definition.reduced), GROUP) * RECORD_WORDS
+            self._access(definition.buffer, definition.index + words - 1)
         roots: list[Expr] = [definition.value, *expr.lookup_values(definition.index)]
         for node in expr.walk(roots):
             if node.buffer is not None:

@@ -15,6 +15,7 @@ from fusewright.lowering.rules import (  # noqa: F401
     patches,
     pointwise,
     pooling,
+    quantised,
     random,
     reductions,
     sampling,

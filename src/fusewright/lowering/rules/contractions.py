@@ -11,6 +11,7 @@ from fusewright.ir.buffer import Strided
 from fusewright.ir.contraction import Contraction
 from fusewright.ir.expr import Expr
 from fusewright.ir.formats import FORMATS, NumberFormat
+from fusewright.lowering.quantised_products import contract_quantised
 from fusewright.lowering.rules.movement import read_or
 from fusewright.lowering.table import Lowering, Point, Scalar, aten, math_type, read, require, require_elements, rule
 
@@ -33,6 +34,8 @@ def contract(op: Lowering, result: Strided, lhs: Strided, rhs: Strided) -> None:
         op.define(result.buffer, lambda _: expr.const(0, result.dtype))
         return
     require_elements(*lhs.sizes, *rhs.sizes)
+    if contract_quantised(op, result, lhs, rhs):
+        return
     numbers = FORMATS[lhs.dtype]
     op.steps.append(
         Contraction(result, _in_words(op, lhs, numbers), _in_words(op, rhs, numbers), (op.origin,), numbers)
@@ -65,11 +68,13 @@ def _product(op: Lowering, a: Strided, b: Strided) -> Strided:
         # Nothing is summed, so it is an ordinary broadcast product.
         products = op.temporary(math_type(a.dtype), (*a.sizes[:-1], b.sizes[-1]))
         return op.define(products, lambda at: read(a, at, products.dtype) * read(b, at, products.dtype))
-    if b.sizes[-1] == 1 != a.sizes[-2]:
-        # One column would leave the lanes empty, and its transpose is laid out alike.
+    is_weight_first = a.buffer in op.quantised and b.buffer not in op.quantised
+    if a.sizes[-2] != 1 and (b.sizes[-1] == 1 or is_weight_first):
+        # One column would leave the lanes empty, and only a right operand can be read as codes.
         swapped = [*range(a.rank - 2), a.rank - 1, a.rank - 2]
         return _product(op, b.permute(swapped), a.permute(swapped)).permute(swapped)
-    require_faster_than_aten(a.dtype, a.sizes[-2])
+    if b.buffer not in op.quantised:
+        require_faster_than_aten(a.dtype, a.sizes[-2])
     dtype = math_type(a.dtype)
     if a.dtype != dtype:
         a = op.define(op.temporary(dtype, a.sizes), functools.partial(read, a))

@@ -9,6 +9,7 @@ from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr, where
 from fusewright.ir.rewrite import lookup
+from fusewright.lowering.rules.quantised import decoded_rows
 from fusewright.lowering.table import (
     Lowering,
     Point,
@@ -44,7 +45,14 @@ def _require_indexable(op: Lowering, indices: list[Strided], *sizes: Index) -> N
 @rule(aten.embedding)
 def _embedding(op: Lowering, table: Strided, indices: Strided, *_: object) -> None:
     _require_indexable(op, [indices], table.sizes[0])
-    op.define(op.result, lambda at: read(table, [position(indices, at[:-1], table.sizes[0]), at[-1]]))
+
+    def row_at(point: Point) -> Index:
+        return position(indices, point, table.sizes[0])
+
+    if (matrix := op.quantised.get(table.buffer)) is not None and matrix.view == table:
+        op.define(op.result, decoded_rows(op, matrix, indices.sizes, row_at))
+    else:
+        op.define(op.result, lambda at: read(table, [row_at(at[:-1]), at[-1]]))
 
 
 @rule(aten.gather.default)

@@ -13,7 +13,7 @@ from typing import IO, Any
 from fusewright.capture.export import limits
 from fusewright.support.errors import ArchiveError
 
-FORMAT, VERSION = "fusewright", 1
+FORMAT, VERSION = "fusewright", 2
 _MANIFEST, GRAPH = "manifest.json", "graph.json"
 _ZIP_START = b"PK\x03\x04"
 _LONGEST_CAUSE = 500
@@ -109,7 +109,7 @@ class Reader:
                     f"{label} has format version {version}, which is newer than this Fusewright can read "
                     f"(up to {VERSION}); upgrade Fusewright"
                 )
-            if version != VERSION:
+            if version not in range(1, VERSION + 1):
                 raise ValueError(f"there is no format version {version}")
             _check_threads(self.manifest)
             # An early archive has no seal, and its code is another compiler's in any case.

@@ -1,5 +1,6 @@
 """The signature and ATen graph of a model as JSON. docs/archive.md gives the schema, which later versions must read."""
 
+import dataclasses
 import functools
 import operator
 from typing import Any
@@ -12,6 +13,7 @@ from fusewright.capture.export.model import Model, note_line
 from fusewright.capture.export.signature import Dimension, FixedSlot, IntegerSlot, Signature, Slot, TensorSlot
 from fusewright.capture.export.trees import Tree
 from fusewright.lowering.graph import origin_of
+from fusewright.quantisation.summary import WeightReport
 from fusewright.serving.archive.consistency import check_signature, count_leaves, expect
 from fusewright.serving.archive.stored_tensors import QUANTISED
 from fusewright.serving.archive.value_json import decode, encode
@@ -32,6 +34,7 @@ def write_model(model: Model) -> Json:
         "conditions": list(signature.conditions),
         "results": _write_tree(signature.results),
         "weights": [{"name": name, **_write_slot(slot)} for name, slot in model.weights.slots.items()],
+        "rounded": [dataclasses.asdict(each) for each in model.rounded],
         "graph": write_graph(model.graph),
     }
 
@@ -76,6 +79,13 @@ def read_weight_slots(data: Json) -> dict[str, TensorSlot]:
         if slot.device.type == "meta" or any(type(size) is not int for size in slot.sizes):
             raise ValueError(f"the weight {name} must have data, and sizes that are integers")
     return slots
+
+
+def read_rounded(data: Json) -> list[WeightReport]:
+    """Version 1 has none."""
+    entries = _items(data, "rounded", limits.LEAVES) if "rounded" in data else []
+    kinds = {"name": str, "format": str, "bytes": int, "error": float}
+    return [WeightReport(*(expect(each[key], kind, key) for key, kind in kinds.items())) for each in entries]
 
 
 def _write_slot(slot: Slot) -> Json:

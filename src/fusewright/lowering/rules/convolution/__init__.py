@@ -19,14 +19,14 @@ from fusewright.lowering.rules.convolution.transposed import convolve_transposed
 from fusewright.lowering.table import Lowering, Point, aten, math_type, read, require, require_elements, rule
 
 
-def _geometry(x: Strided, weight: Strided, y: Strided, *settings: list[Index], groups: Index) -> Geometry:
+def _geometry(op: Lowering, x: Strided, weight: Strided, y: Strided, *settings: list[Index], groups: Index) -> Geometry:
     """`y` is the result or its gradient."""
     require(x.dtype.is_floating_point and x.dtype == weight.dtype == y.dtype, "an integer or mixed convolution")
     require(isinstance(groups, int), "a symbolic group count")
     require(all(isinstance(size, int) for size in weight.sizes), "the weight's shape is symbolic")
     require_elements(*x.sizes, *weight.sizes)
     require(0 not in y.sizes, "its result is empty")
-    if weight.sizes[1] != 1 or groups == 1:
+    if (weight.sizes[1] != 1 or groups == 1) and weight.buffer not in op.quantised:
         require_faster_than_aten(x.dtype, y.sizes[0] * product(y.sizes[2:]))
     strides, padding, dilation = (each * (x.rank - 2) if len(each) == 1 else each for each in settings)
     return Geometry(strides, padding, dilation, groups)
@@ -53,7 +53,7 @@ def _convolution(
     output_padding: list[Index],
     groups: Index,
 ) -> None:
-    geometry = _geometry(x, weight, op.result.whole, strides, padding, dilation, groups=groups)
+    geometry = _geometry(op, x, weight, op.result.whole, strides, padding, dilation, groups=groups)
     if transposed:
         _require_small_output_padding(output_padding, geometry)
     sums = (convolve_transposed if transposed else convolve)(op, x, weight, geometry, op.result.sizes)
@@ -80,7 +80,7 @@ def _convolution_backward(
     groups: Index,
     _wanted: list[bool],
 ) -> None:
-    geometry = _geometry(x, weight, grad, strides, padding, dilation, groups=groups)
+    geometry = _geometry(op, x, weight, grad, strides, padding, dilation, groups=groups)
     if transposed:
         _require_small_output_padding(output_padding, geometry)
     grad_x, grad_weight, grad_bias = op.results

@@ -1,0 +1,119 @@
+"""`quantize` under `freeze`. Instances of a module share a graph, so each one's weights are rounded at its first call."""
+
+import copy
+import functools
+import math
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusewright.capture.quantise.observe import Observer
+from fusewright.capture.quantise.plan import Choice, Plan
+from fusewright.capture.quantise.rounding import (
+    Part,
+    Rounded,
+    decode_in_graph,
+    further_parts,
+    round_family,
+    round_float,
+)
+from fusewright.ir.quantised import GROUP
+from fusewright.runtime.frozen import PerWeights, Runner
+from fusewright.runtime.threads import fork_safe
+from fusewright.support import torch_private
+from fusewright.support.progress import with_progress
+from fusewright.support.trace import Trace
+
+# Shared by all graphs. An entry lives only as long as some program holds it for weights that still exist.
+_rounded: weakref.WeakValueDictionary[object, Rounded] = weakref.WeakValueDictionary()
+
+
+def with_rounded_inputs(module: fx.GraphModule, plan: Plan) -> fx.GraphModule:
+    """A copy that takes the rounded weights, and after its own inputs, their further parts."""
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    graph.output(graph.graph_copy(module.graph, copies))
+    for old, new in copies.items():
+        new.meta = copy.copy(old.meta)
+    inputs = dict(enumerate(graph.find_nodes(op="placeholder")))
+    weights = {each.position: inputs[each.position].meta["val"] for each in plan.choices if each.format}
+    decode_in_graph(graph, plan, inputs, weights)
+    nodes: dict[Part, fx.Node] = {(at, ""): inputs[at] for at in weights}
+    nodes |= zip(further_parts(plan), graph.find_nodes(op="placeholder")[len(inputs) :], strict=True)
+    by_position = {each.position: each for each in plan.choices}
+    for (at, suffix), node in nodes.items():
+        with weights[at].fake_mode:
+            node.meta["val"] = _example(by_position[at], suffix, weights[at])
+    for at, weight in weights.items():
+        (decoded,) = inputs[at].users
+        decoded.meta["val"] = weight
+    return fx.GraphModule(module, graph)
+
+
+def _example(choice: Choice, suffix: str, weight: torch.Tensor) -> torch.Tensor:
+    if (numbers := choice.integers) is None:
+        return weight.new_empty_strided(weight.shape, weight.stride(), dtype=torch.bfloat16)
+    rows, *taps, depth = choice.use.matrix.sizes
+    shape = rows, math.prod(taps) * -(-depth // GROUP)
+    sizes, dtype = {
+        "": (numbers.code_sizes(*shape), torch.uint8),
+        "scales": (numbers.scale_sizes(*shape), numbers.scale),
+        "factors": ((-(-depth // GROUP) * GROUP,), torch.float32),
+    }[suffix]
+    return weight.new_empty(sizes, dtype=dtype)
+
+
+class QuantisedProgram:
+    """Calls `main`, which was compiled from `with_rounded_inputs`. It keeps `module` to run it on noise."""
+
+    def __init__(self, main: Runner, module: fx.GraphModule, plan: Plan, weights: Collection[int]) -> None:
+        self._main, self._module, self._plan, self._weights = main, module, plan, set(weights)
+        self._positions = [each.position for each in plan.choices if each.format]
+        self._bound = PerWeights[tuple[list[torch.Tensor], list[torch.Tensor], list[Rounded]]]()
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        weights = [arguments[at] for at in self._positions]
+        replacements, further, _ = self._bound.get(weights, lambda: self._bind(arguments))
+        passed = [*arguments, *further]
+        for at, replacement in zip(self._positions, replacements, strict=True):
+            passed[at] = replacement
+        return self._main(passed)
+
+    def _bind(self, arguments: Sequence[Any]) -> tuple[list[torch.Tensor], list[torch.Tensor], list[Rounded]]:
+        plan, observer = self._plan, Observer(self._plan.families, calibrates=False)
+
+        @functools.cache
+        def observed() -> Observer:
+            uses = {each.position: each.use for family in plan.families for each in family}
+            observer.run_on_noise(self._module, uses, lambda _: arguments, self._weights)
+            return observer
+
+        def family_at(number: int) -> Rounded:
+            return round_family(plan.families[number], arguments.__getitem__, observed().seen[number])
+
+        work: list[tuple[Sequence[Choice], Callable[[], Rounded]]] = [
+            ([each], functools.partial(round_float, each, arguments[each.position]))
+            for each in plan.choices
+            if each.integers is None
+        ]
+        work += [(family, functools.partial(family_at, number)) for number, family in enumerate(plan.families)]
+        parts: dict[Part, torch.Tensor] = {}
+        held = []
+        with torch.inference_mode(False), torch.no_grad(), torch_private.DisableAutocast(), fork_safe():
+            for choices, make in with_progress(work, "Quantising"):
+                held.append(rounded := _round_once(choices, arguments, make))
+                # Another graph may have had these weights at other positions.
+                moved = dict(zip(rounded.reports, (each.position for each in choices), strict=True))
+                parts |= {(moved[at], suffix): tensor for (at, suffix), tensor in rounded.parts.items()}
+        lines = (str(report) for each in held for report in each.reports.values())
+        Trace().record("weights.txt", "perf_hints", lambda: "\n".join(lines))
+        return [parts[at, ""] for at in self._positions], [parts[each] for each in further_parts(plan)], held
+
+
+def _round_once(choices: Sequence[Choice], arguments: Sequence[Any], make: Callable[[], Rounded]) -> Rounded:
+    key = tuple((*torch_private.contents(arguments[each.position]), each.use.matrix, each.format) for each in choices)
+    if (rounded := _rounded.get(key)) is None:
+        rounded = _rounded[key] = make()
+    return rounded

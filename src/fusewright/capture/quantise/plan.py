@@ -1,0 +1,118 @@
+"""Decides which format each weight gets, and which weights share the rounding of their activations."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from fusewright.capture.quantise.uses import Operand, Use, find_uses
+from fusewright.gpu.targets import GpuTarget
+from fusewright.ir.quantised import GROUP, INT4, INT8, WEIGHT_FORMATS, WeightFormat
+from fusewright.support.errors import OptionError
+from fusewright.support.options import BFLOAT16, QUANTIZE_FORMATS, Quantize
+from fusewright.support.torch_private import storage_of
+from fusewright.targets import AnyTarget
+
+# A weight stays as it is unless padding leaves it at most this share of its bytes.
+_LARGEST_SHARE = 0.75
+# This share of the weights at 8 bits brings "int4" to 4.5 bits for each, as llama.cpp's Q4_0 takes.
+_WIDENED_SHARE = 1 / 15
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`format` is None for a weight that stays as it is."""
+
+    position: int
+    name: str
+    use: Use
+    format: str | None
+
+    @property
+    def integers(self) -> WeightFormat | None:
+        return WEIGHT_FORMATS.get(self.format or "")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A *family* is the integer weights that multiply the same activations, such as Q, K and V. They share factors."""
+
+    choices: list[Choice]
+    families: list[list[Choice]]
+
+
+def plan_quantisation(
+    graph: fx.Graph, names: Mapping[int, Sequence[str]], quantize: Quantize, target: AnyTarget
+) -> Plan:
+    """`names` are those of the input at each position that is a weight. A tied weight has several."""
+    uses, inputs = find_uses(graph, names), graph.find_nodes(op="placeholder")
+    formats = {at: _widest([_asked(quantize, name) for name in names[at]]) for at in uses}
+    for at in (at for at in uses if formats[at]):
+        if (device := inputs[at].meta["val"].device).type != "cpu" or isinstance(target, GpuTarget):
+            place = f"the target is {target.name}" if device.type == "cpu" else f"{names[at][0]} is on {device}"
+            raise OptionError(
+                f"quantize is not supported on a GPU, or any device but the CPU, and {place}; "
+                "there, convert the model with model.to(torch.bfloat16) instead"
+            )
+    if quantize == INT4.name:
+        formats |= dict.fromkeys(_sensitive(uses), INT8.name)
+    choices = [Choice(at, names[at][0], use, _if_smaller(formats[at], use)) for at, use in uses.items()]
+    return Plan(choices, _families([each for each in choices if each.integers]))
+
+
+def _asked(quantize: Quantize, name: str) -> str | None:
+    answer = quantize(name) if callable(quantize) else quantize
+    if answer is not None and (not isinstance(answer, str) or answer not in QUANTIZE_FORMATS):
+        known = ", ".join(map(repr, QUANTIZE_FORMATS))
+        raise OptionError(f"quantize gave the unknown format {answer!r} for {name}; it must give {known} or None")
+    return answer
+
+
+def _widest(formats: Sequence[str | None]) -> str | None:
+    return max(formats, key=[INT4.name, INT8.name, BFLOAT16, None].index)
+
+
+def _sensitive(uses: Mapping[int, Use]) -> list[int]:
+    """A tied embedding, whose errors go straight into the logits, and the smallest matrices.
+
+    Each layer adds about as much error as any other, so a small one is the cheapest to make exact.
+    """
+    tied = [at for at, use in uses.items() if use.is_looked_up and use.operands]
+    sizes = {at: math.prod(use.matrix.sizes) for at, use in uses.items() if at not in tied}
+    room, chosen = sum(sizes.values()) * _WIDENED_SHARE, []
+    for at in sorted((at for at in sizes if _if_smaller(INT8.name, uses[at])), key=sizes.__getitem__):
+        if (room := room - sizes[at]) >= 0:
+            chosen.append(at)
+    return tied + chosen
+
+
+def _if_smaller(name: str | None, use: Use) -> str | None:
+    rows, *taps, depth = use.matrix.sizes
+    elements, groups = math.prod(use.matrix.sizes), -(-depth // GROUP)
+    if (numbers := WEIGHT_FORMATS.get(name or "")) is None:
+        nbytes = elements * torch.bfloat16.itemsize
+    else:
+        shape = rows, math.prod(taps) * groups
+        nbytes = math.prod(numbers.code_sizes(*shape)) + math.prod(numbers.scale_sizes(*shape)) * numbers.scale.itemsize
+        nbytes += groups * GROUP * torch.float32.itemsize
+    return name if nbytes <= elements * use.dtype.itemsize * _LARGEST_SHARE else None
+
+
+def operand_key(operand: Operand) -> object:
+    """Equal for operands that are the same view of one tensor."""
+    example = operand.node.meta["val"]
+    return storage_of(example), str((example.shape, example.stride(), example.storage_offset())), operand.dim
+
+
+def _families(choices: Sequence[Choice]) -> list[list[Choice]]:
+    family_of = {each.position: [each] for each in choices}
+    first_reader: dict[object, int] = {}
+    for choice, operand in ((each, operand) for each in choices for operand in each.use.operands):
+        other = family_of[first_reader.setdefault(operand_key(operand), choice.position)]
+        if (own := family_of[choice.position]) is not other:
+            other += own
+            family_of.update(zip((each.position for each in own), itertools.repeat(other)))
+    return list({id(family): family for family in family_of.values()}.values())

@@ -1,0 +1,95 @@
+"""Rounds the weights of a plan, and puts their parts in a graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fusewright.capture.quantise.plan import Choice, Plan
+from fusewright.ir.printer import dtype_name
+from fusewright.lowering.table import aten
+from fusewright.quantisation.balance import Activations, channel_squares, choose_factors, in_pieces
+from fusewright.quantisation.operator import dequantize
+from fusewright.quantisation.summary import WeightReport
+from fusewright.quantisation.weights import quantise
+from fusewright.support.errors import WeightError
+
+# The position of a weight, and "" for what takes its place there, or "scales" or "factors" for a further input.
+Part = tuple[int, str]
+
+
+@dataclass
+class Rounded:
+    parts: dict[Part, Tensor]
+    reports: dict[int, WeightReport]
+
+
+def _matrix(choice: Choice, weight: Tensor) -> Tensor:
+    matrix = weight.detach().as_strided(*choice.use.matrix)
+    if choice.format is not None and not torch.stack([weight.amin(), weight.amax()]).bfloat16().isfinite().all():
+        cause = "is too large" if weight.isfinite().all() else "is not finite"
+        raise WeightError(
+            f"cannot quantize {choice.name} to {choice.format}: an element of it {cause}. "
+            "To keep it as it is, let quantize be a function that gives None for this name"
+        )
+    return matrix
+
+
+def round_family(family: Sequence[Choice], weight_at: Callable[[int], Tensor], seen: Activations) -> Rounded:
+    matrices = [_matrix(each, weight_at(each.position)) for each in family]
+    factors = choose_factors(list(map(channel_squares, matrices)), seen)
+    rounded = Rounded({(family[0].position, "factors"): factors}, {})
+    for choice, matrix in zip(family, matrices, strict=True):
+        assert choice.integers is not None
+        tensors, error = quantise(matrix, choice.integers, factors, seen)
+        rounded.parts |= {(choice.position, ""): tensors.codes, (choice.position, "scales"): tensors.scales}
+        nbytes = tensors.codes.nbytes + tensors.scales.nbytes + factors.nbytes * (choice is family[0])
+        rounded.reports[choice.position] = WeightReport(choice.name, choice.integers.name, nbytes, error)
+    return rounded
+
+
+def round_float(choice: Choice, weight: Tensor) -> Rounded:
+    """For a weight that is to be bfloat16, or to stay as it is."""
+    if choice.format is None:
+        return Rounded({}, {choice.position: WeightReport(choice.name, dtype_name(weight.dtype), weight.nbytes, 0.0)})
+    pieces = in_pieces(_matrix(choice, weight))
+    lost = sum(float((each.double() - each.bfloat16()).square().sum()) for each in pieces)
+    error = (lost / (sum(float(each.double().square().sum()) for each in pieces) or 1)) ** 0.5
+    narrow = torch.empty_strided(weight.shape, weight.stride(), dtype=torch.bfloat16, device="cpu").copy_(
+        weight.detach()
+    )
+    report = WeightReport(choice.name, choice.format, narrow.nbytes, error)
+    return Rounded({(choice.position, ""): narrow}, {choice.position: report})
+
+
+def further_parts(plan: Plan) -> list[Part]:
+    """In the order in which they follow a graph's own inputs."""
+    scales = [(each.position, "scales") for family in plan.families for each in family]
+    return scales + [(family[0].position, "factors") for family in plan.families]
+
+
+def decode_in_graph(graph: fx.Graph, plan: Plan, inputs: Mapping[int, fx.Node], layouts: Mapping[int, Tensor]) -> None:
+    """Has the `inputs` at the plan's positions be rounded weights, and adds the further parts. Neither gets an example.
+
+    `layouts` are tensors with the sizes and strides of the weights.
+    """
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        further = {part: graph.placeholder(f"{part[1]}{part[0]}") for part in further_parts(plan)}
+    leaders = {each.position: family[0].position for family in plan.families for each in family}
+    order = {node: number for number, node in enumerate(graph.nodes)}
+    for choice in (each for each in plan.choices if each.format):
+        at, dtype, stored = choice.position, choice.use.dtype, inputs[choice.position]
+        users = sorted(stored.users, key=order.__getitem__)
+        # Where it is first needed, so that a run op by op holds few decoded weights at once.
+        with graph.inserting_before(users[0]):
+            if choice.integers is None:
+                decoded = graph.call_function(aten._to_copy.default, (stored,), {"dtype": dtype})
+            else:
+                parts = stored, further[at, "scales"], further[leaders[at], "factors"]
+                views: list[Any] = [layouts[at].shape, layouts[at].stride(), *choice.use.matrix]
+                decoded = graph.call_function(dequantize, (*parts, choice.format, dtype, *map(list, views)))
+        decoded.meta = {key: users[0].meta[key] for key in ("stack_trace",) if key in users[0].meta}
+        for user in users:
+            user.replace_input_with(stored, decoded)

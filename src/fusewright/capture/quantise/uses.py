@@ -1,0 +1,114 @@
+"""Finds the weights that an ATen graph multiplies or looks up, and how each is a matrix."""
+
+import math
+import operator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fusewright.ir.buffer import is_dense
+from fusewright.ir.quantised import GROUP
+from fusewright.lowering.table import aten
+
+# Where the two matrices are among the arguments.
+_PRODUCTS = {
+    aten.mm.default: 0,
+    aten.bmm.default: 0,
+    aten.mv.default: 0,
+    aten.addmm.default: 1,
+    aten.baddbmm.default: 1,
+}
+# With fewer channels, a convolution's groups would be mostly padding.
+_FEWEST_CHANNELS = 2 * GROUP // 3
+
+
+class Matrix(NamedTuple):
+    """A view `[rows, *taps, depth]` that holds each element of a weight once."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Operand(NamedTuple):
+    """What a weight multiplies, and the dimension of it that is summed."""
+
+    node: fx.Node
+    dim: int
+
+
+@dataclass
+class Use:
+    """`dtype` is the weight's."""
+
+    matrix: Matrix
+    dtype: torch.dtype
+    operands: list[Operand] = field(default_factory=list)
+    is_looked_up: bool = False
+
+
+def find_uses(graph: fx.Graph, positions: Collection[int]) -> dict[int, Use]:
+    """Of the inputs at those positions. If two ops see a weight as different matrices, the first product's counts."""
+    inputs = graph.find_nodes(op="placeholder")
+    position_of = {inputs[at]: at for at in positions if _is_plain_float(inputs[at].meta.get("val"))}
+    uses: dict[int, Use] = {}
+    for node in sorted(graph.nodes, key=lambda node: node.target is aten.embedding.default):
+        for view, summed, operand in _weights_read_by(node):
+            if (at := position_of.get(_viewed(view))) is None:
+                continue
+            weight = inputs[at].meta["val"]
+            if (matrix := _as_matrix(view.meta["val"], summed, weight.numel())) is not None:
+                use = uses.setdefault(at, Use(matrix, weight.dtype))
+                use.is_looked_up |= node.target is aten.embedding.default
+                if operand is not None and use.matrix == matrix:
+                    use.operands.append(operand)
+    return dict(sorted(uses.items()))
+
+
+def _is_plain_float(example: Any) -> bool:
+    if not isinstance(example, torch.Tensor) or example.layout != torch.strided or example.is_nested:
+        return False
+    is_static = all(type(each) is int for each in (*example.shape, *example.stride()))
+    is_float = example.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    return is_static and is_float and example.numel() > 0 and is_dense(example.shape, example.stride())
+
+
+def _viewed(node: fx.Node) -> fx.Node:
+    while getattr(node.target, "is_view", False) or node.target in (operator.getitem, aten._unsafe_view.default):
+        assert isinstance(node.args[0], fx.Node)
+        node = node.args[0]
+    return node
+
+
+def _weights_read_by(node: fx.Node) -> Iterator[tuple[fx.Node, list[int], Operand | None]]:
+    """Each argument that may be a weight, with its dimensions in the order of a matrix's. Without any, it is flattened."""
+    args: Any = node.args
+    if (first := _PRODUCTS.get(node.target)) is not None:
+        left, right = args[first : first + 2]
+        yield left, [-2, -1], Operand(right, -1 if node.target is aten.mv.default else -2)
+        if node.target is not aten.mv.default:
+            yield right, [-1, -2], Operand(left, -1)
+    elif node.target is aten.embedding.default:
+        yield args[0], [0, 1], None
+    elif node.target is aten.convolution.default:
+        shape, is_transposed, groups = args[1].meta["val"].shape, args[6], args[8]
+        if not all(type(size) is int for size in shape):
+            return
+        taps = [dim for dim in range(2, len(shape)) if shape[dim] != 1]
+        if is_transposed or groups != 1 or (taps and shape[1] < _FEWEST_CHANNELS):
+            yield args[1], [], None
+        else:
+            yield args[1], [0, *taps, 1], Operand(args[0], 1)
+
+
+def _as_matrix(view: torch.Tensor, dims: list[int], elements: int) -> Matrix | None:
+    """The view may hold only some of its rows, as one of Q, K and V does of a joint weight."""
+    sizes, strides = ([each[dim] for dim in dims or [0]] for each in (view.shape, view.stride()))
+    if not all(type(each) is int and each > 0 for each in (*sizes, *strides)):
+        return None
+    if not dims:
+        sizes, strides = [sizes[0], elements // sizes[0]], [strides[0], 1]
+    sizes[0] = elements // math.prod(sizes[1:])
+    return Matrix(tuple(sizes), tuple(strides)) if math.prod(sizes) == elements and is_dense(sizes, strides) else None

@@ -1,0 +1,179 @@
+"""What every kind of product shares: its tiles among the threads, where A lies, the edge tiles, and the epilogue.
+
+Sums go from registers to a small buffer in scratch, from which the epilogue takes them while they are hot.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fusewright.cpu.expressions import Lanes
+from fusewright.cpu.gemm.rhs_panels import RhsBlock
+from fusewright.cpu.loops.emit import KernelFrame
+from fusewright.cpu.quantised.rounding import groups_at_once, round_groups
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.bounds import less_equal
+from fusewright.ir.algebra.index import Index, Var, product, variables
+from fusewright.ir.contraction import ContractionKernel
+from fusewright.ir.kernel import Stage, Statement
+from fusewright.llvm.builder import CACHE_LINE, Function
+from fusewright.llvm.ssa import I8, Type, Value
+
+# Emits one task: the whole depth of some columns of B, times the rows of A from the first up to the last.
+Task = Callable[[RhsBlock, Value, Value], None]
+_MOST_EPILOGUE_VECTORS = 4
+_MOST_ROWS_ROUNDED_AT_ONCE = 2
+
+
+class Emitted(NamedTuple):
+    """Each thread needs `scratch_bytes`, and no more than `tiles` of them can have anything to do."""
+
+    function: Function
+    scratch_bytes: Index
+    tiles: Index
+
+
+def _ceil_div(dividend: Value, divisor: Value) -> Value:
+    return (dividend + divisor - 1) // divisor
+
+
+class TileFrame:
+    """A tile is MR rows by NR columns of sums, which are of the type of `vector`."""
+
+    def __init__(self, frame: KernelFrame, kernel: ContractionKernel, vector: Type, mr: int, nr: int) -> None:
+        self._frame, self._kernel = frame, kernel
+        self.builder, self.values, self.contraction = frame.builder, frame.values, kernel.contraction
+        self.vector, self.element, self.mr, self.nr = vector, vector.element, mr, nr
+        self.scratch_bytes: Index = 0
+        self._plain = tuple(each for each in kernel.epilogue.statements if each.rounded is None)
+        self._roundings = [each for each in kernel.epilogue.statements if each.rounded is not None]
+
+    def finish(self, rows: Index) -> Emitted:
+        tiles = arith.ceil_div(rows, self.mr) * arith.ceil_div(self.contraction.columns, self.nr)
+        return Emitted(self._frame.finish(), self.scratch_bytes, self.contraction.batch * tiles)
+
+    def reserve(self, elements: int) -> Value:
+        start = self._frame.scratch.advance(I8, self.values.index(self.scratch_bytes))
+        self.scratch_bytes += arith.round_up(elements * self.element.bits // 8, CACHE_LINE)
+        return start
+
+    def each_task(self, method: Task, rows: Index, tile_rows: int, mc: int, most_panels: int = 1) -> None:
+        """Each thread takes an equal run of the tiles of C, which are numbered down each block of MC rows, then across:
+
+         0  3  6  9      A task is the part of a thread's run that lies in one column of one block. So a few threads
+         1  4  7 10      divide the columns, many divide the rows too, and none has over a tile more than another.
+         2  5  8 11
+        -----------
+        12 14 16 18
+        13 15 17 19
+        """
+        frame, builder, index, contraction, nr = self._frame, self.builder, self.values.index, self.contraction, self.nr
+        columns, across, nc = (
+            index(contraction.columns),
+            index(arith.ceil_div(contraction.columns, nr)),
+            builder.integer(nr),
+        )
+        if most_panels > 1:
+            # As few columns of tiles as give each thread the same number.
+            nc = _ceil_div(across, _ceil_div(across, frame.threads * most_panels) * frame.threads) * nr
+            across = _ceil_div(columns, nc)
+        down = index(arith.ceil_div(rows, tile_rows))
+        block_height = _ceil_div(down, index(arith.ceil_div(rows, mc)))
+        depth, taps = index(contraction.depth), frame.values.extent(product(contraction.tap_sizes))
+        start, stop = frame.share(index(contraction.batch) * down * across)
+        position = builder.variable(start)
+        with builder.when(start < stop), builder.repeat(lambda: position.value < stop):
+            batch, in_matrix = position.value // (down * across), position.value % (down * across)
+            top = in_matrix // (block_height * across) * block_height
+            height, in_block = builder.min(down - top, block_height), in_matrix - top * across
+            column, in_column = in_block // height * nc, in_block % height
+            count = builder.min(height - in_column, stop - position.value)
+            first = (top + in_column) * tile_rows
+            block = RhsBlock(batch, column, builder.min(columns - column, nc), builder.integer(0), depth, 0, taps)
+            method(block, first, builder.min(first + count * tile_rows, index(rows)))
+            position.value = position.value + count
+
+    def a(self, batch: Value, row: Value, k: Value) -> Value:
+        """The address of an element of A, at its first tap."""
+        contraction = self.contraction
+        axes = Var(contraction.batch), Var(contraction.rows), Var(contraction.depth)
+        with self.values.at(dict(zip(axes, (batch, row, k), strict=True))):
+            taps = [0] * len(contraction.tap_sizes)
+            index = contraction.lhs.address([axes[0], *arith.unflatten(axes[1], contraction.row_sizes), *taps, axes[2]])
+            return self.values.address(contraction.lhs.buffer, index)
+
+    def each_height(
+        self, rows_left: Value, tallest: int, emit: Callable[[int], None], rows: Index | None = None
+    ) -> None:
+        """Emits a tile for each height that the last of all `rows` may need. Rows beyond the end repeat the last."""
+        rows = self.contraction.rows if rows is None else rows
+        if isinstance(rows, int):
+            heights = sorted({min(rows, tallest), rows % tallest} - {0})
+        else:
+            heights = sorted({1, tallest // 2, tallest})
+        for lower, height in zip([0, *heights], heights, strict=False):
+            fits = rows_left > lower if height == heights[-1] else (rows_left > lower) & (rows_left <= height)
+            with self.builder.when(fits):
+                emit(height)
+
+    def prefetch_epilogue(self, block: RhsBlock, first: Value) -> None:
+        """Asks for the lines that a tile's epilogue will touch, which arrive while it is multiplied."""
+        kernel = self._kernel
+        tiled = [
+            (buffer, index)
+            for buffer, index in dict.fromkeys(Stage((), self._plain).accesses)
+            if {*kernel.axes[1:]} <= variables(index) and not expr.lookup_values(index)
+        ]
+        with (
+            self.builder.loop(first, first + self.mr) as row,
+            self.values.at(dict(zip(kernel.axes, (block.batch, row, block.column), strict=True))),
+        ):
+            for buffer, index in tiled:
+                for offset in range(0, self.nr * buffer.dtype.itemsize, CACHE_LINE):
+                    self.builder.prefetch(self.values.address(buffer, index), offset, level=2)
+
+    def epilogue(self, block: RhsBlock, first: Value, stop: Value, sums: Value) -> None:
+        """Finishes the rows from `first` to `stop`, whose sums lie NR apart."""
+        builder, values, kernel, nr = self.builder, self.values, self._kernel, self.nr
+
+        def finish(row: Value, offset: Value, lanes: int, mask: Value | None) -> None:
+            at = dict(zip(kernel.axes, (block.batch, row, block.column + offset), strict=True))
+            with values.at(at, Lanes(kernel.axes[2], lanes, mask)):
+                place = sums.advance(self.element, (row - first) * nr + offset)
+                values.known[expr.load(kernel.total, 0)] = builder.load(self.element.times(lanes), place)
+                self._frame.run_block(self._plain)
+                for rounding in self._roundings:
+                    builder.store(values.value(rounding.value).splat(lanes), place)
+
+        if not less_equal(self.contraction.columns, nr - 1):
+            widest = min(nr, _MOST_EPILOGUE_VECTORS * self.vector.lanes)
+            with (
+                builder.when(block.width.eq(nr)),
+                builder.loop(first, stop) as row,
+                builder.loop(0, nr, widest) as offset,
+            ):
+                finish(row, offset, widest, None)
+        for rounding in self._roundings:
+            self._round(rounding, block, first, stop, sums)
+        if arith.is_multiple(columns := self.contraction.columns, nr):
+            return
+        lanes = self.vector.lanes
+        with builder.when(block.width < nr), builder.loop(first, stop) as row:
+            # Masked stores are slow on AMD CPUs, so only a vector that is cut short gets a mask.
+            whole = builder.integer(columns % nr // lanes * lanes) if isinstance(columns, int) else block.width & -lanes
+            with builder.loop(0, whole, lanes) as offset:
+                finish(row, offset, lanes, None)
+            if not arith.is_multiple(columns, lanes):
+                with builder.when(whole < block.width):
+                    finish(row, whole, lanes, builder.first_lanes(block.width - whole, lanes))
+
+    def _round(self, rounding: Statement, block: RhsBlock, first: Value, stop: Value, tile: Value) -> None:
+        """Each row of the tile is one group. The last row may be rounded twice."""
+        builder, count = self.builder, min(groups_at_once(self.builder.target), _MOST_ROWS_ROUNDED_AT_ONCE)
+        with builder.loop(first, stop, count) as start:
+            places = []
+            for row in (builder.min(start + at, stop - 1) for at in range(count)):
+                with self.values.at(dict(zip(self._kernel.axes, (block.batch, row, block.column), strict=True))):
+                    record = self.values.address(rounding.buffer, rounding.index)
+                places.append((tile.advance(self.element, (row - first) * self.nr), record))
+            round_groups(places)

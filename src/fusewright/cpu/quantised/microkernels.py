@@ -1,0 +1,154 @@
+"""The table of integer micro-kernels: a row for each instruction set. All give the same sums, exactly."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fusewright.cpu.quantised.group import Group
+from fusewright.ir.quantised import QUARTER_SUMS_WORD, STEPS, SUM_WORD
+from fusewright.llvm.builder import Variable
+from fusewright.llvm.ssa import I8, I16, I32, I64, U16, Value
+from fusewright.llvm.target import AVX2, AVX512, Target
+
+# For each row, a vector for each of a group's `columns`.
+Sums = list[list[Value]]
+# Takes running sums, a vector of unsigned weights and a broadcast word of activations, and gives the new sums.
+Step = Callable[[Value, Value, Value], Value]
+
+_HALF = STEPS // 2
+_STEPS_PER_TURN = 2
+_SIGN_BITS = 0x80808080
+
+
+@dataclass(frozen=True)
+class IntegerKernel:
+    """`multiply` gives the int32 products of `mr` rows and so many vectors of columns, without the zero point.
+
+    One that has not `run` on real hardware is compared with the portable row before it is used.
+    """
+
+    name: str
+    features: frozenset[str]
+    vector_bits: int
+    mr: int
+    vectors: int
+    multiply: Callable[[Group], Sums]
+    has_run: bool
+
+    def runs_on(self, target: Target) -> bool:
+        return self.features <= target.features and self.vector_bits == target.vector_bits
+
+
+def _sum_half(group: Group, half: int, sums: list[list[Variable]], step: Step) -> None:
+    steps = _STEPS_PER_TURN if group.builder.target.is_x86 else 1
+    with group.builder.loop(0, _HALF, steps) as turn:
+        for at in (turn + number for number in range(steps)):
+            group.prefetch(at, half)
+            line = group.line(at, half)
+            for record, row in zip(group.records, sums, strict=True):
+                word = group.word(record, at + half * _HALF)
+                for total, weights in zip(row, line, strict=True):
+                    total.value = step(total.value, weights, word)
+
+
+def _starting_at(group: Group, starts: list[Value]) -> list[list[Variable]]:
+    return [[group.builder.variable(start) for _ in group.columns] for start in starts]
+
+
+def _in_quarters(group: Group, step: Step, widen: Callable[[Value], Value]) -> Sums:
+    """Sums wrap round in 16 bits. Once the zero point is taken off, each is small enough to be right again."""
+    halves = []
+    for half in (0, 1):
+        negated = (group.word(record, QUARTER_SUMS_WORD + half).bitcast(I16) for record in group.records)
+        sums = _starting_at(group, [each * group.weights.zero_point for each in negated])
+        _sum_half(group, half, sums, step)
+        halves.append([[widen(total.value) for total in row] for row in sums])
+    return [[a + b for a, b in zip(*rows, strict=True)] for rows in zip(*halves, strict=True)]
+
+
+def _in_words(group: Group, step: Step, taken_off: int = 0) -> Sums:
+    """`step` may take a number off each weight by itself."""
+    offset = group.weights.zero_point - taken_off
+    sums = _starting_at(group, [group.word(record, SUM_WORD) * offset for record in group.records])
+    for half in (0, 1):
+        _sum_half(group, half, sums, step)
+    return [[total.value for total in row] for row in sums]
+
+
+def _portable(group: Group) -> Sums:
+    def step(total: Value, weights: Value, word: Value) -> Value:
+        a, b = word.bitcast(I16), weights.bitcast(U16)
+        return total + (a << 8 >> 8) * (b & 0xFF).to(I16) + (a >> 8) * (b >> 8).to(I16)
+
+    return _in_quarters(group, step, lambda total: ((both := total.bitcast(I32)) << 16 >> 16) + (both >> 16))
+
+
+def _x86_pairs(multiply_bytes: str, multiply_shorts: str, group: Group) -> Sums:
+    call = group.builder.call
+
+    def step(total: Value, weights: Value, word: Value) -> Value:
+        return total + call(multiply_bytes, total.type, weights.bitcast(I8), word.bitcast(I8))
+
+    return _in_quarters(group, step, lambda total: call(multiply_shorts, group.vector, total, total.like(1)))
+
+
+def _x86_vnni(group: Group) -> Sums:
+    name = f"llvm.x86.avx512.vpdpbusd.{group.builder.target.vector_bits}"
+    return _in_words(
+        group, lambda total, b, a: group.builder.call(name, total.type, total, b.bitcast(I8), a.bitcast(I8))
+    )
+
+
+def _arm_dot(group: Group) -> Sums:
+    """Both operands of `sdot` are signed, so 128 comes off each weight."""
+
+    def step(total: Value, weights: Value, word: Value) -> Value:
+        signed = (weights ^ _SIGN_BITS).bitcast(I8)
+        return group.builder.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, signed, word.bitcast(I8))
+
+    return _in_words(group, step, taken_off=128)
+
+
+def _arm_matrix(group: Group) -> Sums:
+    """`usmmla` multiplies two steps of two columns by those of two rows, into `[column, row]`."""
+    builder, records = group.builder, [*group.records, group.records[-1]]
+    pairs = list(zip(records[::2], records[1::2], strict=False))
+    zero = builder.constant(group.vector, 0)
+    sums = [[builder.variable(zero) for _ in range(2 * len(group.columns))] for _ in pairs]
+    for half in (0, 1):
+        with builder.loop(0, _HALF, 2) as at:
+            for step in (at, at + 1):
+                group.prefetch(step, half)
+            lines = zip(group.line(at, half), group.line(at + 1, half), strict=True)
+            columns = [a.shuffle(lanes, b).bitcast(I8) for a, b in lines for lanes in ([0, 4, 1, 5], [2, 6, 3, 7])]
+            for pair, row in zip(pairs, sums, strict=True):
+                first, second = (builder.load(I32.times(2), each.advance(I32, at + half * _HALF)) for each in pair)
+                words = first.bitcast(I64).splat(2).with_lane(1, second.bitcast(I64)).bitcast(I8)
+                for total, weights in zip(row, columns, strict=True):
+                    total.value = builder.call(
+                        "llvm.aarch64.neon.usmmla.v4i32.v16i8", zero.type, total.value, weights, words
+                    )
+    return [
+        [
+            low.value.shuffle(range(number % 2, 8, 2), high.value)
+            + group.word(record, SUM_WORD) * group.weights.zero_point
+            for low, high in zip(sums[number // 2][::2], sums[number // 2][1::2], strict=True)
+        ]
+        for number, record in enumerate(group.records)
+    ]
+
+
+_AVX512_PAIRS = functools.partial(_x86_pairs, "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512")
+_AVX2_PAIRS = functools.partial(_x86_pairs, "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd")
+PORTABLE = IntegerKernel("portable-int8", frozenset(), 128, 4, 2, _portable, has_run=True)
+
+# The first row that suits is taken.
+INTEGER_KERNELS = [
+    IntegerKernel("avx512-vnni", AVX512 | {"avx512vnni"}, 512, 6, 4, _x86_vnni, has_run=False),
+    IntegerKernel("avx512-int8", AVX512, 512, 6, 4, _AVX512_PAIRS, has_run=True),
+    IntegerKernel("avx-vnni", AVX2 | {"avxvnni"}, 256, 6, 2, _x86_vnni, has_run=False),
+    IntegerKernel("avx2-int8", AVX2, 256, 6, 2, _AVX2_PAIRS, has_run=True),
+    IntegerKernel("neon-i8mm", frozenset({"neon", "i8mm"}), 128, 8, 2, _arm_matrix, has_run=False),
+    IntegerKernel("neon-dotprod", frozenset({"neon", "dotprod"}), 128, 6, 4, _arm_dot, has_run=False),
+    PORTABLE,
+]

@@ -1,0 +1,117 @@
+"""Rounds groups of 64 floats to records, as `round_activations` in `quantisation/reference.py` does.
+
+A group is four vectors, one for each byte of its 16 words. Several groups lie side by side in those, so that the
+reductions across lanes share their instructions.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+
+from fusewright.ir.quantised import (
+    GROUP,
+    NORM_BEFORE_ROUNDING,
+    PAIR_BEFORE_ROUNDING,
+    QUARTER_SUMS_WORD,
+    RECORD_WORDS,
+    SCALE_WORD,
+    SMALLEST_PAIR,
+    STEPS,
+    SUM_WORD,
+    WORD_BYTES,
+)
+from fusewright.llvm.ssa import F32, I16, I32, I64, U32, Value
+from fusewright.llvm.target import Target
+
+# Adding this to a small float rounds it, and leaves the integer in its low 16 bits.
+_ROUNDER = 1.5 * 2**23
+_HALF = STEPS // 2
+
+
+def groups_at_once(target: Target) -> int:
+    """They take up to half of the registers."""
+    return max(target.registers * target.lanes(32) // (2 * GROUP), 1)
+
+
+def round_row(source: Value, records: Value, length: int) -> None:
+    builder, groups = source.builder, length // GROUP
+
+    def round_from(first: Value, count: int) -> None:
+        numbers = [first + at for at in range(count)]
+        round_groups([(source.advance(F32, at * GROUP), records.advance(F32, at * RECORD_WORDS)) for at in numbers])
+
+    done, count = 0, groups_at_once(builder.target)
+    while done < groups:
+        if whole := (groups - done) // count * count:
+            with builder.loop(done, done + whole, count) as first:
+                round_from(first, count)
+        done, count = done + whole, count // 2
+
+
+def round_groups(places: Sequence[tuple[Value, Value]]) -> None:
+    """Takes a power of two of addresses, each of 64 floats and of their record."""
+    builder = places[0][0].builder
+    loaded = [
+        [builder.load(F32.times(STEPS), source.advance(F32, byte * STEPS)) for byte in range(WORD_BYTES)]
+        for source, _ in places
+    ]
+    x = [builder.concatenate(parts) for parts in zip(*map(_rotate, loaded), strict=True)]
+
+    # As integers, a NaN is above all else, so the scale cannot lose it.
+    sizes = [builder.intrinsic("fabs", each) for each in x]
+    pairs = builder.max((sizes[0] + sizes[1]).bitcast(U32), (sizes[2] + sizes[3]).bitcast(U32))
+    largest = _reduce_runs(pairs, STEPS, builder.max).bitcast(F32)
+    divisor = builder.max(SMALLEST_PAIR, largest)
+    reciprocal = _to_steps(1 / divisor)
+    unit = [each * reciprocal for each in x]
+    low, high = (builder.fma(a, a, b * b) for a, b in (unit[:2], unit[2:]))
+    squares = _reduce_runs(_both(low, high), _HALF, operator.add)
+    norm = builder.intrinsic("sqrt", _reduce_runs(squares, 2, builder.max))
+    norm = builder.fold(norm, builder.max, len(places))
+    stretch = builder.min(PAIR_BEFORE_ROUNDING, NORM_BEFORE_ROUNDING / norm)
+    scale = builder.select(largest.eq(0), largest, divisor / stretch)
+
+    stretch = _to_steps(stretch)
+    codes = [builder.fma(each, stretch, _ROUNDER).bitcast(I32) for each in unit]
+    words = (codes[0] & 0xFF) | (codes[1] & 0xFF) << 8 | (codes[2] & 0xFF) << 16 | codes[3] << 24
+    pair_sums = ((codes[0] + codes[1]) & 0xFFFF) | (codes[2] + codes[3]) << 16
+    quarters = (-_reduce_runs(pair_sums, _HALF, _add_halves).bitcast(I16)).bitcast(I32)
+    total = _reduce_runs((quarters << 16 >> 16) + (quarters >> 16), 2, operator.add)
+
+    for at, (_, record) in enumerate(places):
+        builder.store(words.shuffle(range(at * STEPS, (at + 1) * STEPS)), record)
+        builder.store(quarters.bitcast(I64).lane(at), record.advance(I32, QUARTER_SUMS_WORD))
+        builder.store(total.lane(at), record.advance(I32, SUM_WORD))
+        builder.store(scale.lane(at), record.advance(I32, SCALE_WORD))
+
+
+def _rotate(x: list[Value]) -> list[Value]:
+    """The fast Hadamard transform: sums and differences between the vectors, and then between their lanes."""
+    builder = x[0].builder
+    x = [x[0] + x[1], x[0] - x[1], x[2] + x[3], x[2] - x[3]]
+    x = [x[0] + x[2], x[1] + x[3], x[0] - x[2], x[1] - x[3]]
+    for distance in (1, 2, 4, 8):
+        signs = builder.vector(F32, [-1 if lane & distance else 1 for lane in range(STEPS)])
+        x = [builder.fma(each, signs, each.shuffle([lane ^ distance for lane in range(STEPS)])) for each in x]
+    return x
+
+
+def _both(first: Value, second: Value) -> Value:
+    return first.builder.concatenate([first, second])
+
+
+def _add_halves(first: Value, second: Value) -> Value:
+    return (first.bitcast(I16) + second.bitcast(I16)).bitcast(I32)
+
+
+def _reduce_runs(vector: Value, run: int, combine: Callable[[Value, Value], Value]) -> Value:
+    """One lane for each `run` neighbouring ones."""
+    while run > 1:
+        run //= 2
+        halves = ([at for at in range(vector.type.lanes) if at // run % 2 == half] for half in (0, 1))
+        vector = combine(*map(vector.shuffle, halves))
+    return vector
+
+
+def _to_steps(by_group: Value) -> Value:
+    lanes = by_group.type.lanes
+    return by_group.splat(STEPS) if lanes == 1 else by_group.shuffle([at // STEPS for at in range(lanes * STEPS)])

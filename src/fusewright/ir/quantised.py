@@ -1,0 +1,112 @@
+"""Weights of few bits, and the products that multiply them by activations rounded to 8 bits.
+
+Both operands are cut along the sum into *groups* of 64 terms, and each group is a scale and 64 integer *codes*. Before it
+is rounded, a group is multiplied by a Hadamard matrix, which spreads any outlier over all of it and cancels in the product.
+`quantisation/reference.py` is the definition.
+
+A kernel takes a group in 16 *steps* of one 4-byte word. Byte `b` of step `s` is code `16 * b + s`:
+
+                  steps 0 to 7       steps 8 to 15
+    bytes 0, 1    0..7    16..23     8..15   24..31       Each cell is a *quarter* of the group. Two codes 16 apart in a
+    bytes 2, 3    32..39  48..55     40..47  56..63       quarter are a *pair*.
+
+x86 without VNNI multiplies bytes a pair at a time into 16 bits, and saturates. Two limits make that exact for any input,
+and let a whole quarter be summed in 16 bits, which saves a third of the instructions:
+
+    a pair of activations has absolute values that add up to at most 128        255 * 128 < 2^15
+    a quarter of either operand has a Euclidean norm of at most 181             181 * 181 < 2^15, by Cauchy-Schwarz
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from fusewright.ir.algebra.index import Index, product
+from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.contraction import Contraction, Shapes
+
+GROUP, STEPS, WORD_BYTES = 64, 16, 4
+LARGEST_PAIR, LARGEST_NORM = 128, 181
+# Rounding adds up to a half to each code, and float32 arithmetic a little more.
+PAIR_BEFORE_ROUNDING, NORM_BEFORE_ROUNDING = LARGEST_PAIR - 1.01, LARGEST_NORM - 2.01
+# Below this, the reciprocal of a group's largest pair would overflow.
+SMALLEST_PAIR = 2.0**-120
+
+# A group of rounded activations is a *record* of 32-bit words: its steps, and then these. The sums are of its codes, negated:
+# one int16 for each quarter, as the bytes of a step lie, and an int32 for all.
+QUARTER_SUMS_WORD, SUM_WORD, SCALE_WORD, RECORD_WORDS = 16, 18, 19, 20
+# So many rows of a weight lie side by side in a *panel*.
+PANEL = 32
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """A stored code is unsigned, and stands for `(code - zero_point) * scale`."""
+
+    name: str
+    bits: int
+    zero_point: int
+    group: int = GROUP
+    scale: torch.dtype = torch.bfloat16
+
+    @property
+    def lines(self) -> int:
+        """How many words a group takes. With 4 bits, step `s + 8` lies in the high nibbles of step `s`."""
+        return STEPS * self.bits // 8
+
+    def code_sizes(self, rows: int, groups: int) -> tuple[int, ...]:
+        """`groups` counts those of one row."""
+        return -(-rows // PANEL), groups, self.lines, PANEL, WORD_BYTES
+
+    def scale_sizes(self, rows: int, groups: int) -> tuple[int, ...]:
+        return -(-rows // PANEL), groups, PANEL
+
+
+INT8, INT4 = WeightFormat("int8", 8, 128), WeightFormat("int4", 4, 8)
+WEIGHT_FORMATS = {each.name: each for each in (INT8, INT4)}
+
+
+@dataclass(frozen=True)
+class QuantisedMatrix:
+    """A float weight's `view` as `[rows, *taps, depth]`, and the dense tensors that it is decoded from."""
+
+    view: Strided
+    format: WeightFormat
+    codes: Strided
+    scales: Strided
+    factors: Strided  # multiply the activations, one for each k
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class QuantisedContraction(Contraction):
+    """Its depth counts groups. `lhs` views the first word of each record, and `rhs` has only a shape."""
+
+    weights: WeightFormat
+    codes: Strided
+    scales: Strided
+
+    @property
+    def terms(self) -> Index:
+        return product(self.tap_sizes) * self.depth * GROUP
+
+    @property
+    def rhs_bytes(self) -> Index:
+        return self.codes.numel
+
+    @property
+    def shapes(self) -> Shapes:
+        result, (lhs, lhs_shape), _ = super().shapes
+        records = Strided(lhs.buffer, (*lhs.sizes, RECORD_WORDS), (*lhs.strides, 1), lhs.offset)
+        assert isinstance(self.columns, int) and isinstance(groups := product(self.rhs.sizes[2:]), int)
+        return [
+            result,
+            (records, (*lhs_shape, RECORD_WORDS)),
+            (self.codes, self.weights.code_sizes(self.columns, groups)),
+            (self.scales, self.weights.scale_sizes(self.columns, groups)),
+        ]
+
+    @property
+    def reads(self) -> list[Buffer | Opaque]:
+        return [self.lhs.buffer, self.codes.buffer, self.scales.buffer]

@@ -1,0 +1,90 @@
+"""Makes a product read the codes of a quantised weight, with its other operand rounded to match."""
+
+from dataclasses import replace
+
+import torch
+
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Var
+from fusewright.ir.buffer import Strided
+from fusewright.ir.combine import Combine
+from fusewright.ir.formats import FLOAT32
+from fusewright.ir.program import Definition
+from fusewright.ir.quantised import GROUP, PANEL, RECORD_WORDS, QuantisedContraction, QuantisedMatrix
+from fusewright.lowering.rules.movement import read_or
+from fusewright.lowering.table import Lowering, loops_over, read
+
+
+def contract_quantised(op: Lowering, result: Strided, lhs: Strided, rhs: Strided) -> bool:
+    """False, with nothing done, unless `rhs` is some whole rows of a quantised matrix."""
+    matrix = op.quantised.get(rhs.buffer)
+    if matrix is None or result.dtype != torch.float32 or (panels := _panels_of(matrix, rhs)) is None:
+        return False
+    records = _rounded(op, lhs, matrix.factors, has_windows=result.rank > 3)
+    if rhs.sizes[0] != 1:  # all batches share the weight, so they are only more rows
+        result, records = (Strided(x.buffer, (1, *x.sizes), (0, *x.strides), x.offset) for x in (result, records))
+    codes, scales = (
+        replace(x, sizes=(len(panels), *x.sizes[1:]), offset=x.offset + panels.start * x.strides[0])
+        for x in (matrix.codes, matrix.scales)
+    )
+    shape = Strided(codes.buffer, (1, *rhs.sizes[1:-1], records.sizes[-1]), (0,) * rhs.rank, 0)
+    op.steps.append(
+        QuantisedContraction(
+            result,
+            records,
+            shape,
+            (op.origin,),
+            FLOAT32,
+            codes.buffer,
+            weights=matrix.format,
+            codes=codes,
+            scales=scales,
+        )
+    )
+    return True
+
+
+def _summed(view: Strided, start: int) -> list[tuple[Index, Index]]:
+    """The size and stride of each tap that moves, and of the depth."""
+    pairs = list(zip(view.sizes[start:], view.strides[start:], strict=True))
+    return [each for each in pairs[:-1] if each[0] != 1] + pairs[-1:]
+
+
+def _panels_of(matrix: QuantisedMatrix, rhs: Strided) -> range | None:
+    whole, columns, offset = matrix.view, rhs.sizes[1], rhs.offset
+    is_shared = rhs.sizes[0] == 1 or rhs.strides[0] == 0
+    if not is_shared or rhs.strides[1] != whole.strides[0] or _summed(rhs, 2) != _summed(whole, 1):
+        return None
+    if not (isinstance(columns, int) and isinstance(offset, int)):
+        return None
+    assert isinstance(whole.strides[0], int) and isinstance(whole.sizes[0], int)
+    first, rest = divmod(offset, whole.strides[0] * PANEL)
+    fits = not rest and 0 <= first * PANEL <= whole.sizes[0] - columns
+    return range(first, first - (-columns // PANEL)) if fits else None
+
+
+def _rounded(op: Lowering, x: Strided, factors: Strided, *, has_windows: bool) -> Strided:
+    """A view like `x` whose last dimension counts records. Windows overlap, so there each pixel is rounded once."""
+    depth = x.sizes[-1]
+    moves = [0 if size == 1 else stride for size, stride in zip(x.sizes[:-1], x.strides[:-1], strict=True)]
+    in_pixels = [arith.exact_quotient(each, depth) for each in (x.buffer.numel, x.offset, *moves)]
+    if not (has_windows and x.buffer.is_dense and x.strides[-1] == 1) or None in in_pixels:
+        return _round_rows(op, x, factors)
+    pixels, offset, *strides = (each for each in in_pixels if each is not None)
+    records = _round_rows(op, Strided(x.buffer, (pixels, depth), (depth, 1), 0), factors)
+    pitch, groups = records.strides[0], records.sizes[1]
+    return Strided(
+        records.buffer, (*x.sizes[:-1], groups), (*(each * pitch for each in strides), RECORD_WORDS), offset * pitch
+    )
+
+
+def _round_rows(op: Lowering, x: Strided, factors: Strided) -> Strided:
+    records = op.temporary(torch.float32, (*x.sizes[:-1], arith.ceil_div(x.sizes[-1], GROUP), RECORD_WORDS))
+    # Dimensions in their logical order make equal rows give equal definitions, which are then computed once.
+    axes, point = loops_over(Strided(records, records.sizes[:-2], records.strides[:-2], 0))
+    k = Var(factors.numel)
+    value = read_or(x, [*point, k], expr.const(0, torch.float32)) * read(factors, [k])
+    index = records.whole.address([*point, 0, 0])
+    op.steps.append(Definition(records, axes, index, value, (op.origin,), Combine.ROUND, (k,)))
+    return Strided(records, records.sizes[:-1], records.strides[:-1], 0)

@@ -1,0 +1,71 @@
+"""Decodes a quantised weight: all of it, or the rows that a lookup picks. Products read its codes instead."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, product
+from fusewright.ir.buffer import Strided
+from fusewright.ir.expr import Expr
+from fusewright.ir.ops import Op
+from fusewright.ir.quantised import GROUP, PANEL, STEPS, WEIGHT_FORMATS, QuantisedMatrix
+from fusewright.lowering.rules.contractions import contract
+from fusewright.lowering.table import Body, Lowering, Point, read, rule
+from fusewright.quantisation.operator import dequantize
+
+
+@rule(dequantize)
+def _dequantize(
+    op: Lowering,
+    codes: Strided,
+    scales: Strided,
+    factors: Strided,
+    format_name: str,
+    _dtype: torch.dtype,
+    _sizes: list[int],
+    _strides: list[int],
+    matrix_sizes: list[int],
+    matrix_strides: list[int],
+) -> None:
+    view = Strided(op.result, tuple(matrix_sizes), tuple(matrix_strides), 0)
+    matrix = op.quantised[op.result] = QuantisedMatrix(view, WEIGHT_FORMATS[format_name], codes, scales, factors)
+    op.define_through(view, decoded_rows(op, matrix, matrix_sizes[:1], lambda point: point[0]))
+
+
+def decoded_rows(
+    op: Lowering, matrix: QuantisedMatrix, sizes: Sequence[Index], row_at: Callable[[Point], Index]
+) -> Body:
+    """Reads `[*sizes, *taps, depth]`, with the row of the matrix that `row_at` gives for each point of `sizes`."""
+    numbers, groups, rank = matrix.format, matrix.scales.sizes[1], len(sizes)
+
+    def scaled_code(point: Point) -> Expr:
+        row, (group, byte, part, line) = row_at(point[:rank]), point[rank:]
+        panel, column = arith.floor_div(row, PANEL), arith.mod(row, PANEL)
+        stored = read(matrix.codes, [panel, group, line, column, byte], torch.int32)
+        if numbers.bits < 8:
+            shift = expr.of_index(part * numbers.bits).to(torch.int32)
+            stored = expr.apply(Op.SHIFT_RIGHT, stored, shift) & (1 << numbers.bits) - 1
+        return (stored - numbers.zero_point).to(torch.float32) * read(
+            matrix.scales, [panel, group, column], torch.float32
+        )
+
+    within_group = GROUP // STEPS, STEPS // numbers.lines, numbers.lines
+    rotated = op.define(op.temporary(torch.float32, (*sizes, groups, *within_group)), scaled_code)
+    flat = 1, product(sizes) * groups, GROUP
+    values = op.temporary(torch.float32, flat).whole
+    contract(op, values, Strided(rotated.buffer, flat, values.strides, 0), _hadamard(op))
+    shape = *sizes, *matrix.view.sizes[1:-1], matrix.factors.numel
+    in_rows = Strided(values.buffer, shape, arith.row_major_strides(shape), 0)
+    return lambda point: read(in_rows, point) * read(matrix.factors, point[-1:])
+
+
+def _hadamard(op: Lowering) -> Strided:
+    def element(point: Point) -> Expr:
+        shared = expr.of_index(point[1]) & expr.of_index(point[2])
+        count = sum((expr.apply(Op.SHIFT_RIGHT, shared, bit) for bit in range(1, int(math.log2(GROUP)))), shared)
+        return (1 - 2 * (count & 1)).to(torch.float32)
+
+    return op.define(op.temporary(torch.float32, (1, GROUP, GROUP)), element)

@@ -1,0 +1,127 @@
+"""Rounds a weight to a format: each group with the best of a few scales, and with calibration, by GPTQ's method too."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fusewright.ir.quantised import GROUP, LARGEST_NORM, NORM_BEFORE_ROUNDING, PANEL, WeightFormat
+from fusewright.quantisation.balance import BLOCK, Activations, in_pieces
+from fusewright.quantisation.reference import QuantisedTensors, hadamard, in_groups, in_panels, largest_norm, rotate
+
+# Where a group's largest element is put, as shares of the lowest code. Above 1 it is clipped, and the rest are finer.
+_STRETCHES = (0.92, 0.99, 1.06, 1.13, 1.21)
+# Rounding a scale to bfloat16 may lower it by a part in 256.
+_ROUNDED_UP = 1 + 2.0**-8
+_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+_LEAST_DAMPING = 0.01
+_ELEMENTS_COMPENSATED_AT_ONCE = 1 << 20
+
+
+def quantise(
+    matrix: Tensor, numbers: WeightFormat, factors: Tensor, seen: Activations | None = None
+) -> tuple[QuantisedTensors, float]:
+    """Takes `[rows, *taps, depth]`. Also gives the norm of the error over that of the weight."""
+    by_group, (rows, *taps, _) = factors.view(-1, GROUP), matrix.shape
+    groups = math.prod(taps) * len(by_group)
+    codes = torch.empty(numbers.code_sizes(rows, groups), dtype=torch.uint8, device="cpu")
+    scales = torch.empty(numbers.scale_sizes(rows, groups), dtype=numbers.scale, device="cpu")
+    feedback = None if seen is None else _error_feedback(seen, factors)
+    pieces = in_pieces(matrix, PANEL) if feedback is None else in_pieces(matrix, PANEL, _ELEMENTS_COMPENSATED_AT_ONCE)
+    largest = max(-float(matrix.amin()), float(matrix.amax()), _SMALLEST_SCALE)
+    first, lost, energy = 0, 0.0, 0.0
+    for piece in pieces:
+        exact = in_groups(piece)
+        rotated = rotate(exact / (by_group * GROUP))
+        own_codes, own_scales = (
+            _nearest(rotated, numbers) if feedback is None else _compensated(rotated, numbers, feedback)
+        )
+        lost += float(((rotate(own_codes * own_scales) * by_group - exact) / largest).square().sum())
+        energy += float((exact / largest).square().sum())
+        laid_out = in_panels(own_codes.flatten(1, -2), own_scales.flatten(1, -2), numbers)
+        panels = slice(first, first := first + len(laid_out[0]))
+        codes[panels], scales[panels] = laid_out
+    return QuantisedTensors(numbers, codes, scales, factors), math.sqrt(lost / (energy or 1))
+
+
+def _codes(values: Tensor, scales: Tensor, numbers: WeightFormat) -> Tensor:
+    return (values / scales).round_().clamp_(-numbers.zero_point, numbers.zero_point - 1)
+
+
+def _nearest(groups: Tensor, numbers: WeightFormat) -> tuple[Tensor, Tensor]:
+    scales = _best_scales(groups, numbers)
+    return _codes(groups, scales, numbers), scales
+
+
+def _best_scales(groups: Tensor, numbers: WeightFormat) -> Tensor:
+    """They are exact in the format's type for scales, and never 0."""
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    largest = torch.maximum(-low, high).clamp_min(_SMALLEST_SCALE)
+    unit = groups / largest
+    if numbers.bits == 8:
+        shares = (largest_norm(unit) / NORM_BEFORE_ROUNDING).clamp_min(1 / (numbers.zero_point - 1)) * _ROUNDED_UP
+    else:
+        # There is one more negative code than positive, so the largest element is given a negative one.
+        shares = _searched(unit, torch.where(high > -low, -1.0, 1.0) / numbers.zero_point, numbers)
+    scales = shares * largest
+    return torch.where(scales.abs() < _SMALLEST_SCALE, _SMALLEST_SCALE, scales).to(numbers.scale).float()
+
+
+def _searched(groups: Tensor, plain: Tensor, numbers: WeightFormat) -> Tensor:
+    """Each stretch of the `plain` scales gives codes, and those have a least-squares scale. The closest fit wins."""
+    best, best_fit = plain, torch.zeros_like(plain)
+    for stretch in _STRETCHES:
+        codes = _codes(groups, plain / stretch, numbers)
+        along = torch.linalg.vecdot(codes, groups)[..., None]
+        scales = along / torch.linalg.vecdot(codes, codes)[..., None].clamp_min(1)
+        best, best_fit = torch.where(scales * along > best_fit, scales, best), torch.maximum(scales * along, best_fit)
+    return best
+
+
+def _error_feedback(seen: Activations, factors: Tensor) -> Tensor | None:
+    """`[blocks, i, j]`: how much of the error of rounding element i the later element j is to make up for."""
+    if seen.products is None or not seen.rows:
+        return None
+    by_block = pad(factors, (0, -len(factors) % BLOCK)).view(-1, BLOCK, 1).double()
+    rotation = by_block * torch.block_diag(*[hadamard()] * (BLOCK // GROUP))
+    products = rotation.mT @ seen.products.double() @ rotation
+    mean = products.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
+    if not mean.isfinite().all():
+        return None
+    # Few rows show correlations that are only chance.
+    damping = torch.eye(BLOCK, dtype=torch.float64, device="cpu") * (_LEAST_DAMPING + 0.1 * BLOCK / seen.rows)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(products / torch.where(mean > 0, mean, 1) + damping))
+    upper: Tensor = torch.linalg.cholesky(inverse, upper=True)
+    return (upper / upper.diagonal(dim1=1, dim2=2)[..., None]).float()
+
+
+def _compensated(groups: Tensor, numbers: WeightFormat, feedback: Tensor) -> tuple[Tensor, Tensor]:
+    """Rounds one element of every block at a time, and passes its error on to those that follow."""
+    depth = groups.shape[-2] * GROUP
+    rows = pad(groups.reshape(-1, depth), (0, -depth % BLOCK))
+    pending = rows.unflatten(1, (-1, BLOCK)).permute(1, 2, 0).contiguous()  # [blocks, element, row]
+    codes, scales = [], []
+    for start in range(0, min(BLOCK, depth), GROUP):
+        stop = start + GROUP
+        group, within = pending[:, start:stop], feedback[:, start:stop, start:stop]
+        scale, code = _best_scales(group.mT, numbers).mT, torch.empty_like(group)
+        for at in range(GROUP):
+            # The elements before it have been replaced by their errors.
+            value = group[:, at : at + 1] - within[:, None, :at, at] @ group[:, :at]
+            code[:, at : at + 1] = rounded = _codes(value, scale, numbers)
+            group[:, at : at + 1] = value - rounded * scale
+        pending[:, stop:] -= feedback[:, start:stop, stop:].mT @ group
+        codes.append(_within_limit(code.mT))
+        scales.append(scale.mT)
+
+    def in_order(parts: list[Tensor]) -> Tensor:
+        return torch.stack(parts, 2).transpose(0, 1).flatten(1, 2)[:, : depth // GROUP].reshape(*groups.shape[:-1], -1)
+
+    return in_order(codes), in_order(scales)
+
+
+def _within_limit(codes: Tensor) -> Tensor:
+    """Passed-on errors may, rarely, take a quarter past its norm."""
+    norm = largest_norm(codes)
+    return torch.where(norm > LARGEST_NORM, (codes * (LARGEST_NORM / norm)).trunc(), codes)

@@ -1,0 +1,141 @@
+"""`quantize` and `calibration` for a Program: makes of a captured model one whose weights are the rounded ones."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fusewright.capture.export.model import Model
+from fusewright.capture.export.retrace import Traced, retrace
+from fusewright.capture.export.signature import FixedSlot, Signature, Symbols, TensorSlot, made_up
+from fusewright.capture.export.weights import Weights, laid_out
+from fusewright.capture.quantise.observe import Observer
+from fusewright.capture.quantise.plan import Plan, plan_quantisation
+from fusewright.capture.quantise.rounding import Rounded, decode_in_graph, further_parts, round_family, round_float
+from fusewright.capture.quantise.uses import find_uses
+from fusewright.support.errors import ArgumentError, OptionError
+from fusewright.support.options import Quantize
+from fusewright.support.progress import with_progress
+from fusewright.targets import AnyTarget
+
+_NO_CALL = object()
+
+
+def checked_calibration(calibration: object, quantize: Quantize) -> Iterator[Any] | None:
+    """Before any long work."""
+    if calibration is None:
+        return None
+    if quantize is None:
+        raise OptionError("calibration serves only quantize, which is not given")
+    if not isinstance(calibration, Iterable) or isinstance(calibration, torch.Tensor | Mapping | str):
+        raise OptionError(
+            f"calibration must be an iterable of example calls, such as [(x,), (y,)], not {type(calibration).__name__}"
+        )
+    if (first := next(calls := iter(calibration), _NO_CALL)) is _NO_CALL:
+        raise OptionError("calibration holds no call")
+    return itertools.chain([first], calls)
+
+
+def quantised(model: Model, quantize: Quantize, calibration: Iterator[Any] | None, target: AnyTarget) -> Model:
+    """The model may hold the user's own tensors. The result holds none of them, and the model is used up."""
+    signature, weights, traced = model.signature, model.weights, retrace(model, model.signature.examples)
+    names = dict(enumerate(model.inputs, model.passed))
+    graph_inputs = dict(enumerate(model.graph.graph.find_nodes(op="placeholder"), model.passed - len(signature.slots)))
+    frozen = {at: weights.all_names(name) for at, name in names.items() if at not in traced.mutated}
+    plan = plan_quantisation(traced.graph.graph, frozen, quantize, target)
+
+    observer = Observer(plan.families, calibrates=calibration is not None)
+    if calibration is None:
+        uses = {each.position: each.use for family in plan.families for each in family}
+        observer.run_on_noise(traced.graph, uses, lambda value: _made_up_inputs(model, traced, value), names)
+    else:
+        _calibrate(observer, model, plan, traced, calibration)
+
+    rounded = Rounded({}, {})
+    for each in itertools.chain(
+        (round_float(each, weights[names[each.position]]) for each in plan.choices if each.integers is None),
+        (
+            round_family(family, lambda at: weights[names[at]], observer.seen.pop(0))
+            for family in with_progress(plan.families, "Quantising")
+        ),
+    ):
+        rounded.parts |= each.parts
+        rounded.reports |= each.reports
+
+    decode_in_graph(model.graph.graph, plan, graph_inputs, {at: weights[name] for at, name in names.items()})
+    model.graph.recompile()
+    graph, reports = model.graph, [rounded.reports[each.position] for each in plan.choices]
+    return replace(
+        model, weights=_own_weights(weights, names, plan, rounded), make_graph=lambda: graph, rounded=reports
+    )
+
+
+def _own_weights(weights: Weights, names: Mapping[int, str], plan: Plan, rounded: Rounded) -> Weights:
+    slots, tensors = dict(weights.slots), dict[str, torch.Tensor]()
+    for at, suffix in (*((at, "") for at in names), *further_parts(plan)):
+        name = f"{names[at]}.{suffix}" if suffix else names[at]
+        if (part := rounded.parts.get((at, suffix))) is None:
+            tensors[name] = laid_out(weights[name], slots[name])
+        else:
+            is_same_shape = not suffix and part.is_floating_point()
+            slots[name] = replace(slots[name], dtype=part.dtype) if is_same_shape else _contiguous(part)
+            tensors[name] = part
+    return Weights(slots, tensors, weights.overlapping)
+
+
+def _contiguous(tensor: torch.Tensor) -> TensorSlot:
+    return TensorSlot(tensor.dtype, list(tensor.shape), list(range(tensor.dim())), tensor.device)
+
+
+def _inputs(model: Model, traced: Traced, leaves: Sequence[Any], symbols: Symbols) -> list[Any]:
+    """Whatever the graph may write into is a copy."""
+    signature, weights = model.signature, model.weights
+    passed = [
+        laid_out(leaf, slot) if isinstance(slot, TensorSlot) else leaf
+        for slot, leaf in zip(signature.slots, leaves, strict=True)
+        if not isinstance(slot, FixedSlot)
+    ]
+    held = [
+        laid_out(weights[name], weights.slots[name]) if at in traced.mutated else weights[name]
+        for at, name in enumerate(model.inputs, model.passed)
+    ]
+    return [*passed, *(symbols[name] for name in signature.derived_symbols), *held]
+
+
+def _made_up_inputs(model: Model, traced: Traced, value: int) -> list[Any]:
+    symbols = model.signature.examples
+    return _inputs(model, traced, [made_up(slot, symbols, value) for slot in model.signature.slots], symbols)
+
+
+def _calibrate(observer: Observer, model: Model, plan: Plan, first: Traced, calls: Iterator[Any]) -> None:
+    versions, positions = [first], [each.position for each in plan.choices]
+    for number, call in enumerate(with_progress(calls, "Calibrating")):
+        try:
+            leaves, symbols = _checked_call(model.signature, call)
+        except ArgumentError as error:
+            raise ArgumentError(f"calibration call {number} does not fit the program: {error}") from None
+        if (traced := next((each for each in versions if symbols in each.region), None)) is None:
+            versions.append(traced := retrace(model, symbols))
+        try:
+            observer.run(
+                traced.graph, find_uses(traced.graph.graph, positions), _inputs(model, traced, leaves, symbols)
+            )
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise ArgumentError(f"calibration call {number} fails: {error}") from error
+
+
+def _checked_call(signature: Signature, call: Any) -> tuple[list[Any], Symbols]:
+    """A call is a tuple of arguments, a dict of them, a pair of those, or the only argument."""
+    forms: list[tuple[Any, Any]] = [((), call)] if isinstance(call, Mapping) else []
+    if isinstance(call, tuple | list):
+        is_pair = len(call) == 2 and isinstance(call[0], tuple | list) and isinstance(call[1], Mapping)
+        forms += [(call[0], call[1]), (call, {})] if is_pair else [(call, {})]
+    errors = []
+    for args, kwargs in (*forms, ((call,), {})):
+        try:
+            return (leaves := signature.flatten(args, kwargs)), signature.check(leaves)
+        except ArgumentError as error:
+            errors.append(error)
+    raise errors[0]
