@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from torch import fx
 
 from fusewright.cpu.codegen import CodeGenerator, KernelSource
+from fusewright.cpu.gemm.microkernels import multiplies_bfloat16
 from fusewright.fusion.dead_code import remove_dead
 from fusewright.fusion.epilogue import merge_projections
 from fusewright.fusion.freeze import split_frozen
 from fusewright.fusion.fuse import fuse
 from fusewright.fusion.in_place import write_in_place
 from fusewright.fusion.inline import inline
+from fusewright.fusion.narrow import read_narrow_operands
 from fusewright.fusion.reorder import gather_updates
 from fusewright.fusion.sparse_sums import scatter_into_addends
 from fusewright.fusion.split import split_reductions
@@ -86,11 +88,12 @@ def compile_graph(
         """Schedules and emits."""
         return (triton if placement.covers(kernel.outputs[0].device) else llvm).generate(kernel)
 
-    program = _to_loops(module, placement, trace)
+    program = _to_loops(module, cpu, placement, trace)
     fallbacks = [step for block in blocks(program) for step in block.steps if isinstance(step, Call) and step.reason]
     for call in fallbacks:
         trace.record_fallback(call.origin, call.reason)
     program, freezing = in_every_block(program, lambda block: _choose_what_is_stored(block, placement, trace)), None
+    program = remove_dead(read_narrow_operands(program))
     if frozen is not None:
         parts = split_frozen(program, frozen)
         folding = _to_host(parts.folding, generate, on_gpu, trace, owns_inputs=False)
@@ -103,12 +106,12 @@ def compile_graph(
     return Compilation(cpu, host, llvm.sources, fallbacks, freezing, on_gpu, triton.sources)
 
 
-def _to_loops(module: fx.GraphModule, placement: Placement, trace: Trace) -> LoopProgram:
+def _to_loops(module: fx.GraphModule, cpu: Target, placement: Placement, trace: Trace) -> LoopProgram:
     trace.record("graph.py", None, lambda: module.print_readable(print_output=False, include_stride=True))
     with torch_private.disable_current_modes():
         annotate_replays(module.graph)
         share_repeated_heads(module.graph)
-        program = lower(module, placement.checks)
+        program = lower(module, placement.checks, multiplies_bfloat16=multiplies_bfloat16(cpu))
     program = in_every_block(program, check_accesses)
     for block in blocks(program):
         verify_loops(block)

@@ -4,7 +4,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import fusewright
 from fusewright.llvm.target import named_targets
 
-RUNNABLE_TARGETS = [name for name, target in named_targets().items() if target.runs_here and name != "host"]
+# The other targets differ from these only in their integer and bfloat16 instructions.
+RUNNABLE_TARGETS = [name for name in ("sse2", "avx2", "avx512", "neon") if named_targets()[name].runs_here]
 
 
 def kernel_count(fn, *args):

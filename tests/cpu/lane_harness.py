@@ -20,7 +20,7 @@ from fusewright.llvm.target import Target, host_target, named_targets
 
 Emitter = Callable[..., Value]
 
-TARGETS = list(named_targets().values())
+TARGETS = [named_targets()[name] for name in ("host", "sse2", "avx2", "avx512", "neon")]
 RUNNABLE = [target for target in TARGETS if target.runs_here]
 
 _library_numbers = itertools.count()

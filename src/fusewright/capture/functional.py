@@ -14,6 +14,7 @@ from torch import fx
 from fusewright.capture.passes.aliases import view_inputs_directly
 from fusewright.capture.passes.decompositions import decompositions
 from fusewright.capture.passes.opaque import hide_ragged_sizes
+from fusewright.capture.passes.quantised_elsewhere import decompositions_for
 from fusewright.capture.passes.saving import partition
 from fusewright.capture.passes.tracing import tracing_as_eager
 from fusewright.runtime.frozen import Runner
@@ -28,6 +29,8 @@ def trace_functional(
     inputs: Sequence[Any],
     compile_forward: ForwardCompiler,
     compile_backward: Callable[[fx.GraphModule], Runner] | None = None,
+    *,
+    is_frozen: bool = False,
 ) -> Callable[..., Any]:
     """AOTAutograd's wrapper round what the compilers return. Backward is compiled when it first runs."""
 
@@ -52,7 +55,7 @@ def trace_functional(
             bw_compiler=torch.compiler.disable(backward),
             inference_compiler=functools.partial(forward, is_inference=True),
             partition_fn=partition,
-            decompositions=decompositions(),
+            decompositions=decompositions() | decompositions_for(module, is_frozen=is_frozen),
             keep_inference_input_mutations=True,
         )
     return wrapper

@@ -49,6 +49,11 @@ def from_memory(value: Value, dtype: torch.dtype) -> Value:
     return value
 
 
+def widened(value: Value, dtype: torch.dtype, element: Type) -> Value:
+    """Memory's value as a product's sums take it, which is exact."""
+    return from_memory(value, dtype).to(element)
+
+
 def to_memory(value: Value, dtype: torch.dtype) -> Value:
     """The value must already be rounded to `dtype`."""
     if dtype == torch.bool:

@@ -19,7 +19,7 @@ from fusewright.cpu.math import (
     trigonometric,
 )
 from fusewright.ir.ops import Op
-from fusewright.llvm.ssa import Value
+from fusewright.llvm.ssa import F32, U32, Value
 
 _Emission = Callable[..., Value]
 
@@ -83,6 +83,7 @@ _FLOAT_RULES: dict[Op, _Emission] = _COMMON_RULES | {
     Op.TRUNC: rounding.trunc,
     Op.ROUND: rounding.round_to_even,
     Op.COPYSIGN: floats.copysign,
+    Op.PAIR_BFLOAT16: lambda low, high: (low.bitcast(U32) >> 16 | high.bitcast(U32)).bitcast(F32),
     Op.POW: logarithm.power,
     Op.EXP: exponential.exp,
     Op.EXP2: exponential.exp2,

@@ -5,17 +5,20 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fusewright.fusion.dead_code import remove_dead
+from fusewright.fusion.decoding import decoded_in_kernel
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, hint, symbols
 from fusewright.ir.axes import indices_in
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.contraction import Contraction
+from fusewright.ir.expr import BYTE_TYPES
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
 
 # Folding may make a result larger than what it is made from, but not without limit.
 _GROWTH, _LARGEST_GROWTH_BYTES = 2, 1 << 20
-# A byte may hold two weights, which no kernel reads as they are. They are better decoded once than in every call.
-_CODES, _GROWTH_OF_CODES = (torch.uint8, torch.int8), 8
+# A byte may hold two weights, which are better decoded once than in every call.
+_GROWTH_OF_CODES = 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,10 @@ def _is_static(*indices: Index) -> bool:
     return not any(map(symbols, indices))
 
 
+def _layout(view: Strided) -> tuple[Index, ...]:
+    return *view.sizes, *view.strides, view.offset
+
+
 def split_frozen(program: LoopProgram, positions: Collection[int]) -> Frozen:
     needs_own_storage: set[Value] = set(values_in(program.outputs))
     changing: set[Value] = set()
@@ -43,30 +50,33 @@ def split_frozen(program: LoopProgram, positions: Collection[int]) -> Frozen:
     weights = [program.inputs[at] for at in sorted(positions) if program.inputs[at] not in changing]
     known: set[Value] = {*weights, *program.constants}
     pinned = needs_own_storage | changing
-    folded: list[Definition | Contraction] = []
+    folded: dict[Buffer, Definition | Contraction] = {}
     steps: list[Step] = []
     packs: dict[Strided, Contraction] = {}
+    sources: set[Value] = set()
     for step in program.steps:
         if isinstance(step, Definition | Contraction) and pinned.isdisjoint(step.writes) and _folds(step, known):
-            folded.append(step)
+            folded[_result(step)] = step
             known.update(step.writes)
-        elif (
-            type(step) is Contraction
-            and step.rhs.buffer in known
-            and _is_static(*step.rhs.sizes, *step.rhs.strides, step.rhs.offset)
-        ):
+        elif type(step) is Contraction and step.rhs_buffer in known and _is_static(*_layout(step.rhs)):
+            weight = folded.get(step.rhs.buffer)
+            if isinstance(weight, Definition) and (decoded := decoded_in_kernel(step, weight)) is not None:
+                step, parts = decoded
+                folded |= {each.buffer: each for each in parts}
+            sources.add(step.rhs_buffer)
             packed = Buffer(f"{step.rhs.buffer.name}.packed", torch.uint8, (1,), (1,))
             first = packs.setdefault(step.rhs, replace(step, packed=packed))
             steps.append(replace(step, packed=first.packed))
         else:
             steps.append(step)
-    needed = {value for step in steps for value in step.reads} | {rhs.buffer for rhs in packs}
-    results = [_result(step) for step in folded if _result(step) in needed]
-    used = needed.intersection(rhs.buffer for rhs in packs).union(*(step.reads for step in folded))
-    inputs = tuple(weight for weight in weights if weight in used)
+    needed = {value for step in steps for value in step.reads} | sources
+    results = [buffer for buffer in folded if buffer in needed]
     # Folding runs first, so a check that fails whatever the sizes are must stop it too.
     checks = tuple(check for check in program.checks if not check.symbols)
-    folding = LoopProgram(inputs, (), tuple(folded), tuple(each.whole for each in results), program.constants, checks)
+    outputs = tuple(each.whole for each in results)
+    folding = remove_dead(LoopProgram((), (), tuple(folded.values()), outputs, program.constants, checks))
+    used = sources.union(*(step.reads for step in folding.steps))
+    folding = replace(folding, inputs=tuple(weight for weight in weights if weight in used))
     extra = (*results, *(each.packed for each in packs.values() if each.packed is not None))
     return Frozen(replace(program, inputs=program.inputs + extra, steps=tuple(steps)), folding, list(packs.values()))
 
@@ -83,6 +93,6 @@ def _folds(step: Definition | Contraction, known: set[Value]) -> bool:
     if isinstance(step, Definition):
         shapes += [*arith.extents(step.reduced), *indices_in([step.value])]
     else:
-        shapes += [index for view, _ in step.shapes for index in (*view.sizes, *view.strides, view.offset)]
-    room = sum(hint(each.nbytes) * (_GROWTH_OF_CODES if each.dtype in _CODES else _GROWTH) for each in sources)
+        shapes += [index for view, _ in step.shapes for index in _layout(view)]
+    room = sum(hint(each.nbytes) * (_GROWTH_OF_CODES if each.dtype in BYTE_TYPES else _GROWTH) for each in sources)
     return _is_static(*shapes) and hint(_result(step).nbytes) <= room + _LARGEST_GROWTH_BYTES

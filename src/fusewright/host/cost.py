@@ -35,7 +35,7 @@ def _count(kernel: AnyKernel) -> tuple[Index, _Touches]:
         return sum(flops for flops, _ in counts), [touch for _, touches in counts for touch in touches]
     if isinstance(kernel, ContractionKernel):
         product_, (flops, touches) = kernel.contraction, _count_stage(kernel.axes, kernel.epilogue)
-        rhs = product_.packed or product_.rhs.buffer, product_.rhs_bytes
+        rhs = product_.rhs_buffer, product_.rhs_bytes
         touches += [rhs, (product_.lhs.buffer, _view_bytes(product_.lhs))]
         return flops + 2 * product_.batch * product_.rows * product_.columns * product_.terms, touches
     views: dict[str, Strided] = getattr(kernel, "views", {})

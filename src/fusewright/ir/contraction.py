@@ -10,6 +10,7 @@ from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Symbol, Var, product, symbols
 from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.expr import Expr
 from fusewright.ir.formats import NumberFormat
 from fusewright.ir.kernel import Stage
 from fusewright.ir.origin import Origin
@@ -31,12 +32,29 @@ def _symbols(views: Iterable[Strided | None], others: Iterable[Index] = ()) -> t
     return tuple(sorted(used, key=lambda symbol: symbol.rank))
 
 
+@dataclass(frozen=True)
+class Decoding:
+    """An element of a right-hand side as a `value` of the `code` that is stored for it.
+
+    Its other loads use only the `axes`: the batch, the tap and the column.
+    """
+
+    value: Expr
+    code: Expr
+    axes: tuple[Var, Var, Var]
+
+    @property
+    def parameters(self) -> list[Buffer]:
+        return [buffer for buffer, _ in expr.loads([self.value]) if buffer is not self.code.buffer]
+
+
 @dataclass(frozen=True, eq=False)
 class Contraction:
     """`result[b, *rows, n]` is the sum over `taps` and `k` of `lhs[b, *rows, *taps, k] * rhs[b, n, *taps, k]`.
 
     A matrix product has no taps. A convolution's `lhs` is a view of its input in which windows overlap.
     The operands hold words of `format`. If `packed` is given, it holds the values of `rhs` in the target's own order.
+    Only then may there be a `decoding`. If `rhs_memory` is given, `rhs` views that input's bytes as words.
     """
 
     result: Strided
@@ -45,6 +63,8 @@ class Contraction:
     origins: tuple[Origin, ...]
     format: NumberFormat
     packed: Buffer | None = None
+    decoding: Decoding | None = None
+    rhs_memory: Buffer | None = None
 
     @property
     def batch(self) -> Index:
@@ -91,7 +111,13 @@ class Contraction:
 
     @property
     def reads(self) -> list[Buffer | Opaque]:
-        return list(dict.fromkeys([self.lhs.buffer, self.packed or self.rhs.buffer]))
+        parameters = self.decoding.parameters if self.decoding else []
+        return list(dict.fromkeys([self.lhs.buffer, self.rhs_buffer, *parameters]))
+
+    @property
+    def rhs_buffer(self) -> Buffer:
+        """The one that a kernel is given."""
+        return self.packed or self.rhs_memory or self.rhs.buffer
 
     @property
     def writes(self) -> list[Buffer | Opaque]:

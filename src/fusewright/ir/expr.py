@@ -19,6 +19,7 @@ Number: TypeAlias = bool | int | float
 Term: TypeAlias = "Expr | Number"
 
 HALF_TYPES = frozenset({torch.float16, torch.bfloat16})
+BYTE_TYPES = frozenset({torch.int8, torch.uint8})
 
 
 class Expr:

@@ -57,6 +57,7 @@ class Op(StrEnum):
     TRUNC = auto()
     ROUND = auto()  # halves go to even
     COPYSIGN = auto()
+    PAIR_BFLOAT16 = auto()  # the bits of two float32 that are exact in bfloat16, in one; the first lies low
     EXP = auto()
     EXP2 = auto()
     EXPM1 = auto()

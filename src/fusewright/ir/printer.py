@@ -122,6 +122,10 @@ class Printer:
             if contraction.packed is None
             else self._packed(contraction.packed, contraction.rhs)
         )
+        if contraction.rhs_memory is not None and contraction.packed is None:
+            rhs += f" of {self.buffer_name(contraction.rhs_memory)}"
+        if contraction.decoding is not None:
+            rhs += f" as {self.header(contraction.decoding.axes)} {self.expr(contraction.decoding.value)}"
         in_words = f", {contraction.format.name}" if contraction.format.k_step > 1 else ""
         return f"contract({self.view(contraction.lhs)}, {rhs}{in_words})"
 

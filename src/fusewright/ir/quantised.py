@@ -1,8 +1,8 @@
 """Weights of few bits, and the products that multiply them by activations rounded to 8 bits.
 
-Both operands are cut along the sum into *groups* of 64 terms, and each group is a scale and 64 integer *codes*. Before it
-is rounded, a group is multiplied by a Hadamard matrix, which spreads any outlier over all of it and cancels in the product.
-`quantisation/reference.py` is the definition.
+Both operands are cut along the sum into *groups* of 64 terms, and each group is a scale and 64 integer *codes*. Before
+it is rounded, a group is multiplied by a Hadamard matrix, which spreads any outlier over all of it and cancels in the
+product. `quantisation/reference.py` is the definition.
 
 A kernel takes a group in 16 *steps* of one 4-byte word. Byte `b` of step `s` is code `16 * b + s`:
 
@@ -10,8 +10,8 @@ A kernel takes a group in 16 *steps* of one 4-byte word. Byte `b` of step `s` is
     bytes 0, 1    0..7    16..23     8..15   24..31       Each cell is a *quarter* of the group. Two codes 16 apart in a
     bytes 2, 3    32..39  48..55     40..47  56..63       quarter are a *pair*.
 
-x86 without VNNI multiplies bytes a pair at a time into 16 bits, and saturates. Two limits make that exact for any input,
-and let a whole quarter be summed in 16 bits, which saves a third of the instructions:
+x86 without VNNI multiplies bytes a pair at a time into 16 bits, and saturates. Two limits make that exact for any
+input, and let a whole quarter be summed in 16 bits, which saves a third of the instructions:
 
     a pair of activations has absolute values that add up to at most 128        255 * 128 < 2^15
     a quarter of either operand has a Euclidean norm of at most 181             181 * 181 < 2^15, by Cauchy-Schwarz
@@ -23,7 +23,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fusewright.ir.algebra.index import Index, product
+from fusewright.ir.algebra.index import Index, hint, product
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.contraction import Contraction, Shapes
 
@@ -34,8 +34,8 @@ PAIR_BEFORE_ROUNDING, NORM_BEFORE_ROUNDING = LARGEST_PAIR - 1.01, LARGEST_NORM -
 # Below this, the reciprocal of a group's largest pair would overflow.
 SMALLEST_PAIR = 2.0**-120
 
-# A group of rounded activations is a *record* of 32-bit words: its steps, and then these. The sums are of its codes, negated:
-# one int16 for each quarter, as the bytes of a step lie, and an int32 for all.
+# A group of rounded activations is a *record* of 32-bit words: its steps, and then these. The sums are of its codes,
+# negated: one int16 for each quarter, as the bytes of a step lie, and an int32 for all.
 QUARTER_SUMS_WORD, SUM_WORD, SCALE_WORD, RECORD_WORDS = 16, 18, 19, 20
 # So many rows of a weight lie side by side in a *panel*.
 PANEL = 32
@@ -99,12 +99,12 @@ class QuantisedContraction(Contraction):
     def shapes(self) -> Shapes:
         result, (lhs, lhs_shape), _ = super().shapes
         records = Strided(lhs.buffer, (*lhs.sizes, RECORD_WORDS), (*lhs.strides, 1), lhs.offset)
-        assert isinstance(self.columns, int) and isinstance(groups := product(self.rhs.sizes[2:]), int)
+        columns, groups = hint(self.columns), hint(product(self.rhs.sizes[2:]))  # a weight's sizes are static
         return [
             result,
             (records, (*lhs_shape, RECORD_WORDS)),
-            (self.codes, self.weights.code_sizes(self.columns, groups)),
-            (self.scales, self.weights.scale_sizes(self.columns, groups)),
+            (self.codes, self.weights.code_sizes(columns, groups)),
+            (self.scales, self.weights.scale_sizes(columns, groups)),
         ]
 
     @property

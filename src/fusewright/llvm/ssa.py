@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Type:
-    kind: Literal["float", "int", "uint", "bool", "ptr"]
+    kind: Literal["float", "bfloat", "int", "uint", "bool", "ptr"]
     bits: int
     lanes: int = 1
 
@@ -21,7 +21,7 @@ class Type:
         if self.kind == "float":
             element = {16: "half", 32: "float", 64: "double"}[self.bits]
         else:
-            element = "ptr" if self.kind == "ptr" else f"i{self.bits}"
+            element = self.kind if self.kind in ("ptr", "bfloat") else f"i{self.bits}"
         return element if self.lanes == 1 else f"<{self.lanes} x {element}>"
 
     def times(self, lanes: int) -> Type:
@@ -64,6 +64,7 @@ BOOL, PTR = Type("bool", 1), Type("ptr", 64)
 I8, I16, I32, I64 = (Type("int", bits) for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (Type("uint", bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = (Type("float", bits) for bits in (16, 32, 64))
+BF16 = Type("bfloat", 16)  # only for the operands of intrinsics
 
 ValueOrNumber: TypeAlias = "Value | float"
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from fusewright.support import torch_private
+
 KIB = 1024
 
 
@@ -55,6 +57,7 @@ class Target:
 _SSE2 = frozenset({"sse", "sse2"})
 AVX2 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"}
 AVX512 = AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
+AMX = frozenset({"amx-tile", "amx-int8"})
 
 
 def _cache_sizes() -> dict[str, int]:
@@ -77,6 +80,8 @@ def host_target() -> Target:
         features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     except RuntimeError:
         features = frozenset()
+    if features >= AMX and not torch_private.may_use_amx():
+        features -= AMX
     if not triple.startswith("x86_64"):
         bits, registers = 128, 32
         if triple.startswith(("aarch64", "arm64")):
@@ -100,8 +105,10 @@ def named_targets() -> dict[str, Target]:
         Target("avx512", x86, "x86-64", AVX512, 512, 32),
         Target("avx-vnni", x86, "x86-64", AVX2 | {"avxvnni"}, 256, 16),
         Target("avx512-vnni", x86, "x86-64", AVX512 | {"avx512vnni"}, 512, 32),
+        Target("avx512-bf16", x86, "x86-64", AVX512 | {"avx512vnni", "avx512bf16"}, 512, 32),
+        Target("amx", x86, "x86-64", AVX512 | {"avx512vnni", "avx512bf16"} | AMX, 512, 32),
         Target("neon", arm, "generic", frozenset({"neon"}), 128, 32),
         Target("neon-dotprod", arm, "generic", frozenset({"neon", "dotprod"}), 128, 32),
-        Target("neon-i8mm", arm, "generic", frozenset({"neon", "dotprod", "i8mm"}), 128, 32),
+        Target("neon-i8mm", arm, "generic", frozenset({"neon", "dotprod", "i8mm", "bf16"}), 128, 32),
     )
     return {target.name: target for target in targets}

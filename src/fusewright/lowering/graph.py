@@ -14,7 +14,6 @@ from fusewright.ir.buffer import Buffer, Opaque, Strided, may_overlap
 from fusewright.ir.expr import Expr
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, LoopProgram, Step, Value, leaves, map_leaves, values_in
-from fusewright.ir.quantised import QuantisedMatrix
 from fusewright.ir.safety.checks import SizeCheck
 from fusewright.lowering.dtypes import require_eager_dtypes
 from fusewright.lowering.layout import Layouts
@@ -31,7 +30,7 @@ from fusewright.lowering.seeds import (
     unwrap_replay,
 )
 from fusewright.lowering.sizes import Sizes
-from fusewright.lowering.table import RULES, RULES_BY_NAME, Lowering, Unsupported, aten, require
+from fusewright.lowering.table import RULES, RULES_BY_NAME, Lowering, Products, Unsupported, aten, require
 from fusewright.support import torch_private
 from fusewright.support.errors import CompileError
 from fusewright.support.torch_private import storage_of
@@ -55,9 +54,13 @@ _OUT_VARIANTS = {packet.default: packet.out for packet in (aten.mm, aten.addmm, 
 Coverage = Callable[[Any, Sequence[Step]], None]
 
 
-def lower(module: fx.GraphModule, checks: Mapping[str, Coverage] | None = None) -> LoopProgram:
+def lower(
+    module: fx.GraphModule, checks: Mapping[str, Coverage] | None = None, *, multiplies_bfloat16: bool = False
+) -> LoopProgram:
     """Code is generated for the CPU and for the types of device in `checks`."""
-    return _GraphLowering(module, {"cpu": lambda op, steps: None, **(checks or {})}).run()
+    return _GraphLowering(
+        module, {"cpu": lambda op, steps: None, **(checks or {})}, Products(multiplies_bfloat16)
+    ).run()
 
 
 def origin_of(node: fx.Node) -> Origin:
@@ -108,15 +111,14 @@ def _is_only_returned(node: fx.Node) -> bool:
 
 
 class _GraphLowering:
-    def __init__(self, module: fx.GraphModule, checks: Mapping[str, Coverage]) -> None:
-        self._module, self._checks = module, checks
+    def __init__(self, module: fx.GraphModule, checks: Mapping[str, Coverage], products: Products) -> None:
+        self._module, self._checks, self._products = module, checks, products
         self._sizes = Sizes()
         self._values: dict[fx.Node, Any] = {}
         self._steps: list[Step] = []
         self._constants: dict[Value, object] = {}
         self._size_checks: list[SizeCheck] = []
         self._generated: set[Buffer] = set()
-        self._quantised: dict[Buffer, QuantisedMatrix] = {}
         self._layouts = Layouts(self._steps)
         self._seeds = Seeds()
         self._written_back = copies_of_mutated_inputs(module.graph)
@@ -276,7 +278,7 @@ class _GraphLowering:
         require_eager_dtypes(op, args, kwargs)
         first = next((buffer.whole for buffer in results if buffer is not None), None)
         size_checks = checks_for(op, first, positional, named, origin_of(node)) if first else []
-        lowering = Lowering(node.name, origin_of(node), results, self._quantised)
+        lowering = Lowering(node.name, origin_of(node), results, self._products)
         if torch.Tag.nondeterministic_seeded in op.tags:
             lowering.seed = self._seeds.draw(lowering.origin, example) if seed is None else seed
         if (found := match_written_out(node)) is not None:

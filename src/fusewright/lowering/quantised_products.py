@@ -12,16 +12,17 @@ from fusewright.ir.combine import Combine
 from fusewright.ir.formats import FLOAT32
 from fusewright.ir.program import Definition
 from fusewright.ir.quantised import GROUP, PANEL, RECORD_WORDS, QuantisedContraction, QuantisedMatrix
+from fusewright.lowering.pixels import recoded
 from fusewright.lowering.rules.movement import read_or
 from fusewright.lowering.table import Lowering, loops_over, read
 
 
 def contract_quantised(op: Lowering, result: Strided, lhs: Strided, rhs: Strided) -> bool:
     """False, with nothing done, unless `rhs` is some whole rows of a quantised matrix."""
-    matrix = op.quantised.get(rhs.buffer)
+    matrix = op.products.quantised.get(rhs.buffer)
     if matrix is None or result.dtype != torch.float32 or (panels := _panels_of(matrix, rhs)) is None:
         return False
-    records = _rounded(op, lhs, matrix.factors, has_windows=result.rank > 3)
+    records = recoded(lhs, lambda rows: _round_rows(op, rows, matrix.factors), has_windows=result.rank > 3)
     if rhs.sizes[0] != 1:  # all batches share the weight, so they are only more rows
         result, records = (Strided(x.buffer, (1, *x.sizes), (0, *x.strides), x.offset) for x in (result, records))
     codes, scales = (
@@ -64,22 +65,8 @@ def _panels_of(matrix: QuantisedMatrix, rhs: Strided) -> range | None:
     return range(first, first - (-columns // PANEL)) if fits else None
 
 
-def _rounded(op: Lowering, x: Strided, factors: Strided, *, has_windows: bool) -> Strided:
-    """A view like `x` whose last dimension counts records. Windows overlap, so there each pixel is rounded once."""
-    depth = x.sizes[-1]
-    moves = [0 if size == 1 else stride for size, stride in zip(x.sizes[:-1], x.strides[:-1], strict=True)]
-    in_pixels = [arith.exact_quotient(each, depth) for each in (x.buffer.numel, x.offset, *moves)]
-    if not (has_windows and x.buffer.is_dense and x.strides[-1] == 1) or None in in_pixels:
-        return _round_rows(op, x, factors)
-    pixels, offset, *strides = (each for each in in_pixels if each is not None)
-    records = _round_rows(op, Strided(x.buffer, (pixels, depth), (depth, 1), 0), factors)
-    pitch, groups = records.strides[0], records.sizes[1]
-    return Strided(
-        records.buffer, (*x.sizes[:-1], groups), (*(each * pitch for each in strides), RECORD_WORDS), offset * pitch
-    )
-
-
 def _round_rows(op: Lowering, x: Strided, factors: Strided) -> Strided:
+    """A view like `x` whose last dimension counts records."""
     records = op.temporary(torch.float32, (*x.sizes[:-1], arith.ceil_div(x.sizes[-1], GROUP), RECORD_WORDS))
     # Dimensions in their logical order make equal rows give equal definitions, which are then computed once.
     axes, point = loops_over(Strided(records, records.sizes[:-2], records.strides[:-2], 0))

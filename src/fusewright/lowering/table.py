@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -128,18 +129,25 @@ def slice_start(start: Index | None, size: Index) -> Index:
     return arith.maximum(from_start(start or 0, size), 0)
 
 
+@dataclass
+class Products:
+    """What the rules for products know of a whole graph.
+
+    `quantised` and `widened` lead from each float weight that `quantize` has put there to what it is made from.
+    """
+
+    multiplies_bfloat16: bool = False  # whether the target has instructions for that
+    quantised: dict[Buffer, QuantisedMatrix] = field(default_factory=dict)
+    widened: dict[Buffer, Strided] = field(default_factory=dict)
+
+
 class Lowering:
-    """Collects the definitions of one op. All ops of a graph share `quantised`, which has the weights decoded so far."""
+    """Collects the definitions of one op."""
 
     def __init__(
-        self,
-        name: str,
-        origin: Origin,
-        results: list[Buffer | None],
-        quantised: dict[Buffer, QuantisedMatrix] | None = None,
+        self, name: str, origin: Origin, results: list[Buffer | None], products: Products | None = None
     ) -> None:
-        self.name, self.origin, self.results = name, origin, results
-        self.quantised = {} if quantised is None else quantised
+        self.name, self.origin, self.results, self.products = name, origin, results, products or Products()
         self.steps: list[Step] = []
         self._temporaries = 0
         self.seed: Expr | None = None  # given to random ops: an int64 that no other op or call has

@@ -1,7 +1,7 @@
 """Chooses the factors that move a share of each channel's range from the activations into the weights, or back.
 
-After the rotation, a product's rounding error is proportional to `|x * factors| * |weight / factors|`. That is least where
-each factor is the square root of its channel's size in the weights over its size in the activations.
+After the rotation, a product's rounding error is proportional to `|x * factors| * |weight / factors|`. That is least
+where each factor is the square root of its channel's size in the weights over its size in the activations.
 """
 
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ class Activations:
 
 def in_pieces(matrix: Tensor, unit: int = 1, elements: int = _ELEMENTS_AT_ONCE) -> Sequence[Tensor]:
     """Runs of a multiple of `unit` rows, short enough that temporaries stay small and cached."""
-    return matrix.split(max(elements * len(matrix) // max(matrix.numel() * unit, 1), 1) * unit)
+    return torch.split(matrix, max(elements * len(matrix) // max(matrix.numel() * unit, 1), 1) * unit)
 
 
 def channel_squares(matrix: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
-"""`fusewright::dequantize`, which stands in a graph where a quantised weight was.
+"""The operators that stand in a graph where a rounded weight was: `dequantize`, and for bfloat16, `widen`.
 
-Lowering finds the products and lookups that read its result, and has them read the codes instead.
+Lowering finds the products and lookups that read their results, and has them read the rounded weight instead. That is
+the only licence for a product to round its activations, which a plain cast would not give.
 """
 
 import math
@@ -24,6 +25,8 @@ _library.define(
     "int[] sizes, int[] strides, int[] matrix_sizes, int[] matrix_strides) -> Tensor"
 )
 dequantize: Any = torch.ops.fusewright.dequantize.default
+_library.define("widen(Tensor weight, ScalarType dtype) -> Tensor")
+widen: Any = torch.ops.fusewright.widen.default
 
 
 def _empty_weight(
@@ -67,3 +70,4 @@ def _dequantize(codes: Tensor, scales: Tensor, factors: Tensor, format_name: str
 
 _library.impl("dequantize", _dequantize, "CPU")
 _library.impl("dequantize", _empty_weight, "Meta")
+_library.impl("widen", lambda weight, dtype: weight.to(dtype, copy=True), "CompositeExplicitAutograd")

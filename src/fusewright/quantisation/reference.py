@@ -36,12 +36,12 @@ def rotate(groups: Tensor) -> Tensor:
 
 def in_groups(x: Tensor) -> Tensor:
     """`[..., depth]` as float32 `[..., groups, 64]`, with zeros at the end."""
-    return pad(x.float(), (0, -x.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))
+    return torch.unflatten(pad(x.float(), (0, -x.shape[-1] % GROUP)), -1, (-1, GROUP))
 
 
 def as_quarters(groups: Tensor) -> Tensor:
     """`[..., 64]` as `[..., 2, 2, 2, 8]`. A pair lies along dimension -3, and a quarter along -3 and -1."""
-    return groups.unflatten(-1, (2, 2, 2, -1))
+    return torch.unflatten(groups, -1, (2, 2, 2, -1))
 
 
 def largest_norm(groups: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def round_activations(x: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class QuantisedTensors:
-    """A matrix as kernels read it and archives hold it. The sizes are `WeightFormat`'s, and `[depth]` in whole groups."""
+    """A matrix as kernels read it and archives hold it. `WeightFormat` has the sizes. `factors` fill whole groups."""
 
     format: WeightFormat
     codes: Tensor

@@ -8,7 +8,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -37,13 +37,24 @@ class Packing:
     offset: int
     nr: int
     narrow: bool
+    words: torch.dtype | None = None  # if the view is of these, and not of the tensor's own elements
 
     def view(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.words is not None:
+            step = self.words.itemsize // tensor.itemsize
+            count = (
+                self.offset
+                + sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True))
+                + 1
+            )
+            memory = tensor.detach().as_strided([count * step], [1])
+            tensor = (memory.clone() if memory.storage_offset() % step else memory).view(self.words)
         return tensor.as_strided(self.sizes, self.strides, tensor.storage_offset() + self.offset)
 
     def covers(self, dense: torch.Tensor) -> bool:
         """Whether the view holds each element of a tensor without gaps exactly once."""
-        return self.offset == 0 and math.prod(self.sizes) == dense.numel() and is_dense(self.sizes, self.strides)
+        nbytes = math.prod(self.sizes) * (self.words or dense.dtype).itemsize
+        return self.offset == 0 and nbytes == dense.nbytes and is_dense(self.sizes, self.strides)
 
 
 def pack_view(tensor: torch.Tensor, how: Packing) -> torch.Tensor:
@@ -70,12 +81,13 @@ def plan_freezing(parts: Frozen, folding: HostProgram, target: Target, *, narrow
     numbers = {value: at for at, value in enumerate([*folding.inputs, *folding.outputs, *folding.constants])}
     packings = [
         Packing(
-            numbers[each.rhs.buffer],
+            numbers[each.rhs_memory or each.rhs.buffer],
             tuple(map(hint, each.rhs.sizes)),
             tuple(map(hint, each.rhs.strides)),
             hint(each.rhs.offset),
             choose_schedule(each, target).tile.nr,
-            narrow,
+            narrow and each.format.k_step == 1,
+            None if each.rhs_memory is None else each.rhs.dtype,
         )
         for each in parts.packs
     ]
@@ -152,7 +164,7 @@ class FrozenProgram:
 
 
 def _pack_once(tensor: torch.Tensor, how: Packing) -> torch.Tensor:
-    key = (*torch_private.contents(tensor), tensor.dtype, how.sizes, how.strides, how.offset, how.nr, how.narrow)
+    key = (*torch_private.contents(tensor), tensor.dtype, replace(how, source=0))
     if (packed := _packed.get(key)) is None:
         packed = _packed[key] = pack_view(tensor, how)
     return packed

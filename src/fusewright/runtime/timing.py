@@ -58,6 +58,7 @@ def _operand_sets(kernel: ContractionKernel, nr: int, target: Target) -> list[li
     if contraction.packed is not None:
         values = weight[0].expand(tuple(map(hint, rhs.sizes)))
         weight = pack(values, nr, torch.UntypedStorage, narrow=False)
+    shared |= {each: _made_up(each.whole) for each in (contraction.decoding.parameters if contraction.decoding else ())}
     count = min(max(2 * target.l3_bytes // weight.nbytes, 1), _MOST_COPIES)
     copies = [weight, *(weight.clone() for _ in range(count - 1))]
     return [[shared.get(buffer, each) for buffer in kernel.inputs + kernel.outputs] for each in copies]

@@ -26,6 +26,7 @@ def _key(contraction: Contraction, target: Target) -> str:
     lhs, rhs, printer = contraction.lhs, contraction.rhs, Printer(lambda _: "")
     indices = [*lhs.sizes, *lhs.strides, *rhs.sizes, *(() if contraction.packed else rhs.strides)]
     operands = [contraction.format.name, "packed" if contraction.packed else rhs.dtype, printer.indices(indices)]
+    operands += ["decoded"] if contraction.decoding else []
     machine = [target.triple, target.cpu, sorted(target.features), target.l2_bytes]
     return hashlib.sha256(repr([operands, list(map(hint, indices)), machine]).encode()).hexdigest()[:32]
 

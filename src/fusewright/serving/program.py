@@ -144,8 +144,8 @@ def compile(
     `torch.export.export`. A call uses at most `threads` of PyTorch's threads. With `tune`, each matmul and
     convolution gets the fastest of several schedules, as timed on this machine at the example's sizes.
 
-    `quantize` trades accuracy for speed and size: it is "int8", "int4" or "bfloat16", or a function from a weight's name
-    to one of these or None. `calibration` is never required. It is some typical calls, each a tuple or a dict of
+    `quantize` trades accuracy for speed and size: it is "int8", "int4" or "bfloat16", or a function from a weight's
+    name to one of these or None. `calibration` is never required. It is some typical calls, each a tuple or a dict of
     arguments, by which the weights are rounded more closely.
     """
     _check_threads(threads)

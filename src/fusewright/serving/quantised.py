@@ -133,7 +133,8 @@ def _checked_call(signature: Signature, call: Any) -> tuple[list[Any], Symbols]:
         is_pair = len(call) == 2 and isinstance(call[0], tuple | list) and isinstance(call[1], Mapping)
         forms += [(call[0], call[1]), (call, {})] if is_pair else [(call, {})]
     errors = []
-    for args, kwargs in (*forms, ((call,), {})):
+    forms.append(((call,), {}))
+    for args, kwargs in forms:
         try:
             return (leaves := signature.flatten(args, kwargs)), signature.check(leaves)
         except ArgumentError as error:

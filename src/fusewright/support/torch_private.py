@@ -341,10 +341,19 @@ def source_position(placeholder: Any) -> int | None:
     return int(origin.idx) if type(origin).__name__ == "PlainAOTInput" else None
 
 
-def inner_tensors(tensor: Any) -> dict[str, torch.Tensor]:
-    """Those that a traceable subclass wraps, by attribute."""
-    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
-    return {name: each for name in names if isinstance(each := getattr(tensor, name), torch.Tensor)}
+def is_quantised_subclass(value: Any) -> bool:
+    """Whether it is a float tensor that wraps integers, as torchao's weights are."""
+    if not isinstance(value, torch.Tensor) or not hasattr(value, "__tensor_flatten__") or value.is_nested:
+        return False
+    inner = (getattr(value, name) for name in value.__tensor_flatten__()[0])
+    return value.is_floating_point() and any(
+        isinstance(each, torch.Tensor) and not each.is_floating_point() for each in inner
+    )
+
+
+def may_use_amx() -> bool:
+    """Asks Linux, which ends a process that touches a tile register without having asked."""
+    return bool(torch.cpu._init_amx())
 
 
 def is_zero_tensor(tensor: Any) -> bool:

@@ -57,19 +57,30 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns(rows):
     check(F.linear, x, weight)
 
 
-@pytest.mark.parametrize("has_instructions", [False, True])
-def test_bfloat16_goes_to_aten_only_where_that_is_faster(has_instructions, monkeypatch):
-    monkeypatch.setattr(contractions, "_multiplies_bfloat16", lambda: has_instructions)
+@pytest.mark.parametrize(
+    ("instructions", "target", "is_faster"),
+    [
+        ([], "avx512", False),
+        (["avx512_bf16"], "avx512-bf16", False),
+        (["avx512_bf16"], "avx2", True),
+        (["avx512_bf16", "amx_bf16"], "amx", True),
+    ],
+)
+def test_bfloat16_goes_to_aten_only_where_that_is_faster(instructions, target, is_faster, monkeypatch):
+    monkeypatch.setattr(contractions, "_bfloat16_instructions", lambda: instructions)
     weight = torch.randn(20, 30, dtype=torch.bfloat16)
-    few, many = (fusewright.explain(lambda x: F.linear(x, weight), weight[:rows].clone()).fallbacks for rows in (8, 9))
+    few, many = (
+        fusewright.explain(lambda x: F.linear(x, weight), weight[:rows].clone(), target=target).fallbacks
+        for rows in (8, 9)
+    )
     assert not few
-    assert ["faster" in each.reason for each in many] == [True] * has_instructions
+    assert ["faster" in each.reason for each in many] == [True] * is_faster
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("rows", [2, 45])
 def test_other_dtypes(dtype, rows, monkeypatch):
-    monkeypatch.setattr(contractions, "_multiplies_bfloat16", lambda: False)
+    monkeypatch.setattr(contractions, "_bfloat16_instructions", list)
     x, weight, bias = (torch.randn(shape, dtype=dtype) for shape in [(rows, 100), (70, 100), (70,)])
     check(lambda x, weight, bias: (F.linear(x, weight, bias), x @ weight.t().contiguous()), x, weight, bias)
 

@@ -8,9 +8,8 @@ from helpers import compilation_of
 
 from fusewright import loader
 from fusewright.cpu.gemm import microkernels
-from fusewright.ir.formats import FLOAT32, FORMATS, NumberFormat
+from fusewright.ir.formats import FLOAT32, FORMATS
 from fusewright.llvm.target import host_target, named_targets
-from fusewright.lowering.table import RULES, aten
 
 
 @pytest.mark.parametrize("name", named_targets())
@@ -33,29 +32,6 @@ def test_a_new_row_is_all_that_a_micro_kernel_takes(monkeypatch, is_frozen):
     torch.testing.assert_close(loader.load(compilation, trusts_layouts=True)([a, b]), [a @ b])
 
 
-def four_bytes(terms):
-    return sum((term.to(torch.int32) & 0xFF) * (1 << 8 * at) for at, term in enumerate(terms))
-
-
-def add_byte_products(_, a, b, total):
-    return sum((((a << bits) >> 24) * ((b << bits) >> 24) for bits in (0, 8, 16, 24)), total)
-
-
-@pytest.mark.parametrize("is_frozen", [False, True])
-@pytest.mark.parametrize("shape", [(53, 70, 90), (3, 4099, 33)])
-def test_a_new_number_format_is_a_row_too(monkeypatch, is_frozen, shape):
-    int8 = NumberFormat("int8", torch.int8, torch.int32, k_step=4, pack=four_bytes)
-    usual = microkernels.tile_for(host_target(), FLOAT32, 1000).kernel
-    row = replace(usual, name="bytes", format=int8, multiply_add=add_byte_products)
-    monkeypatch.setattr(microkernels, "MICRO_KERNELS", [row])
-    monkeypatch.setitem(FORMATS, torch.int8, int8)
-    monkeypatch.setitem(RULES, aten._int_mm.default, RULES[aten.mm.default])
-    a, b = (torch.randint(-128, 128, sizes, dtype=torch.int8) for sizes in (shape[:2], shape[1:]))
-    compilation = compilation_of(lambda a, b: (torch._int_mm(a, b),), a, b, frozen=[1] if is_frozen else None)
-    assert not compilation.fallbacks and any("schedule: bytes" in each.text for each in compilation.kernels)
-    assert torch.equal(loader.load(compilation, trusts_layouts=True)([a, b])[0], a.int() @ b.int())
-
-
 def test_attention_takes_a_new_row_too(monkeypatch):
     usual = microkernels.tile_for(host_target(), FLOAT32, 1000).kernel
     monkeypatch.setattr(microkernels, "MICRO_KERNELS", [replace(usual, tiles=((5, 2),))])
@@ -75,5 +51,5 @@ def test_a_tile_that_the_emitters_cannot_follow_is_refused(tile):
 def test_tiles_out_of_order_and_a_format_with_no_row_are_named():
     with pytest.raises(ValueError, match="widest first"):
         replace(microkernels.MICRO_KERNELS[0], tiles=((8, 1), (6, 4)))
-    with pytest.raises(LookupError, match="no row for int8 on"):
-        microkernels.tile_for(host_target(), replace(FLOAT32, name="int8"), 10)
+    with pytest.raises(LookupError, match="no row for int2 on"):
+        microkernels.tile_for(host_target(), replace(FLOAT32, name="int2"), 10)

@@ -78,11 +78,16 @@ def backend(
         run = loader.load(compilation, trusts_layouts=is_forward, autotunes=autotunes)
         return Compiled(run, len(host.outputs) if returns_only_fresh_static_tensors(host) else None)
 
-    return capture(module, example_inputs, compile_aten)
+    return capture(module, example_inputs, compile_aten, is_frozen=chosen.freeze)
 
 
 def capture(
-    module: fx.GraphModule, example_inputs: Sequence[Any], compile_aten: GraphCompiler, report: Reporter = log_unfused
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    compile_aten: GraphCompiler,
+    report: Reporter = log_unfused,
+    *,
+    is_frozen: bool = False,
 ) -> Callable[..., Any]:
     """A callable for a Dynamo graph, whose forward and backward ATen graphs `compile_aten` compiles."""
     if torch_private.TracingContext.try_get() is not None:
@@ -103,7 +108,9 @@ def capture(
         )
         return flattened
     tie_equal_sizes(module, example_inputs)
-    compile_whole = functools.partial(_through_autograd, module, module, example_inputs, report=report)
+    compile_whole = functools.partial(
+        _through_autograd, module, module, example_inputs, report=report, is_frozen=is_frozen
+    )
     if (jagged := first_jagged(module)) is None:
         return _for_the_minifier(compile_whole(compile_aten), module)
     traced: list[bool] = []
@@ -123,7 +130,13 @@ def capture(
 
 
 def _through_autograd(
-    module: fx.GraphModule, flat: Any, example_inputs: Sequence[Any], compile_aten: GraphCompiler, report: Reporter
+    module: fx.GraphModule,
+    flat: Any,
+    example_inputs: Sequence[Any],
+    compile_aten: GraphCompiler,
+    report: Reporter,
+    *,
+    is_frozen: bool = False,
 ) -> Callable[..., Any]:
     """`flat` is the module itself, or a wrapper that takes the items of its lists."""
     is_boxed = isinstance(flat, torch_private.GmWrapper)
@@ -136,8 +149,8 @@ def _through_autograd(
         mutated.update(at for at in range(len(example_inputs)) if not lined_up or writes[at])
         # Tensor subclasses and effect tokens change the list of inputs.
         same_inputs = lined_up and len(graph.graph.find_nodes(op="placeholder")) == len(example_inputs)
-        may_freeze = is_inference and lined_up and not is_boxed and not facts.tokens
-        made = compile_aten(graph, True, weights_of(module, example_inputs, graph, mutated) if may_freeze else None)
+        may_freeze = is_inference and not is_boxed and len(writes) == len(graph.graph.find_nodes(op="placeholder"))
+        made = compile_aten(graph, True, weights_of(module, example_inputs, graph, writes) if may_freeze else None)
         if same_inputs and _needs_no_wrapper(made, facts, example_inputs):
             standalone.append(made.run)
         return made.run
@@ -147,7 +160,7 @@ def _through_autograd(
         return run
 
     with admitting_batched_gradients(report):
-        compiled = trace_functional(flat, traced_apart(module, example_inputs), forward, backward)
+        compiled = trace_functional(flat, traced_apart(module, example_inputs), forward, backward, is_frozen=is_frozen)
     if standalone:
         return standalone[0] if is_boxed else _unboxed(standalone[0])
     if not mutated:

@@ -1,4 +1,4 @@
-"""`quantize` under `freeze`. Instances of a module share a graph, so each one's weights are rounded at its first call."""
+"""`quantize` under `freeze`. Instances of a module share a graph, so each has its weights rounded when first called."""
 
 import copy
 import functools

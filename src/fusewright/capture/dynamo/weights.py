@@ -1,6 +1,6 @@
 """Which inputs of a graph are weights, and what the user calls them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,23 +10,20 @@ from fusewright.support import torch_private
 
 
 def weights_of(
-    module: fx.GraphModule, inputs: Sequence[Any], graph: fx.GraphModule, mutated: Collection[int]
+    module: fx.GraphModule, inputs: Sequence[Any], graph: fx.GraphModule, writes: Sequence[bool]
 ) -> dict[int, str]:
     """The names of an ATen graph's inputs that are parameters or a module's buffers, by position.
 
-    `module` is Dynamo's graph, which takes `inputs` and writes into those at `mutated`.
+    `module` is Dynamo's graph, which takes `inputs`. `writes` says which of its own the ATen graph changes.
     """
     nodes = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False)
     names = {at: torch_private.dotted_name(node) for at, (node, each) in enumerate(nodes) if _is_weight(node, each)}
     sources = map(torch_private.source_position, graph.graph.find_nodes(op="placeholder"))
-    return {at: names[source] for at, source in enumerate(sources) if source in names and source not in mutated}
+    return {at: names[source] for at, source in enumerate(sources) if source in names and not writes[at]}
 
 
 def _is_weight(node: fx.Node, example: object) -> bool:
     """Of subclasses, only those that hold a quantised weight count, since PyTorch does not count changes inside one."""
-    if type(example) is torch.nn.Parameter or not isinstance(example, torch.Tensor):
-        return type(example) is torch.nn.Parameter
-    is_quantised = any(not each.is_floating_point() for each in torch_private.inner_tensors(example).values())
-    if is_quantised and isinstance(example, torch.nn.Parameter):
-        return True
-    return (is_quantised or type(example) is torch.Tensor) and torch_private.is_module_buffer(node)
+    is_plain = type(example) in (torch.Tensor, torch.nn.Parameter)
+    is_held = isinstance(example, torch.nn.Parameter) or torch_private.is_module_buffer(node)
+    return is_held and (is_plain or torch_private.is_quantised_subclass(example))

@@ -20,6 +20,7 @@ from fusewright.capture.export.trees import Tree, tree_of_spec
 from fusewright.capture.export.weights import Weights, laid_out
 from fusewright.capture.passes.encoder_padding import warn_of_padding
 from fusewright.capture.passes.overlap import mutation_overlaps
+from fusewright.capture.passes.quantised_elsewhere import as_plain_aten
 from fusewright.capture.passes.unfold import writes_through_unfold
 from fusewright.capture.passes.unfused import refuse_streams
 from fusewright.lowering.graph import origin_of
@@ -73,6 +74,7 @@ def capture(
 def _model_of(program: ExportedProgram, results: Tree, names: Sequence[str], *, is_exact: bool, borrows: bool) -> Model:
     """`names` are those of the positional parameters."""
     refuse_streams(program.graph_module)
+    program = as_plain_aten(program)
     if writes_through_unfold(program.graph_module):
         raise CaptureError("the model writes through Tensor.unfold, which tracing gets wrong; write through slices")
     positional, named = tree_of_spec(program.call_spec.in_spec).children
@@ -119,6 +121,7 @@ def _snapshot(
             continue
         if (obstacle := _obstacle(tensor)) is not None:
             raise CaptureError(f"cannot capture the model: {obstacle.format(name or node.name)}")
+        assert isinstance(tensor, torch.Tensor)
         identities[name] = _identity(tensor)
         weight_of[node] = names.setdefault(identities[name], name)
         if weight_of[node] == name:
@@ -126,7 +129,10 @@ def _snapshot(
             is_borrowed = borrows and spec.kind is InputKind.PARAMETER and tensor.stride() == slot.strides(tensor.shape)
             tensors[name] = tensor.detach() if is_borrowed else _copy(tensor, slot, name)
     overlapping = _sharing_memory({name: held[kinds[node].target] for node, name in weight_of.items()})
-    tied = {name: names[each] for name, each in identities.items() if names.get(each, name) != name}
+    tied: dict[str, list[str]] = {}
+    for name, identity in identities.items():
+        if identity in names:
+            tied.setdefault(names[identity], []).append(name)
     return Weights(slots, tensors, overlapping, tied), weight_of
 
 

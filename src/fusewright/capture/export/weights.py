@@ -26,11 +26,11 @@ class Weights:
         slots: Mapping[str, TensorSlot],
         tensors: dict[str, torch.Tensor],
         overlapping: Sequence[str] = (),
-        tied: Mapping[str, str] | None = None,
+        tied: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         """`overlapping` names those that shared memory in the model, which their copies do not.
 
-        `tied` leads from each further name of a tensor to its first.
+        `tied` has all the names that a tensor had there, in the model's order.
         """
         self.overlapping, self._tied = overlapping, tied or {}
         self.slots, self._tensors = slots, tensors
@@ -48,8 +48,8 @@ class Weights:
             unpack_view(self._packed[name, how], tensor, how)
         return tensor
 
-    def all_names(self, name: str) -> list[str]:
-        return [name, *(other for other, first in self._tied.items() if first == name)]
+    def all_names(self, name: str) -> Sequence[str]:
+        return self._tied.get(name, [name])
 
     def kept(self, name: str) -> torch.Tensor:
         """The tensor, which every later user will share."""

@@ -63,7 +63,7 @@ class Observer:
         inputs: Callable[[int], Sequence[Any]],
         weights: Collection[int],
     ) -> None:
-        """`inputs(value)` gives a call, perhaps with that value for its integers. Only its weights are used as they are."""
+        """`inputs(value)` gives a call, perhaps with that value for its integers. Of its floats, only weights count."""
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
             for run in range(_MOST_RUNS if any(each.operands for each in uses.values()) else 0):

@@ -9,9 +9,8 @@ from torch import Tensor, fx
 
 from fusewright.capture.quantise.plan import Choice, Plan
 from fusewright.ir.printer import dtype_name
-from fusewright.lowering.table import aten
 from fusewright.quantisation.balance import Activations, channel_squares, choose_factors, in_pieces
-from fusewright.quantisation.operator import dequantize
+from fusewright.quantisation.operator import dequantize, widen
 from fusewright.quantisation.summary import WeightReport
 from fusewright.quantisation.weights import quantise
 from fusewright.support.errors import WeightError
@@ -85,7 +84,7 @@ def decode_in_graph(graph: fx.Graph, plan: Plan, inputs: Mapping[int, fx.Node], 
         # Where it is first needed, so that a run op by op holds few decoded weights at once.
         with graph.inserting_before(users[0]):
             if choice.integers is None:
-                decoded = graph.call_function(aten._to_copy.default, (stored,), {"dtype": dtype})
+                decoded = graph.call_function(widen, (stored, dtype))
             else:
                 parts = stored, further[at, "scales"], further[leaders[at], "factors"]
                 views: list[Any] = [layouts[at].shape, layouts[at].stride(), *choice.use.matrix]

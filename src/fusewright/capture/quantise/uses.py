@@ -83,7 +83,7 @@ def _viewed(node: fx.Node) -> fx.Node:
 
 
 def _weights_read_by(node: fx.Node) -> Iterator[tuple[fx.Node, list[int], Operand | None]]:
-    """Each argument that may be a weight, with its dimensions in the order of a matrix's. Without any, it is flattened."""
+    """Each argument that may be a weight, with its dimensions in the order of a matrix's, or none to flatten it."""
     args: Any = node.args
     if (first := _PRODUCTS.get(node.target)) is not None:
         left, right = args[first : first + 2]

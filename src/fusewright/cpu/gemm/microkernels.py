@@ -1,12 +1,17 @@
 """The table of micro-kernels: a row for each instruction set and number format."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from fusewright.cpu import dtypes
+from fusewright.cpu.first_use import Trial, is_trusted, sample_numbers
+from fusewright.cpu.gemm import words
 from fusewright.ir.algebra.index import Index
-from fusewright.ir.formats import FLOAT32, FLOAT64, NumberFormat
+from fusewright.ir.formats import BFLOAT16, FLOAT32, FLOAT64, INT8, UINT8, NumberFormat
 from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import Type, Value
 from fusewright.llvm.target import AVX2, AVX512, Target
@@ -28,6 +33,8 @@ class MicroKernel:
     tiles: tuple[tuple[int, int], ...]
     # Takes a broadcast word of A, a vector of words of B and a vector of C, and gives the new C.
     multiply_add: Callable[[Builder, Value, Value, Value], Value] = Builder.fma
+    # One that has not run on real hardware is compared with the portable row before it is used.
+    has_run: bool = True
 
     def __post_init__(self) -> None:
         if any(mr > 8 or vectors.bit_count() != 1 for mr, vectors in self.tiles):
@@ -40,6 +47,8 @@ class MicroKernel:
 
 
 _FOR_32_REGISTERS, _FOR_16_REGISTERS = ((6, 4), (8, 2), (8, 1)), ((6, 2), (8, 1))
+# Each word of B is split in two there, which takes another register for each vector.
+_SPLIT_FOR_32_REGISTERS, _SPLIT_FOR_16_REGISTERS = ((5, 4), (8, 2), (8, 1)), ((4, 2), (8, 1))
 _NEON, _ANY = frozenset({"neon"}), frozenset[str]()
 
 # The first row that suits is taken.
@@ -52,6 +61,30 @@ MICRO_KERNELS = [
     MicroKernel("neon-float64", _NEON, 128, FLOAT64, _FOR_32_REGISTERS),
     MicroKernel("portable-float32", _ANY, 128, FLOAT32, _FOR_16_REGISTERS),
     MicroKernel("portable-float64", _ANY, 128, FLOAT64, _FOR_16_REGISTERS),
+]
+# The portable row is only there to check the others by, and to stand in for one that fails.
+MICRO_KERNELS += [
+    MicroKernel(
+        "avx512-bfloat16", AVX512 | {"avx512bf16"}, 512, BFLOAT16, _FOR_32_REGISTERS, words.by_vdpbf16ps, False
+    ),
+    MicroKernel("neon-bfloat16", _NEON | {"bf16"}, 128, BFLOAT16, _FOR_32_REGISTERS, words.by_bfdot, False),
+    *(
+        MicroKernel("portable-bfloat16", _ANY, bits, BFLOAT16, _SPLIT_FOR_16_REGISTERS, words.by_two_fmas)
+        for bits in (512, 256, 128)
+    ),
+]
+# For `_int_mm`, whose operands may have any values. Quantised weights have `cpu/quantised/microkernels.py`.
+MICRO_KERNELS += [
+    MicroKernel(f"{name}-{numbers.name}", features, bits, numbers, tiles, functools.partial(how, numbers), has_run)
+    for name, features, bits, tiles, how, has_run in [
+        ("avx512-vnni", AVX512 | {"avx512vnni"}, 512, _FOR_32_REGISTERS, words.by_vnni, False),
+        ("avx512", AVX512, 512, _SPLIT_FOR_32_REGISTERS, words.by_shorts, True),
+        ("avx-vnni", AVX2 | {"avxvnni"}, 256, _FOR_16_REGISTERS, words.by_vnni, False),
+        ("avx2", AVX2, 256, _SPLIT_FOR_16_REGISTERS, words.by_shorts, True),
+        ("neon-i8mm", _NEON | {"i8mm"}, 128, _FOR_32_REGISTERS, words.by_usdot, False),
+        ("portable", _ANY, 128, _SPLIT_FOR_16_REGISTERS, words.one_by_one, True),
+    ]
+    for numbers in (UINT8, INT8)
 ]
 
 
@@ -73,9 +106,33 @@ class Tile:
         return self.vectors * self.vector.lanes
 
 
+def multiplies_bfloat16(target: Target) -> bool:
+    return any(each.format == BFLOAT16 and each.features and each.runs_on(target) for each in MICRO_KERNELS)
+
+
+@functools.cache
+def _is_trusted(kernel: MicroKernel, target: Target) -> bool:
+    portable = next(each for each in reversed(MICRO_KERNELS) if each.format == kernel.format)
+    vector = Tile(kernel, 1, 1).vector
+
+    def sample(row: MicroKernel, a: Value, b: Value, sums: Value) -> None:
+        operands = (a.builder.load(vector, each) for each in (a, b, sums))
+        a.builder.store(row.multiply_add(a.builder, *operands), sums)
+
+    def operands() -> list[torch.Tensor]:
+        return [
+            sample_numbers(-100, 100, vector.lanes * kernel.format.k_step, at).to(kernel.format.operand)
+            for at in (0, 1)
+        ]
+
+    own, plain = (functools.partial(sample, each) for each in (kernel, portable))
+    return is_trusted(kernel.name, target, [Trial(own, plain, operands)])
+
+
 def tile_for(target: Target, numbers: NumberFormat, columns: Index) -> Tile:
     """The narrowest tile that holds all the columns, or else the widest."""
-    kernel = next((each for each in MICRO_KERNELS if each.format == numbers and each.runs_on(target)), None)
+    suited = (each for each in MICRO_KERNELS if each.format == numbers and each.runs_on(target))
+    kernel = next((each for each in suited if each.has_run or _is_trusted(each, target)), None)
     if kernel is None:
         raise LookupError(f"MICRO_KERNELS has no row for {numbers.name} on {target.cpu}, at {target.vector_bits} bits")
     widest, *narrower = (Tile(kernel, mr, vectors) for mr, vectors in kernel.tiles)

@@ -21,7 +21,7 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, hint
 
 HEADER_BYTES = 64
-STORAGE_TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int32]
+STORAGE_TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int32, torch.int8, torch.uint8]
 _NARROW_TYPES = [torch.bfloat16, torch.float16]
 _SAMPLE = 64
 
@@ -46,7 +46,7 @@ class PackedLayout:
 
 def narrow_types(dtype: torch.dtype) -> list[torch.dtype]:
     """The types narrower than the sums that a weight of this dtype may be stored in."""
-    return _NARROW_TYPES if dtype == torch.float32 else [dtype] if dtype in _NARROW_TYPES else []
+    return _NARROW_TYPES if dtype == torch.float32 else [dtype] if dtype.itemsize < 4 else []
 
 
 def narrowest_exact(weight: torch.Tensor) -> torch.Tensor:

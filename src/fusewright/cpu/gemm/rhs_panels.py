@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from fusewright.cpu import dtypes
-from fusewright.cpu.expressions import ExpressionEmitter
+from fusewright.cpu.expressions import ExpressionEmitter, Lanes
 from fusewright.cpu.gemm.packing import HEADER_BYTES, STORAGE_TYPES, PackedLayout, narrow_types
 from fusewright.cpu.gemm.schedule import GemmSchedule
 from fusewright.cpu.transpose import WIDEST_BLOCK, emit_transpose
@@ -39,6 +39,7 @@ class MicroPanel:
     pointer: Value
     lines_per_tap: Value
     dtype: torch.dtype
+    codes_of: RhsBlock | None = None  # if it holds codes that are still to be decoded
 
 
 class TileCount(NamedTuple):
@@ -66,6 +67,8 @@ class RhsPanels:
         tile, self._schedule = schedule.tile, schedule
         self._values, self._builder, self._contraction = values, values.builder, contraction
         self._tile, self._scratch, self._dtype = tile, scratch, contraction.result.dtype
+        if contraction.rhs_memory is not None and contraction.packed is None:
+            values.pointers[contraction.rhs.buffer] = values.pointers[contraction.rhs_memory]
         self._taps = product(contraction.tap_sizes)
         self._layout = PackedLayout(contraction.columns, self._taps * contraction.depth, tile.nr)
         self._narrow_types = narrow_types(contraction.rhs.dtype)
@@ -84,7 +87,17 @@ class RhsPanels:
         raw = (
             self._builder.load(stored.times(lanes), start.advance(stored, at)) for at in range(0, self._tile.nr, lanes)
         )
-        return [dtypes.from_memory(each, panel.dtype) for each in raw]
+        if panel.codes_of is None:
+            return [dtypes.widened(each, panel.dtype, self._tile.vector) for each in raw]
+        return [self._decoded(each, panel.codes_of, tap, at * lanes) for at, each in enumerate(raw)]
+
+    def _decoded(self, codes: Value, block: RhsBlock, tap: Value, offset: int) -> Value:
+        decoding, lanes = self._contraction.decoding, codes.type.lanes
+        assert decoding is not None
+        point = dict(zip(decoding.axes, (block.batch, tap + block.tap, block.column + offset), strict=True))
+        with self._values.at(point, Lanes(decoding.axes[-1], lanes, None)):
+            self._values.known[decoding.code] = codes
+            return self._values.value(decoding.value)
 
     @property
     def outgrows_l1(self) -> bool:
@@ -121,9 +134,8 @@ class RhsPanels:
     def _each_frozen(self, block: RhsBlock, dtypes_: list[torch.dtype], emit: Callable[[MicroPanel], None]) -> None:
         for dtype in dtypes_:
             with self._builder.when(self._stored_type().eq(STORAGE_TYPES.index(dtype))):
-                emit(
-                    MicroPanel(self._frozen(block, dtype.itemsize), self._values.index(self._contraction.depth), dtype)
-                )
+                start, codes_of = self._frozen(block, dtype.itemsize), block if self._contraction.decoding else None
+                emit(MicroPanel(start, self._values.index(self._contraction.depth), dtype, codes_of))
 
     def in_place(self, block: RhsBlock, emit: Callable[[MicroPanel], None]) -> None:
         """Emits code for a frozen panel as it is stored, once for each type that it may have."""
@@ -161,7 +173,7 @@ class RhsPanels:
         def store(row: Value, column: Value, values: Value) -> None:
             tap, k = ((each(row.to(U64), taps.to(U64))).to(I64) for each in (Value.__mod__, Value.__floordiv__))
             place = self._line_address(scratch, tap, k).advance(self._tile.vector, column)
-            self._builder.store(dtypes.from_memory(values, rhs.dtype), place)
+            self._builder.store(dtypes.widened(values, rhs.dtype, self._tile.vector), place)
 
         source, stride = self.source(block.batch, block.column, block.k), self._values.index(rhs.strides[1])
         shape = (block.depth * taps, block.width)
@@ -175,7 +187,9 @@ class RhsPanels:
             if rhs.strides[1] != 1:
                 source = source.advance(stored, builder.vector(I64, range(width)) * self._values.index(rhs.strides[1]))
             line = builder.load(stored.times(width), source, None if self._is_never_short else mask)
-            builder.store(dtypes.from_memory(line, rhs.dtype), self._line_address(self._in_scratch(), tap, k))
+            builder.store(
+                dtypes.widened(line, rhs.dtype, self._tile.vector), self._line_address(self._in_scratch(), tap, k)
+            )
 
     @property
     def _is_never_short(self) -> bool:
@@ -186,7 +200,7 @@ class RhsPanels:
         builder, contraction, nr = self._builder, self._contraction, self._tile.nr
         itemsize, taps = builder.integer(contraction.rhs.dtype.itemsize), block.taps
         if contraction.packed is not None:
-            if self._narrow_types:
+            if contraction.rhs.dtype == torch.float32:
                 itemsize = builder.select(self._stored_type().eq(STORAGE_TYPES.index(torch.float32)), itemsize, 2)
             ahead = block.depth * taps
             if self._taps != 1 and self._schedule.tc is None:

@@ -104,7 +104,11 @@ def _room_for_a(target: Target) -> int:
 def depth_blocks(contraction: Contraction, lines: int) -> tuple[int, int | None]:
     """KC and TC for micro-panels of about so many lines."""
     depth, taps = contraction.depth, product(contraction.tap_sizes)
-    if isinstance(taps, int) and (taps <= _MOST_TAPS_KEPT_WHOLE or taps * hint(depth) <= lines):
+    # The taps of a decoded matrix are its groups, which follow each other in memory.
+    is_kept_whole = hint(taps) <= _MOST_TAPS_KEPT_WHOLE and not (
+        contraction.decoding and len(contraction.tap_sizes) == 1 < hint(taps)
+    )
+    if isinstance(taps, int) and (is_kept_whole or taps * hint(depth) <= lines):
         return even_kc(depth, lines // taps), None
     kc = even_kc(depth, lines if isinstance(depth, int) else min(lines, typical(depth) + _KC_UNIT))
     return kc, max(lines // kc, 1)

@@ -31,7 +31,7 @@ def multiply_by_axpy(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Value
 
             def line(at: Value) -> list[Value]:
                 raw = builder.load(stored.times(tile.nr), start.advance(stored, at * b_step), mask)
-                return [dtypes.from_memory(raw, b.dtype)]
+                return [dtypes.widened(raw, b.dtype, gemm.element)]
 
             sums = zeros(builder, wide, height, 1)
             outer_products(builder, tile.kernel, sums, rows, a_step, builder.min(block.depth - k, _AXPY_STREAMS), line)
@@ -65,7 +65,7 @@ def multiply_by_dots(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Value
             place = start.advance(stored, k)
             if prefetch_offset is not None:
                 builder.prefetch(place, prefetch_offset, level=2)
-            return dtypes.from_memory(builder.load(stored.times(tile.vector.lanes), place, mask), b.dtype)
+            return dtypes.widened(builder.load(stored.times(tile.vector.lanes), place, mask), b.dtype, gemm.element)
 
         return read
 

@@ -1,23 +1,26 @@
 """The table of integer micro-kernels: a row for each instruction set. All give the same sums, exactly."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from fusewright.cpu.gemm.words import add_halves, as_shorts, pmaddwd, vpdpbusd
+from fusewright.cpu.quantised import amx
 from fusewright.cpu.quantised.group import Group
 from fusewright.ir.quantised import QUARTER_SUMS_WORD, STEPS, SUM_WORD
-from fusewright.llvm.builder import Variable
-from fusewright.llvm.ssa import I8, I16, I32, I64, U16, Value
-from fusewright.llvm.target import AVX2, AVX512, Target
+from fusewright.llvm.builder import Builder, Variable
+from fusewright.llvm.ssa import I8, I16, I32, I64, Value
+from fusewright.llvm.target import AMX, AVX2, AVX512, Target
 
 # For each row, a vector for each of a group's `columns`.
-Sums = list[list[Value]]
+Sums = Iterable[list[Value]]
 # Takes running sums, a vector of unsigned weights and a broadcast word of activations, and gives the new sums.
 Step = Callable[[Value, Value, Value], Value]
 
 _HALF = STEPS // 2
 _STEPS_PER_TURN = 2
+_FEWEST_AMX_ROWS = 6
 _SIGN_BITS = 0x80808080
+_MULTIPLY_BYTES = {512: "llvm.x86.avx512.pmaddubs.w.512", 256: "llvm.x86.avx2.pmadd.ub.sw"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class IntegerKernel:
     vectors: int
     multiply: Callable[[Group], Sums]
     has_run: bool
+    # Emitted at the start and at the end of a kernel.
+    enter: Callable[[Builder], None] = lambda _: None
+    leave: Callable[[Builder], None] = lambda _: None
 
     def runs_on(self, target: Target) -> bool:
         return self.features <= target.features and self.vector_bits == target.vector_bits
@@ -77,26 +83,27 @@ def _in_words(group: Group, step: Step, taken_off: int = 0) -> Sums:
 
 def _portable(group: Group) -> Sums:
     def step(total: Value, weights: Value, word: Value) -> Value:
-        a, b = word.bitcast(I16), weights.bitcast(U16)
-        return total + (a << 8 >> 8) * (b & 0xFF).to(I16) + (a >> 8) * (b >> 8).to(I16)
+        return sum((first * second for first, second in as_shorts(weights, word)), total)
 
-    return _in_quarters(group, step, lambda total: ((both := total.bitcast(I32)) << 16 >> 16) + (both >> 16))
+    return _in_quarters(group, step, add_halves)
 
 
-def _x86_pairs(multiply_bytes: str, multiply_shorts: str, group: Group) -> Sums:
-    call = group.builder.call
+def _x86_pairs(group: Group) -> Sums:
+    name = _MULTIPLY_BYTES[group.builder.target.vector_bits]
 
     def step(total: Value, weights: Value, word: Value) -> Value:
-        return total + call(multiply_bytes, total.type, weights.bitcast(I8), word.bitcast(I8))
+        return total + group.builder.call(name, total.type, weights.bitcast(I8), word.bitcast(I8))
 
-    return _in_quarters(group, step, lambda total: call(multiply_shorts, group.vector, total, total.like(1)))
+    return _in_quarters(group, step, lambda total: pmaddwd(total, total.like(1)))
 
 
 def _x86_vnni(group: Group) -> Sums:
-    name = f"llvm.x86.avx512.vpdpbusd.{group.builder.target.vector_bits}"
-    return _in_words(
-        group, lambda total, b, a: group.builder.call(name, total.type, total, b.bitcast(I8), a.bitcast(I8))
-    )
+    return _in_words(group, vpdpbusd)
+
+
+def _amx(group: Group) -> Sums:
+    """A tile costs as much for one row as for all."""
+    return amx.multiply(group) if len(group.records) >= _FEWEST_AMX_ROWS else _x86_vnni(group)
 
 
 def _arm_dot(group: Group) -> Sums:
@@ -138,16 +145,15 @@ def _arm_matrix(group: Group) -> Sums:
     ]
 
 
-_AVX512_PAIRS = functools.partial(_x86_pairs, "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512")
-_AVX2_PAIRS = functools.partial(_x86_pairs, "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd")
 PORTABLE = IntegerKernel("portable-int8", frozenset(), 128, 4, 2, _portable, has_run=True)
 
 # The first row that suits is taken.
 INTEGER_KERNELS = [
+    IntegerKernel("amx-int8", AVX512 | {"avx512vnni"} | AMX, 512, amx.ROWS, 4, _amx, False, amx.configure, amx.release),
     IntegerKernel("avx512-vnni", AVX512 | {"avx512vnni"}, 512, 6, 4, _x86_vnni, has_run=False),
-    IntegerKernel("avx512-int8", AVX512, 512, 6, 4, _AVX512_PAIRS, has_run=True),
+    IntegerKernel("avx512-int8", AVX512, 512, 6, 4, _x86_pairs, has_run=True),
     IntegerKernel("avx-vnni", AVX2 | {"avxvnni"}, 256, 6, 2, _x86_vnni, has_run=False),
-    IntegerKernel("avx2-int8", AVX2, 256, 6, 2, _AVX2_PAIRS, has_run=True),
+    IntegerKernel("avx2-int8", AVX2, 256, 6, 2, _x86_pairs, has_run=True),
     IntegerKernel("neon-i8mm", frozenset({"neon", "i8mm"}), 128, 8, 2, _arm_matrix, has_run=False),
     IntegerKernel("neon-dotprod", frozenset({"neon", "dotprod"}), 128, 6, 4, _arm_dot, has_run=False),
     PORTABLE,

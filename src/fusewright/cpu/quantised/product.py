@@ -31,7 +31,9 @@ _BYTES_AHEAD_IN_CACHE, _BYTES_AHEAD_IN_MEMORY = 512, 2048
 def emit_quantised(name: str, kernel: ContractionKernel, schedule: QuantisedSchedule, target: Target) -> Emitted:
     frame = KernelFrame(name, kernel, target)
     tiles, rows, mr = _QuantisedFrame(frame, kernel, schedule), kernel.contraction.rows, schedule.kernel.mr
+    schedule.kernel.enter(frame.builder)
     tiles.each_task(tiles.multiply, rows, mr, schedule.mc)
+    schedule.kernel.leave(frame.builder)
     return tiles.finish(rows)
 
 

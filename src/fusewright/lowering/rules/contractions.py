@@ -1,16 +1,19 @@
 """Matrix products. Bias and scaling are ordinary definitions, which fuse as epilogues."""
 
 import functools
+from dataclasses import replace
 
 import torch
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, hint
+from fusewright.ir.algebra.index import Index, hint, product, typical
 from fusewright.ir.buffer import Strided
+from fusewright.ir.combine import Combine
 from fusewright.ir.contraction import Contraction
-from fusewright.ir.expr import Expr
-from fusewright.ir.formats import FORMATS, NumberFormat
+from fusewright.ir.expr import BYTE_TYPES, Expr
+from fusewright.ir.formats import BFLOAT16, FORMATS, NumberFormat
+from fusewright.lowering.pixels import recoded
 from fusewright.lowering.quantised_products import contract_quantised
 from fusewright.lowering.rules.movement import read_or
 from fusewright.lowering.table import Lowering, Point, Scalar, aten, math_type, read, require, require_elements, rule
@@ -19,14 +22,30 @@ _MOST_WIDENED_ROWS = 8
 
 
 @functools.cache
-def _multiplies_bfloat16() -> bool:
+def _bfloat16_instructions() -> list[str]:
+    """This machine's, which ATen uses."""
     features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    return any(present for name, present in features.items() if name.endswith("bf16"))
+    return [name for name, present in features.items() if present and name.endswith("bf16")]
 
 
-def require_faster_than_aten(dtype: torch.dtype, rows: Index) -> None:
-    native = dtype == torch.bfloat16 and hint(rows) > _MOST_WIDENED_ROWS and _multiplies_bfloat16()
-    require(not native, "ATen is faster here, because it uses this CPU's bfloat16 instructions")
+def require_faster_than_aten(op: Lowering, weight: Strided, rows: Index) -> None:
+    if (
+        weight.dtype == torch.bfloat16
+        and hint(rows) > _MOST_WIDENED_ROWS
+        and weight.buffer not in op.products.quantised
+    ):
+        unused = [name for name in _bfloat16_instructions() if "amx" in name or not op.products.multiplies_bfloat16]
+        require(not unused, "ATen is faster here, because it uses this CPU's bfloat16 instructions")
+
+
+def _in_bfloat16(op: Lowering, result: Strided, rhs: Strided) -> Strided | None:
+    """The right operand as bfloat16, if the target is to multiply that as it is. A few rows only wait for memory."""
+    rows = product(result.sizes[1:-1])
+    if not op.products.multiplies_bfloat16 or result.dtype != torch.float32 or typical(rows) <= _MOST_WIDENED_ROWS:
+        return None
+    if (narrow := op.products.widened.get(rhs.buffer)) is not None:
+        return replace(rhs, buffer=narrow.buffer, offset=rhs.offset + narrow.offset)
+    return rhs if rhs.dtype == torch.bfloat16 else None
 
 
 def contract(op: Lowering, result: Strided, lhs: Strided, rhs: Strided) -> None:
@@ -37,15 +56,16 @@ def contract(op: Lowering, result: Strided, lhs: Strided, rhs: Strided) -> None:
     if contract_quantised(op, result, lhs, rhs):
         return
     numbers = FORMATS[lhs.dtype]
-    op.steps.append(
-        Contraction(result, _in_words(op, lhs, numbers), _in_words(op, rhs, numbers), (op.origin,), numbers)
-    )
+    if (narrow := _in_bfloat16(op, result, rhs)) is not None:
+        numbers, rhs = BFLOAT16, narrow
+    if numbers.k_step > 1:
+        in_words = functools.partial(_in_words, op, numbers=numbers)
+        lhs, rhs = recoded(lhs, in_words, has_windows=result.rank > 3 or rhs.rank > 3), in_words(rhs)
+    op.steps.append(Contraction(result, lhs, rhs, (op.origin,), numbers))
 
 
 def _in_words(op: Lowering, x: Strided, numbers: NumberFormat) -> Strided:
     """With every `k_step` terms along the last dimension packed into one word. Zeros fill up the last."""
-    if numbers.k_step == 1:
-        return x
 
     def word(point: Point) -> Expr:
         first, zero = point[-1] * numbers.k_step, expr.const(0, x.dtype)
@@ -62,19 +82,18 @@ def _as_batch(matrix: Strided) -> Strided:
 
 
 def _product(op: Lowering, a: Strided, b: Strided) -> Strided:
-    require(math_type(a.dtype) in FORMATS, "an integer product")
+    require(a.dtype.is_floating_point, "an integer product")
     require(a.dtype == b.dtype, "the operands' dtypes differ")
-    if a.sizes[-1] == b.sizes[-2] == 1 and a.sizes[:-2] == b.sizes[:-2] and a.dtype.is_floating_point:
+    if a.sizes[-1] == b.sizes[-2] == 1 and a.sizes[:-2] == b.sizes[:-2]:
         # Nothing is summed, so it is an ordinary broadcast product.
         products = op.temporary(math_type(a.dtype), (*a.sizes[:-1], b.sizes[-1]))
         return op.define(products, lambda at: read(a, at, products.dtype) * read(b, at, products.dtype))
-    is_weight_first = a.buffer in op.quantised and b.buffer not in op.quantised
+    is_weight_first = a.buffer in op.products.quantised and b.buffer not in op.products.quantised
     if a.sizes[-2] != 1 and (b.sizes[-1] == 1 or is_weight_first):
         # One column would leave the lanes empty, and only a right operand can be read as codes.
         swapped = [*range(a.rank - 2), a.rank - 1, a.rank - 2]
         return _product(op, b.permute(swapped), a.permute(swapped)).permute(swapped)
-    if b.buffer not in op.quantised:
-        require_faster_than_aten(a.dtype, a.sizes[-2])
+    require_faster_than_aten(op, b, a.sizes[-2])
     dtype = math_type(a.dtype)
     if a.dtype != dtype:
         a = op.define(op.temporary(dtype, a.sizes), functools.partial(read, a))
@@ -100,6 +119,15 @@ def _addmm(op: Lowering, bias: Strided, a: Strided, b: Strided, beta: Scalar, al
         return value if beta == 0 else value + read(bias, point, sums.dtype) * read(beta, [], sums.dtype)
 
     op.define(op.result, body)
+
+
+@rule(aten._int_mm.default)
+def _int_mm(op: Lowering, a: Strided, b: Strided) -> None:
+    require(a.dtype in BYTE_TYPES and b.dtype == torch.int8, "eager refuses these dtypes")
+    sums, offset = op.temporary(torch.int32, op.result.sizes).whole, FORMATS[a.dtype].rhs_offset
+    contract(op, _as_batch(sums), _as_batch(a), _as_batch(b).permute([0, 2, 1]))
+    totals = op.reduce(Combine.SUM, torch.int32, a, [1], functools.partial(read, a, dtype=torch.int32))
+    op.define(op.result, lambda at: read(sums, at) - read(totals, at) * offset if offset else read(sums, at))
 
 
 def _column(vector: Strided) -> Strided:

@@ -49,7 +49,7 @@ def _embedding(op: Lowering, table: Strided, indices: Strided, *_: object) -> No
     def row_at(point: Point) -> Index:
         return position(indices, point, table.sizes[0])
 
-    if (matrix := op.quantised.get(table.buffer)) is not None and matrix.view == table:
+    if (matrix := op.products.quantised.get(table.buffer)) is not None and matrix.view == table:
         op.define(op.result, decoded_rows(op, matrix, indices.sizes, row_at))
     else:
         op.define(op.result, lambda at: read(table, [row_at(at[:-1]), at[-1]]))

@@ -14,7 +14,14 @@ from fusewright.ir.ops import Op
 from fusewright.ir.quantised import GROUP, PANEL, STEPS, WEIGHT_FORMATS, QuantisedMatrix
 from fusewright.lowering.rules.contractions import contract
 from fusewright.lowering.table import Body, Lowering, Point, read, rule
-from fusewright.quantisation.operator import dequantize
+from fusewright.quantisation.operator import dequantize, widen
+
+
+@rule(widen)
+def _widen(op: Lowering, weight: Strided, _dtype: torch.dtype) -> None:
+    if weight.dtype == torch.bfloat16 and weight.strides == op.result.strides:
+        op.products.widened[op.result] = weight
+    op.define(op.result, lambda point: read(weight, point))
 
 
 @rule(dequantize)
@@ -31,7 +38,9 @@ def _dequantize(
     matrix_strides: list[int],
 ) -> None:
     view = Strided(op.result, tuple(matrix_sizes), tuple(matrix_strides), 0)
-    matrix = op.quantised[op.result] = QuantisedMatrix(view, WEIGHT_FORMATS[format_name], codes, scales, factors)
+    matrix = op.products.quantised[op.result] = QuantisedMatrix(
+        view, WEIGHT_FORMATS[format_name], codes, scales, factors
+    )
     op.define_through(view, decoded_rows(op, matrix, matrix_sizes[:1], lambda point: point[0]))
 
 
@@ -54,7 +63,7 @@ def decoded_rows(
 
     within_group = GROUP // STEPS, STEPS // numbers.lines, numbers.lines
     rotated = op.define(op.temporary(torch.float32, (*sizes, groups, *within_group)), scaled_code)
-    flat = 1, product(sizes) * groups, GROUP
+    flat = 1, product([*sizes, groups]), GROUP
     values = op.temporary(torch.float32, flat).whole
     contract(op, values, Strided(rotated.buffer, flat, values.strides, 0), _hadamard(op))
     shape = *sizes, *matrix.view.sizes[1:-1], matrix.factors.numel

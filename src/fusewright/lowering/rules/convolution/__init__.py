@@ -26,8 +26,8 @@ def _geometry(op: Lowering, x: Strided, weight: Strided, y: Strided, *settings: 
     require(all(isinstance(size, int) for size in weight.sizes), "the weight's shape is symbolic")
     require_elements(*x.sizes, *weight.sizes)
     require(0 not in y.sizes, "its result is empty")
-    if (weight.sizes[1] != 1 or groups == 1) and weight.buffer not in op.quantised:
-        require_faster_than_aten(x.dtype, y.sizes[0] * product(y.sizes[2:]))
+    if weight.sizes[1] != 1 or groups == 1:
+        require_faster_than_aten(op, weight, y.sizes[0] * product(y.sizes[2:]))
     strides, padding, dilation = (each * (x.rank - 2) if len(each) == 1 else each for each in settings)
     return Geometry(strides, padding, dilation, groups)
 

@@ -1,0 +1,48 @@
+"""Text and photographs that come with Python and with scikit-image. No choice in Fusewright was tuned on them."""
+
+import json
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+
+_PHOTOGRAPHS = ("astronaut", "coffee", "chelsea", "rocket", "stereo_motorcycle")
+_SHORTEST_PARAGRAPH = 300
+
+
+def prose():
+    """The running text of Python's language reference, without its code and grammar."""
+    paragraphs = (each for name in sorted(topics) for each in topics[name].split("\n\n"))
+    plain = (each for each in paragraphs if len(each) >= _SHORTEST_PARAGRAPH and "  " not in each.replace(".  ", ". "))
+    return "\n\n".join(dict.fromkeys(" ".join(each.split()) for each in plain))
+
+
+def passages(repository, count, length):
+    """So many consecutive runs of its tokens."""
+    from transformers import AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(repository)(prose(), add_special_tokens=False, verbose=False).input_ids
+    return torch.tensor(tokens[: count * length]).view(count, length)
+
+
+def crops(repository, count):
+    """Seeded square parts of the photographs in turn, each as a batch of one that is scaled as the model expects."""
+    from huggingface_hub import hf_hub_download
+    from skimage import data
+
+    settings = json.loads(Path(hf_hub_download(repository, "preprocessor_config.json")).read_text())
+    mean, deviation = (torch.tensor(settings[key]).view(3, 1, 1) for key in ("image_mean", "image_std"))
+    loaded = (getattr(data, name)() for name in _PHOTOGRAPHS)
+    images = [torch.tensor(each[0] if isinstance(each, tuple) else each).permute(2, 0, 1) / 255 for each in loaded]
+    generator, found = torch.Generator().manual_seed(0), []
+    for number in range(count):
+        image, (size, down, across) = images[number % len(images)], torch.rand(3, generator=generator).tolist()
+        side = int(min(image.shape[1:]) * (0.4 + 0.6 * size))
+        top, left = int((image.shape[1] - side) * down), int((image.shape[2] - side) * across)
+        part = image[None, :, top : top + side, left : left + side]
+        found.append(
+            (
+                (torch.nn.functional.interpolate(part, 224, mode="bilinear", antialias=True) - mean) / deviation
+            ).contiguous()
+        )
+    return found

@@ -1,0 +1,121 @@
+"""Served int8 models beside ONNX Runtime's and OpenVINO's, and beside Fusewright's own float32."""
+
+from functools import partial
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import fusewright
+from benchmarks import real_data
+from benchmarks.harness import speedup, take_turns
+from benchmarks.onnx_files import onnx_file
+from benchmarks.quantised_peers import int8_call
+from benchmarks.report import SHARE, TIMES, durations, show
+from benchmarks.zoo import TextEncoder, image_classifier
+
+ONNXRUNTIME, OPENVINO, FLOAT32, OURS = CONTENDERS = (
+    "onnxruntime-int8",
+    "openvino-int8",
+    "fusewright",
+    "fusewright-int8",
+)
+SECONDS_PER_MODEL = 6
+MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
+ENCODERS = {
+    "minilm-sentence": (MINILM, 1, 12),
+    "minilm-batch": (MINILM, 8, 128),
+    "bert-sentence": (BERT, 1, 12),
+    "bert-batch": (BERT, 8, 128),
+}
+# Each with whether it is a transformer.
+CLASSIFIERS = {"resnet50": ("microsoft/resnet-50", False), "vit-base": ("google/vit-base-patch16-224", True)}
+CALIBRATION_TOKENS, CHECKED_TOKENS = 1024, 1024
+CALIBRATION_IMAGES, CHECKED_IMAGES = 10, 50
+# Far beyond any rounding, so that only a broken contender fails.
+LARGEST_ERROR = 1.0
+
+
+def _measure(case, model, calibration, checked, entrants, settings, *, is_transformer):
+    """Seconds per call, and each contender's results for the `checked` calls beside eager's. Only the peers calibrate."""
+    args = tuple(each.clone() for each in checked[0])
+    arrays, samples = [each.numpy() for each in args], [[each.numpy() for each in call] for call in calibration]
+    calls = {
+        name: partial(fusewright.compile(model, args, quantize="int8" if name == OURS else None), *args)
+        if name in (FLOAT32, OURS)
+        else int8_call(name, onnx_file(case, model, args), arrays, samples, is_transformer=is_transformer)
+        for name in entrants
+    }
+    results = {name: [] for name in calls}
+    for call in checked:
+        for argument, value in zip(args, call, strict=True):
+            argument.copy_(value)
+        for name in calls:
+            results[name].append(torch.as_tensor(tree_leaves(calls[name]())[0]).clone())
+    results, expected = (
+        {name: torch.cat(each) for name, each in results.items()},
+        torch.cat([model(*each) for each in checked]),
+    )
+    errors = {name: float((each - expected).norm() / expected.norm()) for name, each in results.items()}
+    if wrong := [name for name, error in errors.items() if not error < LARGEST_ERROR]:
+        raise AssertionError(f"{wrong} disagree with eager on {case}: {errors}")
+    agreeing = {name: float((each.argmax(-1) == expected.argmax(-1)).float().mean()) for name, each in results.items()}
+    return take_turns(calls, settings, SECONDS_PER_MODEL, separate_pools=True), errors, agreeing
+
+
+def _cells(times, entrants, label, values, form):
+    return durations(times, entrants) | {
+        f"{name} {label}": form.format(values[name]) for name in entrants if name != FLOAT32
+    }
+
+
+def _ratio(values, over):
+    return values[OURS] / values[over] if OURS in values and over in values else None
+
+
+def _encoders(entrants, settings, report):
+    speedups, error_shares = {peer: {} for peer in CONTENDERS[:-1]}, {}
+    for case in settings.cases(ENCODERS):
+        repository, batch, length = ENCODERS[case]
+        counts = [-(-tokens // (batch * length)) for tokens in (CALIBRATION_TOKENS, CHECKED_TOKENS)]
+        tokens = real_data.passages(repository, sum(counts) * batch, length - 2)
+        # Between [CLS] and [SEP].
+        tokens = torch.nn.functional.pad(torch.nn.functional.pad(tokens, (1, 0), value=101), (0, 1), value=102)
+        calls = [(each, torch.ones_like(each)) for each in tokens.split(batch)]
+        model = TextEncoder("AutoModel", repository, add_pooling_layer=False)
+        times, errors, _ = _measure(
+            case, model, calls[: counts[0]], calls[counts[0] :], entrants, settings, is_transformer=True
+        )
+        for peer, by_case in speedups.items():
+            by_case[case] = speedup(times, OURS, [peer])
+        error_shares[case] = _ratio(errors, ONNXRUNTIME)
+        report.row("int8 encoders", case, _cells(times, entrants, "error", errors, "{:.1%}"))
+    for (peer, by_case), least in zip(speedups.items(), (1.5, 1.1, 1.6), strict=True):
+        report.worst_target(f"int8 encoders against {peer}", by_case, at_least=least)
+    report.worst_target("Their error over ONNX Runtime's", error_shares, at_most=1 / 3)
+    return {
+        case: min(filter(None, (speedups[peer][case] for peer in CONTENDERS[:2])), default=None)
+        for case in error_shares
+    }
+
+
+def _classifiers(entrants, settings, report):
+    speedups, leads = {}, {}
+    for case in settings.cases(CLASSIFIERS):
+        repository, is_transformer = CLASSIFIERS[case]
+        calls = [(each,) for each in real_data.crops(repository, CALIBRATION_IMAGES + CHECKED_IMAGES)]
+        model, parts = image_classifier(repository).model, (calls[:CALIBRATION_IMAGES], calls[CALIBRATION_IMAGES:])
+        times, errors, agreeing = _measure(case, model, *parts, entrants, settings, is_transformer=is_transformer)
+        speedups[case] = speedup(times, OURS, CONTENDERS[:2])
+        if speedups[case] is not None:
+            leads[case] = agreeing[OURS] - max(agreeing.get(peer, 0) for peer in CONTENDERS[:2])
+        cells = _cells(times, entrants, "top-1", agreeing, SHARE) | _cells(times, entrants, "error", errors, "{:.1%}")
+        report.row("int8 image classifiers", case, cells | {"speed-up": show(speedups[case], TIMES)})
+    report.worst_target("int8 classifiers against the faster peer", speedups, at_least=1)
+    report.worst_target("Their agreement with float32, less the better peer's", leads, SHARE, at_least=0)
+    return speedups
+
+
+def run(settings, report):
+    if entrants := settings.entrants(CONTENDERS):
+        speedups = _encoders(entrants, settings, report) | _classifiers(entrants, settings, report)
+        report.compare("Pretrained models in int8, served", "ONNX Runtime's and OpenVINO's int8", speedups)

@@ -1,0 +1,67 @@
+"""Has a product read a narrow right operand where it lies, in place of a copy that is widened or packed into words."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import variables
+from fusewright.ir.buffer import Buffer, Strided
+from fusewright.ir.contraction import Contraction
+from fusewright.ir.expr import BYTE_TYPES, HALF_TYPES
+from fusewright.ir.ops import Op
+from fusewright.ir.program import Call, Definition, LoopProgram, Step, is_pointwise
+
+
+def read_narrow_operands(program: LoopProgram) -> LoopProgram:
+    changing = {value for step in program.steps if isinstance(step, Call) for value in step.mutates}
+    changing |= {step.buffer for step in program.steps if isinstance(step, Definition) and step.is_update}
+    copies = {
+        step.buffer: step
+        for step in program.steps
+        if isinstance(step, Definition) and is_pointwise(step) and changing.isdisjoint([step.buffer, *step.reads])
+    }
+    # Equal views share a packed form, so a source gets one view as words.
+    words = functools.cache(_words_in)
+    inputs = set(program.inputs)
+
+    def changed(step: Step) -> Step:
+        if type(step) is not Contraction or (copy := copies.get(step.rhs.buffer)) is None:
+            return step
+        if step.format.k_step == 1:
+            return _without_cast(step, copy)
+        return _as_words(step, copy, words) if inputs.issuperset(copy.reads) else step
+
+    return replace(program, steps=tuple(map(changed, program.steps)))
+
+
+def _without_cast(product: Contraction, copy: Definition) -> Contraction:
+    if copy.value.op is not Op.CAST or (load := copy.value.args[0]).buffer is None or load.children:
+        return product
+    is_exact = load.dtype in BYTE_TYPES or (load.dtype in HALF_TYPES and copy.buffer.dtype == torch.float32)
+    if not is_exact or variables(shift := load.index - copy.index):
+        return product
+    return replace(product, rhs=replace(product.rhs, buffer=load.buffer, offset=product.rhs.offset + shift))
+
+
+def _words_in(source: Buffer, dtype: torch.dtype) -> Buffer:
+    return Buffer(f"{source.name}.words", dtype, (arith.floor_div(source.nbytes, dtype.itemsize),), (1,))
+
+
+def _as_words(product: Contraction, copy: Definition, words_in: Callable[[Buffer, torch.dtype], Buffer]) -> Contraction:
+    """Terms that lie side by side in memory already are words."""
+    step, loads = product.format.k_step, copy.loads
+    if len(loads) != step or len(copy.reads) != 1:
+        return product
+    source, first = loads[0]
+    if source.dtype.itemsize * step != copy.buffer.dtype.itemsize:
+        return product
+    if variables(shift := first - step * copy.index) or (offset := arith.exact_quotient(shift, step)) is None:
+        return product
+    if copy.value is not product.format.pack([expr.load(source, first + at) for at in range(step)]):
+        return product
+    words, rhs = words_in(source, copy.buffer.dtype), product.rhs
+    return replace(product, rhs=Strided(words, rhs.sizes, rhs.strides, rhs.offset + offset), rhs_memory=source)

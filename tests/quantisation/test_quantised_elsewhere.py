@@ -1,0 +1,145 @@
+"""Graphs that torchao or PT2E quantised give eager's answers on generated kernels, and can be saved."""
+
+import pytest
+import torch
+from helpers import compilation_of, run_python, traced
+from quantised_checks import RUNNABLE
+from random_programs.guards import guarded
+from torch import nn
+from torchao import quantization as ao
+from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
+from torchao.quantization.granularity import PerAxis, PerGroup
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+import fusewright
+from fusewright import loader, pipeline
+from fusewright.llvm.target import named_targets
+
+CONFIGS = {
+    "weight-only": ao.Int8WeightOnlyConfig(),
+    "grouped": ao.Int8WeightOnlyConfig(granularity=PerGroup(32)),
+    "dynamic": ao.Int8DynamicActivationInt8WeightConfig(),
+    "asymmetric": ao.Int8DynamicActivationInt8WeightConfig(act_mapping_type=ao.MappingType.ASYMMETRIC),
+    "int4": PrototypeInt4WeightOnlyConfig(group_size=32),
+    "intx": ao.IntxWeightOnlyConfig(torch.int4, PerGroup(32), ao.MappingType.ASYMMETRIC),
+    "intx by channel": ao.IntxWeightOnlyConfig(torch.int2, PerAxis(0)),
+    "dynamic intx": ao.Int8DynamicActivationIntxWeightConfig(),
+}
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def quantised(config):
+    model = nn.Sequential(nn.Linear(256, 208)).eval()
+    ao.quantize_(model, CONFIGS[config])
+    return model
+
+
+def packed_bytes_of(make):
+    before = fusewright.stats()["packed_weight_bytes"]
+    made = make()
+    return made, fusewright.stats()["packed_weight_bytes"] - before
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_a_program_multiplies_by_the_bytes(config):
+    model, x = quantised(config), torch.randn(50, 256)
+    with guarded():
+        program, nbytes = packed_bytes_of(
+            lambda: fusewright.compile(model, (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+        )
+        for rows in (2, 50):
+            torch.testing.assert_close(program(x[:rows]), model(x[:rows]))
+    assert not program.report.fallbacks and nbytes < 1.3 * 256 * 208
+
+
+@pytest.mark.parametrize("config", ["weight-only", "dynamic", "int4", "intx"])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_backend_does_too(config, is_frozen):
+    model, x = quantised(config), torch.randn(3, 256)
+    fast = torch.compile(model, backend="fusewright", options={"freeze": is_frozen})
+    with guarded():
+        got, nbytes = packed_bytes_of(lambda: fast(x))
+    torch.testing.assert_close(got, model(x))
+    assert nbytes < 1.3 * 256 * 208 and (nbytes > 0 or not is_frozen)
+
+
+@pytest.mark.parametrize("config", ["weight-only", "dynamic"])
+def test_live_bytes_are_read_in_place(config):
+    report = fusewright.explain(quantised(config), torch.randn(3, 256))
+    assert not report.fallbacks and report.arena_bytes < 256 * 208 // 4
+
+
+def by_pt2e(model, x, *, is_dynamic):
+    quantizer = x86.X86InductorQuantizer()
+    quantizer.set_global(x86.get_default_x86_inductor_quantization_config(is_dynamic=is_dynamic))
+    prepared = prepare_pt2e(torch.export.export(model, (x,)).module(), quantizer)
+    prepared(x)
+    return convert_pt2e(prepared)
+
+
+@pytest.mark.parametrize("kind", ["static", "dynamic", "convolution"])
+def test_pt2e_pairs(kind):
+    model, x = nn.Sequential(nn.Linear(256, 100)), torch.randn(5, 256)
+    if kind == "convolution":
+        model, x = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.ReLU()), torch.randn(1, 64, 20, 20)
+    model = by_pt2e(model.eval(), x, is_dynamic=kind == "dynamic")
+    with guarded():
+        program, nbytes = packed_bytes_of(lambda: fusewright.compile(model, (x,)))
+        torch.testing.assert_close(program(x), model(x))
+    assert not program.report.fallbacks and nbytes < 40_000
+    torch.testing.assert_close(torch.compile(model, backend="fusewright")(x), model(x))
+
+
+def test_archives_load_without_either_library(tmp_path):
+    x = torch.randn(4, 256)
+    models = [
+        *map(quantised, ["dynamic", "int4", "intx"]),
+        by_pt2e(nn.Sequential(nn.Linear(256, 64)), x, is_dynamic=False),
+    ]
+    for number, model in enumerate(models):
+        fusewright.compile(model, (x,)).save(tmp_path / f"{number}.fw")
+    torch.save((x, [model(x) for model in models]), tmp_path / "answers.pt")
+    run_python(f"""
+import sys, torch, fusewright
+x, answers = torch.load("{tmp_path}/answers.pt")
+for number, answer in enumerate(answers):
+    torch.testing.assert_close(fusewright.load(f"{tmp_path}/{{number}}.fw", recompile=True)(x), answer)
+assert "torchao" not in sys.modules
+""")
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+@pytest.mark.parametrize(("shape", "is_frozen"), [((53, 70, 90), True), ((3, 4100, 33), False), ((50, 64, 70), False)])
+def test_an_integer_product_is_exact_at_the_extremes(target, dtype, shape, is_frozen):
+    (rows, depth, columns), limits = shape, torch.iinfo(dtype)
+    a = torch.randint(limits.min, limits.max + 1, (rows, depth), dtype=dtype)
+    b = torch.randint(-128, 128, (columns, depth), dtype=torch.int8)
+    a[0], a[1], b[0], b[1] = limits.min, limits.max, -128, 127
+    graph = traced(lambda a, b: (torch._int_mm(a, b.T),), a, b)
+    compilation = pipeline.compile_graph(graph, named_targets()[target], [1] if is_frozen else None)
+    with guarded():
+        (got,) = loader.load(compilation, trusts_layouts=True)([a, b])
+    assert not compilation.fallbacks and torch.equal(got, a.int() @ b.int().T)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.float16])
+@pytest.mark.parametrize("rows", [2, 50])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_cast_operand_is_widened_by_the_product(dtype, rows, is_transposed):
+    x, weight = torch.randn(rows, 70), (torch.rand(70, 70) * 255).to(torch.uint8).to(dtype)
+
+    def product(x, weight):
+        return (x @ (weight.T if is_transposed else weight).float(),)
+
+    compilation = compilation_of(product, x, weight)
+    with guarded():
+        got = loader.load(compilation, trusts_layouts=True)([x, weight])
+    assert len(compilation.kernels) == 1
+    torch.testing.assert_close(got, list(product(x, weight)), rtol=1e-4, atol=1e-2)
