@@ -1,4 +1,4 @@
-"""Writes a transformers model as GGUF, and has llama.cpp quantise and run it. Token ids go in, so it has no vocabulary."""
+"""Writes a transformers model as GGUF, and has llama.cpp quantise and run it. It is given no vocabulary."""
 
 import ctypes
 

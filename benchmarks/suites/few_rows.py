@@ -20,7 +20,7 @@ TORCHAO = {"torchao-weight-only": "Int8WeightOnlyConfig", "torchao-dynamic": "In
 CONTENDERS = (*WEIGHT_FORMATS, "float32", *TORCHAO)
 SECONDS_PER_CASE = 2
 # Input features, output features.
-ONE_ROW = {f"k{depth}-n{columns}": (depth, columns) for depth, columns in ((1536, 4096), (4096, 4096), (576, 49152))}
+ONE_ROW = {f"k{depth}-n{columns}": (depth, columns) for depth, columns in ((4096, 4096), (576, 49152))}
 TORCHAO_ROWS, TORCHAO_WIDTH = {f"m{rows}": rows for rows in (1, 4)}, 2048
 
 
@@ -39,7 +39,7 @@ class Copies(nn.Module):
             for _ in range(self.count)
         )
 
-    def forward(self, inputs):
+    def forward(self, *inputs):
         return [x @ dequantize(*parts, *self.layout).T for parts, x in zip(self.layers, inputs, strict=True)]
 
 
@@ -50,7 +50,7 @@ def _one_row(settings, report):
             (depth, columns), model = ONE_ROW[case], Copies(name, *ONE_ROW[case])
             row = torch.randn(1, depth)
             inputs = [row.clone() for _ in range(model.count)]
-            call = partial(fusewright.compile(model, (inputs,)), inputs)
+            call = partial(fusewright.compile(model, inputs), *inputs)
             check_outputs(name, call(), [model.rounded.linear(row[:, None], columns)] * model.count)
             seconds = take_turns({name: call}, settings, SECONDS_PER_CASE / 2)[name] / model.count
             shares[case] = share_of_peak_in_turns(call, model.nbytes * model.count, "read_bytes")
@@ -77,8 +77,8 @@ def _torchao(settings, report):
     for case in cases:
         inputs, calls = [torch.randn(TORCHAO_ROWS[case], TORCHAO_WIDTH) for _ in range(count)], {}
         for name, model in models.items():
-            calls[name] = partial(program := fusewright.compile(model, (inputs,)), inputs)
-            check_outputs(name, calls[name](), model(inputs))
+            calls[name] = partial(program := fusewright.compile(model, inputs), *inputs)
+            check_outputs(name, calls[name](), model(*inputs))
             if program.report.fallbacks:
                 raise AssertionError(f"{name} leaves work to ATen: {program.report.fallbacks}")
         times = {name: each / count for name, each in take_turns(calls, settings, SECONDS_PER_CASE).items()}

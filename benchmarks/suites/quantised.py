@@ -36,7 +36,7 @@ LARGEST_ERROR = 1.0
 
 
 def _measure(case, model, calibration, checked, entrants, settings, *, is_transformer):
-    """Seconds per call, and each contender's results for the `checked` calls beside eager's. Only the peers calibrate."""
+    """Seconds per call, and for the `checked` calls the error and the top-1 agreement. Only the peers calibrate."""
     args = tuple(each.clone() for each in checked[0])
     arrays, samples = [each.numpy() for each in args], [[each.numpy() for each in call] for call in calibration]
     calls = {

@@ -39,7 +39,7 @@ def test_compile_inspect_and_bench(folder):
         fusewright.load(folder / "model.fw")(torch.zeros(1).long()), torch.load(folder / "expected.pt")
     )
     shown = command("inspect", folder / "model.fw", "--html", folder / "page.html").stdout
-    assert all(text in shown for text in ("version 1", "it is used here", "input: int64[s", "3 tensors", "aten.addmm"))
+    assert all(text in shown for text in ("version 2", "it is used here", "input: int64[s", "3 tensors", "aten.addmm"))
     assert "aten.addmm" in (folder / "page.html").read_text()
     symbol = shown.partition("int64[")[2].partition("]")[0]
     timed = command("bench", folder / "model.fw", "--seconds", 0, "--size", f"{symbol}=42", "--profile").stdout
@@ -53,6 +53,16 @@ def test_compile_with_tuning(folder):
     torch.testing.assert_close(
         fusewright.load(folder / "tuned.fw")(torch.zeros(1).long()), torch.load(folder / "expected.pt")
     )
+
+
+def test_compile_with_quantize(tmp_path):
+    torch.export.save(torch.export.export(nn.Linear(128, 64), (torch.zeros(2, 128),)), path := tmp_path / "model.pt2")
+    refused = command("compile", path, "--quantize", "int3")
+    assert refused.exit_code == 1 and "unknown format 'int3'" in refused.output
+    assert command("compile", path, "--quantize", "int4").exit_code == 0
+    shown = command("inspect", tmp_path / "model.fw", "--html", tmp_path / "page.html").stdout
+    assert re.search(r"weight +int4 +4\.\d KiB +\d\.\d\d%", shown)
+    assert "<td>int4</td>" in (tmp_path / "page.html").read_text()
 
 
 def test_sizes_go_by_the_names_of_their_dims(tmp_path):

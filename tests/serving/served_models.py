@@ -1,7 +1,7 @@
 """Small models for the tests of the static runtime."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import nn
@@ -73,6 +73,17 @@ class Listener(nn.Module):
         x = self.convolution(sound).relu().transpose(1, 2)
         query, key, value = self.qkv(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
         return x + nn.functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+
+
+class Tagger(nn.Module):
+    FORMATS: ClassVar = {"embed.weight": "int8", "mix.weight": "int4", "tag.weight": "bfloat16"}
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.mix, self.tag = nn.Embedding(30, 50), nn.Conv1d(50, 32, 3, padding=1), nn.Linear(32, 5)
+
+    def forward(self, tokens):
+        return self.tag(self.mix(self.embed(tokens).T).T)
 
 
 def with_known_weights(model):

@@ -1,10 +1,10 @@
-"""Files that the first release wrote. They must never be made anew."""
+"""Files that releases wrote. They must never be made anew."""
 
 import pickle
 from pathlib import Path
 
 import torch
-from served_models import Decoder, Listener, assert_same, with_known_weights
+from served_models import Decoder, Listener, Tagger, assert_same, with_known_weights
 
 import fusewright
 
@@ -25,3 +25,11 @@ def test_a_dynamic_archive_serves_its_whole_range():
     for batch, frames in [(3, 9), (1, 1), (16, 5), (0, 4), (64, 128)]:
         sound = torch.randn(batch, 2, frames)
         assert_same(program(sound), model(sound))
+
+
+def test_rounded_weights_of_each_format_open():
+    model, program = with_known_weights(Tagger()), fusewright.load(FOLDER / "version2.fw")
+    assert {each.name: each.format for each in program.report.weights} == Tagger.FORMATS
+    for length in (1, 9):
+        tokens = torch.arange(length) * 3
+        assert (program(tokens) - model(tokens)).norm() < 0.1 * model(tokens).norm()

@@ -19,6 +19,8 @@ input, and let a whole quarter be summed in 16 bits, which saves a third of the 
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -62,6 +64,16 @@ class WeightFormat:
 
     def scale_sizes(self, rows: int, groups: int) -> tuple[int, ...]:
         return -(-rows // PANEL), groups, PANEL
+
+    def parts(self, matrix_sizes: Sequence[int]) -> list[tuple[torch.dtype, tuple[int, ...]]]:
+        """The dtype and sizes of the codes, the scales and the factors of a matrix `[rows, *taps, depth]`."""
+        rows, *taps, depth = matrix_sizes
+        groups = -(-depth // GROUP)
+        return [
+            (torch.uint8, self.code_sizes(rows, math.prod(taps) * groups)),
+            (self.scale, self.scale_sizes(rows, math.prod(taps) * groups)),
+            (torch.float32, (groups * GROUP,)),
+        ]
 
 
 INT8, INT4 = WeightFormat("int8", 8, 128), WeightFormat("int4", 4, 8)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ir.buffer import is_dense
-from fusewright.ir.quantised import GROUP, PANEL, WEIGHT_FORMATS
+from fusewright.ir.quantised import PANEL, WEIGHT_FORMATS
 from fusewright.quantisation.reference import QuantisedTensors
 
 _PANELS_AT_ONCE = 16
@@ -41,13 +41,7 @@ def _empty_weight(
     matrix_strides: Sequence[int],
 ) -> Tensor:
     """The arguments may come from an archive, so none is trusted."""
-    numbers, (rows, *taps, depth) = WEIGHT_FORMATS[format_name], matrix_sizes
-    groups = -(-depth // GROUP)
-    expected = [
-        (torch.uint8, numbers.code_sizes(rows, math.prod(taps) * groups)),
-        (numbers.scale, numbers.scale_sizes(rows, math.prod(taps) * groups)),
-        (torch.float32, (groups * GROUP,)),
-    ]
+    expected = WEIGHT_FORMATS[format_name].parts(matrix_sizes)
     for tensor, wanted in zip((codes, scales, factors), expected, strict=True):
         if (tensor.dtype, tensor.shape) != wanted or not tensor.is_contiguous():
             raise ValueError(f"a part of a quantised weight is {tensor.dtype}{list(tensor.shape)}, not {wanted}")

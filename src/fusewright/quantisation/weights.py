@@ -23,10 +23,8 @@ def quantise(
     matrix: Tensor, numbers: WeightFormat, factors: Tensor, seen: Activations | None = None
 ) -> tuple[QuantisedTensors, float]:
     """Takes `[rows, *taps, depth]`. Also gives the norm of the error over that of the weight."""
-    by_group, (rows, *taps, _) = factors.view(-1, GROUP), matrix.shape
-    groups = math.prod(taps) * len(by_group)
-    codes = torch.empty(numbers.code_sizes(rows, groups), dtype=torch.uint8, device="cpu")
-    scales = torch.empty(numbers.scale_sizes(rows, groups), dtype=numbers.scale, device="cpu")
+    by_group, (*parts, _) = factors.view(-1, GROUP), numbers.parts(matrix.shape)
+    codes, scales = (torch.empty(sizes, dtype=dtype, device="cpu") for dtype, sizes in parts)
     feedback = None if seen is None else _error_feedback(seen, factors)
     pieces = in_pieces(matrix, PANEL) if feedback is None else in_pieces(matrix, PANEL, _ELEMENTS_COMPENSATED_AT_ONCE)
     largest = max(-float(matrix.amin()), float(matrix.amax()), _SMALLEST_SCALE)

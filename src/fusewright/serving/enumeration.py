@@ -24,9 +24,9 @@ _TRIAL_SLACK_BYTES = 1 << 30
 class Enumeration:
     """`versions` starts with the example's. `gap` is None, or says why some sizes have none."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, first: Traced | None = None) -> None:
         self._model, self._typical = model, typical_sizes(model.signature)
-        self.versions = [retrace(model, model.signature.examples)]
+        self.versions = [first or retrace(model, model.signature.examples)]
         self.gap: str | None = None
         self._traces_left = MOST_FURTHER_TRACES
         tried: list[Symbols] = []

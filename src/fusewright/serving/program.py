@@ -161,10 +161,11 @@ def compile(
     target = find_target()
     with tracing.held, fork_safe():
         captured = capture(model, args, kwargs or {}, dynamic_shapes, borrows=quantize is not None)
+        traced = None
         if quantize is not None:
             with torch.inference_mode(False), plain_inference():
-                captured = quantised(captured, quantize, calls, target)
-        executables = build(captured, target, Schedules(tunes=tune, most_threads=threads))
+                captured, traced = quantised(captured, quantize, calls, target)
+        executables = build(captured, target, Schedules(tunes=tune, most_threads=threads), traced)
     _warn_of_autocast(captured)
     return Program(Instance(executables, threads, None))
 

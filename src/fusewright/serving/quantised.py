@@ -11,9 +11,10 @@ from fusewright.capture.export.model import Model
 from fusewright.capture.export.retrace import Traced, retrace
 from fusewright.capture.export.signature import FixedSlot, Signature, Symbols, TensorSlot, made_up
 from fusewright.capture.export.weights import Weights, laid_out
+from fusewright.capture.quantise.graphs import decode_in_graph, further_parts, with_rounded_inputs
 from fusewright.capture.quantise.observe import Observer
 from fusewright.capture.quantise.plan import Plan, plan_quantisation
-from fusewright.capture.quantise.rounding import Rounded, decode_in_graph, further_parts, round_family, round_float
+from fusewright.capture.quantise.rounding import Rounded, round_family, round_float
 from fusewright.capture.quantise.uses import find_uses
 from fusewright.support.errors import ArgumentError, OptionError
 from fusewright.support.options import Quantize
@@ -38,8 +39,13 @@ def checked_calibration(calibration: object, quantize: Quantize) -> Iterator[Any
     return itertools.chain([first], calls)
 
 
-def quantised(model: Model, quantize: Quantize, calibration: Iterator[Any] | None, target: AnyTarget) -> Model:
-    """The model may hold the user's own tensors. The result holds none of them, and the model is used up."""
+def quantised(
+    model: Model, quantize: Quantize, calibration: Iterator[Any] | None, target: AnyTarget
+) -> tuple[Model, Traced]:
+    """The new model, and its trace at the example's sizes.
+
+    The old model may hold the user's own tensors, which the new one does not. It is used up.
+    """
     signature, weights, traced = model.signature, model.weights, retrace(model, model.signature.examples)
     names = dict(enumerate(model.inputs, model.passed))
     graph_inputs = dict(enumerate(model.graph.graph.find_nodes(op="placeholder"), model.passed - len(signature.slots)))
@@ -67,9 +73,10 @@ def quantised(model: Model, quantize: Quantize, calibration: Iterator[Any] | Non
     decode_in_graph(model.graph.graph, plan, graph_inputs, {at: weights[name] for at, name in names.items()})
     model.graph.recompile()
     graph, reports = model.graph, [rounded.reports[each.position] for each in plan.choices]
-    return replace(
+    model = replace(
         model, weights=_own_weights(weights, names, plan, rounded), make_graph=lambda: graph, rounded=reports
     )
+    return model, replace(traced, graph=with_rounded_inputs(traced.graph, plan))
 
 
 def _own_weights(weights: Weights, names: Mapping[int, str], plan: Plan, rounded: Rounded) -> Weights:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusewright.capture.export.model import Model
+from fusewright.capture.export.retrace import Traced
 from fusewright.capture.export.signature import FixedSlot, Symbols
 from fusewright.capture.export.size_regions import Region
 from fusewright.host.ir import CallAten, HostProgram
@@ -93,8 +94,9 @@ def _imports_dynamo(instruction: object) -> bool:
     return is_op and getattr(function, "namespace", None) != "aten"
 
 
-def build(model: Model, target: AnyTarget, schedules: Schedules) -> Executables:
-    found = Enumeration(model)
+def build(model: Model, target: AnyTarget, schedules: Schedules, first: Traced | None = None) -> Executables:
+    """`first` is the model's trace at its example's sizes, if that has been made."""
+    found = Enumeration(model, first)
     state, gap = found.state, found.gap
     versions = [compile_version(model, found.versions[0], state, target, schedules)]
     for traced in found.versions[1:]:

@@ -10,7 +10,7 @@ from torch import fx
 
 from fusewright import loader, pipeline
 from fusewright.capture.dynamo.batched import admitting_batched_gradients
-from fusewright.capture.dynamo.quantised import QuantisedProgram, with_rounded_inputs
+from fusewright.capture.dynamo.quantised import QuantisedProgram
 from fusewright.capture.dynamo.weights import weights_of
 from fusewright.capture.functional import trace_functional
 from fusewright.capture.passes.caches import tie_equal_sizes
@@ -18,8 +18,8 @@ from fusewright.capture.passes.encoder_padding import has_padded_encoder, warn_o
 from fusewright.capture.passes.overlap import mutation_overlaps, traced_apart
 from fusewright.capture.passes.unfold import writes_through_unfold
 from fusewright.capture.passes.unfused import Reporter, first_jagged, keeping_tangents, log_unfused, unfused
+from fusewright.capture.quantise.graphs import further_parts, with_rounded_inputs
 from fusewright.capture.quantise.plan import plan_quantisation
-from fusewright.capture.quantise.rounding import further_parts
 from fusewright.host.ir import returns_only_fresh_static_tensors
 from fusewright.ir.origin import Origin
 from fusewright.lowering.graph import origin_of

@@ -1,8 +1,6 @@
 """`quantize` under `freeze`. Instances of a module share a graph, so each has its weights rounded when first called."""
 
-import copy
 import functools
-import math
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -10,17 +8,15 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusewright.capture.quantise.graphs import further_parts
 from fusewright.capture.quantise.observe import Observer
 from fusewright.capture.quantise.plan import Choice, Plan
 from fusewright.capture.quantise.rounding import (
     Part,
     Rounded,
-    decode_in_graph,
-    further_parts,
     round_family,
     round_float,
 )
-from fusewright.ir.quantised import GROUP
 from fusewright.runtime.frozen import PerWeights, Runner
 from fusewright.runtime.threads import fork_safe
 from fusewright.support import torch_private
@@ -29,40 +25,6 @@ from fusewright.support.trace import Trace
 
 # Shared by all graphs. An entry lives only as long as some program holds it for weights that still exist.
 _rounded: weakref.WeakValueDictionary[object, Rounded] = weakref.WeakValueDictionary()
-
-
-def with_rounded_inputs(module: fx.GraphModule, plan: Plan) -> fx.GraphModule:
-    """A copy that takes the rounded weights, and after its own inputs, their further parts."""
-    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    graph.output(graph.graph_copy(module.graph, copies))
-    for old, new in copies.items():
-        new.meta = copy.copy(old.meta)
-    inputs = dict(enumerate(graph.find_nodes(op="placeholder")))
-    weights = {each.position: inputs[each.position].meta["val"] for each in plan.choices if each.format}
-    decode_in_graph(graph, plan, inputs, weights)
-    nodes: dict[Part, fx.Node] = {(at, ""): inputs[at] for at in weights}
-    nodes |= zip(further_parts(plan), graph.find_nodes(op="placeholder")[len(inputs) :], strict=True)
-    by_position = {each.position: each for each in plan.choices}
-    for (at, suffix), node in nodes.items():
-        with weights[at].fake_mode:
-            node.meta["val"] = _example(by_position[at], suffix, weights[at])
-    for at, weight in weights.items():
-        (decoded,) = inputs[at].users
-        decoded.meta["val"] = weight
-    return fx.GraphModule(module, graph)
-
-
-def _example(choice: Choice, suffix: str, weight: torch.Tensor) -> torch.Tensor:
-    if (numbers := choice.integers) is None:
-        return weight.new_empty_strided(weight.shape, weight.stride(), dtype=torch.bfloat16)
-    rows, *taps, depth = choice.use.matrix.sizes
-    shape = rows, math.prod(taps) * -(-depth // GROUP)
-    sizes, dtype = {
-        "": (numbers.code_sizes(*shape), torch.uint8),
-        "scales": (numbers.scale_sizes(*shape), numbers.scale),
-        "factors": ((-(-depth // GROUP) * GROUP,), torch.float32),
-    }[suffix]
-    return weight.new_empty(sizes, dtype=dtype)
 
 
 class QuantisedProgram:

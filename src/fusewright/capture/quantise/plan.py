@@ -10,7 +10,7 @@ from torch import fx
 
 from fusewright.capture.quantise.uses import Operand, Use, find_uses
 from fusewright.gpu.targets import GpuTarget
-from fusewright.ir.quantised import GROUP, INT4, INT8, WEIGHT_FORMATS, WeightFormat
+from fusewright.ir.quantised import INT4, INT8, WEIGHT_FORMATS, WeightFormat
 from fusewright.support.errors import OptionError
 from fusewright.support.options import BFLOAT16, QUANTIZE_FORMATS, Quantize
 from fusewright.support.torch_private import storage_of
@@ -90,14 +90,11 @@ def _sensitive(uses: Mapping[int, Use]) -> list[int]:
 
 
 def _if_smaller(name: str | None, use: Use) -> str | None:
-    rows, *taps, depth = use.matrix.sizes
-    elements, groups = math.prod(use.matrix.sizes), -(-depth // GROUP)
+    elements = math.prod(use.matrix.sizes)
     if (numbers := WEIGHT_FORMATS.get(name or "")) is None:
         nbytes = elements * torch.bfloat16.itemsize
     else:
-        shape = rows, math.prod(taps) * groups
-        nbytes = math.prod(numbers.code_sizes(*shape)) + math.prod(numbers.scale_sizes(*shape)) * numbers.scale.itemsize
-        nbytes += groups * GROUP * torch.float32.itemsize
+        nbytes = sum(dtype.itemsize * math.prod(sizes) for dtype, sizes in numbers.parts(use.matrix.sizes))
     return name if nbytes <= elements * use.dtype.itemsize * _LARGEST_SHARE else None
 
 

@@ -1,16 +1,14 @@
-"""Rounds the weights of a plan, and puts their parts in a graph."""
+"""Rounds the weights of a plan."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from fusewright.capture.quantise.plan import Choice, Plan
+from fusewright.capture.quantise.plan import Choice
 from fusewright.ir.printer import dtype_name
 from fusewright.quantisation.balance import Activations, channel_squares, choose_factors, in_pieces
-from fusewright.quantisation.operator import dequantize, widen
 from fusewright.quantisation.summary import WeightReport
 from fusewright.quantisation.weights import quantise
 from fusewright.support.errors import WeightError
@@ -61,34 +59,3 @@ def round_float(choice: Choice, weight: Tensor) -> Rounded:
     )
     report = WeightReport(choice.name, choice.format, narrow.nbytes, error)
     return Rounded({(choice.position, ""): narrow}, {choice.position: report})
-
-
-def further_parts(plan: Plan) -> list[Part]:
-    """In the order in which they follow a graph's own inputs."""
-    scales = [(each.position, "scales") for family in plan.families for each in family]
-    return scales + [(family[0].position, "factors") for family in plan.families]
-
-
-def decode_in_graph(graph: fx.Graph, plan: Plan, inputs: Mapping[int, fx.Node], layouts: Mapping[int, Tensor]) -> None:
-    """Has the `inputs` at the plan's positions be rounded weights, and adds the further parts. Neither gets an example.
-
-    `layouts` are tensors with the sizes and strides of the weights.
-    """
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        further = {part: graph.placeholder(f"{part[1]}{part[0]}") for part in further_parts(plan)}
-    leaders = {each.position: family[0].position for family in plan.families for each in family}
-    order = {node: number for number, node in enumerate(graph.nodes)}
-    for choice in (each for each in plan.choices if each.format):
-        at, dtype, stored = choice.position, choice.use.dtype, inputs[choice.position]
-        users = sorted(stored.users, key=order.__getitem__)
-        # Where it is first needed, so that a run op by op holds few decoded weights at once.
-        with graph.inserting_before(users[0]):
-            if choice.integers is None:
-                decoded = graph.call_function(widen, (stored, dtype))
-            else:
-                parts = stored, further[at, "scales"], further[leaders[at], "factors"]
-                views: list[Any] = [layouts[at].shape, layouts[at].stride(), *choice.use.matrix]
-                decoded = graph.call_function(dequantize, (*parts, choice.format, dtype, *map(list, views)))
-        decoded.meta = {key: users[0].meta[key] for key in ("stack_trace",) if key in users[0].meta}
-        for user in users:
-            user.replace_input_with(stored, decoded)

@@ -17,7 +17,6 @@ Sums = Iterable[list[Value]]
 Step = Callable[[Value, Value, Value], Value]
 
 _HALF = STEPS // 2
-_STEPS_PER_TURN = 2
 _FEWEST_AMX_ROWS = 6
 _SIGN_BITS = 0x80808080
 _MULTIPLY_BYTES = {512: "llvm.x86.avx512.pmaddubs.w.512", 256: "llvm.x86.avx2.pmadd.ub.sw"}
@@ -46,15 +45,14 @@ class IntegerKernel:
 
 
 def _sum_half(group: Group, half: int, sums: list[list[Variable]], step: Step) -> None:
-    steps = _STEPS_PER_TURN if group.builder.target.is_x86 else 1
-    with group.builder.loop(0, _HALF, steps) as turn:
-        for at in (turn + number for number in range(steps)):
-            group.prefetch(at, half)
-            line = group.line(at, half)
-            for record, row in zip(group.records, sums, strict=True):
-                word = group.word(record, at + half * _HALF)
-                for total, weights in zip(row, line, strict=True):
-                    total.value = step(total.value, weights, word)
+    """Were this unrolled, LLVM would reorder the integer sums until they spill."""
+    with group.builder.loop(0, _HALF) as at:
+        group.prefetch(at, half)
+        line = group.line(at, half)
+        for record, row in zip(group.records, sums, strict=True):
+            word = group.word(record, at + half * _HALF)
+            for total, weights in zip(row, line, strict=True):
+                total.value = step(total.value, weights, word)
 
 
 def _starting_at(group: Group, starts: list[Value]) -> list[list[Variable]]:
@@ -153,7 +151,7 @@ INTEGER_KERNELS = [
     IntegerKernel("avx512-vnni", AVX512 | {"avx512vnni"}, 512, 6, 4, _x86_vnni, has_run=False),
     IntegerKernel("avx512-int8", AVX512, 512, 6, 4, _x86_pairs, has_run=True),
     IntegerKernel("avx-vnni", AVX2 | {"avxvnni"}, 256, 6, 2, _x86_vnni, has_run=False),
-    IntegerKernel("avx2-int8", AVX2, 256, 6, 2, _x86_pairs, has_run=True),
+    IntegerKernel("avx2-int8", AVX2, 256, 5, 2, _x86_pairs, has_run=True),
     IntegerKernel("neon-i8mm", frozenset({"neon", "i8mm"}), 128, 8, 2, _arm_matrix, has_run=False),
     IntegerKernel("neon-dotprod", frozenset({"neon", "dotprod"}), 128, 6, 4, _arm_dot, has_run=False),
     PORTABLE,

@@ -133,10 +133,12 @@ class _QuantisedFrame(TileFrame):
         share = self._codes((block.column + self.nr) // PANEL).advance(I8, done * STEPS * stride)
 
         def prefetch(step: Value, half: int) -> None:
-            step += half * STEPS // 2
+            whole_step = step + half * STEPS // 2
             for line in range(per_step):
-                builder.prefetch(share.advance(I8, step * stride), line * CACHE_LINE, level=2)
-            for start in streams if is_fetched and half * STEPS // 2 < lines else ():
-                builder.prefetch(start.advance(I8, step * LINE_BYTES), ahead)
+                builder.prefetch(share.advance(I8, whole_step * stride), line * CACHE_LINE, level=2)
+            # With 4 bits both halves read the same lines, so each asks for some of the streams.
+            own, line_number = (streams, whole_step) if lines == STEPS else (streams[half::2], step)
+            for start in own if is_fetched else ():
+                builder.prefetch(start.advance(I8, line_number * LINE_BYTES), ahead)
 
         return prefetch

@@ -8,7 +8,7 @@ from fusewright.ir.algebra.index import hint
 from fusewright.ir.quantised import GROUP, RECORD_WORDS, WORD_BYTES, QuantisedContraction
 from fusewright.llvm.target import Target
 
-_LARGEST_MC, _FEWEST_TILES = 192, 4
+_LARGEST_MC, _FEWEST_TILES = 96, 4
 
 
 @dataclass(frozen=True)
