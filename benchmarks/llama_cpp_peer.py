@@ -5,6 +5,14 @@ import ctypes
 import torch
 
 
+def _import_llama_cpp():
+    import llama_cpp
+    from llama_cpp._logger import set_verbose
+
+    set_verbose(False)
+    return llama_cpp
+
+
 def _with_interleaved_halves(weight, heads):
     """llama.cpp rotates neighbouring channels, where transformers rotates one from each half of a head."""
     return weight.view(heads, 2, -1, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
@@ -46,10 +54,7 @@ def write_gguf(model, path):
 
 def quantise(source, destination, kind):
     """`kind` is a name such as Q4_0."""
-    import llama_cpp
-    from llama_cpp._logger import set_verbose
-
-    set_verbose(False)
+    llama_cpp = _import_llama_cpp()
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     if llama_cpp.llama_model_quantize(bytes(source), bytes(destination), ctypes.byref(settings)):
@@ -58,8 +63,7 @@ def quantise(source, destination, kind):
 
 def logits(path, passages):
     """Yields those of each passage, by itself."""
-    import llama_cpp
-
+    llama_cpp = _import_llama_cpp()
     length, threads = passages.shape[1], torch.get_num_threads()
     llama_cpp.llama_backend_init()
     model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())

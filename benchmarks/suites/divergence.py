@@ -8,13 +8,14 @@ import torch
 
 import fusewright
 from benchmarks import llama_cpp_peer, real_data
+from benchmarks.harness import TOLERANCE
 from benchmarks.zoo import Prefill
 
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "distilbert/distilgpt2"}
 # Each of our formats with its peer, and the largest share of that one's divergence that it may have.
 TARGETS = {"int8": ("Q8_0", 1.1), "int4": ("Q4_0", 0.75)}
 CONTENDERS = ("Q8_0", "int8", "Q4_0", "int4", "int4-calibrated")
-PASSAGES, LENGTH = 4, 512
+PASSAGES, LENGTH, CHECKED_LENGTH = 4, 512, 16
 
 
 def _divergence(expected, logits):
@@ -28,6 +29,9 @@ def _run(contender, model, passages, calibration, folder):
     path, original = folder / contender, folder / "float32.gguf"
     if contender.startswith("Q") and not original.exists():
         llama_cpp_peer.write_gguf(model.model, original)
+        opening = passages[:1, :CHECKED_LENGTH]
+        if not _divergence([model(opening).log_softmax(-1)], llama_cpp_peer.logits(original, opening)) < TOLERANCE:
+            raise AssertionError("llama.cpp disagrees with eager in float32")
     start = time.perf_counter()
     if contender.startswith("Q"):
         llama_cpp_peer.quantise(original, path, contender)

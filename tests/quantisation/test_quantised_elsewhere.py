@@ -14,6 +14,7 @@ from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
 import fusewright
 from fusewright import loader, pipeline
+from fusewright.host.ir import Launch
 from fusewright.llvm.target import named_targets
 
 CONFIGS = {
@@ -143,3 +144,32 @@ def test_a_cast_operand_is_widened_by_the_product(dtype, rows, is_transposed):
         got = loader.load(compilation, trusts_layouts=True)([x, weight])
     assert len(compilation.kernels) == 1
     torch.testing.assert_close(got, list(product(x, weight)), rtol=1e-4, atol=1e-2)
+
+
+def test_products_in_two_dtypes_do_not_share_the_panels_of_one_weight():
+    x, weight = torch.randn(9, 64), torch.randint(-9, 9, (64, 96), dtype=torch.int8)
+
+    def products(x, weight):
+        return x @ weight.float(), x.double() @ weight.double()
+
+    with guarded():
+        got = loader.load(compilation_of(products, x, weight, frozen=[1]), trusts_layouts=True)([x, weight])
+    torch.testing.assert_close(got, list(products(x, weight)), rtol=1e-4, atol=1e-4)
+
+
+def test_a_product_that_reads_a_decoded_ones_results_waits_for_them():
+    """Tuning may share out their tiles differently."""
+
+    def gated(x, codes, scales, plain):
+        return ((x @ (codes.float() * scales)).sigmoid() * (x @ plain),)
+
+    operands = torch.randn(200, 64), torch.ones(64, 256, dtype=torch.int8), torch.rand(256), torch.randn(64, 256)
+    host = compilation_of(gated, *operands, frozen=[1, 2, 3]).host
+    assert sum(isinstance(each, Launch) for each in host.walk()) == 2
+
+
+def test_a_write_through_unfold_is_still_refused():
+    model = quantised("weight-only")
+    model.register_forward_hook(lambda _, __, result: (result.unfold(1, 4, 8).mul_(2), result)[1])
+    with pytest.raises(fusewright.FusewrightError, match="unfold"):
+        fusewright.compile(model, (torch.randn(2, 256),))

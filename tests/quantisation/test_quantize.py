@@ -51,6 +51,7 @@ LAYERS = {
     "parts": lambda: (Holding(in_parts, 160, 64), torch.randn(9, 64), True),
     "one expert": lambda: (Holding(lambda x, w: x @ w[2].T, 3, 64, 128), torch.randn(9, 128), True),
     "all experts": lambda: (Holding(lambda x, w: x @ w.mT, 3, 64, 128), torch.randn(3, 9, 128), False),
+    "input-major experts": lambda: (Holding(torch.matmul, 3, 64, 128), torch.randn(3, 9, 64), False),
     "also added": lambda: (Holding(lambda x, w: x @ w.T + w, 64, 64), torch.randn(64, 64), True),
     "double": lambda: (nn.Linear(128, 64).double(), torch.randn(9, 128).double(), False),
     "half": lambda: (nn.Linear(128, 64).half(), torch.randn(20, 128).half(), True),
@@ -178,6 +179,45 @@ def test_state_is_not_rounded_and_neither_it_nor_the_calls_are_changed_by_calibr
     assert formats_of(program) == {"layer.weight": "int8"} and torch.equal(x, before) and not model.total.any()
     for _ in range(2):
         assert relative_error(program(x.clone()), model(x.clone())) < ERRORS["int8"][1]
+
+
+class Normalising(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = nn.Linear(64, 64), nn.BatchNorm1d(64)
+
+    def forward(self, x):
+        self.last = len(x)  # has `compile` run the graph beside the model
+        return self.layer(self.norm(x)), self.norm.running_mean + 0
+
+
+@pytest.mark.parametrize("name", [None, "int8"])
+def test_trial_runs_leave_batch_norms_statistics_alone(name):
+    model, x = Normalising(), torch.randn(8, 64) + 3
+    torch.testing.assert_close(fusewright.compile(model, (x,), quantize=name)(x)[1], model(x)[1])
+
+
+def test_the_backend_leaves_a_buffer_that_another_graph_writes():
+    model, x = Counting(), torch.randn(64, 64)
+
+    def cached(x):
+        model.total.copy_(x)
+        torch._dynamo.graph_break()
+        return x @ model.total
+
+    torch.testing.assert_close(frozen(cached, "int4")(x), x @ x, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("calibrates", [False, True])
+def test_the_default_dtype_does_not_matter(calibrates):
+    model, x = nn.Linear(64, 64), torch.randn(8, 64)
+    wanted = fusewright.compile(model, (x,), quantize="int4", calibration=[x] if calibrates else None)(x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        got = fusewright.compile(model, (x,), quantize="int4", calibration=[x] if calibrates else None)(x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(got, wanted)
 
 
 def test_a_program_copies_no_weight_that_it_rounds_and_keeps_none_of_the_models(monkeypatch):

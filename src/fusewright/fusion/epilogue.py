@@ -86,9 +86,10 @@ def _may_follow(first: ContractionKernel, second: ContractionKernel) -> bool:
     one, other = first.contraction, second.contraction
     if one.packed is None or other.packed is None or one.lhs != other.lhs:
         return False
+    is_shared_alike = one.rhs.sizes == other.rhs.sizes and (one.decoding is None) == (other.decoding is None)
     same_axes = Rewriter(dict(zip(first.axes, second.axes, strict=True)))
     return all(
-        one.rhs.sizes == other.rhs.sizes and second.reads_in_step(store.buffer, same_axes.index(store.index))
+        is_shared_alike and second.reads_in_step(store.buffer, same_axes.index(store.index))
         for store in first.epilogue.statements
         if store.buffer in second.inputs
     )

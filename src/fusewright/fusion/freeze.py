@@ -13,6 +13,7 @@ from fusewright.ir.axes import indices_in
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.contraction import Contraction
 from fusewright.ir.expr import BYTE_TYPES
+from fusewright.ir.formats import NumberFormat
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
 
 # Folding may make a result larger than what it is made from, but not without limit.
@@ -52,7 +53,7 @@ def split_frozen(program: LoopProgram, positions: Collection[int]) -> Frozen:
     pinned = needs_own_storage | changing
     folded: dict[Buffer, Definition | Contraction] = {}
     steps: list[Step] = []
-    packs: dict[Strided, Contraction] = {}
+    packs: dict[tuple[Strided, NumberFormat], Contraction] = {}  # the format decides the width of a panel
     sources: set[Value] = set()
     for step in program.steps:
         if isinstance(step, Definition | Contraction) and pinned.isdisjoint(step.writes) and _folds(step, known):
@@ -65,7 +66,7 @@ def split_frozen(program: LoopProgram, positions: Collection[int]) -> Frozen:
                 folded |= {each.buffer: each for each in parts}
             sources.add(step.rhs_buffer)
             packed = Buffer(f"{step.rhs.buffer.name}.packed", torch.uint8, (1,), (1,))
-            first = packs.setdefault(step.rhs, replace(step, packed=packed))
+            first = packs.setdefault((step.rhs, step.format), replace(step, packed=packed))
             steps.append(replace(step, packed=first.packed))
         else:
             steps.append(step)

@@ -61,7 +61,7 @@ def _best_scales(groups: Tensor, numbers: WeightFormat) -> Tensor:
         shares = (largest_norm(unit) / NORM_BEFORE_ROUNDING).clamp_min(1 / (numbers.zero_point - 1)) * _ROUNDED_UP
     else:
         # There is one more negative code than positive, so the largest element is given a negative one.
-        shares = _searched(unit, torch.where(high > -low, -1.0, 1.0) / numbers.zero_point, numbers)
+        shares = _searched(unit, (1 - 2 * (high > -low).float()) / numbers.zero_point, numbers)
     scales = shares * largest
     return torch.where(scales.abs() < _SMALLEST_SCALE, _SMALLEST_SCALE, scales).to(numbers.scale).float()
 

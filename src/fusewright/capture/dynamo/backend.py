@@ -11,7 +11,7 @@ from torch import fx
 from fusewright import loader, pipeline
 from fusewright.capture.dynamo.batched import admitting_batched_gradients
 from fusewright.capture.dynamo.quantised import QuantisedProgram
-from fusewright.capture.dynamo.weights import weights_of
+from fusewright.capture.dynamo.weights import Weight, weights_of
 from fusewright.capture.functional import trace_functional
 from fusewright.capture.passes.caches import tie_equal_sizes
 from fusewright.capture.passes.encoder_padding import has_padded_encoder, warn_of_padding
@@ -38,7 +38,7 @@ class Compiled(NamedTuple):
 
 
 # Takes an ATen graph, whether it runs forward, and for an inference graph its weights by position.
-GraphCompiler = Callable[[fx.GraphModule, bool, Mapping[int, str] | None], Compiled]
+GraphCompiler = Callable[[fx.GraphModule, bool, Mapping[int, Weight] | None], Compiled]
 
 
 def backend(
@@ -53,13 +53,15 @@ def backend(
         warn_of_padding(stacklevel=1)
     autotunes = (mode or "").startswith("max-autotune")
 
-    def compile_aten(graph: fx.GraphModule, is_forward: bool, weights: Mapping[int, str] | None) -> Compiled:
+    def compile_aten(graph: fx.GraphModule, is_forward: bool, weights: Mapping[int, Weight] | None) -> Compiled:
         if chosen.quantize is None or not is_forward:
             return compile_graph(graph, is_forward, weights if chosen.freeze else None)
         if weights is None:
             warnings.warn("quantize leaves a graph that records gradients as it is; use torch.no_grad()", stacklevel=1)
             return compile_graph(graph, is_forward, None)
-        plan = plan_quantisation(graph.graph, {at: [name] for at, name in weights.items()}, chosen.quantize, target)
+        # A buffer may be a cache, which another graph writes.
+        names = {at: [each.name] for at, each in weights.items() if each.is_parameter}
+        plan = plan_quantisation(graph.graph, names, chosen.quantize, target)
         rounded, own = with_rounded_inputs(graph, plan), len(graph.graph.find_nodes(op="placeholder"))
         made = compile_graph(rounded, True, [*weights, *range(own, own + len(further_parts(plan)))])
         return made._replace(run=QuantisedProgram(made.run, graph, plan, weights))
@@ -115,7 +117,7 @@ def capture(
         return _for_the_minifier(compile_whole(compile_aten), module)
     traced: list[bool] = []
 
-    def compile_traced(graph: fx.GraphModule, is_forward: bool, weights: Mapping[int, str] | None) -> Compiled:
+    def compile_traced(graph: fx.GraphModule, is_forward: bool, weights: Mapping[int, Weight] | None) -> Compiled:
         traced.append(True)
         return compile_aten(graph, is_forward, weights)
 

@@ -1,7 +1,7 @@
 """Which inputs of a graph are weights, and what the user calls them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -9,17 +9,26 @@ from torch import fx
 from fusewright.support import torch_private
 
 
+class Weight(NamedTuple):
+    name: str
+    is_parameter: bool
+
+
 def weights_of(
     module: fx.GraphModule, inputs: Sequence[Any], graph: fx.GraphModule, writes: Sequence[bool]
-) -> dict[int, str]:
-    """The names of an ATen graph's inputs that are parameters or a module's buffers, by position.
+) -> dict[int, Weight]:
+    """An ATen graph's inputs that are parameters or a module's buffers, by position.
 
     `module` is Dynamo's graph, which takes `inputs`. `writes` says which of its own the ATen graph changes.
     """
     nodes = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False)
-    names = {at: torch_private.dotted_name(node) for at, (node, each) in enumerate(nodes) if _is_weight(node, each)}
+    found = {
+        at: Weight(torch_private.dotted_name(node), isinstance(each, torch.nn.Parameter))
+        for at, (node, each) in enumerate(nodes)
+        if _is_weight(node, each)
+    }
     sources = map(torch_private.source_position, graph.graph.find_nodes(op="placeholder"))
-    return {at: names[source] for at, source in enumerate(sources) if source in names and not writes[at]}
+    return {at: found[source] for at, source in enumerate(sources) if source in found and not writes[at]}
 
 
 def _is_weight(node: fx.Node, example: object) -> bool:

@@ -134,8 +134,16 @@ class Attributes:
             self.restore()
             with torch.no_grad():
                 for tensor, version, values in saved:
-                    if torch_private.version(tensor) != version and tensor.shape == values.shape:
+                    if tensor.shape == values.shape and _has_changed(tensor, version, values):
                         tensor.copy_(values)
+
+
+def _has_changed(tensor: torch.Tensor, version: int, values: torch.Tensor) -> bool:
+    """PyTorch does not count batch norm's update of its statistics, which are plain vectors."""
+    if torch_private.version(tensor) != version:
+        return True
+    is_plain = tensor.layout == torch.strided and tensor.stride() == (1,) and not tensor.is_meta
+    return is_plain and tensor.is_floating_point() and tensor.itemsize > 1 and not torch.equal(tensor, values)
 
 
 def _shallow_copy(holder: Holder) -> Holder:

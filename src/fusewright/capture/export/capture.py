@@ -74,9 +74,9 @@ def capture(
 def _model_of(program: ExportedProgram, results: Tree, names: Sequence[str], *, is_exact: bool, borrows: bool) -> Model:
     """`names` are those of the positional parameters."""
     refuse_streams(program.graph_module)
-    program = as_plain_aten(program)
     if writes_through_unfold(program.graph_module):
         raise CaptureError("the model writes through Tensor.unfold, which tracing gets wrong; write through slices")
+    program = as_plain_aten(program)
     positional, named = tree_of_spec(program.call_spec.in_spec).children
     parameters = {
         names[number] if number < len(names) else f"args[{number}]": tree
@@ -110,6 +110,7 @@ def _snapshot(
     slots: dict[str, TensorSlot] = {}
     tensors: dict[str, torch.Tensor] = {}
     identities: dict[str, object] = {}
+    borrowed: set[str] = set()
     written = {spec.target for spec in program.graph_signature.output_specs}
     for node, spec in kinds.items():
         tensor, name = held.get(spec.target), str(spec.target).removeprefix(f"{ROOT}.")
@@ -126,14 +127,15 @@ def _snapshot(
         weight_of[node] = names.setdefault(identities[name], name)
         if weight_of[node] == name:
             slots[name] = slot = slot_for(tensor, tensor.shape)
-            is_borrowed = borrows and spec.kind is InputKind.PARAMETER and tensor.stride() == slot.strides(tensor.shape)
-            tensors[name] = tensor.detach() if is_borrowed else _copy(tensor, slot, name)
+            if borrows and spec.kind is InputKind.PARAMETER and tensor.stride() == slot.strides(tensor.shape):
+                borrowed.add(name)
+            tensors[name] = tensor.detach() if name in borrowed else _copy(tensor, slot, name)
     overlapping = _sharing_memory({name: held[kinds[node].target] for node, name in weight_of.items()})
     tied: dict[str, list[str]] = {}
     for name, identity in identities.items():
         if identity in names:
             tied.setdefault(names[identity], []).append(name)
-    return Weights(slots, tensors, overlapping, tied), weight_of
+    return Weights(slots, tensors, overlapping, tied, borrowed), weight_of
 
 
 def _obstacle(tensor: object) -> str | None:

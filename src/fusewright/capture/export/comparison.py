@@ -43,10 +43,11 @@ def agreement(model: Model, source: Callable[..., Any], calls: Sequence[Sequence
             expected.append(_copies(results))
     with as_inference(), _same_random_numbers():
         nodes = model.graph.graph.find_nodes(op="placeholder")[len(model.signature.slots) :]
-        weights = [
-            model.weights[name].clone() if model.aliases.may_be_written(node) else model.weights[name]
-            for name, node in zip(model.inputs, nodes, strict=True)
-        ]
+        # Batch norm writes its buffers without saying so, so only a borrowed parameter is spared its copy.
+        spared = model.weights.borrowed - {
+            name for name, node in zip(model.inputs, nodes, strict=True) if model.aliases.may_be_written(node)
+        }
+        weights = [model.weights[name] if name in spared else model.weights[name].clone() for name in model.inputs]
         return [
             _gives(model, [*_copies(each), *weights], results) for each, results in zip(calls, expected, strict=False)
         ]

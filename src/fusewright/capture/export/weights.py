@@ -1,7 +1,7 @@
 """A program's snapshot of its model's tensors."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -27,12 +27,13 @@ class Weights:
         tensors: dict[str, torch.Tensor],
         overlapping: Sequence[str] = (),
         tied: Mapping[str, Sequence[str]] | None = None,
+        borrowed: Collection[str] = (),
     ) -> None:
         """`overlapping` names those that shared memory in the model, which their copies do not.
 
-        `tied` has all the names that a tensor had there, in the model's order.
+        `tied` has all the names that a tensor had there, in the model's order. Those that are `borrowed` are no copies.
         """
-        self.overlapping, self._tied = overlapping, tied or {}
+        self.overlapping, self._tied, self.borrowed = overlapping, tied or {}, frozenset(borrowed)
         self.slots, self._tensors = slots, tensors
         self._packed: dict[tuple[str, Packing], torch.Tensor] = {}
         self._reversible: dict[str, Packing] = {}

@@ -59,11 +59,11 @@ def find_uses(graph: fx.Graph, positions: Collection[int]) -> dict[int, Use]:
             if (at := position_of.get(_viewed(view))) is None:
                 continue
             weight = inputs[at].meta["val"]
-            if (matrix := _as_matrix(view.meta["val"], summed, weight.numel())) is not None:
-                use = uses.setdefault(at, Use(matrix, weight.dtype))
-                use.is_looked_up |= node.target is aten.embedding.default
-                if operand is not None and use.matrix == matrix:
-                    use.operands.append(operand)
+            matrix = _as_matrix(view.meta["val"], summed, weight.numel())
+            use = uses.setdefault(at, Use(matrix or _as_it_lies(weight), weight.dtype))
+            use.is_looked_up |= node.target is aten.embedding.default
+            if operand is not None and use.matrix == matrix:
+                use.operands.append(operand)
     return dict(sorted(uses.items()))
 
 
@@ -112,3 +112,9 @@ def _as_matrix(view: torch.Tensor, dims: list[int], elements: int) -> Matrix | N
         sizes, strides = [sizes[0], elements // sizes[0]], [strides[0], 1]
     sizes[0] = elements // math.prod(sizes[1:])
     return Matrix(tuple(sizes), tuple(strides)) if math.prod(sizes) == elements and is_dense(sizes, strides) else None
+
+
+def _as_it_lies(weight: torch.Tensor) -> Matrix:
+    """For a weight that no kernel can read as codes, so that it is at least stored as them."""
+    depth = max(size for size, stride in zip((*weight.shape, 1), (*weight.stride(), 1), strict=True) if stride == 1)
+    return Matrix((weight.numel() // depth, depth), (depth, 1))
