@@ -24,7 +24,8 @@ def _onnxruntime_file(path, folder, calibration, *, is_static):
             return next(self.remaining, None)
 
     prepared, result = Path(folder) / "prepared.onnx", Path(folder) / "int8.onnx"
-    model = onnx.load(path)
+    quantization.quant_pre_process(path, prepared, skip_symbolic_shape=True)
+    model = onnx.load(prepared)
     del model.graph.value_info[:]  # the quantiser transposes weights, and then finds these shapes wrong
     onnx.save(model, prepared)
     if is_static:

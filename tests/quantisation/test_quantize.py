@@ -57,6 +57,7 @@ LAYERS = {
     "half": lambda: (nn.Linear(128, 64).half(), torch.randn(20, 128).half(), True),
     "embedding": lambda: (nn.Embedding(70, 100), torch.randint(70, (3, 11)), False),
     "conv": lambda: (nn.Conv2d(70, 40, 3, 2, 1), torch.randn(2, 70, 9, 8), True),
+    "conv of lines": lambda: (nn.Conv2d(128, 32, 3, padding=1), torch.randn(2, 128, 5, 7), True),
     "conv 1x1": lambda: (nn.Conv2d(64, 64, 1, 2), torch.randn(1, 64, 6, 7), True),
     "conv 1d": lambda: (nn.Conv1d(64, 32, 5, dilation=2), torch.randn(2, 64, 20), True),
     "conv 3d": lambda: (nn.Conv3d(64, 32, (2, 1, 2), padding=1), torch.randn(1, 64, 3, 4, 3), True),
@@ -103,6 +104,15 @@ def test_activations_are_rounded_once_and_by_their_producers():
     assert len(rounding) == 3
     for producer in ("aten.native_layer_norm.default", "aten.silu.default", "aten.addmm.default"):
         assert any(producer in ops for ops in rounding)
+
+
+def test_a_convolution_rounds_for_the_next_one():
+    model = nn.Sequential(nn.Conv2d(64, 128, 1), nn.ReLU(), nn.Conv2d(128, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 1))
+    x = torch.randn(2, 64, 9, 8)
+    with guarded():
+        program = fusewright.compile(model, (x,), quantize="int8")
+        assert relative_error(program(x), model(x)) < 2 * ERRORS["int8"][1]
+    assert sum(", int8(" in each.source and " round= " in each.source for each in program.report.kernels) == 2
 
 
 def test_a_function_chooses_by_name_and_a_tied_weight_takes_the_widest():

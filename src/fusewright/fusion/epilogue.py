@@ -4,7 +4,7 @@ from fusewright.fusion.build import build_stages
 from fusewright.fusion.group import Group, Member, Refusal
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Var, coefficient
+from fusewright.ir.algebra.index import Var, coefficient, hint
 from fusewright.ir.axes import from_position
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.combine import Combine
@@ -35,8 +35,8 @@ class EpilogueGroup(Group):
         contraction, axes = self._contraction, definition.axes + definition.reduced
         if not isinstance(contraction, QuantisedContraction) or self._rounding is not None:
             raise Refusal("only a quantised product rounds its results, and only once")
-        if arith.points(definition.reduced) != contraction.columns:
-            raise Refusal("its rows are not those of the product")
+        if hint(contraction.columns) % GROUP or hint(arith.points(definition.reduced)) % hint(contraction.columns):
+            raise Refusal("its groups are not those of the product's tiles")
         values = Buffer(f"{definition.buffer.name}.values", definition.value.dtype, (arith.points(axes),), (1,))
         super().join(Definition(values, axes, arith.position(axes), definition.value, definition.origins))
         self._rounding = values, definition.buffer

@@ -1,5 +1,6 @@
 """Makes a product read the codes of a quantised weight, with its other operand rounded to match."""
 
+import functools
 from dataclasses import replace
 
 import torch
@@ -16,13 +17,16 @@ from fusewright.lowering.pixels import recoded
 from fusewright.lowering.rules.movement import read_or
 from fusewright.lowering.table import Lowering, loops_over, read
 
+_LONGEST_LINE = 256
+
 
 def contract_quantised(op: Lowering, result: Strided, lhs: Strided, rhs: Strided) -> bool:
     """False, with nothing done, unless `rhs` is some whole rows of a quantised matrix."""
     matrix = op.products.quantised.get(rhs.buffer)
     if matrix is None or result.dtype != torch.float32 or (panels := _panels_of(matrix, rhs)) is None:
         return False
-    records = recoded(lhs, lambda rows: _round_rows(op, rows, matrix.factors), has_windows=result.rank > 3)
+    round_rows = functools.partial(_round_lines if rhs.rank > 3 else _round_rows, op, matrix.factors)
+    records = recoded(lhs, round_rows, has_windows=result.rank > 3)
     if rhs.sizes[0] != 1:  # all batches share the weight, so they are only more rows
         result, records = (Strided(x.buffer, (1, *x.sizes), (0, *x.strides), x.offset) for x in (result, records))
     codes, scales = (
@@ -65,13 +69,24 @@ def _panels_of(matrix: QuantisedMatrix, rhs: Strided) -> range | None:
     return range(first, first - (-columns // PANEL)) if fits else None
 
 
-def _round_rows(op: Lowering, x: Strided, factors: Strided) -> Strided:
+def _round_lines(op: Lowering, factors: Strided, x: Strided) -> Strided:
+    """As `_round_rows`. Pixels of few channels are rounded a line of the image at a time, which is quicker."""
+    width, depth = x.buffer.sizes[-1], x.sizes[-1]
+    is_short = isinstance(width, int) and depth in (GROUP, 2 * GROUP) and width <= _LONGEST_LINE
+    if not (is_short and x.strides == (depth, 1)) or (lines := arith.exact_quotient(x.sizes[0], width)) is None:
+        return _round_rows(op, factors, x)
+    in_lines = Strided(x.buffer, (lines, width * depth), (width * depth, 1), x.offset)
+    records, groups = _round_rows(op, factors, in_lines), arith.floor_div(depth, GROUP)
+    return Strided(records.buffer, (x.sizes[0], groups), (groups * RECORD_WORDS, RECORD_WORDS), 0)
+
+
+def _round_rows(op: Lowering, factors: Strided, x: Strided) -> Strided:
     """A view like `x` whose last dimension counts records."""
     records = op.temporary(torch.float32, (*x.sizes[:-1], arith.ceil_div(x.sizes[-1], GROUP), RECORD_WORDS))
     # Dimensions in their logical order make equal rows give equal definitions, which are then computed once.
     axes, point = loops_over(Strided(records, records.sizes[:-2], records.strides[:-2], 0))
-    k = Var(factors.numel)
-    value = read_or(x, [*point, k], expr.const(0, torch.float32)) * read(factors, [k])
+    k = Var(records.sizes[-2] * GROUP)
+    value = read_or(x, [*point, k], expr.const(0, torch.float32)) * read(factors, [arith.mod(k, factors.numel)])
     index = records.whole.address([*point, 0, 0])
     op.steps.append(Definition(records, axes, index, value, (op.origin,), Combine.ROUND, (k,)))
     return Strided(records, records.sizes[:-1], records.strides[:-1], 0)

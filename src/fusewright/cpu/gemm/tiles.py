@@ -22,7 +22,6 @@ from fusewright.llvm.ssa import I8, Type, Value
 # Emits one task: the whole depth of some columns of B, times the rows of A from the first up to the last.
 Task = Callable[[RhsBlock, Value, Value], None]
 _MOST_EPILOGUE_VECTORS = 4
-_MOST_ROWS_ROUNDED_AT_ONCE = 2
 
 
 class Emitted(NamedTuple):
@@ -168,8 +167,9 @@ class TileFrame:
                     finish(row, whole, lanes, builder.first_lanes(block.width - whole, lanes))
 
     def _round(self, rounding: Statement, block: RhsBlock, first: Value, stop: Value, tile: Value) -> None:
-        """Each row of the tile is one group. The last row may be rounded twice."""
-        builder, count = self.builder, min(groups_at_once(self.builder.target), _MOST_ROWS_ROUNDED_AT_ONCE)
+        """Each row of the tile is one group. The last row may be rounded again."""
+        builder, rows = self.builder, self.contraction.rows
+        count = min(groups_at_once(builder.target), self.mr, rows if isinstance(rows, int) else self.mr)
         with builder.loop(first, stop, count) as start:
             places = []
             for row in (builder.min(start + at, stop - 1) for at in range(count)):

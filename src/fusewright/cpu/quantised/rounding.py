@@ -1,7 +1,7 @@
 """Rounds groups of 64 floats to records, as `round_activations` in `quantisation/reference.py` does.
 
-A group is four vectors, one for each byte of its 16 words. Several groups lie side by side in those, so that the
-reductions across lanes share their instructions.
+A group is four vectors, one for each byte of its 16 words. Finding its scale is a long chain of instructions that wait
+for each other, so several groups go through that side by side.
 """
 
 import operator
@@ -28,8 +28,7 @@ _HALF = STEPS // 2
 
 
 def groups_at_once(target: Target) -> int:
-    """They take up to half of the registers."""
-    return max(target.registers * target.lanes(32) // (2 * GROUP), 1)
+    return 6 if target.registers * target.vector_bits >= 8 * GROUP * F32.bits else 3
 
 
 def round_row(source: Value, records: Value, length: int) -> None:
@@ -39,49 +38,48 @@ def round_row(source: Value, records: Value, length: int) -> None:
         numbers = [first + at for at in range(count)]
         round_groups([(source.advance(F32, at * GROUP), records.advance(F32, at * RECORD_WORDS)) for at in numbers])
 
-    done, count = 0, groups_at_once(builder.target)
-    while done < groups:
-        if whole := (groups - done) // count * count:
-            with builder.loop(done, done + whole, count) as first:
-                round_from(first, count)
-        done, count = done + whole, count // 2
+    turns = -(-groups // groups_at_once(builder.target))
+    count = -(-groups // turns)
+    with builder.loop(0, turns) as turn:
+        # The last turn may repeat a few groups.
+        round_from(builder.min(turn * count, groups - count), count)
 
 
 def round_groups(places: Sequence[tuple[Value, Value]]) -> None:
-    """Takes a power of two of addresses, each of 64 floats and of their record."""
+    """Takes pairs of addresses, each of 64 floats and of their record."""
     builder = places[0][0].builder
-    loaded = [
-        [builder.load(F32.times(STEPS), source.advance(F32, byte * STEPS)) for byte in range(WORD_BYTES)]
+    groups = [
+        _rotate([builder.load(F32.times(STEPS), source.advance(F32, byte * STEPS)) for byte in range(WORD_BYTES)])
         for source, _ in places
     ]
-    x = [builder.concatenate(parts) for parts in zip(*map(_rotate, loaded), strict=True)]
-
-    # As integers, a NaN is above all else, so the scale cannot lose it.
-    sizes = [builder.intrinsic("fabs", each) for each in x]
-    pairs = builder.max((sizes[0] + sizes[1]).bitcast(U32), (sizes[2] + sizes[3]).bitcast(U32))
-    largest = _reduce_runs(pairs, STEPS, builder.max).bitcast(F32)
+    largest = _reduce_runs(_side_by_side(list(map(_pair_sizes, groups))), STEPS, builder.max).bitcast(F32)
     divisor = builder.max(SMALLEST_PAIR, largest)
-    reciprocal = _to_steps(1 / divisor)
-    unit = [each * reciprocal for each in x]
-    low, high = (builder.fma(a, a, b * b) for a, b in (unit[:2], unit[2:]))
-    squares = _reduce_runs(_both(low, high), _HALF, operator.add)
-    norm = builder.intrinsic("sqrt", _reduce_runs(squares, 2, builder.max))
-    norm = builder.fold(norm, builder.max, len(places))
+    reciprocal = 1 / divisor
+    units = [[each * reciprocal.lane(at) for each in group] for at, group in enumerate(groups)]
+    squares = [builder.fma(a, a, b * b) for unit in units for a, b in (unit[:2], unit[2:])]
+    by_quarter = _reduce_runs(_side_by_side(squares), _HALF, operator.add)
+    norm = builder.intrinsic("sqrt", _reduce_runs(by_quarter, 4, builder.max))
     stretch = builder.min(PAIR_BEFORE_ROUNDING, NORM_BEFORE_ROUNDING / norm)
     scale = builder.select(largest.eq(0), largest, divisor / stretch)
 
-    stretch = _to_steps(stretch)
-    codes = [builder.fma(each, stretch, _ROUNDER).bitcast(I32) for each in unit]
-    words = (codes[0] & 0xFF) | (codes[1] & 0xFF) << 8 | (codes[2] & 0xFF) << 16 | codes[3] << 24
-    pair_sums = ((codes[0] + codes[1]) & 0xFFFF) | (codes[2] + codes[3]) << 16
-    quarters = (-_reduce_runs(pair_sums, _HALF, _add_halves).bitcast(I16)).bitcast(I32)
+    pair_sums = []
+    for at, (unit, (_, record)) in enumerate(zip(units, places, strict=True)):
+        codes = [builder.fma(each, stretch.lane(at), _ROUNDER).bitcast(I32) for each in unit]
+        builder.store((codes[0] & 0xFF) | (codes[1] & 0xFF) << 8 | (codes[2] & 0xFF) << 16 | codes[3] << 24, record)
+        pair_sums.append(((codes[0] + codes[1]) & 0xFFFF) | (codes[2] + codes[3]) << 16)
+    quarters = (-_reduce_runs(_side_by_side(pair_sums), _HALF, _add_halves).bitcast(I16)).bitcast(I32)
     total = _reduce_runs((quarters << 16 >> 16) + (quarters >> 16), 2, operator.add)
-
     for at, (_, record) in enumerate(places):
-        builder.store(words.shuffle(range(at * STEPS, (at + 1) * STEPS)), record)
         builder.store(quarters.bitcast(I64).lane(at), record.advance(I32, QUARTER_SUMS_WORD))
         builder.store(total.lane(at), record.advance(I32, SUM_WORD))
         builder.store(scale.lane(at), record.advance(I32, SCALE_WORD))
+
+
+def _pair_sizes(group: list[Value]) -> Value:
+    """The larger in each word. As integers, a NaN is above all else, so the scale cannot lose it."""
+    builder = group[0].builder
+    sizes = [builder.intrinsic("fabs", each) for each in group]
+    return builder.max((sizes[0] + sizes[1]).bitcast(U32), (sizes[2] + sizes[3]).bitcast(U32))
 
 
 def _rotate(x: list[Value]) -> list[Value]:
@@ -95,8 +93,10 @@ def _rotate(x: list[Value]) -> list[Value]:
     return x
 
 
-def _both(first: Value, second: Value) -> Value:
-    return first.builder.concatenate([first, second])
+def _side_by_side(vectors: list[Value]) -> Value:
+    """The last is repeated up to a power of two."""
+    spare = (1 << (len(vectors) - 1).bit_length()) - len(vectors)
+    return vectors[0].builder.concatenate(vectors + vectors[-1:] * spare)
 
 
 def _add_halves(first: Value, second: Value) -> Value:
@@ -110,8 +110,3 @@ def _reduce_runs(vector: Value, run: int, combine: Callable[[Value, Value], Valu
         halves = ([at for at in range(vector.type.lanes) if at // run % 2 == half] for half in (0, 1))
         vector = combine(*map(vector.shuffle, halves))
     return vector
-
-
-def _to_steps(by_group: Value) -> Value:
-    lanes = by_group.type.lanes
-    return by_group.splat(STEPS) if lanes == 1 else by_group.shuffle([at // STEPS for at in range(lanes * STEPS)])
