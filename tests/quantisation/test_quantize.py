@@ -56,7 +56,7 @@ LAYERS = {
     "double": lambda: (nn.Linear(128, 64).double(), torch.randn(9, 128).double(), False),
     "half": lambda: (nn.Linear(128, 64).half(), torch.randn(20, 128).half(), True),
     "embedding": lambda: (nn.Embedding(70, 100), torch.randint(70, (3, 11)), False),
-    "conv": lambda: (nn.Conv2d(70, 40, 3, 2, 1), torch.randn(2, 70, 9, 8), True),
+    "conv": lambda: (nn.Conv2d(70, 60, 3, 2, 1), torch.randn(2, 70, 9, 8), True),
     "conv of lines": lambda: (nn.Conv2d(128, 32, 3, padding=1), torch.randn(2, 128, 5, 7), True),
     "conv 1x1": lambda: (nn.Conv2d(64, 64, 1, 2), torch.randn(1, 64, 6, 7), True),
     "conv 1d": lambda: (nn.Conv1d(64, 32, 5, dilation=2), torch.randn(2, 64, 20), True),

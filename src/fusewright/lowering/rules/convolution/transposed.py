@@ -20,8 +20,8 @@ from fusewright.lowering.rules.convolution.operands import (
     padded,
     pixels_by_channels,
 )
+from fusewright.lowering.rules.images.patches import SlidingAxis, covering
 from fusewright.lowering.rules.movement import read_or
-from fusewright.lowering.rules.patches import SlidingAxis, covering
 from fusewright.lowering.table import Body, Lowering, Point, math_type, read
 
 # Patches that overlap more than this would take too much memory, as a multiple of the result's.
