@@ -12,7 +12,7 @@ from benchmarks.harness import check_outputs, speedup, take_turns
 from benchmarks.peaks import beyond_cache_bytes, share_of_peak_in_turns
 from benchmarks.report import SHARE, TIMES, duration, durations, show
 from benchmarks.suites.matmul import Layers
-from fusewright.ir.quantised import WEIGHT_FORMATS
+from fusewright.ir.routines.quantised import WEIGHT_FORMATS
 from fusewright.quantisation.operator import dequantize
 from fusewright.quantisation.weights import quantise
 

@@ -1,7 +1,8 @@
 """Makes a compiled graph callable, for the backend and for a `Program` alike."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from fusewright.cpu.codegen import describe
 from fusewright.gpu.device.kernels import GpuKernel, compile_ahead
@@ -13,9 +14,9 @@ from fusewright.llvm.builder import module_text
 from fusewright.pipeline import Compilation
 from fusewright.runtime import library
 from fusewright.runtime.cpython.accept import Ranges
-from fusewright.runtime.cpython.program import NativeProgram
+from fusewright.runtime.cpython.program import NativeProgram, NativeSource, native_source
 from fusewright.runtime.cpython.support import find_support
-from fusewright.runtime.frozen import FrozenProgram, Runner
+from fusewright.runtime.frozen import Freezing, FrozenProgram, Runner
 from fusewright.runtime.interpreter import Interpreter
 from fusewright.support.errors import CompileError, OptionError
 
@@ -23,7 +24,7 @@ from fusewright.support.errors import CompileError, OptionError
 class LoadedProgram:
     """A host program with its kernels in memory. It runs as `native` code where it can, and else is `interpreted`.
 
-    `gpu_kernels` is None unless it has buffers on a GPU. `passed` and `ranges` are as for `NativeProgram`.
+    `gpu_kernels` is None unless it has buffers on a GPU. `passed` and `ranges` are as for `native_source`.
     """
 
     def __init__(
@@ -42,9 +43,8 @@ class LoadedProgram:
         self._host, self._trusts_layouts = host, trusts_layouts
         self._addresses: Mapping[str, int]
         if gpu_kernels is None and may_be_native and (support := find_support()) is not None:
-            self.native = NativeProgram(
-                host, kernels, support, trusts_layouts=trusts_layouts, passed=passed, ranges=ranges
-            )
+            source = native_source(host, support, trusts_layouts=trusts_layouts, passed=passed, ranges=ranges)
+            self.native = NativeProgram(source, kernels, support)
             self._addresses = self.native.kernels
         else:
             self._addresses = library.load(kernels) if kernels.names else {}
@@ -67,6 +67,42 @@ def load(compilation: Compilation, *, trusts_layouts: bool, autotunes: bool = Fa
     if (freezing := compilation.freezing) is None:
         return main
     return FrozenProgram(main, loaded.folder(freezing.folding), freezing)
+
+
+@dataclass(frozen=True)
+class StoredCode:
+    """All that a graph for the CPU is loaded from, in a form that can be pickled."""
+
+    kernel_names: Sequence[str]
+    identity: bytes
+    kernels: bytes
+    host: NativeSource
+    freezing: Freezing | None
+
+    def load(self) -> Runner:
+        """For one that another process made."""
+        return self.linked(library.kernels_from_disk(self.kernels, self.kernel_names, self.identity))
+
+    def linked(self, kernels: library.KernelCode) -> Runner:
+        support = find_support()
+        assert support is not None, "the code was made by the same Python and PyTorch"
+        native = NativeProgram(self.host, kernels, support)
+        if self.freezing is None:
+            return native.boxed()
+        fold = Interpreter(self.freezing.folding, native.kernels, trusts_layouts=True)
+        return FrozenProgram(native.boxed(), fold, self.freezing)
+
+
+def load_and_keep(
+    compilation: Compilation, *, trusts_layouts: bool, autotunes: bool
+) -> tuple[Runner, StoredCode | None]:
+    """As `load`, and what it can be loaded from again, unless it is for a GPU or is interpreted."""
+    if compilation.placement is not None or (support := find_support()) is None:
+        return load(compilation, trusts_layouts=trusts_layouts, autotunes=autotunes), None
+    kernels, host = kernel_code(compilation), native_source(compilation.host, support, trusts_layouts=trusts_layouts)
+    stored = StoredCode(kernels.names, kernels.identity, b"", host, compilation.freezing)
+    run = stored.linked(kernels)
+    return run, replace(stored, kernels=kernels.kept())
 
 
 def interpreter(compilation: Compilation) -> Interpreter:

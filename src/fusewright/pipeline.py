@@ -31,11 +31,11 @@ from fusewright.host.passes.memory import plan_memory
 from fusewright.host.passes.waits import place_waits
 from fusewright.host.printer import host_text
 from fusewright.host.verify import verify as verify_host
-from fusewright.ir.contraction import Contraction
 from fusewright.ir.control import blocks, in_every_block, with_steps
 from fusewright.ir.handle import KernelHandle
 from fusewright.ir.printer import steps_text
 from fusewright.ir.program import Call, LoopProgram
+from fusewright.ir.routines.contraction import Contraction
 from fusewright.ir.safety.accesses import check_accesses
 from fusewright.ir.steps import AnyKernel
 from fusewright.ir.verify import verify as verify_loops
@@ -93,7 +93,7 @@ def compile_graph(
     for call in fallbacks:
         trace.record_fallback(call.origin, call.reason)
     program, freezing = in_every_block(program, lambda block: _choose_what_is_stored(block, placement, trace)), None
-    program = remove_dead(read_narrow_operands(program))
+    program = in_every_block(program, lambda block: remove_dead(read_narrow_operands(block)))
     if frozen is not None:
         parts = split_frozen(program, frozen)
         folding = _to_host(parts.folding, generate, on_gpu, trace, owns_inputs=False)
@@ -110,7 +110,9 @@ def _to_loops(module: fx.GraphModule, cpu: Target, placement: Placement, trace: 
     trace.record("graph.py", None, lambda: module.print_readable(print_output=False, include_stride=True))
     with torch_private.disable_current_modes():
         annotate_replays(module.graph)
-        share_repeated_heads(module.graph)
+        for each in module.modules():
+            if isinstance(each, fx.GraphModule):
+                share_repeated_heads(each.graph)
         program = lower(module, placement.checks, multiplies_bfloat16=multiplies_bfloat16(cpu))
     program = in_every_block(program, check_accesses)
     for block in blocks(program):

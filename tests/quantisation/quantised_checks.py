@@ -2,7 +2,7 @@
 
 import torch
 
-from fusewright.ir.quantised import WEIGHT_FORMATS
+from fusewright.ir.routines.quantised import WEIGHT_FORMATS
 from fusewright.llvm.target import named_targets
 from fusewright.quantisation.balance import Activations, channel_squares, choose_factors
 from fusewright.quantisation.weights import quantise

@@ -4,7 +4,7 @@ import pytest
 import torch
 from quantised_checks import ERRORS, relative_error, rounded
 
-from fusewright.ir.quantised import INT4, INT8, LARGEST_NORM, LARGEST_PAIR, WEIGHT_FORMATS
+from fusewright.ir.routines.quantised import INT4, INT8, LARGEST_NORM, LARGEST_PAIR, WEIGHT_FORMATS
 from fusewright.quantisation import weights
 from fusewright.quantisation.balance import Activations, channel_squares, choose_factors
 from fusewright.quantisation.reference import as_quarters, hadamard, largest_norm, rotate, round_activations

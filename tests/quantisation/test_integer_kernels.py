@@ -15,7 +15,7 @@ from fusewright.cpu import first_use
 from fusewright.cpu.gemm import microkernels as float_table
 from fusewright.cpu.quantised import schedule, trials
 from fusewright.cpu.quantised.microkernels import INTEGER_KERNELS, PORTABLE
-from fusewright.ir.quantised import INT8, WEIGHT_FORMATS
+from fusewright.ir.routines.quantised import INT8, WEIGHT_FORMATS
 from fusewright.llvm.assemble import assembly
 from fusewright.llvm.target import named_targets
 from fusewright.quantisation.operator import dequantize

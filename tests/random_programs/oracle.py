@@ -12,7 +12,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusewright.capture.passes.strides import strides_as_eager
+from fusewright.capture.tracing.strides import strides_as_eager
 from random_programs.generate import SURE_RUNS, largest_finite
 from random_programs.inputs import make_tensor
 

@@ -16,7 +16,7 @@ from fusewright.capture.passes.decompositions import decompositions
 from fusewright.capture.passes.opaque import hide_ragged_sizes
 from fusewright.capture.passes.quantised_elsewhere import decompositions_for
 from fusewright.capture.passes.saving import partition
-from fusewright.capture.passes.tracing import tracing_as_eager
+from fusewright.capture.tracing.corrections import tracing_as_eager
 from fusewright.runtime.frozen import Runner
 from fusewright.support import torch_private
 

@@ -16,14 +16,18 @@ from fusewright.cpu.merged import emit_merged
 from fusewright.cpu.ordered import emit_ordered
 from fusewright.cpu.quantised.product import emit_quantised
 from fusewright.cpu.quantised.schedule import choose_quantised_schedule
+from fusewright.cpu.selection import emit_selection
 from fusewright.ir.algebra import arith
-from fusewright.ir.contraction import Attention, AttentionBackward, Contraction, ContractionKernel, MergedKernel
+from fusewright.ir.algebra.index import Atom, Index, Symbol
 from fusewright.ir.handle import WORK_PER_THREAD, KernelHandle
 from fusewright.ir.kernel import Kernel
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.printer import Printer, dtype_name
-from fusewright.ir.quantised import QuantisedContraction
+from fusewright.ir.routines.attention import Attention, AttentionBackward
+from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel
+from fusewright.ir.routines.quantised import QuantisedContraction
+from fusewright.ir.routines.selection import Selection
 from fusewright.ir.steps import AnyKernel
 from fusewright.llvm.builder import Function, module_text
 from fusewright.llvm.target import Target
@@ -39,6 +43,7 @@ class KernelSource:
     function: Function
     loops: str
     origins: tuple[Origin, ...]
+    symbols: tuple[Symbol, ...] = ()
 
     @property
     def text(self) -> str:
@@ -79,11 +84,16 @@ class CodeGenerator:
         if (source := self._by_structure.get(structure)) is None:
             source = self._by_structure[structure] = self._emit(kernel)
         source.origins = merge_origins(source.origins, kernel.origins)
-        return source.handle
+        if source.symbols == kernel.symbols:
+            return source.handle
+        # Each body has symbols of its own, under the names that another's may have.
+        own: dict[Atom, Index] = dict(zip(source.symbols, kernel.symbols, strict=True))
+        work, scratch = (arith.substitute(each, own) for each in (source.handle.work, source.handle.scratch_bytes))
+        return KernelHandle(source.handle.name, work, scratch)
 
     def _emit(self, kernel: AnyKernel) -> KernelSource:
         callees = [self.generate(part) for part in kernel.parts] if isinstance(kernel, MergedKernel) else []
-        ops = dict.fromkeys(origin.op.split(".")[1].strip("_") for origin in kernel.origins)
+        ops = dict.fromkeys(origin.short_name for origin in kernel.origins)
         name = "_".join([f"k{len(self._by_structure)}", *list(ops)[-_MOST_OPS_IN_A_NAME:]])
         printer = _anonymous_printer(kernel)
         lines = printer.kernel(kernel)
@@ -108,6 +118,8 @@ class CodeGenerator:
                 (function, scratch), work = emit_attention(name, kernel, self._target), kernel.work
             elif isinstance(kernel, AttentionBackward):
                 (function, scratch), work = emit_attention_backward(name, kernel, self._target), kernel.work
+            elif isinstance(kernel, Selection):
+                (function, scratch), work = emit_selection(name, kernel, self._target), kernel.work
             elif isinstance(kernel, Ordered):
                 function, work, scratch = emit_ordered(name, kernel, self._target), kernel.work, 0
             else:
@@ -117,7 +129,7 @@ class CodeGenerator:
             self._trace.record(f"{name}.ll", "kernel_code", lambda: _comment(name, kernel, printer, lines))
             raise CompileError(f"cannot generate {name} for {describe(kernel.origins)}: {error!r}") from error
         loops = _comment(name, kernel, printer, lines)
-        source = KernelSource(KernelHandle(name, work, scratch), function, loops, kernel.origins)
+        source = KernelSource(KernelHandle(name, work, scratch), function, loops, kernel.origins, kernel.symbols)
         self._trace.record(f"{name}.ll", "kernel_code", lambda: source.text)
         return source
 

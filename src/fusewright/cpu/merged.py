@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fusewright.cpu.loops.emit import KERNEL_PARAMETERS
-from fusewright.ir.contraction import MergedKernel
+from fusewright.ir.routines.contraction import MergedKernel
 from fusewright.llvm.builder import Builder, Function
 from fusewright.llvm.ssa import I32, I64
 from fusewright.llvm.target import Target

@@ -15,7 +15,6 @@ from fusewright.distributed.plan import Plan, agree_on
 from fusewright.ir.algebra.index import Index, Symbol, hint
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.collective import Kind, starting
-from fusewright.ir.contraction import Attention
 from fusewright.ir.control import for_loop
 from fusewright.ir.expr import Expr, apply, where
 from fusewright.ir.ops import Op
@@ -90,12 +89,20 @@ class _Generating:
         self._totals = []
         block = Lowering(f"{op.name}.block{next(self._blocks)}", op.origin, [*results])
         rule(block, *args, attn_mask=None, scale=self._plan.scale)
-        op.steps += [replace(step, is_partial=True) if isinstance(step, Attention) else step for step in block.steps]
+        op.steps += block.steps
         return [result.whole for result in results]
 
     def attend(self, query: Strided, key: Strided, value: Strided, is_causal: bool) -> list[Strided]:
         rows = query.sizes[:3]
-        return self._apply(self._forward, [(*rows, value.sizes[3]), rows], query, key, value, 0.0, is_causal)
+        return self._apply(
+            functools.partial(self._forward, is_partial=True),
+            [(*rows, value.sizes[3]), rows],
+            query,
+            key,
+            value,
+            0.0,
+            is_causal,
+        )
 
     def attend_backward(
         self, query: Strided, key: Strided, value: Strided, saved: Sequence[Strided], is_causal: bool

@@ -11,11 +11,11 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, coefficient
 from fusewright.ir.axes import find_split, from_position, indices_in
 from fusewright.ir.buffer import Buffer, Strided
-from fusewright.ir.contraction import Contraction, Decoding
 from fusewright.ir.expr import BYTE_TYPES, Expr
 from fusewright.ir.ops import Op
 from fusewright.ir.program import Definition, is_pointwise
 from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.routines.contraction import Contraction, Decoding
 
 # No tile is wider, so a kernel may read parameters a whole tile at a time.
 _WIDEST_TILE = 64

@@ -8,11 +8,11 @@ from fusewright.ir.algebra.index import Var, coefficient, hint
 from fusewright.ir.axes import from_position
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.combine import Combine
-from fusewright.ir.contraction import Contraction, ContractionKernel, MergedKernel
 from fusewright.ir.kernel import Stage, Statement
 from fusewright.ir.program import Definition
-from fusewright.ir.quantised import GROUP, RECORD_WORDS, QuantisedContraction
 from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel
+from fusewright.ir.routines.quantised import GROUP, RECORD_WORDS, QuantisedContraction
 from fusewright.ir.steps import FusedStep
 
 

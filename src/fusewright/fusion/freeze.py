@@ -1,6 +1,6 @@
 """Moves what depends only on frozen weights out of a program, to be done once per set of weights."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,10 +11,11 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, hint, symbols
 from fusewright.ir.axes import indices_in
 from fusewright.ir.buffer import Buffer, Strided
-from fusewright.ir.contraction import Contraction
-from fusewright.ir.expr import BYTE_TYPES
+from fusewright.ir.control import ControlFlow, blocks, with_new_bodies
+from fusewright.ir.expr import BYTE_TYPES, can_fault
 from fusewright.ir.formats import NumberFormat
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
+from fusewright.ir.routines.contraction import Contraction
 
 # Folding may make a result larger than what it is made from, but not without limit.
 _GROWTH, _LARGEST_GROWTH_BYTES = 2, 1 << 20
@@ -42,34 +43,45 @@ def _layout(view: Strided) -> tuple[Index, ...]:
 def split_frozen(program: LoopProgram, positions: Collection[int]) -> Frozen:
     needs_own_storage: set[Value] = set(values_in(program.outputs))
     changing: set[Value] = set()
-    for step in program.steps:
+    for step in (step for block in blocks(program) for step in block.steps):
         if isinstance(step, Call):
             changing.update(step.mutates)
-            needs_own_storage.update(step.reads if step.may_keep_arguments else ())
+            needs_own_storage.update(step.reads if step.may_keep_arguments and type(step) is Call else ())
         elif isinstance(step, Definition) and step.is_update:
             changing.add(step.buffer)
     weights = [program.inputs[at] for at in sorted(positions) if program.inputs[at] not in changing]
     known: set[Value] = {*weights, *program.constants}
     pinned = needs_own_storage | changing
     folded: dict[Buffer, Definition | Contraction] = {}
-    steps: list[Step] = []
     packs: dict[tuple[Strided, NumberFormat], Contraction] = {}  # the format decides the width of a panel
     sources: set[Value] = set()
-    for step in program.steps:
-        if isinstance(step, Definition | Contraction) and pinned.isdisjoint(step.writes) and _folds(step, known):
-            folded[_result(step)] = step
-            known.update(step.writes)
-        elif type(step) is Contraction and step.rhs_buffer in known and _is_static(*_layout(step.rhs)):
-            weight = folded.get(step.rhs.buffer)
-            if isinstance(weight, Definition) and (decoded := decoded_in_kernel(step, weight)) is not None:
-                step, parts = decoded
-                folded |= {each.buffer: each for each in parts}
-            sources.add(step.rhs_buffer)
-            packed = Buffer(f"{step.rhs.buffer.name}.packed", torch.uint8, (1,), (1,))
-            first = packs.setdefault((step.rhs, step.format), replace(step, packed=packed))
-            steps.append(replace(step, packed=first.packed))
-        else:
-            steps.append(step)
+
+    def remaining(block: LoopProgram) -> Iterator[Step]:
+        for step in block.steps:
+            is_free = isinstance(step, Definition | Contraction) and pinned.isdisjoint(step.writes)
+            if isinstance(step, ControlFlow):
+                yield with_new_bodies(step, [list(remaining(body)) for body in step.bodies])
+            elif block is not program and _may_fail(step, block):
+                yield step
+            elif is_free and isinstance(step, Definition | Contraction) and _folds(step, known):
+                folded[_result(step)] = step
+                known.update(step.writes)
+            elif type(step) is Contraction and step.rhs_buffer in known and _is_static(*_layout(step.rhs)):
+                yield with_packed_weight(step)
+            else:
+                yield step
+
+    def with_packed_weight(step: Contraction) -> Contraction:
+        weight = folded.get(step.rhs.buffer)
+        if isinstance(weight, Definition) and (decoded := decoded_in_kernel(step, weight)) is not None:
+            step, parts = decoded
+            folded.update({each.buffer: each for each in parts})
+        sources.add(step.rhs_buffer)
+        packed = Buffer(f"{step.rhs.buffer.name}.packed", torch.uint8, (1,), (1,))
+        first = packs.setdefault((step.rhs, step.format), replace(step, packed=packed))
+        return replace(step, packed=first.packed)
+
+    steps = list(remaining(program))
     needed = {value for step in steps for value in step.reads} | sources
     results = [buffer for buffer in folded if buffer in needed]
     # Folding runs first, so a check that fails whatever the sizes are must stop it too.
@@ -80,6 +92,12 @@ def split_frozen(program: LoopProgram, positions: Collection[int]) -> Frozen:
     folding = replace(folding, inputs=tuple(weight for weight in weights if weight in used))
     extra = (*results, *(each.packed for each in packs.values() if each.packed is not None))
     return Frozen(replace(program, inputs=program.inputs + extra, steps=tuple(steps)), folding, list(packs.values()))
+
+
+def _may_fail(step: Step, body: LoopProgram) -> bool:
+    """What is folded out of a body runs even if the body never does."""
+    is_checked = isinstance(step, Definition) and can_fault([step.value])
+    return is_checked or any(not check.symbols for check in body.checks)
 
 
 def _result(step: Definition | Contraction) -> Buffer:

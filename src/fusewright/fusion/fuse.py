@@ -10,16 +10,18 @@ from fusewright.fusion.build import build_kernel
 from fusewright.fusion.epilogue import EpilogueGroup
 from fusewright.fusion.group import Group, Refusal
 from fusewright.ir.collective import gives_arrivals
-from fusewright.ir.contraction import Attention, AttentionBackward, Contraction
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
+from fusewright.ir.routines.attention import Attention, AttentionBackward
+from fusewright.ir.routines.contraction import Contraction
+from fusewright.ir.routines.selection import Selection
 from fusewright.ir.steps import FusedStep
 from fusewright.support.trace import Trace
 
 # How far back to look for a sibling or to move a kernel. It bounds the work per definition.
 _REACH = 8
 
-_Content: TypeAlias = Group | Attention | AttentionBackward | Ordered | Call
+_Content: TypeAlias = Group | Attention | AttentionBackward | Selection | Ordered | Call
 
 
 @dataclass(eq=False)

@@ -10,10 +10,10 @@ from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import variables
 from fusewright.ir.buffer import Buffer, Strided
-from fusewright.ir.contraction import Contraction
 from fusewright.ir.expr import BYTE_TYPES, HALF_TYPES
 from fusewright.ir.ops import Op
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, is_pointwise
+from fusewright.ir.routines.contraction import Contraction
 
 
 def read_narrow_operands(program: LoopProgram) -> LoopProgram:

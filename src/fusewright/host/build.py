@@ -17,6 +17,7 @@ from fusewright.host.ir import (
     If,
     Instruction,
     Launch,
+    Load,
     Start,
     View,
     While,
@@ -58,6 +59,11 @@ class _HostBuilder:
                 self._control_flow(step)
             elif step.function is Marker.START:
                 self._start(step)
+            elif step.function is Marker.LOAD:
+                source: Any = step.args[0]
+                self.instructions.append(
+                    Load(step.bindings[0].symbol, replace(source, buffer=self._real(source.buffer)))
+                )
             elif not self._absorbs_wait(step):
                 self._call(step)
 
@@ -114,6 +120,7 @@ class _HostBuilder:
     def _control_flow(self, step: ControlFlow) -> None:
         selector: Any
         selector, *_ = map(self.tensor, step.args)
+        self._allocate(*(each for each in values_in(step.results) if isinstance(each, Buffer)))
         first, *others = map(self._body, step.bodies)
         if step.function is Marker.FOR:
             self.instructions.append(For(selector, first, step.index))

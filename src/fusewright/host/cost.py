@@ -7,9 +7,9 @@ from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, product, variables
 from fusewright.ir.buffer import Buffer, Strided
-from fusewright.ir.contraction import ContractionKernel, MergedKernel
 from fusewright.ir.kernel import Kernel, Stage, largest_points
 from fusewright.ir.ops import Op
+from fusewright.ir.routines.contraction import ContractionKernel, MergedKernel
 from fusewright.ir.steps import AnyKernel
 
 _NOT_ARITHMETIC = frozenset({Op.CONST, Op.LOAD, Op.CAST, Op.WHERE})

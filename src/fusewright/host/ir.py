@@ -111,6 +111,15 @@ class Check:
     checks: tuple[SizeCheck, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Load:
+    """Learns a symbol from one int64 in memory."""
+
+    symbol: Symbol
+    source: Strided
+    checks: tuple[SizeCheck, ...] = ()  # those that wait for it
+
+
 # A body frees what it allocates and waits for what it starts. It carries a value to the next iteration, or to what
 # follows, by writing to a buffer from outside. A flag is a buffer of one bool.
 
@@ -138,7 +147,7 @@ class If:
 
 
 Control: TypeAlias = For | While | If
-Instruction: TypeAlias = Allocate | Launch | View | CallAten | Deallocate | Start | Wait | Check | Control
+Instruction: TypeAlias = Allocate | Launch | View | CallAten | Deallocate | Start | Wait | Check | Load | Control
 Block: TypeAlias = tuple[Instruction, ...]
 
 
@@ -194,7 +203,7 @@ def uses(instruction: Instruction) -> list[Value]:
     match instruction:
         case Launch():
             return [*instruction.inputs, *instruction.outputs]
-        case View():
+        case View() | Load():
             return [instruction.source.buffer]
         case CallAten():
             return values_in((instruction.args, instruction.kwargs, instruction.out))
@@ -239,10 +248,20 @@ def acquires(instruction: Instruction) -> list[Value]:
     return values_in(instruction.results) if isinstance(instruction, CallAten) else []
 
 
+def learns(instruction: Instruction) -> list[Symbol]:
+    if isinstance(instruction, CallAten):
+        return [each.symbol for each in instruction.bindings]
+    return [instruction.symbol] if isinstance(instruction, Load) else []
+
+
+def runs_only_kernels(program: HostProgram) -> bool:
+    return not any(isinstance(each, CallAten | Start | Wait) for each in program.walk())
+
+
 def returns_only_fresh_static_tensors(program: HostProgram) -> bool:
     fresh = {each.buffer for each in program.walk() if isinstance(each, Allocate)}
-    has_calls = not all(isinstance(each, Allocate | Launch | View | Deallocate) for each in program.walk())
-    return not program.bindings and not has_calls and fresh.issuperset(values_in(program.outputs))
+    is_static = not program.bindings and not any(map(learns, program.walk()))
+    return is_static and runs_only_kernels(program) and fresh.issuperset(values_in(program.outputs))
 
 
 def fillable(program: HostProgram) -> dict[Buffer, int]:

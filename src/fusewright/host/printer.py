@@ -12,6 +12,7 @@ from fusewright.host.ir import (
     If,
     Instruction,
     Launch,
+    Load,
     Start,
     View,
     Wait,
@@ -78,6 +79,8 @@ def instruction_text(instruction: Instruction) -> str:
             return f"Start {handle.name} = {collective}({given}) -> {printer.arguments(targets, {})}"
         case Wait(handle):
             return f"Wait {handle.name}"
+        case Load(symbol, source, checks):
+            return "; ".join([f"Load {symbol.name} = {printer.argument(source)}", *map(_check_text, checks)])
         case Check(checks):
             return "; ".join(map(_check_text, checks))
         case For(count, _, index):

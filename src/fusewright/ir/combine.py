@@ -14,7 +14,7 @@ class Combine(StrEnum):
     PROD = auto()
     MAX = auto()
     MIN = auto()
-    # Keeps every term, in 8 bits: the result is the records of `ir/quantised.py`, which start at its index.
+    # Keeps every term, in 8 bits: the result is the records of `ir/routines/quantised.py`, which start at its index.
     ROUND = auto()
 
     @property

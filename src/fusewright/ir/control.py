@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fusewright.ir.algebra.index import Index, Symbol
-from fusewright.ir.buffer import Buffer
+from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.origin import Origin
-from fusewright.ir.program import Call, Definition, LoopProgram, Marker, Step, Value
+from fusewright.ir.program import Binding, Call, Definition, LoopProgram, Marker, Step, Value, values_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +35,26 @@ def while_loop(flag: Buffer, body: Sequence[Step], origin: Origin) -> ControlFlo
 
 def branch(flag: Buffer, body: Sequence[Step], otherwise: Sequence[Step], origin: Origin) -> ControlFlow:
     return _owning(Marker.IF, flag.whole, [body, otherwise], origin)
+
+
+def filling(step: ControlFlow, buffers: Sequence[Buffer]) -> ControlFlow:
+    """For buffers that have no values before the step, and whose every element its bodies' updates write."""
+    others = tuple(each for each in step.args[1:] if getattr(each, "buffer", None) not in buffers)
+    mutated = tuple(each for each in step.mutates if each not in buffers)
+    return replace(step, args=(step.args[0], *others), mutates=mutated, results=list(buffers))
+
+
+def with_new_bodies(step: ControlFlow, bodies: Sequence[Sequence[Step]]) -> ControlFlow:
+    """For a pass that changes what the bodies take from outside."""
+    new = _owning(step.function, step.args[0], bodies, step.origin)
+    checked = (replace(body, checks=old.checks) for body, old in zip(new.bodies, step.bodies, strict=True))
+    filled = [each for each in values_in(step.results) if isinstance(each, Buffer)]
+    return filling(replace(new, index=step.index, bodies=tuple(checked)), filled)
+
+
+def load_integer(symbol: Symbol, source: Strided, origin: Origin) -> Call:
+    """Has the host learn a symbol from one int64 in memory."""
+    return Call(Marker.LOAD, (source,), {}, None, origin, None, (Binding(symbol, source.buffer),))
 
 
 def _owning(marker: Marker, selector: object, bodies: Sequence[Sequence[Step]], origin: Origin) -> ControlFlow:

@@ -11,6 +11,11 @@ class Origin:
     file: str = ""
     line: int = 0
 
+    @property
+    def short_name(self) -> str:
+        """The op without its namespace and overload, as in a kernel's name."""
+        return (self.op.split(".")[1] if "." in self.op else self.op).strip("_")
+
     def __str__(self) -> str:
         return f"{self.op} at {self.file}:{self.line}" if self.file else self.op
 

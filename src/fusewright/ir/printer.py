@@ -10,14 +10,16 @@ from fusewright.ir import expr
 from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, Symbol, Symbolic, Var, terms
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.combine import Combine
-from fusewright.ir.contraction import Attention, AttentionBackward, Contraction, ContractionKernel, MergedKernel
 from fusewright.ir.control import ControlFlow
 from fusewright.ir.expr import Expr
 from fusewright.ir.kernel import Stage, Statement
 from fusewright.ir.ops import Op
 from fusewright.ir.ordered import Ordered
-from fusewright.ir.program import Call, Definition, Step
-from fusewright.ir.quantised import QuantisedContraction
+from fusewright.ir.program import Call, Definition, Marker, Step
+from fusewright.ir.routines.attention import Attention, AttentionBackward
+from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel
+from fusewright.ir.routines.quantised import QuantisedContraction
+from fusewright.ir.routines.selection import Selection
 from fusewright.ir.steps import AnyKernel, FusedStep
 
 _INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
@@ -142,16 +144,25 @@ class Printer:
         if isinstance(kernel, Attention):
             flags = f"causal={kernel.is_causal}, zeroes_masked_rows={kernel.zeroes_masked_rows}"
             flags += ", partial" if kernel.is_partial else ""
+            flags += ", in runs of keys" if kernel.splits_keys else ""
             return [f"attention(scale={kernel.scale!r}, fill={kernel.fill!r}, {flags}):", *self._operands(kernel)]
         if isinstance(kernel, AttentionBackward):
             return [f"attention_backward(scale={kernel.scale!r}, causal={kernel.is_causal}):", *self._operands(kernel)]
+        if isinstance(kernel, Selection):
+            flags = f"sorted={kernel.is_sorted}" if kernel.is_topk else f"stable_from={kernel.stable_from}"
+            name = "topk" if kernel.is_topk else "sort"
+            return [f"{name}(descending={kernel.descending}, {flags}):", *self._operands(kernel)]
         if isinstance(kernel, Ordered):
             stage = Stage(kernel.reduced, (Statement(kernel.buffer, kernel.index, kernel.value, kernel.combine),))
             return self.nest(kernel.axes, lambda: [f"{type(kernel).__name__.lower()}:", *indent(self.stage(stage))])
         return self.nest(kernel.rows, lambda: [line for stage in kernel.stages for line in self.stage(stage)])
 
-    def _operands(self, kernel: Attention | AttentionBackward) -> list[str]:
-        return indent(f"{name} = {self.view(view)}" for name, view in kernel.views.items())
+    def _operands(self, kernel: Attention | AttentionBackward | Selection) -> list[str]:
+        lines = [f"{name} = {self.view(view)}" for name, view in kernel.views.items()]
+        if not isinstance(kernel, Selection) and (formulas := kernel.formulas) is not None:
+            named = [Statement(Buffer(name, each.dtype, (), ()), 0, each) for name, each in formulas.by_name.items()]
+            lines += [f"{', '.join(formulas.by_name)}:", *indent(self.stage(Stage(formulas.axes, tuple(named))))]
+        return indent(lines)
 
     def view(self, view: Strided) -> str:
         layout = f"[{self.indices(view.sizes)}], [{self.indices(view.strides)}], {self.index(view.offset)}"
@@ -184,6 +195,8 @@ def step_text(step: Step | FusedStep) -> str:
         index = f"{step.index.name} < " if step.index else ""
         heading = f"{step.function.name.lower()} {index}{printer.argument(step.args[0])}:\n"
         return heading + "\nelse:\n".join(textwrap.indent(steps_text(body.steps), "  ") for body in step.bodies)
+    if isinstance(step, Call) and step.function is Marker.LOAD:
+        return f"{step.bindings[0].symbol.name} = load({printer.argument(step.args[0])})"
     if isinstance(step, Call):
         return f"{printer.argument(step.results)} = {step.origin.op}({printer.arguments(step.args, step.kwargs)})"
     if isinstance(step, Definition) and not isinstance(step, Ordered):

@@ -11,10 +11,12 @@ from fusewright.ir import expr
 from fusewright.ir.algebra.index import Index, Symbol, Var
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.combine import Combine
-from fusewright.ir.contraction import Attention, AttentionBackward, Contraction
 from fusewright.ir.expr import Expr
 from fusewright.ir.origin import Origin
 from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.routines.attention import Attention, AttentionBackward
+from fusewright.ir.routines.contraction import Contraction
+from fusewright.ir.routines.selection import Selection
 from fusewright.ir.safety.checks import SizeCheck
 
 Value: TypeAlias = Buffer | Opaque
@@ -94,6 +96,7 @@ class Marker(Enum):
     FOR = auto()
     WHILE = auto()
     IF = auto()
+    LOAD = auto()
 
     def __call__(self, *_: object) -> NoReturn:
         raise TypeError(f"{self} stands for a host instruction, and cannot be called")
@@ -137,7 +140,7 @@ class Call:
         return [*values_in(self.results), *self.mutates]
 
 
-Step: TypeAlias = Definition | Contraction | Attention | AttentionBackward | Call
+Step: TypeAlias = Definition | Contraction | Attention | AttentionBackward | Selection | Call
 
 
 def is_pointwise(step: Step | None) -> bool:

@@ -2,10 +2,12 @@
 
 from typing import TypeAlias
 
-from fusewright.ir.contraction import Attention, AttentionBackward, ContractionKernel, MergedKernel
 from fusewright.ir.kernel import Kernel
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call
+from fusewright.ir.routines.attention import Attention, AttentionBackward
+from fusewright.ir.routines.contraction import ContractionKernel, MergedKernel
+from fusewright.ir.routines.selection import Selection
 
-AnyKernel: TypeAlias = Kernel | ContractionKernel | MergedKernel | Attention | AttentionBackward | Ordered
+AnyKernel: TypeAlias = Kernel | ContractionKernel | MergedKernel | Attention | AttentionBackward | Selection | Ordered
 FusedStep: TypeAlias = AnyKernel | Call

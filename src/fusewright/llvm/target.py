@@ -27,6 +27,11 @@ class Target:
         return self.vector_bits // element_bits
 
     @property
+    def identity(self) -> str:
+        """All its fields, spelt alike in every process."""
+        return repr(vars(self) | {"features": sorted(self.features)})
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

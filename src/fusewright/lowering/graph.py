@@ -1,24 +1,31 @@
 """Lowers an ATen FX graph node by node: by a rule, as a view, or as a call of ATen."""
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 
-from fusewright.ir.algebra.index import Index, Symbol
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Symbol, Symbolic
 from fusewright.ir.buffer import Buffer, Opaque, Strided, may_overlap
-from fusewright.ir.expr import Expr
+from fusewright.ir.control import load_integer
+from fusewright.ir.expr import Expr, apply
+from fusewright.ir.ops import Op
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, LoopProgram, Step, Value, leaves, map_leaves, values_in
 from fusewright.ir.safety.checks import SizeCheck
+from fusewright.lowering.control import CONTROL_RULES, Block, Condition, ControlLowering, nodes_in, scalar_buffer
 from fusewright.lowering.dtypes import require_eager_dtypes
 from fusewright.lowering.layout import Layouts
 from fusewright.lowering.preconditions import checks_for
-from fusewright.lowering.rules.attention import lower_written_out, match_written_out
+from fusewright.lowering.rules.attention.flex import lower_flex_attention
+from fusewright.lowering.rules.attention.written_out import lower_written_out, match_written_out
 from fusewright.lowering.rules.slice_updates import REGION_RULES, copies_of_mutated_inputs
 from fusewright.lowering.seeds import (
     Replay,
@@ -30,7 +37,7 @@ from fusewright.lowering.seeds import (
     unwrap_replay,
 )
 from fusewright.lowering.sizes import Sizes
-from fusewright.lowering.table import RULES, RULES_BY_NAME, Lowering, Products, Unsupported, aten, require
+from fusewright.lowering.table import RULES, RULES_BY_NAME, Lowering, Products, Unsupported, aten, read, require
 from fusewright.support import torch_private
 from fusewright.support.errors import CompileError
 from fusewright.support.torch_private import storage_of
@@ -48,6 +55,7 @@ _OWN_FOLDERS = tuple(str(Path(__file__).parents[1] / name) for name in ("capture
 _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 # These address the storage itself, so they see its offset and gaps.
 _STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+_FLEX_ATTENTION = "flex_attention"
 _OUT_VARIANTS = {packet.default: packet.out for packet in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)}
 
 # Raises Unsupported unless a back end generates these steps of this op. It is asked first with no steps.
@@ -58,9 +66,9 @@ def lower(
     module: fx.GraphModule, checks: Mapping[str, Coverage] | None = None, *, multiplies_bfloat16: bool = False
 ) -> LoopProgram:
     """Code is generated for the CPU and for the types of device in `checks`."""
-    return _GraphLowering(
-        module, {"cpu": lambda op, steps: None, **(checks or {})}, Products(multiplies_bfloat16)
-    ).run()
+    every_device = {"cpu": lambda op, steps: None, **(checks or {})}
+    whole = _WholeGraph(every_device, Products(multiplies_bfloat16), is_for_cpu=not checks)
+    return _GraphLowering(module, whole, Sizes(), Block()).run()
 
 
 def origin_of(node: fx.Node) -> Origin:
@@ -110,17 +118,40 @@ def _is_only_returned(node: fx.Node) -> bool:
     )
 
 
+def _only_steers(node: fx.Node, *, is_in_body: bool) -> bool:
+    """Whether nothing needs a truth value as a Python object."""
+    return all(
+        (_control_name(user) == "cond" and user.args[0] is node and node not in leaves(user.args[1:]))
+        or (isinstance(_example(user), torch.SymBool) and _only_steers(user, is_in_body=is_in_body))
+        or (is_in_body and (user.op == "output" or user.target is aten._assert_scalar.default))
+        for user in node.users
+    )
+
+
+def _control_name(node: fx.Node) -> str | None:
+    is_higher_order = isinstance(node.target, torch_private.HigherOrderOperator)
+    return name if is_higher_order and (name := node.target.name()) in (*CONTROL_RULES, _FLEX_ATTENTION) else None  # type: ignore[union-attr]
+
+
+@dataclass
+class _WholeGraph:
+    """What a graph shares with its bodies."""
+
+    checks: Mapping[str, Coverage]
+    products: Products
+    is_for_cpu: bool
+    constants: dict[Value, object] = field(default_factory=dict)
+    seeds: Seeds = field(default_factory=Seeds)
+
+
 class _GraphLowering:
-    def __init__(self, module: fx.GraphModule, checks: Mapping[str, Coverage], products: Products) -> None:
-        self._module, self._checks, self._products = module, checks, products
-        self._sizes = Sizes()
+    def __init__(self, module: fx.GraphModule, whole: _WholeGraph, sizes: Sizes, block: Block) -> None:
+        self._module, self._whole, self._sizes, self._block = module, whole, sizes, block
+        self._checks, self._products, self._seeds = whole.checks, whole.products, whole.seeds
+        self._steps, self._size_checks = block.steps, block.checks
         self._values: dict[fx.Node, Any] = {}
-        self._steps: list[Step] = []
-        self._constants: dict[Value, object] = {}
-        self._size_checks: list[SizeCheck] = []
         self._generated: set[Buffer] = set()
         self._layouts = Layouts(self._steps)
-        self._seeds = Seeds()
         self._written_back = copies_of_mutated_inputs(module.graph)
         self._read_as_storage = {
             storage_of(_example(node.args[0])) for node in module.graph.nodes if node.target in _STORAGE_READERS
@@ -133,6 +164,14 @@ class _GraphLowering:
         # Integers first, so that sizes made of them are known as such.
         for node in sorted(placeholders, key=lambda node: not isinstance(_example(node), torch.SymInt)):
             inputs[node], self._values[node] = self._receive(node.name, _example(node), bindings)
+        outputs = tuple(self._lower_nodes())
+        ordered = tuple(inputs[node] for node in placeholders)
+        steps = self._seeds.drawn_before(self._steps)
+        used = {*values_in(outputs), *(value for step in steps for value in step.reads)}
+        constants = {value: each for value, each in self._whole.constants.items() if value in used}
+        return LoopProgram(ordered, tuple(bindings), steps, outputs, constants, tuple(self._size_checks))
+
+    def _lower_nodes(self) -> list[Any]:
         for node in self._module.graph.nodes:
             try:
                 if node.op == "get_attr":
@@ -140,12 +179,105 @@ class _GraphLowering:
                 elif node.op == "call_function":
                     self._values[node] = self._call(node)
             except Exception as error:
+                if isinstance(error, CompileError) or (isinstance(error, Unsupported) and self._block.is_body):
+                    raise
                 raise CompileError(f"cannot lower {origin_of(node)}: {error!r}") from error
-        (output,) = self._module.graph.find_nodes(op="output")
-        outputs = tuple(self._as_in_eager(self._resolve(list(output.args[0]))))
-        ordered = tuple(inputs[node] for node in placeholders)
-        steps = self._seeds.drawn_before(self._steps)
-        return LoopProgram(ordered, tuple(bindings), steps, outputs, self._constants, tuple(self._size_checks))
+        returned = self._module.graph.output_node().args[0]
+        results = list(returned) if isinstance(returned, list | tuple) else [returned]
+        return list(self._as_in_eager(self._resolve(results)))
+
+    def _inline(self, module: fx.GraphModule, args: Sequence[Any], block: Block) -> list[Any]:
+        inner = _GraphLowering(module, self._whole, self._sizes.nested(), replace(block, is_body=True))
+        passed = zip(module.graph.find_nodes(op="placeholder"), args, strict=True)
+        for node, argument in sorted(passed, key=lambda each: not isinstance(_example(each[0]), torch.SymInt)):
+            inner._values[node] = inner._as_traced(node, argument)
+        return inner._lower_nodes()
+
+    def _as_traced(self, node: fx.Node, argument: Any) -> object:
+        """A body's views follow the strides of its own examples, and an integer that it carries comes in a buffer."""
+        example = _example(node)
+        if isinstance(argument, Strided) and isinstance(example, torch.SymInt):
+            return self._load(example, argument, origin_of(node))
+        if isinstance(argument, Strided):
+            require(isinstance(example, torch.Tensor), "a body has no example of its argument")
+            traced = self._buffer(node.name, example)
+            require(
+                (traced.sizes, traced.dtype) == (argument.sizes, argument.dtype), "a body was traced at other sizes"
+            )
+            steps = zip(traced.sizes, traced.strides, argument.strides, strict=True)
+            if all(size == 1 or wanted == stride for size, wanted, stride in steps):
+                return argument
+            require(traced.is_dense, "a body was traced with other gaps")
+            copy = Lowering(node.name, Origin(str(aten.clone.default)), [traced])
+            copy.define(traced, functools.partial(read, argument))
+            self._steps += copy.steps
+            return traced.whole
+        if isinstance(example, torch.SymInt) and self._sizes.find(example) is None:
+            require(isinstance(argument, int | Symbolic), "a body takes an integer that only Python can compute")
+            self._sizes.assume(example, argument)
+        return argument
+
+    def _load(self, example: torch.SymInt, source: Strided, origin: Origin) -> Index:
+        if source.dtype != torch.int64:
+            wide = Lowering(source.buffer.name, origin, [source.buffer])
+            source = wide.define(wide.temporary(torch.int64, ()), lambda _: read(source, [0] * source.rank))
+            self._steps += wide.steps
+        symbol = self._sizes.learn(example, is_extent=False)
+        self._steps.append(load_integer(symbol, source, origin))
+        return symbol
+
+    def _control_flow(self, node: fx.Node, name: str, args: Any) -> list[object]:
+        require(self._whole.is_for_cpu, "an op with subgraphs is generated only for the CPU")
+        require(not any(node.kwargs.values()), "it updates its arguments")
+        held: dict[Any, Any] = self._whole.constants
+        args = map_leaves(lambda each: held[each] if _is_graph(held, each) else each, args)
+        modules = [each for each in leaves(args) if isinstance(each, fx.GraphModule)]
+        has_effects = any(getattr(each.target, "__name__", "") == "with_effects" for each in nodes_in(*modules))
+        require(not has_effects, "a body has effects whose order PyTorch keeps")
+        examples, results = list(_example(node)), list[Buffer | None]()
+        if name == _FLEX_ATTENTION:
+            is_read = {user.args[1] for user in node.users if user.users}
+            require(2 not in is_read, "its largest scores are asked for")
+            examples = [each if number == 0 or number in is_read else None for number, each in enumerate(examples)]
+        for number, example in enumerate(examples):
+            if isinstance(example, torch.SymInt | int):
+                results.append(scalar_buffer(f"{node.name}[{number}]"))
+            elif example is None:
+                results.append(None)
+            else:
+                require((obstacle := _obstacle(example, self._checks)) is None, obstacle or "")
+                results.append(result := self._buffer(f"{node.name}[{number}]", example))
+                require(result.is_dense, "a result has gaps")
+        op = Lowering(node.name, origin_of(node), results, self._products)
+        block = Block(op.steps, [], self._block.turns)
+        if name == _FLEX_ATTENTION:
+            lower_flex_attention(op, block, self._inline, *self._as_in_eager(args))
+        else:
+            CONTROL_RULES[name](ControlLowering(op, block, self._inline), *self._as_in_eager(args))
+        self._steps += block.steps
+        self._size_checks += block.checks
+        return [
+            result and (result.whole if isinstance(each, torch.Tensor) else self._integer_in(result, each, op.origin))
+            for each, result in zip(examples, results, strict=True)
+        ]
+
+    def _integer_in(self, buffer: Buffer, example: Any, origin: Origin) -> Index:
+        known = self._sizes.find(example)
+        return self._load(example, buffer.whole, origin) if known is None else known
+
+    def _on_sizes(self, node: fx.Node, args: Any) -> object:
+        """Lowers what the host can do with integers by itself. Gives NotImplemented for anything else."""
+        example, is_in_body = _example(node), self._block.is_body
+        if isinstance(example, torch.SymBool) and _only_steers(node, is_in_body=is_in_body):
+            return NotImplemented if (margin := self._sizes.margin(example)) is None else Condition(margin)
+        if node.target is aten._assert_scalar.default and isinstance(args[0], Condition):
+            message = args[1].replace("{", "{{").replace("}", "}}")
+            self._size_checks.append(SizeCheck(args[0].margin, message, (), origin_of(node)))
+            return None
+        if is_in_body and node.target is aten._local_scalar_dense.default and isinstance(example, torch.SymInt):
+            if isinstance(args[0], Strided) and args[0].numel == 1:
+                return self._load(example, args[0], origin_of(node))
+        return NotImplemented
 
     def _as_in_eager(self, tree: Any) -> Any:
         return map_leaves(self._layouts.as_in_eager, tree)
@@ -156,7 +288,7 @@ class _GraphLowering:
     def _constant(self, node: fx.Node) -> object:
         constant = operator.attrgetter(str(node.target))(self._module)
         value, seen_as = self._receive(node.name, constant, [])
-        self._constants[value] = constant
+        self._whole.constants[value] = constant
         return seen_as
 
     def _receive(
@@ -172,10 +304,10 @@ class _GraphLowering:
             opaque = Opaque(name)
             return opaque, opaque
         learnt: list[tuple[Symbol, dict[str, int]]] = []
-        for field, numbers in (("size_of", example.shape), ("stride_of", example.stride())):
+        for kind, numbers in (("size_of", example.shape), ("stride_of", example.stride())):
             for dim, size in enumerate(numbers):
                 if isinstance(size, torch.SymInt) and self._sizes.find(size) is None:
-                    learnt.append((self._sizes.learn(size, is_extent=True), {field: dim}))
+                    learnt.append((self._sizes.learn(size, is_extent=True), {kind: dim}))
         value = Opaque(name) if as_it_comes or _obstacle(example, self._checks) else self._buffer(name, example)
         bindings.extend(Binding(symbol, value, **source) for symbol, source in learnt)
         return value, value.whole if isinstance(value, Buffer) else value
@@ -197,10 +329,22 @@ class _GraphLowering:
             return known
         if node.target is aten._assert_tensor_metadata.default:
             return None
+        if (on_sizes := self._on_sizes(node, args)) is not NotImplemented:
+            return on_sizes
         try:
+            if (name := _control_name(node)) is not None:
+                return self._control_flow(node, name, args)
             return self._generate(node, args, kwargs)
         except Unsupported as refusal:
+            args = map_leaves(self._as_object, args)
             return self._fall_back(node, self._as_in_eager(args), self._as_in_eager(kwargs), str(refusal))
+
+    def _as_object(self, leaf: object) -> object:
+        if not isinstance(leaf, Condition):
+            return leaf
+        truth = Opaque("condition")
+        self._steps.append(Call(operator.ge, (leaf.margin, 0), {}, truth, Origin("ge"), None))
+        return truth
 
     def _generate(self, node: fx.Node, args: Any, kwargs: Any) -> object:
         examples = [example for example in leaves(_example(node)) if example is not None]
@@ -249,9 +393,17 @@ class _GraphLowering:
         require(example.dtype == source.dtype, "it reinterprets the dtype")
         if node.target in _STORAGE_READERS:
             require(source.buffer in self._generated, "it addresses storage that Fusewright does not own")
+        if node.target is aten.select.int and self._sizes.find(example.storage_offset()) is None:
+            self._place_row(node, source, example.storage_offset(), viewed.storage_offset())
         (shift,) = self._indices([example.storage_offset() - viewed.storage_offset()])
         sizes, strides = self._indices(example.shape), self._indices(example.stride())
         return Strided(source.buffer, sizes, strides, source.offset + shift)
+
+    def _place_row(self, node: fx.Node, source: Strided, offset: torch.SymInt, base: Any) -> None:
+        """Tracing gives up on the offset of a row whose index comes from data, and so may count from the end."""
+        _, dim, index = self._resolve(tuple(node.args))
+        if (start := self._sizes.find(base)) is not None and isinstance(index, int | Symbolic):
+            self._sizes.assume(offset, start + arith.mod(index, source.sizes[dim]) * source.strides[dim])
 
     def _apply_rule(
         self, node: fx.Node, op: Any, example: Any, args: Any, kwargs: Any, seed: Expr | None = None
@@ -280,7 +432,9 @@ class _GraphLowering:
         size_checks = checks_for(op, first, positional, named, origin_of(node)) if first else []
         lowering = Lowering(node.name, origin_of(node), results, self._products)
         if torch.Tag.nondeterministic_seeded in op.tags:
-            lowering.seed = self._seeds.draw(lowering.origin, example) if seed is None else seed
+            seed = self._seeds.draw(lowering.origin, example) if seed is None else seed
+            # Each turn of a loop draws other numbers.
+            lowering.seed = functools.reduce(functools.partial(apply, Op.RANDOM_BITS), self._block.turns, seed)
         if (found := match_written_out(node)) is not None:
             # The steps before it are lowered as usual, and then found dead.
             scores = self._values[found.softmax].sizes
@@ -308,10 +462,10 @@ class _GraphLowering:
         bindings: list[Binding] = []
         seen_as: dict[Value, object] = {}
         # Tracing is sometimes wrong about a layout, dtype or size. That matters only to what reads the result.
-        is_read = node.target in _OUT_VARIANTS or not _is_only_returned(node)
+        is_read = node.target in _OUT_VARIANTS or self._block.is_body or not _is_only_returned(node)
         parts = list(leaves(example))
         is_flat = isinstance(example, list | tuple) and len(parts) == len(example)
-        picks = is_flat and all(user.target is operator.getitem for user in node.users)
+        picks = is_flat and not self._block.is_body and all(user.target is operator.getitem for user in node.users)
         read = {user.args[1] for user in node.users if not _is_only_returned(user)} if picks else range(len(parts))
 
         def receive(part: object) -> Value:
@@ -347,6 +501,10 @@ class _GraphLowering:
             )
         )
         return map_leaves(lambda value: seen_as[value], results)  # type: ignore[index]
+
+
+def _is_graph(constants: Mapping[Value, object], leaf: object) -> bool:
+    return isinstance(leaf, Opaque) and isinstance(constants.get(leaf), fx.GraphModule)
 
 
 def _written_arguments(schema: Any, args: Any, kwargs: Any) -> list[object]:

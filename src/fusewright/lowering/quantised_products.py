@@ -7,12 +7,12 @@ import torch
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, Var
+from fusewright.ir.algebra.index import Index, Var, hint
 from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.formats import FLOAT32
 from fusewright.ir.program import Definition
-from fusewright.ir.quantised import GROUP, PANEL, RECORD_WORDS, QuantisedContraction, QuantisedMatrix
+from fusewright.ir.routines.quantised import GROUP, PANEL, RECORD_WORDS, QuantisedContraction, QuantisedMatrix
 from fusewright.lowering.pixels import recoded
 from fusewright.lowering.rules.movement import read_or
 from fusewright.lowering.table import Lowering, loops_over, read
@@ -23,14 +23,14 @@ _LONGEST_LINE = 256
 def contract_quantised(op: Lowering, result: Strided, lhs: Strided, rhs: Strided) -> bool:
     """False, with nothing done, unless `rhs` is some whole rows of a quantised matrix."""
     matrix = op.products.quantised.get(rhs.buffer)
-    if matrix is None or result.dtype != torch.float32 or (panels := _panels_of(matrix, rhs)) is None:
+    if matrix is None or result.dtype != torch.float32 or (first := _first_panel(matrix, rhs)) is None:
         return False
     round_rows = functools.partial(_round_lines if rhs.rank > 3 else _round_rows, op, matrix.factors)
     records = recoded(lhs, round_rows, has_windows=result.rank > 3)
     if rhs.sizes[0] != 1:  # all batches share the weight, so they are only more rows
         result, records = (Strided(x.buffer, (1, *x.sizes), (0, *x.strides), x.offset) for x in (result, records))
     codes, scales = (
-        replace(x, sizes=(len(panels), *x.sizes[1:]), offset=x.offset + panels.start * x.strides[0])
+        replace(x, sizes=(arith.ceil_div(rhs.sizes[1], PANEL), *x.sizes[1:]), offset=x.offset + first * x.strides[0])
         for x in (matrix.codes, matrix.scales)
     )
     shape = Strided(codes.buffer, (1, *rhs.sizes[1:-1], records.sizes[-1]), (0,) * rhs.rank, 0)
@@ -56,17 +56,15 @@ def _summed(view: Strided, start: int) -> list[tuple[Index, Index]]:
     return [each for each in pairs[:-1] if each[0] != 1] + pairs[-1:]
 
 
-def _panels_of(matrix: QuantisedMatrix, rhs: Strided) -> range | None:
+def _first_panel(matrix: QuantisedMatrix, rhs: Strided) -> Index | None:
+    """It may be known only at run time, as an expert's is. The bounds pass then checks it."""
     whole, columns, offset = matrix.view, rhs.sizes[1], rhs.offset
     is_shared = rhs.sizes[0] == 1 or rhs.strides[0] == 0
     if not is_shared or rhs.strides[1] != whole.strides[0] or _summed(rhs, 2) != _summed(whole, 1):
         return None
-    if not (isinstance(columns, int) and isinstance(offset, int)):
+    if not isinstance(columns, int) or (first := arith.exact_quotient(offset, whole.strides[0] * PANEL)) is None:
         return None
-    assert isinstance(whole.strides[0], int) and isinstance(whole.sizes[0], int)
-    first, rest = divmod(offset, whole.strides[0] * PANEL)
-    fits = not rest and 0 <= first * PANEL <= whole.sizes[0] - columns
-    return range(first, first - (-columns // PANEL)) if fits else None
+    return first if not isinstance(first, int) or 0 <= first * PANEL <= hint(whole.sizes[0]) - columns else None
 
 
 def _round_lines(op: Lowering, factors: Strided, x: Strided) -> Strided:

@@ -1,6 +1,7 @@
 """The boundary with sympy: PyTorch's symbolic sizes become indices here."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import Index, Symbol, product
+from fusewright.ir.safety.checks import all_of, any_of, equal
 from fusewright.support import torch_private
 
 _HINT_WHEN_UNKNOWN = 1024
@@ -24,6 +26,22 @@ _DIVISIONS: dict[str, Callable[[Index, Index], Index]] = {
     "Mod": arith.mod,
     "PythonMod": arith.mod,
 }
+# Each gives a margin, as for a `SizeCheck`.
+_RELATIONS: dict[str, Callable[..., Index]] = {
+    "Equality": equal,
+    "Unequality": lambda left, right: -1 - equal(left, right),
+    "LessThan": lambda left, right: right - left,
+    "StrictLessThan": lambda left, right: right - left - 1,
+    "GreaterThan": lambda left, right: left - right,
+    "StrictGreaterThan": lambda left, right: left - right - 1,
+}
+_CONNECTIVES: dict[str, Any] = {
+    "And": lambda *margins: all_of(margins),
+    "Or": lambda *margins: any_of(margins),
+    "Not": lambda margin: -1 - margin,
+    "BooleanTrue": lambda: 0,
+    "BooleanFalse": lambda: -1,
+}
 
 
 class Sizes:
@@ -31,6 +49,28 @@ class Sizes:
 
     def __init__(self) -> None:
         self._known: dict[Any, Index] = {}
+        self._numbers = itertools.count()
+
+    def nested(self) -> "Sizes":
+        """For a body. What is learnt there is not known after it."""
+        inner = Sizes()
+        inner._known, inner._numbers = dict(self._known), self._numbers
+        return inner
+
+    def assume(self, size: torch.SymInt, index: Index) -> None:
+        self._known[torch_private.symbolic_parts(size)[0]] = index
+
+    def margin(self, condition: torch.SymBool) -> Index | None:
+        """An index that is not negative exactly if the condition holds, or None if there is none."""
+        return self._margin(torch_private.symbolic_parts(condition)[0])
+
+    def _margin(self, condition: Any) -> Index | None:
+        kind = type(condition).__name__
+        if kind not in _RELATIONS and kind not in _CONNECTIVES:
+            return None
+        found = map(self._convert if kind in _RELATIONS else self._margin, condition.args)
+        parts = [part for part in found if part is not None]
+        return (_RELATIONS | _CONNECTIVES)[kind](*parts) if len(parts) == len(condition.args) else None
 
     def find(self, size: int | torch.SymInt) -> Index | None:
         """`size` in terms of known symbols, or None if it must be learnt at run time."""
@@ -45,7 +85,7 @@ class Sizes:
         low = int(lower) if type(lower).__name__ in ("Integer", "Zero", "One") else None
         if is_extent:
             low = max(low or 0, 0)
-        name = str(expression) if expression.is_Symbol else f"size{len(self._known)}"
+        name = str(expression) if expression.is_Symbol else f"size{next(self._numbers)}"
         symbol = Symbol(name, low, _HINT_WHEN_UNKNOWN if example is None else int(example))
         self._known[expression] = symbol
         return symbol

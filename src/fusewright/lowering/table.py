@@ -20,7 +20,7 @@ from fusewright.ir.combine import Combine
 from fusewright.ir.expr import HALF_TYPES, Expr, Number
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Definition, Step
-from fusewright.ir.quantised import QuantisedMatrix
+from fusewright.ir.routines.quantised import QuantisedMatrix
 from fusewright.support import torch_private
 
 aten: Any = torch.ops.aten
@@ -164,6 +164,10 @@ class Lowering:
         buffer = self.results[number]
         assert buffer is not None
         return buffer
+
+    def part(self, name: str, *results: Buffer) -> Lowering:
+        """For steps that are collected apart, such as those of a body. By default it has the op's own results."""
+        return Lowering(f"{self.name}.{name}", self.origin, [*results] or self.results, self.products)
 
     def temporary(self, dtype: torch.dtype, sizes: Sequence[Index], like: Strided | None = None) -> Buffer:
         """A buffer of the op's own, with its dimensions in the memory order of `like`."""

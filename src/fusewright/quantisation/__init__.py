@@ -1,1 +1,1 @@
-"""The formats of `ir/quantised.py` in plain PyTorch: what they mean, and how a weight gets into one."""
+"""The formats of `ir/routines/quantised.py` in plain PyTorch: what they mean, and how a weight gets into one."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fusewright.ir.quantised import GROUP
+from fusewright.ir.routines.quantised import GROUP
 from fusewright.quantisation.reference import hadamard
 
 # Channels are correlated in blocks of so many, so that the statistics grow no faster than the depth.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ir.buffer import is_dense
-from fusewright.ir.quantised import PANEL, WEIGHT_FORMATS
+from fusewright.ir.routines.quantised import PANEL, WEIGHT_FORMATS
 from fusewright.quantisation.reference import QuantisedTensors
 
 _PANELS_AT_ONCE = 16

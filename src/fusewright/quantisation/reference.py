@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fusewright.ir.quantised import (
+from fusewright.ir.routines.quantised import (
     GROUP,
     NORM_BEFORE_ROUNDING,
     PAIR_BEFORE_ROUNDING,

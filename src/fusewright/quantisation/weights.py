@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fusewright.ir.quantised import GROUP, LARGEST_NORM, NORM_BEFORE_ROUNDING, PANEL, WeightFormat
+from fusewright.ir.routines.quantised import GROUP, LARGEST_NORM, NORM_BEFORE_ROUNDING, PANEL, WeightFormat
 from fusewright.quantisation.balance import BLOCK, Activations, in_pieces
 from fusewright.quantisation.reference import QuantisedTensors, hadamard, in_groups, in_panels, largest_norm, rotate
 

@@ -18,10 +18,12 @@ from fusewright.host.ir import (
     If,
     Instruction,
     Launch,
+    Load,
     Start,
     View,
     Wait,
     While,
+    learns,
 )
 from fusewright.host.scratch import THREADS, Scratch
 from fusewright.ir.algebra.index import Index, Symbol, Symbolic, evaluate
@@ -58,9 +60,7 @@ class Interpreter:
         # Worked out once, because a call must not spend its time on index algebra.
         self.is_flat = not any(isinstance(each, Control) for each in program.instructions)
         self.nbytes = {each.buffer: each.buffer.nbytes for each in program.walk() if isinstance(each, Allocate)}
-        self.learns_sizes = not self.is_flat or any(
-            isinstance(each, CallAten) and each.bindings for each in program.walk()
-        )
+        self.learns_sizes = not self.is_flat or any(map(learns, program.walk()))
         scratch, launches = Scratch(program), (each for each in program.walk() if isinstance(each, Launch))
         self.scratch_bytes = scratch.planned_bytes
         self.pitches = {each.kernel.name: scratch.pitch(each.kernel) for each in launches}
@@ -263,6 +263,13 @@ class CallState:
             if isinstance(value, Buffer):
                 self._conform(value)
 
+    def load(self, instruction: Load) -> None:
+        source: Any = instruction.source
+        tensor: Any = self.argument(source.buffer)
+        self._symbols[instruction.symbol] = int(tensors.view_of(tensor, (), (), self.size(source.offset)))
+        self._sizes = {}
+        self._check(instruction.checks)
+
     def start(self, instruction: Start) -> None:
         self._in_flight.add(instruction.handle)
         operands: Any = map_leaves(self.argument, (instruction.sources, instruction.targets, instruction.splits))
@@ -286,6 +293,7 @@ _HANDLERS: dict[type, Callable[[CallState, Any], None]] = {
     View: CallState.view,
     CallAten: CallState.call_aten,
     Deallocate: CallState.deallocate,
+    Load: CallState.load,
     Start: CallState.start,
     Wait: CallState.wait,
 }

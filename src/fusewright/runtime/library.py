@@ -30,23 +30,29 @@ class KernelCode:
     names: Sequence[str]
     identity: bytes
     produce: Callable[[], bytes]
+    kept: Callable[[], bytes]  # the same, but counted in no statistics
 
 
 def kernels_from_source(text: str, names: Sequence[str], target: Target, assemble: Assembler) -> KernelCode:
-    @functools.cache
-    def produce() -> bytes:
-        code, is_from_disk = cached_object(text, target, assemble)
-        with lock:
-            totals.kernels_compiled += 0 if is_from_disk else len(names)
-            totals.cache_hits += len(names) * is_from_disk
-            totals.disk_cache_hits += len(names) * is_from_disk
-        return code
+    fetch = functools.cache(lambda: cached_object(text, target, assemble) if names else (b"", True))
+    produce = functools.cache(lambda: _counted(*fetch(), len(names)))
+    return KernelCode(names, hashlib.sha256((target.name + text).encode()).digest(), produce, lambda: fetch()[0])
 
-    return KernelCode(names, hashlib.sha256((target.name + text).encode()).digest(), produce)
+
+def _counted(code: bytes, is_from_disk: bool, kernels: int) -> bytes:
+    with lock:
+        totals.kernels_compiled += 0 if is_from_disk else kernels
+        totals.cache_hits += kernels * is_from_disk
+        totals.disk_cache_hits += kernels * is_from_disk
+    return code
+
+
+def kernels_from_disk(code: bytes, names: Sequence[str], identity: bytes) -> KernelCode:
+    return KernelCode(names, identity, lambda: _counted(code, True, len(names)), lambda: code)
 
 
 def kernels_from_object(code: bytes, names: Sequence[str]) -> KernelCode:
-    return KernelCode(names, hashlib.sha256(code).digest(), lambda: code)
+    return KernelCode(names, hashlib.sha256(code).digest(), lambda: code, lambda: code)
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from fusewright.cpu.gemm.schedule import GemmSchedule
 from fusewright.fusion.epilogue import EpilogueGroup
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.buffer import Strided
-from fusewright.ir.contraction import Contraction, ContractionKernel
 from fusewright.ir.handle import WORK_PER_THREAD
+from fusewright.ir.routines.contraction import Contraction, ContractionKernel
 from fusewright.llvm.assemble import object_code
 from fusewright.llvm.builder import module_text
 from fusewright.llvm.link import Library

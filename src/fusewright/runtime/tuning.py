@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from fusewright.cpu.gemm.candidates import candidates
 from fusewright.cpu.gemm.schedule import GemmSchedule, choose_schedule
 from fusewright.ir.algebra.index import hint
-from fusewright.ir.contraction import Contraction
 from fusewright.ir.printer import Printer
+from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.target import Target
 from fusewright.runtime import threads
 from fusewright.runtime.timing import can_time, seconds_per_call

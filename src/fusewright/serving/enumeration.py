@@ -22,11 +22,16 @@ _TRIAL_SLACK_BYTES = 1 << 30
 
 
 class Enumeration:
-    """`versions` starts with the example's. `gap` is None, or says why some sizes have none."""
+    """`versions` starts with those that the model asks for, and then the example's.
+
+    `gap` is None, or says why some sizes have none.
+    """
 
     def __init__(self, model: Model, first: Traced | None = None) -> None:
         self._model, self._typical = model, typical_sizes(model.signature)
-        self.versions = [first or retrace(model, model.signature.examples)]
+        examples = model.signature.examples
+        self._example = first or retrace(model, examples)
+        self.versions = [*(retrace(model, examples | fixed, fixed) for fixed in model.specialised), self._example]
         self.gap: str | None = None
         self._traces_left = MOST_FURTHER_TRACES
         tried: list[Symbols] = []
@@ -50,7 +55,7 @@ class Enumeration:
 
     @functools.cached_property
     def _tensor_bytes(self) -> list[Size]:
-        return tensor_bytes(self.versions[0])
+        return tensor_bytes(self._example)
 
     def _can_try(self, symbols: Symbols) -> bool:
         weights = self._model.weights.slots.values()

@@ -13,7 +13,7 @@ from fusewright.capture.export.size_regions import Region
 from fusewright.gpu.device.bound import StateTurns, bound_runner, in_turn
 from fusewright.gpu.device.kernels import GpuKernel
 from fusewright.gpu.device.precompiled import precompiled
-from fusewright.host.ir import Allocate, Deallocate, HostProgram, Launch, View, fillable, uses
+from fusewright.host.ir import HostProgram, View, fillable, runs_only_kernels, uses
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.program import Value, values_in
 from fusewright.pipeline import Compilation
@@ -86,7 +86,7 @@ class Executable:
         views = {each.result: each.source for each in host.walk() if isinstance(each, View)}
         self.results = [views.get(each, each.whole if isinstance(each, Buffer) else each) for each in host.outputs]  # type: ignore[call-overload]
         # Kernels know nothing of autograd and autocast. Anything else must be kept from them.
-        self.is_pure = all(isinstance(each, Allocate | Launch | View | Deallocate) for each in host.walk())
+        self.is_pure = runs_only_kernels(host)
         self.is_pure &= not any(isinstance(each, Strided) and each.buffer in host.inputs for each in self.results)
 
         ranges = self._native_ranges(model)

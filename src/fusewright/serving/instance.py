@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from fusewright.capture.export.signature import FixedSlot, TensorSlot
+from fusewright.capture.export.signature import FixedSlot, Symbols, TensorSlot
 from fusewright.capture.export.weights import laid_out
 from fusewright.capture.passes.overlap import mutation_overlaps
 from fusewright.gpu.device.bound import state_turns
@@ -80,6 +80,12 @@ class Instance:
 
     def run_leaves(self, *leaves: Any) -> list[Any]:
         return self.run(leaves, *self.prepare(leaves))
+
+    def run_trusted(self, leaves: list[Any], symbols: Symbols) -> list[Any]:
+        """For a caller that has itself made each argument plain, as traced, in range, and apart from the others."""
+        self._signature.check_conditions(symbols)
+        with self.exclusive():
+            return self._runners[self.executables.find(symbols)](leaves)
 
     def run(
         self, leaves: Sequence[Any], executable: Executable, arguments: list[Any], *given: tuple[Any, ...]

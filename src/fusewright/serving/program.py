@@ -3,7 +3,7 @@
 import io
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -110,7 +110,7 @@ def _unpickled(content: bytes, state: Mapping[str, torch.Tensor]) -> Program:
     return Program(Instance(executables, threads, state))
 
 
-def _check_threads(threads: object) -> None:
+def check_threads(threads: object) -> None:
     if threads is not None and (type(threads) is not int or threads < 1):
         raise OptionError(f"threads must be a positive integer or None, not {threads!r}")
 
@@ -148,7 +148,7 @@ def compile(
     name to one of these or None. `calibration` is never required. It is some typical calls, each a tuple or a dict of
     arguments, by which the weights are rounded more closely.
     """
-    _check_threads(threads)
+    check_threads(threads)
     check_quantize(quantize)
     calls = checked_calibration(calibration, quantize)
     if not isinstance(tune, bool):
@@ -158,15 +158,32 @@ def compile(
         raise TypeError(f"args must be a tuple of example arguments, not {type(args).__name__}")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict of example arguments, not {type(kwargs).__name__}")
+    program = compile_with(model, args, kwargs or {}, dynamic_shapes, threads, quantize, calls, tune=tune)
+    _warn_of_autocast(instance_of(program).model)
+    return program
+
+
+def compile_with(
+    model: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic_shapes: Any,
+    threads: int | None,
+    quantize: Quantize,
+    calls: Iterator[Any] | None = None,
+    *,
+    tune: bool = False,
+    adjust: Callable[[Model], Model] = lambda captured: captured,
+) -> Program:
+    """`compile`, for options that have been checked."""
     target = find_target()
     with tracing.held, fork_safe():
-        captured = capture(model, args, kwargs or {}, dynamic_shapes, borrows=quantize is not None)
+        captured = adjust(capture(model, args, kwargs, dynamic_shapes, borrows=quantize is not None))
         traced = None
         if quantize is not None:
             with torch.inference_mode(False), plain_inference():
                 captured, traced = quantised(captured, quantize, calls, target)
         executables = build(captured, target, Schedules(tunes=tune, most_threads=threads), traced)
-    _warn_of_autocast(captured)
     return Program(Instance(executables, threads, None))
 
 
@@ -176,6 +193,6 @@ def load(path: FilePath, recompile: bool = False, *, threads: int | None = None)
     Stored machine code is run if it suits this CPU and version, so trust an archive as you would a shared library.
     With `recompile`, it is ignored. `threads` replaces the limit that the program was compiled with.
     """
-    _check_threads(threads)
+    check_threads(threads)
     executables, saved_threads = archive.load(path, find_target(), recompile=recompile)
     return Program(Instance(executables, threads or saved_threads, None))

@@ -41,7 +41,7 @@ class Gap:
 
 
 class Executables:
-    """The first version is the example's. Most models have others only for empty tensors.
+    """The model's `specialised` versions come first, then the example's. Most have others only for empty tensors.
 
     `winners` are the schedules that tuning found.
     """

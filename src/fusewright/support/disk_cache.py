@@ -28,18 +28,31 @@ _PLAIN_FILE = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0) | geta
 
 def cached(key: bytes, produce: Callable[[], bytes]) -> tuple[bytes, bool]:
     """What `produce` returns, and whether it came from disk. `key` covers everything that the bytes depend on."""
-    if (root := folder()) is None:
-        return produce(), False
-    key_digest = hashlib.sha256(key).digest()
-    path = root / f"{key_digest.hex()}.fwkernel"
-    with contextlib.suppress(OSError):
-        if (stored := _read(path, key_digest)) is not None:
-            _mark_used(path)
-            return stored, True
-    content = produce()
-    with contextlib.suppress(OSError):
-        _store(path, _header(key_digest, content) + content)
+    if (stored := find(key)) is not None:
+        return stored, True
+    store(key, content := produce())
     return content, False
+
+
+def find(key: bytes) -> bytes | None:
+    if (root := folder()) is not None:
+        key_digest = hashlib.sha256(key).digest()
+        with contextlib.suppress(OSError):
+            if (stored := _read(path := _path(root, key_digest), key_digest)) is not None:
+                _mark_used(path)
+                return stored
+    return None
+
+
+def store(key: bytes, content: bytes) -> None:
+    if (root := folder()) is not None:
+        key_digest = hashlib.sha256(key).digest()
+        with contextlib.suppress(OSError):
+            _store(_path(root, key_digest), _header(key_digest, content) + content)
+
+
+def _path(root: Path, key_digest: bytes) -> Path:
+    return root / f"{key_digest.hex()}.fwkernel"
 
 
 def folder() -> Path | None:

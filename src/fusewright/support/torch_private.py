@@ -13,6 +13,10 @@ from torch.autograd import forward_ad
 
 NAMES = {
     "aot_module_simplified": "torch._functorch.aot_autograd:aot_module_simplified",
+    "note_inference_wrappers": "torch._functorch._aot_autograd.graph_compile:_cache_inference_info",
+    "note_training_wrappers": "torch._functorch._aot_autograd.graph_compile:_cache_autograd_info",
+    "AutogradResult": "torch._functorch._aot_autograd.aot_autograd_result:GenericAOTAutogradResult",
+    "SerializedGraphModule": "torch._functorch._aot_autograd.aot_autograd_result:SerializedGraphModule",
     "aot_config": "torch._functorch.partitioners:config",
     "FunctionalTensorMode": "torch._subclasses.functional_tensor:FunctionalTensorMode",
     "MemoryFormatMeta": "torch._functorch._aot_autograd.schemas:MemoryFormatMeta",
@@ -25,6 +29,7 @@ NAMES = {
     "graph_break_log": "torch._dynamo.symbolic_convert:graph_break_log",
     "logged_graph_breaks": "torch._dynamo.utils:graph_break_dup_warning_checker",
     "meta_table": "torch._decomp:meta_table",
+    "decomposition_table": "torch._decomp:decomposition_table",
     "DispatchKey": "torch:_C.DispatchKey",
     "skip_code": "torch._dynamo.eval_frame:skip_code",
     "TorchDynamoException": "torch._dynamo.exc:TorchDynamoException",
@@ -119,6 +124,11 @@ def schema(op: Any) -> Any:
 def is_composite(op: Any) -> bool:
     """Whether an operator is written in terms of others, as `reshape` is."""
     return bool(op._can_decompose())
+
+
+def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs the C++ code that writes an operator in terms of others, whatever Python has put in its place."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def storage_id(storage: Any) -> int:
@@ -315,6 +325,42 @@ def wraps_nothing(facts: Any, results: int) -> bool:
         and all(each.output_type.name == "non_alias" and not each.requires_grad for each in facts.output_info)
         and facts.grad_enabled_mutation is None
     )
+
+
+def has_tracing_hooks() -> bool:
+    """Whether code of the user's that is in no graph may take part in tracing."""
+    modes = [each for each in __getattr__("function_modes")() if not type(each).__module__.startswith("torch._dynamo")]
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return bool(modes or has_hooks or torch._C._len_torch_dispatch_stack() or __getattr__("is_in_transform")())
+
+
+def tracing_settings() -> list[object]:
+    """The process's settings that tracing reads."""
+    backends = torch.backends
+    configs = (__getattr__(name) for name in ("aot_config", "dynamo_config", "symbolic_config"))
+    return [
+        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),  # grad mode, autocast, the default dtype and more
+        [sorted(each.save_config_portable().items()) for each in configs],
+        torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True),
+        backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        (backends.mkldnn.enabled, backends.mha.get_fastpath_enabled(), backends.opt_einsum.enabled),
+        (torch.is_inference_mode_enabled(), torch.is_anomaly_enabled(), torch._C._is_view_replay_enabled()),
+        (torch.get_float32_matmul_precision(), backends.cpu.get_cpu_capability(), torch.compiler.config.cache_key_tag),
+    ]
+
+
+def facts_on_sizes() -> list[object]:
+    """All that the frame which is being compiled knows of its symbols, but for their examples."""
+    env = __getattr__("TracingContext").get().fake_mode.shape_env
+    asserted = [each.expr for found in env.deferred_runtime_asserts.values() for each in found]
+    facts = env.var_to_range.items(), env.replacements.items(), [each.expr for each in env.guards], asserted
+    return [sorted(map(str, each)) for each in facts]
+
+
+def holds_for_example(shape_env: Any, condition: Any) -> bool:
+    """Asking adds no guard."""
+    examples = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+    return condition.free_symbols <= examples.keys() and bool(condition.xreplace(examples))
 
 
 def is_module_buffer(placeholder: Any) -> bool:

@@ -25,6 +25,15 @@ def loggers() -> dict[str, logging.Logger]:
     return by_name
 
 
+def _is_on(logger: logging.Logger) -> bool:
+    return logger.propagate and logger.isEnabledFor(logging.DEBUG)
+
+
+def is_watched() -> bool:
+    """Whether any stage would go anywhere."""
+    return bool(os.environ.get("FUSEWRIGHT_DUMP_DIR")) or any(map(_is_on, loggers().values()))
+
+
 def _new_folder(root: Path) -> Path:
     rank = f"rank{dist.get_rank()}-" if dist.is_available() and dist.is_initialized() else ""
     # Process ids repeat, above all in containers.
@@ -50,7 +59,7 @@ class Trace:
 
     def record(self, file_name: str, artifact: str | None, text: Callable[[], str]) -> None:
         logger = loggers()[artifact] if artifact else None
-        logged = logger is not None and logger.propagate and logger.isEnabledFor(logging.DEBUG)
+        logged = logger is not None and _is_on(logger)
         if not logged and self._folder is None:
             return
         built = text()

@@ -1,5 +1,6 @@
 """The `torch.compile` backend: Dynamo's graph goes through AOTAutograd, and its ATen graphs through the pipeline."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,6 +12,7 @@ from torch import fx
 from fusewright import loader, pipeline
 from fusewright.capture.dynamo.batched import admitting_batched_gradients
 from fusewright.capture.dynamo.quantised import QuantisedProgram
+from fusewright.capture.dynamo.warm import Entry, WarmStart
 from fusewright.capture.dynamo.weights import Weight, weights_of
 from fusewright.capture.functional import trace_functional
 from fusewright.capture.passes.caches import tie_equal_sizes
@@ -22,10 +24,11 @@ from fusewright.capture.quantise.graphs import further_parts, with_rounded_input
 from fusewright.capture.quantise.plan import plan_quantisation
 from fusewright.host.ir import returns_only_fresh_static_tensors
 from fusewright.ir.origin import Origin
+from fusewright.llvm.target import Target, host_target
 from fusewright.lowering.graph import origin_of
 from fusewright.runtime.frozen import Runner
 from fusewright.runtime.tuning import Schedules
-from fusewright.support import torch_private
+from fusewright.support import autograd_wrappers, torch_private
 from fusewright.support.options import parse_options
 from fusewright.targets import find_target
 
@@ -35,6 +38,7 @@ class Compiled(NamedTuple):
 
     run: Runner
     fresh_results: int | None = None
+    stored: loader.StoredCode | None = None
 
 
 # Takes an ATen graph, whether it runs forward, and for an inference graph its weights by position.
@@ -77,10 +81,16 @@ def backend(
         )
         host = compilation.host
         # Dynamo guards the layout of a forward graph's inputs. Nothing guards those of a backward graph.
-        run = loader.load(compilation, trusts_layouts=is_forward, autotunes=autotunes)
-        return Compiled(run, len(host.outputs) if returns_only_fresh_static_tensors(host) else None)
+        run, stored = loader.load_and_keep(compilation, trusts_layouts=is_forward, autotunes=autotunes)
+        return Compiled(run, len(host.outputs) if returns_only_fresh_static_tensors(host) else None, stored)
 
-    return capture(module, example_inputs, compile_aten, is_frozen=chosen.freeze)
+    # Rounding the weights takes the traced graph, and far longer than compiling it.
+    settings = (
+        (chosen, autotunes, target.identity, host_target().identity)
+        if isinstance(target, Target) and chosen.quantize is None
+        else None
+    )
+    return capture(module, example_inputs, compile_aten, is_frozen=chosen.freeze, settings=settings)
 
 
 def capture(
@@ -90,8 +100,12 @@ def capture(
     report: Reporter = log_unfused,
     *,
     is_frozen: bool = False,
+    settings: object = None,
 ) -> Callable[..., Any]:
-    """A callable for a Dynamo graph, whose forward and backward ATen graphs `compile_aten` compiles."""
+    """A callable for a Dynamo graph, whose forward and backward ATen graphs `compile_aten` compiles.
+
+    With `settings`, which say all that decides how it does so, the result is kept for later processes.
+    """
     if torch_private.TracingContext.try_get() is not None:
         # Dynamo does not look for tangents. None exists outside a dual level, and its guard on that costs least.
         torch_private.guard_dual_level()
@@ -114,7 +128,8 @@ def capture(
         _through_autograd, module, module, example_inputs, report=report, is_frozen=is_frozen
     )
     if (jagged := first_jagged(module)) is None:
-        return _for_the_minifier(compile_whole(compile_aten), module)
+        warm = None if settings is None else WarmStart.of(module, example_inputs, settings)
+        return _for_the_minifier(compile_whole(compile_aten, warm=warm), module)
     traced: list[bool] = []
 
     def compile_traced(graph: fx.GraphModule, is_forward: bool, weights: Mapping[int, Weight] | None) -> Compiled:
@@ -139,37 +154,89 @@ def _through_autograd(
     report: Reporter,
     *,
     is_frozen: bool = False,
+    warm: WarmStart | None = None,
 ) -> Callable[..., Any]:
     """`flat` is the module itself, or a wrapper that takes the items of its lists."""
     is_boxed = isinstance(flat, torch_private.GmWrapper)
-    mutated: set[int] = set()
-    standalone: list[Runner] = []
+    with admitting_batched_gradients(report):
+        if warm is not None and (entry := warm.find()) is not None:
+            compiled, mutated = _unboxed(_from_entry(entry, report)), entry.mutated
+        else:
+            compiled, mutated = _traced(module, flat, example_inputs, compile_aten, report, is_frozen, warm)
+    if not mutated:
+        return compiled
+    if is_boxed:
+        return lambda inputs: flat(*inputs) if mutation_overlaps(inputs, mutated) else compiled(inputs)
+    return lambda *inputs: (flat if mutation_overlaps(inputs, mutated) else compiled)(*inputs)
+
+
+def _traced(
+    module: fx.GraphModule,
+    flat: Any,
+    example_inputs: Sequence[Any],
+    compile_aten: GraphCompiler,
+    report: Reporter,
+    is_frozen: bool,
+    warm: WarmStart | None,
+) -> tuple[Callable[..., Any], set[int]]:
+    """What runs the graph, and the inputs that it may write."""
+    is_boxed, entry, standalone = isinstance(flat, torch_private.GmWrapper), Entry(), list[Runner]()
+    is_whole = False
 
     def forward(graph: fx.GraphModule, facts: Any, is_inference: bool) -> Runner:
+        nonlocal is_whole
         writes = [] if facts is None else torch_private.mutates_each_input(facts)
         lined_up = facts is not None and len(writes) == len(example_inputs)
-        mutated.update(at for at in range(len(example_inputs)) if not lined_up or writes[at])
+        entry.mutated.update(at for at in range(len(example_inputs)) if not lined_up or writes[at])
         # Tensor subclasses and effect tokens change the list of inputs.
         same_inputs = lined_up and len(graph.graph.find_nodes(op="placeholder")) == len(example_inputs)
         may_freeze = is_inference and not is_boxed and len(writes) == len(graph.graph.find_nodes(op="placeholder"))
         made = compile_aten(graph, True, weights_of(module, example_inputs, graph, writes) if may_freeze else None)
         if same_inputs and _needs_no_wrapper(made, facts, example_inputs):
             standalone.append(made.run)
+        entry.forward, is_whole = made.stored if warm else None, is_inference or bool(standalone)
         return made.run
 
     def backward(graph: fx.GraphModule) -> Runner:
-        run: Runner = torch.compiler.disable(keeping_tangents(graph, compile_aten(graph, False, None).run, report))
-        return run
+        nonlocal is_whole
+        stored_graph = warm and autograd_wrappers.stored_graph(graph)
+        made = compile_aten(graph, False, None)
+        entry.backward, entry.backward_graph, is_whole = (
+            made.stored if warm else None,
+            stored_graph,
+            made.stored is not None,
+        )
+        store_if_whole()
+        return _as_backward(made.run, lambda: graph, report)
 
-    with admitting_batched_gradients(report):
+    def store_if_whole() -> None:
+        if warm is not None and is_whole and entry.forward is not None and (standalone or entry.wrappers):
+            warm.store(entry)
+            entry.forward = entry.backward = entry.backward_graph = None
+
+    with contextlib.ExitStack() as stack:
+        wrappers = stack.enter_context(autograd_wrappers.recording()) if warm else None
         compiled = trace_functional(flat, traced_apart(module, example_inputs), forward, backward, is_frozen=is_frozen)
+    entry.wrappers, entry.guards = None if standalone else wrappers, warm.new_guards() if warm else ()
+    store_if_whole()
     if standalone:
-        return standalone[0] if is_boxed else _unboxed(standalone[0])
-    if not mutated:
-        return compiled
-    if is_boxed:
-        return lambda inputs: flat(*inputs) if mutation_overlaps(inputs, mutated) else compiled(inputs)
-    return lambda *inputs: (flat if mutation_overlaps(inputs, mutated) else compiled)(*inputs)
+        return standalone[0] if is_boxed else _unboxed(standalone[0]), set()
+    return compiled, entry.mutated
+
+
+def _from_entry(entry: Entry, report: Reporter) -> Runner:
+    assert entry.forward is not None
+    forward, graph = entry.forward.load(), entry.backward_graph
+    if entry.wrappers is None:
+        return forward
+    backward = entry.backward and _as_backward(entry.backward.load(), graph.deserialize, report)
+    wrapped = autograd_wrappers.wrapped(entry.wrappers, functools.partial(forward), backward, graph)
+    return lambda inputs: wrapped(list(inputs))
+
+
+def _as_backward(run: Runner, graph: Callable[[], fx.GraphModule], report: Reporter) -> Runner:
+    untraced: Runner = torch.compiler.disable(keeping_tangents(graph, run, report))
+    return untraced
 
 
 def _for_the_minifier(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:

@@ -25,13 +25,13 @@ def weights_of(
     found = {
         at: Weight(torch_private.dotted_name(node), isinstance(each, torch.nn.Parameter))
         for at, (node, each) in enumerate(nodes)
-        if _is_weight(node, each)
+        if is_weight(node, each)
     }
     sources = map(torch_private.source_position, graph.graph.find_nodes(op="placeholder"))
     return {at: found[source] for at, source in enumerate(sources) if source in found and not writes[at]}
 
 
-def _is_weight(node: fx.Node, example: object) -> bool:
+def is_weight(node: fx.Node, example: object) -> bool:
     """Of subclasses, only those that hold a quantised weight count, since PyTorch does not count changes inside one."""
     is_plain = type(example) in (torch.Tensor, torch.nn.Parameter)
     is_held = isinstance(example, torch.nn.Parameter) or torch_private.is_module_buffer(node)

@@ -1,7 +1,6 @@
 """Turns a module, a function or an ExportedProgram into a Model."""
 
 import inspect
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,9 +9,10 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from fusewright.capture.export.bare_graph import copy_body, with_subgraphs
 from fusewright.capture.export.comparison import check_later_calls
 from fusewright.capture.export.export import ROOT, capture_error, export, signature_of
-from fusewright.capture.export.model import Model, note_line
+from fusewright.capture.export.model import Model
 from fusewright.capture.export.signature import Signature, TensorSlot, slot_for
 from fusewright.capture.export.size_one import with_checked_corners
 from fusewright.capture.export.symbols import read_slots
@@ -23,7 +23,6 @@ from fusewright.capture.passes.overlap import mutation_overlaps
 from fusewright.capture.passes.quantised_elsewhere import as_plain_aten
 from fusewright.capture.passes.unfold import writes_through_unfold
 from fusewright.capture.passes.unfused import refuse_streams
-from fusewright.lowering.graph import origin_of
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
 
@@ -179,7 +178,7 @@ def _bare_graph(
         name: graph.placeholder(f"weight{number}") for number, name in enumerate(dict.fromkeys(weight_of.values()))
     }
     copies |= {node: weights[name] for node, name in weight_of.items()}
-    returned = _copy_body(program.graph, graph, copies)
+    returned = copy_body(program.graph, graph, copies)
     inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     by_target = {spec.target or node.name: copies.get(node) for node, spec in inputs}
     results = []
@@ -191,62 +190,4 @@ def _bare_graph(
         else:
             raise CaptureError(f"a program is for inference, but this one has a result of kind {spec.kind.name}")
     graph.output(results)
-    return _with_subgraphs(graph, program.graph_module)
-
-
-def _copy_body(source: fx.Graph, graph: fx.Graph, copies: dict[fx.Node, fx.Node]) -> Any:
-    """Of what tracing noted, only the user's line is kept."""
-    for node in source.nodes:
-        if node.op not in ("placeholder", "output"):
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            origin = origin_of(node)
-            copies[node].meta = {}
-            _name_dtype(copies[node], node.meta.get("val"))
-            note_line(copies[node], origin.file, origin.line)
-    return fx.map_arg(source.output_node().args[0], copies.__getitem__)
-
-
-def _name_dtype(node: fx.Node, example: object) -> None:
-    """The process that loads an archive may have another default dtype."""
-    if isinstance(node.target, torch_private.OpOverload) and isinstance(example, torch.Tensor):
-        arguments = torch_private.schema(node.target).arguments
-        takes_dtype = any(each.name == "dtype" and each.kwarg_only for each in arguments)
-        if takes_dtype and not any("Tensor" in str(each.type) for each in arguments):
-            node.update_kwarg("dtype", example.dtype)
-
-
-def _with_subgraphs(graph: fx.Graph, owner: torch.nn.Module) -> fx.GraphModule:
-    attributes = {}
-    for node in graph.find_nodes(op="get_attr"):
-        attributes[node.target] = attribute = operator.attrgetter(node.target)(owner)
-        if isinstance(attribute, fx.GraphModule):
-            inner = fx.Graph()
-            copies = {each: inner.placeholder(each.name) for each in attribute.graph.find_nodes(op="placeholder")}
-            inner.output(_copy_body(attribute.graph, inner, copies))
-            attributes[node.target] = _with_subgraphs(inner, attribute)
-    for node in graph.nodes:
-        if getattr(node.target, "__name__", "") in ("cond", "while_loop"):
-            _pass_constants(node, attributes)
-    return fx.GraphModule(attributes, graph)
-
-
-def _pass_constants(call: fx.Node, attributes: dict[str, Any]) -> None:
-    """PyTorch cannot trace a branch that holds a tensor a second time, so those become its last operands."""
-    held = [attributes[str(each.target)] for each in call.all_input_nodes if each.op == "get_attr"]
-    branches = [each for each in held if isinstance(each, fx.GraphModule)]
-    for owner in branches:
-        for node in owner.graph.find_nodes(op="get_attr"):
-            if isinstance(constant := operator.attrgetter(node.target)(owner), torch.Tensor):
-                attributes[name := f"passed{len(attributes)}"] = constant
-                with call.graph.inserting_before(call):
-                    call.update_arg(3, (*call.args[3], call.graph.get_attr(name)))  # type: ignore[misc]
-                inputs = {branch: _last_input(branch.graph, name) for branch in branches}
-                node.replace_all_uses_with(inputs[owner])
-                owner.graph.erase_node(node)
-    for branch in branches:
-        branch.recompile()
-
-
-def _last_input(graph: fx.Graph, name: str) -> fx.Node:
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        return graph.placeholder(name)
+    return with_subgraphs(graph, program.graph_module)

@@ -16,7 +16,7 @@ from torch.fx import traceback as fx_traceback
 from fusewright.capture.export.attributes import Attributes, tensors_in
 from fusewright.capture.export.trees import Tree, tree_of
 from fusewright.capture.passes.encoder_padding import is_padded_attention
-from fusewright.capture.passes.tracing import tracing_as_eager
+from fusewright.capture.tracing.corrections import tracing_as_eager
 from fusewright.gpu.device import streams
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError

@@ -70,11 +70,18 @@ def call_for_export(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any
     if function is F.max_pool1d and _has_dynamic_size(args[0].shape[-1:]):
         # Without indices, it would fix the length.
         return F.max_pool1d_with_indices(*args, **kwargs)[0]
+    if isinstance(function, torch_private.HigherOrderOperator):
+        # A body cannot be traced with a real tensor, such as a global that it uses. A view of that is a fake one.
+        args = torch_private.tree_map_only(torch.Tensor, _as_fake, args)
     excuse = _EXCUSES_IN_EXPORT.get(function)
     if function is F.group_norm and args[0].dim() > 1 and args[0].shape[1] == args[1]:
         excuse = None  # it refuses a group of one value
     with contextlib.nullcontext() if excuse is None else _excusing(excuse):
         return function(*args, **kwargs)
+
+
+def _as_fake(tensor: torch.Tensor) -> Any:
+    return aten.alias.default(tensor) if torch_private.has_own_memory(tensor) else tensor
 
 
 def _has_dynamic_size(sizes: Sequence[Any]) -> bool:

@@ -20,6 +20,7 @@ TENSOR_BYTES = 1 << 40
 # Unlike other tensors, a result is never fused away. It may be this many times the size of all inputs, plus the slack.
 RESULT_FACTOR, RESULT_SLACK_BYTES = 1 << 16, 2 << 30
 
+SPECIALISED = 8
 SYMBOLS = 1024
 CONDITIONS = 10_000
 FORMULA_LENGTH, FORMULA_DEPTH = 1 << 14, 200

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fusewright.capture.export.aliasing import Aliases
-from fusewright.capture.export.signature import FixedSlot, Signature, TensorSlot
+from fusewright.capture.export.signature import FixedSlot, Signature, Symbols, TensorSlot
 from fusewright.capture.export.weights import Weights
 from fusewright.quantisation.summary import WeightReport
 
@@ -24,6 +24,8 @@ class Model:
     weights: Weights
     make_graph: Callable[[], fx.GraphModule]
     rounded: Sequence[WeightReport] = ()  # what `quantize` made of the weights that it covers
+    # Each fixes some symbols, and gets a version of its own that is tried before the general one.
+    specialised: Sequence[Symbols] = ()
 
     @functools.cached_property
     def inputs(self) -> list[str]:

@@ -212,6 +212,10 @@ class Signature:
                     is_named = not formulas.names_in(size).isdisjoint(self.dim_names)
                     declared = f"; it was declared as {self.spelt(size)}" if is_named else ""
                     _refuse(self._place(number, dim), expected, f"{found}{shape}{declared}")
+        self.check_conditions(symbols)
+        return symbols
+
+    def check_conditions(self, symbols: Symbols) -> None:
         for condition in self.conditions:
             if not formulas.evaluate(condition, symbols):
                 used = ", ".join(
@@ -219,7 +223,6 @@ class Signature:
                     for name in sorted(formulas.names_in(condition))
                 )
                 raise ArgumentError(f"the model was captured for sizes with {self.spelt(condition)}, but got {used}")
-        return symbols
 
     def _place(self, number: int, dim: int | None) -> str:
         return self.names[number] if dim is None else f"size {dim} of {self.names[number]}"

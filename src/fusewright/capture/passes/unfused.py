@@ -136,7 +136,7 @@ def _refusing_duals(module: fx.GraphModule) -> Callable[..., Any]:
     return run
 
 
-def keeping_tangents(backward: fx.GraphModule, compiled: Runner, report: Reporter) -> Runner:
+def keeping_tangents(graph: Callable[[], fx.GraphModule], compiled: Runner, report: Reporter) -> Runner:
     """Dynamo guards what a forward graph is called with. Nothing guards the gradients that come back."""
     cause = "a gradient has a forward-mode tangent"
     note = functools.cache(lambda: report(Origin("backward"), f"{cause}, so its whole graph runs unfused"))
@@ -144,7 +144,7 @@ def keeping_tangents(backward: fx.GraphModule, compiled: Runner, report: Reporte
     def run(inputs: Sequence[Any]) -> list[Any]:
         if not _has_tangents(inputs):
             return compiled(inputs)
-        if any(map(replayed_op, _calls_in(backward))):
+        if any(map(replayed_op, _calls_in(backward := graph()))):
             raise FusewrightError(f"{cause}, but only generated code can redraw the random numbers of this checkpoint")
         note()
         return list(backward(*inputs))

@@ -10,7 +10,7 @@ from torch import fx
 
 from fusewright.capture.quantise.uses import Operand, Use, find_uses
 from fusewright.gpu.targets import GpuTarget
-from fusewright.ir.quantised import INT4, INT8, WEIGHT_FORMATS, WeightFormat
+from fusewright.ir.routines.quantised import INT4, INT8, WEIGHT_FORMATS, WeightFormat
 from fusewright.support.errors import OptionError
 from fusewright.support.options import BFLOAT16, QUANTIZE_FORMATS, Quantize
 from fusewright.support.torch_private import storage_of

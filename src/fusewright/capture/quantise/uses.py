@@ -10,7 +10,9 @@ import torch
 from torch import fx
 
 from fusewright.ir.buffer import is_dense
-from fusewright.ir.quantised import GROUP
+from fusewright.ir.routines.quantised import GROUP
+from fusewright.lowering.rules.experts import GROUPED_PRODUCTS
+from fusewright.lowering.rules.recurrent import recurrence
 from fusewright.lowering.table import aten
 
 # Where the two matrices are among the arguments.
@@ -90,6 +92,12 @@ def _weights_read_by(node: fx.Node) -> Iterator[tuple[fx.Node, list[int], Operan
         yield left, [-2, -1], Operand(right, -1 if node.target is aten.mv.default else -2)
         if node.target is not aten.mv.default:
             yield right, [-1, -2], Operand(left, -1)
+    elif node.target is recurrence:
+        yield args[3], [0, 1], Operand(args[1], -1)
+        # What these multiply is in no node, so nothing is learnt of it.
+        yield from ((weight, [0, 1], None) for weight in (args[4], args[7]) if weight is not None)
+    elif str(node.target) in GROUPED_PRODUCTS:
+        yield args[1], [-1, -2], Operand(args[0], -1)
     elif node.target is aten.embedding.default:
         yield args[0], [0, 1], None
     elif node.target is aten.convolution.default:

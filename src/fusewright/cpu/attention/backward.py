@@ -18,8 +18,8 @@ from fusewright.cpu.transpose import WIDEST_BLOCK
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Strided
-from fusewright.ir.contraction import AttentionBackward
 from fusewright.ir.formats import FLOAT32
+from fusewright.ir.routines.attention import AttentionBackward
 from fusewright.llvm.builder import Function
 from fusewright.llvm.ssa import F32, I32, Value
 from fusewright.llvm.target import Target
@@ -116,8 +116,12 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
             products, dp = (builder.load(self._wide, line) for line in (p_line, ds_line))
             p = self._probabilities(products, queries[0] + row, keys)
             mean = builder.load(F32, self._at(attention.mean_grad, queries[0] + row))
+            kept = p
+            if attention.formulas is not None and attention.formulas.factor is not None:
+                factor = self._evaluate(attention.formulas.factor, queries[0] + row, keys[0], self._lanes(-1, keys[1]))
+                kept, dp = p * factor, dp * factor
             ds = p * (dp - mean) * attention.scale
-            builder.store(p, p_line)
+            builder.store(kept, p_line)
             builder.store(ds, ds_line)
             builder.store(ds, self._ds_rows.advance(F32, row * _KEYS_PER_BLOCK + column))
         self._add_columns(attention.grad, queries, self._p, self._dv.advance(F32, start))

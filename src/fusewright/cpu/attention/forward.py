@@ -1,62 +1,36 @@
 """Emits attention with an online softmax, which never stores more than one tile of scores.
 
 Lanes hold queries. The softmax then needs no work across lanes, and keys and values are read in
-place, one broadcast element at a time. A single query has no lanes to fill, so it takes dot products.
+place, one broadcast element at a time. A single query has no lanes to fill, and has a kernel of its own.
 """
 
 import math
 
-from fusewright.cpu import elementwise
-from fusewright.cpu.attention.heads import HeadEmitter, Span, TileEmitter
-from fusewright.cpu.gemm.inner_loops import VectorSource, dot_products, outer_products, zeros
+from fusewright.cpu.attention.heads import ForwardEmitter, Span, TileEmitter
+from fusewright.cpu.attention.single_query import SingleQuery
 from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.transpose import WIDEST_BLOCK
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index
-from fusewright.ir.buffer import Strided
-from fusewright.ir.contraction import Attention
+from fusewright.ir.expr import Expr
 from fusewright.ir.formats import FLOAT32
-from fusewright.ir.ops import Op
+from fusewright.ir.routines.attention import Attention
 from fusewright.llvm.builder import Function
 from fusewright.llvm.ssa import BOOL, F32, I32, Value
 from fusewright.llvm.target import Target
 
 _KEYS_PER_BLOCK = 96
-_SINGLE_QUERY_KEYS_PER_BLOCK = 256
 
 
 def emit_attention(name: str, attention: Attention, target: Target) -> tuple[Function, Index]:
     """The function, and the scratch that each of its threads needs."""
-    kind = _SingleQuery if attention.query.sizes[-2] == 1 else _QueryTiles
+    kind = SingleQuery if attention.query.sizes[-2] == 1 and attention.formulas is None else _QueryTiles
     emitter = kind(KernelFrame(name, attention, target), attention)
     return emitter.run(), emitter.scratch_bytes
 
 
-class _AttentionEmitter(HeadEmitter[Attention]):
-    _SMALLEST_WEIGHT = 2.0**-100
-
-    def _masked(self, products: Value, masks: dict[str, Value]) -> Value:
-        scores = products * self._attention.scale
-        if "bias" in masks:
-            scores += masks["bias"]
-        return (
-            self._builder.select(masks["hidden"].ne(0), self._attention.fill, scores) if "hidden" in masks else scores
-        )
-
-    @property
-    def _masks(self) -> dict[str, Strided]:
-        return {name: view for name, view in self._attention.views.items() if name in ("bias", "hidden")}
-
-    def _finish(self, largest: Value, total: Value) -> tuple[Value, Value]:
-        """The factor that normalises a row, and its log-sum-exp."""
-        if self._attention.zeroes_masked_rows:
-            total = self._builder.select(total.eq(0), 1, total)
-        shift = largest if self._attention.is_partial else self._shift(largest)
-        return 1 / total, shift + elementwise.apply(Op.LOG, [total])
-
-
-class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
+class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
     def __init__(self, frame: KernelFrame, attention: Attention) -> None:
         super().__init__(frame, attention)
         queries, target = attention.query.sizes[-2], frame.builder.target
@@ -116,8 +90,10 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
                 with builder.loop(0, length) as number:
                     place = self._line(self._scores, number)
                     weights = self._weights(builder.load(self._wide, place) - shift)
-                    builder.store(weights, place)
                     part.value = part.value + weights
+                    if attention.formulas is not None and (factor := attention.formulas.factor) is not None:
+                        weights *= self._evaluate(factor, first, key + number, self._lanes(-2, count))
+                    builder.store(weights, place)
                 decay = self._weights(previous - shift)
                 total.value = builder.fma(total.value, decay, part.value)
                 self._multiply_values(key, length, decay)
@@ -126,6 +102,8 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
     def _matters(self, queries: Span, keys: Span) -> Value:
         """A masked block can only spread a NaN or infinity: its own, or a query's, which the first block does too."""
         builder, attention, vector = self._builder, self._attention, self._tile.vector
+        if attention.formulas is not None and attention.formulas.matters is not None:
+            return self._holds_anywhere(attention.formulas.matters, queries, keys)
         if attention.bias is None or attention.hidden is not None:
             return builder.constant(BOOL, True)
         matters = builder.variable(self._is_visible(queries, keys) | keys[0].eq(0))
@@ -141,6 +119,13 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
                     ).ne(0)
             matters.value = builder.any(spoilt.value)
         return matters.value
+
+    def _holds_anywhere(self, formula: Expr, queries: Span, keys: Span) -> Value:
+        builder, lanes = self._builder, self._lanes(-2, queries[1])
+        found = builder.variable(builder.constant(I32.times(lanes.count), 0))
+        with builder.loop(keys[0], keys[0] + keys[1]) as key:
+            found.value = builder.select(self._evaluate(formula, queries[0], key, lanes), -1, found.value)
+        return builder.any(found.value.ne(0) & builder.first_lanes(queries[1], lanes.count))
 
     def _multiply_keys(self, key: Value, length: Value) -> None:
         builder, keys, height = self._builder, self._attention.key, self._tile.mr
@@ -167,6 +152,8 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
             }
             place = self._line(self._scores, number)
             scores = self._masked(builder.load(self._wide, place), masks)
+            if (formulas := self._attention.formulas) is not None and formulas.modified is not None:
+                scores = self._evaluate(formulas.modified, first, key + number, self._lanes(-2, count), scores)
             if self._attention.is_causal:
                 ahead = builder.max(key + number - first, 0).to(I32)
                 scores = builder.select(builder.vector(I32, range(self._tile.nr)) < ahead, -math.inf, scores)
@@ -211,70 +198,3 @@ class _QueryTiles(_AttentionEmitter, TileEmitter[Attention]):
                 builder.store(
                     builder.load(F32, self._rows.advance(F32, row)), self._at(attention.log_sum_exp, first + row)
                 )
-
-
-class _SingleQuery(_AttentionEmitter):
-    def __init__(self, frame: KernelFrame, attention: Attention) -> None:
-        super().__init__(frame, attention)
-        tile = tile_for(frame.builder.target, FLOAT32, attention.value.sizes[-1])
-        self._kernel, self._vector = tile.kernel, tile.vector
-        self._scores = self._reserve(attention.key.sizes[-2] + self._vector.lanes)
-
-    def run(self) -> Function:
-        builder, values, attention = self._builder, self._values, self._attention
-        keys = values.index(attention.key.sizes[-2])
-        keys = builder.min(keys, 1) if attention.is_causal else keys
-        with builder.loop(*self._frame.share(values.index(self._head.extent))) as head, values.at({self._head: head}):
-            largest = self._score(keys)
-            total = builder.variable(builder.constant(self._vector, 0))
-            with builder.loop(0, keys, self._vector.lanes) as key:
-                place = self._scores.advance(F32, key)
-                weights = self._weights(builder.load(self._vector, place) - self._shift(largest))
-                builder.store(weights, place)
-                total.value = total.value + weights
-            factor, log_sum_exp = self._finish(largest, builder.fold(total.value, Value.__add__))
-            self._weigh_values(keys, factor)
-            if attention.log_sum_exp is not None:
-                builder.store(log_sum_exp, self._at(attention.log_sum_exp))
-        return self._frame.finish()
-
-    def _reader(self, start: Value) -> VectorSource:
-        return lambda k, mask: self._builder.load(self._vector, start.advance(F32, k), mask)
-
-    def _score(self, keys: Value) -> Value:
-        builder, attention, lanes = self._builder, self._attention, self._vector.lanes
-        depth, query = self._values.extent(attention.key.sizes[-1]), self._reader(self._at(attention.query))
-        largest = builder.variable(builder.constant(self._vector, -math.inf))
-        with builder.loop(0, keys, lanes) as key:
-            rows = [self._reader(self._at(attention.key, builder.min(key + at, keys - 1))) for at in range(lanes)]
-            (products,) = dot_products(builder, self._kernel, self._vector, [query], rows, depth)
-            present = builder.first_lanes(keys - key, lanes)
-            masks = {
-                name: builder.load(self._vector, self._at(view, 0, key), present) for name, view in self._masks.items()
-            }
-            scores = builder.select(present, self._masked(products, masks), -math.inf)
-            builder.store(scores, self._scores.advance(F32, key))
-            largest.value = builder.max(scores, largest.value)
-        return builder.fold(largest.value, builder.max)
-
-    def _weigh_values(self, keys: Value, factor: Value) -> None:
-        builder, value = self._builder, self._attention.value
-        depth, wide = self._values.index(value.sizes[-1]), F32.times(4 * self._vector.lanes)
-        is_even = arith.is_multiple(value.sizes[-1], wide.lanes)
-        with builder.loop(0, depth, wide.lanes) as at:
-            mask = None if is_even else builder.first_lanes(depth - at, wide.lanes)
-            total, start = builder.variable(builder.constant(wide, 0)), self._at(value, 0, at)
-            stride = self._values.index(value.strides[-2])
-            with builder.loop(0, keys, _SINGLE_QUERY_KEYS_PER_BLOCK) as key:
-                part = zeros(builder, wide, 1, 1)
-                outer_products(
-                    builder,
-                    self._kernel,
-                    part,
-                    [self._scores.advance(F32, key)],
-                    1,
-                    builder.min(keys - key, _SINGLE_QUERY_KEYS_PER_BLOCK),
-                    lambda k: [builder.load(wide, start.advance(F32, (key + k) * stride), mask)],
-                )
-                total.value = total.value + part[0][0].value
-            builder.store(total.value * factor, self._at(self._attention.result, 0, at), mask)

@@ -4,15 +4,20 @@ import math
 from collections.abc import Callable
 from typing import ClassVar, Generic, TypeVar
 
+from fusewright.cpu import dtypes, elementwise
+from fusewright.cpu.expressions import Lanes
 from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, steps_per_turn, zeros
 from fusewright.cpu.gemm.microkernels import Tile
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.math import exp_nonpositive
 from fusewright.cpu.transpose import emit_transpose
+from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, product
 from fusewright.ir.buffer import Strided
-from fusewright.ir.contraction import Attention, AttentionBackward
+from fusewright.ir.expr import Expr
+from fusewright.ir.ops import Op
+from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import BOOL, F32, Type, Value
 
@@ -39,7 +44,7 @@ class HeadEmitter(Generic[Pass]):
         leading: list[Index] = arith.unflatten(self._head, self._attention.query.sizes[:-2])
         start = self._values.address(view.buffer, view.address([*leading, 0, 0]))
         row_stride, column_stride = map(self._values.index, view.strides[-2:])
-        return start.advance(F32, row_stride * row + column_stride * column)
+        return start.advance(dtypes.memory_type(view.dtype), row_stride * row + column_stride * column)
 
     def _weights(self, shifted_scores: Value) -> Value:
         """Their exponentials, but zero for any so small that its products could be subnormal, and therefore slow."""
@@ -51,6 +56,29 @@ class HeadEmitter(Generic[Pass]):
         return self._builder.select(largest.eq(-math.inf), 0, largest)
 
 
+class ForwardEmitter(HeadEmitter[Attention]):
+    _SMALLEST_WEIGHT = 2.0**-100
+
+    def _masked(self, products: Value, masks: dict[str, Value]) -> Value:
+        scores = products * self._attention.scale
+        if "bias" in masks:
+            scores += masks["bias"]
+        return (
+            self._builder.select(masks["hidden"].ne(0), self._attention.fill, scores) if "hidden" in masks else scores
+        )
+
+    @property
+    def _masks(self) -> dict[str, Strided]:
+        return {name: view for name, view in self._attention.views.items() if name in ("bias", "hidden")}
+
+    def _finish(self, largest: Value, total: Value) -> tuple[Value, Value]:
+        """The factor that normalises a row, and its log-sum-exp."""
+        if self._attention.zeroes_masked_rows:
+            total = self._builder.select(total.eq(0), 1, total)
+        shift = largest if self._attention.is_partial else self._shift(largest)
+        return 1 / total, shift + elementwise.apply(Op.LOG, [total])
+
+
 class TileEmitter(HeadEmitter[Pass]):
     """Works on tiles in scratch, whose lines are as wide as the register tile."""
 
@@ -59,6 +87,25 @@ class TileEmitter(HeadEmitter[Pass]):
     @property
     def _wide(self) -> Type:
         return F32.times(self._tile.nr)
+
+    def _evaluate(self, formula: Expr, query: Value, key: Value, lanes: Lanes, scores: Value | None = None) -> Value:
+        """One of the formulas, for a line of the current head whose lanes start at this query or key."""
+        values, formulas = self._values, self._attention.formulas
+        assert formulas is not None
+        head: list[Value] = [
+            values.index(each) for each in arith.unflatten(self._head, self._attention.query.sizes[:-2])
+        ]
+        with values.at(dict(zip(formulas.axes, (*head, query, key), strict=True)), lanes):
+            if formulas.score is not None and scores is not None:
+                values.known[expr.load(formulas.score, 0)] = scores
+            return values.value(formula).splat(lanes.count)
+
+    def _lanes(self, axis: int, count: Value) -> Lanes:
+        """Along the queries for an `axis` of -2, and along the keys for -1."""
+        assert self._attention.formulas is not None
+        var, width = self._attention.formulas.axes[axis], self._tile.nr
+        is_even = arith.is_multiple(var.extent, width)
+        return Lanes(var, width, None if is_even else self._builder.first_lanes(count, width))
 
     def _line(self, tile: Value, number: Value) -> Value:
         return tile.advance(F32, number * self._tile.nr)

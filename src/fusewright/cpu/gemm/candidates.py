@@ -16,7 +16,7 @@ from fusewright.cpu.gemm.schedule import (
     winograd_schedule,
 )
 from fusewright.ir.algebra.index import hint, product
-from fusewright.ir.contraction import Contraction
+from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.target import Target
 
 

@@ -12,7 +12,7 @@ from fusewright.cpu.gemm.tiles import Emitted
 from fusewright.cpu.gemm.winograd import Winograd
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.ir.algebra.bounds import less_equal
-from fusewright.ir.contraction import ContractionKernel
+from fusewright.ir.routines.contraction import ContractionKernel
 from fusewright.llvm.ssa import Value
 from fusewright.llvm.target import Target
 

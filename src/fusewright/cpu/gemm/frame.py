@@ -13,7 +13,7 @@ from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import hint
-from fusewright.ir.contraction import ContractionKernel
+from fusewright.ir.routines.contraction import ContractionKernel
 from fusewright.llvm.builder import CACHE_LINE, Variable
 from fusewright.llvm.ssa import Value
 

@@ -3,7 +3,7 @@
 from fusewright.cpu.expressions import ExpressionEmitter
 from fusewright.cpu.gemm.microkernels import Tile
 from fusewright.ir.algebra import arith
-from fusewright.ir.contraction import Contraction
+from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.builder import CACHE_LINE, Builder
 from fusewright.llvm.ssa import I64, Value
 

@@ -16,7 +16,7 @@ from fusewright.cpu.gemm.schedule import GemmSchedule
 from fusewright.cpu.transpose import WIDEST_BLOCK, emit_transpose
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, hint, product
-from fusewright.ir.contraction import Contraction
+from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import I8, I64, U64, Value
 

@@ -6,7 +6,7 @@ from enum import StrEnum
 from fusewright.cpu.gemm.inner_loops import LONGEST_SUM
 from fusewright.cpu.gemm.microkernels import Tile, tile_for
 from fusewright.ir.algebra.index import Index, hint, product, typical
-from fusewright.ir.contraction import Contraction
+from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.target import Target
 

@@ -14,8 +14,8 @@ from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import Index, Var, product, variables
-from fusewright.ir.contraction import ContractionKernel
 from fusewright.ir.kernel import Stage, Statement
+from fusewright.ir.routines.contraction import ContractionKernel
 from fusewright.llvm.builder import CACHE_LINE, Function
 from fusewright.llvm.ssa import I8, Type, Value
 

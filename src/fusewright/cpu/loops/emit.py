@@ -30,8 +30,8 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import Var, hint
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.contraction import ContractionKernel
 from fusewright.ir.kernel import Kernel, Statement
+from fusewright.ir.routines.contraction import ContractionKernel
 from fusewright.ir.steps import AnyKernel
 from fusewright.llvm.builder import CACHE_LINE, Builder, Function
 from fusewright.llvm.ssa import I8, I32, I64, PTR, U64, Value

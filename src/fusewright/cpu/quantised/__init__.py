@@ -1,1 +1,1 @@
-"""Products with quantised weights, and the rounding of their activations. `ir/quantised.py` draws the formats."""
+"""Products with quantised weights, and the rounding of activations. `ir/routines/quantised.py` draws the formats."""

@@ -6,7 +6,7 @@ tiles 0 to 3: the sums of each 16 columns        tile 4: the activations        
 from collections.abc import Iterator
 
 from fusewright.cpu.quantised.group import LINE_BYTES, Group
-from fusewright.ir.quantised import STEPS, SUM_WORD
+from fusewright.ir.routines.quantised import STEPS, SUM_WORD
 from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import I8, Value
 

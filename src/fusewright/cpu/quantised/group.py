@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fusewright.ir.quantised import PANEL, WORD_BYTES, WeightFormat
+from fusewright.ir.routines.quantised import PANEL, WORD_BYTES, WeightFormat
 from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import I32, U32, Type, Value
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fusewright.cpu.gemm.words import add_halves, as_shorts, pmaddwd, vpdpbusd
 from fusewright.cpu.quantised import amx
 from fusewright.cpu.quantised.group import Group
-from fusewright.ir.quantised import QUARTER_SUMS_WORD, STEPS, SUM_WORD
+from fusewright.ir.routines.quantised import QUARTER_SUMS_WORD, STEPS, SUM_WORD
 from fusewright.llvm.builder import Builder, Variable
 from fusewright.llvm.ssa import I8, I16, I32, I64, Value
 from fusewright.llvm.target import AMX, AVX2, AVX512, Target

@@ -18,8 +18,8 @@ from fusewright.cpu.quantised.group import LINE_BYTES, Group
 from fusewright.cpu.quantised.schedule import QuantisedSchedule
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, hint, product, typical
-from fusewright.ir.contraction import ContractionKernel
-from fusewright.ir.quantised import PANEL, RECORD_WORDS, SCALE_WORD, STEPS, WORD_BYTES, QuantisedContraction
+from fusewright.ir.routines.contraction import ContractionKernel
+from fusewright.ir.routines.quantised import PANEL, RECORD_WORDS, SCALE_WORD, STEPS, WORD_BYTES, QuantisedContraction
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import F32, I8, Value
 from fusewright.llvm.target import Target

@@ -7,7 +7,7 @@ for each other, so several groups go through that side by side.
 import operator
 from collections.abc import Callable, Sequence
 
-from fusewright.ir.quantised import (
+from fusewright.ir.routines.quantised import (
     GROUP,
     NORM_BEFORE_ROUNDING,
     PAIR_BEFORE_ROUNDING,

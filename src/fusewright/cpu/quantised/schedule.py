@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fusewright.cpu.quantised.microkernels import IntegerKernel
 from fusewright.cpu.quantised.trials import integer_kernel
 from fusewright.ir.algebra.index import hint
-from fusewright.ir.quantised import GROUP, RECORD_WORDS, WORD_BYTES, QuantisedContraction
+from fusewright.ir.routines.quantised import GROUP, RECORD_WORDS, WORD_BYTES, QuantisedContraction
 from fusewright.llvm.target import Target
 
 _LARGEST_MC, _FEWEST_TILES = 96, 4

@@ -8,7 +8,7 @@ from fusewright.cpu.first_use import Trial, is_trusted, sample_numbers
 from fusewright.cpu.quantised.group import Group
 from fusewright.cpu.quantised.microkernels import INTEGER_KERNELS, PORTABLE, IntegerKernel
 from fusewright.cpu.quantised.rounding import round_row
-from fusewright.ir.quantised import GROUP, PANEL, RECORD_WORDS, WEIGHT_FORMATS, WeightFormat
+from fusewright.ir.routines.quantised import GROUP, PANEL, RECORD_WORDS, WEIGHT_FORMATS, WeightFormat
 from fusewright.llvm.ssa import F32, I32, Value
 from fusewright.llvm.target import Target
 

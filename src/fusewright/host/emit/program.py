@@ -20,6 +20,7 @@ from fusewright.host.ir import (
     If,
     Instruction,
     Launch,
+    Load,
     Start,
     View,
     Wait,
@@ -88,13 +89,14 @@ class _HostEmitter:
             self._services.deallocate(view.result)
         self._size.known = known
 
+    def _address(self, buffer: Buffer) -> Value:
+        if buffer in self._services.offsets:
+            return (self._arena + self._size(self._services.offsets[buffer])).to(PTR)
+        self._services.store_address(buffer, place := self._builder.stack(I64, 1))
+        return self._builder.load(PTR, place)
+
     def _is_set(self, flag: Buffer) -> Value:
-        if flag in self._services.offsets:
-            address = (self._arena + self._size(self._services.offsets[flag])).to(PTR)
-        else:
-            self._services.store_address(flag, place := self._builder.stack(I64, 1))
-            address = self._builder.load(PTR, place)
-        return self._builder.load(I8, address).ne(0)
+        return self._builder.load(I8, self._address(flag)).ne(0)
 
     def _step(self, step: ParallelRegion | Instruction) -> None:
         builder, services = self._builder, self._services
@@ -109,9 +111,11 @@ class _HostEmitter:
                         self._step(instruction)
                 case For(count, body, index):
                     with builder.loop(0, count if isinstance(count, int) else self._size(count)) as iteration:
+                        services.allow_interrupt()
                         self._body(body, None if index is None else {index: iteration})
                 case While(flag, body):
                     with builder.when(self._is_set(flag)), builder.repeat(lambda: self._is_set(flag)):
+                        services.allow_interrupt()
                         self._body(body)
                 case If(flag, body, otherwise):
                     with builder.when(is_set := self._is_set(flag)):
@@ -119,6 +123,10 @@ class _HostEmitter:
                     with builder.when(~is_set):
                         self._body(otherwise)
                 case Check(checks):
+                    self._check(checks)
+                case Load(symbol, source, checks):
+                    place = self._address(source.buffer).advance(I64, self._size(source.offset))
+                    self._size.known[symbol] = builder.load(I64, place)
                     self._check(checks)
                 case Allocate(buffer, offset) if offset is not None:
                     services.offsets[buffer] = offset

@@ -55,6 +55,9 @@ class Services(ABC):
     def enter(self, block: Block) -> None:  # noqa: B027
         """The program's own instructions, or those of a body, are about to run once."""
 
+    def allow_interrupt(self) -> None:  # noqa: B027
+        """A turn of a loop begins. The loop may never end, so this is where the user can stop it."""
+
     def temporaries(self) -> AbstractContextManager[None]:
         """Surrounds each instruction. What the entries make for their own use can go at its end."""
         return nullcontext()

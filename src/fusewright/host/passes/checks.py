@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusewright.host.ir import Block, CallAten, Check, HostProgram, Instruction, with_bodies
+from fusewright.host.ir import Block, CallAten, Check, HostProgram, Instruction, Load, learns, with_bodies
 from fusewright.ir.algebra.index import Symbol
 from fusewright.ir.safety.checks import SizeCheck
 
@@ -17,7 +17,7 @@ def place_checks(host: HostProgram) -> HostProgram:
 
 def _placed(checks: Sequence[SizeCheck], block: Block) -> tuple[tuple[SizeCheck, ...], Block]:
     """The checks that can come first, and the block with the others in it."""
-    learnt = [each.symbol for call in block if isinstance(call, CallAten) for each in call.bindings]
+    learnt = [symbol for each in block for symbol in learns(each)]
     order = {symbol: number for number, symbol in enumerate(learnt)}
     # Each check is filed under the last of its symbols to be learnt, or under None if the block starts with them all.
     due: dict[Symbol | None, list[SizeCheck]] = defaultdict(list)
@@ -25,8 +25,8 @@ def _placed(checks: Sequence[SizeCheck], block: Block) -> tuple[tuple[SizeCheck,
         due[max((each for each in check.symbols if each in order), key=order.__getitem__, default=None)].append(check)
 
     def with_checks(each: Instruction) -> Instruction:
-        if isinstance(each, CallAten) and each.bindings:
-            return replace(each, checks=tuple(check for binding in each.bindings for check in due[binding.symbol]))
+        if isinstance(each, CallAten | Load) and learns(each):
+            return replace(each, checks=tuple(check for symbol in learns(each) for check in due[symbol]))
         return with_bodies(each, _placed_in_body)
 
     return tuple(due[None]), tuple(map(with_checks, block))

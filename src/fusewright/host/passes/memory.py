@@ -6,7 +6,7 @@ places below that are alive at the same time, which holds for every value of the
 
 import bisect
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass, field, replace
 
 from fusewright.host.ir import (
@@ -23,7 +23,7 @@ from fusewright.host.ir import (
 )
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import nonnegative
-from fusewright.ir.algebra.index import Compound, Index, IndexOp, atoms, hint, symbols
+from fusewright.ir.algebra.index import Compound, Index, IndexOp, Symbol, atoms, hint, product, symbols
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.program import Value
 
@@ -45,8 +45,21 @@ class _Place:
         return hint(self.size)
 
 
-def aligned_bytes(buffer: Buffer) -> Index:
-    return arith.round_up(buffer.nbytes, ALIGNMENT)
+def _most_bytes(buffer: Buffer, known: Set[Symbol]) -> Index:
+    """A size such as `min(n, limit)`, with `n` from data, is planned at its limit."""
+    if symbols(buffer.nbytes) <= known or not buffer.is_dense or not all(map(nonnegative, buffer.sizes)):
+        return buffer.nbytes
+
+    def limit(size: Index) -> Index:
+        is_limited = isinstance(size, Compound) and size.function is IndexOp.MIN and not symbols(size) <= known
+        sides = (size.left, size.right) if is_limited and isinstance(size, Compound) else ()
+        return next((side for side in sides if symbols(side) <= known), size)
+
+    return product(map(limit, buffer.sizes)) * buffer.dtype.itemsize
+
+
+def _known_at_entry(program: HostProgram) -> set[Symbol]:
+    return {binding.symbol for binding in program.bindings}
 
 
 def plan_memory(program: HostProgram) -> HostProgram:
@@ -109,12 +122,12 @@ def _needs_checks(size: Index) -> bool:
 
 def _places(program: HostProgram) -> list[_Place]:
     owner = Owners(program)
-    known = {binding.symbol for binding in program.bindings}
+    known = _known_at_entry(program)
     freed_at: dict[Value, int] = {}
     last_use: dict[Value, int] = {}
     # The arena is laid out before a body's checks run, and whether or not they ever do.
     allocated = (each.buffer for each in _in_bodies(program) if isinstance(each, Allocate))
-    kept_out: set[Value] = {buffer for buffer in allocated if _needs_checks(buffer.nbytes)}
+    kept_out: set[Value] = {buffer for buffer in allocated if _needs_checks(_most_bytes(buffer, known))}
     for number, instruction in enumerate(program.walk()):
         last_use.update(dict.fromkeys(map(owner, uses(instruction)), number))
         if isinstance(instruction, Deallocate):
@@ -124,13 +137,15 @@ def _places(program: HostProgram) -> list[_Place]:
     place_of: dict[Buffer, _Place] = {}
     for number, instruction in enumerate(program.walk()):
         if isinstance(instruction, Allocate):
-            buffer = instruction.buffer
-            if buffer in freed_at and buffer not in kept_out and symbols(buffer.nbytes) <= known:
-                place_of[buffer] = _Place(aligned_bytes(buffer), number, freed_at[buffer], [buffer])
+            buffer, nbytes = instruction.buffer, _most_bytes(instruction.buffer, known)
+            if buffer in freed_at and buffer not in kept_out and symbols(nbytes) <= known:
+                place_of[buffer] = _Place(arith.round_up(nbytes, ALIGNMENT), number, freed_at[buffer], [buffer])
         elif isinstance(instruction, Launch):
             for source, output in instruction.overwritable:
                 old, new = place_of.get(source), place_of.get(output)
-                if old and new and last_use[source] == number and old.buffers[-1] is source and new.buffers == [output]:
+                if not (old and new and old.size == new.size and last_use[source] == number):
+                    continue
+                if old.buffers[-1] is source and new.buffers == [output]:
                     old.buffers.append(output)
                     old.stop, place_of[output] = max(old.stop, new.stop), old
     return list(dict.fromkeys(place_of.values()))
@@ -159,13 +174,14 @@ def _stack(places: list[_Place]) -> dict[_Place, int]:
     return offsets
 
 
-def live_bytes(program: HostProgram, size: Callable[[Buffer], Index] = lambda buffer: buffer.nbytes) -> Iterator[Index]:
+def live_bytes(program: HostProgram, alignment: int = 1) -> Iterator[Index]:
     """The arena bytes that are alive after each allocation."""
     sizes: dict[Value, Index] = {}
     live: Index = 0
+    known = _known_at_entry(program)
     for instruction in program.walk():
         if isinstance(instruction, Allocate) and instruction.is_in_arena:
-            sizes[instruction.buffer] = size(instruction.buffer)
+            sizes[instruction.buffer] = arith.round_up(_most_bytes(instruction.buffer, known), alignment)
             live += sizes[instruction.buffer] - (sizes.pop(instruction.replaces) if instruction.replaces else 0)
             yield live
         elif isinstance(instruction, Deallocate):
@@ -174,4 +190,4 @@ def live_bytes(program: HostProgram, size: Callable[[Buffer], Index] = lambda bu
 
 def peak_live_bytes(program: HostProgram) -> int:
     """The most arena bytes alive at once at typical sizes, which no packing can beat."""
-    return max(map(hint, live_bytes(program, aligned_bytes)), default=0)
+    return max(map(hint, live_bytes(program, ALIGNMENT)), default=0)

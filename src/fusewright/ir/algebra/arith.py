@@ -1,7 +1,8 @@
 """Division, remainder, minimum and maximum of indices, simplified as they are built."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from fusewright.ir.algebra.bounds import constant_range, less_equal, within
 from fusewright.ir.algebra.index import (
@@ -210,6 +211,18 @@ def replace_atoms(index: Index, replace: Callable[[Atom], Index]) -> Index:
         for new, new_factor in terms(product([replace(atom) for atom in monomial])).items():
             total[new] = total.get(new, 0) + factor * new_factor
     return recombine(from_terms(total))
+
+
+def substitute(index: Index, mapping: Mapping[Atom, Index]) -> Index:
+    """Also inside divisions, minima and maxima."""
+
+    @functools.cache
+    def changed(atom: Atom) -> Index:
+        if isinstance(atom, Compound):
+            return BUILDERS[atom.function](replace_atoms(atom.left, changed), replace_atoms(atom.right, changed))
+        return mapping.get(atom, atom)
+
+    return replace_atoms(index, changed)
 
 
 def dot(coordinates: Sequence[Index], strides: Sequence[Index]) -> Index:

@@ -19,7 +19,8 @@ from fusewright.ir.expr import Expr
 from fusewright.ir.ops import Op
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, Definition, LoopProgram, Step, leaves
-from fusewright.ir.quantised import GROUP, RECORD_WORDS
+from fusewright.ir.routines.quantised import GROUP, RECORD_WORDS
+from fusewright.ir.routines.views import OnViews
 from fusewright.ir.safety.checks import SizeCheck, any_of, equal
 
 # No count of bytes or points, and no index, may pass this. Sums of a few of them then still fit 64 bits.
@@ -83,6 +84,7 @@ class _Prover:
         else:
             for view, shape in step.shapes:
                 self._operand(view, shape)
+            self._expressions(step.expressions if isinstance(step, OnViews) else [])
 
     def _require(self, margin: Index, message: str, *values: Index, within: Iterable[Index] = ()) -> None:
         """`margin >= 0` must hold, unless one of the loops that it lies `within` has no turns."""
@@ -111,7 +113,9 @@ class _Prover:
         if definition.combine is Combine.ROUND:
             words = arith.ceil_div(arith.points(definition.reduced), GROUP) * RECORD_WORDS
             self._access(definition.buffer, definition.index + words - 1)
-        roots: list[Expr] = [definition.value, *expr.lookup_values(definition.index)]
+        self._expressions([definition.value, *expr.lookup_values(definition.index)])
+
+    def _expressions(self, roots: list[Expr]) -> None:
         for node in expr.walk(roots):
             if node.buffer is not None:
                 self._access(node.buffer, node.index)

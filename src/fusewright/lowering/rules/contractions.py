@@ -10,9 +10,9 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, hint, product, typical
 from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
-from fusewright.ir.contraction import Contraction
 from fusewright.ir.expr import BYTE_TYPES, Expr
 from fusewright.ir.formats import BFLOAT16, FORMATS, NumberFormat
+from fusewright.ir.routines.contraction import Contraction
 from fusewright.lowering.pixels import recoded
 from fusewright.lowering.quantised_products import contract_quantised
 from fusewright.lowering.rules.movement import read_or
@@ -81,7 +81,7 @@ def _as_batch(matrix: Strided) -> Strided:
     )
 
 
-def _product(op: Lowering, a: Strided, b: Strided) -> Strided:
+def matrix_product(op: Lowering, a: Strided, b: Strided) -> Strided:
     require(a.dtype.is_floating_point, "an integer product")
     require(a.dtype == b.dtype, "the operands' dtypes differ")
     if a.sizes[-1] == b.sizes[-2] == 1 and a.sizes[:-2] == b.sizes[:-2]:
@@ -92,7 +92,7 @@ def _product(op: Lowering, a: Strided, b: Strided) -> Strided:
     if a.sizes[-2] != 1 and (b.sizes[-1] == 1 or is_weight_first):
         # One column would leave the lanes empty, and only a right operand can be read as codes.
         swapped = [*range(a.rank - 2), a.rank - 1, a.rank - 2]
-        return _product(op, b.permute(swapped), a.permute(swapped)).permute(swapped)
+        return matrix_product(op, b.permute(swapped), a.permute(swapped)).permute(swapped)
     require_faster_than_aten(op, b, a.sizes[-2])
     dtype = math_type(a.dtype)
     if a.dtype != dtype:
@@ -104,14 +104,14 @@ def _product(op: Lowering, a: Strided, b: Strided) -> Strided:
 
 @rule(aten.mm.default, aten.bmm.default)
 def _mm(op: Lowering, a: Strided, b: Strided) -> None:
-    op.define(op.result, functools.partial(read, _product(op, a, b)))
+    op.define(op.result, functools.partial(read, matrix_product(op, a, b)))
 
 
 @rule(aten.addmm.default, aten.baddbmm.default)
 def _addmm(op: Lowering, bias: Strided, a: Strided, b: Strided, beta: Scalar, alpha: Scalar) -> None:
     require(alpha != 0, "BLAS libraries disagree on NaN times an alpha of 0")
     require(bias.dtype == a.dtype, "the operands' dtypes differ")
-    sums = _product(op, a, b)
+    sums = matrix_product(op, a, b)
 
     def body(point: Point) -> Expr:
         value = read(sums, point) * read(alpha, [], sums.dtype)
@@ -134,7 +134,16 @@ def _column(vector: Strided) -> Strided:
     return Strided(vector.buffer, (*vector.sizes, 1), (*vector.strides, 1), vector.offset)
 
 
+@rule(aten.dot.default)
+def _dot(op: Lowering, a: Strided, b: Strided) -> None:
+    require(a.dtype == b.dtype and a.dtype.is_floating_point, "the operands are not floats of one dtype")
+    require(a.rank == 1 and a.sizes == b.sizes, "the vectors may differ in length")
+    dtype = math_type(a.dtype)
+    total = op.reduce(Combine.SUM, dtype, a, [0], lambda at: read(a, at, dtype) * read(b, at, dtype))
+    op.define(op.result, lambda _: read(total, [0]))
+
+
 @rule(aten.mv.default)
 def _mv(op: Lowering, matrix: Strided, vector: Strided) -> None:
-    sums = _product(op, matrix, _column(vector))
+    sums = matrix_product(op, matrix, _column(vector))
     op.define(op.result, lambda point: read(sums, [*point, 0]))

@@ -1,19 +1,19 @@
-"""Sorts short rows, and searches sorted ones.
-
-`topk` and unstable sorts stay with ATen. No other algorithm would order ties as eager does, and models route by that.
-"""
+"""Sorts rows, takes their first few elements, and searches sorted ones."""
 
 import functools
+from typing import Any
 
 import torch
 
 from fusewright.ir import expr
 from fusewright.ir.algebra.bounds import less_equal
+from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr, apply, where
 from fusewright.ir.ops import Op
 from fusewright.ir.rewrite import lookup
+from fusewright.ir.routines.selection import Selection
 from fusewright.lowering.rules.pointwise import common_type, is_nan, promoted
 from fusewright.lowering.table import (
     Lowering,
@@ -30,14 +30,36 @@ from fusewright.lowering.table import (
 
 # Comparing every element with every other needs no branch, but its work is quadratic.
 _MOST_COMPARED = 64
+# Eager sorts a vector of so many integers by radix, which is stable.
+_RADIX_FROM = 1 << 15
 
 
-@rule(aten.sort.stable)
-def _sort(op: Lowering, x: Strided, dim: int, descending: bool, stable: bool | None) -> None:
-    """An element's rank is the number of those that come before it."""
-    require(stable, "the order of equal elements is an accident of eager's algorithm")
+@rule(aten.sort.stable, aten.sort.default)
+def _sort(op: Lowering, x: Strided, dim: int, descending: bool, stable: bool | None = None) -> None:
     dim = wrap_dim(dim, x.rank)
-    require(x.rank and less_equal(x.sizes[dim], _MOST_COMPARED), f"a row may have over {_MOST_COMPARED} elements")
+    require(x.rank, "a tensor has no dimensions")
+    if stable and less_equal(x.sizes[dim], _MOST_COMPARED):
+        _sort_by_ranks(op, x, dim, descending)
+    else:
+        may_take_radix = x.rank == 1 and not (descending or x.dtype.is_floating_point or x.dtype == torch.bool)
+        _select(op, x, dim, descending=descending, stable_from=0 if stable else _RADIX_FROM if may_take_radix else None)
+
+
+@rule(aten.topk.default)
+def _topk(op: Lowering, x: Strided, k: Index, dim: int, largest: bool, is_sorted: bool) -> None:
+    require(x.rank and x.dtype != torch.bool, "a tensor has no dimensions, or holds bools")
+    _select(op, x, wrap_dim(dim, x.rank), descending=largest, is_topk=True, is_sorted=is_sorted)
+
+
+def _select(op: Lowering, x: Strided, dim: int, **order: Any) -> None:
+    positions, dim_last = op.nth_result(1).whole, [*(each for each in range(x.rank) if each != dim), dim]
+    require_elements(*x.sizes, *positions.sizes)
+    op.steps.append(Selection(positions.permute(dim_last), x.permute(dim_last), (op.origin,), **order))
+    op.define(op.result, lambda at: read(x, replaced(at, dim, lookup(read(positions, at), x.sizes[dim]))))
+
+
+def _sort_by_ranks(op: Lowering, x: Strided, dim: int, descending: bool) -> None:
+    """An element's rank is the number of those that come before it."""
     length = x.sizes[dim]
     require_elements(length)
 

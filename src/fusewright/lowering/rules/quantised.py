@@ -11,7 +11,7 @@ from fusewright.ir.algebra.index import Index, product
 from fusewright.ir.buffer import Strided
 from fusewright.ir.expr import Expr
 from fusewright.ir.ops import Op
-from fusewright.ir.quantised import GROUP, PANEL, STEPS, WEIGHT_FORMATS, QuantisedMatrix
+from fusewright.ir.routines.quantised import GROUP, PANEL, STEPS, WEIGHT_FORMATS, QuantisedMatrix
 from fusewright.lowering.rules.contractions import contract
 from fusewright.lowering.table import Body, Lowering, Point, read, rule
 from fusewright.quantisation.operator import dequantize, widen

@@ -5,6 +5,7 @@ overwritten.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr, apply, where
 from fusewright.ir.ops import Op
 from fusewright.ir.ordered import Scatter
+from fusewright.ir.rewrite import lookup
 from fusewright.lowering.rules.indexing import Indexing, position, require_positions
 from fusewright.lowering.rules.pointwise import plus, times
 from fusewright.lowering.table import (
@@ -226,6 +228,25 @@ def _put_where(op: Lowering, x: Strided, dim: int, mask: Strided, value: Strided
         return where(read(mask, point[dim : dim + mask.rank]), plus(old, new) if accumulate else new, old)
 
     op.define(op.result, body)
+
+
+@rule(aten.histc.default)
+def _histc(op: Lowering, x: Strided, bins: int, low: Scalar, high: Scalar) -> None:
+    is_given = isinstance(low, int | float) and isinstance(high, int | float) and -math.inf < low < high < math.inf
+    require(is_given and x.dtype in (torch.float32, torch.float64), "its range comes from data, or its dtype is narrow")
+    require(op.device.type == "cpu", "a GPU rounds at the edges of bins in another way")
+    first, last = read(low, [], x.dtype), read(high, [], x.dtype)
+
+    def is_inside(at: Point) -> Expr:
+        return (first <= read(x, at)) & (read(x, at) <= last)
+
+    def place(at: Point) -> Point:
+        scaled = where(is_inside(at), (read(x, at) - first) * bins / (last - first), 0)
+        return [lookup(apply(Op.MAXIMUM, apply(Op.MINIMUM, scaled.to(torch.int64), bins - 1), 0), bins)]
+
+    counts = op.define(op.temporary(torch.int64, [bins]), lambda _: expr.of_index(0))
+    Places(x.sizes, range(x.rank), place).write(op, counts.buffer, is_inside, Combine.SUM)
+    op.define(op.result, functools.partial(read, counts))
 
 
 @rule(aten.embedding_dense_backward)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from fusewright.host.ir import HostProgram
@@ -15,32 +16,46 @@ from fusewright.runtime.cpython.support import Support
 _NO_LIMIT = 1 << 31
 
 
-class NativeProgram:
-    """Keeps machine code and the objects that it refers to, but not the host program.
+@dataclass(frozen=True)
+class NativeSource:
+    """A host program as LLVM, with the objects that it refers to. It checks its own arguments if it has `ACCEPTS`."""
 
-    With `passed`, later inputs are bound ahead, and a call may give tensors for the results. With `ranges`, the
-    code can check its own arguments.
+    text: str
+    entries: Sequence[str]
+    bound: tuple[object, ...]
+    arguments: int
+    slots: int
+    owns_arguments: bool
+
+
+def native_source(
+    program: HostProgram,
+    support: Support,
+    *,
+    trusts_layouts: bool,
+    passed: int | None = None,
+    ranges: Ranges | None = None,
+) -> NativeSource:
+    """With `passed`, later inputs are bound ahead, and a call may give tensors for the results.
+
+    With `ranges`, the code can check its own arguments.
     """
+    count = len(program.inputs) if passed is None else passed
+    code = emit_host(program, count, support, trusts_layouts=trusts_layouts, fills=passed is not None)
+    checks = [] if ranges is None else [emit_accepts(program, count, ranges, support)]
+    text, entries = module_text([*code.functions, *checks]), [RUN, *(each.name for each in checks)]
+    bound = tuple(code.bound[len(program.inputs) - count :])
+    return NativeSource(text, entries, bound, count, code.slots, program.owns_inputs)
 
-    def __init__(
-        self,
-        program: HostProgram,
-        kernels: library.KernelCode,
-        support: Support,
-        *,
-        trusts_layouts: bool,
-        passed: int | None = None,
-        ranges: Ranges | None = None,
-    ) -> None:
-        count = len(program.inputs) if passed is None else passed
-        code = emit_host(program, count, support, trusts_layouts=trusts_layouts, fills=passed is not None)
-        checks = [] if ranges is None else [emit_accepts(program, count, ranges, support)]
-        text, entries = module_text([*code.functions, *checks]), [RUN, *(each.name for each in checks)]
-        host = library.HostModule(text, entries, support.imports(text))
-        self.kernels, self._support = library.load(kernels, host), support
-        self._bound = tuple(code.bound[len(program.inputs) - count :])
-        accepts = self.kernels[ACCEPTS] if checks else 0
-        self._header = [self.kernels[RUN], accepts, count, code.slots, program.owns_inputs]
+
+class NativeProgram:
+    """Keeps machine code and the objects that it refers to, but not the source."""
+
+    def __init__(self, source: NativeSource, kernels: library.KernelCode, support: Support) -> None:
+        host = library.HostModule(source.text, source.entries, support.imports(source.text))
+        self.kernels, self._support, self._bound = library.load(kernels, host), support, source.bound
+        accepts = self.kernels[ACCEPTS] if ACCEPTS in source.entries else 0
+        self._header = [self.kernels[RUN], accepts, source.arguments, source.slots, source.owns_arguments]
 
     def _builtin(
         self, entry: str, bound: Sequence[object], threads: int | None, form: Form, otherwise: object

@@ -36,7 +36,7 @@ from fusewright.ir.program import Binding, map_leaves
 from fusewright.ir.program import Value as HostValue
 from fusewright.ir.safety.checks import SizeCheck, enforce
 from fusewright.llvm.builder import Builder, Function
-from fusewright.llvm.ssa import BOOL, I64, PTR, Value
+from fusewright.llvm.ssa import BOOL, I32, I64, PTR, Value
 from fusewright.llvm.target import host_target
 from fusewright.runtime import arenas, outputs, tensors
 from fusewright.runtime.collectives import InFlight
@@ -46,6 +46,7 @@ from fusewright.runtime.cpython.support import Support
 from fusewright.support import torch_private
 
 RUN = "host_run"
+_TURNS_WITH_THE_GIL = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class _CPythonServices(Services):
         self._filled = self._sole_results if fills else {}
         self._slot_record, self._hiding_place = Record(slots), self._python.new_slot()
         self._arena_slot, self._in_flight = ARENA_SLOT, 0
+        self._turns = self.builder.variable(self.builder.integer(0))
 
     def finish(self, regions: list[Function]) -> HostCode:
         python = self._python
@@ -132,6 +134,14 @@ class _CPythonServices(Services):
         freed = [each for each in block if isinstance(each, Deallocate) and each.value in allocated]
         self._call[CallRecord.ALLOCATIONS] += len(allocated)
         self._call[CallRecord.DEALLOCATIONS] += len(freed)
+
+    def allow_interrupt(self) -> None:
+        builder, turns = self.builder, self._turns
+        turns.value = turns.value + 1
+        # Small kernels keep the GIL, which other threads need, and so does the main one to hear a signal.
+        with builder.when((turns.value & _TURNS_WITH_THE_GIL - 1).eq(0), rarely=True):
+            builder.call_void("PyEval_RestoreThread", builder.call("PyEval_SaveThread", PTR))
+        self._python.require(builder.call("PyErr_CheckSignals", I32).eq(0))
 
     def take_arena(self, nbytes: Value) -> Value:
         python = self._python

@@ -2,6 +2,7 @@
 
 import contextlib
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,19 +37,31 @@ def _code_tag(target: AnyTarget) -> dict[str, Any]:
     return {"compiler": compiler_version(), "torch": str(torch.__version__), **machine}
 
 
-def save(path: Any, executables: Executables, threads: int | None) -> None:
+def save(
+    path: Any, executables: Executables, threads: int | None, attachments: Mapping[str, object] | None = None
+) -> None:
+    """`attachments` are further members, as JSON, by name."""
     try:
         with replacing(Path(path)) as file:
-            write(file, executables, threads)
+            write(file, executables, threads, attachments)
     except OSError as error:
         raise type(error)(error.errno, error.strerror, str(path)) from None
 
 
-def write(file: IO[bytes], executables: Executables, threads: int | None, *, with_code: bool = True) -> None:
+def write(
+    file: IO[bytes],
+    executables: Executables,
+    threads: int | None,
+    attachments: Mapping[str, object] | None = None,
+    *,
+    with_code: bool = True,
+) -> None:
     model, versions = executables.model, executables.versions
     with zipfile.ZipFile(file, "w") as zipped, fork_safe():
         writer, tag = Writer(zipped), None
         stored_model.write_model(writer, model)
+        for name, data in (attachments or {}).items():
+            writer.add_json(name, data)
         # A plan that holds something with no form in JSON is made anew on loading.
         with contextlib.suppress(ArchiveError):
             if with_code and all(each.on_gpu is None for each in versions):
@@ -83,6 +96,13 @@ def read(file: IO[bytes], label: str, target: AnyTarget, *, recompile: bool) -> 
             raise ValueError("it holds no version")
     versions = [CompiledVersion(plan, reader.read(_kernels(number))) for number, plan in enumerate(plans)]
     return Executables(model, target, versions, gap, winners), threads
+
+
+def attachment(path: Any, name: str) -> Any:
+    """None if the archive has none of that name."""
+    with Path(path).open("rb") as file:
+        reader = Reader(file, str(path))
+        return reader.read_json(name) if name in reader.manifest["sha256"] else None
 
 
 def describe(path: Path, target: AnyTarget) -> dict[str, str]:

@@ -10,7 +10,7 @@ from torch import fx
 
 from fusewright.capture.export import limits
 from fusewright.capture.export.model import Model, note_line
-from fusewright.capture.export.signature import Dimension, FixedSlot, IntegerSlot, Signature, Slot, TensorSlot
+from fusewright.capture.export.signature import Dimension, FixedSlot, IntegerSlot, Signature, Slot, Symbols, TensorSlot
 from fusewright.capture.export.trees import Tree
 from fusewright.lowering.graph import origin_of
 from fusewright.quantisation.summary import WeightReport
@@ -35,6 +35,7 @@ def write_model(model: Model) -> Json:
         "results": _write_tree(signature.results),
         "weights": [{"name": name, **_write_slot(slot)} for name, slot in model.weights.slots.items()],
         "rounded": [dataclasses.asdict(each) for each in model.rounded],
+        "specialised": list(model.specialised),
         "graph": write_graph(model.graph),
     }
 
@@ -86,6 +87,14 @@ def read_rounded(data: Json) -> list[WeightReport]:
     entries = _items(data, "rounded", limits.LEAVES) if "rounded" in data else []
     kinds = {"name": str, "format": str, "bytes": int, "error": float}
     return [WeightReport(*(expect(each[key], kind, key) for key, kind in kinds.items())) for each in entries]
+
+
+def read_specialised(data: Json, signature: Signature) -> list[Symbols]:
+    entries = _items(data, "specialised", limits.SPECIALISED) if "specialised" in data else []
+    for name, value in (item for each in entries for item in expect(each, dict, "specialised sizes").items()):
+        if expect(value, int, "a specialised size") not in signature.dimensions[name]:
+            raise ValueError(f"{name} cannot be {value}")
+    return entries
 
 
 def _write_slot(slot: Slot) -> Json:

@@ -52,13 +52,13 @@ def read_model(reader: Reader) -> Model:
     with reader.decoding(GRAPH):
         data = parse_json(text)
         signature, slots = graph_json.read_signature(data), graph_json.read_weight_slots(data)
-        rounded = graph_json.read_rounded(data)
+        rounded, specialised = graph_json.read_rounded(data), graph_json.read_specialised(data, signature)
     for device in {slot.device for slot in slots.values() if slot.device.type == "cuda"}:
         if (device.index or 0) >= torch.cuda.device_count():
             raise ArchiveError(f"{reader.label} has weights on {device}, and this process has no such GPU")
     with reader.decoding("its weights"), torch.inference_mode(False):
         weights = Weights(slots, _read_weights(reader, shards, slots))
-    model = Model(signature, weights, functools.partial(_read_graph, text), rounded)
+    model = Model(signature, weights, functools.partial(_read_graph, text), rounded, specialised)
     _known_to_load.add(model)
     return model
 

@@ -16,8 +16,12 @@ import torch
 from torch import fx
 
 from fusewright.capture.export import formulas, limits
+from fusewright.capture.export.export import as_inference
 from fusewright.capture.export.model import Model
 from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Slot, Symbols
+from fusewright.capture.tracing.corrections import tracing_as_eager
+from fusewright.capture.tracing.recurrent import becomes_a_loop
+from fusewright.lowering.rules.recurrent import GATES
 from fusewright.serving.archive.consistency import check_tensor_size
 from fusewright.support import torch_private
 
@@ -29,7 +33,6 @@ _COUNTS = {
     **{"diff": "n", "combinations": "r"},
 }
 _SPLITS = ("split", "split_copy", "unsafe_split", "unbind", "unbind_copy")
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def try_graph(model: Model) -> None:
@@ -38,7 +41,13 @@ def try_graph(model: Model) -> None:
 
     graph, examples = model.graph, model.signature.examples
     mode = torch_private.FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
-    with contained(), torch.inference_mode(False), torch.no_grad(), mode, torch_private.enable_python_dispatcher():
+    with (
+        contained(),
+        as_inference(tests_size_one=False),
+        tracing_as_eager(),
+        mode,
+        torch_private.enable_python_dispatcher(),
+    ):
         try:
             inputs = [_example(slot, examples) for slot in (*model.signature.slots, *model.weights.slots.values())]
             results = _Trial(graph, mode, itertools.count(1)).run(*inputs)
@@ -147,8 +156,9 @@ def _unrolled(name: str, arguments: Mapping[str, Any]) -> object:
         return arguments.get(_COUNTS[name])
     if name in _SPLITS and isinstance(length := arguments.get("split_size", 1), int):
         return arguments["self"].size(arguments.get("dim", 0)) // max(length, 1)
-    if name in _RECURRENT and "input" in arguments:
-        return arguments["input"].size(int(arguments["batch_first"]))
+    if name in GATES and "input" in arguments:
+        x, dropout, train = (arguments[each] for each in ("input", "dropout", "train"))
+        return None if becomes_a_loop([x], dropout, train) else x.size(int(arguments["batch_first"]))
     return None
 
 

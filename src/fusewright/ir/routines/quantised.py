@@ -27,7 +27,8 @@ import torch
 
 from fusewright.ir.algebra.index import Index, hint, product
 from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.contraction import Contraction, Shapes
+from fusewright.ir.routines.contraction import Contraction
+from fusewright.ir.routines.views import Shapes
 
 GROUP, STEPS, WORD_BYTES = 64, 16, 4
 LARGEST_PAIR, LARGEST_NORM = 128, 181
@@ -118,6 +119,10 @@ class QuantisedContraction(Contraction):
             (self.codes, self.weights.code_sizes(columns, groups)),
             (self.scales, self.weights.scale_sizes(columns, groups)),
         ]
+
+    @property
+    def operands(self) -> list[Strided]:
+        return [self.lhs, self.codes, self.scales]
 
     @property
     def reads(self) -> list[Buffer | Opaque]:

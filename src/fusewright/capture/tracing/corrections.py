@@ -15,7 +15,9 @@ from unittest import mock
 import torch
 
 from fusewright.capture.passes.resizing import MODES, layout_of_result
-from fusewright.capture.passes.strides import strides_as_eager
+from fusewright.capture.tracing.attention_dropout import attention_with_fused_dropout
+from fusewright.capture.tracing.recurrent import recurrent_layers_as_loops
+from fusewright.capture.tracing.strides import strides_as_eager
 from fusewright.ir.buffer import is_dense
 from fusewright.lowering.table import aten
 from fusewright.support import torch_private
@@ -40,6 +42,8 @@ def tracing_as_eager() -> Iterator[None]:
         stack.enter_context(mock.patch.dict(torch_private.meta_table, shapes))
         stack.enter_context(_dense_upstream_gradients())
         stack.enter_context(strides_as_eager())
+        stack.enter_context(recurrent_layers_as_loops())
+        stack.enter_context(attention_with_fused_dropout())
         yield
 
 

@@ -1,0 +1,162 @@
+"""Describes all that the code for a graph of Dynamo's depends on, as the key of its entry in the disk cache.
+
+A graph has no key unless everything in it is known to be covered: a custom op, for one, may change unseen.
+"""
+
+import operator
+import os
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusewright.capture.dynamo.weights import is_weight
+from fusewright.support import torch_private
+from fusewright.support.version import compiler_version
+
+_LITERALS = (
+    type(None),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    type(...),
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+)
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_WITH_SUBGRAPHS = frozenset(
+    {"cond", "while_loop", "scan", "map_impl", "flex_attention", "autograd_function_apply", "tag_activation_checkpoint"}
+)
+_PURE_MODULES = ("builtins", "_operator", "math", "torch")
+# Their functions read tables that the process has filled, or talk to other processes.
+_STATEFUL_MODULES = (
+    "torch._dynamo",
+    "torch.distributed",
+    "torch._C._distributed",
+    "torch._higher_order_ops",
+    "torch._library",
+)
+
+
+class _Unknown(Exception):
+    """The graph holds something that its description would not cover."""
+
+
+def graph_key(module: fx.GraphModule, inputs: Sequence[Any], settings: object) -> bytes | None:
+    """`settings` are the backend's, and must have a `repr` that says it all."""
+    if torch_private.has_tracing_hooks() or [*module.parameters(), *module.buffers()]:
+        return None
+    storages: dict[object, int] = {}
+    try:
+        placeholders = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+        parts = [_graph(module), [_input(node, each, storages) for node, each in placeholders]]
+    except _Unknown:
+        return None
+    versions = compiler_version(), sys.version, torch.__version__, torch.version.git_version
+    return repr(
+        ["graph", versions, settings, torch_private.tracing_settings(), torch_private.facts_on_sizes(), parts]
+    ).encode()
+
+
+def _graph(module: fx.GraphModule) -> list[object]:
+    if any(callable(each) for each in module.meta.values()):  # such as a checkpoint's policy
+        raise _Unknown
+    numbers = {node: number for number, node in enumerate(module.graph.nodes)}
+
+    def value(each: Any) -> object:
+        if isinstance(each, fx.Node):
+            return ("node", numbers[each])
+        if isinstance(each, dict):
+            return ("dict", [value([*item]) for item in each.items()])
+        if isinstance(each, list | tuple | slice):
+            return (
+                type(each).__name__,
+                [*map(value, (each.start, each.stop, each.step) if isinstance(each, slice) else each)],
+            )
+        if type(each) not in _LITERALS:
+            raise _Unknown
+        return each
+
+    def target(node: fx.Node) -> object:
+        if node.op == "call_function":
+            return _function(node.target)
+        if node.op == "get_attr" and isinstance(held := operator.attrgetter(str(node.target))(module), fx.GraphModule):
+            return _graph(held)
+        if node.op == "call_method":
+            receiver = getattr(node.args[0], "meta", {}).get("example_value")
+            if not isinstance(receiver, (torch.Tensor, *_SYMBOLIC)):
+                raise _Unknown
+            return _function(
+                getattr(torch.Tensor if isinstance(receiver, torch.Tensor) else type(receiver), str(node.target), None)
+            ), node.target
+        if node.op not in ("placeholder", "output"):
+            raise _Unknown
+        return None
+
+    # Errors name the user's line, so that is part of the code.
+    return [
+        (node.op, target(node), value([node.args, node.kwargs, node.meta.get("custom")]), node.meta.get("stack_trace"))
+        for node in module.graph.nodes
+    ]
+
+
+def _function(function: Any) -> str:
+    if isinstance(function, torch_private.HigherOrderOperator):
+        is_known = function.name() in _WITH_SUBGRAPHS
+    elif isinstance(function, torch_private.OpOverload | torch_private.OpOverloadPacket):
+        is_known = str(function).startswith(("aten.", "prims."))
+    else:
+        home = getattr(function, "__module__", None) or getattr(
+            getattr(function, "__objclass__", None), "__module__", ""
+        )
+        code = getattr(function, "__code__", None)
+        is_builtin = isinstance(
+            function, types.BuiltinFunctionType | types.MethodDescriptorType | types.WrapperDescriptorType | type
+        )
+        is_torchs = (
+            code is not None and code.co_filename.startswith(torch.__path__[0] + os.sep) and _is_named_so(function)
+        )
+        if (
+            home.partition(".")[0] in _PURE_MODULES
+            and not home.startswith(_STATEFUL_MODULES)
+            and (is_builtin or is_torchs)
+        ):
+            return f"{home}.{function.__name__} {function.__qualname__}"
+        raise _Unknown
+    if not is_known:
+        raise _Unknown
+    return str(function)
+
+
+def _is_named_so(function: Any) -> bool:
+    """A function that is made inside another is told apart from its siblings only by the name that it is kept under."""
+    homes = sys.modules.get(function.__module__), torch.Tensor, torch.nn.functional
+    return any(getattr(home, function.__name__, None) is function for home in homes)
+
+
+def _input(node: fx.Node, given: Any, storages: dict[object, int]) -> object:
+    fake: Any = node.meta.get("example_value")
+    if isinstance(fake, _SYMBOLIC):
+        return type(fake).__name__, str(fake)
+    is_plain = type(given) in (torch.Tensor, torch.nn.Parameter) and isinstance(fake, torch_private.FakeTensor)
+    if not is_plain or not given.is_cpu or (storage := torch_private.storage_of(given)) is None:
+        raise _Unknown
+    layout = (
+        fake.dtype,
+        str((fake.shape, fake.stride(), fake.storage_offset())),
+        storages.setdefault(storage, len(storages)),
+    )
+    kind = (
+        type(given).__name__,
+        is_weight(node, given),
+        torch_private.is_view(given),
+        str(torch_private.dispatch_keys(given)),
+    )
+    return layout, kind, given.requires_grad, given.is_leaf

@@ -1,0 +1,107 @@
+"""Keeps what comes of a graph of Dynamo's in the disk cache, so that a later process neither traces nor compiles it.
+
+An entry holds the machine code of the forward and backward graphs, what AOTAutograd needs to wrap them, and the guards
+on sizes that tracing added. A graph with a backward is stored once that has been compiled.
+"""
+
+import contextlib
+import functools
+import io
+import operator
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusewright.capture.dynamo.graph_key import graph_key
+from fusewright.ir.algebra.index import Compound, Polynomial, Symbol, product
+from fusewright.loader import StoredCode
+from fusewright.support import disk_cache, torch_private
+from fusewright.support.trace import is_watched
+
+# Whoever compiles a graph again in one process has reset the compiler, and means it to start afresh.
+_compiled_here: set[int] = set()
+
+
+@dataclass
+class Entry:
+    """`mutated` are the inputs that the graph may write. Without `wrappers`, the forward code is called as it is."""
+
+    mutated: set[int] = field(default_factory=set)
+    forward: StoredCode | None = None
+    backward: StoredCode | None = None
+    backward_graph: Any = None
+    wrappers: dict[str, Any] | None = None
+    guards: Sequence[Any] = ()
+
+
+class WarmStart:
+    """The entry of one graph."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key, self._shape_env = key, torch_private.TracingContext.get().fake_mode.shape_env
+        self._guards_before = len(self._shape_env.guards)
+
+    @classmethod
+    def of(cls, module: fx.GraphModule, inputs: Sequence[Any], settings: object) -> "WarmStart | None":
+        """None if the graph cannot be kept, or if someone is to see its stages."""
+        context = torch_private.TracingContext.try_get()
+        if context is None or context.fake_mode is None or torch.compiler.config.force_disable_caches or is_watched():
+            return None
+        return None if (key := graph_key(module, inputs, settings)) is None else cls(key)
+
+    def find(self) -> Entry | None:
+        """If there is an entry and these sizes meet its guards, they become guards of this graph."""
+        is_new = hash(self._key) not in _compiled_here
+        _compiled_here.add(hash(self._key))
+        if not is_new or (content := disk_cache.find(self._key)) is None:
+            return None
+        with torch_private.disable_current_modes():
+            entry: Entry = pickle.loads(content)
+        if not all(torch_private.holds_for_example(self._shape_env, guard) for guard in entry.guards):
+            return None
+        for guard in entry.guards:
+            self._shape_env.evaluate_expr(guard)
+        return entry
+
+    def new_guards(self) -> list[Any]:
+        return [each.expr for each in self._shape_env.guards[self._guards_before :]]
+
+    def store(self, entry: Entry) -> None:
+        # Code may refer to an object that cannot be pickled, which only costs the next process a compile.
+        with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+            with torch_private.disable_current_modes():
+                _Pickler(file := io.BytesIO()).dump(entry)
+            disk_cache.store(self._key, file.getvalue())
+
+
+def _operator(name: str) -> Any:
+    return operator.attrgetter(name)(torch.ops)
+
+
+def _sum_of_products(terms: Sequence[Any]) -> Any:
+    return sum(map(product, terms))
+
+
+class _Pickler(pickle.Pickler):
+    """Indices are hashed by the identity of their atoms, so they must be built anew."""
+
+    def reducer_override(self, value: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | Any:
+        match value:
+            case Symbol():
+                return Symbol, (value.name, value.low, value.hint)
+            case Compound():
+                return Compound.of, (value.function, value.left, value.right)
+            case Polynomial():
+                return _sum_of_products, ([(factor, *monomial) for monomial, factor in value.terms.items()],)
+        if isinstance(value, torch_private.OpOverload):
+            return _operator, (str(value),)
+        if isinstance(value, fx.GraphModule | torch_private.FakeTensor | torch.SymInt):
+            raise pickle.PicklingError("it would have to be traced again")
+        for name in ("empty_strided_cpu", "reinterpret_tensor"):
+            if value is getattr(torch_private, name):
+                return functools.partial(torch_private.__getattr__, name), ()
+        return NotImplemented

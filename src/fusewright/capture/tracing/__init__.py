@@ -1,0 +1,1 @@
+"""Changes to what PyTorch traces, which last only while it traces for Fusewright."""

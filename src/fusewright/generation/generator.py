@@ -1,0 +1,237 @@
+"""The public face of text generation."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusewright.generation.conversations import MASK, POSITIONS, TOKENS, Conversation, Conversations, Text
+from fusewright.generation.sampling import Processor, Sampler
+from fusewright.generation.settings import Settings, settings_from
+from fusewright.report.report import Report
+from fusewright.serving.archive import files as archive
+from fusewright.serving.instance import Instance, plain_inference
+from fusewright.serving.program import FilePath, Program, check_threads, instance_of
+from fusewright.support.errors import ArchiveError, ArgumentError, OptionError
+from fusewright.support.options import Quantize, check_quantize
+from fusewright.targets import find_target
+
+_FACTS = "generation.json"
+_COUNTS = ("max_length", "batch_size", "chunk", "vocabulary")
+_FIRST_CACHE_ARGUMENT = 3
+
+Criterion = Callable[[Tensor, Any], Any]
+
+
+@dataclass(frozen=True)
+class Generated(Mapping[str, Any]):
+    """What `return_dict_in_generate` gives. `scores` and `logits` have a tensor for each step, or are None."""
+
+    sequences: Tensor
+    scores: tuple[Tensor, ...] | None
+    logits: tuple[Tensor, ...] | None
+
+    def __getitem__(self, name: str) -> Any:
+        return {each: getattr(self, each) for each in self}[name]
+
+    def __iter__(self) -> Any:
+        return (name for name, value in vars(self).items() if value is not None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class Generator:
+    """A language model, compiled for generating text. `Generator.compile` and `Generator.load` make one.
+
+    Any number of threads may generate at once. It keeps the keys and values of its latest few conversations.
+    """
+
+    def __init__(self, program: Program, facts: Mapping[str, Any]) -> None:
+        self._program, self._facts, self._instance = program, facts, instance_of(program)
+        slots: Any = self._instance.model.signature.slots
+        self._conversations = Conversations(slots[_FIRST_CACHE_ARGUMENT:])
+        # The rows, the new tokens and all tokens, each as a number or the name of a symbol.
+        self._sizes = *slots[0].sizes, slots[2].sizes[1]
+
+    @classmethod
+    def compile(
+        cls,
+        model: Any,
+        max_length: int = 2048,
+        batch_size: int = 1,
+        quantize: Quantize = None,
+        *,
+        threads: int | None = None,
+    ) -> "Generator":
+        """Compiles a decoder-only model of transformers, with a snapshot of its weights and generation config.
+
+        A call may have up to `batch_size` rows, of up to `max_length` tokens with the prompt. `quantize` and `threads`
+        are as for `fusewright.compile`.
+        """
+        for name, count in (("max_length", max_length), ("batch_size", batch_size)):
+            if type(count) is not int or count < 1:
+                raise OptionError(f"{name} must be a positive integer, not {count!r}")
+        check_threads(threads)
+        check_quantize(quantize)
+        from fusewright.generation.compiling import compile_step  # which imports transformers
+
+        return cls(*compile_step(model, max_length, batch_size, quantize, threads))
+
+    def save(self, path: FilePath) -> None:
+        """Writes an archive, which holds no conversation."""
+        archive.save(path, self._instance.executables, self._instance.threads, {_FACTS: self._facts})
+
+    @classmethod
+    def load(cls, path: FilePath, recompile: bool = False, *, threads: int | None = None) -> "Generator":
+        """Loads what `save` wrote, without transformers. The arguments are as for `fusewright.load`."""
+        check_threads(threads)
+        if (facts := archive.attachment(path, _FACTS)) is None:
+            raise ArchiveError(f"{path} holds a Program and no Generator; open it with fusewright.load")
+        counts = [facts.get(name) for name in _COUNTS] if isinstance(facts, dict) else [None]
+        if not all(type(each) is int and each > 0 for each in counts) or not isinstance(facts.get("config"), dict):
+            raise ArchiveError(f"{path} is corrupt: {_FACTS} does not describe a Generator")
+        executables, saved_threads = archive.load(path, find_target(), recompile=recompile)
+        return cls(Program(Instance(executables, threads or saved_threads, None)), facts)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._program, self._facts)
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens in a row, prompt included. It is less than was asked for if the model has fewer positions."""
+        return int(self._facts["max_length"])
+
+    @property
+    def batch_size(self) -> int:
+        return int(self._facts["batch_size"])
+
+    @property
+    def report(self) -> Report:
+        """As a Program's, for the step that reads a prompt."""
+        return self._program.report
+
+    def generate(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        generation_config: Any = None,
+        logits_processor: Iterable[Processor] | None = None,
+        stopping_criteria: Iterable[Criterion] | None = None,
+        streamer: Any = None,
+        **settings: Any,
+    ) -> Any:
+        """Continues each row of `input_ids`, and returns the whole of each, as `generate` does in transformers.
+
+        A setting that is not supported is an error that names it.
+        """
+        chosen = settings_from(self._facts["config"], generation_config, settings)
+        text, prompt = self._text(input_ids, attention_mask, chosen), input_ids.shape[1]
+        if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+            raise ArgumentError(f"streamer must have `put` and `end`, but got {type(streamer).__name__}")
+        sampler = Sampler(chosen, torch.from_numpy(text[MASK, :, :prompt]), list(logits_processor or ()))
+        with plain_inference(), self._conversations.continuing(text[..., :prompt]) as conversation:
+            result = self._continue(
+                conversation, text, prompt, chosen, sampler, list(stopping_criteria or ()), streamer
+            )
+        return result if chosen.return_dict_in_generate else result.sequences
+
+    def _text(self, input_ids: Tensor, mask: Tensor | None, settings: Settings) -> Text:
+        """The prompt, checked, with room for the answer."""
+        if (
+            not isinstance(input_ids, Tensor)
+            or input_ids.dtype not in (torch.int64, torch.int32)
+            or input_ids.dim() != 2
+        ):
+            came = (
+                f"{input_ids.dtype}{list(input_ids.shape)}"
+                if isinstance(input_ids, Tensor)
+                else type(input_ids).__name__
+            )
+            raise ArgumentError(f"input_ids must be a tensor of integers, [rows, tokens], but got {came}")
+        (rows, prompt), words = input_ids.shape, self._facts["vocabulary"]
+        if not rows or not prompt:
+            raise ArgumentError(f"input_ids must hold a token, but has shape {list(input_ids.shape)}")
+        if rows > self.batch_size:
+            raise ArgumentError(f"input_ids has {rows} rows, but the Generator's batch_size is {self.batch_size}")
+        longest, tokens = settings.longest(prompt, self.max_length), input_ids.numpy(force=True)
+        if (unknown := tokens[(tokens < 0) | (tokens >= words)]).size:
+            raise ArgumentError(f"input_ids holds the token {unknown[0]}, but the model knows only 0 to {words - 1}")
+        if mask is not None and (not isinstance(mask, Tensor) or mask.shape != input_ids.shape):
+            came = f"shape {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
+            raise ArgumentError(f"attention_mask must be a tensor of shape {list(input_ids.shape)}, but got {came}")
+        text = np.ones((3, rows, longest), np.int64)
+        text[TOKENS, :, :prompt] = tokens
+        if mask is not None:
+            text[MASK, :, :prompt] = mask.ne(0).numpy(force=True)
+        elif settings.pad_token_id not in (None, *settings.eos_token_id):
+            text[MASK, :, :prompt] = tokens != settings.pad_token_id
+        seen = text[MASK, :, :prompt]
+        text[POSITIONS, :, :prompt] = (seen.cumsum(1) - 1) * seen
+        text[POSITIONS, :, prompt:] = text[POSITIONS, :, prompt - 1 : prompt] + np.arange(1, longest - prompt + 1)
+        return text
+
+    def _continue(
+        self,
+        conversation: Conversation,
+        text: Text,
+        prompt: int,
+        settings: Settings,
+        sampler: Sampler,
+        criteria: list[Criterion],
+        streamer: Any,
+    ) -> Generated:
+        tokens, is_done, deadline = (
+            torch.from_numpy(text[TOKENS]),
+            np.zeros(text.shape[1], bool),
+            time.monotonic() + settings.max_time,
+        )
+        ends = np.array(settings.eos_token_id, np.int64)
+        padding = next(iter(settings.eos_token_id), 0) if settings.pad_token_id is None else settings.pad_token_id
+        all_scores: tuple[Tensor, ...] | None = (
+            () if settings.return_dict_in_generate and settings.output_scores else None
+        )
+        all_logits: tuple[Tensor, ...] | None = (
+            () if settings.return_dict_in_generate and settings.output_logits else None
+        )
+        # A callback gets a copy, since the conversation must stay a true record of its cache.
+        if streamer is not None:
+            streamer.put(tokens[:, :prompt].clone())
+        for length in range(prompt, text.shape[2]):
+            logits = self._read(conversation, text[..., :length])
+            scores = sampler.scores(tokens[:, :length].clone(), logits)
+            all_scores = None if all_scores is None else (*all_scores, scores)
+            all_logits = None if all_logits is None else (*all_logits, logits)
+            chosen = sampler.choose(scores).numpy()
+            text[TOKENS, :, length] = chosen = np.where(is_done, padding, chosen) if ends.size else chosen
+            is_done |= (chosen[:, None] == ends).any(1)
+            for criterion in criteria:
+                is_done |= np.asarray(criterion(tokens[:, : length + 1].clone(), all_scores), bool)
+            if streamer is not None:
+                streamer.put(tokens[:, length].clone())
+            if is_done.all() or time.monotonic() > deadline:
+                break
+        if streamer is not None:
+            streamer.end()
+        return Generated(tokens[:, : length + 1].clone(memory_format=torch.contiguous_format), all_scores, all_logits)
+
+    def _read(self, conversation: Conversation, text: Text) -> Tensor:
+        """Takes in the part of the text that the conversation lacks, and gives the logits of the next token."""
+        chunk = self._facts["chunk"]
+        for start in range(conversation.text.shape[2], text.shape[2], chunk):
+            known = text[..., : start + chunk]
+            # A row that has ended goes on with padding, which need not be a token.
+            parts = (
+                known[TOKENS, :, start:].clip(0, self._facts["vocabulary"] - 1),
+                known[POSITIONS, :, start:].copy(),
+                known[MASK] != 0,
+            )
+            sizes = dict(zip(self._sizes, (*parts[0].shape, known.shape[2]), strict=True))
+            (logits,) = self._instance.run_trusted([*map(torch.from_numpy, parts), *conversation.cache], sizes)
+            conversation.text = known
+        return logits  # type: ignore[no-any-return]

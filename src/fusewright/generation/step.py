@@ -1,0 +1,176 @@
+"""Makes one function of a transformers model, which takes in some tokens and gives the logits of the next.
+
+    step(tokens, positions, mask, cache) -> logits
+
+`mask` covers all tokens so far, these included, so its length says where in the cache these go. `cache` holds the keys
+and then the values of each layer, with room for the longest text, and is updated in place.
+
+It knows the model only through transformers' interfaces for caches and for attention.
+"""
+
+import contextlib
+import inspect
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils, masking_utils, modeling_utils
+
+from fusewright.support import torch_private
+from fusewright.support.errors import CaptureError
+
+_PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+_TRIAL_TOKENS, _TRIAL_CHUNK = 5, 3
+# As a share of the largest logit. Far above rounding, and far below what a misplaced key does.
+_TRIAL_TOLERANCES = {torch.float16: 0.02, torch.bfloat16: 0.1}
+_TRIAL_TOLERANCE = 2e-3
+
+
+class _LayerInPlace(cache_utils.DynamicLayer):  # type: ignore[no-untyped-call]
+    """Writes to the `places` of tensors that have room, and shows attention only the part that it can see."""
+
+    is_compileable = True
+
+    def __init__(self, keys: Tensor, values: Tensor, places: Tensor, length: Any, window: int | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.keys, self.values, self.is_initialized, self.is_sliding = keys, values, True, window is not None
+        self._places, self._length, self._past = places, length, length - places.shape[0]
+        self._first = 0 if window is None else torch.sym_max(self._past - window + 1, 0)
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        pairs: Any = (self.keys, key_states), (self.values, value_states)
+        return tuple(self._visible(held.index_copy_(2, self._places, new.to(held.dtype)), new) for held, new in pairs)
+
+    def _visible(self, held: Tensor, like: Tensor) -> Tensor:
+        return held[:, :, self._first : self._length].to(like.dtype)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self._length - self._first, self._first
+
+    def get_seq_length(self) -> Any:
+        return self._past
+
+
+class CachedModel:
+    """`limit` is the most tokens that it can hold: `max_length`, unless the model has fewer positions."""
+
+    def __init__(self, model: Any, max_length: int) -> None:
+        if not isinstance(model, modeling_utils.PreTrainedModel) or not model.can_generate():
+            raise TypeError(
+                f"Generator.compile takes a transformers model that can generate, not {type(model).__name__}"
+            )
+        if model.config.is_encoder_decoder:
+            raise CaptureError(
+                f"a Generator is for models with a decoder alone, but {type(model).__name__} has an encoder"
+            )
+        if model.device.type != "cpu":
+            raise CaptureError(f"a Generator runs on the CPU, but the model is on {model.device}")
+        self._model: Any = model
+        self._parameters = inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if "cache" in self._parameters else "past_key_values"
+        embedding: Any = model.get_input_embeddings()
+        self.vocabulary = embedding.weight.shape[0]
+        self._layers = self._find_layers()
+        self.limit = self._most_positions(max_length)
+
+    def _logits(self, tokens: Tensor, positions: Tensor, mask: Tensor, cache: Any) -> Tensor:
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        arguments = {name: each for name, each in optional.items() if name in self._parameters}
+        arguments |= {"attention_mask": mask, self._cache_name: cache, "use_cache": cache is not None}
+        logits: Tensor = self._model(input_ids=tokens, **arguments, return_dict=True).logits
+        return logits[:, -1].float()
+
+    def _one_token(self, position: int) -> Any:
+        cache, token = cache_utils.DynamicCache(config=self._model.config), torch.zeros(1, 1, dtype=torch.int64)
+        self._logits(token, token + position, torch.ones_like(token), cache)
+        return cache
+
+    def _find_layers(self) -> list[Any]:
+        """Those of the model's own cache, after one token."""
+        name, kinds = type(self._model).__name__, cache_utils.DynamicCache(config=self._model.config).layers
+        if (odd := next((each for each in kinds if type(each) not in _PLAIN_LAYERS), None)) is not None:
+            raise CaptureError(f"a Generator caches only keys and values, but {name} needs a {type(odd).__name__}")
+        layers = self._one_token(0).layers if self._cache_name in self._parameters else []
+        if not layers or not all(each.is_initialized and each.keys.dim() == 4 for each in layers):
+            raise CaptureError(
+                f"a Generator needs a model that keeps its keys and values in a Cache, as {name} does not"
+            )
+        return list(layers)
+
+    def _most_positions(self, max_length: int) -> int:
+        """Learnt positions end with their table. Others go on, as they do in transformers."""
+        trained = getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or max_length
+        try:
+            if trained < max_length:
+                self._one_token(max_length - 1)
+        except (IndexError, RuntimeError):
+            return int(trained)
+        return max_length
+
+    def empty_cache(self, rows: int, length: int, dtype: torch.dtype | None = None) -> list[Tensor]:
+        parts = [each for layer in self._layers for each in (layer.keys, layer.values)]
+        return [each.new_zeros(rows, each.shape[1], length, each.shape[3], dtype=dtype) for each in parts]
+
+    def step(self) -> Callable[..., Tensor]:
+        def step(_: Any, tokens: Tensor, positions: Tensor, mask: Tensor, cache: Sequence[Tensor]) -> Tensor:
+            count, length = tokens.shape[1], mask.shape[1]
+            # Export gives each dynamic size a symbol of its own, until it is told that two are equal.
+            for each in (positions, mask, *cache):
+                torch_private.check(each.shape[0] == tokens.shape[0])
+            torch_private.check(positions.shape[1] == count)
+            torch_private.check(count <= length)
+            places = torch.arange(count) + (length - count)
+            layers: Any = [
+                _LayerInPlace(cache[2 * at], cache[2 * at + 1], places, length, getattr(own, "sliding_window", None))
+                for at, own in enumerate(self._layers)
+            ]
+            return self._logits(tokens, positions, mask, cache_utils.Cache(layers=layers))
+
+        # As a method of the model, it leaves the weights their own names.
+        return types.MethodType(step, self._model)
+
+    def check_step(self) -> None:
+        """A model that keeps state anywhere but in its cache would give wrong tokens without a sign."""
+        count = min(_TRIAL_TOKENS, self.limit)
+        positions, step, cache = torch.arange(count)[None], self.step(), self.empty_cache(1, count)
+        tokens, mask = (positions * 7 + 3) % self.vocabulary, torch.ones(1, count, dtype=torch.bool)
+        for start in range(0, count, _TRIAL_CHUNK):
+            part = slice(start, start + _TRIAL_CHUNK)
+            got = step(tokens[:, part], positions[:, part], mask[:, : part.stop], cache)
+        wanted = self._logits(tokens, positions, mask, None)
+        if (got - wanted).abs().max() > _TRIAL_TOLERANCES.get(self._model.dtype, _TRIAL_TOLERANCE) * wanted.abs().max():
+            raise CaptureError(
+                f"{type(self._model).__name__} gives other logits with a Generator's cache than with none"
+            )
+
+    @contextlib.contextmanager
+    def for_inference(self) -> Iterator[None]:
+        """With dropout off, and with attention that asks nothing about sizes, since each answer would be a guard."""
+        modes = {each: each.training for each in self._model.modules()}
+        attentions, masks = modeling_utils.ALL_ATTENTION_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+        attend, make_mask = attentions["sdpa"], masks["sdpa"]
+
+        def attention(
+            module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+        ) -> Any:
+            is_plain = all(options.get(name) is None for name in ("position_bias", "softcap", "s_aux"))
+            if attention_mask is None or module not in modes or not is_plain:
+                return attend(module, query, key, value, attention_mask, **options)
+            result = torch.nn.functional.scaled_dot_product_attention(
+                query, key, value, attention_mask, scale=options.get("scaling"), enable_gqa=True
+            )
+            return result.transpose(1, 2).contiguous(), None
+
+        def mask(*args: Any, **options: Any) -> Any:
+            return make_mask(*args, **options | {"allow_is_causal_skip": False})
+
+        try:
+            self._model.eval()
+            attentions["sdpa"], masks["sdpa"] = attention, mask
+            yield
+        finally:
+            attentions["sdpa"], masks["sdpa"] = attend, make_mask
+            for module, mode in modes.items():
+                module.training = mode

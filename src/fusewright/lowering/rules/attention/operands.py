@@ -1,0 +1,102 @@
+"""Puts the operands of attention in the form that its kernels read."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Var, hint
+from fusewright.ir.buffer import Buffer, Strided
+from fusewright.ir.expr import Expr
+from fusewright.ir.safety.checks import SizeCheck
+from fusewright.lowering.table import Lowering, math_type, read, require, require_elements
+
+
+def adjacent_floats(op: Lowering, x: Strided, convert: Callable[[Expr], Expr] | None = None) -> Strided:
+    """`x` as float32 that is adjacent along the last dimension. What is broadcast elsewhere stays so."""
+    if convert is None and x.dtype == torch.float32 and (x.strides[-1] == 1 or x.sizes[-1] == 1):
+        return x
+    sizes = [*(1 if stride == 0 else size for size, stride in zip(x.sizes[:-1], x.strides, strict=False)), x.sizes[-1]]
+    copy = op.define(op.temporary(torch.float32, sizes), lambda at: convert(read(x, at)) if convert else read(x, at))
+    return broadcast(copy, x.sizes)
+
+
+def broadcast(x: Strided, sizes: tuple[Index, ...]) -> Strided:
+    own = [0 if size == 1 else stride for size, stride in zip(x.sizes, x.strides, strict=True)]
+    return Strided(x.buffer, sizes, (*[0] * (len(sizes) - x.rank), *own), x.offset)
+
+
+def split(x: Strided, dim: int, sizes: tuple[Index, ...]) -> Strided:
+    strides = [x.strides[dim] * stride for stride in arith.row_major_strides(sizes)]
+    return Strided(
+        x.buffer,
+        (*x.sizes[:dim], *sizes, *x.sizes[dim + 1 :]),
+        (*x.strides[:dim], *strides, *x.strides[dim + 1 :]),
+        x.offset,
+    )
+
+
+def float_result(op: Lowering, result: Buffer) -> Strided:
+    """Where the kernel writes: the result itself if that is float32 and adjacent along its last dimension."""
+    direct = result.dtype == torch.float32 and result.strides[-1] == 1
+    return (result if direct else op.temporary(torch.float32, result.sizes)).whole
+
+
+def copy_result(op: Lowering, written: Strided) -> None:
+    if written.buffer is not op.result:
+        op.define(op.result, functools.partial(read, written))
+
+
+class Heads:
+    """Puts the operands of a flash attention op in the form `[batch, shared head, head of its group, row, column]`."""
+
+    def __init__(
+        self,
+        op: Lowering,
+        query: Strided,
+        key: Strided,
+        value: Strided,
+        dropout: float,
+        checks: list[SizeCheck] | None = None,
+    ) -> None:
+        """With a list to add `checks` to, it also takes heads whose groups only a call can show to be whole."""
+        require(math_type(query.dtype) == torch.float32, "attention is generated for float32 and half types")
+        require(query.dtype == key.dtype == value.dtype and dropout == 0, "mixed dtypes or dropout")
+        require_elements(*query.sizes, *key.sizes, *value.sizes)
+        (batch, heads, queries, self._depth), shared = query.sizes, key.sizes[1]
+        if (group := arith.exact_quotient(heads, shared)) is None and checks is not None:
+            group, message = arith.floor_div(heads, shared), "{} heads cannot share {} of keys and values"
+            checks.append(SizeCheck(-arith.mod(heads, shared), message, (heads, shared), op.origin))
+        require(group is not None and key.sizes[:2] == value.sizes[:2] and key.sizes[0] == batch, "irregular heads")
+        require(key.sizes[3] == self._depth, "queries and keys differ in depth")
+        assert group is not None
+        self._op, self._scores, self.sizes = op, (batch, heads, queries, key.sizes[2]), (batch, shared, group)
+
+    def scale(self, given: float | None) -> float:
+        if given is not None:
+            return given
+        require(isinstance(self._depth, int), "the scale depends on a symbolic size")
+        return 1 / math.sqrt(hint(self._depth))
+
+    def grouped(self, x: Strided) -> Strided:
+        return split(adjacent_floats(self._op, x), 1, self.sizes[1:])
+
+    def repeated(self, x: Strided, *, keeps_dtype: bool = False) -> Strided:
+        """The kernel for a single query widens keys and values as it reads them."""
+        if not (keeps_dtype and x.strides[-1] == 1):
+            x = adjacent_floats(self._op, x)
+        return broadcast(split(x, 1, (self.sizes[1], 1)), (*self.sizes, *x.sizes[2:]))
+
+    def score_axes(self) -> tuple[tuple[Var, ...], list[Index]]:
+        """The axes for `ScoreFormulas`, and in terms of them the batch, the head, the query and the key."""
+        batch, shared, member, query, key = axes = tuple(map(Var, (*self.sizes, *self._scores[2:])))
+        return axes, [batch, shared * member.extent + member, query, key]
+
+    def per_query(self, x: Strided) -> Strided:
+        return self.grouped(split(x, 2, (x.sizes[2], 1)))
+
+    def bias(self, mask: Strided | None) -> Strided | None:
+        require(mask is None or mask.dtype.is_floating_point, "the mask is not additive")
+        return mask and self.grouped(broadcast(mask, self._scores))

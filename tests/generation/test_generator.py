@@ -1,0 +1,262 @@
+"""`Generator` against transformers' own `generate`, on small models with random weights."""
+
+import copy
+import functools
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from helpers import run_python
+
+import fusewright
+from fusewright.generation import Generator, compiling
+from fusewright.serving.instance import Instance
+
+WORDS = 97
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = {**SIZES, "num_key_value_heads": 2}
+CONFIGS = {
+    "llama": GROUPED,
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 48},
+    "qwen3": {**GROUPED, "head_dim": 24},
+    "gemma2": {**GROUPED, "head_dim": 16, "sliding_window": 5},
+    "gemma3_text": {
+        **GROUPED,
+        "head_dim": 16,
+        "sliding_window": 6,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "mixtral": {**GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
+
+
+def make_model(kind, **changes):
+    torch.manual_seed(0)
+    tokens = {"vocab_size": WORDS, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
+    # Tied to a random embedding, the output layer would only repeat the last token.
+    options = {"initializer_range": 0.2, "tie_word_embeddings": False}
+    config = transformers.AutoConfig.for_model(kind, **CONFIGS.get(kind, {}) | tokens | options | changes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@functools.cache
+def compiled(kind):
+    model = make_model(kind)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiling, "CHUNK", 8)
+        return model, Generator.compile(model, max_length=64, batch_size=3)
+
+
+def prompt_of(length, rows=1):
+    return torch.randint(1, WORDS, (rows, length))
+
+
+def padded_batch():
+    mask = torch.arange(11) >= torch.tensor([[0], [10], [4]])
+    return prompt_of(11, 3) * mask, mask.long()
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_greedy_tokens_are_those_of_transformers(kind):
+    model, generator = compiled(kind)
+    for tokens, mask in [padded_batch(), *((prompt_of(length), None) for length in (1, 2, 8, 17, 28))]:
+        options = {"attention_mask": mask, "max_new_tokens": 20, "return_dict_in_generate": True, "output_logits": True}
+        got, wanted = generator.generate(tokens, **options), model.generate(tokens, **options)
+        assert torch.equal(got.sequences, wanted.sequences) and len(got.sequences[0, -20:].unique()) > 3
+        torch.testing.assert_close(got["logits"], wanted.logits, atol=2e-4, rtol=1e-4)
+    assert not generator.report.fallbacks
+
+
+class Stream:
+    def __init__(self):
+        self.parts = []
+
+    def put(self, tokens):
+        self.parts.append(tokens.tolist())
+        tokens.zero_()
+
+    def end(self):
+        self.parts.append("end")
+
+
+SETTINGS = [
+    {},
+    {"max_length": 19},
+    {"eos_token_id": list(range(10, 30)), "max_new_tokens": 30},
+    {"eos_token_id": list(range(10, 60)), "min_new_tokens": 6, "pad_token_id": 5},
+    {"eos_token_id": torch.arange(10, 60), "min_length": 14, "pad_token_id": None},
+    {"repetition_penalty": 1.7},
+    {"do_sample": True},
+    {"do_sample": True, "temperature": 3.0, "top_k": 7, "top_p": 0.8, "repetition_penalty": 1.2},
+    {"do_sample": True, "top_k": 0, "top_p": 0.6, "temperature": 2.0},
+    {"do_sample": True, "top_k": None, "temperature": 5.0, "num_beams": 1, "use_cache": True},
+    {"generation_config": transformers.GenerationConfig(max_new_tokens=4, do_sample=True, top_k=3), "top_k": 9},
+    {"logits_processor": [transformers.NoRepeatNGramLogitsProcessor(1)]},
+    {"stopping_criteria": [lambda tokens, _: tokens[:, -1] % 5 == 0], "eos_token_id": 3},
+]
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=lambda each: "-".join(each))
+def test_each_setting_gives_the_same_tokens_from_the_same_seed(settings):
+    (tokens, mask), found = padded_batch(), []
+    for each in compiled("llama"):
+        torch.manual_seed(3)
+        found.append(each.generate(tokens, attention_mask=mask, **copy.deepcopy(settings)))
+    assert torch.equal(*found) and found[1].is_contiguous()
+
+
+def test_a_streamer_hears_the_prompt_each_token_and_the_end():
+    (model, generator), prompt, stream = compiled("llama"), prompt_of(3), Stream()
+    whole = generator.generate(prompt, max_new_tokens=4, streamer=stream)
+    assert torch.equal(whole, model.generate(prompt, max_new_tokens=4))
+    assert stream.parts == [prompt.tolist(), *whole[0, 3:, None].tolist(), "end"]
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """How many tokens each step takes in."""
+    counts, run = [], Instance.run_trusted
+    monkeypatch.setattr(Instance, "run_trusted", lambda *args: counts.append(args[1][0].shape[1]) or run(*args))
+    return counts
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_chats_that_take_turns_each_read_only_what_is_new(kind, reads):
+    (model, generator), instructions = compiled(kind), torch.arange(90, 96)[None]
+    chats = [instructions] * 3
+    for turn in range(3):
+        for number, chat in enumerate(chats):
+            prompt = torch.cat([chat, torch.full((1, 5), 1 + number + 3 * turn)], 1)
+            reads.clear()
+            chats[number] = generator.generate(prompt, max_new_tokens=4)
+            assert torch.equal(chats[number], model.generate(prompt, max_new_tokens=4))
+            assert reads == ([6] if turn else [5] if number else [8, 3]) + [1, 1, 1]
+    assert torch.equal(generator.generate(prompt, max_new_tokens=4), chats[-1]) and reads[-4:] == [1] * 4
+
+
+def test_the_same_tokens_under_another_mask_are_another_conversation():
+    (model, generator), prompt = compiled("llama"), prompt_of(9)
+    for hidden in (None, 0, 4, 8):
+        mask = torch.ones_like(prompt)
+        mask[0, [] if hidden is None else [hidden]] = 0
+        assert torch.equal(
+            *(each.generate(prompt, attention_mask=mask, max_new_tokens=6) for each in (model, generator))
+        )
+
+
+def test_a_call_that_is_interrupted_leaves_a_true_cache():
+    (model, generator), prompt = compiled("llama"), prompt_of(12)
+
+    def interrupt(tokens, _):
+        if tokens.shape[1] == 15:
+            raise KeyboardInterrupt
+        return False
+
+    with pytest.raises(KeyboardInterrupt):
+        generator.generate(prompt, stopping_criteria=[interrupt])
+    assert torch.equal(generator.generate(prompt), model.generate(prompt))
+
+
+def test_threads_do_not_mix_their_conversations():
+    model, generator = compiled("llama")
+    prompts = [torch.cat([torch.ones(1, 5, dtype=torch.int64), prompt_of(at % 7 + 1)], 1) for at in range(24)]
+    with ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(generator.generate, prompts))
+    assert all(torch.equal(answer, model.generate(prompt)) for answer, prompt in zip(answers, prompts, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"max_new_tokens": 61}, "needs room for 65, but the Generator's max_length is 64"),
+        ({"input_ids": torch.ones(1, 64, dtype=torch.int64)}, "needs room for 65"),
+        ({"max_length": 4}, "leaves room for none"),
+        ({"num_beams": 2}, "does not support num_beams=2"),
+        ({"bad_words_ids": [[3]]}, "does not support bad_words_ids"),
+        ({"max_new_token": 3}, "does not support max_new_token=3"),
+        ({"generation_config": transformers.GenerationConfig(num_beams=3)}, "pass num_beams=None"),
+        ({"top_p": 1.5}, "top_p must be a number of at least 0 and at most 1"),
+        ({"max_new_tokens": 0}, "max_new_tokens must be an integer of at least 1"),
+        ({"repetition_penalty": 0}, "above 0"),
+        ({"do_sample": True, "temperature": 0}, "pass do_sample=False"),
+        ({"input_ids": torch.ones(4, 2, dtype=torch.int64)}, "4 rows, but the Generator's batch_size is 3"),
+        ({"input_ids": torch.tensor([[1, WORDS]])}, f"the token {WORDS}"),
+        ({"input_ids": torch.ones(1, 3)}, "tensor of integers"),
+        ({"input_ids": torch.ones(1, 0, dtype=torch.int64)}, "must hold a token"),
+        ({"attention_mask": torch.ones(1, 5)}, r"shape \[1, 4\]"),
+    ],
+)
+def test_a_bad_call_is_refused_before_any_work(arguments, cause, reads):
+    with pytest.raises(fusewright.FusewrightError, match=cause):
+        compiled("llama")[1].generate(**{"input_ids": prompt_of(4)} | arguments)
+    assert not reads
+
+
+def test_learnt_positions_limit_the_length_and_the_whole_of_it_can_be_used():
+    (model, generator), prompt = compiled("gpt2"), prompt_of(40)
+    assert generator.max_length == 48
+    assert torch.equal(generator.generate(prompt), model.generate(prompt))
+
+
+def test_models_that_do_not_fit_are_refused_by_their_cause():
+    with pytest.raises(TypeError, match="transformers model that can generate, not Linear"):
+        Generator.compile(torch.nn.Linear(2, 2))
+    with pytest.raises(fusewright.FusewrightError, match="only keys and values"):
+        Generator.compile(make_model("mamba", hidden_size=8, num_hidden_layers=1))
+    with pytest.raises(fusewright.FusewrightError, match="has an encoder"):
+        Generator.compile(
+            transformers.T5ForConditionalGeneration(
+                transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1)
+            )
+        )
+    model = make_model("llama")
+    model.model.norm.register_forward_hook(lambda _, inputs, result: result + inputs[0].sum(1, keepdim=True))
+    with pytest.raises(fusewright.FusewrightError, match="other logits"):
+        Generator.compile(model)
+
+
+def test_an_archive_needs_no_transformers_and_keeps_the_generation_config(tmp_path):
+    model, prompt = make_model("mixtral", num_hidden_layers=1), prompt_of(5)
+    model.generation_config.update(repetition_penalty=2.0, max_new_tokens=7)
+    generator, wanted = Generator.compile(model, max_length=16), model.generate(prompt)
+    generator.save(tmp_path / "chat.fw")
+    source = f"""
+import sys, torch
+sys.modules["transformers"] = None
+from fusewright.generation import Generator
+for recompile in (False, True):
+    print(Generator.load({str(tmp_path / "chat.fw")!r}, recompile).generate(torch.tensor({prompt.tolist()})).tolist())
+"""
+    assert run_python(source).stdout == f"{wanted.tolist()}\n" * 2
+    assert torch.equal(pickle.loads(pickle.dumps(generator)).generate(prompt), wanted)
+    fusewright.compile(torch.sin, torch.ones(1)).save(tmp_path / "other.fw")
+    with pytest.raises(fusewright.FusewrightError, match="holds a Program and no Generator"):
+        Generator.load(tmp_path / "other.fw")
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "most"), [("llama", "int8", 0.1), ("mixtral", "int4", 0.6), ("gpt2", "bfloat16", 0.05)]
+)
+def test_prompt_and_decoding_share_one_copy_of_the_rounded_weights(kind, name, most):
+    model, prompt = make_model(kind, initializer_range=0.05), prompt_of(9)
+    generator = Generator.compile(model, max_length=32, quantize=name)
+    got = generator.generate(prompt, max_new_tokens=8, return_dict_in_generate=True, output_logits=True)
+    with torch.no_grad():
+        wanted = model(got.sequences).logits[0, 8:-1]
+    assert 0 < (torch.cat(got.logits) - wanted).norm() / wanted.norm() < most
+    decoding, reading = (
+        {each.data_ptr() for each in version._bound if each is not None and each.nbytes > 2048}
+        for version in generator._instance.executables.versions[:2]
+    )
+    assert len(decoding & reading) > 6 and len(decoding - reading) <= 1
+    assert "lm_head.weight" in [each.name for each in generator.report.weights]
+
+
+@pytest.mark.parametrize("repository", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_pretrained_models_write_the_same_text(repository):
+    model = transformers.AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
+    prompt = transformers.AutoTokenizer.from_pretrained(repository)("The sky is blue because", return_tensors="pt")
+    generator = Generator.compile(model)
+    assert torch.equal(*(each.generate(**prompt, max_new_tokens=24) for each in (model, generator)))
