@@ -2,6 +2,7 @@
 
 import ctypes
 
+import numpy as np
 import torch
 
 
@@ -61,29 +62,46 @@ def quantise(source, destination, kind):
         raise RuntimeError(f"llama.cpp cannot make {kind} of {source}")
 
 
+class Context:
+    """One sequence of up to `length` tokens."""
+
+    def __init__(self, path, length, *, flash_attention=None):
+        self._llama = llama_cpp = _import_llama_cpp()
+        llama_cpp.llama_backend_init()
+        self._model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_ctx = settings.n_batch = length
+        settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+        if flash_attention is not None:
+            settings.flash_attn_type = int(flash_attention)
+        self._context = llama_cpp.llama_init_from_model(self._model, settings)
+        self._batch = llama_cpp.llama_batch_init(length, 0, 1)
+        self._words = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._llama.llama_batch_free(self._batch)
+        self._llama.llama_free(self._context)
+        self._llama.llama_model_free(self._model)
+
+    def read(self, tokens, start, *, every_position=False):
+        """Forgets all from `start` on, and reads the tokens there. The logits last until the next call."""
+        llama_cpp, batch = self._llama, self._batch
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), 0, start, -1)
+        batch.n_tokens = len(tokens)
+        for at, token in enumerate(tokens):
+            batch.token[at], batch.pos[at], batch.n_seq_id[at] = token, start + at, 1
+            batch.seq_id[at][0], batch.logits[at] = 0, every_position or at == len(tokens) - 1
+        if llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError("llama.cpp cannot read the tokens")
+        rows = len(tokens) if every_position else 1
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (rows, self._words))
+
+
 def logits(path, passages):
     """Yields those of each passage, by itself."""
-    llama_cpp = _import_llama_cpp()
-    length, threads = passages.shape[1], torch.get_num_threads()
-    llama_cpp.llama_backend_init()
-    model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
-    settings = llama_cpp.llama_context_default_params()
-    settings.n_ctx = settings.n_batch = length
-    settings.n_threads = settings.n_threads_batch = threads
-    context, batch = llama_cpp.llama_init_from_model(model, settings), llama_cpp.llama_batch_init(length, 0, 1)
-    words = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
-    try:
+    with Context(path, passages.shape[1]) as context:
         for passage in passages.tolist():
-            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
-            batch.n_tokens = length
-            for at, token in enumerate(passage):
-                batch.token[at], batch.pos[at], batch.n_seq_id[at], batch.logits[at] = token, at, 1, True
-                batch.seq_id[at][0] = 0
-            if llama_cpp.llama_decode(context, batch):
-                raise RuntimeError(f"llama.cpp cannot run {path}")
-            memory = ctypes.cast(llama_cpp.llama_get_logits(context), ctypes.POINTER(ctypes.c_float * (length * words)))
-            yield torch.frombuffer(memory.contents, dtype=torch.float32).view(1, length, words).clone()
-    finally:
-        llama_cpp.llama_batch_free(batch)
-        llama_cpp.llama_free(context)
-        llama_cpp.llama_model_free(model)
+            yield torch.tensor(context.read(passage, 0, every_position=True))[None]

@@ -39,7 +39,15 @@ def compile_step(
         with cached.for_inference():
             cached.check_step()
             arguments, sizes = (tokens, tokens.clone(), mask, cache), (new, new, whole, [by_row] * len(cache))
-            program = compile_with(cached.step(), arguments, {}, sizes, threads, quantize, adjust=_with_decoding)
+            program = compile_with(
+                cached.step(),
+                arguments,
+                {},
+                sizes,
+                threads,
+                quantize,
+                adjust=lambda captured: _with_decoding(captured, batch_size),
+            )
     facts = {"max_length": cached.limit, "batch_size": batch_size, "chunk": CHUNK, "vocabulary": cached.vocabulary}
     return program, facts | {"config": entries_of(model.generation_config)}
 
@@ -60,7 +68,9 @@ def _check_sizes(signature: Signature) -> None:
                 ) from None
 
 
-def _with_decoding(model: Model) -> Model:
+def _with_decoding(model: Model, batch_size: int) -> Model:
+    """A full batch gets tiles of its own height. Fewer rows share a version."""
     tokens: Any = model.signature.slots[0]
     _check_sizes(model.signature)
-    return replace(model, specialised=[{tokens.sizes[1]: 1}])
+    rows, count = tokens.sizes
+    return replace(model, specialised=[{count: 1, rows: batch_size}, {count: 1}] if batch_size > 1 else [{count: 1}])

@@ -186,52 +186,49 @@ class Generator:
         criteria: list[Criterion],
         streamer: Any,
     ) -> Generated:
-        tokens, is_done, deadline = (
-            torch.from_numpy(text[TOKENS]),
-            np.zeros(text.shape[1], bool),
-            time.monotonic() + settings.max_time,
+        """Each step flushes the caches with the weights, so it pays to do little here, and that in plain Python."""
+        tokens, ends, deadline = text[TOKENS], settings.eos_token_id, time.monotonic() + settings.max_time
+        padding = next(iter(ends), 0) if settings.pad_token_id is None else settings.pad_token_id
+        all_scores, all_logits = (
+            tuple[Tensor, ...]() if settings.return_dict_in_generate and is_wanted else None
+            for is_wanted in (settings.output_scores, settings.output_logits)
         )
-        ends = np.array(settings.eos_token_id, np.int64)
-        padding = next(iter(settings.eos_token_id), 0) if settings.pad_token_id is None else settings.pad_token_id
-        all_scores: tuple[Tensor, ...] | None = (
-            () if settings.return_dict_in_generate and settings.output_scores else None
-        )
-        all_logits: tuple[Tensor, ...] | None = (
-            () if settings.return_dict_in_generate and settings.output_logits else None
-        )
+        is_done = [False] * len(tokens)
         # A callback gets a copy, since the conversation must stay a true record of its cache.
         if streamer is not None:
-            streamer.put(tokens[:, :prompt].clone())
+            streamer.put(torch.from_numpy(tokens[:, :prompt].copy()))
         for length in range(prompt, text.shape[2]):
             logits = self._read(conversation, text[..., :length])
-            scores = sampler.scores(tokens[:, :length].clone(), logits)
+            scores = sampler.scores(tokens[:, :length], logits)
             all_scores = None if all_scores is None else (*all_scores, scores)
             all_logits = None if all_logits is None else (*all_logits, logits)
-            chosen = sampler.choose(scores).numpy()
-            text[TOKENS, :, length] = chosen = np.where(is_done, padding, chosen) if ends.size else chosen
-            is_done |= (chosen[:, None] == ends).any(1)
+            chosen = [
+                padding if done and ends else each for each, done in zip(sampler.choose(scores), is_done, strict=True)
+            ]
+            tokens[:, length] = chosen
+            is_done = [done or each in ends for each, done in zip(chosen, is_done, strict=True)]
             for criterion in criteria:
-                is_done |= np.asarray(criterion(tokens[:, : length + 1].clone(), all_scores), bool)
+                is_done = (
+                    is_done | np.asarray(criterion(torch.from_numpy(tokens[:, : length + 1].copy()), all_scores), bool)
+                ).tolist()
             if streamer is not None:
-                streamer.put(tokens[:, length].clone())
-            if is_done.all() or time.monotonic() > deadline:
+                streamer.put(torch.tensor(chosen, device="cpu"))
+            if all(is_done) or time.monotonic() > deadline:
                 break
         if streamer is not None:
             streamer.end()
-        return Generated(tokens[:, : length + 1].clone(memory_format=torch.contiguous_format), all_scores, all_logits)
+        return Generated(torch.from_numpy(tokens[:, : length + 1].copy()), all_scores, all_logits)
 
     def _read(self, conversation: Conversation, text: Text) -> Tensor:
         """Takes in the part of the text that the conversation lacks, and gives the logits of the next token."""
-        chunk = self._facts["chunk"]
+        chunk, (rows, count, length) = self._facts["chunk"], self._sizes
         for start in range(conversation.text.shape[2], text.shape[2], chunk):
             known = text[..., : start + chunk]
             # A row that has ended goes on with padding, which need not be a token.
-            parts = (
-                known[TOKENS, :, start:].clip(0, self._facts["vocabulary"] - 1),
-                known[POSITIONS, :, start:].copy(),
-                known[MASK] != 0,
+            tokens, positions = known[TOKENS, :, start:] % self._facts["vocabulary"], known[POSITIONS, :, start:].copy()
+            arguments = [*map(torch.from_numpy, (tokens, positions, known[MASK].astype(bool))), *conversation.cache]
+            (logits,) = self._instance.run_trusted(
+                arguments, {rows: len(tokens), count: tokens.shape[1], length: known.shape[2]}
             )
-            sizes = dict(zip(self._sizes, (*parts[0].shape, known.shape[2]), strict=True))
-            (logits,) = self._instance.run_trusted([*map(torch.from_numpy, parts), *conversation.cache], sizes)
             conversation.text = known
         return logits  # type: ignore[no-any-return]

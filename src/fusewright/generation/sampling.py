@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fusewright.generation.settings import Settings
@@ -17,22 +19,22 @@ class Sampler:
         self._settings, self._processors, self._shortest = settings, processors, settings.shortest(mask.shape[1])
         self._padding = mask.argmax(1, keepdim=True)
 
-    def scores(self, tokens: Tensor, logits: Tensor) -> Tensor:
-        """Leaves the logits as they are."""
+    def scores(self, tokens: NDArray[np.int64], logits: Tensor) -> Tensor:
+        """Leaves the tokens and the logits as they are."""
         settings, scores = self._settings, logits
         if settings.repetition_penalty != 1:
-            scores = self._penalised(tokens, scores)
+            scores = self._penalised(torch.from_numpy(tokens), scores)
         if tokens.shape[1] < self._shortest:
             scores = scores.clone()
             scores[:, [each for each in settings.eos_token_id if each < scores.shape[1]]] = -math.inf
         for processor in self._processors:
-            scores = processor(tokens, scores.clone() if scores is logits else scores)
+            scores = processor(torch.from_numpy(tokens.copy()), scores.clone() if scores is logits else scores)
         return self._likeliest(scores / settings.temperature) if settings.do_sample else scores
 
-    def choose(self, scores: Tensor) -> Tensor:
+    def choose(self, scores: Tensor) -> list[int]:
         if self._settings.do_sample:
-            return torch.multinomial(scores.softmax(-1), 1).squeeze(1)
-        return torch.from_numpy(scores.numpy().argmax(1))  # NumPy's is vectorised
+            return torch.multinomial(scores.softmax(-1), 1).squeeze(1).tolist()
+        return list(scores.numpy().argmax(1).tolist())  # NumPy's is vectorised
 
     def _penalised(self, tokens: Tensor, scores: Tensor) -> Tensor:
         """The padding on the left does not count as said."""

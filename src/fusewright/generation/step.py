@@ -41,10 +41,7 @@ class _LayerInPlace(cache_utils.DynamicLayer):  # type: ignore[no-untyped-call]
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
         pairs: Any = (self.keys, key_states), (self.values, value_states)
-        return tuple(self._visible(held.index_copy_(2, self._places, new.to(held.dtype)), new) for held, new in pairs)
-
-    def _visible(self, held: Tensor, like: Tensor) -> Tensor:
-        return held[:, :, self._first : self._length].to(like.dtype)
+        return tuple(held.index_copy_(2, self._places, new)[:, :, self._first : self._length] for held, new in pairs)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self._length - self._first, self._first
@@ -109,9 +106,9 @@ class CachedModel:
             return int(trained)
         return max_length
 
-    def empty_cache(self, rows: int, length: int, dtype: torch.dtype | None = None) -> list[Tensor]:
+    def empty_cache(self, rows: int, length: int) -> list[Tensor]:
         parts = [each for layer in self._layers for each in (layer.keys, layer.values)]
-        return [each.new_zeros(rows, each.shape[1], length, each.shape[3], dtype=dtype) for each in parts]
+        return [each.new_zeros(rows, each.shape[1], length, each.shape[3]) for each in parts]
 
     def step(self) -> Callable[..., Tensor]:
         def step(_: Any, tokens: Tensor, positions: Tensor, mask: Tensor, cache: Sequence[Tensor]) -> Tensor:

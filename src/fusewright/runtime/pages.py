@@ -1,14 +1,16 @@
 """Memory that will be reused, on huge pages where the system has them."""
 
 import ctypes
+import itertools
 import mmap
 import sys
+from collections.abc import Sequence
 
 import torch
 
 from fusewright.support.errors import AllocationError
 
-_HUGE_PAGE = 2 << 20
+_HUGE_PAGE, _CACHE_LINE = 2 << 20, 64
 
 
 def reusable_storage(nbytes: int) -> torch.UntypedStorage:
@@ -21,3 +23,10 @@ def reusable_storage(nbytes: int) -> torch.UntypedStorage:
         start, length = storage.data_ptr() + skipped, (nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
         ctypes.pythonapi.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
     return storage
+
+
+def storages_side_by_side(sizes: Sequence[int]) -> list[torch.UntypedStorage]:
+    """Of so many bytes each. They share one block, which lasts as long as any, so small ones get huge pages too."""
+    ends = list(itertools.accumulate((-(-each // _CACHE_LINE) * _CACHE_LINE for each in sizes), initial=0))
+    block = reusable_storage(ends[-1])
+    return [block[start : start + size] for start, size in zip(ends, sizes, strict=False)]

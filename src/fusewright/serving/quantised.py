@@ -10,7 +10,7 @@ import torch
 from fusewright.capture.export.model import Model
 from fusewright.capture.export.retrace import Traced, retrace
 from fusewright.capture.export.signature import FixedSlot, Signature, Symbols, TensorSlot, made_up
-from fusewright.capture.export.weights import Weights, laid_out
+from fusewright.capture.export.weights import Weights, laid_out, room_for_codes
 from fusewright.capture.quantise.graphs import decode_in_graph, further_parts, with_rounded_inputs
 from fusewright.capture.quantise.observe import Observer
 from fusewright.capture.quantise.plan import Plan, plan_quantisation
@@ -83,12 +83,14 @@ def _own_weights(weights: Weights, names: Mapping[int, str], plan: Plan, rounded
     slots, tensors = dict(weights.slots), dict[str, torch.Tensor]()
     for at, suffix in (*((at, "") for at in names), *further_parts(plan)):
         name = f"{names[at]}.{suffix}" if suffix else names[at]
-        if (part := rounded.parts.get((at, suffix))) is None:
+        if (part := rounded.parts.pop((at, suffix), None)) is None:
             tensors[name] = laid_out(weights[name], slots[name])
         else:
             is_same_shape = not suffix and part.is_floating_point()
             slots[name] = replace(slots[name], dtype=part.dtype) if is_same_shape else _contiguous(part)
             tensors[name] = part
+    for name, place in room_for_codes(slots).items():
+        tensors[name] = place.copy_(tensors[name])
     return Weights(slots, tensors, weights.overlapping)
 
 

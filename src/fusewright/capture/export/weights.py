@@ -1,5 +1,6 @@
 """A program's snapshot of its model's tensors."""
 
+import math
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -8,6 +9,7 @@ import torch
 
 from fusewright.capture.export.signature import TensorSlot
 from fusewright.runtime.frozen import Packing, pack_view, unpack_view
+from fusewright.runtime.pages import storages_side_by_side
 from fusewright.runtime.threads import fork_safe
 
 
@@ -16,6 +18,18 @@ def laid_out(tensor: torch.Tensor, slot: TensorSlot) -> torch.Tensor:
     with torch.inference_mode(False), torch.no_grad(), fork_safe():
         copy = torch.empty_strided(tensor.shape, slot.strides(tensor.shape), dtype=slot.dtype, device=slot.device)
         return copy.copy_(tensor)
+
+
+def room_for_codes(slots: Mapping[str, TensorSlot]) -> dict[str, torch.Tensor]:
+    """Empty tensors for the codes and scales of the quantised weights, which kernels stream from where they lie."""
+    matrices = [name for name, slot in slots.items() if slot.dtype == torch.uint8 and f"{name}.scales" in slots]
+    own = {name: slots[name] for each in matrices for name in (each, f"{each}.scales")}
+    shapes = {name: list(map(int, slot.sizes)) for name, slot in own.items() if slot.device.type == "cpu"}
+    storages = storages_side_by_side([math.prod(shape) * own[name].dtype.itemsize for name, shape in shapes.items()])
+    return {
+        name: torch.empty(0, dtype=own[name].dtype, device="cpu").set_(storage, 0, shape, own[name].strides(shape))
+        for (name, shape), storage in zip(shapes.items(), storages, strict=True)
+    }
 
 
 class Weights:

@@ -151,7 +151,7 @@ INTEGER_KERNELS = [
     IntegerKernel("avx512-vnni", AVX512 | {"avx512vnni"}, 512, 6, 4, _x86_vnni, has_run=False),
     IntegerKernel("avx512-int8", AVX512, 512, 6, 4, _x86_pairs, has_run=True),
     IntegerKernel("avx-vnni", AVX2 | {"avxvnni"}, 256, 6, 2, _x86_vnni, has_run=False),
-    IntegerKernel("avx2-int8", AVX2, 256, 5, 2, _x86_pairs, has_run=True),
+    IntegerKernel("avx2-int8", AVX2, 256, 6, 2, _x86_pairs, has_run=True),
     IntegerKernel("neon-i8mm", frozenset({"neon", "i8mm"}), 128, 8, 2, _arm_matrix, has_run=False),
     IntegerKernel("neon-dotprod", frozenset({"neon", "dotprod"}), 128, 6, 4, _arm_dot, has_run=False),
     PORTABLE,

@@ -11,13 +11,13 @@ import functools
 from collections.abc import Callable
 
 from fusewright.cpu import dtypes
-from fusewright.cpu.gemm.rhs_panels import RhsBlock, TileCount
+from fusewright.cpu.gemm.rhs_panels import RhsBlock
 from fusewright.cpu.gemm.tiles import Emitted, TileFrame
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.quantised.group import LINE_BYTES, Group
 from fusewright.cpu.quantised.schedule import QuantisedSchedule
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Var, hint, product, typical
+from fusewright.ir.algebra.index import Var, hint, product
 from fusewright.ir.routines.contraction import ContractionKernel
 from fusewright.ir.routines.quantised import PANEL, RECORD_WORDS, SCALE_WORD, STEPS, WORD_BYTES, QuantisedContraction
 from fusewright.llvm.builder import CACHE_LINE
@@ -49,20 +49,26 @@ class _QuantisedFrame(TileFrame):
         self._panel_bytes = self._groups * self._group_bytes
         self._pass_width = min(micro_kernel.vectors * self.vector.lanes, self.nr)
         rows = self._product.rows
-        self._typical_tiles = -(-min(hint(rows) if hint(rows) > self.mr else typical(rows), schedule.mc) // self.mr)
+        self._typical_tiles = max(-(-min(hint(rows), schedule.mc) // self.mr), 2)
 
     def multiply(self, block: RhsBlock, first: Value, stop: Value) -> None:
         builder, mr = self.builder, self.mr
         tiles = (stop - first + (mr - 1)) // mr
         with builder.loop(0, tiles) as number:
-            row, count = first + number * mr, TileCount(number, tiles, self._typical_tiles)
+            row, count = first + number * mr, (tiles, number)
             self.prefetch_epilogue(block, row)
             self.each_height(stop - row, mr, functools.partial(self._each_width, block, (row, stop), count))
             self.epilogue(block, row, builder.min(row + mr, stop), self._sums)
 
-    def _each_width(self, block: RhsBlock, rows: tuple[Value, Value], count: TileCount, height: int) -> None:
+    def _width_for(self, height: int) -> int:
+        """The columns of one pass. Few rows leave registers for whole lines, which are then read in their order."""
+        kernel = self._micro_kernel
+        vectors = 1 << max(kernel.mr * kernel.vectors // height, 1).bit_length() - 1
+        return min(max(vectors * self.vector.lanes, self._pass_width), self.nr)
+
+    def _each_width(self, block: RhsBlock, rows: tuple[Value, Value], count: tuple[Value, Value], height: int) -> None:
         """A pass never reaches past the last panel."""
-        columns, width = hint(self._product.columns), self._pass_width
+        columns, width = hint(self._product.columns), self._width_for(height)
         if width <= PANEL or not 0 < columns % width <= PANEL:
             self._tile(block, rows, count, height, width)
             return
@@ -72,35 +78,48 @@ class _QuantisedFrame(TileFrame):
         with self.builder.when(block.width <= PANEL):
             self._tile(block, rows, count, height, PANEL)
 
-    def _tile(self, block: RhsBlock, rows: tuple[Value, Value], count: TileCount, height: int, width: int) -> None:
+    def _tile(
+        self, block: RhsBlock, rows: tuple[Value, Value], count: tuple[Value, Value], height: int, width: int
+    ) -> None:
         builder, values, contraction, (first, stop) = self.builder, self.values, self._product, rows
         starts = [self.a(block.batch, builder.min(first + at, stop - 1), builder.integer(0)) for at in range(height)]
         builder.store(builder.constant(F32.times(height * self.nr), 0), self._sums)
         tap_axis, depth = Var(product(contraction.tap_sizes)), hint(contraction.depth)
         tap_strides = contraction.lhs.strides[1 + len(contraction.row_sizes) : -1]
+        panel, prefetch_next = block.column // PANEL, self._next_task(block, *count, height)
+        passes = block.width if self._width_for(height) < self.nr else 1
+        stored = dtypes.memory_type(contraction.weights.scale)
+        scales = values.address(contraction.scales.buffer, contraction.scales.offset)
+        weights = self._codes(panel), scales.advance(stored, panel * (self._groups * PANEL))
+
         with builder.loop(0, block.taps) as tap, values.at({tap_axis: tap}):
             tap_offset = values.index(arith.dot(arith.unflatten(tap_axis, contraction.tap_sizes), tap_strides))
-            passes = block.width if self._pass_width < self.nr else 1
             with builder.loop(0, depth) as k, builder.loop(0, passes, width) as offset:
                 records = [start.advance(F32, tap_offset + k * RECORD_WORDS) for start in starts]
-                self._add_group(block, count, records, tap * depth + k, offset, width)
+                self._add_group(weights, records, tap * depth + k, offset, width, prefetch_next)
 
     def _add_group(
-        self, block: RhsBlock, count: TileCount, records: list[Value], group: Value, offset: Value, width: int
+        self,
+        weights: tuple[Value, Value],
+        records: list[Value],
+        group: Value,
+        offset: Value,
+        width: int,
+        prefetch_next: Callable[[], None],
     ) -> None:
-        """For the `width` columns from `offset` in the tile."""
+        """For the `width` columns from `offset` in the tile, whose first codes and scales are at `weights`."""
         builder, contraction, lanes = self.builder, self._product, self.vector.lanes
-        stored, column = dtypes.memory_type(contraction.weights.scale), block.column + offset
-        in_scales = (column // PANEL * self._groups + group) * PANEL + column % PANEL
-        codes = self._codes(column // PANEL).advance(I8, group * self._group_bytes + column % PANEL * WORD_BYTES)
-        scales = self.values.address(contraction.scales.buffer, contraction.scales.offset).advance(stored, in_scales)
+        stored = dtypes.memory_type(contraction.weights.scale)
+        in_panels, column = (offset >> PANEL.bit_length() - 1) * self._groups + group, offset & PANEL - 1
+        codes = weights[0].advance(I8, in_panels * self._group_bytes + column * WORD_BYTES)
+        scales = weights[1].advance(stored, in_panels * PANEL + column)
         places = [divmod(at, PANEL) for at in range(0, width, lanes)]
         columns = [codes.advance(I8, panel * self._panel_bytes + at * WORD_BYTES) for panel, at in places]
         column_scales = [scales.advance(stored, panel * self._groups * PANEL + at) for panel, at in places]
         for each in column_scales[:: PANEL // lanes]:
             builder.prefetch(each, 2 * CACHE_LINE)
 
-        prefetch = self._prefetcher(block, count, columns, group, offset, len(records))
+        prefetch = self._prefetcher(columns, len(records), prefetch_next)
         products = self._micro_kernel.multiply(Group(builder, contraction.weights, records, columns, prefetch))
         loaded = [builder.load(stored.times(lanes), each) for each in column_scales]
         by_column = [dtypes.from_memory(each, contraction.weights.scale) for each in loaded]
@@ -114,31 +133,45 @@ class _QuantisedFrame(TileFrame):
         codes = self._product.codes
         return self.values.address(codes.buffer, codes.offset).advance(I8, panel * self._panel_bytes)
 
-    def _prefetcher(
-        self, block: RhsBlock, count: TileCount, columns: list[Value], group: Value, offset: Value, height: int
-    ) -> Callable[[Value, int], None]:
-        """A lone tile reads each weight once, from memory. Several share out the prefetching of the next task's."""
-        builder, target, lines = self.builder, self.builder.target, self._product.weights.lines
-        streams = columns[:: max(CACHE_LINE * 8 // target.vector_bits, 1)]
-        is_alone = count.typical == 1 or (height < self.mr and not isinstance(self._product.rows, int))
+    def _next_task(self, block: RhsBlock, tiles: Value, tile: Value, height: int) -> Callable[[], None]:
+        """Several tiles share out the prefetching of the next task's weights. This gives a tile's part at each step."""
+        builder, rows = self.builder, self._product.rows
+        if height == 1 or (isinstance(rows, int) and rows <= self.mr):
+            return lambda: None
         task_bytes = self.nr // PANEL * self._panel_bytes
-        is_fetched = is_alone or (task_bytes > target.l1_bytes // 2 and not target.prefetches_into_l1)
+        steps = self._groups * (self.nr // self._width_for(height)) * STEPS
+        lines = -(-task_bytes // (steps * self._typical_tiles * CACHE_LINE))
+        requests = tiles * (steps * lines)
+        spacing = builder.select(tiles > 1, builder.min((requests + (task_bytes - 1)) // requests, CACHE_LINE), 0)
+        next_task = self._codes((block.column + self.nr) // PANEL)
+        wanted = builder.variable(next_task.advance(I8, tile * (steps * lines) * spacing))
+
+        def prefetch() -> None:
+            for _ in range(lines):
+                builder.prefetch(wanted.value, level=2)
+                wanted.value = wanted.value.advance(I8, spacing)
+
+        return prefetch
+
+    def _prefetcher(
+        self, columns: list[Value], height: int, others: Callable[[], None]
+    ) -> Callable[[Value, int], None]:
+        """Asks for the task's own weights just ahead of their use. A lone tile reads them from memory."""
+        builder, target, lines = self.builder, self.builder.target, self._product.weights.lines
+        streams, rows = columns[:: max(CACHE_LINE * 8 // target.vector_bits, 1)], self._product.rows
+        is_alone = rows <= self.mr if isinstance(rows, int) else height < self.mr
+        if target.prefetches_into_l1:
+            # The hardware follows whole lines that are read in order, and asking for those only gets in its way.
+            is_fetched = is_alone and self._width_for(height) < PANEL
+        else:
+            is_fetched = is_alone or self.nr // PANEL * self._panel_bytes > target.l1_bytes // 2
         ahead = _BYTES_AHEAD_IN_MEMORY if is_alone else _BYTES_AHEAD_IN_CACHE
 
-        passes = self.nr // self._pass_width
-        steps = self._groups * passes * STEPS
-        per_step = 0 if is_alone else -(-task_bytes // (steps * count.typical * CACHE_LINE))
-        stride = builder.min((count.total * steps + (task_bytes - 1)) // (count.total * steps), per_step * CACHE_LINE)
-        done = (count.number * self._groups + group) * passes + offset // self._pass_width
-        share = self._codes((block.column + self.nr) // PANEL).advance(I8, done * STEPS * stride)
-
         def prefetch(step: Value, half: int) -> None:
-            whole_step = step + half * STEPS // 2
-            for line in range(per_step):
-                builder.prefetch(share.advance(I8, whole_step * stride), line * CACHE_LINE, level=2)
+            others()
             # With 4 bits both halves read the same lines, so each asks for some of the streams.
-            own, line_number = (streams, whole_step) if lines == STEPS else (streams[half::2], step)
+            own, line = (streams, step + half * STEPS // 2) if lines == STEPS else (streams[half::2], step)
             for start in own if is_fetched else ():
-                builder.prefetch(start.advance(I8, line_number * LINE_BYTES), ahead)
+                builder.prefetch(start.advance(I8, line * LINE_BYTES), ahead)
 
         return prefetch

@@ -12,6 +12,7 @@ from fusewright.runtime.cpython.accept import ACCEPTS, Ranges, emit_accepts
 from fusewright.runtime.cpython.entries import Form, Own
 from fusewright.runtime.cpython.services import RUN, emit_host
 from fusewright.runtime.cpython.support import Support
+from fusewright.support.torch_private import storage_of
 
 _NO_LIMIT = 1 << 31
 
@@ -44,8 +45,7 @@ def native_source(
     code = emit_host(program, count, support, trusts_layouts=trusts_layouts, fills=passed is not None)
     checks = [] if ranges is None else [emit_accepts(program, count, ranges, support)]
     text, entries = module_text([*code.functions, *checks]), [RUN, *(each.name for each in checks)]
-    bound = tuple(code.bound[len(program.inputs) - count :])
-    return NativeSource(text, entries, bound, count, code.slots, program.owns_inputs)
+    return NativeSource(text, entries, tuple(code.bound), count, code.slots, program.owns_inputs)
 
 
 class NativeProgram:
@@ -58,18 +58,21 @@ class NativeProgram:
         self._header = [self.kernels[RUN], accepts, source.arguments, source.slots, source.owns_arguments]
 
     def _builtin(
-        self, entry: str, bound: Sequence[object], threads: int | None, form: Form, otherwise: object
+        self, entry: str, bound: Sequence[Any], threads: int | None, form: Form, otherwise: object
     ) -> Callable[..., Any]:
         header = array("q", [*self._header, threads or _NO_LIMIT, form]).tobytes()
-        own = {Own.HEADER: header, Own.BOUND: (*bound, *self._bound), Own.OTHERWISE: otherwise}
+        # Asking each weight for its address would cost a decoding step a twentieth of its time.
+        places = (each.data_ptr() if storage_of(each) is not None else 0 for each in bound)
+        addresses = [array("Q", places).tobytes()] if bound else []
+        own = {Own.HEADER: header, Own.BOUND: (*bound, *addresses, *self._bound), Own.OTHERWISE: otherwise}
         return self._support.builtin(entry, (*own.values(), self.kernels))
 
-    def boxed(self, bound: Sequence[object] = (), threads: int | None = None) -> Callable[..., list[Any]]:
+    def boxed(self, bound: Sequence[Any] = (), threads: int | None = None) -> Callable[..., list[Any]]:
         """Takes a list of arguments, and returns a list of results."""
         return self._builtin("boxed", bound, threads, Form.LIST, None)
 
     def positional(
-        self, bound: Sequence[object], threads: int | None, form: Form, otherwise: Callable[..., Any]
+        self, bound: Sequence[Any], threads: int | None, form: Form, otherwise: Callable[..., Any]
     ) -> Callable[..., Any]:
         """Takes the arguments themselves, and passes on to `otherwise` any call that they do not fit."""
         assert ACCEPTS in self.kernels, "it was compiled without ranges"

@@ -47,11 +47,15 @@ from fusewright.support import torch_private
 
 RUN = "host_run"
 _TURNS_WITH_THE_GIL = 1 << 12
+_ADDRESSES = Opaque("addresses")
 
 
 @dataclass(frozen=True)
 class HostCode:
-    """`bound` lists the objects that the code refers to. It starts with a gap for the inputs that are not passed."""
+    """`bound` lists the objects that the code refers to.
+
+    Any inputs that are not passed go in front of it in a call, followed by the bytes of their addresses.
+    """
 
     functions: list[Function]
     bound: list[object]
@@ -85,8 +89,12 @@ class _CPythonServices(Services):
         self._program, self._support, self._call = program, support, Record(call)
         self._python = PythonObjects(self.builder, bound, slots, FIRST_ARGUMENT_SLOT + passed, self.size)
         self._slots = {value: at for at, value in enumerate(program.inputs[:passed], FIRST_ARGUMENT_SLOT)}
-        self._bound = {value: at for at, value in enumerate([*program.inputs[passed:], *program.constants])}
-        self._python.bound += [*(None for _ in program.inputs[passed:]), *program.constants.values()]
+        ahead = [*program.inputs[passed:], *([_ADDRESSES] if program.inputs[passed:] else [])]
+        self._bound = {value: at for at, value in enumerate([*ahead, *program.constants])}
+        self._python.bound += [*(None for _ in ahead), *program.constants.values()]
+        self._with_known_address = frozenset(ahead)
+        if ahead:
+            self._addresses = Record(self.builder.call("PyBytes_AsString", PTR, self._object(_ADDRESSES)))
         self._views: dict[HostValue, list[Opaque]] = {}
         self._sole_results = fillable(program)
         self._filled = self._sole_results if fills else {}
@@ -98,7 +106,9 @@ class _CPythonServices(Services):
         python = self._python
         results = python.build([map_leaves(self._argument, each) for each in self._program.outputs], is_fresh=True)
         self.builder.call_void("Py_IncRef", results)
-        return HostCode([*regions, self.builder.finish(results)], python.bound, python.slot_count)
+        return HostCode(
+            [*regions, self.builder.finish(results)], python.bound[len(self._with_known_address) :], python.slot_count
+        )
 
     def threads(self) -> Value:
         return self._call[CallRecord.THREADS]
@@ -172,7 +182,10 @@ class _CPythonServices(Services):
             self._define(buffer, make())
 
     def store_address(self, buffer: Buffer, place: Value) -> None:
-        self._store_address(self._object(buffer), buffer.name, place)
+        if buffer in self._with_known_address:
+            self.builder.store(self._addresses[self._bound[buffer]], place)
+        else:
+            self._store_address(self._object(buffer), buffer.name, place)
 
     def deallocate(self, value: HostValue) -> None:
         for each in (value, *self._views.pop(value, ())):

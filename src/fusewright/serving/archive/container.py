@@ -94,7 +94,8 @@ class Reader:
             self._zipped = zipfile.ZipFile(file)
             # Members that are compressed, or that overlap, could make a small file fill any memory.
             most = limits.UNPACKED_FACTOR * file.seek(0, os.SEEK_END) + limits.UNPACKED_SLACK_BYTES
-            limits.require(sum(each.file_size for each in self._zipped.infolist()), most, "its unpacked size in bytes")
+            self.unpacked_bytes = sum(each.file_size for each in self._zipped.infolist())
+            limits.require(self.unpacked_bytes, most, "its unpacked size in bytes")
         names = self._zipped.namelist()
         if _MANIFEST not in names and GRAPH not in names:
             is_exported = any(name.endswith("archive_format") for name in names)

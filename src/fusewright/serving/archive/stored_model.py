@@ -10,7 +10,7 @@ import torch
 
 from fusewright.capture.export.model import Model
 from fusewright.capture.export.signature import TensorSlot
-from fusewright.capture.export.weights import Weights, laid_out
+from fusewright.capture.export.weights import Weights, laid_out, room_for_codes
 from fusewright.serving.archive import graph_json, stored_tensors
 from fusewright.serving.archive.consistency import expect
 from fusewright.serving.archive.container import GRAPH, Reader, Writer, first_line, json_bytes, parse_json, refusing
@@ -110,6 +110,9 @@ def _shards(weights: Weights) -> Iterator[dict[str, torch.Tensor]]:
 
 def _read_weights(reader: Reader, shards: list[str], slots: Mapping[str, TensorSlot]) -> dict[str, torch.Tensor]:
     tensors, names = {}, {key: name for name, key in _keys(slots).items()}
+    # The slots may claim any size, but the codes are no larger than the members that hold them.
+    claimed = sum(math.prod(map(int, slot.sizes)) * slot.dtype.itemsize for slot in slots.values())
+    room = room_for_codes(slots) if claimed <= reader.unpacked_bytes else {}
     for shard in shards:
         for key, stored in stored_tensors.from_bytes(reader.read(shard)).items():
             slot = slots[name := names[key]]
@@ -117,7 +120,7 @@ def _read_weights(reader: Reader, shards: list[str], slots: Mapping[str, TensorS
             tensor = tensor.permute(tuple(map(slot.order.index, range(len(slot.order)))))
             if (tensor.dtype, list(tensor.shape)) != (slot.dtype, list(slot.sizes)):
                 raise ValueError(f"{name} is {tensor.dtype}{list(tensor.shape)}, not {slot}")
-            tensors[name] = laid_out(tensor, slot)
+            tensors[name] = room[name].copy_(tensor) if name in room else laid_out(tensor, slot)
     if missing := slots.keys() - tensors.keys():
         raise ValueError(f"{', '.join(sorted(missing))} missing")
     return tensors
