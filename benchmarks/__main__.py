@@ -9,6 +9,7 @@ from benchmarks.harness import Settings, keep_freed_memory
 from benchmarks.report import Report, describe_conditions, describe_hardware
 from benchmarks.suites import (
     attention,
+    bodies,
     cold,
     distributed,
     divergence,
@@ -16,15 +17,18 @@ from benchmarks.suites import (
     footprint,
     fusion,
     generation,
+    generator,
     machine,
     matmul,
     models,
     quantised,
+    recurrent,
     scaling,
     serving,
     sweep,
     training,
     untuned,
+    warm,
 )
 from fusewright.llvm.target import host_target
 
@@ -38,6 +42,7 @@ SUITES = {
     "scaling": scaling,
     "training": training,
     "cold": cold,
+    "warm": warm,
     "footprint": footprint,
     "serving": serving,
     "untuned": untuned,
@@ -45,6 +50,9 @@ SUITES = {
     "divergence": divergence,
     "few_rows": few_rows,
     "generation": generation,
+    "generator": generator,
+    "recurrent": recurrent,
+    "bodies": bodies,
     "distributed": distributed,
 }
 

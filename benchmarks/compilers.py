@@ -7,6 +7,7 @@ from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 
 BACKENDS = {
+    "dynamo": ("eager", None),
     "inductor": ("inductor", None),
     "inductor-freeze": ("inductor", {"freezing": True}),
     "inductor-max-autotune": ("inductor", {"freezing": True, "max_autotune": True}),

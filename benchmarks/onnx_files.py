@@ -25,7 +25,7 @@ def _fingerprint(model, args):
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
-def onnx_file(name, model, args):
+def onnx_file(name, model, args, *, dynamo=True):
     cache = platformdirs.user_cache_path("fusewright-benchmarks", ensure_exists=True)
     path = cache / f"{name}-{_fingerprint(model, args)}.onnx"
     if not path.exists():
@@ -33,6 +33,6 @@ def onnx_file(name, model, args):
         # An interrupted export must not leave half a file under the final name.
         with tempfile.TemporaryDirectory(dir=cache) as folder, warnings.catch_warnings(action="ignore"):
             draft = Path(folder) / path.name
-            torch.onnx.export(model, args, draft, dynamo=True, external_data=False, verbose=False)
+            torch.onnx.export(model, args, draft, dynamo=dynamo, external_data=False, verbose=False)
             draft.replace(path)
     return path

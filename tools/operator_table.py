@@ -71,7 +71,7 @@ def _name(op):
 
 def _family(rule):
     """The file that defines a rule."""
-    return getattr(rule, "func", rule).__module__.rpartition(".")[2]
+    return getattr(rule, "func", rule).__module__.removeprefix("fusewright.lowering.rules.").replace(".", "/")
 
 
 def page():
@@ -97,7 +97,7 @@ def page():
         + "\n".join(f"| {name} | {len(by_route[name])} | {meaning} |" for name, meaning in _MEANINGS.items()),
         *(f"### {name}\n\n{_paragraph(_listed(map(_name, by_route[name])))}" for name in _MEANINGS),
         "## All rules",
-        "| File in `lowering/` | Ops |\n|---|---|\n"
+        "| File in `lowering/rules/` | Ops |\n|---|---|\n"
         + "\n".join(f"| `{family}.py` | {_listed(names)} |" for family, names in sorted(by_family.items())),
         "## All decompositions",
         "These come on top of the composite ops that PyTorch itself takes apart, such as `linear`.",

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fusewright.cpu.codegen import describe
 from fusewright.gpu.device.kernels import GpuKernel, compile_ahead
@@ -14,7 +14,7 @@ from fusewright.llvm.builder import module_text
 from fusewright.pipeline import Compilation
 from fusewright.runtime import library
 from fusewright.runtime.cpython.accept import Ranges
-from fusewright.runtime.cpython.program import NativeProgram, NativeSource, native_source
+from fusewright.runtime.cpython.program import NativeProgram, NativeSource
 from fusewright.runtime.cpython.support import find_support
 from fusewright.runtime.frozen import Freezing, FrozenProgram, Runner
 from fusewright.runtime.interpreter import Interpreter
@@ -24,7 +24,7 @@ from fusewright.support.errors import CompileError, OptionError
 class LoadedProgram:
     """A host program with its kernels in memory. It runs as `native` code where it can, and else is `interpreted`.
 
-    `gpu_kernels` is None unless it has buffers on a GPU. `passed` and `ranges` are as for `native_source`.
+    `gpu_kernels` is None unless it has buffers on a GPU. `passed` and `ranges` are as for `NativeProgram`.
     """
 
     def __init__(
@@ -43,8 +43,9 @@ class LoadedProgram:
         self._host, self._trusts_layouts = host, trusts_layouts
         self._addresses: Mapping[str, int]
         if gpu_kernels is None and may_be_native and (support := find_support()) is not None:
-            source = native_source(host, support, trusts_layouts=trusts_layouts, passed=passed, ranges=ranges)
-            self.native = NativeProgram(source, kernels, support)
+            self.native = NativeProgram(
+                host, kernels, support, trusts_layouts=trusts_layouts, passed=passed, ranges=ranges
+            )
             self._addresses = self.native.kernels
         else:
             self._addresses = library.load(kernels) if kernels.names else {}
@@ -81,16 +82,15 @@ class StoredCode:
 
     def load(self) -> Runner:
         """For one that another process made."""
-        return self.linked(library.kernels_from_disk(self.kernels, self.kernel_names, self.identity))
-
-    def linked(self, kernels: library.KernelCode) -> Runner:
-        support = find_support()
+        kernels, support = library.kernels_from_disk(self.kernels, self.kernel_names, self.identity), find_support()
         assert support is not None, "the code was made by the same Python and PyTorch"
-        native = NativeProgram(self.host, kernels, support)
-        if self.freezing is None:
-            return native.boxed()
-        fold = Interpreter(self.freezing.folding, native.kernels, trusts_layouts=True)
-        return FrozenProgram(native.boxed(), fold, self.freezing)
+        return _with_folding(NativeProgram.from_source(self.host, kernels, support), self.freezing)
+
+
+def _with_folding(native: NativeProgram, freezing: Freezing | None) -> Runner:
+    if freezing is None:
+        return native.boxed()
+    return FrozenProgram(native.boxed(), Interpreter(freezing.folding, native.kernels, trusts_layouts=True), freezing)
 
 
 def load_and_keep(
@@ -99,10 +99,10 @@ def load_and_keep(
     """As `load`, and what it can be loaded from again, unless it is for a GPU or is interpreted."""
     if compilation.placement is not None or (support := find_support()) is None:
         return load(compilation, trusts_layouts=trusts_layouts, autotunes=autotunes), None
-    kernels, host = kernel_code(compilation), native_source(compilation.host, support, trusts_layouts=trusts_layouts)
-    stored = StoredCode(kernels.names, kernels.identity, b"", host, compilation.freezing)
-    run = stored.linked(kernels)
-    return run, replace(stored, kernels=kernels.kept())
+    kernels, sources = kernel_code(compilation), list[NativeSource]()
+    native = NativeProgram(compilation.host, kernels, support, trusts_layouts=trusts_layouts, keep=sources.append)
+    stored = StoredCode(kernels.names, kernels.identity, kernels.kept(), sources[0], compilation.freezing)
+    return _with_folding(native, compilation.freezing), stored
 
 
 def interpreter(compilation: Compilation) -> Interpreter:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fusewright.generation.conversations import MASK, POSITIONS, TOKENS, Conversation, Conversations, Text
+from fusewright.generation.prompts import checked_text
 from fusewright.generation.sampling import Processor, Sampler
 from fusewright.generation.settings import Settings, settings_from
 from fusewright.report.report import Report
@@ -131,7 +132,7 @@ class Generator:
         A setting that is not supported is an error that names it.
         """
         chosen = settings_from(self._facts["config"], generation_config, settings)
-        text, prompt = self._text(input_ids, attention_mask, chosen), input_ids.shape[1]
+        text, prompt = checked_text(input_ids, attention_mask, chosen, self._facts), input_ids.shape[1]
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise ArgumentError(f"streamer must have `put` and `end`, but got {type(streamer).__name__}")
         sampler = Sampler(chosen, torch.from_numpy(text[MASK, :, :prompt]), list(logits_processor or ()))
@@ -140,41 +141,6 @@ class Generator:
                 conversation, text, prompt, chosen, sampler, list(stopping_criteria or ()), streamer
             )
         return result if chosen.return_dict_in_generate else result.sequences
-
-    def _text(self, input_ids: Tensor, mask: Tensor | None, settings: Settings) -> Text:
-        """The prompt, checked, with room for the answer."""
-        if (
-            not isinstance(input_ids, Tensor)
-            or input_ids.dtype not in (torch.int64, torch.int32)
-            or input_ids.dim() != 2
-        ):
-            came = (
-                f"{input_ids.dtype}{list(input_ids.shape)}"
-                if isinstance(input_ids, Tensor)
-                else type(input_ids).__name__
-            )
-            raise ArgumentError(f"input_ids must be a tensor of integers, [rows, tokens], but got {came}")
-        (rows, prompt), words = input_ids.shape, self._facts["vocabulary"]
-        if not rows or not prompt:
-            raise ArgumentError(f"input_ids must hold a token, but has shape {list(input_ids.shape)}")
-        if rows > self.batch_size:
-            raise ArgumentError(f"input_ids has {rows} rows, but the Generator's batch_size is {self.batch_size}")
-        longest, tokens = settings.longest(prompt, self.max_length), input_ids.numpy(force=True)
-        if (unknown := tokens[(tokens < 0) | (tokens >= words)]).size:
-            raise ArgumentError(f"input_ids holds the token {unknown[0]}, but the model knows only 0 to {words - 1}")
-        if mask is not None and (not isinstance(mask, Tensor) or mask.shape != input_ids.shape):
-            came = f"shape {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
-            raise ArgumentError(f"attention_mask must be a tensor of shape {list(input_ids.shape)}, but got {came}")
-        text = np.ones((3, rows, longest), np.int64)
-        text[TOKENS, :, :prompt] = tokens
-        if mask is not None:
-            text[MASK, :, :prompt] = mask.ne(0).numpy(force=True)
-        elif settings.pad_token_id not in (None, *settings.eos_token_id):
-            text[MASK, :, :prompt] = tokens != settings.pad_token_id
-        seen = text[MASK, :, :prompt]
-        text[POSITIONS, :, :prompt] = (seen.cumsum(1) - 1) * seen
-        text[POSITIONS, :, prompt:] = text[POSITIONS, :, prompt - 1 : prompt] + np.arange(1, longest - prompt + 1)
-        return text
 
     def _continue(
         self,

@@ -10,7 +10,7 @@ from fusewright.gpu import coverage, targets
 from fusewright.gpu.targets import GpuTarget, target_of
 from fusewright.host.ir import Allocate, HostProgram, Launch
 from fusewright.ir.program import Definition, leaves
-from fusewright.lowering.graph import Coverage
+from fusewright.lowering.whole_graph import Coverage
 from fusewright.support.errors import CompileError
 
 

@@ -2,64 +2,45 @@
 
 import functools
 import operator
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, Symbol, Symbolic
+from fusewright.ir.algebra.index import Symbol, Symbolic
 from fusewright.ir.buffer import Buffer, Opaque, Strided, may_overlap
-from fusewright.ir.control import load_integer
 from fusewright.ir.expr import Expr, apply
 from fusewright.ir.ops import Op
 from fusewright.ir.origin import Origin
-from fusewright.ir.program import Binding, Call, LoopProgram, Step, Value, leaves, map_leaves, values_in
-from fusewright.ir.safety.checks import SizeCheck
-from fusewright.lowering.control import CONTROL_RULES, Block, Condition, ControlLowering, nodes_in, scalar_buffer
+from fusewright.ir.program import Binding, Call, LoopProgram, Value, leaves, map_leaves, values_in
+from fusewright.lowering.control import Block, Condition
 from fusewright.lowering.dtypes import require_eager_dtypes
 from fusewright.lowering.layout import Layouts
+from fusewright.lowering.nodes import example_of, origin_of
 from fusewright.lowering.preconditions import checks_for
-from fusewright.lowering.rules.attention.flex import lower_flex_attention
 from fusewright.lowering.rules.attention.written_out import lower_written_out, match_written_out
 from fusewright.lowering.rules.slice_updates import REGION_RULES, copies_of_mutated_inputs
 from fusewright.lowering.seeds import (
     Replay,
-    Seeds,
-    replayed_op,
     save_seed,
     seed_in,
     state_buffer,
     unwrap_replay,
 )
 from fusewright.lowering.sizes import Sizes
-from fusewright.lowering.table import RULES, RULES_BY_NAME, Lowering, Products, Unsupported, aten, read, require
+from fusewright.lowering.subgraphs import Subgraphs, subgraph_op
+from fusewright.lowering.table import RULES, RULES_BY_NAME, Lowering, Products, Unsupported, aten, require
+from fusewright.lowering.whole_graph import Coverage, WholeGraph, obstacle_in
 from fusewright.support import torch_private
 from fusewright.support.errors import CompileError
 from fusewright.support.torch_private import storage_of
 
-DTYPES = frozenset(
-    {
-        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    }
-)
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_TORCH_FOLDER = torch.__path__[0]
-# Decompositions and `explain` put frames of their own in a stack trace.
-_OWN_FOLDERS = tuple(str(Path(__file__).parents[1] / name) for name in ("capture", "report"))
 _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 # These address the storage itself, so they see its offset and gaps.
 _STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
-_FLEX_ATTENTION = "flex_attention"
 _OUT_VARIANTS = {packet.default: packet.out for packet in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)}
-
-# Raises Unsupported unless a back end generates these steps of this op. It is asked first with no steps.
-Coverage = Callable[[Any, Sequence[Step]], None]
 
 
 def lower(
@@ -67,34 +48,8 @@ def lower(
 ) -> LoopProgram:
     """Code is generated for the CPU and for the types of device in `checks`."""
     every_device = {"cpu": lambda op, steps: None, **(checks or {})}
-    whole = _WholeGraph(every_device, Products(multiplies_bfloat16), is_for_cpu=not checks)
+    whole = WholeGraph(every_device, Products(multiplies_bfloat16), is_for_cpu=not checks)
     return _GraphLowering(module, whole, Sizes(), Block()).run()
-
-
-def origin_of(node: fx.Node) -> Origin:
-    target = replayed_op(node) or node.target
-    name = str(target) if torch_private.schema(target) else getattr(target, "__name__", node.name)
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not frame[0].startswith(_OWN_FOLDERS)]
-    users = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
-    return Origin(name, users[-1][0], int(users[-1][1])) if users else Origin(name)
-
-
-def _obstacle(example: object, checks: Mapping[str, Coverage]) -> str | None:
-    """Why generated code cannot touch such a value, if it cannot."""
-    if not isinstance(example, torch.Tensor):
-        return "takes or gives a value that only Python can compute"
-    if example.device.type not in checks:
-        return f"a tensor is on {example.device.type}"
-    if example.layout != torch.strided or example.is_nested:
-        return f"a tensor has layout {example.layout}"
-    if example.dtype not in DTYPES:
-        return f"a tensor is {example.dtype}"
-    return "a tensor is lazily negated" if example.is_neg() else None
-
-
-def _example(node: fx.Node) -> Any:
-    return node.meta.get("val")
 
 
 def _in_schema_order(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -118,43 +73,18 @@ def _is_only_returned(node: fx.Node) -> bool:
     )
 
 
-def _only_steers(node: fx.Node, *, is_in_body: bool) -> bool:
-    """Whether nothing needs a truth value as a Python object."""
-    return all(
-        (_control_name(user) == "cond" and user.args[0] is node and node not in leaves(user.args[1:]))
-        or (isinstance(_example(user), torch.SymBool) and _only_steers(user, is_in_body=is_in_body))
-        or (is_in_body and (user.op == "output" or user.target is aten._assert_scalar.default))
-        for user in node.users
-    )
-
-
-def _control_name(node: fx.Node) -> str | None:
-    is_higher_order = isinstance(node.target, torch_private.HigherOrderOperator)
-    return name if is_higher_order and (name := node.target.name()) in (*CONTROL_RULES, _FLEX_ATTENTION) else None  # type: ignore[union-attr]
-
-
-@dataclass
-class _WholeGraph:
-    """What a graph shares with its bodies."""
-
-    checks: Mapping[str, Coverage]
-    products: Products
-    is_for_cpu: bool
-    constants: dict[Value, object] = field(default_factory=dict)
-    seeds: Seeds = field(default_factory=Seeds)
-
-
 class _GraphLowering:
-    def __init__(self, module: fx.GraphModule, whole: _WholeGraph, sizes: Sizes, block: Block) -> None:
+    def __init__(self, module: fx.GraphModule, whole: WholeGraph, sizes: Sizes, block: Block) -> None:
         self._module, self._whole, self._sizes, self._block = module, whole, sizes, block
         self._checks, self._products, self._seeds = whole.checks, whole.products, whole.seeds
         self._steps, self._size_checks = block.steps, block.checks
         self._values: dict[fx.Node, Any] = {}
         self._generated: set[Buffer] = set()
+        self._subgraphs = Subgraphs(whole, sizes, block, self._lower_body)
         self._layouts = Layouts(self._steps)
         self._written_back = copies_of_mutated_inputs(module.graph)
         self._read_as_storage = {
-            storage_of(_example(node.args[0])) for node in module.graph.nodes if node.target in _STORAGE_READERS
+            storage_of(example_of(node.args[0])) for node in module.graph.nodes if node.target in _STORAGE_READERS
         }
 
     def run(self) -> LoopProgram:
@@ -162,8 +92,8 @@ class _GraphLowering:
         placeholders = self._module.graph.find_nodes(op="placeholder")
         inputs = {}
         # Integers first, so that sizes made of them are known as such.
-        for node in sorted(placeholders, key=lambda node: not isinstance(_example(node), torch.SymInt)):
-            inputs[node], self._values[node] = self._receive(node.name, _example(node), bindings)
+        for node in sorted(placeholders, key=lambda node: not isinstance(example_of(node), torch.SymInt)):
+            inputs[node], self._values[node] = self._receive(node.name, example_of(node), bindings)
         outputs = tuple(self._lower_nodes())
         ordered = tuple(inputs[node] for node in placeholders)
         steps = self._seeds.drawn_before(self._steps)
@@ -186,98 +116,10 @@ class _GraphLowering:
         results = list(returned) if isinstance(returned, list | tuple) else [returned]
         return list(self._as_in_eager(self._resolve(results)))
 
-    def _inline(self, module: fx.GraphModule, args: Sequence[Any], block: Block) -> list[Any]:
-        inner = _GraphLowering(module, self._whole, self._sizes.nested(), replace(block, is_body=True))
-        passed = zip(module.graph.find_nodes(op="placeholder"), args, strict=True)
-        for node, argument in sorted(passed, key=lambda each: not isinstance(_example(each[0]), torch.SymInt)):
-            inner._values[node] = inner._as_traced(node, argument)
+    def _lower_body(self, module: fx.GraphModule, sizes: Sizes, block: Block, inputs: dict[fx.Node, Any]) -> list[Any]:
+        inner = _GraphLowering(module, self._whole, sizes, block)
+        inner._values = inputs
         return inner._lower_nodes()
-
-    def _as_traced(self, node: fx.Node, argument: Any) -> object:
-        """A body's views follow the strides of its own examples, and an integer that it carries comes in a buffer."""
-        example = _example(node)
-        if isinstance(argument, Strided) and isinstance(example, torch.SymInt):
-            return self._load(example, argument, origin_of(node))
-        if isinstance(argument, Strided):
-            require(isinstance(example, torch.Tensor), "a body has no example of its argument")
-            traced = self._buffer(node.name, example)
-            require(
-                (traced.sizes, traced.dtype) == (argument.sizes, argument.dtype), "a body was traced at other sizes"
-            )
-            steps = zip(traced.sizes, traced.strides, argument.strides, strict=True)
-            if all(size == 1 or wanted == stride for size, wanted, stride in steps):
-                return argument
-            require(traced.is_dense, "a body was traced with other gaps")
-            copy = Lowering(node.name, Origin(str(aten.clone.default)), [traced])
-            copy.define(traced, functools.partial(read, argument))
-            self._steps += copy.steps
-            return traced.whole
-        if isinstance(example, torch.SymInt) and self._sizes.find(example) is None:
-            require(isinstance(argument, int | Symbolic), "a body takes an integer that only Python can compute")
-            self._sizes.assume(example, argument)
-        return argument
-
-    def _load(self, example: torch.SymInt, source: Strided, origin: Origin) -> Index:
-        if source.dtype != torch.int64:
-            wide = Lowering(source.buffer.name, origin, [source.buffer])
-            source = wide.define(wide.temporary(torch.int64, ()), lambda _: read(source, [0] * source.rank))
-            self._steps += wide.steps
-        symbol = self._sizes.learn(example, is_extent=False)
-        self._steps.append(load_integer(symbol, source, origin))
-        return symbol
-
-    def _control_flow(self, node: fx.Node, name: str, args: Any) -> list[object]:
-        require(self._whole.is_for_cpu, "an op with subgraphs is generated only for the CPU")
-        require(not any(node.kwargs.values()), "it updates its arguments")
-        held: dict[Any, Any] = self._whole.constants
-        args = map_leaves(lambda each: held[each] if _is_graph(held, each) else each, args)
-        modules = [each for each in leaves(args) if isinstance(each, fx.GraphModule)]
-        has_effects = any(getattr(each.target, "__name__", "") == "with_effects" for each in nodes_in(*modules))
-        require(not has_effects, "a body has effects whose order PyTorch keeps")
-        examples, results = list(_example(node)), list[Buffer | None]()
-        if name == _FLEX_ATTENTION:
-            is_read = {user.args[1] for user in node.users if user.users}
-            require(2 not in is_read, "its largest scores are asked for")
-            examples = [each if number == 0 or number in is_read else None for number, each in enumerate(examples)]
-        for number, example in enumerate(examples):
-            if isinstance(example, torch.SymInt | int):
-                results.append(scalar_buffer(f"{node.name}[{number}]"))
-            elif example is None:
-                results.append(None)
-            else:
-                require((obstacle := _obstacle(example, self._checks)) is None, obstacle or "")
-                results.append(result := self._buffer(f"{node.name}[{number}]", example))
-                require(result.is_dense, "a result has gaps")
-        op = Lowering(node.name, origin_of(node), results, self._products)
-        block = Block(op.steps, [], self._block.turns)
-        if name == _FLEX_ATTENTION:
-            lower_flex_attention(op, block, self._inline, *self._as_in_eager(args))
-        else:
-            CONTROL_RULES[name](ControlLowering(op, block, self._inline), *self._as_in_eager(args))
-        self._steps += block.steps
-        self._size_checks += block.checks
-        return [
-            result and (result.whole if isinstance(each, torch.Tensor) else self._integer_in(result, each, op.origin))
-            for each, result in zip(examples, results, strict=True)
-        ]
-
-    def _integer_in(self, buffer: Buffer, example: Any, origin: Origin) -> Index:
-        known = self._sizes.find(example)
-        return self._load(example, buffer.whole, origin) if known is None else known
-
-    def _on_sizes(self, node: fx.Node, args: Any) -> object:
-        """Lowers what the host can do with integers by itself. Gives NotImplemented for anything else."""
-        example, is_in_body = _example(node), self._block.is_body
-        if isinstance(example, torch.SymBool) and _only_steers(node, is_in_body=is_in_body):
-            return NotImplemented if (margin := self._sizes.margin(example)) is None else Condition(margin)
-        if node.target is aten._assert_scalar.default and isinstance(args[0], Condition):
-            message = args[1].replace("{", "{{").replace("}", "}}")
-            self._size_checks.append(SizeCheck(args[0].margin, message, (), origin_of(node)))
-            return None
-        if is_in_body and node.target is aten._local_scalar_dense.default and isinstance(example, torch.SymInt):
-            if isinstance(args[0], Strided) and args[0].numel == 1:
-                return self._load(example, args[0], origin_of(node))
-        return NotImplemented
 
     def _as_in_eager(self, tree: Any) -> Any:
         return map_leaves(self._layouts.as_in_eager, tree)
@@ -308,32 +150,25 @@ class _GraphLowering:
             for dim, size in enumerate(numbers):
                 if isinstance(size, torch.SymInt) and self._sizes.find(size) is None:
                     learnt.append((self._sizes.learn(size, is_extent=True), {kind: dim}))
-        value = Opaque(name) if as_it_comes or _obstacle(example, self._checks) else self._buffer(name, example)
+        value = (
+            Opaque(name) if as_it_comes or obstacle_in(example, self._checks) else self._sizes.buffer_for(name, example)
+        )
         bindings.extend(Binding(symbol, value, **source) for symbol, source in learnt)
         return value, value.whole if isinstance(value, Buffer) else value
 
-    def _indices(self, numbers: Any) -> tuple[Index, ...]:
-        found = tuple(index for index in map(self._sizes.find, numbers) if index is not None)
-        require(len(found) == len(numbers), "a size is known only once the op has run")
-        return found
-
-    def _buffer(self, name: str, example: torch.Tensor) -> Buffer:
-        sizes, strides = self._indices(example.shape), self._indices(example.stride())
-        return Buffer(name, example.dtype, sizes, strides, example.device)
-
     def _call(self, node: fx.Node) -> object:
-        args, kwargs, example = self._resolve(tuple(node.args)), self._resolve(node.kwargs), _example(node)
+        args, kwargs, example = self._resolve(tuple(node.args)), self._resolve(node.kwargs), example_of(node)
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
         if isinstance(example, int | torch.SymInt) and (known := self._sizes.find(example)) is not None:
             return known
         if node.target is aten._assert_tensor_metadata.default:
             return None
-        if (on_sizes := self._on_sizes(node, args)) is not NotImplemented:
+        if (on_sizes := self._subgraphs.on_sizes(node, args)) is not NotImplemented:
             return on_sizes
         try:
-            if (name := _control_name(node)) is not None:
-                return self._control_flow(node, name, args)
+            if (name := subgraph_op(node)) is not None:
+                return self._subgraphs.lower(node, name, self._as_in_eager(args))
             return self._generate(node, args, kwargs)
         except Unsupported as refusal:
             args = map_leaves(self._as_object, args)
@@ -347,10 +182,10 @@ class _GraphLowering:
         return truth
 
     def _generate(self, node: fx.Node, args: Any, kwargs: Any) -> object:
-        examples = [example for example in leaves(_example(node)) if example is not None]
+        examples = [example for example in leaves(example_of(node)) if example is not None]
         opaque = [source for source in node.all_input_nodes if isinstance(self._values[source], Opaque)]
-        for example in (*map(_example, opaque), *examples):
-            if (obstacle := _obstacle(example, self._checks)) is not None:
+        for example in (*map(example_of, opaque), *examples):
+            if (obstacle := obstacle_in(example, self._checks)) is not None:
                 raise Unsupported(obstacle)
         require(not kwargs.get("pin_memory"), "its result must be in pinned memory")
         require(not opaque, "takes a value that only ATen can read")
@@ -359,22 +194,22 @@ class _GraphLowering:
             return args[0]
         if node.target not in RULES and (getattr(node.target, "is_view", False) or node.target in _UNMARKED_VIEWS):
             source = self._as_in_eager(args[0])
-            views = map_leaves(lambda example: self._view(node, source, example), _example(node))
+            views = map_leaves(lambda example: self._view(node, source, example), example_of(node))
             if isinstance(first := next(leaves(views), None), Strided):
                 arguments = _in_schema_order(node.target, (source, *args[1:]), kwargs)
                 self._size_checks += checks_for(node.target, first, *arguments, origin_of(node))
             return views
         if (replay := unwrap_replay(node, args)) is not None:
             return self._replay(node, replay, kwargs)
-        return self._apply_rule(node, node.target, _example(node), args, kwargs)
+        return self._apply_rule(node, node.target, example_of(node), args, kwargs)
 
     def _replay(self, node: fx.Node, replay: Replay, kwargs: Any) -> object:
         """A random op that activation checkpointing runs twice. The state between the two carries the seed."""
-        devices = {each.device.type for each in leaves(_example(node)) if isinstance(each, torch.Tensor)}
+        devices = {each.device.type for each in leaves(example_of(node)) if isinstance(each, torch.Tensor)}
         require(devices == {"cpu"}, "the generator's state is on another device")
         if replay.state is not None:
-            return self._apply_rule(node, replay.op, _example(node), replay.args, kwargs, seed_in(replay.state))
-        state, example = state_buffer(f"{node.name}.state", _example(node)[0]), _example(node)[1]
+            return self._apply_rule(node, replay.op, example_of(node), replay.args, kwargs, seed_in(replay.state))
+        state, example = state_buffer(f"{node.name}.state", example_of(node)[0]), example_of(node)[1]
         seed, saving = self._seeds.draw(origin_of(node), example), Lowering(state.name, origin_of(node), [state])
         start = len(self._steps)
         results = self._apply_rule(node, replay.op, example, replay.args, kwargs, seed)
@@ -387,7 +222,7 @@ class _GraphLowering:
     def _view(self, node: fx.Node, source: Strided, example: Any) -> Strided:
         """Eager's metadata says which elements a view holds, so one rule serves every view op."""
         assert isinstance(node.args[0], fx.Node)
-        viewed = _example(node.args[0])
+        viewed = example_of(node.args[0])
         # The partitioner merges and repeats nodes, so a true view may have been traced on another storage.
         require(storage_of(example) == storage_of(viewed) or not torch_private.is_composite(node.target), "it copies")
         require(example.dtype == source.dtype, "it reinterprets the dtype")
@@ -395,8 +230,8 @@ class _GraphLowering:
             require(source.buffer in self._generated, "it addresses storage that Fusewright does not own")
         if node.target is aten.select.int and self._sizes.find(example.storage_offset()) is None:
             self._place_row(node, source, example.storage_offset(), viewed.storage_offset())
-        (shift,) = self._indices([example.storage_offset() - viewed.storage_offset()])
-        sizes, strides = self._indices(example.shape), self._indices(example.stride())
+        (shift,) = self._sizes.find_all([example.storage_offset() - viewed.storage_offset()])
+        sizes, strides = self._sizes.find_all(example.shape), self._sizes.find_all(example.stride())
         return Strided(source.buffer, sizes, strides, source.offset + shift)
 
     def _place_row(self, node: fx.Node, source: Strided, offset: torch.SymInt, base: Any) -> None:
@@ -421,7 +256,7 @@ class _GraphLowering:
         results: list[Buffer | None] = []
         for number, part in enumerate(example if is_list else [example]):
             name = f"{node.name}[{number}]" if is_list else node.name
-            results.append(None if part is None else self._buffer(name, part))
+            results.append(None if part is None else self._sizes.buffer_for(name, part))
             if (buffer := results[-1]) is not None and not schema.is_mutable:
                 self._check_layout(buffer, part)
                 self._generated.add(buffer)
@@ -458,7 +293,7 @@ class _GraphLowering:
             require(plain, "as_strided reads the storage round its result")
 
     def _fall_back(self, node: fx.Node, args: Any, kwargs: Any, reason: str) -> object:
-        example, schema = _example(node), torch_private.schema(node.target)
+        example, schema = example_of(node), torch_private.schema(node.target)
         bindings: list[Binding] = []
         seen_as: dict[Value, object] = {}
         # Tracing is sometimes wrong about a layout, dtype or size. That matters only to what reads the result.
@@ -476,12 +311,12 @@ class _GraphLowering:
             return value
 
         results = map_leaves(receive, example)
-        examples = [*leaves(example), *map(_example, node.all_input_nodes)]
+        examples = [*leaves(example), *map(example_of, node.all_input_nodes)]
         storages = {storage_of(part) for part in leaves(example)} - {None}
         is_pure_aten = (
             getattr(node.target, "namespace", None) in ("aten", "prims")
             and all(returned.alias_info is None for returned in schema.returns)
-            and storages.isdisjoint(storage_of(_example(source)) for source in node.all_input_nodes)
+            and storages.isdisjoint(storage_of(example_of(source)) for source in node.all_input_nodes)
         )
         into_results = node.target in _OUT_VARIANTS and isinstance(results, Buffer) and not bindings
         computes = any(isinstance(part, torch.Tensor) for part in examples)
@@ -501,10 +336,6 @@ class _GraphLowering:
             )
         )
         return map_leaves(lambda value: seen_as[value], results)  # type: ignore[index]
-
-
-def _is_graph(constants: Mapping[Value, object], leaf: object) -> bool:
-    return isinstance(leaf, Opaque) and isinstance(constants.get(leaf), fx.GraphModule)
 
 
 def _written_arguments(schema: Any, args: Any, kwargs: Any) -> list[object]:

@@ -1,11 +1,35 @@
-"""Adds ops to an ATen graph that has already been traced."""
+"""Reading and adding the nodes of an ATen graph."""
 
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import fx
 
+from fusewright.ir.origin import Origin
 from fusewright.ir.program import leaves
+from fusewright.lowering.seeds import replayed_op
+from fusewright.support import torch_private
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH_FOLDER = torch.__path__[0]
+# Decompositions and `explain` put frames of their own in a stack trace.
+_OWN_FOLDERS = tuple(str(Path(__file__).parents[1] / name) for name in ("capture", "report"))
+
+
+def origin_of(node: fx.Node) -> Origin:
+    target = replayed_op(node) or node.target
+    name = str(target) if torch_private.schema(target) else getattr(target, "__name__", node.name)
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith(_OWN_FOLDERS)]
+    users = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    return Origin(name, users[-1][0], int(users[-1][1])) if users else Origin(name)
+
+
+def example_of(node: fx.Node) -> Any:
+    return node.meta.get("val")
 
 
 def add_call(

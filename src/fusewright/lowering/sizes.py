@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,9 @@ import torch
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import Index, Symbol, product
+from fusewright.ir.buffer import Buffer
 from fusewright.ir.safety.checks import all_of, any_of, equal
+from fusewright.lowering.table import require
 from fusewright.support import torch_private
 
 _HINT_WHEN_UNKNOWN = 1024
@@ -77,6 +79,16 @@ class Sizes:
         if isinstance(size, int):
             return size
         return self._convert(torch_private.symbolic_parts(size)[0])
+
+    def find_all(self, sizes: Sequence[Any]) -> tuple[Index, ...]:
+        found = tuple(index for index in map(self.find, sizes) if index is not None)
+        require(len(found) == len(sizes), "a size is known only once the op has run")
+        return found
+
+    def buffer_for(self, name: str, example: torch.Tensor) -> Buffer:
+        return Buffer(
+            name, example.dtype, self.find_all(example.shape), self.find_all(example.stride()), example.device
+        )
 
     def learn(self, size: torch.SymInt, *, is_extent: bool) -> Symbol:
         """A new symbol for the whole of `size`, whatever its form."""

@@ -24,6 +24,8 @@ NAMES = {
     "flatten_graph_inputs": "torch._dynamo.utils:flatten_graph_inputs",
     "GmWrapper": "torch._dynamo.utils:GmWrapper",
     "dynamo_config": "torch._dynamo:config",
+    "FloatRestart": "torch._dynamo.exc:TensorifyScalarRestartAnalysis",
+    "fixed_floats": "torch._dynamo.symbolic_convert:TensorifyState.force_specializations",
     "SkipFrame": "torch._dynamo.exc:SkipFrame",
     "compile_lock": "torch._dynamo.convert_frame:compile_lock",
     "graph_break_log": "torch._dynamo.symbolic_convert:graph_break_log",

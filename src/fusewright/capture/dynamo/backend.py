@@ -25,7 +25,7 @@ from fusewright.capture.quantise.plan import plan_quantisation
 from fusewright.host.ir import returns_only_fresh_static_tensors
 from fusewright.ir.origin import Origin
 from fusewright.llvm.target import Target, host_target
-from fusewright.lowering.graph import origin_of
+from fusewright.lowering.nodes import origin_of
 from fusewright.runtime.frozen import Runner
 from fusewright.runtime.tuning import Schedules
 from fusewright.support import autograd_wrappers, torch_private
@@ -215,7 +215,10 @@ def _traced(
             entry.forward = entry.backward = entry.backward_graph = None
 
     with contextlib.ExitStack() as stack:
-        wrappers = stack.enter_context(autograd_wrappers.recording()) if warm else None
+        wrappers = None
+        if warm is not None:
+            wrappers = stack.enter_context(autograd_wrappers.recording())
+            stack.enter_context(warm.noting_restart())
         compiled = trace_functional(flat, traced_apart(module, example_inputs), forward, backward, is_frozen=is_frozen)
     entry.wrappers, entry.guards = None if standalone else wrappers, warm.new_guards() if warm else ()
     store_if_whole()

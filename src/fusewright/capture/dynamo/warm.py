@@ -9,7 +9,7 @@ import functools
 import io
 import operator
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +36,8 @@ class Entry:
     backward_graph: Any = None
     wrappers: dict[str, Any] | None = None
     guards: Sequence[Any] = ()
+    # In place of code: the Python floats that tracing cannot take as inputs. Dynamo must start again with them fixed.
+    fixed_floats: frozenset[str] = frozenset()
 
 
 class WarmStart:
@@ -61,11 +63,22 @@ class WarmStart:
             return None
         with torch_private.disable_current_modes():
             entry: Entry = pickle.loads(content)
+        if entry.fixed_floats:
+            torch_private.fixed_floats.update(entry.fixed_floats)
+            raise torch_private.FloatRestart
         if not all(torch_private.holds_for_example(self._shape_env, guard) for guard in entry.guards):
             return None
         for guard in entry.guards:
             self._shape_env.evaluate_expr(guard)
         return entry
+
+    @contextlib.contextmanager
+    def noting_restart(self) -> Iterator[None]:
+        try:
+            yield
+        except torch_private.FloatRestart:
+            self.store(Entry(fixed_floats=frozenset(torch_private.fixed_floats)))
+            raise
 
     def new_guards(self) -> list[Any]:
         return [each.expr for each in self._shape_env.guards[self._guards_before :]]

@@ -8,7 +8,7 @@ from torch import fx
 
 from fusewright.capture.export.model import note_line
 from fusewright.ir.program import leaves
-from fusewright.lowering.graph import origin_of
+from fusewright.lowering.nodes import origin_of
 from fusewright.lowering.rules.experts import TRANSFORMERS_GROUPED_MM, grouped_mm
 from fusewright.support import torch_private
 

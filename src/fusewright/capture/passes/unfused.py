@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from fusewright.capture.passes.opaque import makes_quantised
 from fusewright.capture.passes.unfold import is_written, name_of
 from fusewright.ir.origin import Origin
-from fusewright.lowering.graph import origin_of
+from fusewright.lowering.nodes import origin_of
 from fusewright.lowering.seeds import replayed_op
 from fusewright.runtime.frozen import Runner
 from fusewright.support import torch_private

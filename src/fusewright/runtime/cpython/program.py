@@ -29,29 +29,38 @@ class NativeSource:
     owns_arguments: bool
 
 
-def native_source(
-    program: HostProgram,
-    support: Support,
-    *,
-    trusts_layouts: bool,
-    passed: int | None = None,
-    ranges: Ranges | None = None,
-) -> NativeSource:
-    """With `passed`, later inputs are bound ahead, and a call may give tensors for the results.
-
-    With `ranges`, the code can check its own arguments.
-    """
-    count = len(program.inputs) if passed is None else passed
-    code = emit_host(program, count, support, trusts_layouts=trusts_layouts, fills=passed is not None)
-    checks = [] if ranges is None else [emit_accepts(program, count, ranges, support)]
-    text, entries = module_text([*code.functions, *checks]), [RUN, *(each.name for each in checks)]
-    return NativeSource(text, entries, tuple(code.bound), count, code.slots, program.owns_inputs)
-
-
 class NativeProgram:
-    """Keeps machine code and the objects that it refers to, but not the source."""
+    """Keeps machine code and the objects that it refers to, but not the host program.
 
-    def __init__(self, source: NativeSource, kernels: library.KernelCode, support: Support) -> None:
+    With `passed`, later inputs are bound ahead, and a call may give tensors for the results. With `ranges`, the
+    code can check its own arguments. `keep` is handed what `from_source` can make another from.
+    """
+
+    def __init__(
+        self,
+        program: HostProgram,
+        kernels: library.KernelCode,
+        support: Support,
+        *,
+        trusts_layouts: bool,
+        passed: int | None = None,
+        ranges: Ranges | None = None,
+        keep: Callable[[NativeSource], None] = lambda _: None,
+    ) -> None:
+        count = len(program.inputs) if passed is None else passed
+        code = emit_host(program, count, support, trusts_layouts=trusts_layouts, fills=passed is not None)
+        checks = [] if ranges is None else [emit_accepts(program, count, ranges, support)]
+        text, entries = module_text([*code.functions, *checks]), [RUN, *(each.name for each in checks)]
+        keep(source := NativeSource(text, entries, tuple(code.bound), count, code.slots, program.owns_inputs))
+        self._link(source, kernels, support)
+
+    @classmethod
+    def from_source(cls, source: NativeSource, kernels: library.KernelCode, support: Support) -> "NativeProgram":
+        program = cls.__new__(cls)
+        program._link(source, kernels, support)
+        return program
+
+    def _link(self, source: NativeSource, kernels: library.KernelCode, support: Support) -> None:
         host = library.HostModule(source.text, source.entries, support.imports(source.text))
         self.kernels, self._support, self._bound = library.load(kernels, host), support, source.bound
         accepts = self.kernels[ACCEPTS] if ACCEPTS in source.entries else 0

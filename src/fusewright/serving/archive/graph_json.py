@@ -12,7 +12,7 @@ from fusewright.capture.export import limits
 from fusewright.capture.export.model import Model, note_line
 from fusewright.capture.export.signature import Dimension, FixedSlot, IntegerSlot, Signature, Slot, Symbols, TensorSlot
 from fusewright.capture.export.trees import Tree
-from fusewright.lowering.graph import origin_of
+from fusewright.lowering.nodes import origin_of
 from fusewright.quantisation.summary import WeightReport
 from fusewright.serving.archive.consistency import check_signature, count_leaves, expect
 from fusewright.serving.archive.stored_tensors import QUANTISED
