@@ -28,7 +28,7 @@ positive.register_fake(lambda x: x.new_empty(torch.library.get_ctx().new_dynamic
 
 
 def several_outputs(x):
-    values, positions = (x * 2).topk(2)
+    values, positions = (x * 2).kthvalue(2)
     return values.exp(), positions + 1, torch.linalg.qr(x.sin()).R.abs()
 
 
@@ -72,19 +72,17 @@ def loop(x):
 
 
 PROGRAMS = {
-    several_outputs: "topk",
+    several_outputs: "kthvalue",
     data_dependent_sizes: "nonzero",
     data_dependent_number: "_local_scalar_dense",
     custom_op: "halves",
     custom_op_that_mutates: "auto_functionalized",
     custom_op_with_a_data_dependent_size: "positive",
-    cond: "cond",
-    loop: "while_loop",
 }
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", [*PROGRAMS, cond, loop])
 def test_matches_eager(program, dynamic):
     compiled = torch.compile(program, backend="fusewright", fullgraph=True, dynamic=dynamic)
     for x in (torch.randn(5, 3) + 0.5, -torch.rand(5 + 2 * dynamic, 3) - 0.5):

@@ -64,14 +64,14 @@ def test_a_shared_failure_is_excused_only_as_it_is_listed(tmp_path, monkeypatch)
 
 
 def test_an_error_that_needs_a_batch_fails_whatever_its_class():
-    load = loader.load
+    load = loader.load_and_keep
 
     def fussy(compilation, **options):
         if len(compilation.host.outputs) > 1:
             raise KeyError("planted")
         return load(compilation, **options)
 
-    with mock.patch.object(loader, "load", fussy):
+    with mock.patch.object(loader, "load_and_keep", fussy):
         assert statuses("exp", 2) == [FAILED, FAILED]
 
 

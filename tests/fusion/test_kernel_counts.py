@@ -64,7 +64,7 @@ def test_a_costly_producer_that_is_read_often_is_stored():
 def test_siblings_do_not_fuse_across_a_dependency():
     def fn(x):
         doubled = x * 2
-        return doubled.sort().values + doubled + x
+        return doubled.cummax(-1).values + doubled + x
 
     assert launches(compiled_and_checked(fn, torch.randn(8, 67))) == 2
 
@@ -72,7 +72,7 @@ def test_siblings_do_not_fuse_across_a_dependency():
 def test_equal_layers_compile_once():
     def layers(x, *weights):
         for weight in weights:
-            x = functional.layer_norm(x, weight.shape, weight).sort(0).values
+            x = functional.layer_norm(x, weight.shape, weight).cummax(0).values
         return x
 
     x, weights = torch.randn(8, 67), [torch.randn(67) for _ in range(12)]

@@ -4,6 +4,7 @@ import copy
 import functools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,6 +31,8 @@ CONFIGS = {
     },
     "mixtral": {**GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
+# Batches take twice as long to compile.
+BATCHED = ("llama", "gpt2", "gemma3_text")
 
 
 def make_model(kind, **changes):
@@ -46,7 +49,7 @@ def compiled(kind):
     model = make_model(kind)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiling, "CHUNK", 8)
-        return model, Generator.compile(model, max_length=64, batch_size=3)
+        return model, Generator.compile(model, max_length=64, batch_size=3 if kind in BATCHED else 1)
 
 
 def prompt_of(length, rows=1):
@@ -61,7 +64,8 @@ def padded_batch():
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_greedy_tokens_are_those_of_transformers(kind):
     model, generator = compiled(kind)
-    for tokens, mask in [padded_batch(), *((prompt_of(length), None) for length in (1, 2, 8, 17, 28))]:
+    padded = [each[-generator.batch_size :] for each in padded_batch()]
+    for tokens, mask in [padded, *((prompt_of(length), None) for length in (1, 2, 8, 17, 28))]:
         options = {"attention_mask": mask, "max_new_tokens": 20, "return_dict_in_generate": True, "output_logits": True}
         got, wanted = generator.generate(tokens, **options), model.generate(tokens, **options)
         assert torch.equal(got.sequences, wanted.sequences) and len(got.sequences[0, -20:].unique()) > 3
@@ -234,6 +238,12 @@ for recompile in (False, True):
     fusewright.compile(torch.sin, torch.ones(1)).save(tmp_path / "other.fw")
     with pytest.raises(fusewright.FusewrightError, match="holds a Program and no Generator"):
         Generator.load(tmp_path / "other.fw")
+
+
+def test_a_released_archive_writes_what_its_model_did():
+    """The file must never be made anew. It holds a Llama of one layer, for which transformers gave these tokens."""
+    generator = Generator.load(Path(__file__).with_name("version2.fw"))
+    assert generator.generate(torch.tensor([[5, 9, 2]])).tolist() == [[5, 9, 2, 21, 6, 13, 0, 6, 18, 7, 4]]
 
 
 @pytest.mark.parametrize(

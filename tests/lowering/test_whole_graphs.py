@@ -98,8 +98,8 @@ def test_one_set_of_kernels_serves_every_size(monkeypatch):
         padded = F.pad(torch.cat([x, x.flip(0) * x.shape[1]], 1), (1, 2))
         return padded.softmax(-1), x.t().reshape(-1) + 1, x.sum(0), F.layer_norm(x, x.shape[1:]), x.argmax()
 
-    compilations, load = [], loader.load
-    monkeypatch.setattr(loader, "load", lambda each, **rest: compilations.append(each) or load(each, **rest))
+    compilations, load = [], loader.load_and_keep
+    monkeypatch.setattr(loader, "load_and_keep", lambda each, **rest: compilations.append(each) or load(each, **rest))
     fast = compiled(function, dynamic=True)
     for shape in [(5, 7), (2, 3), (64, 16), (3, 1001), (700, 300)]:
         x = sample(torch.float64, *shape)

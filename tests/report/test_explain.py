@@ -12,7 +12,7 @@ ELF_MACHINES = {"sse2": 62, "avx2": 62, "avx512": 62, "neon": 183}
 
 def sample(x, scale=2):
     scaled = (x * scale).exp()
-    return scaled.sort().values.tanh()
+    return scaled.cummax(-1).values.tanh()
 
 
 def test_reports_kernels_fallbacks_origins_and_memory():
@@ -25,9 +25,9 @@ def test_reports_kernels_fallbacks_origins_and_memory():
         assert {(origin.file, origin.line) for origin in kernel.origins} == {(__file__, line)}
         assert f"Launch {kernel.name}" in report.host_ir
         assert kernel.name in kernel.source and kernel.name.encode() in kernel.binary
-    assert [(each.op, each.reason) for each in report.fallbacks] == [("aten.sort.default", "no lowering rule")]
+    assert [(each.op, each.reason) for each in report.fallbacks] == [("aten.cummax.default", "no lowering rule")]
     assert report.arena_bytes == report.peak_live_bytes == X.nbytes + -X.nbytes % 64
-    assert f"ATen runs aten.sort.default at {__file__}:{first_line + 2}" in str(report)
+    assert f"ATen runs aten.cummax.default at {__file__}:{first_line + 2}" in str(report)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads an ELF header")

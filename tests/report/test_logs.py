@@ -21,13 +21,13 @@ EXPECTED = {
     "output_code": "Launch k0",
     "perf_hints": "runs in ATen: no lowering rule",
 }
-PROGRAM = "lambda x: x.exp().sort().values.softmax(-1) + x.exp()"
+PROGRAM = "lambda x: x.exp().cummax(-1).values.softmax(-1) + x.exp()"
 COMPILE = f"torch.compile({PROGRAM}, backend='fusewright')(torch.randn(8, 67))"
 SET_LOGS = f"torch._logging.set_logs(**dict.fromkeys({ARTIFACTS}, True))"
 
 
 def two_kernels(x):
-    return (x.exp().sort().values.softmax(-1) + x.exp(),)
+    return (x.exp().cummax(-1).values.softmax(-1) + x.exp(),)
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ MODEL = """import torch
 
 def model(x):
     y = (x * 2).exp()  # </pre></code><script>alert(1)</script> &amp; é
-    z = y.sort().values
+    z = y.cummax(-1).values
     torch._dynamo.graph_break()
     return (z * 2).exp()
 """
@@ -143,7 +143,7 @@ def test_the_page_has_the_program_kernels_and_fallbacks(report, render):
     lines = [line.strip() for line in MODEL.split("\n")]
     for row, line in zip(page.all("div", "origin"), (5, 8), strict=True):
         assert re.fullmatch(rf"{line} *{re.escape(lines[line - 1])}aten.mul.Tensor, aten.exp.default", row.text)
-    for part in ("aten.sort.default", report.fallbacks[0].reason, "<script>.py", lines[5]):
+    for part in ("aten.cummax.default", report.fallbacks[0].reason, "<script>.py", lines[5]):
         assert part in page.named("fallbacks").text
 
 
@@ -286,7 +286,7 @@ def test_a_notebook_gets_a_frame_and_no_styles(report):
 def test_tables_fit_a_narrow_terminal_and_cut_nothing(report):
     wide, narrow = rich_text(report), rich_text(report, width=40)
     assert re.search(rf"{report.kernels[0].name} +1 +<script>.py:5", wide)
-    assert re.search(rf"aten.sort.default +1 +<script>.py:6 *\n{report.fallbacks[0].reason}", wide)
+    assert re.search(rf"aten.cummax.default +1 +<script>.py:6 *\n{report.fallbacks[0].reason}", wide)
     assert max(map(len, narrow.split("\n"))) <= 40 and "…" not in narrow
 
 

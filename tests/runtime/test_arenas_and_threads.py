@@ -9,8 +9,8 @@ from fusewright.runtime import arenas, threads
 
 
 def block(x):
-    # The sort stays in ATen, so its argument lies in the arena.
-    return ((x * 2 + 1).sort(-1).values.tanh(),)
+    # `cummax` stays in ATen, so its argument lies in the arena.
+    return ((x * 2 + 1).cummax(-1).values.tanh(),)
 
 
 def test_thirty_blocks_share_one_arena():

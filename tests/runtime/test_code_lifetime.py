@@ -70,7 +70,7 @@ def compiler_objects():
 
 
 def mixed(x):
-    return ((x.softmax(0).sort().values[x.long()] * 2).exp(),)
+    return ((x.softmax(0).cummax(-1).values[x.long()] * 2).exp(),)
 
 
 def test_only_the_host_program_and_machine_code_outlive_a_compile():

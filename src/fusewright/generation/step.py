@@ -31,17 +31,18 @@ _TRIAL_TOLERANCE = 2e-3
 class _LayerInPlace(cache_utils.DynamicLayer):  # type: ignore[no-untyped-call]
     """Writes to the `places` of tensors that have room, and shows attention only the part that it can see."""
 
-    is_compileable = True
-
     def __init__(self, keys: Tensor, values: Tensor, places: Tensor, length: Any, window: int | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.keys, self.values, self.is_initialized, self.is_sliding = keys, values, True, window is not None
         self._places, self._length, self._past = places, length, length - places.shape[0]
+        self._reach = None if window is None else places.shape[0] + window - 1
         self._first = 0 if window is None else torch.sym_max(self._past - window + 1, 0)
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
         pairs: Any = (self.keys, key_states), (self.values, value_states)
-        return tuple(held.index_copy_(2, self._places, new)[:, :, self._first : self._length] for held, new in pairs)
+        filled = [held.index_copy_(2, self._places, new)[:, :, : self._length] for held, new in pairs]
+        # Counted from the end, the window can be proved to hold a key.
+        return tuple(each if self._reach is None else each[:, :, -self._reach :] for each in filled)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self._length - self._first, self._first

@@ -1,6 +1,7 @@
 """Runs a captured graph op by op through ATen, which needs no tracing and is what eager does."""
 
 import contextlib
+import functools
 import operator
 import warnings
 from collections.abc import Mapping, Sequence
@@ -87,7 +88,9 @@ class _Trial(_Run):
     """On made-up data a loop might never end. One turn gives the same shapes as any number."""
 
     def _call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if getattr(function, "__name__", "") != "while_loop":
+        if (name := getattr(function, "__name__", "")) in ("scan", "map_impl"):
+            args = functools.partial(self._graph, args[0]), *args[1:]
+        if name != "while_loop":
             return super()._call(function, args, kwargs)
         test, body, carried, others = args
         self._graph(test, *carried, *others)

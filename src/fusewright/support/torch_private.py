@@ -91,6 +91,14 @@ NAMES = {
 }
 
 HIGHER_ORDER_MODULES = ("torch._higher_order_ops", "torch._higher_order_ops.wrap")
+# Their functions read tables that the process has filled, or talk to other processes.
+STATEFUL_MODULES = (
+    "torch._dynamo",
+    "torch.distributed",
+    "torch._C._distributed",
+    "torch._higher_order_ops",
+    "torch._library",
+)
 # How a guard spells a square root.
 SQRT_NAME = "torch._sym_sqrt"
 # A global of `torch.autograd.profiler`.
@@ -340,9 +348,11 @@ def tracing_settings() -> list[object]:
     """The process's settings that tracing reads."""
     backends = torch.backends
     configs = (__getattr__(name) for name in ("aot_config", "dynamo_config", "symbolic_config"))
+    entries = [entry for each in configs for entry in sorted(each.save_config_portable().items())]
     return [
         torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),  # grad mode, autocast, the default dtype and more
-        [sorted(each.save_config_portable().items()) for each in configs],
+        # The order of a set differs between processes.
+        [(name, sorted(map(repr, value)) if isinstance(value, set) else value) for name, value in entries],
         torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True),
         backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
         (backends.mkldnn.enabled, backends.mha.get_fastpath_enabled(), backends.opt_einsum.enabled),

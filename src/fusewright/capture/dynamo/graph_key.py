@@ -35,14 +35,6 @@ _WITH_SUBGRAPHS = frozenset(
     {"cond", "while_loop", "scan", "map_impl", "flex_attention", "autograd_function_apply", "tag_activation_checkpoint"}
 )
 _PURE_MODULES = ("builtins", "_operator", "math", "torch")
-# Their functions read tables that the process has filled, or talk to other processes.
-_STATEFUL_MODULES = (
-    "torch._dynamo",
-    "torch.distributed",
-    "torch._C._distributed",
-    "torch._higher_order_ops",
-    "torch._library",
-)
 
 
 class _Unknown(Exception):
@@ -125,7 +117,7 @@ def _function(function: Any) -> str:
         )
         if (
             home.partition(".")[0] in _PURE_MODULES
-            and not home.startswith(_STATEFUL_MODULES)
+            and not home.startswith(torch_private.STATEFUL_MODULES)
             and (is_builtin or is_torchs)
         ):
             return f"{home}.{function.__name__} {function.__qualname__}"

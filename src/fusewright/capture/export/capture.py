@@ -64,7 +64,7 @@ def capture(
             break
     model = _model_of(program, findings.results, names, is_exact=tests_size_one, borrows=borrows)
     if findings.has_padded_encoder:
-        warn_of_padding(stacklevel=3)
+        warn_of_padding(stacklevel=4)
     if findings.lost:
         check_later_calls(model, source, args, kwargs, findings.lost)
     return with_checked_corners(model, source, args, kwargs, is_exact=tests_size_one)

@@ -95,6 +95,11 @@ class _Run(fx.Interpreter):
             watch(result)
         return result
 
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        held = super().get_attr(target, args, kwargs)
+        is_body = self._is_made_up and isinstance(held, fx.GraphModule)
+        return (lambda *operands: _Run(held, {}, is_made_up=True).run(*operands)) if is_body else held
+
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if self._is_made_up and target is aten.embedding.default:
             args = args[0], torch.randint_like(args[1], len(args[0])), *args[2:]

@@ -51,7 +51,8 @@ def _has_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, 
     tensors = [query, key, value, *([] if mask is None else [mask])]
     if not all(each.is_cpu and not each.is_nested and not hasattr(each, "__tensor_flatten__") for each in tensors):
         return False
-    if any(each.dim() != 4 or each.dtype != query.dtype or each.numel() == 0 for each in tensors[:3]):
+    has_elements = all(torch_private.statically_known_true(each.numel() > 0) for each in tensors[:3])
+    if not has_elements or any(each.dim() != 4 or each.dtype != query.dtype for each in tensors[:3]):
         return False
     if mask is not None and (
         mask.requires_grad or mask.dtype not in (torch.bool, query.dtype) or not 1 < mask.dim() < 5
