@@ -32,9 +32,11 @@ def test_greedy_tokens_with_a_fixed_number_of_compiles(graphs, cache, freeze, la
     with torch.compiler.set_stance("fail_on_recompile"):
         assert torch.equal(generate(90), expected)
     assert [call.origin for graph in graphs for call in graph.fallbacks] == []
-    # Every layer shares one attention kernel, which reads the grouped heads of the cache where they are.
+    # Every layer shares one attention kernel, which reads the grouped heads of the cache where they are. If that
+    # may be long, threads take runs of its keys, and a second kernel merges them.
     names = [source.handle.name for source in graphs[-1].kernels]
-    assert (sum("attention" in name for name in names), sum("clone" in name for name in names)) == (1, 0)
+    counts = sum("attention" in name for name in names), sum("clone" in name for name in names)
+    assert counts == (2 if cache == "dynamic" else 1, 0)
 
 
 def test_inputs_of_one_shape_keep_the_ranges_declared_for_them():
