@@ -21,15 +21,28 @@ def import_openvino():
     return openvino
 
 
-def _session(path, threads):
+def save_optimised(path, folder):
+    """A copy that starts sooner: it needs no optimising, and its weights lie in a file of their own, which is mapped."""
+    onnxruntime = import_onnxruntime()
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "optimised.onnx"), 3
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "optimised.data")
+    options.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
+    onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    return folder / "optimised.onnx"
+
+
+def _session(path, threads, is_optimised=False):
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    if is_optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
 
-def onnxruntime_call(path, arrays, threads):
-    session = _session(path, threads)
+def onnxruntime_call(path, arrays, threads, is_optimised=False):
+    session = _session(path, threads, is_optimised)
     feed = {entry.name: array for entry, array in zip(session.get_inputs(), arrays, strict=True)}
     return partial(session.run, [entry.name for entry in session.get_outputs()], feed)
 

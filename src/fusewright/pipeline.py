@@ -12,7 +12,7 @@ from fusewright.cpu.codegen import CodeGenerator, KernelSource
 from fusewright.cpu.gemm.microkernels import multiplies_bfloat16
 from fusewright.fusion.dead_code import remove_dead
 from fusewright.fusion.epilogue import merge_projections
-from fusewright.fusion.freeze import split_frozen
+from fusewright.fusion.freeze import Frozen, split_frozen
 from fusewright.fusion.fuse import fuse
 from fusewright.fusion.in_place import write_in_place
 from fusewright.fusion.inline import inline
@@ -93,7 +93,7 @@ def compile_graph(
     for call in fallbacks:
         trace.record_fallback(call.origin, call.reason)
     program, freezing = in_every_block(program, lambda block: _choose_what_is_stored(block, placement, trace)), None
-    program = in_every_block(program, lambda block: remove_dead(read_narrow_operands(block)))
+    program = in_every_block(program, _read_narrow_operands)
     if frozen is not None:
         parts = split_frozen(program, frozen)
         folding = _to_host(parts.folding, generate, on_gpu, trace, owns_inputs=False)
@@ -106,14 +106,31 @@ def compile_graph(
     return Compilation(cpu, host, llvm.sources, fallbacks, freezing, on_gpu, triton.sources)
 
 
-def _to_loops(module: fx.GraphModule, cpu: Target, placement: Placement, trace: Trace) -> LoopProgram:
+def loops_for_any_cpu(module: fx.GraphModule, frozen: Collection[int]) -> Frozen:
+    """The first half of `compile_graph`, for a library that holds code for several CPUs and has no ATen."""
+    trace, placement = Trace(), place(module, None)
+    program = _to_loops(module, None, placement, trace)
+    program = in_every_block(program, lambda block: _choose_what_is_stored(block, placement, trace))
+    program = in_every_block(program, _read_narrow_operands)
+    return split_frozen(program, frozen)
+
+
+def compile_loops(program: LoopProgram, cpu: Target, schedules: Schedules) -> Compilation:
+    """The second half, for one of those CPUs."""
+    llvm = CodeGenerator(cpu, trace := Trace(), schedules.choose)
+    host = _to_host(program, llvm.generate, None, trace, owns_inputs=False)
+    return Compilation(cpu, host, llvm.sources, [], None, None, [])
+
+
+def _to_loops(module: fx.GraphModule, cpu: Target | None, placement: Placement, trace: Trace) -> LoopProgram:
     trace.record("graph.py", None, lambda: module.print_readable(print_output=False, include_stride=True))
     with torch_private.disable_current_modes():
         annotate_replays(module.graph)
         for each in module.modules():
             if isinstance(each, fx.GraphModule):
                 share_repeated_heads(each.graph)
-        program = lower(module, placement.checks, multiplies_bfloat16=multiplies_bfloat16(cpu))
+        is_native = cpu is not None and multiplies_bfloat16(cpu)
+        program = lower(module, placement.checks, multiplies_bfloat16=is_native, has_aten=cpu is not None)
     program = in_every_block(program, check_accesses)
     for block in blocks(program):
         verify_loops(block)
@@ -133,6 +150,10 @@ def _choose_what_is_stored(program: LoopProgram, placement: Placement, trace: Tr
     program = split_reductions(program, placement.terms_per_part)
     verify_loops(program)
     return program
+
+
+def _read_narrow_operands(program: LoopProgram) -> LoopProgram:
+    return remove_dead(read_narrow_operands(program))
 
 
 def _to_kernels(program: LoopProgram, trace: Trace) -> LoopProgram:

@@ -18,6 +18,9 @@ import fusewright
 from fusewright.cli import programs
 from fusewright.cli.demo import run_demo
 from fusewright.report.wording import size_text
+from fusewright.standalone.build import Destination
+from fusewright.standalone.platforms import PLATFORMS
+from fusewright.support.errors import BuildError
 from fusewright.support.options import check_quantize
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -77,6 +80,28 @@ def compile_command(
     with _step(f"Writing {output}"):
         program.save(output)
     typer.echo(f"Wrote {output} ({size_text(output.stat().st_size)}) in {time.perf_counter() - start:.1f} s")
+
+
+@app.command()
+def build(
+    archive: Archive,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER", help="Where the files go.")] = Path("out"),
+    target: Annotated[
+        str | None, typer.Option(help=f"One of {', '.join(PLATFORMS)}. Defaults to this system.", show_default=False)
+    ] = None,
+    name: Annotated[
+        str | None,
+        typer.Option(help="Starts the names of the files and C functions. Defaults to MODEL.", show_default=False),
+    ] = None,
+) -> None:
+    """Build an archive into a library with a C interface, which runs without PyTorch. No code in the archive is run."""
+    start = time.perf_counter()
+    with _step("Building", spins=False):  # it has a progress bar of its own
+        to = Destination.of(output, target, programs.name_for(archive) if name is None else name)
+        programs.load_either(archive).build(output, target, to.name)
+    library, weights = (size_text((output / each).stat().st_size) for each in (to.library, f"{to.name}.weights"))
+    seconds = time.perf_counter() - start
+    typer.echo(f"Wrote {output / to.library} ({library}) and its weights ({weights}) in {seconds:.1f} s")
 
 
 @app.command()
@@ -153,6 +178,8 @@ def _one_line(error: BaseException) -> str:
         return f"{error.filename}: {error.strerror}"
     # Dynamo wraps a backend's error in advice of its own.
     error = getattr(error, "inner_exception", error)
+    if isinstance(error, BuildError):  # it lists every op that is in the way
+        return str(error)
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 

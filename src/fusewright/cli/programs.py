@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import statistics
 import time
 import warnings
@@ -15,11 +16,12 @@ import torch
 
 from fusewright.capture.export import formulas
 from fusewright.capture.export.signature import Signature, Symbols, TensorSlot, made_up
+from fusewright.generation.generator import Generator, holds_generator
 from fusewright.report.profile import duration
 from fusewright.report.wording import counted, size_text
 from fusewright.runtime import threads
 from fusewright.serving.archive import files as archive
-from fusewright.serving.program import Program, instance_of
+from fusewright.serving.program import Program, instance_of, load
 from fusewright.support.errors import ArgumentError, FusewrightError, KernelIndexError
 from fusewright.targets import find_target
 
@@ -47,6 +49,17 @@ def read_exported(path: Path) -> torch.export.ExportedProgram:
             raise FusewrightError(f"PyTorch cannot read {path} as a file from torch.export.save: {error}") from error
         finally:
             logging.disable(logging.NOTSET)
+
+
+def name_for(path: Path) -> str:
+    """The archive's name, as far as C allows."""
+    name = re.sub(r"\W", "_", path.stem, flags=re.ASCII)
+    return name if name[:1].isalpha() else f"model_{name}"
+
+
+def load_either(path: Path) -> Program | Generator:
+    """Without running any code that it holds."""
+    return (Generator.load if holds_generator(path) else load)(path, recompile=True)
 
 
 def describe(program: Program, path: Path) -> dict[str, str]:

@@ -16,7 +16,7 @@ from fusewright.support import torch_private
 
 # Emits code that takes the addresses of two operands, and of zeros that it may overwrite with sums.
 Sample = Callable[[Value, Value, Value], None]
-_MOST_SUMS = 1024
+MOST_SUMS = 1024
 
 
 class Trial(NamedTuple):
@@ -44,7 +44,7 @@ def is_trusted(name: str, target: Target, trials: Sequence[Trial]) -> bool:
     library = Library([object_code(module_text(functions), target)], [each.name for each in functions])
 
     def sums(number: int) -> list[int]:
-        tensors = [*trials[number // 2].operands(), torch.zeros(_MOST_SUMS, dtype=torch.int32, device="cpu")]
+        tensors = [*trials[number // 2].operands(), torch.zeros(MOST_SUMS, dtype=torch.int32, device="cpu")]
         call = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(tensors))(library[functions[number].name])
         call(*(each.data_ptr() for each in tensors))
         return tensors[-1].tolist()

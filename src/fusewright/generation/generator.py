@@ -16,6 +16,7 @@ from fusewright.generation.settings import Settings, settings_from
 from fusewright.report.report import Report
 from fusewright.serving.archive import files as archive
 from fusewright.serving.instance import Instance, plain_inference
+from fusewright.serving.library import build_library
 from fusewright.serving.program import FilePath, Program, check_threads, instance_of
 from fusewright.support.errors import ArchiveError, ArgumentError, OptionError
 from fusewright.support.options import Quantize, check_quantize
@@ -44,6 +45,10 @@ class Generated(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+def holds_generator(path: FilePath) -> bool:
+    return archive.attachment(path, _FACTS) is not None
 
 
 class Generator:
@@ -86,6 +91,14 @@ class Generator:
     def save(self, path: FilePath) -> None:
         """Writes an archive, which holds no conversation."""
         archive.save(path, self._instance.executables, self._instance.threads, {_FACTS: self._facts})
+
+    def build(self, out: FilePath, target: str | None = None, name: str = "model", **settings: Any) -> None:
+        """As a Program's, with a C function that generates. `settings` replace those of the generation config."""
+        chosen = settings_from(self._facts["config"], None, settings)
+        for unsupported in ("max_time", "return_dict_in_generate", "output_scores", "output_logits"):
+            if unsupported in settings and getattr(chosen, unsupported) != getattr(Settings, unsupported):
+                raise ArgumentError(f"a built library does not support {unsupported}")
+        build_library(self._instance, out, target, name, {**self._facts, "settings": chosen})
 
     @classmethod
     def load(cls, path: FilePath, recompile: bool = False, *, threads: int | None = None) -> "Generator":

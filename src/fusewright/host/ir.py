@@ -254,6 +254,10 @@ def learns(instruction: Instruction) -> list[Symbol]:
     return [instruction.symbol] if isinstance(instruction, Load) else []
 
 
+def used_values(program: HostProgram) -> set[Value]:
+    return {*(value for each in program.walk() for value in uses(each)), *values_in(program.outputs)}
+
+
 def runs_only_kernels(program: HostProgram) -> bool:
     return not any(isinstance(each, CallAten | Start | Wait) for each in program.walk())
 

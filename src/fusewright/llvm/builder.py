@@ -7,9 +7,9 @@ vector intrinsics, and emission time is compile time.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from fusewright.llvm.ssa import BOOL, I8, I32, I64, PTR, Type, Value, ValueOrNumber
@@ -25,12 +25,19 @@ class Function:
     declarations: frozenset[str]
 
 
-def module_text(functions: Iterable[Function]) -> str:
+def module_text(functions: Iterable[Function], exported: Collection[str] | None = None) -> str:
+    """With `exported`, other objects see only those functions, and other libraries none."""
     functions = list(functions)
+    if exported is not None:
+        functions = [_with_linkage(each, "hidden" if each.name in exported else "internal") for each in functions]
     defined = {function.name for function in functions}
     declarations = {line for function in functions for line in function.declarations}
     external = sorted(line for line in declarations if line.partition("@")[2].partition("(")[0] not in defined)
     return "\n".join([*(function.definition for function in functions), *external, ""])
+
+
+def _with_linkage(function: Function, linkage: str) -> Function:
+    return replace(function, definition=function.definition.replace("define", f"define {linkage}", 1))
 
 
 class Variable:
@@ -66,6 +73,7 @@ class Builder:
         self.statement("unreachable")
         bits = self.target.vector_bits
         attributes = f'nounwind noinline "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        attributes += f' "tune-cpu"="{self.target.tune}"' if self.target.tune else ""
         parameters = ", ".join(map(str, self.parameters))
         head = f"define {self._result or 'void'} @{self.name}({parameters}) {attributes} {{"
         text = "\n".join([head, "entry:", *self._stack, *self._lines, "}"])
@@ -174,9 +182,12 @@ class Builder:
 
     def string(self, text: str) -> Value:
         """The address of a C string."""
-        data = text.encode() + b"\0"
+        return self.data(text.encode(errors="backslashreplace") + b"\0", alignment=1)
+
+    def data(self, data: bytes, alignment: int = CACHE_LINE) -> Value:
+        """The address of constant bytes."""
         name, spelt = f"@text.{hashlib.sha256(data).hexdigest()[:16]}", "".join(f"\\{byte:02X}" for byte in data)
-        self._declarations.add(f'{name} = private constant [{len(data)} x i8] c"{spelt}"')
+        self._declarations.add(f'{name} = private constant [{len(data)} x i8] c"{spelt}", align {alignment}')
         return Value(self, PTR, name)
 
     def _call_text(self, callee: str | Value, result: Type | None, arguments: Sequence[Value]) -> str:

@@ -22,6 +22,8 @@ class Target:
     l1_bytes: int = 32 * KIB
     l2_bytes: int = 512 * KIB
     l3_bytes: int = 32 * KIB * KIB
+    tune: str | None = None  # the CPU to schedule for, if `cpu` only names the least that must run the code
+    panel_bytes: int | None = None  # of a line of packed weights, if other instruction sets read the same ones
 
     def lanes(self, element_bits: int) -> int:
         return self.vector_bits // element_bits
@@ -42,7 +44,7 @@ class Target:
     @property
     def prefetches_into_l1(self) -> bool:
         """Whether the hardware brings a stream all the way by itself. On other CPUs, asking for it pays."""
-        return self.cpu.startswith("znver")
+        return (self.tune or self.cpu).startswith("znver")
 
     @property
     def has_fma(self) -> bool:

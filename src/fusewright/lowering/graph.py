@@ -44,11 +44,15 @@ _OUT_VARIANTS = {packet.default: packet.out for packet in (aten.mm, aten.addmm, 
 
 
 def lower(
-    module: fx.GraphModule, checks: Mapping[str, Coverage] | None = None, *, multiplies_bfloat16: bool = False
+    module: fx.GraphModule,
+    checks: Mapping[str, Coverage] | None = None,
+    *,
+    multiplies_bfloat16: bool = False,
+    has_aten: bool = True,
 ) -> LoopProgram:
     """Code is generated for the CPU and for the types of device in `checks`."""
     every_device = {"cpu": lambda op, steps: None, **(checks or {})}
-    whole = WholeGraph(every_device, Products(multiplies_bfloat16), is_for_cpu=not checks)
+    whole = WholeGraph(every_device, Products(multiplies_bfloat16, has_aten), is_for_cpu=not checks)
     return _GraphLowering(module, whole, Sizes(), Block()).run()
 
 

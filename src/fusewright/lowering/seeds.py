@@ -20,6 +20,12 @@ from fusewright.lowering.table import Lowering, aten, read
 from fusewright.support import torch_private
 
 _SEED_BYTES = 8
+_ALL_SEEDS = "seeds."  # no node's name has a dot
+
+
+def is_all_seeds(value: object) -> bool:
+    """Whether it is the buffer that a graph's seeds are drawn into, before each is given its own."""
+    return isinstance(value, Buffer) and value.name.startswith(_ALL_SEEDS)
 
 
 class Seeds:
@@ -43,7 +49,7 @@ class Seeds:
             by_device.setdefault(seed.device, []).append(seed)
         calls, limits = [], torch.iinfo(torch.int64)
         for device, seeds in by_device.items():
-            drawn = Buffer(f"seeds.{device}", torch.int64, (len(seeds),), (1,), device)
+            drawn = Buffer(f"{_ALL_SEEDS}{device}", torch.int64, (len(seeds),), (1,), device)
             origins = [replace(self._origins[seeds[0]], op=str(op)) for op in (aten.randint.low, aten.unbind.int)]
             options: dict[str, object] = {"dtype": torch.int64, "device": device}
             calls += [

@@ -137,6 +137,7 @@ class Products:
     """
 
     multiplies_bfloat16: bool = False  # whether the target has instructions for that
+    has_aten: bool = True  # a built library does not, so there a slower kernel is better than none
     quantised: dict[Buffer, QuantisedMatrix] = field(default_factory=dict)
     widened: dict[Buffer, Strided] = field(default_factory=dict)
 

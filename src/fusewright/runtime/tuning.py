@@ -9,7 +9,7 @@ from fusewright.cpu.gemm.schedule import GemmSchedule, choose_schedule
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.printer import Printer
 from fusewright.ir.routines.contraction import Contraction
-from fusewright.llvm.target import Target
+from fusewright.llvm.target import Target, host_target
 from fusewright.runtime import threads
 from fusewright.runtime.timing import can_time, seconds_per_call
 from fusewright.support import disk_cache, torch_private
@@ -43,7 +43,9 @@ class Schedules:
         self.winners, self._tunes, self._most_threads = dict(winners or {}), tunes, most_threads
 
     def choose(self, contraction: Contraction, target: Target) -> GemmSchedule:
-        if not self.winners or (winner := self.winners.get(_key(contraction, target))) is None:
+        # A built library's code for this machine takes what was timed on it.
+        timed_on = host_target() if target.tune == host_target().cpu else target
+        if not self.winners or (winner := self.winners.get(_key(contraction, timed_on))) is None:
             return choose_schedule(contraction, target)
         known = candidates(contraction, target)
         return next((each for each in known if str(each) == winner), known[0])

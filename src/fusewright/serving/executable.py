@@ -13,9 +13,8 @@ from fusewright.capture.export.size_regions import Region
 from fusewright.gpu.device.bound import StateTurns, bound_runner, in_turn
 from fusewright.gpu.device.kernels import GpuKernel
 from fusewright.gpu.device.precompiled import precompiled
-from fusewright.host.ir import HostProgram, View, fillable, runs_only_kernels, uses
+from fusewright.host.ir import HostProgram, View, fillable, runs_only_kernels, used_values
 from fusewright.ir.buffer import Buffer, Strided
-from fusewright.ir.program import Value, values_in
 from fusewright.pipeline import Compilation
 from fusewright.runtime import library
 from fusewright.runtime.cpython.entries import Form
@@ -68,10 +67,6 @@ def compile_version(
     return CompiledVersion(plan, code.produce() if code.names else b"", on_gpu)
 
 
-def _used(program: HostProgram) -> set[Value]:
-    return {*(value for each in program.walk() for value in uses(each)), *values_in(program.outputs)}
-
-
 class Executable:
     """Shared by a program's clones, each of which binds its own state."""
 
@@ -118,7 +113,7 @@ class Executable:
     def _bind_weights(self, model: Model) -> list[Any]:
         """The host program's inputs after those that a call passes, with None for state and for what it never reads."""
         host, freezing, weights = self.plan.host, self.plan.freezing, model.weights
-        used, folded_from = _used(host), _used(freezing.folding)
+        used, folded_from = used_values(host), used_values(freezing.folding)
         values = dict(zip(model.inputs, host.inputs[self._passed :], strict=False))
         sources = [model.inputs[at - self._passed] for at in freezing.positions]
 

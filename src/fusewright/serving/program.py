@@ -23,6 +23,7 @@ from fusewright.serving.archive import files as archive
 from fusewright.serving.archive.stored_tensors import as_integers
 from fusewright.serving.executable import compilation_of
 from fusewright.serving.instance import Instance, plain_inference, tracing
+from fusewright.serving.library import build_library
 from fusewright.serving.quantised import checked_calibration, quantised
 from fusewright.serving.versions import build
 from fusewright.support.errors import OptionError
@@ -85,6 +86,14 @@ class Program:
     def save(self, path: FilePath) -> None:
         """Writes an archive, which replaces `path` only once it is whole. Buffers are stored as `clone` has them."""
         archive.save(path, self._instance.executables, self._instance.threads)
+
+    def build(self, out: FilePath, target: str | None = None, name: str = "model") -> None:
+        """Writes a library that runs without PyTorch into the folder `out`, with its header, weights and examples.
+
+        `target` is a system such as "linux-aarch64", by default this one. `name` starts the name of each file and of
+        each C function. Buffers are stored as `clone` has them.
+        """
+        build_library(self._instance, out, target, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         instance, file = self._instance, io.BytesIO()

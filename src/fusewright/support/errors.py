@@ -45,5 +45,9 @@ class ArgumentError(FusewrightError, TypeError, ValueError):
     """A program was called with something that it was not compiled for."""
 
 
+class BuildError(FusewrightError):
+    """A program cannot be built into a library, as when it leaves an op to PyTorch."""
+
+
 class ArchiveError(FusewrightError):
     """A program could not be saved, or a file is not an archive that this version can load."""

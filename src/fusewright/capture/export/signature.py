@@ -124,6 +124,27 @@ def _refuse(name: str, expected: object, came: object) -> NoReturn:
     raise ArgumentError(f"{name} must be {expected}, but got {came}")
 
 
+@dataclass(frozen=True)
+class SizeRule:
+    """What one size of a call must be, and the symbol that it `learns`, if it has a new one.
+
+    The rest are the parts of the error: "{place} must be {expected}, but got 3{declared}".
+    """
+
+    leaf: int
+    dim: int | None  # None for an integer
+    size: Size
+    learns: str | None
+    place: str
+    expected: str
+    declared: str
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether it follows from earlier sizes. Its value then goes in front of `expected`."""
+        return isinstance(self.size, str) and self.learns is None
+
+
 @dataclass(frozen=True, eq=False)
 class Signature:
     """The first `positional` parameters may be given by position. `slots` describes their leaves, in order."""
@@ -204,14 +225,12 @@ class Signature:
                 came = "a tensor" if isinstance(leaf, torch.Tensor) else repr(leaf)
                 _refuse(name, f"{slot.value!r}, which was fixed when the program was compiled", came)
         symbols: Symbols = {}
-        for number, dim, size in self.sizes:
-            found = leaves[number] if dim is None else leaves[number].shape[dim]
-            if size != found and symbols.get(size) != found:  # type: ignore[arg-type]
-                if (expected := self._learn(size, found, symbols)) is not None:
-                    shape = "" if dim is None else f", with shape {list(leaves[number].shape)}"
-                    is_named = not formulas.names_in(size).isdisjoint(self.dim_names)
-                    declared = f"; it was declared as {self.spelt(size)}" if is_named else ""
-                    _refuse(self._place(number, dim), expected, f"{found}{shape}{declared}")
+        for rule in self.size_rules:
+            found = leaves[rule.leaf] if rule.dim is None else leaves[rule.leaf].shape[rule.dim]
+            if rule.size != found and not self._fits(rule, found, symbols):
+                shape = "" if rule.dim is None else f", with shape {list(leaves[rule.leaf].shape)}"
+                value = formulas.evaluate(rule.size, symbols) if rule.is_computed else ""
+                _refuse(rule.place, f"{value}{rule.expected}", f"{found}{shape}{rule.declared}")
         self.check_conditions(symbols)
         return symbols
 
@@ -219,7 +238,7 @@ class Signature:
         for condition in self.conditions:
             if not formulas.evaluate(condition, symbols):
                 used = ", ".join(
-                    f"{self.spelt(name)} = {symbols[name]} ({self._source(name)})"
+                    f"{self.spelt(name)} = {symbols[name]} ({self.source_of(name)})"
                     for name in sorted(formulas.names_in(condition))
                 )
                 raise ArgumentError(f"the model was captured for sizes with {self.spelt(condition)}, but got {used}")
@@ -227,21 +246,43 @@ class Signature:
     def _place(self, number: int, dim: int | None) -> str:
         return self.names[number] if dim is None else f"size {dim} of {self.names[number]}"
 
-    def _source(self, symbol: str) -> str:
-        return next(self._place(number, dim) for number, dim, size in self.sizes if symbol in formulas.names_in(size))
+    def source_of(self, symbol: str) -> str:
+        """The size that a symbol is learnt from."""
+        return self._sources[symbol]
 
-    def _learn(self, size: Size, found: int, symbols: Symbols) -> str | None:
-        """Learns the symbol in a size, if it has a new one. Returns what was expected, if that is not what came."""
-        if isinstance(size, int):
-            return f"{size} (dynamic_shapes lets a size vary)"
-        if size in self.dimensions and size not in symbols:
-            symbols[size] = found
-            return None if found in self.dimensions[size] else str(self.dimensions[size])
-        if unknown := formulas.names_in(size) - symbols.keys():
-            (name,) = unknown
-            start, second = (formulas.evaluate(size, symbols | {name: value}) for value in (0, 1))
+    @functools.cached_property
+    def _sources(self) -> dict[str, str]:
+        places = ((self._place(number, dim), size) for number, dim, size in reversed(self.sizes))
+        return {name: place for place, size in places for name in formulas.names_in(size)}
+
+    @functools.cached_property
+    def size_rules(self) -> list[SizeRule]:
+        rules, known = [], set[str]()
+        for number, dim, size in self.sizes:
+            names, learns = formulas.names_in(size), None
+            if isinstance(size, int):
+                expected = f"{size} (dynamic_shapes lets a size vary)"
+            elif unknown := names - known:
+                (learns,) = unknown
+                expected = str(self.dimensions[learns])
+                if size != learns:
+                    expected = f"{self.spelt(size)} for some {self.spelt(learns)} that is {expected}"
+            else:
+                expected = f", to go with {' and '.join(map(self.source_of, sorted(names)))}"
+            known |= names
+            declared = "" if names.isdisjoint(self.dim_names) else f"; it was declared as {self.spelt(size)}"
+            rules.append(SizeRule(number, dim, size, learns, self._place(number, dim), expected, declared))
+        return rules
+
+    def _fits(self, rule: SizeRule, found: int, symbols: Symbols) -> bool:
+        """Also learns the rule's symbol, in which its size is linear."""
+        if (name := rule.learns) is None:
+            return symbols.get(rule.size) == found or bool(formulas.evaluate(rule.size, symbols) == found)  # type: ignore[arg-type]
+        if rule.size == name:
+            symbols[name] = found
+        else:
+            start, second = (formulas.evaluate(rule.size, symbols | {name: value}) for value in (0, 1))
             symbols[name] = (found - start) // (second - start)
-            fits = formulas.evaluate(size, symbols) == found and symbols[name] in self.dimensions[name]
-            return None if fits else f"{self.spelt(size)} for some {self.spelt(name)} that is {self.dimensions[name]}"
-        expected, sources = formulas.evaluate(size, symbols), map(self._source, sorted(formulas.names_in(size)))
-        return None if expected == found else f"{expected}, to go with {' and '.join(sources)}"
+            if formulas.evaluate(rule.size, symbols) != found:
+                return False
+        return symbols[name] in self.dimensions[name]

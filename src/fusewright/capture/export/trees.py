@@ -35,6 +35,11 @@ class Tree:
         for number, child in enumerate(self.children):
             yield from child.paths(self._path(root, number))
 
+    @property
+    def is_named_tuple(self) -> bool:
+        cls = self._class or _find_class(self.class_name) if self.kind == "object" else None
+        return cls is not None and issubclass(cls, tuple)
+
     def _path(self, root: str, number: int) -> str:
         key = self.keys[number] if self.keys else number
         return f"{root}.{key}" if self.kind == "object" and isinstance(key, str) else f"{root}[{key!r}]"

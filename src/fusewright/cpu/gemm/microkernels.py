@@ -112,6 +112,10 @@ def multiplies_bfloat16(target: Target) -> bool:
 
 @functools.cache
 def _is_trusted(kernel: MicroKernel, target: Target) -> bool:
+    return is_trusted(kernel.name, target, [trial_of(kernel)])
+
+
+def trial_of(kernel: MicroKernel) -> Trial:
     portable = next(each for each in reversed(MICRO_KERNELS) if each.format == kernel.format)
     vector = Tile(kernel, 1, 1).vector
 
@@ -126,7 +130,7 @@ def _is_trusted(kernel: MicroKernel, target: Target) -> bool:
         ]
 
     own, plain = (functools.partial(sample, each) for each in (kernel, portable))
-    return is_trusted(kernel.name, target, [Trial(own, plain, operands)])
+    return Trial(own, plain, operands)
 
 
 def tile_for(target: Target, numbers: NumberFormat, columns: Index) -> Tile:

@@ -4,14 +4,14 @@ A live B is packed into scratch as it is needed. A frozen one comes packed. `pac
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from fusewright.cpu import dtypes
 from fusewright.cpu.expressions import ExpressionEmitter, Lanes
-from fusewright.cpu.gemm.packing import HEADER_BYTES, STORAGE_TYPES, PackedLayout, narrow_types
+from fusewright.cpu.gemm.packing import HEADER_BYTES, STORAGE_TYPES, PackedLayout, narrow_types, shared_columns
 from fusewright.cpu.gemm.schedule import GemmSchedule
 from fusewright.cpu.transpose import WIDEST_BLOCK, emit_transpose
 from fusewright.ir.algebra import arith
@@ -36,9 +36,13 @@ class RhsBlock:
 
 @dataclass(frozen=True)
 class MicroPanel:
+    """Its lines lie `width` elements apart. If that is less than NR, the next columns are `stride` elements on."""
+
     pointer: Value
     lines_per_tap: Value
     dtype: torch.dtype
+    width: int
+    stride: Value | int = 0
     codes_of: RhsBlock | None = None  # if it holds codes that are still to be decoded
 
 
@@ -70,26 +74,48 @@ class RhsPanels:
         if contraction.rhs_memory is not None and contraction.packed is None:
             values.pointers[contraction.rhs.buffer] = values.pointers[contraction.rhs_memory]
         self._taps = product(contraction.tap_sizes)
-        self._layout = PackedLayout(contraction.columns, self._taps * contraction.depth, tile.nr)
+        is_shared = contraction.packed is not None and self._builder.target.panel_bytes is not None
+        width, multiple = shared_columns(contraction, self._builder.target) if is_shared else (tile.nr, tile.nr)
+        self._layout = PackedLayout(contraction.columns, self._taps * contraction.depth, multiple, width)
         self._narrow_types = narrow_types(contraction.rhs.dtype)
         self._lines_per_tap = schedule.kc + WIDEST_BLOCK * self._runs_along_depth  # transposing writes whole blocks
-        self.scratch_bytes = self._lines_per_tap * (schedule.tc or self._taps) * tile.nr * self._dtype.itemsize
+        self._lines_in_scratch = self._lines_per_tap * (schedule.tc or self._taps)
+        self.scratch_bytes = self._lines_in_scratch * max(tile.nr, width) * self._dtype.itemsize
+
+    @property
+    def _is_split(self) -> bool:
+        """Whether a line of the micro-panel lies in several pieces."""
+        return self._layout.width < self._tile.nr
 
     def _in_scratch(self) -> MicroPanel:
-        return MicroPanel(self._scratch, self._values.index(self._lines_per_tap), self._dtype)
+        index, width = self._values.index, self._layout.width
+        stride = index(self._lines_in_scratch * width) if self._is_split else 0
+        return MicroPanel(self._scratch, index(self._lines_per_tap), self._dtype, width, stride)
+
+    @property
+    def _frozen_stride(self) -> Value | int:
+        return self._values.index(self._layout.lines * self._layout.width) if self._is_split else 0
 
     def _line_address(self, panel: MicroPanel, tap: Value, k: Value) -> Value:
-        return panel.pointer.advance(dtypes.memory_type(panel.dtype), (tap * panel.lines_per_tap + k) * self._tile.nr)
+        return panel.pointer.advance(dtypes.memory_type(panel.dtype), (tap * panel.lines_per_tap + k) * panel.width)
+
+    def _column_of(self, panel: MicroPanel, line: Value, column: int) -> Value:
+        piece, within = divmod(column, panel.width)
+        return line.advance(dtypes.memory_type(panel.dtype), panel.stride * piece + within if piece else within)
 
     def line(self, panel: MicroPanel, tap: Value, k: Value) -> list[Value]:
         stored, lanes = dtypes.memory_type(panel.dtype), self._tile.vector.lanes
         start = self._line_address(panel, tap, k)
-        raw = (
-            self._builder.load(stored.times(lanes), start.advance(stored, at)) for at in range(0, self._tile.nr, lanes)
-        )
+        places = (self._column_of(panel, start, at) for at in range(0, self._tile.nr, lanes))
+        raw = (self._builder.load(stored.times(lanes), each) for each in places)
         if panel.codes_of is None:
             return [dtypes.widened(each, panel.dtype, self._tile.vector) for each in raw]
         return [self._decoded(each, panel.codes_of, tap, at * lanes) for at, each in enumerate(raw)]
+
+    def vector(self, panel: MicroPanel, tap: Value, k: Value, number: int) -> Value:
+        """One of a line's, from a panel that is `widened`."""
+        place = self._column_of(panel, self._line_address(panel, tap, k), number * self._tile.vector.lanes)
+        return self._builder.load(self._tile.vector, place)
 
     def _decoded(self, codes: Value, block: RhsBlock, tap: Value, offset: int) -> Value:
         decoding, lanes = self._contraction.decoding, codes.type.lanes
@@ -107,8 +133,9 @@ class RhsPanels:
 
     def prefetch_line(self, panel: MicroPanel, tap: Value, k: Value, bytes_ahead: int) -> None:
         if not self._builder.target.prefetches_into_l1:
-            for offset in range(0, self._tile.nr * panel.dtype.itemsize, CACHE_LINE):
-                self._builder.prefetch(self._line_address(panel, tap, k), bytes_ahead + offset)
+            line, nr = self._line_address(panel, tap, k), self._tile.nr
+            for column in range(0, nr, min(CACHE_LINE // panel.dtype.itemsize, panel.width)):
+                self._builder.prefetch(self._column_of(panel, line, column), bytes_ahead * panel.width // nr)
 
     def source(self, batch: Value, column: Value, k: Value, tap: Value | None = None) -> Value:
         """The address of an element of a live right-hand side."""
@@ -127,15 +154,19 @@ class RhsPanels:
     def _frozen(self, block: RhsBlock, itemsize: Value | int) -> Value:
         packed, index, layout = self._contraction.packed, self._values.index, self._layout
         assert packed is not None
-        first_column = block.batch * index(layout.padded_columns) + block.column
-        offset = first_column * index(layout.lines) + (index(self._contraction.depth) * block.tap + block.k) * layout.nr
+        column, line = block.column, index(self._contraction.depth) * block.tap + block.k
+        offset = line * layout.width
+        if layout.width > self._tile.nr:
+            column, offset = column & -layout.width, offset + (column & layout.width - 1)
+        offset += (block.batch * index(layout.padded_columns) + column) * index(layout.lines)
         return self._values.pointers[packed].advance(I8, offset * itemsize + HEADER_BYTES)
 
     def _each_frozen(self, block: RhsBlock, dtypes_: list[torch.dtype], emit: Callable[[MicroPanel], None]) -> None:
         for dtype in dtypes_:
             with self._builder.when(self._stored_type().eq(STORAGE_TYPES.index(dtype))):
                 start, codes_of = self._frozen(block, dtype.itemsize), block if self._contraction.decoding else None
-                emit(MicroPanel(start, self._values.index(self._contraction.depth), dtype, codes_of))
+                lines = self._values.index(self._contraction.depth)
+                emit(MicroPanel(start, lines, dtype, self._layout.width, self._frozen_stride, codes_of))
 
     def in_place(self, block: RhsBlock, emit: Callable[[MicroPanel], None]) -> None:
         """Emits code for a frozen panel as it is stored, once for each type that it may have."""
@@ -149,14 +180,18 @@ class RhsPanels:
             return scratch
         pointer = builder.variable(self._frozen(block, self._dtype.itemsize))
         lines = builder.variable(self._values.index(self._contraction.depth))
+        stride = builder.variable(builder.integer(self._frozen_stride))
 
         def widen(panel: MicroPanel) -> None:
             with builder.loop(0, block.taps) as tap, builder.loop(0, block.depth) as k:
-                builder.store(builder.concatenate(self.line(panel, tap, k)), self._line_address(scratch, tap, k))
+                line = self._line_address(scratch, tap, k)
+                for number, vector in enumerate(self.line(panel, tap, k)):
+                    builder.store(vector, self._column_of(scratch, line, number * vector.type.lanes))
             pointer.value, lines.value = scratch.pointer, scratch.lines_per_tap
+            stride.value = builder.integer(scratch.stride)
 
         self._each_frozen(block, self._narrow_types, widen)
-        return MicroPanel(pointer.value, lines.value, self._dtype)
+        return MicroPanel(pointer.value, lines.value, self._dtype, scratch.width, stride.value)
 
     @property
     def _runs_along_depth(self) -> bool:
@@ -203,7 +238,14 @@ class RhsPanels:
             if contraction.rhs.dtype == torch.float32:
                 itemsize = builder.select(self._stored_type().eq(STORAGE_TYPES.index(torch.float32)), itemsize, 2)
             ahead = block.depth * taps
-            if self._taps != 1 and self._schedule.tc is None:
+            if self._is_split:
+                # The next KC lies in several pieces, so all of this micro-panel's share out the one after it.
+                done = self._values.index(contraction.depth) * block.tap + block.k * taps
+                block, ahead = (
+                    replace(block, k=builder.integer(0), tap=0),
+                    self._values.index(self._layout.lines) + done,
+                )
+            elif self._taps != 1 and self._schedule.tc is None:
                 # The next KC lies in a piece for each tap, so all of this micro-panel's share out the one after it.
                 ahead = self._values.index(self._layout.lines) + block.k * taps - block.k
             start = self._frozen(block, itemsize).advance(I8, ahead * nr * itemsize)

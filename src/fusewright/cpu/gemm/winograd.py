@@ -137,17 +137,12 @@ class Winograd:
 
     def _transform_weights(self, block: RhsBlock, panel: MicroPanel) -> None:
         builder, element, tile = self._builder, self._element, self._tile
-        taps = [
-            [
-                panel.pointer.advance(element, panel.lines_per_tap * ((3 * down + across) * tile.nr))
-                for across in range(3)
-            ]
-            for down in range(3)
-        ]
-        with builder.loop(0, block.depth * tile.nr, tile.vector.lanes) as at:
-            g = [[builder.load(tile.vector, each.advance(element, at)) for each in row] for row in taps]
-            for position, value in enumerate(_both_ways(_of_weights, g)):
-                builder.store(value, self._u.advance(element, at + position * self._u_pitch))
+        with builder.loop(0, block.depth) as k:
+            for number in range(tile.vectors):
+                taps = [self._gemm.b.vector(panel, builder.integer(tap), k, number) for tap in range(9)]
+                at, g = k * tile.nr + number * tile.vector.lanes, [taps[:3], taps[3:6], taps[6:]]
+                for position, value in enumerate(_both_ways(_of_weights, g)):
+                    builder.store(value, self._u.advance(element, at + position * self._u_pitch))
 
     def _multiply_positions(self, block: RhsBlock, count: Value) -> None:
         builder, gemm, element, tile = self._builder, self._gemm, self._element, self._tile
@@ -155,7 +150,8 @@ class Winograd:
         with builder.loop(0, _POSITIONS) as position, builder.loop(0, tiles) as number:
             gemm.b.prefetch_share(block, TileCount(position * tiles + number, tiles * _POSITIONS))
             first = number * tile.mr
-            weights = MicroPanel(self._u.advance(element, position * self._u_pitch), block.depth, gemm.sum_dtype)
+            start = self._u.advance(element, position * self._u_pitch)
+            weights = MicroPanel(start, block.depth, gemm.sum_dtype, tile.nr)
 
             def micro_kernel(height: int) -> None:
                 rows = [self._v_at(block.k, position, builder.min(first + at, count - 1)) for at in range(height)]

@@ -13,7 +13,7 @@ from fusewright.ir.algebra.index import Index, hint
 from fusewright.ir.buffer import Buffer
 from fusewright.llvm.builder import Builder, Function
 from fusewright.llvm.ssa import I32, I64, PTR, Value
-from fusewright.llvm.target import host_target
+from fusewright.llvm.target import Target
 
 # Freeing a tensor needs the GIL. A region ends early rather than hold back this much.
 _MOST_BYTES_HELD_BACK = 256 << 10
@@ -53,10 +53,10 @@ def in_regions(block: Sequence[Instruction]) -> Iterator[ParallelRegion | Instru
 
 
 def emit_region(
-    name: str, launches: Sequence[Launch], offsets: Mapping[Buffer, Index], scratch: Scratch
+    target: Target, name: str, launches: Sequence[Launch], offsets: Mapping[Buffer, Index], scratch: Scratch
 ) -> tuple[Function, list[Capture]]:
     """The function, and the captures that it must be given, in order: addresses of buffers or the arena, and sizes."""
-    builder = Builder(host_target(), name, [I64, I64, PTR], None)
+    builder = Builder(target, name, [I64, I64, PTR], None)
     worker, captures = join_team(*builder.parameters)
     arguments = Record(builder.stack(I64, max(len(each.inputs + each.outputs + each.symbols) for each in launches)))
     positions: dict[Capture, int] = {}

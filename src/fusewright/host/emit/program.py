@@ -146,7 +146,8 @@ class _HostEmitter:
 
     def _launch(self, launches: Sequence[Launch]) -> None:
         builder, services = self._builder, self._services
-        body, wanted = emit_region(f"host_region{len(self._regions)}", launches, services.offsets, self._scratch)
+        name = f"host_region{len(self._regions)}"
+        body, wanted = emit_region(builder.target, name, launches, services.offsets, self._scratch)
         self._regions.append(body)
         captures = Record(builder.stack(I64, max(len(wanted), 1)))
         for number, what in enumerate(wanted):

@@ -1,7 +1,8 @@
 """The table of services: all that host code asks of the runtime that it is linked into.
 
 Host code itself knows only pointers and sizes. Each entry emits the instructions for one request, so a runtime is a
-subclass of each class here. CPython's are in `runtime/cpython/services.py` and `runtime/threads.py`.
+subclass of each class here. CPython's are in `runtime/cpython/services.py` and `runtime/threads.py`, and a built
+library's in `standalone/services.py`.
 """
 
 from abc import ABC, abstractmethod

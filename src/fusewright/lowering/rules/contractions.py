@@ -30,7 +30,8 @@ def _bfloat16_instructions() -> list[str]:
 
 def require_faster_than_aten(op: Lowering, weight: Strided, rows: Index) -> None:
     if (
-        weight.dtype == torch.bfloat16
+        op.products.has_aten
+        and weight.dtype == torch.bfloat16
         and hint(rows) > _MOST_WIDENED_ROWS
         and weight.buffer not in op.products.quantised
     ):

@@ -1,0 +1,160 @@
+/* The runtime's own types, and what its files ask of each other. Only `fw_the_program` differs from model to model. */
+#ifndef FW_RUNTIME_H
+#define FW_RUNTIME_H
+
+#include <stdatomic.h>
+
+#include "interface.h"
+#include "system.h"
+
+#define FW_MOST_THREADS 256
+#define FW_MOST_RANK 64
+#define FW_IDLE_ARENAS 64
+#define FW_IDENTITY_BYTES 32
+
+typedef struct fw_call fw_call;
+
+/* Named as LLVM names them. */
+enum fw_feature {
+  FW_AVX2 = 1, FW_AVXVNNI = 2, FW_AVX512F = 4, FW_AVX512VNNI = 8, FW_NEON = 16, FW_DOTPROD = 32, FW_I8MM = 64
+};
+
+/* The model's code for one instruction set. */
+typedef struct {
+  const char *name;
+  unsigned features;
+  int32_t (*passes_trial)(void);    /* NULL unless it has micro-kernels that have never run on real hardware */
+  void (*const *versions)(fw_call *);
+} fw_variant;
+
+/* A word of the weights that says how much of them a kernel reads. */
+typedef struct { int64_t offset, value; } fw_known_word;
+
+typedef struct { const char *bad_index, *division_by_zero; } fw_launch_errors;
+
+typedef struct {
+  fw_description description;
+  /* Each argument's dimensions as kernels expect them, from the outermost in memory to the innermost. */
+  const int32_t *const *orders;
+  bool updates_arguments;
+  size_t symbol_count, slot_count;
+  int32_t most_threads; /* the limit that it was compiled with, or 0 */
+  /* Learns the symbols from arguments of the right dtypes and ranks, and finds the version that serves them. */
+  fw_status (*choose_version)(const DLTensor *arguments, int64_t *symbols, size_t *version);
+  const fw_variant *variants; /* the best comes first */
+  size_t variant_count;
+  const char *least_cpu;
+  const fw_launch_errors *launch_errors;
+  const char *weights_name;
+  unsigned char weights_identity[FW_IDENTITY_BYTES];
+  size_t weights_bytes, state_offset, state_bytes;
+  const fw_known_word *known_words;
+  size_t known_word_count;
+} fw_program;
+
+extern const fw_program fw_the_program;
+
+typedef struct fw_arena fw_arena;
+
+struct fw_model {
+  const fw_program *program; /* tells a model of another library from one of this */
+  const fw_variant *variant;
+  const char *weights;
+  char *state;
+  int64_t threads;
+  fw_mutex state_lock, conversation_lock;
+  void *conversation;
+  atomic_uint_fast64_t interrupts, seeds_drawn;
+  _Atomic(fw_arena *) idle_arenas[FW_IDLE_ARENAS];
+  fw_model *next_open;
+};
+
+struct fw_call {
+  /* Generated code reads these, as `CallRecord` in services.py. */
+  void **addresses;
+  const int64_t **shapes;
+  const int64_t *symbols;
+  const char *weights;
+  char *state;
+  int64_t threads;
+
+  fw_model *model;
+  fw_status status;
+  uint64_t interrupts;
+  fw_arena *arena;
+  void **slots; /* memory that the call frees however it ends */
+  const DLTensor *given;
+  DLManagedTensor **made; /* a call has either these results, or the `given` ones */
+};
+
+/* errors.c */
+fw_status fw_fail(fw_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
+fw_status fw_fail_memory(size_t nbytes);
+const char *fw_last_error(void);
+typedef struct { char text[256]; } fw_text;
+fw_text fw_shape_text(int32_t rank, const int64_t *shape);
+fw_text fw_dtype_text(DLDataType dtype);
+
+/* cpu.c */
+fw_status fw_choose_variant(const fw_variant **variant);
+
+/* pool.c */
+void fw_parallel_for(int64_t count, void (*body)(int64_t begin, int64_t end, void *context), void *context);
+void fw_stop_pool(void);
+void fw_forget_pool(void);
+
+/* tensors.c */
+static inline char *fw_data(const DLTensor *tensor) { return (char *)((uintptr_t)tensor->data + tensor->byte_offset); }
+static inline size_t fw_itemsize(DLDataType dtype) { return dtype.bits / 8; }
+bool fw_count_bytes(DLDataType dtype, int32_t rank, const int64_t *shape, size_t *nbytes);
+void fw_dense_strides(int32_t rank, const int64_t *shape, const int32_t *order, int64_t *strides);
+fw_status fw_check_tensor(const char *name, const DLTensor *tensor, DLDataType dtype, int32_t rank);
+bool fw_is_laid_out(const DLTensor *tensor, const int64_t *strides);
+bool fw_repeats_elements(const DLTensor *tensor);
+typedef struct { uintptr_t start, end; } fw_extent;
+fw_extent fw_extent_of(const DLTensor *tensor);
+static inline bool fw_overlap(fw_extent a, fw_extent b) { return a.start < b.end && b.start < a.end; }
+void fw_copy(const DLTensor *into, const DLTensor *from);
+DLManagedTensor *fw_new_tensor(DLDataType dtype, int32_t rank, const int64_t *shape, size_t nbytes);
+
+/* services.c */
+void fw_return_arena(fw_model *model, fw_arena *arena);
+void fw_free_arenas(fw_model *model);
+
+/* model.c */
+fw_status fw_open(const char *weights, int32_t threads, fw_model **model);
+fw_status fw_check_model(const fw_model *model);
+fw_status fw_reset(fw_model *model);
+void fw_interrupt(fw_model *model);
+const char *fw_instruction_set(const fw_model *model);
+void fw_close(fw_model *model);
+
+/* call.c */
+fw_status fw_run(fw_model *model, const DLTensor *arguments, size_t argument_count, const DLTensor *given,
+                 DLManagedTensor **made, size_t result_count);
+
+/* generate.c, which only a language model's library has */
+typedef struct {
+  int64_t max_length, chunk, vocabulary, logit_count;
+  int64_t config_max_length, config_min_length; /* 0 where the generation config sets none */
+  fw_generation defaults;
+} fw_language_model;
+
+extern const fw_language_model fw_the_language_model;
+fw_status fw_generate(fw_model *model, const int64_t *prompt, size_t prompt_length, const fw_generation *settings,
+                      fw_token_callback on_token, void *context);
+
+/* sampling.c */
+typedef struct { float score; int32_t token; } fw_candidate;
+int64_t fw_choose_token(float *logits, const int64_t *text, int64_t length, bool may_end,
+                        const fw_generation *settings, uint64_t *random_state, fw_candidate *room);
+
+/* SplitMix64. */
+static inline uint64_t fw_next_random(uint64_t *state) {
+  uint64_t bits = *state += 0x9E3779B97F4A7C15u;
+  bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9u;
+  bits = (bits ^ bits >> 27) * 0x94D049BB133111EBu;
+  return bits ^ bits >> 31;
+}
+
+#endif

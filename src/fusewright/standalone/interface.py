@@ -1,0 +1,114 @@
+"""A library's arguments and results, as its header and `describe` give them."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from fusewright.capture.export import formulas
+from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Signature, TensorSlot
+from fusewright.capture.export.trees import Tree
+from fusewright.host.ir import HostProgram, View
+from fusewright.ir.algebra.index import Index, Symbolic
+from fusewright.ir.buffer import Buffer, Strided
+from fusewright.ir.printer import Printer
+from fusewright.support.errors import BuildError
+
+Returned: TypeAlias = Strided | Index | bool | float
+
+DLPACK_CODES = {
+    **dict.fromkeys((torch.int8, torch.int16, torch.int32, torch.int64), "kDLInt"),
+    **dict.fromkeys((torch.uint8, torch.uint16, torch.uint32, torch.uint64), "kDLUInt"),
+    **dict.fromkeys((torch.float16, torch.float32, torch.float64), "kDLFloat"),
+    **dict.fromkeys((torch.complex64, torch.complex128), "kDLComplex"),
+    torch.bfloat16: "kDLBfloat",
+    torch.bool: "kDLBool",
+}
+_NUMBER_TYPES = {bool: torch.bool, float: torch.float64}
+VARIES = -1
+
+
+@dataclass(frozen=True)
+class Port:
+    """An `fw_tensor_info`. It has no `shape` if even its rank varies."""
+
+    name: str
+    text: str
+    dtype: torch.dtype
+    shape: Sequence[int] | None
+    order: Sequence[int] = ()
+    is_updated: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DLPACK_CODES:
+            raise BuildError(f"cannot build the program, since {self.name} is {self.dtype}, which C cannot be given")
+
+
+def returned_by(program: HostProgram) -> list[Returned | None]:
+    """With None for what is the same in every call and is no number, such as None itself or a string."""
+    views: dict[object, Strided] = {each.result: each.source for each in program.walk() if isinstance(each, View)}
+    found = (each.whole if isinstance(each, Buffer) else views.get(each, each) for each in program.outputs)
+    return [each if isinstance(each, Strided | Symbolic | int | float) else None for each in found]  # type: ignore[misc]
+
+
+def arguments_of(signature: Signature, updated: Sequence[int]) -> list[Port]:
+    """`updated` counts the arguments as the result does, without those that are fixed."""
+    ports: list[Port] = []
+    for name, slot in zip(signature.names, signature.slots, strict=True):
+        if isinstance(slot, TensorSlot):
+            shape = [size if isinstance(size, int) else VARIES for size in slot.sizes]
+            ports.append(Port(name, str(slot), slot.dtype, shape, slot.order, len(ports) in updated))
+        elif isinstance(slot, IntegerSlot):
+            ports.append(Port(name, str(slot), torch.int64, []))
+    return ports
+
+
+def results_of(signature: Signature, versions: Sequence[tuple[HostProgram, Mapping[str, str]]]) -> list[Port]:
+    """Each version comes with the signature's name for each of its symbols. The first is the most general."""
+    ports, names = [], versions[0][1]
+    for name, *each in zip(
+        signature.results.paths("result"), *(returned_by(host) for host, _ in versions), strict=True
+    ):
+        if (first := each[0]) is None:
+            continue
+        if not isinstance(first, Strided):
+            dtype = _NUMBER_TYPES.get(type(first), torch.int64)
+            ports.append(Port(name, str(dtype).removeprefix("torch."), dtype, []))
+            continue
+        if any(other.dtype != first.dtype for other in each):
+            raise BuildError(f"cannot build the program, since the dtype of {name} depends on the sizes of a call")
+        shape = None
+        if all(other.rank == first.rank for other in each):
+            by_dim = zip(*(other.sizes for other in each), strict=True)
+            shape = [sizes[0] if len({*sizes}) == 1 and isinstance(sizes[0], int) else VARIES for sizes in by_dim]
+        sizes = (signature.spelt(formulas.renamed(Printer(str).index(size), names)) for size in first.sizes)
+        ports.append(Port(name, f"{str(first.dtype).removeprefix('torch.')}[{', '.join(sizes)}]", first.dtype, shape))
+    return ports
+
+
+def nesting_of(signature: Signature, program: HostProgram) -> str:
+    """JSON from which `numpy_module.py` flattens arguments and nests results, as a Program does."""
+
+    def argument(slot: object) -> dict[str, Any]:
+        if isinstance(slot, FixedSlot):
+            return {"kind": "fixed", "repr": repr(slot.value)}
+        return {"kind": "tensor" if isinstance(slot, TensorSlot) else "number"}
+
+    def result(output: object, returned: Returned | None) -> dict[str, Any]:
+        if returned is None:
+            value = output if isinstance(output, str | None) else repr(output)
+            return {"kind": "fixed", "value": value, "repr": repr(value)}
+        return {"kind": "tensor" if isinstance(returned, Strided) else "number"}
+
+    arguments, results = map(argument, signature.slots), map(result, program.outputs, returned_by(program))
+    parameters = {name: _described(tree, arguments) for name, tree in signature.parameters.items()}
+    return json.dumps({"parameters": parameters, "results": _described(signature.results, results)}, default=str)
+
+
+def _described(tree: Tree, leaves: Iterator[dict[str, Any]]) -> dict[str, Any]:
+    if tree.kind == "leaf":
+        return next(leaves)
+    kind = "namedtuple" if tree.is_named_tuple else tree.kind
+    return {"kind": kind, "keys": list(tree.keys), "children": [_described(each, leaves) for each in tree.children]}
