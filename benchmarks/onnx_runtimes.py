@@ -22,7 +22,7 @@ def import_openvino():
 
 
 def save_optimised(path, folder):
-    """A copy that starts sooner: it needs no optimising, and its weights lie in a file of their own, which is mapped."""
+    """A copy that starts sooner: it needs no optimising, and its weights lie in a file that is mapped."""
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath, options.log_severity_level = str(folder / "optimised.onnx"), 3

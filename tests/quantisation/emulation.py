@@ -6,6 +6,10 @@ from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import F32, I8, I32, U8, U16, U32
 
 _TILE_ROWS, _TILE_ROW = 16, I32.times(16)
+_IN_HALVES = {
+    "llvm.x86.avx512.pmaddw.d.512": "llvm.x86.avx2.pmadd.wd",
+    "llvm.x86.avx512.pmaddubs.w.512": "llvm.x86.avx2.pmadd.ub.sw",
+}
 
 
 def _bytes(name, sums, first, second):
@@ -60,6 +64,11 @@ def install(monkeypatch):
             return _bytes(name, *arguments)
         if isinstance(name, str) and re.search(r"dpbf16ps|bfdot", name):
             return _halves(*arguments)
+        if isinstance(name, str) and name in _IN_HALVES:
+            halves = [[x.shuffle(range(x.type.lanes // 2)), x.shuffle(range(x.type.lanes // 2, x.type.lanes))] for x in arguments]
+            half = result.element.times(result.lanes // 2)
+            low, high = (call(builder, _IN_HALVES[name], half, *each) for each in zip(*halves, strict=True))
+            return low.shuffle(range(result.lanes), high)
         return call(builder, name, result, *arguments)
 
     def without_result(builder, name, *arguments):

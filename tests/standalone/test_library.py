@@ -110,7 +110,7 @@ def test_results_go_into_the_callers_arrays_in_any_layout(encoder):
 
 def test_weights_that_are_missing_short_damaged_or_another_builds_are_refused(encoder, tmp_path):
     whole, load = (encoder[2] / "my_encoder.weights").read_bytes(), encoder[3].load
-    packed = next(at for at in range(64, len(whole), 64) if whole[at : at + 64] == bytes(64))
+    packed = max(at for at in range(64, len(whole), 64) if whole[at : at + 64] == bytes(64))  # a header
     for content, message in [
         (b"", "cut short"),
         (whole[:20], "cut short"),
@@ -221,7 +221,7 @@ def test_integers_fixed_values_derived_sizes_views_bfloat16_and_updated_argument
         with pytest.raises(ValueError) as got:
             model(args[0]["x"].numpy(), own["half"], count, total)
         assert str(got.value) == str(refusal.value)
-    with pytest.raises(ValueError, match="scale must be 3.0, which was fixed"):
+    with pytest.raises(ValueError, match=r"scale must be 3\.0, which was fixed"):
         model(own, 2, 4.0, total=total)
     with pytest.raises(ValueError, match=r"total is written to, so it must not share memory with pair\['x'\]"):
         model(own, 2, total=own["x"][:4, 0])
@@ -251,7 +251,7 @@ def test_loops_branches_and_random_numbers_run_and_an_endless_loop_can_be_interr
         assert_close(got, list(eager(x, limit)[:3]))
         draws.append(drawn)
     assert abs(np.mean(draws) - 0.5) < 0.05 and abs(np.corrcoef(draws)[0, 1]) < 0.2
-    with pytest.raises(ZeroDivisionError, match="integer division by zero in .*test_library.py"):
+    with pytest.raises(ZeroDivisionError, match=r"integer division by zero in .*test_library\.py"):
         model(x.numpy(), 0)
     with ThreadPoolExecutor(1) as pool:
         endless = pool.submit(model, x.numpy(), -1)

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 
+import emulation
 import lief
 import pytest
 import torch
@@ -11,6 +12,11 @@ from built import ARM, assert_close, compile_c, module_in, run_example
 from torch import nn
 
 import fusewright
+from fusewright.llvm.assemble import object_code
+from fusewright.runtime import library
+from fusewright.standalone import build, platforms
+from fusewright.standalone.linker import zig_cc
+from fusewright.standalone.platforms import find_platform
 
 FUNCTIONS = {"abi_version", "describe", "open", "run", "run_into", "reset", "interrupt", "instruction_set"}
 FUNCTIONS |= {"last_error", "close"}
@@ -88,6 +94,22 @@ def test_each_instruction_set_of_this_cpu_gives_the_same_answers(mixed, for_this
 
 
 @on_x86
+def test_the_code_for_avx512_reads_the_shared_weights_rightly_on_any_x86(mixed, tmp_path, monkeypatch):
+    """LLVM splits its vectors for AVX2, and what only AVX-512 has is emulated."""
+    narrow = fusewright.llvm.target.named_targets()["avx2"]
+    emulation.install(monkeypatch)
+    monkeypatch.setattr("fusewright.llvm.target.Target.has_avx512", False)
+    monkeypatch.setattr(platforms, "_X86", [(name, ("avx2",), dict.fromkeys(more, ())) for name, _, more in platforms._X86])
+    monkeypatch.setattr(library, "cached_object", lambda text, *_: (object_code(text, narrow), False))
+    monkeypatch.setattr(build, "object_code", lambda text, _: object_code(text, narrow))
+    mixed[0].build(tmp_path)
+    for name in ("avx-vnni", "avx512", "avx512-vnni"):
+        monkeypatch.setenv("FUSEWRIGHT_TARGET", name)
+        assert (model := module_in(tmp_path).load()).instruction_set == name
+        assert_close(list(model(*(each.numpy() for each in mixed[1]))), mixed[2])
+
+
+@on_x86
 def test_an_older_cpu_gets_older_code_or_an_error(mixed, for_this_machine):
     example, env = compile_c(for_this_machine), os.environ | {"FUSEWRIGHT_TARGET": "avx512"}
     done, results = run_example(example, mixed[1], ["qemu-x86_64", "-cpu", "Haswell"], env=env)
@@ -99,10 +121,10 @@ def test_an_older_cpu_gets_older_code_or_an_error(mixed, for_this_machine):
 
 
 def _check_linux(folder):
-    library = lief.parse(folder / "libmodel.so")
-    assert {each.name for each in library.exported_symbols} == {f"model_{name}" for name in FUNCTIONS}
-    assert set(library.libraries) <= {"libc.so.6", "libm.so.6", "libpthread.so.0"}
-    assert not {each.name for each in library.imported_symbols} & {"abort", "exit", "printf", "puts", "fprintf"}
+    binary = lief.parse(folder / "libmodel.so")
+    assert {each.name for each in binary.exported_symbols} == {f"model_{name}" for name in FUNCTIONS}
+    assert set(binary.libraries) <= {"libc.so.6", "libm.so.6", "libpthread.so.0"}
+    assert not {each.name for each in binary.imported_symbols} & {"abort", "exit", "printf", "puts", "fprintf"}
 
 
 def test_the_library_needs_only_the_systems_own_and_stores_each_weight_once(for_this_machine):
@@ -123,17 +145,19 @@ def small():
 @pytest.mark.parametrize("target", ["macos-aarch64", "macos-x86_64"])
 def test_macos(small, tmp_path, target):
     small.build(tmp_path, target)
-    library = lief.parse(tmp_path / "libmodel.dylib")
-    assert library.header.cpu_type.name == {"macos-aarch64": "ARM64", "macos-x86_64": "X86_64"}[target]
-    exported = {each.name for each in library.exported_symbols} - {"__mh_dylib_header", "___dso_handle"}
+    binary = lief.parse(tmp_path / "libmodel.dylib")
+    assert binary.header.cpu_type.name == {"macos-aarch64": "ARM64", "macos-x86_64": "X86_64"}[target]
+    exported = {each.name for each in binary.exported_symbols} - {"__mh_dylib_header", "___dso_handle"}
     assert exported == {f"_model_{name}" for name in FUNCTIONS}
-    assert {each.name for each in library.libraries} == {"@rpath/libmodel.dylib", "/usr/lib/libSystem.B.dylib"}
+    assert {each.name for each in binary.libraries} == {"@rpath/libmodel.dylib", "/usr/lib/libSystem.B.dylib"}
     compile_c(tmp_path, target=target)
 
 
 def test_windows(small, tmp_path):
     small.build(tmp_path, "windows-x86_64")
-    library = lief.parse(tmp_path / "libmodel.dll")
-    assert {each.name for each in library.exported_functions} == {f"model_{name}" for name in FUNCTIONS}
-    assert library.imports and all(re.match(r"KERNEL32\.dll|api-ms-win-crt-", each.name) for each in library.imports)
-    compile_c(tmp_path, target="windows-x86_64", output="example.exe")
+    binary = lief.parse(tmp_path / "libmodel.dll")
+    assert {each.name for each in binary.exported_functions} == {f"model_{name}" for name in FUNCTIONS}
+    assert binary.imports and all(re.match(r"KERNEL32\.dll|api-ms-win-crt-", each.name) for each in binary.imports)
+    assert b"model_run_into" in (tmp_path / "model.lib").read_bytes()
+    # Linking it would first compile MinGW's runtime, which takes minutes.
+    zig_cc(find_platform("windows-x86_64"), "-c", "-Wall", "-Wextra", "-Werror", "example.c", folder=tmp_path)

@@ -54,7 +54,7 @@ class Destination:
 
     @property
     def library(self) -> str:
-        return f"lib{self.name}{self.where.library_suffix}"
+        return self.where.library_file(self.name)
 
 
 @dataclass(frozen=True)
@@ -88,10 +88,9 @@ def build(source: Source, to: Destination) -> None:
             (work / f"{name}.o").write_bytes(code)
         _write_sources(work, facts, to.name)
         inputs = ["program.c", *(f"{name}.o" for name in objects)]
-        linker.link(to.library, inputs, to.where, work, generates=source.language_model is not None)
-        for path in sorted(work.iterdir()):
-            if path.name not in inputs:
-                path.replace(to.folder / path.name)
+        linked = linker.link(to.name, inputs, to.where, work, generates=source.language_model is not None)
+        for name in (*linked, "example.c", *(f"{to.name}.{suffix}" for suffix in ("h", "py", "weights"))):
+            (work / name).replace(to.folder / name)
 
 
 def _lowered(source: Source, variant: Variant) -> list[Version]:

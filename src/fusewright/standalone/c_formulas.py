@@ -78,7 +78,7 @@ def _term(node: ast.expr, symbols: Mapping[str, str]) -> _Term:
     raise BuildError(f"cannot build the program, since C cannot test its condition on sizes {ast.unparse(node)}")
 
 
-def _arithmetic(op: type, left: _Term, right: _Term) -> _Term:
+def _arithmetic(op: type[ast.operator], left: _Term, right: _Term) -> _Term:
     if not (left.is_float or right.is_float or op is ast.Div):
         if op in _ON_INTEGERS:
             return _Term(_checked(_ON_INTEGERS[op], left.text, right.text))

@@ -50,7 +50,7 @@ def returned_by(program: HostProgram) -> list[Returned | None]:
     """With None for what is the same in every call and is no number, such as None itself or a string."""
     views: dict[object, Strided] = {each.result: each.source for each in program.walk() if isinstance(each, View)}
     found = (each.whole if isinstance(each, Buffer) else views.get(each, each) for each in program.outputs)
-    return [each if isinstance(each, Strided | Symbolic | int | float) else None for each in found]  # type: ignore[misc]
+    return [each if isinstance(each, Strided | Symbolic | int | float) else None for each in found]
 
 
 def arguments_of(signature: Signature, updated: Sequence[int]) -> list[Port]:

@@ -4,6 +4,7 @@ import importlib.util
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fusewright.standalone.platforms import Platform
@@ -13,16 +14,8 @@ RUNTIME = Path(__file__).with_name("c")
 _EVERY_LIBRARY = ("call", "cpu", "errors", "model", "pool", "services", "tensors")
 _LANGUAGE_MODELS = ("generate", "sampling")
 # The runtime must start on any CPU of its family, if only to say that it needs a newer one.
-_FLAGS = (
-    "-std=gnu11",
-    "-O2",
-    "-mcpu=baseline",
-    "-fPIC",
-    "-fvisibility=hidden",
-    "-fno-strict-aliasing",
-    "-shared",
-    "-s",
-)
+_COMPILING = ("-std=gnu11", "-O2", "-mcpu=baseline", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing")
+_WINDOWS_C_LIBRARY = ("environment", "heap", "math", "private", "stdio", "string", "utility")
 
 
 def require_linker() -> None:
@@ -37,13 +30,26 @@ def zig_cc(where: Platform, *arguments: str | Path, folder: Path) -> None:
         raise BuildError(f"the linker failed for {where.name}: {done.stderr.strip()}")
 
 
-def link(library: str, inputs: Sequence[str], where: Platform, folder: Path, *, generates: bool) -> None:
-    """The library and the inputs are named within the folder, so that no path of this machine's ends up in it."""
+def link(name: str, inputs: Sequence[str], where: Platform, folder: Path, *, generates: bool) -> list[str]:
+    """Returns the names of what it writes. Inputs are named within the folder, so that no path ends up in a library."""
     parts = [*_EVERY_LIBRARY, "windows" if where.system == "windows" else "posix", *(_LANGUAGE_MODELS * generates)]
+    sources = [*(RUNTIME / f"{part}.c" for part in parts), *(Path(each) for each in inputs if each.endswith(".c"))]
+
+    def compile_source(source: Path) -> None:
+        zig_cc(where, "-c", *_COMPILING, "-I", RUNTIME, source, "-o", f"{source.stem}.o", folder=folder)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(compile_source, sources))
+    objects = dict.fromkeys(f"{Path(each).stem}.o" for each in [*sources, *inputs])
+    library = where.library_file(name)
     own = {
         "linux": [f"-Wl,-soname,{library}", "-Wl,--no-undefined", "-Wl,-z,noexecstack"],
         "macos": [f"-Wl,-install_name,@rpath/{library}"],
-        "windows": [],
+        # Zig would take minutes to compile MinGW's own runtime, of which the library needs nothing.
+        "windows": [
+            *("-nostdlib", "-rtlib=compiler-rt", "-Wl,--entry=fw_on_event", f"-Wl,--out-implib,{name}.lib"),
+            *("-lkernel32", *(f"-lapi-ms-win-crt-{each}-l1-1-0" for each in _WINDOWS_C_LIBRARY)),
+        ],
     }
-    sources = [RUNTIME / f"{part}.c" for part in parts]
-    zig_cc(where, *_FLAGS, *own[where.system], "-I", RUNTIME, *sources, *inputs, "-o", library, folder=folder)
+    zig_cc(where, "-shared", "-s", "-O2", "-mcpu=baseline", *objects, *own[where.system], "-o", library, folder=folder)
+    return [library, f"{name}.lib"] if where.system == "windows" else [library]

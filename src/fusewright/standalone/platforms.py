@@ -26,6 +26,9 @@ class Platform:
     def is_x86(self) -> bool:
         return self.name.endswith("x86_64")
 
+    def library_file(self, name: str) -> str:
+        return f"lib{name}{self.library_suffix}"
+
 
 PLATFORMS = {
     each.name: each

@@ -1,6 +1,4 @@
 /* Each thread's last error, and the words that errors are made of. */
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,13 +7,21 @@
 /* Set when a message could not be kept, which is itself for lack of memory. */
 static atomic_bool has_lost_message;
 
+int fw_format(char *text, size_t capacity, const char *format, ...) {
+  va_list values;
+  va_start(values, format);
+  int length = fw_vformat(text, capacity, format, values);
+  va_end(values);
+  return length;
+}
+
 fw_status fw_fail(fw_status status, const char *format, ...) {
   va_list values, again;
   va_start(values, format);
   va_copy(again, values);
-  size_t nbytes = (size_t)vsnprintf(NULL, 0, format, values) + 1;
+  size_t nbytes = (size_t)fw_vformat(NULL, 0, format, values) + 1;
   char *message = malloc(nbytes), *earlier = fw_thread_value();
-  if (message) vsnprintf(message, nbytes, format, again);
+  if (message) fw_vformat(message, nbytes, format, again);
   va_end(again);
   va_end(values);
   bool is_kept = fw_set_thread_value(message);
@@ -41,7 +47,7 @@ fw_text fw_shape_text(int32_t rank, const int64_t *shape) {
       strcat(shown.text, ", ...");
       break;
     }
-    length += (size_t)snprintf(shown.text + length, longest_size, dim ? ", %lld" : "%lld", (long long)shape[dim]);
+    length += (size_t)fw_format(shown.text + length, longest_size, dim ? ", %lld" : "%lld", (long long)shape[dim]);
   }
   strcat(shown.text, "]");
   return shown;
@@ -53,8 +59,8 @@ fw_text fw_dtype_text(DLDataType dtype) {
       [kDLInt] = "int", [kDLUInt] = "uint", [kDLFloat] = "float", [kDLBfloat] = "bfloat", [kDLComplex] = "complex"};
   fw_text shown = {"torch.bool"};
   if (dtype.lanes == 1 && dtype.code <= kDLComplex && kinds[dtype.code])
-    snprintf(shown.text, sizeof shown.text, "torch.%s%d", kinds[dtype.code], dtype.bits);
+    fw_format(shown.text, sizeof shown.text, "torch.%s%d", kinds[dtype.code], dtype.bits);
   else if (dtype.code != kDLBool || dtype.bits != 8 || dtype.lanes != 1)
-    snprintf(shown.text, sizeof shown.text, "code %d with %d bits and %d lanes", dtype.code, dtype.bits, dtype.lanes);
+    fw_format(shown.text, sizeof shown.text, "code %d with %d bits and %d lanes", dtype.code, dtype.bits, dtype.lanes);
   return shown;
 }

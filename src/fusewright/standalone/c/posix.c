@@ -32,6 +32,10 @@ void fw_signal(fw_condition *condition) { pthread_cond_signal(condition); }
 void fw_join_thread(fw_thread thread) { pthread_join(thread, NULL); }
 void fw_yield(void) { sched_yield(); }
 
+int fw_vformat(char *text, size_t capacity, const char *format, va_list values) {
+  return vsnprintf(text, capacity, format, values);
+}
+
 static void *thread_main(void *worker) {
   fw_work(worker);
   return NULL;

@@ -88,6 +88,7 @@ struct fw_call {
 };
 
 /* errors.c */
+int fw_format(char *text, size_t capacity, const char *format, ...) __attribute__((format(printf, 3, 4)));
 fw_status fw_fail(fw_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
 fw_status fw_fail_memory(size_t nbytes);
 const char *fw_last_error(void);

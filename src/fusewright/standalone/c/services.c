@@ -1,5 +1,4 @@
 /* What generated host code calls. services.py emits the calls. After an error, the call's status says which. */
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -104,7 +103,7 @@ int32_t fw_is_interrupted(fw_call *call) {
 void fw_fail_sizes(fw_call *call, const char *pattern, const int64_t *values, int64_t count) {
   char *message = malloc(strlen(pattern) + (size_t)count * LONGEST_NUMBER + 1), *end = message;
   for (const char *next = pattern; message && *next; next++) {
-    if (*next == PLACEHOLDER) end += snprintf(end, LONGEST_NUMBER + 1, "%lld", (long long)*values++);
+    if (*next == PLACEHOLDER) end += fw_format(end, LONGEST_NUMBER + 1, "%lld", (long long)*values++);
     else *end++ = *next;
   }
   if (message) *end = 0;

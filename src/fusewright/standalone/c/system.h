@@ -2,6 +2,7 @@
 #ifndef FW_SYSTEM_H
 #define FW_SYSTEM_H
 
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -47,6 +48,9 @@ void fw_at_fork(void (*before)(void), void (*after)(void), void (*in_child)(void
 /* A pointer for each thread, which is passed to free() when the thread ends. */
 void *fw_thread_value(void);
 bool fw_set_thread_value(void *value);
+
+/* As vsnprintf. */
+int fw_vformat(char *text, size_t capacity, const char *format, va_list values);
 
 /* Aligned to a cache line, or NULL. */
 void *fw_aligned_alloc(size_t nbytes);

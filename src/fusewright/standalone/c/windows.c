@@ -2,6 +2,7 @@
 #include "system.h"
 
 #include <malloc.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,6 +17,10 @@ void fw_signal(fw_condition *condition) { WakeConditionVariable(condition); }
 void fw_yield(void) { SwitchToThread(); }
 void *fw_aligned_alloc(size_t nbytes) { return _aligned_malloc(nbytes ? nbytes : 1, FW_CACHE_LINE); }
 void fw_aligned_free(void *memory) { _aligned_free(memory); }
+
+int fw_vformat(char *text, size_t capacity, const char *format, va_list values) {
+  return __stdio_common_vsprintf(_CRT_INTERNAL_PRINTF_STANDARD_SNPRINTF_BEHAVIOR, text, capacity, format, NULL, values);
+}
 
 static DWORD WINAPI thread_main(void *worker) {
   fw_work(worker);
@@ -98,8 +103,14 @@ void fw_unmap_file(const char *data, size_t nbytes) {
 static DWORD key = FLS_OUT_OF_INDEXES;
 
 static void WINAPI free_thread_value(void *value) { free(value); }
-__attribute__((constructor)) static void on_load(void) { key = FlsAlloc(free_thread_value); }
-__attribute__((destructor)) static void on_unload(void) { FlsFree(key); }
+
+/* The library's entry point, in place of MinGW's: linker.py says why. */
+BOOL WINAPI fw_on_event(HINSTANCE library, DWORD event, void *reserved) {
+  (void)library, (void)reserved;
+  if (event == DLL_PROCESS_ATTACH) key = FlsAlloc(free_thread_value);
+  if (event == DLL_PROCESS_DETACH) FlsFree(key);
+  return TRUE;
+}
 
 void *fw_thread_value(void) { return FlsGetValue(key); }
 bool fw_set_thread_value(void *value) { return FlsSetValue(key, value); }
