@@ -75,6 +75,14 @@ def test_tied_weights_are_packed_once():
     assert packed_bytes() - before == pytest.approx(BLOCK_BYTES * 2 / 3, rel=0.01)
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_weight_that_matmul_broadcasts_is_packed_once(rows):
+    before, layer = packed_bytes(), nn.Linear(WIDTH, HIDDEN, bias=False).requires_grad_(False)
+    compiled = frozen(layer)
+    agrees(compiled, layer, torch.randn(rows, 19, 2 * WIDTH).transpose(0, 1)[..., :WIDTH])
+    assert packed_bytes() - before == pytest.approx(layer.weight.nbytes, rel=0.01)
+
+
 def test_projections_of_one_input_share_a_launch(monkeypatch, tmp_path):
     monkeypatch.setenv("FUSEWRIGHT_DUMP_DIR", str(tmp_path))
     block = Block()

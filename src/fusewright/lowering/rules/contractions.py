@@ -89,6 +89,8 @@ def matrix_product(op: Lowering, a: Strided, b: Strided) -> Strided:
         # Nothing is summed, so it is an ordinary broadcast product.
         products = op.temporary(math_type(a.dtype), (*a.sizes[:-1], b.sizes[-1]))
         return op.define(products, lambda at: read(a, at, products.dtype) * read(b, at, products.dtype))
+    if a.rank == 3 and a.sizes[0] == b.sizes[0] != 1 and b.strides[0] == 0:
+        return _with_shared_right(op, a, Strided(b.buffer, b.sizes[1:], b.strides[1:], b.offset))
     is_weight_first = a.buffer in op.products.quantised and b.buffer not in op.products.quantised
     if a.sizes[-2] != 1 and (b.sizes[-1] == 1 or is_weight_first):
         # One column would leave the lanes empty, and only a right operand can be read as codes.
@@ -101,6 +103,16 @@ def matrix_product(op: Lowering, a: Strided, b: Strided) -> Strided:
     sums = op.temporary(FORMATS[dtype].accumulator, (*a.sizes[:-1], b.sizes[-1])).whole
     contract(op, _as_batch(sums), _as_batch(a), _as_batch(b).permute([0, 2, 1]))
     return sums
+
+
+def _with_shared_right(op: Lowering, a: Strided, b: Strided) -> Strided:
+    """The batches are only more rows. `matmul` leaves them apart where joining them would take a copy."""
+    batch, rows, depth = a.sizes
+    if rows != 1 and a.strides[0] != rows * a.strides[1]:
+        a = op.define(op.temporary(a.dtype, a.sizes), functools.partial(read, a))
+    row_stride = a.strides[0 if rows == 1 else 1]
+    sums = matrix_product(op, Strided(a.buffer, (batch * rows, depth), (row_stride, a.strides[2]), a.offset), b)
+    return Strided(sums.buffer, (batch, rows, b.sizes[1]), (rows * sums.strides[0], *sums.strides), sums.offset)
 
 
 @rule(aten.mm.default, aten.bmm.default)
