@@ -40,6 +40,20 @@ def test_code_stays_within_reach_of_its_constants():
     run_python(SCATTERED_ADDRESS_SPACE)
 
 
+AS_ON_WINDOWS = """
+import llvmlite.binding as llvm
+
+triple, create = llvm.get_process_triple(), llvm.create_lljit_compiler
+llvm.get_process_triple = lambda: triple + "-elf"
+llvm.create_lljit_compiler = lambda machine, suppress_errors: create(machine, suppress_errors=suppress_errors)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it arranges Linux's address space")
+def test_and_reaches_them_anywhere_with_the_only_linker_that_windows_has():
+    run_python(AS_ON_WINDOWS + SCATTERED_ADDRESS_SPACE)
+
+
 @pytest.mark.parametrize("count", [1, 5, 100])
 def test_float16_with_the_sign_of_a_float64_needs_no_library_call(count):
     def fn(x, y):

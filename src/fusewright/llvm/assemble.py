@@ -30,8 +30,9 @@ def target_machine(target: Target, level: int = 2) -> Any:
     if target.name == "host" and target.is_x86:
         # A hypervisor may hide features that the CPU's name implies.
         features += [f"-{name}" for name, present in llvm.get_host_cpu_features().items() if not present]
+    reloc, model = ("static", "large") if target.is_linked_in_pieces else ("pic", "small")
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=",".join(features), opt=level, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=",".join(features), opt=level, reloc=reloc, codemodel=model
     )
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from fusewright.llvm.assemble import target_machine
+from fusewright.llvm.target import host_target
 from fusewright.support.shared_lock import lock
 
 # A linker keeps 9 KiB of every library that it ever had, until it and all its libraries are gone.
@@ -19,7 +21,10 @@ _serial_numbers = itertools.count()
 def _linker(generation: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # JITLink keeps a library in one piece. The older linker may put constants beyond the reach of code, and aborts.
+    if host_target().is_linked_in_pieces:
+        # The linker compiles a little code of its own for each library, which must be of the same kind as ours.
+        return llvm.create_lljit_compiler(target_machine(host_target()), suppress_errors=True)
+    # JITLink keeps a library in one piece, so code reaches its constants by short offsets.
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 

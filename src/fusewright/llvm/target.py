@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -38,6 +39,15 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def is_windows(self) -> bool:
+        return "-windows" in self.triple
+
+    @property
+    def is_linked_in_pieces(self) -> bool:
+        """Whether its code is for LLVM's older linker, which may put constants and callees at any distance."""
+        return self.triple.endswith("-elf")
+
+    @property
     def has_avx512(self) -> bool:
         return self.features >= AVX512
 
@@ -67,7 +77,7 @@ AVX512 = AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
 AMX = frozenset({"amx-tile", "amx-int8"})
 
 
-def _cache_sizes() -> dict[str, int]:
+def _cache_sizes() -> dict[str, Any]:
     """Data cache sizes where the system tells them; the defaults suit most other machines."""
     sizes = {}
     for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
@@ -83,6 +93,9 @@ def _cache_sizes() -> dict[str, int]:
 @functools.cache
 def host_target() -> Target:
     triple = llvm.get_process_triple()
+    if "-windows" in triple:
+        # llvmlite has only the older linker there, which aborts unless the sections of a COFF object fall in order.
+        triple += "-elf"
     try:
         features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     except RuntimeError:
@@ -92,7 +105,8 @@ def host_target() -> Target:
     if not triple.startswith("x86_64"):
         bits, registers = 128, 32
         if triple.startswith(("aarch64", "arm64")):
-            features |= {"neon"}
+            # Every Arm Mac has dotprod, whether or not LLVM lists it there.
+            features |= {"neon", "dotprod"} if "-apple-" in triple else {"neon"}
     elif features >= AVX512:
         bits, registers = 512, 32
     else:

@@ -75,7 +75,7 @@ class _TorchThreads(ThreadServices):
         count.builder.call("torch_parallel_for", I32, start, count, grain, body, context)
 
     def yield_thread(self, builder: Builder) -> None:
-        builder.call("sched_yield", I32)
+        builder.call("SwitchToThread" if builder.target.is_windows else "sched_yield", I32)
 
     @contextlib.contextmanager
     def working(self, work: Value) -> Iterator[None]:

@@ -40,7 +40,7 @@ def _position(words: int, wanted: Mapping[int, int]) -> int | None:
 def find_abi() -> Abi | None:
     """None where anything is not as expected. Host programs are then interpreted."""
     is_standard = sys.implementation.name == "cpython" and not sysconfig.get_config_var("Py_GIL_DISABLED")
-    if not is_standard or sys.platform == "win32" or ctypes.sizeof(ctypes.c_void_p) != WORD:
+    if not is_standard or ctypes.sizeof(ctypes.c_void_p) != WORD:
         return None
     with torch_private.disable_current_modes(), torch.inference_mode(False):
         plain = torch_private.empty_strided_cpu((2,), (1,), torch.float32)
