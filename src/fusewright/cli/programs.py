@@ -1,10 +1,12 @@
 """What the commands do with exported models and archives."""
 
+import ctypes
 import logging
 import math
 import os
 import re
 import statistics
+import sys
 import time
 import warnings
 import zipfile
@@ -99,6 +101,14 @@ def _symbols(signature: Signature, assignments: Sequence[str]) -> tuple[Symbols,
     return symbols, names
 
 
+def _memory_bytes() -> int:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX, which starts with its own size
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[1])
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def _check_memory(signature: Signature, symbols: Symbols) -> None:
     """The system may grant more than it has, and then kill the process that fills it."""
     needed = sum(
@@ -106,7 +116,7 @@ def _check_memory(signature: Signature, symbols: Symbols) -> None:
         for slot in signature.slots
         if isinstance(slot, TensorSlot) and slot.device.type == "cpu"
     )
-    if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+    if needed > (memory := _memory_bytes()):
         raise ArgumentError(f"inputs of these sizes do not fit in this machine's {size_text(memory)}; lower a --size")
 
 

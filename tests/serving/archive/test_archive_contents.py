@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import stat
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from edited_archives import members, rewritten
 from torch import nn
 
 import fusewright
+from fusewright.serving.archive import atomic_file
 from fusewright.serving.archive import value_json as values
 
 EVERY_DTYPE = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
@@ -151,3 +153,19 @@ def test_links_and_permissions_stay_and_only_files_are_replaced(program, tmp_pat
         with pytest.raises(OSError, match=message):
             program.save(tmp_path / name)
     assert sorted(os.listdir(tmp_path)) == ["file", "inner", "loop", "pipe"]
+
+
+def test_files_are_replaced_by_their_paths_where_folders_cannot_be_opened(program, tmp_path, monkeypatch):
+    monkeypatch.setattr(atomic_file, "sys", SimpleNamespace(platform="win32"))
+    for name in ("O_DIRECTORY", "fchmod"):
+        monkeypatch.delattr(os, name)
+    (tmp_path / "inner").mkdir()
+    (link := tmp_path / "inner" / "link").symlink_to("../file")
+    for path in (tmp_path / "file", link):
+        assert_saves(program, path)
+    with pytest.raises(IsADirectoryError):
+        program.save(tmp_path / "inner")
+    with pytest.raises(ZeroDivisionError), atomic_file.replacing(link) as file:
+        assert len(os.listdir(tmp_path)) == 3
+        file.write(bytes(1 // 0))
+    assert link.is_symlink() and "graph.json" in members(link) and sorted(os.listdir(tmp_path)) == ["file", "inner"]

@@ -6,13 +6,12 @@ import functools
 import os
 import secrets
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 _MOST_LINKS = 40  # as in Linux
-# Where there is O_PATH, a folder that may be written but not listed opens too.
-_FOLDER_FLAGS = os.O_DIRECTORY | getattr(os, "O_PATH", os.O_RDONLY)
 
 
 @contextlib.contextmanager
@@ -20,13 +19,14 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is whole, or else leaves no trace.
 
     Names are relative to the open folder, since a legal path may be too long to add anything to, or to make absolute.
+    Windows opens no folders, so there they are whole paths.
     """
     with contextlib.ExitStack() as cleanup:
         folder, name, mode = _destination(path, cleanup)
-        unfinished = f".fusewright.{secrets.token_hex(6)}.tmp"
+        unfinished = os.path.join(os.path.dirname(name), f".fusewright.{secrets.token_hex(6)}.tmp")
         try:
             with open(unfinished, "xb", opener=functools.partial(os.open, mode=0o666, dir_fd=folder)) as file:
-                if mode is not None:
+                if sys.platform != "win32" and mode is not None:
                     os.fchmod(file.fileno(), mode)
                 yield file
                 file.flush()
@@ -37,12 +37,17 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
                 os.unlink(unfinished, dir_fd=folder)
 
 
-def _destination(path: Path, cleanup: contextlib.ExitStack) -> tuple[int, str, int | None]:
+def _destination(path: Path, cleanup: contextlib.ExitStack) -> tuple[int | None, str, int | None]:
     """Follows links to an open folder and a name in it, with the permissions of the file there if there is one."""
     folder = None
     for _ in range(_MOST_LINKS + 1):
-        folder, name = os.open(path.parent, _FOLDER_FLAGS, dir_fd=folder), path.name or os.curdir
-        cleanup.callback(os.close, folder)
+        if sys.platform == "win32":
+            name = str(path)
+        else:
+            # Where there is O_PATH, a folder that may be written but not listed opens too.
+            flags = os.O_DIRECTORY | getattr(os, "O_PATH", os.O_RDONLY)
+            folder, name = os.open(path.parent, flags, dir_fd=folder), path.name or os.curdir
+            cleanup.callback(os.close, folder)
         try:
             mode = os.lstat(name, dir_fd=folder).st_mode
         except FileNotFoundError:
@@ -53,5 +58,5 @@ def _destination(path: Path, cleanup: contextlib.ExitStack) -> tuple[int, str, i
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         if not stat.S_ISLNK(mode):
             raise OSError(errno.EINVAL, "Not a regular file")
-        path = Path(os.readlink(name, dir_fd=folder))
+        path = Path(name).parent / os.readlink(name, dir_fd=folder)
     raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
