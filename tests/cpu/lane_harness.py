@@ -1,12 +1,10 @@
-"""Runs an emitter over tensors, through a small JIT of its own."""
+"""Runs an emitter over tensors, in this process or on an emulated Arm CPU."""
 
 import ctypes
-import functools
-import itertools
 import re
 from collections.abc import Callable, Sequence
 
-import llvmlite.binding as llvm
+import arm
 import pytest
 import torch
 
@@ -15,15 +13,14 @@ from fusewright.cpu.elementwise import apply
 from fusewright.ir.ops import Op
 from fusewright.llvm.assemble import assembly, object_code
 from fusewright.llvm.builder import Builder, Function, module_text
+from fusewright.llvm.link import Library
 from fusewright.llvm.ssa import I64, PTR, Value
 from fusewright.llvm.target import Target, host_target, named_targets
 
 Emitter = Callable[..., Value]
 
 TARGETS = [named_targets()[name] for name in ("host", "sse2", "avx2", "avx512", "neon")]
-RUNNABLE = [target for target in TARGETS if target.runs_here]
-
-_library_numbers = itertools.count()
+RUNNABLE = [target for target in TARGETS if target.runs_here or arm.is_emulated(target)]
 
 
 @pytest.fixture
@@ -60,16 +57,16 @@ def mapping(
     return builder.finish()
 
 
-@functools.cache
-def _jit():
-    return llvm.create_lljit_compiler(use_jit_link=True)
+def _call(function: Function, target: Target, count: int, tensors: Sequence[torch.Tensor]) -> None:
+    def enter(builder, words):
+        builder.call_void(function.name, words[0], *(words.address(1 + at) for at in range(len(tensors))))
 
-
-def link(function: Function, target: Target):
-    """The loaded library, which must outlive every call into it."""
-    code = object_code(module_text([function]), target)
-    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    return library.export_symbol(function.name).link(_jit(), f"lanes{next(_library_numbers)}")
+    if arm.is_emulated(target):
+        arm.call(function, target, enter, count, *map(arm.memory, tensors))
+    else:
+        library = Library([object_code(module_text([function]), target)], [function.name])
+        signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * len(tensors))
+        signature(library[function.name])(count, *(tensor.data_ptr() for tensor in tensors))
 
 
 def run(
@@ -81,11 +78,10 @@ def run(
 ) -> torch.Tensor:
     target, result, count = target or host_target(), result or inputs[0].dtype, len(inputs[0])
     lanes = lanes or target.lanes(32)
-    library = link(mapping(emit, [tensor.dtype for tensor in inputs], result, target, lanes), target)
+    function = mapping(emit, [tensor.dtype for tensor in inputs], result, target, lanes)
     padded = [torch.cat([tensor, tensor.new_zeros(-count % lanes)]) for tensor in inputs]
     output = torch.empty(len(padded[0]), dtype=result)
-    signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * (1 + len(inputs)))
-    signature(library["mapping"])(len(output), output.data_ptr(), *(tensor.data_ptr() for tensor in padded))
+    _call(function, target, len(output), [output, *padded])
     return output[:count]
 
 

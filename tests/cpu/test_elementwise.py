@@ -110,6 +110,13 @@ def test_integer_operations(dtype, lanes):
     check_against_eager(ORDERING | ARITHMETIC | LOGIC | SHIFTS | {Op.POW: torch.pow}, dtype, None, lanes)
 
 
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_shifts_and_powers_on_arm_which_treats_large_counts_otherwise(dtype):
+    if (target := named_targets()["neon"]) not in RUNNABLE:
+        pytest.skip("it needs an Arm CPU or QEMU")
+    check_against_eager(SHIFTS | {Op.POW: torch.pow}, dtype, target)
+
+
 def test_bool_operations():
     check_against_eager(ORDERING | LOGIC, torch.bool, None)
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+import arm
 import emulation
 import pytest
 import torch
@@ -21,6 +22,8 @@ from fusewright.llvm.target import named_targets
 from fusewright.quantisation.operator import dequantize
 from fusewright.quantisation.reference import QuantisedTensors, in_panels, rotate
 
+TARGETS = RUNNABLE + [name for name, target in named_targets().items() if arm.is_emulated(target)]
+
 
 def compiled(target, tensors, x, rows):
     sizes, strides = [rows, x.shape[-1]], [x.shape[-1], 1]
@@ -34,6 +37,8 @@ def compiled(target, tensors, x, rows):
 
 def multiplied(target, tensors, x, rows):
     compilation, arguments = compiled(target, tensors, x, rows)
+    if arm.is_emulated(compilation.target):
+        return arm.load(compilation)(arguments)[0]
     with guarded():
         return loader.load(compilation, trusts_layouts=True)(arguments)[0]
 
@@ -44,7 +49,7 @@ def assert_as_reference(got, wanted):
     assert errors.median() < 2e-6 and errors.max() < 5e-3
 
 
-@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", WEIGHT_FORMATS)
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 448, 128), (203, 100, 75), (8, 64, 33)])
 def test_a_product_is_the_references(target, name, rows, depth, columns):
@@ -52,7 +57,7 @@ def test_a_product_is_the_references(target, name, rows, depth, columns):
     assert_as_reference(multiplied(target, tensors, x, columns), tensors.linear(x[:, None], columns))
 
 
-@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("target", TARGETS)
 def test_nothing_saturates_or_wraps_at_the_limits(target):
     """Each row of activations is parallel or opposite to a row of weights, and those are as large as they may be."""
     flat, spiky = torch.randn(14, 64).sign() * 45, torch.zeros(16, 64)
@@ -64,7 +69,7 @@ def test_nothing_saturates_or_wraps_at_the_limits(target):
     torch.testing.assert_close(multiplied(target, tensors, x, 32), tensors.linear(x[:, None], 32))
 
 
-@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("target", TARGETS)
 def test_special_values_stay_in_their_rows_and_stay_special(target):
     tensors, x = rounded(torch.randn(64, 192), "int8"), torch.randn(40, 192)
     for row in range(30):

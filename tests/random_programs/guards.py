@@ -62,7 +62,7 @@ def _run_fenced(kernel, words, sizes, written, scratch_bytes, shares, at_end):
     return status, {address: copies[address].contents() for address in written}
 
 
-def _extent(call, buffer):
+def extent(call, buffer):
     """How packed weights are stored is decided at run time, so their buffer has no true size."""
     if buffer.name.endswith(".packed"):
         return call.argument(buffer).nbytes
@@ -70,7 +70,7 @@ def _extent(call, buffer):
 
 
 def _launch(call, instruction):
-    sizes = [_extent(call, buffer) for buffer in instruction.inputs + instruction.outputs]
+    sizes = [extent(call, buffer) for buffer in instruction.inputs + instruction.outputs]
     scratch_bytes = call.size(instruction.kernel.scratch_bytes)
     shares = 1 if instruction.kernel.work == 0 else 2 + sum(sizes) % 5
 
@@ -90,7 +90,7 @@ def _launch(call, instruction):
 def _allocate(call, instruction):
     call.allocate(instruction)
     if instruction.replaces is None:
-        ctypes.memset(call.argument(instruction.buffer).data_ptr(), _POISON, _extent(call, instruction.buffer))
+        ctypes.memset(call.argument(instruction.buffer).data_ptr(), _POISON, extent(call, instruction.buffer))
 
 
 def _copy(value):
