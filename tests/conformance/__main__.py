@@ -1,5 +1,6 @@
 import argparse
 import sys
+from functools import partial
 
 from differences import raised
 from long_runs import FAILED, PASSED, add_options, journal_for, prepare_process
@@ -7,16 +8,17 @@ from long_runs import FAILED, PASSED, add_options, journal_for, prepare_process
 from conformance import architectures, known_faults, operators, refusals
 from conformance.samples import VARIANTS
 
-_SHAPES = ("static", "dynamic")
+_MODEL_TYPES = list(architectures.ARCHITECTURES)
+_SHAPES, _BUILT_SHAPES = ("static", "dynamic"), ("built static", "built dynamic")
 
 
-def _check_architectures(names, journal, _):
+def _check_architectures(check, variants, names, journal, _):
     for name in names:
-        for shapes in _SHAPES:
+        for shapes in variants:
             if journal.is_due(key := f"{name}/{shapes}"):
                 journal.begin([key])
                 try:
-                    architectures.check(name, dynamic=shapes == "dynamic")
+                    check(name, dynamic=shapes.endswith("dynamic"))
                     journal.record([key], PASSED, [])
                 except Exception as error:
                     journal.record([key], FAILED, raised(error).message)
@@ -24,7 +26,18 @@ def _check_architectures(names, journal, _):
 
 # Each has a title, the names in it, what the second part of its keys may be, and a function that checks some names.
 _SUITES = {
-    "architectures": ("Architectures", list(architectures.ARCHITECTURES), _SHAPES, _check_architectures),
+    "architectures": (
+        "Architectures",
+        _MODEL_TYPES,
+        _SHAPES,
+        partial(_check_architectures, architectures.check, _SHAPES),
+    ),
+    "built": (
+        "Architectures, built",
+        _MODEL_TYPES,
+        _BUILT_SHAPES,
+        partial(_check_architectures, architectures.check_built, _BUILT_SHAPES),
+    ),
     "errors": ("OpInfo error inputs", refusals.REFUSING_OPS, refusals.WAYS, refusals.check_ops),
     "operators": ("OpInfo samples", operators.in_order(), VARIANTS, operators.check_ops),
 }

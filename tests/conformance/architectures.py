@@ -1,10 +1,15 @@
 """One-layer models of many architectures from `transformers`, with random weights."""
 
+import runpy
+import tempfile
 import warnings
 
 import torch
 import transformers
+from torch.export import Dim
 from torch.utils import _pytree as pytree
+
+import fusewright
 
 _BLOCK = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
 _TEXT = {**_BLOCK, "vocab_size": 99, "intermediate_size": 48, "pad_token_id": 0}
@@ -132,3 +137,31 @@ def check(name, *, dynamic):
             actual, expected = _tensors(compiled(**inputs)), _tensors(model(**inputs))
         assert expected
         torch.testing.assert_close(actual, expected)
+
+
+class _OnlyTensors(torch.nn.Module):
+    """A Program cannot return a cache."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs):
+        return _tensors(self.model(**inputs))
+
+
+@torch.no_grad()
+def check_built(name, *, dynamic):
+    model, make_inputs = _OnlyTensors(build(name)), ARCHITECTURES[name][1]
+    example, other = make_inputs(2, 7), make_inputs(5, 11)
+    shapes = {
+        key: {dim: Dim.AUTO for dim, size in enumerate(each.shape) if dynamic and size != other[key].shape[dim]}
+        for key, each in example.items()
+    }
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        fusewright.compile(model, (example,), dynamic_shapes=(shapes,)).build(folder)
+        library = runpy.run_path(f"{folder}/model.py")["load"](threads=torch.get_num_threads())
+        for inputs in [example, other][: 1 + dynamic]:
+            actual = library({key: each.numpy() for key, each in inputs.items()})
+            torch.testing.assert_close(list(map(torch.from_numpy, actual)), model(inputs))

@@ -53,6 +53,11 @@ def test_architecture(name, dynamic):
     architectures.check(name, dynamic=dynamic)
 
 
+@pytest.mark.parametrize(("name", "dynamic"), [("qwen2_moe", False), ("swin", False)])
+def test_built_architecture(name, dynamic):
+    architectures.check_built(name, dynamic=dynamic)
+
+
 def test_gradient_of_a_weighted_loss_of_one_example():
     scores, label, weight = torch.randn(3, requires_grad=True), torch.tensor(2), torch.rand(3)
 

@@ -65,7 +65,10 @@ def install(monkeypatch):
         if isinstance(name, str) and re.search(r"dpbf16ps|bfdot", name):
             return _halves(*arguments)
         if isinstance(name, str) and name in _IN_HALVES:
-            halves = [[x.shuffle(range(x.type.lanes // 2)), x.shuffle(range(x.type.lanes // 2, x.type.lanes))] for x in arguments]
+            halves = [
+                [x.shuffle(range(x.type.lanes // 2)), x.shuffle(range(x.type.lanes // 2, x.type.lanes))]
+                for x in arguments
+            ]
             half = result.element.times(result.lanes // 2)
             low, high = (call(builder, _IN_HALVES[name], half, *each) for each in zip(*halves, strict=True))
             return low.shuffle(range(result.lanes), high)

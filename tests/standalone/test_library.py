@@ -261,6 +261,21 @@ def test_loops_branches_and_random_numbers_run_and_an_endless_loop_can_be_interr
     assert "interrupted" in str(endless.exception())
 
 
+def test_a_dimension_that_only_odd_sizes_leave_empty_does_not_stop_the_build(tmp_path):
+    def blocks(x, y):
+        return x.flatten()[: x.numel() // y.shape[0]].amax(0), x[: x.shape[0] // y.shape[0]] @ y.T
+
+    shapes = ({0: Dim.AUTO}, {0: Dim.AUTO})
+    model = built(
+        fusewright.compile(blocks, (torch.randn(9, 4), torch.randn(3, 4)), dynamic_shapes=shapes), tmp_path
+    ).load()
+    for rows, others in [(9, 3), (20, 2), (13, 5)]:
+        call = torch.randn(rows, 4), torch.randn(others, 4)
+        assert_close(model(*arrays(call)), blocks(*call))
+    with pytest.raises(ValueError, match=r"sizes"):
+        model(*arrays((torch.randn(3, 4), torch.randn(5, 4))))
+
+
 def test_every_op_that_needs_pytorch_is_listed_with_its_line_and_no_file_is_touched(tmp_path):
     def needs_aten(x):
         y = torch.linalg.pinv(x)

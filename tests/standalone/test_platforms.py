@@ -99,13 +99,16 @@ def test_the_code_for_avx512_reads_the_shared_weights_rightly_on_any_x86(mixed, 
     narrow = fusewright.llvm.target.named_targets()["avx2"]
     emulation.install(monkeypatch)
     monkeypatch.setattr("fusewright.llvm.target.Target.has_avx512", False)
-    monkeypatch.setattr(platforms, "_X86", [(name, ("avx2",), dict.fromkeys(more, ())) for name, _, more in platforms._X86])
+    monkeypatch.setattr(
+        platforms, "_X86", [(name, ("avx2",), dict.fromkeys(more, ())) for name, _, more in platforms._X86]
+    )
     monkeypatch.setattr(library, "cached_object", lambda text, *_: (object_code(text, narrow), False))
     monkeypatch.setattr(build, "object_code", lambda text, _: object_code(text, narrow))
     mixed[0].build(tmp_path)
     for name in ("avx-vnni", "avx512", "avx512-vnni"):
         monkeypatch.setenv("FUSEWRIGHT_TARGET", name)
-        assert (model := module_in(tmp_path).load()).instruction_set == name
+        model = module_in(tmp_path).load()
+        assert model.instruction_set == name
         assert_close(list(model(*(each.numpy() for each in mixed[1]))), mixed[2])
 
 

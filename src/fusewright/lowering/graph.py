@@ -3,18 +3,20 @@
 import functools
 import operator
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import fx
 
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Symbol, Symbolic
+from fusewright.ir.algebra.index import Index, Symbol, Symbolic
 from fusewright.ir.buffer import Buffer, Opaque, Strided, may_overlap
 from fusewright.ir.expr import Expr, apply
 from fusewright.ir.ops import Op
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, LoopProgram, Value, leaves, map_leaves, values_in
+from fusewright.ir.safety.checks import SizeCheck
 from fusewright.lowering.control import Block, Condition
 from fusewright.lowering.dtypes import require_eager_dtypes
 from fusewright.lowering.layout import Layouts
@@ -31,7 +33,16 @@ from fusewright.lowering.seeds import (
 )
 from fusewright.lowering.sizes import Sizes
 from fusewright.lowering.subgraphs import Subgraphs, subgraph_op
-from fusewright.lowering.table import RULES, RULES_BY_NAME, Lowering, Products, Unsupported, aten, require
+from fusewright.lowering.table import (
+    RULES,
+    RULES_BY_NAME,
+    Lowering,
+    Products,
+    Unsupported,
+    assuming_elements,
+    aten,
+    require,
+)
 from fusewright.lowering.whole_graph import Coverage, WholeGraph, obstacle_in
 from fusewright.support import torch_private
 from fusewright.support.errors import CompileError
@@ -40,6 +51,7 @@ from fusewright.support.torch_private import storage_of
 _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 # These address the storage itself, so they see its offset and gaps.
 _STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+_NO_CODE_FOR_EMPTY = "these sizes leave a dimension empty, which a built library has no code for"
 _OUT_VARIANTS = {packet.default: packet.out for packet in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)}
 
 
@@ -274,14 +286,17 @@ class _GraphLowering:
             seed = self._seeds.draw(lowering.origin, example) if seed is None else seed
             # Each turn of a loop draws other numbers.
             lowering.seed = functools.reduce(functools.partial(apply, Op.RANDOM_BITS), self._block.turns, seed)
-        if (found := match_written_out(node)) is not None:
-            # The steps before it are lowered as usual, and then found dead.
-            scores = self._values[found.softmax].sizes
-            lower_written_out(lowering, found, scores, args[1], *self._resolve(found.operands))
-        elif node in self._written_back and op in REGION_RULES:
-            REGION_RULES[op](lowering, *positional, **named)
-        else:
-            lower_op(lowering, *positional, **named)
+        # Without ATen, it is better to refuse the rare call that has an empty dimension than to refuse them all.
+        with nullcontext(list[Index]()) if self._products.has_aten else assuming_elements() as assumed:
+            if (found := match_written_out(node)) is not None:
+                # The steps before it are lowered as usual, and then found dead.
+                scores = self._values[found.softmax].sizes
+                lower_written_out(lowering, found, scores, args[1], *self._resolve(found.operands))
+            elif node in self._written_back and op in REGION_RULES:
+                REGION_RULES[op](lowering, *positional, **named)
+            else:
+                lower_op(lowering, *positional, **named)
+        size_checks += [SizeCheck(size - 1, _NO_CODE_FOR_EMPTY, (), lowering.origin) for size in dict.fromkeys(assumed)]
         check(op, lowering.steps)
         self._steps += lowering.steps
         self._size_checks += size_checks

@@ -6,6 +6,8 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
@@ -48,8 +50,25 @@ def require(condition: object, reason: str) -> None:
         raise Unsupported(reason)
 
 
+_assumed_filled: ContextVar[list[Index] | None] = ContextVar("assumed_filled", default=None)
+
+
 def require_elements(*sizes: Index) -> None:
-    require(all(less_equal(1, size) for size in sizes), "a dimension that it reads may be empty")
+    doubtful = [size for size in sizes if not less_equal(1, size)]
+    if (assumed := _assumed_filled.get()) is not None and all(hint(size) > 0 for size in doubtful):
+        assumed += doubtful
+    else:
+        require(not doubtful, "a dimension that it reads may be empty")
+
+
+@contextmanager
+def assuming_elements() -> Iterator[list[Index]]:
+    """Lets rules take it that sizes like the example's are not 0. It collects those, for the caller to check."""
+    token = _assumed_filled.set(assumed := list[Index]())
+    try:
+        yield assumed
+    finally:
+        _assumed_filled.reset(token)
 
 
 def overloads(*ops: Any) -> Iterator[Any]:

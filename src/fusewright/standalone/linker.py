@@ -40,7 +40,7 @@ def link(name: str, inputs: Sequence[str], where: Platform, folder: Path, *, gen
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(compile_source, sources))
-    objects = dict.fromkeys(f"{Path(each).stem}.o" for each in [*sources, *inputs])
+    objects = dict.fromkeys(f"{Path(each).stem}.o" for each in [*parts, *inputs])
     library = where.library_file(name)
     own = {
         "linux": [f"-Wl,-soname,{library}", "-Wl,--no-undefined", "-Wl,-z,noexecstack"],
