@@ -31,6 +31,13 @@ def interpreted(fn, *args):
     return loader.interpreter(compilation_of(fn, *args))
 
 
+def extent(call, buffer):
+    """How packed weights are stored is decided at run time, so their buffer has no true size."""
+    if buffer.name.endswith(".packed"):
+        return call.argument(buffer).nbytes
+    return call.size(buffer.nbytes) if call.size(buffer.numel) else 0  # whatever an empty tensor's strides span
+
+
 def settled_stats():
     gc.collect()
     return fusewright.stats()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from built import ARM
-from random_programs.guards import extent
+from helpers import extent
 
 from fusewright.host.emit.records import Record
 from fusewright.host.ir import Launch

@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 from differences import why_not_close
+from helpers import extent
 
 from fusewright.host.ir import Allocate, Launch
 from fusewright.runtime import interpreter, threads
@@ -60,13 +61,6 @@ def _run_fenced(kernel, words, sizes, written, scratch_bytes, shares, at_end):
         scratch = Fenced(scratch_bytes, at_end=at_end)
         status |= _KERNEL(kernel)(arguments, scratch.address, share, shares)
     return status, {address: copies[address].contents() for address in written}
-
-
-def extent(call, buffer):
-    """How packed weights are stored is decided at run time, so their buffer has no true size."""
-    if buffer.name.endswith(".packed"):
-        return call.argument(buffer).nbytes
-    return call.size(buffer.nbytes) if call.size(buffer.numel) else 0  # whatever an empty tensor's strides span
 
 
 def _launch(call, instruction):
