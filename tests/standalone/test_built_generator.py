@@ -41,6 +41,7 @@ def prompt_of(length):
     [
         {},
         {"max_new_tokens": 25, "eos_token_id": None, "repetition_penalty": 1.0},
+        {"eos_token_id": list(range(10, 60)), "max_length": 30, "min_length": 24, "num_beams": 1, "pad_token_id": 0},
         {"eos_token_id": list(range(10, 60)), "min_new_tokens": 6, "repetition_penalty": 1.8},
     ],
 )
@@ -66,7 +67,7 @@ def test_sampling_has_the_distribution_of_transformers_and_follows_its_seed(chat
 
 
 def test_a_callback_can_stop_generation_or_raise(chat):
-    assert len(chat[3].generate([5, 6], lambda _: True)) == 3
+    assert len(chat[3].generate([5, 6], lambda _: True)) == len(chat[3].generate([5, 6], lambda _: np.True_)) == 3
     with pytest.raises(ZeroDivisionError):
         chat[3].generate([5, 6], lambda _: 1 / 0)
 

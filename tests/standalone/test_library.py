@@ -1,5 +1,6 @@
 """Built libraries against eager and against their Programs, through the Python module."""
 
+import math
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from built import arrays, assert_close, built, compile_c, module_in, run_example
 from served_models import Decoder, Encoder, sentences
 from torch import nn
@@ -96,7 +98,12 @@ def test_results_go_into_the_callers_arrays_in_any_layout(encoder):
         outputs = [np.zeros(shape, np.float32, order=order) for shape in [(3, 9, 50), (3, 9), (3, 9)]]
         assert model.run_into(outputs, *call) is outputs
         assert all(map(np.array_equal, outputs, [wanted.hidden, *wanted.extremes]))
+    both = np.zeros((3, 9, 2), np.float32)
+    for halves in (np.hsplit(both.reshape(3, 18), 2), [both[..., 0], both[::-1, :, 1]]):
+        model.run_into([outputs[0], *halves], *call)
+        assert all(map(np.array_equal, halves, wanted.extremes))
     for wrong, message in [
+        ([outputs[0], both.reshape(3, 18)[:, :9], both.reshape(3, 18)[:, 8:17]], "must not share memory"),
         ([outputs[0][:2], *outputs[1:]], r"result.hidden must have shape \[3, 9, 50\], but got \[2, 9, 50\]"),
         (
             [outputs[0], outputs[1], outputs[1]],
@@ -140,7 +147,7 @@ def test_threads_share_a_model_and_its_results_outlive_it(encoder):
 
 
 SERVER = """
-import os, sys, time
+import _ctypes, ctypes, os, shutil, sys, time
 import numpy as np
 import my_encoder
 
@@ -165,6 +172,10 @@ assert os.waitpid(child, 0)[1] == 0
 model.close(), alone.close()
 while threads() > before:
     time.sleep(0.01)
+_ctypes.dlclose(ctypes.CDLL(shutil.copy("libmy_encoder.so", "./copy.so"))._handle)
+if (child := os.fork()) == 0:
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
 assert not {"torch", "llvmlite", "fusewright"} & set(sys.modules)
 """
 
@@ -186,7 +197,7 @@ def test_the_example_builds_with_cc_and_writes_the_results(encoder, tmp_path):
 
 def test_each_open_model_has_state_of_its_own_which_can_be_reset(tmp_path):
     eager, steps = Decoder(), torch.randn(4, 1, 8)
-    module = built(fusewright.compile(eager, steps[0]), tmp_path)
+    module = built(fusewright.compile(eager, steps[0]), tmp_path, "runtime")  # as one of our own headers is called
     first, second, wanted = module.load(), module.load(), [tuple(each.clone() for each in eager(x)) for x in steps]
     with pytest.raises(ValueError, match="must have shape"):
         first.run_into([np.zeros((1, 8), np.float32), np.zeros((3, 8), np.float32)], steps[0].numpy())
@@ -274,6 +285,28 @@ def test_a_dimension_that_only_odd_sizes_leave_empty_does_not_stop_the_build(tmp
         assert_close(model(*arrays(call)), blocks(*call))
     with pytest.raises(ValueError, match=r"sizes"):
         model(*arrays((torch.randn(3, 4), torch.randn(5, 4))))
+
+
+def on_numbers(x, count, labels):
+    rows, side = x.shape[0], torch.sym_int(x.shape[0] ** 0.5)
+    padded = F.pad(x, (0, 0, 0, math.ceil(rows / 8) * 8 - rows))
+    resized = F.interpolate(x[None, None], scale_factor=(1.5, 0.5), mode="bilinear")
+    picked = x[:, :count], x[labels[0]], F.one_hot(labels, 5)
+    return padded, resized, x * (1 / (rows - 3)) + rows**-0.3, torch.arange(side), *picked, torch.sym_sqrt(rows)
+
+
+def test_what_python_computes_from_sizes_and_asserts_is_built_too(tmp_path):
+    labels, shapes = torch.tensor([4, 0]), ({0: Dim.AUTO}, Dim.DYNAMIC, None)
+    program = fusewright.compile(on_numbers, (torch.randn(10, 6), 3, labels), dynamic_shapes=shapes)
+    model = built(program, tmp_path).load()
+    for rows, count in [(10, 3), (25, 6), (49, 2), (23, 4)]:
+        call = torch.randn(rows, 6), count, labels
+        *got, root = model(*arrays(call))
+        assert_close((*got, float(root)), on_numbers(*call))
+    with pytest.raises(ValueError, match="Class values must be smaller than num_classes"):
+        model(*arrays((*call[:2], labels + 1)))
+    with pytest.raises(ZeroDivisionError):
+        model(*arrays((torch.randn(3, 6), 3, labels // 2)))
 
 
 def test_every_op_that_needs_pytorch_is_listed_with_its_line_and_no_file_is_touched(tmp_path):

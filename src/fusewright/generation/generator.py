@@ -94,7 +94,10 @@ class Generator:
 
     def build(self, out: FilePath, target: str | None = None, name: str = "model", **settings: Any) -> None:
         """As a Program's, with a C function that generates. `settings` replace those of the generation config."""
-        chosen = settings_from(self._facts["config"], None, settings)
+        try:
+            chosen = settings_from(self._facts["config"], None, settings)
+        except ArgumentError as error:
+            raise ArgumentError(f"{error} (settings are arguments of Generator.build, in Python)") from None
         for unsupported in ("max_time", "return_dict_in_generate", "output_scores", "output_logits"):
             if unsupported in settings and getattr(chosen, unsupported) != getattr(Settings, unsupported):
                 raise ArgumentError(f"a built library does not support {unsupported}")

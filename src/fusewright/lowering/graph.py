@@ -44,6 +44,7 @@ from fusewright.lowering.table import (
     require,
 )
 from fusewright.lowering.whole_graph import Coverage, WholeGraph, obstacle_in
+from fusewright.lowering.without_python import Numbers, Real
 from fusewright.support import torch_private
 from fusewright.support.errors import CompileError
 from fusewright.support.torch_private import storage_of
@@ -51,6 +52,7 @@ from fusewright.support.torch_private import storage_of
 _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 # These address the storage itself, so they see its offset and gaps.
 _STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+_TAKES_A_FLOAT = "it takes a float that is computed from sizes"
 _NO_CODE_FOR_EMPTY = "these sizes leave a dimension empty, which a built library has no code for"
 _OUT_VARIANTS = {packet.default: packet.out for packet in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)}
 
@@ -97,7 +99,7 @@ class _GraphLowering:
         self._values: dict[fx.Node, Any] = {}
         self._generated: set[Buffer] = set()
         self._subgraphs = Subgraphs(whole, sizes, block, self._lower_body)
-        self._layouts = Layouts(self._steps)
+        self._layouts, self._numbers = Layouts(self._steps), Numbers(sizes, block)
         self._written_back = copies_of_mutated_inputs(module.graph)
         self._read_as_storage = {
             storage_of(example_of(node.args[0])) for node in module.graph.nodes if node.target in _STORAGE_READERS
@@ -110,7 +112,7 @@ class _GraphLowering:
         # Integers first, so that sizes made of them are known as such.
         for node in sorted(placeholders, key=lambda node: not isinstance(example_of(node), torch.SymInt)):
             inputs[node], self._values[node] = self._receive(node.name, example_of(node), bindings)
-        outputs = tuple(self._lower_nodes())
+        outputs = tuple(self._numbers.in_tensors(self._module.graph.output_node(), self._lower_nodes()))
         ordered = tuple(inputs[node] for node in placeholders)
         steps = self._seeds.drawn_before(self._steps)
         used = {*values_in(outputs), *(value for step in steps for value in step.reads)}
@@ -182,7 +184,12 @@ class _GraphLowering:
             return None
         if (on_sizes := self._subgraphs.on_sizes(node, args)) is not NotImplemented:
             return on_sizes
+        if not self._products.has_aten:
+            if (number := self._numbers.lower(node, args)) is not NotImplemented:
+                return number
+            args = self._numbers.as_operands(node, args)
         try:
+            require(not any(isinstance(leaf, Real) for leaf in leaves((args, kwargs))), _TAKES_A_FLOAT)
             if (name := subgraph_op(node)) is not None:
                 return self._subgraphs.lower(node, name, self._as_in_eager(args))
             return self._generate(node, args, kwargs)

@@ -116,24 +116,30 @@ class Subgraphs:
     def on_sizes(self, node: fx.Node, args: Any) -> object:
         """Lowers what the host can do with integers by itself. Gives NotImplemented for anything else."""
         example, is_in_body = example_of(node), self._block.is_body
-        if isinstance(example, torch.SymBool) and _only_steers(node, is_in_body=is_in_body):
+        # Where Python is at hand, it raises eager's own errors.
+        is_native = is_in_body or not self._whole.products.has_aten
+        if isinstance(example, torch.SymBool) and _only_steers(node, is_in_body=is_in_body, is_native=is_native):
             return NotImplemented if (margin := self._sizes.margin(example)) is None else Condition(margin)
         if node.target is aten._assert_scalar.default and isinstance(args[0], Condition):
             message = args[1].replace("{", "{{").replace("}", "}}")
             self._block.checks.append(SizeCheck(args[0].margin, message, (), origin_of(node)))
             return None
-        if is_in_body and node.target is aten._local_scalar_dense.default and isinstance(example, torch.SymInt):
+        if is_native and node.target is aten._local_scalar_dense.default and isinstance(example, torch.SymInt):
             if isinstance(args[0], Strided) and args[0].numel == 1:
                 return self._load(example, args[0], origin_of(node))
         return NotImplemented
 
 
-def _only_steers(node: fx.Node, *, is_in_body: bool) -> bool:
+def _only_steers(node: fx.Node, *, is_in_body: bool, is_native: bool) -> bool:
     """Whether nothing needs a truth value as a Python object."""
     return all(
         (subgraph_op(user) == "cond" and user.args[0] is node and node not in leaves(user.args[1:]))
-        or (isinstance(example_of(user), torch.SymBool) and _only_steers(user, is_in_body=is_in_body))
-        or (is_in_body and (user.op == "output" or user.target is aten._assert_scalar.default))
+        or (
+            isinstance(example_of(user), torch.SymBool)
+            and _only_steers(user, is_in_body=is_in_body, is_native=is_native)
+        )
+        or (is_in_body and user.op == "output")
+        or (is_native and user.target is aten._assert_scalar.default)
         for user in node.users
     )
 

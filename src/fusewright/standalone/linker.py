@@ -43,7 +43,8 @@ def link(name: str, inputs: Sequence[str], where: Platform, folder: Path, *, gen
     objects = dict.fromkeys(f"{Path(each).stem}.o" for each in [*parts, *inputs])
     library = where.library_file(name)
     own = {
-        "linux": [f"-Wl,-soname,{library}", "-Wl,--no-undefined", "-Wl,-z,noexecstack"],
+        # It stays loaded, since its handlers for a fork cannot be taken back.
+        "linux": [f"-Wl,-soname,{library}", "-Wl,--no-undefined", "-Wl,-z,noexecstack", "-Wl,-z,nodelete"],
         "macos": [f"-Wl,-install_name,@rpath/{library}"],
         # Zig would take minutes to compile MinGW's own runtime, of which the library needs nothing.
         "windows": [

@@ -138,15 +138,13 @@ class _Result:
 class Record(dict[Any, Any]):
     """Stands for an object of the model's, such as a dataclass. Its fields answer to names and to positions."""
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
+    def __getattribute__(self, name: str) -> Any:
+        return self[name] if name in self else super().__getattribute__(name)
 
     def __missing__(self, position: Any) -> Any:
         if not isinstance(position, int):
             raise KeyError(position)
-        return list(self.values())[position]
+        return list(dict.values(self))[position]
 
 
 def _kinds(tree: _Tree) -> list[str]:
@@ -283,21 +281,22 @@ class Model:
     def generate(self, prompt: Any, on_token: Callable[[int], object] | None = None, **settings: Any) -> Any:
         """For a language model: continues one row of tokens, and returns the whole of it.
 
-        `on_token` gets each new token, and stops generation by returning True. The settings are `eos_token_id` and the
-        numbers in the header's `fw_generation`. Without a `seed`, each call samples anew.
+        `on_token` gets each new token, and stops generation by returning True. The settings are `eos_token_id`,
+        `max_length`, `min_length` and the numbers in the header's `fw_generation`.
+        Without a `seed`, each call samples anew.
         """
         if "generate" not in self._library.functions:
             raise Error("only a library that was built from a Generator can generate")
         given = np.asarray(prompt)
         if (given.size and given.dtype.kind not in "iu") or given.shape[:-1] not in ((), (1,)) or not given.ndim:
             raise ArgumentError(f"the prompt must be one row of integers, but got {given.dtype}{list(given.shape)}")
-        tokens, chosen = np.ascontiguousarray(given, np.int64), self._generation(settings)
+        tokens, chosen = np.ascontiguousarray(given, np.int64), self._generation(settings, given.size)
         text, errors = tokens.ravel().tolist(), list[BaseException]()
 
         def take(token: int, _: object) -> bool:
             try:
                 text.append(token)
-                return on_token is not None and on_token(token) is True
+                return on_token is not None and isinstance(stops := on_token(token), bool | np.bool_) and bool(stops)
             except BaseException as error:  # it cannot pass through C
                 errors.append(error)
                 return True
@@ -307,11 +306,20 @@ class Model:
             raise errors[0]
         return np.array(text, np.int64).reshape(*given.shape[:-1], -1)
 
-    def _generation(self, settings: Mapping[str, Any]) -> Any:
+    def _generation(self, settings: Mapping[str, Any], prompt_length: int) -> Any:
         chosen = _Generation.from_buffer_copy(self._library.functions["default_generation"]().contents)
         chosen.seed = int.from_bytes(os.urandom(8), "little")
         for name, value in settings.items():
-            if name == "eos_token_id":
+            if name == "pad_token_id" or (name in ("num_beams", "use_cache") and value == 1):
+                continue  # with one row, none of these changes a token
+            if name in ("max_length", "min_length"):
+                if value is not None and settings.get(own := name.replace("length", "new_tokens")) is None:
+                    if name == "max_length" and value <= prompt_length:
+                        raise ArgumentError(f"the prompt has {prompt_length} tokens, so {name}={value} leaves no room")
+                    setattr(chosen, own, max(value - prompt_length, 0))
+            elif name == "top_k" and value is None:
+                chosen.top_k = 0
+            elif name == "eos_token_id":
                 ends = [] if value is None else np.ravel(value).tolist()
                 chosen.eos_token_ids, chosen.eos_token_count = (c_int64 * len(ends))(*ends), len(ends)
             elif name not in dict(_Generation._fields_) or name.startswith("eos"):

@@ -55,7 +55,9 @@ class Version:
         calls = (step for step in self._steps if isinstance(step, Call) and not isinstance(step, ControlFlow))
         reasons = {call.origin: call.reason for call in calls}
         left = (each for each in self.host.walk() if isinstance(each, CallAten | Start) and not draws_seeds(each))
-        return {each.origin: reasons.get(each.origin) or "it runs in Python" for each in left}
+        found = {each.origin: reasons.get(each.origin) for each in left}
+        # Arithmetic in Python is mostly on what such an op gives, and would only hide that.
+        return {origin: why for origin, why in found.items() if why} or dict.fromkeys(found, "it runs in Python")
 
 
 class WeightPlacer:

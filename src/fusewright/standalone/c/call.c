@@ -41,7 +41,7 @@ static fw_status check_tensors(const fw_tensor_info *infos, const DLTensor *tens
 
 /* Kernels read every argument before they write any, which is wrong for tensors that overlap.
  * `extents` has those of the arguments, and then of the given results. */
-static fw_status check_overlaps(const fw_extent *extents, size_t given_count) {
+static fw_status check_overlaps(const DLTensor *arguments, const DLTensor *given, const fw_extent *extents, size_t given_count) {
   const fw_description *about = &fw_the_program.description;
   size_t first_result = about->argument_count, count = first_result + given_count;
   for (size_t written = 0; written < count; written++) {
@@ -50,6 +50,8 @@ static fw_status check_overlaps(const fw_extent *extents, size_t given_count) {
     /* An argument that is only read may share memory with a result. It is copied first. */
     for (size_t other = is_result ? written + 1 : 0; other < count; other++) {
       if (other == written || !fw_overlap(extents[written], extents[other])) continue;
+      if (fw_interleave(is_result ? &given[written - first_result] : &arguments[written],
+                        other >= first_result ? &given[other - first_result] : &arguments[other])) continue;
       return fw_fail(FW_BAD_ARGUMENT, "%s is written to, so it must not share memory with %s",
                      is_result ? about->results[written - first_result].name : about->arguments[written].name,
                      other >= first_result ? about->results[other - first_result].name : about->arguments[other].name);
@@ -109,7 +111,7 @@ static fw_status run_checked(fw_model *model, const DLTensor *arguments, const D
   if (!call.status && (given_count || program->updates_arguments)) {
     for (size_t at = 0; at < count + given_count; at++)
       extents[at] = fw_extent_of(at < count ? &arguments[at] : &given[at - count]);
-    call.status = check_overlaps(extents, given_count);
+    call.status = check_overlaps(arguments, given, extents, given_count);
   }
   if (!call.status) call.status = lay_out(&call, arguments, extents, given_count, copies);
   if (!call.status) run_version(&call, version);

@@ -61,6 +61,11 @@ int64_t fw_nanoseconds(void) {
 }
 
 void fw_at_fork(void (*before)(void), void (*after)(void), void (*in_child)(void)) {
+#ifdef __APPLE__
+  /* The handlers cannot be taken back, so the library must stay loaded. On Linux, the linker sees to that. */
+  Dl_info own;
+  if (dladdr((void *)fw_at_fork, &own)) dlopen(own.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+#endif
   pthread_atfork(before, after, in_child);
 }
 

@@ -115,6 +115,7 @@ bool fw_repeats_elements(const DLTensor *tensor);
 typedef struct { uintptr_t start, end; } fw_extent;
 fw_extent fw_extent_of(const DLTensor *tensor);
 static inline bool fw_overlap(fw_extent a, fw_extent b) { return a.start < b.end && b.start < a.end; }
+bool fw_interleave(const DLTensor *a, const DLTensor *b);
 void fw_copy(const DLTensor *into, const DLTensor *from);
 DLManagedTensor *fw_new_tensor(DLDataType dtype, int32_t rank, const int64_t *shape, size_t nbytes);
 

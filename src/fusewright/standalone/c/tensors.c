@@ -99,6 +99,30 @@ fw_extent fw_extent_of(const DLTensor *tensor) {
   return extent;
 }
 
+/* Where a tensor's bytes lie within each period of memory. The end may be beyond the period, and then wraps round. */
+static fw_extent extent_within(const DLTensor *tensor, uintptr_t period) {
+  int64_t room[FW_MOST_RANK];
+  const int64_t *strides = strides_of(tensor, room);
+  uintptr_t itemsize = fw_itemsize(tensor->dtype), start = fw_extent_of(tensor).start % period, length = itemsize;
+  for (int32_t dim = 0; dim < tensor->ndim; dim++)
+    if (tensor->shape[dim] > 1)
+      length += (uintptr_t)llabs(strides[dim]) * itemsize % period * (uintptr_t)(tensor->shape[dim] - 1);
+  return (fw_extent){start, start + length};
+}
+
+static bool takes_turns_with(const DLTensor *tensor, const DLTensor *other) {
+  for (int32_t dim = 0; tensor->strides && dim < tensor->ndim; dim++) {
+    if (tensor->shape[dim] < 2 || !tensor->strides[dim]) continue;
+    uintptr_t period = (uintptr_t)llabs(tensor->strides[dim]) * fw_itemsize(tensor->dtype);
+    fw_extent a = extent_within(tensor, period), b = extent_within(other, period);
+    if ((a.end <= b.start && b.end <= a.start + period) || (b.end <= a.start && a.end <= b.start + period)) return true;
+  }
+  return false;
+}
+
+/* Whether each lies in the other's gaps, as two halves of a matrix's columns do. It may miss a rarer pattern. */
+bool fw_interleave(const DLTensor *a, const DLTensor *b) { return takes_turns_with(a, b) || takes_turns_with(b, a); }
+
 /* A loop of a copy. Its steps are in bytes. */
 typedef struct { int64_t count, into_step, from_step; } copy_loop;
 
