@@ -1,10 +1,12 @@
 """Built libraries: their size, start-up and memory beside ONNX Runtime's, and their calls beside a Program's."""
 
+import py_compile
 import runpy
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -24,13 +26,16 @@ from benchmarks.zoo import MODELS
 
 CONTENDERS = ("onnxruntime", "onnxruntime-optimised", "fusewright")
 CASES = ("minilm-sentence", "minilm-batch", "resnet50")
-ROUNDS, STEADY_SECONDS, SMALL_SECONDS = 7, 12, 2
+ROUNDS, SMALL_SECONDS = 15, 4
+# A margin of 3% is less than one call differs from the next.
+STEADY_ROUNDS, STEADY_SECONDS = 60, 25
 
 
 def _built(model, args, folder):
     """The Program, and the model as the library's Python module opens it."""
     program = fusewright.compile(model, args)
     program.build(folder)
+    py_compile.compile(folder / "model.py")  # as pip has done for the peer
     return program, runpy.run_path(str(folder / "model.py"))["load"](threads=torch.get_num_threads())
 
 
@@ -63,12 +68,13 @@ def _fresh_processes(case, workload, folder, settings):
 
 def _models(settings, report):
     sooner, memory, sizes, steady = {}, {}, {}, {}
+    steadily = replace(settings, rounds=settings.rounds or STEADY_ROUNDS)
     for case in settings.cases(CASES):
         model, args, _ = workload = MODELS[case]()
         with tempfile.TemporaryDirectory() as temporary:
             program, opened = _built(model, args, folder := Path(temporary))
             calls = {"program": partial(program, *args), "library": partial(opened, *(each.numpy() for each in args))}
-            times = race(calls, model(*args), settings, STEADY_SECONDS, separate_pools=True)
+            times = race(calls, model(*args), steadily, STEADY_SECONDS, separate_pools=True)
             seconds, peaks = _fresh_processes(case, workload, folder, settings)
             sizes[case] = next(folder.glob("libmodel.*")).stat().st_size / 1e6
         steady[case], sooner[case] = times["library"] / times["program"], speedup(seconds, "fusewright", CONTENDERS[:2])

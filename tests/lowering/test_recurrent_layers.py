@@ -11,6 +11,7 @@ LAYERS = {
     "stacked, both ways": lambda: nn.LSTM(5, 8, 2, bidirectional=True, batch_first=True, dropout=0.5),
     "projected": lambda: nn.LSTM(5, 12, 2, proj_size=7, bidirectional=True, bias=False),
     "gru": lambda: nn.GRU(5, 33, 2, bidirectional=True),
+    "too wide to share a loop": lambda: nn.GRU(5, 420, bidirectional=True),
     "double": lambda: nn.GRU(5, 6, batch_first=True, bias=False).double(),
     "tanh": lambda: nn.RNN(5, 9, 3),
     "relu": lambda: nn.RNN(5, 9, nonlinearity="relu", bidirectional=True),
@@ -66,14 +67,16 @@ def test_the_backend_where_dynamo_admits_the_layer(records):
 @pytest.mark.parametrize(("name", "most"), [("int8", 0.02), ("bfloat16", 0.01)])
 @torch.no_grad()
 def test_both_weights_are_quantised(name, most):
-    layer, x = nn.LSTM(64, 128), torch.randn(12, 2, 64)
+    layer, x = nn.LSTM(64, 128, bidirectional=True), torch.randn(12, 2, 64)
     program, wanted = fusewright.compile(layer, x, quantize=name), layer(x)[0]
-    assert {each.name: each.format for each in program.report.weights} == {"weight_ih_l0": name, "weight_hh_l0": name}
+    assert {each.name: each.format for each in program.report.weights} == {
+        f"weight_{kind}_l0{way}": name for kind in ("ih", "hh") for way in ("", "_reverse")
+    }
     assert 0 < (program(x)[0] - wanted).norm() / wanted.norm() < most
 
 
 @torch.no_grad()
 def test_the_operator_in_eager_walks_backwards_too():
     layer, x = nn.LSTM(3, 4, bidirectional=True), torch.randn(5, 2, 3)
-    outputs, hidden, _ = recurrence("lstm", x, [torch.zeros(2, 4)] * 2, *layer.all_weights[1], None, True)
-    torch.testing.assert_close((outputs, hidden), (layer(x)[0][..., 4:], layer(x)[1][0][1]))
+    outputs, *state = recurrence("lstm", x, [torch.zeros(2, 2, 4)] * 2, *zip(*layer.all_weights, strict=True), [])
+    torch.testing.assert_close((outputs, tuple(state)), layer(x))

@@ -93,9 +93,9 @@ def _weights_read_by(node: fx.Node) -> Iterator[tuple[fx.Node, list[int], Operan
         if node.target is not aten.mv.default:
             yield right, [-1, -2], Operand(left, -1)
     elif node.target is recurrence:
-        yield args[3], [0, 1], Operand(args[1], -1)
+        yield from ((weight, [0, 1], Operand(args[1], -1)) for weight in args[3])
         # What these multiply is in no node, so nothing is learnt of it.
-        yield from ((weight, [0, 1], None) for weight in (args[4], args[7]) if weight is not None)
+        yield from ((weight, [0, 1], None) for weight in (*args[4], *args[7]))
     elif str(node.target) in GROUPED_PRODUCTS:
         yield args[1], [-1, -2], Operand(args[0], -1)
     elif node.target is aten.embedding.default:

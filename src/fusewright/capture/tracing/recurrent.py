@@ -63,15 +63,10 @@ def _layers(
     count = len(params) // (num_layers * directions)
     x, last = x.transpose(0, 1) if batch_first else x, []
     for layer in range(num_layers):
-        outputs = []
-        for number in range(layer * directions, (layer + 1) * directions):
-            input_weight, hidden_weight, *others = params[number * count : (number + 1) * count]
-            biases = [others.pop(0), others.pop(0)] if has_biases else [None, None]
-            weights = input_weight, hidden_weight, *biases, others[0] if others else None
-            output, *state = recurrence(
-                cell, x, [each[number] for each in initial], *weights, bool(number % directions)
-            )
-            outputs.append(output)
-            last.append(state)
-        x = torch.cat(outputs, -1) if bidirectional else outputs[0]
-    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*last, strict=True))
+        own = range(layer * directions, (layer + 1) * directions)
+        input_weights, hidden_weights, *others = ([params[at * count + kind] for at in own] for kind in range(count))
+        biases = [others.pop(0), others.pop(0)] if has_biases else [[], []]
+        weights = input_weights, hidden_weights, *biases, others[0] if others else []
+        x, *state = recurrence(cell, x, [each[own.start : own.stop] for each in initial], *weights)
+        last.append(state)
+    return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*last, strict=True))

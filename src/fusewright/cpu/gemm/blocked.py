@@ -1,6 +1,7 @@
 """Multiplies by micro-panels of B, one tile of C at a time."""
 
 import functools
+import itertools
 
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, steps_per_turn, zeros
@@ -12,6 +13,8 @@ from fusewright.llvm.ssa import Value
 
 # How far ahead of its use B is asked into the L1 cache: from the L2 cache, and from memory.
 _BYTES_AHEAD_IN_CACHE, _BYTES_AHEAD_IN_MEMORY = 1024, 2048
+_SUMS_THAT_HIDE_LATENCY = 8
+_MOST_EVENED_ROWS = 128
 
 
 def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value) -> None:
@@ -19,6 +22,7 @@ def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value
     # An example with the few rows of a thin product says nothing of the calls that come here.
     rows = gemm.contraction.rows
     typical_tiles = -(-max(hint(rows) if hint(rows) > gemm.schedule.thin_rows else typical(rows), 1) // tile.mr)
+    lowest = _height_of_evened_tiles(gemm)
     if gemm.packed_a is not None:
         gemm.packed_a.pack(gemm.a(whole.batch, first, builder.integer(0)), first, stop)
     with gemm.each_depth_block(whole) as block:
@@ -27,18 +31,38 @@ def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value
         tiles = (stop - first + (tile.mr - 1)) // tile.mr
         with builder.loop(0, tiles) as number:
             row = first + number * tile.mr
+            end = builder.min(row + tile.mr, stop)
+            if lowest is not None:
+                is_uneven = (tiles > 1) & (stop - first - (tiles - 1) * tile.mr <= 2 * lowest - tile.mr)
+                handed_on = builder.select(is_uneven, builder.integer(tile.mr - lowest), 0)
+                row -= builder.select(number.eq(tiles - 1), handed_on, 0)
+                end -= builder.select(number.eq(tiles - 2), handed_on, 0)
             # Sums that wait for another KC need a place of their own. Others all use the same hot one.
             sums = gemm.sums.advance(gemm.element, (row - first) * tile.nr) if gemm.splits_depth else gemm.sums
             with builder.when(is_last):
                 gemm.prefetch_epilogue(block, row)
             multiply = functools.partial(
-                _micro_kernel, gemm, block, panel, (row, stop), sums, TileCount(number, tiles, typical_tiles)
+                _micro_kernel, gemm, block, panel, (row, end), sums, TileCount(number, tiles, typical_tiles)
             )
             gemm.each_height(
-                stop - row, tile.mr, lambda height: gemm.each_width(block, functools.partial(multiply, height))
+                end - row,
+                tile.mr,
+                lambda height: gemm.each_width(block, functools.partial(multiply, height)),
+                middle=lowest,
             )
             with builder.when(is_last):
-                gemm.epilogue(block, row, builder.min(row + tile.mr, stop), sums)
+                gemm.epilogue(block, row, end, sums)
+
+
+def _height_of_evened_tiles(gemm: GemmFrame) -> int | None:
+    """A lower tile is no quicker than one of this height, so the last two share their rows: 4 + 4, not 6 + 2."""
+    tile, rows = gemm.tile, gemm.contraction.rows
+    lowest = _SUMS_THAT_HIDE_LATENCY // tile.vectors
+    if gemm.packed_a is not None or not tile.mr / 2 < lowest < tile.mr:
+        return None
+    if not isinstance(rows, int):
+        return lowest
+    return lowest if tile.mr < rows < _MOST_EVENED_ROWS and 0 < rows % tile.mr <= 2 * lowest - tile.mr else None
 
 
 def multiply_frozen_panels(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value) -> None:
@@ -49,7 +73,9 @@ def multiply_frozen_panels(gemm: GemmFrame, whole: RhsBlock, first: Value, stop:
         gemm.each_height(
             stop - first,
             gemm.tile.mr,
-            lambda height: _micro_kernel(gemm, block, panel, (first, stop), gemm.sums, only, height, gemm.tile.vectors),
+            lambda height: _micro_kernel(
+                gemm, block, panel, (first, stop), gemm.sums, only, height, gemm.tile.vectors, is_thin=True
+            ),
         )
 
     with gemm.each_depth_block(whole) as block:
@@ -66,6 +92,8 @@ def _micro_kernel(
     count: TileCount,
     height: int,
     vectors: int,
+    *,
+    is_thin: bool = False,
 ) -> None:
     """`out (+)= A[rows, KC] @ panel` for `height` rows, while what comes next of B is prefetched."""
     builder, values, contraction, tile, (first, stop) = gemm.builder, gemm.values, gemm.contraction, gemm.tile, rows
@@ -78,7 +106,14 @@ def _micro_kernel(
 
     # One tile alone passes once over adjacent memory. Several share the prefetching of the next micro-panel.
     is_one_pass = count.typical == 1 and contraction.packed is not None
-    steps = steps_per_turn(builder.target) if height == tile.mr and count.typical > 1 else 1
+    is_usual = height == tile.mr or (count.typical == 2 and height == _height_of_evened_tiles(gemm))
+    steps = steps_per_turn(builder.target) if is_usual and count.typical > 1 else 1
+    # A multiply-add waits for the last one into the same sum, so a very small tile sums in several parts.
+    parts = next(
+        each for each in (4, 2, 1) if each == 1 or (is_thin and each * height * vectors <= _SUMS_THAT_HIDE_LATENCY)
+    )
+    other_sums = [zeros(builder, tile.vector, height, vectors) for _ in range(parts - 1)]
+    steps = max(steps, parts)
     line_bytes = tile.nr * contraction.rhs.dtype.itemsize
     prefetches = -(-line_bytes * steps // (CACHE_LINE * count.typical))
     next_panel = None if is_one_pass else gemm.b.prefetch_stream(block, count, prefetches, steps)
@@ -100,7 +135,10 @@ def _micro_kernel(
             return gemm.b.line(panel, tap, k)[:vectors]
 
         rows_of_a = [start.advance(gemm.element, tap_offset) for start in starts]
-        unrolling = Unrolling(steps, gemm.has_whole_turns, prefetch)
+        unrolling = Unrolling(steps, gemm.has_whole_turns and not other_sums, prefetch, other_sums)
         outer_products(builder, tile.kernel, sums, rows_of_a, step, depth, line_of_b, unrolling)
 
+    for others in other_sums:
+        for total, other in zip(itertools.chain(*sums), itertools.chain(*others), strict=True):
+            total.value = total.value + other.value
     gemm.store_sums(block, sums, out)

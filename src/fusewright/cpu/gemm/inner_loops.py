@@ -29,12 +29,13 @@ def zeros(builder: Builder, vector: Type, rows: int, vectors: int) -> list[list[
 class Unrolling:
     """The loop takes `steps` values of k in each turn, and calls `prefetch` with the first of them.
 
-    `divides` says that none can be left over.
+    `divides` says that none can be left over. With `other_sums`, each step but the first of a turn adds to its own.
     """
 
     steps: int = 1
     divides: bool = False
     prefetch: Callable[[Value], None] = lambda _: None
+    other_sums: Sequence[list[list[Variable]]] = ()
 
 
 _NOT_UNROLLED = Unrolling()
@@ -53,9 +54,9 @@ def outer_products(
     """`sums[r][v] += rows[r][k * step] * line(k)[v]` for each `k` below `count`."""
     element, steps = sums[0][0].type.element, unrolling.steps
 
-    def term(k: Value) -> None:
+    def term(k: Value, into: list[list[Variable]] = sums) -> None:
         vectors, offset = line(k), k * step
-        for pointer, row_sums in zip(rows, sums, strict=True):
+        for pointer, row_sums in zip(rows, into, strict=True):
             factor = builder.load(element, pointer.advance(element, offset)).splat(vectors[0].type.lanes)
             for total, vector in zip(row_sums, vectors, strict=True):
                 total.value = kernel.multiply_add(builder, factor, vector, total.value)
@@ -69,7 +70,7 @@ def outer_products(
     with builder.loop(0, whole, steps) as k:
         unrolling.prefetch(k)
         for at in range(steps):
-            term(k + at)
+            term(k + at, unrolling.other_sums[at - 1] if at and unrolling.other_sums else sums)
     if not divides:
         with builder.loop(whole, count) as k:
             term(k)

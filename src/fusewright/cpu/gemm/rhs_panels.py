@@ -112,10 +112,15 @@ class RhsPanels:
             return [dtypes.widened(each, panel.dtype, self._tile.vector) for each in raw]
         return [self._decoded(each, panel.codes_of, tap, at * lanes) for at, each in enumerate(raw)]
 
-    def vector(self, panel: MicroPanel, tap: Value, k: Value, number: int) -> Value:
-        """One of a line's, from a panel that is `widened`."""
-        place = self._column_of(panel, self._line_address(panel, tap, k), number * self._tile.vector.lanes)
-        return self._builder.load(self._tile.vector, place)
+    def vector(self, panel: MicroPanel, tap: Value, at: Value) -> Value:
+        """From a panel that is `widened`, where `at` is `k * NR + column`."""
+        nr, offset = self._tile.nr, at
+        if panel.width != nr:
+            column = at & nr - 1
+            piece, within = column >> panel.width.bit_length() - 1, column & panel.width - 1
+            offset = (at >> nr.bit_length() - 1) * panel.width + piece * panel.stride + within
+        start = self._line_address(panel, tap, self._builder.integer(0))
+        return self._builder.load(self._tile.vector, start.advance(self._tile.vector.element, offset))
 
     def _decoded(self, codes: Value, block: RhsBlock, tap: Value, offset: int) -> Value:
         decoding, lanes = self._contraction.decoding, codes.type.lanes

@@ -102,14 +102,22 @@ class TileFrame:
             return self.values.address(contraction.lhs.buffer, index)
 
     def each_height(
-        self, rows_left: Value, tallest: int, emit: Callable[[int], None], rows: Index | None = None
+        self,
+        rows_left: Value,
+        tallest: int,
+        emit: Callable[[int], None],
+        rows: Index | None = None,
+        middle: int | None = None,
     ) -> None:
-        """Emits a tile for each height that the last of all `rows` may need. Rows beyond the end repeat the last."""
+        """Emits a tile for each height that the last of all `rows` may need. Rows beyond the end repeat the last.
+
+        `middle` is the height for a tile that is not full, if the caller knows best.
+        """
         rows = self.contraction.rows if rows is None else rows
         if isinstance(rows, int):
-            heights = sorted({min(rows, tallest), rows % tallest} - {0})
+            heights = sorted({min(rows, tallest), middle or rows % tallest} - {0})
         else:
-            heights = sorted({1, tallest // 2, tallest})
+            heights = sorted({1, middle or tallest // 2, tallest})
         for lower, height in zip([0, *heights], heights, strict=False):
             fits = rows_left > lower if height == heights[-1] else (rows_left > lower) & (rows_left <= height)
             with self.builder.when(fits):

@@ -137,12 +137,10 @@ class Winograd:
 
     def _transform_weights(self, block: RhsBlock, panel: MicroPanel) -> None:
         builder, element, tile = self._builder, self._element, self._tile
-        with builder.loop(0, block.depth) as k:
-            for number in range(tile.vectors):
-                taps = [self._gemm.b.vector(panel, builder.integer(tap), k, number) for tap in range(9)]
-                at, g = k * tile.nr + number * tile.vector.lanes, [taps[:3], taps[3:6], taps[6:]]
-                for position, value in enumerate(_both_ways(_of_weights, g)):
-                    builder.store(value, self._u.advance(element, at + position * self._u_pitch))
+        with builder.loop(0, block.depth * tile.nr, tile.vector.lanes) as at:
+            taps = [self._gemm.b.vector(panel, builder.integer(tap), at) for tap in range(9)]
+            for position, value in enumerate(_both_ways(_of_weights, [taps[:3], taps[3:6], taps[6:]])):
+                builder.store(value, self._u.advance(element, at + position * self._u_pitch))
 
     def _multiply_positions(self, block: RhsBlock, count: Value) -> None:
         builder, gemm, element, tile = self._builder, self._gemm, self._element, self._tile

@@ -71,16 +71,16 @@ static fw_status lay_out(fw_call *call, const DLTensor *arguments, const fw_exte
   size_t count = fw_the_program.description.argument_count, nbytes;
   for (size_t at = 0; at < count; at++) {
     const DLTensor *argument = &arguments[at];
+    call->addresses[at] = fw_data(argument), call->shapes[at] = argument->shape;
+    bool is_written_over = false;
+    for (size_t result = 0; result < given_count; result++) is_written_over |= fw_overlap(extents[at], extents[count + result]);
+    if (!is_written_over && !argument->strides && !fw_the_program.orders[at] && fw_is_aligned(argument)) continue;
     int64_t strides[FW_MOST_RANK];
-    DLTensor expected = as_expected(argument, at, fw_data(argument), strides);
-    bool needs_copy = !fw_is_laid_out(argument, strides);
-    for (size_t result = 0; result < given_count; result++) needs_copy |= fw_overlap(extents[at], extents[count + result]);
-    if (needs_copy) {
-      fw_count_bytes(argument->dtype, argument->ndim, argument->shape, &nbytes);
-      if (!(expected.data = copies[at] = fw_aligned_alloc(nbytes))) return fw_fail_memory(nbytes);
-      fw_copy(&expected, argument);
-    }
-    call->addresses[at] = expected.data, call->shapes[at] = argument->shape;
+    DLTensor copy = as_expected(argument, at, NULL, strides);
+    if (!is_written_over && fw_is_laid_out(argument, strides)) continue;
+    fw_count_bytes(argument->dtype, argument->ndim, argument->shape, &nbytes);
+    if (!(call->addresses[at] = copy.data = copies[at] = fw_aligned_alloc(nbytes))) return fw_fail_memory(nbytes);
+    fw_copy(&copy, argument);
   }
   return FW_OK;
 }

@@ -34,7 +34,8 @@ typedef struct { const char *bad_index, *division_by_zero; } fw_launch_errors;
 
 typedef struct {
   fw_description description;
-  /* Each argument's dimensions as kernels expect them, from the outermost in memory to the innermost. */
+  /* Each argument's dimensions as kernels expect them, from the outermost in memory to the innermost.
+   * NULL is row-major order. */
   const int32_t *const *orders;
   bool updates_arguments;
   size_t symbol_count, slot_count;
@@ -107,6 +108,7 @@ void fw_forget_pool(void);
 /* tensors.c */
 static inline char *fw_data(const DLTensor *tensor) { return (char *)((uintptr_t)tensor->data + tensor->byte_offset); }
 static inline size_t fw_itemsize(DLDataType dtype) { return dtype.bits / 8; }
+static inline bool fw_is_aligned(const DLTensor *tensor) { return !((uintptr_t)fw_data(tensor) & (fw_itemsize(tensor->dtype) - 1)); }
 bool fw_count_bytes(DLDataType dtype, int32_t rank, const int64_t *shape, size_t *nbytes);
 void fw_dense_strides(int32_t rank, const int64_t *shape, const int32_t *order, int64_t *strides);
 fw_status fw_check_tensor(const char *name, const DLTensor *tensor, DLDataType dtype, int32_t rank);

@@ -38,8 +38,9 @@ static const int64_t *strides_of(const DLTensor *tensor, int64_t *room) {
 }
 
 static bool has_bounded_reach(const DLTensor *tensor) {
+  if (!tensor->strides) return true;
   int64_t reach = 0, step, most = MOST_BYTES / (int64_t)fw_itemsize(tensor->dtype);
-  for (int32_t dim = 0; tensor->strides && dim < tensor->ndim; dim++) {
+  for (int32_t dim = 0; dim < tensor->ndim; dim++) {
     if (__builtin_mul_overflow(tensor->strides[dim], tensor->shape[dim] - 1, &step)) return false;
     if (step > most || step < -most || (reach += llabs(step)) > most) return false;
   }
@@ -76,7 +77,7 @@ fw_status fw_check_tensor(const char *name, const DLTensor *tensor, DLDataType d
 bool fw_is_laid_out(const DLTensor *tensor, const int64_t *strides) {
   int64_t room[FW_MOST_RANK];
   const int64_t *own = strides_of(tensor, room);
-  bool fits = ((uintptr_t)fw_data(tensor) & (fw_itemsize(tensor->dtype) - 1)) == 0;
+  bool fits = fw_is_aligned(tensor);
   for (int32_t dim = 0; dim < tensor->ndim; dim++) fits &= tensor->shape[dim] < 2 || own[dim] == strides[dim];
   return fits || is_empty(tensor->ndim, tensor->shape);
 }
@@ -88,12 +89,13 @@ bool fw_repeats_elements(const DLTensor *tensor) {
 }
 
 fw_extent fw_extent_of(const DLTensor *tensor) {
-  if (is_empty(tensor->ndim, tensor->shape)) return (fw_extent){0, 0};
-  int64_t room[FW_MOST_RANK], itemsize = (int64_t)fw_itemsize(tensor->dtype);
-  const int64_t *strides = strides_of(tensor, room);
-  fw_extent extent = {(uintptr_t)fw_data(tensor), (uintptr_t)fw_data(tensor) + (uintptr_t)itemsize};
+  uintptr_t start = (uintptr_t)fw_data(tensor), itemsize = fw_itemsize(tensor->dtype), count = 1;
+  for (int32_t dim = 0; dim < tensor->ndim; dim++) count *= (uintptr_t)tensor->shape[dim];
+  if (!count) return (fw_extent){0, 0};
+  if (!tensor->strides) return (fw_extent){start, start + count * itemsize};
+  fw_extent extent = {start, start + itemsize};
   for (int32_t dim = 0; dim < tensor->ndim; dim++) {
-    int64_t reach = (tensor->shape[dim] - 1) * strides[dim] * itemsize;
+    int64_t reach = (tensor->shape[dim] - 1) * tensor->strides[dim] * (int64_t)itemsize;
     *(reach < 0 ? &extent.start : &extent.end) += (uintptr_t)reach;
   }
   return extent;
