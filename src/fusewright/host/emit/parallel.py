@@ -1,5 +1,6 @@
 """Groups launches into parallel regions, and emits what each thread of a region runs."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -61,16 +62,22 @@ def emit_region(
     arguments = Record(builder.stack(I64, max(len(each.inputs + each.outputs + each.symbols) for each in launches)))
     positions: dict[Capture, int] = {}
 
+    # Layers repeat the same few values, and loading a model takes as long as writing this text and assembling it.
+    place_of = functools.cache(arguments.place)
+
+    @functools.cache
     def captured(what: Capture) -> Value:
         return builder.integer(what) if isinstance(what, int) else captures[positions.setdefault(what, len(positions))]
+
+    @functools.cache
+    def in_arena(offset: Index) -> Value:
+        return captured(ARENA) + captured(offset)
 
     for number, launch in enumerate(launches):
         operands: list[Buffer | Index] = [*launch.inputs, *launch.outputs, *launch.symbols]
         for at, each in enumerate(operands):
-            if isinstance(each, Buffer) and each in offsets:
-                arguments[at] = captured(ARENA) + captured(offsets[each])
-            else:
-                arguments[at] = captured(each)
+            word = in_arena(offsets[each]) if isinstance(each, Buffer) and each in offsets else captured(each)
+            builder.store(word, place_of(at))
         kernel = launch.kernel
         address, pitch = builder.function(kernel.name, I32, KERNEL_PARAMETERS), captured(scratch.pitch(kernel))
         emit_step(worker, address, arguments.pointer, number, captured(kernel.work), pitch, kernel.name)

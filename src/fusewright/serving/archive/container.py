@@ -1,5 +1,6 @@
 """The outside of a `.fw` file: an uncompressed zip whose manifest gives a version and a checksum for each member."""
 
+import collections
 import contextlib
 import hashlib
 import itertools
@@ -7,7 +8,8 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from fusewright.capture.export import limits
@@ -17,6 +19,7 @@ FORMAT, VERSION = "fusewright", 2
 _MANIFEST, GRAPH = "manifest.json", "graph.json"
 _ZIP_START = b"PK\x03\x04"
 _LONGEST_CAUSE = 500
+_READ_AHEAD = 2
 # A string that never ends matches too, or else each quote in it would start another search to the end.
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _DEPTH_CHANGES = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
@@ -146,6 +149,17 @@ class Reader:
             if hashlib.sha256(content).hexdigest() != self.manifest["sha256"][name]:
                 raise ValueError("its checksum does not match")
         return content
+
+    def read_each(self, names: Sequence[str]) -> Iterator[bytes]:
+        """The next few are read and checked on other threads meanwhile, which is most of the work."""
+        with ThreadPoolExecutor(_READ_AHEAD) as pool:
+            ahead = collections.deque(pool.submit(self.read, name) for name in names[:_READ_AHEAD])
+            for name in names[_READ_AHEAD:]:
+                ahead[0].result()
+                ahead.append(pool.submit(self.read, name))
+                yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
 
     def read_json(self, name: str) -> Any:
         with self.decoding(name):

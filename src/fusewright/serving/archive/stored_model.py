@@ -108,19 +108,25 @@ def _shards(weights: Weights) -> Iterator[dict[str, torch.Tensor]]:
         yield shard
 
 
+def _copied(tensor: torch.Tensor, into: torch.Tensor) -> torch.Tensor:
+    """By NumPy, since PyTorch's threads would then spin on the cores that read the next shards."""
+    stored_tensors.as_integers(into).numpy()[...] = stored_tensors.as_integers(tensor).numpy()
+    return into
+
+
 def _read_weights(reader: Reader, shards: list[str], slots: Mapping[str, TensorSlot]) -> dict[str, torch.Tensor]:
     tensors, names = {}, {key: name for name, key in _keys(slots).items()}
     # The slots may claim any size, but the codes are no larger than the members that hold them.
     claimed = sum(math.prod(map(int, slot.sizes)) * slot.dtype.itemsize for slot in slots.values())
     room = room_for_codes(slots) if claimed <= reader.unpacked_bytes else {}
-    for shard in shards:
-        for key, stored in stored_tensors.from_bytes(reader.read(shard)).items():
+    for in_shard in map(stored_tensors.from_bytes, reader.read_each(shards)):
+        for key, stored in in_shard.items():
             slot = slots[name := names[key]]
             tensor = stored_tensors.restored(stored, slot.dtype)
             tensor = tensor.permute(tuple(map(slot.order.index, range(len(slot.order)))))
             if (tensor.dtype, list(tensor.shape)) != (slot.dtype, list(slot.sizes)):
                 raise ValueError(f"{name} is {tensor.dtype}{list(tensor.shape)}, not {slot}")
-            tensors[name] = room[name].copy_(tensor) if name in room else laid_out(tensor, slot)
+            tensors[name] = _copied(tensor, room[name]) if name in room else laid_out(tensor, slot)
     if missing := slots.keys() - tensors.keys():
         raise ValueError(f"{', '.join(sorted(missing))} missing")
     return tensors
