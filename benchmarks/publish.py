@@ -13,7 +13,18 @@ FOLDER = Path(__file__).parent
 RESULTS, README = FOLDER / "results", FOLDER.parent / "README.md"
 PAGE, CHART = FOLDER.parent / "docs" / "benchmarks.md", FOLDER.parent / "docs" / "speed-ups.svg"
 # The suites whose means the README repeats.
-HEADLINES = ("models", "serving", "untuned", "quantised", "fusion", "training", "generator", "recurrent", "cold")
+HEADLINES = (
+    "models",
+    "serving",
+    "untuned",
+    "quantised",
+    "standalone",
+    "fusion",
+    "training",
+    "generator",
+    "recurrent",
+    "cold",
+)
 
 
 def store(family, hardware, suite, results):
