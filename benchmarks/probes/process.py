@@ -1,5 +1,7 @@
 """Starts a probe in a fresh interpreter and carries its answers back."""
 
+import compileall
+import functools
 import json
 import os
 import subprocess
@@ -10,7 +12,14 @@ from pathlib import Path
 MARKER = "probe answer: "
 
 
+@functools.cache
+def _compile_bytecode():
+    """As pip has done for PyTorch. A checkout may lack it, and importing would then take a second longer."""
+    compileall.compile_dir(Path(__file__).parents[2] / "src", quiet=1)
+
+
 def start_probe(name, *arguments, environment=None):
+    _compile_bytecode()
     return subprocess.Popen(
         [sys.executable, "-m", f"{__package__}.{name}", *map(str, arguments)],
         cwd=Path(__file__).parents[2],

@@ -11,7 +11,7 @@ from benchmarks.report import TIMES, durations, show
 from benchmarks.zoo import MODELS
 
 CONTENDERS = ("dynamo", "fusewright")
-ROUNDS = 3
+ROUNDS = 7  # one process differs from the next by more than the margin of the target
 
 
 def run(settings, report):
