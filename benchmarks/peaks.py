@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import itertools
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -59,16 +61,18 @@ def _seconds(call):
 
 def _seconds_on_threads(loop, sources, destinations, count):
     """From the first thread's start to the last one's end."""
-    barrier = threading.Barrier(len(sources))
+    barrier, cpus = threading.Barrier(len(sources)), itertools.cycle(sorted(os.sched_getaffinity(0)))
 
-    def work(source, destination):
+    def work(source, destination, cpu):
+        # New threads often start on one core, which would halve the ceiling.
+        os.sched_setaffinity(0, {cpu})
         barrier.wait()
         start = time.perf_counter()
         loop(source.data_ptr(), destination.data_ptr(), count)
         return start, time.perf_counter()
 
     with ThreadPoolExecutor(len(sources)) as pool:
-        starts, ends = zip(*pool.map(work, sources, destinations), strict=True)
+        starts, ends = zip(*pool.map(work, sources, destinations, cpus), strict=True)
     return max(ends) - min(starts)
 
 
