@@ -35,6 +35,17 @@ def test_grouped_heads_and_edge_sizes(queries, keys, depth):
     check(fn, *operands(queries, keys, depth, heads=6, shared=2))
 
 
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_heads_of_more_queries_than_one_group_holds(target, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
+    window = torch.ones(1100, 1100, dtype=torch.bool).tril().triu(-150)
+
+    def fn(q, k, v, window):
+        return sdpa(q, k, v), sdpa(q, k, v, is_causal=True), sdpa(q, k, v, window)
+
+    check(fn, *(each[:1] for each in operands(1100, 1100, depth=134, heads=3, shared=3)), window)
+
+
 @pytest.mark.parametrize("queries", [1, 40])
 def test_log_sum_exp_is_an_output(queries):
     bias = torch.randn(queries, 110)

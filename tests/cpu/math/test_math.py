@@ -170,15 +170,16 @@ def test_saturating_functions_never_pass_one(dtype, target):
 
 @each_target
 @each_dtype
-def test_exp_nonpositive(dtype, target):
+@pytest.mark.parametrize("lowest", [-70, -100])
+def test_exp_nonpositive(dtype, target, lowest):
     x = -torch.cat([special_values(dtype), samples(dtype, 10_000)]).abs()
-    actual, expected = run(exp_nonpositive, x, target=target), x.double().exp()
+    actual, expected = run(lambda each: exp_nonpositive(each, lowest), x, target=target), x.double().exp()
     errors = ulp_errors(actual, expected)
-    errors[(expected < torch.finfo(dtype).tiny) & (actual == 0)] = 0
+    errors[(expected < 2.0**lowest) & (actual == 0)] = 0
     assert errors[x > -10].max() <= 3
     assert errors.max() <= 7
     assert (actual[x == 0] == 1).all()
-    assert (actual[x < -1e3] == 0).all()
+    assert (actual[expected < 2.0 ** (lowest - 1)] == 0).all()
 
 
 @each_target

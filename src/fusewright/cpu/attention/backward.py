@@ -34,7 +34,7 @@ def emit_attention_backward(name: str, attention: AttentionBackward, target: Tar
 
 
 class _BackwardEmitter(TileEmitter[AttentionBackward]):
-    _SMALLEST_WEIGHT = 2.0**-70  # leaves room for the gradients that it multiplies, which are often tiny themselves
+    _LOWEST_EXPONENT = -70  # leaves room for the gradients that it multiplies, which are often tiny themselves
 
     def __init__(self, frame: KernelFrame, attention: AttentionBackward) -> None:
         super().__init__(frame, attention)
@@ -108,7 +108,12 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
             self._copy_row(self._at(attention.key, block[0] + row), place, depth)
 
     def _tile_gradients(self, queries: Span, keys: Span, start: Value, column: Value) -> None:
-        builder, attention, count = self._builder, self._attention, queries[1]
+        builder, attention = self._builder, self._attention
+        # Queries that come before the tile's first key see none of it.
+        blind = builder.min(builder.max(keys[0] - queries[0], 0), queries[1]) if attention.is_causal else 0
+        with builder.loop(0, blind) as row:
+            builder.store(builder.constant(self._wide, 0), self._ds_rows.advance(F32, row * _KEYS_PER_BLOCK + column))
+        queries = _, count = queries[0] + blind, queries[1] - blind
         self._multiply_rows(attention.query, queries, self._key_tiles.advance(F32, start), self._p)
         self._multiply_rows(attention.grad, queries, self._value_tiles.advance(F32, start), self._ds)
         with builder.loop(0, count) as row:
@@ -123,7 +128,7 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
             ds = p * (dp - mean) * attention.scale
             builder.store(kept, p_line)
             builder.store(ds, ds_line)
-            builder.store(ds, self._ds_rows.advance(F32, row * _KEYS_PER_BLOCK + column))
+            builder.store(ds, self._ds_rows.advance(F32, (row + blind) * _KEYS_PER_BLOCK + column))
         self._add_columns(attention.grad, queries, self._p, self._dv.advance(F32, start))
         self._add_columns(attention.query, queries, self._ds, self._dk.advance(F32, start))
 

@@ -1,10 +1,18 @@
 """Emits attention with an online softmax, which never stores more than one tile of scores.
 
-Lanes hold queries. The softmax then needs no work across lanes, and keys and values are read in
-place, one broadcast element at a time. A single query has no lanes to fill, and has a kernel of its own.
+Lanes hold queries. The softmax then needs no work across lanes, and keys and values are read one broadcast element
+at a time. A single query has no lanes to fill, and has a kernel of its own.
+
+    for each group of query tiles         as many of one head as fit in half of the L2 cache
+      for each block of keys              fetched once for the group
+        for each tile of the group        scores, weights, and their products with the values
 """
 
+import functools
+import itertools
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 from fusewright.cpu.attention.heads import ForwardEmitter, Span, TileEmitter
 from fusewright.cpu.attention.single_query import SingleQuery
@@ -12,7 +20,8 @@ from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.transpose import WIDEST_BLOCK
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index
+from fusewright.ir.algebra.index import Index, typical
+from fusewright.ir.buffer import Strided
 from fusewright.ir.expr import Expr
 from fusewright.ir.formats import FLOAT32
 from fusewright.ir.routines.attention import Attention
@@ -21,6 +30,7 @@ from fusewright.llvm.ssa import BOOL, F32, I32, Value
 from fusewright.llvm.target import Target
 
 _KEYS_PER_BLOCK = 96
+_VECTORS_OF_WEIGHTS_AT_ONCE = 8
 
 
 def emit_attention(name: str, attention: Attention, target: Target) -> tuple[Function, Index]:
@@ -30,74 +40,153 @@ def emit_attention(name: str, attention: Attention, target: Target) -> tuple[Fun
     return emitter.run(), emitter.scratch_bytes
 
 
+class _Queries(NamedTuple):
+    """One tile of queries, and what scratch holds of it from one block of keys to the next."""
+
+    span: Span
+    transposed: Value
+    sums: Value
+    largest: Value
+    total: Value
+
+
+class _Rows(NamedTuple):
+    """A block of one head's keys or values. Once it is loaded, `start` gives its address, from its first key."""
+
+    load: Callable[[Span], None]
+    start: Callable[[Value], Value]
+    pitch: Value | int
+
+
 class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
     def __init__(self, frame: KernelFrame, attention: Attention) -> None:
         super().__init__(frame, attention)
         queries, target = attention.query.sizes[-2], frame.builder.target
-        self._tile = tile = tile_for(target, FLOAT32, queries)
+        self._tile = self._full_tile = tile = tile_for(target, FLOAT32, queries)
         # The last queries may fill few of the lanes, and then get a narrower tile.
         left = queries % tile.nr if isinstance(queries, int) else 1
         self._last_tile = tile_for(target, FLOAT32, left) if left else tile
         self._padded_depth = arith.round_up(attention.value.sizes[-1], WIDEST_BLOCK)
-        self._queries = self._reserve((attention.query.sizes[-1] + WIDEST_BLOCK) * tile.nr)
+        self._state_lines = (attention.query.sizes[-1] + WIDEST_BLOCK, self._padded_depth + WIDEST_BLOCK, 1, 1)
+        state = sum(self._state_lines) * tile.nr
+        self._tiles_per_head = arith.ceil_div(queries, tile.nr)
+        self._most_tiles = max(target.l2_bytes // 2 // (4 * typical(state)), 1)
+        self._states = self._reserve(state * arith.minimum(self._most_tiles, self._tiles_per_head))
         self._scores = self._reserve((_KEYS_PER_BLOCK + WIDEST_BLOCK) * tile.nr)
-        self._sums = self._reserve((self._padded_depth + WIDEST_BLOCK) * tile.nr)
         self._rows = self._reserve(self._padded_depth * max(tile.nr, WIDEST_BLOCK))
-        self._value_rows = self._reserve(_KEYS_PER_BLOCK * self._padded_depth)
+        self._keys, self._value_rows = (self._dense(each) for each in (attention.key, attention.value))
         per_query = [name for name, view in self._masks.items() if view.strides[-2] != 0]
         self._mask_tiles = {name: self._reserve(_KEYS_PER_BLOCK * tile.nr) for name in per_query}
 
+    def _dense(self, view: Strided) -> _Rows:
+        """The rows of one head of a projection lie so far apart that they evict each other, so they are copied."""
+        length = view.sizes[-1]
+        if view.strides[-2] == length:
+            return _Rows(lambda _: None, functools.partial(self._at, view), self._values.extent(length))
+        padded = arith.round_up(length, WIDEST_BLOCK)
+        copy, pitch = self._reserve(_KEYS_PER_BLOCK * padded), self._values.extent(padded)
+
+        def load(keys: Span) -> None:
+            with self._builder.loop(0, keys[1]) as row:
+                self._copy_row(self._at(view, keys[0] + row), copy.advance(F32, row * pitch), length)
+
+        return _Rows(load, lambda _: copy, pitch)
+
     def run(self) -> Function:
-        builder, values, attention, width = self._builder, self._values, self._attention, self._tile.nr
-        queries = attention.query.sizes[-2]
-        blocks = values.index(arith.ceil_div(queries, width))
-        tasks = values.index(self._head.extent) * blocks
-        with builder.loop(*self._frame.share(tasks)) as task, values.at({self._head: task // blocks}):
-            block = task % blocks
-            if attention.is_causal:
-                # Later blocks are longer, so they come first, last, second, and so on, and each pair is equal work.
-                block = builder.select((block & 1).eq(0), block >> 1, blocks - 1 - (block >> 1))
-            first = block * width
-            count = builder.min(values.index(queries) - first, width)
-            fewest = 0
-            for tile in dict.fromkeys([self._last_tile, self._tile]):
-                self._tile = tile
-                with builder.when((count > fewest) & (count <= tile.nr)):
-                    self._block(first, count)
-                fewest = tile.nr
+        builder, values = self._builder, self._values
+        per_head = values.index(self._tiles_per_head)
+        start, stop = self._frame.share(values.index(self._head.extent) * per_head)
+        task = builder.variable(start)
+        with builder.repeat(lambda: task.value < stop), values.at({self._head: task.value // per_head}):
+            first = task.value % per_head
+            left = builder.min(per_head - first, stop - task.value)
+            groups = (left + (self._most_tiles - 1)) // self._most_tiles
+            count = (left + groups - 1) // groups
+            self._attend((first, count))
+            task.value = task.value + count
         return self._frame.finish()
 
-    def _block(self, first: Value, count: Value) -> None:
-        builder, index, attention = self._builder, self._values.index, self._attention
-        query, pitch, zero = attention.query, builder.integer(self._tile.nr), builder.constant(self._wide, 0)
-        with builder.when(count < pitch), builder.loop(0, index(query.sizes[-1])) as number:
-            builder.store(zero, self._line(self._queries, number))  # stale subnormals would be slow
-        self._transpose(
-            self._at(query, first), index(query.strides[-2]), (index(query.sizes[-1]), count), self._queries, pitch
-        )
-        with builder.loop(0, index(self._padded_depth + WIDEST_BLOCK)) as number:
-            builder.store(zero, self._line(self._sums, number))
-        largest, total = builder.variable(builder.constant(self._wide, -math.inf)), builder.variable(zero)
-        keys = index(attention.key.sizes[-2])
-        keys = builder.min(keys, first + count) if attention.is_causal else keys
+    def _each_tile(self, group: Span, emit: Callable[[_Queries], None]) -> None:
+        """Loops over a group, with code for each width that a tile may have."""
+        builder, index, attention, width = self._builder, self._values.index, self._attention, self._full_tile.nr
+        with builder.loop(0, group[1]) as number:
+            tile = group[0] + number
+            if attention.is_causal:
+                # Later tiles are longer, so they come first, last, second, and so on, and each pair is equal work.
+                tile = builder.select((tile & 1).eq(0), tile >> 1, index(self._tiles_per_head) - 1 - (tile >> 1))
+            span = tile * width, builder.min(index(attention.query.sizes[-2]) - tile * width, width)
+            *starts, lines = map(index, itertools.accumulate(self._state_lines, initial=0))
+            queries = _Queries(span, *(self._states.advance(F32, (number * lines + each) * width) for each in starts))
+            fewest = 0
+            for registers in dict.fromkeys([self._last_tile, self._full_tile]):
+                self._tile = registers
+                with builder.when((span[1] > fewest) & (span[1] <= self._tile.nr)):
+                    emit(queries)
+                fewest = self._tile.nr
+
+    def _attend(self, group: Span) -> None:
+        builder, attention = self._builder, self._attention
+        keys = self._values.index(attention.key.sizes[-2])
+        self._each_tile(group, self._start)
         with builder.loop(0, keys, _KEYS_PER_BLOCK) as key:
-            length = builder.min(keys - key, _KEYS_PER_BLOCK)
-            with builder.when(self._matters((first, count), (key, length))):
-                self._multiply_keys(key, length)
-                previous = largest.value
-                largest.value = self._mask_scores((first, count), (key, length), previous)
-                shift, part = self._shift(largest.value), builder.variable(zero)
-                with builder.loop(0, length) as number:
-                    place = self._line(self._scores, number)
-                    weights = self._weights(builder.load(self._wide, place) - shift)
-                    part.value = part.value + weights
-                    if attention.formulas is not None and (factor := attention.formulas.factor) is not None:
-                        weights *= self._evaluate(factor, first, key + number, self._lanes(-2, count))
-                    builder.store(weights, place)
-                decay = self._weights(previous - shift)
-                total.value = builder.fma(total.value, decay, part.value)
-                self._multiply_values(key, length, decay)
-        self._store(first, count, *self._finish(largest.value, total.value))
+            length, is_loaded = (
+                builder.min(keys - key, _KEYS_PER_BLOCK),
+                builder.variable(builder.constant(BOOL, False)),
+            )
+
+            def add_block(queries: _Queries) -> None:
+                first, count = queries.span
+                seen = builder.min(length, first + count - key) if attention.is_causal else length
+                with builder.when(seen > 0), builder.when(self._matters(queries.span, (key, seen))):
+                    with builder.when(~is_loaded.value):
+                        self._keys.load((key, length))
+                        self._value_rows.load((key, length))
+                        is_loaded.value = builder.constant(BOOL, True)
+                    self._add_block(queries, (key, seen))
+
+            self._each_tile(group, add_block)
+        self._each_tile(group, self._store)
+
+    def _start(self, queries: _Queries) -> None:
+        builder, index, query, (first, count) = self._builder, self._values.index, self._attention.query, queries.span
+        pitch, depth, zero = builder.integer(self._tile.nr), index(query.sizes[-1]), builder.constant(self._wide, 0)
+        with builder.when(count < pitch), builder.loop(0, depth) as number:
+            builder.store(zero, self._line(queries.transposed, number))  # stale subnormals would be slow
+        self._transpose(self._at(query, first), index(query.strides[-2]), (depth, count), queries.transposed, pitch)
+        with builder.loop(0, index(self._padded_depth)) as number:
+            builder.store(zero, self._line(queries.sums, number))
+        builder.store(builder.constant(self._wide, -math.inf), queries.largest)
+        builder.store(zero, queries.total)
+
+    def _add_block(self, queries: _Queries, keys: Span) -> None:
+        builder = self._builder
+        self._multiply_keys(queries, keys)
+        previous = builder.load(self._wide, queries.largest)
+        largest = self._mask_scores(queries.span, keys, previous)
+        builder.store(largest, queries.largest)
+        shift = self._shift(largest)
+        part = self._exponentiate(queries.span, keys, shift)
+        decay = self._weights(previous - shift)
+        builder.store(builder.fma(builder.load(self._wide, queries.total), decay, part), queries.total)
+        self._multiply_values(queries, keys, decay)
+
+    def _exponentiate(self, queries: Span, keys: Span, shift: Value) -> Value:
+        """Turns scores into weights, and returns their sums. Several lines at once hide their latency."""
+        builder, formulas, width, (key, length) = self._builder, self._attention.formulas, self._tile.nr, keys
+        factor = None if formulas is None else formulas.factor
+        lines = max(_VECTORS_OF_WEIGHTS_AT_ONCE // self._tile.vectors, 1) if factor is None else 1
+        for at in range(lines - 1):
+            builder.store(builder.constant(self._wide, -math.inf), self._line(self._scores, length + at))
+        shifts, total = builder.concatenate([shift] * lines), builder.variable(builder.constant(self._wide, 0))
+        with builder.loop(0, length, lines) as number:
+            place = self._line(self._scores, number)
+            weights = self._weights(builder.load(shifts.type, place) - shifts)
+            for at in range(0, lines * width, width):
+                total.value = total.value + weights.shuffle(range(at, at + width))
+            if factor is not None:
+                weights *= self._evaluate(factor, queries[0], key + number, self._lanes(-2, queries[1]))
+            builder.store(weights, place)
+        return total.value
 
     def _matters(self, queries: Span, keys: Span) -> Value:
         """A masked block can only spread a NaN or infinity: its own, or a query's, which the first block does too."""
@@ -127,11 +216,13 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
             found.value = builder.select(self._evaluate(formula, queries[0], key, lanes), -1, found.value)
         return builder.any(found.value.ne(0) & builder.first_lanes(queries[1], lanes.count))
 
-    def _multiply_keys(self, key: Value, length: Value) -> None:
-        builder, keys, height = self._builder, self._attention.key, self._tile.mr
+    def _multiply_keys(self, queries: _Queries, keys: Span) -> None:
+        builder, height, (key, length) = self._builder, self._tile.mr, keys
+        start, pitch = self._keys.start(key), self._keys.pitch
+        depth = self._values.extent(self._attention.key.sizes[-1])
         with builder.loop(0, length, height) as number:
-            rows = [self._at(keys, key + builder.min(number + at, length - 1)) for at in range(height)]
-            for at, products in enumerate(self._products(rows, 1, self._values.extent(keys.sizes[-1]), self._queries)):
+            rows = [start.advance(F32, builder.min(number + at, length - 1) * pitch) for at in range(height)]
+            for at, products in enumerate(self._products(rows, 1, depth, queries.transposed)):
                 builder.store(products, self._line(self._scores, number + at))
 
     def _mask_scores(self, queries: Span, keys: Span, previous: Value) -> Value:
@@ -161,32 +252,28 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
             largest.value = builder.max(scores, largest.value)
         return largest.value
 
-    def _multiply_values(self, key: Value, length: Value, decay: Value) -> None:
-        builder, value, decays = self._builder, self._attention.value, self._builder.stack(self._wide, 1)
+    def _multiply_values(self, queries: _Queries, keys: Span, decay: Value) -> None:
+        builder, decays = self._builder, self._builder.stack(self._wide, 1)
         builder.store(decay, decays)
-        start, step = self._at(value, key), self._values.extent(value.strides[-2])
-        if value.strides[-2] != value.sizes[-1]:
-            # The rows of one head of a projection lie so far apart that they evict each other from the L1 cache.
-            start, step = self._value_rows, self._values.extent(self._padded_depth)
-            with builder.loop(0, length) as row:
-                self._copy_row(self._at(value, key + row), start.advance(F32, row * step), value.sizes[-1])
+        start, step = self._value_rows.start(keys[0]), self._value_rows.pitch
 
         def add(number: Value, columns: list[Value]) -> None:
             rows = [start.advance(F32, each) for each in columns]
-            for at, part in enumerate(self._products(rows, step, length, self._scores)):
-                place = self._line(self._sums, number + at)
+            for at, part in enumerate(self._products(rows, step, keys[1], self._scores)):
+                place = self._line(queries.sums, number + at)
                 earlier = builder.load(self._wide, place)
                 builder.store(builder.fma(earlier, builder.load(self._wide, decays), part), place)
 
-        self._each_strip(value.sizes[-1], add)
+        self._each_strip(self._attention.value.sizes[-1], add)
 
-    def _store(self, first: Value, count: Value, factor: Value, log_sum_exp: Value) -> None:
+    def _store(self, queries: _Queries) -> None:
         builder, index, attention, vector = self._builder, self._values.index, self._attention, self._tile.vector
-        depth, pitch = index(attention.value.sizes[-1]), index(self._padded_depth)
+        (first, count), depth, pitch = queries.span, index(attention.value.sizes[-1]), index(self._padded_depth)
+        factor, log_sum_exp = self._finish(*(builder.load(self._wide, at) for at in (queries.largest, queries.total)))
         with builder.loop(0, depth) as number:
-            place = self._line(self._sums, number)
+            place = self._line(queries.sums, number)
             builder.store(builder.load(self._wide, place) * factor, place)
-        self._transpose(self._sums, builder.integer(self._tile.nr), (count, depth), self._rows, pitch)
+        self._transpose(queries.sums, builder.integer(self._tile.nr), (count, depth), self._rows, pitch)
         is_even = arith.is_multiple(attention.value.sizes[-1], vector.lanes)
         with builder.loop(0, count) as row, builder.loop(0, depth, vector.lanes) as at:
             mask = None if is_even else builder.first_lanes(depth - at, vector.lanes)

@@ -6,7 +6,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from fusewright.cpu import dtypes, elementwise
 from fusewright.cpu.expressions import Lanes
-from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, steps_per_turn, zeros
+from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, outer_products, steps_per_turn, zeros
 from fusewright.cpu.gemm.microkernels import Tile
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.math import exp_nonpositive
@@ -26,7 +26,7 @@ Pass = TypeVar("Pass", Attention, AttentionBackward)
 
 
 class HeadEmitter(Generic[Pass]):
-    _SMALLEST_WEIGHT: ClassVar[float]
+    _LOWEST_EXPONENT: ClassVar[int]  # of a weight that is kept
     _attention: Pass
 
     def __init__(self, frame: KernelFrame, attention: Pass) -> None:
@@ -48,8 +48,7 @@ class HeadEmitter(Generic[Pass]):
 
     def _weights(self, shifted_scores: Value) -> Value:
         """Their exponentials, but zero for any so small that its products could be subnormal, and therefore slow."""
-        is_negligible = shifted_scores < math.log(self._SMALLEST_WEIGHT)
-        return exp_nonpositive(self._builder.select(is_negligible, -math.inf, shifted_scores))
+        return exp_nonpositive(shifted_scores, self._LOWEST_EXPONENT)
 
     def _shift(self, largest: Value) -> Value:
         """What to subtract from scores. While all are masked it must not be infinite too."""
@@ -57,7 +56,7 @@ class HeadEmitter(Generic[Pass]):
 
 
 class ForwardEmitter(HeadEmitter[Attention]):
-    _SMALLEST_WEIGHT = 2.0**-100
+    _LOWEST_EXPONENT = -100
 
     def _masked(self, products: Value, masks: dict[str, Value]) -> Value:
         scores = products * self._attention.scale
@@ -136,12 +135,16 @@ class TileEmitter(HeadEmitter[Pass]):
             with builder.loop(0, stop, height) as first:
                 emit(first, [builder.min(first + at, stop - 1) for at in range(height)])
             return
-        whole = depth - depth % height
+        whole, rest = depth - depth % height, [depth % height]
+        if whole and 0 < rest[0] * self._tile.vectors < SUMS_THAT_HIDE_LATENCY and rest[0] + 1 < height:
+            # So low a strip would wait for its own sums, so the last two share their rows.
+            whole, rest = whole - height, [(height + rest[0] + 1) // 2, (height + rest[0]) // 2]
         if whole:
             with builder.loop(0, whole, height) as first:
                 emit(first, [first + at for at in range(height)])
-        if whole < depth:
-            emit(builder.integer(whole), [builder.integer(at) for at in range(whole, depth)])
+        for count in filter(None, rest):
+            emit(builder.integer(whole), [builder.integer(whole + at) for at in range(count)])
+            whole += count
 
     def _copy_row(self, source: Value | None, into: Value, length: Index) -> None:
         """Copies `length` floats, or zeros if there is no source."""

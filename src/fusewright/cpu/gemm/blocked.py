@@ -4,7 +4,7 @@ import functools
 import itertools
 
 from fusewright.cpu.gemm.frame import GemmFrame
-from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, steps_per_turn, zeros
+from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, outer_products, steps_per_turn, zeros
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, hint, product, typical
@@ -13,7 +13,6 @@ from fusewright.llvm.ssa import Value
 
 # How far ahead of its use B is asked into the L1 cache: from the L2 cache, and from memory.
 _BYTES_AHEAD_IN_CACHE, _BYTES_AHEAD_IN_MEMORY = 1024, 2048
-_SUMS_THAT_HIDE_LATENCY = 8
 _MOST_EVENED_ROWS = 128
 
 
@@ -57,7 +56,7 @@ def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value
 def _height_of_evened_tiles(gemm: GemmFrame) -> int | None:
     """A lower tile is no quicker than one of this height, so the last two share their rows: 4 + 4, not 6 + 2."""
     tile, rows = gemm.tile, gemm.contraction.rows
-    lowest = _SUMS_THAT_HIDE_LATENCY // tile.vectors
+    lowest = SUMS_THAT_HIDE_LATENCY // tile.vectors
     if gemm.packed_a is not None or not tile.mr / 2 < lowest < tile.mr:
         return None
     if not isinstance(rows, int):
@@ -108,9 +107,9 @@ def _micro_kernel(
     is_one_pass = count.typical == 1 and contraction.packed is not None
     is_usual = height == tile.mr or (count.typical == 2 and height == _height_of_evened_tiles(gemm))
     steps = steps_per_turn(builder.target) if is_usual and count.typical > 1 else 1
-    # A multiply-add waits for the last one into the same sum, so a very small tile sums in several parts.
+    # A very small tile has too few sums, so it makes each in several parts.
     parts = next(
-        each for each in (4, 2, 1) if each == 1 or (is_thin and each * height * vectors <= _SUMS_THAT_HIDE_LATENCY)
+        each for each in (4, 2, 1) if each == 1 or (is_thin and each * height * vectors <= SUMS_THAT_HIDE_LATENCY)
     )
     other_sums = [zeros(builder, tile.vector, height, vectors) for _ in range(parts - 1)]
     steps = max(steps, parts)

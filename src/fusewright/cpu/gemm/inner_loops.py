@@ -11,6 +11,8 @@ from fusewright.llvm.target import Target
 # Longer sums are made in parts, which also bounds their rounding error.
 LONGEST_SUM = 512
 _LONGEST_UNROLLED_SUM = 8
+# A multiply-add waits for the last one into the same sum. So many sums keep a core busy meanwhile.
+SUMS_THAT_HIDE_LATENCY = 8
 
 
 def steps_per_turn(target: Target) -> int:

@@ -73,17 +73,19 @@ def exp(x: Value) -> Value:
     return _exp_by_table(x) if avx512.applies(x) else scaled_exp(x, 0)
 
 
-def exp_nonpositive(x: Value) -> Value:
-    """A cheaper exp for x <= 0 or NaN, as in softmax.
+def exp_nonpositive(x: Value, lowest: int) -> Value:
+    """A cheaper exp for x <= 0 or NaN, as in softmax, which is zero where it would be well below 2^lowest.
 
-    Its relative error grows slowly as the result vanishes, and subnormal results may be zero.
+    Its relative error grows slowly as the result vanishes.
     """
     if avx512.applies(x):
-        return _exp_by_table(x, exact=False)
-    x = at_least(x, -exponent_bias(x) * LN2)  # where the power of two reads as zero
-    n, biased = nearest_multiple(x, 1 / LN2, offset=exponent_bias(x))
-    r = _remainder(x, n, exact=not is_single(x))
-    return _exp_near_zero(r, coefficients.EXP_SHORT) * power_of_two(biased)
+        return _exp_by_table(x.builder.select(x < lowest * LN2, -math.inf, x), exact=False)
+    # With this bias, any lower power of two reads as zero. The coefficients make up for the rest of the true one.
+    bias = 1 - lowest
+    x = at_least(x, -bias * LN2)
+    n, biased = nearest_multiple(x, 1 / LN2, offset=bias)
+    scaled = [math.ldexp(each, exponent_bias(x) - bias) for each in (1, *coefficients.EXP_SHORT[x.type.bits])]
+    return polynomial(_remainder(x, n, exact=not is_single(x)), scaled) * power_of_two(biased)
 
 
 def exp2(x: Value) -> Value:
