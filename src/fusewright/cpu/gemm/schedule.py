@@ -104,14 +104,13 @@ def _room_for_a(target: Target) -> int:
 def depth_blocks(contraction: Contraction, lines: int) -> tuple[int, int | None]:
     """KC and TC for micro-panels of about so many lines."""
     depth, taps = contraction.depth, product(contraction.tap_sizes)
-    # The taps of a decoded matrix are its groups, which follow each other in memory.
-    is_kept_whole = hint(taps) <= _MOST_TAPS_KEPT_WHOLE and not (
-        contraction.decoding and len(contraction.tap_sizes) == 1 < hint(taps)
-    )
+    # Long runs of a few taps read A best. But a live B is packed fastest with all its taps at once.
+    is_kept_whole = contraction.packed is None and hint(taps) <= _MOST_TAPS_KEPT_WHOLE
     if isinstance(taps, int) and (is_kept_whole or taps * hint(depth) <= lines):
         return even_kc(depth, lines // taps), None
     kc = even_kc(depth, lines if isinstance(depth, int) else min(lines, typical(depth) + _KC_UNIT))
-    return kc, max(lines // kc, 1)
+    most_taps = max(lines // kc, 1)
+    return kc, -(-taps // -(-taps // most_taps)) if isinstance(taps, int) else most_taps
 
 
 def even_kc(depth: Index, longest: int) -> int:
@@ -157,15 +156,25 @@ def _mc(contraction: Contraction, target: Target, packs_a: bool) -> int:
     itemsize, mc = contraction.result.dtype.itemsize, _LARGEST_MC
     if hint(contraction.rhs.numel) * itemsize <= target.l2_bytes // 2:
         mc = _MC_WHEN_B_IS_CACHED_AND_FROZEN if contraction.packed else _MC_WHEN_B_IS_CACHED
-    # A frozen B costs nothing to pass again, so where fetching A is slow, a block is short enough to stay in L2.
-    is_tall = typical(contraction.rows) >= 4 * _CACHED_MC and not contraction.tap_sizes
-    fits = _CACHED_MC * hint(contraction.depth) * itemsize <= _room_for_a(target)
-    if contraction.packed is not None and is_tall and fits and not target.prefetches_into_l1:
-        mc = _CACHED_MC
+    if contraction.packed is not None:
+        mc = _cached_mc(contraction, target) or mc
     if packs_a:
         mc = min(mc, max(_PACKED_A_BYTES // (hint(contraction.depth) * itemsize), _SMALLEST_PACKED_MC))
         mc = mc if target.prefetches_into_l1 else min(mc, _PACKED_MC_WITHOUT_PREFETCH)
     return min(mc, contraction.rows) if isinstance(contraction.rows, int) else mc
+
+
+def _cached_mc(contraction: Contraction, target: Target) -> int | None:
+    """A frozen B costs little to pass again, so a tall A is cut into blocks that stay in the L2 cache."""
+    fitting = _room_for_a(target) // (hint(contraction.terms) * contraction.result.dtype.itemsize)
+    if not target.prefetches_into_l1:
+        is_tall = typical(contraction.rows) >= 4 * _CACHED_MC and not contraction.tap_sizes
+        return _CACHED_MC if is_tall and fitting >= _CACHED_MC else None
+    # Zen gains only a few percent, and none if B has to be widened or fetched from memory again for each block.
+    is_tall, is_cached = hint(contraction.rows) >= 4 * _CACHED_MC, hint(contraction.rhs_bytes) <= target.l3_bytes // 2
+    if not is_tall or not is_cached or contraction.rhs.dtype.itemsize < 4:
+        return None
+    return _CACHED_MC if fitting >= _CACHED_MC else _CACHED_MC // 2
 
 
 def may_pack_a(contraction: Contraction) -> bool:
