@@ -42,10 +42,20 @@ def _exponent_range(x: Value) -> tuple[int, int]:
     return -exponent_bias(x) - mantissa_bits(x) - 2, exponent_bias(x) + 3
 
 
-def _scale_in_two_steps(x: Value, doubly_biased: Value) -> Value:
-    """The whole power of two may not be a normal float, but its halves are."""
-    half = doubly_biased >> 1
-    return x * power_of_two(half) * power_of_two(doubly_biased - half)
+def _scaled_exp_near_zero(r: Value, slope: Mapping[int, Sequence[float]], exponent: int) -> Value:
+    """exp(r) 2^exponent, for no more instructions than exp(r)."""
+    return polynomial(r, [math.ldexp(each, exponent) for each in (1, *slope[r.type.bits])])
+
+
+def _exp_in_two_steps(r: Value, above_lowest: Value, exponent: int = 0) -> Value:
+    """exp(r) 2^(n + exponent), where n is so far above the lowest of `_exponent_range`.
+
+    The whole power of two may not be a normal float, but its halves are. At the lowest they read as zero, so exp(-inf),
+    which every masked softmax takes, needs no underflow. That is three times slower.
+    """
+    half, lowest = above_lowest >> 1, _exponent_range(r)[0]
+    scaled = _scaled_exp_near_zero(r, coefficients.EXP, lowest + 2 * exponent_bias(r) + exponent)
+    return scaled * power_of_two(above_lowest - half) * power_of_two(half)
 
 
 def _split_by_table(x: Value, *, exact: bool = True) -> tuple[Value, Value, Value]:
@@ -65,8 +75,8 @@ def scaled_exp(x: Value, exponent: int) -> Value:
     """exp(x) 2^exponent for an exponent of 0 or -1, with no early overflow."""
     low, high = _exponent_range(x)
     x = clamp(x, low * LN2, high * LN2)
-    n, doubly_biased = nearest_multiple(x, 1 / LN2, offset=2 * exponent_bias(x) + exponent)
-    return _scale_in_two_steps(_exp_near_zero(_remainder(x, n), coefficients.EXP), doubly_biased)
+    n, above_lowest = nearest_multiple(x, 1 / LN2, offset=-low)
+    return _exp_in_two_steps(_remainder(x, n), above_lowest, exponent)
 
 
 def exp(x: Value) -> Value:
@@ -84,14 +94,15 @@ def exp_nonpositive(x: Value, lowest: int) -> Value:
     bias = 1 - lowest
     x = at_least(x, -bias * LN2)
     n, biased = nearest_multiple(x, 1 / LN2, offset=bias)
-    scaled = [math.ldexp(each, exponent_bias(x) - bias) for each in (1, *coefficients.EXP_SHORT[x.type.bits])]
-    return polynomial(_remainder(x, n, exact=not is_single(x)), scaled) * power_of_two(biased)
+    r = _remainder(x, n, exact=not is_single(x))
+    return _scaled_exp_near_zero(r, coefficients.EXP_SHORT, exponent_bias(x) - bias) * power_of_two(biased)
 
 
 def exp2(x: Value) -> Value:
-    x = clamp(x, *_exponent_range(x))
-    n, doubly_biased = nearest_multiple(x, 1, offset=2 * exponent_bias(x))
-    return _scale_in_two_steps(_exp_near_zero((x - n) * LN2, coefficients.EXP), doubly_biased)
+    low, high = _exponent_range(x)
+    x = clamp(x, low, high)
+    n, above_lowest = nearest_multiple(x, 1, offset=-low)
+    return _exp_in_two_steps((x - n) * LN2, above_lowest)
 
 
 def moderate_expm1(x: Value) -> Value:
