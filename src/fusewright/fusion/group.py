@@ -19,7 +19,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from fusewright.fusion.split import ENOUGH_ROWS, TOO_TALL_FOR_STRIPS, WORTH_SHARING, in_memory_order
+from fusewright.fusion.split import ENOUGH_ROWS, WORTH_SHARING, in_memory_order, suits_bands
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, hint, variables
@@ -34,6 +34,8 @@ from fusewright.ir.rewrite import Rewriter
 _MOST_NODES = 1024
 _MOST_BUFFERS = 48
 _ANY_LENGTH = 1 << 62
+# Beyond this many elements, rows that lie in strips leave the cache between passes.
+_TOO_LARGE_FOR_STRIPS = 1 << 22
 
 
 class Refusal(Exception):
@@ -157,7 +159,9 @@ class Group:
             raise Refusal("the kernel updates a buffer in place")
         if member.definition.combine is None:
             _check_parallelism(self.rows, arith.points(axes))
-            is_large = hint(arith.points(axes)) >= TOO_TALL_FOR_STRIPS
+            is_large = hint(arith.points(axes)) >= _TOO_LARGE_FOR_STRIPS
+            if member.row_axes[-1:] == axes[-1:]:
+                is_large |= suits_bands(hint(self.rows), hint(arith.points(member.inner_axes)))
             if (self._is_pointwise or is_large) and member.row_axes != axes[: len(member.row_axes)]:
                 raise Refusal("it broadcasts the kernel's result along an outer dimension")
 

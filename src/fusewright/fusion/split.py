@@ -15,10 +15,7 @@ from fusewright.ir.rewrite import Rewriter
 ENOUGH_ROWS = 8
 WORTH_SHARING = 1 << 17
 _ELEMENTS_PER_PART = 1 << 15
-_COLUMNS_PER_ROW = 64
-_SHORTEST_PART = 64
-# Beyond this many elements a strip of columns leaves the cache between passes, and bands of rows stream better.
-TOO_TALL_FOR_STRIPS = 1 << 22
+_SHORTEST_PART, _FEWEST_BANDS = 64, 4
 
 
 def terms_for_threads(definition: Definition) -> int | None:
@@ -68,11 +65,14 @@ def _lacks_rows(definition: Definition) -> bool:
         and symbols(arith.points(definition.reduced))
     ):
         return True  # however short the example is, a call may be long
-    if results * terms < WORTH_SHARING or terms < 1024:
-        return False
-    if not reduces_columns(definition):
-        return results < ENOUGH_ROWS
-    return results < ENOUGH_ROWS * _COLUMNS_PER_ROW or results * terms >= TOO_TALL_FOR_STRIPS
+    if reduces_columns(definition):
+        return suits_bands(results, terms)
+    return results < ENOUGH_ROWS and results * terms >= WORTH_SHARING
+
+
+def suits_bands(columns: int, height: int) -> bool:
+    """Whether threads should take bands of a matrix's rows, which stream better than strips of its columns."""
+    return height >= _FEWEST_BANDS * _SHORTEST_PART and columns * height >= WORTH_SHARING
 
 
 def _split(definition: Definition, terms: int) -> list[Step]:
