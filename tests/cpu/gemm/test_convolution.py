@@ -74,6 +74,23 @@ def test_drawn_geometries_and_their_gradients(seed):
     check(lambda *args: with_gradients(*args, *settings), *operands)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_transposed_in_phases_at_any_size(seed):
+    draw = random.Random(seed)
+    dims, (groups, depth, filters) = draw.choice([1, 2, 2]), draw.choice([(1, 5, 20), (3, 2, 4), (18, 1, 1), (1, 9, 2)])
+    strides = draw.choice([[2, 2], [1, 3], [4, 2], [2, 3]])[-dims:]
+    window = [draw.randint(1, 3) + stride * (1 if filters > 2 else 5) for stride in strides]
+    padding, extra = ([draw.randrange(each) for each in limits] for limits in (window, strides))
+    kind = (nn.ConvTranspose1d, nn.ConvTranspose2d)[dims - 1]
+    layer = kind(groups * depth, groups * filters, window, strides, padding, extra, groups).requires_grad_(False)
+    images = [torch.randn(2, groups * depth, *(draw.randint(14, 30) for _ in range(dims))) for _ in range(2)]
+    sizes = dict.fromkeys(range(2, dims + 2), torch.export.Dim.AUTO)
+    program = fusewright.compile(layer, images[0], dynamic_shapes=(sizes,))
+    for x in images:
+        torch.testing.assert_close(program(x), layer(x))
+    check(lambda x, weights: torch.func.functional_call(layer, weights, x), images[1], {**layer.state_dict()})
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16], ids=str)
 def test_gradients_in_other_dtypes(dtype):
     shapes = (2, 6, 9, 9), (6, 10, 4, 3), (10,), (2, 10, 18, 17)

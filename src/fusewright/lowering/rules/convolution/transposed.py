@@ -1,8 +1,10 @@
 """A transposed convolution, in which each input pixel adds a patch to the result. Each result gathers its own terms."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
@@ -13,6 +15,7 @@ from fusewright.ir.expr import Expr, where
 from fusewright.lowering.rules.contractions import contract
 from fusewright.lowering.rules.convolution.direct import slide, takes_planar_input
 from fusewright.lowering.rules.convolution.operands import (
+    MOST_FILTERS_FOR_LOOPS,
     Geometry,
     copied_in_order,
     image_temporary,
@@ -28,6 +31,7 @@ from fusewright.lowering.table import Body, Lowering, Point, math_type, read
 _MOST_OVERLAP = 16
 # Patches are gathered a group at a time, which is slow for so few channels.
 _SHORT_RUN, _MOST_OVERLAP_OF_SHORT_RUNS = 8, 9
+_MOST_PHASES, _DEEPEST_PHASES = 8, 64
 
 # Takes an image's number, a channel of the result, an input pixel and a tap.
 _Patch = Callable[[Index, Index, Point, Point], Expr]
@@ -36,6 +40,8 @@ _Patch = Callable[[Index, Index, Point, Point], Expr]
 def convolve_transposed(op: Lowering, x: Strided, weight: Strided, geometry: Geometry, sizes: Sequence[Index]) -> Body:
     """Reads the sums, which have the given sizes. `geometry` is that of the convolution that leads from them to `x`."""
     filters = in_groups(weight, 0, geometry.groups).permute([0, 2, 1, *range(3, weight.rank + 1)])
+    if _suits_phases(filters, geometry):
+        return _by_phases(op, x, filters, geometry, sizes)
     if _suits_flipped_filters(filters, geometry):
         return _with_flipped_filters(op, x, filters, geometry, sizes)
     source = padded(op, x, planar=False)
@@ -51,13 +57,33 @@ def convolve_transposed(op: Lowering, x: Strided, weight: Strided, geometry: Geo
     return op.pool(Combine.SUM, source.dtype, like, [axis.most_covering for axis in axes], term)
 
 
-def _suits_flipped_filters(filters: Strided, geometry: Geometry) -> bool:
-    """They multiply the zeros between pixels too, so with a stride they are only for patches that overlap widely."""
-    groups, per_group, depth, *window = map(hint, filters.sizes)
-    overlap = math.prod(window) / hint(product(list(geometry.strides)))
+def _overlap(filters: Strided, geometry: Geometry) -> float:
+    """How many patches lie over a pixel of the result, on average."""
+    return hint(product(filters.sizes[3:])) / hint(product(list(geometry.strides)))
+
+
+def _overlaps_widely(filters: Strided, geometry: Geometry) -> bool:
+    groups, per_group, depth = map(hint, filters.sizes[:3])
     adjacent_channels = groups if per_group == depth == 1 else per_group
     most = _MOST_OVERLAP if adjacent_channels > _SHORT_RUN else _MOST_OVERLAP_OF_SHORT_RUNS
-    return all(stride == 1 for stride in geometry.strides) or overlap > most
+    return _overlap(filters, geometry) > most
+
+
+def _suits_phases(filters: Strided, geometry: Geometry) -> bool:
+    """Each phase is a kernel of its own. They pay where patches would take long to store, beside making them."""
+    if not all(isinstance(each, int) for each in geometry.strides) or any(each != 1 for each in geometry.dilation):
+        return False
+    _, per_group, depth, *window = map(hint, filters.sizes)
+    phases = math.prod(map(min, map(hint, geometry.strides), window))
+    is_shallow = (
+        1 < depth <= _DEEPEST_PHASES and per_group >= MOST_FILTERS_FOR_LOOPS and _overlap(filters, geometry) > 1
+    )
+    return 1 < phases <= _MOST_PHASES and (is_shallow or _overlaps_widely(filters, geometry))
+
+
+def _suits_flipped_filters(filters: Strided, geometry: Geometry) -> bool:
+    """They multiply the zeros between pixels too, so with a stride they are the last resort."""
+    return all(stride == 1 for stride in geometry.strides) or _overlaps_widely(filters, geometry)
 
 
 def _multiplied_patches(op: Lowering, source: Strided, filters: Strided) -> _Patch:
@@ -87,14 +113,61 @@ def _depthwise_patches(op: Lowering, source: Strided, filters: Strided) -> _Patc
     return patch
 
 
+def _by_phases(op: Lowering, x: Strided, filters: Strided, geometry: Geometry, sizes: Sequence[Index]) -> Body:
+    """Results that lie a stride apart take the same taps, so each such phase is a convolution of stride 1.
+
+    With a stride of 2, five taps and no padding:   result[2u]     = x[u - 2] w[4] + x[u - 1] w[2] + x[u] w[0]
+                                                    result[2u + 1] =                 x[u - 1] w[3] + x[u] w[1]
+    """
+    strides, window = (list(map(hint, each)) for each in (geometry.strides, filters.sizes[3:]))
+    dtype, ones = math_type(x.dtype), [1] * len(window)
+    longest = [-(-length // stride) for length, stride in zip(window, strides, strict=True)]
+    skipped, shifts = (list(map(each, geometry.padding, strides)) for each in (arith.floor_div, arith.mod))
+    lengths = [
+        arith.ceil_div(size + shift, stride) for size, shift, stride in zip(sizes[2:], shifts, strides, strict=True)
+    ]
+    sliding, phase_sizes = Geometry(ones, [0] * len(window), ones, geometry.groups), (*sizes[:2], *lengths)
+    planar = hint(sizes[1]) < _SHORT_RUN and takes_planar_input(x, filters, sliding, phase_sizes)
+
+    def bordered(point: Point) -> Expr:
+        pixel = (at + skip + 1 - most for at, skip, most in zip(point[2:], skipped, longest, strict=True))
+        return read_or(x, [*point[:2], *pixel], expr.const(0, dtype))
+
+    source_sizes = (*x.sizes[:2], *(length + most - 1 for length, most in zip(lengths, longest, strict=True)))
+    source = op.define(image_temporary(op, dtype, source_sizes, planar=planar), bordered)
+    phases: dict[tuple[int, ...], Body] = {}
+    for phase in itertools.product(*map(range, map(min, strides, window))):
+        taps = list(map(range, phase, window, strides))
+        start = source.address([0, 0, *(most - len(each) for most, each in zip(longest, taps, strict=True))])
+        phases[phase] = slide(
+            op, replace(source, offset=start), _flipped(filters, taps), sliding, phase_sizes, planar=planar
+        )
+
+    def interleaved(point: Point) -> Expr:
+        shifted = [at + shift for at, shift in zip(point[2:], shifts, strict=True)]
+        within, own = ([*map(each, shifted, strides)] for each in (arith.floor_div, arith.mod))
+        value = expr.const(0, dtype)
+        for phase, sums in phases.items():
+            is_own = (expr.inside(at - wanted, 1) for at, wanted in zip(own, phase, strict=True))
+            value = where(functools.reduce(Expr.__and__, is_own), sums([*point[:2], *within]), value)
+        return value
+
+    return functools.partial(read, op.define(image_temporary(op, dtype, sizes, planar=planar), interleaved))
+
+
+def _flipped(filters: Strided, taps: Sequence[range]) -> Strided:
+    """Some taps along each axis, from the last to the first."""
+    steps = (-each.step * stride * (len(each) > 1) for each, stride in zip(taps, filters.strides[3:], strict=True))
+    last = filters.address([0, 0, 0, *(each[-1] for each in taps)])
+    return Strided(filters.buffer, (*filters.sizes[:3], *map(len, taps)), (*filters.strides[:3], *steps), last)
+
+
 def _with_flipped_filters(
     op: Lowering, x: Strided, filters: Strided, geometry: Geometry, sizes: Sequence[Index]
 ) -> Body:
     """As a convolution of stride 1, over an image with zeros round it and between its pixels."""
     window, dtype, ones = filters.sizes[3:], math_type(x.dtype), [1] * (x.rank - 2)
-    last_tap = filters.address([0, 0, 0, *(length - 1 for length in window)])
-    backward = (-stride if length != 1 else 0 for length, stride in zip(window, filters.strides[3:], strict=True))
-    flipped = Strided(filters.buffer, filters.sizes, (*filters.strides[:3], *backward), last_tap)
+    flipped = _flipped(filters, [range(hint(length)) for length in window])
     reaches = [(length - 1) * gap for length, gap in zip(window, geometry.dilation, strict=True)]
     margins = [reach - padding for reach, padding in zip(reaches, geometry.padding, strict=True)]
     sliding = Geometry(ones, margins, geometry.dilation, geometry.groups)
