@@ -50,6 +50,15 @@ def test_is_one_kernel_without_intermediates(name):
     assert (launches(report), report.fallbacks, report.arena_bytes) == (1, [], 0)
 
 
+@pytest.mark.parametrize("shape", [(9001, 17), (257, 1000)], ids=str)
+def test_what_follows_statistics_of_columns_is_shared_by_rows(shape):
+    def centred(x):
+        return x - x.amax(0)
+
+    # Bands' maxima, their maximum, and the subtraction, which would otherwise run down strips of columns.
+    assert launches(compiled_and_checked(centred, torch.randn(shape))) == 3
+
+
 def test_a_cheap_producer_is_recomputed():
     report = compiled_and_checked(lambda row, x: -row + x, torch.randn(512), torch.randn(2, 512))
     assert (launches(report), report.arena_bytes) == (1, 0)
