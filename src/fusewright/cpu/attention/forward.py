@@ -97,7 +97,11 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         per_head = values.index(self._tiles_per_head)
         start, stop = self._frame.share(values.index(self._head.extent) * per_head)
         task = builder.variable(start)
-        with builder.repeat(lambda: task.value < stop), values.at({self._head: task.value // per_head}):
+        with (
+            builder.when(start < stop),
+            builder.repeat(lambda: task.value < stop),
+            values.at({self._head: task.value // per_head}),
+        ):
             first = task.value % per_head
             left = builder.min(per_head - first, stop - task.value)
             groups = (left + (self._most_tiles - 1)) // self._most_tiles
