@@ -156,7 +156,7 @@ MODELS = {
     "resnet50": partial(image_classifier, "microsoft/resnet-50"),
     "vit-base": partial(image_classifier, "google/vit-base-patch16-224"),
 }
-# No schedule was chosen by timing these, so they show what a user's own model can expect.
+# Held out from tuning, bar the convolutions of wav2vec2 and Whisper, to show what a user's own model can expect.
 UNTUNED_MODELS = {
     "dinov2-small": dinov2,
     "swin-tiny": partial(image_classifier, "microsoft/swin-tiny-patch4-window7-224"),
