@@ -77,7 +77,7 @@ MICRO_KERNELS += [
 MICRO_KERNELS += [
     MicroKernel(f"{name}-{numbers.name}", features, bits, numbers, tiles, functools.partial(how, numbers), has_run)
     for name, features, bits, tiles, how, has_run in [
-        ("avx512-vnni", AVX512 | {"avx512vnni"}, 512, _FOR_32_REGISTERS, words.by_vnni, False),
+        ("avx512-vnni", AVX512 | {"avx512vnni"}, 512, _FOR_32_REGISTERS, words.by_vnni, True),
         ("avx512", AVX512, 512, _SPLIT_FOR_32_REGISTERS, words.by_shorts, True),
         ("avx-vnni", AVX2 | {"avxvnni"}, 256, _FOR_16_REGISTERS, words.by_vnni, False),
         ("avx2", AVX2, 256, _SPLIT_FOR_16_REGISTERS, words.by_shorts, True),

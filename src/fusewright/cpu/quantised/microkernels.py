@@ -148,7 +148,7 @@ PORTABLE = IntegerKernel("portable-int8", frozenset(), 128, 4, 2, _portable, has
 # The first row that suits is taken.
 INTEGER_KERNELS = [
     IntegerKernel("amx-int8", AVX512 | {"avx512vnni"} | AMX, 512, amx.ROWS, 4, _amx, False, amx.configure, amx.release),
-    IntegerKernel("avx512-vnni", AVX512 | {"avx512vnni"}, 512, 6, 4, _x86_vnni, has_run=False),
+    IntegerKernel("avx512-vnni", AVX512 | {"avx512vnni"}, 512, 6, 4, _x86_vnni, has_run=True),
     IntegerKernel("avx512-int8", AVX512, 512, 6, 4, _x86_pairs, has_run=True),
     IntegerKernel("avx-vnni", AVX2 | {"avxvnni"}, 256, 6, 2, _x86_vnni, has_run=False),
     IntegerKernel("avx2-int8", AVX2, 256, 6, 2, _x86_pairs, has_run=True),
