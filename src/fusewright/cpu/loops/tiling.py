@@ -18,8 +18,8 @@ from fusewright.ir.kernel import Stage
 from fusewright.ir.rewrite import Rewriter
 from fusewright.llvm.target import Target
 
-# Height and width of a tile. From memory, the transposed operand needs longer runs to stream well.
-_CACHED_TILE, _UNCACHED_TILE = (16, 64), (128, 256)
+# Heights and widths of tiles. From memory, the transposed operand needs longer runs to stream well.
+_SMALL_TILE, _LARGE_TILE, _UNCACHED_TILE = (16, 64), (32, 128), (128, 256)
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,19 @@ def find_tiling(axes: tuple[Var, ...], stages: Sequence[Stage], target: Target) 
     return None
 
 
+def _tile_sizes(transposed: list[Buffer], target: Target) -> tuple[int, int]:
+    if hint(transposed[0].nbytes) > target.l3_bytes // 4:
+        return _UNCACHED_TILE
+    height, width = _LARGE_TILE
+    tile_bytes = height * (width + WIDEST_BLOCK) * sum(each.dtype.itemsize for each in transposed)
+    return _LARGE_TILE if tile_bytes <= target.l1_bytes // 2 else _SMALL_TILE
+
+
 def _tiling(
     axes: tuple[Var, ...], rows: Var, stage: Stage, crossing: list[tuple[Buffer, Index]], target: Target
 ) -> Tiling:
     columns = axes[-1]
-    height, width = _UNCACHED_TILE if hint(crossing[0][0].nbytes) > target.l3_bytes // 4 else _CACHED_TILE
+    height, width = _tile_sizes([buffer for buffer, _ in crossing], target)
     (row_block, row), (column_block, column) = blocks_of(rows.extent, height), blocks_of(columns.extent, width)
     corner = Rewriter({rows: row_block * height, columns: column_block * width})
     # A pitch that is not a power of two spreads a tile's columns over the cache's sets.
