@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from frontend_checks import compiled
+from helpers import traced
 from torch.testing import assert_close
 
 import fusewright
@@ -130,3 +131,14 @@ def test_other_backends_trace_as_they_did():
     before = dict(op.py_kernels)
     compiled(lambda x: F.interpolate(x, scale_factor=2))(image(1, 1, 2, 2))
     assert op.py_kernels == before != {}
+
+
+@pytest.mark.parametrize(("height", "channels_last", "reads"), [(80, False, 4 + 4), (20, False, 16), (80, True, 16)])
+def test_rows_of_a_growing_planar_image_are_blended_once(height, channels_last, reads):
+    def resize(x):
+        return F.interpolate(x, (height, 70), mode="bicubic")
+
+    x, op = image(2, 5, 40, 33, channels_last=channels_last), torch.ops.aten.upsample_bicubic2d.default
+    check(compiled(resize)(x), resize(x))
+    graph = traced(lambda x: (resizing_decompositions()[op](x, (height, 70), False),), x).graph
+    assert len(graph.find_nodes(op="call_function", target=torch.ops.aten._unsafe_index.Tensor)) == reads

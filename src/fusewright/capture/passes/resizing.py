@@ -185,15 +185,23 @@ def _along(values: Tensor, later_dims: int) -> Tensor:
     return values[(..., *[None] * later_dims)]
 
 
-def _blend(x: Tensor, taps: Sequence[list[Tap]], pixels: Sequence[Tensor] = ()) -> Any:
+def _blend(x: Tensor, taps: Sequence[list[Tap]], first_dim: int, pixels: Sequence[Tensor] = ()) -> Any:
     """The weighted sum over the taps of each axis that has no pixels chosen yet, innermost first."""
     if len(pixels) == len(taps):
-        return aten._unsafe_index(x, [None, None, *pixels])
+        return aten._unsafe_index(x, [*[None] * first_dim, *pixels])
     terms, later = [], len(taps) - len(pixels) - 1
     for at, weight in taps[len(pixels)]:
-        term = _blend(x, taps, [*pixels, _along(at, later)])
-        terms.append(term if weight is None else term * _along(weight, later))
+        term = _blend(x, taps, first_dim, [*pixels, _along(at, later)])
+        terms.append(term if weight is None else term * _along(weight, x.dim() - first_dim - len(pixels) - 1))
     return functools.reduce(torch.add, terms)
+
+
+def _blends_rows_first(x: Tensor, axes: Sequence[_Axis], mode: Mode) -> bool:
+    """Only a blend along rows takes gathers. Where an image grows, several rows of the result can share each one."""
+    if len(axes) == 1 or mode.startswith("nearest") or x.device.type != "cpu":
+        return False
+    grows = all(torch_private.statically_known_true(axis.before <= axis.after) for axis in axes[:-1])
+    return grows and layout_of_result(x) == torch.contiguous_format
 
 
 def _axes(mode: Mode, x: Tensor, before: Sequence[Any], after: Sequence[Any], options: Sequence[Any]) -> list[_Axis]:
@@ -230,7 +238,11 @@ def _resize(mode: Mode, x: Tensor, sizes: Sequence[Any], *options: Any) -> Any:
         least = functools.reduce(torch.minimum, (torch.full((), size, device="cpu") for size in unproven))
         aten._assert_async.msg(least > 0, "Input and output sizes should be greater than 0")
     is_vectorised = _is_vectorised(x, axes, mode)
-    resized = _blend(x, [_forward_taps(axis, mode, x.dtype, is_vectorised) for axis in axes])
+    taps = [_forward_taps(axis, mode, x.dtype, is_vectorised) for axis in axes]
+    if _blends_rows_first(x, axes, mode):
+        resized = _blend(_blend(x, taps[-1:], x.dim() - 1), taps[:-1], 2)
+    else:
+        resized = _blend(x, taps, 2)
     return resized.to(x.dtype).clone(memory_format=layout_of_result(x))
 
 
