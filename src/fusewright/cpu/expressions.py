@@ -26,6 +26,15 @@ class Lanes:
     mask: Value | None
 
 
+def _every_other(mask: Value | None, start: int) -> Value | None:
+    """The mask of adjacent elements from `start` on, where lane `n` of `mask` wants element `2 * n`."""
+    if mask is None:
+        return None
+    count = mask.type.lanes
+    lanes = [count if at % 2 else at // 2 for at in range(start, start + count)]
+    return mask.shuffle(lanes, mask.like(False))
+
+
 class ExpressionEmitter:
     """Remembers what it has emitted for as long as that dominates. What no lane changes stays scalar."""
 
@@ -149,10 +158,19 @@ class ExpressionEmitter:
             backward = range(count - 1, -1, -1)
             mask = None if mask is None else mask.shuffle(backward)
             return builder.load(element.times(count), pointer.advance(element, 1 - count), mask).shuffle(backward)
-        if step == 2 and mask is None:
+        if step == 2:
             # The second half is read one element early, so that nothing beyond the last lane is touched.
-            low, high = (builder.load(element.times(count), pointer.advance(element, at)) for at in (0, count - 1))
+            low, high = (
+                builder.load(element.times(count), pointer.advance(element, start), _every_other(mask, start))
+                for start in (0, count - 1)
+            )
             return low.shuffle([2 * lane + (2 * lane >= count) for lane in range(count)], high)
+        if step not in (1, None) and mask is None:
+            # Many CPUs gather in microcode, which takes longer than a load for each lane.
+            lanes = builder.constant(element.times(count), 0)
+            for lane in range(count):
+                lanes = lanes.with_lane(lane, builder.load(element, pointer.advance(element, lane * step)))
+            return lanes
         return builder.load(element.times(count), self._spread(buffer, pointer, step, count), mask)
 
     def _spread(self, buffer: Buffer, pointer: Value, step: int | None, count: int) -> Value:

@@ -5,10 +5,29 @@ from collections.abc import Iterator, Sequence
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal, within
-from fusewright.ir.algebra.index import Compound, Index, IndexOp, Var, atoms, coefficient, hint, variables
+from fusewright.ir.algebra.index import (
+    Compound,
+    Index,
+    IndexOp,
+    Var,
+    atoms,
+    coefficient,
+    factors,
+    hint,
+    terms,
+    variables,
+)
 from fusewright.ir.kernel import Stage
 from fusewright.ir.ops import Op
 from fusewright.ir.rewrite import Rewriter
+
+
+def _either_way(index: Index) -> Iterator[Index]:
+    """It, and what it is on each side of a `max` in it. Clamps and reflections are a `min` round a `max`."""
+    yield index
+    for atom in factors(index):
+        if isinstance(atom, Compound) and atom.function is IndexOp.MAX and (factor := terms(index).get((atom,))):
+            yield from (index + (side - atom) * factor for side in (atom.left, atom.right))
 
 
 def _thresholds(stages: Sequence[Stage]) -> Iterator[Index]:
@@ -19,7 +38,7 @@ def _thresholds(stages: Sequence[Stage]) -> Iterator[Index]:
             if not isinstance(atom, Compound):
                 continue
             if atom.function is IndexOp.MIN:
-                yield atom.right - atom.left
+                yield from _either_way(atom.right - atom.left)
             elif atom.function is IndexOp.MAX or within(atom.left, 2 * atom.right):
                 yield atom.left - atom.right
             elif within(atom.left + atom.right, 2 * atom.right):

@@ -16,7 +16,7 @@ from dataclasses import replace
 from fusewright.cpu.loops.locals import place_locals
 from fusewright.cpu.loops.partition import cuts, pieces
 from fusewright.cpu.loops.prefetch import with_prefetches
-from fusewright.cpu.loops.tiling import Tiling, find_tiling
+from fusewright.cpu.loops.tiling import Tiling, axis_that_hides_tiling, find_tiling
 from fusewright.cpu.loops.tree import AxisLoop, Node, Reduction, Schedule, Shared, Statements, Variant
 from fusewright.cpu.loops.vectorise import (
     SHORTEST_USEFUL_AXIS,
@@ -96,6 +96,8 @@ class _Scheduler:
         """Loops over `rows` round the stages. One is to be `parallel`, and the last is to be `vectorised`."""
         if vectorised and (tiling := find_tiling(rows, stages, self._target)) is not None:
             return self._tile_loops(tiling, parallel)
+        if vectorised and (axis := axis_that_hides_tiling(rows, stages, most_pieces, self._target)) is not None:
+            return self._cut_loops(axis, rows, stages, most_pieces, parallel)
         if parallel:
             return self._parallel_loops(rows, stages, most_pieces, vectorised)
         if not rows:
@@ -116,6 +118,18 @@ class _Scheduler:
             else:
                 body = self._row_loops(inner, piece, each_may_have, parallel=False, vectorised=vectorised)
                 nodes.append(AxisLoop(piece_axes[0], body))
+        return tuple(nodes)
+
+    def _cut_loops(
+        self, axis: Var, rows: tuple[Var, ...], stages: Sequence[Stage], most_pieces: int, parallel: bool
+    ) -> tuple[Node, ...]:
+        """A whole nest for each piece of an outer axis."""
+        nodes: list[Node] = []
+        places = cuts(axis, stages, most_pieces)
+        for piece_axes, rewriter in pieces(axis, places):
+            axes = tuple(each for row in rows for each in (piece_axes if row is axis else (row,)))
+            piece = [stage.rewritten(rewriter) for stage in stages]
+            nodes += self._row_loops(axes, piece, most_pieces // (len(places) + 1), parallel=parallel, vectorised=True)
         return tuple(nodes)
 
     def _parallel_loops(

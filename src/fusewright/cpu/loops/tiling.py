@@ -6,11 +6,12 @@ Each tile of such an operand is first transposed into scratch, so that the loop 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fusewright.cpu.loops.partition import cuts, pieces
 from fusewright.cpu.loops.tree import Transpose
 from fusewright.cpu.loops.vectorise import ACCESS_COSTS, SHORTEST_USEFUL_AXIS, typical_extent
 from fusewright.cpu.transpose import WIDEST_BLOCK
 from fusewright.ir import expr
-from fusewright.ir.algebra.index import Index, Var, coefficient, hint
+from fusewright.ir.algebra.index import Index, Var, coefficient, hint, variables
 from fusewright.ir.axes import blocks_of
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.expr import Expr
@@ -20,6 +21,8 @@ from fusewright.llvm.target import Target
 
 # Heights and widths of tiles. From memory, the transposed operand needs longer runs to stream well.
 _SMALL_TILE, _LARGE_TILE, _UNCACHED_TILE = (16, 64), (32, 128), (128, 256)
+# With shorter axes most blocks of a tile are cut short, and a load for each lane is quicker.
+_SHORTEST_AXIS_TO_CUT = 2 * WIDEST_BLOCK
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,21 @@ def find_tiling(axes: tuple[Var, ...], stages: Sequence[Stage], target: Target) 
         crossing = [(buffer, index) for buffer, index in gathers if coefficient(index, axis) == 1]
         if crossing and typical_extent(axis) >= SHORTEST_USEFUL_AXIS:
             return _tiling(axes, axis, stages[0], crossing, target)
+    return None
+
+
+def axis_that_hides_tiling(
+    axes: tuple[Var, ...], stages: Sequence[Stage], most_pieces: int, target: Target
+) -> Var | None:
+    """An outer axis with a piece that can be tiled, as the width has where an image gets a border and is transposed."""
+    if len(stages) > 1 or stages[0].axes or any(variables(axis.extent) for axis in axes):
+        return None
+    long_axes = [axis for axis in axes if typical_extent(axis) >= _SHORTEST_AXIS_TO_CUT]
+    for axis in reversed(long_axes[:-1]) if axes[-1] in long_axes else ():
+        places = cuts(axis, stages, most_pieces)
+        for own, rewriter in pieces(axis, places) if places else ():
+            if own and find_tiling((*own, axes[-1]), [stage.rewritten(rewriter) for stage in stages], target):
+                return axis
     return None
 
 
