@@ -250,14 +250,17 @@ def _resize_backward(mode: Mode, grad: Tensor, sizes: Sequence[Any], shape: Sequ
     if not (axes := _axes(mode, grad, shape[2:], sizes, options)):
         return NotImplemented
     keeps_sizes = functools.reduce(torch.logical_and, (axis.grows(1) for axis in axes))
-    spread = grad.to(math_type(grad.dtype))
-    for dim, axis in enumerate(axes, 2):
+    # The sums are contiguous, so channels that lie last are moved there, and each pixel's are added together.
+    channels = 1 if layout_of_result(grad) == torch.contiguous_format else grad.dim() - 1
+    spread = grad.to(math_type(grad.dtype)).movedim(1, channels)
+    for dim, axis in enumerate(axes, 2 if channels == 1 else 1):
         total = spread.new_zeros((*spread.shape[:dim], axis.before, *spread.shape[dim + 1 :]))
         for at, weight in _backward_taps(axis, mode, spread.dtype, keeps_sizes):
             total = total.index_add(
                 dim, at, spread if weight is None else spread * _along(weight, len(shape) - dim - 1)
             )
         spread = total
+    spread = spread.movedim(channels, 1)
     follows_grad = mode == "linear" or (mode != "cubic" and len(axes) == 2)
     return spread.to(grad.dtype).clone(
         memory_format=layout_of_result(grad) if follows_grad else torch.contiguous_format
