@@ -77,3 +77,22 @@ def test_a_dynamic_total_is_shared_among_threads():
     assert "parallel" in loops(program.report)
     for length in (2, 100_003):
         assert program(torch.ones(length)) == length
+
+
+@pytest.mark.parametrize(("shape", "groups"), [((2, 320, 24, 24), 32), ((1, 128, 40, 40), 32), ((3, 6, 5, 7), 2)])
+@pytest.mark.parametrize("offset", [0, 1e4])
+def test_group_norm_with_channels_last_reads_whole_pixels(shape, groups, offset):
+    def fn(x, weight, bias):
+        return torch.native_group_norm(x, weight, bias, *shape[:2], shape[2] * shape[3], groups, 1e-5)
+
+    x = (torch.randn(shape) + torch.randn(shape[1], 1, 1) + offset).contiguous(memory_format=torch.channels_last)
+    args = x, torch.randn(shape[1]), torch.randn(shape[1])
+    check(fn, *args)
+    if shape[1] > 16:
+        last_loop = re.findall(r"vector<\d+> for i\d+ < (\d+)", loops(fusewright.explain(fn, *args)))[-1]
+        assert int(last_loop) == shape[1]
+
+
+def test_constant_groups_with_channels_last_become_zeros():
+    x = torch.tensor([0.1, 1e6 + 0.3, -7.7]).repeat_interleave(5).expand(2, 9, 11, 15).contiguous().movedim(-1, 1)
+    assert not fusewright.compile(lambda x: F.group_norm(x, 3), x)(x).any()

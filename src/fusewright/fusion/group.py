@@ -17,6 +17,7 @@ A definition may join in one of three ways:
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 
 from fusewright.fusion.split import ENOUGH_ROWS, WORTH_SHARING, in_memory_order, suits_bands
@@ -36,6 +37,8 @@ _MOST_BUFFERS = 48
 _ANY_LENGTH = 1 << 62
 # Beyond this many elements, rows that lie in strips leave the cache between passes.
 _TOO_LARGE_FOR_STRIPS = 1 << 22
+# A row that lies in strips of so few adjacent elements is read no better than a column.
+_WIDEST_NARROW_STRIP = 64
 
 
 class Refusal(Exception):
@@ -160,8 +163,9 @@ class Group:
         if member.definition.combine is None:
             _check_parallelism(self.rows, arith.points(axes))
             is_large = hint(arith.points(axes)) >= _TOO_LARGE_FOR_STRIPS
-            if member.row_axes[-1:] == axes[-1:]:
-                is_large |= suits_bands(hint(self.rows), hint(arith.points(member.inner_axes)))
+            strip = hint(arith.points(tuple(itertools.takewhile(lambda axis: axis not in member.row_axes, axes[::-1]))))
+            if 0 < strip <= _WIDEST_NARROW_STRIP:
+                is_large |= suits_bands(hint(self.rows) * strip, hint(arith.points(member.inner_axes)) // strip)
             if (self._is_pointwise or is_large) and member.row_axes != axes[: len(member.row_axes)]:
                 raise Refusal("it broadcasts the kernel's result along an outer dimension")
 

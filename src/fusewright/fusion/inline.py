@@ -6,7 +6,17 @@ from dataclasses import replace
 from fusewright.fusion.alignment import keeps_alignment
 from fusewright.ir import expr, ops
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, Var, coefficient, hint, variables, written_length
+from fusewright.ir.algebra.index import (
+    Compound,
+    Index,
+    IndexOp,
+    Var,
+    atoms,
+    coefficient,
+    hint,
+    variables,
+    written_length,
+)
 from fusewright.ir.axes import counted_axes, from_position
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.expr import Expr
@@ -51,6 +61,21 @@ def _gathers_across(definition: Definition) -> bool:
     if not definition.axes or any(coefficient(index, definition.axes[-1]) not in (0, 1) for index in indices):
         return False
     return sum(any(coefficient(index, axis) is None for axis in definition.axes) for index in indices) > 1
+
+
+def _repeats_elements(definition: Definition) -> bool:
+    """Whether a load divides its last axis, as where each channel takes the mean of its group."""
+    return any(
+        isinstance(atom, Compound)
+        and atom.function is IndexOp.FLOOR_DIV
+        and not atom.variables.isdisjoint(definition.axes[-1:])
+        for _, index in definition.loads
+        for atom in atoms(index)
+    )
+
+
+def _reads_along(reader: Definition, index: Index) -> bool:
+    return bool(reader.axes) and coefficient(index, reader.axes[-1]) == 1
 
 
 def _reads_across(reader: Definition, index: Index) -> bool:
@@ -171,6 +196,9 @@ class _Inliner:
         if _gathers_across(definition) and any(_reads_across(user, at) for _, user, at in uses):
             return "its loads would be gathers in the order of a reader"
         evaluations = sum(hint(arith.points(user.axes + user.reduced)) for _, user, _ in uses)
+        if evaluations >= hint(numel) * _READS_THAT_STAY_CACHED and _repeats_elements(definition):
+            if any(_reads_along(user, at) for _, user, at in uses):
+                return "it is broadcast, and would cut a reader's vectors short"
         cost, size = _element_cost(definition), definition.buffer.dtype.itemsize
         storing = hint(numel) * (cost + size * _COST_PER_BYTE_WRITTEN) + evaluations * size * _COST_PER_BYTE_READ
         return "recomputing costs more than storing" if evaluations * cost >= storing else None

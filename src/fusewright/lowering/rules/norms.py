@@ -7,7 +7,7 @@ import torch
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index
+from fusewright.ir.algebra.index import Index, product, typical
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr, apply
@@ -15,6 +15,8 @@ from fusewright.ir.ops import Op
 from fusewright.lowering.rules.pointwise import rsqrt
 from fusewright.lowering.rules.reductions import count, total
 from fusewright.lowering.table import Lowering, Point, aten, math_type, read, require, require_elements, reshaped, rule
+
+_FEWEST_PIXELS_BY_CHANNEL = 32
 
 
 def _mean_and_variance(op: Lowering, x: Strided, dims: Sequence[int]) -> tuple[Strided, Strided]:
@@ -84,8 +86,10 @@ def _group_norm(
     per_group = arith.exact_quotient(x.sizes[1], groups) if isinstance(groups, int) else None
     require(per_group is not None, "the size of a group is not known")
     assert per_group is not None and isinstance(groups, int)
-    sizes = (x.sizes[0], groups, per_group, *x.sizes[2:])
-    grouped = Strided(x.buffer, sizes, (x.strides[0], x.strides[1] * per_group, *x.strides[1:]), x.offset)
+    if _has_interleaved_groups(op, x, groups):
+        _group_norm_by_channels(op, x, weight, bias, (groups, per_group), eps)
+        return
+    grouped = _in_groups(x, groups, per_group)
     mean, variance = _mean_and_variance(op, grouped, range(2, grouped.rank))
     scale = _inverse_deviation(op, variance, eps)
 
@@ -97,6 +101,43 @@ def _group_norm(
     op.define(op.result, body)
     _save(op, op.nth_result(1), mean)
     _save(op, op.nth_result(2), scale)
+
+
+def _in_groups(x: Strided, groups: Index, per_group: Index) -> Strided:
+    sizes = (x.sizes[0], groups, per_group, *x.sizes[2:])
+    return Strided(x.buffer, sizes, (x.strides[0], x.strides[1] * per_group, *x.strides[1:]), x.offset)
+
+
+def _has_interleaved_groups(op: Lowering, x: Strided, groups: int) -> bool:
+    """With channels last, a pass over one group would use a little of each cache line that it fetches."""
+    is_large = typical(product(x.sizes[2:])) >= _FEWEST_PIXELS_BY_CHANNEL
+    return op.device.type == "cpu" and groups > 1 and x.strides[1] == 1 and is_large
+
+
+def _group_norm_by_channels(
+    op: Lowering, x: Strided, weight: Strided | None, bias: Strided | None, grouping: tuple[Index, Index], eps: float
+) -> None:
+    """A group's variance is the mean of its channels' variances, plus the variance of their means."""
+    means, variances = _mean_and_variance(op, x, range(2, x.rank))
+    mean, between = _mean_and_variance(op, _in_groups(means, *grouping), [2])
+    dtype, grouped = mean.dtype, _in_groups(variances, *grouping)
+    within = total(op, grouped, [2], dtype, functools.partial(read, grouped))
+    variance = op.compute(dtype, mean, lambda at: read(between, at) + within(at) / count(grouped, [2], dtype))
+    inverse = _inverse_deviation(op, variance, eps)
+
+    def of_group(statistic: Strided, point: Point) -> Expr:
+        return read(statistic, [point[0], arith.floor_div(point[1], grouping[1]), *point[1:]])
+
+    centre = op.compute(dtype, means, functools.partial(of_group, mean))
+    scale = op.compute(dtype, means, lambda at: _affine(of_group(inverse, at), weight, None, at[1:2]))
+
+    def body(point: Point) -> Expr:
+        scaled = (read(x, point, dtype) - read(centre, point)) * read(scale, point)
+        return _affine(scaled, None, bias, point[1:2])
+
+    op.define(op.result, body)
+    _save(op, op.nth_result(1), mean)
+    _save(op, op.nth_result(2), inverse)
 
 
 def _per_channel(statistic: Strided) -> Strided:
