@@ -75,6 +75,7 @@ def emit_kernel(name: str, kernel: Kernel, variants: Sequence[Variant], target: 
 
 
 def _emit_schedule(frame: KernelFrame, schedule: Schedule) -> None:
+    frame.locals = schedule.locals
     for local, offset in schedule.scratch.items():
         frame.values.pointers[local] = frame.scratch.advance(I8, frame.values.index(offset))
         frame.values.interleaving[local] = schedule.rows_per_vector

@@ -40,12 +40,12 @@ def with_prefetches(body: tuple[Node, ...], kernel: Kernel, target: Target) -> t
     return tuple(visit(node, ()) for node in body)
 
 
-def _is_in_memory(buffer: Buffer, target: Target) -> bool:
+def comes_from_memory(buffer: Buffer, target: Target) -> bool:
     return hint(buffer.nbytes) > target.l3_bytes // 4
 
 
 def _fits_in_l2(buffer: Buffer, target: Target) -> bool:
-    return hint(buffer.nbytes) <= target.l2_bytes // 2 and not _is_in_memory(buffer, target)
+    return hint(buffer.nbytes) <= target.l2_bytes // 2 and not comes_from_memory(buffer, target)
 
 
 def _runs(values: list[expr.Expr], axis: Var, kernel: Kernel) -> list[tuple[Buffer, Index]]:
@@ -71,7 +71,7 @@ def _next_row(kernel: Kernel, target: Target) -> tuple[Prefetch, ...]:
         Prefetch(buffer, index + step, level=2)
         for buffer, index in _runs(values, axis, kernel)
         if (step := coefficient(index, kernel.rows[-1]))
-        and _is_in_memory(buffer, target)
+        and comes_from_memory(buffer, target)
         and hint(axis.extent) * buffer.dtype.itemsize <= target.l2_bytes // 4
     )
 
@@ -80,7 +80,7 @@ def _further_on(
     buffer: Buffer, index: Index, loops: list[Var], lanes: Var, kernel: Kernel, target: Target
 ) -> Prefetch | None:
     """`loops` are the axes round a load, outermost first."""
-    itemsize, is_strip, is_in_memory = buffer.dtype.itemsize, loops[-1] is not lanes, _is_in_memory(buffer, target)
+    itemsize, is_strip, is_in_memory = buffer.dtype.itemsize, loops[-1] is not lanes, comes_from_memory(buffer, target)
     if target.prefetches_into_l1 or (is_strip and is_in_memory):
         return Prefetch(buffer, index + _BYTES_AHEAD_FOR_L2 // itemsize, level=2) if is_in_memory else None
     if _fits_in_l2(buffer, target):

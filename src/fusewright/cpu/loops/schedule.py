@@ -1,7 +1,7 @@
 """Builds a kernel's loop nest for a CPU, from the outside in.
 
     parallel for some leading row axes        if there is work for more than one thread
-      for each other row axis                 the last may be vectorised; `tiling.py` may block two of them
+      for each other row axis                 the last may be vectorised; `tiling.py` may block two, `jam.py` unroll one
         for each stage, in order
           for each of the stage's axes        the last is vectorised, unless a row axis is
             the stage's statements
@@ -13,6 +13,7 @@ Any of these loops may be cut into pieces by `partition.py`. Each piece is anoth
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fusewright.cpu.loops.jam import gains_from_prefetches, jammed
 from fusewright.cpu.loops.locals import place_locals
 from fusewright.cpu.loops.partition import cuts, pieces
 from fusewright.cpu.loops.prefetch import with_prefetches
@@ -47,32 +48,47 @@ _WORTH_A_VARIANT = 1 << 13
 def schedule(kernel: Kernel, target: Target) -> list[Variant]:
     """Symbolic sizes are taken to be of some length. An example that is short where that matters gets a variant too."""
     usual, examples = (vector_row_axis(kernel, target, estimate) for estimate in (typical, hint))
-    long = _Scheduler(kernel, target, usual).run()
+    long = _schedule(kernel, target, usual)
     if usual is not examples and hint(kernel.work) >= _WORTH_A_VARIANT:
         within_row = (vector_stage_axis(kernel, stage, target) for stage in kernel.stages if stage.axes)
         for axis in within_row if usual is None else [usual]:
             if symbols(axis.extent) and not variables(axis.extent):
                 limit = max(hint(axis.extent), SHORTEST_USEFUL_AXIS - 1)
                 is_long = arith.clamp(axis.extent - limit, 2)
-                return [Variant(is_long, long), Variant(1 - is_long, _Scheduler(kernel, target, examples).run())]
+                return [Variant(is_long, long), Variant(1 - is_long, _schedule(kernel, target, examples))]
     return [Variant(1, long)]
 
 
+def _schedule(kernel: Kernel, target: Target, row_axis: Var | None) -> Schedule:
+    """Every thread runs the whole schedule, so either all of its nests are shared out or none is."""
+    parallel = bool(kernel.rows) and (not isinstance(kernel.work, int) or kernel.work >= 2 * WORK_PER_THREAD)
+    if row_axis is None or (parts := jammed(kernel, row_axis, target)) is None:
+        return _Scheduler(kernel, target, row_axis).run(parallel)
+    most = _Scheduler(parts.side_by_side, target, row_axis, is_jammed=True).run(parallel)
+    if parts.rest is None:
+        return most
+    rest = _Scheduler(parts.rest, target, row_axis).run(parallel)
+    # Only tiles need scratch here, and the two nests have theirs at different times.
+    scratch, nbytes = most.scratch | rest.scratch, arith.maximum(most.scratch_bytes, rest.scratch_bytes)
+    return Schedule(most.body + rest.body, most.locals | rest.locals, scratch, nbytes, most.rows_per_vector)
+
+
 class _Scheduler:
-    def __init__(self, kernel: Kernel, target: Target, row_axis: Var | None) -> None:
-        self._kernel, self._target, self._vector_row_axis = kernel, target, row_axis
+    def __init__(self, kernel: Kernel, target: Target, row_axis: Var | None, *, is_jammed: bool = False) -> None:
+        self._kernel, self._target, self._vector_row_axis, self._is_jammed = kernel, target, row_axis, is_jammed
         self._tiles: list[Buffer] = []
         self._rows_per_vector = 1
 
-    def run(self) -> Schedule:
+    def run(self, parallel: bool) -> Schedule:
         kernel, axis = self._kernel, self._vector_row_axis
-        parallel = bool(kernel.rows) and (not isinstance(kernel.work, int) or kernel.work >= 2 * WORK_PER_THREAD)
         body = self._nest(kernel, axis, _MOST_PIECES, parallel)
         rows_per_vector: Index = self._rows_per_vector
         if rows_per_vector != 1:  # lanes beyond the last row are masked, and need no room
             rows_per_vector = arith.minimum(rows_per_vector, largest_points(() if axis is None else (axis,)))
         offsets, scratch_bytes = place_locals(kernel, self._tiles, rows_per_vector)
-        return Schedule(with_prefetches(body, kernel, self._target), offsets, scratch_bytes, rows_per_vector)
+        if not self._is_jammed or gains_from_prefetches(kernel, self._target):
+            body = with_prefetches(body, kernel, self._target)
+        return Schedule(body, frozenset(kernel.locals), offsets, scratch_bytes, rows_per_vector)
 
     def _nest(self, kernel: Kernel, axis: Var | None, most_pieces: int, parallel: bool) -> tuple[Node, ...]:
         """The loops of the kernel or of a piece of it, with vectors along the row axis `axis`."""
@@ -160,7 +176,7 @@ class _Scheduler:
     def _parallel_blocks(self, rows: tuple[Var, ...], stages: Sequence[Stage], most_pieces: int) -> Shared:
         """The outer axes make too few tasks, so blocks of the vectorised axis become tasks too."""
         axis = rows[-1]
-        size = lanes_for(axis, stages, self._target)
+        size = self._row_lanes(axis, stages)
         if not any(stage.axes for stage in stages):
             while size < _LONGEST_BLOCK and size * _ENOUGH_TASKS < typical(arith.points(rows)):
                 size *= 2
@@ -183,8 +199,12 @@ class _Scheduler:
             body = (AxisLoop(axis, body),)
         return body
 
+    def _row_lanes(self, axis: Var, stages: Sequence[Stage]) -> int:
+        """Rows side by side hide latency as wide vectors do, and take as many registers."""
+        return self._target.lanes(32) if self._is_jammed else lanes_for(axis, stages, self._target)
+
     def _vector_row_loop(self, axis: Var, stages: Sequence[Stage], most_pieces: int) -> AxisLoop:
-        lanes = lanes_for(axis, stages, self._target)
+        lanes = self._row_lanes(axis, stages)
         body = tuple(node for stage in stages for node in self._stage(stage, most_pieces))
         if any(stage.axes for stage in stages):
             self._rows_per_vector = max(self._rows_per_vector, lanes)
@@ -226,6 +246,8 @@ class _Scheduler:
         read = {buffer for buffer, _ in expr.loads(statement.value for statement in statements)}
         # Peeling up to an aligned address would make a sum's order depend on that address.
         if not self._target.is_x86 or any(statement.combine for statement in statements):
+            return ()
+        if self._is_jammed:  # its rows would seldom be aligned all at once
             return ()
         large = [
             statement

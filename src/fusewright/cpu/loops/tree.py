@@ -76,6 +76,7 @@ Node: TypeAlias = Statements | AxisLoop | Shared | Reduction | Transpose
 @dataclass(frozen=True)
 class Schedule:
     body: tuple[Node, ...]
+    locals: frozenset[Buffer]  # the kernel's, or copies of them
     scratch: dict[Buffer, Index]  # the byte offset of each local that registers cannot hold
     scratch_bytes: Index
     rows_per_vector: Index  # other than 1 when lanes are rows, which interleaves them in the locals

@@ -60,9 +60,10 @@ def slide(
     """`source` is the image with its border, laid out as `takes_planar_input` asks."""
     sums = image_temporary(op, source.dtype, sizes, planar=planar).whole
     if planar:
-        _by_loops(op, sums, source, filters, geometry)
+        _by_loops(op, sums, source, filters, geometry, _order_of_planar_terms(filters))
     elif _is_depthwise(filters):
-        _by_loops(op, sums, source, copied_in_order(op, filters, [*range(2, filters.rank), 0, 1]), geometry)
+        by_tap = copied_in_order(op, filters, [*range(2, filters.rank), 0, 1])
+        _by_loops(op, sums, source, by_tap, geometry, range(filters.rank - 2))
     else:
         _by_contraction(op, sums, source, filters, geometry)
     return functools.partial(read, sums)
@@ -86,10 +87,22 @@ def _by_contraction(op: Lowering, sums: Strided, source: Strided, filters: Strid
     contract(op, pixels_by_channels(sums, groups), lhs, rhs)
 
 
-def _by_loops(op: Lowering, sums: Strided, source: Strided, filters: Strided, geometry: Geometry) -> None:
-    """The innermost terms are written out as a chain of multiply-adds, and a reduction covers the rest."""
+def _order_of_planar_terms(filters: Strided) -> list[int]:
+    """Of a window that is too large to write out, a column is. Results above one another then share its vectors."""
+    order, window = list(range(filters.rank - 2)), list(map(hint, filters.sizes[3:]))
+    if len(window) > 1 and 1 < window[-2] <= _MOST_UNROLLED_TERMS < window[-2] * window[-1]:
+        order[-2:] = order[-1], order[-2]
+    return order
+
+
+def _by_loops(
+    op: Lowering, sums: Strided, source: Strided, filters: Strided, geometry: Geometry, order: Sequence[int]
+) -> None:
+    """The channel and the taps nest in `order`. The innermost terms are a chain of multiply-adds, in a reduction."""
+    filters = filters.permute([0, 1, *(2 + at for at in order)])
     _, per_group, *summed = filters.sizes
     steps, gaps = geometry.moves(source)
+    moves = [[source.strides[1], *gaps][at] for at in order]
     looped = next(at for at in range(len(summed) + 1) if hint(product(summed[at:])) <= _MOST_UNROLLED_TERMS)
 
     def chain(point: Point, outer: Point) -> Expr:
@@ -98,7 +111,7 @@ def _by_loops(op: Lowering, sums: Strided, source: Strided, filters: Strided, ge
         total: Expr | None = None
         for inner in itertools.product(*(range(hint(size)) for size in summed[looped:])):
             term = [*outer, *inner]
-            pixel = expr.load(source.buffer, corner + arith.dot(term, [source.strides[1], *gaps]))
+            pixel = expr.load(source.buffer, corner + arith.dot(term, moves))
             weight = read(filters, [group, number, *term], sums.dtype)
             total = pixel * weight if total is None else expr.apply(Op.FMA, pixel, weight, total)
         assert total is not None
