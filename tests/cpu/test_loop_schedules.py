@@ -96,3 +96,21 @@ def test_group_norm_with_channels_last_reads_whole_pixels(shape, groups, offset)
 def test_constant_groups_with_channels_last_become_zeros():
     x = torch.tensor([0.1, 1e6 + 0.3, -7.7]).repeat_interleave(5).expand(2, 9, 11, 15).contiguous().movedim(-1, 1)
     assert not fusewright.compile(lambda x: F.group_norm(x, 3), x)(x).any()
+
+
+def test_a_depthwise_convolution_is_transposed_once_and_not_for_each_tap():
+    def fn(x, weight):
+        return F.conv2d(x, weight, padding=1, groups=48).contiguous()
+
+    args = torch.randn(1, 48, 20, 40).contiguous(memory_format=torch.channels_last), torch.randn(48, 1, 3, 3)
+    check(fn, *args)
+    assert max(kernel.source.count("= transpose(") for kernel in fusewright.explain(fn, *args).kernels) == 1
+
+
+def test_a_large_transposition_keeps_its_tiles_when_it_is_reduced():
+    def fn(x, weight):
+        return F.instance_norm(F.conv2d(x, weight).contiguous().view(1, 64, -1))
+
+    args = torch.randn(2, 32, 64, 48).contiguous(memory_format=torch.channels_last), torch.randn(32, 32, 1, 1)
+    check(fn, *args)
+    assert "= transpose(" in loops(fusewright.explain(fn, *args))

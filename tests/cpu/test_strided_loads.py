@@ -79,3 +79,11 @@ def test_the_inside_of_a_padded_image_is_a_plain_copy(shape, mode):
         return (F.pad(x, (2, 3) * (x.dim() - 1), mode),)
 
     assert "masked.gather" not in check_between_guard_pages(fn, torch.randn(shape), "host")
+
+
+@pytest.mark.parametrize("margins", [(30, 0), (1, 1)])
+def test_a_transposed_sequence_that_gets_a_border_is_tiled(margins):
+    def fn(x):
+        return (F.pad(x.mT, margins).contiguous(),)
+
+    assert "= transpose(" in check_between_guard_pages(fn, torch.randn(2, 250, 300), "host")

@@ -23,7 +23,7 @@ from dataclasses import dataclass, replace
 from fusewright.fusion.split import ENOUGH_ROWS, WORTH_SHARING, in_memory_order, suits_bands
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, Var, hint, variables
+from fusewright.ir.algebra.index import Index, Var, coefficient, hint, variables
 from fusewright.ir.axes import counted_axes, find_split, from_position, with_split
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.combine import Combine
@@ -39,6 +39,7 @@ _ANY_LENGTH = 1 << 62
 _TOO_LARGE_FOR_STRIPS = 1 << 22
 # A row that lies in strips of so few adjacent elements is read no better than a column.
 _WIDEST_NARROW_STRIP = 64
+_SHORTEST_TILED_AXIS = 16
 
 
 class Refusal(Exception):
@@ -187,6 +188,8 @@ class Group:
             raise Refusal("it reduces across the kernel's rows")
         if {*reduction.row_axes} != {*definition.axes, *definition.reduced}:
             raise Refusal("it reads each of the kernel's results many times")
+        if any(_transposes(member.definition) for member in self.members.values()):
+            raise Refusal("the kernel transposes, which only a pointwise one does in tiles")
         rows = arith.points(definition.axes)
         _check_parallelism(rows, self.rows)
         regrouped = {}
@@ -195,6 +198,18 @@ class Group:
             regrouped[buffer] = _as_member(old.definition, to_reduction.index(arith.position(definition.axes)), rows)
         self.rows, self.members = rows, regrouped
         self._add(Member(definition, definition.axes))
+
+
+def _transposes(definition: Definition) -> bool:
+    """Whether it reads a large matrix across the order of its stores."""
+    long_axes = [axis for axis in definition.axes if hint(axis.extent) >= _SHORTEST_TILED_AXIS]
+    if hint(arith.points(definition.axes)) < WORTH_SHARING or definition.axes[-1] not in long_axes:
+        return False
+    return any(
+        hint(coefficient(index, long_axes[-1]) or 0) >= _SHORTEST_TILED_AXIS
+        and any(coefficient(index, axis) == 1 for axis in long_axes)
+        for _, index in definition.loads
+    )
 
 
 def _check_parallelism(rows: Index, elements: Index) -> None:

@@ -34,6 +34,8 @@ _LONGEST_INDEX = 64
 _COST_PER_BYTE_READ = 0.5
 _COST_PER_BYTE_WRITTEN = 1.0
 _STRIDED_READ_PENALTY = 4
+# A reader in another order transposes each load. Beyond so many, it is cheaper to transpose the stored result.
+_MOST_TILED_LOADS = 3
 # A tensor that is broadcast this many times, such as a norm's weight, comes from cache.
 _READS_THAT_STAY_CACHED, _CACHED_READ_DISCOUNT = 64, 0.25
 
@@ -56,11 +58,19 @@ def _element_cost(definition: Definition) -> float:
 
 
 def _gathers_across(definition: Definition) -> bool:
-    """Whether it has several loads that are adjacent along its last axis, but too irregular along others to tile."""
+    """Whether its loads are adjacent along its last axis, but too irregular or too many to tile along others."""
     indices = [index for _, index in definition.loads]
-    if not definition.axes or any(coefficient(index, definition.axes[-1]) not in (0, 1) for index in indices):
+    if not definition.axes:
+        return False
+    if sum(_is_run_of_a_matrix(index, definition.axes) for index in indices) > _MOST_TILED_LOADS:
+        return True
+    if any(coefficient(index, definition.axes[-1]) not in (0, 1) for index in indices):
         return False
     return sum(any(coefficient(index, axis) is None for axis in definition.axes) for index in indices) > 1
+
+
+def _is_run_of_a_matrix(index: Index, axes: tuple[Var, ...]) -> bool:
+    return coefficient(index, axes[-1]) in (1, 2) and not variables(index).isdisjoint(axes[:-1])
 
 
 def _repeats_elements(definition: Definition) -> bool:

@@ -139,13 +139,15 @@ class _Scheduler:
     def _cut_loops(
         self, axis: Var, rows: tuple[Var, ...], stages: Sequence[Stage], most_pieces: int, parallel: bool
     ) -> tuple[Node, ...]:
-        """A whole nest for each piece of an outer axis."""
+        """A whole nest for each piece of an axis."""
         nodes: list[Node] = []
         places = cuts(axis, stages, most_pieces)
+        each_may_have = most_pieces // (len(places) + 1)
         for piece_axes, rewriter in pieces(axis, places):
             axes = tuple(each for row in rows for each in (piece_axes if row is axis else (row,)))
             piece = [stage.rewritten(rewriter) for stage in stages]
-            nodes += self._row_loops(axes, piece, most_pieces // (len(places) + 1), parallel=parallel, vectorised=True)
+            has_vectors = bool(piece_axes) or axis is not rows[-1]
+            nodes += self._row_loops(axes, piece, each_may_have, parallel=parallel, vectorised=has_vectors)
         return tuple(nodes)
 
     def _parallel_loops(

@@ -55,14 +55,15 @@ def find_tiling(axes: tuple[Var, ...], stages: Sequence[Stage], target: Target) 
 def axis_that_hides_tiling(
     axes: tuple[Var, ...], stages: Sequence[Stage], most_pieces: int, target: Target
 ) -> Var | None:
-    """An outer axis with a piece that can be tiled, as the width has where an image gets a border and is transposed."""
+    """An axis with a piece that can be tiled, as the width has where an image gets a border and is transposed."""
     if len(stages) > 1 or stages[0].axes or any(variables(axis.extent) for axis in axes):
         return None
     long_axes = [axis for axis in axes if typical_extent(axis) >= _SHORTEST_AXIS_TO_CUT]
-    for axis in reversed(long_axes[:-1]) if axes[-1] in long_axes else ():
+    for axis in reversed(long_axes) if len(long_axes) > 1 and axes[-1] in long_axes else ():
         places = cuts(axis, stages, most_pieces)
         for own, rewriter in pieces(axis, places) if places else ():
-            if own and find_tiling((*own, axes[-1]), [stage.rewritten(rewriter) for stage in stages], target):
+            tiled = (*long_axes[:-1], *own) if axis is axes[-1] else (*own, axes[-1])
+            if own and find_tiling(tiled, [stage.rewritten(rewriter) for stage in stages], target):
                 return axis
     return None
 
