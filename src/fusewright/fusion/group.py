@@ -39,7 +39,8 @@ _ANY_LENGTH = 1 << 62
 _TOO_LARGE_FOR_STRIPS = 1 << 22
 # A row that lies in strips of so few adjacent elements is read no better than a column.
 _WIDEST_NARROW_STRIP = 64
-_SHORTEST_TILED_AXIS = 16
+# A load with this stride takes one float from each cache line. An axis of this length fills a line.
+_FLOATS_IN_A_LINE = 16
 
 
 class Refusal(Exception):
@@ -202,11 +203,11 @@ class Group:
 
 def _transposes(definition: Definition) -> bool:
     """Whether it reads a large matrix across the order of its stores."""
-    long_axes = [axis for axis in definition.axes if hint(axis.extent) >= _SHORTEST_TILED_AXIS]
+    long_axes = [axis for axis in definition.axes if hint(axis.extent) >= _FLOATS_IN_A_LINE]
     if hint(arith.points(definition.axes)) < WORTH_SHARING or definition.axes[-1] not in long_axes:
         return False
     return any(
-        hint(coefficient(index, long_axes[-1]) or 0) >= _SHORTEST_TILED_AXIS
+        hint(coefficient(index, long_axes[-1]) or 0) >= _FLOATS_IN_A_LINE
         and any(coefficient(index, axis) == 1 for axis in long_axes)
         for _, index in definition.loads
     )

@@ -58,7 +58,7 @@ def _element_cost(definition: Definition) -> float:
 
 
 def _gathers_across(definition: Definition) -> bool:
-    """Whether its loads are adjacent along its last axis, but too irregular or too many to tile along others."""
+    """Whether its loads suit vectors along its last axis, but are too many or too irregular to tile along others."""
     indices = [index for _, index in definition.loads]
     if not definition.axes:
         return False
@@ -70,6 +70,7 @@ def _gathers_across(definition: Definition) -> bool:
 
 
 def _is_run_of_a_matrix(index: Index, axes: tuple[Var, ...]) -> bool:
+    """Whether a load takes each or every other element of a row, and another row at each outer point."""
     return coefficient(index, axes[-1]) in (1, 2) and not variables(index).isdisjoint(axes[:-1])
 
 

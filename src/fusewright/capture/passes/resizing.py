@@ -197,11 +197,11 @@ def _blend(x: Tensor, taps: Sequence[list[Tap]], first_dim: int, pixels: Sequenc
 
 
 def _blends_rows_first(x: Tensor, axes: Sequence[_Axis], mode: Mode) -> bool:
-    """Only a blend along rows takes gathers. Where an image grows, several rows of the result can share each one."""
+    """Only a blend along rows takes gathers. Unless rows are dropped, several rows of the result share each one."""
     if len(axes) == 1 or mode.startswith("nearest") or x.device.type != "cpu":
         return False
-    grows = all(torch_private.statically_known_true(axis.before <= axis.after) for axis in axes[:-1])
-    return grows and layout_of_result(x) == torch.contiguous_format
+    keeps_rows = all(torch_private.statically_known_true(axis.before <= axis.after) for axis in axes[:-1])
+    return keeps_rows and layout_of_result(x) == torch.contiguous_format
 
 
 def _axes(mode: Mode, x: Tensor, before: Sequence[Any], after: Sequence[Any], options: Sequence[Any]) -> list[_Axis]:

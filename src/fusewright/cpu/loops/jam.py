@@ -17,7 +17,7 @@ from fusewright.ir.ops import Op
 from fusewright.ir.rewrite import Rewriter
 from fusewright.llvm.target import Target
 
-# The first that divides the axis is taken. Failing that, some rows are left over.
+# The first that divides the axis is taken. Failing that, a short axis is taken whole, and a long one leaves a rest.
 _FACTORS, _FACTOR_WITH_A_REST = (7, 8, 6, 5, 4), 6
 _FEWEST_LOADS = 9
 # A kernel that reads each element fewer times than this waits for its inputs, which wide vectors stream best.
@@ -50,7 +50,7 @@ def jammed(kernel: Kernel, lanes: Var, target: Target) -> Jammed | None:
 
 
 def gains_from_prefetches(side_by_side: Kernel, target: Target) -> bool:
-    """There is one for each load, and most of those find their line in cache."""
+    """Each load would get a prefetch, which seldom pays: most find a line that a neighbour has fetched."""
     return _reduces(side_by_side) and _reads_memory(side_by_side, target)
 
 
@@ -69,7 +69,7 @@ def _least_reuse(kernel: Kernel, target: Target) -> int:
 
 
 def _may_jam(kernel: Kernel) -> bool:
-    """Only plain nests: with no conditions to cut at, and with locals that registers hold."""
+    """Its rows must be short enough to copy, hold their locals in registers, and not test where they are."""
     return (
         sum(stage.cost for stage in kernel.stages) <= _COSTLIEST_ROW
         and all(local.numel == 1 for local in kernel.locals)
@@ -85,7 +85,7 @@ def _free_rows(kernel: Kernel) -> list[Var]:
 
 
 def _vector_loads(kernel: Kernel, lanes: Var) -> int:
-    """Those of one row. A load that a stage's loop does not move is made once, ahead of it."""
+    """At one point of the row axes. A load that a stage's loop does not move is made once, ahead of it."""
     return sum(
         typical(arith.points(tuple(axis for axis in stage.axes if axis in variables(index))))
         for stage in kernel.stages
@@ -100,7 +100,7 @@ def _factor(extent: Index) -> int:
 
 
 def _with_axis(kernel: Kernel, axis: Var, extent: Index) -> tuple[tuple[Var, ...], Index]:
-    """The rows with an axis of this extent in place of `axis`, or none for a single point, and its position."""
+    """The row axes with a new one in place of `axis`, and the position along it. One point needs no axis."""
     own = () if extent == 1 else (Var(extent),)
     return tuple(each for row in kernel.rows for each in (own if row is axis else (row,))), sum(own)
 

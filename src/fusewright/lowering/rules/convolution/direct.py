@@ -88,7 +88,7 @@ def _by_contraction(op: Lowering, sums: Strided, source: Strided, filters: Strid
 
 
 def _order_of_planar_terms(filters: Strided) -> list[int]:
-    """Of a window that is too large to write out, a column is. Results above one another then share its vectors."""
+    """If the window is too large to unroll, one column is unrolled. Results above one another share its loads."""
     order, window = list(range(filters.rank - 2)), list(map(hint, filters.sizes[3:]))
     if len(window) > 1 and 1 < window[-2] <= _MOST_UNROLLED_TERMS < window[-2] * window[-1]:
         order[-2:] = order[-1], order[-2]
