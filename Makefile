@@ -3,7 +3,7 @@ JOBS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test bench fuzz conformance test-gpu bench-gpu
+.PHONY: demo test test-slow bench fuzz conformance test-gpu bench-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/fusewright demo
@@ -13,7 +13,10 @@ test: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: $(INSTALLED)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile -m slow
 
 bench: $(INSTALLED)-bench
 	$(BIN)/python -m benchmarks all --publish
