@@ -113,7 +113,7 @@ class _Scheduler:
         if vectorised and (tiling := find_tiling(rows, stages, self._target)) is not None:
             return self._tile_loops(tiling, parallel)
         if vectorised and (axis := axis_that_hides_tiling(rows, stages, most_pieces, self._target)) is not None:
-            return self._cut_loops(axis, rows, stages, most_pieces, parallel)
+            return self._cut_loops(axis, rows, stages, most_pieces, parallel=parallel, vectorised=True)
         if parallel:
             return self._parallel_loops(rows, stages, most_pieces, vectorised)
         if not rows:
@@ -137,16 +137,24 @@ class _Scheduler:
         return tuple(nodes)
 
     def _cut_loops(
-        self, axis: Var, rows: tuple[Var, ...], stages: Sequence[Stage], most_pieces: int, parallel: bool
+        self,
+        axis: Var,
+        rows: tuple[Var, ...],
+        stages: Sequence[Stage],
+        most_pieces: int,
+        *,
+        parallel: bool,
+        vectorised: bool,
+        is_last_cut: bool = False,
     ) -> tuple[Node, ...]:
         """A whole nest for each piece of an axis."""
         nodes: list[Node] = []
-        places = cuts(axis, stages, most_pieces)
-        each_may_have = most_pieces // (len(places) + 1)
+        places, at = cuts(axis, stages, most_pieces), rows.index(axis)
+        each_may_have = 1 if is_last_cut else most_pieces // (len(places) + 1)
         for piece_axes, rewriter in pieces(axis, places):
-            axes = tuple(each for row in rows for each in (piece_axes if row is axis else (row,)))
+            axes = (*rows[:at], *piece_axes, *map(rewriter.var, rows[at + 1 :]))
             piece = [stage.rewritten(rewriter) for stage in stages]
-            has_vectors = bool(piece_axes) or axis is not rows[-1]
+            has_vectors = vectorised and (bool(piece_axes) or axis is not rows[-1])
             nodes += self._row_loops(axes, piece, each_may_have, parallel=parallel, vectorised=has_vectors)
         return tuple(nodes)
 
@@ -166,14 +174,10 @@ class _Scheduler:
             )
         if uncut == len(rows):
             return (self._parallel_blocks(rows, stages, most_pieces),)
-        nodes: list[Node] = []
-        places, is_vector_axis = cuts(rows[uncut], stages, most_pieces), vectorised and uncut == len(rows) - 1
-        each_may_have = 1 if is_vector_axis else most_pieces // (len(places) + 1)
-        for piece_axes, rewriter in pieces(rows[uncut], places):
-            axes = (*rows[:uncut], *piece_axes, *map(rewriter.var, rows[uncut + 1 :]))
-            piece, has_vectors = [stage.rewritten(rewriter) for stage in stages], bool(piece_axes) or not is_vector_axis
-            nodes += self._row_loops(axes, piece, each_may_have, parallel=True, vectorised=vectorised and has_vectors)
-        return tuple(nodes)
+        is_vector_axis = vectorised and uncut == len(rows) - 1
+        return self._cut_loops(
+            rows[uncut], rows, stages, most_pieces, parallel=True, vectorised=vectorised, is_last_cut=is_vector_axis
+        )
 
     def _parallel_blocks(self, rows: tuple[Var, ...], stages: Sequence[Stage], most_pieces: int) -> Shared:
         """The outer axes make too few tasks, so blocks of the vectorised axis become tasks too."""

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusewright.cpu.loops.partition import cuts, pieces
+from fusewright.cpu.loops.prefetch import comes_from_memory
 from fusewright.cpu.loops.tree import Transpose
 from fusewright.cpu.loops.vectorise import ACCESS_COSTS, SHORTEST_USEFUL_AXIS, typical_extent
 from fusewright.cpu.transpose import WIDEST_BLOCK
 from fusewright.ir import expr
-from fusewright.ir.algebra.index import Index, Var, coefficient, hint, variables
+from fusewright.ir.algebra.index import Index, Var, coefficient, variables
 from fusewright.ir.axes import blocks_of
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.expr import Expr
@@ -69,7 +70,7 @@ def axis_that_hides_tiling(
 
 
 def _tile_sizes(transposed: list[Buffer], target: Target) -> tuple[int, int]:
-    if hint(transposed[0].nbytes) > target.l3_bytes // 4:
+    if comes_from_memory(transposed[0], target):
         return _UNCACHED_TILE
     height, width = _LARGE_TILE
     tile_bytes = height * (width + WIDEST_BLOCK) * sum(each.dtype.itemsize for each in transposed)
