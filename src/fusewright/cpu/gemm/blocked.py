@@ -6,13 +6,14 @@ import itertools
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, outer_products, steps_per_turn, zeros
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
+from fusewright.cpu.gemm.streams import bytes_ahead_of_each, streams_for
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, hint, product, typical
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import Value
 
-# How far ahead of its use B is asked into the L1 cache: from the L2 cache, and from memory.
-_BYTES_AHEAD_IN_CACHE, _BYTES_AHEAD_IN_MEMORY = 1024, 2048
+# How far ahead of its use B is asked into the L1 cache from the L2 cache.
+_BYTES_AHEAD_IN_CACHE = 1024
 _MOST_EVENED_ROWS = 128
 
 
@@ -116,7 +117,8 @@ def _micro_kernel(
     line_bytes = tile.nr * contraction.rhs.dtype.itemsize
     prefetches = -(-line_bytes * steps // (CACHE_LINE * count.typical))
     next_panel = None if is_one_pass else gemm.b.prefetch_stream(block, count, prefetches, steps)
-    bytes_ahead = _BYTES_AHEAD_IN_MEMORY if is_one_pass else _BYTES_AHEAD_IN_CACHE
+    streams = streams_for(builder.target, gemm.schedule.kc * tile.nr * panel.dtype.itemsize) if is_one_pass else 1
+    bytes_ahead = bytes_ahead_of_each(streams) if is_one_pass else _BYTES_AHEAD_IN_CACHE
 
     depth = block.depth if gemm.schedule.kc != contraction.depth else gemm.schedule.kc
     tap_axis = Var(product(contraction.tap_sizes))
@@ -134,7 +136,7 @@ def _micro_kernel(
             return gemm.b.line(panel, tap, k)[:vectors]
 
         rows_of_a = [start.advance(gemm.element, tap_offset) for start in starts]
-        unrolling = Unrolling(steps, gemm.has_whole_turns and not other_sums, prefetch, other_sums)
+        unrolling = Unrolling(steps, gemm.has_whole_turns and not other_sums, prefetch, other_sums, streams)
         outer_products(builder, tile.kernel, sums, rows_of_a, step, depth, line_of_b, unrolling)
 
     for others in other_sums:

@@ -1,6 +1,7 @@
 """The two register-tiled inner loops that every contraction is made of."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from fusewright.cpu.gemm.microkernels import MicroKernel
@@ -32,12 +33,14 @@ class Unrolling:
     """The loop takes `steps` values of k in each turn, and calls `prefetch` with the first of them.
 
     `divides` says that none can be left over. With `other_sums`, each step but the first of a turn adds to its own.
+    With several `streams`, k is cut into so many runs, which take turns.
     """
 
     steps: int = 1
     divides: bool = False
     prefetch: Callable[[Value], None] = lambda _: None
     other_sums: Sequence[list[list[Variable]]] = ()
+    streams: int = 1
 
 
 _NOT_UNROLLED = Unrolling()
@@ -67,9 +70,14 @@ def outer_products(
         for at in range(count):
             term(builder.integer(at))
         return
-    divides = steps == 1 or unrolling.divides or (isinstance(count, int) and count % steps == 0)
-    whole = count if divides else count & -steps
-    with builder.loop(0, whole, steps) as k:
+    unit = steps * unrolling.streams
+    divides = unit == 1 or (unrolling.divides and unit == steps) or (isinstance(count, int) and count % unit == 0)
+    whole = count if divides else count & -unit
+    run = whole >> unrolling.streams.bit_length() - 1 if unit > steps else whole
+    with (
+        builder.loop(0, run, steps) as start,
+        builder.loop(start, whole, run) if unit > steps else nullcontext(start) as k,
+    ):
         unrolling.prefetch(k)
         for at in range(steps):
             term(k + at, unrolling.other_sums[at - 1] if at and unrolling.other_sums else sums)

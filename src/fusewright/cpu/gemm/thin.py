@@ -1,11 +1,14 @@
 """Products of a few rows with a live B. They are bound by memory, so B is read once, in place, in its own order."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 from fusewright.cpu import dtypes
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import VectorSource, dot_products, outer_products, zeros
 from fusewright.cpu.gemm.rhs_panels import RhsBlock
+from fusewright.cpu.gemm.streams import MOST_STREAMS, bytes_ahead_of_each
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import hint
 from fusewright.llvm.ssa import Value
@@ -52,50 +55,86 @@ def multiply_by_dots(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Value
 
         columns:  | 0 1 2 3 | 4 5 6 7 | 8 9 10 11 | 12 13 14 15 |        first 0, 4, 8 and 12, then 1, 5, 9 and 13
     """
-    builder, contraction, tile = gemm.builder, gemm.contraction, gemm.tile
-    b, tallest, zero = contraction.rhs, builder.target.registers // 16 + 2, builder.integer(0)
-    stored, streams = dtypes.memory_type(b.dtype), min(_DOT_STREAMS, tile.nr)
-    column_bytes = gemm.values.index(b.strides[1] * b.dtype.itemsize)
+    builder, rows = gemm.builder, gemm.contraction.rows
+    is_static = isinstance(rows, int)
+    if builder.target.prefetches_into_l1 or (is_static and hint(rows) * MOST_STREAMS > builder.target.registers):
+        _dots_by_groups_of_rows(gemm, block, first, stop)
+    elif is_static:
+        _dots_in_one_pass(gemm, block, first, stop, hint(rows))
+    else:
+        with builder.when((stop - first).eq(1)):
+            _dots_in_one_pass(gemm, block, first, stop, 1)
+        with builder.when(stop - first > 1):
+            _dots_by_groups_of_rows(gemm, block, first, stop)
+
+
+def _dots_in_one_pass(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Value, height: int) -> None:
+    """The registers hold the sums of all the rows, for as many streams as memory serves best."""
+    builder, streams = gemm.builder, min(MOST_STREAMS, gemm.tile.nr)
+    stretch = (block.width + (streams - 1)) // streams
+
+    def prefetch(_: int, place: Value) -> None:
+        builder.prefetch(place, bytes_ahead_of_each(streams))
+
+    with builder.loop(0, stretch) as column:
+        columns = [builder.min(column + stretch * at, block.width - 1) for at in range(streams)]
+        _dots(gemm, block, (first, stop), first, columns, prefetch, height)
+    gemm.epilogue(block, first, stop, gemm.sums)
+
+
+def _dots_by_groups_of_rows(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Value) -> None:
+    """Each group passes over the same columns, and prefetches later ones for only some of the streams."""
+    builder, contraction, nr = gemm.builder, gemm.contraction, gemm.tile.nr
+    tallest, streams = builder.target.registers // 16 + 2, min(_DOT_STREAMS, nr)
+    column_bytes = gemm.values.index(contraction.rhs.strides[1] * contraction.rhs.dtype.itemsize)
+    typical_groups = max(-(-hint(contraction.rows) // tallest), 1)
+    prefetched_streams = -(-streams // typical_groups)
+    stretch = (block.width + (streams - 1)) // streams
+    with builder.loop(0, stretch) as column, builder.loop(first, stop, tallest) as row:
+        columns = [builder.min(column + stretch * at, block.width - 1) for at in range(streams)]
+        first_prefetched = builder.min((row - first) // tallest * prefetched_streams, streams - prefetched_streams)
+        columns_ahead = (_PREFETCH_DISTANCE_BYTES + column_bytes - 1) // builder.max(column_bytes, 1)
+        # Past the end of its stretch, a stream goes on in the same stretch of the next task.
+        to_next_task = builder.select(column + columns_ahead < stretch, builder.integer(0), nr - stretch)
+        prefetch_offset = column_bytes * (first_prefetched * stretch + columns_ahead + to_next_task)
+
+        def prefetch(stream: int, place: Value) -> None:
+            if stream < prefetched_streams:
+                builder.prefetch(place, prefetch_offset, level=2)
+
+        multiply = functools.partial(_dots, gemm, block, (first, stop), row, columns, prefetch)
+        gemm.each_height(stop - row, tallest, multiply)
+    gemm.epilogue(block, first, stop, gemm.sums)
+
+
+def _dots(
+    gemm: GemmFrame,
+    block: RhsBlock,
+    task_rows: tuple[Value, Value],
+    row: Value,
+    columns: list[Value],
+    prefetch: Callable[[int, Value], None],
+    height: int,
+) -> None:
+    """Leaves the sums of `height` rows and the block's given columns. `prefetch` hears of each load of each stream."""
+    builder, tile, dtype, (first, stop) = gemm.builder, gemm.tile, gemm.contraction.rhs.dtype, task_rows
+    stored, zero = dtypes.memory_type(dtype), builder.integer(0)
 
     def row_reader(start: Value) -> VectorSource:
         return lambda k, mask: builder.load(tile.vector, start.advance(gemm.element, k), mask)
 
-    def column_reader(start: Value, prefetch_offset: Value | None) -> VectorSource:
+    def column_reader(stream: int, start: Value) -> VectorSource:
         def read(k: Value, mask: Value | None) -> Value:
             place = start.advance(stored, k)
-            if prefetch_offset is not None:
-                builder.prefetch(place, prefetch_offset, level=2)
-            return dtypes.widened(builder.load(stored.times(tile.vector.lanes), place, mask), b.dtype, gemm.element)
+            prefetch(stream, place)
+            return dtypes.widened(builder.load(stored.times(tile.vector.lanes), place, mask), dtype, gemm.element)
 
         return read
 
-    stretch = (block.width + (streams - 1)) // streams
-    with builder.loop(0, stretch) as column, builder.loop(first, stop, tallest) as row:
-        offsets = [builder.min(column + stretch * at, block.width - 1) for at in range(streams)]
-        # Each group of rows passes over the same columns, and prefetches for only some of the streams.
-        typical_groups = max(-(-hint(contraction.rows) // tallest), 1)
-        prefetched_streams = -(-streams // typical_groups)
-        first_prefetched = builder.min((row - first) // tallest * prefetched_streams, streams - prefetched_streams)
-        columns_ahead = (_PREFETCH_DISTANCE_BYTES + column_bytes - 1) // builder.max(column_bytes, 1)
-        # Past the end of its stretch, a stream goes on in the same stretch of the next task.
-        to_next_task = builder.select(column + columns_ahead < stretch, zero, tile.nr - stretch)
-        prefetched_column = first_prefetched * stretch + columns_ahead + to_next_task
-        prefetch_offset = column_bytes * prefetched_column
-        columns = [
-            column_reader(
-                gemm.b.source(block.batch, block.column + at, zero),
-                prefetch_offset if stream < prefetched_streams else None,
-            )
-            for stream, at in enumerate(offsets)
-        ]
-
-        def multiply(height: int) -> None:
-            rows = [row_reader(gemm.a(block.batch, builder.min(row + at, stop - 1), zero)) for at in range(height)]
-            depth = gemm.values.extent(contraction.depth)
-            for at, sums in enumerate(dot_products(builder, tile.kernel, tile.vector, rows, columns, depth)):
-                line = gemm.sums.advance(gemm.element, (row - first + at) * tile.nr)
-                for lane, offset in enumerate(offsets):
-                    builder.store(sums.lane(lane), line.advance(gemm.element, offset))
-
-        gemm.each_height(stop - row, tallest, multiply)
-    gemm.epilogue(block, first, stop, gemm.sums)
+    of_a = [row_reader(gemm.a(block.batch, builder.min(row + at, stop - 1), zero)) for at in range(height)]
+    of_b = [column_reader(at, gemm.b.source(block.batch, block.column + each, zero)) for at, each in enumerate(columns)]
+    depth = gemm.values.extent(gemm.contraction.depth)
+    for at, sums in enumerate(dot_products(builder, tile.kernel, tile.vector, of_a, of_b, depth)):
+        line = gemm.sums.advance(gemm.element, (row - first + at) * tile.nr)
+        for lane, column in enumerate(columns):
+            builder.store(sums.lane(lane), line.advance(gemm.element, column))
