@@ -36,7 +36,7 @@ def _count(kernel: AnyKernel) -> tuple[Index, _Touches]:
     if isinstance(kernel, ContractionKernel):
         product_, (flops, touches) = kernel.contraction, _count_stage(kernel.axes, kernel.epilogue)
         rhs = product_.rhs_buffer, product_.rhs_bytes
-        touches += [rhs, (product_.lhs.buffer, _view_bytes(product_.lhs))]
+        touches += [rhs, (product_.lhs.buffer, _view_bytes(product_.image))]
         return flops + 2 * product_.batch * product_.rows * product_.columns * product_.terms, touches
     views: dict[str, Strided] = getattr(kernel, "views", {})
     touches = [(view.buffer, _view_bytes(view)) for view in views.values()]

@@ -129,7 +129,14 @@ class Printer:
         if contraction.decoding is not None:
             rhs += f" as {self.header(contraction.decoding.axes)} {self.expr(contraction.decoding.value)}"
         in_words = f", {contraction.format.name}" if contraction.format.k_step > 1 else ""
-        return f"contract({self.view(contraction.lhs)}, {rhs}{in_words})"
+        return f"contract({self._lhs(contraction)}, {rhs}{in_words})"
+
+    def _lhs(self, contraction: Contraction) -> str:
+        if not (border := contraction.border):
+            return self.view(contraction.lhs)
+        settings = (f"{name}={[getattr(axis, name) for axis in border]}" for name in ("stride", "dilation", "padding"))
+        pixels = self.indices(contraction.row_sizes[1:])
+        return f"windows({self.view(contraction.image)}, count=[{pixels}], {', '.join(settings)})"
 
     def _packed(self, packed: Buffer, rhs: Strided) -> str:
         return f"packed({self.buffer_name(packed)}, {dtype_name(rhs.dtype)}[{self.indices(rhs.sizes)}])"

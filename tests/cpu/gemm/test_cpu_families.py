@@ -28,6 +28,23 @@ def test_products(prefetches_into_l1, monkeypatch):
         torch.testing.assert_close(fusewright.compile(model, args)(*args), model(*args), atol=2e-4, rtol=1e-5)
 
 
+@pytest.mark.parametrize("prefetches_into_l1", [False, True])
+def test_few_rows_whose_weights_are_read_as_several_streams(prefetches_into_l1, monkeypatch):
+    monkeypatch.setattr(Target, "prefetches_into_l1", prefetches_into_l1)
+
+    class FewRows(torch.nn.Linear):
+        def forward(self, x, live):
+            return super().forward(x), F.linear(x, live), F.linear(x[:1], live[:5])
+
+    model, live, rows = FewRows(1100, 70), torch.randn(77, 1100) / 32, {0: torch.export.Dim("rows", max=9)}
+    with guarded(), torch.no_grad():
+        dynamic = fusewright.compile(model, (torch.randn(3, 1100), live), dynamic_shapes=(rows, None))
+        for count in (1, 2, 6):
+            x = torch.randn(count, 1100)
+            for program in (dynamic, fusewright.compile(model, (x, live))) if count == 2 else (dynamic,):
+                torch.testing.assert_close(program(x, live), model(x, live))
+
+
 def test_attention_with_any_number_of_last_queries():
     def fn(projected):
         return F.scaled_dot_product_attention(*projected.transpose(1, 3).unbind(2), is_causal=True)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, outer_products, steps_per_turn, zeros
@@ -9,7 +10,6 @@ from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
 from fusewright.cpu.gemm.streams import bytes_ahead_of_each, streams_for
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, hint, product, typical
-from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import Value
 
 # How far ahead of its use B is asked into the L1 cache from the L2 cache.
@@ -83,6 +83,33 @@ def multiply_frozen_panels(gemm: GemmFrame, whole: RhsBlock, first: Value, stop:
     gemm.epilogue(whole, first, stop, gemm.sums)
 
 
+def _lhs_rows(
+    gemm: GemmFrame, block: RhsBlock, rows: tuple[Value, Value], number: Value, height: int
+) -> tuple[Callable[[Value], list[Value]], Value | int]:
+    """For a tap, where each row of a tile has the block's first term; and how far on its next term is."""
+    contraction, zero_pixel, (first, stop) = gemm.contraction, gemm.zero_pixel, rows
+    if gemm.packed_a is not None:
+        packed = gemm.packed_a.starts(number, block.k, height)
+        return lambda _: packed, gemm.tile.mr
+    own = [gemm.builder.min(first + at, stop - 1) for at in range(height)]
+    starts = [gemm.a(block.batch, row, block.k) for row in own]
+    corners = [] if zero_pixel is None else [zero_pixel.window_corner(row) for row in own]
+    tap_axis = Var(product(contraction.tap_sizes))
+    tap_strides = contraction.lhs.strides[1 + len(contraction.row_sizes) : -1]
+
+    def rows_at(tap: Value) -> list[Value]:
+        with gemm.values.at({tap_axis: tap}):
+            offset = gemm.values.index(arith.dot(arith.unflatten(tap_axis, contraction.tap_sizes), tap_strides))
+        addresses = [start.advance(gemm.element, offset) for start in starts]
+        if zero_pixel is None:
+            return addresses
+        within = zero_pixel.within_window(tap)
+        places = (list(map(Value.__add__, corner, within)) for corner in corners)
+        return list(map(zero_pixel.unless_inside, addresses, places))
+
+    return rows_at, gemm.values.extent(contraction.lhs.strides[-1])
+
+
 def _micro_kernel(
     gemm: GemmFrame,
     block: RhsBlock,
@@ -96,12 +123,8 @@ def _micro_kernel(
     is_thin: bool = False,
 ) -> None:
     """`out (+)= A[rows, KC] @ panel` for `height` rows, while what comes next of B is prefetched."""
-    builder, values, contraction, tile, (first, stop) = gemm.builder, gemm.values, gemm.contraction, gemm.tile, rows
-    if gemm.packed_a is None:
-        starts = [gemm.a(block.batch, builder.min(first + at, stop - 1), block.k) for at in range(height)]
-        step = values.extent(contraction.lhs.strides[-1])
-    else:
-        starts, step = gemm.packed_a.starts(count.number, block.k, height), tile.mr
+    builder, contraction, tile = gemm.builder, gemm.contraction, gemm.tile
+    rows_at, step = _lhs_rows(gemm, block, rows, count.number, height)
     sums = zeros(builder, tile.vector, height, vectors)
 
     # One tile alone passes once over adjacent memory. Several share the prefetching of the next micro-panel.
@@ -114,17 +137,12 @@ def _micro_kernel(
     )
     other_sums = [zeros(builder, tile.vector, height, vectors) for _ in range(parts - 1)]
     steps = max(steps, parts)
-    line_bytes = tile.nr * contraction.rhs.dtype.itemsize
-    prefetches = -(-line_bytes * steps // (CACHE_LINE * count.typical))
-    next_panel = None if is_one_pass else gemm.b.prefetch_stream(block, count, prefetches, steps)
+    next_panel = None if is_one_pass else gemm.b.prefetch_stream(block, count, steps)
     streams = streams_for(builder.target, gemm.schedule.kc * tile.nr * panel.dtype.itemsize) if is_one_pass else 1
     bytes_ahead = bytes_ahead_of_each(streams) if is_one_pass else _BYTES_AHEAD_IN_CACHE
 
     depth = block.depth if gemm.schedule.kc != contraction.depth else gemm.schedule.kc
-    tap_axis = Var(product(contraction.tap_sizes))
-    tap_strides = contraction.lhs.strides[1 + len(contraction.row_sizes) : -1]
-    with builder.loop(0, block.taps) as tap, values.at({tap_axis: tap + block.tap}):
-        tap_offset = values.index(arith.dot(arith.unflatten(tap_axis, contraction.tap_sizes), tap_strides))
+    with builder.loop(0, block.taps) as tap:
 
         def prefetch(k: Value) -> None:
             if next_panel is not None:
@@ -135,9 +153,8 @@ def _micro_kernel(
                 gemm.b.prefetch_line(panel, tap, k, bytes_ahead)
             return gemm.b.line(panel, tap, k)[:vectors]
 
-        rows_of_a = [start.advance(gemm.element, tap_offset) for start in starts]
         unrolling = Unrolling(steps, gemm.has_whole_turns and not other_sums, prefetch, other_sums, streams)
-        outer_products(builder, tile.kernel, sums, rows_of_a, step, depth, line_of_b, unrolling)
+        outer_products(builder, tile.kernel, sums, rows_at(tap + block.tap), step, depth, line_of_b, unrolling)
 
     for others in other_sums:
         for total, other in zip(itertools.chain(*sums), itertools.chain(*others), strict=True):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
+from fusewright.cpu.gemm.border import ZeroPixel
 from fusewright.cpu.gemm.inner_loops import steps_per_turn
 from fusewright.cpu.gemm.lhs_panels import LhsPanels
 from fusewright.cpu.gemm.rhs_panels import RhsBlock, RhsPanels
@@ -24,7 +25,7 @@ _LEAST_SAVING = 0.05
 
 
 class GemmFrame(TileFrame):
-    """Scratch holds B's micro-panel, then the sums, then A's micro-panels if A is packed."""
+    """Scratch holds B's micro-panel, then the sums, then a pixel of zeros or A's micro-panels, if either is needed."""
 
     def __init__(self, frame: KernelFrame, kernel: ContractionKernel, schedule: GemmSchedule) -> None:
         contraction, tile = kernel.contraction, schedule.tile
@@ -37,6 +38,10 @@ class GemmFrame(TileFrame):
         self.scratch_bytes = arith.round_up(self.b.scratch_bytes, CACHE_LINE)
         rows_of_sums = max(schedule.mc if self.splits_depth else 0, MOST_DOT_ROWS, MOST_AXPY_PANELS * tile.mr)
         self.sums = self.reserve((rows_of_sums + 2 * tile.mr) * tile.nr)
+        self.zero_pixel = None
+        if contraction.border:
+            room = self.reserve(hint(contraction.depth))
+            self.zero_pixel = ZeroPixel(self.values, contraction, tile.vector, room)
         self.packed_a = None
         if schedule.packs_a:
             self.packed_a = LhsPanels(self.values, contraction, tile, self.reserve(0), schedule.mc)

@@ -235,13 +235,39 @@ class RhsPanels:
     def _is_never_short(self) -> bool:
         return arith.is_multiple(self._contraction.columns, self._tile.nr)
 
-    def prefetch_stream(self, block: RhsBlock, tiles: TileCount, count: int, steps: int = 1) -> PrefetchStream:
-        """One tile's share of the next micro-panel, or of its source, as `count` lines in `steps` values of k."""
+    @property
+    def is_frozen_in_one_piece(self) -> bool:
+        return self._contraction.packed is not None and not self._is_split
+
+    def _stored_itemsize(self) -> Value:
+        itemsize = self._builder.integer(self._contraction.rhs.dtype.itemsize)
+        if self._contraction.packed is None or self._contraction.rhs.dtype != torch.float32:
+            return itemsize
+        return self._builder.select(self._stored_type().eq(STORAGE_TYPES.index(torch.float32)), itemsize, 2)
+
+    def _prefetches_per_turn(self, tiles: TileCount, steps: int) -> int:
+        return -(-self._tile.nr * self._contraction.rhs.dtype.itemsize * steps // (CACHE_LINE * tiles.typical))
+
+    def _share_of(self, start: Value, lines: Value, tiles: TileCount, steps: int) -> PrefetchStream:
+        """One tile's share of so many adjacent lines of B."""
+        count, line_bytes = self._prefetches_per_turn(tiles, steps), self._stored_itemsize() * self._tile.nr
+        step = self._builder.min((line_bytes + tiles.total - 1) // tiles.total, count * CACHE_LINE // steps)
+        start = start.advance(I8, tiles.number * lines * step)
+        return PrefetchStream([start.advance(I8, step * steps // count * at) for at in range(count)], step)
+
+    def prefetch_next_depth(self, block: RhsBlock, tiles: TileCount, steps: int) -> PrefetchStream:
+        """One tile's share of the next KC of one frozen tap. After the last comes the first of the next columns."""
+        builder, k = self._builder, block.k + block.depth
+        is_last = k.eq(self._values.index(self._contraction.depth))
+        column = builder.select(is_last, block.column + self._tile.nr, block.column)
+        following = replace(block, column=column, k=builder.select(is_last, builder.integer(0), k))
+        return self._share_of(self._frozen(following, self._stored_itemsize()), block.depth, tiles, steps)
+
+    def prefetch_stream(self, block: RhsBlock, tiles: TileCount, steps: int) -> PrefetchStream:
+        """One tile's share of the next micro-panel, or of its source. It is asked once in `steps` values of k."""
         builder, contraction, nr = self._builder, self._contraction, self._tile.nr
-        itemsize, taps = builder.integer(contraction.rhs.dtype.itemsize), block.taps
+        itemsize, taps = self._stored_itemsize(), block.taps
         if contraction.packed is not None:
-            if contraction.rhs.dtype == torch.float32:
-                itemsize = builder.select(self._stored_type().eq(STORAGE_TYPES.index(torch.float32)), itemsize, 2)
             ahead = block.depth * taps
             if self._is_split:
                 # The next KC lies in several pieces, so all of this micro-panel's share out the one after it.
@@ -262,19 +288,8 @@ class RhsPanels:
             start = self.source(block.batch, block.column + nr, block.k, builder.integer(block.tap))
             step = self._values.index(contraction.rhs.strides[-1]) * itemsize
             lines = -(-nr * contraction.rhs.dtype.itemsize // CACHE_LINE)
+            count = self._prefetches_per_turn(tiles, steps)
             shares = [builder.min(tiles.number * count + at, lines * steps - 1) for at in range(count)]
             offsets = [each // lines * step + each % lines * CACHE_LINE for each in shares]
             return PrefetchStream([start.advance(I8, each) for each in offsets], step)
-        step = builder.min((itemsize * nr + tiles.total - 1) // tiles.total, count * CACHE_LINE // steps)
-        start = start.advance(I8, tiles.number * block.depth * taps * step)
-        return PrefetchStream([start.advance(I8, step * steps // count * at) for at in range(count)], step)
-
-    def prefetch_share(self, block: RhsBlock, tiles: TileCount) -> None:
-        """Asks for that same share at once, and for each cache line of it only once."""
-        builder, line_bytes = self._builder, self._tile.nr * self._contraction.rhs.dtype.itemsize
-        lines_per_k = -(-line_bytes // CACHE_LINE)
-        whole = self.prefetch_stream(block, TileCount(builder.integer(0), builder.integer(1)), lines_per_k)
-        depth = block.depth * block.taps
-        each = (depth + tiles.total - 1) // tiles.total
-        with builder.loop(tiles.number * each, builder.min((tiles.number + 1) * each, depth)) as k:
-            whole.prefetch(k)
+        return self._share_of(start, block.depth * taps, tiles, steps)

@@ -28,7 +28,7 @@ _WINOGRAD_MC = 66
 # Each is as long as multiplying by so many more terms, columns and rows.
 _RESULT_TRANSFORM_COST, _INPUT_TRANSFORM_COST = 10, 8
 _WEIGHT_TRANSFORM_COST, _WEIGHT_TRANSFORM_COST_WITHOUT_PREFETCH = 5, 12
-_MOST_TRANSFORMED_BYTES = 1 << 17
+_TRANSFORMED_BYTES = 1 << 17
 
 
 class ThinMethod(StrEnum):
@@ -127,6 +127,8 @@ def admits_winograd(contraction: Contraction) -> bool:
     a, is_float = contraction.lhs, contraction.result.dtype.is_floating_point
     if contraction.tap_sizes != (3, 3) or len(contraction.row_sizes) != 3 or not isinstance(contraction.depth, int):
         return False
+    if any(axis.stride != 1 or axis.dilation != 1 for axis in contraction.border):
+        return False
     return is_float and contraction.format.k_step == 1 and a.strides[2:4] == a.strides[4:6] and a.strides[-1] == 1
 
 
@@ -146,7 +148,8 @@ def _winograd_wins(contraction: Contraction, tile: Tile, target: Target) -> bool
 
 def winograd_schedule(contraction: Contraction, tile: Tile, target: Target) -> GemmSchedule:
     """The sixteen transformed micro-panels take up to a quarter of the L2 cache."""
-    longest = min(target.l2_bytes // 4, _MOST_TRANSFORMED_BYTES) // (16 * tile.nr * contraction.result.dtype.itemsize)
+    room = min(target.l2_bytes // 4, _TRANSFORMED_BYTES * (1 if target.l2_bytes <= 1 << 20 else 2))
+    longest = room // (16 * tile.nr * contraction.result.dtype.itemsize)
     kc = even_kc(contraction.depth, min(longest, LONGEST_SUM))
     return GemmSchedule(tile, kc, None, _WINOGRAD_MC, False, ThinMethod.DOT, 0, is_winograd=True)
 

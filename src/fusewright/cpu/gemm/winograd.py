@@ -15,17 +15,18 @@ directly, which gives eager's special values.
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, steps_per_turn, zeros
 from fusewright.cpu.gemm.lhs_panels import Held
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Var, hint, product
+from fusewright.ir.algebra.index import Var, hint, product, typical
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import BOOL, I8, Value
 
-_POSITIONS = 16
+_POSITIONS, _TAPS = 16, 9
 _PIXELS = list(itertools.product(range(2), repeat=2))
 
 
@@ -108,11 +109,15 @@ class Winograd:
         (image, top, left), index, zero = self._corner(square), gemm.values.index, builder.integer(0)
         start = gemm.a(batch, zero, zero).advance(self._element, image * index(a.strides[1]))
 
-        def along(dim: int, at: Value) -> Value:
-            inside = at if arith.is_multiple(a.sizes[dim], 2) else builder.min(at, index(a.sizes[dim] + 1))
-            return inside * index(a.strides[dim])
+        def inside(dim: int, at: Value) -> Value:
+            return at if arith.is_multiple(a.sizes[dim], 2) else builder.min(at, index(a.sizes[dim] + 1))
 
-        return lambda down, across: start.advance(self._element, along(2, top + down) + along(3, left + across))
+        def pixel(down: Value | int, across: Value | int) -> Value:
+            place = inside(2, top + down), inside(3, left + across)
+            address = start.advance(self._element, place[0] * index(a.strides[2]) + place[1] * index(a.strides[3]))
+            return address if gemm.zero_pixel is None else gemm.zero_pixel.unless_inside(address, place)
+
+        return pixel
 
     def _v_at(self, k: Value, position: Value | int, number: Value) -> Value:
         block_start = k // self._gemm.schedule.kc * (_POSITIONS * self._v_pitch)
@@ -138,28 +143,40 @@ class Winograd:
     def _transform_weights(self, block: RhsBlock, panel: MicroPanel) -> None:
         builder, element, tile = self._builder, self._element, self._tile
         with builder.loop(0, block.depth * tile.nr, tile.vector.lanes) as at:
-            taps = [self._gemm.b.vector(panel, builder.integer(tap), at) for tap in range(9)]
+            taps = [self._gemm.b.vector(panel, builder.integer(tap), at) for tap in range(_TAPS)]
             for position, value in enumerate(_both_ways(_of_weights, [taps[:3], taps[3:6], taps[6:]])):
                 builder.store(value, self._u.advance(element, at + position * self._u_pitch))
 
     def _multiply_positions(self, block: RhsBlock, count: Value) -> None:
         builder, gemm, element, tile = self._builder, self._gemm, self._element, self._tile
-        tiles = (count + (tile.mr - 1)) // tile.mr
+        tiles, steps = (count + (tile.mr - 1)) // tile.mr, steps_per_turn(builder.target)
+        typical_tiles = -(-min(typical(self.squares), gemm.schedule.mc) // tile.mr)
         with builder.loop(0, _POSITIONS) as position, builder.loop(0, tiles) as number:
-            gemm.b.prefetch_share(block, TileCount(position * tiles + number, tiles * _POSITIONS))
             first = number * tile.mr
             start = self._u.advance(element, position * self._u_pitch)
             weights = MicroPanel(start, block.depth, gemm.sum_dtype, tile.nr)
+            prefetch = self._prefetcher(block, position, TileCount(number, tiles, typical_tiles), steps)
 
             def micro_kernel(height: int) -> None:
                 rows = [self._v_at(block.k, position, builder.min(first + at, count - 1)) for at in range(height)]
                 sums = zeros(builder, tile.vector, height, tile.vectors)
                 line = functools.partial(gemm.b.line, weights, builder.integer(0))
-                unrolling = Unrolling(steps_per_turn(builder.target) if height == tile.mr else 1, gemm.has_whole_turns)
+                unrolling = Unrolling(steps if height == tile.mr else 1, gemm.has_whole_turns, prefetch)
                 outer_products(builder, tile.kernel, sums, rows, 1, block.depth, line, unrolling)
                 gemm.store_sums(block, sums, self._m_at(position, first))
 
             gemm.each_height(count - first, tile.mr, micro_kernel, self.squares)
+
+    def _prefetcher(self, block: RhsBlock, position: Value, tiles: TileCount, steps: int) -> Callable[[Value], None]:
+        """Asks for one tile's share of the weights that come next, a little at each k."""
+        b = self._gemm.b
+        if b.is_frozen_in_one_piece:
+            # V and M need the L2 cache, so no more than the next KC is fetched: a tap at each of the first positions.
+            tap = self._builder.min(position, _TAPS - 1)
+            return b.prefetch_next_depth(replace(block, tap=tap, taps=1), tiles, steps).prefetch
+        of_all = TileCount(position * tiles.total + tiles.number, tiles.total * _POSITIONS, tiles.typical * _POSITIONS)
+        stream = b.prefetch_stream(block, of_all, steps * _TAPS)
+        return lambda k: stream.prefetch(k * _TAPS)
 
     def _transform_products(self, number: Value, width: Value) -> Value:
         """Returns whether any result is not finite. Columns beyond `width` hold anything."""

@@ -34,11 +34,23 @@ class Decoding:
         return [buffer for buffer, _ in expr.loads([self.value]) if buffer is not self.code.buffer]
 
 
+@dataclass(frozen=True)
+class PaddedAxis:
+    """Tap `t` of window `w` lies at `w * stride + t * dilation - padding`. It reads zeros outside `range(size)`."""
+
+    size: Index
+    pitch: Index  # how far apart in memory the pixels lie
+    stride: int
+    dilation: int
+    padding: int
+
+
 @dataclass(frozen=True, eq=False)
 class Contraction:
     """`result[b, *rows, n]` is the sum over `taps` and `k` of `lhs[b, *rows, *taps, k] * rhs[b, n, *taps, k]`.
 
-    A matrix product has no taps. A convolution's `lhs` is a view of its input in which windows overlap.
+    A matrix product has no taps. A convolution's `lhs` is a view of its input in which windows overlap. With a
+    `border`, which has an entry for each axis of the image, they reach beyond it, and only `image` is in memory.
     The operands hold words of `format`. If `packed` is given, it holds the values of `rhs` in the target's own order.
     Only then may there be a `decoding`. If `rhs_memory` is given, `rhs` views that input's bytes as words.
     """
@@ -51,6 +63,7 @@ class Contraction:
     packed: Buffer | None = None
     decoding: Decoding | None = None
     rhs_memory: Buffer | None = None
+    border: tuple[PaddedAxis, ...] = ()
 
     @property
     def batch(self) -> Index:
@@ -87,11 +100,22 @@ class Contraction:
         return product(moving) * self.rhs.dtype.itemsize
 
     @property
+    def image(self) -> Strided:
+        """The memory that `lhs` reads, as `[b, image, *pixel, k]` if it has a border."""
+        lhs, border = self.lhs, self.border
+        if not border:
+            return lhs
+        sizes = (*lhs.sizes[:2], *(axis.size for axis in border), lhs.sizes[-1])
+        strides = (*lhs.strides[:2], *(axis.pitch for axis in border), lhs.strides[-1])
+        return Strided(lhs.buffer, sizes, strides, lhs.offset + sum(axis.padding * axis.pitch for axis in border))
+
+    @property
     def shapes(self) -> Shapes:
         summed = *self.tap_sizes, self.depth
+        pixels = [axis.size for axis in self.border] or [*self.row_sizes[1:], *self.tap_sizes]
         return [
             (self.result, self.result.sizes),
-            (self.lhs, (self.batch, *self.row_sizes, *summed)),
+            (self.image, (self.batch, self.row_sizes[0], *pixels, self.depth)),
             (self.rhs, (self.batch, self.columns, *summed)),
         ]
 
@@ -102,7 +126,7 @@ class Contraction:
 
     @property
     def operands(self) -> list[Strided]:
-        return [self.lhs, self.rhs]
+        return [self.lhs, self.image, self.rhs]
 
     @property
     def rhs_buffer(self) -> Buffer:

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import BYTE_TYPES, Expr
 from fusewright.ir.formats import BFLOAT16, FORMATS, NumberFormat
-from fusewright.ir.routines.contraction import Contraction
+from fusewright.ir.routines.contraction import Contraction, PaddedAxis
 from fusewright.lowering.pixels import recoded
 from fusewright.lowering.quantised_products import contract_quantised
 from fusewright.lowering.rules.movement import read_or
@@ -49,7 +50,15 @@ def _in_bfloat16(op: Lowering, result: Strided, rhs: Strided) -> Strided | None:
     return rhs if rhs.dtype == torch.bfloat16 else None
 
 
-def contract(op: Lowering, result: Strided, lhs: Strided, rhs: Strided) -> None:
+class Unpadded(NamedTuple):
+    """A convolution's left operand as windows on its input itself, in place of a padded copy."""
+
+    lhs: Strided
+    border: tuple[PaddedAxis, ...]
+
+
+def contract(op: Lowering, result: Strided, lhs: Strided, rhs: Strided, unpadded: Unpadded | None = None) -> None:
+    """An operand that is rounded or packed into words is copied anyway, and gets its padding then."""
     if 0 in lhs.sizes or 0 in rhs.sizes:
         op.define(result.buffer, lambda _: expr.const(0, result.dtype))
         return
@@ -62,7 +71,8 @@ def contract(op: Lowering, result: Strided, lhs: Strided, rhs: Strided) -> None:
     if numbers.k_step > 1:
         in_words = functools.partial(_in_words, op, numbers=numbers)
         lhs, rhs = recoded(lhs, in_words, has_windows=result.rank > 3 or rhs.rank > 3), in_words(rhs)
-    op.steps.append(Contraction(result, lhs, rhs, (op.origin,), numbers))
+    lhs, border = unpadded if unpadded is not None and numbers.k_step == 1 else (lhs, ())
+    op.steps.append(Contraction(result, lhs, rhs, (op.origin,), numbers, border=border))
 
 
 def _in_words(op: Lowering, x: Strided, numbers: NumberFormat) -> Strided:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
@@ -11,7 +12,8 @@ from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr
 from fusewright.ir.ops import Op
-from fusewright.lowering.rules.contractions import contract
+from fusewright.ir.routines.contraction import PaddedAxis
+from fusewright.lowering.rules.contractions import Unpadded, contract
 from fusewright.lowering.rules.convolution.operands import (
     MOST_FILTERS_FOR_LOOPS,
     Geometry,
@@ -27,6 +29,7 @@ from fusewright.lowering.table import Body, Lowering, Point, read
 
 # With fewer channels than this, the micro-kernel's loop over them is too short by itself.
 _FEWEST_CHANNELS = 16
+_FEWEST_CHANNELS_WITH_A_BORDER = 32
 _MOST_UNROLLED_TERMS = 32
 # The packer that transposes a weight takes all its taps at once.
 _MOST_TAPS_PACKED_IN_PLACE = 32
@@ -36,7 +39,7 @@ def convolve(op: Lowering, x: Strided, weight: Strided, geometry: Geometry, size
     """Reads the sums, which have the given sizes."""
     filters = in_groups(weight, 0, geometry.groups)
     planar = takes_planar_input(x, filters, geometry, sizes)
-    return slide(op, padded(op, x, geometry.padding, planar=planar), filters, geometry, sizes, planar=planar)
+    return slide(op, padded(op, x, geometry.padding, planar=planar), x, filters, geometry, sizes, planar=planar)
 
 
 def _is_depthwise(filters: Strided) -> bool:
@@ -55,9 +58,16 @@ def takes_planar_input(x: Strided, filters: Strided, geometry: Geometry, sizes: 
 
 
 def slide(
-    op: Lowering, source: Strided, filters: Strided, geometry: Geometry, sizes: Sequence[Index], *, planar: bool
+    op: Lowering,
+    source: Strided,
+    image: Strided | None,
+    filters: Strided,
+    geometry: Geometry,
+    sizes: Sequence[Index],
+    *,
+    planar: bool,
 ) -> Body:
-    """`source` is the image with its border, laid out as `takes_planar_input` asks."""
+    """`source` is laid out as `takes_planar_input` asks. If it only pads an `image`, that may be read instead."""
     sums = image_temporary(op, source.dtype, sizes, planar=planar).whole
     if planar:
         _by_loops(op, sums, source, filters, geometry, _order_of_planar_terms(filters))
@@ -65,26 +75,47 @@ def slide(
         by_tap = copied_in_order(op, filters, [*range(2, filters.rank), 0, 1])
         _by_loops(op, sums, source, by_tap, geometry, range(filters.rank - 2))
     else:
-        _by_contraction(op, sums, source, filters, geometry)
+        _by_contraction(op, sums, source, image, filters, geometry)
     return functools.partial(read, sums)
 
 
-def _by_contraction(op: Lowering, sums: Strided, source: Strided, filters: Strided, geometry: Geometry) -> None:
+def _windows(image: Strided, sums: Strided, filters: Strided, geometry: Geometry) -> Strided:
+    """`[group, image, *pixel, *tap, channel]`, where the first window starts at the image's first pixel."""
     groups, _, depth, *window = filters.sizes
-    steps, gaps = geometry.moves(source)
-    lhs = Strided(
-        source.buffer,
+    steps, gaps = geometry.moves(image)
+    return Strided(
+        image.buffer,
         (groups, sums.sizes[0], *sums.sizes[2:], *window, depth),
-        (source.strides[1] * depth, source.strides[0], *steps, *gaps, source.strides[1]),
-        source.offset,
+        (image.strides[1] * depth, image.strides[0], *steps, *gaps, image.strides[1]),
+        image.offset,
     )
+
+
+def _unpadded(image: Strided, sums: Strided, filters: Strided, geometry: Geometry) -> Unpadded | None:
+    """None if the image has to be copied anyway, or if testing each pixel's place would cost more than a copy."""
+    settings = geometry.strides, geometry.dilation, geometry.padding
+    if image.dtype != sums.dtype or image.strides[1] != 1 or hint(filters.sizes[2]) < _FEWEST_CHANNELS_WITH_A_BORDER:
+        return None
+    if product(filters.sizes[3:]) == 1 or not all(isinstance(each, int) for each in itertools.chain(*settings)):
+        return None
+    border = tuple(map(PaddedAxis, image.sizes[2:], image.strides[2:], *(map(hint, each) for each in settings)))
+    corner = image.offset - arith.dot(geometry.padding, image.strides[2:])
+    return Unpadded(_windows(replace(image, offset=corner), sums, filters, geometry), border)
+
+
+def _by_contraction(
+    op: Lowering, sums: Strided, source: Strided, image: Strided | None, filters: Strided, geometry: Geometry
+) -> None:
+    groups, _, depth, *window = filters.sizes
+    lhs = _windows(source, sums, filters, geometry)
+    unpadded = None if image is None or image is source else _unpadded(image, sums, filters, geometry)
     rhs, taps = filters.permute([0, 1, *range(3, filters.rank), 2]), hint(product(window))
     is_shallow, is_flipped = hint(depth) < _FEWEST_CHANNELS, any(hint(stride) < 0 for stride in rhs.strides)
     if taps > 1 and (is_shallow or is_flipped or taps > _MOST_TAPS_PACKED_IN_PLACE):
         rhs = copied_in_order(op, rhs, [0, *range(2, rhs.rank), 1])
     if is_shallow or taps == 1:
         lhs, rhs = with_longest_depth(lhs, rhs)
-    contract(op, pixels_by_channels(sums, groups), lhs, rhs)
+    contract(op, pixels_by_channels(sums, groups), lhs, rhs, unpadded)
 
 
 def _order_of_planar_terms(filters: Strided) -> list[int]:

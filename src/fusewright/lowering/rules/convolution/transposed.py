@@ -139,9 +139,9 @@ def _by_phases(op: Lowering, x: Strided, filters: Strided, geometry: Geometry, s
     for phase in itertools.product(*map(range, map(min, strides, window))):
         taps = list(map(range, phase, window, strides))
         start = source.address([0, 0, *(most - len(each) for most, each in zip(longest, taps, strict=True))])
-        phases[phase] = slide(
-            op, replace(source, offset=start), _flipped(filters, taps), sliding, phase_sizes, planar=planar
-        )
+        own = replace(sliding, padding=[len(each) - 1 - skip for each, skip in zip(taps, skipped, strict=True)])
+        flipped = _flipped(filters, taps)
+        phases[phase] = slide(op, replace(source, offset=start), x, flipped, own, phase_sizes, planar=planar)
 
     def interleaved(point: Point) -> Expr:
         shifted = [at + shift for at, shift in zip(point[2:], shifts, strict=True)]
@@ -180,8 +180,9 @@ def _with_flipped_filters(
         value = read_or(x, [*point[:2], *map(arith.floor_div, shifted, geometry.strides)], expr.const(0, dtype))
         return where(functools.reduce(Expr.__and__, on_a_pixel), value, 0)
 
-    if spread_sizes == x.sizes and list(geometry.strides) == ones and not any(margins):
+    image = x if list(geometry.strides) == ones else None
+    if spread_sizes == x.sizes and image is not None and not any(margins):
         source = padded(op, x, planar=planar)
     else:
         source = op.define(image_temporary(op, dtype, spread_sizes, planar=planar), spread)
-    return slide(op, source, flipped, sliding, sizes, planar=planar)
+    return slide(op, source, image, flipped, sliding, sizes, planar=planar)
