@@ -8,6 +8,7 @@ A task takes a head and every n-th block of its keys, in order, and no other tas
 so Q, dO and masks are read in place, and only a block of K and V is transposed.
 """
 
+import functools
 from collections.abc import Callable
 
 from fusewright.cpu.attention.heads import Span, TileEmitter
@@ -25,6 +26,7 @@ from fusewright.llvm.ssa import F32, I32, Value
 from fusewright.llvm.target import Target
 
 _KEYS_PER_BLOCK, _QUERIES_PER_BLOCK = 64, 72
+_KEY_BITS = _KEYS_PER_BLOCK.bit_length() - 1
 
 
 def emit_attention_backward(name: str, attention: AttentionBackward, target: Target) -> tuple[Function, Index]:
@@ -39,10 +41,8 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
     def __init__(self, frame: KernelFrame, attention: AttentionBackward) -> None:
         super().__init__(frame, attention)
         target, depth = frame.builder.target, attention.key.sizes[-1]
-        self._tile, self._depth_tile = (
-            tile_for(target, FLOAT32, attention.key.sizes[-2]),
-            tile_for(target, FLOAT32, depth),
-        )
+        self._choose_tiles(attention.key.sizes[-2])
+        self._depth_tile = tile_for(target, FLOAT32, depth)
         # Each of these holds one tile for every `width` keys of the block, with a line for each step of the depth.
         self._lines = arith.maximum(depth, attention.value.sizes[-1]) + WIDEST_BLOCK
         self._key_tiles, self._value_tiles, self._dk, self._dv = (
@@ -80,9 +80,10 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
 
     def _each_tile(self, block: Span, emit: Callable[[Span, Value], None]) -> None:
         """Emits `emit(a tile's keys, where that tile starts in each array of them)`."""
-        (first, count), width = block, self._tile.nr
+        (first, count), width = block, self._full_tile.nr
         with self._builder.loop(0, count, width) as at:
-            emit((first + at, self._builder.min(count - at, width)), at * self._values.index(self._lines))
+            keys, start = (first + at, self._builder.min(count - at, width)), at * self._values.index(self._lines)
+            self._each_width(keys[1], functools.partial(emit, keys, start))
 
     def _load_block(self, block: Span) -> None:
         builder, index, attention = self._builder, self._values.index, self._attention
@@ -143,12 +144,25 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         is_seen = builder.vector(I32, range(width)) < seen.to(I32)
         return builder.select(is_seen, self._weights(scores - shift), 0)
 
+    def _prefetcher(
+        self, start: Value, view: Strided, height: int, column: Callable[[Value], Value]
+    ) -> Callable[[Value], None]:
+        """For each `k` of a product, asks for one `column(k)` of some rows of a view, which have left the L1 cache."""
+
+        def prefetch(k: Value) -> None:
+            for row in range(0 if self._builder.target.prefetches_into_l1 else height):
+                self._builder.prefetch(start.advance(F32, self._values.index(view.strides[-2] * row) + column(k)))
+
+        return prefetch
+
     def _multiply_rows(self, view: Strided, queries: Span, tile: Value, into: Value) -> None:
         """`into = view[queries] @ tile`."""
         builder, (first, count), height = self._builder, queries, self._tile.mr
         with builder.loop(0, count, height) as number:
             rows = [self._at(view, first + builder.min(number + at, count - 1)) for at in range(height)]
-            for at, products in enumerate(self._products(rows, 1, self._values.extent(view.sizes[-1]), tile)):
+            following = self._at(view, first + number + height)
+            prefetch = self._prefetcher(following, view, height, lambda k: k)
+            for at, products in enumerate(self._products(rows, 1, self._values.extent(view.sizes[-1]), tile, prefetch)):
                 builder.store(products, self._line(into, number + at))
 
     def _add_columns(self, view: Strided, queries: Span, tile: Value, sums: Value) -> None:
@@ -175,6 +189,8 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                 self._key_rows.advance(F32, column),
                 index(self._pitch),
             )
+            earlier = grad_query.advance(F32, (first + number) * index(view.strides[-2]) + column)
+            prefetch = self._prefetcher(earlier, view, tile.mr, lambda k: (k * tile.nr) >> _KEY_BITS)
             outer_products(
                 builder,
                 self._tile.kernel,
@@ -183,7 +199,7 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                 1,
                 keys,
                 lambda k: [builder.load(wide, start.advance(F32, k * pitch))],
-                Unrolling(steps_per_turn(builder.target)),
+                Unrolling(steps_per_turn(builder.target), prefetch=prefetch),
             )
             mask = None if is_even else builder.first_lanes(depth - column, tile.nr)
             for at, (total,) in enumerate(sums):

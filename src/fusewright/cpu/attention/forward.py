@@ -11,19 +11,18 @@ at a time. A single query has no lanes to fill, and has a kernel of its own.
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from fusewright.cpu.attention.heads import ForwardEmitter, Span, TileEmitter
+from fusewright.cpu.attention.lookahead import Lookahead
 from fusewright.cpu.attention.single_query import SingleQuery
-from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.transpose import WIDEST_BLOCK
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, typical
 from fusewright.ir.buffer import Strided
 from fusewright.ir.expr import Expr
-from fusewright.ir.formats import FLOAT32
 from fusewright.ir.routines.attention import Attention
 from fusewright.llvm.builder import Function
 from fusewright.llvm.ssa import BOOL, F32, I32, Value
@@ -38,6 +37,14 @@ def emit_attention(name: str, attention: Attention, target: Target) -> tuple[Fun
     kind = SingleQuery if attention.query.sizes[-2] == 1 and attention.formulas is None else _QueryTiles
     emitter = kind(KernelFrame(name, attention, target), attention)
     return emitter.run(), emitter.scratch_bytes
+
+
+def _all_of(prefetchers: list[Callable[[Value], None]]) -> Callable[[Value], None]:
+    def prefetch(k: Value) -> None:
+        for each in prefetchers:
+            each(k)
+
+    return prefetch
 
 
 class _Queries(NamedTuple):
@@ -62,10 +69,8 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
     def __init__(self, frame: KernelFrame, attention: Attention) -> None:
         super().__init__(frame, attention)
         queries, target = attention.query.sizes[-2], frame.builder.target
-        self._tile = self._full_tile = tile = tile_for(target, FLOAT32, queries)
-        # The last queries may fill few of the lanes, and then get a narrower tile.
-        left = queries % tile.nr if isinstance(queries, int) else 1
-        self._last_tile = tile_for(target, FLOAT32, left) if left else tile
+        self._choose_tiles(queries)
+        tile = self._full_tile
         self._padded_depth = arith.round_up(attention.value.sizes[-1], WIDEST_BLOCK)
         self._state_lines = (attention.query.sizes[-1] + WIDEST_BLOCK, self._padded_depth + WIDEST_BLOCK, 1, 1)
         state = sum(self._state_lines) * tile.nr
@@ -77,6 +82,7 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         self._keys, self._value_rows = (self._dense(each) for each in (attention.key, attention.value))
         per_query = [name for name, view in self._masks.items() if view.strides[-2] != 0]
         self._mask_tiles = {name: self._reserve(_KEYS_PER_BLOCK * tile.nr) for name in per_query}
+        self._lookahead = Lookahead(self._values, [attention.query, attention.key, attention.value, attention.result])
 
     def _dense(self, view: Strided) -> _Rows:
         """The rows of one head of a projection lie so far apart that they evict each other, so they are copied."""
@@ -102,6 +108,9 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
             builder.repeat(lambda: task.value < stop),
             values.at({self._head: task.value // per_head}),
         ):
+            # A prefetch may ask for any address, so the last head is no exception.
+            with values.at({self._head: task.value // per_head + 1}):
+                self._lookahead.aim(self._at)
             first = task.value % per_head
             left = builder.min(per_head - first, stop - task.value)
             groups = (left + (self._most_tiles - 1)) // self._most_tiles
@@ -121,12 +130,7 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
             span = tile * width, builder.min(index(attention.query.sizes[-2]) - tile * width, width)
             *starts, lines = map(index, itertools.accumulate(self._state_lines, initial=0))
             queries = _Queries(span, *(self._states.advance(F32, (number * lines + each) * width) for each in starts))
-            fewest = 0
-            for registers in dict.fromkeys([self._last_tile, self._full_tile]):
-                self._tile = registers
-                with builder.when((span[1] > fewest) & (span[1] <= self._tile.nr)):
-                    emit(queries)
-                fewest = self._tile.nr
+            self._each_width(span[1], functools.partial(emit, queries))
 
     def _attend(self, group: Span) -> None:
         builder, attention = self._builder, self._attention
@@ -226,8 +230,21 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         depth = self._values.extent(self._attention.key.sizes[-1])
         with builder.loop(0, length, height) as number:
             rows = [start.advance(F32, builder.min(number + at, length - 1) * pitch) for at in range(height)]
-            for at, products in enumerate(self._products(rows, 1, depth, queries.transposed)):
+            prefetch = _all_of([self._lookahead.next_rows(), *self._mask_rows(queries.span[0], key, number)])
+            for at, products in enumerate(self._products(rows, 1, depth, queries.transposed, prefetch)):
                 builder.store(products, self._line(self._scores, number + at))
+
+    def _mask_rows(self, first: Value, key: Value, done: Value) -> Iterator[Callable[[Value], None]]:
+        """Prefetchers for a share of the masks' tiles, which are read next. `done` keys have been multiplied."""
+        builder, tile, depth = self._builder, self._tile, typical(self._attention.key.sizes[-1])
+        eighths = -(-8 * _KEYS_PER_BLOCK // depth)  # of a key for each k, so that one product covers a row
+
+        def prefetch(view: Strided, row: Value, k: Value) -> None:
+            builder.prefetch(self._at(view, row, key + (k * eighths >> 3)), level=2)
+
+        for name in () if builder.target.prefetches_into_l1 else self._mask_tiles:
+            for at in range(-(-tile.nr * tile.mr // _KEYS_PER_BLOCK)):
+                yield functools.partial(prefetch, self._masks[name], first + done * tile.nr // _KEYS_PER_BLOCK + at)
 
     def _mask_scores(self, queries: Span, keys: Span, previous: Value) -> Value:
         """Turns products into scores, and returns the largest so far. A NaN is left for `exp` to spread."""
@@ -263,7 +280,7 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
 
         def add(number: Value, columns: list[Value]) -> None:
             rows = [start.advance(F32, each) for each in columns]
-            for at, part in enumerate(self._products(rows, step, keys[1], self._scores)):
+            for at, part in enumerate(self._products(rows, step, keys[1], self._scores, self._lookahead.next_rows())):
                 place = self._line(queries.sums, number + at)
                 earlier = builder.load(self._wide, place)
                 builder.store(builder.fma(earlier, builder.load(self._wide, decays), part), place)

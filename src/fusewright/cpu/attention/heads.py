@@ -7,7 +7,7 @@ from typing import ClassVar, Generic, TypeVar
 from fusewright.cpu import dtypes, elementwise
 from fusewright.cpu.expressions import Lanes
 from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, outer_products, steps_per_turn, zeros
-from fusewright.cpu.gemm.microkernels import Tile
+from fusewright.cpu.gemm.microkernels import Tile, tile_for
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.math import exp_nonpositive
 from fusewright.cpu.transpose import emit_transpose
@@ -16,6 +16,7 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, product
 from fusewright.ir.buffer import Strided
 from fusewright.ir.expr import Expr
+from fusewright.ir.formats import FLOAT32
 from fusewright.ir.ops import Op
 from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.llvm.builder import CACHE_LINE
@@ -81,7 +82,25 @@ class ForwardEmitter(HeadEmitter[Attention]):
 class TileEmitter(HeadEmitter[Pass]):
     """Works on tiles in scratch, whose lines are as wide as the register tile."""
 
-    _tile: Tile
+    _tile: Tile  # the one that code is being emitted for
+    _full_tile: Tile
+    _last_tile: Tile
+
+    def _choose_tiles(self, length: Index) -> None:
+        """For the axis that lies in the lanes. Its end may fill few of them, and then gets a narrower tile."""
+        target = self._builder.target
+        self._tile = self._full_tile = tile_for(target, FLOAT32, length)
+        left = length % self._tile.nr if isinstance(length, int) else 1
+        self._last_tile = tile_for(target, FLOAT32, left) if left else self._tile
+
+    def _each_width(self, count: Value, emit: Callable[[], None]) -> None:
+        """Emits code for each tile that `count` lanes may take."""
+        fewest = 0
+        for tile in dict.fromkeys([self._last_tile, self._full_tile]):
+            self._tile = tile
+            with self._builder.when((count > fewest) & (count <= self._tile.nr)):
+                emit()
+            fewest = self._tile.nr
 
     @property
     def _wide(self) -> Type:
@@ -115,7 +134,14 @@ class TileEmitter(HeadEmitter[Pass]):
 
         emit_transpose(self._builder, F32, source, stride, shape, store)
 
-    def _products(self, rows: list[Value], step: Value | int, count: Value | int, tile: Value) -> list[Value]:
+    def _products(
+        self,
+        rows: list[Value],
+        step: Value | int,
+        count: Value | int,
+        tile: Value,
+        prefetch: Callable[[Value], None] = lambda _: None,
+    ) -> list[Value]:
         builder, vector = self._builder, self._tile.vector
         sums = zeros(builder, vector, len(rows), self._tile.vectors)
 
@@ -123,9 +149,8 @@ class TileEmitter(HeadEmitter[Pass]):
             starts = range(0, self._tile.nr, vector.lanes)
             return [builder.load(vector, self._line(tile, k).advance(F32, at)) for at in starts]
 
-        outer_products(
-            builder, self._tile.kernel, sums, rows, step, count, line, Unrolling(steps_per_turn(builder.target))
-        )
+        unrolling = Unrolling(steps_per_turn(builder.target), prefetch=prefetch)
+        outer_products(builder, self._tile.kernel, sums, rows, step, count, line, unrolling)
         return [builder.concatenate([total.value for total in row_sums]) for row_sums in sums]
 
     def _each_strip(self, depth: Index, emit: Callable[[Value, list[Value]], None]) -> None:
