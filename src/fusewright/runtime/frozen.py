@@ -13,8 +13,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.gemm.packing import pack, unpack
-from fusewright.cpu.gemm.schedule import choose_schedule
 from fusewright.fusion.freeze import Frozen
 from fusewright.host.ir import HostProgram
 from fusewright.ir.algebra.index import hint
@@ -85,7 +85,7 @@ def plan_freezing(parts: Frozen, folding: HostProgram, target: Target, *, narrow
             tuple(map(hint, each.rhs.sizes)),
             tuple(map(hint, each.rhs.strides)),
             hint(each.rhs.offset),
-            choose_schedule(each, target).tile.nr,
+            tile_for(target, each.format, each.columns).nr,
             narrow and each.format.k_step == 1,
             None if each.rhs_memory is None else each.rhs.dtype,
         )

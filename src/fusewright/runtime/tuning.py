@@ -4,8 +4,8 @@ import functools
 import hashlib
 from collections.abc import Iterable, Mapping
 
-from fusewright.cpu.gemm.candidates import candidates
-from fusewright.cpu.gemm.schedule import GemmSchedule, choose_schedule
+from fusewright.cpu.gemm.candidates import candidates, choose_schedule
+from fusewright.cpu.gemm.schedule import GemmSchedule
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.printer import Printer
 from fusewright.ir.routines.contraction import Contraction

@@ -1,61 +1,106 @@
-"""The schedules that are worth timing for a contraction: the default, and its neighbours in each of its choices."""
+"""Lists the schedules of a contraction, and has the cost model choose among them."""
 
+import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fusewright.cpu.gemm.costs import cycles
 from fusewright.cpu.gemm.inner_loops import LONGEST_SUM
 from fusewright.cpu.gemm.microkernels import Tile, tile_for
 from fusewright.cpu.gemm.schedule import (
     GemmSchedule,
+    ThinMethod,
     admits_winograd,
-    choose_schedule,
     depth_blocks,
-    direct_schedule,
     even_kc,
     may_pack_a,
-    winograd_schedule,
+    thin_method,
 )
-from fusewright.ir.algebra.index import hint, product
+from fusewright.ir.algebra.bounds import less_equal
+from fusewright.ir.algebra.index import Index, evaluate, hint, symbols, typical
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.target import Target
 
+_MCS, _WINOGRAD_MCS, _WINOGRAD_KCS = (768, 384, 192, 96, 48), (132, 66, 36), (128, 64, 32)
+# Rows of A that are packed or transformed stay in each thread's scratch. Only the lowest blocks may take more.
+_MOST_BYTES_OF_A, _LOW_MC = 3 << 20, 96
+_MOST_TIMED = 16
+# A call may be far larger than the example.
+_LARGE_CALL = 8
+
+
+def choose_schedule(contraction: Contraction, target: Target) -> GemmSchedule:
+    return _ranked(contraction, tile_for(target, contraction.format, contraction.columns), target)[0]
+
 
 def candidates(contraction: Contraction, target: Target) -> list[GemmSchedule]:
-    """The default comes first."""
-    default = choose_schedule(contraction, target)
-    return list(
-        dict.fromkeys([default, *_other_forms(contraction, default, target), *_other_blocks(contraction, default)])
-    )
-
-
-def _other_forms(contraction: Contraction, default: GemmSchedule, target: Target) -> Iterator[GemmSchedule]:
-    yield direct_schedule(contraction, default.tile, target)
-    if admits_winograd(contraction):
-        yield winograd_schedule(contraction, default.tile, target)
-    if may_pack_a(contraction):
-        yield direct_schedule(contraction, default.tile, target, packs_a=not default.packs_a)
+    """Those that are worth timing: the model's best, the default first, and others that it cannot judge."""
+    tile = tile_for(target, contraction.format, contraction.columns)
+    default, *others = ranked = _ranked(contraction, tile, target)
+    best_of_each_form = {(each.is_winograd, each.packs_a): each for each in reversed(ranked)}.values()
+    timed = [default, *others[: _MOST_TIMED - 1], *best_of_each_form]
     if hint(contraction.rows) <= default.thin_rows:
-        yield replace(default, thin_rows=0)
-    same_form = winograd_schedule if default.is_winograd else direct_schedule
+        timed = [default, replace(default, thin_rows=0)]
+    timed += [_ranked(contraction, each, target)[0] for each in _other_tiles(contraction, default, target)]
+    return list(dict.fromkeys(timed))
+
+
+def _other_tiles(contraction: Contraction, default: GemmSchedule, target: Target) -> Iterator[Tile]:
     # A frozen weight is packed once for all its products, so its NR is not theirs to choose.
     if contraction.packed is None and default.tile.vectors > 1:
-        narrower = tile_for(target, contraction.format, default.tile.nr // 2)
-        yield same_form(contraction, narrower, target)
+        yield tile_for(target, contraction.format, default.tile.nr // 2)
     if default.tile.mr > 4 and hint(contraction.rows) > default.thin_rows:
-        shorter = Tile(default.tile.kernel, default.tile.mr - 1, default.tile.vectors)
-        yield same_form(contraction, shorter, target)
+        yield replace(default.tile, mr=default.tile.mr - 1)
 
 
-def _other_blocks(contraction: Contraction, default: GemmSchedule) -> Iterator[GemmSchedule]:
-    if hint(contraction.rows) <= default.thin_rows:
-        return
-    lines = default.kc * (default.tc or hint(product(contraction.tap_sizes)))
-    for factor in (0.25, 0.5, 1, 2, 8):
-        if default.is_winograd:
-            blocked = replace(default, kc=even_kc(contraction.depth, min(int(default.kc * factor), LONGEST_SUM)))
-        else:
-            kc, tc = depth_blocks(contraction, min(int(lines * factor), LONGEST_SUM))
-            blocked = replace(default, kc=kc, tc=tc)
-        for mc in (default.mc // 4, default.mc // 2, default.mc, 2 * default.mc) if factor >= 0.5 else (default.mc,):
-            mc = max(mc, 2 * default.tile.mr)
-            yield replace(blocked, mc=min(mc, contraction.rows) if isinstance(contraction.rows, int) else mc)
+def _in_a_large_call(index: Index) -> int:
+    return evaluate(index, {symbol: _LARGE_CALL * typical(symbol) for symbol in symbols(index)})
+
+
+def _ranked(contraction: Contraction, tile: Tile, target: Target) -> list[GemmSchedule]:
+    """The quickest first. With symbolic sizes, a schedule has to suit both typical calls and large ones."""
+    known = schedules(contraction, tile, target)
+    is_static = not any(symbols(size) for size in (contraction.rows, contraction.columns, contraction.terms))
+    losses = [0.0] * len(known)
+    for size in (typical,) if is_static else (typical, _in_a_large_call):
+        size_once = functools.cache(size)
+        times = [cycles(contraction, each, target, size_once) for each in known]
+        least = min(times)
+        losses = [loss + time / least for loss, time in zip(losses, times, strict=True)]
+    return [known[at] for at in sorted(range(len(known)), key=losses.__getitem__)]
+
+
+def schedules(contraction: Contraction, tile: Tile, target: Target) -> list[GemmSchedule]:
+    """All that there are with this tile."""
+    found = [
+        *_direct(contraction, tile, target),
+        *(_winograd(contraction, tile) if admits_winograd(contraction) else ()),
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _fits_in_scratch(contraction: Contraction, mc: int, copies: int) -> bool:
+    nbytes = copies * mc * typical(contraction.depth) * contraction.format.accumulator.itemsize
+    return mc <= _LOW_MC or nbytes <= _MOST_BYTES_OF_A
+
+
+def _direct(contraction: Contraction, tile: Tile, target: Target) -> Iterator[GemmSchedule]:
+    """A micro-panel takes up to a third of the L2 cache. Weights that are used only once need no cache at all."""
+    line_bytes, rows = tile.nr * contraction.format.accumulator.itemsize, contraction.rows
+    longest, (thin, thin_rows) = min(target.l2_bytes // 3 // line_bytes, LONGEST_SUM), thin_method(contraction, tile)
+    lengths = [longest]
+    if not less_equal(rows, thin_rows):
+        shorter = 256, 128, target.l1_bytes // 2 // line_bytes, target.l1_bytes // 4 // line_bytes
+        lengths += sorted((each for each in shorter if each < longest), reverse=True)
+    blocks = dict.fromkeys(depth_blocks(contraction, lines) for lines in lengths)
+    for (kc, tc), mc, packs_a in itertools.product(blocks, _MCS, {False, may_pack_a(contraction)}):
+        if not packs_a or _fits_in_scratch(contraction, mc, copies=1):
+            yield GemmSchedule(tile, kc, tc, min(mc, rows) if isinstance(rows, int) else mc, packs_a, thin, thin_rows)
+
+
+def _winograd(contraction: Contraction, tile: Tile) -> Iterator[GemmSchedule]:
+    for longest, mc in itertools.product(_WINOGRAD_KCS, _WINOGRAD_MCS):
+        if _fits_in_scratch(contraction, mc, copies=16):
+            kc = even_kc(contraction.depth, longest)
+            yield GemmSchedule(tile, kc, None, mc, False, ThinMethod.DOT, 0, is_winograd=True)

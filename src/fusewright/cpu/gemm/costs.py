@@ -1,0 +1,243 @@
+"""The cost model: how long a contraction takes under a schedule.
+
+It counts the multiply-adds and the other things that take time, such as cache lines that come from further away, and
+gives each a price. Whether data stays in a cache is a matter of degree, so those counts are fractions.
+`tools/fit_costs.py` times many schedules and fits the prices.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from fusewright.cpu.gemm.schedule import GemmSchedule
+from fusewright.ir.algebra.index import Index, product
+from fusewright.ir.routines.contraction import Contraction
+from fusewright.llvm.builder import CACHE_LINE
+from fusewright.llvm.target import KIB, Target
+
+_PAGE = 4096
+_PAGES_IN_THE_TLB = 64
+_WINOGRAD_POSITIONS = 16
+# B has a long way to come if the tiles of a block have fewer rows than this to multiply meanwhile.
+_ROWS_THAT_HIDE_B = 100
+# The L3 cache is shared with every other core.
+_OWN_PART_OF_L3 = 5
+
+
+@dataclass
+class Events:
+    """How often each thing happens, or its price in cycles. Lines are cache lines."""
+
+    multiply_adds: float = 0
+    stored_sums: float = 0  # vectors, after each KC
+    sums_from_l2: float = 0
+    scattered_results: float = 0  # vectors that go beyond the L2 cache, a page for each row
+    runs_of_a: float = 0  # one for each row, tap and KC of each tile
+    far_runs_of_a: float = 0  # those that start beyond the L2 cache
+    far_lines_of_a: float = 0
+    evicted_terms_of_a: float = 0  # of a transposed A, which fall into few sets of the L1 cache
+    unmapped_terms_of_a: float = 0  # of a transposed A, in more pages than the TLB holds
+    packed_lines_of_a: float = 0
+    lines_of_b: float = 0  # one for each block of rows
+    lines_of_b_from_l2: float = 0  # for each tile, if the micro-panel does not stay in the L1 cache
+    awaited_lines_of_b: float = 0  # from beyond the L2 cache, with too little work to hide that
+    early_lines_of_b: float = 0  # from beyond the L2 cache, and asked for a long micro-panel ahead
+    lines_of_b_from_memory: float = 0
+    packed_lines_of_b: float = 0
+    evicted_packed_lines_of_b: float = 0  # which leave the L1 cache before they are read
+    evicted_sources_of_b: float = 0  # which fall into few sets of the L2 cache
+    transformed_weights: float = 0  # vectors
+    transformed_squares: float = 0  # vectors of results
+    far_transformed_lines: float = 0
+
+
+# Fitted on Ice Lake.
+_PRICES = Events(
+    multiply_adds=0.5,
+    stored_sums=2.7,
+    sums_from_l2=0.29,
+    scattered_results=2.8,
+    runs_of_a=1.3,
+    far_runs_of_a=7,
+    far_lines_of_a=4,
+    evicted_terms_of_a=1.6,
+    unmapped_terms_of_a=5.6,
+    packed_lines_of_a=6.1,
+    lines_of_b=0.77,
+    lines_of_b_from_l2=0.22,
+    awaited_lines_of_b=4.7,
+    early_lines_of_b=1,
+    lines_of_b_from_memory=4.5,
+    packed_lines_of_b=3,
+    evicted_packed_lines_of_b=1.3,
+    evicted_sources_of_b=4.9,
+    transformed_weights=126,
+    transformed_squares=64,
+    far_transformed_lines=11,
+)
+# These two are not fitted to times. They are set so as to choose blocks like those that were found best by hand.
+_SKYLAKE_PRICES = replace(_PRICES, lines_of_b_from_l2=0.45)
+_ZEN_PRICES = replace(
+    _PRICES,
+    sums_from_l2=0,
+    scattered_results=1.5,
+    far_runs_of_a=6,
+    far_lines_of_a=1,
+    lines_of_b=0.4,
+    lines_of_b_from_l2=0,
+    awaited_lines_of_b=2,
+    early_lines_of_b=0,
+    lines_of_b_from_memory=2.3,
+    packed_lines_of_b=3.7,
+    evicted_packed_lines_of_b=0,
+    evicted_sources_of_b=0,
+    transformed_weights=63,
+    far_transformed_lines=6.6,
+)
+
+
+def prices_for(target: Target) -> Events:
+    if target.prefetches_into_l1:
+        return _ZEN_PRICES
+    return _SKYLAKE_PRICES if target.l1_bytes <= 32 * KIB else _PRICES
+
+
+def cycles(contraction: Contraction, schedule: GemmSchedule, target: Target, size: Callable[[Index], int]) -> float:
+    events, prices = count_events(contraction, schedule, target, size), prices_for(target)
+    return sum(map(operator.mul, vars(events).values(), vars(prices).values()), 0.0)
+
+
+def _ramp(x: float, low: float, high: float) -> float:
+    return min(max((x - low) / (high - low), 0), 1)
+
+
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def count_events(
+    contraction: Contraction, schedule: GemmSchedule, target: Target, size: Callable[[Index], int]
+) -> Events:
+    """For one matrix of the batch. `size` gives the value to assume for an index."""
+    counter = _Counter(contraction, schedule, target, size)
+    if schedule.is_winograd:
+        counter.count_winograd()
+    else:
+        counter.count_direct()
+    if contraction.packed is None:
+        counter.count_packing_of_b()
+    return counter.events
+
+
+class _Counter:
+    def __init__(
+        self, contraction: Contraction, schedule: GemmSchedule, target: Target, size: Callable[[Index], int]
+    ) -> None:
+        self._contraction, self._schedule, self._target, self._size = contraction, schedule, target, size
+        self.events, tile = Events(), schedule.tile
+        self._itemsize = contraction.format.accumulator.itemsize
+        self._rows = max(size(contraction.rows), 1)
+        if schedule.is_winograd:
+            images, height, width = map(size, contraction.row_sizes)
+            self._rows = max(images * _ceil_div(height, 2) * _ceil_div(width, 2), 1)
+        self._depth, self._taps, columns = (
+            max(size(each), 1) for each in (contraction.depth, product(contraction.tap_sizes), contraction.columns)
+        )
+        self._panels, self._blocks = _ceil_div(columns, tile.nr), _ceil_div(self._rows, schedule.mc)
+        self._height = self._rows / self._blocks
+        self._tiles = _ceil_div(self._rows, tile.mr) * self._panels
+        self._depth_blocks = _ceil_div(self._depth, schedule.kc) * _ceil_div(self._taps, schedule.tc or self._taps)
+        self._terms_per_block = self._depth * self._taps / self._depth_blocks
+        self._line_bytes = tile.nr * self._itemsize
+        self._panel_bytes = self._terms_per_block * self._line_bytes
+        self._b_bytes = self._panels * self._depth * self._taps * self._line_bytes
+
+    def _leaves_l1(self, nbytes: float) -> float:
+        """The share of so much data that is gone when it is next wanted."""
+        return _ramp(nbytes / self._target.l1_bytes, 0.5, 1.1)
+
+    def _leaves_l2(self, nbytes: float) -> float:
+        return _ramp(nbytes / self._target.l2_bytes, 0.3, 2.5)
+
+    def _stride_bytes(self, stride: Index) -> int:
+        return abs(self._size(stride)) * self._itemsize
+
+    def _passes_over_far_b(self, other_bytes: float) -> float:
+        return 1 + (self._blocks - 1) * self._leaves_l2(self._b_bytes + other_bytes)
+
+    def count_direct(self) -> None:
+        events, schedule, tile, terms = self.events, self._schedule, self._schedule.tile, self._depth * self._taps
+        events.multiply_adds = self._rows * self._panels * tile.vectors * terms
+        events.stored_sums = self._tiles * self._depth_blocks * tile.mr * tile.vectors
+        waiting = self._leaves_l1(self._panel_bytes + self._height * self._line_bytes)
+        events.sums_from_l2 = events.stored_sums * (1 - 1 / self._depth_blocks) * waiting
+        row_bytes = self._panels * self._line_bytes
+        pages = _ramp(self._height * min(row_bytes / _PAGE, 1) / _PAGES_IN_THE_TLB, 1, 8)
+        events.scattered_results = (
+            self._rows * self._panels * tile.vectors * pages * self._leaves_l2(self._rows * row_bytes)
+        )
+        events.runs_of_a = self._tiles * _ceil_div(self._depth, schedule.kc) * self._taps * tile.mr
+        self._count_reads_of_a()
+
+        a, b_lines = self._contraction.lhs, self._b_bytes / CACHE_LINE
+        refetched = is_long = self._leaves_l1(self._panel_bytes + self._terms_per_block * tile.mr * self._itemsize)
+        # Rows that lie whole pages apart all fall into one set of the L1 cache, and evict B from it.
+        if self._stride_bytes(a.strides[len(self._contraction.row_sizes)]) % _PAGE == 0 and not schedule.packs_a:
+            refetched = max(refetched, 0.75)
+        events.lines_of_b = b_lines * self._blocks
+        events.lines_of_b_from_l2 = self._tiles * terms * self._line_bytes / CACHE_LINE * refetched
+        far_lines = b_lines * self._passes_over_far_b(self._height * self._depth * self._itemsize)
+        events.awaited_lines_of_b = far_lines * max(1 - self._height / _ROWS_THAT_HIDE_B, 0)
+        events.early_lines_of_b = far_lines * is_long
+        beyond_l3 = _ramp(self._b_bytes * _OWN_PART_OF_L3 / self._target.l3_bytes, 0.5, 1.25)
+        events.lines_of_b_from_memory = b_lines * (self._blocks - 1) * beyond_l3
+
+    def _count_reads_of_a(self) -> None:
+        """Each micro-panel of B passes over the same block of rows."""
+        events, schedule, a, terms = self.events, self._schedule, self._contraction.lhs, self._depth * self._taps
+        step = self._stride_bytes(a.strides[-1])
+        is_scattered = step >= CACHE_LINE and not schedule.packs_a
+        block_bytes = self._height * terms * self._itemsize
+        if self._taps > 1 and not is_scattered:
+            # Windows overlap, and those of a block reach a little beyond its own pixels.
+            image_bytes = self._size(self._contraction.image.buffer.span) * self._itemsize
+            block_bytes = min(block_bytes, 1.3 * image_bytes / self._blocks)
+        sums_bytes = self._height * self._line_bytes if self._depth_blocks > 1 else 0
+        leaves = self._leaves_l2(block_bytes + 2 * self._panel_bytes + sums_bytes)
+        lines = block_bytes * self._blocks / CACHE_LINE
+        events.far_lines_of_a = lines * (1 + (self._panels - (not schedule.packs_a)) * leaves)
+        if schedule.packs_a:
+            # Two threads that share a block both pack it.
+            events.packed_lines_of_a = lines * max(2 / self._blocks, 1) * (1 + leaves)
+        elif is_scattered:
+            reads, page_share = self._tiles * terms, min(step / _PAGE, 1)
+            spacing = max(math.gcd(step, _PAGE), CACHE_LINE)
+            events.evicted_terms_of_a = reads * self._leaves_l1(self._terms_per_block * spacing)
+            pages = self._terms_per_block * page_share
+            events.unmapped_terms_of_a = reads * page_share * _ramp(pages / _PAGES_IN_THE_TLB, 0.5, 2)
+        else:
+            events.far_runs_of_a = events.far_lines_of_a * CACHE_LINE / (min(schedule.kc, self._depth) * self._itemsize)
+
+    def count_winograd(self) -> None:
+        events, tile, kc, positions = self.events, self._schedule.tile, self._schedule.kc, _WINOGRAD_POSITIONS
+        vectors = self._panels * tile.vectors
+        events.multiply_adds = positions * max(self._rows, tile.mr) * vectors * self._depth
+        events.stored_sums = positions * self._tiles * self._depth_blocks * tile.mr * tile.vectors
+        refetched = self._leaves_l1(kc * (tile.nr + tile.mr) * self._itemsize)
+        events.lines_of_b_from_l2 = positions * self._tiles * self._depth * self._line_bytes / CACHE_LINE * refetched
+        events.transformed_weights = self._blocks * vectors * self._depth
+        events.transformed_squares = self._rows * vectors
+        held = positions * (self._height * (self._depth + tile.nr) + kc * tile.nr) * self._itemsize
+        moved = positions * self._rows * (self._panels + 1) * self._depth * self._itemsize / CACHE_LINE
+        events.far_transformed_lines = moved * self._leaves_l2(held + 2 * self._panel_bytes)
+
+    def count_packing_of_b(self) -> None:
+        events, b = self.events, self._contraction.rhs
+        events.packed_lines_of_b = lines = self._b_bytes / CACHE_LINE * self._blocks
+        events.evicted_packed_lines_of_b = lines * self._leaves_l1(2 * self._panel_bytes)
+        if b.strides[1] == 1:
+            spacing = max(math.gcd(self._stride_bytes(b.strides[-1]), _PAGE), self._line_bytes)
+            events.evicted_sources_of_b = lines * _ramp(
+                self._terms_per_block * spacing / self._target.l2_bytes, 0.5, 1.25
+            )
