@@ -5,12 +5,13 @@ in eager's.
 """
 
 import functools
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import fx
 
-from fusewright.ir.algebra.index import Index
+from fusewright.ir.algebra.index import Index, hint, product
 from fusewright.ir.buffer import Buffer, Strided, dense_strides, memory_order
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Step, leaves
@@ -18,10 +19,28 @@ from fusewright.lowering.table import Lowering, aten, read
 
 # In the metadata of a node, it starts the layout as a convolution does.
 STAYS_CHANNELS_LAST = "fusewright_stays_channels_last"
+# A convolution with no more terms than this takes less time than transposing its result back would.
+MOST_TERMS_IN_EAGERS_LAYOUT = 16
 
 
 def channels_last(sizes: Sequence[Index]) -> tuple[Index, ...]:
     return dense_strides(sizes, [0, *range(2, len(sizes)), 1])
+
+
+def _starts_channels_last(node: fx.Node, arguments: object) -> bool:
+    if node.target is not aten.convolution.default:
+        return STAYS_CHANNELS_LAST in node.meta
+    _, weight, *_ = (each for each in leaves(arguments) if isinstance(each, Strided))
+    return hint(product(weight.sizes[1:])) > MOST_TERMS_IN_EAGERS_LAYOUT or _leads_to_a_convolution(node)
+
+
+def _leads_to_a_convolution(node: fx.Node) -> bool:
+    pending, seen = deque(node.users), set(node.users)
+    while pending and pending[0].target is not aten.convolution.default:
+        new = [user for user in pending.popleft().users if user not in seen]
+        pending += new
+        seen.update(new)
+    return bool(pending)
 
 
 class Layouts:
@@ -43,7 +62,7 @@ class Layouts:
         follows = any(
             isinstance(x, Strided) and x.buffer in self._channels_last and x.rank == rank for x in leaves(arguments)
         )
-        if not (follows or node.target is aten.convolution.default or STAYS_CHANNELS_LAST in node.meta):
+        if not (follows or _starts_channels_last(node, arguments)):
             return result
         chosen = replace(result, name=f"{result.name}.channels_last", strides=channels_last(result.sizes))
         if memory_order(chosen.sizes, chosen.strides) == memory_order(result.sizes, result.strides):

@@ -23,6 +23,8 @@ from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.target import Target
 
 _MCS, _WINOGRAD_MCS, _WINOGRAD_KCS = (768, 384, 192, 96, 48), (132, 66, 36), (128, 64, 32)
+# The model counts one matrix, but then a block of every matrix has to stay in cache.
+_MCS_OF_INTERLEAVED_BATCH = (192, 96)
 # Rows of A that are packed or transformed stay in each thread's scratch. Only the lowest blocks may take more.
 _MOST_BYTES_OF_A, _LOW_MC = 3 << 20, 96
 _MOST_TIMED = 16
@@ -94,7 +96,8 @@ def _direct(contraction: Contraction, tile: Tile, target: Target) -> Iterator[Ge
         shorter = 256, 128, target.l1_bytes // 2 // line_bytes, target.l1_bytes // 4 // line_bytes
         lengths += sorted((each for each in shorter if each < longest), reverse=True)
     blocks = dict.fromkeys(depth_blocks(contraction, lines) for lines in lengths)
-    for (kc, tc), mc, packs_a in itertools.product(blocks, _MCS, {False, may_pack_a(contraction)}):
+    heights = _MCS_OF_INTERLEAVED_BATCH if contraction.interleaves_batch else _MCS
+    for (kc, tc), mc, packs_a in itertools.product(blocks, heights, {False, may_pack_a(contraction)}):
         if not packs_a or _fits_in_scratch(contraction, mc, copies=1):
             yield GemmSchedule(tile, kc, tc, min(mc, rows) if isinstance(rows, int) else mc, packs_a, thin, thin_rows)
 

@@ -65,6 +65,8 @@ class TileFrame:
         -----------
         12 14 16 18
         13 15 17 19
+
+        Matrices of a batch follow one another. But if their rows share cache lines, they count as further columns.
         """
         frame, builder, index, contraction, nr = self._frame, self.builder, self.values.index, self.contraction, self.nr
         columns, across, nc = (
@@ -80,12 +82,16 @@ class TileFrame:
         block_height = _ceil_div(down, index(arith.ceil_div(rows, mc)))
         depth, taps = index(contraction.depth), frame.values.extent(product(contraction.tap_sizes))
         start, stop = frame.share(index(contraction.batch) * down * across)
+        strips = across * index(contraction.batch) if contraction.interleaves_batch else across
         position = builder.variable(start)
         with builder.when(start < stop), builder.repeat(lambda: position.value < stop):
-            batch, in_matrix = position.value // (down * across), position.value % (down * across)
-            top = in_matrix // (block_height * across) * block_height
-            height, in_block = builder.min(down - top, block_height), in_matrix - top * across
-            column, in_column = in_block // height * nc, in_block % height
+            batch, in_matrix = position.value // (down * strips), position.value % (down * strips)
+            top = in_matrix // (block_height * strips) * block_height
+            height, in_block = builder.min(down - top, block_height), in_matrix - top * strips
+            strip, in_column = in_block // height, in_block % height
+            if contraction.interleaves_batch:
+                batch, strip = strip // across, strip % across
+            column = strip * nc
             count = builder.min(height - in_column, stop - position.value)
             first = (top + in_column) * tile_rows
             block = RhsBlock(batch, column, builder.min(columns - column, nc), builder.integer(0), depth, 0, taps)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, Symbol, Var, product
+from fusewright.ir.algebra.index import Index, Symbol, Var, hint, product
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.expr import Expr
 from fusewright.ir.formats import NumberFormat
@@ -98,6 +98,12 @@ class Contraction:
     def rhs_bytes(self) -> Index:
         moving = [size for size, stride in zip(self.rhs.sizes, self.rhs.strides, strict=True) if stride != 0]
         return product(moving) * self.rhs.dtype.itemsize
+
+    @property
+    def interleaves_batch(self) -> bool:
+        """Whether each row of `lhs` lies beside that of the next matrix, as the groups of a pixel's channels do."""
+        row_stride = self.lhs.strides[len(self.row_sizes)]
+        return self.batch != 1 and 0 < hint(self.lhs.strides[0]) < hint(row_stride)
 
     @property
     def image(self) -> Strided:

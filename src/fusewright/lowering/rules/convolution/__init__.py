@@ -56,7 +56,7 @@ def _convolution(
     geometry = _geometry(op, x, weight, op.result.whole, strides, padding, dilation, groups=groups)
     if transposed:
         _require_small_output_padding(output_padding, geometry)
-    sums = (convolve_transposed if transposed else convolve)(op, x, weight, geometry, op.result.sizes)
+    sums = (convolve_transposed if transposed else convolve)(op, x, weight, geometry, op.result.whole)
 
     def body(point: Point) -> Expr:
         value = sums(point)
@@ -94,4 +94,4 @@ def _convolution_backward(
         op.define(grad_weight, correlate(op, image, outputs, geometry, weight.sizes))
     # This comes last, so that the ops that follow can be its epilogue and no operand outlives it.
     if grad_x is not None:
-        op.define(grad_x, (convolve if transposed else convolve_transposed)(op, grad, weight, geometry, x.sizes))
+        op.define(grad_x, (convolve if transposed else convolve_transposed)(op, grad, weight, geometry, grad_x.whole))

@@ -13,6 +13,7 @@ from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr
 from fusewright.ir.ops import Op
 from fusewright.ir.routines.contraction import PaddedAxis
+from fusewright.lowering.layout import MOST_TERMS_IN_EAGERS_LAYOUT
 from fusewright.lowering.rules.contractions import Unpadded, contract
 from fusewright.lowering.rules.convolution.operands import (
     MOST_FILTERS_FOR_LOOPS,
@@ -30,20 +31,29 @@ from fusewright.lowering.table import Body, Lowering, Point, read
 # With fewer channels than this, the micro-kernel's loop over them is too short by itself.
 _FEWEST_CHANNELS = 16
 _FEWEST_CHANNELS_WITH_A_BORDER = 32
+_MOST_FILTERS_THAT_STAY_PLANAR = 8
+_MOST_FILTERS_FOR_DOTS, _FEWEST_CHANNELS_FOR_DOTS = 3, 32
 _MOST_UNROLLED_TERMS = 32
 # The packer that transposes a weight takes all its taps at once.
 _MOST_TAPS_PACKED_IN_PLACE = 32
 
 
-def convolve(op: Lowering, x: Strided, weight: Strided, geometry: Geometry, sizes: Sequence[Index]) -> Body:
-    """Reads the sums, which have the given sizes."""
-    filters = in_groups(weight, 0, geometry.groups)
-    planar = takes_planar_input(x, filters, geometry, sizes)
+def convolve(op: Lowering, x: Strided, weight: Strided, geometry: Geometry, result: Strided) -> Body:
+    """Reads the sums, from which `result` is to be defined."""
+    filters, sizes = in_groups(weight, 0, geometry.groups), result.sizes
+    is_shallow = hint(product(weight.sizes[1:])) <= MOST_TERMS_IN_EAGERS_LAYOUT
+    stays_planar = is_shallow and is_planar(x) and is_planar(result) and geometry.suits_pixels_in_lanes(sizes[-1])
+    planar = stays_planar or takes_planar_input(x, filters, geometry, sizes)
     return slide(op, padded(op, x, geometry.padding, planar=planar), x, filters, geometry, sizes, planar=planar)
 
 
 def _is_depthwise(filters: Strided) -> bool:
     return filters.sizes[2] == 1 != filters.sizes[0]
+
+
+def _suits_dot_products(filters: Strided) -> bool:
+    """Many channels fill the lanes that a few filters would leave empty."""
+    return hint(filters.sizes[1]) <= _MOST_FILTERS_FOR_DOTS and hint(filters.sizes[2]) >= _FEWEST_CHANNELS_FOR_DOTS
 
 
 def takes_planar_input(x: Strided, filters: Strided, geometry: Geometry, sizes: Sequence[Index]) -> bool:
@@ -52,8 +62,10 @@ def takes_planar_input(x: Strided, filters: Strided, geometry: Geometry, sizes: 
         return False
     if _is_depthwise(filters):
         return is_planar(x) or filters.sizes[1] != 1 or hint(sizes[1]) < _FEWEST_CHANNELS
+    if is_planar(x):
+        return hint(filters.sizes[1]) <= _MOST_FILTERS_THAT_STAY_PLANAR
     # Many channels cost more to transpose than their few filters gain.
-    is_cheap_to_lay_out = is_planar(x) or filters.sizes[1] == 1 or hint(filters.sizes[2]) < _FEWEST_CHANNELS
+    is_cheap_to_lay_out = filters.sizes[1] == 1 or hint(filters.sizes[2]) < _FEWEST_CHANNELS
     return hint(filters.sizes[1]) <= MOST_FILTERS_FOR_LOOPS and is_cheap_to_lay_out
 
 
@@ -74,6 +86,9 @@ def slide(
     elif _is_depthwise(filters):
         by_tap = copied_in_order(op, filters, [*range(2, filters.rank), 0, 1])
         _by_loops(op, sums, source, by_tap, geometry, range(filters.rank - 2))
+    elif _suits_dot_products(filters):
+        by_filter = copied_in_order(op, filters, [0, 1, *range(3, filters.rank), 2])
+        _by_loops(op, sums, source, by_filter, geometry, range(filters.rank - 2), fewest_loops=1)
     else:
         _by_contraction(op, sums, source, image, filters, geometry)
     return functools.partial(read, sums)
@@ -127,14 +142,21 @@ def _order_of_planar_terms(filters: Strided) -> list[int]:
 
 
 def _by_loops(
-    op: Lowering, sums: Strided, source: Strided, filters: Strided, geometry: Geometry, order: Sequence[int]
+    op: Lowering,
+    sums: Strided,
+    source: Strided,
+    filters: Strided,
+    geometry: Geometry,
+    order: Sequence[int],
+    fewest_loops: int = 0,
 ) -> None:
     """The channel and the taps nest in `order`. The innermost terms are a chain of multiply-adds, in a reduction."""
     filters = filters.permute([0, 1, *(2 + at for at in order)])
     _, per_group, *summed = filters.sizes
     steps, gaps = geometry.moves(source)
     moves = [[source.strides[1], *gaps][at] for at in order]
-    looped = next(at for at in range(len(summed) + 1) if hint(product(summed[at:])) <= _MOST_UNROLLED_TERMS)
+    choices = range(fewest_loops, len(summed) + 1)
+    looped = next(at for at in choices if hint(product(summed[at:])) <= _MOST_UNROLLED_TERMS)
 
     def chain(point: Point, outer: Point) -> Expr:
         group, number = arith.floor_div(point[1], per_group), arith.mod(point[1], per_group)

@@ -37,8 +37,9 @@ _MOST_PHASES, _DEEPEST_PHASES = 8, 64
 _Patch = Callable[[Index, Index, Point, Point], Expr]
 
 
-def convolve_transposed(op: Lowering, x: Strided, weight: Strided, geometry: Geometry, sizes: Sequence[Index]) -> Body:
-    """Reads the sums, which have the given sizes. `geometry` is that of the convolution that leads from them to `x`."""
+def convolve_transposed(op: Lowering, x: Strided, weight: Strided, geometry: Geometry, result: Strided) -> Body:
+    """Reads the sums for `result`. `geometry` is that of the convolution that leads from them to `x`."""
+    sizes = result.sizes
     filters = in_groups(weight, 0, geometry.groups).permute([0, 2, 1, *range(3, weight.rank + 1)])
     if _suits_phases(filters, geometry):
         return _by_phases(op, x, filters, geometry, sizes)
