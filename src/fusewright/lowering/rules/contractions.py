@@ -13,6 +13,7 @@ from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import BYTE_TYPES, Expr
 from fusewright.ir.formats import BFLOAT16, FORMATS, NumberFormat
+from fusewright.ir.ops import Op
 from fusewright.ir.routines.contraction import Contraction, PaddedAxis
 from fusewright.lowering.pixels import recoded
 from fusewright.lowering.quantised_products import contract_quantised
@@ -20,6 +21,8 @@ from fusewright.lowering.rules.movement import read_or
 from fusewright.lowering.table import Lowering, Point, Scalar, aten, math_type, read, require, require_elements, rule
 
 _MOST_WIDENED_ROWS = 8
+_LONGEST_TINY_SIDE, _FEWEST_COLUMNS_IN_LANES = 4, 64
+_LONGEST_SMALL_SIDE, _SHORTEST_CUT_DEPTH, _SHORTEST_PART, _MOST_PARTS = 64, 8192, 512, 64
 
 
 @functools.cache
@@ -111,8 +114,52 @@ def matrix_product(op: Lowering, a: Strided, b: Strided) -> Strided:
     if a.dtype != dtype:
         a = op.define(op.temporary(dtype, a.sizes), functools.partial(read, a))
     sums = op.temporary(FORMATS[dtype].accumulator, (*a.sizes[:-1], b.sizes[-1])).whole
+    if b.buffer not in op.products.quantised and a.rank == 2:
+        if _is_tiny_beside_its_columns(a, b):
+            return op.define(sums.buffer, functools.partial(_chain_of_products, a, b))
+        if (parts := _parts_of_depth(a, b)) > 1:
+            return _in_parts(op, sums, a, b, parts)
     contract(op, _as_batch(sums), _as_batch(a), _as_batch(b).permute([0, 2, 1]))
     return sums
+
+
+def _is_tiny_beside_its_columns(a: Strided, b: Strided) -> bool:
+    """As in `rotation @ points.T`, where a vector along the depth would be nearly empty."""
+    is_tiny = all(isinstance(size, int) and 0 < size <= _LONGEST_TINY_SIDE for size in a.sizes)
+    return is_tiny and b.strides[0] == 1 and typical(b.sizes[1]) >= _FEWEST_COLUMNS_IN_LANES
+
+
+def _chain_of_products(a: Strided, b: Strided, point: Point) -> Expr:
+    (row, column), total = point, expr.const(0, a.dtype)
+    for k in range(hint(a.sizes[1])):
+        total = expr.apply(Op.FMA, read(a, [row, k]), read(b, [k, column], a.dtype), total)
+    return total
+
+
+def _parts_of_depth(a: Strided, b: Strided) -> int:
+    """A small result has too few tiles for the threads. The cut depends on sizes alone, and so do the answers."""
+    (rows, depth), columns = a.sizes, b.sizes[1]
+    is_small = all(isinstance(size, int) and 0 < size <= _LONGEST_SMALL_SIDE for size in (rows, columns))
+    if not is_small or not isinstance(depth, int) or depth < _SHORTEST_CUT_DEPTH:
+        return 1
+    return min(depth // _SHORTEST_PART, _MOST_PARTS)
+
+
+def _in_parts(op: Lowering, sums: Strided, a: Strided, b: Strided, parts: int) -> Strided:
+    """Split-K: equal parts of the depth are a batch of products, and what is left over is one more."""
+    length, rest = divmod(hint(a.sizes[1]), parts)
+
+    def total(count: int, length: int, start: int) -> Strided:
+        def cut(x: Strided) -> Strided:
+            sizes, strides = (count, x.sizes[0], length), (length * x.strides[1], *x.strides)
+            return Strided(x.buffer, sizes, strides, x.address([0, start]))
+
+        partial = op.temporary(sums.dtype, (count, *sums.sizes)).whole
+        contract(op, partial, cut(a), cut(b.permute([1, 0])))
+        return op.reduce(Combine.SUM, sums.dtype, partial, [0], functools.partial(read, partial))
+
+    totals = [total(parts, length, 0), *([total(1, rest, parts * length)] if rest else [])]
+    return op.define(sums.buffer, lambda at: functools.reduce(Expr.__add__, (read(each, [0, *at]) for each in totals)))
 
 
 def _with_shared_right(op: Lowering, a: Strided, b: Strided) -> Strided:
