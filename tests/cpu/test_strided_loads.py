@@ -87,3 +87,16 @@ def test_a_transposed_sequence_that_gets_a_border_is_tiled(margins):
         return (F.pad(x.mT, margins).contiguous(),)
 
     assert "= transpose(" in check_between_guard_pages(fn, torch.randn(2, 250, 300), "host")
+
+
+@pytest.mark.skipif("avx512" not in RUNNABLE_TARGETS, reason="it needs AVX-512")
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.float16, torch.float32, torch.float64], ids=str)
+def test_a_transposing_add_in_one_pass(dtype):
+    draw = random.Random(str(dtype))
+    rows, columns = draw.randint(17, 50), draw.choice([33, 530])
+
+    def fn(x):
+        return (x.view(rows, columns) + x.view(columns, rows).T,)
+
+    x = torch.randint(0, 2 if dtype == torch.bool else 100, (rows * columns,)).to(dtype)
+    assert "in registers" in check_between_guard_pages(fn, x, "avx512")

@@ -26,6 +26,11 @@ CASES = {
     "large filter": ((1, 1, 20, 40), (1, 1, 11, 35), {"padding": (5, 17)}),
     "wide depthwise": ((2, 20, 5, 21), (20, 1, 3, 3), {"groups": 20, "padding": 1}),
     "many taps": ((1, 40, 9, 9), (20, 40, 7, 7), {"padding": 1}),
+    "shallow and planar": ((2, 2, 45), (21, 2, 5), {"padding": 3, "stride": 2}),
+    "eight filters in a group": ((1, 10, 5, 19), (16, 5, 3, 3), {"groups": 2, "padding": 1}),
+    "dot products": ((2, 70, 5, 6), (6, 35, 3, 3), {"groups": 2, "padding": 1}),
+    "pointwise dot products": ((2, 32, 5, 6), (2, 32, 1, 1), {}),
+    "groups over several blocks of rows": ((9, 15, 9, 7), (210, 5, 3, 3), {"groups": 3, "padding": 1}),
     "3-d": ((1, 4, 5, 6, 7), (9, 4, 2, 3, 3), {"padding": 1}),
 }
 

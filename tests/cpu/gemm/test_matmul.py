@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from contraction_checks import RUNNABLE_TARGETS, check, kernel_count
+from thread_counts import at_thread_counts
 
 import fusewright
 from fusewright.lowering.rules import contractions
@@ -127,3 +128,30 @@ def test_a_weight_written_through_data_is_seen():
         compiled(x)
         layer.weight.data.mul_(-2)
         torch.testing.assert_close(compiled(x), layer(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_long_sums_with_few_results(dtype):
+    x, y = torch.randn(8200, 5).to(dtype), torch.randn(8192, 3).to(dtype)
+    y[8000, 1] = torch.inf
+    check(lambda x, y: (x.T @ x, x[8:].T @ y, y.T[:1].contiguous() @ x[:8192]), x, y)
+
+
+def test_a_long_sum_gives_many_threads_work_and_one_answer(tmp_path):
+    model, x = torch.nn.Linear(9001, 7).requires_grad_(False), torch.randn(4, 9001)
+    fusewright.compile(model, x).save(tmp_path / "long.fw")
+    program = fusewright.load(tmp_path / "long.fw", recompile=True)
+    assert any("[17, 4, 529]" in kernel.source for kernel in program.report.kernels)
+    alone, shared = at_thread_counts(lambda: program(x), (1, 5))
+    torch.testing.assert_close(alone, model(x))
+    assert torch.equal(alone, shared)
+
+
+def test_points_by_a_tiny_matrix():
+    def moved(matrix, points):
+        return matrix @ points.T + 1
+
+    matrix, points = torch.randn(4, 3), torch.randn(301, 3)
+    points[5, 1] = -torch.inf
+    check(moved, matrix, points)
+    assert "contract(" not in fusewright.explain(moved, matrix, points).kernels[0].source

@@ -6,7 +6,7 @@
 set of `Fault` bits. No pointer is marked `noalias`, because an output may take an input's place.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 
 from fusewright.cpu import dtypes
@@ -20,6 +20,7 @@ from fusewright.cpu.loops.tree import (
     Shared,
     Statements,
     Transpose,
+    TransposingLoop,
     Variant,
     descendants,
 )
@@ -116,7 +117,9 @@ class _LoopEmitter:
                 case Reduction():
                     self._reduction(node)
                 case Transpose():
-                    self._transpose(node)
+                    self._transpose_into_scratch(node)
+                case TransposingLoop():
+                    self._transposing_loop(node)
 
     def _block(self, block: Statements) -> None:
         values, stores = self._values, []
@@ -159,13 +162,30 @@ class _LoopEmitter:
             self._values.known[expr.load(buffer, 0)] = accumulator.result()
         self._accumulators = {}
 
-    def _transpose(self, node: Transpose) -> None:
-        values, element = self._values, dtypes.memory_type(node.source.dtype)
-        source, tile = values.address(node.source, node.start), values.pointers[node.tile]
+    def _transpose_into_scratch(self, node: Transpose) -> None:
+        tile = self._values.pointers[node.tile]
 
         def store(row: Value, column: Value, line: Value) -> None:
-            self._builder.store(line, tile.advance(element, row * node.pitch + column))
+            self._builder.store(line, tile.advance(line.type.element, row * node.pitch + column))
 
+        self._transpose(node, store)
+
+    def _transposing_loop(self, loop: TransposingLoop) -> None:
+        builder, values, node = self._builder, self._values, loop.transpose
+        rows, columns = values.index(node.rows), values.index(node.columns)
+
+        def run(row: Value, column: Value, line: Value) -> None:
+            lanes = Lanes(loop.column, line.type.lanes, builder.first_lanes(columns - column, line.type.lanes))
+            with builder.when(row < rows), values.at({loop.row: row, loop.column: column}, lanes):
+                from_tile = expr.load(node.tile, loop.row * node.pitch + loop.column)
+                values.known[from_tile] = dtypes.from_memory(line, node.tile.dtype)
+                self.body(loop.body)
+
+        self._transpose(node, run)
+
+    def _transpose(self, node: Transpose, store: Callable[[Value, Value, Value], None]) -> None:
+        values, element = self._values, dtypes.memory_type(node.source.dtype)
+        source = values.address(node.source, node.start)
         shape = values.index(node.rows), values.index(node.columns)
         stride, prefetches = values.index(node.stride), not self._builder.target.prefetches_into_l1
         emit_transpose(self._builder, element, source, stride, shape, store, prefetches=prefetches)

@@ -13,6 +13,7 @@ from fusewright.ir.kernel import Kernel, Stage
 from fusewright.llvm.target import Target
 
 _BYTES_AHEAD_FOR_L2, _BYTES_AHEAD_FOR_L1 = 512, 2048
+_BYTES_AHEAD_IN_A_ROW = 128
 _RUNS_AHEAD, _LINES_OF_A_STRIP_AHEAD = 2, 6
 
 
@@ -38,6 +39,17 @@ def with_prefetches(body: tuple[Node, ...], kernel: Kernel, target: Target) -> t
         return replace(node, prefetched=tuple(filter(None, found)))
 
     return tuple(visit(node, ()) for node in body)
+
+
+def along_rows(stage: Stage, column: Var, kernel: Kernel) -> tuple[Prefetch, ...]:
+    """For a loop that takes many rows in turn, which are more streams than the hardware follows."""
+    return tuple(
+        Prefetch(buffer, index + _BYTES_AHEAD_IN_A_ROW // buffer.dtype.itemsize, level=1)
+        for buffer, index in dict.fromkeys(stage.accesses)
+        if buffer in kernel.inputs + kernel.outputs
+        and coefficient(index, column) == 1
+        and not expr.lookup_values(index)
+    )
 
 
 def comes_from_memory(buffer: Buffer, target: Target) -> bool:

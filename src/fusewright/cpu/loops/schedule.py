@@ -16,9 +16,9 @@ from dataclasses import replace
 from fusewright.cpu.loops.jam import gains_from_prefetches, jammed
 from fusewright.cpu.loops.locals import place_locals
 from fusewright.cpu.loops.partition import cuts, pieces
-from fusewright.cpu.loops.prefetch import with_prefetches
+from fusewright.cpu.loops.prefetch import along_rows, with_prefetches
 from fusewright.cpu.loops.tiling import Tiling, axis_that_hides_tiling, find_tiling
-from fusewright.cpu.loops.tree import AxisLoop, Node, Reduction, Schedule, Shared, Statements, Variant
+from fusewright.cpu.loops.tree import AxisLoop, Node, Reduction, Schedule, Shared, Statements, TransposingLoop, Variant
 from fusewright.cpu.loops.vectorise import (
     SHORTEST_USEFUL_AXIS,
     lanes_for,
@@ -196,9 +196,13 @@ class _Scheduler:
         return Shared((*(row for row in rows[:-1] if row not in inside), block), (loop,))
 
     def _tile_loops(self, tiling: Tiling, parallel: bool) -> tuple[Node, ...]:
-        self._tiles += [each.tile for each in tiling.transposes]
-        columns = self._vector_row_loop(tiling.column, [tiling.stage], most_pieces=1)
-        body: tuple[Node, ...] = (*tiling.transposes, AxisLoop(tiling.row, (columns,)))
+        if tiling.is_one_pass:
+            statements = Statements(tiling.stage.statements, along_rows(tiling.stage, tiling.column, self._kernel))
+            body: tuple[Node, ...] = (TransposingLoop(tiling.transposes[0], tiling.row, tiling.column, (statements,)),)
+        else:
+            self._tiles += [each.tile for each in tiling.transposes]
+            columns = self._vector_row_loop(tiling.column, [tiling.stage], most_pieces=1)
+            body = (*tiling.transposes, AxisLoop(tiling.row, (columns,)))
         if parallel:
             return (Shared(tiling.outer, body),)
         for axis in reversed(tiling.outer):

@@ -1,6 +1,7 @@
 """Tiles a pointwise loop whose loads run across its stores, as in `x + y.T`.
 
 Each tile of such an operand is first transposed into scratch, so that the loop over the tile is all adjacent accesses.
+A short loop over cached data takes the lines straight from the registers instead, in one pass.
 """
 
 from collections.abc import Sequence
@@ -22,6 +23,9 @@ from fusewright.llvm.target import Target
 
 # Heights and widths of tiles. From memory, the transposed operand needs longer runs to stream well.
 _SMALL_TILE, _LARGE_TILE, _UNCACHED_TILE = (16, 64), (32, 128), (128, 256)
+_TILE_OF_ONE_PASS = WIDEST_BLOCK, 512
+# One pass has a copy of the loop's body for each line of a block.
+_COSTLIEST_ONE_PASS = 12
 # With shorter axes most blocks of a tile are cut short, and a load for each lane is quicker.
 _SHORTEST_AXIS_TO_CUT = 2 * WIDEST_BLOCK
 
@@ -35,6 +39,7 @@ class Tiling:
     row: Var
     column: Var
     stage: Stage
+    is_one_pass: bool
 
 
 def find_tiling(axes: tuple[Var, ...], stages: Sequence[Stage], target: Target) -> Tiling | None:
@@ -69,6 +74,13 @@ def axis_that_hides_tiling(
     return None
 
 
+def _suits_one_pass(transposed: list[Buffer], stage: Stage, target: Target) -> bool:
+    """Its stores are all masked, which is cheap only with AVX-512, and cannot go past the caches."""
+    if not target.has_avx512 or target.prefetches_into_l1 or stage.cost > _COSTLIEST_ONE_PASS:
+        return False
+    return len(transposed) == 1 and not any(comes_from_memory(buffer, target) for buffer, _ in stage.accesses)
+
+
 def _tile_sizes(transposed: list[Buffer], target: Target) -> tuple[int, int]:
     if comes_from_memory(transposed[0], target):
         return _UNCACHED_TILE
@@ -81,7 +93,9 @@ def _tiling(
     axes: tuple[Var, ...], rows: Var, stage: Stage, crossing: list[tuple[Buffer, Index]], target: Target
 ) -> Tiling:
     columns = axes[-1]
-    height, width = _tile_sizes([buffer for buffer, _ in crossing], target)
+    transposed = [buffer for buffer, _ in crossing]
+    is_one_pass = _suits_one_pass(transposed, stage, target)
+    height, width = _TILE_OF_ONE_PASS if is_one_pass else _tile_sizes(transposed, target)
     (row_block, row), (column_block, column) = blocks_of(rows.extent, height), blocks_of(columns.extent, width)
     corner = Rewriter({rows: row_block * height, columns: column_block * width})
     # A pitch that is not a power of two spreads a tile's columns over the cache's sets.
@@ -99,4 +113,4 @@ def _tiling(
     inside = Rewriter({rows: row_block * height + row, columns: column_block * width + column})
     stage = stage.rewritten(Rewriter(on_load=from_tile)).rewritten(inside)
     outer = (*(each for each in axes[:-1] if each is not rows), row_block, column_block)
-    return Tiling(outer, tuple(transposes.values()), row, column, stage)
+    return Tiling(outer, tuple(transposes.values()), row, column, stage, is_one_pass)

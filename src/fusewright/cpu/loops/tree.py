@@ -70,7 +70,17 @@ class Transpose:
     columns: Index
 
 
-Node: TypeAlias = Statements | AxisLoop | Shared | Reduction | Transpose
+@dataclass(frozen=True)
+class TransposingLoop:
+    """Loops over the rows and columns of a tile that is never stored: the body gets its lines from registers."""
+
+    transpose: Transpose
+    row: Var
+    column: Var
+    body: tuple[Node, ...]
+
+
+Node: TypeAlias = Statements | AxisLoop | Shared | Reduction | Transpose | TransposingLoop
 
 
 @dataclass(frozen=True)
@@ -99,7 +109,7 @@ class Variant:
 def descendants(body: tuple[Node, ...]) -> Iterator[Node]:
     for node in body:
         yield node
-        if isinstance(node, AxisLoop | Shared | Reduction):
+        if isinstance(node, AxisLoop | Shared | Reduction | TransposingLoop):
             yield from descendants(node.body)
 
 
@@ -124,6 +134,9 @@ def loop_lines(body: tuple[Node, ...], printer: Printer) -> list[str]:
             case AxisLoop():
                 kind = ("streaming " if node.streamed else "") + (f"vector<{node.lanes}> " if node.lanes > 1 else "")
                 lines += [kind + printer.header([node.axis]), *indent(loop_lines(node.body, printer))]
+            case TransposingLoop():
+                header = f"in registers {printer.header([node.row, node.column])}"
+                lines += [*loop_lines((node.transpose,), printer), header, *indent(loop_lines(node.body, printer))]
             case Transpose():
                 source = f"{printer.buffer_name(node.source)}[{printer.index(node.start)}:]"
                 shape = printer.indices([node.stride, node.rows, node.columns])
