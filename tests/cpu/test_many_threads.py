@@ -52,5 +52,5 @@ def test_up_to_128_threads(name):
 
 
 def test_a_product_asks_for_no_more_threads_than_it_has_tiles():
-    (kernel,) = compilation_of(lambda a, b: (a @ b,), torch.ones(2, 200_000), torch.ones(200_000, 4)).kernels
+    (kernel,) = compilation_of(lambda a, b: (a.bmm(b),), torch.ones(1, 2, 200_000), torch.ones(1, 200_000, 4)).kernels
     assert hint(kernel.handle.work) <= 2 * WORK_PER_THREAD

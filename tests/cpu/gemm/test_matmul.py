@@ -132,7 +132,7 @@ def test_a_weight_written_through_data_is_seen():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 def test_long_sums_with_few_results(dtype):
-    x, y = torch.randn(8200, 5).to(dtype), torch.randn(8192, 3).to(dtype)
+    x, y = (torch.randint(-4, 5, shape).to(dtype) for shape in [(8200, 5), (8192, 3)])  # any order of sums is exact
     y[8000, 1] = torch.inf
     check(lambda x, y: (x.T @ x, x[8:].T @ y, y.T[:1].contiguous() @ x[:8192]), x, y)
 
