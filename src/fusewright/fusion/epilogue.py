@@ -84,7 +84,7 @@ def merge_projections(steps: list[FusedStep]) -> list[FusedStep]:
 def _may_follow(first: ContractionKernel, second: ContractionKernel) -> bool:
     """With no barrier between them, a thread may read only what it wrote: equal shapes are shared out equally."""
     one, other = first.contraction, second.contraction
-    if one.packed is None or other.packed is None or one.lhs != other.lhs:
+    if one.packed is None or other.packed is None or (one.lhs, one.border) != (other.lhs, other.border):
         return False
     is_shared_alike = one.rhs.sizes == other.rhs.sizes and (one.decoding is None) == (other.decoding is None)
     same_axes = Rewriter(dict(zip(first.axes, second.axes, strict=True)))

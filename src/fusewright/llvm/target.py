@@ -53,7 +53,10 @@ class Target:
 
     @property
     def prefetches_into_l1(self) -> bool:
-        """Whether the hardware brings a stream all the way by itself. On other CPUs, asking for it pays."""
+        """Whether the hardware brings a stream all the way by itself. On other CPUs, asking for it pays.
+
+        This tells AMD's Zen from the rest, so whatever was tuned for Intel's caches alone asks it too.
+        """
         return (self.tune or self.cpu).startswith("znver")
 
     @property

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from contraction_checks import RUNNABLE_TARGETS
 from random_programs.guards import guarded
+from thread_counts import at_thread_counts
 
 import fusewright
 
@@ -70,3 +71,22 @@ def test_an_image_that_is_updated_with_its_own_convolution():
     x, weight = channels_last(1, 96, 20, 20), torch.randn(96, 96, 3, 3) / 16
     got = torch.compile(fn, backend="fusewright")(x.clone(), weight)
     torch.testing.assert_close(got, fn(x.clone(), weight), atol=1e-4, rtol=1e-5)
+
+
+def test_equal_windows_with_other_borders_do_not_share_a_launch():
+    """Their schedules may differ, and then a thread would read the first one's results before another wrote them."""
+
+    class Two(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.whole = torch.nn.Conv2d(128, 128, 3, stride=2, dilation=2)
+            self.cropped = torch.nn.Conv2d(128, 128, 3, stride=2, dilation=2, padding=2)
+
+        def forward(self, x):
+            first = self.whole(x)
+            return first, self.cropped(x[:, :, 2:-2, 2:-2]) + first
+
+    model, x = Two().requires_grad_(False), channels_last(1, 128, 60, 60)
+    program = fusewright.compile(model, x)
+    for got in at_thread_counts(lambda: program(x), (2, 3)):
+        torch.testing.assert_close(got, model(x))

@@ -65,3 +65,14 @@ def test_a_small_example_does_not_get_blocks_that_suit_only_itself(contraction_o
     rows = {0: torch.export.Dim("rows")}
     product = contraction_of(lambda x, w: F.linear(x, w), (3, 512), (2048, 512), dynamic_shapes=(rows, None))
     assert all(choose_schedule(product, target).mc >= 192 for target in (ICE_LAKE, ZEN))
+
+
+def test_a_transposed_operand_of_unknown_length_takes_little_scratch(contraction_of):
+    batch = {0: torch.export.Dim("batch")}
+    narrow, wide = (
+        contraction_of(lambda a, b: a.T @ b, (64, 768), (64, columns), dynamic_shapes=(batch, batch))
+        for columns in (32, 768)
+    )
+    for target in TARGETS:
+        assert not any(each.packs_a for each in schedules(narrow, choose_schedule(narrow, target).tile, target))
+        assert all(each.mc <= 192 for each in candidates(wide, target) if each.packs_a)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -141,7 +143,7 @@ def test_a_long_sum_gives_many_threads_work_and_one_answer(tmp_path):
     model, x = torch.nn.Linear(9001, 7).requires_grad_(False), torch.randn(4, 9001)
     fusewright.compile(model, x).save(tmp_path / "long.fw")
     program = fusewright.load(tmp_path / "long.fw", recompile=True)
-    assert any("[17, 4, 529]" in kernel.source for kernel in program.report.kernels)
+    assert any("[17, 4, 512]" in kernel.source for kernel in program.report.kernels)
     alone, shared = at_thread_counts(lambda: program(x), (1, 5))
     torch.testing.assert_close(alone, model(x))
     assert torch.equal(alone, shared)
@@ -155,3 +157,21 @@ def test_points_by_a_tiny_matrix():
     points[5, 1] = -torch.inf
     check(moved, matrix, points)
     assert "contract(" not in fusewright.explain(moved, matrix, points).kernels[0].source
+
+
+def test_a_long_sum_keeps_grouped_weights_as_codes():
+    class Grouped(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.codes = torch.nn.Buffer(torch.randint(-8, 8, (64, 86, 128), dtype=torch.int8))
+            self.scales = torch.nn.Buffer(torch.rand(64, 86, 1) / 256)
+
+        def forward(self, x):
+            return F.linear(x, (self.codes * self.scales).flatten(1))
+
+    model, x = Grouped(), torch.randn(2, 86 * 128)
+    program = fusewright.compile(model, x)
+    torch.testing.assert_close(program(x), model(x))
+    products = [kernel.source for kernel in program.report.kernels if "contract(" in kernel.source]
+    assert len(products) == 2
+    assert all(re.search(r"packed\(\w+, int8", each) for each in products)

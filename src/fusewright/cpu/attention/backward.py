@@ -26,7 +26,6 @@ from fusewright.llvm.ssa import F32, I32, Value
 from fusewright.llvm.target import Target
 
 _KEYS_PER_BLOCK, _QUERIES_PER_BLOCK = 64, 72
-_KEY_BITS = _KEYS_PER_BLOCK.bit_length() - 1
 
 
 def emit_attention_backward(name: str, attention: AttentionBackward, target: Target) -> tuple[Function, Index]:
@@ -190,7 +189,7 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                 index(self._pitch),
             )
             earlier = grad_query.advance(F32, (first + number) * index(view.strides[-2]) + column)
-            prefetch = self._prefetcher(earlier, view, tile.mr, lambda k: (k * tile.nr) >> _KEY_BITS)
+            prefetch = self._prefetcher(earlier, view, tile.mr, lambda k: k * tile.nr // _KEYS_PER_BLOCK)
             outer_products(
                 builder,
                 self._tile.kernel,

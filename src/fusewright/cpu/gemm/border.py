@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fusewright.cpu.expressions import ExpressionEmitter
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Var, hint, product
+from fusewright.ir.algebra.index import Var, product
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.ssa import U64, Type, Value
 
@@ -14,7 +14,8 @@ class ZeroPixel:
     def __init__(self, values: ExpressionEmitter, contraction: Contraction, vector: Type, scratch: Value) -> None:
         """`scratch` has room for the contraction's depth, in whole vectors."""
         self._values, self._contraction, self._zeros = values, contraction, scratch
-        with values.builder.loop(0, hint(contraction.depth), vector.lanes) as k:
+        assert isinstance(contraction.depth, int)
+        with values.builder.loop(0, contraction.depth, vector.lanes) as k:
             values.builder.store(values.builder.constant(vector, 0), scratch.advance(vector.element, k))
 
     def window_corner(self, row: Value) -> list[Value]:

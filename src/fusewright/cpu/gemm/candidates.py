@@ -9,6 +9,7 @@ from fusewright.cpu.gemm.costs import cycles
 from fusewright.cpu.gemm.inner_loops import LONGEST_SUM
 from fusewright.cpu.gemm.microkernels import Tile, tile_for
 from fusewright.cpu.gemm.schedule import (
+    WINOGRAD_POSITIONS,
     GemmSchedule,
     ThinMethod,
     admits_winograd,
@@ -25,8 +26,9 @@ from fusewright.llvm.target import Target
 _MCS, _WINOGRAD_MCS, _WINOGRAD_KCS = (768, 384, 192, 96, 48), (132, 66, 36), (128, 64, 32)
 # The model counts one matrix, but then a block of every matrix has to stay in cache.
 _MCS_OF_INTERLEAVED_BATCH = (192, 96)
-# Rows of A that are packed or transformed stay in each thread's scratch. Only the lowest blocks may take more.
-_MOST_BYTES_OF_A, _LOW_MC = 3 << 20, 96
+# Rows of A that are packed or transformed stay in each thread's scratch, and take more than this only in low blocks.
+_MOST_BYTES_OF_A, _LOW_MC, _LOW_MC_OF_ANY_DEPTH = 3 << 20, 96, 192
+_FEWEST_PANELS_WORTH_MORE_SCRATCH = 4
 _MOST_TIMED = 16
 # A call may be far larger than the example.
 _LARGE_CALL = 8
@@ -82,9 +84,16 @@ def schedules(contraction: Contraction, tile: Tile, target: Target) -> list[Gemm
     return list(dict.fromkeys(found))
 
 
-def _fits_in_scratch(contraction: Contraction, mc: int, copies: int) -> bool:
-    nbytes = copies * mc * typical(contraction.depth) * contraction.format.accumulator.itemsize
-    return mc <= _LOW_MC or nbytes <= _MOST_BYTES_OF_A
+def _bytes_of_a(contraction: Contraction, mc: int) -> int:
+    return mc * hint(contraction.depth) * contraction.format.accumulator.itemsize
+
+
+def _has_room_to_pack_a(contraction: Contraction, tile: Tile, mc: int) -> bool:
+    """A very long A, or one of unknown length, is packed only a little at a time, and only to be read often."""
+    is_read_often = hint(contraction.columns) >= _FEWEST_PANELS_WORTH_MORE_SCRATCH * tile.nr
+    if symbols(contraction.depth):
+        return is_read_often and mc <= _LOW_MC_OF_ANY_DEPTH
+    return _bytes_of_a(contraction, mc) <= _MOST_BYTES_OF_A or (is_read_often and mc <= _LOW_MC)
 
 
 def _direct(contraction: Contraction, tile: Tile, target: Target) -> Iterator[GemmSchedule]:
@@ -98,12 +107,12 @@ def _direct(contraction: Contraction, tile: Tile, target: Target) -> Iterator[Ge
     blocks = dict.fromkeys(depth_blocks(contraction, lines) for lines in lengths)
     heights = _MCS_OF_INTERLEAVED_BATCH if contraction.interleaves_batch else _MCS
     for (kc, tc), mc, packs_a in itertools.product(blocks, heights, {False, may_pack_a(contraction)}):
-        if not packs_a or _fits_in_scratch(contraction, mc, copies=1):
+        if not packs_a or _has_room_to_pack_a(contraction, tile, mc):
             yield GemmSchedule(tile, kc, tc, min(mc, rows) if isinstance(rows, int) else mc, packs_a, thin, thin_rows)
 
 
 def _winograd(contraction: Contraction, tile: Tile) -> Iterator[GemmSchedule]:
     for longest, mc in itertools.product(_WINOGRAD_KCS, _WINOGRAD_MCS):
-        if _fits_in_scratch(contraction, mc, copies=16):
+        if mc <= _LOW_MC or WINOGRAD_POSITIONS * _bytes_of_a(contraction, mc) <= _MOST_BYTES_OF_A:
             kc = even_kc(contraction.depth, longest)
             yield GemmSchedule(tile, kc, None, mc, False, ThinMethod.DOT, 0, is_winograd=True)

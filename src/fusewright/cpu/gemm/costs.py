@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from fusewright.cpu.gemm.schedule import GemmSchedule
+from fusewright.cpu.gemm.schedule import WINOGRAD_POSITIONS, GemmSchedule
 from fusewright.ir.algebra.index import Index, product
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.builder import CACHE_LINE
@@ -18,7 +18,6 @@ from fusewright.llvm.target import KIB, Target
 
 _PAGE = 4096
 _PAGES_IN_THE_TLB = 64
-_WINOGRAD_POSITIONS = 16
 # B has a long way to come if the tiles of a block have fewer rows than this to multiply meanwhile.
 _ROWS_THAT_HIDE_B = 100
 # The L3 cache is shared with every other core.
@@ -181,7 +180,7 @@ class _Counter:
         self._count_reads_of_a()
 
         a, b_lines = self._contraction.lhs, self._b_bytes / CACHE_LINE
-        refetched = is_long = self._leaves_l1(self._panel_bytes + self._terms_per_block * tile.mr * self._itemsize)
+        refetched = beyond_l1 = self._leaves_l1(self._panel_bytes + self._terms_per_block * tile.mr * self._itemsize)
         # Rows that lie whole pages apart all fall into one set of the L1 cache, and evict B from it.
         if self._stride_bytes(a.strides[len(self._contraction.row_sizes)]) % _PAGE == 0 and not schedule.packs_a:
             refetched = max(refetched, 0.75)
@@ -189,7 +188,7 @@ class _Counter:
         events.lines_of_b_from_l2 = self._tiles * terms * self._line_bytes / CACHE_LINE * refetched
         far_lines = b_lines * self._passes_over_far_b(self._height * self._depth * self._itemsize)
         events.awaited_lines_of_b = far_lines * max(1 - self._height / _ROWS_THAT_HIDE_B, 0)
-        events.early_lines_of_b = far_lines * is_long
+        events.early_lines_of_b = far_lines * beyond_l1
         beyond_l3 = _ramp(self._b_bytes * _OWN_PART_OF_L3 / self._target.l3_bytes, 0.5, 1.25)
         events.lines_of_b_from_memory = b_lines * (self._blocks - 1) * beyond_l3
 
@@ -220,7 +219,7 @@ class _Counter:
             events.far_runs_of_a = events.far_lines_of_a * CACHE_LINE / (min(schedule.kc, self._depth) * self._itemsize)
 
     def count_winograd(self) -> None:
-        events, tile, kc, positions = self.events, self._schedule.tile, self._schedule.kc, _WINOGRAD_POSITIONS
+        events, tile, kc, positions = self.events, self._schedule.tile, self._schedule.kc, WINOGRAD_POSITIONS
         vectors = self._panels * tile.vectors
         events.multiply_adds = positions * max(self._rows, tile.mr) * vectors * self._depth
         events.stored_sums = positions * self._tiles * self._depth_blocks * tile.mr * tile.vectors

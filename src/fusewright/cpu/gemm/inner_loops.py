@@ -73,7 +73,7 @@ def outer_products(
     unit = steps * unrolling.streams
     divides = unit == 1 or (unrolling.divides and unit == steps) or (isinstance(count, int) and count % unit == 0)
     whole = count if divides else count & -unit
-    run = whole >> unrolling.streams.bit_length() - 1 if unit > steps else whole
+    run = whole >> (unrolling.streams.bit_length() - 1) if unit > steps else whole
     with (
         builder.loop(0, run, steps) as start,
         builder.loop(start, whole, run) if unit > steps else nullcontext(start) as k,

@@ -9,6 +9,7 @@ from fusewright.ir.routines.contraction import Contraction
 
 # Up to this many rows, dot products with a live B in place beat transposing it into micro-panels.
 MOST_DOT_ROWS = 40
+WINOGRAD_POSITIONS = 16
 _KC_UNIT = 16
 _MOST_TAPS_KEPT_WHOLE = 32
 

@@ -18,7 +18,7 @@ _BYTES_AHEAD_OF_ONE, _BYTES_AHEAD_OF_ALL = 2048, 4096
 def streams_for(target: Target, nbytes: int) -> int:
     """A power of two."""
     most = 1 if target.prefetches_into_l1 else min(MOST_STREAMS, nbytes // _SHORTEST_RUN_BYTES)
-    return 1 << max(most, 1).bit_length() - 1
+    return 1 << (max(most, 1).bit_length() - 1)
 
 
 def bytes_ahead_of_each(streams: int) -> int:

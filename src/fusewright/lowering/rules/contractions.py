@@ -22,7 +22,9 @@ from fusewright.lowering.table import Lowering, Point, Scalar, aten, math_type, 
 
 _MOST_WIDENED_ROWS = 8
 _LONGEST_TINY_SIDE, _FEWEST_COLUMNS_IN_LANES = 4, 64
-_LONGEST_SMALL_SIDE, _SHORTEST_CUT_DEPTH, _SHORTEST_PART, _MOST_PARTS = 64, 8192, 512, 64
+_LONGEST_SMALL_SIDE, _SHORTEST_CUT_DEPTH, _MOST_PARTS = 64, 8192, 64
+# A part holds whole groups of a weight that is stored as codes and scales, or it could not be decoded in the kernel.
+_UNIT_OF_A_PART = 512
 
 
 @functools.cache
@@ -117,8 +119,8 @@ def matrix_product(op: Lowering, a: Strided, b: Strided) -> Strided:
     if b.buffer not in op.products.quantised and a.rank == 2:
         if _is_tiny_beside_its_columns(a, b):
             return op.define(sums.buffer, functools.partial(_chain_of_products, a, b))
-        if (parts := _parts_of_depth(a, b)) > 1:
-            return _in_parts(op, sums, a, b, parts)
+        if _has_few_results_of_long_sums(a, b):
+            return _in_parts(op, sums, a, b)
     contract(op, _as_batch(sums), _as_batch(a), _as_batch(b).permute([0, 2, 1]))
     return sums
 
@@ -136,18 +138,21 @@ def _chain_of_products(a: Strided, b: Strided, point: Point) -> Expr:
     return total
 
 
-def _parts_of_depth(a: Strided, b: Strided) -> int:
-    """A small result has too few tiles for the threads. The cut depends on sizes alone, and so do the answers."""
+def _has_few_results_of_long_sums(a: Strided, b: Strided) -> bool:
+    """They make too few tiles for the threads."""
     (rows, depth), columns = a.sizes, b.sizes[1]
     is_small = all(isinstance(size, int) and 0 < size <= _LONGEST_SMALL_SIDE for size in (rows, columns))
-    if not is_small or not isinstance(depth, int) or depth < _SHORTEST_CUT_DEPTH:
-        return 1
-    return min(depth // _SHORTEST_PART, _MOST_PARTS)
+    return is_small and isinstance(depth, int) and depth >= _SHORTEST_CUT_DEPTH
 
 
-def _in_parts(op: Lowering, sums: Strided, a: Strided, b: Strided, parts: int) -> Strided:
-    """Split-K: equal parts of the depth are a batch of products, and what is left over is one more."""
-    length, rest = divmod(hint(a.sizes[1]), parts)
+def _in_parts(op: Lowering, sums: Strided, a: Strided, b: Strided) -> Strided:
+    """Split-K: equal parts of the depth are a batch of products, and what is left over is one more.
+
+    The cut depends on sizes alone, and so do the answers.
+    """
+    depth = hint(a.sizes[1])
+    length = hint(arith.round_up(depth // _MOST_PARTS, _UNIT_OF_A_PART))
+    parts, rest = divmod(depth, length)
 
     def total(count: int, length: int, start: int) -> Strided:
         def cut(x: Strided) -> Strided:
