@@ -33,6 +33,30 @@ def test_streamed_stores_and_prefetches(name, shape, prefetches_into_l1, monkeyp
     torch.testing.assert_close(tuple(loader.load(compilation, trusts_layouts=True)(args)), PROGRAMS[name](*args))
 
 
+@pytest.mark.parametrize("offset", [0, 3])
+def test_short_rows_of_whole_cache_lines_are_streamed_at_any_address(offset):
+    def fn(x, y):
+        y[:, :32] = x * 2
+        return (torch.cat([x, -x], 1),)
+
+    args = [torch.randn(4000, 32), torch.zeros(4000 * 48 + offset)[offset:].view(4000, 48)]
+    compilation = pipeline.compile_graph(traced(fn, *args), TINY_CACHES)
+    assert any("streaming" in kernel.text for kernel in compilation.kernels) == TINY_CACHES.is_x86
+    (joined,) = loader.load(compilation, trusts_layouts=True)(args)
+    assert torch.equal(joined, torch.cat([args[0], -args[0]], 1))
+    assert torch.equal(args[1], torch.cat([args[0] * 2, torch.zeros(4000, 16)], 1))
+
+
+def test_a_long_next_row_is_prefetched_as_several_streams(monkeypatch):
+    x, target, prefetches = torch.randn(9, 10_007), replace(TINY_CACHES, l2_bytes=1 << 20), {}
+    for is_zen in (False, True):
+        monkeypatch.setattr(Target, "prefetches_into_l1", is_zen)
+        compilation = pipeline.compile_graph(traced(lambda x: (x.softmax(1),), x), target)
+        torch.testing.assert_close(loader.load(compilation, trusts_layouts=True)([x])[0], x.softmax(1))
+        prefetches[is_zen] = compilation.kernels[0].text.count("llvm.prefetch")
+    assert prefetches[False] > prefetches[True]
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_tall_column_reductions_go_by_bands(dynamic):
     def fn(x):

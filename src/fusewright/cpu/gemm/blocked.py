@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, outer_products, steps_per_turn, zeros
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
-from fusewright.cpu.gemm.streams import bytes_ahead_of_each, streams_for
+from fusewright.cpu.streams import bytes_ahead_of_each, streams_for
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, hint, product, typical
 from fusewright.llvm.ssa import Value

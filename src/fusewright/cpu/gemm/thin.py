@@ -8,7 +8,7 @@ from fusewright.cpu import dtypes
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import VectorSource, dot_products, outer_products, zeros
 from fusewright.cpu.gemm.rhs_panels import RhsBlock
-from fusewright.cpu.gemm.streams import MOST_STREAMS, bytes_ahead_of_each
+from fusewright.cpu.streams import MOST_STREAMS, bytes_ahead_of_each
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import hint
 from fusewright.llvm.ssa import Value

@@ -15,6 +15,7 @@ from fusewright.cpu.loops.accumulate import TERMS_PER_PARTIAL, Accumulator
 from fusewright.cpu.loops.tree import (
     AxisLoop,
     Node,
+    Prefetch,
     Reduction,
     Schedule,
     Shared,
@@ -124,9 +125,7 @@ class _LoopEmitter:
     def _block(self, block: Statements) -> None:
         values, stores = self._values, []
         for each in block.prefetched:
-            nbytes = (values.lanes.count if values.lanes else 1) * each.buffer.dtype.itemsize
-            for offset in range(0, nbytes, CACHE_LINE):
-                self._builder.prefetch(values.address(each.buffer, each.index), offset, each.level)
+            self._prefetch(each)
         for statement in block.statements:
             if (row := statement.rounded) is not None:
                 round_row(values.address(row, 0), values.address(statement.buffer, statement.index), hint(row.numel))
@@ -142,6 +141,14 @@ class _LoopEmitter:
                 stores.append((statement, value))
         for statement, value in stores:
             values.store(statement.buffer, statement.index, value, streamed=statement in self._streamed)
+
+    def _prefetch(self, prefetch: Prefetch) -> None:
+        values, lanes = self._values, self._values.lanes
+        nbytes = (lanes.count if lanes else 1) * prefetch.buffer.dtype.itemsize // prefetch.points_per_element
+        with values.scope(lanes and Lanes(lanes.axis, 1, None)) if prefetch.points_per_element > 1 else nullcontext():
+            start = values.address(prefetch.buffer, prefetch.index)
+        for offset in range(0, nbytes, CACHE_LINE):
+            self._builder.prefetch(start, offset, prefetch.level)
 
     def _reduction(self, reduction: Reduction) -> None:
         rows = self._values.lanes

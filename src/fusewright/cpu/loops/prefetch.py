@@ -6,14 +6,16 @@ Hardware prefetchers stop at every page, and rest while a kernel makes its later
 from dataclasses import replace
 
 from fusewright.cpu.loops.tree import AxisLoop, Node, Prefetch, Reduction, Shared, Statements
+from fusewright.cpu.streams import MOST_STREAMS, streams_for
 from fusewright.ir import expr
+from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, coefficient, hint
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.kernel import Kernel, Stage
 from fusewright.llvm.target import Target
 
 _BYTES_AHEAD_FOR_L2, _BYTES_AHEAD_FOR_L1 = 512, 2048
-_BYTES_AHEAD_IN_A_ROW = 128
+_BYTES_AHEAD_IN_A_ROW, _BYTES_BESIDE_A_STRIP = 128, 256
 _RUNS_AHEAD, _LINES_OF_A_STRIP_AHEAD = 2, 6
 
 
@@ -79,13 +81,21 @@ def _next_row(kernel: Kernel, target: Target) -> tuple[Prefetch, ...]:
         return ()
     (axis,) = costliest.axes
     values = [value for stage in kernel.stages if stage.axes == (axis,) for value in stage.values]
-    return tuple(
-        Prefetch(buffer, index + step, level=2)
+    rows = [
+        (buffer, index + step)
         for buffer, index in _runs(values, axis, kernel)
         if (step := coefficient(index, kernel.rows[-1]))
         and comes_from_memory(buffer, target)
         and hint(axis.extent) * buffer.dtype.itemsize <= target.l2_bytes // 4
-    )
+    ]
+    # Each stream takes a prefetch in every turn of the loop, which must not come to many for one cache line.
+    most = max(MOST_STREAMS * target.vector_bits // 512 // max(len(rows), 1), 1)
+    found = []
+    for buffer, index in rows:
+        streams = min(streams_for(target, hint(axis.extent) * buffer.dtype.itemsize), most)
+        start, run = index - axis + arith.floor_div(axis, streams), arith.floor_div(axis.extent, streams)
+        found += [Prefetch(buffer, start + run * at, level=2, points_per_element=streams) for at in range(streams)]
+    return tuple(found)
 
 
 def _further_on(
@@ -93,8 +103,10 @@ def _further_on(
 ) -> Prefetch | None:
     """`loops` are the axes round a load, outermost first."""
     itemsize, is_strip, is_in_memory = buffer.dtype.itemsize, loops[-1] is not lanes, comes_from_memory(buffer, target)
-    if target.prefetches_into_l1 or (is_strip and is_in_memory):
+    if target.prefetches_into_l1:
         return Prefetch(buffer, index + _BYTES_AHEAD_FOR_L2 // itemsize, level=2) if is_in_memory else None
+    if is_strip and is_in_memory:
+        return Prefetch(buffer, index + _BYTES_BESIDE_A_STRIP // itemsize, level=2)
     if _fits_in_l2(buffer, target):
         return None
     if is_strip:

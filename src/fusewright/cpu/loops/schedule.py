@@ -34,6 +34,7 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.handle import WORK_PER_THREAD
 from fusewright.ir.kernel import Kernel, Stage, Statement, largest_points
 from fusewright.ir.rewrite import Rewriter
+from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.target import Target
 
 _MOST_PIECES = 32
@@ -267,7 +268,15 @@ class _Scheduler:
             and hint(statement.buffer.nbytes) >= self._target.l3_bytes // 2
             and coefficient(statement.index, axis) == 1
         ]
-        return tuple(large) if typical_extent(axis) >= _SHORTEST_STREAMED_RUN else ()
+        is_long = typical_extent(axis) >= _SHORTEST_STREAMED_RUN
+        return tuple(large) if is_long or all(_fills_cache_lines(each, axis) for each in large) else ()
+
+
+def _fills_cache_lines(store: Statement, axis: Var) -> bool:
+    """Whether each run along the axis is several whole lines, so that even a short one has no ends to peel off."""
+    per_line = CACHE_LINE // store.buffer.dtype.itemsize
+    is_whole = all(arith.is_multiple(each, per_line) for each in (axis.extent, store.index - axis))
+    return is_whole and typical_extent(axis) > per_line
 
 
 def _moves_less(axis: Var, other: Var, stages: Sequence[Stage]) -> bool:

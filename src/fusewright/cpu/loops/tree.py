@@ -21,6 +21,7 @@ class Prefetch:
     buffer: Buffer
     index: Index
     level: int
+    points_per_element: int = 1  # more than 1 for one of several streams, which advance that much more slowly
 
 
 @dataclass(frozen=True)

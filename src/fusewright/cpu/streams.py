@@ -1,7 +1,7 @@
-"""How to read weights that come from memory and are used once.
+"""How to read data that comes from memory and is used once.
 
-An Intel core keeps few lines of one stream in flight, and reads a quarter faster from eight. So a sum takes its terms
-from several runs in turn:
+An Intel core keeps few lines of one stream in flight, and reads a quarter faster from eight. So a long stretch is cut
+into runs, which take turns:
 
     in memory:   | 0 1 2 | 3 4 5 | 6 7 8 | 9 |        read as 0 3 6 1 4 7 2 5 8 9
 """
