@@ -99,7 +99,8 @@ def _has_room_to_pack_a(contraction: Contraction, tile: Tile, mc: int) -> bool:
 def _direct(contraction: Contraction, tile: Tile, target: Target) -> Iterator[GemmSchedule]:
     """A micro-panel takes up to a third of the L2 cache. Weights that are used only once need no cache at all."""
     line_bytes, rows = tile.nr * contraction.format.accumulator.itemsize, contraction.rows
-    longest, (thin, thin_rows) = min(target.l2_bytes // 3 // line_bytes, LONGEST_SUM), thin_method(contraction, tile)
+    longest = min(target.l2_bytes // 3 // line_bytes, LONGEST_SUM)
+    thin, thin_rows = thin_method(contraction, tile, target)
     lengths = [longest]
     if not less_equal(rows, thin_rows):
         shorter = 256, 128, target.l1_bytes // 2 // line_bytes, target.l1_bytes // 4 // line_bytes

@@ -6,9 +6,10 @@ from enum import StrEnum
 from fusewright.cpu.gemm.microkernels import Tile
 from fusewright.ir.algebra.index import Index, hint, product, typical
 from fusewright.ir.routines.contraction import Contraction
+from fusewright.llvm.target import Target
 
 # Up to this many rows, dot products with a live B in place beat transposing it into micro-panels.
-MOST_DOT_ROWS = 40
+MOST_DOT_ROWS, _MOST_DOT_ROWS_WITHOUT_PREFETCH = 40, 24
 WINOGRAD_POSITIONS = 16
 _KC_UNIT = 16
 _MOST_TAPS_KEPT_WHOLE = 32
@@ -82,12 +83,12 @@ def may_pack_a(contraction: Contraction) -> bool:
     return contraction.lhs.rank == 3 and contraction.lhs.strides[1] == 1 and contraction.packed is None
 
 
-def thin_method(contraction: Contraction, tile: Tile) -> tuple[ThinMethod, int]:
+def thin_method(contraction: Contraction, tile: Tile, target: Target) -> tuple[ThinMethod, int]:
     a, b = contraction.lhs, contraction.rhs
     if contraction.packed is not None:
         return ThinMethod.FROZEN_PANELS, tile.mr
     if contraction.tap_sizes:
         return ThinMethod.DOT, 0
     if a.strides[-1] == b.strides[-1] == 1:
-        return ThinMethod.DOT, MOST_DOT_ROWS
+        return ThinMethod.DOT, MOST_DOT_ROWS if target.prefetches_into_l1 else _MOST_DOT_ROWS_WITHOUT_PREFETCH
     return (ThinMethod.AXPY, tile.mr) if b.strides[1] == 1 else (ThinMethod.DOT, 0)
