@@ -1,3 +1,4 @@
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -147,3 +148,13 @@ def test_a_float32_backward_may_run_inside_autocast():
     with torch.autocast("cpu"):
         loss.backward()
     torch.testing.assert_close(w.grad, expected, rtol=0.02, atol=0.05)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked to")
+def test_an_arena_that_is_outgrown_gives_its_pages_back():
+    arenas.empty_cache()
+    small = arenas.acquire(1 << 20)
+    contents = small.tensor(torch.uint8, (1 << 20,), (1,), 0).fill_(1)
+    arenas.release(small)
+    arenas.release(arenas.acquire(1 << 21))
+    assert contents.sum() < 1 << 17  # pages that were given back read as zeros

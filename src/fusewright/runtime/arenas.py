@@ -5,13 +5,13 @@ import weakref
 
 import torch
 
-from fusewright.runtime.pages import reusable_storage
+from fusewright.runtime.pages import give_back, reusable_storage
 
 
 class Arena:
     def __init__(self, nbytes: int) -> None:
-        self._storage = reusable_storage(nbytes)
-        self.nbytes, self.address = nbytes, self._storage.data_ptr()
+        self.storage = reusable_storage(nbytes)
+        self.nbytes, self.address = nbytes, self.storage.data_ptr()
         self._typed: dict[torch.dtype, torch.Tensor] = {}
         _all[id(self)] = self
 
@@ -19,7 +19,7 @@ class Arena:
         if dtype not in self._typed:
             # An inference tensor could not be written by later calls made outside inference mode.
             with torch.inference_mode(False):
-                self._typed[dtype] = torch.empty(0, dtype=dtype, device="cpu").set_(self._storage)
+                self._typed[dtype] = torch.empty(0, dtype=dtype, device="cpu").set_(self.storage)
         return self._typed[dtype].as_strided(sizes, strides, start)
 
 
@@ -48,6 +48,7 @@ def release(arena: Arena) -> None:
 def _retire(arena: Arena) -> None:
     """A traceback may keep the object, but it no longer counts."""
     del _all[id(arena)]
+    give_back(arena.storage)
 
 
 def empty_cache() -> None:

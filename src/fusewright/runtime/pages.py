@@ -25,6 +25,15 @@ def reusable_storage(nbytes: int) -> torch.UntypedStorage:
     return storage
 
 
+def give_back(storage: torch.UntypedStorage) -> None:
+    """Returns the pages of a storage whose contents are dead. malloc might keep them, and find no use for the hole."""
+    skipped = -storage.data_ptr() % mmap.PAGESIZE
+    length = (storage.nbytes() - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    if sys.platform == "linux" and length > 0:
+        start = ctypes.c_void_p(storage.data_ptr() + skipped)
+        ctypes.pythonapi.madvise(start, ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+
+
 def storages_side_by_side(sizes: Sequence[int]) -> list[torch.UntypedStorage]:
     """Of so many bytes each. They share one block, which lasts as long as any, so small ones get huge pages too."""
     ends = list(itertools.accumulate((-(-each // _CACHE_LINE) * _CACHE_LINE for each in sizes), initial=0))

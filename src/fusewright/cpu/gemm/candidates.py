@@ -113,7 +113,9 @@ def _direct(contraction: Contraction, tile: Tile, target: Target) -> Iterator[Ge
 
 
 def _winograd(contraction: Contraction, tile: Tile) -> Iterator[GemmSchedule]:
+    """Live weights get low blocks only: a tall one gains little, and would add to the peak memory of training."""
+    room = 0 if contraction.packed is None else _MOST_BYTES_OF_A
     for longest, mc in itertools.product(_WINOGRAD_KCS, _WINOGRAD_MCS):
-        if mc <= _LOW_MC or WINOGRAD_POSITIONS * _bytes_of_a(contraction, mc) <= _MOST_BYTES_OF_A:
+        if mc <= _LOW_MC or WINOGRAD_POSITIONS * _bytes_of_a(contraction, mc) <= room:
             kc = even_kc(contraction.depth, longest)
             yield GemmSchedule(tile, kc, None, mc, False, ThinMethod.DOT, 0, is_winograd=True)
