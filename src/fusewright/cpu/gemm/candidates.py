@@ -41,11 +41,13 @@ def choose_schedule(contraction: Contraction, target: Target) -> GemmSchedule:
 def candidates(contraction: Contraction, target: Target) -> list[GemmSchedule]:
     """Those that are worth timing: the model's best, the default first, and others that it cannot judge."""
     tile = tile_for(target, contraction.format, contraction.columns)
-    default, *others = ranked = _ranked(contraction, tile, target)
-    best_of_each_form = {(each.is_winograd, each.packs_a): each for each in reversed(ranked)}.values()
-    timed = [default, *others[: _MOST_TIMED - 1], *best_of_each_form]
+    ranked = _ranked(contraction, tile, target)
+    default = ranked[0]
     if hint(contraction.rows) <= default.thin_rows:
         timed = [default, replace(default, thin_rows=0)]
+    else:
+        best_of_each_form = {(each.is_winograd, each.packs_a): each for each in reversed(ranked)}
+        timed = [*ranked[:_MOST_TIMED], *best_of_each_form.values()]
     timed += [_ranked(contraction, each, target)[0] for each in _other_tiles(contraction, default, target)]
     return list(dict.fromkeys(timed))
 

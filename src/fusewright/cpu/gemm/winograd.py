@@ -21,12 +21,13 @@ from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, steps_per_turn, zeros
 from fusewright.cpu.gemm.lhs_panels import Held
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
+from fusewright.cpu.gemm.schedule import WINOGRAD_POSITIONS
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, hint, product, typical
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import BOOL, I8, Value
 
-_POSITIONS, _TAPS = 16, 9
+_TAPS = 9
 _PIXELS = list(itertools.product(range(2), repeat=2))
 
 
@@ -67,8 +68,11 @@ class Winograd:
         self._v_pitch, self._u_pitch, self._m_pitch = (
             each + spare for each in (most * self._square_pitch, kc * nr, most * nr)
         )
-        self._v = gemm.reserve(-(-hint(gemm.contraction.depth) // kc) * _POSITIONS * self._v_pitch)
-        self._u, self._m = gemm.reserve(_POSITIONS * self._u_pitch), gemm.reserve(_POSITIONS * self._m_pitch)
+        self._v = gemm.reserve(-(-hint(gemm.contraction.depth) // kc) * WINOGRAD_POSITIONS * self._v_pitch)
+        self._u, self._m = (
+            gemm.reserve(WINOGRAD_POSITIONS * self._u_pitch),
+            gemm.reserve(WINOGRAD_POSITIONS * self._m_pitch),
+        )
         self._is_spoilt = gemm.reserve(most)  # a byte for each square
         self._held = Held(gemm.builder)
 
@@ -120,7 +124,7 @@ class Winograd:
         return pixel
 
     def _v_at(self, k: Value, position: Value | int, number: Value) -> Value:
-        block_start = k // self._gemm.schedule.kc * (_POSITIONS * self._v_pitch)
+        block_start = k // self._gemm.schedule.kc * (WINOGRAD_POSITIONS * self._v_pitch)
         return self._v.advance(self._element, block_start + position * self._v_pitch + number * self._square_pitch)
 
     def _m_at(self, position: Value | int, number: Value) -> Value:
@@ -151,7 +155,7 @@ class Winograd:
         builder, gemm, element, tile = self._builder, self._gemm, self._element, self._tile
         tiles, steps = (count + (tile.mr - 1)) // tile.mr, steps_per_turn(builder.target)
         typical_tiles = -(-min(typical(self.squares), gemm.schedule.mc) // tile.mr)
-        with builder.loop(0, _POSITIONS) as position, builder.loop(0, tiles) as number:
+        with builder.loop(0, WINOGRAD_POSITIONS) as position, builder.loop(0, tiles) as number:
             first = number * tile.mr
             start = self._u.advance(element, position * self._u_pitch)
             weights = MicroPanel(start, block.depth, gemm.sum_dtype, tile.nr)
@@ -174,7 +178,9 @@ class Winograd:
             # V and M need the L2 cache, so no more than the next KC is fetched: a tap at each of the first positions.
             tap = self._builder.min(position, _TAPS - 1)
             return b.prefetch_next_depth(replace(block, tap=tap, taps=1), tiles, steps).prefetch
-        of_all = TileCount(position * tiles.total + tiles.number, tiles.total * _POSITIONS, tiles.typical * _POSITIONS)
+        of_all = TileCount(
+            position * tiles.total + tiles.number, tiles.total * WINOGRAD_POSITIONS, tiles.typical * WINOGRAD_POSITIONS
+        )
         stream = b.prefetch_stream(block, of_all, steps * _TAPS)
         return lambda k: stream.prefetch(k * _TAPS)
 
@@ -183,8 +189,11 @@ class Winograd:
         builder, element, vector = self._builder, self._element, self._tile.vector
         spoilt = builder.variable(builder.constant(BOOL.times(vector.lanes), False))
         with builder.loop(0, self._tile.nr, vector.lanes) as at:
-            places = [self._m_at(position, number).advance(element, at) for position in range(_POSITIONS)]
-            m = [[builder.load(vector, each) for each in places[row : row + 4]] for row in range(0, _POSITIONS, 4)]
+            places = [self._m_at(position, number).advance(element, at) for position in range(WINOGRAD_POSITIONS)]
+            m = [
+                [builder.load(vector, each) for each in places[row : row + 4]]
+                for row in range(0, WINOGRAD_POSITIONS, 4)
+            ]
             y = _both_ways(_of_products, m)
             for value, place in zip(y, places, strict=False):
                 builder.store(value, place)

@@ -125,9 +125,13 @@ def matrix_product(op: Lowering, a: Strided, b: Strided) -> Strided:
     return sums
 
 
+def _are_fixed_and_at_most(longest: int, *sizes: Index) -> bool:
+    return all(isinstance(size, int) and 0 < size <= longest for size in sizes)
+
+
 def _is_tiny_beside_its_columns(a: Strided, b: Strided) -> bool:
     """As in `rotation @ points.T`, where a vector along the depth would be nearly empty."""
-    is_tiny = all(isinstance(size, int) and 0 < size <= _LONGEST_TINY_SIDE for size in a.sizes)
+    is_tiny = _are_fixed_and_at_most(_LONGEST_TINY_SIDE, *a.sizes)
     return is_tiny and b.strides[0] == 1 and typical(b.sizes[1]) >= _FEWEST_COLUMNS_IN_LANES
 
 
@@ -141,7 +145,7 @@ def _chain_of_products(a: Strided, b: Strided, point: Point) -> Expr:
 def _has_few_results_of_long_sums(a: Strided, b: Strided) -> bool:
     """They make too few tiles for the threads."""
     (rows, depth), columns = a.sizes, b.sizes[1]
-    is_small = all(isinstance(size, int) and 0 < size <= _LONGEST_SMALL_SIDE for size in (rows, columns))
+    is_small = _are_fixed_and_at_most(_LONGEST_SMALL_SIDE, rows, columns)
     return is_small and isinstance(depth, int) and depth >= _SHORTEST_CUT_DEPTH
 
 
