@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fusewright.cpu.codegen import describe
 from fusewright.gpu.device.kernels import GpuKernel, compile_ahead
+from fusewright.gpu.device.native import NativeGpuProgram, can_be_native
 from fusewright.gpu.device.runner import GpuInterpreter
 from fusewright.gpu.targets import INTERPRETER
 from fusewright.host.ir import HostProgram
@@ -40,9 +41,11 @@ class LoadedProgram:
     ) -> None:
         self.native: NativeProgram | None = None
         self.on_gpu: GpuInterpreter | None = None
+        self.native_on_gpu: NativeGpuProgram | None = None
         self._host, self._trusts_layouts = host, trusts_layouts
         self._addresses: Mapping[str, int]
-        if gpu_kernels is None and may_be_native and (support := find_support()) is not None:
+        support = find_support() if may_be_native else None
+        if gpu_kernels is None and support is not None:
             self.native = NativeProgram(
                 host, kernels, support, trusts_layouts=trusts_layouts, passed=passed, ranges=ranges
             )
@@ -51,6 +54,8 @@ class LoadedProgram:
             self._addresses = library.load(kernels) if kernels.names else {}
         if gpu_kernels is not None:
             self.on_gpu = GpuInterpreter(host, self._addresses, gpu_kernels, trusts_layouts=trusts_layouts)
+            if support is not None and can_be_native(self.on_gpu):
+                self.native_on_gpu = NativeGpuProgram(self.on_gpu, kernels, support)
 
     def interpreted(self) -> Interpreter:
         return self.on_gpu or Interpreter(self._host, self._addresses, trusts_layouts=self._trusts_layouts)
@@ -64,7 +69,7 @@ def load(compilation: Compilation, *, trusts_layouts: bool, autotunes: bool = Fa
     """What it returns keeps machine code, but no source, and no host program if that is native."""
     on_gpu = gpu_kernels(compilation, autotunes=autotunes)
     loaded = LoadedProgram(compilation.host, kernel_code(compilation), on_gpu, trusts_layouts=trusts_layouts)
-    main = loaded.native.boxed() if loaded.native else loaded.interpreted()
+    main = loaded.native.boxed() if loaded.native else loaded.native_on_gpu or loaded.interpreted()
     if (freezing := compilation.freezing) is None:
         return main
     return FrozenProgram(main, loaded.folder(freezing.folding), freezing)

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from fusewright.gpu import targets
 from fusewright.gpu.device import binaries, cuda_graphs, driver, interpret, streams
+from fusewright.support import torch_private
 
 INVALID_VALUE, INVALID_CONTEXT = 1, 201
 _OUT = POINTER(c_void_p)
@@ -76,8 +77,11 @@ class FakeGpu:
                 gpu.waits.append((self, other))
 
         class Event:
-            def __init__(self, enable_timing=False):
+            def __init__(self, device=None, enable_timing=False):
                 pass
+
+            def record(self):
+                gpu.current().record_event(self)
 
             def synchronize(self):
                 assert gpu.current().recorded is None, "waited during a capture"
@@ -123,9 +127,11 @@ class FakeGpu:
         )
         self._functions = self._cuda_functions(handles) if vendor == "cuda" else self._hip_functions(handles)
         # Only the device layer sees it, since Dynamo asks `torch.cuda` questions of its own.
-        seen = _Torch(cuda=self.cuda, version=SimpleNamespace(hip="7.0" if vendor == "hip" else None))
+        seen = _Torch(cuda=self.cuda, Event=Event, version=SimpleNamespace(hip="7.0" if vendor == "hip" else None))
         for module in (streams, cuda_graphs, targets):
             patch.setattr(module, "torch", seen)
+        patch.setitem(vars(torch_private), "current_gpu", self.cuda.current_device)
+        patch.setitem(vars(torch_private), "current_stream_handle", lambda index: self.current().cuda_stream)
         patch.setattr(driver, "open_library", lambda backend: {vendor: self}[backend])
         patch.setattr(binaries, "_entry", self._compile)
         patch.setattr(targets, "is_gpu", lambda device: True)

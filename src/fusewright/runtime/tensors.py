@@ -1,6 +1,6 @@
 """What the interpreter and native host code both leave to Python: unusual tensors, views and errors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from fusewright.support import torch_private
 from fusewright.support.errors import FusewrightError, KernelIndexError, KernelZeroDivisionError
 
 Numbers = tuple[int, ...]
+# As `conformed`.
+Conforming = Callable[[Any, str, torch.dtype, Numbers, Numbers, torch.device], Any]
 OVERFLOW = "the sizes of this call are too large to compute with: a count of elements or bytes overflows 64 bits"
 
 

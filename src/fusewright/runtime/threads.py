@@ -87,15 +87,20 @@ class _TorchThreads(ThreadServices):
         with builder.when(thread_state.value.ne(0)):
             builder.call_void("PyEval_RestoreThread", thread_state.value)
 
-    @contextlib.contextmanager
-    def profiled(self, name: Value, is_wanted: Value) -> Iterator[None]:
-        builder = name.builder
-        event, null = Record.on_stack(builder, [0]), builder.constant(PTR, 0)
-        with builder.when(is_wanted, rarely=True):
-            builder.call("aoti_record_function_start", I32, name, null, null, builder.integer(0), event.pointer)
-        yield
-        with builder.when(event[0].ne(0), rarely=True):
-            builder.call("aoti_record_function_end", I32, event.address(0))
+    def profiled(self, name: Value, is_wanted: Value) -> contextlib.AbstractContextManager[None]:
+        return profiled(name, is_wanted)
+
+
+@contextlib.contextmanager
+def profiled(name: Value, is_wanted: Value) -> Iterator[None]:
+    """Makes the code inside an event of PyTorch's profiler."""
+    builder = name.builder
+    event, null = Record.on_stack(builder, [0]), builder.constant(PTR, 0)
+    with builder.when(is_wanted, rarely=True):
+        builder.call("aoti_record_function_start", I32, name, null, null, builder.integer(0), event.pointer)
+    yield
+    with builder.when(event[0].ne(0), rarely=True):
+        builder.call("aoti_record_function_end", I32, event.address(0))
 
 
 def _emit_one_launch() -> Function:

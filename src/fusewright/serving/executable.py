@@ -141,7 +141,8 @@ class Executable:
         if self._native is not None:
             return self._native.boxed(self._with_state(state), threads)
         if self.on_gpu is not None:
-            return bound_runner(self.on_gpu, self._with_state(state), threads, self._state.keys(), turns)
+            native, bound = self._loaded.native_on_gpu, self._with_state(state)
+            return bound_runner(self.on_gpu, native, bound, threads, self._state.keys(), turns)
         interpreter, bound = self._loaded.interpreted(), self._with_state(state)
         return in_turn(lambda arguments: interpreter([*arguments, *bound], most_threads=threads), turns)
 

@@ -33,6 +33,7 @@ NAMES = {
     "meta_table": "torch._decomp:meta_table",
     "decomposition_table": "torch._decomp:decomposition_table",
     "DispatchKey": "torch:_C.DispatchKey",
+    "DispatchKeySet": "torch:_C.DispatchKeySet",
     "skip_code": "torch._dynamo.eval_frame:skip_code",
     "TorchDynamoException": "torch._dynamo.exc:TorchDynamoException",
     "is_in_transform": "torch:_C._are_functorch_transforms_active",
@@ -54,6 +55,7 @@ NAMES = {
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "empty_strided_cpu": "torch:_C._dynamo.guards._empty_strided_cpu",
+    "empty_strided_cuda": "torch:_C._dynamo.guards._empty_strided_cuda",
     "storage_use_count": "torch:_C._storage_Use_Count",
     "reinterpret_tensor": "torch:_C._dynamo.guards._reinterpret_tensor",
     "pytree_nodes": "torch.utils._pytree:SUPPORTED_NODES",
@@ -89,6 +91,8 @@ NAMES = {
     "dynamo_frames": "torch._dynamo.symbolic_convert:tls",
     "init_logs": "torch._logging._internal:_init_logs",
 }
+# Only a build for GPUs has these. Their public forms take several microseconds.
+GPU_NAMES = {"current_gpu": "torch:_C._cuda_getDevice", "current_stream_handle": "torch:_C._cuda_getCurrentRawStream"}
 
 HIGHER_ORDER_MODULES = ("torch._higher_order_ops", "torch._higher_order_ops.wrap")
 # Their functions read tables that the process has filled, or talk to other processes.
@@ -106,9 +110,9 @@ PROFILER_FLAG = "_is_profiler_enabled"
 
 
 def __getattr__(name: str) -> Any:
-    if name not in NAMES:
+    if (place := NAMES.get(name) or GPU_NAMES.get(name)) is None:
         raise AttributeError(name)
-    module, _, path = NAMES[name].partition(":")
+    module, _, path = place.partition(":")
     found: Any = importlib.import_module(module)
     for attribute in path.split("."):
         found = getattr(found, attribute)

@@ -15,6 +15,7 @@ from fusewright.gpu.coverage import ATTENTION
 from fusewright.gpu.device.cuda_graphs import CapturedCall
 from fusewright.gpu.device.driver import driver_for
 from fusewright.gpu.device.faults import Status
+from fusewright.gpu.device.native import NativeGpuProgram
 from fusewright.gpu.device.runner import GpuInterpreter
 from fusewright.gpu.device.streams import GpuStream, Turns
 from fusewright.host.ir import Allocate, CallAten, Deallocate, Instruction, Launch, Owners, View, acquires, uses
@@ -54,6 +55,7 @@ def in_turn(run: Callable[[Sequence[Any]], list[Any]], turns: StateTurns) -> Dev
 
 def bound_runner(
     interpreter: GpuInterpreter,
+    native: NativeGpuProgram | None,
     bound: Sequence[Any],
     most_threads: int | None,
     state: Collection[int],
@@ -62,6 +64,8 @@ def bound_runner(
     """Takes the inputs that come before `bound`, and updates those of `bound` at `state`."""
 
     def run(arguments: Sequence[Any], status: Status | None = None) -> list[Any]:
+        if native is not None and status is None:
+            return native([*arguments, *bound])
         return interpreter([*arguments, *bound], most_threads=most_threads, status=status)
 
     passed = len(interpreter.program.inputs) - len(bound)

@@ -8,14 +8,12 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_uint, c_void_p
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fusewright.gpu.device.binaries import Binary
 from fusewright.support.errors import FusewrightError
-
-# Takes a number of programs, a stream and one word for each parameter.
-Launcher = Callable[[int, int, Sequence[int]], None]
 
 # Triton gives every kernel two more pointers, for scratch memory that these kernels do not have.
 TRAILING_WORDS = (0, 0)
@@ -37,6 +35,23 @@ class _Parameters(threading.local):
 
 
 _parameters = _Parameters()
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """A loaded binary. `start` is the driver's C function that launches it, and `error` explains what that returns."""
+
+    binary: Binary
+    function: int
+    start: Any
+    error: Callable[[int], FusewrightError]
+
+    def __call__(self, programs: int, stream: int, words: Sequence[int]) -> None:
+        """Takes one word for each parameter."""
+        _parameters.words[: len(words) + len(TRAILING_WORDS)] = [*words, *TRAILING_WORDS]
+        threads, shared = self.binary.threads, self.binary.shared_bytes
+        if code := self.start(self.function, programs, 1, 1, threads, 1, 1, shared, stream, _parameters.pointers, None):
+            raise self.error(code)
 
 
 class Driver:
@@ -88,14 +103,8 @@ class Driver:
         self._call("ModuleLoadData", [_HANDLE, c_char_p], byref(module), binary.code)
         self._call("ModuleGetFunction", [_HANDLE, c_void_p, c_char_p], byref(function), module, binary.name.encode())
         self._allow_shared_bytes(function, binary.shared_bytes)
-        start, threads, shared = self._function(self.launch_name, _LAUNCH), binary.threads, binary.shared_bytes
-
-        def launch(programs: int, stream: int, words: Sequence[int]) -> None:
-            _parameters.words[: len(words) + len(TRAILING_WORDS)] = [*words, *TRAILING_WORDS]
-            if code := start(function, programs, 1, 1, threads, 1, 1, shared, stream, _parameters.pointers, None):
-                raise self._error(f"launching {binary.name}", code)
-
-        return launch
+        error = functools.partial(self._error, f"launching {binary.name}")
+        return Launcher(binary, function.value or 0, self._function(self.launch_name, _LAUNCH), error)
 
 
 class CudaDriver(Driver):

@@ -22,7 +22,7 @@ class Status:
         """Waits for the kernels that may write it, clears it, and returns the error for the first that did."""
         while self.waits:
             self.waits.popitem()[1]()
-        if not self._words.any():
+        if not any(self._words.data):
             return None
         first = int(self._words.nonzero()[0][0])
         error = fault_error(int(self._words[first]), self._launches[first].origins)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -24,6 +24,9 @@ _WORTH_TUNING = 1 << 18
 # A program may have this much shared memory on the GPUs of both vendors.
 _MOST_SHARED_BYTES = 64 << 10
 
+# What launches a kernel, given a number of programs, a stream and its parameters; and that number.
+Plan = tuple[Callable[[int, int, Sequence[int]], None], int]
+
 
 class GpuKernel:
     def __init__(self, source: TritonSource, target: GpuTarget, *, autotunes: bool) -> None:
@@ -32,7 +35,7 @@ class GpuKernel:
         self.target = target
         self.compiled: dict[Variant, Binary] = {}
         self._autotunes = autotunes and self.function.is_repeatable
-        self._plans: dict[tuple[tuple[int, ...], bool], tuple[Launcher, int]] = {}
+        self._plans: dict[tuple[tuple[int, ...], bool], Plan] = {}
 
     def current_stream(self) -> Stream:
         if self.target == INTERPRETER:
@@ -50,18 +53,24 @@ class GpuKernel:
             counts = (evaluate(count, sizes) for count in function.scratch_bytes)
             scratch = [torch.empty(count, dtype=torch.uint8, device=self.device) for count in counts]
             addresses += map(torch.Tensor.data_ptr, scratch)
-        key = values, not any(address % UNIT for address in itertools.compress(addresses, function.walks))
         words = [*addresses, status, *values] if function.reports_faults else [*addresses, *values]
         with stream.selected():
-            if (plan := self._plans.get(key)) is None:
-                if len(self._plans) >= _MOST_REMEMBERED_SIZES:
-                    self._plans.clear()
-                plan = self._plans[key] = self._plan(stream, words, *key)
-            launcher, programs = plan
+            launcher, programs = self.plan(stream, words)
             if programs:
                 launcher(programs, stream.handle, words)
 
-    def _plan(self, stream: Stream, words: list[int], values: tuple[int, ...], aligned: bool) -> tuple[Launcher, int]:
+    def plan(self, stream: Stream, words: list[int]) -> Plan:
+        """For a launch with these parameters, on the current device."""
+        function = self.function
+        is_aligned = not any(address % UNIT for address in itertools.compress(words, function.walks))
+        key = tuple(words[len(function.pointer_types) :]), is_aligned
+        if (plan := self._plans.get(key)) is None:
+            if len(self._plans) >= _MOST_REMEMBERED_SIZES:
+                self._plans.clear()
+            plan = self._plans[key] = self._plan(stream, words, *key)
+        return plan
+
+    def _plan(self, stream: Stream, words: list[int], values: tuple[int, ...], aligned: bool) -> Plan:
         variant = variant_for(self.function, values, is_aligned=aligned)
         if self.target == INTERPRETER:
             return self._interpreted(variant, values)
@@ -72,7 +81,7 @@ class GpuKernel:
             variant = self._fastest(variant, stream, words, values)
         return self._launcher(variant), self._programs(variant, values)
 
-    def _interpreted(self, variant: Variant, values: tuple[int, ...]) -> tuple[Launcher, int]:
+    def _interpreted(self, variant: Variant, values: tuple[int, ...]) -> Plan:
         from fusewright.gpu.device import interpret
 
         function = self.function

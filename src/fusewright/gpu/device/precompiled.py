@@ -5,8 +5,7 @@ from dataclasses import replace
 from fusewright.gpu.codegen.emit import TritonFunction
 from fusewright.gpu.codegen.generator import TritonSource
 from fusewright.gpu.codegen.variants import Variant, typical_variant, variant_for
-from fusewright.gpu.device.driver import Launcher
-from fusewright.gpu.device.kernels import GpuKernel
+from fusewright.gpu.device.kernels import GpuKernel, Plan
 from fusewright.gpu.device.streams import Stream
 from fusewright.gpu.targets import INTERPRETER
 from fusewright.ir.algebra.index import symbols
@@ -30,7 +29,7 @@ class PrecompiledKernel(GpuKernel):
             variant = replace(variant, blocks=replace(variant.blocks, rows=variant.blocks.rows // 2))
         return variant
 
-    def _plan(self, stream: Stream, words: list[int], values: tuple[int, ...], aligned: bool) -> tuple[Launcher, int]:
+    def _plan(self, stream: Stream, words: list[int], values: tuple[int, ...], aligned: bool) -> Plan:
         wanted = variant_for(self.function, values, is_aligned=aligned)
         choices = (self._typical, *self._general) if wanted.blocks == self._typical.blocks else self._general
         variant = self._fitted[next(each for each in choices if _assumes_no_more(each, wanted))]

@@ -24,6 +24,14 @@ from fusewright.runtime.interpreter import CallState, Interpreter, Watcher
 from fusewright.support import torch_private
 
 
+def _conformed_if_as_traced(
+    tensor: Any, name: str, dtype: torch.dtype, sizes: tensors.Numbers, strides: tensors.Numbers, device: torch.device
+) -> Any:
+    """Tracing misdescribes some side results of GPU libraries, such as attention's seeds. Only ATen reads those."""
+    is_as_traced = tensor is not None and (tensor.dtype, tensor.shape, tensor.device) == (dtype, sizes, device)
+    return tensors.conformed(tensor, name, dtype, sizes, strides, device) if is_as_traced else tensor
+
+
 class GpuInterpreter(Interpreter):
     """`kernels` are the CPU's, for a graph that has both kinds."""
 
@@ -41,7 +49,9 @@ class GpuInterpreter(Interpreter):
         self.uses_arena = False  # of the CPU's pool
         values = (value for each in program.walk() for value in (*uses(each), *acquires(each)))
         self.devices = {each.device for each in values if isinstance(each, Buffer) and targets.is_gpu(each.device)}
-        self.addressed = {value for each in program.walk() if isinstance(each, Launch | View) for value in uses(each)}
+        self._addressed = {value for each in program.walk() if isinstance(each, Launch | View) for value in uses(each)}
+        seen = {value for each in program.walk() if not isinstance(each, Launch) for value in uses(each)}
+        self.dtypes_seen_in_arena = [each.dtype for each in program.arena_buffers() if each in seen]
         launches = [each for each in program.walk() if isinstance(each, Launch) and each.kernel.name in gpu_kernels]
         self.faulting = [each for each in launches if gpu_kernels[each.kernel.name].function.reports_faults]
         self.status_offsets = {id(each): number * torch.int32.itemsize for number, each in enumerate(self.faulting)}
@@ -66,6 +76,9 @@ class GpuInterpreter(Interpreter):
         if fault is not None:
             raise fault
         return results
+
+    def conforming(self, buffer: Buffer) -> tensors.Conforming:
+        return tensors.conformed if buffer in self._addressed else _conformed_if_as_traced
 
     def once(self, program: HostProgram) -> Callable[[Sequence[object]], list[Any]]:
         """Runs another program of the same kernels and waits for it, so that any stream may read its results."""
@@ -120,15 +133,9 @@ class GpuCall(CallState):
             self._allocations += 1
 
     def _conform(self, value: Value) -> None:
-        """Tracing misdescribes some side results of GPU libraries, such as attention's seeds. Only ATen reads those."""
-        if isinstance(value, Buffer) and (tensor := self._objects[value]) is not None:
-            dtype, sizes, strides = value.dtype, self._all(value.sizes), self._all(value.strides)
-            if value in self._owner.addressed or (tensor.dtype, tensor.shape, tensor.device) == (
-                dtype,
-                sizes,
-                value.device,
-            ):
-                self._objects[value] = tensors.conformed(tensor, value.name, dtype, sizes, strides, value.device)
+        if isinstance(value, Buffer):
+            layout = value.dtype, self._all(value.sizes), self._all(value.strides), value.device
+            self._objects[value] = self._owner.conforming(value)(self._objects[value], value.name, *layout)
 
     def _stream(self, kernel: GpuKernel) -> Stream:
         if (stream := self._streams.get(kernel.device)) is None:

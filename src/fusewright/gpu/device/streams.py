@@ -42,7 +42,7 @@ class GpuStream(Stream):
     @property
     def is_capturing(self) -> bool:
         with self.selected():
-            return torch.cuda.is_current_stream_capturing()
+            return is_capturing()
 
     def selected(self) -> contextlib.AbstractContextManager[object]:
         return super().selected() if self._is_current else torch.cuda.device(self._device)
@@ -67,6 +67,16 @@ class GpuStream(Stream):
             spans.append((start, self._stream.record_event(torch.cuda.Event(enable_timing=True))))
         self._stream.synchronize()
         return float(statistics.median(start.elapsed_time(stop) for start, stop in spans)) / 1000
+
+
+def is_capturing() -> bool:
+    """Of the current device's current stream."""
+    return torch.cuda.is_current_stream_capturing()
+
+
+def new_event(device: torch.device) -> torch.Event:
+    """Its `record()` marks the current device's current stream."""
+    return torch.Event(device)
 
 
 def drain(devices: Iterable[torch.device]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from fusewright.host.emit.parallel import ParallelRegion, emit_region, in_regions
 from fusewright.host.emit.records import Record
-from fusewright.host.emit.services import Services
+from fusewright.host.emit.services import DeviceServices, Services
 from fusewright.host.ir import (
     Allocate,
     Block,
@@ -105,7 +105,10 @@ class _HostEmitter:
                 case ParallelRegion(before, launches, after):
                     for instruction in before:
                         self._step(instruction)
-                    if launches:
+                    if isinstance(services, DeviceServices):
+                        for launch in launches:
+                            services.queue(launch, [self._address(each) for each in launch.inputs + launch.outputs])
+                    elif launches:
                         self._launch(launches)
                     for instruction in after:
                         self._step(instruction)

@@ -113,6 +113,14 @@ class Services(ABC):
         """The fault has the launch's number in its upper half, and the kernel's status in its lower."""
 
 
+class DeviceServices(Services):
+    """For a program whose kernels all run on a GPU, where a launch joins a queue and no threads are needed."""
+
+    @abstractmethod
+    def queue(self, launch: Launch, addresses: Sequence[Value]) -> None:
+        """`addresses` are those of its inputs and outputs."""
+
+
 class ThreadServices(ABC):
     """For the code that runs parallel regions, which all host functions share."""
 

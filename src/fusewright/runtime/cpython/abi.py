@@ -18,7 +18,7 @@ _MOST_IMPL_WORDS = 28
 
 @dataclass(frozen=True)
 class Abi:
-    """Positions, in words, and the dispatch keys of an ordinary CPU tensor."""
+    """Positions, in words, and the dispatch keys that an ordinary tensor may have, on the CPU or a GPU."""
 
     type_in_object: int
     items_in_tuple: int
@@ -52,4 +52,7 @@ def find_abi() -> Abi | None:
     keys_at = _position(_MOST_IMPL_WORDS, keys)
     if type_at is None or tensor_at is None or keys_at is None:
         return None
-    return Abi(type_at, tuple.__basicsize__ // WORD, header + 1, tensor_at, keys_at, next(iter(keys.values())))
+    plain_keys = next(iter(keys.values()))
+    for key in (torch_private.DispatchKey.CUDA, torch_private.DispatchKey.AutocastCUDA):
+        plain_keys |= torch_private.DispatchKeySet(key).raw_repr()
+    return Abi(type_at, tuple.__basicsize__ // WORD, header + 1, tensor_at, keys_at, plain_keys)

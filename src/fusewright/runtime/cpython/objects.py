@@ -27,7 +27,7 @@ def _leave_unless(condition: Value, result: Value) -> None:
 
 
 def _is_plain(target: Target, abi: Abi) -> Function:
-    """Whether an object is a strided CPU tensor with no lazy sign, wrapper or subclass, whose memory is there."""
+    """Whether an object is a strided tensor with no lazy sign, wrapper or subclass, whose memory is there."""
     builder = Builder(target, "is_plain", [PTR], BOOL)
     (tensor,), no = builder.parameters, builder.constant(BOOL, False)
     kind = Record(tensor).address(abi.type_in_object)
@@ -38,18 +38,20 @@ def _is_plain(target: Target, abi: Abi) -> Function:
 
 
 def _fits(target: Target, abi: Abi) -> Function:
-    """Whether an object is a plain tensor of a layout: its dtype's code, rank, and a size and stride per dimension."""
+    """Whether an object is a plain tensor of a layout.
+
+    That is its dtype's code, its GPU's index or -1, its rank, and a size and stride per dimension.
+    """
     builder = Builder(target, "fits", [PTR, PTR], BOOL)
     (tensor, pointer), no = builder.parameters, builder.constant(BOOL, False)
     layout = Record(pointer)
     _leave_unless(builder.call("is_plain", BOOL, tensor), no)
-    _leave_unless(
-        _ask(abi, tensor, "dtype", I32).to(I64).eq(layout[0]) & _ask(abi, tensor, "dim", I64).eq(layout[1]), no
-    )
+    for at, (what, type) in enumerate((("dtype", I32), ("device_index", I32), ("dim", I64))):
+        _leave_unless(_ask(abi, tensor, what, type).to(I64).eq(layout[at]), no)
     sizes, strides = (Record(_ask(abi, tensor, what, PTR)) for what in ("sizes", "strides"))
-    with builder.loop(0, layout[1]) as dim:
-        size = layout[dim * 2 + 2]
-        _leave_unless(sizes[dim].eq(size) & ((size < 2) | strides[dim].eq(layout[dim * 2 + 3])), no)
+    with builder.loop(0, layout[2]) as dim:
+        size = layout[dim * 2 + 3]
+        _leave_unless(sizes[dim].eq(size) & ((size < 2) | strides[dim].eq(layout[dim * 2 + 4])), no)
     return builder.finish(builder.constant(BOOL, True))
 
 

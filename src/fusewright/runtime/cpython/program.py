@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusewright.host.ir import HostProgram
-from fusewright.llvm.builder import module_text
+from fusewright.llvm.builder import Function, module_text
 from fusewright.runtime import library
 from fusewright.runtime.cpython.accept import ACCEPTS, Ranges, emit_accepts
 from fusewright.runtime.cpython.entries import Form, Own
-from fusewright.runtime.cpython.services import RUN, emit_host
+from fusewright.runtime.cpython.services import RUN, CPythonServices, HostCode
 from fusewright.runtime.cpython.support import Support
 from fusewright.support.torch_private import storage_of
 
@@ -27,6 +27,11 @@ class NativeSource:
     arguments: int
     slots: int
     owns_arguments: bool
+
+    @classmethod
+    def of(cls, program: HostProgram, passed: int, code: HostCode, checks: Sequence[Function] = ()) -> "NativeSource":
+        text, entries = module_text([*code.functions, *checks]), [RUN, *(each.name for each in checks)]
+        return cls(text, entries, tuple(code.bound), passed, code.slots, program.owns_inputs)
 
 
 class NativeProgram:
@@ -48,10 +53,9 @@ class NativeProgram:
         keep: Callable[[NativeSource], None] = lambda _: None,
     ) -> None:
         count = len(program.inputs) if passed is None else passed
-        code = emit_host(program, count, support, trusts_layouts=trusts_layouts, fills=passed is not None)
+        code = CPythonServices(program, count, support, fills=passed is not None).emit(trusts_layouts=trusts_layouts)
         checks = [] if ranges is None else [emit_accepts(program, count, ranges, support)]
-        text, entries = module_text([*code.functions, *checks]), [RUN, *(each.name for each in checks)]
-        keep(source := NativeSource(text, entries, tuple(code.bound), count, code.slots, program.owns_inputs))
+        keep(source := NativeSource.of(program, count, code, checks))
         self._link(source, kernels, support)
 
     @classmethod

@@ -62,13 +62,6 @@ class HostCode:
     slots: int
 
 
-def emit_host(program: HostProgram, passed: int, support: Support, *, trusts_layouts: bool, fills: bool) -> HostCode:
-    """A call passes the first `passed` inputs. If it `fills`, it may also give tensors to write results into."""
-    services = _CPythonServices(program, passed, support, fills=fills)
-    regions = emit_program(program, services, () if trusts_layouts else program.inputs[:passed])
-    return services.finish(regions)
-
-
 def _raise_fault(origins: Sequence[Sequence[Origin]], fault: int) -> NoReturn:
     number, status = divmod(fault, 1 << 32)
     raise tensors.fault_error(status, origins[number])
@@ -82,11 +75,13 @@ def _integer(number: Any, _: None) -> int:
     return int(number)
 
 
-class _CPythonServices(Services):
+class CPythonServices(Services):
+    """A call passes the first `passed` inputs. If it `fills`, it may also give tensors to write results into."""
+
     def __init__(self, program: HostProgram, passed: int, support: Support, *, fills: bool) -> None:
         super().__init__(Builder(host_target(), RUN, [PTR, PTR, PTR], PTR))
         bound, slots, call = self.builder.parameters
-        self._program, self._support, self._call = program, support, Record(call)
+        self._program, self._passed, self._support, self._call = program, passed, support, Record(call)
         self._python = PythonObjects(self.builder, bound, slots, FIRST_ARGUMENT_SLOT + passed, self.size)
         self._slots = {value: at for at, value in enumerate(program.inputs[:passed], FIRST_ARGUMENT_SLOT)}
         ahead = [*program.inputs[passed:], *([_ADDRESSES] if program.inputs[passed:] else [])]
@@ -102,8 +97,9 @@ class _CPythonServices(Services):
         self._arena_slot, self._in_flight = ARENA_SLOT, 0
         self._turns = self.builder.variable(self.builder.integer(0))
 
-    def finish(self, regions: list[Function]) -> HostCode:
-        python = self._python
+    def emit(self, *, trusts_layouts: bool) -> HostCode:
+        untrusted = () if trusts_layouts else self._program.inputs[: self._passed]
+        regions, python = emit_program(self._program, self, untrusted), self._python
         results = python.build([map_leaves(self._argument, each) for each in self._program.outputs], is_fresh=True)
         self.builder.call_void("Py_IncRef", results)
         return HostCode(
@@ -133,8 +129,11 @@ class _CPythonServices(Services):
     def conform(self, buffer: Buffer) -> None:
         tensor, python = self._object(buffer), self._python
         with self.builder.when(~self._support.fits(tensor, buffer, self.size), rarely=True), python.temporaries():
-            layout = buffer.name, buffer.dtype, buffer.sizes, buffer.strides
-            self._define(buffer, python.call(tensors.conformed, tensor, *layout))
+            layout = buffer.name, buffer.dtype, buffer.sizes, buffer.strides, buffer.device
+            self._define(buffer, python.call(self._conforming(buffer), tensor, *layout))
+
+    def _conforming(self, buffer: Buffer) -> tensors.Conforming:
+        return tensors.conformed
 
     def admit(self) -> None:
         self._call[CallRecord.PEAK_BYTES] = self.size.highest(live_bytes(self._program))

@@ -72,7 +72,8 @@ class Support:
     def fits(self, tensor: Value, buffer: Buffer, size: SizeValues) -> Value:
         """Emits the test of whether a Python object is a plain tensor that is laid out as `buffer`."""
         dims = [size(each) for pair in zip(buffer.sizes, buffer.strides, strict=True) for each in pair]
-        layout = Record.on_stack(tensor.builder, [self._dtype_code(buffer.dtype), len(buffer.sizes), *dims])
+        device = -1 if buffer.device.type == "cpu" else buffer.device.index or 0
+        layout = Record.on_stack(tensor.builder, [self._dtype_code(buffer.dtype), device, len(buffer.sizes), *dims])
         return tensor.builder.call("fits", BOOL, tensor, layout.pointer)
 
     @functools.cache  # noqa: B019 (the one instance lives as long as the process)
