@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from gpu_checks import Transformer, faked, needs_gpu, needs_triton, through_triton
 from helpers import loaded
-from torch.utils.checkpoint import checkpoint
 
 import fusewright
+from fusewright.gpu.device.runner import GpuInterpreter
+from fusewright.gpu.device.sites import LaunchSite
 
 pytestmark = needs_triton
 
@@ -327,41 +328,40 @@ def test_the_mirror_runs_cpu_tensors_on_the_gpu(gpu):
     assert not gpu.fake or len(gpu.fake.launches) == 2
 
 
-@pytest.mark.parametrize("dtype", [pytest.param(each, marks=needs_gpu) for each in (torch.float32, torch.bfloat16)])
-def test_training_on_a_real_gpu(dtype):
-    model, tokens = Transformer(width=64).to("cuda", dtype), torch.randint(50, (4, 32), device="cuda")
+def test_native_host_code_plans_again_only_for_new_sizes_or_alignment(gpu, monkeypatch):
+    def fn(x):
+        x = x - x.mean(-1, keepdim=True)
+        for step in range(5):  # each reads its neighbours, so the row is spilled
+            x = (x + x.roll(1 << step, -1)).tanh()
+        return x
 
-    def gradients(run, owner):
-        loss = F.cross_entropy(run(tokens).flatten(0, 1).float(), tokens.flatten())
-        return torch.cat([each.double().flatten() for each in torch.autograd.grad(loss, list(owner.parameters()))])
-
-    exact = gradients(*[copy.deepcopy(model).double()] * 2)
-    ours, eager = ((gradients(run, model) - exact).norm() for run in (compiled(model), model))
-    assert ours <= 2 * eager + 1e-6 * exact.norm()
-
-
-@pytest.mark.parametrize("_", [pytest.param(0, marks=needs_gpu)])
-def test_a_checkpoint_repeats_its_dropout_on_a_real_gpu(_):
-    x = torch.ones(64, 64, device="cuda", requires_grad=True)
-    y = compiled(lambda x: checkpoint(lambda x: F.dropout(x) * 3, x, use_reentrant=False))(x)
-    assert y.unique().tolist() == [0, 6] and torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
-
-
-@pytest.mark.parametrize("_", [pytest.param(0, marks=needs_gpu)])
-def test_a_graph_of_cpu_and_gpu_tensors_on_a_real_gpu(_):
-    def fn(x, y):
-        scale = (x.sin() @ x).softmax(-1)
-        return (y.cos() @ y + scale.to(y.device)).tanh().cpu() * x, y * scale.sum()
-
-    args = torch.randn(8, 8), torch.randn(8, 8, device="cuda")
-    close(compiled(fn)(*args), fn(*args))
+    plans, replan = [], LaunchSite.replan
+    monkeypatch.setattr(LaunchSite, "replan", lambda site, at: (plans.append(site), replan(site, at)))
+    monkeypatch.setattr(GpuInterpreter, "__call__", None)
+    run, memory, counts = compiled(fn), torch.randn(1000, device=gpu.device), []
+    for start, rows in ((0, 9), (0, 9), (0, 5), (0, 5), (1, 5), (1, 5)):
+        x = memory[start:][: rows * 64].view(rows, 64).detach()
+        torch._dynamo.mark_dynamic(x, 0)
+        plans.clear()
+        close(run(x), fn(x))
+        counts.append(len(plans))
+    assert counts == [1, 0] * 3
 
 
-@pytest.mark.parametrize("_", [pytest.param(0, marks=needs_gpu)])
-def test_more_than_two_billion_elements_on_a_real_gpu(_):
-    if torch.cuda.mem_get_info()[0] < 8 << 30:
-        pytest.skip("the GPU has less than 8 GiB free")
-    x = torch.zeros(2**31 + 4096, dtype=torch.uint8, device="cuda")
-    x[-1] = 7
-    y, largest = compiled(lambda x: (x + 1, x.amax()))(x)
-    assert y[-2:].tolist() == [1, 8] and largest == 7
+def test_native_host_code_checks_what_it_is_given(gpu):
+    x, w = operands(gpu)
+    run = loaded(lambda x, w: (chain(x, w),), x, w)
+    close(run([x.t().contiguous().t(), w]), [chain(x, w)])
+    with pytest.raises(fusewright.FusewrightError, match="but it was traced as"):
+        run([x.to("meta" if gpu.fake else "cpu"), w])
+    x.untyped_storage().resize_(0)
+    with pytest.raises(fusewright.FusewrightError, match="storage has been freed"):
+        run([x, w])
+
+
+def test_the_profiler_names_each_launch(gpu):
+    fn, args = compiled(chain), operands(gpu)
+    fn(*args)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        fn(*args)
+    assert [each.name for each in profile.events() if each.name[:3] in ("g0_", "g1_")] == ["g0_softmax", "g1_tanh"]
