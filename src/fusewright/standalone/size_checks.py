@@ -53,8 +53,8 @@ class SizeChecks:
         for rule in signature.size_rules:
             yield from self._size(rule)
         for condition in signature.conditions:
-            captured = f"the model was captured for sizes with {signature.spelt(condition)}, but got "
-            failure = _failure("FW_BAD_ARGUMENT", captured, *self._values(sorted(formulas.names_in(condition))))
+            before, after = signature.refusal(condition)
+            failure = _failure("FW_BAD_ARGUMENT", before, *self._values(sorted(formulas.names_in(condition))), after)
             yield f"if (!{c_condition(condition, self._symbols)}) {failure}"
         for number, region in enumerate(self._regions):
             tests = [_within(self._symbols[name], *limits) for name, limits in region.ranges.items()]

@@ -137,6 +137,7 @@ EDITS = {
     "long formula": (put("conditions", ["1" + " " * 10**5]), "length of a formula"),
     "deep formula": (put("conditions", ["-" * 300 + "1"]), "depth of a formula"),
     "deeper formula": (put("conditions", ["-" * 10**4 + "1"]), "nested too deeply"),
+    "long reason": (put("reasons", {"1": "x" * 10**5}), "length of a reason"),
     "many conditions": (put("conditions", ["1"] * 10**5), "number of conditions"),
     "dividing by zero": (put("conditions", ["1 // 0 > 0"]), "captured for sizes with"),
     "huge weight": (put("weights", 0, "sizes", [10**6, 10**6]), "is torch.float32"),

@@ -147,7 +147,10 @@ class SizeRule:
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    """The first `positional` parameters may be given by position. `slots` describes their leaves, in order."""
+    """The first `positional` parameters may be given by position. `slots` describes their leaves, in order.
+
+    `reasons` explains the conditions that the model's own code does not spell out.
+    """
 
     parameters: Mapping[str, Tree]
     positional: int
@@ -156,6 +159,7 @@ class Signature:
     conditions: Sequence[str]
     results: Tree
     dim_names: DimNames = field(default_factory=dict)
+    reasons: Mapping[str, str] = field(default_factory=dict)
 
     def with_dim_names(self, dim_names: DimNames) -> "Signature":
         slots = [each if isinstance(each, FixedSlot) else replace(each, dim_names=dim_names) for each in self.slots]
@@ -241,7 +245,13 @@ class Signature:
                     f"{self.spelt(name)} = {symbols[name]} ({self.source_of(name)})"
                     for name in sorted(formulas.names_in(condition))
                 )
-                raise ArgumentError(f"the model was captured for sizes with {self.spelt(condition)}, but got {used}")
+                before, after = self.refusal(condition)
+                raise ArgumentError(f"{before}{used}{after}")
+
+    def refusal(self, condition: str) -> tuple[str, str]:
+        """What the error says before and after the sizes that fail a condition."""
+        reason = f". {self.reasons[condition]}" if condition in self.reasons else ""
+        return f"the model was captured for sizes with {self.spelt(condition)}, but got ", reason
 
     def _place(self, number: int, dim: int | None) -> str:
         return self.names[number] if dim is None else f"size {dim} of {self.names[number]}"

@@ -56,6 +56,8 @@ def check_signature(signature: Signature) -> None:
         _check_formula(condition, signature, is_size=False)
         # It need not hold: a program from torch.export.load has made-up examples.
         formulas.parse(condition)(examples)
+    for reason in expect(signature.reasons, dict, "reasons").values():
+        limits.require(len(expect(reason, str, "a reason")), limits.NAME_LENGTH, "the length of a reason")
 
 
 def _check_symbol(name: str, dimension: Dimension) -> None:

@@ -32,6 +32,7 @@ def write_model(model: Model) -> Json:
         "symbols": {name: vars(each) for name, each in signature.dimensions.items()},
         "dim_names": dict(signature.dim_names),
         "conditions": list(signature.conditions),
+        "reasons": dict(signature.reasons),
         "results": _write_tree(signature.results),
         "weights": [{"name": name, **_write_slot(slot)} for name, slot in model.weights.slots.items()],
         "rounded": [dataclasses.asdict(each) for each in model.rounded],
@@ -50,6 +51,7 @@ def read_signature(data: Json) -> Signature:
         {name: Dimension(**each) for name, each in data["symbols"].items()},
         data["conditions"],
         _read_tree(data["results"]),
+        reasons=data.get("reasons", {}),
     ).with_dim_names(data.get("dim_names", {}))
     if len(signature.parameters) != len(parameters):
         raise ValueError("two parameters have one name")
