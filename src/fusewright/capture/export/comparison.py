@@ -10,6 +10,7 @@ from torch import fx
 from fusewright.capture.export.attributes import Attributes
 from fusewright.capture.export.export import as_inference
 from fusewright.capture.export.model import Model
+from fusewright.capture.export.signature import TensorSlot
 from fusewright.capture.export.trees import tree_of
 from fusewright.support.errors import CaptureError
 
@@ -33,29 +34,51 @@ def _same_random_numbers() -> contextlib.AbstractContextManager[None]:
 
 
 def agreement(model: Model, source: Callable[..., Any], calls: Sequence[Sequence[Any]], by_position: int) -> list[bool]:
-    """Whether the two agree, in each of a series of calls up to the first that the source refuses."""
+    """Whether results and updated arguments agree, in each of a series of calls until the source refuses one."""
     expected: list[list[Any]] = []
+    written = _written_arguments(model)
     with as_inference(), Attributes(source).preserved(), _same_random_numbers(), contextlib.suppress(Exception):
-        for leaves in calls:
-            remaining, results = iter(_copies(leaves)), list[Any]()
+        for leaves in map(_copies, calls):
+            remaining, results = iter(leaves), list[Any]()
             named = [(name, tree.unflatten(remaining)) for name, tree in model.signature.parameters.items()]
             tree_of(source(*(value for _, value in named[:by_position]), **dict(named[by_position:])), results)
-            expected.append(_copies(results))
+            expected.append(_copies([*results, *(leaves[at] for at in written)]))
     with as_inference(), _same_random_numbers():
-        nodes = model.graph.graph.find_nodes(op="placeholder")[len(model.signature.slots) :]
-        # Batch norm writes its buffers without saying so, so only a borrowed parameter is spared its copy.
-        spared = model.weights.borrowed - {
-            name for name, node in zip(model.inputs, nodes, strict=True) if model.aliases.may_be_written(node)
-        }
-        weights = [model.weights[name] if name in spared else model.weights[name].clone() for name in model.inputs]
+        weights = _own_weights(model)
         return [
             _gives(model, [*_copies(each), *weights], results) for each, results in zip(calls, expected, strict=False)
         ]
 
 
+def graph_accepts(model: Model, leaves: Sequence[Any]) -> bool:
+    with as_inference(), _same_random_numbers(), contextlib.suppress(Exception):
+        _Quiet(model.graph).run(*_copies(leaves), *_own_weights(model))
+        return True
+    return False
+
+
+def _written_arguments(model: Model) -> list[int]:
+    nodes = zip(model.signature.slots, model.graph.graph.find_nodes(op="placeholder"), strict=False)
+    return [
+        at
+        for at, (slot, node) in enumerate(nodes)
+        if isinstance(slot, TensorSlot) and model.aliases.may_be_written(node)
+    ]
+
+
+def _own_weights(model: Model) -> list[torch.Tensor]:
+    nodes = model.graph.graph.find_nodes(op="placeholder")[len(model.signature.slots) :]
+    # Batch norm writes its buffers without saying so, so only a borrowed parameter is spared its copy.
+    spared = model.weights.borrowed - {
+        name for name, node in zip(model.inputs, nodes, strict=True) if model.aliases.may_be_written(node)
+    }
+    return [model.weights[name] if name in spared else model.weights[name].clone() for name in model.inputs]
+
+
 def _gives(model: Model, inputs: Sequence[Any], expected: Sequence[Any]) -> bool:
     try:
-        for found, wanted in zip(_Quiet(model.graph).run(*inputs), expected, strict=True):
+        results = [*_Quiet(model.graph).run(*inputs), *(inputs[at] for at in _written_arguments(model))]
+        for found, wanted in zip(results, expected, strict=True):
             if not isinstance(wanted, str) or found != wanted:
                 torch.testing.assert_close(found, wanted, equal_nan=True)
     except Exception:
