@@ -103,8 +103,9 @@ class Executable:
     def _native_ranges(self, model: Model) -> dict[str, tuple[int, int]] | None:
         """None if a call needs more checking than that of layouts and ranges."""
         plan, signature = self.plan, model.signature
+        met_by_ranges = {f"{name} != 1" for name, (low, _) in plan.region.ranges.items() if low > 1}
         is_simple = (
-            not (plan.region.conditions or signature.conditions or self.mutated_arguments)
+            not (plan.region.conditions or {*signature.conditions} - met_by_ranges or self.mutated_arguments)
             and all(isinstance(each, Buffer) for each in self.arguments)
             and all(each.symbol.name in plan.names for each in plan.host.bindings)
         )
