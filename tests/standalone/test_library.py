@@ -238,6 +238,20 @@ def test_integers_fixed_values_derived_sizes_views_bfloat16_and_updated_argument
         model(own, 2, total=own["x"][:4, 0])
 
 
+def test_a_size_of_one_that_the_program_refuses_is_refused_for_the_same_reason(tmp_path):
+    def fn(x):
+        return x * x.squeeze(0).shape[0]
+
+    program = fusewright.compile(fn, (x := torch.randn(5, 3),), dynamic_shapes=({0: Dim("batch")},))
+    model = built(program, tmp_path).load()
+    assert_close(model(x[:2].numpy()), fn(x[:2]))
+    with pytest.raises(fusewright.FusewrightError, match="There squeeze") as refusal:
+        program(x[:1])
+    with pytest.raises(ValueError) as got:
+        model(x[:1].numpy())
+    assert str(got.value) == str(refusal.value)
+
+
 class Looping(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,6 +1,7 @@
 """Turns a module, a function or an ExportedProgram into a Model."""
 
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,13 +10,14 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from fusewright.capture.export.assumptions import warn_of_sizes_from_data, with_checked_assumptions
 from fusewright.capture.export.bare_graph import copy_body, with_subgraphs
 from fusewright.capture.export.comparison import check_later_calls
 from fusewright.capture.export.export import ROOT, capture_error, export, signature_of
 from fusewright.capture.export.model import Model
 from fusewright.capture.export.signature import Signature, TensorSlot, slot_for
 from fusewright.capture.export.size_one import with_checked_corners
-from fusewright.capture.export.symbols import read_slots
+from fusewright.capture.export.symbols import assumptions_in, read_slots
 from fusewright.capture.export.trees import Tree, tree_of_spec
 from fusewright.capture.export.weights import Weights, laid_out
 from fusewright.capture.passes.encoder_padding import warn_of_padding
@@ -36,6 +38,7 @@ def capture(
     if isinstance(source, ExportedProgram):
         if dynamic_shapes is not None:
             raise CaptureError("an ExportedProgram already has its dynamic shapes; give them to torch.export.export")
+        warn_of_sizes_from_data(assumptions_in(source.graph_module), stacklevel=4)
         names = source.module_call_graph[0].signature.forward_arg_names
         return _model_of(source, tree_of_spec(source.call_spec.out_spec), names or (), is_exact=False, borrows=borrows)
     if not callable(source):
@@ -67,7 +70,11 @@ def capture(
         warn_of_padding(stacklevel=4)
     if findings.lost:
         check_later_calls(model, source, args, kwargs, findings.lost)
-    return with_checked_corners(model, source, args, kwargs, is_exact=tests_size_one)
+    model = with_checked_corners(model, source, args, kwargs, is_exact=tests_size_one)
+    # Only the graph shows what the bodies of loops and branches do.
+    assumptions = findings.assumptions, list(assumptions_in(program.graph_module))
+    warn_of_sizes_from_data(itertools.chain(*assumptions), stacklevel=4)
+    return with_checked_assumptions(model, source, args, kwargs, assumptions)
 
 
 def _model_of(program: ExportedProgram, results: Tree, names: Sequence[str], *, is_exact: bool, borrows: bool) -> Model:

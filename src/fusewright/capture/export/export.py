@@ -14,6 +14,7 @@ import torch
 from torch.fx import traceback as fx_traceback
 
 from fusewright.capture.export.attributes import Attributes, tensors_in
+from fusewright.capture.export.symbols import Assumption, assumptions_of
 from fusewright.capture.export.trees import Tree, tree_of
 from fusewright.capture.passes.encoder_padding import is_padded_attention
 from fusewright.capture.tracing.corrections import tracing_as_eager
@@ -40,6 +41,8 @@ class Findings:
     results: Tree = field(default_factory=Tree)
     lost: list[str] = field(default_factory=list)
     has_padded_encoder: bool = False
+    # The graph does not show them all, since it lacks a `squeeze` of whose result only the shape is used.
+    assumptions: list[Assumption] = field(default_factory=list)
 
 
 class _UserLines(torch.overrides.TorchFunctionMode):
@@ -52,6 +55,7 @@ class _UserLines(torch.overrides.TorchFunctionMode):
         self._call = call_for_export
         self.read: set[int] = set()
         self.has_padded_encoder = False
+        self.assumptions: list[Assumption] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_dynamo_compiling():
@@ -61,9 +65,11 @@ class _UserLines(torch.overrides.TorchFunctionMode):
             while frame and frame.f_code.co_filename.startswith(_LIBRARY_FILES) and frame.f_code is not _FORWARD:
                 frame = frame.f_back
             is_users = frame is not None and frame.f_code is not _FORWARD
-            lines = [f'File "{frame.f_code.co_filename}", line {frame.f_lineno}'] if frame and is_users else []
-            fx_traceback.set_stack_trace(lines)
-            return self._call(func, args, kwargs or {})
+            file, line = (frame.f_code.co_filename, frame.f_lineno) if frame and is_users else ("", 0)
+            fx_traceback.set_stack_trace([f'File "{file}", line {line}'] if file else [])
+            result = self._call(func, args, kwargs or {})
+            self.assumptions += assumptions_of(func, (*args, *(kwargs or {}).values()), file, line)
+            return result
         return func(*args, **(kwargs or {}))
 
 
@@ -90,7 +96,7 @@ def _run(model: Callable[..., Any], args: Any, kwargs: Any, findings: Findings) 
     try:
         with fx_traceback.preserve_node_meta(), watcher:
             findings.results = tree_of(model(*args, **kwargs), leaves)
-        findings.has_padded_encoder = watcher.has_padded_encoder
+        findings.has_padded_encoder, findings.assumptions = watcher.has_padded_encoder, watcher.assumptions
         findings.lost = attributes.write_in_place(watcher.read, leaves, arguments)
     finally:
         attributes.restore()

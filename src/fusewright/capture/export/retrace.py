@@ -13,7 +13,7 @@ from fusewright.capture.export.export import as_inference, capture_error
 from fusewright.capture.export.model import Model
 from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Symbols, TensorSlot
 from fusewright.capture.export.size_regions import NO_LIMIT, Region
-from fusewright.capture.export.symbols import checked_condition, formula_of
+from fusewright.capture.export.symbols import assumptions_in, checked_condition, formula_of
 from fusewright.capture.functional import trace_functional
 from fusewright.capture.passes.opaque import hide_quantised_tensors
 from fusewright.lowering.nodes import add_call
@@ -115,14 +115,7 @@ def _trace(model: Model, examples: Symbols, fixed: set[str]) -> Traced:
 
 def _squeezed_sizes(module: fx.GraphModule) -> Iterator[Any]:
     """Tracing takes it, without a guard, that `squeeze` leaves a dynamic size alone."""
-    for graph in (each.graph for each in module.modules() if isinstance(each, fx.GraphModule)):
-        for node in graph.nodes:
-            if getattr(node.target, "overloadpacket", None) in (torch.ops.aten.squeeze, torch.ops.aten.squeeze_copy):
-                shape = node.args[0].meta["val"].shape
-                dims = node.args[1] if len(node.args) > 1 else range(len(shape))
-                for size in (shape[dim] for dim in ([dims] if isinstance(dims, int) else dims) if shape):
-                    if isinstance(size, torch.SymInt):
-                        yield torch_private.symbolic_parts(size != 1)[0]
+    return (torch_private.symbolic_parts(size != 1)[0] for each in assumptions_in(module) for size in each.sizes)
 
 
 def _with_run_time_inputs(model: Model) -> fx.GraphModule:

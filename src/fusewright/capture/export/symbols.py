@@ -1,6 +1,7 @@
 """Reads symbolic sizes and their guards from PyTorch's tracing, as formulas."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,11 +10,51 @@ from torch import fx
 from fusewright.capture.export import formulas
 from fusewright.capture.export.signature import Dimension, DimNames, FixedSlot, IntegerSlot, Size, Slot, slot_for
 from fusewright.capture.export.trees import Tree
+from fusewright.ir.program import leaves
+from fusewright.lowering.nodes import origin_of
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
 
 _EXAMPLE_WHEN_UNKNOWN = 8
 _INTEGERS = ("Integer", "Zero", "One")
+_SQUEEZES = ("squeeze", "squeeze_", "squeeze_copy")
+_LAYOUT_QUERIES = ("stride", "is_contiguous")
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """A call whose result tracing gives, perhaps without a guard, as if none of its dynamic `sizes` were 1."""
+
+    name: str
+    place: str
+    shape: Sequence[Any]
+    sizes: Sequence[torch.SymInt]
+
+    @property
+    def is_squeeze(self) -> bool:
+        return self.name in _SQUEEZES
+
+
+def assumptions_of(function: Any, operands: Sequence[Any], file: str, line: int) -> Iterator[Assumption]:
+    """At most one. The call may be a function's, a method's or an op's, and must have succeeded."""
+    name = getattr(function, "__name__", "").partition(".")[0]
+    if name not in _SQUEEZES + _LAYOUT_QUERIES or getattr(function, "namespace", "aten") != "aten":
+        return
+    values = [*leaves(operands)]
+    shape: Sequence[Any] = next((each.shape for each in values if isinstance(each, torch.Tensor)), ())
+    dims = [each for each in values if isinstance(each, int) and -len(shape) <= each < len(shape)]
+    names_dims = name in _SQUEEZES and (dims or any(isinstance(each, list | tuple) and not each for each in operands))
+    sizes = [size for size in ([shape[dim] for dim in dims] if names_dims else shape) if isinstance(size, torch.SymInt)]
+    yield Assumption(name, f" at {file}:{line}" if file else "", shape, sizes)
+
+
+def assumptions_in(module: fx.GraphModule) -> Iterator[Assumption]:
+    for graph in (each.graph for each in module.modules() if isinstance(each, fx.GraphModule)):
+        for node in graph.nodes:
+            if getattr(node.target, "__name__", "").startswith(_SQUEEZES):
+                operands: Any = fx.map_arg((*node.args, *node.kwargs.values()), lambda each: each.meta.get("val"))
+                origin = origin_of(node)
+                yield from assumptions_of(node.target, operands, origin.file, origin.line)
 
 
 def formula_of(expression: Any) -> Size:
