@@ -21,6 +21,7 @@ from fusewright.fusion.reorder import gather_updates
 from fusewright.fusion.sparse_sums import scatter_into_addends
 from fusewright.fusion.split import split_reductions
 from fusewright.gpu.codegen.generator import TritonGenerator, TritonSource
+from fusewright.gpu.early_checks import check_indices_first
 from fusewright.gpu.placement import Placement, place, with_one_arena, without_overwriting
 from fusewright.gpu.targets import GpuTarget
 from fusewright.host.build import build_host
@@ -144,7 +145,7 @@ def _choose_what_is_stored(program: LoopProgram, placement: Placement, trace: Tr
     program = scatter_into_addends(program)
     program = write_in_place(program, trace)
     program = remove_dead(program)
-    program = inline(program, trace)
+    program = inline(program, trace, placement.prices)
     program = remove_dead(program)
     program = gather_updates(program)
     program = split_reductions(program, placement.terms_per_part)
@@ -171,6 +172,8 @@ def _to_host(
     owns_inputs: bool,
 ) -> HostProgram:
     program = in_every_block(program, lambda block: _to_kernels(block, trace))
+    if on_gpu is not None:
+        program = check_indices_first(program, on_gpu)
     trace.record("ir_post_fusion.txt", "ir_post_fusion", lambda: steps_text(program.steps))
 
     host = replace(build_host(program, generate), owns_inputs=owns_inputs)

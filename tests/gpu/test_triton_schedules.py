@@ -66,6 +66,13 @@ SCHEDULES = {
         lambda: (places(9, 4096),),
         "opaque",
     ),
+    "joined": (lambda x, y: torch.cat([x, y.cos(), x], 1), lambda: (randn(9, 40), randn(9, 7)), " & ~t"),
+    "padded": (lambda x: F.pad(x, (2, 3, 1, 0), value=7).softmax(-1), lambda: (randn(9, 40),), "mask2 & mask4 & "),
+    "guarded and not": (
+        lambda x: F.pad(x, (1, 0)) + F.pad(x, (1, 0), mode="replicate"),
+        lambda: (randn(9, 40),),
+        "tl.maximum",
+    ),
     "half": (lambda x: (x.softmax(-1), x.half() * 3), lambda: (randn(7, 50).bfloat16(),), "tl.bfloat16"),
     "indices": (lambda x: (x.argmax(1), (x > 0).all(0), x.prod(1)), lambda: (randn(7, 5),), "combine_mul"),
 }

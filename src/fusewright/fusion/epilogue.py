@@ -28,9 +28,9 @@ class EpilogueGroup(Group):
         super().__init__(Definition(buffer, axes, sum(axes), expr.load(self._total, 0), contraction.origins))
         self._rounding: tuple[Buffer, Buffer] | None = None  # a member, and the records that it is rounded into
 
-    def join(self, definition: Definition) -> None:
+    def join(self, definition: Definition, *, is_cousin: bool = False) -> None:
         if definition.combine is not Combine.ROUND:
-            super().join(definition)
+            super().join(definition, is_cousin=is_cousin)
             return
         contraction, axes = self._contraction, definition.axes + definition.reduced
         if not isinstance(contraction, QuantisedContraction) or self._rounding is not None:

@@ -10,6 +10,7 @@ from fusewright.fusion.build import build_kernel
 from fusewright.fusion.epilogue import EpilogueGroup
 from fusewright.fusion.group import Group, Refusal
 from fusewright.ir.collective import gives_arrivals
+from fusewright.ir.combine import Combine
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
 from fusewright.ir.routines.attention import Attention, AttentionBackward
@@ -91,12 +92,12 @@ class _Fuser:
         producers = {self._writer[value] for value in reads if value in self._writer}
         siblings = [slot for slot in self.slots[-_REACH:] if any(slot in self.readers[value] for value in reads)]
         candidates = [*sorted(producers, key=lambda slot: -slot.position), *reversed(siblings)]
-        for slot in dict.fromkeys(candidates):
+        for slot in dict.fromkeys([*candidates, *self._cousins(definition, producers)]):
             if not isinstance(slot.content, Group):
                 continue
             try:
                 hoisted = self._must_precede(slot, needs)
-                slot.content.join(definition)
+                slot.content.join(definition, is_cousin=slot not in candidates)
             except Refusal as refusal:
                 self._record(definition, "does not join", slot.content, f": {refusal}")
                 continue
@@ -104,6 +105,13 @@ class _Fuser:
             self._hoist(hoisted, slot)
             return slot
         return None
+
+    def _cousins(self, definition: Definition, producers: set[_Slot]) -> list[_Slot]:
+        """Where several reductions were split and their first steps share a kernel, so can their second steps."""
+        is_second_step = definition.combine not in (None, Combine.ROUND) and definition.value.buffer is not None
+        if not is_second_step or [type(each.content) for each in producers] != [Group]:
+            return []
+        return [slot for slot in reversed(self.slots[-_REACH:]) if slot.needs >= producers]
 
     def _record(self, definition: Definition, verb: str, group: Group, reason: str) -> None:
         first = next(iter(group.members))

@@ -8,10 +8,11 @@ A group is one loop over independent *rows*. Each member has *row axes*, which c
     sum[i]    = sum_j exp(...)        i          j
     out[i, j] = exp(...) / sum[i]     i          j
 
-A definition may join in one of three ways:
+A definition may join in one of four ways:
 
     as a consumer   each of its rows reads only what that same row of the group has produced
     as a sibling    it reads no member, but walks an input of the group in the same order
+    as a cousin     it and a member are reductions that walk results of one kernel in the same order
     by coarsening   it reduces pointwise members, whose points are then regrouped into its fewer, longer rows
 """
 
@@ -117,7 +118,7 @@ class Group:
     def check(self, member: Member) -> None:
         """Lets a special kind of group refuse more."""
 
-    def join(self, definition: Definition) -> None:
+    def join(self, definition: Definition, *, is_cousin: bool = False) -> None:
         """Adds the definition, or raises Refusal and changes nothing."""
         if self._nodes > _MOST_NODES or len(self._buffers) > _MOST_BUFFERS:
             raise Refusal("the kernel is large enough")
@@ -126,7 +127,10 @@ class Group:
         rows_read = {self._row_producing(buffer, index) for buffer, index in definition.loads if buffer in self.members}
         if len(rows_read) > 1:
             raise Refusal("it reads several of the kernel's rows at once")
-        member = _as_member(definition, rows_read.pop(), self.rows) if rows_read else self._as_sibling(definition)
+        if rows_read:
+            member = _as_member(definition, rows_read.pop(), self.rows)
+        else:
+            member = self._as_cousin(definition) if is_cousin else self._as_sibling(definition)
         self.check(member)
         is_reduction = member.definition.combine is not None
         if is_reduction and {*member.row_axes} != {*member.definition.axes}:
@@ -151,6 +155,16 @@ class Group:
         own = {load for load in _loads_by_row(member, row, inner) if variables(load[1]) or self.rows == 1}
         if all(own.isdisjoint(_loads_by_row(other, row, inner)) for other in self.members.values()):
             raise Refusal("it shares an input but reads it in another order")
+        return member
+
+    def _as_cousin(self, definition: Definition) -> Member:
+        def walk(member: Member) -> tuple[Index, set[Index]]:
+            return arith.points(member.inner_axes), {index for _, index in _loads_by_row(member, row, inner)}
+
+        member, row, inner = Member(definition, definition.axes), Var(self.rows), Var(_ANY_LENGTH)
+        reductions = (each for each in self.members.values() if each.definition.reduced)
+        if arith.points(definition.axes) != self.rows or walk(member) not in map(walk, reductions):
+            raise Refusal("it reads results of the same kernel, but in another order")
         return member
 
     def _check_loop_order(self, member: Member) -> None:

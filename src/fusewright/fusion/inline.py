@@ -1,7 +1,10 @@
 """Decides for each definition between storing it and recomputing it where it is read."""
 
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
 
 from fusewright.fusion.alignment import keeps_alignment
 from fusewright.ir import expr, ops
@@ -40,15 +43,23 @@ _MOST_TILED_LOADS = 3
 _READS_THAT_STAY_CACHED, _CACHED_READ_DISCOUNT = 64, 0.25
 
 
-def inline(program: LoopProgram, trace: Trace) -> LoopProgram:
-    return replace(program, steps=tuple(_Inliner(program, trace).run()))
+@dataclass(frozen=True)
+class Prices:
+    """What differs between devices. `launch` is that of a kernel which would not otherwise run."""
+
+    instruction: float = 1
+    launch: float = 0
 
 
-def _element_cost(definition: Definition) -> float:
+def inline(program: LoopProgram, trace: Trace, prices: Callable[[torch.device], Prices]) -> LoopProgram:
+    return replace(program, steps=tuple(_Inliner(program, trace, prices).run()))
+
+
+def _element_cost(definition: Definition, prices: Prices) -> float:
     total = 0.0
     for node in expr.walk([definition.value]):
         if node.buffer is None:
-            total += ops.cost(node.op)
+            total += ops.cost(node.op) * prices.instruction
         elif variables(node.index) >= {*definition.axes[-1:]}:
             adjacent = not definition.axes or coefficient(node.index, definition.axes[-1]) in (1, None)
             cached = hint(node.buffer.numel) * _READS_THAT_STAY_CACHED <= hint(definition.buffer.numel)
@@ -94,8 +105,9 @@ def _reads_across(reader: Definition, index: Index) -> bool:
 
 
 class _Inliner:
-    def __init__(self, program: LoopProgram, trace: Trace) -> None:
-        self._steps, self._trace = program.steps, trace
+    def __init__(self, program: LoopProgram, trace: Trace, prices: Callable[[torch.device], Prices]) -> None:
+        self._steps, self._trace, self._prices = program.steps, trace, prices
+        self._defined = {step.buffer for step in program.steps if isinstance(step, Definition)}
         self._uses: dict[Buffer, list[tuple[int, Definition, Index]]] = defaultdict(list)
         self._in_memory: set[Value] = set()
         self._needs_own_storage: set[Value] = set(values_in(program.outputs))
@@ -210,6 +222,9 @@ class _Inliner:
         if evaluations >= hint(numel) * _READS_THAT_STAY_CACHED and _repeats_elements(definition):
             if any(_reads_along(user, at) for _, user, at in uses):
                 return "it is broadcast, and would cut a reader's vectors short"
-        cost, size = _element_cost(definition), definition.buffer.dtype.itemsize
+        prices = self._prices(definition.buffer.device)
+        cost, size = _element_cost(definition, prices), definition.buffer.dtype.itemsize
         storing = hint(numel) * (cost + size * _COST_PER_BYTE_WRITTEN) + evaluations * size * _COST_PER_BYTE_READ
+        if self._defined.isdisjoint(definition.reads):  # so there is no kernel for it to join
+            storing += prices.launch
         return "recomputing costs more than storing" if evaluations * cost >= storing else None

@@ -1,10 +1,11 @@
-"""What a GPU leaves to ATen, and which reductions it does in two steps."""
+"""What a GPU leaves to ATen, what it recomputes, and which reductions it does in two steps."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from fusewright.fusion.inline import Prices
 from fusewright.fusion.split import reduces_columns
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import hint
@@ -19,6 +20,9 @@ ATTENTION = "_scaled_dot_product"
 _LIBRARY_REASON = "the vendor's library does this on a GPU"
 _WORDS = (torch.int32, torch.int64)
 _ATOMICS = {Combine.SUM: (*_WORDS, torch.float32, torch.float64), Combine.MAX: _WORDS, Combine.MIN: _WORDS}
+
+# An H100 does ten instructions in the time that it moves a byte, and moves 6 MB in the time of a launch.
+PRICES = Prices(instruction=0.05, launch=3e6)
 
 # About two for each multiprocessor of a large GPU.
 ENOUGH_PROGRAMS = 256

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx
 
+from fusewright.fusion.inline import Prices
 from fusewright.fusion.split import terms_for_threads
 from fusewright.gpu import coverage, targets
 from fusewright.gpu.targets import GpuTarget, target_of
@@ -30,6 +31,9 @@ class Placement:
 
     def terms_per_part(self, definition: Definition) -> int | None:
         return (coverage.terms_per_part if self.covers(definition.buffer.device) else terms_for_threads)(definition)
+
+    def prices(self, device: torch.device) -> Prices:
+        return coverage.PRICES if self.covers(device) else Prices()
 
     def target_for(self, device: torch.device) -> GpuTarget:
         return self.stand_in if self.stand_in is not None and not targets.is_gpu(device) else target_of(device)

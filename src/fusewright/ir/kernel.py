@@ -74,6 +74,7 @@ class Kernel:
     stages: tuple[Stage, ...]
     locals: tuple[Buffer, ...]
     origins: tuple[Origin, ...]
+    reports_bad_indices: bool = True  # unless an earlier kernel does. It replaces them by 0 either way.
 
     @cached_property
     def outputs(self) -> tuple[Buffer, ...]:

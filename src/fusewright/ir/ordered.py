@@ -21,6 +21,8 @@ class Ordered(Definition):
     `index` uses both sets of axes. `value` is in the dtype of the arithmetic, which may be wider than the buffer's.
     """
 
+    reports_bad_indices: bool = True  # as for a Kernel
+
     @property
     def inputs(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(buffer for buffer, _ in self.loads if buffer is not self.buffer))

@@ -68,7 +68,12 @@ def emit_kernel(name: str, kernel: Kernel | Ordered, tiling: GpuSchedule) -> Tri
         sum(bool(stage.axes) for stage in tiling.stages),
         (),
     )
-    emitter = _KernelEmitter(kernel, tiling, TritonEmitter(pointers))
+    statements = [each for stage in tiling.stages for each in stage.statements]
+    roots = [value for each in statements for value in (each.value, *expr.lookup_values(each.index))]
+    roots += [value for axis in axes for value in expr.lookup_values(axis.extent)]
+    emitter = _KernelEmitter(
+        kernel, tiling, TritonEmitter(pointers, roots, reports_bad_indices=kernel.reports_bad_indices)
+    )
     tile = emitter.run(shape)
     constants = ["INDEX", "HOLDS_ROWS", "ROWS", *(f"BLOCK{number}" for number in range(len(axes)))]
     parameters = [

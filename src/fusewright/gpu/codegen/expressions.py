@@ -1,14 +1,15 @@
 """Emits scalar expressions, loads and stores for a tile, as lines of Triton source."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from fusewright.gpu.codegen import elementwise
+from fusewright.gpu.codegen.guards import find_guards, unclamped
 from fusewright.ir import expr
 from fusewright.ir.algebra.bounds import nonnegative
 from fusewright.ir.algebra.emission import may_be_zero, terms_oldest_first
-from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, Var
+from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, Var, terms, variables
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.expr import Expr
 from fusewright.ir.ops import Fault, Op
@@ -20,8 +21,9 @@ class TritonEmitter:
     Lanes beyond the end of an axis compute rubbish, so loads, stores and reports are masked, and nothing else may trap.
     """
 
-    def __init__(self, pointers: Mapping[Buffer, str]) -> None:
-        self.pointers = pointers
+    def __init__(self, pointers: Mapping[Buffer, str], roots: Sequence[Expr], *, reports_bad_indices: bool) -> None:
+        """`roots` are all the values that it will be asked for."""
+        self.pointers, self._guards, self._reports_bad_indices = pointers, find_guards(roots), reports_bad_indices
         self.lines: list[str] = []
         self.known: dict[Expr | Atom, str] = {}
         self.masks: dict[Var, str] = {}
@@ -92,7 +94,8 @@ class TritonEmitter:
     def _lookup(self, atom: Lookup) -> str:
         position = self.value(atom.value)
         valid = self._validity[atom] = self.name(f"({position} >= 0) & ({position} < {self.index(atom.bound)})")
-        self._report(Fault.BAD_INDEX, f"~{valid}", atom.variables)
+        if self._reports_bad_indices:
+            self._report(Fault.BAD_INDEX, f"~{valid}", atom.variables)
         return f"tl.where({valid}, {position}, 0).to(INDEX)"
 
     def validity(self, lookup: Lookup) -> str:
@@ -113,8 +116,7 @@ class TritonEmitter:
 
     def _compute(self, node: Expr) -> str:
         if node.buffer is not None:
-            arguments = self.address(node.buffer, node.index), self.mask(node.variables)
-            return elementwise.from_memory(f"tl.load({', '.join(filter(None, arguments))})", node.dtype)
+            return self._load(node, node.buffer)
         args = [self.known[arg] for arg in node.args]
         match node.op:
             case Op.CONST:
@@ -122,6 +124,9 @@ class TritonEmitter:
             case Op.INDEX:
                 return f"{self.named_index(node.index)}.to(tl.int64)"
             case Op.NONNEGATIVE:
+                # Triton sees that neighbouring lanes agree only if the index rises with them.
+                if all(factor < 0 for monomial, factor in terms(node.index).items() if any(map(variables, monomial))):
+                    return f"{self.named_index(-1 - node.index)} < 0"
                 return f"{self.named_index(node.index)} >= 0"
             case Op.CAST:
                 return elementwise.cast(args[0], node.args[0].dtype, node.dtype)
@@ -129,6 +134,16 @@ class TritonEmitter:
                 self._report(Fault.ZERO_DIVISOR, f"({args[0]} == 0)", node.variables)
                 return args[0]
         return elementwise.apply(node.op, node.args[-1].dtype, args)
+
+    def _load(self, node: Expr, buffer: Buffer) -> str:
+        # A guard on other axes would have every lane load what one load serves.
+        guards = [each for each in self._guards[node] if each.test.variables <= node.variables]
+        index = unclamped(node.index, guards)
+        if index == node.index or variables(index) != node.variables:
+            guards, index = [], node.index
+        tests = [("" if each.holds else "~") + self.value(each.test) for each in guards]
+        arguments = self.address(buffer, index), self.mask(node.variables, *tests)
+        return elementwise.from_memory(f"tl.load({', '.join(filter(None, arguments))})", node.dtype)
 
     def address(self, buffer: Buffer, index: Index) -> str:
         offset = self.index(index)

@@ -1,0 +1,89 @@
+"""Checks indices that come with the arguments in small kernels of their own, at the start of a call.
+
+A call waits for its last kernel that can fault. Were that a loss at the end of a model, the queue would run dry, and
+the GPU would idle until the host had begun the next call.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from fusewright.gpu.placement import Placement
+from fusewright.ir import expr
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index, Lookup, atoms, hint, variables
+from fusewright.ir.axes import indices_in
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.control import with_steps
+from fusewright.ir.expr import Expr
+from fusewright.ir.kernel import Kernel, Stage, Statement
+from fusewright.ir.ops import Op
+from fusewright.ir.ordered import Ordered
+from fusewright.ir.program import Call, LoopProgram, Value
+from fusewright.ir.steps import FusedStep
+
+# Kernels that touch less than this are over before the host gets round to waiting.
+_BYTES_WORTH_A_LAUNCH = 1 << 24
+
+
+def check_indices_first(program: LoopProgram, placement: Placement) -> LoopProgram:
+    """Takes a fused program."""
+    steps: list[FusedStep] = list(program.steps)  # type: ignore[arg-type]
+    changed = {value for step in steps for value in (step.mutates if isinstance(step, Call) else step.outputs)}
+    given, known = {*program.inputs} - changed, {each.symbol for each in program.bindings}
+    checks: list[Kernel] = []
+    for at in reversed(range(_first_slow_step(steps), len(steps))):
+        if not isinstance(step := steps[at], Kernel | Ordered) or not placement.covers(step.outputs[0].device):
+            continue
+        values, indices = _parts(step)
+        lookups = [*dict.fromkeys(atom for index in indices for atom in atoms(index) if isinstance(atom, Lookup))]
+        own = [_check(lookup, step) for lookup in lookups if _needs_only(lookup, given)]
+        divides = any(node.op is Op.NONZERO_DIVISOR for node in expr.walk(values))
+        if divides or len(own) < len(lookups) or not all(known.issuperset(each.symbols) for each in own):
+            break  # the call must wait this long anyway
+        if own:
+            checks[:0], steps[at] = own, replace(step, reports_bad_indices=False)
+    return with_steps(program, [*checks, *steps])
+
+
+def _first_slow_step(steps: list[FusedStep]) -> int:
+    """The first that ends so late that it is worth a launch not to wait for it."""
+    touched = 0
+    for at, step in enumerate(steps):
+        buffers = step.reads + step.writes if isinstance(step, Call) else _walked(step)
+        touched += sum(hint(each.nbytes) for each in buffers if isinstance(each, Buffer))
+        if touched >= _BYTES_WORTH_A_LAUNCH:
+            return at
+    return len(steps)
+
+
+def _walked(step: FusedStep) -> list[Value]:
+    """Without the tables that it picks a few rows of."""
+    if not isinstance(step, Kernel | Ordered):
+        return []
+    tables = {buffer for buffer, index in expr.loads(_parts(step)[0]) if expr.lookup_values(index)}
+    return [each for each in step.inputs + step.outputs if each not in tables]
+
+
+def _parts(kernel: Kernel | Ordered) -> tuple[list[Expr], list[Index]]:
+    """The roots of its expressions, and all its indices."""
+    statements = (
+        [each for stage in kernel.stages for each in stage.statements] if isinstance(kernel, Kernel) else [kernel]
+    )
+    values = [value for each in statements for value in (each.value, *expr.lookup_values(each.index))]
+    return values, [*(each.index for each in statements), *indices_in(values)]
+
+
+def _needs_only(lookup: Lookup, given: set[Value]) -> bool:
+    is_ragged = any(variables(axis.extent) for axis in lookup.variables)
+    return not is_ragged and given.issuperset(buffer for buffer, _ in expr.loads([lookup.value]))
+
+
+def _check(lookup: Lookup, reader: Kernel | Ordered) -> Kernel:
+    """A kernel reports a bad index wherever it computes one. What this one stores is never read."""
+    axes = tuple(sorted(lookup.variables, key=lambda axis: axis.rank))
+    unread = Buffer(
+        f"{reader.outputs[0].name}.check", torch.bool, (arith.points(axes),), (1,), reader.outputs[0].device
+    )
+    statement = Statement(unread, arith.position(axes), expr.of_index(lookup).eq(0))
+    return Kernel(axes, (Stage((), (statement,)),), (), reader.origins)
