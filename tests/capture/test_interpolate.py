@@ -60,6 +60,8 @@ def test_the_arithmetic_is_eagers_over_a_sweep(name):
 CASES = [
     ((1, 1, 1, 4), {"scale_factor": 1.2}),
     ((1, 2, 3, 150), {"scale_factor": (1.2, 2.003)}),
+    ((2, 3, 5, 19), {"scale_factor": (2, 4)}),
+    ((2, 4, 5, 6), {"size": (40, 6), "mode": "nearest-exact"}),
     ((1, 2, 26), {"size": 22, "mode": "nearest-exact"}),
     ((1, 4, 2, 3, 4), {"scale_factor": 2.1}),
     ((1, 2, 4), {"scale_factor": 1.2, "mode": "linear"}),

@@ -100,3 +100,33 @@ def test_a_transposing_add_in_one_pass(dtype):
 
     x = torch.randint(0, 2 if dtype == torch.bool else 100, (rows * columns,)).to(dtype)
     assert "in registers" in check_between_guard_pages(fn, x, "avx512")
+
+
+WOVEN = {
+    "repeated": lambda x: x.repeat_interleave(2),
+    "repeated and shifted": lambda x: x.repeat_interleave(4)[3:-2] ^ True,
+    "interleaved": lambda x: torch.stack([x[1:], x[:-1]], -1),
+    "pairs swapped": lambda x: x[: len(x) // 2 * 2].view(-1, 2).flip(1),
+    "a short row broadcast": lambda x: x[: len(x) // 4 * 4].view(-1, 4) * x[-4:],
+    "reversed and repeated": lambda x: x.flip(0).repeat_interleave(2)[1:].clone(),
+}
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+@pytest.mark.parametrize("name", WOVEN)
+def test_short_patterns_are_woven_from_plain_loads(name, target):
+    draw = random.Random(f"{name} {target}")
+    for dtype in (torch.bool, torch.int16, torch.int64):
+        x = torch.randint(2 if dtype == torch.bool else 100, (draw.randint(40, 150),)).to(dtype)
+        assert "masked.scatter" not in check_between_guard_pages(lambda x: (WOVEN[name](x),), x, target)
+
+
+def test_a_woven_tail_of_any_length():
+    def fn(x):
+        return x.repeat_interleave(2)[1:] * 2, torch.stack([x, -x, x * x, x], -1)
+
+    with guarded():
+        program = fusewright.compile(fn, torch.randn(99), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+        for length in range(2, 70):
+            torch.testing.assert_close(program(x := torch.randn(length)), fn(x), rtol=0, atol=0)
+    assert "masked.gather" not in "".join(each.source for each in program.report.kernels)

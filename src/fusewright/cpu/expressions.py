@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fusewright.cpu import dtypes, elementwise
 from fusewright.cpu.indices import emit_compound, emit_index
+from fusewright.cpu.periods import Period, period_of
 from fusewright.ir import expr
+from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Atom, Compound, Index, Lookup, Var, atoms, coefficient
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.expr import Expr
@@ -24,6 +26,7 @@ class Lanes:
     axis: Var
     count: int
     mask: Value | None
+    active: Value | int | None = None  # if the mask is that of so many first lanes
 
 
 def _every_other(mask: Value | None, start: int) -> Value | None:
@@ -123,7 +126,7 @@ class ExpressionEmitter:
             case Op.INDEX:
                 return self.index(node.index)
             case Op.NONNEGATIVE:
-                return self.index(node.index) >= 0
+                return self._nonnegative(node.index)
             case Op.CAST:
                 return dtypes.cast(args[0], node.args[0].dtype, node.dtype)
             case Op.NONZERO_DIVISOR:
@@ -149,11 +152,61 @@ class ExpressionEmitter:
         return pointer.advance(element, offsets), None
 
     def _load(self, buffer: Buffer, index: Index) -> Value:
-        builder, element = self.builder, dtypes.memory_type(buffer.dtype)
+        element = dtypes.memory_type(buffer.dtype)
+        if buffer not in self.interleaving and (period := self._period(index)) is not None:
+            assert self.lanes is not None
+            count, runs = self.lanes.count // period.length, []
+            for lane in range(period.length):
+                pointer = self.pointers[buffer].advance(element, self._in_lane(index, lane))
+                runs.append(self._load_run(buffer, pointer, period.step, count, self._mask_of_run(lane, period)))
+            return self._woven(runs)
         pointer, step = self._locate(buffer, index)
         if step == 0 or self.lanes is None:
-            return builder.load(element, pointer)
-        count, mask = self.lanes.count, self.lanes.mask
+            return self.builder.load(element, pointer)
+        return self._load_run(buffer, pointer, step, self.lanes.count, self.lanes.mask)
+
+    def _period(self, index: Index) -> Period | None:
+        """None too for an index that is one even run."""
+        if self.lanes is None or coefficient(index, self.lanes.axis) is not None:
+            return None
+        period = period_of(index, self.lanes.axis)
+        return period if period is not None and self.lanes.count > period.length else None
+
+    def _mask_of_run(self, first: int, period: Period) -> Value | None:
+        if (lanes := self.lanes) is None or lanes.mask is None:
+            return None
+        if lanes.active is None:  # shuffling a mask is slow
+            return lanes.mask.shuffle(range(first, lanes.count, period.length))
+        active = (lanes.active + (period.length - 1 - first)) // period.length
+        return self.builder.first_lanes(active, lanes.count // period.length)
+
+    def _in_lane(self, index: Index, lane: int) -> Value:
+        assert self.lanes is not None
+        first = Var(self.lanes.axis.extent)
+        with self.at({first: self.known[self.lanes.axis]}):
+            return self.index(arith.substitute(index, {self.lanes.axis: first + lane}))
+
+    def _woven(self, runs: Sequence[Value]) -> Value:
+        """The first lane of each, then the second of each, and so on."""
+        count = runs[0].type.lanes
+        return self.builder.concatenate(runs).shuffle(
+            [run * count + at for at in range(count) for run in range(len(runs))]
+        )
+
+    def _nonnegative(self, index: Index) -> Value:
+        if (period := self._period(index)) is None or period.step:
+            return self.index(index) >= 0
+        assert self.lanes is not None
+        count = self.lanes.count // period.length
+        return self._woven([(self._in_lane(index, lane) >= 0).splat(count) for lane in range(period.length)])
+
+    def _load_run(self, buffer: Buffer, pointer: Value, step: int | None, count: int, mask: Value | None) -> Value:
+        builder, element = self.builder, dtypes.memory_type(buffer.dtype)
+        if step == 0:
+            if mask is None:
+                return builder.load(element, pointer).splat(count)
+            only_first = mask.shuffle([0, count], mask.like(False))
+            return builder.load(element.times(2), pointer, only_first).shuffle([0] * count)
         if step == -1:
             backward = range(count - 1, -1, -1)
             mask = None if mask is None else mask.shuffle(backward)

@@ -171,7 +171,8 @@ class Group:
         """Refuses what would be right but slow: strided stores, or too few rows for the threads."""
         axes = member.definition.axes
         if not member.inner_axes:
-            if self._is_pointwise and member.row_axes[-1:] != axes[-1:]:
+            is_worth_tiles = self._is_pointwise or hint(self.rows) >= WORTH_SHARING
+            if is_worth_tiles and member.row_axes[-1:] != axes[-1:]:
                 raise Refusal("its result has another innermost dimension")
             return
         if self._updates:

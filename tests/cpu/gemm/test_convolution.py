@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from contraction_checks import RUNNABLE_TARGETS, check, kernel_count
+from random_programs.guards import guarded
 from torch import nn
 
 import fusewright
@@ -94,6 +95,26 @@ def test_transposed_in_phases_at_any_size(seed):
     for x in images:
         torch.testing.assert_close(program(x), layer(x))
     check(lambda x, weights: torch.func.functional_call(layer, weights, x), images[1], {**layer.state_dict()})
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_planar_transposed_convolution_of_few_terms_has_no_gathers(seed):
+    draw = random.Random(seed)
+    dims, (groups, depth, filters) = draw.choice([1, 2, 2]), draw.choice([(7, 1, 1), (3, 2, 5), (1, 3, 3), (2, 1, 4)])
+    strides = draw.choice([[2, 2], [1, 4], [3, 2]])[-dims:]
+    window = [draw.randint(1, 2 * stride + 1) for stride in strides]
+    padding, extra = ([draw.randrange(each) for each in limits] for limits in (window, strides))
+    kind = (nn.ConvTranspose1d, nn.ConvTranspose2d)[dims - 1]
+    layer = kind(groups * depth, groups * filters, window, strides, padding, extra, groups).requires_grad_(False)
+    images = [torch.randn(2, groups * depth, *(draw.randint(14, 50) for _ in range(dims))) for _ in range(3)]
+    images[1].view(-1)[draw.randrange(images[1].numel())] = torch.inf
+    sizes = dict.fromkeys(range(2, dims + 2), torch.export.Dim.AUTO) if seed % 2 else None
+    with guarded():
+        program = fusewright.compile(layer, images[1], dynamic_shapes=(sizes,))
+        for x in images if sizes else images[1:2]:
+            torch.testing.assert_close(program(x), layer(x), equal_nan=True)
+    source = "".join(each.source for each in program.report.kernels)
+    assert "masked.gather" not in source and "contract(" not in source
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16], ids=str)

@@ -29,6 +29,8 @@ MODES: dict[str, Mode] = {
 }
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SHARPNESS = -0.75
+# Eager finds a pixel in float32, which holds every position and half-position up to here.
+_LONGEST_EXACT_SIDE = 1 << 23
 # Eager has a general kernel, and a vectorised one for small images and for many channels that lie last.
 _SMALL_HEIGHT_PLUS_WIDTH, _FEW_CHANNELS = 128, 3
 
@@ -86,10 +88,11 @@ class _Axis:
         return torch.minimum(pixel, self.number(self.before - 1)).clamp_min(0)
 
     @property
-    def is_unambiguous(self) -> bool:
-        """Whether every kernel of every device picks the same nearest pixel."""
+    def repeats(self) -> int | None:
+        """How often each pixel is repeated, if every kernel of every device picks the same nearest one."""
         known = torch_private.statically_known_true
-        return any(known(self.after == self.before * times) and self.factor in (None, times) for times in (1, 2, 4, 8))
+        exact = (times for times in (1, 2, 4, 8) if known(self.after == self.before * times))
+        return next((times for times in exact if self.factor in (None, times)), None)
 
 
 def _eager_fuses(device: torch.device, *, is_dispatched: bool = True) -> bool:
@@ -218,7 +221,7 @@ def _axes(mode: Mode, x: Tensor, before: Sequence[Any], after: Sequence[Any], op
         for old, new, factor in zip(before, after, [*factors, None, None, None], strict=False)
     ]
     # Other devices have shortcuts of their own, for a side that a factor leaves unchanged.
-    is_alike = (axis.is_unambiguous if is_nearest else not 1 < (axis.factor or 0) < 2 for axis in axes)
+    is_alike = (axis.repeats is not None if is_nearest else not 1 < (axis.factor or 0) < 2 for axis in axes)
     return axes if x.device.type == "cpu" or all(is_alike) else []
 
 
@@ -231,12 +234,23 @@ def layout_of_result(x: Tensor) -> torch.memory_format:
     return layout
 
 
+def _repeated_sizes(axes: Sequence[_Axis], mode: Mode) -> list[Any] | None:
+    """Each axis's length and its repeats in turn, if resizing only repeats pixels, which takes no table of them."""
+    is_exact = all(torch_private.statically_known_true(axis.after <= _LONGEST_EXACT_SIDE) for axis in axes)
+    if not mode.startswith("nearest") or not is_exact or any(axis.repeats is None for axis in axes):
+        return None
+    return [size for axis in axes for size in (axis.before, axis.repeats)]
+
+
 def _resize(mode: Mode, x: Tensor, sizes: Sequence[Any], *options: Any) -> Any:
     if not (axes := _axes(mode, x, x.shape[2:], sizes, options)):
         return NotImplemented
     if unproven := [size for size in sizes if not torch_private.statically_known_true(size > 0)]:
         least = functools.reduce(torch.minimum, (torch.full((), size, device="cpu") for size in unproven))
         aten._assert_async.msg(least > 0, "Input and output sizes should be greater than 0")
+    if (repeated := _repeated_sizes(axes, mode)) is not None:
+        spread = x[(..., *(slice(None), None) * len(axes))].expand(*x.shape[:2], *repeated)
+        return spread.reshape(*x.shape[:2], *sizes).clone(memory_format=layout_of_result(x))
     is_vectorised = _is_vectorised(x, axes, mode)
     taps = [_forward_taps(axis, mode, x.dtype, is_vectorised) for axis in axes]
     if _blends_rows_first(x, axes, mode):
@@ -249,6 +263,17 @@ def _resize(mode: Mode, x: Tensor, sizes: Sequence[Any], *options: Any) -> Any:
 def _resize_backward(mode: Mode, grad: Tensor, sizes: Sequence[Any], shape: Sequence[Any], *options: Any) -> Any:
     if not (axes := _axes(mode, grad, shape[2:], sizes, options)):
         return NotImplemented
+    if (repeated := _repeated_sizes(axes, mode)) is not None:
+        spread = grad.reshape(*shape[:2], *repeated).sum(list(range(3, 2 + len(repeated), 2)))
+    else:
+        spread = _scattered(grad, axes, mode)
+    follows_grad = mode == "linear" or (mode != "cubic" and len(axes) == 2)
+    return spread.to(grad.dtype).clone(
+        memory_format=layout_of_result(grad) if follows_grad else torch.contiguous_format
+    )
+
+
+def _scattered(grad: Tensor, axes: Sequence[_Axis], mode: Mode) -> Tensor:
     keeps_sizes = functools.reduce(torch.logical_and, (axis.grows(1) for axis in axes))
     # The sums are contiguous, so channels that lie last are moved there, and each pixel's are added together.
     channels = 1 if layout_of_result(grad) == torch.contiguous_format else grad.dim() - 1
@@ -257,14 +282,10 @@ def _resize_backward(mode: Mode, grad: Tensor, sizes: Sequence[Any], shape: Sequ
         total = spread.new_zeros((*spread.shape[:dim], axis.before, *spread.shape[dim + 1 :]))
         for at, weight in _backward_taps(axis, mode, spread.dtype, keeps_sizes):
             total = total.index_add(
-                dim, at, spread if weight is None else spread * _along(weight, len(shape) - dim - 1)
+                dim, at, spread if weight is None else spread * _along(weight, grad.dim() - dim - 1)
             )
         spread = total
-    spread = spread.movedim(channels, 1)
-    follows_grad = mode == "linear" or (mode != "cubic" and len(axes) == 2)
-    return spread.to(grad.dtype).clone(
-        memory_format=layout_of_result(grad) if follows_grad else torch.contiguous_format
-    )
+    return spread.movedim(channels, 1)
 
 
 def resizing_decompositions() -> dict[Any, Any]:

@@ -230,8 +230,9 @@ class _LoopEmitter:
             elif loop.streamed or not arith.is_multiple(loop.axis.extent, loop.lanes):
                 self._masked_steps(loop, stop, extent)
 
-    def _point(self, loop: AxisLoop, at: Value, lanes: int, mask: Value | None = None) -> None:
-        with self._values.scope(Lanes(loop.axis, lanes, mask) if loop.lanes > 1 else None):
+    def _point(self, loop: AxisLoop, at: Value, lanes: int, active: Value | int | None = None) -> None:
+        mask = None if active is None else self._builder.first_lanes(active, lanes)
+        with self._values.scope(Lanes(loop.axis, lanes, mask, active) if loop.lanes > 1 else None):
             self._values.known[loop.axis] = at
             self.body(loop.body)
 
@@ -258,14 +259,14 @@ class _LoopEmitter:
         if count == lanes:
             self._point(loop, self._builder.integer(start), lanes)
         elif 0 < count <= self._builder.target.lanes(32):
-            self._point(loop, self._builder.integer(start), lanes, self._builder.first_lanes(count, lanes))
+            self._point(loop, self._builder.integer(start), lanes, count)
         elif count:
             self._masked_steps(loop, start, start + count)
 
     def _masked_steps(self, loop: AxisLoop, start: Value | int, stop: Value | int) -> None:
         lanes = min(loop.lanes, self._builder.target.lanes(32))
         with self._builder.loop(start, stop, lanes) as at:
-            self._point(loop, at, lanes, self._builder.first_lanes(self._builder.integer(stop) - at, lanes))
+            self._point(loop, at, lanes, self._builder.integer(stop) - at)
 
     def _peel(self, loop: AxisLoop, extent: Value) -> Value:
         """Runs up to the first point whose streamed stores are aligned, and returns that point."""

@@ -25,6 +25,7 @@ from fusewright.cpu.loops.vectorise import (
     typical_extent,
     vector_row_axis,
     vector_stage_axis,
+    woven,
 )
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
@@ -48,6 +49,7 @@ _WORTH_A_VARIANT = 1 << 13
 
 def schedule(kernel: Kernel, target: Target) -> list[Variant]:
     """Symbolic sizes are taken to be of some length. An example that is short where that matters gets a variant too."""
+    kernel = woven(kernel, target)
     usual, examples = (vector_row_axis(kernel, target, estimate) for estimate in (typical, hint))
     long = _schedule(kernel, target, usual)
     if usual is not examples and hint(kernel.work) >= _WORTH_A_VARIANT:

@@ -6,10 +6,13 @@ priced in rough instructions, and the cheapest wins.
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from fusewright.cpu.periods import PERIODS, period_of
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Compound, Index, Var, atoms, coefficient, hint, typical, variables
+from fusewright.ir.axes import from_position, indices_in
 from fusewright.ir.kernel import Kernel, Stage
 from fusewright.ir.rewrite import Rewriter
 from fusewright.llvm.target import Target
@@ -28,6 +31,27 @@ Estimate = Callable[[Index], int]
 
 def typical_extent(axis: Var) -> int:
     return max(typical(axis.extent), 1)
+
+
+def woven(kernel: Kernel, target: Target) -> Kernel:
+    """Joins a last axis of two or four points to the one before, if vectors along that one would scatter their stores.
+
+    Its loads then repeat a short pattern, as `cpu/periods.py` describes.
+    """
+    rows, stages = kernel.rows, kernel.stages
+    if len(rows) < 2 or rows[-1].extent not in PERIODS or any(stage.axes for stage in stages):
+        return kernel
+    *outer, before, last = rows
+    if variables(before.extent) or typical_extent(before) < SHORTEST_USEFUL_AXIS:
+        return kernel
+    flat = Var(before.extent * last.extent)
+    rewriter = Rewriter(from_position((before, last), flat))
+    joined = replace(kernel, rows=(*outer, flat), stages=tuple(stage.rewritten(rewriter) for stage in stages))
+    stores = (each.index for stage in joined.stages for each in stage.statements if each.buffer not in kernel.locals)
+    uneven = (index for stage in joined.stages for index in indices_in(stage.values) if coefficient(index, flat) != 1)
+    periods = (period_of(index, flat) for index in uneven)
+    is_plain = all(each is not None and each.step in ACCESS_COSTS for each in periods)
+    return joined if is_plain and all(coefficient(index, flat) == 1 for index in stores) else kernel
 
 
 def vector_row_axis(kernel: Kernel, target: Target, estimate: Estimate) -> Var | None:

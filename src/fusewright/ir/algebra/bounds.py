@@ -1,6 +1,20 @@
 """Proofs about the range of an index. A failed proof says nothing."""
 
-from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, Symbol, Var, from_terms, product, terms
+from collections.abc import Iterator
+
+from fusewright.ir.algebra.index import (
+    Atom,
+    Compound,
+    Index,
+    IndexOp,
+    Lookup,
+    Symbol,
+    Var,
+    from_terms,
+    product,
+    terms,
+    variables,
+)
 
 # Each case split doubles the work, and real indices need few.
 _MOST_STEPS = 24
@@ -15,13 +29,18 @@ def within(index: Index, extent: Index) -> bool:
     return nonnegative(index) and nonnegative(extent - 1 - index)
 
 
-def nonnegative(index: Index, steps: int = _MOST_STEPS) -> bool:
+def nonnegative(index: Index) -> bool:
+    """At every point of the loops that it names."""
+    return _nonnegative(index, variables(index), _MOST_STEPS)
+
+
+def _nonnegative(index: Index, loops: frozenset[Var], steps: int) -> bool:
     """Replaces the newest atom by its worst case, until only symbols are left."""
     if isinstance(index, int):
         return index >= 0
     others = [atom for monomial in index.terms for atom in monomial if not isinstance(atom, Symbol)]
     if not others:
-        return _nonnegative_in_symbols(index)
+        return _nonnegative_in_symbols(index, loops)
     if steps <= 0:
         return False
     atom = max(others, key=lambda atom: atom.rank)
@@ -35,15 +54,15 @@ def nonnegative(index: Index, steps: int = _MOST_STEPS) -> bool:
             if atom in monomial
         }
     )
-    rising = nonnegative(slope, steps - 1)
-    if not rising and not nonnegative(-slope, steps - 1):
+    rising = _nonnegative(slope, loops, steps - 1)
+    if not rising and not _nonnegative(-slope, loops, steps - 1):
         return False
     if isinstance(atom, Compound) and atom.function in (IndexOp.MIN, IndexOp.MAX):
-        cases = (nonnegative(rest + slope * side, steps - 3) for side in (atom.left, atom.right))
+        cases = (_nonnegative(rest + slope * side, loops, steps - 3) for side in (atom.left, atom.right))
         return all(cases) if rising == (atom.function is IndexOp.MIN) else any(cases)
     if isinstance(atom, Compound) and atom.function is IndexOp.FLOOR_DIV:
-        return _nonnegative_with_quotient(rest, slope, atom, rising, steps - 3)
-    return nonnegative(rest if rising else rest + slope * (_extent(atom) - 1), steps - 1)
+        return _nonnegative_with_quotient(rest, slope, atom, rising, loops, steps - 3)
+    return _nonnegative(rest if rising else rest + slope * (_extent(atom) - 1), loops, steps - 1)
 
 
 def _extent(atom: Atom) -> Index:
@@ -55,20 +74,22 @@ def _extent(atom: Atom) -> Index:
     return atom.right
 
 
-def _nonnegative_with_quotient(rest: Index, slope: Index, quotient: Compound, rising: bool, steps: int) -> bool:
+def _nonnegative_with_quotient(
+    rest: Index, slope: Index, quotient: Compound, rising: bool, loops: frozenset[Var], steps: int
+) -> bool:
     dividend, divisor = quotient.left, quotient.right
-    if rising and nonnegative(dividend, steps) and nonnegative(rest, steps):
+    if rising and _nonnegative(dividend, loops, steps) and _nonnegative(rest, loops, steps):
         return True
     limits = constant_range(dividend)
     if limits is not None and isinstance(divisor, int) and divisor > 0:
-        if nonnegative(rest + slope * (limits[not rising] // divisor), steps):
+        if _nonnegative(rest + slope * (limits[not rising] // divisor), loops, steps):
             return True
     # divisor * quotient lies in (dividend - divisor, dividend], and an integer above -1 is at least 0.
     worst = dividend - divisor + 1 if rising else dividend
-    return nonnegative((rest + 1) * divisor + slope * worst - 1, steps)
+    return _nonnegative((rest + 1) * divisor + slope * worst - 1, loops, steps)
 
 
-def _nonnegative_in_symbols(index: Index) -> bool:
+def _nonnegative_in_symbols(index: Index, loops: frozenset[Var]) -> bool:
     """Measured from their lower bounds the symbols are nonnegative, and so are such coefficients."""
     shifted: Index = 0
     for monomial, factor in terms(index).items():
@@ -77,9 +98,17 @@ def _nonnegative_in_symbols(index: Index) -> bool:
             assert isinstance(symbol, Symbol)
             if symbol.low is None:
                 return False
-            parts.append(symbol + symbol.low)
+            parts.append(symbol + max([symbol.low, *_needed_to_run(loops, symbol)]))
         shifted += product(parts) * factor
     return all(factor >= 0 for factor in terms(shifted).values())
+
+
+def _needed_to_run(loops: frozenset[Var], symbol: Symbol) -> Iterator[int]:
+    """Least values of a symbol: a loop over `2 * n - 3` points has none unless `n` is at least 2."""
+    for loop in loops:
+        parts = terms(loop.extent)
+        if (slope := parts.get((symbol,), 0)) > 0 and parts.keys() <= {(symbol,), ()}:
+            yield -((parts.get((), 0) - 1) // slope)
 
 
 def constant_range(index: Index) -> tuple[int, int] | None:

@@ -11,12 +11,12 @@ from fusewright.ir.algebra.index import Index, hint, product
 from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr
-from fusewright.ir.ops import Op
 from fusewright.ir.routines.contraction import PaddedAxis
 from fusewright.lowering.layout import MOST_TERMS_IN_EAGERS_LAYOUT
 from fusewright.lowering.rules.contractions import Unpadded, contract
 from fusewright.lowering.rules.convolution.operands import (
     MOST_FILTERS_FOR_LOOPS,
+    MOST_UNROLLED_TERMS,
     Geometry,
     copied_in_order,
     image_temporary,
@@ -24,6 +24,7 @@ from fusewright.lowering.rules.convolution.operands import (
     is_planar,
     padded,
     pixels_by_channels,
+    sum_of_products,
     with_longest_depth,
 )
 from fusewright.lowering.table import Body, Lowering, Point, read
@@ -33,7 +34,6 @@ _FEWEST_CHANNELS = 16
 _FEWEST_CHANNELS_WITH_A_BORDER = 32
 _MOST_FILTERS_THAT_STAY_PLANAR = 8
 _MOST_FILTERS_FOR_DOTS, _FEWEST_CHANNELS_FOR_DOTS = 3, 32
-_MOST_UNROLLED_TERMS = 32
 # The packer that transposes a weight takes all its taps at once.
 _MOST_TAPS_PACKED_IN_PLACE = 32
 
@@ -95,13 +95,13 @@ def slide(
 
 
 def _windows(image: Strided, sums: Strided, filters: Strided, geometry: Geometry) -> Strided:
-    """`[group, image, *pixel, *tap, channel]`, where the first window starts at the image's first pixel."""
+    """`[group, image, *pixel, *tap, channel]` of `[group, image, channel, *pixel]`, from its first pixel on."""
     groups, _, depth, *window = filters.sizes
     steps, gaps = geometry.moves(image)
     return Strided(
         image.buffer,
         (groups, sums.sizes[0], *sums.sizes[2:], *window, depth),
-        (image.strides[1] * depth, image.strides[0], *steps, *gaps, image.strides[1]),
+        (*image.strides[:2], *steps, *gaps, image.strides[2]),
         image.offset,
     )
 
@@ -115,14 +115,20 @@ def _unpadded(image: Strided, sums: Strided, filters: Strided, geometry: Geometr
         return None
     border = tuple(map(PaddedAxis, image.sizes[2:], image.strides[2:], *(map(hint, each) for each in settings)))
     corner = image.offset - arith.dot(geometry.padding, image.strides[2:])
-    return Unpadded(_windows(replace(image, offset=corner), sums, filters, geometry), border)
+    return Unpadded(
+        _windows(in_groups(replace(image, offset=corner), 1, geometry.groups), sums, filters, geometry), border
+    )
 
 
 def _by_contraction(
     op: Lowering, sums: Strided, source: Strided, image: Strided | None, filters: Strided, geometry: Geometry
 ) -> None:
     groups, _, depth, *window = filters.sizes
-    lhs = _windows(source, sums, filters, geometry)
+    grouped = in_groups(source, 1, groups)
+    if groups != 1 and hint(depth) < _FEWEST_CHANNELS and window[-1] != 1 and geometry.dilation[-1] == 1:
+        # With each group by itself, the channels of neighbouring taps are one run.
+        grouped = copied_in_order(op, grouped, [0, 1, *range(3, grouped.rank), 2])
+    lhs = _windows(grouped, sums, filters, geometry)
     unpadded = None if image is None or image is source else _unpadded(image, sums, filters, geometry)
     rhs, taps = filters.permute([0, 1, *range(3, filters.rank), 2]), hint(product(window))
     is_shallow, is_flipped = hint(depth) < _FEWEST_CHANNELS, any(hint(stride) < 0 for stride in rhs.strides)
@@ -136,7 +142,7 @@ def _by_contraction(
 def _order_of_planar_terms(filters: Strided) -> list[int]:
     """If the window is too large to unroll, one column is unrolled. Results above one another share its loads."""
     order, window = list(range(filters.rank - 2)), list(map(hint, filters.sizes[3:]))
-    if len(window) > 1 and 1 < window[-2] <= _MOST_UNROLLED_TERMS < window[-2] * window[-1]:
+    if len(window) > 1 and 1 < window[-2] <= MOST_UNROLLED_TERMS < window[-2] * window[-1]:
         order[-2:] = order[-1], order[-2]
     return order
 
@@ -156,18 +162,18 @@ def _by_loops(
     steps, gaps = geometry.moves(source)
     moves = [[source.strides[1], *gaps][at] for at in order]
     choices = range(fewest_loops, len(summed) + 1)
-    looped = next(at for at in choices if hint(product(summed[at:])) <= _MOST_UNROLLED_TERMS)
+    looped = next(at for at in choices if hint(product(summed[at:])) <= MOST_UNROLLED_TERMS)
 
     def chain(point: Point, outer: Point) -> Expr:
         group, number = arith.floor_div(point[1], per_group), arith.mod(point[1], per_group)
         corner = source.address([point[0], group * summed[0], *[0] * len(steps)]) + arith.dot(point[2:], steps)
-        total: Expr | None = None
-        for inner in itertools.product(*(range(hint(size)) for size in summed[looped:])):
-            term = [*outer, *inner]
-            pixel = expr.load(source.buffer, corner + arith.dot(term, moves))
-            weight = read(filters, [group, number, *term], sums.dtype)
-            total = pixel * weight if total is None else expr.apply(Op.FMA, pixel, weight, total)
-        assert total is not None
-        return total
+        terms = ([*outer, *inner] for inner in itertools.product(*(range(hint(size)) for size in summed[looped:])))
+        return sum_of_products(
+            (
+                expr.load(source.buffer, corner + arith.dot(term, moves)),
+                read(filters, [group, number, *term], sums.dtype),
+            )
+            for term in terms
+        )
 
     op.reduce_window(sums.buffer, Combine.SUM, summed[:looped], chain)

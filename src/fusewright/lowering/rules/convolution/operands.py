@@ -1,7 +1,7 @@
 """Lays out the operands of a convolution, and views them as windows."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,13 +10,16 @@ from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, typical
 from fusewright.ir.buffer import Buffer, Strided
+from fusewright.ir.expr import Expr
+from fusewright.ir.ops import Op
 from fusewright.lowering.layout import channels_last
 from fusewright.lowering.rules.movement import read_or
 from fusewright.lowering.table import Lowering, math_type, read
 
 # A contraction has a group's filters in its lanes. With no more than this, pixels fill them better.
 MOST_FILTERS_FOR_LOOPS = 4
-_SHORTEST_USEFUL_ROW = 12
+SHORTEST_USEFUL_ROW = 12
+MOST_UNROLLED_TERMS = 32
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,14 @@ class Geometry:
     def moves(self, image: Strided) -> tuple[list[Index], list[Index]]:
         """How far apart in the memory of a padded image the windows lie, and the taps of one."""
         steps, gaps = (
-            [a * b for a, b in zip(image.strides[2:], each, strict=True)] for each in (self.strides, self.dilation)
+            [a * b for a, b in zip(image.strides[-len(each) :], each, strict=True)]
+            for each in (self.strides, self.dilation)
         )
         return steps, gaps
 
     def suits_pixels_in_lanes(self, output_width: Index) -> bool:
         """A vector of every third pixel would be a gather."""
-        return self.strides[-1] in (1, 2) and typical(output_width) >= _SHORTEST_USEFUL_ROW
+        return self.strides[-1] in (1, 2) and typical(output_width) >= SHORTEST_USEFUL_ROW
 
 
 def is_planar(x: Strided) -> bool:
@@ -82,6 +86,12 @@ def copied_in_order(op: Lowering, x: Strided, order: Sequence[int]) -> Strided:
     view = x.permute(order)
     copy = op.define(op.temporary(math_type(x.dtype), view.sizes), functools.partial(read, view))
     return copy.permute([list(order).index(dim) for dim in range(x.rank)])
+
+
+def sum_of_products(pairs: Iterable[tuple[Expr, Expr]]) -> Expr:
+    """As a chain of multiply-adds."""
+    (pixel, weight), *others = pairs
+    return functools.reduce(lambda total, pair: expr.apply(Op.FMA, *pair, total), others, pixel * weight)
 
 
 def with_longest_depth(lhs: Strided, rhs: Strided) -> tuple[Strided, Strided]:

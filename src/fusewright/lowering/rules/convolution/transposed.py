@@ -23,6 +23,7 @@ from fusewright.lowering.rules.convolution.operands import (
     padded,
     pixels_by_channels,
 )
+from fusewright.lowering.rules.convolution.planar_transposed import by_planar_loops, suits_planar_loops
 from fusewright.lowering.rules.images.patches import SlidingAxis, covering
 from fusewright.lowering.rules.movement import read_or
 from fusewright.lowering.table import Body, Lowering, Point, math_type, read
@@ -41,6 +42,8 @@ def convolve_transposed(op: Lowering, x: Strided, weight: Strided, geometry: Geo
     """Reads the sums for `result`. `geometry` is that of the convolution that leads from them to `x`."""
     sizes = result.sizes
     filters = in_groups(weight, 0, geometry.groups).permute([0, 2, 1, *range(3, weight.rank + 1)])
+    if suits_planar_loops(x, filters, geometry, sizes):
+        return by_planar_loops(op, x, filters, geometry, result)
     if _suits_phases(filters, geometry):
         return _by_phases(op, x, filters, geometry, sizes)
     if _suits_flipped_filters(filters, geometry):
@@ -142,7 +145,10 @@ def _by_phases(op: Lowering, x: Strided, filters: Strided, geometry: Geometry, s
         start = source.address([0, 0, *(most - len(each) for most, each in zip(longest, taps, strict=True))])
         own = replace(sliding, padding=[len(each) - 1 - skip for each, skip in zip(taps, skipped, strict=True)])
         flipped = _flipped(filters, taps)
-        phases[phase] = slide(op, replace(source, offset=start), x, flipped, own, phase_sizes, planar=planar)
+        used = (*x.sizes[:2], *(length + len(each) - 1 for length, each in zip(lengths, taps, strict=True)))
+        phases[phase] = slide(
+            op, replace(source, sizes=used, offset=start), x, flipped, own, phase_sizes, planar=planar
+        )
 
     def interleaved(point: Point) -> Expr:
         shifted = [at + shift for at, shift in zip(point[2:], shifts, strict=True)]
