@@ -11,6 +11,7 @@ import fusewright
 from benchmarks.harness import check_outputs
 from benchmarks.report import SHARE, TIMES
 from benchmarks.zoo import MODELS
+from fusewright.ir.handle import signs_of_runs
 from fusewright.runtime import threads
 from fusewright.serving.program import instance_of
 
@@ -24,14 +25,17 @@ def _share_times(program, args, thread_count):
     """The results of a call on so many threads, and for each launch the seconds of each of its shares."""
     launches = []
 
-    def launch(kernel, arguments, scratch, _, shares):
-        run, words, times = _KERNEL(kernel), array("q", arguments).tobytes(), []
-        for share in range(shares):
-            start = time.perf_counter()
-            if status := run(words, scratch, share, shares):
-                return status
-            times.append(time.perf_counter() - start)
-        launches.append(times)
+    def launch(kernel, arguments, scratch, pitch, shares, shares_scratch):
+        for sign in signs_of_runs(shares_scratch):
+            run, words, times = _KERNEL(kernel), array("q", [*arguments, sign * pitch]).tobytes(), []
+            for share in range(shares):
+                # Where it can, each share uses the scratch that this one core has in its cache.
+                own = scratch + share * pitch * shares_scratch
+                start = time.perf_counter()
+                if status := run(words, own, share, shares):
+                    return status
+                times.append(time.perf_counter() - start)
+            launches.append(times)
         return 0
 
     executable, arguments = instance_of(program).prepare(list(args))

@@ -1,5 +1,7 @@
 """Results are the same bytes on any number of threads, however few cores this machine has."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,8 @@ from thread_counts import at_thread_counts
 from torch import nn
 
 import fusewright
+from fusewright import loader
+from fusewright.cpu.gemm import candidates
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.handle import WORK_PER_THREAD
 
@@ -54,3 +58,46 @@ def test_up_to_128_threads(name):
 def test_a_product_asks_for_no_more_threads_than_it_has_tiles():
     (kernel,) = compilation_of(lambda a, b: (a.bmm(b),), torch.ones(1, 2, 200_000), torch.ones(1, 200_000, 4)).kernels
     assert hint(kernel.handle.work) <= 2 * WORK_PER_THREAD
+
+
+def weight_gradient(x, upstream):
+    return (upstream.mT @ x,)
+
+
+@pytest.fixture
+def preparing_rows(monkeypatch):
+    """Whatever the cost model thinks of that on this CPU."""
+    every = candidates.schedules
+    monkeypatch.setattr(
+        candidates, "schedules", lambda *args: [each for each in every(*args) if each.packs_a or each.is_winograd]
+    )
+
+
+SHARING = {
+    "a transposed operand": (weight_gradient, [(300, 200), (300, 413)]),
+    "a batch of them": (weight_gradient, [(3, 300, 130), (3, 300, 205)]),
+    "Winograd": (lambda x, w: (F.conv2d(x, w, padding=1),), [(2, 64, 21, 18), (130, 64, 3, 3)]),
+    "Winograd in groups": (lambda x, w: (F.conv2d(x, w, padding=1, groups=2),), [(1, 192, 29, 30), (192, 96, 3, 3)]),
+}
+
+
+@pytest.mark.parametrize("name", SHARING)
+def test_threads_share_the_rows_that_they_prepare(name, preparing_rows):
+    fn, shapes = SHARING[name]
+    args = [torch.randn(shape) / 4 for shape in shapes]
+    compilation = compilation_of(fn, *args)
+    assert any(each.handle.shares_scratch for each in compilation.kernels)
+    for run in (loader.load(compilation, trusts_layouts=True), loader.interpreter(compilation)):
+        alone, *shared = at_thread_counts(functools.partial(run, args), (1, 2, 3, 7, 16, 61))
+        torch.testing.assert_close(alone, list(fn(*args)), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(shared, [alone] * len(shared), atol=0, rtol=0)
+
+
+def test_a_kernel_that_shares_rows_is_run_once_for_few_of_them(preparing_rows):
+    x, upstream = torch.randn(300, 200), torch.randn(300, 413)
+    program = fusewright.compile(weight_gradient, (x, upstream), dynamic_shapes=(None, {1: torch.export.Dim("rows")}))
+    assert "A packed; up to" in program.report.kernels[0].source
+    for rows in (2, 6, 7, 100):
+        part = upstream[:, :rows].contiguous()
+        for result in at_thread_counts(functools.partial(program, x, part), (1, 5)):
+            torch.testing.assert_close(result, weight_gradient(x, part), atol=1e-4, rtol=1e-4)

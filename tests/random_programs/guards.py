@@ -16,6 +16,7 @@ from differences import why_not_close
 from helpers import extent
 
 from fusewright.host.ir import Allocate, Launch
+from fusewright.ir.handle import signs_of_runs
 from fusewright.runtime import interpreter, threads
 from fusewright.runtime.cpython.program import NativeProgram
 
@@ -45,7 +46,7 @@ class Fenced:
         return ctypes.string_at(self.address, self.nbytes)
 
 
-def _run_fenced(kernel, words, sizes, written, scratch_bytes, shares, at_end):
+def _run_fenced(kernel, words, sizes, written, scratch_bytes, shares_scratch, shares, at_end):
     """The kernel's status, and what it left in each place that it may write."""
     places = {}
     for address, nbytes in zip(words, sizes, strict=False):
@@ -56,10 +57,14 @@ def _run_fenced(kernel, words, sizes, written, scratch_bytes, shares, at_end):
         if address not in written:
             copy.make_read_only()
     moved = [copies[address].address for address in words[: len(sizes)]]
-    arguments, status = (ctypes.c_int64 * len(words))(*moved, *words[len(sizes) :]), 0
-    for share in reversed(range(shares)):
-        scratch = Fenced(scratch_bytes, at_end=at_end)
-        status |= _KERNEL(kernel)(arguments, scratch.address, share, shares)
+    common, status = Fenced(scratch_bytes * shares, at_end=at_end) if shares_scratch else None, 0
+    for sign in signs_of_runs(shares_scratch):
+        arguments = (ctypes.c_int64 * (len(words) + 1))(*moved, *words[len(sizes) :], sign * scratch_bytes)
+        for share in reversed(range(shares)):
+            scratch = common or Fenced(scratch_bytes, at_end=at_end)
+            status |= _KERNEL(kernel)(
+                arguments, scratch.address + share * scratch_bytes * shares_scratch, share, shares
+            )
     return status, {address: copies[address].contents() for address in written}
 
 
@@ -70,7 +75,9 @@ def _launch(call, instruction):
 
     def fenced(kernel, words, *_):
         written = set(words[len(instruction.inputs) : len(sizes)])
-        run = functools.partial(_run_fenced, kernel, words, sizes, written, scratch_bytes)
+        run = functools.partial(
+            _run_fenced, kernel, words, sizes, written, scratch_bytes, instruction.kernel.shares_scratch
+        )
         status, results = run(shares=1, at_end=True)
         assert run(shares=shares, at_end=False) == (status, results), "the number of threads matters"
         for address, contents in results.items():

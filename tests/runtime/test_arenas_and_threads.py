@@ -60,7 +60,7 @@ def test_a_launcher_that_lost_the_race_to_the_cache_stays_loaded(monkeypatch):
 def test_the_thread_count_is_read_at_each_call(monkeypatch):
     x, counts, launch, original = torch.randn(1 << 20), [], threads.launch, torch.get_num_threads()
     compiled = interpreted(lambda x: (x + 1,), x)
-    monkeypatch.setattr(threads, "launch", lambda *args: counts.append(args[-1]) or launch(*args))
+    monkeypatch.setattr(threads, "launch", lambda *args: counts.append(args[4]) or launch(*args))
     try:
         for count in (1, 3):
             torch.set_num_threads(count)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusewright.cpu.attention.backward import emit_attention_backward
 from fusewright.cpu.attention.forward import emit_attention
@@ -89,14 +89,14 @@ class CodeGenerator:
         # Each body has symbols of its own, under the names that another's may have.
         own: dict[Atom, Index] = dict(zip(source.symbols, kernel.symbols, strict=True))
         work, scratch = (arith.substitute(each, own) for each in (source.handle.work, source.handle.scratch_bytes))
-        return KernelHandle(source.handle.name, work, scratch)
+        return replace(source.handle, work=work, scratch_bytes=scratch)
 
     def _emit(self, kernel: AnyKernel) -> KernelSource:
         callees = [self.generate(part) for part in kernel.parts] if isinstance(kernel, MergedKernel) else []
         ops = dict.fromkeys(origin.short_name for origin in kernel.origins)
         name = "_".join([f"k{len(self._by_structure)}", *list(ops)[-_MOST_OPS_IN_A_NAME:]])
         printer = _anonymous_printer(kernel)
-        lines = printer.kernel(kernel)
+        lines, shares_scratch = printer.kernel(kernel), False
         try:
             if isinstance(kernel, Kernel):
                 variants = schedule(kernel, self._target)
@@ -123,13 +123,14 @@ class CodeGenerator:
             elif isinstance(kernel, Ordered):
                 function, work, scratch = emit_ordered(name, kernel, self._target), kernel.work, 0
             else:
-                function, scratch, tiles = self._emit_product(name, kernel, lines)
+                function, scratch, tiles, shares_scratch = self._emit_product(name, kernel, lines)
                 work = arith.minimum(kernel.work, arith.maximum(tiles, 2) * WORK_PER_THREAD)
         except Exception as error:
             self._trace.record(f"{name}.ll", "kernel_code", lambda: _comment(name, kernel, printer, lines))
             raise CompileError(f"cannot generate {name} for {describe(kernel.origins)}: {error!r}") from error
         loops = _comment(name, kernel, printer, lines)
-        source = KernelSource(KernelHandle(name, work, scratch), function, loops, kernel.origins, kernel.symbols)
+        handle = KernelHandle(name, work, scratch, shares_scratch)
+        source = KernelSource(handle, function, loops, kernel.origins, kernel.symbols)
         self._trace.record(f"{name}.ll", "kernel_code", lambda: source.text)
         return source
 

@@ -16,7 +16,8 @@ def emit_merged(name: str, kernel: MergedKernel, callees: Sequence[str], target:
     status = builder.constant(I32, 0)
     for part, callee in zip(kernel.parts, callees, strict=True):
         own: list[object] = [*part.inputs, *part.outputs, *part.symbols]
-        words = builder.stack(I64, len(own))
+        words = builder.stack(I64, len(own) + 1)
+        builder.store(builder.integer(0), words.advance(I64, len(own)))  # no barrier lies between the parts
         for number, argument in enumerate(own):
             word = builder.load(I64, arguments.advance(I64, everything.index(argument)))
             builder.store(word, words.advance(I64, number))

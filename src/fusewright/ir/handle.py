@@ -10,8 +10,18 @@ WORK_PER_THREAD = 1 << 16
 
 @dataclass(frozen=True, slots=True)
 class KernelHandle:
-    """`work` decides how many threads share it."""
+    """`work` decides how many threads share it.
+
+    One that `shares_scratch` runs twice in a launch, and takes one more word: the distance between two threads'
+    scratch, which is negated the first time. With 0 there it does all its work in one run.
+    """
 
     name: str
     work: Index = 0
     scratch_bytes: Index = 0
+    shares_scratch: bool = False
+
+
+def signs_of_runs(shares_scratch: bool) -> tuple[int, ...]:
+    """For each run of a kernel in one launch, the sign of that word."""
+    return (-1, 1) if shares_scratch else (0,)

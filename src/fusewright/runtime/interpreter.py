@@ -246,7 +246,8 @@ class CallState:
             extra = torch.empty(_fitting(pitch * shares), dtype=torch.uint8, device="cpu")
             scratch = extra.data_ptr()
         with torch_private.record_function(kernel.name):
-            status = threads.launch(self._interpreter.kernels[kernel.name], words, scratch, pitch, shares)
+            address = self._interpreter.kernels[kernel.name]
+            status = threads.launch(address, words, scratch, pitch, shares, kernel.shares_scratch)
         if status:
             raise tensors.fault_error(status, instruction.origins)
 

@@ -16,7 +16,7 @@ import torch
 from fusewright.host.emit.records import Record
 from fusewright.host.emit.services import ThreadServices
 from fusewright.host.emit.team import emit_step, join_team, team_functions
-from fusewright.ir.handle import WORK_PER_THREAD
+from fusewright.ir.handle import WORK_PER_THREAD, signs_of_runs
 from fusewright.llvm.builder import Builder, Function, module_text
 from fusewright.llvm.link import Library, address_in
 from fusewright.llvm.ssa import I32, I64, PTR, Value
@@ -128,12 +128,15 @@ launcher = functools.cache(_Launcher)
 last_launch = threading.local()
 
 
-def launch(kernel: int, arguments: list[int], scratch: int, scratch_bytes: int, count: int) -> int:
+def launch(
+    kernel: int, arguments: list[int], scratch: int, scratch_bytes: int, count: int, shares_scratch: bool = False
+) -> int:
     """Runs a kernel on `count` threads, at least one, without the GIL. Returns its status."""
-    held, work = launcher(), max(count, 1) * WORK_PER_THREAD
-    captures = array("q", [kernel, work, scratch_bytes, *arguments]).tobytes()
+    held, work, status = launcher(), max(count, 1) * WORK_PER_THREAD, 0
     start = time.perf_counter()
-    # ctypes releases the GIL, so the region is told of no work that would be worth doing that for.
-    status = held.region(held.library["one_launch"], captures, scratch, max(count, 1), False, work, 0)
+    for sign in signs_of_runs(shares_scratch):
+        captures = array("q", [kernel, work, scratch_bytes, *arguments, sign * scratch_bytes]).tobytes()
+        # ctypes releases the GIL, so the region is told of no work that would be worth doing that for.
+        status |= held.region(held.library["one_launch"], captures, scratch, max(count, 1), False, work, 0)
     last_launch.seconds = time.perf_counter() - start
     return status

@@ -9,6 +9,7 @@ import torch
 from fusewright.cpu.gemm.emit import emit_contraction
 from fusewright.cpu.gemm.packing import pack
 from fusewright.cpu.gemm.schedule import GemmSchedule
+from fusewright.cpu.gemm.tiles import Emitted
 from fusewright.fusion.epilogue import EpilogueGroup
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.buffer import Strided
@@ -77,19 +78,21 @@ def seconds_per_call(
     scratch = torch.zeros(count * pitch, dtype=torch.uint8, device="cpu")
     operands = itertools.cycle(_operand_sets(kernel, schedules[0].tile.nr, target))
 
-    def turn(name: str) -> list[float]:
+    def turn(candidate: Emitted) -> list[float]:
         times: list[float] = []
         while sum(times) < _SECONDS_PER_TURN and len(times) < _MOST_CALLS_PER_TURN:
             arguments = [*(each.data_ptr() for each in next(operands)), *(each.hint for each in kernel.symbols)]
-            threads.launch(library[name], arguments, scratch.data_ptr(), pitch, count)
+            threads.launch(
+                library[candidate.function.name], arguments, scratch.data_ptr(), pitch, count, candidate.shares_scratch
+            )
             times.append(threads.last_launch.seconds)
         return times
 
-    turn(functions[0].name)  # touches the result's pages and wakes the threads
+    turn(emitted[0])  # touches the result's pages and wakes the threads
     rounds: list[list[float]] = []
     spent = 0.0
     while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and spent < _SECONDS_IN_ALL):
-        turns = [turn(each.name) for each in functions]
+        turns = list(map(turn, emitted))
         rounds.append(list(map(statistics.median, turns)))
         spent += sum(map(sum, turns))
     return [statistics.median(column) for column in zip(*rounds, strict=True)]

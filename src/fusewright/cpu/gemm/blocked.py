@@ -23,8 +23,6 @@ def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value
     rows = gemm.contraction.rows
     typical_tiles = -(-max(hint(rows) if hint(rows) > gemm.schedule.thin_rows else typical(rows), 1) // tile.mr)
     lowest = _height_of_evened_tiles(gemm)
-    if gemm.packed_a is not None:
-        gemm.packed_a.pack(gemm.a(whole.batch, first, builder.integer(0)), first, stop)
     with gemm.each_depth_block(whole) as block:
         panel = gemm.b.widened(block)
         is_last = (block.k + block.depth).eq(whole.depth) & builder.integer(block.tap + block.taps).eq(whole.taps)
@@ -89,7 +87,7 @@ def _lhs_rows(
     """For a tap, where each row of a tile has the block's first term; and how far on its next term is."""
     contraction, zero_pixel, (first, stop) = gemm.contraction, gemm.zero_pixel, rows
     if gemm.packed_a is not None:
-        packed = gemm.packed_a.starts(number, block.k, height)
+        packed = gemm.packed_a.starts(gemm.prepared_rows, number, block.k, height)
         return lambda _: packed, gemm.tile.mr
     own = [gemm.builder.min(first + at, stop - 1) for at in range(height)]
     starts = [gemm.a(block.batch, row, block.k) for row in own]

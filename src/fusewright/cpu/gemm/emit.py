@@ -34,6 +34,8 @@ def emit_contraction(name: str, kernel: ContractionKernel, schedule: GemmSchedul
         gemm.each_task(functools.partial(method, gemm), rows, schedule.thin_rows, schedule.mc, most_panels)
 
     def blocked() -> None:
+        if gemm.packed_a is not None:
+            gemm.pack_rows(gemm.packed_a)
         gemm.each_task(functools.partial(multiply_blocked, gemm), rows, schedule.tile.mr, schedule.mc)
 
     if schedule.is_winograd:
@@ -47,7 +49,8 @@ def emit_contraction(name: str, kernel: ContractionKernel, schedule: GemmSchedul
         blocked()
     else:
         is_thin = frame.values.index(rows) <= schedule.thin_rows
-        with frame.builder.when(is_thin):
+        # A thin product prepares nothing.
+        with frame.builder.when(is_thin & (frame.sharing_word() >= 0) if schedule.packs_a else is_thin):
             thin()
         with frame.builder.when(~is_thin):
             blocked()

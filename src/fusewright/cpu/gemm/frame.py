@@ -7,6 +7,7 @@ from dataclasses import replace
 from fusewright.cpu.gemm.border import ZeroPixel
 from fusewright.cpu.gemm.inner_loops import steps_per_turn
 from fusewright.cpu.gemm.lhs_panels import LhsPanels
+from fusewright.cpu.gemm.prepared_rows import RowRun
 from fusewright.cpu.gemm.rhs_panels import RhsBlock, RhsPanels
 from fusewright.cpu.gemm.schedule import MOST_DOT_ROWS, GemmSchedule
 from fusewright.cpu.gemm.tiles import TileFrame
@@ -42,10 +43,15 @@ class GemmFrame(TileFrame):
         if contraction.border:
             room = self.reserve(hint(contraction.depth))
             self.zero_pixel = ZeroPixel(self.values, contraction, tile.vector, room)
-        self.packed_a = None
-        if schedule.packs_a:
-            self.packed_a = LhsPanels(self.values, contraction, tile, self.reserve(0), schedule.mc)
-            self.scratch_bytes += self.packed_a.scratch_bytes
+        self.packed_a = LhsPanels(self.values, contraction, tile, schedule.mc) if schedule.packs_a else None
+
+    def pack_rows(self, packed_a: LhsPanels) -> None:
+        def pack(run: RowRun, panels: Value) -> None:
+            packed_a.pack(self.a(run.batch, run.first, self.builder.integer(0)), run.first, run.stop, panels)
+
+        room = self.reserve(0)
+        self.scratch_bytes += packed_a.scratch_bytes
+        self.prepare_rows(room, packed_a.place_of, pack)
 
     @contextmanager
     def each_depth_block(self, whole: RhsBlock) -> Iterator[RhsBlock]:

@@ -4,60 +4,49 @@ from fusewright.cpu.expressions import ExpressionEmitter
 from fusewright.cpu.gemm.microkernels import Tile
 from fusewright.ir.algebra import arith
 from fusewright.ir.routines.contraction import Contraction
-from fusewright.llvm.builder import CACHE_LINE, Builder
-from fusewright.llvm.ssa import I64, Value
+from fusewright.llvm.builder import CACHE_LINE
+from fusewright.llvm.ssa import Value
 
 _STEPS_AT_ONCE = 8
 _LARGEST_MR = 8
 
 
-class Held:
-    """Which rows of A a thread has in its scratch. It keeps them for as long as its tasks use the same ones."""
-
-    def __init__(self, builder: Builder) -> None:
-        self._source, self._first, self._stop = (builder.variable(builder.integer(-1)) for _ in range(3))
-
-    def must_change(self, source: Value, first: Value, stop: Value) -> Value:
-        """Whether these are other rows, which are then taken to be held."""
-        differs = self._source.value.ne(source.to(I64)) | self._first.value.ne(first) | self._stop.value.ne(stop)
-        self._source.value, self._first.value, self._stop.value = source.to(I64), first, stop
-        return differs
-
-
 class LhsPanels:
-    def __init__(self, values: ExpressionEmitter, contraction: Contraction, tile: Tile, scratch: Value, mc: int):
+    def __init__(self, values: ExpressionEmitter, contraction: Contraction, tile: Tile, mc: int):
         self._values, self._builder, self._lhs = values, values.builder, contraction.lhs
-        self._mr, self._element, self._scratch = tile.mr, tile.vector.element, scratch
+        self._mr, self._element = tile.mr, tile.vector.element
         itemsize = contraction.lhs.dtype.itemsize
         # The extra line takes what the last store spills, and spreads the tiles over the cache's sets.
         self._pitch = contraction.depth * tile.mr + CACHE_LINE // itemsize
         self.scratch_bytes = arith.round_up(self._pitch * -(-mc // tile.mr) * itemsize, CACHE_LINE)
-        self._held = Held(self._builder)
 
-    def pack(self, source: Value, first: Value, stop: Value) -> None:
+    def place_of(self, panels: Value, row: Value) -> Value:
+        """Of a row that starts a tile."""
+        return panels.advance(self._element, row // self._mr * self._values.index(self._pitch))
+
+    def pack(self, source: Value, first: Value, stop: Value, panels: Value) -> None:
         """`source` is the address of row `first`. The last tile is padded with zeros."""
         builder, index, element, mr = self._builder, self._values.index, self._element, self._mr
         wide = element.times(_LARGEST_MR)
-        with builder.when(self._held.must_change(source, first, stop)):
-            depth, stride, pitch = index(self._lhs.sizes[-1]), index(self._lhs.strides[-1]), index(self._pitch)
-            with builder.loop(0, depth, _STEPS_AT_ONCE) as start, builder.loop(0, stop - first, mr) as row:
-                into, present = self._scratch.advance(element, row // mr * pitch), stop - first - row
+        depth, stride = index(self._lhs.sizes[-1]), index(self._lhs.strides[-1])
+        with builder.loop(0, depth, _STEPS_AT_ONCE) as start, builder.loop(0, stop - first, mr) as row:
+            into, present = self.place_of(panels, row), stop - first - row
 
-                def copy(k: Value, mask: Value | None) -> None:
-                    place = source.advance(element, k * stride + row)
-                    builder.prefetch(place.advance(element, stride * _STEPS_AT_ONCE))
-                    builder.store(builder.load(wide, place, mask), into.advance(element, k * mr))
+            def copy(k: Value, mask: Value | None) -> None:
+                place = source.advance(element, k * stride + row)
+                builder.prefetch(place.advance(element, stride * _STEPS_AT_ONCE))
+                builder.store(builder.load(wide, place, mask), into.advance(element, k * mr))
 
-                is_whole = (present >= wide.lanes) & (start + _STEPS_AT_ONCE <= depth)
-                with builder.when(is_whole):
-                    for at in range(_STEPS_AT_ONCE):
-                        copy(start + at, None)
-                    for offset in range(0, _STEPS_AT_ONCE * mr * element.bits // 8, CACHE_LINE):
-                        builder.prefetch(into.advance(element, (start + _STEPS_AT_ONCE) * mr), offset)
-                with builder.when(~is_whole), builder.loop(start, builder.min(start + _STEPS_AT_ONCE, depth)) as k:
-                    copy(k, builder.first_lanes(present, wide.lanes))
+            is_whole = (present >= wide.lanes) & (start + _STEPS_AT_ONCE <= depth)
+            with builder.when(is_whole):
+                for at in range(_STEPS_AT_ONCE):
+                    copy(start + at, None)
+                for offset in range(0, _STEPS_AT_ONCE * mr * element.bits // 8, CACHE_LINE):
+                    builder.prefetch(into.advance(element, (start + _STEPS_AT_ONCE) * mr), offset)
+            with builder.when(~is_whole), builder.loop(start, builder.min(start + _STEPS_AT_ONCE, depth)) as k:
+                copy(k, builder.first_lanes(present, wide.lanes))
 
-    def starts(self, number: Value, k: Value, height: int) -> list[Value]:
+    def starts(self, panels: Value, number: Value, k: Value, height: int) -> list[Value]:
         """Where each row of a tile has its term `k`. Its next term is MR further on."""
         start = number * self._values.index(self._pitch) + k * self._mr
-        return [self._scratch.advance(self._element, start + at) for at in range(height)]
+        return [panels.advance(self._element, start + at) for at in range(height)]

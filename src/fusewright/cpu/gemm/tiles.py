@@ -4,9 +4,11 @@ Sums go from registers to a small buffer in scratch, from which the epilogue tak
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from fusewright.cpu.expressions import Lanes
+from fusewright.cpu.gemm.prepared_rows import PreparedRows, RowRun
 from fusewright.cpu.gemm.rhs_panels import RhsBlock
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.quantised.rounding import groups_at_once, round_groups
@@ -17,7 +19,7 @@ from fusewright.ir.algebra.index import Index, Var, product, variables
 from fusewright.ir.kernel import Stage, Statement
 from fusewright.ir.routines.contraction import ContractionKernel
 from fusewright.llvm.builder import CACHE_LINE, Function
-from fusewright.llvm.ssa import I8, Type, Value
+from fusewright.llvm.ssa import I8, I64, Type, Value
 
 # Emits one task: the whole depth of some columns of B, times the rows of A from the first up to the last.
 Task = Callable[[RhsBlock, Value, Value], None]
@@ -30,6 +32,7 @@ class Emitted(NamedTuple):
     function: Function
     scratch_bytes: Index
     tiles: Index
+    shares_scratch: bool
 
 
 def _ceil_div(dividend: Value, divisor: Value) -> Value:
@@ -44,17 +47,28 @@ class TileFrame:
         self.builder, self.values, self.contraction = frame.builder, frame.values, kernel.contraction
         self.vector, self.element, self.mr, self.nr = vector, vector.element, mr, nr
         self.scratch_bytes: Index = 0
+        # If A's rows are prepared: how, and in a task, where its first row then lies.
+        self.prepared: PreparedRows | None = None
+        self.prepared_rows = frame.scratch
         self._plain = tuple(each for each in kernel.epilogue.statements if each.rounded is None)
         self._roundings = [each for each in kernel.epilogue.statements if each.rounded is not None]
 
     def finish(self, rows: Index) -> Emitted:
         tiles = arith.ceil_div(rows, self.mr) * arith.ceil_div(self.contraction.columns, self.nr)
-        return Emitted(self._frame.finish(), self.scratch_bytes, self.contraction.batch * tiles)
+        return Emitted(
+            self._frame.finish(), self.scratch_bytes, self.contraction.batch * tiles, self._frame.shares_scratch
+        )
 
     def reserve(self, elements: int) -> Value:
         start = self._frame.scratch.advance(I8, self.values.index(self.scratch_bytes))
         self.scratch_bytes += arith.round_up(elements * self.element.bits // 8, CACHE_LINE)
         return start
+
+    def prepare_rows(
+        self, room: Value, place_of: Callable[[Value, Value], Value], prepare: Callable[[RowRun, Value], None]
+    ) -> None:
+        """Has `each_task` prepare the rows of A from now on."""
+        self.prepared = PreparedRows(self._frame, room, place_of, prepare)
 
     def each_task(self, method: Task, rows: Index, tile_rows: int, mc: int, most_panels: int = 1) -> None:
         """Each thread takes an equal run of the tiles of C, which are numbered down each block of MC rows, then across:
@@ -80,6 +94,11 @@ class TileFrame:
             across = _ceil_div(columns, nc)
         down = index(arith.ceil_div(rows, tile_rows))
         block_height = _ceil_div(down, index(arith.ceil_div(rows, mc)))
+        if (prepared := self.prepared) is not None:
+            blocks_down = _ceil_div(down, block_height)
+            are_shared = prepared.are_shared(index(contraction.batch) * blocks_down)
+            # The rows are prepared as if they were one column of tiles.
+            across = builder.select(prepared.is_preparing, are_shared.to(I64), across)
         depth, taps = index(contraction.depth), frame.values.extent(product(contraction.tap_sizes))
         start, stop = frame.share(index(contraction.batch) * down * across)
         strips = across * index(contraction.batch) if contraction.interleaves_batch else across
@@ -94,8 +113,13 @@ class TileFrame:
             column = strip * nc
             count = builder.min(height - in_column, stop - position.value)
             first = (top + in_column) * tile_rows
-            block = RhsBlock(batch, column, builder.min(columns - column, nc), builder.integer(0), depth, 0, taps)
-            method(block, first, builder.min(first + count * tile_rows, index(rows)))
+            end = builder.min(first + count * tile_rows, index(rows))
+            if prepared is not None:
+                run = RowRun(batch, first, end, batch * blocks_down + top // block_height, top * tile_rows)
+                self.prepared_rows = prepared.find(run, are_shared)
+            with nullcontext() if prepared is None else builder.when(~prepared.is_preparing):
+                width = builder.min(columns - column, nc)
+                method(RhsBlock(batch, column, width, builder.integer(0), depth, 0, taps), first, end)
             position.value = position.value + count
 
     def a(self, batch: Value, row: Value, k: Value) -> Value:

@@ -19,7 +19,7 @@ from dataclasses import replace
 
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, steps_per_turn, zeros
-from fusewright.cpu.gemm.lhs_panels import Held
+from fusewright.cpu.gemm.prepared_rows import RowRun
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
 from fusewright.cpu.gemm.schedule import WINOGRAD_POSITIONS
 from fusewright.ir.algebra import arith
@@ -68,20 +68,19 @@ class Winograd:
         self._v_pitch, self._u_pitch, self._m_pitch = (
             each + spare for each in (most * self._square_pitch, kc * nr, most * nr)
         )
-        self._v = gemm.reserve(-(-hint(gemm.contraction.depth) // kc) * WINOGRAD_POSITIONS * self._v_pitch)
+        v = gemm.reserve(-(-hint(gemm.contraction.depth) // kc) * WINOGRAD_POSITIONS * self._v_pitch)
         self._u, self._m = (
             gemm.reserve(WINOGRAD_POSITIONS * self._u_pitch),
             gemm.reserve(WINOGRAD_POSITIONS * self._m_pitch),
         )
         self._is_spoilt = gemm.reserve(most)  # a byte for each square
-        self._held = Held(gemm.builder)
+        gemm.prepare_rows(
+            v, lambda room, square: room.advance(gemm.element, square * self._square_pitch), self._prepare
+        )
 
     def multiply(self, whole: RhsBlock, first: Value, stop: Value) -> None:
         """One task: the squares from `first` to `stop`, for one micro-panel's columns."""
-        builder, gemm, zero = self._builder, self._gemm, self._builder.integer(0)
-        are_new = self._held.must_change(gemm.a(whole.batch, zero, zero), first, stop)
-        with builder.when(are_new), builder.loop(first, stop) as square:
-            self._transform_inputs(whole.batch, square, square - first)
+        builder, gemm = self._builder, self._gemm
         with gemm.each_depth_block(whole) as block:
             self._transform_weights(block, gemm.b.widened(block))
             self._multiply_positions(block, stop - first)
@@ -99,6 +98,10 @@ class Winograd:
                 self._sum_directly(block, panel, first + number, number)
         with builder.loop(first, stop) as square:
             self._finish(whole, square, square - first)
+
+    def _prepare(self, run: RowRun, v: Value) -> None:
+        with self._builder.loop(run.first, run.stop) as square:
+            self._transform_inputs(run.batch, square, v, square - run.first)
 
     def _corner(self, square: Value) -> tuple[Value, Value, Value]:
         """The image, row and column of a square's first pixel."""
@@ -123,14 +126,14 @@ class Winograd:
 
         return pixel
 
-    def _v_at(self, k: Value, position: Value | int, number: Value) -> Value:
+    def _v_at(self, v: Value, k: Value, position: Value | int, number: Value) -> Value:
         block_start = k // self._gemm.schedule.kc * (WINOGRAD_POSITIONS * self._v_pitch)
-        return self._v.advance(self._element, block_start + position * self._v_pitch + number * self._square_pitch)
+        return v.advance(self._element, block_start + position * self._v_pitch + number * self._square_pitch)
 
     def _m_at(self, position: Value | int, number: Value) -> Value:
         return self._m.advance(self._element, number * self._tile.nr + position * self._m_pitch)
 
-    def _transform_inputs(self, batch: Value, square: Value, number: Value) -> None:
+    def _transform_inputs(self, batch: Value, square: Value, v: Value, number: Value) -> None:
         builder, element, vector, kc = self._builder, self._element, self._tile.vector, self._gemm.schedule.kc
         pixel, depth = self._input_reader(batch, square), hint(self._gemm.contraction.depth)
         pixels = [[pixel(down, across) for across in range(4)] for down in range(4)]
@@ -140,7 +143,7 @@ class Winograd:
         ):
             mask = builder.first_lanes(depth - k, vector.lanes) if depth % vector.lanes else None
             d = [[builder.load(vector, each.advance(element, k), mask) for each in row] for row in pixels]
-            into = self._v_at(start, 0, number).advance(element, k - start)
+            into = self._v_at(v, start, 0, number).advance(element, k - start)
             for position, value in enumerate(_both_ways(_of_inputs, d)):
                 builder.store(value, into.advance(element, position * self._v_pitch))
 
@@ -162,7 +165,8 @@ class Winograd:
             prefetch = self._prefetcher(block, position, TileCount(number, tiles, typical_tiles), steps)
 
             def micro_kernel(height: int) -> None:
-                rows = [self._v_at(block.k, position, builder.min(first + at, count - 1)) for at in range(height)]
+                squares = (builder.min(first + at, count - 1) for at in range(height))
+                rows = [self._v_at(gemm.prepared_rows, block.k, position, each) for each in squares]
                 sums = zeros(builder, tile.vector, height, tile.vectors)
                 line = functools.partial(gemm.b.line, weights, builder.integer(0))
                 unrolling = Unrolling(steps if height == tile.mr else 1, gemm.has_whole_turns, prefetch)

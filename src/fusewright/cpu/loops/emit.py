@@ -55,6 +55,13 @@ class KernelFrame:
             self.values.pointers[buffer] = builder.load(PTR, arguments.advance(I64, number))
         for number, symbol in enumerate(kernel.symbols, len(buffers)):
             self.values.known[symbol] = builder.load(I64, arguments.advance(I64, number))
+        self._arguments, self._argument_count = arguments, len(buffers) + len(kernel.symbols)
+        self.shares_scratch = False
+
+    def sharing_word(self) -> Value:
+        """The further argument of a kernel that shares its scratch, as `KernelHandle` describes it."""
+        self.shares_scratch = True
+        return self.builder.load(I64, self._arguments.advance(I64, self._argument_count))
 
     def share(self, total: Value) -> tuple[Value, Value]:
         """This thread's run of `range(total)`."""

@@ -12,6 +12,7 @@ from fusewright.host.ir import Allocate, Deallocate, Instruction, Launch, View
 from fusewright.host.scratch import Scratch
 from fusewright.ir.algebra.index import Index, hint
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.handle import signs_of_runs
 from fusewright.llvm.builder import Builder, Function
 from fusewright.llvm.ssa import I32, I64, PTR, Value
 from fusewright.llvm.target import Target
@@ -53,13 +54,19 @@ def in_regions(block: Sequence[Instruction]) -> Iterator[ParallelRegion | Instru
     yield region
 
 
+def runs_of(launches: Sequence[Launch]) -> list[tuple[Launch, int]]:
+    """The steps of a region, with a barrier after each: a launch, and the sign of its run."""
+    return [(each, sign) for each in launches for sign in signs_of_runs(each.kernel.shares_scratch)]
+
+
 def emit_region(
     target: Target, name: str, launches: Sequence[Launch], offsets: Mapping[Buffer, Index], scratch: Scratch
 ) -> tuple[Function, list[Capture]]:
     """The function, and the captures that it must be given, in order: addresses of buffers or the arena, and sizes."""
     builder = Builder(target, name, [I64, I64, PTR], None)
     worker, captures = join_team(*builder.parameters)
-    arguments = Record(builder.stack(I64, max(len(each.inputs + each.outputs + each.symbols) for each in launches)))
+    most_words = max(len(each.inputs + each.outputs + each.symbols) for each in launches) + 1
+    arguments = Record(builder.stack(I64, most_words))
     positions: dict[Capture, int] = {}
 
     # Layers repeat the same few values, and loading a model takes as long as writing this text and assembling it.
@@ -73,12 +80,21 @@ def emit_region(
     def in_arena(offset: Index) -> Value:
         return captured(ARENA) + captured(offset)
 
-    for number, launch in enumerate(launches):
+    for number, (launch, sign) in enumerate(runs_of(launches)):
         operands: list[Buffer | Index] = [*launch.inputs, *launch.outputs, *launch.symbols]
+        operands += [sign * scratch.pitch(launch.kernel)] if sign else []
         for at, each in enumerate(operands):
             word = in_arena(offsets[each]) if isinstance(each, Buffer) and each in offsets else captured(each)
             builder.store(word, place_of(at))
         kernel = launch.kernel
         address, pitch = builder.function(kernel.name, I32, KERNEL_PARAMETERS), captured(scratch.pitch(kernel))
-        emit_step(worker, address, arguments.pointer, number, captured(kernel.work), pitch, kernel.name)
+        emit_step(
+            worker,
+            address,
+            arguments.pointer,
+            number,
+            captured(kernel.work),
+            pitch,
+            kernel.name + "_prepare" * (sign < 0),
+        )
     return builder.finish(), list(positions)

@@ -6,7 +6,7 @@ Everything else is a request to the runtime, through the table in `services.py`.
 import functools
 from collections.abc import Sequence
 
-from fusewright.host.emit.parallel import ParallelRegion, emit_region, in_regions
+from fusewright.host.emit.parallel import ParallelRegion, emit_region, in_regions, runs_of
 from fusewright.host.emit.records import Record
 from fusewright.host.emit.services import DeviceServices, Services
 from fusewright.host.ir import (
@@ -174,4 +174,4 @@ class _HostEmitter:
             self._size(sum(launch.cost.effort for launch in launches)),
         )
         with builder.when(fault.ne(0), rarely=True):
-            services.fail_launch(launches, fault)
+            services.fail_launch([launch for launch, _ in runs_of(launches)], fault)

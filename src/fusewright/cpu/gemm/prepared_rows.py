@@ -1,0 +1,54 @@
+"""Rows of A that are packed or transformed before they are multiplied, a block of MC at a time, into scratch.
+
+With fewer threads than blocks, each prepares the rows of its own tasks. With more, several would prepare the same
+rows, so they share them. The host runs the kernel twice, with a barrier between. First each thread prepares an equal
+part of all rows, and block `n` goes into the scratch of thread `n`. Then any thread reads it from there.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fusewright.cpu.loops.emit import KernelFrame
+from fusewright.llvm.ssa import I8, Value
+
+
+class RowRun(NamedTuple):
+    """The rows from `first` to `stop` of a matrix of the batch. They lie in the `block` that starts at row `top`."""
+
+    batch: Value
+    first: Value
+    stop: Value
+    block: Value
+    top: Value
+
+
+class PreparedRows:
+    """`room` is this thread's, for one block. `prepare` fills the place of a run, and `place_of` finds a row's."""
+
+    def __init__(
+        self,
+        frame: KernelFrame,
+        room: Value,
+        place_of: Callable[[Value, Value], Value],
+        prepare: Callable[[RowRun, Value], None],
+    ) -> None:
+        self._frame, self._builder = frame, frame.builder
+        self._room, self._place_of, self._prepare = room, place_of, prepare
+        self._pitch = frame.builder.max(word := frame.sharing_word(), -word)
+        self.is_preparing = word < 0
+        self._held = [frame.builder.variable(frame.builder.integer(-1)) for _ in ("batch", "first", "stop")]
+
+    def are_shared(self, blocks: Value) -> Value:
+        return self._pitch.ne(0) & (self._frame.threads >= blocks)
+
+    def find(self, run: RowRun, are_shared: Value) -> Value:
+        """Where the run lies, once it is prepared. A thread keeps its own while its tasks use the same rows."""
+        builder = self._builder
+        owners = self._room.advance(I8, (run.block - self._frame.thread) * self._pitch)
+        place = builder.select(are_shared, self._place_of(owners, run.first - run.top), self._room)
+        batch, first, stop = (held.value.ne(each) for held, each in zip(self._held, run, strict=False))
+        for held, each in zip(self._held, run, strict=False):
+            held.value = each
+        with builder.when(self.is_preparing | (~are_shared & (batch | first | stop))):
+            self._prepare(run, place)
+        return place
