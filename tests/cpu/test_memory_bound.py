@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import traced
 
+import fusewright
 from fusewright import loader, pipeline
 from fusewright.llvm.target import Target, host_target
 
@@ -66,3 +67,17 @@ def test_tall_column_reductions_go_by_bands(dynamic):
     for shape in [(4099, 1031), (70, 9)]:
         x = torch.randn(shape)
         torch.testing.assert_close(compiled(x), fn(x))
+
+
+@pytest.mark.skipif(not TINY_CACHES.is_x86, reason="only x86 streams")
+@pytest.mark.parametrize(("columns", "streams"), [(320, True), (336, True), (333, False)])
+def test_a_product_streams_a_large_result_wherever_that_starts(columns, streams, monkeypatch):
+    def fn(x, weight):
+        return torch.nn.functional.linear(x, weight).relu()
+
+    monkeypatch.setattr("fusewright.serving.program.find_target", lambda: TINY_CACHES)
+    args = torch.randn(301, 24), torch.randn(columns, 24)
+    program, memory = fusewright.compile(fn, args), torch.empty(301 * columns + 16)
+    assert ("nontemporal" in program.report.kernels[0].source) == streams
+    for start in (0, 1, 8, 16):
+        torch.testing.assert_close(program.run_into(memory[start:][: 301 * columns].view(301, -1), *args), fn(*args))

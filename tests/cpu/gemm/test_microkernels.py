@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from contraction_checks import RUNNABLE_TARGETS, check
 from helpers import compilation_of
+from random_programs.guards import guarded
 
+import fusewright
 from fusewright import loader
 from fusewright.cpu.gemm import microkernels
 from fusewright.ir.formats import FLOAT32, FORMATS
@@ -53,3 +56,16 @@ def test_tiles_out_of_order_and_a_format_with_no_row_are_named():
         replace(microkernels.MICRO_KERNELS[0], tiles=((8, 1), (6, 4)))
     with pytest.raises(LookupError, match="no row for int2 on"):
         microkernels.tile_for(host_target(), replace(FLOAT32, name="int2"), 10)
+
+
+@pytest.mark.parametrize("target", [each for each in RUNNABLE_TARGETS if named_targets()[each].vector_bits > 128])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_few_columns_take_narrow_vectors(target, dtype, monkeypatch):
+    def products(a, b, c):
+        return a @ b, a[:, :3, :3] @ b[:, :3], a.mT @ a[..., :2], a @ c.mT, (a[:, :2] @ b).relu()
+
+    monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
+    args = [torch.randn(shape, dtype=dtype) for shape in ((5, 37, 21), (5, 21, 2), (5, 3, 21))]
+    assert any("schedule: narrow128" in each.source for each in fusewright.explain(products, *args).kernels)
+    with guarded():
+        check(products, *args)

@@ -35,13 +35,12 @@ _LARGE_CALL = 8
 
 
 def choose_schedule(contraction: Contraction, target: Target) -> GemmSchedule:
-    return _ranked(contraction, tile_for(target, contraction.format, contraction.columns), target)[0]
+    return _ranked(contraction, _tile(contraction, target), target)[0]
 
 
 def candidates(contraction: Contraction, target: Target) -> list[GemmSchedule]:
     """Those that are worth timing: the model's best, the default first, and others that it cannot judge."""
-    tile = tile_for(target, contraction.format, contraction.columns)
-    ranked = _ranked(contraction, tile, target)
+    ranked = _ranked(contraction, _tile(contraction, target), target)
     default = ranked[0]
     if hint(contraction.rows) <= default.thin_rows:
         timed = [default, replace(default, thin_rows=0)]
@@ -50,6 +49,20 @@ def candidates(contraction: Contraction, target: Target) -> list[GemmSchedule]:
         timed = [*ranked[:_MOST_TIMED], *best_of_each_form.values()]
     timed += [_ranked(contraction, each, target)[0] for each in _other_tiles(contraction, default, target)]
     return list(dict.fromkeys(timed))
+
+
+def _tile(contraction: Contraction, target: Target) -> Tile:
+    """Narrow vectors would slow dot products and Winograd's transforms, whose lanes run along the depth."""
+    full = tile_for(target, contraction.format, contraction.columns)
+    method, most_rows = thin_method(contraction, full, target)
+    has_long_dots = (
+        method is ThinMethod.DOT
+        and hint(contraction.rows) <= most_rows
+        and hint(contraction.depth) >= full.vector.lanes
+    )
+    if contraction.packed is not None or has_long_dots or admits_winograd(contraction):
+        return full
+    return tile_for(target, contraction.format, contraction.columns, may_be_narrow=True)
 
 
 def _other_tiles(contraction: Contraction, default: GemmSchedule, target: Target) -> Iterator[Tile]:

@@ -35,6 +35,8 @@ class MicroKernel:
     multiply_add: Callable[[Builder, Value, Value, Value], Value] = Builder.fma
     # One that has not run on real hardware is compared with the portable row before it is used.
     has_run: bool = True
+    # Its vectors are narrower than the target's, for a product with too few columns to fill those.
+    is_narrow: bool = False
 
     def __post_init__(self) -> None:
         if any(mr > 8 or vectors.bit_count() != 1 for mr, vectors in self.tiles):
@@ -43,7 +45,8 @@ class MicroKernel:
             raise ValueError(f"the tiles of {self.name} must come widest first")
 
     def runs_on(self, target: Target) -> bool:
-        return self.features <= target.features and self.vector_bits == target.vector_bits
+        fits = self.vector_bits < target.vector_bits if self.is_narrow else self.vector_bits == target.vector_bits
+        return fits and self.features <= target.features
 
 
 _FOR_32_REGISTERS, _FOR_16_REGISTERS = ((6, 4), (8, 2), (8, 1)), ((6, 2), (8, 1))
@@ -53,6 +56,11 @@ _NEON, _ANY = frozenset({"neon"}), frozenset[str]()
 
 # The first row that suits is taken.
 MICRO_KERNELS = [
+    # For thin results and batches of tiny matrices. They need fewer masks, and touch fewer cache lines.
+    MicroKernel("narrow128-float32", _ANY, 128, FLOAT32, ((8, 1),), is_narrow=True),
+    MicroKernel("narrow256-float32", _ANY, 256, FLOAT32, ((8, 1),), is_narrow=True),
+    MicroKernel("narrow128-float64", _ANY, 128, FLOAT64, ((8, 1),), is_narrow=True),
+    MicroKernel("narrow256-float64", _ANY, 256, FLOAT64, ((8, 1),), is_narrow=True),
     MicroKernel("avx512-float32", AVX512, 512, FLOAT32, _FOR_32_REGISTERS),
     MicroKernel("avx512-float64", AVX512, 512, FLOAT64, _FOR_32_REGISTERS),
     MicroKernel("avx2-float32", AVX2, 256, FLOAT32, _FOR_16_REGISTERS),
@@ -133,9 +141,14 @@ def trial_of(kernel: MicroKernel) -> Trial:
     return Trial(own, plain, operands)
 
 
-def tile_for(target: Target, numbers: NumberFormat, columns: Index) -> Tile:
+def tile_for(target: Target, numbers: NumberFormat, columns: Index, *, may_be_narrow: bool = False) -> Tile:
     """The narrowest tile that holds all the columns, or else the widest."""
-    suited = (each for each in MICRO_KERNELS if each.format == numbers and each.runs_on(target))
+
+    def suits(kernel: MicroKernel) -> bool:
+        holds_columns = may_be_narrow and isinstance(columns, int) and columns <= Tile(kernel, 1, 1).nr
+        return kernel.format == numbers and kernel.runs_on(target) and (holds_columns or not kernel.is_narrow)
+
+    suited = filter(suits, MICRO_KERNELS)
     kernel = next((each for each in suited if each.has_run or _is_trusted(each, target)), None)
     if kernel is None:
         raise LookupError(f"MICRO_KERNELS has no row for {numbers.name} on {target.cpu}, at {target.vector_bits} bits")

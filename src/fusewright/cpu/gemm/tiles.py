@@ -3,6 +3,7 @@
 Sums go from registers to a small buffer in scratch, from which the epilogue takes them while they are hot.
 """
 
+import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from fusewright.cpu.expressions import Lanes
 from fusewright.cpu.gemm.prepared_rows import PreparedRows, RowRun
 from fusewright.cpu.gemm.rhs_panels import RhsBlock
 from fusewright.cpu.loops.emit import KernelFrame
+from fusewright.cpu.loops.streaming import elements_per_line, large_stores, starts_on_lines
 from fusewright.cpu.quantised.rounding import groups_at_once, round_groups
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
@@ -52,8 +54,16 @@ class TileFrame:
         self.prepared_rows = frame.scratch
         self._plain = tuple(each for each in kernel.epilogue.statements if each.rounded is None)
         self._roundings = [each for each in kernel.epilogue.statements if each.rounded is not None]
+        self._widest_epilogue, column = min(nr, _MOST_EPILOGUE_VECTORS * vector.lanes), kernel.axes[2]
+        self._streamed = tuple(
+            each
+            for each in large_stores(self._plain, kernel.outputs, column, self.builder.target)
+            if starts_on_lines(each, column) and self._widest_epilogue % elements_per_line(each) == 0
+        )
 
     def finish(self, rows: Index) -> Emitted:
+        if self._streamed:
+            self._frame.fence()
         tiles = arith.ceil_div(rows, self.mr) * arith.ceil_div(self.contraction.columns, self.nr)
         return Emitted(
             self._frame.finish(), self.scratch_bytes, self.contraction.batch * tiles, self._frame.shares_scratch
@@ -156,10 +166,11 @@ class TileFrame:
     def prefetch_epilogue(self, block: RhsBlock, first: Value) -> None:
         """Asks for the lines that a tile's epilogue will touch, which arrive while it is multiplied."""
         kernel = self._kernel
+        streamed = {each.buffer for each in self._streamed}
         tiled = [
             (buffer, index)
             for buffer, index in dict.fromkeys(Stage((), self._plain).accesses)
-            if {*kernel.axes[1:]} <= variables(index) and not expr.lookup_values(index)
+            if {*kernel.axes[1:]} <= variables(index) and not expr.lookup_values(index) and buffer not in streamed
         ]
         with (
             self.builder.loop(first, first + self.mr) as row,
@@ -173,23 +184,35 @@ class TileFrame:
         """Finishes the rows from `first` to `stop`, whose sums lie NR apart."""
         builder, values, kernel, nr = self.builder, self.values, self._kernel, self.nr
 
-        def finish(row: Value, offset: Value, lanes: int, mask: Value | None) -> None:
+        def finish(
+            row: Value, offset: Value, lanes: int, mask: Value | None, streamed: tuple[Statement, ...] = ()
+        ) -> None:
             at = dict(zip(kernel.axes, (block.batch, row, block.column + offset), strict=True))
             with values.at(at, Lanes(kernel.axes[2], lanes, mask)):
                 place = sums.advance(self.element, (row - first) * nr + offset)
                 values.known[expr.load(kernel.total, 0)] = builder.load(self.element.times(lanes), place)
-                self._frame.run_block(self._plain)
+                self._frame.run_block(self._plain, streamed)
                 for rounding in self._roundings:
                     builder.store(values.value(rounding.value).splat(lanes), place)
 
-        if not less_equal(self.contraction.columns, nr - 1):
-            widest = min(nr, _MOST_EPILOGUE_VECTORS * self.vector.lanes)
+        def finish_whole_rows(condition: Value, streamed: tuple[Statement, ...]) -> None:
             with (
-                builder.when(block.width.eq(nr)),
+                builder.when(condition),
                 builder.loop(first, stop) as row,
-                builder.loop(0, nr, widest) as offset,
+                builder.loop(0, nr, self._widest_epilogue) as offset,
             ):
-                finish(row, offset, widest, None)
+                finish(row, offset, self._widest_epilogue, None, streamed)
+
+        if not less_equal(self.contraction.columns, nr - 1):
+            is_left = block.width.eq(nr)
+            if self._streamed:
+                # A caller's own tensor for a result may start anywhere.
+                starts = functools.reduce(
+                    Value.__or__, (values.pointers[each.buffer].to(I64) for each in self._streamed)
+                )
+                finish_whole_rows(is_left & (is_aligned := (starts & CACHE_LINE - 1).eq(0)), self._streamed)
+                is_left &= ~is_aligned
+            finish_whole_rows(is_left, ())
         for rounding in self._roundings:
             self._round(rounding, block, first, stop, sums)
         if arith.is_multiple(columns := self.contraction.columns, nr):

@@ -68,8 +68,13 @@ class KernelFrame:
         start, stop = ((total * part).to(U64) // self.threads.to(U64) for part in (self.thread, self.thread + 1))
         return start.to(I64), stop.to(I64)
 
-    def run_block(self, statements: tuple[Statement, ...]) -> None:
-        _LoopEmitter(self).body([Statements(statements)])
+    def run_block(self, statements: tuple[Statement, ...], streamed: tuple[Statement, ...] = ()) -> None:
+        """The stores that are `streamed` past the caches must be aligned, and need a `fence` in the end."""
+        _LoopEmitter(self, streamed).body([Statements(statements)])
+
+    def fence(self) -> None:
+        """Streamed stores are not otherwise ordered with other threads."""
+        self.builder.statement("fence seq_cst")
 
     def finish(self) -> Function:
         return self.builder.finish(self.values.status.value)
@@ -90,7 +95,7 @@ def _emit_schedule(frame: KernelFrame, schedule: Schedule) -> None:
         frame.values.interleaving[local] = schedule.rows_per_vector
     _LoopEmitter(frame).body(schedule.body)
     if any(isinstance(node, AxisLoop) and node.streamed for node in descendants(schedule.body)):
-        frame.builder.statement("fence seq_cst")  # streamed stores are not otherwise ordered with other threads
+        frame.fence()
 
 
 def _always_run(body: Sequence[Node]) -> Iterator[Statement]:
@@ -108,10 +113,10 @@ def _written(body: tuple[Node, ...]) -> set[Buffer]:
 
 
 class _LoopEmitter:
-    def __init__(self, frame: KernelFrame) -> None:
+    def __init__(self, frame: KernelFrame, streamed: tuple[Statement, ...] = ()) -> None:
         self._frame, self._values, self._builder, self._locals = frame, frame.values, frame.builder, frame.locals
         self._accumulators: dict[Buffer, Accumulator] = {}
-        self._streamed: tuple[Statement, ...] = ()
+        self._streamed = streamed
 
     def body(self, body: Sequence[Node]) -> None:
         for node in body:

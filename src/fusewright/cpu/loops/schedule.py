@@ -17,6 +17,7 @@ from fusewright.cpu.loops.jam import gains_from_prefetches, jammed
 from fusewright.cpu.loops.locals import place_locals
 from fusewright.cpu.loops.partition import cuts, pieces
 from fusewright.cpu.loops.prefetch import along_rows, with_prefetches
+from fusewright.cpu.loops.streaming import elements_per_line, large_stores, starts_on_lines
 from fusewright.cpu.loops.tiling import Tiling, axis_that_hides_tiling, find_tiling
 from fusewright.cpu.loops.tree import AxisLoop, Node, Reduction, Schedule, Shared, Statements, TransposingLoop, Variant
 from fusewright.cpu.loops.vectorise import (
@@ -27,7 +28,6 @@ from fusewright.cpu.loops.vectorise import (
     vector_stage_axis,
     woven,
 )
-from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, coefficient, hint, symbols, typical, variables
 from fusewright.ir.axes import blocks_of, joined
@@ -35,7 +35,6 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.handle import WORK_PER_THREAD
 from fusewright.ir.kernel import Kernel, Stage, Statement, largest_points
 from fusewright.ir.rewrite import Rewriter
-from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.target import Target
 
 _MOST_PIECES = 32
@@ -254,30 +253,21 @@ class _Scheduler:
         return tuple(nodes)
 
     def _streamed(self, axis: Var, stages: Sequence[Stage]) -> tuple[Statement, ...]:
-        """Stores too large to stay in cache skip it, which saves reading each line before writing it."""
         statements = [statement for stage in stages for statement in stage.statements]
-        read = {buffer for buffer, _ in expr.loads(statement.value for statement in statements)}
         # Peeling up to an aligned address would make a sum's order depend on that address.
-        if not self._target.is_x86 or any(statement.combine for statement in statements):
+        if any(statement.combine for statement in statements):
             return ()
         if self._is_jammed:  # its rows would seldom be aligned all at once
             return ()
-        large = [
-            statement
-            for statement in statements
-            if statement.buffer in self._kernel.outputs
-            and statement.buffer not in read
-            and hint(statement.buffer.nbytes) >= self._target.l3_bytes // 2
-            and coefficient(statement.index, axis) == 1
-        ]
+        large = large_stores(statements, self._kernel.outputs, axis, self._target)
         is_long = typical_extent(axis) >= _SHORTEST_STREAMED_RUN
-        return tuple(large) if is_long or all(_fills_cache_lines(each, axis) for each in large) else ()
+        return large if is_long or all(_fills_cache_lines(each, axis) for each in large) else ()
 
 
 def _fills_cache_lines(store: Statement, axis: Var) -> bool:
     """Whether each run along the axis is several whole lines, so that even a short one has no ends to peel off."""
-    per_line = CACHE_LINE // store.buffer.dtype.itemsize
-    is_whole = all(arith.is_multiple(each, per_line) for each in (axis.extent, store.index - axis))
+    per_line = elements_per_line(store)
+    is_whole = starts_on_lines(store, axis) and arith.is_multiple(axis.extent, per_line)
     return is_whole and typical_extent(axis) > per_line
 
 
