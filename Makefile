@@ -32,7 +32,7 @@ test-gpu:
 	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest tests/gpu -m gpu -rs
 
 bench-gpu:
-	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu --publish
 
 $(INSTALLED)-bench: $(INSTALLED)
 	$(BIN)/pip install -c constraints.txt -e ".[bench]"

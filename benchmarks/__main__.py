@@ -109,12 +109,7 @@ def main():
             # A failure late in a long run should not cost the rows already measured.
             print(f"\n{report.markdown()}")
         if arguments.publish and report.tables:
-            results = {
-                "command": _command(name, arguments),
-                "conditions": describe_conditions(),
-                "tables": report.tables,
-                "comparisons": report.comparisons,
-            }
+            results = report.results(_command(name, arguments), describe_conditions())
             publish.store(host_target().cpu, describe_hardware(), name, results)
             publish.write_docs()
 

@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 from functools import partial
+from importlib.metadata import version
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +12,12 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import fusewright
+from benchmarks import publish
 from benchmarks.__main__ import positive
 from benchmarks.compilers import prepare_calls
 from benchmarks.fusion_programs import SIZES
 from benchmarks.harness import Settings, race, speedup
-from benchmarks.report import SHARE, TIMES, Report, durations, show
+from benchmarks.report import SHARE, TIMES, Report, describe_hardware, durations, show
 from benchmarks.suites.fusion import CASES, CONTENDERS
 from fusewright.capture.dynamo.backend import backend
 
@@ -98,6 +100,7 @@ def run_fusion(settings, report, device, deadline):
             shares[case] = sum(each.nbytes for each in tree_leaves((args, expected))) / times["fusewright"] / bandwidth
         cells = {"speed-up": show(gains[case], TIMES), "of copy bandwidth": show(shares.get(case), SHARE)}
         report.row(f"Fusion (copy: {bandwidth / 1e9:.0f} GB/s)", case, {**durations(times, entrants), **cells})
+    report.compare("Fused pointwise ops and reductions", "Inductor", gains)
     report.mean_target("Fusion against Inductor", gains, at_least=1.1)
     report.worst_target("Share of copy bandwidth at large sizes", shares, SHARE, at_least=0.85)
 
@@ -107,12 +110,15 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--only", default="", metavar="SUBSTRING", help="run the cases whose name has this")
     parser.add_argument("--rounds", type=positive, metavar="N", help="turns that each contender gets")
+    parser.add_argument("--publish", action="store_true", help="store the results, and rewrite the docs' figures")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("Nothing was measured: PyTorch sees no GPU.")
     if "fusewright" not in torch.compiler.list_backends():  # a checkout that is not installed
         torch._dynamo.register_backend(backend, name="fusewright")
-    print(f"Hardware: {torch.cuda.get_device_name()}\nSoftware: PyTorch {torch.__version__}\nMethod: float32")
+    name, conditions = torch.cuda.get_device_name(), f"PyTorch {torch.__version__}, Triton {version('triton')}, float32"
+    hardware = f"{name}, beside {describe_hardware()}"
+    print(f"{hardware}\n{conditions}")
     settings, report = Settings(arguments.only, None, arguments.rounds), Report()
     torch.manual_seed(0)
     try:
@@ -121,6 +127,11 @@ def main():
             run_fusion(settings, report, "cuda", deadline)
     finally:
         print(f"\n{report.markdown()}")
+    if arguments.publish:
+        options = (f" --{option} {value}" for option in ("only", "rounds") if (value := getattr(arguments, option)))
+        results = report.results("python -m benchmarks.gpu" + "".join(options), conditions)
+        publish.store(name.lower().replace(" ", "-"), hardware, "gpu", results)
+        publish.write_docs()
 
 
 if __name__ == "__main__":

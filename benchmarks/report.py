@@ -100,6 +100,10 @@ class Report:
             worst = (min if "at_least" in bound else max)(measured, key=measured.get)
             self.target(f"{label}, worst ({worst})", measured[worst], form, **bound)
 
+    def results(self, command, conditions):
+        """As they are published."""
+        return {"command": command, "conditions": conditions, "tables": self.tables, "comparisons": self.comparisons}
+
     def markdown(self):
         tables = {**self.tables, "Summary": self._targets}
         sections = [f"### {title}\n\n{markdown_table(rows)}" for title, rows in tables.items() if rows]

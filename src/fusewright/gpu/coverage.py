@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from fusewright.fusion.inline import Prices
-from fusewright.fusion.split import reduces_columns
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import hint
+from fusewright.ir.algebra.index import Var, coefficient, hint
 from fusewright.ir.combine import Combine
 from fusewright.ir.control import ControlFlow
 from fusewright.ir.ordered import Ordered, Scan, Scatter
@@ -49,12 +48,18 @@ def check(op: Any, steps: Sequence[Step]) -> None:
             require(length <= LONGEST_HELD_ROW * max(rows // 8, 1), "ATen shares a long scan among more programs")
 
 
+def _adjacent_bytes(definition: Definition, axes: Sequence[Var]) -> int:
+    """By size, so that a sum down columns stays one when each row has a scale, as for a norm's weight."""
+    loads = definition.loads
+    return sum(hint(buffer.nbytes) for buffer, index in loads if any(coefficient(index, axis) == 1 for axis in axes))
+
+
 def terms_per_part(definition: Definition) -> int | None:
     """Cuts a reduction that would leave most of the GPU idle."""
     if isinstance(definition, Ordered):
         return None
     results, terms = hint(arith.points(definition.axes)), hint(arith.points(definition.reduced))
-    if reduces_columns(definition):
+    if _adjacent_bytes(definition, definition.axes[-1:]) > _adjacent_bytes(definition, definition.reduced):
         programs, shortest = -(-results // _COLUMNS_PER_PROGRAM), _SHORTEST_COLUMN_PART
         is_long = terms > 8 * shortest and results * terms > 4 * LONGEST_HELD_ROW
     else:
