@@ -3,17 +3,20 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from gpu_checks import Transformer, faked, needs_gpu, needs_triton, through_triton
-from helpers import loaded
+from helpers import compilation_of, loaded
 
 import fusewright
+from fusewright import loader
 from fusewright.gpu.device.runner import GpuInterpreter
 from fusewright.gpu.device.sites import LaunchSite
+from fusewright.host.ir import For, Launch
 
 pytestmark = needs_triton
 
@@ -357,6 +360,16 @@ def test_native_host_code_checks_what_it_is_given(gpu):
     x.untyped_storage().resize_(0)
     with pytest.raises(fusewright.FusewrightError, match="storage has been freed"):
         run([x, w])
+
+
+def test_a_fault_is_raised_though_a_later_kernel_that_can_fault_never_runs(fake):
+    args = [torch.randn(5, 4), torch.tensor([0, 99]), torch.tensor([0, 1, 2])]
+    compilation = compilation_of(lambda table, first, second: (table[first], table[second].sum(0)), *args)
+    *_, last = (each for each in compilation.host.instructions if isinstance(each, Launch))
+    skipping = tuple(For(0, (each,)) if each is last else each for each in compilation.host.instructions)
+    run = loader.load(replace(compilation, host=replace(compilation.host, instructions=skipping)), trusts_layouts=True)
+    with pytest.raises(IndexError):
+        run(args)
 
 
 def test_the_profiler_names_each_launch(gpu):

@@ -11,7 +11,7 @@ import torch
 from fusewright.gpu.placement import Placement
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, Lookup, atoms, hint, variables
+from fusewright.ir.algebra.index import Lookup, atoms, hint, variables
 from fusewright.ir.axes import indices_in
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.control import with_steps
@@ -35,10 +35,9 @@ def check_indices_first(program: LoopProgram, placement: Placement) -> LoopProgr
     for at in reversed(range(_first_slow_step(steps), len(steps))):
         if not isinstance(step := steps[at], Kernel | Ordered) or not placement.covers(step.outputs[0].device):
             continue
-        values, indices = _parts(step)
-        lookups = [*dict.fromkeys(atom for index in indices for atom in atoms(index) if isinstance(atom, Lookup))]
+        lookups = _lookups(step)
         own = [_check(lookup, step) for lookup in lookups if _needs_only(lookup, given)]
-        divides = any(node.op is Op.NONZERO_DIVISOR for node in expr.walk(values))
+        divides = any(node.op is Op.NONZERO_DIVISOR for node in expr.walk(_roots(step)))
         if divides or len(own) < len(lookups) or not all(known.issuperset(each.symbols) for each in own):
             break  # the call must wait this long anyway
         if own:
@@ -61,17 +60,24 @@ def _walked(step: FusedStep) -> list[Value]:
     """Without the tables that it picks a few rows of."""
     if not isinstance(step, Kernel | Ordered):
         return []
-    tables = {buffer for buffer, index in expr.loads(_parts(step)[0]) if expr.lookup_values(index)}
+    tables = {buffer for buffer, index in expr.loads(_roots(step)) if expr.lookup_values(index)}
     return [each for each in step.inputs + step.outputs if each not in tables]
 
 
-def _parts(kernel: Kernel | Ordered) -> tuple[list[Expr], list[Index]]:
-    """The roots of its expressions, and all its indices."""
-    statements = (
-        [each for stage in kernel.stages for each in stage.statements] if isinstance(kernel, Kernel) else [kernel]
-    )
-    values = [value for each in statements for value in (each.value, *expr.lookup_values(each.index))]
-    return values, [*(each.index for each in statements), *indices_in(values)]
+def _stages(kernel: Kernel | Ordered) -> tuple[Stage, ...]:
+    if isinstance(kernel, Kernel):
+        return kernel.stages
+    return (Stage(kernel.reduced, (Statement(kernel.buffer, kernel.index, kernel.value),)),)
+
+
+def _roots(kernel: Kernel | Ordered) -> list[Expr]:
+    return [root for stage in _stages(kernel) for root in stage.roots]
+
+
+def _lookups(kernel: Kernel | Ordered) -> list[Lookup]:
+    indices = (index for stage in _stages(kernel) for index in (*stage.indices, *arith.extents(stage.axes)))
+    every = (atom for index in (*indices, *indices_in(_roots(kernel))) for atom in atoms(index))
+    return [atom for atom in dict.fromkeys(every) if isinstance(atom, Lookup)]
 
 
 def _needs_only(lookup: Lookup, given: set[Value]) -> bool:

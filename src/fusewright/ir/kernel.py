@@ -53,6 +53,12 @@ class Stage:
         return [*(statement.index for statement in self.statements), *indices_in(self.values)]
 
     @property
+    def roots(self) -> list[Expr]:
+        """All that it computes: its values, and the data that places a store or ends a loop."""
+        places = [*(each.index for each in self.statements), *arith.extents(self.axes)]
+        return [*self.values, *(value for index in places for value in expr.lookup_values(index))]
+
+    @property
     def accesses(self) -> list[tuple[Buffer, Index]]:
         return [*expr.loads(self.values), *((each.buffer, each.index) for each in self.statements)]
 

@@ -50,7 +50,7 @@ def emit_contraction(name: str, kernel: ContractionKernel, schedule: GemmSchedul
     else:
         is_thin = frame.values.index(rows) <= schedule.thin_rows
         # A thin product prepares nothing.
-        with frame.builder.when(is_thin & (frame.sharing_word() >= 0) if schedule.packs_a else is_thin):
+        with frame.builder.when(is_thin & (frame.take_sharing_word() >= 0) if schedule.packs_a else is_thin):
             thin()
         with frame.builder.when(~is_thin):
             blocked()

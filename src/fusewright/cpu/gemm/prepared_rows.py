@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fusewright.cpu.loops.emit import KernelFrame
-from fusewright.llvm.ssa import I8, Value
+from fusewright.llvm.ssa import BOOL, I8, Value
 
 
 class RowRun(NamedTuple):
@@ -34,7 +34,7 @@ class PreparedRows:
     ) -> None:
         self._frame, self._builder = frame, frame.builder
         self._room, self._place_of, self._prepare = room, place_of, prepare
-        self._pitch = frame.builder.max(word := frame.sharing_word(), -word)
+        self._pitch = frame.builder.max(word := frame.take_sharing_word(), -word)
         self.is_preparing = word < 0
         self._held = [frame.builder.variable(frame.builder.integer(-1)) for _ in ("batch", "first", "stop")]
 
@@ -46,9 +46,10 @@ class PreparedRows:
         builder = self._builder
         owners = self._room.advance(I8, (run.block - self._frame.thread) * self._pitch)
         place = builder.select(are_shared, self._place_of(owners, run.first - run.top), self._room)
-        batch, first, stop = (held.value.ne(each) for held, each in zip(self._held, run, strict=False))
-        for held, each in zip(self._held, run, strict=False):
-            held.value = each
-        with builder.when(self.is_preparing | (~are_shared & (batch | first | stop))):
+        is_held = builder.constant(BOOL, True)
+        for held, wanted in zip(self._held, (run.batch, run.first, run.stop), strict=True):
+            is_held &= held.value.eq(wanted)
+            held.value = wanted
+        with builder.when(self.is_preparing | ~(are_shared | is_held)):
             self._prepare(run, place)
         return place

@@ -58,8 +58,8 @@ class KernelFrame:
         self._arguments, self._argument_count = arguments, len(buffers) + len(kernel.symbols)
         self.shares_scratch = False
 
-    def sharing_word(self) -> Value:
-        """The further argument of a kernel that shares its scratch, as `KernelHandle` describes it."""
+    def take_sharing_word(self) -> Value:
+        """Makes this a kernel that shares its scratch, and gives the further argument that `KernelHandle` describes."""
         self.shares_scratch = True
         return self.builder.load(I64, self._arguments.advance(I64, self._argument_count))
 

@@ -48,7 +48,7 @@ _WORTH_A_VARIANT = 1 << 13
 
 def schedule(kernel: Kernel, target: Target) -> list[Variant]:
     """Symbolic sizes are taken to be of some length. An example that is short where that matters gets a variant too."""
-    kernel = woven(kernel, target)
+    kernel = woven(kernel)
     usual, examples = (vector_row_axis(kernel, target, estimate) for estimate in (typical, hint))
     long = _schedule(kernel, target, usual)
     if usual is not examples and hint(kernel.work) >= _WORTH_A_VARIANT:

@@ -33,7 +33,7 @@ def typical_extent(axis: Var) -> int:
     return max(typical(axis.extent), 1)
 
 
-def woven(kernel: Kernel, target: Target) -> Kernel:
+def woven(kernel: Kernel) -> Kernel:
     """Joins a last axis of two or four points to the one before, if vectors along that one would scatter their stores.
 
     Its loads then repeat a short pattern, as `cpu/periods.py` describes.

@@ -68,9 +68,7 @@ def emit_kernel(name: str, kernel: Kernel | Ordered, tiling: GpuSchedule) -> Tri
         sum(bool(stage.axes) for stage in tiling.stages),
         (),
     )
-    statements = [each for stage in tiling.stages for each in stage.statements]
-    roots = [value for each in statements for value in (each.value, *expr.lookup_values(each.index))]
-    roots += [value for axis in axes for value in expr.lookup_values(axis.extent)]
+    roots = [root for stage in tiling.stages for root in stage.roots]
     emitter = _KernelEmitter(
         kernel, tiling, TritonEmitter(pointers, roots, reports_bad_indices=kernel.reports_bad_indices)
     )

@@ -74,6 +74,8 @@ class NativeGpuProgram:
             status = _MarkedStatus(self._interpreter.faulting, self._device)
         try:
             results = self._run(arguments, (stream, status.address, status.mark))
+            if not status.waits:  # the last launch that can fault lies in a loop that had no turns
+                status.mark()
         except BaseException:
             status.mark()  # no kernel may be left that could write the status
             raise
