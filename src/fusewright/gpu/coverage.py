@@ -20,7 +20,7 @@ _LIBRARY_REASON = "the vendor's library does this on a GPU"
 _WORDS = (torch.int32, torch.int64)
 _ATOMICS = {Combine.SUM: (*_WORDS, torch.float32, torch.float64), Combine.MAX: _WORDS, Combine.MIN: _WORDS}
 
-# An H100 does ten instructions in the time that it moves a byte, and moves 6 MB in the time of a launch.
+# Estimated, not fitted: an H100 does about ten instructions for each byte that it moves, and moves 6 MB in a launch.
 PRICES = Prices(instruction=0.05, launch=3e6)
 
 # About two for each multiprocessor of a large GPU.

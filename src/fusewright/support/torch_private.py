@@ -91,7 +91,7 @@ NAMES = {
     "dynamo_frames": "torch._dynamo.symbolic_convert:tls",
     "init_logs": "torch._logging._internal:_init_logs",
 }
-# Only a build for GPUs has these. Their public forms take several microseconds.
+# Only a build for GPUs has these. Their public forms add Python to every call.
 GPU_NAMES = {"current_gpu": "torch:_C._cuda_getDevice", "current_stream_handle": "torch:_C._cuda_getCurrentRawStream"}
 
 HIGHER_ORDER_MODULES = ("torch._higher_order_ops", "torch._higher_order_ops.wrap")

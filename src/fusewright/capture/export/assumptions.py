@@ -65,10 +65,11 @@ def with_checked_assumptions(
 
 def warn_of_sizes_from_data(assumptions: Iterable[Assumption], *, stacklevel: int) -> None:
     """No version can be chosen by such a size, and to refuse it would stop the many models that only index by it."""
-    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+    known = torch_private.statically_known_true
     for each in (each for each in assumptions if each.is_squeeze):
-        if any(free_unbacked_symbols(size) and not statically_known_true(size != 1) for size in each.sizes):
+        if any(free_unbacked_symbols(size) and not known(size != 1) for size in each.sizes):
             warnings.warn(
                 f"{each.name}{each.place} meets a size that depends on data. A program keeps that dimension even where "
                 "it is 1 and eager drops it. Name only dimensions that are always 1, as in nonzero().squeeze(1)",

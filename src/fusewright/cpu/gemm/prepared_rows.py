@@ -16,6 +16,7 @@ class RowRun(NamedTuple):
     """The rows from `first` to `stop` of a matrix of the batch. They lie in the `block` that starts at row `top`."""
 
     batch: Value
+    matrix: Value  # its address, which is the same for all if A is broadcast
     first: Value
     stop: Value
     block: Value
@@ -36,7 +37,7 @@ class PreparedRows:
         self._room, self._place_of, self._prepare = room, place_of, prepare
         self._pitch = frame.builder.max(word := frame.take_sharing_word(), -word)
         self.is_preparing = word < 0
-        self._held = [frame.builder.variable(frame.builder.integer(-1)) for _ in ("batch", "first", "stop")]
+        self._held = [frame.builder.variable(frame.builder.integer(-1)) for _ in ("matrix", "first", "stop")]
 
     def are_shared(self, blocks: Value) -> Value:
         return self._pitch.ne(0) & (self._frame.threads >= blocks)
@@ -47,7 +48,7 @@ class PreparedRows:
         owners = self._room.advance(I8, (run.block - self._frame.thread) * self._pitch)
         place = builder.select(are_shared, self._place_of(owners, run.first - run.top), self._room)
         is_held = builder.constant(BOOL, True)
-        for held, wanted in zip(self._held, (run.batch, run.first, run.stop), strict=True):
+        for held, wanted in zip(self._held, (run.matrix, run.first, run.stop), strict=True):
             is_held &= held.value.eq(wanted)
             held.value = wanted
         with builder.when(self.is_preparing | ~(are_shared | is_held)):

@@ -125,7 +125,8 @@ class TileFrame:
             first = (top + in_column) * tile_rows
             end = builder.min(first + count * tile_rows, index(rows))
             if prepared is not None:
-                run = RowRun(batch, first, end, batch * blocks_down + top // block_height, top * tile_rows)
+                matrix = self.a(batch, builder.integer(0), builder.integer(0)).to(I64)
+                run = RowRun(batch, matrix, first, end, batch * blocks_down + top // block_height, top * tile_rows)
                 self.prepared_rows = prepared.find(run, are_shared)
             with nullcontext() if prepared is None else builder.when(~prepared.is_preparing):
                 width = builder.min(columns - column, nc)

@@ -35,7 +35,7 @@ def can_be_native(interpreter: GpuInterpreter) -> bool:
 
 
 class _MarkedStatus(Status):
-    """It keeps an event, since making one takes as long as a launch."""
+    """It keeps an event, so that a call makes none."""
 
     def __init__(self, launches: Sequence[Launch], device: torch.device) -> None:
         super().__init__(launches, streams.GpuStream(device))

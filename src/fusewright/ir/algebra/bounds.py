@@ -1,7 +1,5 @@
 """Proofs about the range of an index. A failed proof says nothing."""
 
-from collections.abc import Iterator
-
 from fusewright.ir.algebra.index import (
     Atom,
     Compound,
@@ -91,6 +89,7 @@ def _nonnegative_with_quotient(
 
 def _nonnegative_in_symbols(index: Index, loops: frozenset[Var]) -> bool:
     """Measured from their lower bounds the symbols are nonnegative, and so are such coefficients."""
+    needed = [least_to_run(loop.extent) for loop in loops if not isinstance(loop.extent, int)]
     shifted: Index = 0
     for monomial, factor in terms(index).items():
         parts = []
@@ -98,17 +97,18 @@ def _nonnegative_in_symbols(index: Index, loops: frozenset[Var]) -> bool:
             assert isinstance(symbol, Symbol)
             if symbol.low is None:
                 return False
-            parts.append(symbol + max([symbol.low, *_needed_to_run(loops, symbol)]))
+            parts.append(symbol + max([symbol.low, *(each[symbol] for each in needed if symbol in each)]))
         shifted += product(parts) * factor
     return all(factor >= 0 for factor in terms(shifted).values())
 
 
-def _needed_to_run(loops: frozenset[Var], symbol: Symbol) -> Iterator[int]:
-    """Least values of a symbol: a loop over `2 * n - 3` points has none unless `n` is at least 2."""
-    for loop in loops:
-        parts = terms(loop.extent)
-        if (slope := parts.get((symbol,), 0)) > 0 and parts.keys() <= {(symbol,), ()}:
-            yield -((parts.get((), 0) - 1) // slope)
+def least_to_run(extent: Index) -> dict[Atom, int]:
+    """The least value of an extent's one atom: a loop over `2 * n - 3` points has none unless `n` is at least 2."""
+    constant = terms(extent).get((), 0)
+    match list(terms(extent - constant).items()):
+        case [((atom,), factor)] if factor > 0:
+            return {atom: -((constant - 1) // factor)}
+    return {}
 
 
 def constant_range(index: Index) -> tuple[int, int] | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.bounds import nonnegative
+from fusewright.ir.algebra.bounds import least_to_run, nonnegative
 from fusewright.ir.algebra.index import (
     Atom,
     Compound,
@@ -45,14 +45,8 @@ class Nest:
         self._intervals: dict[Atom, Interval] = {}
         self._proofs: dict[Index, bool] = {}
         for extent in self._extents:
-            self._learn(extent)
-
-    def _learn(self, extent: Index) -> None:
-        """An extent such as `n - 2` raises the least value of `n`."""
-        constant = terms(extent).get((), 0)
-        match list(terms(extent - constant).items()):
-            case [((atom,), factor)] if factor > 0:
-                least, known = -((constant - 1) // factor), self._low(atom)
+            for atom, least in least_to_run(extent).items():
+                known = self._low(atom)
                 self._lows[atom] = least if known is None else max(least, known)
 
     def _low(self, atom: Atom) -> int | None:

@@ -31,6 +31,11 @@ class Geometry:
     dilation: Sequence[Index]
     groups: Index
 
+    @property
+    def has_phases(self) -> bool:
+        """Whether, transposed, results that lie a known stride apart take the same taps of neighbouring pixels."""
+        return all(isinstance(each, int) for each in self.strides) and all(each == 1 for each in self.dilation)
+
     def moves(self, image: Strided) -> tuple[list[Index], list[Index]]:
         """How far apart in the memory of a padded image the windows lie, and the taps of one."""
         steps, gaps = (

@@ -30,7 +30,7 @@ _WOVEN_STRIDES = (2, 4)
 
 def suits_planar_loops(x: Strided, filters: Strided, geometry: Geometry, sizes: Sequence[Index]) -> bool:
     """`filters` is `[group, filter, channel, *tap]`. More terms would be worth two changes of layout."""
-    if not all(isinstance(each, int) for each in geometry.strides) or any(each != 1 for each in geometry.dilation):
+    if not geometry.has_phases:
         return False
     terms = hint(filters.sizes[2]) * math.prod(_turns(filters, geometry))
     fills_lanes = is_planar(x) and geometry.strides[-1] in _WOVEN_STRIDES and typical(sizes[-1]) >= SHORTEST_USEFUL_ROW

@@ -75,7 +75,7 @@ def _overlaps_widely(filters: Strided, geometry: Geometry) -> bool:
 
 def _suits_phases(filters: Strided, geometry: Geometry) -> bool:
     """Each phase is a kernel of its own. They pay where patches would take long to store, beside making them."""
-    if not all(isinstance(each, int) for each in geometry.strides) or any(each != 1 for each in geometry.dilation):
+    if not geometry.has_phases:
         return False
     _, per_group, depth, *window = map(hint, filters.sizes)
     phases = math.prod(map(min, map(hint, geometry.strides), window))
