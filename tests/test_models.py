@@ -8,7 +8,16 @@ from benchmarks.harness import check_outputs
 from benchmarks.zoo import MODELS
 
 
-@pytest.mark.parametrize("name", ["minilm-sentence", "distilgpt2-prefill", "smollm2-decode", "resnet50", "vit-base"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "minilm-sentence",
+        pytest.param("distilgpt2-prefill", marks=pytest.mark.slow),
+        pytest.param("smollm2-decode", marks=pytest.mark.slow),
+        "resnet50",
+        pytest.param("vit-base", marks=pytest.mark.slow),
+    ],
+)
 @torch.no_grad()
 def test_matches_eager_in_a_tight_arena(name):
     model, args, _ = MODELS[name]()

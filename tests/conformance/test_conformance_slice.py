@@ -47,7 +47,14 @@ def test_a_slice_that_is_all_excluded_is_not_green():
 
 @pytest.mark.parametrize(
     ("name", "dynamic"),
-    [("bert", True), ("gemma2", False), ("t5", False), ("mixtral", True), ("convnext", False), ("wav2vec2", False)],
+    [
+        ("bert", True),
+        ("gemma2", False),
+        pytest.param("t5", False, marks=pytest.mark.slow),
+        pytest.param("mixtral", True, marks=pytest.mark.slow),
+        ("convnext", False),
+        ("wav2vec2", False),
+    ],
 )
 def test_architecture(name, dynamic):
     architectures.check(name, dynamic=dynamic)

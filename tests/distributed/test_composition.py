@@ -110,6 +110,7 @@ def check_tensor_parallelism():
         assert_close(attention(q, q, q, group=mesh["context"]).full_tensor(), wanted)
 
 
+@pytest.mark.slow
 def test_tensor_parallelism_on_a_mesh(world):
     world(4)(check_tensor_parallelism)
 
@@ -170,6 +171,7 @@ def test_a_trace_sees_the_context_in_branches_checkpoints_and_fused_layers(world
     world(2)(check_tracing_through_the_context)
 
 
+@pytest.mark.slow
 def test_the_example_matches_one_process():
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     sizes = ["--length=64", "--steps=3", "--layers=1", "--width=128"]

@@ -73,8 +73,8 @@ def check_one(how, is_causal, layout, exchange, **case):
         (2, "eager", False, "contiguous", "ring", {"keys": 3, "scale": 4.0}),
         (3, "eager", True, "head_tail", "ring", {"dtype": torch.bfloat16, "transposed": True}),
         (3, "eager", True, "contiguous", "all_gather", {}),
-        (4, "compiled", True, "head_tail", "ring", {"shared": 4, "batch": 1}),
-        (4, "eager", True, "contiguous", "ring", {"shared": 1}),
+        pytest.param(4, "compiled", True, "head_tail", "ring", {"shared": 4, "batch": 1}, marks=pytest.mark.slow),
+        pytest.param(4, "eager", True, "contiguous", "ring", {"shared": 1}, marks=pytest.mark.slow),
     ],
 )
 def test_generated_kernels_equal_unsharded_attention(world, ranks, how, is_causal, layout, exchange, case):

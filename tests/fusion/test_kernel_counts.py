@@ -138,7 +138,7 @@ def test_compile_work_is_near_linear(shape):
     assert long < 5.5 * short
 
 
-@pytest.mark.parametrize("shape", ["chain", "diamonds"])
+@pytest.mark.parametrize("shape", [pytest.param("chain", marks=pytest.mark.slow), "diamonds"])
 def test_thousands_of_ops_need_no_deep_recursion(shape):
     fn, x = repeated(STEPS[shape], 1000), torch.randn(16, 16)
     (result,) = loader.load(compilation_of(fn, x), trusts_layouts=False)([x])

@@ -61,7 +61,9 @@ def padded_batch():
     return prompt_of(11, 3) * mask, mask.long()
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(each, marks=pytest.mark.slow) if each in ("qwen3", "gemma2") else each for each in CONFIGS]
+)
 def test_greedy_tokens_are_those_of_transformers(kind):
     model, generator = compiled(kind)
     padded = [each[-generator.batch_size :] for each in padded_batch()]
@@ -247,7 +249,12 @@ def test_a_released_archive_writes_what_its_model_did():
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "most"), [("llama", "int8", 0.1), ("mixtral", "int4", 0.6), ("gpt2", "bfloat16", 0.05)]
+    ("kind", "name", "most"),
+    [
+        ("llama", "int8", 0.1),
+        pytest.param("mixtral", "int4", 0.6, marks=pytest.mark.slow),
+        pytest.param("gpt2", "bfloat16", 0.05, marks=pytest.mark.slow),
+    ],
 )
 def test_prompt_and_decoding_share_one_copy_of_the_rounded_weights(kind, name, most):
     model, prompt = make_model(kind, initializer_range=0.05), prompt_of(9)
@@ -264,7 +271,9 @@ def test_prompt_and_decoding_share_one_copy_of_the_rounded_weights(kind, name, m
     assert "lm_head.weight" in [each.name for each in generator.report.weights]
 
 
-@pytest.mark.parametrize("repository", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    "repository", ["distilbert/distilgpt2", pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.slow)]
+)
 def test_pretrained_models_write_the_same_text(repository):
     model = transformers.AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
     prompt = transformers.AutoTokenizer.from_pretrained(repository)("The sky is blue because", return_tensors="pt")

@@ -58,8 +58,8 @@ def test_each_artifact_alone(log, artifact):
     ("source", "environment"),
     [
         (f"import torch; {COMPILE}", {"TORCH_LOGS": ",".join(ARTIFACTS)}),
-        (f"import torch; {SET_LOGS}; {COMPILE}", {}),
-        (f"import fusewright, torch; {SET_LOGS}; {COMPILE}", {}),
+        pytest.param(f"import torch; {SET_LOGS}; {COMPILE}", {}, marks=pytest.mark.slow),
+        pytest.param(f"import fusewright, torch; {SET_LOGS}; {COMPILE}", {}, marks=pytest.mark.slow),
     ],
     ids=["environment", "set_logs before import", "set_logs after import"],
 )

@@ -94,6 +94,7 @@ def test_each_instruction_set_of_this_cpu_gives_the_same_answers(mixed, for_this
 
 
 @on_x86
+@pytest.mark.slow
 def test_the_code_for_avx512_reads_the_shared_weights_rightly_on_any_x86(mixed, tmp_path, monkeypatch):
     """LLVM splits its vectors for AVX2, and what only AVX-512 has is emulated."""
     narrow = fusewright.llvm.target.named_targets()["avx2"]

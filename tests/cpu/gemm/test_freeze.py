@@ -154,8 +154,8 @@ def test_new_storage_at_the_old_address_packs_again():
     "change",
     [
         lambda block: block.load_state_dict(Block().state_dict()),
-        lambda block: block.load_state_dict(Block().state_dict(), assign=True),
-        lambda block: block.to(torch.bfloat16).float(),
+        pytest.param(lambda block: block.load_state_dict(Block().state_dict(), assign=True), marks=pytest.mark.slow),
+        pytest.param(lambda block: block.to(torch.bfloat16).float(), marks=pytest.mark.slow),
         lambda block: torch.utils.swap_tensors(block.up.weight, block.gate.weight),
     ],
     ids=["load", "assign", "to", "swap"],
