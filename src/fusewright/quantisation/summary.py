@@ -11,6 +11,7 @@ class WeightReport:
     format: str
     bytes: int
     error: float
+    reason: str | None = None  # why it is wider than was asked for
 
     def __str__(self) -> str:
         return f"{self.name}: {self.format}, {self.bytes:,} bytes, error {self.error:.2%}"

@@ -11,7 +11,7 @@ from torch import fx
 
 from fusewright import loader, pipeline
 from fusewright.capture.dynamo.batched import admitting_batched_gradients
-from fusewright.capture.dynamo.quantised import QuantisedProgram
+from fusewright.capture.dynamo.quantised import quantised
 from fusewright.capture.dynamo.warm import Entry, WarmStart
 from fusewright.capture.dynamo.weights import Weight, weights_of
 from fusewright.capture.functional import trace_functional
@@ -20,8 +20,6 @@ from fusewright.capture.passes.encoder_padding import has_padded_encoder, warn_o
 from fusewright.capture.passes.overlap import mutation_overlaps, traced_apart
 from fusewright.capture.passes.unfold import writes_through_unfold
 from fusewright.capture.passes.unfused import Reporter, first_jagged, keeping_tangents, log_unfused, unfused
-from fusewright.capture.quantise.graphs import further_parts, with_rounded_inputs
-from fusewright.capture.quantise.plan import plan_quantisation
 from fusewright.host.ir import returns_only_fresh_static_tensors
 from fusewright.ir.origin import Origin
 from fusewright.llvm.target import Target, host_target
@@ -63,12 +61,11 @@ def backend(
         if weights is None:
             warnings.warn("quantize leaves a graph that records gradients as it is; use torch.no_grad()", stacklevel=1)
             return compile_graph(graph, is_forward, None)
-        # A buffer may be a cache, which another graph writes.
-        names = {at: [each.name] for at, each in weights.items() if each.is_parameter}
-        plan = plan_quantisation(graph.graph, names, chosen.quantize, target)
-        rounded, own = with_rounded_inputs(graph, plan), len(graph.graph.find_nodes(op="placeholder"))
-        made = compile_graph(rounded, True, [*weights, *range(own, own + len(further_parts(plan)))])
-        return made._replace(run=QuantisedProgram(made.run, graph, plan, weights))
+        return Compiled(
+            quantised(
+                graph, weights, chosen.quantize, target, lambda each, frozen: compile_graph(each, True, frozen).run
+            )
+        )
 
     def compile_graph(graph: fx.GraphModule, is_forward: bool, frozen: Collection[int] | None) -> Compiled:
         compilation = pipeline.compile_graph(

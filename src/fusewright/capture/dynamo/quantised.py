@@ -2,15 +2,16 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from fusewright.capture.quantise.graphs import further_parts
+from fusewright.capture.dynamo.weights import Weight
+from fusewright.capture.quantise.graphs import further_parts, with_rounded_inputs
 from fusewright.capture.quantise.observe import Observer
-from fusewright.capture.quantise.plan import Choice, Plan
+from fusewright.capture.quantise.plan import Choice, Plan, plan_quantisation
 from fusewright.capture.quantise.rounding import (
     Part,
     Rounded,
@@ -20,11 +21,29 @@ from fusewright.capture.quantise.rounding import (
 from fusewright.runtime.frozen import PerWeights, Runner
 from fusewright.runtime.threads import fork_safe
 from fusewright.support import torch_private
+from fusewright.support.options import Quantize
 from fusewright.support.progress import with_progress
 from fusewright.support.trace import Trace
+from fusewright.targets import AnyTarget
 
 # Shared by all graphs. An entry lives only as long as some program holds it for weights that still exist.
 _rounded: weakref.WeakValueDictionary[object, Rounded] = weakref.WeakValueDictionary()
+
+
+def quantised(
+    graph: fx.GraphModule,
+    weights: Mapping[int, Weight],
+    quantize: Quantize,
+    target: AnyTarget,
+    compile_graph: Callable[[fx.GraphModule, Collection[int]], Runner],
+) -> Runner:
+    """Runs an inference graph with its parameters rounded. `compile_graph` takes a graph and its frozen inputs."""
+    # A buffer may be a cache, which another graph writes.
+    names = {at: [each.name] for at, each in weights.items() if each.is_parameter}
+    plan = plan_quantisation(graph.graph, names, quantize, target)
+    own = len(graph.graph.find_nodes(op="placeholder"))
+    main = compile_graph(with_rounded_inputs(graph, plan), [*weights, *range(own, own + len(further_parts(plan)))])
+    return QuantisedProgram(main, graph, plan, weights)
 
 
 class QuantisedProgram:

@@ -88,7 +88,12 @@ def read_rounded(data: Json) -> list[WeightReport]:
     """Version 1 has none."""
     entries = _items(data, "rounded", limits.LEAVES) if "rounded" in data else []
     kinds = {"name": str, "format": str, "bytes": int, "error": float}
-    return [WeightReport(*(expect(each[key], kind, key) for key, kind in kinds.items())) for each in entries]
+    reports = []
+    for entry in entries:
+        facts = {key: expect(entry[key], kind, key) for key, kind in kinds.items()}
+        reason = entry.get("reason")
+        reports.append(WeightReport(**facts, reason=None if reason is None else expect(reason, str, "reason")))
+    return reports
 
 
 def read_specialised(data: Json, signature: Signature) -> list[Symbols]:
