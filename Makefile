@@ -1,22 +1,41 @@
 PYTHON ?= python3
 JOBS ?= 2
-BIN := .venv/bin
-INSTALLED := .venv/.installed
+VENV := .venv
+PINS := -c constraints.txt
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+QEMU := $(BIN)/qemu-aarch64
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(JOBS) --dist loadfile -rfEs
 
-.PHONY: demo test test-slow bench fuzz conformance test-gpu bench-gpu
+.PHONY: demo lint test test-quick test-slow test-newest test-oldest pytest bench fuzz conformance test-gpu bench-gpu
 
 demo: $(INSTALLED)
 	$(BIN)/fusewright demo
 
-test: $(INSTALLED)
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-test-slow: $(INSTALLED)
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile -m slow
+test: lint pytest
+
+pytest: $(QEMU)
+	$(PYTEST)
+
+test-quick: lint $(QEMU)
+	$(PYTEST) -m "not slow"
+
+test-slow: $(QEMU)
+	$(PYTEST) -m slow
+
+# These two test other releases of PyTorch, each in a venv of its own. The first looks for newer packages at every run.
+test-newest:
+	rm -f .venv-newest/.installed
+	$(MAKE) pytest VENV=.venv-newest PINS="--upgrade --upgrade-strategy eager"
+
+test-oldest:
+	$(MAKE) pytest VENV=.venv-oldest PINS="'torch==2.11.*'"
 
 bench: $(INSTALLED)-bench
 	$(BIN)/python -m benchmarks all --publish
@@ -34,11 +53,14 @@ test-gpu:
 bench-gpu:
 	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu --publish
 
+$(QEMU): | $(INSTALLED)
+	sh tools/fetch_qemu.sh $(VENV) || echo "QEMU could not be fetched with apt. Unless it is installed, its tests will say so."
+
 $(INSTALLED)-bench: $(INSTALLED)
-	$(BIN)/pip install -c constraints.txt -e ".[bench]"
+	$(BIN)/pip install $(PINS) -e ".[bench]"
 	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e ".[dev]"
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install $(PINS) -e ".[dev]"
 	touch $@

@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 import torch
-from built import ARM
 from helpers import extent
+from programs import on_arm
 
 from fusewright.host.emit.records import Record
 from fusewright.host.ir import Launch
@@ -57,12 +57,13 @@ def _library(text, target):
 
 def call(function, target, enter, *arguments):
     """The arguments are integers or `memory`. `enter` takes a record of them, and emits the call of the function."""
+    emulator = on_arm(CPUS[target.name])
     builder = Builder(target, "entry", [PTR], None)
     enter(builder, Record(builder.parameters[0]))
     library = _library(module_text([function, builder.finish()]), target)
     blocks = [each for each in arguments if not isinstance(each, int)]
     words = [str(each) if isinstance(each, int) else f"@{len(each)}" for each in arguments]
-    command = [*ARM, "-cpu", CPUS[target.name], library.with_name("driver"), library, *words]
+    command = [*emulator, library.with_name("driver"), library, *words]
     done = subprocess.run(command, input=b"".join(blocks), stdout=subprocess.PIPE, check=True, timeout=300)
     written = io.BytesIO(done.stdout)
     for block in blocks:

@@ -11,8 +11,6 @@ from torch.utils import _pytree as pytree
 from fusewright.standalone.linker import zig_cc
 from fusewright.standalone.platforms import find_platform
 
-ARM = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
-
 
 def module_in(folder, name="model"):
     return SimpleNamespace(**runpy.run_path(str(folder / f"{name}.py")))

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from built import compile_c, module_in, run_example
+from programs import under_valgrind
 from typer.testing import CliRunner
 
 from fusewright.cli.main import app
@@ -95,8 +96,8 @@ def test_a_setting_that_the_library_cannot_follow_stops_the_build(chat, tmp_path
 
 
 def test_the_c_example_prints_each_token_and_leaks_nothing(chat):
-    prompt, valgrind = prompt_of(11), ["valgrind", "-q", "--error-exitcode=9", "--leak-check=full"]
-    done, (whole,) = run_example(compile_c(chat[2]), [prompt], valgrind, ["12"])
+    prompt = prompt_of(11)
+    done, (whole,) = run_example(compile_c(chat[2]), [prompt], under_valgrind(), ["12"])
     wanted = chat[0].generate(prompt, max_new_tokens=12).numpy()
     assert (done.returncode, done.stderr) == (0, "") and np.array_equal(whole, wanted)
     assert list(map(int, done.stdout.split())) == wanted[0, 11:].tolist()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from built import compile_c
+from programs import under_valgrind
 from torch import nn
 from torch.export import Dim
 
@@ -42,10 +43,13 @@ def test_two_libraries_in_one_process_are_used_and_misused_without_a_stray_acces
     fusewright.compile(Second(), torch.ones(4)).build(tmp_path, name="second")
     shutil.copy(Path(__file__).with_name("interface_check.c"), tmp_path)
     check = compile_c(tmp_path, "interface_check.c", ["first", "second"])
-    valgrind = ["valgrind", "-q", "--error-exitcode=9", "--leak-check=full", "--fair-sched=yes"]
-    for command in ([check], [*valgrind, "--errors-for-leak-kinds=all", "--show-leak-kinds=all", check]):
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+
+    def run(*before):
+        done = subprocess.run([*before, check], cwd=tmp_path, capture_output=True, text=True, timeout=300)
         assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+    run()
+    run(*under_valgrind(), "--fair-sched=yes", "--errors-for-leak-kinds=all", "--show-leak-kinds=all")
 
 
 def _formula(rng, depth):

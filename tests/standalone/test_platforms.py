@@ -8,7 +8,8 @@ import emulation
 import lief
 import pytest
 import torch
-from built import ARM, assert_close, compile_c, module_in, run_example
+from built import assert_close, compile_c, module_in, run_example
+from programs import on_arm, qemu
 from torch import nn
 
 import fusewright
@@ -74,8 +75,8 @@ def test_arm_gives_the_same_answers_with_each_instruction_set(mixed, tmp_path):
         compile_c(tmp_path, f"{name}.c", target="linux-aarch64", output=name) for name in ("example", "choice")
     )
     for cpu, instruction_set in {"cortex-a53": "neon", "neoverse-n1": "neon-dotprod", "max": "neon-i8mm"}.items():
-        assert run_example(choice, [], [*ARM, "-cpu", cpu])[0].stdout.strip() == instruction_set
-        done, results = run_example(example, arguments, [*ARM, "-cpu", cpu])
+        assert run_example(choice, [], on_arm(cpu))[0].stdout.strip() == instruction_set
+        done, results = run_example(example, arguments, on_arm(cpu))
         assert done.returncode == 0, done.stderr
         assert_close(results, wanted)
     _check_linux(tmp_path)
@@ -116,11 +117,11 @@ def test_the_code_for_avx512_reads_the_shared_weights_rightly_on_any_x86(mixed, 
 @on_x86
 def test_an_older_cpu_gets_older_code_or_an_error(mixed, for_this_machine):
     example, env = compile_c(for_this_machine), os.environ | {"FUSEWRIGHT_TARGET": "avx512"}
-    done, results = run_example(example, mixed[1], ["qemu-x86_64", "-cpu", "Haswell"], env=env)
+    done, results = run_example(example, mixed[1], [qemu("x86_64"), "-cpu", "Haswell"], env=env)
     assert done.returncode == 0, done.stderr
     assert_close(results, mixed[2])
     for cpu in ("qemu64", "Nehalem", "IvyBridge"):
-        done, _ = run_example(example, mixed[1], ["qemu-x86_64", "-cpu", cpu])
+        done, _ = run_example(example, mixed[1], [qemu("x86_64"), "-cpu", cpu])
         assert done.returncode == 1 and "needs a CPU with AVX2" in done.stderr
 
 
