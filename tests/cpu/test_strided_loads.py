@@ -121,6 +121,18 @@ def test_short_patterns_are_woven_from_plain_loads(name, target):
         assert "masked.scatter" not in check_between_guard_pages(lambda x: (WOVEN[name](x),), x, target)
 
 
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+@pytest.mark.parametrize("period", [2, 4])
+def test_a_tail_that_is_shorter_than_its_pattern_is_not_gathered(period, target):
+    """Every vector divides 64, so these are the tails on each target."""
+
+    def fn(x):
+        repeated = x.repeat_interleave(period)
+        return tuple(repeated[-64 - tail :] * 2 for tail in (1, 2, 3, 4))
+
+    assert "masked.gather" not in check_between_guard_pages(fn, torch.randn(40), target)
+
+
 def test_a_woven_tail_of_any_length():
     def fn(x):
         return x.repeat_interleave(2)[1:] * 2, torch.stack([x, -x, x * x, x], -1)

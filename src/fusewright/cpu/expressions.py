@@ -155,6 +155,8 @@ class ExpressionEmitter:
         element = dtypes.memory_type(buffer.dtype)
         if buffer not in self.interleaving and (period := self._period(index)) is not None:
             assert self.lanes is not None
+            if self.lanes.count <= period.length:
+                return self._load_lane_by_lane(buffer, index)
             count, runs = self.lanes.count // period.length, []
             for lane in range(period.length):
                 pointer = self.pointers[buffer].advance(element, self._in_lane(index, lane))
@@ -166,11 +168,22 @@ class ExpressionEmitter:
         return self._load_run(buffer, pointer, step, self.lanes.count, self.lanes.mask)
 
     def _period(self, index: Index) -> Period | None:
-        """None too for an index that is one even run."""
-        if self.lanes is None or coefficient(index, self.lanes.axis) is not None:
+        """The pattern that an index repeats across the lanes. None too for an index that is one even run."""
+        if self.lanes is None or self.lanes.count == 1 or coefficient(index, self.lanes.axis) is not None:
             return None
-        period = period_of(index, self.lanes.axis)
-        return period if period is not None and self.lanes.count > period.length else None
+        return period_of(index, self.lanes.axis)
+
+    def _load_lane_by_lane(self, buffer: Buffer, index: Index) -> Value:
+        """Loads a vector that is too short to weave, as the tail of a loop may be."""
+        assert self.lanes is not None
+        element = dtypes.memory_type(buffer.dtype)
+        count, mask = self.lanes.count, self.lanes.mask
+        loaded = self.builder.constant(element.times(count), 0)
+        for lane in range(count):
+            pointer = self.pointers[buffer].advance(element, self._in_lane(index, lane))
+            is_active = None if mask is None else mask.shuffle([lane] * count)
+            loaded = loaded.with_lane(lane, self._load_run(buffer, pointer, 0, count, is_active).lane(0))
+        return loaded
 
     def _mask_of_run(self, first: int, period: Period) -> Value | None:
         if (lanes := self.lanes) is None or lanes.mask is None:
@@ -194,9 +207,9 @@ class ExpressionEmitter:
         )
 
     def _nonnegative(self, index: Index) -> Value:
-        if (period := self._period(index)) is None or period.step:
+        period = self._period(index)
+        if self.lanes is None or period is None or period.step or self.lanes.count <= period.length:
             return self.index(index) >= 0
-        assert self.lanes is not None
         count = self.lanes.count // period.length
         return self._woven([(self._in_lane(index, lane) >= 0).splat(count) for lane in range(period.length)])
 
