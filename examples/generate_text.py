@@ -1,6 +1,6 @@
 """A streaming chat with a small language model. The first run compiles it, and later ones load the archive.
 
-pip install transformers
+pip install 'transformers>=5'
 python examples/generate_text.py                          # type a message; an empty line ends the chat
 python examples/generate_text.py "Why is the sky blue?"   # or give the messages here
 """

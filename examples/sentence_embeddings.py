@@ -1,6 +1,6 @@
 """Sentence embeddings from a hub model: compiled once for any batch and length, and served from a thread pool.
 
-pip install transformers
+pip install 'transformers>=5'
 python examples/sentence_embeddings.py "How do I make my model faster?"
 """
 
