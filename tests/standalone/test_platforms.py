@@ -9,6 +9,7 @@ import lief
 import pytest
 import torch
 from built import assert_close, compile_c, module_in, run_example
+from contraction_checks import RUNNABLE_TARGETS
 from programs import on_arm, qemu
 from torch import nn
 
@@ -47,7 +48,10 @@ class Mixed(nn.Module):
 def mixed():
     torch.manual_seed(0)
     model, arguments = Mixed().eval(), (torch.randn(2, 3, 33, 37), torch.randn(2, 19, 64))
-    program = fusewright.compile(model, arguments, quantize=FORMATS.get)
+    # A Program would round activations on a CPU that multiplies bfloat16, and no built library does.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FUSEWRIGHT_TARGET", RUNNABLE_TARGETS[-1])
+        program = fusewright.compile(model, arguments, quantize=FORMATS.get)
     with torch.no_grad():
         wanted = list(program(*arguments))
         torch.testing.assert_close(wanted[:2], list(model(*arguments)[:2]))
