@@ -286,6 +286,12 @@ def test_loops_branches_and_random_numbers_run_and_an_endless_loop_can_be_interr
     assert "interrupted" in str(endless.exception())
 
 
+needs_sized_slices = pytest.mark.skipif(
+    torch.__version__ < (2, 13), reason="tracing leaves the size of such a slice unknown, so the build is refused"
+)
+
+
+@needs_sized_slices
 def test_a_dimension_that_only_odd_sizes_leave_empty_does_not_stop_the_build(tmp_path):
     def blocks(x, y):
         return x.flatten()[: x.numel() // y.shape[0]].amax(0), x[: x.shape[0] // y.shape[0]] @ y.T
@@ -309,6 +315,7 @@ def on_numbers(x, count, labels):
     return padded, resized, x * (1 / (rows - 3)) + rows**-0.3, torch.arange(side), *picked, torch.sym_sqrt(rows)
 
 
+@needs_sized_slices
 def test_what_python_computes_from_sizes_and_asserts_is_built_too(tmp_path):
     labels, shapes = torch.tensor([4, 0]), ({0: Dim.AUTO}, Dim.DYNAMIC, None)
     program = fusewright.compile(on_numbers, (torch.randn(10, 6), 3, labels), dynamic_shapes=shapes)

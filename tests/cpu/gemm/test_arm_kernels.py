@@ -25,6 +25,7 @@ TARGET_OF_ROW = {
     "portable-int8": "neon",
 }
 ROWS, DEPTH = 29, 203  # Both leave some over.
+needs_unsigned_int_mm = pytest.mark.skipif(torch.__version__ < (2, 13), reason="its _int_mm takes only int8")
 
 
 def products(row, multiply, make, frozen=False):
@@ -66,7 +67,7 @@ def test_bfloat16(monkeypatch):
         assert relative_error(result, a.double() @ b.double()) < ERRORS["bfloat16"][1]
 
 
-@pytest.mark.parametrize("name", ["uint8", "int8"])
+@pytest.mark.parametrize("name", [pytest.param("uint8", marks=needs_unsigned_int_mm), "int8"])
 @pytest.mark.parametrize("family", ["neon-i8mm", "portable"])
 def test_bytes_are_exact_up_to_their_limits(family, name):
     def make(*shapes):
