@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -100,6 +101,7 @@ SETTINGS = [
     {"do_sample": True, "top_k": None, "temperature": 5.0, "num_beams": 1, "use_cache": True},
     {"generation_config": transformers.GenerationConfig(max_new_tokens=4, do_sample=True, top_k=3), "top_k": 9},
     {"logits_processor": [transformers.NoRepeatNGramLogitsProcessor(1)]},
+    {"repetition_penalty": 1.7, "logits_processor": [transformers.RepetitionPenaltyLogitsProcessor(0.8)]},
     {"stopping_criteria": [lambda tokens, _: tokens[:, -1] % 5 == 0], "eos_token_id": 3},
 ]
 
@@ -111,6 +113,47 @@ def test_each_setting_gives_the_same_tokens_from_the_same_seed(settings):
         torch.manual_seed(3)
         found.append(each.generate(tokens, attention_mask=mask, **copy.deepcopy(settings)))
     assert torch.equal(*found) and found[1].is_contiguous()
+
+
+class OwnPenalty(transformers.RepetitionPenaltyLogitsProcessor):
+    """A subclass replaces nothing."""
+
+
+class Reversal:
+    """Where it stands in the order shows in the scores, even beside a processor that only forbids tokens."""
+
+    def __call__(self, input_ids, scores):
+        return scores.flip(1) + 1
+
+
+def test_given_processors_replace_built_ins_and_keep_the_order_of_transformers():
+    (model, generator), (tokens, mask), draw = compiled("llama"), padded_batch(), random.Random(0)
+    processors = [
+        *(transformers.RepetitionPenaltyLogitsProcessor(each) for each in (1.05, 3.0)),
+        *(transformers.MinLengthLogitsProcessor(13, [4, 5]), transformers.MinNewTokensLengthLogitsProcessor(11, 1, 6)),
+        *(transformers.TemperatureLogitsWarper(2.0), transformers.TopKLogitsWarper(60)),
+        *(transformers.TopPLogitsWarper(0.97), OwnPenalty(1.4), Reversal()),
+    ]
+    choices = {
+        "repetition_penalty": [1.0, 1.6],
+        "eos_token_id": [None, [7, 8], [7, 8]],
+        "min_length": [0, 14],
+        "min_new_tokens": [None, 0, 3],
+        "do_sample": [False, True],
+        "temperature": [1.0, 0.7],
+        "top_k": [0, 40],
+        "top_p": [1.0, 0.9],
+    }
+    for seed in range(150):
+        settings = {name: draw.choice(values) for name, values in choices.items()}
+        settings |= {"logits_processor": draw.choices(processors, k=draw.randint(1, 5)), "max_new_tokens": 4}
+        found = []
+        for each in (generator, model):
+            torch.manual_seed(seed)
+            options = {"attention_mask": mask, "return_dict_in_generate": True, "output_scores": True}
+            found.append(each.generate(tokens, **options, **settings))
+        assert torch.equal(found[0].sequences, found[1].sequences), settings
+        torch.testing.assert_close(found[0].scores, found[1].scores, atol=2e-3, rtol=1e-3)
 
 
 def test_a_streamer_hears_the_prompt_each_token_and_the_end():
@@ -220,6 +263,13 @@ def test_models_that_do_not_fit_are_refused_by_their_cause():
     model = make_model("llama")
     model.model.norm.register_forward_hook(lambda _, inputs, result: result + inputs[0].sum(1, keepdim=True))
     with pytest.raises(fusewright.FusewrightError, match="other logits"):
+        Generator.compile(model)
+
+
+def test_an_old_transformers_is_refused_by_its_version(monkeypatch):
+    model = make_model("llama")
+    monkeypatch.setattr("transformers.__version__", "4.57.1")
+    with pytest.raises(fusewright.FusewrightError, match=r"needs transformers 5 or later.* 4\.57\.1"):
         Generator.compile(model)
 
 

@@ -7,12 +7,12 @@ import torch
 from torch.export import Dim
 
 from fusewright.capture.export.model import Model
-from fusewright.capture.export.signature import Signature
+from fusewright.capture.export.signature import Dimension, Signature
+from fusewright.capture.export.size_regions import Region, uncovered
 from fusewright.generation.settings import entries_of
-from fusewright.generation.step import CachedModel
 from fusewright.serving.instance import plain_inference, tracing
 from fusewright.serving.program import Program, compile_with
-from fusewright.support.errors import ArgumentError, CaptureError
+from fusewright.support.errors import ArgumentError, CaptureError, FusewrightError
 from fusewright.support.options import Quantize
 
 # A prompt is read so many tokens at a time, which bounds the memory for its activations.
@@ -20,25 +20,31 @@ CHUNK = 256
 _TYPICAL_CHUNK = 128
 # Export takes no size for dynamic whose range is narrower.
 _LEAST_ROOM = 4
+_OLDEST_TRANSFORMERS = 5
 
 
 def compile_step(
     model: Any, max_length: int, batch_size: int, quantize: Quantize, threads: int | None
 ) -> tuple[Program, dict[str, Any]]:
     """The program, and the facts that a Generator needs besides."""
+    _check_transformers()
+    from fusewright.generation.step import CachedModel  # which imports what an older transformers lacks
+
     with tracing.held, torch.inference_mode(False), plain_inference():
         cached = CachedModel(model, max_length)
         room = max(cached.limit, _LEAST_ROOM)
         count = min(_TYPICAL_CHUNK, room // 2)
         rows, length = min(batch_size, 2), min(2 * count + 1, room - 1)
-        tokens, mask = torch.zeros(rows, count, dtype=torch.int64), torch.ones(rows, length, dtype=torch.bool)
+        tokens, positions, _ = cached.some_text(rows, count)
+        mask = torch.ones(rows, length, dtype=torch.bool)
         # With a spare place, the filled part is never the whole, which tracing would take for a special case.
         cache = cached.empty_cache(rows, room + 1)
         by_row = {0: Dim.DYNAMIC(min=1, max=max(batch_size, _LEAST_ROOM))} if batch_size > 1 else {}
         new, whole = ({**by_row, 1: Dim.DYNAMIC(min=1, max=most)} for most in (min(CHUNK, room), room))
         with cached.for_inference():
             cached.check_step()
-            arguments, sizes = (tokens, tokens.clone(), mask, cache), (new, new, whole, [by_row] * len(cache))
+            cached.check_late_position()
+            arguments, sizes = (tokens, positions, mask, cache), (new, new, whole, [by_row] * len(cache))
             program = compile_with(
                 cached.step(),
                 arguments,
@@ -46,31 +52,47 @@ def compile_step(
                 sizes,
                 threads,
                 quantize,
-                adjust=lambda captured: _with_decoding(captured, batch_size),
+                adjust=lambda captured: _with_decoding(captured, cached.limit, batch_size),
             )
     facts = {"max_length": cached.limit, "batch_size": batch_size, "chunk": CHUNK, "vocabulary": cached.vocabulary}
     return program, facts | {"config": entries_of(model.generation_config)}
 
 
-def _check_sizes(signature: Signature) -> None:
-    """A model that branches on a length was captured for one side only. It is better told now than in a chat."""
+def _check_transformers() -> None:
+    from transformers import __version__ as version
+
+    if int(version.partition(".")[0]) < _OLDEST_TRANSFORMERS:
+        raise FusewrightError(
+            f"Generator.compile needs transformers {_OLDEST_TRANSFORMERS} or later, but this is transformers "
+            f"{version}; upgrade it with `pip install --upgrade transformers`"
+        )
+
+
+def _check_sizes(signature: Signature, limit: int, batch_size: int) -> None:
+    """A model that branches on a size was captured for one side only. It is better told now than in a chat.
+
+    This samples the sizes that calls can have. Each step also checks its own.
+    """
     tokens: Any = signature.slots[0]
     mask: Any = signature.slots[2]
-    count, length = tokens.sizes[1], mask.sizes[1]
-    most_new, room = (signature.dimensions[each].high or 1 for each in (count, length))
-    for total in {*range(1, min(room, 8)), *(min(1 << power, room) for power in range(room.bit_length() + 1))}:
-        for new in (1, min(total, most_new)):
-            try:
-                signature.check_conditions(signature.examples | {count: new, length: total})
-            except ArgumentError as error:
-                raise CaptureError(
-                    f"cannot capture the model, since what it does depends on a length: {error}"
-                ) from None
+    rows, count = tokens.sizes
+    length = mask.sizes[1]
+    most = {rows: batch_size, count: min(CHUNK, limit), length: limit}
+    ranges = {name: (1, most[name]) for name in signature.dimensions}
+    dimensions = {name: Dimension(1, most[name], min(each, most[name])) for name, each in signature.examples.items()}
+    calls = replace(signature, dimensions=dimensions, conditions=[f"{count} <= {length}"])
+    for sizes in uncovered(calls, [Region(ranges, signature.conditions)]):
+        try:
+            signature.check_conditions(sizes)
+        except ArgumentError as error:
+            raise CaptureError(
+                f"cannot capture the model, since what it does depends on a length or on the number of rows: {error}"
+            ) from None
 
 
-def _with_decoding(model: Model, batch_size: int) -> Model:
+def _with_decoding(model: Model, limit: int, batch_size: int) -> Model:
     """A full batch gets tiles of its own height. Fewer rows share a version."""
     tokens: Any = model.signature.slots[0]
-    _check_sizes(model.signature)
+    _check_sizes(model.signature, limit, batch_size)
     rows, count = tokens.sizes
     return replace(model, specialised=[{count: 1, rows: batch_size}, {count: 1}] if batch_size > 1 else [{count: 1}])

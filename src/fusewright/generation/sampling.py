@@ -1,13 +1,14 @@
 """Chooses each next token as transformers does, so that one seed draws the same tokens in both."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fusewright.generation.given import is_of_class
 from fusewright.generation.settings import Settings
 
 Processor = Callable[[Tensor, Tensor], Tensor]
@@ -15,21 +16,35 @@ Processor = Callable[[Tensor, Tensor], Tensor]
 
 class Sampler:
     def __init__(self, settings: Settings, mask: Tensor, processors: Sequence[Processor]) -> None:
-        """`mask` is the prompt's."""
-        self._settings, self._processors, self._shortest = settings, processors, settings.shortest(mask.shape[1])
+        """`mask` is the prompt's, and `processors` are the caller's."""
+        self._settings = settings
+        self._shortest = settings.shortest(mask.shape[1])
         self._padding = mask.argmax(1, keepdim=True)
+        self._processors = _merged(self._built_ins(), processors)
+
+    def _built_ins(self) -> dict[str, Processor]:
+        """The processors that the settings ask for, in transformers' order and by the names of its classes."""
+        settings = self._settings
+        built_ins: dict[str, Processor] = {}
+        if settings.repetition_penalty != 1:
+            built_ins["RepetitionPenaltyLogitsProcessor"] = self._penalised
+        # transformers makes both of these for `min_new_tokens`, so it holds unless both are replaced.
+        if settings.eos_token_id and self._shortest:
+            built_ins["MinLengthLogitsProcessor"] = self._without_early_end
+        if settings.eos_token_id and settings.min_new_tokens:
+            built_ins["MinNewTokensLengthLogitsProcessor"] = self._without_early_end
+        return built_ins
 
     def scores(self, tokens: NDArray[np.int64], logits: Tensor) -> Tensor:
-        """Leaves the tokens and the logits as they are."""
-        settings, scores = self._settings, logits
-        if settings.repetition_penalty != 1:
-            scores = self._penalised(torch.from_numpy(tokens), scores)
-        if tokens.shape[1] < self._shortest:
-            scores = scores.clone()
-            scores[:, [each for each in settings.eos_token_id if each < scores.shape[1]]] = -math.inf
-        for processor in self._processors:
-            scores = processor(torch.from_numpy(tokens.copy()), scores.clone() if scores is logits else scores)
-        return self._likeliest(scores / settings.temperature) if settings.do_sample else scores
+        """The scores that the next token is chosen by. Leaves the tokens and the logits as they are."""
+        scores = logits
+        if self._processors:
+            # A caller's processor may write into either.
+            said, scores = torch.from_numpy(tokens.copy()), logits.clone()
+            for processor in self._processors:
+                scores = processor(said, scores)
+        # As in transformers, these come after all that a caller gives, and none of them is ever replaced.
+        return self._likeliest(scores / self._settings.temperature) if self._settings.do_sample else scores
 
     def choose(self, scores: Tensor) -> list[int]:
         if self._settings.do_sample:
@@ -44,6 +59,13 @@ class Sampler:
         own = wider.gather(1, said)
         return wider.scatter_(1, said, torch.where(own < 0, own * penalty, own / penalty))[:, :words]
 
+    def _without_early_end(self, tokens: Tensor, scores: Tensor) -> Tensor:
+        if tokens.shape[1] >= self._shortest:
+            return scores
+        scores = scores.clone()
+        scores[:, [each for each in self._settings.eos_token_id if each < scores.shape[1]]] = -math.inf
+        return scores
+
     def _likeliest(self, scores: Tensor) -> Tensor:
         """Top-k, and then top-p, which sorts only what top-k has left."""
         top_k, top_p, count = self._settings.top_k, self._settings.top_p, scores.shape[1]
@@ -56,3 +78,12 @@ class Sampler:
             is_dropped[:, -1] = False
             scores = scores.scatter(1, words, rising.masked_fill(is_dropped, -math.inf))
         return scores
+
+
+def _merged(built_ins: Mapping[str, Processor], given: Sequence[Processor]) -> list[Processor]:
+    """The first given processor of a built-in's class takes its place. The others follow, each of them once."""
+    merged = [next((each for each in given if is_of_class(each, name)), own) for name, own in built_ins.items()]
+    for each in given:
+        if each not in merged:
+            merged.append(each)
+    return merged

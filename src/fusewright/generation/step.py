@@ -18,12 +18,14 @@ import torch
 from torch import Tensor
 from transformers import cache_utils, masking_utils, modeling_utils
 
+from fusewright.generation.rescaling import first_frequencies, refuse_rescaling
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
 
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
-_TRIAL_TOKENS, _TRIAL_CHUNK = 5, 3
-# As a share of the largest logit. Far above rounding, and far below what a misplaced key does.
+# The last chunk is one token, as in decoding.
+_TRIAL_TOKENS, _TRIAL_CHUNK = 5, 2
+# As a share of the largest logit or key. Far above rounding, and far below what a misplaced key does.
 _TRIAL_TOLERANCES = {torch.float16: 0.02, torch.bfloat16: 0.1}
 _TRIAL_TOLERANCE = 2e-3
 
@@ -65,13 +67,15 @@ class CachedModel:
             )
         if model.device.type != "cpu":
             raise CaptureError(f"a Generator runs on the CPU, but the model is on {model.device}")
+        refuse_rescaling(model, max_length)
         self._model: Any = model
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in self._parameters else "past_key_values"
         embedding: Any = model.get_input_embeddings()
         self.vocabulary = embedding.weight.shape[0]
-        self._layers = self._find_layers()
-        self.limit = self._most_positions(max_length)
+        with first_frequencies(model):
+            self._layers = self._find_layers()
+            self.limit = self._most_positions(max_length)
 
     def _logits(self, tokens: Tensor, positions: Tensor, mask: Tensor, cache: Any) -> Tensor:
         optional = {"position_ids": positions, "logits_to_keep": 1}
@@ -132,16 +136,44 @@ class CachedModel:
     def check_step(self) -> None:
         """A model that keeps state anywhere but in its cache would give wrong tokens without a sign."""
         count = min(_TRIAL_TOKENS, self.limit)
-        positions, step, cache = torch.arange(count)[None], self.step(), self.empty_cache(1, count)
-        tokens, mask = (positions * 7 + 3) % self.vocabulary, torch.ones(1, count, dtype=torch.bool)
+        tokens, positions, mask = self.some_text(1, count)
+        step, cache = self.step(), self.empty_cache(1, count)
         for start in range(0, count, _TRIAL_CHUNK):
             part = slice(start, start + _TRIAL_CHUNK)
             got = step(tokens[:, part], positions[:, part], mask[:, : part.stop], cache)
         wanted = self._logits(tokens, positions, mask, None)
-        if (got - wanted).abs().max() > _TRIAL_TOLERANCES.get(self._model.dtype, _TRIAL_TOLERANCE) * wanted.abs().max():
+        if self._differs(got, wanted):
             raise CaptureError(
                 f"{type(self._model).__name__} gives other logits with a Generator's cache than with none"
             )
+
+    def check_late_position(self) -> None:
+        """Refuses a model that rescales its positions in a way of its own, which `refuse_rescaling` cannot know of.
+
+        It moves the last of a few tokens to the last position. That must not change the keys of those before it.
+        """
+        count = min(_TRIAL_TOKENS, self.limit)
+        tokens, positions, mask = self.some_text(1, count)
+        near, far = self.empty_cache(1, count), self.empty_cache(1, count)
+        self.step()(tokens, positions, mask, near)
+        positions[0, -1] = self.limit - 1
+        self.step()(tokens, positions, mask, far)
+        pairs = zip(far, near, strict=True)
+        if count > 1 and any(self._differs(got[:, :, :-1], wanted[:, :, :-1]) for got, wanted in pairs):
+            raise CaptureError(
+                f"{type(self._model).__name__} gives a token other keys in a text of {self.limit} tokens than in one "
+                f"of {count}, as when positions rescale with the length, so a Generator cannot cache them; compile "
+                "with a smaller max_length, or use torch.compile"
+            )
+
+    def some_text(self, rows: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Tokens, positions and a mask. The tokens vary, since padding alone may give logits of 0 whatever is wrong."""
+        places = torch.arange(count).repeat(rows, 1)
+        return (places * 7 + 3) % self.vocabulary, places % self.limit, torch.ones(rows, count, dtype=torch.bool)
+
+    def _differs(self, got: Tensor, wanted: Tensor) -> bool:
+        tolerance = _TRIAL_TOLERANCES.get(self._model.dtype, _TRIAL_TOLERANCE)
+        return bool((got - wanted).abs().max() > tolerance * wanted.abs().max())
 
     @contextlib.contextmanager
     def for_inference(self) -> Iterator[None]:
@@ -167,7 +199,8 @@ class CachedModel:
         try:
             self._model.eval()
             attentions["sdpa"], masks["sdpa"] = attention, mask
-            yield
+            with first_frequencies(self._model):
+                yield
         finally:
             attentions["sdpa"], masks["sdpa"] = attend, make_mask
             for module, mode in modes.items():
