@@ -54,7 +54,7 @@ class FakeGpu:
     def __init__(self, patch, vendor):
         gpu = self
         self.local, self.jobs, self.streams = threading.local(), [], {}
-        self.launches, self.waits, self.errors = [], [], []
+        self.launches, self.waits, self.errors, self.pinned = [], [], [], []
         self.captures = self.replays = self.synchronisations = self.clock = 0
         self.launch_error, self.capture_error = 0, None
         self.cost, self.shared_bytes = lambda variant: 1, lambda variant: 0
@@ -112,12 +112,12 @@ class FakeGpu:
                     step()
 
         self.default = Stream(0)
-        properties = SimpleNamespace(major=9, minor=0, gcnArchName="gfx942:sramecc+:xnack-")
+        self.properties = SimpleNamespace(major=9, minor=0, gcnArchName="gfx942:sramecc+:xnack-")
         self.cuda = SimpleNamespace(
             current_device=lambda: None,
             current_stream=lambda device=None: self.current(),
             is_current_stream_capturing=lambda: self.current().recorded is not None,
-            get_device_properties=lambda device: properties,
+            get_device_properties=lambda device: self.properties,
             get_device_name=lambda device: "fake",
             stream=self.on,
             Stream=Stream,
@@ -136,7 +136,7 @@ class FakeGpu:
         patch.setattr(binaries, "_entry", self._compile)
         patch.setattr(targets, "is_gpu", lambda device: True)
         patch.setattr(streams, "_FLUSH_BYTES", 16)
-        patch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+        patch.setattr(torch.Tensor, "pin_memory", lambda tensor: self.pinned.append(tensor) or tensor)
         patch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
 
     def current(self):
@@ -233,8 +233,10 @@ class FakeGpu:
         if function.reports_faults:
             address, words[at] = words[at], ctypes.addressof(status)
         interpret.run(function, variant, programs, words)
-        if status.value:
+        if status.value and any(0 <= address - each.data_ptr() < each.nbytes for each in self.pinned):
             self.current().unseen.append((address, status.value))
+        elif status.value:  # in the device's memory, where later kernels see it at once
+            c_int32.from_address(address).value = status.value
 
 
 _MESSAGE = ctypes.create_string_buffer(b"too many resources requested")

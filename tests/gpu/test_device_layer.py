@@ -282,6 +282,25 @@ def test_a_callers_own_graph_can_capture_a_program(gpu):
     close(result, lookup(table, indices, divisor))
 
 
+@pytest.mark.parametrize(("index", "divisor"), [(5, 2), (1, 0)])
+def test_a_fault_in_a_callers_own_graph_asserts_on_the_device(fake, index, divisor):
+    """On the fake GPU, ATen's assertion is the CPU's error. A real one would be of no use to later tests."""
+    arguments = torch.randn(5, 8), torch.tensor([1]), torch.tensor([2])
+    run, graph = fusewright.compile(lookup, arguments), fake.cuda.CUDAGraph()
+    run(*arguments)
+    with fake.cuda.stream(fake.cuda.Stream()):
+        graph.capture_begin(capture_error_mode="global")
+        try:
+            run(*arguments)
+        finally:
+            graph.capture_end()
+    graph.replay()
+    arguments[1].fill_(index)
+    arguments[2].fill_(divisor)
+    with pytest.raises(IndexError, match="out of range"):
+        graph.replay()
+
+
 def test_a_failed_capture_warns_once_and_runs_without_a_graph(fake):
     fake.capture_error, model, x = RuntimeError("not permitted"), Counter(), torch.randn(4, 8)
     with pytest.warns(UserWarning, match="without a CUDA graph.*not permitted") as caught:

@@ -135,7 +135,7 @@ def test_without_triton_a_gpu_graph_runs_in_aten_with_one_warning(monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         compilations = [on_fake_devices(lambda x: (x.sin() + 1,), "cuda") for _ in range(2)]
-    assert sum("pip install 'fusewright[gpu]'" in str(each.message) for each in caught) == 1
+    assert sum("pip install triton" in str(each.message) for each in caught) == 1
     assert all(each.placement is None and len(each.fallbacks) == 2 for each in compilations)
     with pytest.raises(fusewright.FusewrightError, match="needs Triton"):
         fusewright.explain(dense, *arguments(), target="cuda:sm_90")

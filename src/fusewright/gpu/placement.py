@@ -7,7 +7,7 @@ from torch import fx
 
 from fusewright.fusion.inline import Prices
 from fusewright.fusion.split import terms_for_threads
-from fusewright.gpu import coverage, targets
+from fusewright.gpu import coverage, targets, toolchain
 from fusewright.gpu.targets import GpuTarget, target_of
 from fusewright.host.ir import Allocate, HostProgram, Launch
 from fusewright.ir.program import Definition, leaves
@@ -40,12 +40,25 @@ class Placement:
 
 
 def place(module: fx.GraphModule, stand_in: GpuTarget | None) -> Placement:
+    """Leaves the graph's GPUs to ATen unless Triton can compile for all of them."""
     examples = leaves([node.meta.get("val") for node in module.graph.nodes])
-    types = {each.device.type for each in examples if isinstance(each, torch.Tensor) and targets.is_gpu(each.device)}
-    if types and not targets.has_triton():
-        targets.warn_of_missing_triton()
-        types.clear()
+    gpus = {each.device for each in examples if isinstance(each, torch.Tensor) and targets.is_gpu(each.device)}
+    types = {each.type for each in gpus} if all(map(_is_served, gpus)) else set()
     return Placement(frozenset(types if stand_in is None else {*types, "cpu"}), stand_in)
+
+
+def _is_served(device: torch.device) -> bool:
+    """Whether Triton can compile for this GPU. Warns if not."""
+    if not targets.has_triton():
+        targets.warn_of_missing_triton()
+        return False
+    try:
+        target = target_of(device)
+    except (AssertionError, RuntimeError):  # PyTorch has no GPU to ask, so the tensors are fake and nothing will run
+        return True
+    if (obstacle := toolchain.obstacle(target)) is not None:
+        targets.warn_of_unserved(obstacle)
+    return obstacle is None
 
 
 def check_devices(program: HostProgram) -> None:

@@ -13,7 +13,7 @@ from fusewright.support.errors import OptionError
 # PyTorch gives the GPUs of both vendors this type.
 DEVICE_TYPE = "cuda"
 NAME_FORMS = ("triton-interpreter", "cuda:sm_NN", "hip:gfxNNN")
-_INSTALL = "install it with `pip install 'fusewright[gpu]'`"
+_INSTALL = "install it with `pip install triton`"
 _NAME = re.compile(r"triton-interpreter|cuda:sm_\d{2,3}|hip:gfx\d{1,2}[0-9a-f]{2}")
 
 
@@ -49,7 +49,16 @@ def has_triton() -> bool:
 
 @functools.cache
 def warn_of_missing_triton() -> None:
-    warnings.warn(f"ops on the GPU run unfused through ATen, because Triton is missing: {_INSTALL}", stacklevel=1)
+    _warn(f"Triton is missing: {_INSTALL}")
+
+
+@functools.cache
+def warn_of_unserved(obstacle: str) -> None:
+    _warn(obstacle)
+
+
+def _warn(reason: str) -> None:
+    warnings.warn(f"ops on the GPU run unfused through ATen, because {reason}", stacklevel=1)
 
 
 def named_target(name: str) -> GpuTarget | None:

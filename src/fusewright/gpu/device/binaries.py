@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fusewright.gpu import toolchain
 from fusewright.gpu.codegen.blocks import UNIT
 from fusewright.gpu.codegen.elementwise import memory_type
 from fusewright.gpu.codegen.emit import TritonFunction
@@ -43,10 +44,9 @@ def binaries(jobs: Sequence[Job]) -> list[Binary]:
 
 
 def cache_key(job: Job, *others: object) -> bytes:
-    import triton
-
-    function, *choices = job
-    return repr((compiler_version(), triton.__version__, function.text, function.pointers, choices, others)).encode()
+    function, variant, target = job
+    tools = compiler_version(), toolchain.identity(target)
+    return repr((tools, function.text, function.pointers, variant, target, others)).encode()
 
 
 def _binary(job: Job) -> Binary:

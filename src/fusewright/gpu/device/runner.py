@@ -70,6 +70,7 @@ class GpuInterpreter(Interpreter):
         call = GpuCall(self, threads.available(most_threads), watcher, status)
         try:
             results = call.run(arguments, call.perform)
+            call.assert_on_device()
         finally:
             call.close()
             fault = call.settle()
@@ -98,7 +99,7 @@ class GpuCall(CallState):
         self._owner, self._watcher, self._given_status = owner, watcher, given
         self._streams: dict[torch.device, Stream] = {}
         self._status: Status | None = None
-        self._unread: torch.Tensor | None = None
+        self._captured_statuses: dict[torch.device, torch.Tensor] = {}
         self._unmarked: dict[torch.device, Stream] = {}
 
     def perform(self, instruction: Instruction, on_cpu: Callable[[], None], _: CallState) -> None:
@@ -160,9 +161,7 @@ class GpuCall(CallState):
         owner = self._owner
         if (status := self._given_status) is None:
             if stream.is_capturing:
-                # Nothing may wait in a caller's own CUDA graph, so the report goes to a word that nobody reads.
-                self._unread = torch.empty(1, dtype=torch.int32, device=kernel.device)
-                return self._unread.data_ptr()
+                return self._captured_status(kernel.device).data_ptr()
             if self._status is None:
                 try:
                     self._status = owner.idle_statuses.pop()
@@ -170,6 +169,20 @@ class GpuCall(CallState):
                     self._status = Status(owner.faulting, stream)
             status, self._unmarked[kernel.device] = self._status, stream
         return status.address + owner.status_offsets[id(instruction)]
+
+    def _captured_status(self, device: torch.device) -> torch.Tensor:
+        """A word on the device, for a caller's own CUDA graph. Each replay clears it."""
+        if device not in self._captured_statuses:
+            self._captured_statuses[device] = torch.zeros(1, dtype=torch.int32, device=device)
+        return self._captured_statuses[device]
+
+    def assert_on_device(self) -> None:
+        """Makes a fault in a caller's own CUDA graph end as a bad index does in eager, since no host code runs.
+
+        Any status but 0 is out of range as an index into the word itself, and ATen's kernel asserts.
+        """
+        for word in self._captured_statuses.values():
+            word.index_select(0, word)
 
     def _mark(self, status: Status) -> None:
         while self._unmarked:
