@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
+import torch
 
 from fusewright.support import torch_private
 
@@ -78,6 +79,8 @@ _SSE2 = frozenset({"sse", "sse2"})
 AVX2 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"}
 AVX512 = AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
 AMX = frozenset({"amx-tile", "amx-int8"})
+# LLVM's name for each of Arm's extensions that kernels use, and PyTorch's.
+_ARM_EXTENSIONS = {"dotprod": "dot", "i8mm": "i8mm", "bf16": "bf16"}
 
 
 def _cache_sizes() -> dict[str, Any]:
@@ -91,6 +94,14 @@ def _cache_sizes() -> dict[str, Any]:
         except (OSError, ValueError):
             continue
     return sizes
+
+
+def _arm_features(triple: str) -> set[str]:
+    """Those that LLVM leaves out of its list for this machine."""
+    capabilities = torch.cpu.get_capabilities()
+    extensions = {name for name, key in _ARM_EXTENSIONS.items() if capabilities.get(key)}
+    on_every_such_cpu = {"neon", "dotprod"} if "-apple-" in triple else {"neon"}
+    return on_every_such_cpu | extensions
 
 
 @functools.cache
@@ -108,8 +119,7 @@ def host_target() -> Target:
     if not triple.startswith("x86_64"):
         bits, registers = 128, 32
         if triple.startswith(("aarch64", "arm64")):
-            # Every Arm Mac has dotprod, whether or not LLVM lists it there.
-            features |= {"neon", "dotprod"} if "-apple-" in triple else {"neon"}
+            features |= _arm_features(triple)
     elif features >= AVX512:
         bits, registers = 512, 32
     else:

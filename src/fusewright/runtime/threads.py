@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import re
+import sys
 import threading
 import time
 from array import array
@@ -55,10 +56,11 @@ def fork_safe() -> Iterator[None]:
 
 @functools.cache
 def torch_library() -> ctypes.CDLL:
-    folder = Path(torch.__file__).parent / "lib"
-    return ctypes.CDLL(
-        str(next(each for each in folder.glob("*torch_cpu.*") if each.suffix in (".so", ".dylib", ".dll")))
-    )
+    """The one that `import torch` has loaded."""
+    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+    in_wheel = Path(torch.__file__).parent / "lib" / name
+    # conda keeps it outside the package. The system finds a library that is already loaded by its name alone.
+    return ctypes.CDLL(str(in_wheel) if in_wheel.exists() else name)
 
 
 def c_functions(text: str) -> dict[str, int]:
