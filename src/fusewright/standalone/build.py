@@ -82,8 +82,11 @@ def build(source: Source, to: Destination) -> None:
     with tempfile.TemporaryDirectory(dir=to.folder, prefix=".building-") as temporary:
         work = Path(temporary)
         with (work / f"{to.name}.weights").open("wb") as file:
-            facts, objects = _compile(source, versions, variants, WeightsFile(file))
-        facts |= _interface(source, versions) | {"name": to.name, "to": to, "source": source}
+            weights = WeightsFile(file)
+            facts, objects = _compile(source, versions, variants, weights)
+            facts |= _interface(source, versions) | {"name": to.name, "to": to, "source": source}
+            description = _rendered("program.c", facts | {"identity": b""})
+            facts["identity"] = weights.finish([description.encode(), *objects.values()])
         for name, code in objects.items():
             (work / f"{name}.o").write_bytes(code)
         _write_sources(work, facts, to.name)
@@ -144,7 +147,7 @@ def _compile(
         names = [entries[at, owner(at, variant)].name for at in range(len(versions))]
         tables.append({"variant": variant, "trial": trial and trial.name, "entries": names})
     facts = {"variants": tables, "slot_count": max(each.slot_count for each in entries.values()), "errors": errors}
-    return facts | {"weights": file, "identity": file.finish(), "placer": placer}, objects
+    return facts | {"weights": file, "placer": placer}, objects
 
 
 def _interface(source: Source, versions: Sequence[Version]) -> dict[str, Any]:
@@ -160,17 +163,20 @@ def _interface(source: Source, versions: Sequence[Version]) -> dict[str, Any]:
     }
 
 
-def _write_sources(folder: Path, facts: Mapping[str, Any], name: str) -> None:
-    here = Path(__file__).parent
+def _rendered(template: str, facts: Mapping[str, Any]) -> str:
     templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([here / "templates", linker.RUNTIME]),
+        loader=jinja2.FileSystemLoader([Path(__file__).with_name("templates"), linker.RUNTIME]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
     templates.filters |= {"c_string": c_string, "comment": lambda text: c_string(str(text))[1:-1].replace("*/", "* /")}
     templates.globals["dlpack_codes"] = interface.DLPACK_CODES
+    return templates.get_template(f"{template}.jinja").render(facts)
+
+
+def _write_sources(folder: Path, facts: Mapping[str, Any], name: str) -> None:
     for file, template in (("program.c", "program.c"), (f"{name}.h", "model.h"), ("example.c", "example.c")):
-        (folder / file).write_text(templates.get_template(f"{template}.jinja").render(facts), encoding="utf-8")
-    module = (here / "numpy_module.py").read_text(encoding="utf-8")
+        (folder / file).write_text(_rendered(template, facts), encoding="utf-8")
+    module = Path(__file__).with_name("numpy_module.py").read_text(encoding="utf-8")
     (folder / f"{name}.py").write_text(module.replace('NAME = "model"', f'NAME = "{name}"'), encoding="utf-8")

@@ -12,6 +12,7 @@ from fusewright.support.errors import BuildError
 
 RUNTIME = Path(__file__).with_name("c")
 _EVERY_LIBRARY = ("call", "cpu", "errors", "model", "pool", "services", "tensors")
+_FOR_SYSTEM = {"linux": ("posix", "cgroup"), "macos": ("posix",), "windows": ("windows", "processor_groups")}
 _LANGUAGE_MODELS = ("generate", "sampling")
 # The runtime must start on any CPU of its family, if only to say that it needs a newer one.
 _COMPILING = ("-std=gnu11", "-O2", "-mcpu=baseline", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing")
@@ -20,7 +21,7 @@ _WINDOWS_C_LIBRARY = ("environment", "heap", "math", "private", "stdio", "string
 
 def require_linker() -> None:
     if importlib.util.find_spec("ziglang") is None:
-        raise BuildError("building needs a linker, which comes with: pip install 'fusewright[build]'")
+        raise BuildError("building needs a linker, which comes with: pip install ziglang")
 
 
 def zig_cc(where: Platform, *arguments: str | Path, folder: Path) -> None:
@@ -32,7 +33,7 @@ def zig_cc(where: Platform, *arguments: str | Path, folder: Path) -> None:
 
 def link(name: str, inputs: Sequence[str], where: Platform, folder: Path, *, generates: bool) -> list[str]:
     """Returns the names of what it writes. Inputs are named within the folder, so that no path ends up in a library."""
-    parts = [*_EVERY_LIBRARY, "windows" if where.system == "windows" else "posix", *(_LANGUAGE_MODELS * generates)]
+    parts = [*_EVERY_LIBRARY, *_FOR_SYSTEM[where.system], *(_LANGUAGE_MODELS * generates)]
     sources = [*(RUNTIME / f"{part}.c" for part in parts), *(Path(each) for each in inputs if each.endswith(".c"))]
 
     def compile_source(source: Path) -> None:

@@ -6,6 +6,7 @@ Each part starts on a cache line. Equal contents are stored once.
 """
 
 import hashlib
+from collections.abc import Iterable
 from typing import BinaryIO
 
 import torch
@@ -55,8 +56,14 @@ class WeightsFile:
         self._whole.update(digest)
         return offset
 
-    def finish(self) -> bytes:
-        """Returns the identity that the library must ask for."""
+    def finish(self, code: Iterable[bytes]) -> bytes:
+        """Returns the identity that the library must ask for.
+
+        It covers the library's `code` too. A process that still holds an earlier build's library then refuses this
+        file even if the weights are the same, and does not go on with the old model.
+        """
+        for part in code:
+            self._whole.update(hashlib.sha256(part).digest())
         self._file.seek(0)
         self._file.write(_MAGIC + (identity := self._whole.digest()))
         return identity

@@ -34,7 +34,8 @@ static fw_status check_weights(const char *path, const char *data, size_t nbytes
   if (nbytes >= MAGIC_BYTES && memcmp(data, MAGIC, MAGIC_BYTES))
     return fw_fail(FW_BAD_WEIGHTS, "%s is not a file of weights from fusewright build", path);
   if (nbytes >= MAGIC_BYTES + FW_IDENTITY_BYTES && memcmp(data + MAGIC_BYTES, program->weights_identity, FW_IDENTITY_BYTES))
-    return fw_fail(FW_BAD_WEIGHTS, "the weights in %s are from another build than this library", path);
+    return fw_fail(FW_BAD_WEIGHTS, "the weights in %s are from another build than this library. A process keeps a "
+                   "library that it has loaded, so a new build needs a new process or another folder", path);
   if (nbytes != program->weights_bytes)
     return fw_fail(FW_BAD_WEIGHTS, "the weights in %s are %s: the file has %llu bytes, not %llu", path,
                    nbytes < program->weights_bytes ? "cut short" : "damaged", (unsigned long long)nbytes,

@@ -85,7 +85,7 @@ static void start_workers(int64_t count) {
     next->state = IDLE, next->is_asleep = false;
     fw_mutex_init(&next->lock);
     fw_condition_init(&next->wake);
-    if (!fw_start_thread(&next->thread, next)) break;
+    if (!fw_start_thread(&next->thread, next, (unsigned)started + 1)) break;
   }
   is_starting = false;
 }

@@ -41,7 +41,8 @@ static void *thread_main(void *worker) {
   return NULL;
 }
 
-bool fw_start_thread(fw_thread *thread, void *worker) {
+bool fw_start_thread(fw_thread *thread, void *worker, unsigned number) {
+  (void)number;
   pthread_attr_t attributes;
   if (pthread_attr_init(&attributes)) return false;
   pthread_attr_setstacksize(&attributes, FW_THREAD_STACK_BYTES);
@@ -121,30 +122,31 @@ static const char *path_as_loaded(void) {
 
 #else
 
-/* How many of the numbers at the start of a file could be read. */
-static int read_numbers(const char *path, long *first, long *second) {
+/* The first of the CPUs that share its core. */
+static long first_sibling(long cpu) {
+  char path[96];
+  snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%ld/topology/thread_siblings_list", cpu);
   FILE *file = fopen(path, "re");
-  if (!file) return 0;
-  int count = fscanf(file, "%ld %ld", first, second);
+  if (!file) return cpu;
+  long sibling;
+  bool is_known = fscanf(file, "%ld", &sibling) == 1;
   fclose(file);
-  return count;
+  return is_known ? sibling : cpu;
 }
 
-int fw_core_count(void) {
+static long allowed_cores(void) {
   cpu_set_t allowed, cores;
-  if (sched_getaffinity(0, sizeof allowed, &allowed)) return (int)sysconf(_SC_NPROCESSORS_ONLN);
+  if (sched_getaffinity(0, sizeof allowed, &allowed)) return sysconf(_SC_NPROCESSORS_ONLN);
   CPU_ZERO(&cores);
-  for (long cpu = 0, sibling, unused; cpu < CPU_SETSIZE; cpu++) {
-    if (!CPU_ISSET(cpu, &allowed)) continue;
-    char path[96];
-    snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%ld/topology/thread_siblings_list", cpu);
-    CPU_SET(read_numbers(path, &sibling, &unused) > 0 ? sibling : cpu, &cores);
-  }
-  /* In a container, threads beyond its share of the CPUs would only wait for each other. */
-  long count = CPU_COUNT(&cores), quota, period;
-  if (read_numbers("/sys/fs/cgroup/cpu.max", &quota, &period) == 2 && period > 0 && quota / period < count)
-    count = (quota + period - 1) / period;
-  return (int)count;
+  for (long cpu = 0; cpu < CPU_SETSIZE; cpu++)
+    if (CPU_ISSET(cpu, &allowed)) CPU_SET(first_sibling(cpu), &cores);
+  return CPU_COUNT(&cores);
+}
+
+/* In a container, threads beyond its share of the CPUs would only wait for each other. */
+int fw_core_count(void) {
+  long cores = allowed_cores(), quota = fw_cpu_quota("");
+  return (int)(quota < cores ? quota : cores);
 }
 
 static int note_if_own(struct dl_phdr_info *library, size_t size, void *path) {

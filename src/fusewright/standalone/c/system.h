@@ -32,8 +32,8 @@ void fw_condition_init(fw_condition *condition);
 void fw_wait(fw_condition *condition, fw_mutex *mutex);
 void fw_signal(fw_condition *condition);
 
-/* The thread runs fw_work(worker), and takes none of the program's signals. */
-bool fw_start_thread(fw_thread *thread, void *worker);
+/* The thread runs fw_work(worker), and takes none of the program's signals. The caller counts as number 0. */
+bool fw_start_thread(fw_thread *thread, void *worker, unsigned number);
 void fw_work(void *worker);
 void fw_join_thread(fw_thread thread);
 void fw_yield(void);
@@ -41,6 +41,14 @@ int64_t fw_nanoseconds(void);
 
 /* Of those that the process may run on. Two threads on one core multiply no faster than one. */
 int fw_core_count(void);
+
+/* Linux only, in cgroup.c: the least quota that binds the process, in whole CPUs, or LONG_MAX if there is none. `root`
+ * is the folder that holds proc and sys, with no slash at its end. */
+long fw_cpu_quota(const char *root);
+
+/* Windows only, in processor_groups.c: deals threads out to the process's groups, one for each core. Before Windows 11,
+ * all would stay in one. */
+void fw_place_thread(fw_thread thread, unsigned number);
 
 /* The last runs in the child. Where there is no fork, none ever runs. */
 void fw_at_fork(void (*before)(void), void (*after)(void), void (*in_child)(void));

@@ -27,8 +27,9 @@ static DWORD WINAPI thread_main(void *worker) {
   return 0;
 }
 
-bool fw_start_thread(fw_thread *thread, void *worker) {
+bool fw_start_thread(fw_thread *thread, void *worker, unsigned number) {
   *thread = CreateThread(NULL, FW_THREAD_STACK_BYTES, thread_main, worker, STACK_SIZE_PARAM_IS_A_RESERVATION, NULL);
+  if (*thread) fw_place_thread(*thread, number);
   return *thread != NULL;
 }
 
@@ -42,20 +43,6 @@ int64_t fw_nanoseconds(void) {
   QueryPerformanceCounter(&ticks);
   QueryPerformanceFrequency(&rate);
   return (int64_t)((double)ticks.QuadPart * 1e9 / (double)rate.QuadPart);
-}
-
-int fw_core_count(void) {
-  DWORD nbytes = 0;
-  DWORD_PTR allowed, all;
-  GetLogicalProcessorInformation(NULL, &nbytes);
-  SYSTEM_LOGICAL_PROCESSOR_INFORMATION *parts = malloc(nbytes);
-  int count = 0;
-  if (parts && GetLogicalProcessorInformation(parts, &nbytes) &&
-      GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all))
-    for (size_t at = 0; at < nbytes / sizeof *parts; at++)
-      count += parts[at].Relationship == RelationProcessorCore && parts[at].ProcessorMask & allowed;
-  free(parts);
-  return count;
 }
 
 void fw_at_fork(void (*before)(void), void (*after)(void), void (*in_child)(void)) {
