@@ -14,3 +14,11 @@ def private_kernel_cache(tmp_path_factory):
         patch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def bfloat16_products_are_generated():
+    """On some CPUs they would be left to ATen, and tests that demand generated code would fail there alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fusewright.lowering.rules.contractions._bfloat16_instructions", list)
+        yield

@@ -82,8 +82,7 @@ def test_bfloat16_goes_to_aten_only_where_that_is_faster(instructions, target, i
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("rows", [2, 45])
-def test_other_dtypes(dtype, rows, monkeypatch):
-    monkeypatch.setattr(contractions, "_bfloat16_instructions", list)
+def test_other_dtypes(dtype, rows):
     x, weight, bias = (torch.randn(shape, dtype=dtype) for shape in [(rows, 100), (70, 100), (70,)])
     check(lambda x, weight, bias: (F.linear(x, weight, bias), x @ weight.t().contiguous()), x, weight, bias)
 
