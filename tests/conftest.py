@@ -1,3 +1,5 @@
+import secrets
+
 import pytest
 import torch
 
@@ -13,6 +15,14 @@ def private_kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_seal_key():
+    """With a key in this variable, the user's own is neither read nor made."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FUSEWRIGHT_SEAL_KEY", secrets.token_hex())
         yield
 
 
