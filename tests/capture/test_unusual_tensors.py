@@ -96,7 +96,14 @@ def test_quantised_inputs(quantise):
 
 def test_quantised_in_a_whole_graph_and_in_the_report():
     fn, x = QUANTISED["round trip"], torch.randn(5)
-    assert_close(compiled(fn, fullgraph=True)(x), fn(x))
+    with pytest.raises(RuntimeError, match="takes a quantised tensor for a float"):
+        compiled(fn, fullgraph=True)(x)
     (fallback,) = fusewright.explain(fn, x).fallbacks
     assert fallback.op == "quantize_per_tensor" and "quantised" in fallback.reason
     assert fallback.origin.line == per_tensor.__code__.co_firstlineno + 1
+
+
+def test_a_sparse_result_takes_a_sparse_gradient():
+    x, upstream = torch.randn(3, 3, requires_grad=True), torch.randn(3, 3).to_sparse()
+    (gradient,) = torch.autograd.grad(compiled(lambda x: (x * 2).to_sparse())(x), x, upstream)
+    assert_close(gradient.to_dense(), 2 * upstream.to_dense())

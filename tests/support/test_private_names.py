@@ -31,6 +31,17 @@ def test_pytorch_still_has_the_private_attributes():
     assert parts[0].is_Symbol and parts[2] == 5
 
 
+@pytest.mark.parametrize("place", ["torch._gone:name", "torch._dynamo.utils:gone", "torch:_C._gone.name"])
+def test_a_missing_name_is_one_error_that_names_the_version(place, monkeypatch):
+    monkeypatch.setitem(torch_private.NAMES, "aot_module_simplified", place)
+    monkeypatch.delitem(vars(torch_private), "aot_module_simplified", raising=False)
+    message = re.escape(f"needs {place.replace(':', '.')}, which PyTorch {torch.__version__} does not have")
+    with pytest.raises(fusewright.FusewrightError, match=message):
+        fusewright.compile(torch.sin, (torch.ones(2),))
+    with pytest.raises(RuntimeError, match=message):
+        torch.compile(lambda x: x.sin(), backend="fusewright")(torch.ones(2))
+
+
 def test_private_modules_are_named_in_one_file():
     assert files_matching(r"\btorch(\.\w+)*(?<!aten)(?<!prims)\._[a-zA-Z]") == {"support/torch_private.py"}
 

@@ -16,7 +16,10 @@ from fusewright.capture.passes.decompositions import decompositions
 from fusewright.capture.passes.opaque import hide_ragged_sizes
 from fusewright.capture.passes.quantised_elsewhere import decompositions_for
 from fusewright.capture.passes.saving import partition
+from fusewright.capture.passes.unfused import calls_in
 from fusewright.capture.tracing.corrections import tracing_as_eager
+from fusewright.capture.tracing.overrides import find_overrides
+from fusewright.capture.tracing.updates import place_updated_views
 from fusewright.runtime.frozen import Runner
 from fusewright.support import torch_private
 
@@ -40,13 +43,19 @@ def trace_functional(
             # Backward overwrites no saved tensor. AOTAutograd refuses `retain_graph` while it thinks otherwise.
             torch_private.donate_no_buffers(facts)
         hide_ragged_sizes(graph.graph)
+        place_updated_views(graph)
         return _boxed(compile_forward(graph, facts, is_inference))
 
     def backward(graph: fx.GraphModule, _: object) -> Runner:
         assert compile_backward is not None, "it was traced with gradients"
         hide_ragged_sizes(graph.graph)
+        place_updated_views(graph)
         return _boxed(compile_backward(graph))
 
+    # Tracing takes some ops apart before functionalisation sees them.
+    if (overrides := find_overrides()).names:
+        for node in calls_in(module):
+            overrides.refuse(node.target)
     with tracing_as_eager():
         wrapper: Callable[..., Any] = torch_private.aot_module_simplified(
             module,

@@ -17,6 +17,10 @@ class OptionError(FusewrightError, ValueError):
     """An option, mode or target that Fusewright does not know."""
 
 
+class VersionError(FusewrightError):
+    """The installed PyTorch lacks something that Fusewright needs."""
+
+
 class WeightError(FusewrightError, ValueError):
     """A weight cannot be put in the format that was asked for."""
 

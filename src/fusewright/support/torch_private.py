@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,6 +11,10 @@ from unittest import mock
 
 import torch
 from torch.autograd import forward_ad
+
+from fusewright.support.errors import VersionError
+
+SUPPORTED_VERSIONS = "2.11 to 2.16"
 
 NAMES = {
     "aot_module_simplified": "torch._functorch.aot_autograd:aot_module_simplified",
@@ -21,8 +26,10 @@ NAMES = {
     "FunctionalTensorMode": "torch._subclasses.functional_tensor:FunctionalTensorMode",
     "MemoryFormatMeta": "torch._functorch._aot_autograd.schemas:MemoryFormatMeta",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+    "choose_saved_values": "torch._functorch.partitioners:choose_saved_values_set",
     "flatten_graph_inputs": "torch._dynamo.utils:flatten_graph_inputs",
     "GmWrapper": "torch._dynamo.utils:GmWrapper",
+    "dynamo_counters": "torch._dynamo.utils:counters",
     "dynamo_config": "torch._dynamo:config",
     "FloatRestart": "torch._dynamo.exc:TensorifyScalarRestartAnalysis",
     "fixed_floats": "torch._dynamo.symbolic_convert:TensorifyState.force_specializations",
@@ -89,6 +96,12 @@ NAMES = {
     "leave_transforms": "torch:_C._functorch.pop_dynamic_layer_stack_and_undo_to_depth",
     "fused_encoder_layer": "torch:_transformer_encoder_layer_fwd",
     "dynamo_frames": "torch._dynamo.symbolic_convert:tls",
+    "functional_custom_op": "torch._higher_order_ops.auto_functionalize:auto_functionalized_v2",
+    "describe_updated_views": "torch._higher_order_ops.auto_functionalize:write_view_information_to_args",
+    "view_as_slice": "torch._higher_order_ops.auto_functionalize:try_use_slice",
+    "base_of": "torch._higher_order_ops.auto_functionalize:get_base",
+    "describe_kernels": "torch:_C._dispatch_dump",
+    "all_operator_names": "torch:_C._dispatch_get_all_op_names",
     "init_logs": "torch._logging._internal:_init_logs",
 }
 # Only a build for GPUs has these. Their public forms add Python to every call.
@@ -103,6 +116,9 @@ STATEFUL_MODULES = (
     "torch._higher_order_ops",
     "torch._library",
 )
+# Their functions compute results in Python. Other modules' are the machinery of tracing, checks and messages.
+_COMPUTING_MODULES = ("_tensor", "functional", "nn", "linalg", "special", "fft", "masked", "signal", "_lowrank")
+_DECOMPOSING_MODULES = ("torch._refs", "torch._refs.nn.functional", "torch._prims", "torch._decomp.decompositions")
 # How a guard spells a square root.
 SQRT_NAME = "torch._sym_sqrt"
 # A global of `torch.autograd.profiler`.
@@ -110,12 +126,18 @@ PROFILER_FLAG = "_is_profiler_enabled"
 
 
 def __getattr__(name: str) -> Any:
+    if name in globals():  # this file's own functions call it directly
+        return globals()[name]
     if (place := NAMES.get(name) or GPU_NAMES.get(name)) is None:
         raise AttributeError(name)
     module, _, path = place.partition(":")
-    found: Any = importlib.import_module(module)
-    for attribute in path.split("."):
-        found = getattr(found, attribute)
+    try:
+        found = operator.attrgetter(path)(importlib.import_module(module))
+    except (ImportError, AttributeError) as error:
+        raise VersionError(
+            f"Fusewright needs {module}.{path}, which PyTorch {torch.__version__} does not have. It supports PyTorch "
+            f"{SUPPORTED_VERSIONS}; install one of those, or a newer Fusewright"
+        ) from error
     globals()[name] = found
     return found
 
@@ -124,6 +146,16 @@ def replacing(name: str, replacement: Any) -> contextlib.AbstractContextManager[
     """Has PyTorch use `replacement` for one of the names. Here the name still gives the original."""
     getattr(sys.modules[__name__], name)
     return mock.patch(NAMES[name].replace(":", "."), replacement)
+
+
+@contextlib.contextmanager
+def replacing_item(table: dict[Any, Any], key: Any, value: Any) -> Iterator[None]:
+    """Unlike `mock.patch.dict`, this keeps what is registered meanwhile."""
+    original, table[key] = table[key], value
+    try:
+        yield
+    finally:
+        table[key] = original
 
 
 def import_dynamo() -> None:
@@ -154,6 +186,13 @@ def storage_of(value: object) -> int | None:
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
         return storage_id(value.untyped_storage())
     return None
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a strided tensor of no subclass, or the fake one that stands for such a tensor."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) and type(value) is not __getattr__("FakeTensor"):
+        return False
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 
 
 def impl_address(tensor: Any) -> int:
@@ -187,6 +226,17 @@ def objects_being_traced() -> list[Any]:
     """The mutable objects, such as modules, that Dynamo has met in the frame that this thread is compiling."""
     frame = getattr(__getattr__("dynamo_frames"), "current_tx", None)
     return [] if frame is None else list(frame.output.side_effects.keepalive)
+
+
+def traced_code() -> list[Any]:
+    """The code of the frame that this thread is compiling, and then that of each call which Dynamo has followed."""
+    return list(__getattr__("TracingContext").get_traced_code() or ())
+
+
+def calling_modules(node: Any) -> list[int]:
+    """The `id` of each module whose call a node of Dynamo's graph lies in."""
+    keys = (key.partition("@")[0] for key in node.meta.get("nn_module_stack", ()))
+    return [int(key) for key in keys if key.isdigit()]
 
 
 def declared_ranges(tensor: Any) -> frozenset[object]:
@@ -262,6 +312,29 @@ def may_skip_frame() -> bool:
     return frame is not None and not frame.one_graph
 
 
+def is_cut_for_ddp() -> bool:
+    """Whether the graph that is being handed over is one of several that `DDPOptimizer` has cut a frame's into."""
+    context = __getattr__("TracingContext").try_get()
+    return context is not None and bool(context.fakify_first_call)
+
+
+@contextlib.contextmanager
+def hidden_from_ddp_optimizer() -> Iterator[None]:
+    """Has AOTAutograd compile as it does without `DDPOptimizer`, and that conclude that AOTAutograd did not run."""
+    context, counts = __getattr__("TracingContext").get(), __getattr__("dynamo_counters")["aot_autograd"]
+    # Each backward would otherwise look itself up in a list that only the other way of compiling fills.
+    context.ddp_optimizer_ctx = None
+    # Running the piece before on fake tensors has left its sizes from data waiting for a node to define them.
+    context.fake_mode.shape_env.pending_fresh_unbacked_symbols.clear()
+    with mock.patch.object(context, "fakify_first_call", False), mock.patch.dict(counts):
+        yield
+
+
+def is_frame_input(placeholder: Any) -> bool:
+    """Whether Dynamo found the value in the frame, and so guards it."""
+    return "grapharg" in placeholder.meta
+
+
 def is_nested_int(value: object) -> bool:
     """Whether it stands for the ragged size of a jagged tensor, or for a multiple of that, and so is no number."""
     return isinstance(value, torch.SymInt) and (value.node.is_nested_int() or isinstance(value.node.hint, torch.SymInt))
@@ -325,6 +398,11 @@ def forward_facts() -> Any:
 
 def donate_no_buffers(facts: Any) -> None:
     (facts.bw_donated_idxs or []).clear()
+
+
+def is_of_backward(node: Any) -> bool:
+    """Whether a node of the joint graph of forward and backward comes from backward."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
 def mutates_each_input(facts: Any) -> list[bool]:
@@ -431,3 +509,68 @@ def contents(tensor: Any) -> tuple[int, int, int]:
 def version(tensor: Any) -> int:
     """How many in-place changes PyTorch has counted. It counts none for an inference tensor."""
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def plain_tensors_in(value: Any) -> list[torch.Tensor]:
+    """A plain tensor itself, or those that a subclass wraps."""
+    if is_plain(value):
+        return [value]
+    if not isinstance(value, torch.Tensor) or not hasattr(value, "__tensor_flatten__"):
+        return []
+    return [each for name in value.__tensor_flatten__()[0] for each in plain_tensors_in(getattr(value, name))]
+
+
+def _operators(prefix: str) -> Iterator[Any]:
+    for name in __getattr__("all_operator_names")():
+        if name.startswith(prefix):
+            namespace, _, name = name.partition("::")
+            packet, _, overload = name.partition(".")
+            yield getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def uncounted_writers() -> list[Any]:
+    """The fused optimizers and the collectives, as far as PyTorch does not count their updates."""
+    fused = [op for op in _operators("aten::_fused_") if op._opname.endswith("_")]
+    collectives = [op for op in _operators("c10d::") if op._opname.endswith("_")]
+    is_counted = torch._C._dispatch_has_kernel_for_dispatch_key
+    return [op for op in (*fused, *collectives) if not is_counted(op.name(), "ADInplaceOrView")]
+
+
+def call_below_version_counting(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """Goes on from a kernel for `ADInplaceOrView`, which was given the `keys`."""
+    return op.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *args, **kwargs)
+
+
+@functools.cache
+def operator_names() -> list[str]:
+    """ATen's, with their overloads, as in `aten::add.Tensor`."""
+    return [name for name in __getattr__("all_operator_names")() if name.startswith("aten::")]
+
+
+def kernel_registrations() -> object:
+    """Changes whenever Python registers or removes a kernel, and whenever a library or package may have."""
+    packages = frozenset(name for name in list(sys.modules) if "." not in name and name not in sys.stdlib_module_names)
+    return frozenset(torch.library._impls), frozenset(torch.ops.loaded_libraries), packages
+
+
+def computes_in_python(module: str) -> bool:
+    package, _, rest = module.partition(".")
+    return package == "torch" and rest.partition(".")[0] in _COMPUTING_MODULES
+
+
+def decomposition_modules() -> list[Any]:
+    return list(map(importlib.import_module, _DECOMPOSING_MODULES))
+
+
+def tracing_kernels() -> list[Any]:
+    """The Python that tracing runs in place of ATen's operators."""
+    tables = __getattr__("decomposition_table"), __getattr__("meta_table")
+    kernels = [kernel for table in tables for op, kernel in table.items() if getattr(op, "namespace", "") == "aten"]
+    packets = (getattr(torch.ops.aten, name) for name in torch.ops.aten._dir)
+    overloads = (getattr(packet, name) for packet in packets for name in packet._dir)
+    return [*kernels, *(kernel for op in overloads for kernel in op.py_kernels.values())]
+
+
+def is_own_callable_object(value: object) -> bool:
+    """Whether it is one of the few callables in PyTorch's modules that are no function, class or operator."""
+    return type(value).__module__ == "typing" or isinstance(value, __getattr__("HigherOrderOperator"))

@@ -131,3 +131,72 @@ def test_images_are_saved_channels_last_and_the_caller_sees_eagers_layout():
         torch.autograd.grad(each, [*model.parameters()], upstream, is_grads_batched=True) for each in (got, want)
     ]
     torch.testing.assert_close(*gradients)
+
+
+def overwriting(x, w):
+    result = ((x + 1) * w).sin() @ w.T
+    x.mul_(3)
+    return result
+
+
+def overwriting_a_view(x, w):
+    result = (x[1:].exp() * w[1:]).cos()
+    x[1].zero_()
+    return result
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.01, 0.5])
+@pytest.mark.parametrize("needs_gradient", [False, True])
+@pytest.mark.parametrize("function", [overwriting, overwriting_a_view])
+def test_any_memory_budget_with_an_input_that_forward_overwrites(function, needs_gradient, budget):
+    def gradients(run):
+        torch.manual_seed(0)
+        x, w = torch.randn(4, 5, requires_grad=needs_gradient), torch.randn(4, 5, requires_grad=True)
+        run(copy := x.clone(), w).sum().backward()
+        return x.grad, w.grad, copy
+
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        torch.testing.assert_close(gradients(torch.compile(function, backend="fusewright")), gradients(function))
+
+
+@pytest.mark.parametrize("budget", [0.0, 1.0])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_an_input_that_eager_does_not_save_may_be_updated_before_backward(through_data, budget):
+    def function(x, shift, table, rows):
+        return ((x + shift).sin() * (table[rows] * 2).cos()).tanh()
+
+    def gradients(run):
+        torch.manual_seed(0)
+        inputs = [torch.randn(sizes, requires_grad=True) for sizes in [(6, 5), (5,), (50, 5)]]
+        result = run(*inputs, torch.arange(6))
+        with torch.no_grad():
+            for each in inputs:
+                (each.data if through_data else each).add_(1)
+        return torch.autograd.grad(result.sum(), inputs)
+
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        torch.testing.assert_close(gradients(torch.compile(function, backend="fusewright")), gradients(function))
+
+
+@torch.library.custom_op("saving::noise", mutates_args=())
+def noise(x: torch.Tensor) -> torch.Tensor:
+    return torch.rand_like(x)
+
+
+noise.register_fake(torch.empty_like)
+RANDOM = {
+    "dropout": lambda x: torch.nn.functional.dropout(x, 0.5),
+    "a factor": lambda x: x * torch.randn_like(x),
+    "left to ATen": lambda x: x * torch.poisson(torch.full_like(x, 3)),
+    "a custom op": lambda x: x * noise(x.detach()),
+}
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.05])
+@pytest.mark.parametrize("scaled", RANDOM.values(), ids=RANDOM)
+def test_a_small_memory_budget_draws_no_numbers_again(scaled, budget):
+    x = torch.ones(200, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        result = torch.compile(lambda x: scaled(x * x), backend="fusewright")(x)
+        result.sum().backward()
+    torch.testing.assert_close(x.grad, 2 * result)

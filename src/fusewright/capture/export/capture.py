@@ -20,7 +20,6 @@ from fusewright.capture.export.size_one import with_checked_corners
 from fusewright.capture.export.symbols import assumptions_in, read_slots
 from fusewright.capture.export.trees import Tree, tree_of_spec
 from fusewright.capture.export.weights import Weights, laid_out
-from fusewright.capture.passes.encoder_padding import warn_of_padding
 from fusewright.capture.passes.overlap import mutation_overlaps
 from fusewright.capture.passes.quantised_elsewhere import as_plain_aten
 from fusewright.capture.passes.unfold import writes_through_unfold
@@ -66,8 +65,6 @@ def capture(
         else:
             break
     model = _model_of(program, findings.results, names, is_exact=tests_size_one, borrows=borrows)
-    if findings.has_padded_encoder:
-        warn_of_padding(stacklevel=4)
     if findings.lost:
         check_later_calls(model, source, args, kwargs, findings.lost)
     model = with_checked_corners(model, source, args, kwargs, is_exact=tests_size_one)

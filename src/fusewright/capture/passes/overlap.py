@@ -13,19 +13,15 @@ from torch import fx
 
 from fusewright.ir.program import leaves
 from fusewright.support import torch_private
-
-
-def _is_plain(value: object) -> bool:
-    plain = type(value) in (torch.Tensor, torch.nn.Parameter, torch_private.FakeTensor)
-    return plain and isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+from fusewright.support.torch_private import is_plain
 
 
 def traced_apart(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
     """The example inputs, with a stand-in of its own for each that shares its storage with another."""
-    storages = [torch_private.storage_id(each.untyped_storage()) if _is_plain(each) else None for each in inputs]
+    storages = [torch_private.storage_id(each.untyped_storage()) if is_plain(each) else None for each in inputs]
     users = Counter(storages)
     apart = list(inputs)
-    # Only `as_strided` needs the offset. Tracing a custom op that mutates a view goes wrong if there is one.
+    # Only `as_strided` needs the offset.
     keeps_offsets = any("as_strided" in str(node.target) for node in module.graph.nodes)
     fakes = leaves([node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")])
     for number, fake in enumerate(fakes):
@@ -57,9 +53,26 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return start, start + (_last_offset(tensor) + 1) * tensor.itemsize
 
 
+def written_inputs(graph: fx.GraphModule, writes: Sequence[bool] | None, count: int) -> set[int]:
+    """Which of a traced function's `count` inputs may be written, going by the `writes` of its ATen graph, if known.
+
+    The ATen graph takes the plain tensors inside a subclass, and effect tokens, which `writes` leaves out.
+    """
+    sources = [
+        at for at in map(torch_private.source_position, graph.graph.find_nodes(op="placeholder")) if at is not None
+    ]
+    if writes is None or (any(writes) and len(sources) != len(writes)):
+        return set(range(count))
+    return {source for source, is_written in zip(sources, writes, strict=False) if is_written}
+
+
 def mutation_overlaps(inputs: Sequence[Any], mutated: Collection[int]) -> bool:
+    """Whether an input at one of the positions `mutated` shares memory with another, or with a tensor inside one."""
     spans = sorted(
-        (*_span(each), number in mutated) for number, each in enumerate(inputs) if _is_plain(each) and each.numel()
+        (*_span(tensor), number in mutated)
+        for number, each in enumerate(inputs)
+        for tensor in torch_private.plain_tensors_in(each)
+        if tensor.numel()
     )
     any_end = mutated_end = 0
     for start, end, is_mutated in spans:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -19,11 +20,39 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     They then pass through the arena one layer at a time, and a transformer saves a third less.
     """
     _widen_log_sums(joint.graph)
-    _save_reads_of_changing_inputs(joint.graph)
-    with torch_private.aot_config.patch(ban_recompute_materialized_backward=False):
+    may_change = _inputs_that_may_change(joint.graph)
+    _save_reads_of_changing_inputs(joint.graph, may_change)
+    with (
+        torch_private.aot_config.patch(ban_recompute_materialized_backward=False),
+        torch_private.replacing("choose_saved_values", _choose_saved_values),
+    ):
         forward, backward = torch_private.min_cut_partition(joint, *args, **kwargs)
+    _save_copies_of_inputs(forward, kwargs["num_fwd_outputs"], may_change)
     save_channels_last(forward, backward, kwargs["num_fwd_outputs"])
     return forward, backward
+
+
+def _choose_saved_values(joint: fx.Graph, node_info: Any, *args: Any, **kwargs: Any) -> list[fx.Node]:
+    """Under a small memory budget PyTorch would draw random numbers again. What backward does not read is dropped."""
+    saved = dict.fromkeys(torch_private.choose_saved_values(joint, node_info, *args, **kwargs))
+    for node in filter(_may_not_repeat, node_info.required_fw_nodes):
+        results = node.users if isinstance(node.meta.get("val"), list | tuple) else [node]
+        saved |= {each: None for each in results if isinstance(each.meta.get("val"), torch.Tensor)}
+    return list(saved)
+
+
+def _may_not_repeat(node: fx.Node) -> bool:
+    """Whether running it again may give other values. A checkpoint replays the generator's state."""
+    if not isinstance(node.target, torch_private.OpOverload) or _is_in_checkpoint(node):
+        return False
+    is_custom = node.target.namespace not in ("aten", "prims", "_c10d_functional")
+    # This attention counts as random, though it has no dropout.
+    is_attention = node.target is aten._scaled_dot_product_flash_attention_for_cpu.default
+    return is_custom or (torch.Tag.nondeterministic_seeded in node.target.tags and not is_attention)
+
+
+def _is_in_checkpoint(node: fx.Node) -> bool:
+    return node.meta.get("recompute") in (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
 
 
 def _widen_log_sums(graph: fx.Graph) -> None:
@@ -42,12 +71,39 @@ def _storages(*nodes: Any) -> set[int | None]:
     return {storage_of(each) for node in nodes for each in leaves(node.meta.get("val"))} - {None}
 
 
-def _save_reads_of_changing_inputs(graph: fx.Graph) -> None:
-    """Backward must not recompute from an input that may hold other values by then."""
+def _overwritten(graph: fx.Graph) -> set[int | None]:
+    return _storages(*(node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)))
+
+
+def _inputs_that_may_change(graph: fx.Graph) -> set[int | None]:
+    """The storages that may hold other values by the time of backward, in a program that is right in eager.
+
+    Those are the inputs that forward overwrites, and any that eager's backward does not read.
+    """
+    readers = (node for node in graph.nodes if torch_private.is_of_backward(node) or "recompute" in node.meta)
+    read_by_eager = _storages(*(source for node in readers if node.op != "output" for source in node.all_input_nodes))
+    return (_storages(*graph.find_nodes(op="placeholder")) - read_by_eager) | _overwritten(graph)
+
+
+def _save_copies_of_inputs(forward: fx.GraphModule, results: int, may_change: set[int | None]) -> None:
+    """Whatever the partitioner has chosen, backward gets a copy of each input that may change, or of a view of one."""
+    output = forward.graph.output_node()
+    outputs = list(leaves(output.args[0]))
+    first_op = next(node for node in forward.graph.nodes if node.op != "placeholder")
+    for at, node in enumerate(outputs[results:], results):
+        if _storages(node) & may_change:
+            after_node = first_op if node.op == "placeholder" else node.next
+            outputs[at] = add_call(aten.clone.default, (node,), {}, before=after_node, meta={})
+    output.args = (tuple(outputs),)
+    forward.recompile()
+
+
+def _save_reads_of_changing_inputs(graph: fx.Graph, may_change: set[int | None]) -> None:
+    """Saves what is computed from an input that may change, where a copy of that input is likely to cost more."""
     placeholders = graph.find_nodes(op="placeholder")
     inputs = _storages(*placeholders)
     trained = _storages(*(node for node in placeholders if getattr(node.meta.get("tensor_meta"), "requires_grad", 0)))
-    overwritten = _storages(*(node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)))
+    overwritten = _overwritten(graph)
     for node in list(graph.nodes):
         sources = _storages(*node.all_input_nodes)
         if not sources & inputs or _storages(node) <= sources:  # a view or a size holds no values of its own
@@ -56,8 +112,18 @@ def _save_reads_of_changing_inputs(graph: fx.Graph) -> None:
             for source in node.all_input_nodes:
                 if _storages(source) & overwritten:
                     _read_saved_copy(node, source)
-        elif sources & overwritten or sources <= inputs - trained or _is_snapshot(node):
+        elif sources & overwritten or sources <= inputs - trained or _is_snapshot(node) or _shrinks(node, may_change):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _shrinks(node: fx.Node, storages: set[int | None]) -> bool:
+    """Whether it is smaller than one of these that it reads, as some rows of a table are."""
+    return any(_storages(each) & storages and _bytes(each) > _bytes(node) for each in node.all_input_nodes)
+
+
+def _bytes(node: fx.Node) -> int:
+    tensors = (each for each in leaves(node.meta.get("val")) if isinstance(each, torch.Tensor))
+    return sum(torch_private.example_of(each.numel()) * each.itemsize for each in tensors)
 
 
 def _read_saved_copy(node: fx.Node, source: fx.Node) -> None:

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from fusewright.capture.passes.opaque import makes_quantised
 from fusewright.capture.passes.unfold import is_written, name_of
+from fusewright.capture.tracing.encoder_padding import first_unclear_layer
 from fusewright.ir.origin import Origin
 from fusewright.lowering.nodes import origin_of
 from fusewright.lowering.seeds import replayed_op
@@ -59,9 +60,12 @@ def unfused(module: fx.GraphModule, report: Reporter) -> Callable[..., Any] | No
 
 def _obstacles(module: fx.GraphModule) -> Iterator[_Obstacle]:
     """Those that leave the least choice come first."""
-    calls = _calls_in(module)
+    calls = calls_in(module)
     for node in filter(_changes_stream, calls):
         yield _Obstacle(origin_of(node), "it runs on a stream of its own", None, misleads_dynamo=True)
+    if (layer := first_unclear_layer(module)) is not None:
+        cause = "tracing does not show whether nn.TransformerEncoder drops the padding (see enable_nested_tensor)"
+        yield _Obstacle(origin_of(layer), cause, None, misleads_dynamo=True)
     if torch_private.is_in_dual_level() and calls:
         cause = "forward-mode differentiation is on"
         # Dynamo traces inputs without their tangents.
@@ -69,7 +73,9 @@ def _obstacles(module: fx.GraphModule) -> Iterator[_Obstacle]:
             yield _Obstacle(origin_of(calls[0]), cause, _refusing_duals(module), misleads_dynamo=True)
         yield _Obstacle(origin_of(calls[0]), cause, module.forward)
     for node in filter(makes_quantised, calls):
-        yield _Obstacle(origin_of(node), "tracing takes a quantised tensor for a float", module.forward, True)
+        yield _Obstacle(origin_of(node), "tracing takes a quantised tensor for a float", None, misleads_dynamo=True)
+    for node in filter(_is_sparse_with_gradient, module.graph.output_node().all_input_nodes):
+        yield _Obstacle(origin_of(node), "tracing loses the gradient of a sparse result", module.forward)
     for node in filter(_waits_for_stream, calls):
         yield _Obstacle(origin_of(node), "it orders work between streams", module.forward)
     # Functionalisation would put the new values in a new tensor, which is not pinned.
@@ -77,11 +83,17 @@ def _obstacles(module: fx.GraphModule) -> Iterator[_Obstacle]:
         yield _Obstacle(origin_of(node), "it makes pinned memory that is then written", module.forward)
 
 
+def _is_sparse_with_gradient(node: fx.Node) -> bool:
+    example = node.meta.get("example_value")
+    is_sparse = isinstance(example, torch.Tensor) and example.layout not in (torch.strided, torch.jagged)
+    return is_sparse and node.meta["example_value"].requires_grad
+
+
 def _pins_memory(node: fx.Node) -> bool:
     return bool(node.kwargs.get("pin_memory")) or name_of(node) == "pin_memory"
 
 
-def _calls_in(module: fx.GraphModule) -> list[fx.Node]:
+def calls_in(module: fx.GraphModule) -> list[fx.Node]:
     """Those of its subgraphs too."""
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
     return [node for graph in graphs for node in graph.nodes if node.op.startswith("call_")]
@@ -98,7 +110,7 @@ def _waits_for_stream(node: fx.Node) -> bool:
 
 def first_jagged(module: fx.GraphModule) -> fx.Node | None:
     """The first call that takes a jagged tensor."""
-    for node in _calls_in(module):
+    for node in calls_in(module):
         if any(getattr(source.meta.get("example_value"), "is_nested", False) for source in node.all_input_nodes):
             return node
     return None
@@ -112,7 +124,7 @@ def _subclasses(base: Any) -> Iterator[Any]:
 
 def _applies_own_jvp() -> bool:
     """Whether Dynamo has traced into the forward of an `autograd.Function` with a `jvp`, which it then ignores."""
-    traced, function = torch_private.TracingContext.get_traced_code() or (), torch.autograd.Function
+    traced, function = torch_private.traced_code(), torch.autograd.Function
     forwards = (each.forward for each in _subclasses(function) if each.jvp is not function.jvp)
     # The first is the frame's own code. A forward that eager has called is already within its `apply`.
     return any(getattr(forward, "__code__", None) in traced[1:] for forward in forwards)
@@ -144,7 +156,7 @@ def keeping_tangents(graph: Callable[[], fx.GraphModule], compiled: Runner, repo
     def run(inputs: Sequence[Any]) -> list[Any]:
         if not _has_tangents(inputs):
             return compiled(inputs)
-        if any(map(replayed_op, _calls_in(backward := graph()))):
+        if any(map(replayed_op, calls_in(backward := graph()))):
             raise FusewrightError(f"{cause}, but only generated code can redraw the random numbers of this checkpoint")
         note()
         return list(backward(*inputs))
@@ -154,7 +166,7 @@ def keeping_tangents(graph: Callable[[], fx.GraphModule], compiled: Runner, repo
 
 def refuse_streams(module: fx.GraphModule) -> None:
     """For a Program, which has no eager to leave a graph to."""
-    for node in _calls_in(module):
+    for node in calls_in(module):
         if _changes_stream(node) or _waits_for_stream(node):
             raise CaptureError(
                 f"cannot capture {origin_of(node)}: a Program runs on its caller's stream, but the model uses others. "

@@ -3,7 +3,7 @@
 By itself it drops an op that returns nothing, such as `_assert_async` without a message. And it takes `interpolate`
 apart, before any table of decompositions is asked, into arithmetic that is not eager's. It also gives the upstream
 gradient of an output such as `unfold`'s that output's overlapping strides. `strides.py` has what it gets wrong
-about other strides.
+about other strides, and `updates.py` about updates in place.
 """
 
 import contextlib
@@ -16,8 +16,11 @@ import torch
 
 from fusewright.capture.passes.resizing import MODES, layout_of_result
 from fusewright.capture.tracing.attention_dropout import attention_with_fused_dropout
+from fusewright.capture.tracing.encoder_padding import encoders_as_eager
+from fusewright.capture.tracing.overrides import find_overrides
 from fusewright.capture.tracing.recurrent import recurrent_layers_as_loops
-from fusewright.capture.tracing.strides import strides_as_eager
+from fusewright.capture.tracing.strides import strides_as_eager, update_keeping_strides
+from fusewright.capture.tracing.updates import foreach_in_order, updates_as_eager
 from fusewright.ir.buffer import is_dense
 from fusewright.lowering.table import aten
 from fusewright.support import torch_private
@@ -42,9 +45,30 @@ def tracing_as_eager() -> Iterator[None]:
         stack.enter_context(mock.patch.dict(torch_private.meta_table, shapes))
         stack.enter_context(_dense_upstream_gradients())
         stack.enter_context(strides_as_eager())
+        stack.enter_context(updates_as_eager())
+        stack.enter_context(_correcting_functionalisation())
+        stack.enter_context(encoders_as_eager())
         stack.enter_context(recurrent_layers_as_loops())
         stack.enter_context(attention_with_fused_dropout())
         yield
+
+
+def _correcting_functionalisation() -> contextlib.AbstractContextManager[object]:
+    """Each op of forward and of backward passes here, before any decomposition."""
+    original, overrides = torch_private.FunctionalTensorMode.__torch_dispatch__, find_overrides()
+
+    def corrected(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def dispatch(op: Any, args: Any, kwargs: Any) -> Any:
+            return original(mode, op, types, args, kwargs)
+
+        if overrides.names and op.namespace == "aten":
+            overrides.refuse(op)
+        for correction in (update_keeping_strides, foreach_in_order):
+            if (result := correction(dispatch, op, args, kwargs)) is not NotImplemented:
+                return result
+        return dispatch(op, args, kwargs)
+
+    return mock.patch.object(torch_private.FunctionalTensorMode, "__torch_dispatch__", corrected)
 
 
 def _dense_upstream_gradients() -> contextlib.AbstractContextManager[object]:

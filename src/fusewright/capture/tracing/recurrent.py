@@ -22,18 +22,8 @@ def recurrent_layers_as_loops() -> Iterator[None]:
             layers = functools.partial(_layers, cell, table[op])
             kernels = {keys.Autograd: layers, keys.CompositeImplicitAutograd: layers}
             stack.enter_context(torch_private.python_kernels(op, kernels))
-            stack.enter_context(_replacing_item(table, op, layers))
+            stack.enter_context(torch_private.replacing_item(table, op, layers))
         yield
-
-
-@contextlib.contextmanager
-def _replacing_item(table: dict[Any, Any], key: Any, value: Any) -> Iterator[None]:
-    """Unlike `mock.patch.dict`, this keeps what is registered meanwhile."""
-    original, table[key] = table[key], value
-    try:
-        yield
-    finally:
-        table[key] = original
 
 
 def becomes_a_loop(tensors: Sequence[Tensor], dropout: float, train: bool) -> bool:

@@ -1,7 +1,7 @@
 """Corrects the strides that PyTorch's tracing gives, since they decide whether a later `reshape` shares memory."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -26,24 +26,18 @@ _OUT_OF_PLACE = {
 @contextlib.contextmanager
 def strides_as_eager() -> Iterator[None]:
     with (
-        _updates_keeping_strides(),
         _indexing_in_order_of_indices(),
         torch_private.replacing("elementwise_order", _elementwise_order),
     ):
         yield
 
 
-def _updates_keeping_strides() -> contextlib.AbstractContextManager[object]:
+def update_keeping_strides(dispatch: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
     """Functionalisation gives an updated tensor the strides of the out-of-place op's result. `copy_` keeps its own."""
-    dispatch = torch_private.FunctionalTensorMode.__torch_dispatch__
-
-    def corrected(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op not in _OUT_OF_PLACE or _is_contiguous(args[0]):
-            return dispatch(mode, op, types, args, kwargs)
-        updated = dispatch(mode, _OUT_OF_PLACE[op], types, args, kwargs)
-        return dispatch(mode, aten.copy_.default, types, (args[0], updated), {})
-
-    return mock.patch.object(torch_private.FunctionalTensorMode, "__torch_dispatch__", corrected)
+    if op not in _OUT_OF_PLACE or _is_contiguous(args[0]):
+        return NotImplemented
+    updated = dispatch(_OUT_OF_PLACE[op], args, kwargs)
+    return dispatch(aten.copy_.default, (args[0], updated), {})
 
 
 def _indexing_in_order_of_indices() -> contextlib.AbstractContextManager[object]:

@@ -1,0 +1,71 @@
+"""Finds the ATen operators whose kernels this process has replaced, as `torch.library` lets it.
+
+Eager runs the new kernel, which no rule or decomposition knows of, so a graph that uses one cannot be compiled.
+"""
+
+import functools
+import os
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+from fusewright.support import torch_private
+from fusewright.support.errors import CaptureError
+
+# A line of the dispatcher's description of an operator.
+_KERNEL = re.compile(r"^(\w+)(?:\[alias\])?( \(inactive\))?: registered at (.*):\d+ ::", re.MULTILINE)
+# The dispatch keys that a call on plain tensors of a CPU or a GPU passes through.
+_KEYS_IN_USE = re.compile(r"(Autograd|Autocast)?(CPU|CUDA)|Autograd|Composite\w+|BackendSelect|ADInplaceOrView")
+_OWN_FILES = (torch.__path__[0] + os.sep, os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep)
+# These register what their callers give them.
+_REGISTERING_FILES = tuple(os.path.join(torch.__path__[0], name) for name in ("library.py", "_library"))
+
+
+class OverriddenOperator(CaptureError):
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.cause = f"this process has replaced a kernel of aten::{name}"
+        super().__init__(f"cannot compile the model: {self.cause}. Register it as a custom op and call that instead")
+
+
+class Overrides(NamedTuple):
+    """`names` are the operators that eager now computes otherwise. Those of any other kernel may still be traced so."""
+
+    names: frozenset[str]
+    affect_tracing: bool
+
+    def refuse(self, operator: Any) -> None:
+        """Takes an operator, or a function or method of the same name. Its forms in place count as it does."""
+        name = str(getattr(operator, "__name__", operator)).partition(".")[0].strip("_")
+        if name in self.names:
+            raise OverriddenOperator(name)
+
+
+def find_overrides() -> Overrides:
+    return _overrides(torch_private.kernel_registrations())
+
+
+@functools.lru_cache(1)
+def _overrides(_: object) -> Overrides:
+    """It takes some 50 ms, so the answer is kept until its argument changes."""
+    names, affect_tracing = set(), False
+    for operator in torch_private.operator_names():
+        description = torch_private.describe_kernels(operator)
+        if "(inactive)" not in description and ".py:" not in description and "[ boxed ]" not in description:
+            continue
+        kernels = _KERNEL.findall(description)
+        replaced = {key for key, is_inactive, _ in kernels if is_inactive}
+        for key, is_inactive, file in kernels:
+            if not is_inactive and _is_foreign(file, replaces=key in replaced):
+                affect_tracing |= key in ("Meta", "Functionalize") or bool(_KEYS_IN_USE.fullmatch(key))
+                if _KEYS_IN_USE.fullmatch(key):
+                    names.add(operator.removeprefix("aten::").partition(".")[0].strip("_"))
+    return Overrides(frozenset(names), affect_tracing)
+
+
+def _is_foreign(file: str, *, replaces: bool) -> bool:
+    """The path of compiled code is from the machine that built it, so such a kernel counts if it replaces another."""
+    if file.endswith((".cpp", ".cu", ".cc", ".h", ".hip", ".mm")):
+        return replaces
+    return file.startswith(_REGISTERING_FILES) or not file.startswith(_OWN_FILES)
