@@ -20,8 +20,8 @@ from fusewright.host.ir import HostProgram
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.buffer import is_dense
 from fusewright.llvm.target import Target
+from fusewright.runtime import updates
 from fusewright.runtime.pages import reusable_storage
-from fusewright.support import torch_private
 
 Runner = Callable[[Sequence[Any]], list[Any]]
 Made = TypeVar("Made")
@@ -109,7 +109,7 @@ def fold_and_pack(
 
 @dataclass(frozen=True, slots=True)
 class _Bound(Generic[Made]):
-    versions: list[tuple[int, int, int]]
+    snapshots: list[tuple[object, ...]]
     made: Made
     watchers: list[weakref.ref[Any]]
 
@@ -125,18 +125,21 @@ def packed_bytes() -> int:
 
 
 class PerWeights(Generic[Made]):
-    """Keeps what is made from each set of weights, for as long as their memory lasts."""
+    """Keeps what is made from each set of weights, until one of them is updated or freed."""
 
     def __init__(self) -> None:
         self._bound: dict[tuple[int, ...], _Bound[Made]] = {}
 
     def get(self, weights: Sequence[torch.Tensor], make: Callable[[], Made]) -> Made:
-        key, versions = tuple(map(id, weights)), list(map(torch_private.contents, weights))
+        key, snapshots = tuple(map(id, weights)), list(map(updates.snapshot, weights))
         bound = self._bound.get(key)
-        # Freezing promises no change, but one that PyTorch has counted is cheap to honour.
-        if bound is None or bound.versions != versions:
+        if bound is None or bound.snapshots != snapshots:
             with _binding, torch.no_grad():
-                bound = self._bound[key] = _Bound(versions, make(), self._watchers(key, weights))
+                watchers = self._watchers(key, weights)
+                bound = _Bound(snapshots, make(), watchers)
+                # Another thread may have updated a weight meanwhile.
+                if all(watcher() is not None for watcher in watchers):
+                    self._bound[key] = bound
         return bound.made
 
     def _watchers(self, key: tuple[int, ...], weights: Sequence[torch.Tensor]) -> list[weakref.ref[Any]]:
@@ -146,8 +149,7 @@ class PerWeights(Generic[Made]):
             if (cache := owner()) is not None:
                 cache._bound.pop(key, None)
 
-        # Only storage is watched: `swap_tensors` refuses a tensor that has a weak reference.
-        return [weakref.ref(each.untyped_storage(), forget) for each in weights]
+        return [weakref.ref(updates.epoch_of(each), forget) for each in weights]
 
 
 class FrozenProgram:
@@ -164,7 +166,7 @@ class FrozenProgram:
 
 
 def _pack_once(tensor: torch.Tensor, how: Packing) -> torch.Tensor:
-    key = (*torch_private.contents(tensor), tensor.dtype, replace(how, source=0))
+    key = (updates.identity(tensor), tensor.dtype, replace(how, source=0))
     if (packed := _packed.get(key)) is None:
         packed = _packed[key] = pack_view(tensor, how)
     return packed

@@ -1,11 +1,12 @@
 """Which inputs of a graph are weights, and what the user calls them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from fusewright.runtime import updates
 from fusewright.support import torch_private
 
 
@@ -31,8 +32,28 @@ def weights_of(
     return {at: found[source] for at, source in enumerate(sources) if source in found and not writes[at]}
 
 
-def is_weight(node: fx.Node, example: object) -> bool:
-    """Of subclasses, only those that hold a quantised weight count, since PyTorch does not count changes inside one."""
-    is_plain = type(example) in (torch.Tensor, torch.nn.Parameter)
+def is_weight(node: fx.Node, example: Any) -> bool:
+    """Whether `freeze` covers an input. Any other is read at each call."""
+    return _is_held(node, example) and updates.can_be_watched(example)
+
+
+def _is_held(node: fx.Node, example: object) -> bool:
+    """Of subclasses, only those that hold a quantised weight count, since any other may change in a way of its own."""
     is_held = isinstance(example, torch.nn.Parameter) or torch_private.is_module_buffer(node)
-    return is_held and (is_plain or torch_private.is_quantised_subclass(example))
+    return is_held and (torch_private.is_plain(example) or torch_private.is_quantised_subclass(example))
+
+
+def seeing_updates_of_subclasses(
+    compiled: Callable[..., Any], module: fx.GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    """The compiled code gets only the tensors inside a subclass, whose counts of updates stay as they are."""
+    nodes = enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
+    positions = [at for at, (node, each) in nodes if is_weight(node, each) and not torch_private.is_plain(each)]
+    if not positions:
+        return compiled
+
+    def run(*arguments: Any) -> Any:
+        updates.note_subclasses([arguments[at] for at in positions])
+        return compiled(*arguments)
+
+    return run

@@ -1,0 +1,101 @@
+"""Tells when a frozen weight has been updated, without reading it.
+
+PyTorch counts the updates of a tensor for autograd, but leaves some out. Each of those is found in its own way:
+
+| Update                                     | Found by                                              |
+|--------------------------------------------|-------------------------------------------------------|
+| Statistics of a norm or of an observer     | Comparing values, since they are only vectors         |
+| A fused optimizer's step, or a collective  | A kernel that runs ahead of each of these operators   |
+| One of a subclass, for the tensors inside  | The subclass's own count, through `note_subclasses`   |
+| Any, of a tensor made in inference mode    | Nothing, so such a tensor is never frozen             |
+"""
+
+import ctypes
+import functools
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusewright.ir.program import leaves
+from fusewright.support import torch_private
+
+_serial_numbers = itertools.count()
+
+
+class Epoch:
+    """Lasts until its storage is freed or gets an update that PyTorch does not count. Whoever minds holds it weakly."""
+
+    def __init__(self) -> None:
+        self.number = next(_serial_numbers)
+
+
+# They are kept by storage, since `swap_tensors` refuses a tensor that has a weak reference.
+_epochs: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()
+_subclass_counts: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
+
+
+def epoch_of(tensor: torch.Tensor) -> Epoch:
+    _watch_uncounted_writers()
+    return _epochs.setdefault(tensor.untyped_storage(), Epoch())
+
+
+def can_be_watched(weight: torch.Tensor) -> bool:
+    """Whether all its updates can be found. Comparing the statistics on a GPU would have each call wait for it."""
+    inner = torch_private.plain_tensors_in(weight)
+    is_counted = not any(each.is_inference() for each in (weight, *inner))
+    return is_counted and all(each.is_cpu or not _may_be_statistics(each) for each in inner)
+
+
+def _may_be_statistics(tensor: torch.Tensor) -> bool:
+    return not tensor.requires_grad and tensor.dim() < 2
+
+
+def snapshot(tensor: torch.Tensor) -> tuple[object, ...]:
+    """What each call compares. Within an epoch, it differs after any update."""
+    contents = torch_private.contents(tensor)
+    if not (_may_be_statistics(tensor) and tensor.is_cpu and tensor.numel()):
+        return contents
+    dense = tensor.contiguous()
+    return contents, ctypes.string_at(dense.data_ptr(), dense.nbytes)
+
+
+def identity(tensor: torch.Tensor) -> tuple[object, ...]:
+    """A key for what is made from a tensor's present values."""
+    return epoch_of(tensor).number, snapshot(tensor)
+
+
+def _end_epochs(tensors: object) -> None:
+    for tensor in leaves(tensors):
+        if torch_private.is_plain(tensor):
+            _epochs.pop(tensor.untyped_storage(), None)
+
+
+def note_subclasses(weights: Sequence[torch.Tensor]) -> None:
+    """Ends the epochs of the tensors inside each subclass that has been updated since it was last noted."""
+    for weight in weights:
+        inner, count = torch_private.plain_tensors_in(weight), torch_private.version(weight)
+        counts = _subclass_counts.setdefault(inner[0].untyped_storage(), {})
+        if counts.get(address := torch_private.impl_address(weight)) != count:
+            counts[address] = count
+            _end_epochs(inner)
+
+
+@functools.cache
+def _watch_uncounted_writers() -> list[torch.library.Library]:
+    """The kernels stay registered for as long as their libraries are held. Each writer updates its first argument."""
+    libraries = []
+    for op in torch_private.uncounted_writers():
+        libraries.append(library := torch.library.Library(op.namespace, "IMPL"))
+        kernel = torch.compiler.disable(functools.partial(_write, op))
+        library.impl(op, kernel, "ADInplaceOrView", with_keyset=True)
+    return libraries
+
+
+def _write(op: Any, keys: Any, written: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return torch_private.call_below_version_counting(op, keys, written, *args, **kwargs)
+    finally:
+        _end_epochs(written)
