@@ -199,3 +199,13 @@ def test_an_output_that_overlaps_itself_keeps_all_of_its_upstream_gradient(view,
     x = torch.randn(4, 6, requires_grad=True)
     upstream = torch.randn(function(x).shape)
     assert_close(*(torch.autograd.grad(f(x), x, upstream) for f in (compiled(function, dynamic=dynamic), function)))
+
+
+def test_a_second_derivative_by_an_intermediate_is_an_error_too():
+    early = torch.randn(3, requires_grad=True) * 2
+    late = early + 1
+    result = compiled(lambda x: (x + 1).exp().exp().sum())(late)
+    for x in (late, early):
+        (slope,) = torch.autograd.grad(result, x, create_graph=True)
+        with pytest.raises(RuntimeError, match="double backward"):
+            torch.autograd.grad((slope * x).sum(), x, retain_graph=True)

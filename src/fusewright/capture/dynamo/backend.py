@@ -11,15 +11,17 @@ from torch import fx
 
 from fusewright import loader, pipeline
 from fusewright.capture.dynamo.batched import admitting_batched_gradients
+from fusewright.capture.dynamo.buckets import compile_piece
 from fusewright.capture.dynamo.quantised import quantised
 from fusewright.capture.dynamo.warm import Entry, WarmStart
-from fusewright.capture.dynamo.weights import Weight, weights_of
+from fusewright.capture.dynamo.weights import Weight, seeing_updates_of_subclasses, weights_of
 from fusewright.capture.functional import trace_functional
 from fusewright.capture.passes.caches import tie_equal_sizes
-from fusewright.capture.passes.encoder_padding import has_padded_encoder, warn_of_padding
-from fusewright.capture.passes.overlap import mutation_overlaps, traced_apart
+from fusewright.capture.passes.overlap import mutation_overlaps, traced_apart, written_inputs
 from fusewright.capture.passes.unfold import writes_through_unfold
 from fusewright.capture.passes.unfused import Reporter, first_jagged, keeping_tangents, log_unfused, unfused
+from fusewright.capture.tracing.encoder_padding import zero_padded_positions
+from fusewright.capture.tracing.overrides import OverriddenOperator
 from fusewright.host.ir import returns_only_fresh_static_tensors
 from fusewright.ir.origin import Origin
 from fusewright.llvm.target import Target, host_target
@@ -51,8 +53,13 @@ def backend(
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., Any]:
     chosen, target = parse_options(mode, options), find_target()
-    if has_padded_encoder(module):
-        warn_of_padding(stacklevel=1)
+    parameters = (each for each in example_inputs if isinstance(each, torch.nn.Parameter))
+    if chosen.quantize is not None and any(each.is_inference() for each in parameters):
+        warnings.warn(
+            "quantize leaves parameters that were made under torch.inference_mode() as they are, because their updates "
+            "cannot be seen; make or load the model outside it",
+            stacklevel=1,
+        )
     autotunes = (mode or "").startswith("max-autotune")
 
     def compile_aten(graph: fx.GraphModule, is_forward: bool, weights: Mapping[int, Weight] | None) -> Compiled:
@@ -106,6 +113,21 @@ def capture(
     if torch_private.TracingContext.try_get() is not None:
         # Dynamo does not look for tangents. None exists outside a dual level, and its guard on that costs least.
         torch_private.guard_dual_level()
+    compile_graph = functools.partial(_compiled, module, example_inputs, compile_aten, report, is_frozen, settings)
+    if torch_private.is_cut_for_ddp():
+        return compile_piece(module, example_inputs, compile_graph, report)
+    return compile_graph()
+
+
+def _compiled(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    compile_aten: GraphCompiler,
+    report: Reporter,
+    is_frozen: bool,
+    settings: object,
+) -> Callable[..., Any]:
+    zero_padded_positions(module)
     if (run := unfused(module, report)) is not None:
         return run
     if writes_through_unfold(module):
@@ -155,11 +177,17 @@ def _through_autograd(
 ) -> Callable[..., Any]:
     """`flat` is the module itself, or a wrapper that takes the items of its lists."""
     is_boxed = isinstance(flat, torch_private.GmWrapper)
-    with admitting_batched_gradients(report):
-        if warm is not None and (entry := warm.find()) is not None:
-            compiled, mutated = _unboxed(_from_entry(entry, report)), entry.mutated
-        else:
-            compiled, mutated = _traced(module, flat, example_inputs, compile_aten, report, is_frozen, warm)
+    try:
+        with admitting_batched_gradients(report):
+            if warm is not None and (entry := warm.find()) is not None:
+                compiled, mutated = _unboxed(_from_entry(entry, report)), entry.mutated
+            else:
+                compiled, mutated = _traced(module, flat, example_inputs, compile_aten, report, is_frozen, warm)
+    except OverriddenOperator as error:
+        report(Origin(error.name), f"{error.cause}, so its whole graph runs unfused")
+        return (lambda inputs: flat(*inputs)) if is_boxed else module.forward
+    if is_frozen and not is_boxed:
+        compiled = seeing_updates_of_subclasses(compiled, module, example_inputs)
     if not mutated:
         return compiled
     if is_boxed:
@@ -184,7 +212,7 @@ def _traced(
         nonlocal is_whole
         writes = [] if facts is None else torch_private.mutates_each_input(facts)
         lined_up = facts is not None and len(writes) == len(example_inputs)
-        entry.mutated.update(at for at in range(len(example_inputs)) if not lined_up or writes[at])
+        entry.mutated.update(written_inputs(graph, None if facts is None else writes, len(example_inputs)))
         # Tensor subclasses and effect tokens change the list of inputs.
         same_inputs = lined_up and len(graph.graph.find_nodes(op="placeholder")) == len(example_inputs)
         may_freeze = is_inference and not is_boxed and len(writes) == len(graph.graph.find_nodes(op="placeholder"))

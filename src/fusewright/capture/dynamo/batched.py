@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusewright.capture.dynamo.second_order import refusing_second_derivatives
+from fusewright.capture.dynamo.second_order import refusing_second_derivatives, remember_history
 from fusewright.capture.passes.unfused import Reporter
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import leaves, map_leaves
@@ -25,6 +25,15 @@ def admitting_batched_gradients(report: Reporter) -> Iterator[None]:
     for function in {*torch.autograd.Function.__subclasses__()} - known:
         if function.__name__ == "CompiledFunction":
             function.backward = staticmethod(_admitting_batches(function.backward, report))  # type: ignore[method-assign]
+            function.forward = staticmethod(_with_history(function.forward))  # type: ignore[method-assign]
+
+
+def _with_history(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def remembering(context: Any, *inputs: Any) -> Any:
+        remember_history(context, inputs)
+        return forward(context, *inputs)
+
+    return remembering
 
 
 def _admitting_batches(backward: Callable[..., Any], report: Reporter) -> Callable[..., Any]:

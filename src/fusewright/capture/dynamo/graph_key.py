@@ -13,7 +13,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusewright.capture.dynamo.patches import Undescribed, describe_functions
 from fusewright.capture.dynamo.weights import is_weight
+from fusewright.capture.tracing import encoder_padding
+from fusewright.capture.tracing.overrides import find_overrides
 from fusewright.support import torch_private
 from fusewright.support.version import compiler_version
 
@@ -37,19 +40,21 @@ _WITH_SUBGRAPHS = frozenset(
 _PURE_MODULES = ("builtins", "_operator", "math", "torch")
 
 
-class _Unknown(Exception):
-    """The graph holds something that its description would not cover."""
-
-
 def graph_key(module: fx.GraphModule, inputs: Sequence[Any], settings: object) -> bytes | None:
     """`settings` are the backend's, and must have a `repr` that says it all."""
-    if torch_private.has_tracing_hooks() or [*module.parameters(), *module.buffers()]:
+    if (
+        torch_private.has_tracing_hooks()
+        or find_overrides().affect_tracing
+        or [*module.parameters(), *module.buffers()]
+    ):
         return None
     storages: dict[object, int] = {}
+    functions: list[Any] = []
     try:
         placeholders = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
-        parts = [_graph(module), [_input(node, each, storages) for node, each in placeholders]]
-    except _Unknown:
+        graph = _graph(module, functions)
+        parts = [graph, describe_functions(functions), [_input(node, each, storages) for node, each in placeholders]]
+    except Undescribed:
         return None
     versions = compiler_version(), sys.version, torch.__version__, torch.version.git_version
     return repr(
@@ -57,9 +62,10 @@ def graph_key(module: fx.GraphModule, inputs: Sequence[Any], settings: object) -
     ).encode()
 
 
-def _graph(module: fx.GraphModule) -> list[object]:
+def _graph(module: fx.GraphModule, functions: list[Any]) -> list[object]:
+    """Adds the Python functions that the graph calls to `functions`."""
     if any(callable(each) for each in module.meta.values()):  # such as a checkpoint's policy
-        raise _Unknown
+        raise Undescribed
     numbers = {node: number for number, node in enumerate(module.graph.nodes)}
 
     def value(each: Any) -> object:
@@ -73,23 +79,29 @@ def _graph(module: fx.GraphModule) -> list[object]:
                 [*map(value, (each.start, each.stop, each.step) if isinstance(each, slice) else each)],
             )
         if type(each) not in _LITERALS:
-            raise _Unknown
+            raise Undescribed
         return each
+
+    def called(function: Any) -> str:
+        if getattr(function, "__module__", None) == encoder_padding.__name__:  # the compiler's version covers it
+            return str(function.__name__)
+        if isinstance(function, types.FunctionType):
+            functions.append(function)
+        return _function(function)
 
     def target(node: fx.Node) -> object:
         if node.op == "call_function":
-            return _function(node.target)
+            return called(node.target)
         if node.op == "get_attr" and isinstance(held := operator.attrgetter(str(node.target))(module), fx.GraphModule):
-            return _graph(held)
+            return _graph(held, functions)
         if node.op == "call_method":
             receiver = getattr(node.args[0], "meta", {}).get("example_value")
             if not isinstance(receiver, (torch.Tensor, *_SYMBOLIC)):
-                raise _Unknown
-            return _function(
-                getattr(torch.Tensor if isinstance(receiver, torch.Tensor) else type(receiver), str(node.target), None)
-            ), node.target
+                raise Undescribed
+            owner = torch.Tensor if isinstance(receiver, torch.Tensor) else type(receiver)
+            return called(getattr(owner, str(node.target), None)), node.target
         if node.op not in ("placeholder", "output"):
-            raise _Unknown
+            raise Undescribed
         return None
 
     # Errors name the user's line, so that is part of the code.
@@ -121,9 +133,9 @@ def _function(function: Any) -> str:
             and (is_builtin or is_torchs)
         ):
             return f"{home}.{function.__name__} {function.__qualname__}"
-        raise _Unknown
+        raise Undescribed
     if not is_known:
-        raise _Unknown
+        raise Undescribed
     return str(function)
 
 
@@ -137,9 +149,9 @@ def _input(node: fx.Node, given: Any, storages: dict[object, int]) -> object:
     fake: Any = node.meta.get("example_value")
     if isinstance(fake, _SYMBOLIC):
         return type(fake).__name__, str(fake)
-    is_plain = type(given) in (torch.Tensor, torch.nn.Parameter) and isinstance(fake, torch_private.FakeTensor)
+    is_plain = torch_private.is_plain(given) and isinstance(fake, torch_private.FakeTensor)
     if not is_plain or not given.is_cpu or (storage := torch_private.storage_of(given)) is None:
-        raise _Unknown
+        raise Undescribed
     layout = (
         fake.dtype,
         str((fake.shape, fake.stride(), fake.storage_offset())),

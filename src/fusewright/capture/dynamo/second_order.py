@@ -4,16 +4,19 @@ AOTAutograd raises only if backward takes a tensor that depends on what is diffe
 history, so `hessian` finds no path to its input, and takes that for a derivative of zero.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fusewright.support.errors import FusewrightError
 
+_NOTHING = torch.empty(0, device="cpu")
+
 
 class _NotDifferentiable(torch.autograd.Function):
     @staticmethod
-    def forward(_: Any, gradient: torch.Tensor, *leaves: torch.Tensor) -> torch.Tensor:
+    def forward(_: Any, gradient: torch.Tensor, *sources: torch.Tensor | None) -> torch.Tensor:
         return gradient.detach()
 
     @staticmethod
@@ -23,18 +26,17 @@ class _NotDifferentiable(torch.autograd.Function):
         )
 
 
-def _leaves_under(node: Any) -> list[torch.Tensor]:
-    seen: set[Any] = set()
-    pending = [node]
-    while pending:
-        sources = {source for source, _ in pending.pop().next_functions if source is not None} - seen
-        seen |= sources
-        pending += sources
-    return [each.variable for each in seen if each.name() == "torch::autograd::AccumulateGrad"]
+def remember_history(context: Any, inputs: Sequence[Any]) -> None:
+    """Keeps, with a forward's context, an empty tensor that depends on the inputs which are no leaves."""
+    if computed := [each for each in inputs if getattr(each, "grad_fn", None) is not None]:
+        tie: Any = _NotDifferentiable.apply
+        with torch.enable_grad():
+            context.history = tie(_NOTHING, *computed)
 
 
 def refusing_second_derivatives(context: Any, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A backward's results under `create_graph`, with a path to every leaf that its forward depends on."""
-    leaves = _leaves_under(context)
+    """A backward's results under `create_graph`, with a path to all that its forward depends on."""
+    leaves = [source.variable for source, _ in context.next_functions if hasattr(source, "variable")]
     tie: Any = _NotDifferentiable.apply
-    return tuple(each if each is None else tie(each, *leaves) for each in gradients)
+    history = getattr(context, "history", None)
+    return tuple(each if each is None else tie(each, history, *leaves) for each in gradients)

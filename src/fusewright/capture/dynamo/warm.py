@@ -57,9 +57,13 @@ class WarmStart:
 
     def find(self) -> Entry | None:
         """If there is an entry and these sizes meet its guards, they become guards of this graph."""
-        is_new = hash(self._key) not in _compiled_here
-        _compiled_here.add(hash(self._key))
-        if not is_new or (content := disk_cache.find(self._key)) is None:
+        entry = None if hash(self._key) in _compiled_here else self._stored()
+        if entry is None:
+            _compiled_here.add(hash(self._key))
+        return entry
+
+    def _stored(self) -> Entry | None:
+        if (content := disk_cache.find(self._key)) is None:
             return None
         with torch_private.disable_current_modes():
             entry: Entry = pickle.loads(content)
