@@ -69,7 +69,7 @@ def identity(tensor: torch.Tensor) -> tuple[object, ...]:
 
 def _end_epochs(tensors: object) -> None:
     for tensor in leaves(tensors):
-        if torch_private.is_plain(tensor):
+        if isinstance(tensor, torch.Tensor) and torch_private.is_plain(tensor):
             _epochs.pop(tensor.untyped_storage(), None)
 
 

@@ -9,6 +9,7 @@ import functools
 import io
 import operator
 import pickle
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,8 @@ from fusewright.support.trace import is_watched
 
 # Whoever compiles a graph again in one process has reset the compiler, and means it to start afresh.
 _compiled_here: set[int] = set()
+# The graphs of each frame that is being compiled, by its shape environment. Under DDP a frame has several.
+_graphs_of_frame: weakref.WeakKeyDictionary[Any, list[bytes]] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -46,6 +49,7 @@ class WarmStart:
     def __init__(self, key: bytes) -> None:
         self._key, self._shape_env = key, torch_private.TracingContext.get().fake_mode.shape_env
         self._guards_before = len(self._shape_env.guards)
+        _graphs_of_frame.setdefault(self._shape_env, []).append(key)
 
     @classmethod
     def of(cls, module: fx.GraphModule, inputs: Sequence[Any], settings: object) -> "WarmStart | None":
@@ -68,6 +72,8 @@ class WarmStart:
         with torch_private.disable_current_modes():
             entry: Entry = pickle.loads(content)
         if entry.fixed_floats:
+            if entry.fixed_floats <= torch_private.fixed_floats:
+                return None
             torch_private.fixed_floats.update(entry.fixed_floats)
             raise torch_private.FloatRestart
         if not all(torch_private.holds_for_example(self._shape_env, guard) for guard in entry.guards):
@@ -81,18 +87,24 @@ class WarmStart:
         try:
             yield
         except torch_private.FloatRestart:
-            self.store(Entry(fixed_floats=frozenset(torch_private.fixed_floats)))
+            # The frame's earlier graphs never run either, so a later process may start again at the first.
+            first = _graphs_of_frame[self._shape_env][0]
+            _store(first, Entry(fixed_floats=frozenset(torch_private.fixed_floats)))
             raise
 
     def new_guards(self) -> list[Any]:
         return [each.expr for each in self._shape_env.guards[self._guards_before :]]
 
     def store(self, entry: Entry) -> None:
-        # Code may refer to an object that cannot be pickled, which only costs the next process a compile.
-        with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
-            with torch_private.disable_current_modes():
-                _Pickler(file := io.BytesIO()).dump(entry)
-            disk_cache.store(self._key, file.getvalue())
+        _store(self._key, entry)
+
+
+def _store(key: bytes, entry: Entry) -> None:
+    # Code may refer to an object that cannot be pickled, which only costs the next process a compile.
+    with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+        with torch_private.disable_current_modes():
+            _Pickler(file := io.BytesIO()).dump(entry)
+        disk_cache.store(key, file.getvalue())
 
 
 def _operator(name: str) -> Any:

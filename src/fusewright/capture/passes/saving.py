@@ -88,7 +88,7 @@ def _inputs_that_may_change(graph: fx.Graph) -> set[int | None]:
 def _save_copies_of_inputs(forward: fx.GraphModule, results: int, may_change: set[int | None]) -> None:
     """Whatever the partitioner has chosen, backward gets a copy of each input that may change, or of a view of one."""
     output = forward.graph.output_node()
-    outputs = list(leaves(output.args[0]))
+    outputs: list[Any] = list(leaves(output.args[0]))
     first_op = next(node for node in forward.graph.nodes if node.op != "placeholder")
     for at, node in enumerate(outputs[results:], results):
         if _storages(node) & may_change:

@@ -142,6 +142,7 @@ def zero_padded_positions(module: fx.GraphModule) -> None:
             with graph.inserting_after(node):
                 result = _call_without_padding(node, padding, like=node)
             node.replace_all_uses_with(result, delete_user_cb=functools.partial(operator.is_not, result))
+        assert graph.owning_module is not None
         graph.owning_module.recompile()
 
 
