@@ -73,7 +73,7 @@ def cast(value: Value, source: torch.dtype, result: torch.dtype) -> Value:
         return value.ne(0)
     if source.is_floating_point and not result.is_floating_point:
         return _truncate(value, register_type(result))
-    # Like eager, reach the half types through float32, even though that rounds twice.
+    # This rounds twice, through float32. Where eager does not, `Expr.to` has made both steps exact.
     value = value.to(register_type(result))
     if result == torch.bfloat16:
         return _round_to_bfloat16(value)

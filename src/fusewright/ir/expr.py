@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
@@ -14,6 +15,7 @@ from fusewright.ir.algebra import bounds
 from fusewright.ir.algebra.index import Index, Lookup, Var, atoms, variables, written_length
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.ops import COMPARISONS, Op
+from fusewright.support import torch_private
 
 Number: TypeAlias = bool | int | float
 Term: TypeAlias = "Expr | Number"
@@ -106,7 +108,27 @@ class Expr:
         if self.op is Op.CAST and self.args[0].dtype == dtype and dtype in HALF_TYPES:
             if self.dtype in (torch.float32, torch.float64):
                 return self.args[0]
+        if self.dtype == torch.float64 and dtype in HALF_TYPES and _eager_rounds_once(dtype):
+            return _nearest_in(dtype, self).to(torch.float32).to(dtype)
         return _node(Op.CAST, dtype, (self,))
+
+
+@functools.cache
+def _eager_rounds_once(half: torch.dtype) -> bool:
+    """Whether eager rounds float64 straight to a half type, as PyTorch 2.16 does. 2.13 rounds to float32 first."""
+    above_a_tie = 1 + torch.finfo(half).eps / 2 + 2**-40
+    with torch_private.disable_current_modes():
+        return torch.tensor(above_a_tie, dtype=torch.float64, device="cpu").to(half).item() != 1
+
+
+def _nearest_in(half: torch.dtype, x: Expr) -> Expr:
+    """A float64 rounded to the precision of a half type, so that a CAST, which goes through float32, is exact."""
+    limits, magnitude = torch.finfo(half), apply(Op.ABS, x)
+    # Subnormals are spaced like the smallest normals. The upper limit keeps the shifter finite.
+    binade = apply(Op.MINIMUM, apply(Op.MAXIMUM, magnitude, 1.5 * limits.tiny), limits.max)
+    # Its last place is the half type's, so subtracting from it pushes out exactly the bits that the half type lacks.
+    shifter = binade * (limits.eps / torch.finfo(torch.float64).eps)
+    return apply(Op.COPYSIGN, shifter - (shifter - magnitude), x)
 
 
 _interned: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
@@ -142,7 +164,7 @@ def const(number: Number, dtype: torch.dtype) -> Expr:
 
 
 def _round_float(number: Number, dtype: torch.dtype) -> float:
-    if dtype in HALF_TYPES:
+    if dtype in HALF_TYPES and not (isinstance(number, float) and _eager_rounds_once(dtype)):
         number = _round_float(number, torch.float32)
     if dtype == torch.float64 or number == 0 or not math.isfinite(number):
         return float(number)

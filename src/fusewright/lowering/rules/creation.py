@@ -10,7 +10,19 @@ from fusewright.ir.algebra.index import Index, Symbolic
 from fusewright.ir.buffer import Strided
 from fusewright.ir.expr import Expr, apply, where
 from fusewright.ir.ops import Op
-from fusewright.lowering.table import Lowering, Operand, Point, Scalar, aten, prims, read, read_checked, require, rule
+from fusewright.lowering.table import (
+    Lowering,
+    Operand,
+    Point,
+    Scalar,
+    aten,
+    math_type,
+    prims,
+    read,
+    read_checked,
+    require,
+    rule,
+)
 
 
 def _fill(value: Operand, op: Lowering, *_: object, **__: object) -> None:
@@ -43,7 +55,8 @@ def _arange(op: Lowering, *limits: Scalar, **_: object) -> None:
         return
     require(op.result.dtype.is_floating_point, "an integer range with fractional limits")
     first, stride = read(start, [], torch.float64), read(step, [], torch.float64)
-    op.define(op.result, lambda point: first + expr.of_index(point[0]).to(torch.float64) * stride)
+    dtype = math_type(op.result.dtype)
+    op.define(op.result, lambda point: (first + expr.of_index(point[0]).to(torch.float64) * stride).to(dtype))
 
 
 @rule(aten.linspace.default)
