@@ -1,5 +1,6 @@
 """`interpolate` picks eager's pixels and weights."""
 
+import itertools
 import random
 
 import pytest
@@ -55,6 +56,20 @@ def test_the_arithmetic_is_eagers_over_a_sweep(name):
         if dtype.is_floating_point:
             arguments = torch.randn_like(want), after, x.shape, *options
             check(rewrites[backward](*arguments), backward(*arguments))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("name", [name for name, mode in MODES.items() if mode in ("linear", "cubic")])
+def test_centres_are_rounded_as_in_each_kernel_along_each_axis(name, channels_last):
+    """Far along an axis, a centre that is rounded once more or less moves a weight by more than the tolerance."""
+    rank, rewrites = int(name[-2]), resizing_decompositions()
+    forward, backward = (getattr(torch.ops.aten, name + ending).default for ending in ("", "_backward"))
+    for dim, channels in itertools.product(range(rank), (1, 4)):
+        before, after = ([length if each == dim else 2 for each in range(rank)] for length in (1000, 2591))
+        x = image(1, channels, *before, channels_last=channels_last)
+        check(rewrites[forward](x, after, False), forward(x, after, False))
+        arguments = image(1, channels, *after, channels_last=channels_last), after, x.shape, False
+        check(rewrites[backward](*arguments), backward(*arguments))
 
 
 CASES = [

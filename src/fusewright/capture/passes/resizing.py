@@ -102,6 +102,49 @@ def _eager_fuses(device: torch.device, *, is_dispatched: bool = True) -> bool:
     return is_dispatched and torch.backends.cpu.get_cpu_capability() != "DEFAULT"
 
 
+@functools.cache
+def _linear_kernel_fuses(rank: int, dim: int, *, is_backward: bool, is_vectorised: bool) -> bool:
+    """Asks one of eager's CPU kernels whether it finds a centre along `dim` with a fused multiply-add.
+
+    That was up to the compiler of the PyTorch wheel, and differs between kernels and between releases.
+    """
+    # Under this factor, the weight of this pixel at this position shows how the centre was rounded.
+    axis, position, pixel = _Axis(200, 340, 1.7, False, torch.device("cpu")), 54, 32
+
+    def along_dim(own: Any, others: Any) -> list[Any]:
+        return [own if each == dim else others for each in range(rank)]
+
+    def impulse(length: int, at: int) -> Tensor:
+        image = torch.zeros((1, _FEW_CHANNELS + 1, *along_dim(length, 2)), dtype=torch.float32, device="cpu")
+        image.select(2 + dim, at).fill_(1)
+        return image.movedim(1, -1).contiguous().movedim(-1, 1) if is_vectorised else image
+
+    name = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")[rank - 1]
+    sizes, options = along_dim(axis.after, 2), (False, *along_dim(axis.factor, None))
+    with torch_private.disable_current_modes():
+        image = impulse(axis.before, pixel)
+        if is_backward:
+            backward = getattr(aten, f"{name}_backward").default
+            weights = backward(impulse(axis.after, position), sizes, image.shape, *options).select(2 + dim, pixel)
+        else:
+            weights = getattr(aten, name).default(image, sizes, *options).select(2 + dim, position)
+        return bool(weights.max() == axis.centres(torch.float32, rounds_once=True)[position].frac())
+
+
+def _linear_centres(
+    axes: Sequence[_Axis], dim: int, dtype: torch.dtype, is_vectorised: Tensor, *, is_backward: bool
+) -> Tensor:
+    """The centres along one axis, rounded as by the kernel that eager chooses."""
+    axis = axes[dim]
+    if axis.device.type != "cpu":
+        return axis.centres(dtype, rounds_once=True)
+    fuses = functools.partial(_linear_kernel_fuses, len(axes), dim, is_backward=is_backward)
+    general = axis.centres(dtype, rounds_once=fuses(is_vectorised=False))
+    if fuses(is_vectorised=True) == fuses(is_vectorised=False):
+        return general
+    return torch.where(is_vectorised, axis.centres(dtype, rounds_once=fuses(is_vectorised=True)), general)
+
+
 def _nearest_when_vectorised(axis: _Axis, mode: Mode) -> Tensor:
     """Backward picks these too, whichever kernel ran forward."""
     if mode == "nearest-exact":
@@ -116,8 +159,8 @@ def _nearest_in_general(axis: _Axis, mode: Mode, dtype: torch.dtype) -> Tensor:
     return axis.pixel(axis.centres(dtype, rounds_once=_eager_fuses(axis.device)).clamp_min(0) + 0.5)
 
 
-def _linear_taps(axis: _Axis, dtype: torch.dtype) -> list[Tap]:
-    centres, is_unchanged = axis.centres(dtype, rounds_once=_eager_fuses(axis.device)).clamp_min(0), axis.grows(1)
+def _linear_taps(axis: _Axis, centres: Tensor) -> list[Tap]:
+    centres, is_unchanged = centres.clamp_min(0), axis.grows(1)
     low = axis.pixel(centres)
     share = torch.where(is_unchanged, 0, (centres - low).clamp(0, 1))
     first, second = (torch.where(is_unchanged, axis.positions(), each) for each in (low, axis.inside(low + 1)))
@@ -141,15 +184,20 @@ def _cubic_taps(axis: _Axis, dtype: torch.dtype, *, rounds_once: bool) -> list[T
     return [(axis.inside(low + offset), weight) for offset, weight in enumerate(weights, -1)]
 
 
+def _is_channels_last(x: Tensor, axes: Sequence[_Axis]) -> Tensor:
+    """Whether it is dense with its channels last. A single pixel or a single channel lies both ways."""
+    at_most, layout = axes[0].at_most, layout_of_result(x)
+    lies_last = layout != torch.contiguous_format and x.is_contiguous(memory_format=layout)
+    return at_most(math.prod(x.shape[2:]), 1) | at_most(x.size(1), 1) | lies_last
+
+
 def _is_vectorised(x: Tensor, axes: Sequence[_Axis], mode: Mode) -> Tensor:
     """Whether eager chooses its vectorised kernel."""
     at_most = axes[0].at_most
     if len(axes) == 1 or mode == "cubic":
         return axes[0].number(False, torch.bool)
-    layout, channels = layout_of_result(x), x.size(1)
-    lies_last = layout != torch.contiguous_format and x.is_contiguous(memory_format=layout)
-    # A single pixel lies both ways.
-    is_chosen = at_most(_FEW_CHANNELS + 1, channels) & (at_most(math.prod(x.shape[2:]), 1) | lies_last)
+    channels = x.size(1)
+    is_chosen = at_most(_FEW_CHANNELS + 1, channels) & _is_channels_last(x, axes)
     if len(axes) == 2:
         is_chosen = is_chosen | at_most(axes[0].after + axes[1].after, _SMALL_HEIGHT_PLUS_WIDTH)
     if len(axes) == 2 and mode == "linear" and torch.get_num_threads() == 1:
@@ -157,27 +205,36 @@ def _is_vectorised(x: Tensor, axes: Sequence[_Axis], mode: Mode) -> Tensor:
     return is_chosen
 
 
-def _forward_taps(axis: _Axis, mode: Mode, stored: torch.dtype, is_vectorised: Tensor) -> list[Tap]:
+def _forward_taps(axes: Sequence[_Axis], dim: int, mode: Mode, stored: torch.dtype, is_vectorised: Tensor) -> list[Tap]:
+    axis = axes[dim]
     dtype = math_type(stored) if stored.is_floating_point else torch.float32
     if mode in ("nearest", "nearest-exact"):
         pixels = _nearest_when_vectorised(axis, mode), _nearest_in_general(axis, mode, dtype)
         return [(torch.where(is_vectorised, *pixels), None)]
-    fuses = _eager_fuses(axis.device)
-    taps: list[Any] = _linear_taps(axis, dtype) if mode == "linear" else _cubic_taps(axis, dtype, rounds_once=fuses)
+    if mode == "linear":
+        taps = _linear_taps(axis, _linear_centres(axes, dim, dtype, is_vectorised, is_backward=False))
+    else:
+        taps = _cubic_taps(axis, dtype, rounds_once=_eager_fuses(axis.device))
     if stored == dtype or axis.device.type != "cpu":
         return taps
     # The general kernel keeps its weights in the image's own half type.
-    rounded = [weight.to(stored) for _, weight in taps]
+    weights: list[Any] = [weight for _, weight in taps]
+    rounded = [weight.to(stored) for weight in weights]
     if mode == "linear":
         rounded[0] = 1 - rounded[1]
-    return [(at, torch.where(is_vectorised, weight, own)) for (at, weight), own in zip(taps, rounded, strict=True)]
+    chosen = (torch.where(is_vectorised, *pair) for pair in zip(weights, rounded, strict=True))
+    return [(at, weight) for (at, _), weight in zip(taps, chosen, strict=True)]
 
 
-def _backward_taps(axis: _Axis, mode: Mode, dtype: torch.dtype, keeps_sizes: Tensor) -> list[Tap]:
+def _backward_taps(axes: Sequence[_Axis], dim: int, mode: Mode, grad: Tensor) -> list[Tap]:
+    axis, dtype = axes[dim], math_type(grad.dtype)
+    if mode == "linear":
+        return _linear_taps(axis, _linear_centres(axes, dim, dtype, _is_channels_last(grad, axes), is_backward=True))
     if mode != "cubic":
-        return _linear_taps(axis, dtype) if mode == "linear" else [(_nearest_when_vectorised(axis, mode), None)]
+        return [(_nearest_when_vectorised(axis, mode), None)]
     taps: list[Any] = _cubic_taps(axis, dtype, rounds_once=_eager_fuses(axis.device, is_dispatched=False))
     # Unlike forward, it only copies if the factors change neither side.
+    keeps_sizes = functools.reduce(torch.logical_and, (each.grows(1) for each in axes))
     return [
         (torch.where(keeps_sizes, axis.positions(), at), torch.where(keeps_sizes, float(number == 0), weight))
         for number, (at, weight) in enumerate(taps)
@@ -252,7 +309,7 @@ def _resize(mode: Mode, x: Tensor, sizes: Sequence[Any], *options: Any) -> Any:
         spread = x[(..., *(slice(None), None) * len(axes))].expand(*x.shape[:2], *repeated)
         return spread.reshape(*x.shape[:2], *sizes).clone(memory_format=layout_of_result(x))
     is_vectorised = _is_vectorised(x, axes, mode)
-    taps = [_forward_taps(axis, mode, x.dtype, is_vectorised) for axis in axes]
+    taps = [_forward_taps(axes, dim, mode, x.dtype, is_vectorised) for dim in range(len(axes))]
     if _blends_rows_first(x, axes, mode):
         resized = _blend(_blend(x, taps[-1:], x.dim() - 1), taps[:-1], 2)
     else:
@@ -274,13 +331,13 @@ def _resize_backward(mode: Mode, grad: Tensor, sizes: Sequence[Any], shape: Sequ
 
 
 def _scattered(grad: Tensor, axes: Sequence[_Axis], mode: Mode) -> Tensor:
-    keeps_sizes = functools.reduce(torch.logical_and, (axis.grows(1) for axis in axes))
     # The sums are contiguous, so channels that lie last are moved there, and each pixel's are added together.
     channels = 1 if layout_of_result(grad) == torch.contiguous_format else grad.dim() - 1
     spread = grad.to(math_type(grad.dtype)).movedim(1, channels)
-    for dim, axis in enumerate(axes, 2 if channels == 1 else 1):
+    for number, axis in enumerate(axes):
+        dim = number + (2 if channels == 1 else 1)
         total = spread.new_zeros((*spread.shape[:dim], axis.before, *spread.shape[dim + 1 :]))
-        for at, weight in _backward_taps(axis, mode, spread.dtype, keeps_sizes):
+        for at, weight in _backward_taps(axes, number, mode, grad):
             total = total.index_add(
                 dim, at, spread if weight is None else spread * _along(weight, grad.dim() - dim - 1)
             )
