@@ -63,6 +63,22 @@ def test_both_runtimes_equal_eager_and_can_talk_to_it(world):
     world(3)(check_every_kind)
 
 
+def check_waiting_for_several():
+    def step(x):
+        totals = raw.wait_tensors(raw.all_reduce_coalesced([x + 2, x * x], "sum", name()))
+        return totals[0] * totals[1], totals[0]
+
+    x, _ = own_inputs()
+    compilation = compilation_of(step, x)
+    assert not any(isinstance(each, CallAten) for each in compilation.host.instructions)
+    assert_close(loader.load(compilation, trusts_layouts=False)([x]), step(x))
+
+
+@pytest.mark.skipif(not hasattr(raw, "wait_tensors"), reason="this PyTorch waits for one tensor at a time")
+def test_one_wait_for_several_tensors(world):
+    world(2)(check_waiting_for_several)
+
+
 def check_mutation_and_gradients():
     def step(x, weight, total):
         gathered = raw.wait_tensor(raw.all_gather_into_tensor(x, 2, name()))

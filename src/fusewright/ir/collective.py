@@ -11,6 +11,7 @@ from fusewright.ir.program import Call, Marker
 
 Kind = Literal["all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "rotate"]
 REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
+_WAITS = (".wait_tensor.default", ".wait_tensors.default")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,4 +46,4 @@ def starting(
 
 def gives_arrivals(step: object) -> bool:
     """Whether what a step writes may still be on its way when the next step begins."""
-    return isinstance(step, Call) and (step.function is Marker.START or step.origin.op.endswith(".wait_tensor.default"))
+    return isinstance(step, Call) and (step.function is Marker.START or step.origin.op.endswith(_WAITS))

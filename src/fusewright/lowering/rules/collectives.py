@@ -16,9 +16,9 @@ from fusewright.support import torch_private
 
 
 def _collective_rule(*names: str) -> Callable[[Rule], Rule]:
-    """PyTorch may have been built without these ops."""
+    """PyTorch may have been built without these ops, and only newer releases have `wait_tensors`."""
     ops = torch_private.functional_collectives if torch.distributed.is_available() else None
-    return rule(*(getattr(ops, name).default for name in names if ops is not None))
+    return rule(*(getattr(ops, name).default for name in names if hasattr(ops, name)))
 
 
 def _is_row_major(x: Strided) -> bool:
@@ -31,9 +31,17 @@ def row_major(op: Lowering, x: Strided) -> Strided:
 
 
 def _exchange(
-    op: Lowering, kind: Kind, group: str, option: Any, inputs: Any, splits: Sequence[Sequence[Index]] = ()
+    op: Lowering,
+    kind: Kind,
+    group: str,
+    option: Any,
+    inputs: Any,
+    config: object = None,
+    splits: Sequence[Sequence[Index]] = (),
 ) -> None:
-    require(not isinstance(option, str) or option in REDUCTIONS, f"the reduction is {option}")
+    """`config` holds settings for the backend, which the ops of newer releases of PyTorch take."""
+    require(not config, "it has settings for its backend")
+    require(kind not in ("all_reduce", "reduce_scatter") or option in REDUCTIONS, f"the reduction is {option}")
     require(isinstance(group, str), "its process group is not given by name")
     sources = [x for x in leaves(inputs) if isinstance(x, Strided)]
     results = [op.nth_result(number) for number in range(len(sources))]
@@ -50,8 +58,8 @@ def _exchange(
 
 
 @_collective_rule("all_reduce", "all_reduce_coalesced")
-def _all_reduce(op: Lowering, inputs: Any, reduction: str, group: str) -> None:
-    _exchange(op, "all_reduce", group, reduction, inputs)
+def _all_reduce(op: Lowering, inputs: Any, reduction: object, group: str, config: object = None) -> None:
+    _exchange(op, "all_reduce", group, reduction, inputs, config)
 
 
 @_collective_rule("broadcast")
@@ -61,22 +69,27 @@ def _broadcast(op: Lowering, x: Strided, root: Index, group: str) -> None:
 
 
 @_collective_rule("all_gather_into_tensor", "all_gather_into_tensor_coalesced")
-def _all_gather(op: Lowering, inputs: Any, _ranks: Index, group: str) -> None:
-    _exchange(op, "all_gather", group, None, inputs)
+def _all_gather(op: Lowering, inputs: Any, _ranks: Index, group: str, config: object = None) -> None:
+    _exchange(op, "all_gather", group, None, inputs, config)
 
 
 @_collective_rule("reduce_scatter_tensor", "reduce_scatter_tensor_coalesced")
-def _reduce_scatter(op: Lowering, inputs: Any, reduction: str, _ranks: Index, group: str) -> None:
-    _exchange(op, "reduce_scatter", group, reduction, inputs)
+def _reduce_scatter(
+    op: Lowering, inputs: Any, reduction: str, _ranks: Index, group: str, config: object = None
+) -> None:
+    _exchange(op, "reduce_scatter", group, reduction, inputs, config)
 
 
 @_collective_rule("all_to_all_single")
-def _all_to_all(op: Lowering, x: Strided, received: list[Index], sent: list[Index], group: str) -> None:
-    _exchange(op, "all_to_all", group, None, x, [received, sent])
+def _all_to_all(
+    op: Lowering, x: Strided, received: list[Index], sent: list[Index], group: str, config: object = None
+) -> None:
+    _exchange(op, "all_to_all", group, None, x, config, [received, sent])
 
 
-@_collective_rule("wait_tensor")
-def _wait(op: Lowering, x: Strided) -> None:
-    """The host program drops this call if it started the collective itself."""
+@_collective_rule("wait_tensor", "wait_tensors")
+def _wait(op: Lowering, inputs: Any) -> None:
+    """The host program drops each call whose collective it started itself."""
     wait = torch_private.functional_collectives.wait_tensor.default
-    op.steps.append(Call(wait, (x,), {}, op.result, op.origin, None, may_keep_arguments=True))
+    for number, x in enumerate(leaves(inputs)):
+        op.steps.append(Call(wait, (x,), {}, op.nth_result(number), op.origin, None, may_keep_arguments=True))
