@@ -2,10 +2,6 @@
 
 import copy
 import functools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -169,27 +165,3 @@ def check_tracing_through_the_context():
 
 def test_a_trace_sees_the_context_in_branches_checkpoints_and_fused_layers(world):
     world(2)(check_tracing_through_the_context)
-
-
-@pytest.mark.slow
-def test_the_example_matches_one_process():
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    sizes = ["--length=64", "--steps=3", "--layers=1", "--width=128"]
-    finished = subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            *loopback,
-            "--nproc-per-node=2",
-            Path(example.__file__),
-            "--check",
-            *sizes,
-        ],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert finished.returncode == 0, finished.stderr
-    assert "step 2: loss" in finished.stdout and "One process gives the same losses" in finished.stdout

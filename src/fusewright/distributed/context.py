@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fusewright.distributed import recompute
+from fusewright.distributed import local_attention, recompute
 from fusewright.distributed.attention import attend
 from fusewright.distributed.groups import EXCHANGES, LAYOUTS, ShardingError, check_choice, process_group
 from fusewright.support import torch_private
@@ -19,6 +19,7 @@ _HigherOrderOperator, _OpOverload = torch_private.HigherOrderOperator, torch_pri
 _allowing_side_effects = torch_private.allowing_side_effects
 _aten_attention = torch.ops.aten.scaled_dot_product_attention
 _flex_attention = torch.ops.higher_order.flex_attention
+_BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _MULTI_HEAD_DEFAULTS = {
     name: parameter.default for name, parameter in inspect.signature(F.multi_head_attention_forward).parameters.items()
 }
@@ -59,12 +60,15 @@ class context_parallel(TorchFunctionMode):
             return self._multi_head(*args, **(kwargs or {}))
         if func is _flex_attention:
             raise ShardingError("context_parallel cannot shard flex_attention: use scaled_dot_product_attention")
-        if torch.compiler.is_compiling():
-            if isinstance(func, _HigherOrderOperator):
-                args = [self._within(x) if callable(x) and not isinstance(x, _OpOverload) else x for x in args]
-            elif func is Tensor.unflatten:
-                # Called as a plain function, Dynamo would step into its source, which it cannot trace.
-                return args[0].unflatten(*args[1:], **(kwargs or {}))
+        if not torch.compiler.is_compiling():
+            is_watched = func not in _BACKWARD_PASSES and not isinstance(func, _HigherOrderOperator)
+            if is_watched:
+                return local_attention.watched(func, *args, **(kwargs or {}))
+        elif isinstance(func, _HigherOrderOperator):
+            args = [self._within(x) if callable(x) and not isinstance(x, _OpOverload) else x for x in args]
+        elif func is Tensor.unflatten:
+            # Called as a plain function, Dynamo would step into its source, which it cannot trace.
+            return args[0].unflatten(*args[1:], **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
     def _within(self, body: Callable[..., Any]) -> Callable[..., Any]:
@@ -128,3 +132,6 @@ class context_parallel(TorchFunctionMode):
 
 
 recompute.carry_into_checkpoints(context_parallel)
+local_attention.watch_scripts_and_traces(context_parallel)
+# After a graph break, Dynamo would make a graph of each op's call of it, and the watcher would see no chain of them.
+torch_private.skip_code(context_parallel.__torch_function__.__code__)
