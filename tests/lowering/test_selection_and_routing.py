@@ -38,7 +38,7 @@ def killer(length):
     return values
 
 
-@pytest.mark.parametrize(("largest", "is_sorted"), itertools.product([True, False], repeat=2))
+@pytest.mark.parametrize(("largest", "is_sorted"), [*itertools.product([True, False], repeat=2)])
 def test_topk_for_every_k_and_length(largest, is_sorted):
     def top(x, k):
         return x.topk(k.shape[0], largest=largest, sorted=is_sorted)

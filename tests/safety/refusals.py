@@ -52,7 +52,7 @@ class _Recorder(TorchDispatchMode):
 def calls_of(name):
     """For each ATen op, the calls that an OpInfo's samples make. Those of a backward pass get sizes that fit."""
     info, recorder = OPS[name], _Recorder()
-    if torch.float32 not in info.supported_dtypes("cpu"):
+    if torch.float32 not in info.supported_dtypes("cpu") or name.startswith("jiterator"):
         return {}
     for sample in list(info.sample_inputs("cpu", torch.float32))[:40]:
         with recorder:

@@ -37,6 +37,7 @@ def _embedding_bag(
     (bags, width), dtype = op.result.sizes, math_type(table.dtype)
     require(op.device.type == "cpu" and indices.rank == offsets.rank == 1, "it is not on the CPU, or not flat")
     require(mode == _SUM or (mode in (_MEAN, _MAX) and factors is None), "eager refuses the mode")
+    require(table.dtype.is_floating_point and (factors or table).dtype == table.dtype, "eager refuses these dtypes")
     require_positions([indices, offsets], *table.sizes, *indices.sizes, bags)
     (count,), bag_of = indices.sizes, _bag_of_each_index(op, indices, offsets)
 
