@@ -86,7 +86,7 @@ def test_histc_at_the_edges_of_its_bins(bins, low, high):
 
 
 @pytest.mark.parametrize(
-    ("mode", "padding", "has_last"), itertools.product(["sum", "mean", "max"], [None, 2], [False, True])
+    ("mode", "padding", "has_last"), [*itertools.product(["sum", "mean", "max"], [None, 2], [False, True])]
 )
 def test_bags_with_empty_ones_and_padding_and_their_gradients(mode, padding, has_last):
     table, indices = torch.randn(6, 21, requires_grad=True), torch.tensor([2, 2, 0, 5, 2, 1, 1, 4, 3, 2])
