@@ -44,7 +44,9 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
 def restored(stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Undoes `storable`. The result has another dtype if that is not what it made of this one."""
     if dtype.is_complex:
-        return torch.view_as_complex(stored)
+        # `view_as_complex` knows fewer dtypes than `view_as_real`.
+        is_pairs = stored.dtype == dtype.to_real() and stored.shape[-1:] == (2,)
+        return stored.view(dtype).squeeze(-1) if is_pairs else stored
     is_disguised = dtype not in (*NATIVE.values(), *QUANTISED) and stored.dtype == _INTEGERS[dtype.itemsize]
     return stored.view(dtype) if is_disguised else stored
 
