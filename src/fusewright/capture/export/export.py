@@ -1,10 +1,8 @@
-"""Runs `torch.export` on a module or function, and says what to do when that fails."""
+"""Runs `torch.export` on a module or function."""
 
 import contextlib
 import inspect
-import os
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -14,6 +12,8 @@ import torch
 from torch.fx import traceback as fx_traceback
 
 from fusewright.capture.export.attributes import Attributes, tensors_in
+from fusewright.capture.export.failures import LIBRARY_FILES, quietly, without_printed_graph
+from fusewright.capture.export.failures import capture_error as capture_error
 from fusewright.capture.export.symbols import Assumption, assumptions_of
 from fusewright.capture.export.trees import Tree, tree_of
 from fusewright.capture.passes.encoder_padding import is_padded_attention
@@ -24,14 +24,6 @@ from fusewright.support.errors import CaptureError
 
 ROOT = "model"
 _PLAIN = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, str, type(None))
-_LIBRARY_FILES = (torch.__path__[0] + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-_ADVICE = {
-    "data-dependent": "Python control flow depends on a tensor's values. Write it with torch.where or torch.cond",
-    "constraints violated": "The model does not allow the sizes in dynamic_shapes. Narrow them, or use Dim.AUTO",
-    "dynamic_shapes": "Give dynamic_shapes one entry per argument, nested as the argument is",
-    "unsupported input type": "Pass tensors and Python scalars in tuples, lists, dicts or registered dataclasses",
-    "fake tensor in the exported": "Update a buffer itself, as in `self.n += 1`, and not its `.data`",
-}
 
 
 @dataclass
@@ -62,7 +54,7 @@ class _UserLines(torch.overrides.TorchFunctionMode):
             self.read.update(map(id, tensors_in([args, *(kwargs or {}).values()])))
             self.has_padded_encoder |= is_padded_attention(func, kwargs or {})
             frame: FrameType | None = sys._getframe()
-            while frame and frame.f_code.co_filename.startswith(_LIBRARY_FILES) and frame.f_code is not _FORWARD:
+            while frame and frame.f_code.co_filename.startswith(LIBRARY_FILES) and frame.f_code is not _FORWARD:
                 frame = frame.f_back
             is_users = frame is not None and frame.f_code is not _FORWARD
             file, line = (frame.f_code.co_filename, frame.f_lineno) if frame and is_users else ("", 0)
@@ -141,7 +133,13 @@ def export(
         dynamic_shapes = dynamic_shapes.dynamic_shapes(flattened, args, kwargs)
     # Export would take a tensor that is passed twice for one input.
     args, kwargs = torch_private.tree_map_only(torch.Tensor, _own_copy, (tuple(args), dict(kwargs)))
-    with as_inference(tests_size_one=tests_size_one), Attributes(model).preserved(), tracing_as_eager():
+    with (
+        as_inference(tests_size_one=tests_size_one),
+        Attributes(model).preserved(),
+        tracing_as_eager(),
+        quietly(),
+        without_printed_graph(),
+    ):
         program = torch.export.export(flattened, tuple(args), kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     return program, findings
 
@@ -149,16 +147,3 @@ def export(
 def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
     with torch.inference_mode(False):
         return tensor.detach().clone()
-
-
-def capture_error(error: Exception) -> CaptureError:
-    text = str(error).strip()
-    advice = next((f"{advice}. " for sign, advice in _ADVICE.items() if sign in text.lower()), "")
-    frames = traceback.extract_tb(error.__traceback__)
-    users = [each for each in frames if not each.filename.startswith((*_LIBRARY_FILES, "<string>", "<eval_with_key>"))]
-    where = f" at {users[-1].filename}:{users[-1].lineno}" if users else ""
-    return CaptureError(
-        f"cannot capture the model{where}. {advice}"
-        f"{'Otherwise' if advice else 'Change it so that torch.export accepts it, or'} use "
-        f'torch.compile(model, backend="fusewright"), which takes any program.\n{type(error).__name__}: {text}'
-    )

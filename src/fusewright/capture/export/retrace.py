@@ -9,7 +9,8 @@ from torch import fx
 
 from fusewright.capture.export import formulas
 from fusewright.capture.export.effects import remove_tokens
-from fusewright.capture.export.export import as_inference, capture_error
+from fusewright.capture.export.export import as_inference
+from fusewright.capture.export.failures import capture_error, quietly
 from fusewright.capture.export.model import Model
 from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Symbols, TensorSlot
 from fusewright.capture.export.size_regions import NO_LIMIT, Region
@@ -152,7 +153,7 @@ def _functional(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> tup
         return list  # it is never run
 
     try:
-        with torch_private.tracing(torch_private.TracingContext(mode)):
+        with torch_private.tracing(torch_private.TracingContext(mode)), quietly():
             trace_functional(module, inputs, keep)
     except Exception as error:
         raise capture_error(error) from error

@@ -6,9 +6,7 @@ ever. This takes the same steps, but looks before each one.
 
 import contextlib
 import itertools
-import logging
 import operator
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +15,7 @@ from torch import fx
 
 from fusewright.capture.export import formulas, limits
 from fusewright.capture.export.export import as_inference
+from fusewright.capture.export.failures import quietly
 from fusewright.capture.export.model import Model
 from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Slot, Symbols
 from fusewright.capture.tracing.corrections import tracing_as_eager
@@ -69,17 +68,12 @@ def _bytes_of(values: Sequence[Any]) -> Iterator[int]:
 @contextlib.contextmanager
 def contained() -> Iterator[None]:
     """A faulty graph must not leave this thread inside `vmap` or autocast, nor have PyTorch log a traceback."""
-    depth, thread = torch_private.transform_depth(), threading.get_ident()
+    depth = torch_private.transform_depth()
     autocasts = {each: (torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in ("cpu", "cuda")}
-
-    def is_from_another_thread(record: logging.LogRecord) -> bool:
-        return record.thread != thread
-
-    torch_private.fake_tensor_log.addFilter(is_from_another_thread)
     try:
-        yield
+        with quietly():
+            yield
     finally:
-        torch_private.fake_tensor_log.removeFilter(is_from_another_thread)
         torch_private.leave_transforms(depth)
         for device, (is_enabled, dtype) in autocasts.items():
             torch.set_autocast_enabled(device, is_enabled)
