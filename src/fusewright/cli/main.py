@@ -12,21 +12,26 @@ from typing import Annotated
 import typer
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.segment import Segment, Segments
 from rich.table import Table
 
 import fusewright
 from fusewright.cli import programs
 from fusewright.cli.demo import run_demo
+from fusewright.cli.exported import read_exported
+from fusewright.cli.messages import explained, inert
 from fusewright.report.wording import size_text
 from fusewright.standalone.build import Destination
 from fusewright.standalone.platforms import PLATFORMS
-from fusewright.support.errors import BuildError
 from fusewright.support.options import check_quantize
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 Archive = Annotated[Path, typer.Argument(metavar="MODEL.fw", help="An archive.", show_default=False)]
 Threads = Annotated[int | None, typer.Option(help="The most threads that a call may use.", show_default=False)]
 Recompile = Annotated[bool, typer.Option("--recompile", help="Ignore the machine code in the archive.")]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Treat someone else's archive as your own, which lets it run any code.")
+]
 
 
 def _show_version(is_asked: bool) -> None:
@@ -71,10 +76,11 @@ def compile_command(
     """Compile an exported model to an archive. PyTorch unpickles parts of a .pt2 file, so it must be one you trust."""
     start = time.perf_counter()
     with _step(f"Reading {model}"):
+        programs.check_input(model)
         check_quantize(quantize)
         output = output or model.with_suffix(".fw")
         programs.check_destination(output, model)
-        exported = programs.read_exported(model)
+        exported = read_exported(model)
     with _step("Compiling", spins=not (tune or quantize)):  # those have progress bars of their own
         program = fusewright.compile(exported, threads=threads, quantize=quantize, tune=tune)
     with _step(f"Writing {output}"):
@@ -93,12 +99,14 @@ def build(
         str | None,
         typer.Option(help="Starts the names of the files and C functions. Defaults to MODEL.", show_default=False),
     ] = None,
+    trust: Trust = False,
 ) -> None:
     """Build an archive into a library with a C interface, which runs without PyTorch. No code in the archive is run."""
     start = time.perf_counter()
     with _step("Building", spins=False):  # it has a progress bar of its own
+        programs.check_input(archive)
         to = Destination.of(output, target, programs.name_for(archive) if name is None else name)
-        programs.load_either(archive).build(output, target, to.name)
+        programs.load_either(archive, trust=trust).build(output, target, to.name)
     library, weights = (size_text((output / each).stat().st_size) for each in (to.library, f"{to.name}.weights"))
     seconds = time.perf_counter() - start
     typer.echo(f"Wrote {output / to.library} ({library}) and its weights ({weights}) in {seconds:.1f} s")
@@ -108,17 +116,20 @@ def build(
 def inspect(
     archive: Archive,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as a page.")] = None,
+    trust: Trust = False,
 ) -> None:
     """Show an archive's arguments, kernels, fallbacks and memory. No code in the archive is run."""
     with _step(f"Compiling the graph in {archive}"):
+        programs.check_input(archive)
         if html is not None:
             programs.check_destination(html, archive)
-        program = fusewright.load(archive, recompile=True)
-        facts, report = programs.describe(program, archive), program.report
+        program = fusewright.load(archive, recompile=True, trust=trust)
+        facts = programs.describe(program, archive, trust=trust)
+        report = program.report
         if html is not None:
             report.to_html(html)
     _print_facts(facts)
-    _console().print("", report)
+    _print("", report)
     if html is not None:
         typer.echo(f"\nWrote {html}")
 
@@ -133,20 +144,30 @@ def bench(
     threads: Threads = None,
     profile: Annotated[bool, typer.Option("--profile", help="Also show the time of each instruction.")] = False,
     recompile: Recompile = False,
+    trust: Trust = False,
 ) -> None:
     """Time an archive on made-up inputs."""
     with _step(f"Loading {archive}"):
-        program = fusewright.load(archive, recompile, threads=threads)
+        programs.check_input(archive)
+        program = fusewright.load(archive, recompile, threads=threads, trust=trust)
     with _step("Measuring"):
         facts, arguments = programs.measure(program, size or [], seconds)
         timings = program.clone().profile(**arguments) if profile else None
     _print_facts(facts)
     if timings is not None:
-        _console().print("", timings)
+        _print("", timings)
 
 
 def _console(*, stderr: bool = False) -> Console:
     return Console(highlight=False, markup=False, emoji=False, stderr=stderr)
+
+
+def _print(*parts: object) -> None:
+    """Prints tables whose text may come from an archive, and so must not be able to command the terminal."""
+    console = _console()
+    for part in parts:
+        rendered = console.render(part)  # type: ignore[arg-type]
+        console.print(Segments(Segment(inert(each.text), each.style) for each in rendered), end="")
 
 
 def _print_facts(facts: Mapping[str, str]) -> None:
@@ -155,12 +176,12 @@ def _print_facts(facts: Mapping[str, str]) -> None:
     table.add_column(overflow="fold")
     for label, text in facts.items():
         table.add_row(label, text)
-    _console().print(table)
+    _print(table)
 
 
 @contextlib.contextmanager
 def _step(description: str, *, spins: bool = True) -> Iterator[None]:
-    """Shows progress on a terminal, and ends the command with one line if the step fails."""
+    """Shows progress on a terminal, and ends the command with the cause, and no traceback, if the step fails."""
     console, columns = _console(stderr=True), (SpinnerColumn(), TextColumn("{task.description}", markup=False))
     try:
         with Progress(
@@ -169,18 +190,8 @@ def _step(description: str, *, spins: bool = True) -> Iterator[None]:
             progress.add_task(description)
             yield
     except Exception as error:
-        typer.echo(f"fusewright: {_one_line(error)}", err=True)
+        typer.echo(f"fusewright: {inert(explained(error))}", err=True)
         raise typer.Exit(1) from error
-
-
-def _one_line(error: BaseException) -> str:
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    # Dynamo wraps a backend's error in advice of its own.
-    error = getattr(error, "inner_exception", error)
-    if isinstance(error, BuildError):  # it lists every op that is in the way
-        return str(error)
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def main() -> None:

@@ -1,15 +1,12 @@
 """What the commands do with exported models and archives."""
 
 import ctypes
-import logging
 import math
 import os
 import re
 import statistics
 import sys
 import time
-import warnings
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -30,27 +27,19 @@ from fusewright.targets import find_target
 _FEWEST_CALLS = 5
 
 
+def check_input(path: Path) -> None:
+    """Refuses an input that is missing or cannot be read, before anything else gets the blame."""
+    if not path.exists():
+        raise FusewrightError(f"{path}: No such file; the input does not exist")
+    path.open("rb").close()
+
+
 def check_destination(path: Path, source: Path) -> None:
-    """Before any long work."""
+    """Refuses a place that a result cannot be written to, before any long work is done."""
     if path.is_dir() or not path.parent.is_dir():
         raise FusewrightError(f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "no such folder"))
-    if path.exists() and source.exists() and path.samefile(source):
+    if path.exists() and path.samefile(source):
         raise FusewrightError(f"cannot write {path}: it is the input")
-
-
-def read_exported(path: Path) -> torch.export.ExportedProgram:
-    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-        if not zipfile.is_zipfile(file):
-            raise FusewrightError(f"{path} is not a whole file from torch.export.save")
-        file.seek(0)
-        # PyTorch logs a traceback for each format that it tries.
-        logging.disable(logging.WARNING)
-        try:
-            return torch.export.load(file)
-        except Exception as error:
-            raise FusewrightError(f"PyTorch cannot read {path} as a file from torch.export.save: {error}") from error
-        finally:
-            logging.disable(logging.NOTSET)
 
 
 def name_for(path: Path) -> str:
@@ -59,20 +48,22 @@ def name_for(path: Path) -> str:
     return name if name[:1].isalpha() else f"model_{name}"
 
 
-def load_either(path: Path) -> Program | Generator:
-    """Without running any code that it holds."""
-    return (Generator.load if holds_generator(path) else load)(path, recompile=True)
+def load_either(path: Path, *, trust: bool) -> Program | Generator:
+    """Compiles the archive's graph, without running any code that it holds."""
+    return (Generator.load if holds_generator(path) else load)(path, recompile=True, trust=trust)
 
 
-def describe(program: Program, path: Path) -> dict[str, str]:
+def describe(program: Program, path: Path, *, trust: bool) -> dict[str, str]:
     instance = instance_of(program)
     signature, weights = instance.model.signature, instance.model.weights.slots
     nbytes = sum(torch.Size(map(int, slot.sizes)).numel() * slot.dtype.itemsize for slot in weights.values())
     sizes = [
         f"{signature.spelt(name)}: {each}, compiled for {each.example}" for name, each in signature.dimensions.items()
     ]
+    with archive.opened(path) as reader:
+        about_file = archive.describe(reader, find_target(), trust=trust)
     facts = {
-        **archive.describe(path, find_target()),
+        **about_file,
         "Arguments": "\n".join(f"{name}: {slot}" for name, slot in zip(signature.names, signature.slots, strict=True)),
         "Dynamic sizes": "\n".join([*sizes, *map(signature.spelt, signature.conditions)]),
         "Results": ", ".join(signature.results.paths("result")),

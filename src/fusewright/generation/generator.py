@@ -9,22 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusewright.generation import stored
 from fusewright.generation.conversations import MASK, POSITIONS, TOKENS, Conversation, Conversations, Text
 from fusewright.generation.prompts import checked_text
 from fusewright.generation.sampling import Processor, Sampler
 from fusewright.generation.settings import Settings, settings_from
 from fusewright.report.report import Report
 from fusewright.serving.archive import files as archive
-from fusewright.serving.instance import Instance, plain_inference
+from fusewright.serving.instance import plain_inference
 from fusewright.serving.library import build_library
-from fusewright.serving.program import FilePath, Program, check_threads, instance_of
+from fusewright.serving.program import FilePath, Program, check_threads, instance_of, program_in
 from fusewright.support.errors import ArchiveError, ArgumentError, OptionError
 from fusewright.support.options import Quantize, check_quantize
-from fusewright.targets import find_target
 
 _FACTS = "generation.json"
-_COUNTS = ("max_length", "batch_size", "chunk", "vocabulary")
-_FIRST_CACHE_ARGUMENT = 3
 
 Criterion = Callable[[Tensor, Any], Any]
 
@@ -48,7 +46,8 @@ class Generated(Mapping[str, Any]):
 
 
 def holds_generator(path: FilePath) -> bool:
-    return archive.attachment(path, _FACTS) is not None
+    with archive.opened(path) as reader:
+        return archive.attachment(reader, _FACTS) is not None
 
 
 class Generator:
@@ -60,7 +59,7 @@ class Generator:
     def __init__(self, program: Program, facts: Mapping[str, Any]) -> None:
         self._program, self._facts, self._instance = program, facts, instance_of(program)
         slots: Any = self._instance.model.signature.slots
-        self._conversations = Conversations(slots[_FIRST_CACHE_ARGUMENT:])
+        self._conversations = Conversations(slots[stored.FIRST_CACHE_ARGUMENT :])
         # The rows, the new tokens and all tokens, each as a number or the name of a symbol.
         self._sizes = *slots[0].sizes, slots[2].sizes[1]
 
@@ -104,16 +103,19 @@ class Generator:
         build_library(self._instance, out, target, name, {**self._facts, "settings": chosen})
 
     @classmethod
-    def load(cls, path: FilePath, recompile: bool = False, *, threads: int | None = None) -> "Generator":
+    def load(
+        cls, path: FilePath, recompile: bool = False, *, threads: int | None = None, trust: bool = False
+    ) -> "Generator":
         """Loads what `save` wrote, without transformers. The arguments are as for `fusewright.load`."""
-        check_threads(threads)
-        if (facts := archive.attachment(path, _FACTS)) is None:
-            raise ArchiveError(f"{path} holds a Program and no Generator; open it with fusewright.load")
-        counts = [facts.get(name) for name in _COUNTS] if isinstance(facts, dict) else [None]
-        if not all(type(each) is int and each > 0 for each in counts) or not isinstance(facts.get("config"), dict):
-            raise ArchiveError(f"{path} is corrupt: {_FACTS} does not describe a Generator")
-        executables, saved_threads = archive.load(path, find_target(), recompile=recompile)
-        return cls(Program(Instance(executables, threads or saved_threads, None)), facts)
+        with archive.opened(path) as reader:
+            if (facts := archive.attachment(reader, _FACTS)) is None:
+                raise ArchiveError(f"{path} holds a Program and no Generator; open it with fusewright.load")
+            with reader.decoding(_FACTS):
+                stored.check_facts(facts)
+            program = program_in(reader, recompile, threads, trust)
+            with reader.decoding(_FACTS):
+                stored.check_step(instance_of(program), facts)
+        return cls(program, facts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._program, self._facts)

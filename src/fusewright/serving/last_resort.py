@@ -18,6 +18,12 @@ from fusewright.support import torch_private
 from fusewright.support.errors import FusewrightError
 
 
+def _fixed_in_place(tensor: torch.Tensor) -> torch.Tensor:
+    """The same elements, in memory that no op can resize, as `out=` would. Compiled code keeps the address of state."""
+    borrowed = tensor.untyped_storage()[:]
+    return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 class _Run:
     """A weight is fetched only when an op reads it, so that a call which is refused early unpacks little."""
 
@@ -25,7 +31,7 @@ class _Run:
         self._model, self._state, self._vmap_levels = model, state, 0
         self.read: dict[str, torch.Tensor] = {}
         self.copied: dict[str, tuple[torch.Tensor, int]] = {}  # each with its version before the call
-        self.held: list[Any] = [*state.values()]
+        self.held: list[Any] = []
 
     def results(self, leaves: Sequence[Any]) -> list[Any]:
         try:
@@ -37,8 +43,8 @@ class _Run:
     def _weight(self, name: str, node: fx.Node) -> torch.Tensor:
         weights = self._model.weights
         if name in self._state:
-            return self._state[name]
-        if self._model.aliases.may_be_written(node):
+            tensor = _fixed_in_place(self._state[name])
+        elif self._model.aliases.may_be_written(node):
             tensor = laid_out(weights[name], weights.slots[name])
             self.copied[name] = tensor, torch_private.version(tensor)
         else:

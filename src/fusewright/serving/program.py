@@ -20,6 +20,7 @@ from fusewright.runtime.threads import fork_safe
 from fusewright.runtime.tuning import Schedules
 from fusewright.serving import fill
 from fusewright.serving.archive import files as archive
+from fusewright.serving.archive.container import Reader
 from fusewright.serving.archive.stored_tensors import as_integers
 from fusewright.serving.executable import compilation_of
 from fusewright.serving.instance import Instance, plain_inference, tracing
@@ -97,7 +98,7 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         instance, file = self._instance, io.BytesIO()
-        archive.write(file, instance.executables, instance.threads)
+        archive.write(file, instance.executables, instance.threads, seals=False)
         with instance.exclusive():
             state = {name: laid_out(each, instance.model.weights.slots[name]) for name, each in instance.state.items()}
         # PyTorch pickles tensors of the newer dtypes, but cannot read them back.
@@ -114,7 +115,7 @@ def instance_of(program: Program) -> Instance:
 
 
 def _unpickled(content: bytes, state: Mapping[str, torch.Tensor]) -> Program:
-    executables, threads = archive.read(io.BytesIO(content), "a pickled program", find_target(), recompile=False)
+    executables, threads = archive.load_pickled(content, find_target())
     state = {name: each.view(executables.model.weights.slots[name].dtype) for name, each in state.items()}
     return Program(Instance(executables, threads, state))
 
@@ -196,12 +197,23 @@ def compile_with(
     return Program(Instance(executables, threads, None))
 
 
-def load(path: FilePath, recompile: bool = False, *, threads: int | None = None) -> Program:
+def load(path: FilePath, recompile: bool = False, *, threads: int | None = None, trust: bool = False) -> Program:
     """Loads what `Program.save` wrote.
 
-    Stored machine code is run if it suits this CPU and version, so trust an archive as you would a shared library.
-    With `recompile`, it is ignored. `threads` replaces the limit that the program was compiled with.
+    Stored machine code is run only if this user saved the archive, and it suits this CPU and version. Any other archive
+    is data: its graph is checked and compiled. `trust` treats it as the user's own, and so lets it run any code.
+
+    With `recompile`, stored code is ignored. `threads` replaces the limit that the program was compiled with.
     """
+    with archive.opened(path) as reader:
+        return program_in(reader, recompile, threads, trust)
+
+
+def program_in(reader: Reader, recompile: bool, threads: int | None, trust: bool) -> Program:
+    """`load`, for an archive that is open."""
     check_threads(threads)
-    executables, saved_threads = archive.load(path, find_target(), recompile=recompile)
+    # A string from a configuration file, such as "false", must not count as consent.
+    if not isinstance(trust, bool):
+        raise OptionError(f"trust takes True or False, not {trust!r}")
+    executables, saved_threads = archive.load(reader, find_target(), recompile=recompile, trust=trust)
     return Program(Instance(executables, threads or saved_threads, None))

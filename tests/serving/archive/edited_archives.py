@@ -57,7 +57,7 @@ def put(*path_and_value):
 
 
 def call(name, *args):
-    callee = {"op": name} if name.startswith("aten.") else {"function": name}
+    callee = {"function": name} if name.startswith(("operator.", "vmap.")) else {"op": name}
     return {"call": callee, "args": list(args), "kwargs": {}}
 
 

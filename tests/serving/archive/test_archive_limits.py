@@ -8,10 +8,11 @@ import torch
 from edited_archives import EDITS, adding, call, edited, nested
 from helpers import run_python
 from test_archive import Everything
-from test_commands import command
+from typer.testing import CliRunner
 
 import fusewright
 from fusewright.capture.export import limits
+from fusewright.cli.main import app
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def test_nothing_is_printed_or_left_behind(outcomes):
 @pytest.mark.parametrize("name", ["inspect", "bench"])
 @pytest.mark.parametrize("edit", ["huge example", "other size", "many inputs"])
 def test_commands_say_one_line(outcomes, folder, name, edit):
-    result = command(name, edited(folder / "good.fw", folder / "bad.fw", EDITS[edit][0]))
+    result = CliRunner().invoke(app, [name, str(edited(folder / "good.fw", folder / "bad.fw", EDITS[edit][0]))])
     assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
     assert EDITS[edit][1] in result.stderr
 

@@ -35,7 +35,7 @@ def packet_of(node: fx.Node) -> Any:
 def _sources(node: fx.Node) -> list[fx.Node]:
     """The arguments that its result may share memory with."""
     if (schema := torch_private.schema(node.target)) is None:
-        return node.all_input_nodes
+        return node.all_input_nodes if node.users else []
     if any(each.alias_info is not None for each in schema.returns):
         return _arguments(node, lambda _: True)
     hides_aliases = torch_private.is_composite(node.target) and packet_of(node) not in _MAKE_NEW_TENSORS

@@ -26,6 +26,7 @@ class Model:
     rounded: Sequence[WeightReport] = ()  # what `quantize` made of the weights that it covers
     # Each fixes some symbols, and gets a version of its own that is tried before the general one.
     specialised: Sequence[Symbols] = ()
+    is_trusted: bool = True  # unless it came from someone else's archive
 
     @functools.cached_property
     def inputs(self) -> list[str]:

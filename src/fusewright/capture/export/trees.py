@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 import dataclasses
 import importlib
+import inspect
 import sys
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,9 +18,25 @@ from fusewright.support.errors import ArchiveError, ArgumentError
 Build = Callable[[list[Any]], Any]
 
 
+class Fields(dict[Any, Any]):
+    """Stands in for an object whose class is not at hand. Like one, it answers to attributes and positions."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the result has no {name}, but only {', '.join(map(str, self))}")
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        is_position = isinstance(key, slice) or (isinstance(key, int) and key not in self)
+        return tuple(self.values())[key] if is_position else super().__getitem__(key)
+
+
 @dataclass(eq=False)
 class Tree:
-    """An object is a named tuple, a dataclass, or of a class that is registered with PyTorch's pytrees."""
+    """An object is a named tuple, a dataclass, or of a class that is registered with PyTorch's pytrees.
+
+    Unless it `may_import`, its class is looked for only in the modules that the process has imported.
+    """
 
     kind: Literal["leaf", "tuple", "list", "dict", "object"] = "leaf"
     children: Sequence[Tree] = ()
@@ -27,6 +45,7 @@ class Tree:
     context: Any = None
     _class: type | None = field(default=None, repr=False)
     _build: Build | None = field(default=None, repr=False)
+    may_import: bool = True
 
     def paths(self, root: str) -> Iterator[str]:
         """How each leaf is spelt in Python."""
@@ -37,8 +56,13 @@ class Tree:
 
     @property
     def is_named_tuple(self) -> bool:
-        cls = self._class or _find_class(self.class_name) if self.kind == "object" else None
+        cls = self._find_class()
         return cls is not None and issubclass(cls, tuple)
+
+    def _find_class(self) -> type | None:
+        if self.kind != "object":
+            return None
+        return self._class or _class_named(self.class_name, may_import=self.may_import)
 
     def _path(self, root: str, number: int) -> str:
         key = self.keys[number] if self.keys else number
@@ -87,18 +111,26 @@ class Tree:
         if self.kind in ("tuple", "list"):
             return tuple if self.kind == "tuple" else list
         keys, context = self.keys, self.context
-        cls = self._class or _find_class(self.class_name) if self.kind == "object" else None
+        cls = self._find_class()
         if (node := torch_private.pytree_nodes.get(cls)) is not None:
             return lambda parts: node.unflatten_fn(parts, context)
-        if cls is not None and getattr(cls, "_fields", None) == tuple(keys):
-            return lambda parts: cls(*parts)
-        if (
-            cls is not None
-            and dataclasses.is_dataclass(cls)
-            and {each.name for each in dataclasses.fields(cls)} >= {*keys}
-        ):
-            return lambda parts: _dataclass_of(cls, keys, parts)
-        return lambda parts: dict(zip(keys, parts, strict=True))
+        if cls is not None and (self.may_import or _only_holds(cls, keys)):
+            if issubclass(cls, tuple) and getattr(cls, "_fields", None) == tuple(keys):
+                return lambda parts: tuple.__new__(cls, parts)
+            if dataclasses.is_dataclass(cls) and {each.name for each in dataclasses.fields(cls)} >= {*keys}:
+                return lambda parts: _dataclass_of(cls, keys, parts)
+        mapping = Fields if self.kind == "object" else dict
+        return lambda parts: mapping(zip(keys, parts, strict=True))
+
+
+def _only_holds(cls: type, names: Sequence[Any]) -> bool:
+    """Whether an object of the class can be given these fields, and be dropped, without any of its code running."""
+    if hasattr(cls, "__del__"):
+        return False
+    if issubclass(cls, tuple):
+        return True
+    attributes = (type(inspect.getattr_static(cls, str(name), None)) for name in names)
+    return all(each is types.MemberDescriptorType or not hasattr(each, "__set__") for each in attributes)
 
 
 def _dataclass_of(cls: type, names: Sequence[str], parts: Sequence[Any]) -> Any:
@@ -109,16 +141,17 @@ def _dataclass_of(cls: type, names: Sequence[str], parts: Sequence[Any]) -> Any:
     return made
 
 
-def _find_class(name: str) -> type | None:
+def _class_named(name: str, *, may_import: bool) -> type | None:
     module, _, path = name.partition(":")
     try:
         # Importing a package's `__main__` would run it.
-        found: Any = sys.modules[module] if "__main__" in module else importlib.import_module(module)
+        found: Any = importlib.import_module(module) if may_import and "__main__" not in module else sys.modules[module]
         for attribute in path.split("."):
-            found = getattr(found, attribute)
+            # A lazy module imports whatever it is asked for in the usual way.
+            found = getattr(found, attribute) if may_import else inspect.getattr_static(found, attribute)
     except Exception:
         return None
-    return found if isinstance(found, type) else None
+    return found if issubclass(type(found), type) else None
 
 
 def _node(cls: type, context: Any, count: int) -> Tree:

@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from fusewright.capture.export import limits
+from fusewright.serving.archive import seal
+from fusewright.serving.archive.untrusted import NeedsTrustError
 from fusewright.support.errors import ArchiveError
 
 FORMAT, VERSION = "fusewright", 2
@@ -44,10 +46,10 @@ def first_line(error: BaseException) -> str:
     return f"{kind}{error}".partition("\n")[0][:_LONGEST_CAUSE]
 
 
-def _seal(checksums: Mapping[str, str]) -> str:
+def _pairing(checksums: Mapping[str, str]) -> str:
     """Machine code trusts the sizes and dtypes that it was made for, so it is tied to the graph that gave them."""
-    sealed = sorted(item for item in checksums.items() if item[0] == GRAPH or item[0].startswith("code/"))
-    return hashlib.sha256(json_bytes(sealed)).hexdigest()
+    paired = sorted(item for item in checksums.items() if item[0] == GRAPH or item[0].startswith("code/"))
+    return hashlib.sha256(json_bytes(paired)).hexdigest()
 
 
 def _check_threads(manifest: Mapping[str, Any]) -> None:
@@ -81,11 +83,12 @@ class Writer:
             parse_json(content := json_bytes(data))
         self.add(name, content)
 
-    def finish(self, facts: dict[str, Any]) -> None:
+    def finish(self, facts: dict[str, Any], *, seals: bool) -> None:
         with refusing():
             _check_threads(facts)
-        checks = {"sha256": self._checksums, "seal": _seal(self._checksums)}
-        self.add_json(_MANIFEST, {"format": FORMAT, "version": VERSION, **self.facts, **facts, **checks})
+        checks = {"sha256": self._checksums, "pairing": _pairing(self._checksums)}
+        manifest = {"format": FORMAT, "version": VERSION, **self.facts, **facts, **checks}
+        self.add_json(_MANIFEST, seal.sealed(manifest) if seals else manifest)
 
 
 class Reader:
@@ -116,10 +119,9 @@ class Reader:
             if version not in range(1, VERSION + 1):
                 raise ValueError(f"there is no format version {version}")
             _check_threads(self.manifest)
-            # An early archive has no seal, and its code is another compiler's in any case.
-            seal = _seal(self.manifest["sha256"])
-            if self.manifest.get("seal", seal) != seal:
-                self.manifest["code"] = None
+            # Even an archive that is trusted may have been edited since its code was made.
+            is_paired = self.manifest.get("pairing") == _pairing(self.manifest["sha256"])
+            self.code_tag = self.manifest["code"] if is_paired else None
 
     @contextlib.contextmanager
     def decoding(self, what: str) -> Iterator[None]:
@@ -129,6 +131,11 @@ class Reader:
             raise
         except limits.LimitError as error:
             raise ArchiveError(f"{self.label} is past the limits of an archive: in {what}, {error}") from error
+        except NeedsTrustError as error:
+            raise ArchiveError(
+                f"{self.label} {error}, which only a trusted archive may. If you would run its author's code, "
+                "load it with trust=True or --trust"
+            ) from None
         except Exception as error:
             cause = first_line(error)
             raise ArchiveError(f"{self.label} is corrupt or cut short: cannot read {what} ({cause})") from error

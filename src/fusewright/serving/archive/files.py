@@ -1,17 +1,27 @@
-"""Saves and loads programs. The graph and weights are the truth, and machine code only saves time."""
+"""Saves and loads programs. The graph and weights are the truth, and machine code only saves time.
+
+                                        its code        its graph and classes
+    sealed by this user                 is run          are taken as they are
+    the same, but saved from a program
+    that was loaded without trust       is run          are checked
+    any other                           is not read     are checked
+
+The second row keeps `load` and `save` from making a stranger's graph the user's own. Its code was compiled here.
+"""
 
 import contextlib
+import io
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 
 from fusewright.llvm.target import Target
 from fusewright.runtime.threads import fork_safe
 from fusewright.runtime.tuning import Schedules
-from fusewright.serving.archive import plan_json, stored_model
+from fusewright.serving.archive import plan_json, seal, stored_model
 from fusewright.serving.archive.atomic_file import replacing
 from fusewright.serving.archive.consistency import expect
 from fusewright.serving.archive.container import Reader, Writer
@@ -23,6 +33,12 @@ from fusewright.support.version import compiler_version
 from fusewright.targets import AnyTarget
 
 _PLAN = "code/plan.json"
+_IS_FOREIGN = "foreign"
+
+
+class Loaded(NamedTuple):
+    executables: Executables
+    threads: int | None
 
 
 def _kernels(version: int) -> str:
@@ -43,7 +59,7 @@ def save(
     """`attachments` are further members, as JSON, by name."""
     try:
         with replacing(Path(path)) as file:
-            write(file, executables, threads, attachments)
+            write(file, executables, threads, attachments, seals=True)
     except OSError as error:
         raise type(error)(error.errno, error.strerror, str(path)) from None
 
@@ -54,7 +70,7 @@ def write(
     threads: int | None,
     attachments: Mapping[str, object] | None = None,
     *,
-    with_code: bool = True,
+    seals: bool,
 ) -> None:
     model, versions = executables.model, executables.versions
     with zipfile.ZipFile(file, "w") as zipped, fork_safe():
@@ -64,53 +80,71 @@ def write(
             writer.add_json(name, data)
         # A plan that holds something with no form in JSON is made anew on loading.
         with contextlib.suppress(ArchiveError):
-            if with_code and all(each.on_gpu is None for each in versions):
+            if all(each.on_gpu is None for each in versions):
                 plans = [plan_json.write_plan(each.plan) for each in versions]
                 writer.add_json(_PLAN, {"versions": plans, "gap": executables.gap.reason})
                 for number, each in enumerate(versions):
                     writer.add(_kernels(number), each.code)
                 tag = _code_tag(executables.target)
-        writer.finish({"threads": threads, "code": tag, "schedules": executables.winners})
+        facts = {"threads": threads, "code": tag, "schedules": executables.winners, _IS_FOREIGN: not model.is_trusted}
+        writer.finish(facts, seals=seals)
 
 
-def load(path: Any, target: AnyTarget, *, recompile: bool) -> tuple[Executables, int | None]:
+@contextlib.contextmanager
+def opened(path: Any) -> Iterator[Reader]:
     with Path(path).open("rb") as file:
-        return read(file, str(path), target, recompile=recompile)
+        yield Reader(file, str(path))
 
 
-def read(file: IO[bytes], label: str, target: AnyTarget, *, recompile: bool) -> tuple[Executables, int | None]:
-    reader = Reader(file, label)
+def load(reader: Reader, target: AnyTarget, *, recompile: bool, trust: bool) -> Loaded:
+    """With `trust`, nothing is asked of where the archive came from."""
+    is_own = trust or seal.is_sealed(reader.manifest)
+    is_trusted = trust or (is_own and not reader.manifest.get(_IS_FOREIGN))
+    return _load(reader, target, uses_code=is_own and not recompile, is_trusted=is_trusted)
+
+
+def load_pickled(content: bytes, target: AnyTarget) -> Loaded:
+    """A pickle can run any code, so it needs no seal. A stranger's graph in it stays a stranger's."""
+    reader = Reader(io.BytesIO(content), "a pickled program")
+    return _load(reader, target, uses_code=True, is_trusted=not reader.manifest.get(_IS_FOREIGN))
+
+
+def _load(reader: Reader, target: AnyTarget, *, uses_code: bool, is_trusted: bool) -> Loaded:
     with reader.decoding("its manifest"):
-        threads, tag = reader.manifest["threads"], reader.manifest["code"]
+        threads = reader.manifest["threads"]
         if threads is not None and (type(threads) is not int or threads < 1):
             raise ValueError(f"threads is {threads!r}")
         winners = expect(reader.manifest.get("schedules", {}), dict, "schedules")
-    model = stored_model.read_model(reader)
-    if recompile or tag != _code_tag(target):
+    model = stored_model.read_model(reader, is_trusted=is_trusted)
+    if not uses_code or reader.code_tag != _code_tag(target):
         with stored_model.compiling(reader, model), tracing.held, fork_safe():
-            return build(model, target, Schedules(winners)), threads
+            return Loaded(build(model, target, Schedules(winners)), threads)
     stored = reader.read_json(_PLAN)
     with reader.decoding(_PLAN):
         plans, gap = list(map(plan_json.read_plan, stored["versions"])), stored["gap"]
         if not plans:
             raise ValueError("it holds no version")
     versions = [CompiledVersion(plan, reader.read(_kernels(number))) for number, plan in enumerate(plans)]
-    return Executables(model, target, versions, gap, winners), threads
+    return Loaded(Executables(model, target, versions, gap, winners), threads)
 
 
-def attachment(path: Any, name: str) -> Any:
-    """None if the archive has none of that name."""
-    with Path(path).open("rb") as file:
-        reader = Reader(file, str(path))
-        return reader.read_json(name) if name in reader.manifest["sha256"] else None
+def attachment(reader: Reader, name: str) -> Any:
+    """A further member that `save` was given, or None if the archive has none of that name."""
+    return reader.read_json(name) if name in reader.manifest["sha256"] else None
 
 
-def describe(path: Path, target: AnyTarget) -> dict[str, str]:
-    with path.open("rb") as file:
-        manifest = Reader(file, str(path)).manifest
+def describe(reader: Reader, target: AnyTarget, *, trust: bool) -> dict[str, str]:
+    """What `inspect` says of the file, by label."""
+    is_sealed = seal.is_sealed(reader.manifest)
+    origin = "yours" if is_sealed else "not yours, so its graph is checked unless you trust it"
+    if is_sealed and reader.manifest.get(_IS_FOREIGN):
+        origin = "yours, on someone else's graph, which is checked unless you trust it"
     code = "none, so loading compiles it"
-    if isinstance(tag := manifest["code"], dict):
+    if isinstance(tag := reader.manifest["code"], dict):
         differing = [key for key, value in _code_tag(target).items() if tag.get(key) != value]
-        use = f"loading here compiles it anew (other {', '.join(differing)})" if differing else "it is used here"
+        if differing or reader.code_tag is None:
+            use = f"loading here compiles it anew (other {', '.join(differing) or 'graph'})"
+        else:
+            use = "it is used here" if is_sealed or trust else "loading compiles it anew unless you trust it"
         code = f"for {tag.get('cpu')}; {use}"
-    return {"Format": f"version {manifest['version']}", "Machine code": code}
+    return {"Format": f"version {reader.manifest['version']}", "Seal": origin, "Machine code": code}

@@ -15,6 +15,7 @@ from fusewright.capture.export.trees import Tree
 from fusewright.lowering.nodes import origin_of
 from fusewright.quantisation.summary import WeightReport
 from fusewright.serving.archive.consistency import check_signature, count_leaves, expect
+from fusewright.serving.archive.operand_checks import check_operands
 from fusewright.serving.archive.stored_tensors import QUANTISED
 from fusewright.serving.archive.value_json import decode, encode
 from fusewright.support import torch_private
@@ -41,16 +42,16 @@ def write_model(model: Model) -> Json:
     }
 
 
-def read_signature(data: Json) -> Signature:
-    """Also checks that the graph takes and returns what the signature says."""
+def read_signature(data: Json, *, may_import: bool) -> Signature:
+    """Also checks that the graph takes and returns what the signature says. `may_import` is as in a Tree."""
     parameters, leaves = (_items(data, key, limits.LEAVES) for key in ("parameters", "leaves"))
     signature = Signature(
-        {each["name"]: _read_tree(each["tree"]) for each in parameters},
+        {each["name"]: _read_tree(each["tree"], may_import) for each in parameters},
         data["positional"],
         list(map(_read_slot, leaves)),
         {name: Dimension(**each) for name, each in data["symbols"].items()},
         data["conditions"],
-        _read_tree(data["results"]),
+        _read_tree(data["results"], may_import),
         reasons=data.get("reasons", {}),
     ).with_dim_names(data.get("dim_names", {}))
     if len(signature.parameters) != len(parameters):
@@ -90,7 +91,7 @@ def read_rounded(data: Json) -> list[WeightReport]:
     kinds = {"name": str, "format": str, "bytes": int, "error": float}
     reports = []
     for entry in entries:
-        facts = {key: expect(entry[key], kind, key) for key, kind in kinds.items()}
+        facts: Json = {key: expect(entry[key], kind, key) for key, kind in kinds.items()}
         reason = entry.get("reason")
         reports.append(WeightReport(**facts, reason=None if reason is None else expect(reason, str, "reason")))
     return reports
@@ -140,23 +141,27 @@ def _write_tree(tree: Tree) -> Json | None:
     return data
 
 
-def _read_tree(data: Json | None) -> Tree:
+def _read_tree(data: Json | None, may_import: bool) -> Tree:
     if data is None:
         return Tree()
-    kind, children = data["kind"], list(map(_read_tree, _items(data, "children", limits.LEAVES)))
+    kind = data["kind"]
+    children = [_read_tree(each, may_import) for each in _items(data, "children", limits.LEAVES)]
     keys = expect(decode(data.get("keys", [])), list, "keys")
     if kind not in ("tuple", "list", "dict", "object"):
         raise ValueError(f"there is no tree of kind {kind}")
     if not len(keys) == len(set(keys)) == (len(children) if kind in ("dict", "object") else 0):
         raise ValueError(f"a {kind} of {len(children)} items cannot have the keys {keys}")
     limits.require(max(map(len, map(str, keys)), default=0), limits.NAME_LENGTH, "the length of a key")
-    return Tree(kind, children, keys, expect(data.get("class", ""), str, "class"), decode(data.get("context")))
+    class_name = expect(data.get("class", ""), str, "class")
+    return Tree(kind, children, keys, class_name, decode(data.get("context")), may_import=may_import)
 
 
 def write_graph(module: fx.GraphModule) -> Json:
     """A value is known by its number. The inputs come first, and then each node."""
     inputs = module.graph.find_nodes(op="placeholder")
     body = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
+    # Loading adds these again.
+    body = [node for node in body if node.target is not check_operands]
     numbers = {node: number for number, node in enumerate([*inputs, *body])}
     write = functools.partial(
         encode, extension=lambda x: {"value": numbers[x]} if isinstance(x, fx.Node) else NotImplemented

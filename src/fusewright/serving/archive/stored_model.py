@@ -11,7 +11,8 @@ import torch
 from fusewright.capture.export.model import Model
 from fusewright.capture.export.signature import TensorSlot
 from fusewright.capture.export.weights import Weights, laid_out, room_for_codes
-from fusewright.serving.archive import graph_json, stored_tensors
+from fusewright.runtime.threads import fork_safe
+from fusewright.serving.archive import graph_json, stored_tensors, untrusted
 from fusewright.serving.archive.consistency import expect
 from fusewright.serving.archive.container import GRAPH, Reader, Writer, first_line, json_bytes, parse_json, refusing
 from fusewright.serving.archive.trial_run import contained, try_graph
@@ -30,9 +31,8 @@ def write_model(writer: Writer, model: Model) -> None:
         data = parse_json(text)
         if model not in _known_to_load:
             graph_json.read_weight_slots(data)
-            try_graph(
-                Model(graph_json.read_signature(data), model.weights, lambda: graph_json.read_graph(data["graph"]))
-            )
+            signature = graph_json.read_signature(data, may_import=False)
+            try_graph(Model(signature, model.weights, lambda: graph_json.read_graph(data["graph"])))
             _known_to_load.add(model)
     writer.add(GRAPH, text)
     shards = list[str]()
@@ -42,7 +42,7 @@ def write_model(writer: Writer, model: Model) -> None:
     writer.facts["weights"] = shards
 
 
-def read_model(reader: Reader) -> Model:
+def read_model(reader: Reader, *, is_trusted: bool) -> Model:
     """The graph itself is read on first use, since stored code needs none."""
     with reader.decoding("its manifest"):
         shards = expect(reader.manifest["weights"], list, "weights")
@@ -51,14 +51,21 @@ def read_model(reader: Reader) -> Model:
     text = reader.read(GRAPH)
     with reader.decoding(GRAPH):
         data = parse_json(text)
-        signature, slots = graph_json.read_signature(data), graph_json.read_weight_slots(data)
+        signature = graph_json.read_signature(data, may_import=is_trusted)
+        if not is_trusted:
+            untrusted.check_signature(signature)
+        slots = graph_json.read_weight_slots(data)
         rounded, specialised = graph_json.read_rounded(data), graph_json.read_specialised(data, signature)
     for device in {slot.device for slot in slots.values() if slot.device.type == "cuda"}:
         if (device.index or 0) >= torch.cuda.device_count():
             raise ArchiveError(f"{reader.label} has weights on {device}, and this process has no such GPU")
     with reader.decoding("its weights"), torch.inference_mode(False):
         weights = Weights(slots, _read_weights(reader, shards, slots))
-    model = Model(signature, weights, functools.partial(_read_graph, text), rounded, specialised)
+        if not is_trusted:
+            with fork_safe():
+                untrusted.check_codes(weights)
+    make_graph = functools.partial(_read_graph, text, is_trusted=is_trusted)
+    model = Model(signature, weights, make_graph, rounded, specialised, is_trusted)
     _known_to_load.add(model)
     return model
 
@@ -79,8 +86,11 @@ def compiling(reader: Reader, model: Model) -> Iterator[None]:
         raise ArchiveError(f"{reader.label} holds a graph that cannot be compiled ({first_line(cause)})") from error
 
 
-def _read_graph(text: bytes) -> torch.fx.GraphModule:
-    return graph_json.read_graph(parse_json(text)["graph"])
+def _read_graph(text: bytes, *, is_trusted: bool) -> torch.fx.GraphModule:
+    module = graph_json.read_graph(parse_json(text)["graph"])
+    if not is_trusted:
+        untrusted.make_safe(module)
+    return module
 
 
 def _keys(slots: Mapping[str, TensorSlot]) -> dict[str, str]:

@@ -110,6 +110,9 @@ def _operator(name: str) -> Any:
         # These exist only once the module that defines them is imported.
         for module in torch_private.HIGHER_ORDER_MODULES:
             importlib.import_module(module)
+    # A longer path could lead out of `torch.ops`, to any object in the process.
+    if name.count(".") > 2:
+        raise ValueError(f"{name!r} is not the name of an operator")
     try:
         found = operator.attrgetter(name)(torch.ops)
     except (AttributeError, RuntimeError):

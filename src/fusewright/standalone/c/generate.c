@@ -159,6 +159,8 @@ fw_status fw_generate(fw_model *model, const int64_t *prompt, size_t prompt_leng
   settings = settings ? settings : &fw_the_language_model.defaults;
   fw_status status = fw_check_model(model);
   if (!status && !on_token) status = fw_fail(FW_BAD_ARGUMENT, "the callback is a null pointer");
+  /* The count is -1 if the graph gives it another value in some version. */
+  if (!status && fw_the_language_model.logit_count < 1) status = fw_fail(FW_BAD_SIZES, "the model has no fixed number of logits");
   if (!status) status = check_settings(settings);
   if (!status) status = find_longest(prompt_length, settings, &longest);
   if (!status) status = check_prompt(prompt, prompt_length);
