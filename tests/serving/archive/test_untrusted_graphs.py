@@ -210,6 +210,7 @@ UNCHECKED_BY_ATEN = [
     (aten.repeat_interleave.Tensor, integers(99, -98)),
     (aten.embedding_bag.default, torch.ones(5, 2), integers(0, 1, 2), integers(0, -99, 2)),
     (aten._embedding_bag.default, torch.ones(5, 2), integers(0, 1, 2), integers()),
+    (aten._embedding_bag.default, torch.ones(5, 2), integers(0, 1, 2), integers(0), False, 7),
     (aten._upsample_bilinear2d_aa.default, torch.ones(1, 1, 4, 4), [4, 99], False, 1.0, 1.0),
     (aten.lu_unpack.default, torch.ones(9, 9), integers(1, dtype=torch.int32)),
     (aten.linalg_eigvals.default, torch.full((5, 5), torch.nan)),

@@ -51,11 +51,11 @@ _VIEWS = """
     view_as_complex_copy view_as_real view_as_real_copy view_copy vsplit
 """
 _MOVEMENT = """
-    _chunk_cat _pad_circular _pad_enum _to_copy _unsafe_index as_strided_scatter block_diag cartesian_prod cat chalf
-    channel_shuffle clone col2im column_stack combinations concat concatenate constant_pad_nd copy diag diag_embed
-    diagflat diagonal_scatter dstack fill fill_diagonal_ flip fliplr flipud gather hstack im2col index index_add
-    index_copy index_fill index_put index_reduce index_select masked_scatter masked_select one_hot pad pad_sequence
-    pin_memory pixel_shuffle pixel_unshuffle put reflection_pad1d reflection_pad2d reflection_pad3d repeat
+    _chunk_cat _pad_circular _pad_enum _pin_memory _to_copy _unsafe_index as_strided_scatter block_diag cartesian_prod
+    cat chalf channel_shuffle clone col2im column_stack combinations concat concatenate constant_pad_nd copy diag
+    diag_embed diagflat diagonal_scatter dstack fill fill_diagonal_ flip fliplr flipud gather hstack im2col index
+    index_add index_copy index_fill index_put index_reduce index_select masked_scatter masked_select one_hot pad
+    pad_sequence pin_memory pixel_shuffle pixel_unshuffle put reflection_pad1d reflection_pad2d reflection_pad3d repeat
     repeat_interleave replication_pad1d replication_pad2d replication_pad3d roll rot90 row_stack scatter scatter_add
     scatter_reduce select_scatter slice_scatter stack take take_along_dim tile to tril triu type_as vander vstack zero
 """
@@ -72,18 +72,19 @@ _PRODUCTS = """
     einsum ger inner kron linear matmul mm mv outer pairwise_distance pdist tensordot vdot
 """
 _LAYERS = """
-    _adaptive_avg_pool2d _adaptive_avg_pool3d _batch_norm_no_update _embedding_bag _embedding_bag_forward_only
-    _fused_rms_norm _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
-    _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_lanczos2d_aa _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d _weight_norm _weight_norm_interface adaptive_avg_pool1d
-    adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
-    affine_grid_generator avg_pool1d avg_pool2d avg_pool3d batch_norm conv1d conv2d conv3d conv_transpose1d
-    conv_transpose2d conv_transpose3d convolution embedding embedding_bag embedding_renorm grid_sampler grid_sampler_2d
-    grid_sampler_3d group_norm gru gru_cell instance_norm layer_norm lstm lstm_cell max_pool1d max_pool1d_with_indices
-    max_pool2d max_pool2d_with_indices max_pool3d max_pool3d_with_indices max_unpool2d max_unpool3d native_batch_norm
-    native_group_norm native_layer_norm rms_norm rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell
-    scaled_dot_product_attention upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d
-    upsample_nearest2d upsample_nearest3d upsample_trilinear3d
+    _adaptive_avg_pool2d _adaptive_avg_pool3d _batch_norm_no_update _convolution _embedding_bag
+    _embedding_bag_forward_only _fused_rms_norm _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training _native_multi_head_attention _scaled_dot_product_attention_math
+    _transformer_encoder_layer_fwd _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_lanczos2d_aa
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d _weight_norm _weight_norm_interface
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d
+    adaptive_max_pool3d affine_grid_generator avg_pool1d avg_pool2d avg_pool3d batch_norm conv1d conv2d conv3d
+    conv_transpose1d conv_transpose2d conv_transpose3d convolution embedding embedding_bag embedding_renorm grid_sampler
+    grid_sampler_2d grid_sampler_3d group_norm gru gru_cell instance_norm layer_norm lstm lstm_cell max_pool1d
+    max_pool1d_with_indices max_pool2d max_pool2d_with_indices max_pool3d max_pool3d_with_indices max_unpool2d
+    max_unpool3d native_batch_norm native_group_norm native_layer_norm rms_norm rnn_relu rnn_relu_cell rnn_tanh
+    rnn_tanh_cell scaled_dot_product_attention upsample_bicubic2d upsample_bilinear2d upsample_linear1d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """
 _LOSSES = """
     binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy_loss hinge_embedding_loss
@@ -93,14 +94,14 @@ _LOSSES = """
 """
 _LINEAR_ALGEBRA = """
     _fft_c2c _fft_c2r _fft_r2c _linalg_check_errors _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex
-    _linalg_svd cholesky cholesky_inverse cholesky_solve det geqrf inverse istft linalg_cholesky linalg_cholesky_ex
-    linalg_cond linalg_cross linalg_det linalg_diagonal linalg_eig linalg_eigh linalg_eigvals linalg_eigvalsh
-    linalg_householder_product linalg_inv linalg_inv_ex linalg_ldl_factor linalg_ldl_factor_ex linalg_lstsq linalg_lu
-    linalg_lu_factor linalg_lu_factor_ex linalg_lu_solve linalg_matmul linalg_matrix_exp linalg_matrix_norm
-    linalg_matrix_power linalg_matrix_rank linalg_multi_dot linalg_norm linalg_pinv linalg_qr linalg_slogdet
-    linalg_solve linalg_solve_ex linalg_solve_triangular linalg_svd linalg_svdvals linalg_tensorinv linalg_tensorsolve
-    linalg_vander linalg_vecdot linalg_vector_norm logdet lu_solve lu_unpack matrix_exp matrix_power orgqr ormqr
-    pinverse qr slogdet stft svd triangular_solve
+    _linalg_svd cholesky cholesky_inverse cholesky_solve det geqrf inverse istft linalg__powsum linalg_cholesky
+    linalg_cholesky_ex linalg_cond linalg_cross linalg_det linalg_diagonal linalg_eig linalg_eigh linalg_eigvals
+    linalg_eigvalsh linalg_householder_product linalg_inv linalg_inv_ex linalg_ldl_factor linalg_ldl_factor_ex
+    linalg_lstsq linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_lu_solve linalg_matmul linalg_matrix_exp
+    linalg_matrix_norm linalg_matrix_power linalg_matrix_rank linalg_multi_dot linalg_norm linalg_pinv linalg_qr
+    linalg_slogdet linalg_solve linalg_solve_ex linalg_solve_triangular linalg_svd linalg_svdvals linalg_tensorinv
+    linalg_tensorsolve linalg_vander linalg_vecdot linalg_vector_norm logdet lu_solve lu_unpack matrix_exp matrix_power
+    orgqr ormqr pinverse qr slogdet stft svd triangular_solve
 """
 # Only these may be given a quantised dtype. A tensor that has one and no scale crashes most kernels.
 QUANTISERS = frozenset({"quantize_per_channel", "quantize_per_tensor", "quantize_per_tensor_dynamic"})
@@ -110,8 +111,10 @@ _QUANTISATION = """
     int_repr
 """
 _NUMBERS = """
-    _assert_async _assert_scalar _assert_tensor_metadata _local_scalar_dense is_nonzero item promote_types result_type
-    sym_constrain_range sym_constrain_range_for_size sym_is_contiguous sym_numel sym_size sym_storage_offset sym_stride
+    _assert_async _assert_scalar _assert_tensor_metadata _functional_assert_async _functional_assert_scalar
+    _functional_sym_constrain_range _functional_sym_constrain_range_for_size _local_scalar_dense _make_dep_token
+    is_nonzero is_same_size item promote_types result_type sym_constrain_range sym_constrain_range_for_size
+    sym_is_contiguous sym_numel sym_size sym_storage_offset sym_stride
 """
 _ATEN = QUANTISERS.union(
     *map(str.split, (_POINTWISE, _ACTIVATIONS, _REDUCTIONS, _VIEWS, _MOVEMENT, _CREATION, _PRODUCTS, _LAYERS)),

@@ -17,6 +17,7 @@ from fusewright.support import torch_private
 Check = Callable[[Any], None]
 _CHECKS: dict[str, Check] = {}
 _LSTM_GATES = 4
+_BAG_MODES = (0, 1, 2)
 # The kernel for int8 weights loads so many terms at once, and has no tail.
 _INT8_TERMS = 16
 
@@ -96,6 +97,12 @@ def _attention(given: Any) -> None:
         _require((given.key.shape[-3] > 0) & (given.value.shape[-3] > 0), "grouped attention needs a head")
 
 
+@_check_of("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+def _fused_attention(given: Any) -> None:
+    heads = given.num_heads if hasattr(given, "num_heads") else given.num_head
+    _require(heads > 0, "attention needs a head")
+
+
 @_check_of("lstm")
 def _lstm(given: Any) -> None:
     """As `nn.LSTM` does. A layer's weights come in the order: input, hidden, their biases, and any projection."""
@@ -153,7 +160,9 @@ def _repeat_interleave(given: Any) -> None:
 
 @_check_of("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
 def _embedding_bag(given: Any) -> None:
-    offsets, count = given.offsets, given.indices.numel()
+    _require(given.mode in _BAG_MODES, "an embedding bag needs sum, mean or max as its mode")
+    offsets = given.offsets
+    count = given.indices.numel()
     _require((offsets.numel() > 0) | (count == 0), "an embedding bag needs an offset")
     previous = torch.nn.functional.pad(offsets, (1, 0))[:-1]
     _require((previous <= offsets) & (offsets <= count), "the offsets of an embedding bag must rise within its indices")
