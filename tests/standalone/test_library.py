@@ -359,7 +359,7 @@ def test_a_bad_name_target_or_folder_is_refused(encoder, tmp_path, options, mess
     assert not (tmp_path / "out").exists()
 
 
-def test_without_the_linker_the_error_names_the_extra(encoder, tmp_path, monkeypatch):
+def test_without_the_linker_the_error_says_what_to_install(encoder, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ziglang", None)
-    with pytest.raises(fusewright.FusewrightError, match=r"fusewright\[build\]"):
+    with pytest.raises(fusewright.FusewrightError, match="pip install ziglang"):
         encoder[1].build(tmp_path)
