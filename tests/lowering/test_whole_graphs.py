@@ -138,7 +138,7 @@ def test_symbolic_arguments(name):
     "function",
     [
         lambda x: x.masked_fill(x > 0, 300),
-        lambda x: x.clamp(-300, 300),
+        lambda x: x.clamp(300, 400),
         lambda x: torch.full_like(x, 300),
         lambda x: torch.where(x > 0, x, 300),
         lambda x: x.add(x, alpha=300),
