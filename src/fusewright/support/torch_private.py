@@ -448,7 +448,7 @@ def facts_on_sizes() -> list[object]:
     env = __getattr__("TracingContext").get().fake_mode.shape_env
     asserted = [each.expr for found in env.deferred_runtime_asserts.values() for each in found]
     facts = env.var_to_range.items(), env.replacements.items(), [each.expr for each in env.guards], asserted
-    return [sorted(map(str, each)) for each in facts]
+    return [sorted(map(str, each)) for each in (*facts, __getattr__("fixed_floats"))]
 
 
 def holds_for_example(shape_env: Any, condition: Any) -> bool:

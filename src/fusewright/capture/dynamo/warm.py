@@ -72,8 +72,6 @@ class WarmStart:
         with torch_private.disable_current_modes():
             entry: Entry = pickle.loads(content)
         if entry.fixed_floats:
-            if entry.fixed_floats <= torch_private.fixed_floats:
-                return None
             torch_private.fixed_floats.update(entry.fixed_floats)
             raise torch_private.FloatRestart
         if not all(torch_private.holds_for_example(self._shape_env, guard) for guard in entry.guards):
