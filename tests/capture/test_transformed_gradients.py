@@ -10,7 +10,6 @@ from torch.autograd.functional import jacobian
 from torch.testing import assert_close
 
 import fusewright
-from fusewright import FusewrightError
 
 
 def smooth(x):
@@ -81,8 +80,14 @@ def test_code_that_handles_tangents_itself(fn):
 
 
 def test_a_whole_graph_that_would_miss_a_tangent_is_refused():
-    with forward_ad.dual_level(), pytest.raises(FusewrightError, match="unpack_dual"):
-        compiled(unpacks, fullgraph=True)(dual(3))
+    fast = compiled(unpacks, fullgraph=True)
+    # A newer Dynamo refuses such an argument by itself, if it is there when the function is traced.
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match=r"unpack_dual|forward-mode AD tangent"):
+        fast(dual(3))
+    with forward_ad.dual_level():
+        fast(torch.randn(3))
+        with pytest.raises(RuntimeError, match=r"unpack_dual|forward-mode AD tangent"):
+            fast(dual(3))
 
 
 @pytest.mark.parametrize("breaks", [False, True])
@@ -113,7 +118,7 @@ def test_transforms_round_a_compiled_function():
 
 def test_forward_mode_is_reported():
     with forward_ad.dual_level():
-        report = fusewright.explain(smooth, dual(3))
+        report = fusewright.explain(smooth, torch.randn(3))
     (fallback,) = report.fallbacks
     assert "forward-mode" in fallback.reason and fallback.origin.file == __file__ and not report.kernels
 

@@ -143,6 +143,20 @@ def test_a_program_and_its_archive(function, tmp_path):
     assert program.profile(x).rows
 
 
+@pytest.mark.parametrize("function", [running, mapped, nested])
+@torch.no_grad()
+def test_no_rows_give_eagers_answer_or_its_refusal(function):
+    model, empty = WithWeight(function), torch.randn(0, 8)
+    program = fusewright.compile(model, (torch.randn(6, 8),), dynamic_shapes=({0: Dim.DYNAMIC},))
+    try:
+        wanted = model(empty)
+    except RuntimeError:
+        with pytest.raises((RuntimeError, AssertionError)):
+            program(empty)
+    else:
+        torch.testing.assert_close(program(empty), wanted)
+
+
 @pytest.mark.parametrize("function", [by_data, until_small, running, mapped])
 def test_a_body_may_use_a_global_tensor_and_make_constants(function):
     weight, x = torch.randn(8, 8) / 3, torch.rand(5, 8)

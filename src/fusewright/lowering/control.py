@@ -79,7 +79,6 @@ class ControlLowering:
     def scan(self, step: fx.GraphModule, initial: Sequence[Any], rows: Sequence[Any], others: Sequence[Any]) -> None:
         require(rows and all(isinstance(each, Strided) and each.rank for each in rows), "it has no rows to walk")
         op, carried, count = self._op, self._carry(initial), rows[0].sizes[0]
-        self._require(count - 1, "there must be a row to walk through, but there are {}", count)
         for each in rows[1:]:
             self._require(equal(each.sizes[0], count), "the inputs have {} and {} rows", count, each.sizes[0])
         turn = Symbol(f"turn{len(self._block.turns)}", 0, 0)
@@ -95,6 +94,7 @@ class ControlLowering:
 
     def map(self, step: fx.GraphModule, rows: Sequence[Any], others: Sequence[Any]) -> None:
         self.scan(step, (), rows, others)
+        self._require(rows[0].sizes[0] - 1, "there must be a row to walk through, but there are {}", rows[0].sizes[0])
 
     def _require(self, margin: Index, message: str, *values: Index) -> None:
         if not isinstance(margin, int) or margin < 0:

@@ -29,6 +29,7 @@ NAMES = {
     "choose_saved_values": "torch._functorch.partitioners:choose_saved_values_set",
     "flatten_graph_inputs": "torch._dynamo.utils:flatten_graph_inputs",
     "GmWrapper": "torch._dynamo.utils:GmWrapper",
+    "clone_example": "torch._dynamo.utils:clone_input",
     "dynamo_counters": "torch._dynamo.utils:counters",
     "dynamo_config": "torch._dynamo:config",
     "FloatRestart": "torch._dynamo.exc:TensorifyScalarRestartAnalysis",

@@ -172,5 +172,11 @@ def test_group_norm_of_empty_groups(shape):
         return F.group_norm(x, 2, weight, bias).sum()
 
     leaves = [torch.randn(each, requires_grad=True) for each in (shape, shape[1], shape[1])]
-    got, want = (torch.autograd.grad(each(*leaves), leaves) for each in (torch.compile(fn, backend="fusewright"), fn))
-    torch.testing.assert_close(got, want, equal_nan=True)
+    compiled = torch.compile(fn, backend="fusewright")
+    try:
+        wanted = torch.autograd.grad(fn(*leaves), leaves)
+    except RuntimeError:  # as a newer PyTorch does
+        with pytest.raises(RuntimeError, match="greater than 0"):
+            compiled(*leaves)
+    else:
+        torch.testing.assert_close(torch.autograd.grad(compiled(*leaves), leaves), wanted, equal_nan=True)

@@ -47,6 +47,7 @@ def tracing_as_eager() -> Iterator[None]:
         stack.enter_context(strides_as_eager())
         stack.enter_context(updates_as_eager())
         stack.enter_context(_correcting_functionalisation())
+        stack.enter_context(torch_private.replacing("clone_example", _clone_as_fake))
         stack.enter_context(encoders_as_eager())
         stack.enter_context(recurrent_layers_as_loops())
         stack.enter_context(attention_with_fused_dropout())
@@ -69,6 +70,13 @@ def _correcting_functionalisation() -> contextlib.AbstractContextManager[object]
         return dispatch(op, args, kwargs)
 
     return mock.patch.object(torch_private.FunctionalTensorMode, "__torch_dispatch__", corrected)
+
+
+def _clone_as_fake(example: torch.Tensor, **options: Any) -> Any:
+    """The body of a `scan` is traced on copies of its arguments, which fails for a real one, such as a global."""
+    if torch_private.has_own_memory(example) and isinstance(view := aten.alias(example), torch_private.FakeTensor):
+        example = view
+    return torch_private.clone_example(example, **options)
 
 
 def _dense_upstream_gradients() -> contextlib.AbstractContextManager[object]:
