@@ -464,6 +464,14 @@ def is_module_buffer(placeholder: Any) -> bool:
     return getattr(getattr(source, "base", None), "member", None) == "_buffers"
 
 
+def is_gathered_by_fsdp(placeholder: Any) -> bool:
+    """Whether Dynamo found it in a module whose weights FSDP shards."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    while source is not None and type(source).__name__ != "FSDPNNModuleSource":
+        source = getattr(source, "base", None)
+    return source is not None
+
+
 def dotted_name(placeholder: Any) -> str:
     """A weight's name in `named_parameters` of the outermost module that the frame reaches it through."""
     source, parts = getattr(placeholder.meta.get("grapharg"), "source", None), []

@@ -34,7 +34,8 @@ def weights_of(
 
 def is_weight(node: fx.Node, example: Any) -> bool:
     """Whether `freeze` covers an input. Any other is read at each call."""
-    return _is_held(node, example) and updates.can_be_watched(example)
+    # FSDP fills its weights anew for each call, and puts their counts of updates back afterwards.
+    return _is_held(node, example) and updates.can_be_watched(example) and not torch_private.is_gathered_by_fsdp(node)
 
 
 def _is_held(node: fx.Node, example: object) -> bool:
