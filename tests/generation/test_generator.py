@@ -13,7 +13,9 @@ import transformers
 from helpers import run_python
 
 import fusewright
+from fusewright.cpu.gemm.microkernels import multiplies_bfloat16
 from fusewright.generation import Generator, compiling
+from fusewright.llvm.target import host_target
 from fusewright.serving.instance import Instance
 
 WORDS = 97
@@ -306,7 +308,10 @@ def test_a_released_archive_writes_what_its_model_did():
         pytest.param("gpt2", "bfloat16", 0.05, marks=pytest.mark.slow),
     ],
 )
-def test_prompt_and_decoding_share_one_copy_of_the_rounded_weights(kind, name, most):
+def test_prompt_and_decoding_share_one_copy_of_the_rounded_weights(kind, name, most, monkeypatch):
+    if name == "bfloat16" and multiplies_bfloat16(host := host_target()):
+        # With those instructions a prompt reads the weights in pairs, and so from a second layout.
+        monkeypatch.setenv("FUSEWRIGHT_TARGET", "avx512" if host.is_x86 else "neon")
     model, prompt = make_model(kind, initializer_range=0.05), prompt_of(9)
     generator = Generator.compile(model, max_length=32, quantize=name)
     got = generator.generate(prompt, max_new_tokens=8, return_dict_in_generate=True, output_logits=True)
