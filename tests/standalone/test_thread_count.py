@@ -114,6 +114,7 @@ def windows(tmp_path_factory):
     [
         pytest.param(0b010, 2**40 - 1, 20, id="one-group"),
         pytest.param(0b100, 0b11_01_00_11, 3, id="part-of-one-group"),
+        pytest.param(0, 0xFF, 4, id="wine-does-not-tell-the-groups"),
         pytest.param(0b101, 0, 40, id="two-groups-and-so-no-mask"),
         pytest.param(0b111, 2**40 - 1, 60, id="windows-11-gives-the-first-groups-mask"),
     ],

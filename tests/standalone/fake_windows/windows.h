@@ -23,6 +23,7 @@ int64_t group_count, cores_per_group, process_groups /* a bit for each */, proce
 #define GetCurrentThread() NULL
 
 static int GetProcessGroupAffinity(HANDLE process, USHORT *count, USHORT *numbers) {
+  if (!process_groups) return 0;
   *count = 0;
   for (int group = 0; group < group_count; group++)
     if (process_groups >> group & 1) numbers[(*count)++] = group;

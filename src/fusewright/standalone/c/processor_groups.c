@@ -13,9 +13,9 @@ typedef struct {
 /* For each group, the CPUs that the process may have. Only a process within one group has a mask of its own. */
 static void find_allowed(KAFFINITY allowed[MOST_GROUPS]) {
   USHORT count = MOST_GROUPS;
-  _Alignas(DWORD) USHORT numbers[MOST_GROUPS];
+  _Alignas(DWORD) USHORT numbers[MOST_GROUPS] = {0};
   DWORD_PTR own, all;
-  if (!GetProcessGroupAffinity(GetCurrentProcess(), &count, numbers)) return;
+  if (!GetProcessGroupAffinity(GetCurrentProcess(), &count, numbers)) count = 1; /* Wine, which has group 0 */
   bool has_mask = count == 1 && GetProcessAffinityMask(GetCurrentProcess(), &own, &all) && own;
   for (int at = 0; at < count; at++)
     if (numbers[at] < MOST_GROUPS) allowed[numbers[at]] = has_mask ? own : ~(KAFFINITY)0;
