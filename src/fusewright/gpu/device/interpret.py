@@ -1,7 +1,8 @@
 """Runs Triton source on CPU memory, through Triton's own interpreter.
 
-That interpreter has no math library, truncates to bfloat16, rounds a fused multiply-add twice, and reduces one element
-at a time. The stand-ins here do those as a GPU does. Importing this module imports Triton.
+That interpreter has no math library, truncates to bfloat16, rounds a fused multiply-add twice, makes integers of a
+scalar comparison that it broadcasts, and reduces one element at a time. The stand-ins here do those as a GPU does.
+Importing this module imports Triton.
 """
 
 import functools
@@ -38,10 +39,11 @@ def run(function: TritonFunction, variant: Variant, programs: int, words: Sequen
     pointers = [_tensor(numpy.array([word], numpy.uint64), kind) for word, kind in zip(words, types, strict=False)]
     sizes = [_tensor(numpy.array([word], numpy.int64), tl.int64) for word in words[len(types) :]]
     names = {"jit": lambda plain: plain, "tl": _Language(), "libdevice": _Library(), "range": _range, "language": tl}
+    stand_ins = {"cast_impl": _cast, "create_fma": _fma, "create_splat": _splat}
     with (
         language_lock,
         defined(function, names) as kernel,
-        mock.patch.multiple(interpreter.interpreter_builder, cast_impl=_cast, create_fma=_fma, options=_OPTIONS),
+        mock.patch.multiple(interpreter.interpreter_builder, options=_OPTIONS, **stand_ins),
         numpy.errstate(all="ignore"),
     ):
         executor = interpreter.GridExecutor(kernel, list(inspect.signature(kernel).parameters), (programs,))
@@ -73,6 +75,13 @@ def _cast(source: Any, result: Any) -> Any:
 def _fma(a: Any, b: Any, c: Any) -> Any:
     exact = a.data.astype(numpy.longdouble) * b.data + c.data
     return interpreter.TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
+
+
+def _splat(block_type: Any, scalar: Any) -> Any:
+    """A comparison's result carries the type of its operands, which the interpreter would convert it to."""
+    if scalar.data.dtype == numpy.bool_:
+        scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+    return _Builder.create_splat(interpreter.interpreter_builder, block_type, scalar)
 
 
 class _Library:
