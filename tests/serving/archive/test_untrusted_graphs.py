@@ -18,6 +18,7 @@ from test_archive import Everything
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional
+from torch.utils import _pytree as pytree
 from typer.testing import CliRunner
 
 import fusewright
@@ -278,7 +279,7 @@ def test_no_module_is_imported_however_the_program_is_passed_on(plain, marker, t
     copies = fusewright.load(again), fusewright.load(again, recompile=True), pickle.loads(pickle.dumps(program))
     for each in (program, *copies):
         result = each(X, "fast")
-        assert_same([result.y, result["y"], result[0], *result[:1]], [X + 1] * 4)
+        assert_same([result.y, result["y"], result[0], *result[:1], *pytree.tree_leaves(result)], [X + 1] * 5)
     assert CliRunner().invoke(app, ["bench", str(path), "--seconds", "0"]).exit_code == 0
     assert not marker.exists()
     assert type(fusewright.load(path, trust=True)(X, "fast")).__name__ == "Result" and marker.exists()
@@ -308,6 +309,18 @@ def test_no_code_of_an_imported_module_or_class_is_run(plain, tmp_path, monkeypa
         path = edited(plain, tmp_path / "class.fw", as_class(f"imported:{name}"))
         assert_same(fusewright.load(path)(X, "fast")[0], X + 1)
     assert ran == []
+
+
+@pytest.mark.parametrize(("context", "is_used"), [(["y"], True), ({"dict": [["a", "b"]]}, False), (["a:b"], False)])
+def test_a_registered_class_is_given_no_context_but_names(plain, context, is_used, tmp_path, monkeypatch):
+    module, given = types.ModuleType("imported"), []
+    module.Registered = type("Registered", (), {})
+    node = types.SimpleNamespace(unflatten_fn=lambda parts, context: given.append(context) or parts)
+    monkeypatch.setitem(pytree.SUPPORTED_NODES, module.Registered, node)
+    monkeypatch.setitem(sys.modules, "imported", module)
+    path = edited(plain, tmp_path / "class.fw", as_class("imported:Registered"))
+    assert_same(fusewright.load(edited(path, path, put("results", "context", context)))(X, "fast")[0], X + 1)
+    assert given == [context] * is_used
 
 
 def test_a_report_opens_no_file_that_the_archive_names_and_its_text_stays_text(plain, tmp_path):

@@ -8,9 +8,11 @@ import importlib
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from torch.utils import _pytree
 
 from fusewright.support import torch_private
 from fusewright.support.errors import ArchiveError, ArgumentError
@@ -29,6 +31,14 @@ class Fields(dict[Any, Any]):
     def __getitem__(self, key: Any) -> Any:
         is_position = isinstance(key, slice) or (isinstance(key, int) and key not in self)
         return tuple(self.values())[key] if is_position else super().__getitem__(key)
+
+
+# Or else pytrees would take it for a leaf, as they do any subclass of dict.
+_pytree.register_pytree_node(
+    Fields,
+    lambda fields: (list(fields.values()), list(fields)),
+    lambda parts, keys: Fields(zip(keys, parts, strict=True)),
+)
 
 
 @dataclass(eq=False)
@@ -112,7 +122,8 @@ class Tree:
             return tuple if self.kind == "tuple" else list
         keys, context = self.keys, self.context
         cls = self._find_class()
-        if (node := torch_private.pytree_nodes.get(cls)) is not None:
+        node = torch_private.pytree_nodes.get(cls)
+        if node is not None and (self.may_import or _only_names(context, {*keys})):
             return lambda parts: node.unflatten_fn(parts, context)
         if cls is not None and (self.may_import or _only_holds(cls, keys)):
             if issubclass(cls, tuple) and getattr(cls, "_fields", None) == tuple(keys):
@@ -121,6 +132,15 @@ class Tree:
                 return lambda parts: _dataclass_of(cls, keys, parts)
         mapping = Fields if self.kind == "object" else dict
         return lambda parts: mapping(zip(keys, parts, strict=True))
+
+
+def _only_names(context: object, keys: Collection[Any]) -> bool:
+    """Whether a pytree context does no more than name fields. Some libraries import and call what a richer one says."""
+    if isinstance(context, list | tuple):
+        return all(_only_names(each, keys) for each in context)
+    if isinstance(context, str):
+        return context.isidentifier() or context in keys
+    return context is None or isinstance(context, int)
 
 
 def _only_holds(cls: type, names: Sequence[Any]) -> bool:

@@ -101,6 +101,7 @@ def _attention(given: Any) -> None:
 def _fused_attention(given: Any) -> None:
     heads = given.num_heads if hasattr(given, "num_heads") else given.num_head
     _require(heads > 0, "attention needs a head")
+    _require(given.qkv_bias.dtype == given.qkv_weight.dtype, "attention needs a bias of its weight's dtype")
 
 
 @_check_of("lstm")
