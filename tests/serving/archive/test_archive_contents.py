@@ -1,6 +1,7 @@
 """Whatever `save` writes, `load` reads: in every dtype, and under any name."""
 
 import json
+import logging
 import os
 import pickle
 import stat
@@ -22,6 +23,12 @@ EVERY_DTYPE = sorted({each for each in vars(torch).values() if isinstance(each, 
 UNCOPIED = [each for each in EVERY_DTYPE if each.itemsize == 1 and "int" in str(each) and str(each)[-1] != "8"]
 DTYPES = [each for each in EVERY_DTYPE if each not in UNCOPIED and not str(each).startswith("torch.q")]
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
+
+
+@pytest.fixture(autouse=True)
+def without_structured_logs(monkeypatch):
+    """pytest listens to every log, and PyTorch 2.11 then prints each graph, which it cannot do for some dtypes."""
+    monkeypatch.setattr(torch._logging._internal, "trace_log", logging.Logger("unheard"))
 
 
 def matrix(dtype):

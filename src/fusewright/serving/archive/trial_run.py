@@ -74,7 +74,9 @@ def contained() -> Iterator[None]:
         with quietly():
             yield
     finally:
-        torch_private.leave_transforms(depth)
+        # `vmap` is the only transform that a graph can enter.
+        for _ in range(torch_private.transform_depth() - depth):
+            torch_private.traced_functions()["vmap.vmap_decrement_nesting"]()
         for device, (is_enabled, dtype) in autocasts.items():
             torch.set_autocast_enabled(device, is_enabled)
             torch.set_autocast_dtype(device, dtype)
