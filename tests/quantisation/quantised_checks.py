@@ -27,6 +27,19 @@ def formats_of(program):
     return {each.name: each.format for each in program.report.weights}
 
 
+def frozen(model, quantize):
+    return torch.compile(model, backend="fusewright", options={"freeze": True, "quantize": quantize})
+
+
+class Holding(torch.nn.Module):
+    def __init__(self, function, *sizes):
+        super().__init__()
+        self.function, self.weight = function, torch.nn.Parameter(torch.randn(sizes))
+
+    def forward(self, x):
+        return self.function(x, self.weight)
+
+
 class Decoder(torch.nn.Module):
     """Has a tied embedding, projections of one input, and a gate."""
 

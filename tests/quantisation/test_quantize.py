@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from quantised_checks import ERRORS, Decoder, formats_of, relative_error
+from quantised_checks import ERRORS, Decoder, Holding, formats_of, frozen, relative_error
 from random_programs.guards import guarded
 from torch import nn
 from torch.export import Dim
@@ -15,24 +15,7 @@ import fusewright
 from fusewright.capture.export import weights as snapshots
 from fusewright.serving.program import instance_of
 
-
-@pytest.fixture(autouse=True)
-def without_gradients():
-    with torch.no_grad():
-        yield
-
-
-def frozen(model, quantize):
-    return torch.compile(model, backend="fusewright", options={"freeze": True, "quantize": quantize})
-
-
-class Holding(nn.Module):
-    def __init__(self, function, *sizes):
-        super().__init__()
-        self.function, self.weight = function, nn.Parameter(torch.randn(sizes))
-
-    def forward(self, x):
-        return self.function(x, self.weight)
+pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
 def in_parts(x, weight):
@@ -124,7 +107,9 @@ def test_a_function_chooses_by_name_and_a_tied_weight_takes_the_widest():
     assert formats_of(program) == wanted
     by_name = {each.name: each for each in program.report.weights}
     assert (by_name["down.weight"].error, by_name["down.weight"].bytes) == (0, model.down.weight.nbytes)
-    assert by_name["up.weight"].error == pytest.approx(relative_error(model.up.weight.bfloat16(), model.up.weight))
+    hidden = model.norm(model.embed(tokens))
+    narrow = hidden.bfloat16().float() @ model.up.weight.bfloat16().float().T
+    assert by_name["up.weight"].error == pytest.approx(relative_error(narrow, hidden @ model.up.weight.T), rel=0.2)
     assert "gate.weight: int4" in str(program.report)
     asked.clear()
     frozen(model, lambda name: asked.append(name))(tokens)
@@ -260,6 +245,16 @@ def test_the_backend_rounds_each_instance_sees_counted_changes_and_lets_go():
     del second
     gc.collect()
     assert memory() is None
+
+
+def test_the_backend_rounds_again_after_a_fused_optimizers_step():
+    model, x = nn.Linear(128, 64), torch.randn(5, 128)
+    fast, other = frozen(model, "int8"), frozen(lambda x: 2 * model(x), "int8")
+    fast(x), other(x)
+    model.weight.grad = torch.randn_like(model.weight)
+    torch.optim.SGD([model.weight], lr=1, fused=True).step()
+    assert relative_error(fast(x), model(x)) < ERRORS["int8"][1]
+    assert relative_error(other(x), 2 * model(x)) < ERRORS["int8"][1]
 
 
 def test_the_backend_warns_that_a_graph_with_gradients_is_not_rounded():

@@ -17,7 +17,7 @@ from fusewright.quantisation.reference import hadamard
 # Channels are correlated in blocks of so many, so that the statistics grow no faster than the depth.
 BLOCK = 4 * GROUP
 _ELEMENTS_AT_ONCE = 1 << 18
-_WIDEST_RANGE = 2.0**12
+_WIDEST_RANGE, _WIDEST_RANGE_OF_UNITS = 2.0**12, 2.0**40
 # As shares of a typical channel's square. One that noise or a few calls leave quiet may still be loud for other inputs.
 _FLOOR_FOR_NOISE, _FLOOR_FOR_CALIBRATION, _FLOOR_FOR_WEIGHTS = 1.0, 0.1, 1e-4
 
@@ -61,11 +61,26 @@ def _with_floor(squares: Tensor, floor: float) -> Tensor:
     return squares / present.median() + floor if len(present) else torch.ones_like(squares)
 
 
+def joint_squares(weight_squares: Sequence[Tensor]) -> Tensor:
+    """The `channel_squares` of weights that read the same activations, each of which counts equally."""
+    return torch.stack([each / (each.sum() or 1) for each in weight_squares]).sum(0)
+
+
 def choose_factors(weight_squares: Sequence[Tensor], seen: Activations) -> Tensor:
-    """For weights that read the same activations, each of which counts equally."""
-    weights = _with_floor(sum(each / (each.sum() or 1) for each in weight_squares), _FLOOR_FOR_WEIGHTS)  # type: ignore[arg-type]
+    """Cautious factors, for weights that read the same activations. They suppose that all channels have one unit."""
+    weights = _with_floor(joint_squares(weight_squares), _FLOOR_FOR_WEIGHTS)
     activations = _with_floor(seen.squares, _FLOOR_FOR_NOISE if seen.products is None else _FLOOR_FOR_CALIBRATION)
-    balance = (weights / activations).pow(0.25).clamp(1 / _WIDEST_RANGE, _WIDEST_RANGE).float()
+    return _as_factors((weights / activations).pow(0.25).clamp(1 / _WIDEST_RANGE, _WIDEST_RANGE))
+
+
+def rebalance(weight_squares: Tensor, activation_squares: Tensor) -> Tensor:
+    """Factors for channels in any units. Its floor is on what a channel adds to the results, which has no unit."""
+    weights = _with_floor(weight_squares, _WIDEST_RANGE_OF_UNITS**-2)
+    shares = _with_floor(weights * activation_squares, _FLOOR_FOR_CALIBRATION)
+    return _as_factors((weights.square() / shares).pow(0.25).clamp(1 / _WIDEST_RANGE_OF_UNITS, _WIDEST_RANGE_OF_UNITS))
+
+
+def _as_factors(balance: Tensor) -> Tensor:
     # These signs rotate to a flat group. Without them, a mean that all channels share would become one outlier.
     signs = hadamard()[:8, :8].flatten()
-    return (pad(balance, (0, -len(balance) % GROUP), value=1).view(-1, GROUP) * signs / 8).flatten()
+    return (pad(balance.float(), (0, -len(balance) % GROUP), value=1).view(-1, GROUP) * signs / 8).flatten()

@@ -5,7 +5,7 @@ x @ weight.T = rotate(x * factors) @ (scales * codes).T        of which only `ro
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -76,13 +76,27 @@ class QuantisedTensors:
 
     def matrix(self, sizes: Sequence[int]) -> Tensor:
         """The float32 `[rows, *taps, depth]` that it stands for."""
-        rows, *taps, depth = sizes
-        return (rotate(self.rotated()[:rows]).view(rows, *taps, -1) * self.factors)[..., :depth]
+        return self.decoded(self.rotated()[: sizes[0]], sizes[1:])
+
+    def rotated_rows(self, rows: Tensor) -> Tensor:
+        """As `rotated`, for the rows with these indices alone."""
+        panels, places = (rows // PANEL).unique(return_inverse=True)
+        some = replace(self, codes=self.codes[panels], scales=self.scales[panels])
+        return some.rotated()[places * PANEL + rows % PANEL]
+
+    def decoded(self, rotated: Tensor, row_sizes: Sequence[int]) -> Tensor:
+        """What some rotated rows stand for. `row_sizes` are `[*taps, depth]`."""
+        *taps, depth = row_sizes
+        return (rotate(rotated).view(len(rotated), *taps, -1) * self.factors)[..., :depth]
+
+    def rotated_activations(self, x: Tensor) -> Tensor:
+        """`[..., taps, depth]` once it is rounded, as the flat rows that multiply rotated ones."""
+        codes, scales = round_activations(x, self.factors)
+        return (codes * scales).flatten(-3)
 
     def linear(self, x: Tensor, rows: int) -> Tensor:
         """`x @ matrix.T` for `x` of `[..., *taps, depth]` with its taps in one dimension."""
-        codes, scales = round_activations(x, self.factors)
-        return ((codes * scales).flatten(-3).double() @ self.rotated()[:rows].flatten(1).double().T).float()
+        return (self.rotated_activations(x).double() @ self.rotated()[:rows].flatten(1).double().T).float()
 
 
 def in_panels(codes: Tensor, scales: Tensor, numbers: WeightFormat) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class WeightReport:
-    """`format` is a dtype's name for a weight that stayed as it was. `error` is the norm of its change over its own."""
+    """`format` is a dtype's name for a weight that stayed as it was.
+
+    `error` is the largest relative error of its layer's results, on the inputs that `compile` tried.
+    """
 
     name: str
     format: str
@@ -14,4 +17,5 @@ class WeightReport:
     reason: str | None = None  # why it is wider than was asked for
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.format}, {self.bytes:,} bytes, error {self.error:.2%}"
+        facts = f"{self.name}: {self.format}, {self.bytes:,} bytes, error {self.error:.2%}"
+        return f"{facts} (kept wide: {self.reason})" if self.reason else facts

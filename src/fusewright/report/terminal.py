@@ -28,7 +28,8 @@ def tables(report: Report) -> Group:
     numbers = (Column(name, justify="right") for name in ("Size", "Error"))
     weights = Table(Column("Weight", overflow="fold"), "Format", *numbers, **_STYLE)
     for weight in report.weights:
-        weights.add_row(*map(Text, (weight.name, weight.format, size_text(weight.bytes), f"{weight.error:.2%}")))
+        name = Text.assemble(weight.name, (f"\nkept wide: {weight.reason}" if weight.reason else "", "dim"))
+        weights.add_row(name, *map(Text, (weight.format, size_text(weight.bytes), f"{weight.error:.2%}")))
     filled = (Group("", table) for table in (kernels, fallbacks, breaks, weights) if table.row_count)
     return Group(Text(report._headline, style="bold"), *filled)
 

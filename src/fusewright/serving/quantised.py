@@ -1,11 +1,13 @@
 """`quantize` and `calibration` for a Program: makes of a captured model one whose weights are the rounded ones."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import fx
 
 from fusewright.capture.export.model import Model
 from fusewright.capture.export.retrace import Traced, retrace
@@ -14,8 +16,8 @@ from fusewright.capture.export.weights import Weights, laid_out, room_for_codes
 from fusewright.capture.quantise.graphs import decode_in_graph, further_parts, with_rounded_inputs
 from fusewright.capture.quantise.observe import Observer
 from fusewright.capture.quantise.plan import Plan, plan_quantisation
-from fusewright.capture.quantise.rounding import Rounded, round_family, round_float
-from fusewright.capture.quantise.uses import find_uses
+from fusewright.capture.quantise.rounding import Rounded, Rounder
+from fusewright.capture.quantise.uses import Use, find_uses
 from fusewright.support.errors import ArgumentError, OptionError
 from fusewright.support.options import Quantize
 from fusewright.support.progress import with_progress
@@ -40,7 +42,7 @@ def checked_calibration(calibration: object, quantize: Quantize) -> Iterator[Any
 
 
 def quantised(
-    model: Model, quantize: Quantize, calibration: Iterator[Any] | None, target: AnyTarget
+    model: Model, quantize: Quantize, calibration: Iterator[Any] | None, target: AnyTarget, examples: Sequence[Any] = ()
 ) -> tuple[Model, Traced]:
     """The new model, and its trace at the example's sizes.
 
@@ -53,35 +55,29 @@ def quantised(
     plan = plan_quantisation(traced.graph.graph, frozen, quantize, target)
 
     observer = Observer(plan.families, calibrates=calibration is not None)
-    if calibration is None:
-        uses = {each.position: each.use for family in plan.families for each in family}
-        observer.run_on_noise(traced.graph, uses, lambda value: _made_up_inputs(model, traced, value), names)
-    else:
-        _calibrate(observer, model, plan, traced, calibration)
-
-    rounded = Rounded({}, {})
-    for each in itertools.chain(
-        (round_float(each, weights[names[each.position]]) for each in plan.choices if each.integers is None),
-        (
-            round_family(family, lambda at: weights[names[at]], observer.seen.pop(0))
-            for family in with_progress(plan.families, "Quantising")
-        ),
-    ):
-        rounded.parts |= each.parts
-        rounded.reports |= each.reports
+    calls = _Calls(model, plan, traced)
+    if calibration is not None:
+        _calibrate(observer, calls, calibration)
+    elif plan.uses:
+        observer.run_on_noise(traced.graph, plan.uses, lambda value: _made_up_inputs(model, traced, value), names)
+    for example in examples if plan.uses else ():
+        # An ExportedProgram needs no example, and the one that it holds may have no data.
+        with contextlib.suppress(ArgumentError):
+            observer.run_on_example(*calls.prepared(example), names)
+    rounder = Rounder(plan, lambda at: weights[names[at]], observer)
+    rounded = rounder.round_all(rounder.round_group)
+    plan = rounded.plan
 
     decode_in_graph(model.graph.graph, plan, graph_inputs, {at: weights[name] for at, name in names.items()})
     model.graph.recompile()
-    graph, reports = model.graph, [rounded.reports[each.position] for each in plan.choices]
-    model = replace(
-        model, weights=_own_weights(weights, names, plan, rounded), make_graph=lambda: graph, rounded=reports
-    )
+    graph, own_weights = model.graph, _own_weights(weights, names, rounded)
+    model = replace(model, weights=own_weights, make_graph=lambda: graph, rounded=rounded.reports)
     return model, replace(traced, graph=with_rounded_inputs(traced.graph, plan))
 
 
-def _own_weights(weights: Weights, names: Mapping[int, str], plan: Plan, rounded: Rounded) -> Weights:
+def _own_weights(weights: Weights, names: Mapping[int, str], rounded: Rounded) -> Weights:
     slots, tensors = dict(weights.slots), dict[str, torch.Tensor]()
-    for at, suffix in (*((at, "") for at in names), *further_parts(plan)):
+    for at, suffix in (*((at, "") for at in names), *further_parts(rounded.plan)):
         name = f"{names[at]}.{suffix}" if suffix else names[at]
         if (part := rounded.parts.pop((at, suffix), None)) is None:
             tensors[name] = laid_out(weights[name], slots[name])
@@ -118,19 +114,31 @@ def _made_up_inputs(model: Model, traced: Traced, value: int) -> list[Any]:
     return _inputs(model, traced, [made_up(slot, symbols, value) for slot in model.signature.slots], symbols)
 
 
-def _calibrate(observer: Observer, model: Model, plan: Plan, first: Traced, calls: Iterator[Any]) -> None:
-    versions, positions = [first], [each.position for each in plan.choices]
-    for number, call in enumerate(with_progress(calls, "Calibrating")):
+class _Calls:
+    """Finds the trace that suits a call's sizes, and makes one where none does."""
+
+    def __init__(self, model: Model, plan: Plan, first: Traced) -> None:
+        self._model, self._positions, self._versions = model, list(plan.uses), [first]
+
+    def prepared(self, call: Any) -> tuple[fx.GraphModule, dict[int, Use], list[Any]]:
+        """The graph, its uses of the weights that are to be rounded, and its inputs."""
+        leaves, symbols = _checked_call(self._model.signature, call)
+        if any(isinstance(each, torch.Tensor) and each.untyped_storage().device.type == "meta" for each in leaves):
+            raise ArgumentError("a tensor has no data")
+        if (traced := next((each for each in self._versions if symbols in each.region), None)) is None:
+            self._versions.append(traced := retrace(self._model, symbols))
+        uses = find_uses(traced.graph.graph, self._positions)
+        return traced.graph, uses, _inputs(self._model, traced, leaves, symbols)
+
+
+def _calibrate(observer: Observer, calls: _Calls, calibration: Iterator[Any]) -> None:
+    for number, call in enumerate(with_progress(calibration, "Calibrating")):
         try:
-            leaves, symbols = _checked_call(model.signature, call)
+            prepared = calls.prepared(call)
         except ArgumentError as error:
             raise ArgumentError(f"calibration call {number} does not fit the program: {error}") from None
-        if (traced := next((each for each in versions if symbols in each.region), None)) is None:
-            versions.append(traced := retrace(model, symbols))
         try:
-            observer.run(
-                traced.graph, find_uses(traced.graph.graph, positions), _inputs(model, traced, leaves, symbols)
-            )
+            observer.calibrate(*prepared)
         except (RuntimeError, IndexError, ValueError) as error:
             raise ArgumentError(f"calibration call {number} fails: {error}") from error
 

@@ -1,33 +1,32 @@
-"""`quantize` under `freeze`. Instances of a module share a graph, so each has its weights rounded when first called."""
+"""`quantize` under `freeze`. Instances of a module share a graph, so each has its weights rounded when first called.
+
+Only that call shows which layers must stay wide. The graph is compiled again for each set of formats that comes of it.
+"""
 
 import functools
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from fusewright.capture.dynamo.weights import Weight
+from fusewright.capture.export.export import as_inference
 from fusewright.capture.quantise.graphs import further_parts, with_rounded_inputs
 from fusewright.capture.quantise.observe import Observer
 from fusewright.capture.quantise.plan import Choice, Plan, plan_quantisation
-from fusewright.capture.quantise.rounding import (
-    Part,
-    Rounded,
-    round_family,
-    round_float,
-)
+from fusewright.capture.quantise.rounding import Rounded, RoundedGroup, Rounder
+from fusewright.runtime import updates
 from fusewright.runtime.frozen import PerWeights, Runner
 from fusewright.runtime.threads import fork_safe
 from fusewright.support import torch_private
 from fusewright.support.options import Quantize
-from fusewright.support.progress import with_progress
 from fusewright.support.trace import Trace
 from fusewright.targets import AnyTarget
 
 # Shared by all graphs. An entry lives only as long as some program holds it for weights that still exist.
-_rounded: weakref.WeakValueDictionary[object, Rounded] = weakref.WeakValueDictionary()
+_rounded: weakref.WeakValueDictionary[object, RoundedGroup] = weakref.WeakValueDictionary()
 
 
 def quantised(
@@ -42,59 +41,79 @@ def quantised(
     names = {at: [each.name] for at, each in weights.items() if each.is_parameter}
     plan = plan_quantisation(graph.graph, names, quantize, target)
     own = len(graph.graph.find_nodes(op="placeholder"))
-    main = compile_graph(with_rounded_inputs(graph, plan), [*weights, *range(own, own + len(further_parts(plan)))])
-    return QuantisedProgram(main, graph, plan, weights)
+    programs: dict[tuple[str | None, ...], Runner] = {}
+
+    def program_for(plan: Plan) -> Runner:
+        if (formats := tuple(each.format for each in plan.choices)) not in programs:
+            frozen = [*weights, *range(own, own + len(further_parts(plan)))]
+            programs[formats] = compile_graph(with_rounded_inputs(graph, plan), frozen)
+        return programs[formats]
+
+    # Most instances get the planned formats, and a fault in compiling should show while Dynamo compiles.
+    program_for(plan)
+    return QuantisedProgram(program_for, graph, plan, weights)
+
+
+class _Bound(NamedTuple):
+    """What one set of weights is run with. `groups` keeps their entries in `_rounded` alive."""
+
+    main: Runner
+    replacements: dict[int, torch.Tensor]
+    further: list[torch.Tensor]
+    groups: list[RoundedGroup]
 
 
 class QuantisedProgram:
-    """Calls `main`, which was compiled from `with_rounded_inputs`. It keeps `module` to run it on noise."""
+    """Calls a program that was compiled from `with_rounded_inputs`. It keeps `module` to observe that."""
 
-    def __init__(self, main: Runner, module: fx.GraphModule, plan: Plan, weights: Collection[int]) -> None:
-        self._main, self._module, self._plan, self._weights = main, module, plan, set(weights)
-        self._positions = [each.position for each in plan.choices if each.format]
-        self._bound = PerWeights[tuple[list[torch.Tensor], list[torch.Tensor], list[Rounded]]]()
+    def __init__(
+        self, program_for: Callable[[Plan], Runner], module: fx.GraphModule, plan: Plan, weights: Collection[int]
+    ) -> None:
+        self._program_for, self._module, self._plan, self._weights = program_for, module, plan, set(weights)
+        self._positions = list(plan.uses)
+        self._bound = PerWeights[_Bound]()
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         weights = [arguments[at] for at in self._positions]
-        replacements, further, _ = self._bound.get(weights, lambda: self._bind(arguments))
-        passed = [*arguments, *further]
-        for at, replacement in zip(self._positions, replacements, strict=True):
+        bound = self._bound.get(weights, lambda: self._bind(arguments))
+        passed = [*arguments, *bound.further]
+        for at, replacement in bound.replacements.items():
             passed[at] = replacement
-        return self._main(passed)
+        return bound.main(passed)
 
-    def _bind(self, arguments: Sequence[Any]) -> tuple[list[torch.Tensor], list[torch.Tensor], list[Rounded]]:
-        plan, observer = self._plan, Observer(self._plan.families, calibrates=False)
+    def _bind(self, arguments: Sequence[Any]) -> _Bound:
+        with as_inference(tests_size_one=False), torch_private.DisableAutocast(), fork_safe():
+            rounded, groups = self._round(arguments)
+            main = self._program_for(rounded.plan)
+        Trace().record("weights.txt", "perf_hints", lambda: "\n".join(map(str, rounded.reports)))
+        replacements = {at: rounded.parts[at, ""] for at in rounded.plan.uses}
+        return _Bound(main, replacements, [rounded.parts[each] for each in further_parts(rounded.plan)], groups)
+
+    def _round(self, arguments: Sequence[Any]) -> tuple[Rounded, list[RoundedGroup]]:
+        module, uses, observer = self._module, self._plan.uses, Observer(self._plan.families, calibrates=False)
+        rounder, groups = Rounder(self._plan, arguments.__getitem__, observer), list[RoundedGroup]()
 
         @functools.cache
-        def observed() -> Observer:
-            uses = {each.position: each.use for family in plan.families for each in family}
-            observer.run_on_noise(self._module, uses, lambda _: arguments, self._weights)
-            return observer
+        def observe_noise() -> None:
+            observer.run_on_noise(module, uses, lambda _: arguments, self._weights)
 
-        def family_at(number: int) -> Rounded:
-            return round_family(plan.families[number], arguments.__getitem__, observed().seen[number])
+        def round_once(group: Sequence[Choice]) -> RoundedGroup:
+            """Another graph may have rounded the same weights, and that serves unless this call shows otherwise."""
+            key = tuple((updates.identity(arguments[each.position]), each.use.matrix, each.format) for each in group)
+            if (rounded := _rounded.get(key)) is None or not rounder.still_suits(group, rounded):
+                if any(each.format for each in group):
+                    observe_noise()
+                rounded = _rounded[key] = rounder.round_group(group)
+            groups.append(rounded)
+            return rounded
 
-        work: list[tuple[Sequence[Choice], Callable[[], Rounded]]] = [
-            ([each], functools.partial(round_float, each, arguments[each.position]))
-            for each in plan.choices
-            if each.integers is None
+        if uses:
+            observer.run_on_example(module, uses, self._with_copies(arguments), self._weights)
+        return rounder.round_all(round_once), groups
+
+    def _with_copies(self, arguments: Sequence[Any]) -> list[Any]:
+        """The graph may write into any tensor but a weight."""
+        return [
+            each.clone() if isinstance(each, torch.Tensor) and at not in self._weights else each
+            for at, each in enumerate(arguments)
         ]
-        work += [(family, functools.partial(family_at, number)) for number, family in enumerate(plan.families)]
-        parts: dict[Part, torch.Tensor] = {}
-        held = []
-        with torch.inference_mode(False), torch.no_grad(), torch_private.DisableAutocast(), fork_safe():
-            for choices, make in with_progress(work, "Quantising"):
-                held.append(rounded := _round_once(choices, arguments, make))
-                # Another graph may have had these weights at other positions.
-                moved = dict(zip(rounded.reports, (each.position for each in choices), strict=True))
-                parts |= {(moved[at], suffix): tensor for (at, suffix), tensor in rounded.parts.items()}
-        lines = (str(report) for each in held for report in each.reports.values())
-        Trace().record("weights.txt", "perf_hints", lambda: "\n".join(lines))
-        return [parts[at, ""] for at in self._positions], [parts[each] for each in further_parts(plan)], held
-
-
-def _round_once(choices: Sequence[Choice], arguments: Sequence[Any], make: Callable[[], Rounded]) -> Rounded:
-    key = tuple((*torch_private.contents(arguments[each.position]), each.use.matrix, each.format) for each in choices)
-    if (rounded := _rounded.get(key)) is None:
-        rounded = _rounded[key] = make()
-    return rounded

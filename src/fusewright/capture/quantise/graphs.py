@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fusewright.capture.quantise.plan import Choice, Plan
-from fusewright.capture.quantise.rounding import Part
+from fusewright.capture.quantise.plan import Choice, Part, Plan
 from fusewright.quantisation.operator import dequantize, widen
 
 

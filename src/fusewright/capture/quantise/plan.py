@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
@@ -21,15 +21,19 @@ _LARGEST_SHARE = 0.75
 # This share of the weights at 8 bits brings "int4" to 4.5 bits for each, as llama.cpp's Q4_0 takes.
 _WIDENED_SHARE = 1 / 15
 
+# The position of a weight, and "" for what takes its place there, or "scales" or "factors" for a further input.
+Part = tuple[int, str]
+
 
 @dataclass(frozen=True)
 class Choice:
-    """`format` is None for a weight that stays as it is."""
+    """`format` is None for a weight that stays as it is. `reason` says why it is wider than was asked for."""
 
     position: int
     name: str
     use: Use
     format: str | None
+    reason: str | None = None
 
     @property
     def integers(self) -> WeightFormat | None:
@@ -43,11 +47,37 @@ class Plan:
     choices: list[Choice]
     families: list[list[Choice]]
 
+    @property
+    def uses(self) -> dict[int, Use]:
+        """Those of the weights that are to be rounded, by position."""
+        return {each.position: each.use for each in self.choices if each.format}
+
+    @property
+    def groups(self) -> list[list[Choice]]:
+        """The weights that are rounded together: each family, and each other weight alone. Earlier layers are first."""
+        groups = [*self.families, *([each] for each in self.choices if each.integers is None)]
+        return sorted(groups, key=lambda group: min(len(each.use.earlier_weights) for each in group))
+
+    def with_formats(self, formats: Mapping[int, str | None]) -> "Plan":
+        """The plan with these formats by position. A weight that is no longer integers leaves its family."""
+        choices = {each.position: replace(each, format=formats[each.position]) for each in self.choices}
+        families = (
+            [choices[each.position] for each in family if choices[each.position].integers] for family in self.families
+        )
+        return Plan(list(choices.values()), [family for family in families if family])
+
 
 def plan_quantisation(
-    graph: fx.Graph, names: Mapping[int, Sequence[str]], quantize: Quantize, target: AnyTarget
+    graph: fx.Graph,
+    names: Mapping[int, Sequence[str]],
+    quantize: Quantize,
+    target: AnyTarget,
+    tables: Collection[int] = (),
 ) -> Plan:
-    """`names` are those of the input at each position that is a weight. A tied weight has several."""
+    """`names` are those of the input at each position that is a weight. A tied weight has several.
+
+    `tables` are the positions of those that are known not to be learnt.
+    """
     uses, inputs = find_uses(graph, names), graph.find_nodes(op="placeholder")
     formats = {at: _widest([_asked(quantize, name) for name in names[at]]) for at in uses}
     for at in (at for at in uses if formats[at]):
@@ -57,9 +87,16 @@ def plan_quantisation(
                 f"quantize is not supported on a GPU, or any device but the CPU, and {place}; "
                 "there, convert the model with model.to(torch.bfloat16) instead"
             )
+    reasons = {at: "it is a fixed table: it is no parameter" for at in uses if at in tables and formats[at]}
+    formats |= dict.fromkeys(reasons)
     if quantize == INT4.name:
-        formats |= dict.fromkeys(_sensitive(uses), INT8.name)
-    choices = [Choice(at, names[at][0], use, _if_smaller(formats[at], use)) for at, use in uses.items()]
+        sensitive = _sensitive({at: use for at, use in uses.items() if formats[at]})
+        formats |= dict.fromkeys(sensitive, INT8.name)
+        reasons |= sensitive
+    for at in (at for at, use in uses.items() if formats[at] and not if_smaller(formats[at], use)):
+        reasons[at] = f"{formats[at]} would save under a quarter of its bytes"
+        formats[at] = None
+    choices = [Choice(at, names[at][0], use, formats[at], reasons.get(at)) for at, use in uses.items()]
     return Plan(choices, _families([each for each in choices if each.integers]))
 
 
@@ -75,21 +112,22 @@ def _widest(formats: Sequence[str | None]) -> str | None:
     return max(formats, key=[INT4.name, INT8.name, BFLOAT16, None].index)
 
 
-def _sensitive(uses: Mapping[int, Use]) -> list[int]:
-    """A tied embedding, whose errors go straight into the logits, and the smallest matrices.
+def _sensitive(uses: Mapping[int, Use]) -> dict[int, str]:
+    """A tied embedding, whose errors go straight into the logits, and the smallest matrices, each with that reason.
 
     Each layer adds about as much error as any other, so a small one is the cheapest to make exact.
     """
-    tied = [at for at, use in uses.items() if use.is_looked_up and use.operands]
-    sizes = {at: math.prod(use.matrix.sizes) for at, use in uses.items() if at not in tied}
-    room, chosen = sum(sizes.values()) * _WIDENED_SHARE, []
-    for at in sorted((at for at in sizes if _if_smaller(INT8.name, uses[at])), key=sizes.__getitem__):
+    chosen = {at: "it is a tied embedding" for at, use in uses.items() if use.is_looked_up and use.operands}
+    sizes = {at: math.prod(use.matrix.sizes) for at, use in uses.items() if at not in chosen}
+    room = sum(sizes.values()) * _WIDENED_SHARE
+    for at in sorted((at for at in sizes if if_smaller(INT8.name, uses[at])), key=sizes.__getitem__):
         if (room := room - sizes[at]) >= 0:
-            chosen.append(at)
-    return tied + chosen
+            chosen[at] = "it is one of the smallest matrices"
+    return chosen
 
 
-def _if_smaller(name: str | None, use: Use) -> str | None:
+def if_smaller(name: str | None, use: Use) -> str | None:
+    """The format, unless it would save too little of the weight's bytes."""
     elements = math.prod(use.matrix.sizes)
     if (numbers := WEIGHT_FORMATS.get(name or "")) is None:
         nbytes = elements * torch.bfloat16.itemsize

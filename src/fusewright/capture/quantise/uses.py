@@ -41,32 +41,59 @@ class Operand(NamedTuple):
     dim: int
 
 
+class Read(NamedTuple):
+    """A node's argument `view` that may be a weight. `dims` are in the order of a matrix's, or none to flatten it."""
+
+    node: fx.Node
+    view: fx.Node
+    dims: list[int]
+    operand: Operand | None
+
+
 @dataclass
 class Use:
-    """`dtype` is the weight's."""
+    """`dtype` is the weight's. `earlier_weights` are the positions of those that its first layer's inputs come from."""
 
     matrix: Matrix
     dtype: torch.dtype
+    earlier_weights: frozenset[int] = frozenset()
+    reads: list[Read] = field(default_factory=list)
     operands: list[Operand] = field(default_factory=list)
     is_looked_up: bool = False
+    is_centred_later: bool = False  # whether a later op may subtract an offset that all rows of its results share
 
 
 def find_uses(graph: fx.Graph, positions: Collection[int]) -> dict[int, Use]:
     """Of the inputs at those positions. If two ops see a weight as different matrices, the first product's counts."""
     inputs = graph.find_nodes(op="placeholder")
     position_of = {inputs[at]: at for at in positions if _is_plain_float(inputs[at].meta.get("val"))}
+    reads: list[tuple[int, Read, frozenset[int]]] = []
+    weights_behind: dict[fx.Node, frozenset[int]] = {}
+    for node in graph.nodes:
+        behind = [weights_behind[each] for each in node.all_input_nodes]
+        weights_behind[node] = earlier = behind[0] if len(behind) == 1 else frozenset[int]().union(*behind)
+        for read in (Read(node, *each) for each in _weights_read_by(node)):
+            if (at := position_of.get(_viewed(read.view))) is not None:
+                reads.append((at, read, earlier))
+                weights_behind[node] |= {at}
+    centred = set[int]().union(*(behind for node, behind in weights_behind.items() if _may_centre(node)))
     uses: dict[int, Use] = {}
-    for node in sorted(graph.nodes, key=lambda node: node.target is aten.embedding.default):
-        for view, summed, operand in _weights_read_by(node):
-            if (at := position_of.get(_viewed(view))) is None:
-                continue
-            weight = inputs[at].meta["val"]
-            matrix = _as_matrix(view.meta["val"], summed, weight.numel())
-            use = uses.setdefault(at, Use(matrix or _as_it_lies(weight), weight.dtype))
-            use.is_looked_up |= node.target is aten.embedding.default
-            if operand is not None and use.matrix == matrix:
-                use.operands.append(operand)
+    for at, read, earlier in sorted(reads, key=lambda each: each[1].node.target is aten.embedding.default):
+        weight = inputs[at].meta["val"]
+        matrix = _as_matrix(read.view.meta["val"], read.dims, weight.numel())
+        use = uses.setdefault(
+            at, Use(matrix or _as_it_lies(weight), weight.dtype, earlier, is_centred_later=at in centred)
+        )
+        use.reads.append(read)
+        use.is_looked_up |= read.node.target is aten.embedding.default
+        if read.operand is not None and use.matrix == matrix:
+            use.operands.append(read.operand)
     return dict(sorted(uses.items()))
+
+
+def _may_centre(node: fx.Node) -> bool:
+    name = str(node.target)
+    return node.target is aten.sub.Tensor or any(norm in name for norm in ("batch_norm", "group_norm"))
 
 
 def _is_plain_float(example: Any) -> bool:
@@ -85,7 +112,7 @@ def _viewed(node: fx.Node) -> fx.Node:
 
 
 def _weights_read_by(node: fx.Node) -> Iterator[tuple[fx.Node, list[int], Operand | None]]:
-    """Each argument that may be a weight, with its dimensions in the order of a matrix's, or none to flatten it."""
+    """The `view`, `dims` and `operand` of each `Read`."""
     args: Any = node.args
     if (first := _PRODUCTS.get(node.target)) is not None:
         left, right = args[first : first + 2]
