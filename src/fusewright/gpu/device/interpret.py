@@ -39,7 +39,7 @@ def run(function: TritonFunction, variant: Variant, programs: int, words: Sequen
     pointers = [_tensor(numpy.array([word], numpy.uint64), kind) for word, kind in zip(words, types, strict=False)]
     sizes = [_tensor(numpy.array([word], numpy.int64), tl.int64) for word in words[len(types) :]]
     names = {"jit": lambda plain: plain, "tl": _Language(), "libdevice": _Library(), "range": _range, "language": tl}
-    stand_ins = {"cast_impl": _cast, "create_fma": _fma, "create_splat": _splat}
+    stand_ins: dict[str, Any] = {"cast_impl": _cast, "create_fma": _fma, "create_splat": _splat}
     with (
         language_lock,
         defined(function, names) as kernel,
