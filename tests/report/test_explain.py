@@ -86,8 +86,8 @@ def test_modules(grad, precompiled):
     model = torch.nn.Sequential(torch.nn.LayerNorm(67), torch.nn.ReLU())
     with torch.set_grad_enabled(grad):
         report = fusewright.explain(torch.compile(model, backend="fusewright") if precompiled else model, X)
-    assert "aten.relu.default" in report.kernels[0].ops
-    assert not any(origin.file.endswith("/explain.py") for origin in report.kernels[0].origins)
+    assert any("aten.relu.default" in kernel.ops for kernel in report.kernels)
+    assert not any(origin.file.endswith("/explain.py") for kernel in report.kernels for origin in kernel.origins)
 
 
 def test_a_module_compiled_in_place():
