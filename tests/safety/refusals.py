@@ -180,6 +180,8 @@ def differences(template, rng, counts):
     for numbers, _ in zip(refused, range(10), strict=False):
         if lowered := _try_to_lower(template, numbers, ()):
             yield from _compare(template, lowered, numbers, "static", counts)
+        else:
+            counts["refused before our checks"] += 1
 
 
 def _try_to_lower(template, example, varying):

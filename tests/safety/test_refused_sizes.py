@@ -142,4 +142,6 @@ def test_an_arena_that_cannot_be_had_leaves_the_program_usable():
 def test_guards_and_checks_agree_with_eager(name):
     counts = collections.Counter()
     assert not list(refusals.differences_in(name, counts, set()))
-    assert counts["accepted"] and counts["refused"]
+    # There, none of the sizes that eager refuses gets past tracing.
+    is_left_to_tracing = name == "diagonal_scatter" and torch.__version__.startswith("2.11")
+    assert counts["accepted"] and counts["refused before our checks" if is_left_to_tracing else "refused"]
