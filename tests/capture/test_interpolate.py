@@ -128,6 +128,16 @@ def test_bytes_are_exact(channels_last):
             check(got, want, is_exact=True)
 
 
+def test_one_image_of_bytes_from_a_decoder_has_eagers_layout():
+    def resize(x):
+        x = x.permute(2, 0, 1)[None]
+        return [each // 2 for each in (*in_every_mode(x), F.interpolate(x, (7, 9), mode="bilinear", antialias=True))]
+
+    x = image(20, 31, 3, dtype=torch.uint8)
+    for got, want in zip(compiled(resize)(x), resize(x), strict=True):
+        check(got, want, is_exact=True)
+
+
 def test_floats_are_generated_and_fused():
     report = fusewright.explain(lambda x: F.interpolate(x, size=(9, 30), mode="bilinear").relu(), image(2, 8, 5, 7))
     assert not report.fallbacks

@@ -11,7 +11,7 @@ FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 DTYPES = [*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 _SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 0.1, 3, -7, 20.25, -100, 1e-3]
 # Eager keeps channels last in these, but this version of PyTorch does not trace them so.
-_TRACED_AS_CONTIGUOUS = {"2.11": ("'reflect'", "'replicate'"), "2.14": ("F.group_norm",)}.get(torch.__version__[:4], ())
+_TRACED_AS_CONTIGUOUS = {"2.14": ("F.group_norm",)}.get(torch.__version__[:4], ())
 
 
 def special_values(dtype):

@@ -4,7 +4,9 @@ import sys
 
 import pytest
 import torch
+from safety.refused_dtypes import differences
 
+import fusewright
 from fusewright.support.errors import CompileError
 
 F = torch.nn.functional
@@ -30,6 +32,10 @@ F = torch.nn.functional
         lambda x: F.grid_sample(x[None, None].long(), x[None, None].long(), align_corners=True),
         lambda x: F.embedding_bag(x.long(), x, mode="sum", per_sample_weights=x.double()),
         lambda x: torch.rsub(x, x > 0),
+        lambda x: F.glu(x.long()),
+        lambda x: F.huber_loss(x.long(), x.long()),
+        lambda x: torch.logaddexp(x.int(), x.int()),
+        lambda x: torch.heaviside(x, x.double()),
         lambda x: x.softmax(2),
         lambda x: x.index_select(0, x[:, :1].long()),
     ],
@@ -40,6 +46,56 @@ def test_the_backend_raises_eagers_error(function):
     with pytest.raises((RuntimeError, IndexError)) as raised:
         torch.compile(function, backend="fusewright")(torch.ones(2, 2))
     assert str(refusal.value) in str(raised.value) and not isinstance(raised.value, CompileError)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("cross", "trace", "nn.functional.celu", "nn.functional.hardshrink", "nn.functional.soft_margin_loss"),
+        *("nn.functional.max_pool3d", "nn.functional.pad.reflect", "nn.functional.embedding_bag"),
+    ],
+)
+def test_no_dtypes_that_eager_refuses_reach_generated_code(name):
+    tried = set()
+    assert [*differences(name, tried)] == [] and tried
+
+
+class _Into(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, out):
+        self.function(x, out)
+        return out * 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, out: torch.aminmax(x[None], dim=0, out=(out, out.clone())),
+        lambda x, out: torch.complex(x, x, out=out),
+        lambda x, out: torch.multinomial(x, 2, out=out),
+    ],
+)
+def test_an_out_of_a_dtype_that_eager_refuses_is_refused(function):
+    model, args = _Into(function), (torch.ones(2, 2), torch.zeros(2, 2, dtype=torch.float64))
+    for run in (
+        model,
+        torch.compile(model, backend="fusewright"),
+        lambda *args: fusewright.compile(model, args)(*args),
+    ):
+        with pytest.raises((RuntimeError, fusewright.FusewrightError), match=r"(?i)dtype|type|Long") as raised:
+            run(*args)
+        assert not isinstance(raised.value, CompileError)
+
+
+def test_an_out_of_a_dtype_that_eager_converts_to_is_filled():
+    model, x = _Into(lambda x, out: torch.add(x, x, out=out)), torch.randn(2, 2)
+    state = torch.get_rng_state()
+    got = torch.compile(model, backend="fusewright", fullgraph=True)(x, torch.zeros(2, 2, dtype=torch.float64))
+    torch.testing.assert_close(got, (x + x).double())
+    assert torch.equal(state, torch.get_rng_state())
 
 
 def _fill_every(x, step):

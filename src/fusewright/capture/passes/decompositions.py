@@ -13,6 +13,7 @@ from fusewright.capture.passes.foreach import foreach_decompositions
 from fusewright.capture.passes.random import RANDOM_DECOMPOSITIONS
 from fusewright.capture.passes.resizing import resizing_decompositions
 from fusewright.capture.passes.training import training_decompositions
+from fusewright.lowering.dtypes import unless_eager_refuses
 from fusewright.lowering.table import aten
 from fusewright.support import torch_private
 
@@ -77,8 +78,7 @@ def decompositions() -> dict[Any, Any]:
     ops = [getattr(aten, name) for name in _DECOMPOSED.split() if hasattr(aten, name)]
     pytorchs, group_norm_backward = torch_private.get_decompositions(ops), aten.native_group_norm_backward.default
     return {
-        **core_decompositions(),
-        **pytorchs,
+        **unless_eager_refuses(core_decompositions() | pytorchs),
         group_norm_backward: functools.partial(_group_norm_backward, pytorchs[group_norm_backward]),
         **training_decompositions(),
         **foreach_decompositions(),

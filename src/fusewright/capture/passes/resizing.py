@@ -291,6 +291,23 @@ def layout_of_result(x: Tensor) -> torch.memory_format:
     return layout
 
 
+def is_one_image_of_bytes(x: Tensor) -> bool:
+    """Whether it is a batch of one with its channels last, as `image.permute(2, 0, 1)[None]` is."""
+    known = torch_private.statically_known_true
+    if x.dtype != torch.uint8 or x.dim() != 4 or not known(x.size(0) == 1):
+        return False
+    is_last = known(x.stride(1) == 1) and known(x.stride(3) == x.size(1)) and known(x.size(1) > 1)
+    return bool(is_last and known(x.stride(2) >= x.size(3) * x.stride(3)))
+
+
+@functools.cache
+def ignores_batch_stride(name: str) -> bool:
+    """Whether an op keeps such an image's channels last, whatever the batch stride. In PyTorch 2.16 the blends do."""
+    with torch_private.disable_current_modes():
+        image = torch.zeros(2, 2, 3, dtype=torch.uint8, device="cpu").permute(2, 0, 1)[None]
+        return "nearest" not in name and not aten.upsample_bilinear2d.default(image, (3, 3), False).is_contiguous()
+
+
 def _repeated_sizes(axes: Sequence[_Axis], mode: Mode) -> list[Any] | None:
     """Each axis's length and its repeats in turn, if resizing only repeats pixels, which takes no table of them."""
     is_exact = all(torch_private.statically_known_true(axis.after <= _LONGEST_EXACT_SIDE) for axis in axes)

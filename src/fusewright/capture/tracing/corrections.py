@@ -14,11 +14,16 @@ from unittest import mock
 
 import torch
 
-from fusewright.capture.passes.resizing import MODES, layout_of_result
+from fusewright.capture.passes.resizing import MODES, ignores_batch_stride, is_one_image_of_bytes, layout_of_result
 from fusewright.capture.tracing.attention_dropout import attention_with_fused_dropout
 from fusewright.capture.tracing.encoder_padding import encoders_as_eager
 from fusewright.capture.tracing.overrides import find_overrides
 from fusewright.capture.tracing.recurrent import recurrent_layers_as_loops
+from fusewright.capture.tracing.results import (
+    floor_division_in_order_of_operands,
+    pad_keeping_channels_last,
+    refuse_out_of_another_dtype,
+)
 from fusewright.capture.tracing.strides import strides_as_eager, update_keeping_strides
 from fusewright.capture.tracing.updates import foreach_in_order, updates_as_eager
 from fusewright.ir.buffer import is_dense
@@ -26,6 +31,13 @@ from fusewright.lowering.table import aten
 from fusewright.support import torch_private
 
 _ANTIALIASED = ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa")
+_CORRECTIONS = (
+    refuse_out_of_another_dtype,
+    update_keeping_strides,
+    foreach_in_order,
+    pad_keeping_channels_last,
+    floor_division_in_order_of_operands,
+)
 
 
 @contextlib.contextmanager
@@ -36,7 +48,10 @@ def tracing_as_eager() -> Iterator[None]:
         shapes: dict[Any, Any] = {}
         for name in (each for each in (*MODES, *_ANTIALIASED) if hasattr(aten, each)):
             packet = getattr(aten, name)
-            shapes |= {packet.default: _resized, getattr(aten, f"{name}_backward").default: _resized_back}
+            shapes |= {
+                packet.default: functools.partial(_resized, keeps_one_image=ignores_batch_stride(name)),
+                getattr(aten, f"{name}_backward").default: _resized_back,
+            }
             by_sizes = functools.partial(_by_sizes, packet.default)
             kernels = {keys.Autograd: by_sizes, keys.CompositeImplicitAutograd: by_sizes}
             stack.enter_context(torch_private.python_kernels(packet.vec, kernels))
@@ -64,7 +79,7 @@ def _correcting_functionalisation() -> contextlib.AbstractContextManager[object]
 
         if overrides.names and op.namespace == "aten":
             overrides.refuse(op)
-        for correction in (update_keeping_strides, foreach_in_order):
+        for correction in _CORRECTIONS:
             if (result := correction(dispatch, op, args, kwargs)) is not NotImplemented:
                 return result
         return dispatch(op, args, kwargs)
@@ -108,8 +123,9 @@ def _by_sizes(op: Any, x: torch.Tensor, sizes: Sequence[Any] | None, *options: A
     return op(x, sizes, *aligns_corners, *(factors or ()))
 
 
-def _resized(x: torch.Tensor, sizes: Sequence[Any], *_: Any) -> torch.Tensor:
-    return torch.empty((*x.shape[:2], *sizes), dtype=x.dtype, device=x.device, memory_format=layout_of_result(x))
+def _resized(x: torch.Tensor, sizes: Sequence[Any], *_: Any, keeps_one_image: bool = False) -> torch.Tensor:
+    layout = torch.channels_last if keeps_one_image and is_one_image_of_bytes(x) else layout_of_result(x)
+    return torch.empty((*x.shape[:2], *sizes), dtype=x.dtype, device=x.device, memory_format=layout)
 
 
 def _resized_back(grad: torch.Tensor, _: Sequence[Any], shape: Sequence[Any], *__: Any) -> torch.Tensor:
