@@ -12,14 +12,11 @@ A router's or a loss's softmax follows a product with a weight, so it never star
 
 import enum
 import functools
-import operator
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fusewright.distributed.groups import ShardingError
@@ -84,7 +81,7 @@ def _role_of_results(op: Any, args: Sequence[Any], tensors: Sequence[Tensor]) ->
     return next((each for each in (_Role.PROBABILITIES, _Role.SCORES) if each in roles), None)
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(torch_private.TorchDispatchMode):  # type: ignore[misc, name-defined]
     """Runs each op as it is, and follows the roles of the tensors."""
 
     supports_higher_order_operators = True
@@ -106,13 +103,13 @@ class _Watcher(TorchDispatchMode):
                 f"operator or an allow_in_graph function, {_ADVICE}call ring_attention there, or move the call outside"
             )
         tensors = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
-        if op.namespace == "aten" and _is_written_in_other_ops(op):
+        if op.namespace == "aten" and torch_private.is_composite_everywhere(op):
             # Where autograd is off, as inside a custom operator, nothing has taken `matmul` or `softmax` apart yet.
             with self:
                 return torch_private.call_composite(op, *args, **kwargs)
         if op.namespace not in _OWN_NAMESPACES and tensors and not types:
             with self:
-                return _call_kernel(op, tensors, args, kwargs)
+                return torch_private.call_below_modes(op, tensors, args, kwargs)
         role = _role_of_results(op, args, tensors)
         results = op(*args, **kwargs)
         for result in leaves(results):
@@ -122,28 +119,10 @@ class _Watcher(TorchDispatchMode):
         return results
 
 
-@functools.cache
-def _is_written_in_other_ops(op: Any) -> bool:
-    """Whether every device runs it as other ops."""
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    if not torch_private.has_kernel(op.name()):
-        return False
-    return has_kernel("CompositeImplicitAutograd") and not any(
-        map(has_kernel, ("CPU", "CUDA", "CompositeExplicitAutograd"))
-    )
-
-
-def _call_kernel(op: Any, tensors: Sequence[Tensor], args: Any, kwargs: Any) -> Any:
-    """Enters a custom operator's own code without passing the dispatch modes again, which then see inside it."""
-    below_modes = torch._C._dispatch_keyset_full_after(torch_private.DispatchKey.Python)
-    keys = functools.reduce(operator.or_, map(torch_private.dispatch_keys, tensors))
-    return op.redispatch(keys & below_modes, *args, **kwargs)
-
-
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def watched(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls the function, and raises if that completes an attention."""
-    watcher = _Watcher()  # type: ignore[no-untyped-call]
+    watcher = _Watcher()
     try:
         with watcher:
             return function(*args, **kwargs)
@@ -173,38 +152,26 @@ def watch_scripts_and_traces(kind: Any) -> None:
         script.__call__ = watching_script(script.__call__)  # type: ignore[method-assign]
 
     # Dynamo runs each node that it adds to a graph on fake tensors.
-    run_node = torch._dynamo.utils.run_node
+    run_node = torch_private.dynamo_utils.run_node
 
     @functools.wraps(run_node)
     def run_watched_node(tracer: Any, node: Any, *args: Any) -> Any:
-        if not _is_traced_within(tracer, kind):
+        if not torch_private.is_traced_within(tracer, kind):
             return run_node(tracer, node, *args)
         # A trace does not look inside a custom operator. Its calls are watched, but only by a mode outside the graph.
-        is_entered_outside = any(isinstance(mode, kind) for mode in tracer.torch_function_mode_stack)
-        if not is_entered_outside and _has_python_kernel(node.target):
+        if _is_custom_operator(node.target) and not torch_private.was_entered_before_trace(tracer, kind):
             raise ShardingError(
                 f"context_parallel cannot tell whether the custom operator {node.target} attends to this rank's shard "
                 "alone: enter the context outside the compiled function"
             )
         return watched(run_node, tracer, node, *args)
 
-    torch._dynamo.utils.run_node = run_watched_node  # type: ignore[assignment]
+    torch_private.dynamo_utils.run_node = run_watched_node
 
 
-def _has_python_kernel(target: object) -> bool:
-    """Whether it is a custom operator that is written in Python, or a packet with such an overload."""
+def _is_custom_operator(target: object) -> bool:
+    """Whether it is an operator of the user's that is written in Python, or a packet with such an overload."""
     if not isinstance(target, torch_private.OpOverload | torch_private.OpOverloadPacket):
         return False
     namespace, name = str(target).split(".")[:2]
-    pattern = re.compile(rf"{namespace}/{name}(\.\w+)?/(CPU|CUDA|CompositeExplicitAutograd)")
-    return namespace not in _OWN_NAMESPACES and any(map(pattern.fullmatch, torch.library._impls))
-
-
-def _is_traced_within(tracer: Any, kind: Any) -> bool:
-    """Whether Dynamo is tracing code under a function mode of this kind, or is inside that mode's own handler."""
-    frame = getattr(tracer, "current_tx", None)
-    if frame is not None and any(mode.python_type() is kind for mode in frame.symbolic_torch_function_state.mode_stack):
-        return True
-    while frame is not None and frame.f_code is not kind.__torch_function__.__code__:
-        frame = getattr(frame, "parent", None)
-    return frame is not None
+    return namespace not in _OWN_NAMESPACES and torch_private.has_python_kernel(namespace, name)

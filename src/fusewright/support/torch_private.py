@@ -4,8 +4,9 @@ import contextlib
 import functools
 import importlib
 import operator
+import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -61,6 +62,8 @@ NAMES = {
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "dynamo_utils": "torch._dynamo:utils",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "empty_strided_cpu": "torch:_C._dynamo.guards._empty_strided_cpu",
     "empty_strided_cuda": "torch:_C._dynamo.guards._empty_strided_cuda",
@@ -120,6 +123,7 @@ STATEFUL_MODULES = (
 # Their functions compute results in Python. Other modules' are the machinery of tracing, checks and messages.
 _COMPUTING_MODULES = ("_tensor", "functional", "nn", "linalg", "special", "fft", "masked", "signal", "_lowrank")
 _DECOMPOSING_MODULES = ("torch._refs", "torch._refs.nn.functional", "torch._prims", "torch._decomp.decompositions")
+_COMPUTING_KEYS = ("CPU", "CUDA", "CompositeExplicitAutograd")
 # How a guard spells a square root.
 SQRT_NAME = "torch._sym_sqrt"
 # A global of `torch.autograd.profiler`.
@@ -176,6 +180,42 @@ def is_composite(op: Any) -> bool:
 def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs the C++ code that writes an operator in terms of others, whatever Python has put in its place."""
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@functools.cache
+def is_composite_everywhere(op: Any) -> bool:
+    """Whether every device runs an operator as other operators."""
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, _COMPUTING_KEYS))
+
+
+def has_python_kernel(namespace: str, name: str) -> bool:
+    """Whether Python code computes some overload of an operator."""
+    pattern = re.compile(rf"{namespace}/{name}(\.\w+)?/({'|'.join(_COMPUTING_KEYS)})")
+    return any(map(pattern.fullmatch, torch.library._impls))
+
+
+def call_below_modes(op: Any, tensors: Sequence[Any], args: Any, kwargs: Any) -> Any:
+    """Enters an operator's own code without passing the dispatch modes, which then see the calls that it makes."""
+    keys = functools.reduce(operator.or_, map(torch._C._dispatch_keys, tensors))
+    return op.redispatch(keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python), *args, **kwargs)
+
+
+def is_traced_within(tracer: Any, kind: Any) -> bool:
+    """Whether Dynamo is tracing code under a function mode of this kind, or is inside that mode's own handler."""
+    frame = getattr(tracer, "current_tx", None)
+    if frame is not None and any(mode.python_type() is kind for mode in frame.symbolic_torch_function_state.mode_stack):
+        return True
+    while frame is not None and frame.f_code is not kind.__torch_function__.__code__:
+        frame = getattr(frame, "parent", None)
+    return frame is not None
+
+
+def was_entered_before_trace(tracer: Any, kind: type) -> bool:
+    """Whether a function mode of this kind was active when the frame that Dynamo is tracing was called."""
+    return any(isinstance(mode, kind) for mode in tracer.torch_function_mode_stack)
 
 
 def storage_id(storage: Any) -> int:
