@@ -105,14 +105,11 @@ def check_hidden_calls():
         torch.compiler.reset()
         op = as_custom_op(function.__name__, function)
         check_refusal(op, message)
-        with pytest.raises(FusewrightError, match=message):
-            within_context(scripted(function), shard())
         opaque = torch.compiler.allow_in_graph(lambda x, function=function: function(x))
         with pytest.raises(RuntimeError, match=message):
             within_context(compiled(lambda x, opaque=opaque: opaque(x) * 2), shard())
-        with pytest.raises(RuntimeError, match="enter the context outside"):
+        with pytest.raises(FusewrightError, match=message):
             compiled(within_context)(op, shard())
-    check_refusal(scripted(Fused()), HIDDEN, fullgraph=False)
 
 
 def check_transformers():
@@ -158,10 +155,24 @@ def check_no_false_alarms():
     for function in (over_gathered_keys, ring):
         for run in (function, compiled(function)):
             assert_close(within_context(run, x), shard_sequence(fused(whole), 2))
-    for function in (router, scripted(torch.nn.Softmax(-1))):
-        assert_close(within_context(function, x), x.softmax(-1))
-    assert_close(scripted(fused)(x), fused(x))
+    assert_close(within_context(router, x), x.softmax(-1))
+    assert_close(compiled(within_context)(router, x), x.softmax(-1))
 
 
 def test_other_softmaxes_and_sharded_attention_pass(world):
     world(2)(check_no_false_alarms)
+
+
+def check_torchscript():
+    for function, message in ((fused, HIDDEN), (plain, WRITTEN_OUT)):
+        with pytest.raises(FusewrightError, match=message):
+            within_context(scripted(function), shard())
+    check_refusal(scripted(Fused()), HIDDEN, fullgraph=False)
+    x = shard()
+    assert_close(within_context(scripted(torch.nn.Softmax(-1)), x), x.softmax(-1))
+    assert_close(scripted(fused)(x), fused(x))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+def test_only_attention_is_refused_in_torchscript(world):
+    world(2)(check_torchscript)

@@ -158,12 +158,9 @@ def watch_scripts_and_traces(kind: Any) -> None:
     def run_watched_node(tracer: Any, node: Any, *args: Any) -> Any:
         if not torch_private.is_traced_within(tracer, kind):
             return run_node(tracer, node, *args)
-        # A trace does not look inside a custom operator. Its calls are watched, but only by a mode outside the graph.
-        if _is_custom_operator(node.target) and not torch_private.was_entered_before_trace(tracer, kind):
-            raise ShardingError(
-                f"context_parallel cannot tell whether the custom operator {node.target} attends to this rank's shard "
-                "alone: enter the context outside the compiled function"
-            )
+        # A trace does not look inside a custom operator, so a graph that calls one is watched as it runs.
+        if _is_custom_operator(node.target):
+            torch_private.run_graph_through(tracer, watched)
         return watched(run_node, tracer, node, *args)
 
     torch_private.dynamo_utils.run_node = run_watched_node

@@ -213,9 +213,14 @@ def is_traced_within(tracer: Any, kind: Any) -> bool:
     return frame is not None
 
 
-def was_entered_before_trace(tracer: Any, kind: type) -> bool:
-    """Whether a function mode of this kind was active when the frame that Dynamo is tracing was called."""
-    return any(isinstance(mode, kind) for mode in tracer.torch_function_mode_stack)
+def run_graph_through(tracer: Any, caller: Callable[..., Any]) -> None:
+    """Has each call of the graph that Dynamo is tracing be made as `caller(compiled graph, *inputs)`."""
+
+    def compile_graph(*args: Any, **kwargs: Any) -> Callable[..., Any]:
+        compiled = type(tracer).call_user_compiler(tracer, *args, **kwargs)
+        return lambda *inputs: caller(compiled, *inputs)
+
+    tracer.call_user_compiler = compile_graph
 
 
 def storage_id(storage: Any) -> int:
