@@ -3,6 +3,7 @@
 import pytest
 import torch
 from rule_table import check, sample
+from torch.testing._internal.two_tensor import TwoTensor
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -25,3 +26,12 @@ def test_pads_keep_channels_last(mode):
     """
     x, volume = (sample(torch.float32, *sizes).movedim(-1, 1) for sizes in ((2, 5, 6, 4), (2, 3, 5, 6, 4)))
     check(table, exact=True, all_accepted=True, x=x, volume=volume)
+
+
+def test_a_tensor_subclass_passes_through():
+    def function(x):
+        return x // 2, torch.nn.functional.pad(x, (1,) * 4, mode="reflect")
+
+    x = sample(torch.float32, 2, 5, 6, 4).movedim(-1, 1)
+    got = torch.compile(function, backend="fusewright", fullgraph=True)(TwoTensor(x, -x))
+    torch.testing.assert_close([[each.a for each in got], [each.b for each in got]], [function(x), function(-x)])

@@ -1,6 +1,7 @@
 """Corrects what tracing says of an op's results: the layout of some, and which dtypes their `out` may have.
 
 Each correction takes a function that traces an op, and the call. It gives the results, or NotImplemented.
+So does that function: a tensor subclass takes its turn first, and the op comes back with plain tensors.
 """
 
 import functools
@@ -23,17 +24,20 @@ def pad_keeping_channels_last(dispatch: Dispatch, op: Any, args: Any, kwargs: An
     """Tracing makes these contiguous in three dimensions, and on PyTorch 2.11 in two as well."""
     if op not in _PADS or args[0].device.type != "cpu":
         return NotImplemented
-    if (layout := torch_private.suggest_memory_format(args[0])) == torch.contiguous_format:
-        return NotImplemented
-    return dispatch(aten.clone.default, (dispatch(op, args, kwargs),), {"memory_format": layout})
+    result = dispatch(op, args, kwargs)
+    if result is NotImplemented or (layout := torch_private.suggest_memory_format(args[0])) == torch.contiguous_format:
+        return result
+    return dispatch(aten.clone.default, (result,), {"memory_format": layout})
 
 
 def floor_division_in_order_of_operands(dispatch: Dispatch, op: Any, args: Any, kwargs: Any) -> Any:
     """Eager lays its result out like any other quotient. Tracing goes by the last of the steps that it takes."""
     is_floor = op is aten.floor_divide.default or (op is aten.div.Tensor_mode and kwargs["rounding_mode"] == "floor")
-    if not is_floor or not isinstance(args[0], torch.Tensor) or torch_private.storage_of(args[0]) is None:
+    if not is_floor:
         return NotImplemented
     result = dispatch(op, args, kwargs)
+    if torch_private.storage_of(result) is None:
+        return result
     quotient = dispatch(aten.div.Tensor, args, {})
     if [*map(torch_private.example_of, result.stride())] == [*map(torch_private.example_of, quotient.stride())]:
         return result
