@@ -81,7 +81,7 @@ def _role_of_results(op: Any, args: Sequence[Any], tensors: Sequence[Tensor]) ->
     return next((each for each in (_Role.PROBABILITIES, _Role.SCORES) if each in roles), None)
 
 
-class _Watcher(torch_private.TorchDispatchMode):  # type: ignore[misc, name-defined]
+class _Watcher(torch_private.TorchDispatchMode):  # type: ignore[misc]
     """Runs each op as it is, and follows the roles of the tensors."""
 
     supports_higher_order_operators = True
