@@ -4,11 +4,13 @@ import re
 import pytest
 import torch
 from helpers import compilation_of, loaded, run_python, traced
+from rich.console import Console
 
 import fusewright
 from fusewright import loader, pipeline
 from fusewright.cpu import codegen
 from fusewright.llvm.target import host_target
+from fusewright.report.terminal import tables
 from fusewright.support.errors import CompileError
 from fusewright.support.trace import ARTIFACTS, Trace
 
@@ -157,3 +159,17 @@ def test_an_unwritable_dump_folder_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_DUMP_DIR", str(tmp_path / "file"))
     with pytest.raises(fusewright.FusewrightError, match="cannot write to FUSEWRIGHT_DUMP_DIR"):
         compilation_of(two_kernels, X)
+
+
+@torch.no_grad()
+def test_every_view_says_why_a_weight_is_kept_wide(log, tmp_path):
+    layer, x = torch.nn.Linear(64, 64), torch.randn(16, 64) + 1e4
+    why = r"int8 would change its results by \d+% on the example"
+    fusewright.compile(layer, (x,), quantize="int8").save(tmp_path / "model.fw")
+    report, console = fusewright.load(tmp_path / "model.fw").report, Console(record=True, width=200)
+    report.to_html(tmp_path / "page.html")
+    console.print(tables(report))
+    records = log(perf_hints=True)
+    torch.compile(layer, backend="fusewright", options={"freeze": True, "quantize": "int8"})(x)
+    for text in (str(report), (tmp_path / "page.html").read_text(), console.export_text(), records[-1][1]):
+        assert re.search(why, text)

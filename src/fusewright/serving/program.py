@@ -25,7 +25,7 @@ from fusewright.serving.archive.stored_tensors import as_integers
 from fusewright.serving.executable import compilation_of
 from fusewright.serving.instance import Instance, plain_inference, tracing
 from fusewright.serving.library import build_library
-from fusewright.serving.quantised import checked_calibration, quantised
+from fusewright.serving.quantised import checked_calibration, examples_of, quantised
 from fusewright.serving.versions import build
 from fusewright.support.errors import OptionError
 from fusewright.support.options import Quantize, check_quantize
@@ -192,7 +192,7 @@ def compile_with(
         traced = None
         if quantize is not None:
             with torch.inference_mode(False), plain_inference():
-                captured, traced = quantised(captured, quantize, calls, target)
+                captured, traced = quantised(captured, quantize, calls, target, examples_of(model, args, kwargs))
         executables = build(captured, target, Schedules(tunes=tune, most_threads=threads), traced)
     return Program(Instance(executables, threads, None))
 

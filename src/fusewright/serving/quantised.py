@@ -41,8 +41,14 @@ def checked_calibration(calibration: object, quantize: Quantize) -> Iterator[Any
     return itertools.chain([first], calls)
 
 
+def examples_of(source: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The example calls that `compile` was given: its arguments, and those that an ExportedProgram holds."""
+    held = source.example_inputs if isinstance(source, torch.export.ExportedProgram) else None
+    return [(args, kwargs), *([held] if held else [])]
+
+
 def quantised(
-    model: Model, quantize: Quantize, calibration: Iterator[Any] | None, target: AnyTarget, examples: Sequence[Any] = ()
+    model: Model, quantize: Quantize, calibration: Iterator[Any] | None, target: AnyTarget, examples: Sequence[Any]
 ) -> tuple[Model, Traced]:
     """The new model, and its trace at the example's sizes.
 
@@ -52,7 +58,8 @@ def quantised(
     names = dict(enumerate(model.inputs, model.passed))
     graph_inputs = dict(enumerate(model.graph.graph.find_nodes(op="placeholder"), model.passed - len(signature.slots)))
     frozen = {at: weights.all_names(name) for at, name in names.items() if at not in traced.mutated}
-    plan = plan_quantisation(traced.graph.graph, frozen, quantize, target)
+    tables = [at for at, name in names.items() if name in weights.tables]
+    plan = plan_quantisation(traced.graph.graph, frozen, quantize, target, tables)
 
     observer = Observer(plan.families, calibrates=calibration is not None)
     calls = _Calls(model, plan, traced)

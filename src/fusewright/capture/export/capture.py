@@ -138,7 +138,13 @@ def _snapshot(
     for name, identity in identities.items():
         if identity in names:
             tied.setdefault(names[identity], []).append(name)
-    return Weights(slots, tensors, overlapping, tied, borrowed), weight_of
+    # Export gives this name to whatever a function closes over, be it a table or a parameter.
+    learnt = {
+        name
+        for node, name in weight_of.items()
+        if kinds[node].kind is InputKind.PARAMETER or "lifted_tensor_" in kinds[node].target
+    }
+    return Weights(slots, tensors, overlapping, tied, borrowed, slots.keys() - learnt), weight_of
 
 
 def _obstacle(tensor: object) -> str | None:

@@ -42,13 +42,16 @@ class Weights:
         overlapping: Sequence[str] = (),
         tied: Mapping[str, Sequence[str]] | None = None,
         borrowed: Collection[str] = (),
+        tables: Collection[str] = (),
     ) -> None:
         """`overlapping` names those that shared memory in the model, which their copies do not.
 
         `tied` has all the names that a tensor had there, in the model's order. Those that are `borrowed` are no copies.
+        `tables` names those that a module held as buffers or plain attributes, and so are not learnt.
         """
         self.overlapping, self._tied, self.borrowed = overlapping, tied or {}, frozenset(borrowed)
         self.slots, self._tensors = slots, tensors
+        self.tables = frozenset(tables)
         self._packed: dict[tuple[str, Packing], torch.Tensor] = {}
         self._reversible: dict[str, Packing] = {}
         self._lock = threading.RLock()
