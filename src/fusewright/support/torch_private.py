@@ -64,6 +64,7 @@ NAMES = {
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "dynamo_utils": "torch._dynamo:utils",
+    "place_of_slice_bound": "torch._subclasses.fake_impls:_compute_slice_index",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "empty_strided_cpu": "torch:_C._dynamo.guards._empty_strided_cpu",
     "empty_strided_cuda": "torch:_C._dynamo.guards._empty_strided_cuda",

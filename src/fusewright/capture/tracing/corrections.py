@@ -24,6 +24,7 @@ from fusewright.capture.tracing.results import (
     pad_keeping_channels_last,
     refuse_out_of_another_dtype,
 )
+from fusewright.capture.tracing.slices import clamping_slice_bounds
 from fusewright.capture.tracing.strides import strides_as_eager, update_keeping_strides
 from fusewright.capture.tracing.updates import foreach_in_order, updates_as_eager
 from fusewright.ir.buffer import is_dense
@@ -60,6 +61,7 @@ def tracing_as_eager() -> Iterator[None]:
         stack.enter_context(mock.patch.dict(torch_private.meta_table, shapes))
         stack.enter_context(_dense_upstream_gradients())
         stack.enter_context(strides_as_eager())
+        stack.enter_context(clamping_slice_bounds())
         stack.enter_context(updates_as_eager())
         stack.enter_context(_correcting_functionalisation())
         stack.enter_context(torch_private.replacing("clone_example", _clone_as_fake))
