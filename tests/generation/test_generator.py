@@ -105,6 +105,12 @@ SETTINGS = [
     {"logits_processor": [transformers.NoRepeatNGramLogitsProcessor(1)]},
     {"repetition_penalty": 1.7, "logits_processor": [transformers.RepetitionPenaltyLogitsProcessor(0.8)]},
     {"stopping_criteria": [lambda tokens, _: tokens[:, -1] % 5 == 0], "eos_token_id": 3},
+    {"stopping_criteria": [transformers.MaxLengthCriteria(40)]},
+    {"stopping_criteria": [transformers.MaxLengthCriteria(each) for each in (20, 17)], "max_new_tokens": 2},
+    {"stopping_criteria": [transformers.MaxLengthCriteria(3)], "max_new_tokens": 500},
+    {"stopping_criteria": [transformers.MaxTimeCriteria(1e9)], "max_time": 0.0},
+    {"stopping_criteria": [transformers.EosTokenCriteria(list(range(70, 85)))], "eos_token_id": list(range(10, 60))},
+    {"stopping_criteria": [transformers.EosTokenCriteria(list(range(70, 85)))], "pad_token_id": 5},
 ]
 
 
@@ -223,6 +229,7 @@ def test_threads_do_not_mix_their_conversations():
     [
         ({"max_new_tokens": 61}, "needs room for 65, but the Generator's max_length is 64"),
         ({"input_ids": torch.ones(1, 64, dtype=torch.int64)}, "needs room for 65"),
+        ({"stopping_criteria": [transformers.MaxLengthCriteria(65)]}, r"MaxLengthCriteria\(65\) needs room for 65"),
         ({"max_length": 4}, "leaves room for none"),
         ({"num_beams": 2}, "does not support num_beams=2"),
         ({"bad_words_ids": [[3]]}, "does not support bad_words_ids"),

@@ -1,11 +1,9 @@
 """The public face of text generation."""
 
-import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +12,7 @@ from fusewright.generation.conversations import MASK, POSITIONS, TOKENS, Convers
 from fusewright.generation.prompts import checked_text
 from fusewright.generation.sampling import Processor, Sampler
 from fusewright.generation.settings import Settings, settings_from
+from fusewright.generation.stopping import Criterion, Stopping, length_given_in
 from fusewright.report.report import Report
 from fusewright.serving.archive import files as archive
 from fusewright.serving.instance import plain_inference
@@ -23,8 +22,6 @@ from fusewright.support.errors import ArchiveError, ArgumentError, OptionError
 from fusewright.support.options import Quantize, check_quantize
 
 _FACTS = "generation.json"
-
-Criterion = Callable[[Tensor, Any], Any]
 
 
 @dataclass(frozen=True)
@@ -150,14 +147,15 @@ class Generator:
         A setting that is not supported is an error that names it.
         """
         chosen = settings_from(self._facts["config"], generation_config, settings)
-        text, prompt = checked_text(input_ids, attention_mask, chosen, self._facts), input_ids.shape[1]
+        criteria = list(stopping_criteria or ())
+        text = checked_text(input_ids, attention_mask, chosen, self._facts, length_given_in(criteria))
+        rows, prompt = input_ids.shape
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise ArgumentError(f"streamer must have `put` and `end`, but got {type(streamer).__name__}")
         sampler = Sampler(chosen, torch.from_numpy(text[MASK, :, :prompt]), list(logits_processor or ()))
         with plain_inference(), self._conversations.continuing(text[..., :prompt]) as conversation:
-            result = self._continue(
-                conversation, text, prompt, chosen, sampler, list(stopping_criteria or ()), streamer
-            )
+            stopping = Stopping(chosen, criteria, rows)
+            result = self._continue(conversation, text, prompt, chosen, sampler, stopping, streamer)
         return result if chosen.return_dict_in_generate else result.sequences
 
     def _continue(
@@ -167,17 +165,15 @@ class Generator:
         prompt: int,
         settings: Settings,
         sampler: Sampler,
-        criteria: list[Criterion],
+        stopping: Stopping,
         streamer: Any,
     ) -> Generated:
         """Each step flushes the caches with the weights, so it pays to do little here, and that in plain Python."""
-        tokens, ends, deadline = text[TOKENS], settings.eos_token_id, time.monotonic() + settings.max_time
-        padding = next(iter(ends), 0) if settings.pad_token_id is None else settings.pad_token_id
+        tokens = text[TOKENS]
         all_scores, all_logits = (
             tuple[Tensor, ...]() if settings.return_dict_in_generate and is_wanted else None
             for is_wanted in (settings.output_scores, settings.output_logits)
         )
-        is_done = [False] * len(tokens)
         # A callback gets a copy, since the conversation must stay a true record of its cache.
         if streamer is not None:
             streamer.put(torch.from_numpy(tokens[:, :prompt].copy()))
@@ -186,18 +182,11 @@ class Generator:
             scores = sampler.scores(tokens[:, :length], logits)
             all_scores = None if all_scores is None else (*all_scores, scores)
             all_logits = None if all_logits is None else (*all_logits, logits)
-            chosen = [
-                padding if done and ends else each for each, done in zip(sampler.choose(scores), is_done, strict=True)
-            ]
-            tokens[:, length] = chosen
-            is_done = [done or each in ends for each, done in zip(chosen, is_done, strict=True)]
-            for criterion in criteria:
-                is_done = (
-                    is_done | np.asarray(criterion(torch.from_numpy(tokens[:, : length + 1].copy()), all_scores), bool)
-                ).tolist()
+            tokens[:, length] = chosen = stopping.padded(sampler.choose(scores))
+            is_over = stopping.is_over(tokens[:, : length + 1], all_scores)
             if streamer is not None:
                 streamer.put(torch.tensor(chosen, device="cpu"))
-            if all(is_done) or time.monotonic() > deadline:
+            if is_over:
                 break
         if streamer is not None:
             streamer.end()

@@ -12,8 +12,10 @@ from fusewright.generation.settings import Settings
 from fusewright.support.errors import ArgumentError
 
 
-def checked_text(input_ids: Tensor, mask: Tensor | None, settings: Settings, facts: Mapping[str, Any]) -> Text:
-    """With room for the answer. `facts` are the Generator's."""
+def checked_text(
+    input_ids: Tensor, mask: Tensor | None, settings: Settings, facts: Mapping[str, Any], stop_at: int | None
+) -> Text:
+    """With room for the answer. `facts` are the Generator's, and `stop_at` is a given criterion's length."""
     if not isinstance(input_ids, Tensor) or input_ids.dtype not in (torch.int64, torch.int32) or input_ids.dim() != 2:
         came = (
             f"{input_ids.dtype}{list(input_ids.shape)}" if isinstance(input_ids, Tensor) else type(input_ids).__name__
@@ -24,7 +26,7 @@ def checked_text(input_ids: Tensor, mask: Tensor | None, settings: Settings, fac
         raise ArgumentError(f"input_ids must hold a token, but has shape {list(input_ids.shape)}")
     if rows > facts["batch_size"]:
         raise ArgumentError(f"input_ids has {rows} rows, but the Generator's batch_size is {facts['batch_size']}")
-    longest, tokens = settings.longest(prompt, facts["max_length"]), input_ids.numpy(force=True)
+    longest, tokens = settings.longest(prompt, facts["max_length"], stop_at), input_ids.numpy(force=True)
     if (unknown := tokens[(tokens < 0) | (tokens >= words)]).size:
         raise ArgumentError(f"input_ids holds the token {unknown[0]}, but the model knows only 0 to {words - 1}")
     if mask is not None and (not isinstance(mask, Tensor) or mask.shape != input_ids.shape):

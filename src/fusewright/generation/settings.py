@@ -50,9 +50,12 @@ class Settings:
     output_scores: bool = False
     output_logits: bool = False
 
-    def longest(self, prompt: int, limit: int) -> int:
-        """How many tokens the text may reach. Raises unless they fit the `limit`."""
-        if self.max_new_tokens is not None:
+    def longest(self, prompt: int, limit: int, stop_at: int | None) -> int:
+        """How many tokens the text may reach. Raises unless they fit the `limit`. `stop_at` replaces the settings."""
+        if stop_at is not None:
+            # A criterion is first asked after one token.
+            length, asked = max(stop_at, prompt + 1), f"MaxLengthCriteria({stop_at})"
+        elif self.max_new_tokens is not None:
             length, asked = prompt + self.max_new_tokens, f"max_new_tokens={self.max_new_tokens}"
         elif self.max_length is not None:
             length, asked = self.max_length, f"max_length={self.max_length}"
