@@ -12,13 +12,14 @@ from pathlib import Path
 import torch
 
 from fusewright.cli.messages import first_cause
+from fusewright.support import torch_private
 from fusewright.support.errors import FusewrightError
 
 # The nesting of arguments and results is JSON within JSON, in which each class has a dotted name.
 _CLASS = re.compile(rb'\\"type\\": ?\\"([\w.]+)[.:]\w+\\"')
 _NAMESPACE = re.compile(rb'"torch\.ops\.(\w+)\.')
 _DEFINING_MODULES = {
-    "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
+    "quantized_decomposed": torch_private.PT2E_MODULE,
     "torchao": "torchao",
     "torchvision": "torchvision",
     "transformers": "transformers.integrations.moe",

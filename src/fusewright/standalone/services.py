@@ -248,7 +248,8 @@ class _CServices(Services):
         for check in checks:
             with self.builder.when(self.size(check.margin) < 0):
                 origin = str(check.origin).replace(_PLACEHOLDER, "?")
-                self._fail(f"{check.message.format(*_PLACEHOLDER * len(check.values))}, in {origin}", check.values)
+                message = check.message.replace(_PLACEHOLDER, "?")  # an assertion's is the user's own text
+                self._fail(f"{message.format(*_PLACEHOLDER * len(check.values))}, in {origin}", check.values)
 
     def fail_launch(self, launches: Sequence[Launch], fault: Value) -> None:
         self.builder.call_void("fw_fail_launch", *self._with_call(self._around.errors.start_of(launches), fault))

@@ -71,6 +71,7 @@ NAMES = {
     "storage_use_count": "torch:_C._storage_Use_Count",
     "reinterpret_tensor": "torch:_C._dynamo.guards._reinterpret_tensor",
     "pytree_nodes": "torch.utils._pytree:SUPPORTED_NODES",
+    "register_pytree_node": "torch.utils._pytree:register_pytree_node",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     "symbolic_config": "torch.fx.experimental.symbolic_shapes:config",
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
@@ -95,10 +96,8 @@ NAMES = {
     "get_artifact_logger": "torch._logging:getArtifactLogger",
     "register_log": "torch._logging._internal:register_log",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
-    "fake_tensor_log": "torch._subclasses.fake_tensor:log",
     "has_kernel": "torch:_C._dispatch_has_kernel",
     "transform_depth": "torch:_C._functorch.get_dynamic_layer_stack_depth",
-    "leave_transforms": "torch:_C._functorch.pop_dynamic_layer_stack_and_undo_to_depth",
     "fused_encoder_layer": "torch:_transformer_encoder_layer_fwd",
     "dynamo_frames": "torch._dynamo.symbolic_convert:tls",
     "functional_custom_op": "torch._higher_order_ops.auto_functionalize:auto_functionalized_v2",
@@ -125,6 +124,12 @@ STATEFUL_MODULES = (
 _COMPUTING_MODULES = ("_tensor", "functional", "nn", "linalg", "special", "fft", "masked", "signal", "_lowrank")
 _DECOMPOSING_MODULES = ("torch._refs", "torch._refs.nn.functional", "torch._prims", "torch._decomp.decompositions")
 _COMPUTING_KEYS = ("CPU", "CUDA", "CompositeExplicitAutograd")
+# Each of these loggers reports an error of tracing, often with a traceback, which is then also raised.
+TRACING_LOGS = ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes", "torch.export._trace")
+# With this, a failed export prints all that it has traced.
+GRAPH_PRINTER = "torch.export._trace.print"
+# It defines the operators of `quantized_decomposed`.
+PT2E_MODULE = "torch.ao.quantization.fx._decomposed"
 # How a guard spells a square root.
 SQRT_NAME = "torch._sym_sqrt"
 # A global of `torch.autograd.profiler`.

@@ -13,7 +13,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from fusewright.capture.export.assumptions import warn_of_sizes_from_data, with_checked_assumptions
 from fusewright.capture.export.bare_graph import copy_body, with_subgraphs
 from fusewright.capture.export.comparison import check_later_calls
-from fusewright.capture.export.export import ROOT, capture_error, export, signature_of
+from fusewright.capture.export.export import ROOT, export, signature_of
+from fusewright.capture.export.failures import capture_error
 from fusewright.capture.export.model import Model
 from fusewright.capture.export.signature import Signature, TensorSlot, slot_for
 from fusewright.capture.export.size_one import with_checked_corners

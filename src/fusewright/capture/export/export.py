@@ -13,7 +13,6 @@ from torch.fx import traceback as fx_traceback
 
 from fusewright.capture.export.attributes import Attributes, tensors_in
 from fusewright.capture.export.failures import LIBRARY_FILES, quietly, without_printed_graph
-from fusewright.capture.export.failures import capture_error as capture_error
 from fusewright.capture.export.symbols import Assumption, assumptions_of
 from fusewright.capture.export.trees import Tree, tree_of
 from fusewright.capture.passes.encoder_padding import is_padded_attention

@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
 
 LIBRARY_FILES = (torch.__path__[0] + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -21,8 +22,6 @@ _ADVICE = {
     "unsupported input type": "Pass tensors and Python scalars in tuples, lists, dicts or registered dataclasses",
     "fake tensor in the exported": "Update a buffer itself, as in `self.n += 1`, and not its `.data`",
 }
-# Each logs an error, often with a traceback, which it then also raises.
-_TRACING_LOGS = ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes", "torch.export._trace")
 # What PyTorch appends to a message for its own developers: the graph, stack traces, and switches for more logs.
 _APPENDIX = re.compile(r"^\s*(While executing|from user code|Developer debug|The following call|The error above)", re.M)
 _ASIDE = re.compile(r"\s*(Hint:|Caused by:|consider using|For more|For extended|For C\+\+|If you suspect|$)")
@@ -38,7 +37,7 @@ def quietly() -> Iterator[None]:
         return record.thread != thread or record.levelno < logging.WARNING
 
     with contextlib.ExitStack() as cleanup:
-        for log in map(logging.getLogger, _TRACING_LOGS):
+        for log in map(logging.getLogger, torch_private.TRACING_LOGS):
             log.addFilter(is_shown)
             cleanup.callback(log.removeFilter, is_shown)
         yield
@@ -46,7 +45,7 @@ def quietly() -> Iterator[None]:
 
 def without_printed_graph() -> contextlib.AbstractContextManager[object]:
     """Surrounds `torch.export.export`, which on failing prints all that it has traced. No setting stops that."""
-    return mock.patch("torch.export._trace.print", lambda *_, **__: None)
+    return mock.patch(torch_private.GRAPH_PRINTER, lambda *_, **__: None)
 
 
 def capture_error(error: Exception) -> CaptureError:

@@ -12,8 +12,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torch.utils import _pytree
-
 from fusewright.support import torch_private
 from fusewright.support.errors import ArchiveError, ArgumentError
 
@@ -34,7 +32,7 @@ class Fields(dict[Any, Any]):
 
 
 # Or else pytrees would take it for a leaf, as they do any subclass of dict.
-_pytree.register_pytree_node(
+torch_private.register_pytree_node(
     Fields,
     lambda fields: (list(fields.values()), list(fields)),
     lambda parts, keys: Fields(zip(keys, parts, strict=True)),
