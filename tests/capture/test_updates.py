@@ -1,5 +1,7 @@
 """Updates in place that PyTorch's tracing gets wrong by itself."""
 
+import zipfile
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -51,6 +53,7 @@ def test_a_custom_op_updates_a_view_of_an_input_at_any_offset(update, route, tmp
 
     if route == "archive":
         fusewright.compile(function, (at(5)[1],)).save(tmp_path / "model.fw")
+        assert "code/plan.json" in zipfile.ZipFile(tmp_path / "model.fw").namelist()
         fast = fusewright.load(tmp_path / "model.fw")
     else:
         fast = compiled(function, fullgraph=True, dynamic=route == "dynamic")

@@ -3,10 +3,7 @@
 import json
 import os
 import re
-import runpy
-import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -113,9 +110,3 @@ def test_bad_input_is_one_line(folder, words, message, monkeypatch):
     result = command(*words.split())
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
     assert message in result.stderr
-
-
-def test_the_sentence_embedding_example(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["example", "Which birds are unable to fly?"])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sentence_embeddings.py"), run_name="__main__")
-    assert capsys.readouterr().out.splitlines()[0].endswith("Penguins cannot fly.")

@@ -14,6 +14,7 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
+from programs import program
 from rich.console import Console
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -318,8 +319,7 @@ document.body.textContent = JSON.stringify({
 
 
 def test_in_a_browser(report, tmp_path):
-    if not (browser := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs chromium on PATH")
+    browser = shutil.which("chromium-browser") or program("chromium")
     file = tmp_path / "report.html"
     replace(report, _timelines=report._timelines + long_report()._timelines).to_html(file)
     file.write_text(file.read_text(encoding="utf-8") + PROBE, encoding="utf-8")

@@ -291,7 +291,6 @@ needs_sized_slices = pytest.mark.skipif(
 )
 
 
-@needs_sized_slices
 def test_a_dimension_that_only_odd_sizes_leave_empty_does_not_stop_the_build(tmp_path):
     def blocks(x, y):
         return x.flatten()[: x.numel() // y.shape[0]].amax(0), x[: x.shape[0] // y.shape[0]] @ y.T

@@ -15,7 +15,6 @@ from fusewright.capture.export.attributes import Attributes, tensors_in
 from fusewright.capture.export.failures import LIBRARY_FILES, quietly, without_printed_graph
 from fusewright.capture.export.symbols import Assumption, assumptions_of
 from fusewright.capture.export.trees import Tree, tree_of
-from fusewright.capture.passes.encoder_padding import is_padded_attention
 from fusewright.capture.tracing.corrections import tracing_as_eager
 from fusewright.gpu.device import streams
 from fusewright.support import torch_private
@@ -31,7 +30,6 @@ class Findings:
 
     results: Tree = field(default_factory=Tree)
     lost: list[str] = field(default_factory=list)
-    has_padded_encoder: bool = False
     # The graph does not show them all, since it lacks a `squeeze` of whose result only the shape is used.
     assumptions: list[Assumption] = field(default_factory=list)
 
@@ -45,13 +43,11 @@ class _UserLines(torch.overrides.TorchFunctionMode):
         super().__init__()
         self._call = call_for_export
         self.read: set[int] = set()
-        self.has_padded_encoder = False
         self.assumptions: list[Assumption] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             self.read.update(map(id, tensors_in([args, *(kwargs or {}).values()])))
-            self.has_padded_encoder |= is_padded_attention(func, kwargs or {})
             frame: FrameType | None = sys._getframe()
             while frame and frame.f_code.co_filename.startswith(LIBRARY_FILES) and frame.f_code is not _FORWARD:
                 frame = frame.f_back
@@ -87,7 +83,7 @@ def _run(model: Callable[..., Any], args: Any, kwargs: Any, findings: Findings) 
     try:
         with fx_traceback.preserve_node_meta(), watcher:
             findings.results = tree_of(model(*args, **kwargs), leaves)
-        findings.has_padded_encoder, findings.assumptions = watcher.has_padded_encoder, watcher.assumptions
+        findings.assumptions = watcher.assumptions
         findings.lost = attributes.write_in_place(watcher.read, leaves, arguments)
     finally:
         attributes.restore()

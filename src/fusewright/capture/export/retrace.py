@@ -8,7 +8,6 @@ import torch
 from torch import fx
 
 from fusewright.capture.export import formulas
-from fusewright.capture.export.effects import remove_tokens
 from fusewright.capture.export.export import as_inference
 from fusewright.capture.export.failures import capture_error, quietly
 from fusewright.capture.export.model import Model
@@ -16,6 +15,7 @@ from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Symbols,
 from fusewright.capture.export.size_regions import NO_LIMIT, Region
 from fusewright.capture.export.symbols import assumptions_in, checked_condition, formula_of
 from fusewright.capture.functional import trace_functional
+from fusewright.capture.passes.effects import remove_tokens
 from fusewright.capture.passes.opaque import hide_quantised_tensors
 from fusewright.lowering.nodes import add_call
 from fusewright.runtime.frozen import Runner

@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx
 
 from fusewright.capture.export.size_regions import Region
+from fusewright.capture.tracing.updates import auto_functionalized_at_offsets
 from fusewright.host import ir as host_ir
 from fusewright.ir.algebra.index import Compound, IndexOp, Polynomial, Symbol, product
 from fusewright.ir.buffer import Buffer, Opaque, Strided
@@ -33,6 +34,8 @@ def write_plan(plan: VersionPlan) -> list[Any]:
     def record(value: Any) -> Any:
         if isinstance(value, fx.GraphModule):
             return {"graph": write_graph(value)}
+        if value is auto_functionalized_at_offsets:  # a stored graph may not call it, so it is no ordinary function
+            return {"updating": None}
         if type(value).__name__ not in _MAKERS:
             return NotImplemented
         if id(value) not in numbers:
@@ -61,6 +64,8 @@ def read_plan(table: list[Any]) -> VersionPlan:
     def record(data: dict[str, Any]) -> Any:
         if "graph" in data:
             return read_graph(data["graph"])
+        if "updating" in data:
+            return auto_functionalized_at_offsets
         return made[data["record"]] if "record" in data else NotImplemented
 
     for kind, parts in table:
