@@ -93,7 +93,8 @@ def test_what_is_dropped_may_be_nan_at_any_size(route):
     for lengths, longest in [([3, 1, 4], 4), ([2, 5], 7), ([1], 1)]:
         padding = torch.arange(longest) >= torch.tensor(lengths)[:, None]
         x = torch.randn(*padding.shape, 8).masked_fill(padding[..., None], torch.nan)
-        with generated_code(runs=True):
+        # The Dynamo of PyTorch 2.11 leaves the fused layer to eager if its sizes are dynamic.
+        with generated_code(runs=route == "program" or torch.__version__ >= (2, 12)):
             assert_close(fast(x, padding), model(x, padding), atol=1e-4, rtol=1e-4)
 
 

@@ -42,8 +42,10 @@ def test_a_missing_name_is_one_error_that_names_the_version(place, monkeypatch):
         torch.compile(lambda x: x.sin(), backend="fusewright")(torch.ones(2))
 
 
-def test_private_modules_are_named_in_one_file():
-    assert files_matching(r"\btorch(\.\w+)*(?<!aten)(?<!prims)\._[a-zA-Z]") == {"support/torch_private.py"}
+def test_private_modules_are_named_in_one_place():
+    assert files_matching(r"\btorch(\.\w+)*(?<!aten)(?<!prims)\._[a-zA-Z]") == {
+        f"support/torch_{each}.py" for each in ("private", "dispatcher", "frames")
+    }
 
 
 def test_nothing_imports_inductor():

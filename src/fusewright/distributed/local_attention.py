@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fusewright.distributed.groups import ShardingError
 from fusewright.ir.program import leaves
 from fusewright.lowering.table import aten
-from fusewright.support import torch_private
+from fusewright.support import torch_dispatcher, torch_frames, torch_private
 
 # Where the two factors lie among the arguments.
 _PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1, aten.addmm_: 1, aten.baddbmm_: 1}
@@ -103,13 +103,13 @@ class _Watcher(torch_private.TorchDispatchMode):  # type: ignore[misc]
                 f"operator or an allow_in_graph function, {_ADVICE}call ring_attention there, or move the call outside"
             )
         tensors = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
-        if op.namespace == "aten" and torch_private.is_composite_everywhere(op):
+        if op.namespace == "aten" and torch_dispatcher.is_composite_everywhere(op):
             # Where autograd is off, as inside a custom operator, nothing has taken `matmul` or `softmax` apart yet.
             with self:
-                return torch_private.call_composite(op, *args, **kwargs)
+                return torch_dispatcher.call_composite(op, *args, **kwargs)
         if op.namespace not in _OWN_NAMESPACES and tensors and not types:
             with self:
-                return torch_private.call_below_modes(op, tensors, args, kwargs)
+                return torch_dispatcher.call_below_modes(op, tensors, args, kwargs)
         role = _role_of_results(op, args, tensors)
         results = op(*args, **kwargs)
         for result in leaves(results):
@@ -156,11 +156,11 @@ def watch_scripts_and_traces(kind: Any) -> None:
 
     @functools.wraps(run_node)
     def run_watched_node(tracer: Any, node: Any, *args: Any) -> Any:
-        if not torch_private.is_traced_within(tracer, kind):
+        if not torch_frames.is_traced_within(tracer, kind):
             return run_node(tracer, node, *args)
         # A trace does not look inside a custom operator, so a graph that calls one is watched as it runs.
         if _is_custom_operator(node.target):
-            torch_private.run_graph_through(tracer, watched)
+            torch_frames.run_graph_through(tracer, watched)
         return watched(run_node, tracer, node, *args)
 
     torch_private.dynamo_utils.run_node = run_watched_node
@@ -171,4 +171,4 @@ def _is_custom_operator(target: object) -> bool:
     if not isinstance(target, torch_private.OpOverload | torch_private.OpOverloadPacket):
         return False
     namespace, name = str(target).split(".")[:2]
-    return namespace not in _OWN_NAMESPACES and torch_private.has_python_kernel(namespace, name)
+    return namespace not in _OWN_NAMESPACES and torch_dispatcher.has_python_kernel(namespace, name)

@@ -45,7 +45,7 @@ from fusewright.lowering.table import (
 )
 from fusewright.lowering.whole_graph import Coverage, WholeGraph, obstacle_in
 from fusewright.lowering.without_python import Numbers, Real
-from fusewright.support import torch_private
+from fusewright.support import torch_dispatcher, torch_private
 from fusewright.support.errors import CompileError
 from fusewright.support.torch_private import storage_of
 
@@ -247,7 +247,9 @@ class _GraphLowering:
         assert isinstance(node.args[0], fx.Node)
         viewed = example_of(node.args[0])
         # The partitioner merges and repeats nodes, so a true view may have been traced on another storage.
-        require(storage_of(example) == storage_of(viewed) or not torch_private.is_composite(node.target), "it copies")
+        require(
+            storage_of(example) == storage_of(viewed) or not torch_dispatcher.is_composite(node.target), "it copies"
+        )
         require(example.dtype == source.dtype, "it reinterprets the dtype")
         if node.target in _STORAGE_READERS:
             require(source.buffer in self._generated, "it addresses storage that Fusewright does not own")

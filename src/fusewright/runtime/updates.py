@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from fusewright.ir.program import leaves
-from fusewright.support import torch_private
+from fusewright.support import torch_dispatcher, torch_private
 
 _serial_numbers = itertools.count()
 
@@ -87,7 +87,7 @@ def note_subclasses(weights: Sequence[torch.Tensor]) -> None:
 def _watch_uncounted_writers() -> list[torch.library.Library]:
     """The kernels stay registered for as long as their libraries are held. Each writer updates its first argument."""
     libraries = []
-    for op in torch_private.uncounted_writers():
+    for op in torch_dispatcher.uncounted_writers():
         libraries.append(library := torch.library.Library(op.namespace, "IMPL"))
         kernel = torch.compiler.disable(functools.partial(_write, op))
         library.impl(op, kernel, "ADInplaceOrView", with_keyset=True)
@@ -96,6 +96,6 @@ def _watch_uncounted_writers() -> list[torch.library.Library]:
 
 def _write(op: Any, keys: Any, written: Any, *args: Any, **kwargs: Any) -> Any:
     try:
-        return torch_private.call_below_version_counting(op, keys, written, *args, **kwargs)
+        return torch_dispatcher.call_below_version_counting(op, keys, written, *args, **kwargs)
     finally:
         _end_epochs(written)

@@ -1,12 +1,14 @@
-"""Every private PyTorch name that Fusewright uses, each resolved on first use."""
+"""Every private PyTorch name that Fusewright uses, each resolved on first use.
+
+Here too is what it reads off tensors, sizes and AOTAutograd. `torch_dispatcher.py` and `torch_frames.py` have the rest.
+"""
 
 import contextlib
 import functools
 import importlib
 import operator
-import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -120,10 +122,6 @@ STATEFUL_MODULES = (
     "torch._higher_order_ops",
     "torch._library",
 )
-# Their functions compute results in Python. Other modules' are the machinery of tracing, checks and messages.
-_COMPUTING_MODULES = ("_tensor", "functional", "nn", "linalg", "special", "fft", "masked", "signal", "_lowrank")
-_DECOMPOSING_MODULES = ("torch._refs", "torch._refs.nn.functional", "torch._prims", "torch._decomp.decompositions")
-_COMPUTING_KEYS = ("CPU", "CUDA", "CompositeExplicitAutograd")
 # Each of these loggers reports an error of tracing, often with a traceback, which is then also raised.
 TRACING_LOGS = ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes", "torch.export._trace")
 # With this, a failed export prints all that it has traced.
@@ -178,57 +176,6 @@ def schema(op: Any) -> Any:
     return getattr(op, "_schema", None)
 
 
-def is_composite(op: Any) -> bool:
-    """Whether an operator is written in terms of others, as `reshape` is."""
-    return bool(op._can_decompose())
-
-
-def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Runs the C++ code that writes an operator in terms of others, whatever Python has put in its place."""
-    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-@functools.cache
-def is_composite_everywhere(op: Any) -> bool:
-    """Whether every device runs an operator as other operators."""
-    if not torch._C._dispatch_has_kernel(op.name()):
-        return False
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    return has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, _COMPUTING_KEYS))
-
-
-def has_python_kernel(namespace: str, name: str) -> bool:
-    """Whether Python code computes some overload of an operator."""
-    pattern = re.compile(rf"{namespace}/{name}(\.\w+)?/({'|'.join(_COMPUTING_KEYS)})")
-    return any(map(pattern.fullmatch, torch.library._impls))
-
-
-def call_below_modes(op: Any, tensors: Sequence[Any], args: Any, kwargs: Any) -> Any:
-    """Enters an operator's own code without passing the dispatch modes, which then see the calls that it makes."""
-    keys = functools.reduce(operator.or_, map(torch._C._dispatch_keys, tensors))
-    return op.redispatch(keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python), *args, **kwargs)
-
-
-def is_traced_within(tracer: Any, kind: Any) -> bool:
-    """Whether Dynamo is tracing code under a function mode of this kind, or is inside that mode's own handler."""
-    frame = getattr(tracer, "current_tx", None)
-    if frame is not None and any(mode.python_type() is kind for mode in frame.symbolic_torch_function_state.mode_stack):
-        return True
-    while frame is not None and frame.f_code is not kind.__torch_function__.__code__:
-        frame = getattr(frame, "parent", None)
-    return frame is not None
-
-
-def run_graph_through(tracer: Any, caller: Callable[..., Any]) -> None:
-    """Has each call of the graph that Dynamo is tracing be made as `caller(compiled graph, *inputs)`."""
-
-    def compile_graph(*args: Any, **kwargs: Any) -> Callable[..., Any]:
-        compiled = type(tracer).call_user_compiler(tracer, *args, **kwargs)
-        return lambda *inputs: caller(compiled, *inputs)
-
-    tracer.call_user_compiler = compile_graph
-
-
 def storage_id(storage: Any) -> int:
     return int(storage._cdata)
 
@@ -272,23 +219,6 @@ def dim_names(shape_env: Any) -> dict[str, str]:
     # A Dim that is only used in formulas, such as `2 * n`, has no size for its source, but its own name.
     named = {declared.get(source, source): shape_env.replace(each) for source, each in shape_env.source_to_var.items()}
     return {str(each): name for name, each in named.items() if name.isidentifier() and each.is_Symbol}
-
-
-def objects_being_traced() -> list[Any]:
-    """The mutable objects, such as modules, that Dynamo has met in the frame that this thread is compiling."""
-    frame = getattr(__getattr__("dynamo_frames"), "current_tx", None)
-    return [] if frame is None else list(frame.output.side_effects.keepalive)
-
-
-def traced_code() -> list[Any]:
-    """The code of the frame that this thread is compiling, and then that of each call which Dynamo has followed."""
-    return list(__getattr__("TracingContext").get_traced_code() or ())
-
-
-def calling_modules(node: Any) -> list[int]:
-    """The `id` of each module whose call a node of Dynamo's graph lies in."""
-    keys = (key.partition("@")[0] for key in node.meta.get("nn_module_stack", ()))
-    return [int(key) for key in keys if key.isdigit()]
 
 
 def declared_ranges(tensor: Any) -> frozenset[object]:
@@ -350,58 +280,9 @@ def legacy_vmap_test() -> Callable[[], bool]:
     return functools.partial(torch._C._dispatch_tls_is_dispatch_key_included, torch._C._dispatch_key_parse("VmapMode"))
 
 
-def guard_dual_level() -> None:
-    """Has Dynamo compile the frame that it is tracing again if it is called at another level of forward mode."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import GlobalStateSource
-
-    install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
-
-
-def may_skip_frame() -> bool:
-    """Whether this thread is compiling a frame that Dynamo is allowed to leave to eager."""
-    frame = getattr(__getattr__("dynamo_frames"), "current_tx", None)
-    return frame is not None and not frame.one_graph
-
-
-def is_cut_for_ddp() -> bool:
-    """Whether the graph that is being handed over is one of several that `DDPOptimizer` has cut a frame's into."""
-    context = __getattr__("TracingContext").try_get()
-    return context is not None and bool(context.fakify_first_call)
-
-
-@contextlib.contextmanager
-def hidden_from_ddp_optimizer() -> Iterator[None]:
-    """Has AOTAutograd compile as it does without `DDPOptimizer`, and that conclude that AOTAutograd did not run."""
-    context, counts = __getattr__("TracingContext").get(), __getattr__("dynamo_counters")["aot_autograd"]
-    # Each backward would otherwise look itself up in a list that only the other way of compiling fills.
-    context.ddp_optimizer_ctx = None
-    # Running the piece before on fake tensors has left its sizes from data waiting for a node to define them.
-    context.fake_mode.shape_env.pending_fresh_unbacked_symbols.clear()
-    with mock.patch.object(context, "fakify_first_call", False), mock.patch.dict(counts):
-        yield
-
-
-def is_frame_input(placeholder: Any) -> bool:
-    """Whether Dynamo found the value in the frame, and so guards it."""
-    return "grapharg" in placeholder.meta
-
-
 def is_nested_int(value: object) -> bool:
     """Whether it stands for the ragged size of a jagged tensor, or for a multiple of that, and so is no number."""
     return isinstance(value, torch.SymInt) and (value.node.is_nested_int() or isinstance(value.node.hint, torch.SymInt))
-
-
-@contextlib.contextmanager
-def python_kernels(op: Any, kernels: Mapping[Any, Any]) -> Iterator[None]:
-    """Replaces, by dispatch key, all the kernels that tracing runs in place of an operator's own."""
-    original, op.py_kernels = op.py_kernels, dict(kernels)
-    op._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        op.py_kernels = original
-        op._dispatch_cache.clear()
 
 
 @contextlib.contextmanager
@@ -471,66 +352,10 @@ def wraps_nothing(facts: Any, results: int) -> bool:
     )
 
 
-def has_tracing_hooks() -> bool:
-    """Whether code of the user's that is in no graph may take part in tracing."""
-    modes = [each for each in __getattr__("function_modes")() if not type(each).__module__.startswith("torch._dynamo")]
-    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-    return bool(modes or has_hooks or torch._C._len_torch_dispatch_stack() or __getattr__("is_in_transform")())
-
-
-def tracing_settings() -> list[object]:
-    """The process's settings that tracing reads."""
-    backends = torch.backends
-    configs = (__getattr__(name) for name in ("aot_config", "dynamo_config", "symbolic_config"))
-    entries = [entry for each in configs for entry in sorted(each.save_config_portable().items())]
-    return [
-        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),  # grad mode, autocast, the default dtype and more
-        # The order of a set differs between processes.
-        [(name, sorted(map(repr, value)) if isinstance(value, set) else value) for name, value in entries],
-        torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True),
-        backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
-        (backends.mkldnn.enabled, backends.mha.get_fastpath_enabled(), backends.opt_einsum.enabled),
-        (torch.is_inference_mode_enabled(), torch.is_anomaly_enabled(), torch._C._is_view_replay_enabled()),
-        (torch.get_float32_matmul_precision(), backends.cpu.get_cpu_capability(), torch.compiler.config.cache_key_tag),
-    ]
-
-
-def facts_on_sizes() -> list[object]:
-    """All that the frame which is being compiled knows of its symbols, but for their examples."""
-    env = __getattr__("TracingContext").get().fake_mode.shape_env
-    asserted = [each.expr for found in env.deferred_runtime_asserts.values() for each in found]
-    facts = env.var_to_range.items(), env.replacements.items(), [each.expr for each in env.guards], asserted
-    return [sorted(map(str, each)) for each in (*facts, __getattr__("fixed_floats"))]
-
-
 def holds_for_example(shape_env: Any, condition: Any) -> bool:
     """Asking adds no guard."""
     examples = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
     return condition.free_symbols <= examples.keys() and bool(condition.xreplace(examples))
-
-
-def is_module_buffer(placeholder: Any) -> bool:
-    """Asks where Dynamo found it, since its name cannot tell `kv._buffers["a"]` from `kv_buffers["a"]`."""
-    source = getattr(placeholder.meta.get("grapharg"), "source", None)
-    return getattr(getattr(source, "base", None), "member", None) == "_buffers"
-
-
-def is_gathered_by_fsdp(placeholder: Any) -> bool:
-    """Whether Dynamo found it in a module whose weights FSDP shards."""
-    source = getattr(placeholder.meta.get("grapharg"), "source", None)
-    while source is not None and type(source).__name__ != "FSDPNNModuleSource":
-        source = getattr(source, "base", None)
-    return source is not None
-
-
-def dotted_name(placeholder: Any) -> str:
-    """A weight's name in `named_parameters` of the outermost module that the frame reaches it through."""
-    source, parts = getattr(placeholder.meta.get("grapharg"), "source", None), []
-    while (base := getattr(source, "base", None)) is not None:
-        if getattr(base, "member", None) in ("_modules", "_parameters", "_buffers"):
-            parts.append(str(getattr(source, "index", "")))
-        source = base
-    return ".".join(reversed(parts)) or str(placeholder.name)
 
 
 def source_position(placeholder: Any) -> int | None:
@@ -578,59 +403,3 @@ def plain_tensors_in(value: Any) -> list[torch.Tensor]:
     if not isinstance(value, torch.Tensor) or not hasattr(value, "__tensor_flatten__"):
         return []
     return [each for name in value.__tensor_flatten__()[0] for each in plain_tensors_in(getattr(value, name))]
-
-
-def _operators(prefix: str) -> Iterator[Any]:
-    for name in __getattr__("all_operator_names")():
-        if name.startswith(prefix):
-            namespace, _, name = name.partition("::")
-            packet, _, overload = name.partition(".")
-            yield getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
-
-
-def uncounted_writers() -> list[Any]:
-    """The fused optimizers and the collectives, as far as PyTorch does not count their updates."""
-    fused = [op for op in _operators("aten::_fused_") if op._opname.endswith("_")]
-    collectives = [op for op in _operators("c10d::") if op._opname.endswith("_")]
-    is_counted = torch._C._dispatch_has_kernel_for_dispatch_key
-    return [op for op in (*fused, *collectives) if not is_counted(op.name(), "ADInplaceOrView")]
-
-
-def call_below_version_counting(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    """Goes on from a kernel for `ADInplaceOrView`, which was given the `keys`."""
-    return op.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *args, **kwargs)
-
-
-@functools.cache
-def operator_names() -> list[str]:
-    """ATen's, with their overloads, as in `aten::add.Tensor`."""
-    return [name for name in __getattr__("all_operator_names")() if name.startswith("aten::")]
-
-
-def kernel_registrations() -> object:
-    """Changes whenever Python registers or removes a kernel, and whenever a library or package may have."""
-    packages = frozenset(name for name in list(sys.modules) if "." not in name and name not in sys.stdlib_module_names)
-    return frozenset(torch.library._impls), frozenset(torch.ops.loaded_libraries), packages
-
-
-def computes_in_python(module: str) -> bool:
-    package, _, rest = module.partition(".")
-    return package == "torch" and rest.partition(".")[0] in _COMPUTING_MODULES
-
-
-def decomposition_modules() -> list[Any]:
-    return list(map(importlib.import_module, _DECOMPOSING_MODULES))
-
-
-def tracing_kernels() -> list[Any]:
-    """The Python that tracing runs in place of ATen's operators."""
-    tables = __getattr__("decomposition_table"), __getattr__("meta_table")
-    kernels = [kernel for table in tables for op, kernel in table.items() if getattr(op, "namespace", "") == "aten"]
-    packets = (getattr(torch.ops.aten, name) for name in torch.ops.aten._dir)
-    overloads = (getattr(packet, name) for packet in packets for name in packet._dir)
-    return [*kernels, *(kernel for op in overloads for kernel in op.py_kernels.values())]
-
-
-def is_own_callable_object(value: object) -> bool:
-    """Whether it is one of the few callables in PyTorch's modules that are no function, class or operator."""
-    return type(value).__module__ == "typing" or isinstance(value, __getattr__("HigherOrderOperator"))

@@ -28,7 +28,7 @@ from fusewright.llvm.target import Target, host_target
 from fusewright.lowering.nodes import origin_of
 from fusewright.runtime.frozen import Runner
 from fusewright.runtime.tuning import Schedules
-from fusewright.support import autograd_wrappers, torch_private
+from fusewright.support import autograd_wrappers, torch_frames, torch_private
 from fusewright.support.options import parse_options
 from fusewright.targets import find_target
 
@@ -112,9 +112,9 @@ def capture(
     """
     if torch_private.TracingContext.try_get() is not None:
         # Dynamo does not look for tangents. None exists outside a dual level, and its guard on that costs least.
-        torch_private.guard_dual_level()
+        torch_frames.guard_dual_level()
     compile_graph = functools.partial(_compiled, module, example_inputs, compile_aten, report, is_frozen, settings)
-    if torch_private.is_cut_for_ddp():
+    if torch_frames.is_cut_for_ddp():
         return compile_piece(module, example_inputs, compile_graph, report)
     return compile_graph()
 

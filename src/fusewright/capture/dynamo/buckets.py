@@ -16,7 +16,7 @@ from torch import fx
 
 from fusewright.capture.passes.unfused import Reporter
 from fusewright.ir.origin import Origin
-from fusewright.support import torch_private
+from fusewright.support import torch_frames, torch_private
 
 _REMEMBERED_SIZES = 256
 
@@ -29,10 +29,10 @@ def compile_piece(
     for node, example in zip(placeholders, inputs, strict=True):
         # Dynamo's own example of an intermediate shows it as it was at the end of the whole graph.
         node.meta["example_value"] = example
-    with torch_private.hidden_from_ddp_optimizer():
+    with torch_frames.hidden_from_ddp_optimizer():
         compiled = compile_graph()
     # Dynamo guards the layouts of the frame's own tensors, but not of those that an earlier piece made.
-    unguarded = [at for at, node in enumerate(placeholders) if not torch_private.is_frame_input(node)]
+    unguarded = [at for at, node in enumerate(placeholders) if not torch_frames.is_frame_input(node)]
     is_as_traced = _layout_test(inputs, unguarded)
     cause = "an earlier bucket's result has other strides than were traced, so this bucket's graph runs unfused"
     note = functools.cache(lambda: report(Origin("DistributedDataParallel"), cause))

@@ -17,7 +17,7 @@ from fusewright.capture.dynamo.patches import Undescribed, describe_functions
 from fusewright.capture.dynamo.weights import is_weight
 from fusewright.capture.tracing import encoder_padding
 from fusewright.capture.tracing.overrides import find_overrides
-from fusewright.support import torch_private
+from fusewright.support import torch_frames, torch_private
 from fusewright.support.version import compiler_version
 
 _LITERALS = (
@@ -42,11 +42,7 @@ _PURE_MODULES = ("builtins", "_operator", "math", "torch")
 
 def graph_key(module: fx.GraphModule, inputs: Sequence[Any], settings: object) -> bytes | None:
     """`settings` are the backend's, and must have a `repr` that says it all."""
-    if (
-        torch_private.has_tracing_hooks()
-        or find_overrides().affect_tracing
-        or [*module.parameters(), *module.buffers()]
-    ):
+    if torch_frames.has_tracing_hooks() or find_overrides().affect_tracing or [*module.parameters(), *module.buffers()]:
         return None
     storages: dict[object, int] = {}
     functions: list[Any] = []
@@ -58,7 +54,7 @@ def graph_key(module: fx.GraphModule, inputs: Sequence[Any], settings: object) -
         return None
     versions = compiler_version(), sys.version, torch.__version__, torch.version.git_version
     return repr(
-        ["graph", versions, settings, torch_private.tracing_settings(), torch_private.facts_on_sizes(), parts]
+        ["graph", versions, settings, torch_frames.tracing_settings(), torch_frames.facts_on_sizes(), parts]
     ).encode()
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fusewright.support import torch_private
+from fusewright.support import torch_dispatcher, torch_private
 
 _TORCH_FILES = torch.__path__[0] + os.sep
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.layout, torch.memory_format)
@@ -38,10 +38,10 @@ def describe_functions(functions: Iterable[Any]) -> str:
             description.add_name(name, value, is_followed=False)
     # These fill up as modules are imported, so their contents would differ between processes that trace alike.
     unlisted = _Description()
-    for namespace in torch_private.decomposition_modules():
+    for namespace in torch_dispatcher.decomposition_modules():
         for name, value in _operators_in(namespace):
             unlisted.add_name(name, value, is_followed=False)
-    for kernel in torch_private.tracing_kernels():
+    for kernel in torch_dispatcher.tracing_kernels():
         if isinstance(kernel, types.FunctionType):
             unlisted.add(kernel, is_followed=False)
     return hashlib.sha256(repr(description.parts).encode()).hexdigest()
@@ -59,7 +59,7 @@ def _operator_names() -> frozenset[str]:
     others = "neg pos abs invert eq ne lt le gt ge getitem setitem"
     special = [f"__{side}{name}__" for name in arithmetic.split() for side in ("", "r", "i")]
     special += [f"__{name}__" for name in others.split()]
-    aten = [name.removeprefix("aten::").partition(".")[0] for name in torch_private.operator_names()]
+    aten = [name.removeprefix("aten::").partition(".")[0] for name in torch_dispatcher.operator_names()]
     without_prefix = [name.partition("_")[2] for name in aten if name.startswith(("linalg_", "special_", "fft_"))]
     return frozenset([*special, *aten, *without_prefix])
 
@@ -94,7 +94,7 @@ class _Description:
                 self.add(each, is_followed=is_followed)
         elif type(value) is dict and all(type(each) in _LITERALS for item in value.items() for each in item):
             self.parts.append(value)
-        elif callable(value) and not torch_private.is_own_callable_object(value):
+        elif callable(value) and not torch_dispatcher.is_own_callable_object(value):
             raise Undescribed
         else:
             self.parts.append(type(value).__qualname__)
@@ -114,7 +114,7 @@ class _Description:
     def _follow(self, function: types.FunctionType, written_in: str) -> None:
         held = [cell.cell_contents for cell in function.__closure__ or ()]
         self.add([*held, function.__defaults__, sorted((function.__kwdefaults__ or {}).items())], is_followed=True)
-        if not torch_private.computes_in_python(written_in):
+        if not torch_dispatcher.computes_in_python(written_in):
             return
         codes = list(_with_nested(function.__code__))
         for code in codes:

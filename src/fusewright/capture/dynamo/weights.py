@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from fusewright.runtime import updates
-from fusewright.support import torch_private
+from fusewright.support import torch_frames, torch_private
 
 
 class Weight(NamedTuple):
@@ -24,7 +24,7 @@ def weights_of(
     """
     nodes = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False)
     found = {
-        at: Weight(torch_private.dotted_name(node), isinstance(each, torch.nn.Parameter))
+        at: Weight(torch_frames.dotted_name(node), isinstance(each, torch.nn.Parameter))
         for at, (node, each) in enumerate(nodes)
         if is_weight(node, each)
     }
@@ -35,12 +35,12 @@ def weights_of(
 def is_weight(node: fx.Node, example: Any) -> bool:
     """Whether `freeze` covers an input. Any other is read at each call."""
     # FSDP fills its weights anew for each call, and puts their counts of updates back afterwards.
-    return _is_held(node, example) and updates.can_be_watched(example) and not torch_private.is_gathered_by_fsdp(node)
+    return _is_held(node, example) and updates.can_be_watched(example) and not torch_frames.is_gathered_by_fsdp(node)
 
 
 def _is_held(node: fx.Node, example: object) -> bool:
     """Of subclasses, only those that hold a quantised weight count, since any other may change in a way of its own."""
-    is_held = isinstance(example, torch.nn.Parameter) or torch_private.is_module_buffer(node)
+    is_held = isinstance(example, torch.nn.Parameter) or torch_frames.is_module_buffer(node)
     return is_held and (torch_private.is_plain(example) or torch_private.is_quantised_subclass(example))
 
 

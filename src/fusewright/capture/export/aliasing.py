@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.support import torch_private
+from fusewright.support import torch_dispatcher, torch_private
 
 aten = torch.ops.aten
 
@@ -38,7 +38,7 @@ def _sources(node: fx.Node) -> list[fx.Node]:
         return node.all_input_nodes if node.users else []
     if any(each.alias_info is not None for each in schema.returns):
         return _arguments(node, lambda _: True)
-    hides_aliases = torch_private.is_composite(node.target) and packet_of(node) not in _MAKE_NEW_TENSORS
+    hides_aliases = torch_dispatcher.is_composite(node.target) and packet_of(node) not in _MAKE_NEW_TENSORS
     return node.all_input_nodes if hides_aliases or "unsafe" in schema.name else []
 
 

@@ -15,7 +15,7 @@ from fusewright.ir.origin import Origin
 from fusewright.lowering.nodes import origin_of
 from fusewright.lowering.seeds import replayed_op
 from fusewright.runtime.frozen import Runner
-from fusewright.support import torch_private
+from fusewright.support import torch_frames, torch_private
 from fusewright.support.errors import CaptureError, FusewrightError
 from fusewright.support.trace import Trace
 
@@ -47,7 +47,7 @@ def unfused(module: fx.GraphModule, report: Reporter) -> Callable[..., Any] | No
     """What runs in place of a graph of Dynamo's that must not be compiled, or None if it may be."""
     if (obstacle := next(_obstacles(module), None)) is None:
         return None
-    if obstacle.misleads_dynamo and torch_private.may_skip_frame():
+    if obstacle.misleads_dynamo and torch_frames.may_skip_frame():
         report(obstacle.origin, f"{obstacle.cause}, so its function runs in eager")
         raise torch_private.SkipFrame(obstacle.cause)
     if obstacle.run is None:
@@ -124,7 +124,7 @@ def _subclasses(base: Any) -> Iterator[Any]:
 
 def _applies_own_jvp() -> bool:
     """Whether Dynamo has traced into the forward of an `autograd.Function` with a `jvp`, which it then ignores."""
-    traced, function = torch_private.traced_code(), torch.autograd.Function
+    traced, function = torch_frames.traced_code(), torch.autograd.Function
     forwards = (each.forward for each in _subclasses(function) if each.jvp is not function.jvp)
     # The first is the frame's own code. A forward that eager has called is already within its `apply`.
     return any(getattr(forward, "__code__", None) in traced[1:] for forward in forwards)

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from fusewright.lowering.rules.attention.dropout import dropout_attention
 from fusewright.lowering.table import aten, math_type
-from fusewright.support import torch_private
+from fusewright.support import torch_dispatcher, torch_private
 
 
 def attention_with_fused_dropout() -> contextlib.AbstractContextManager[None]:
     kernels = {torch_private.DispatchKey.CompositeImplicitAutograd: _attention}
-    return torch_private.python_kernels(aten.scaled_dot_product_attention.default, kernels)
+    return torch_dispatcher.python_kernels(aten.scaled_dot_product_attention.default, kernels)
 
 
 def _attention(
@@ -34,7 +34,7 @@ def _attention(
             (query, key, value, attn_mask, dropout_p, is_causal),
             {"scale": scale, "enable_gqa": enable_gqa},
         )
-        return torch_private.call_composite(aten.scaled_dot_product_attention.default, *arguments, **options)
+        return torch_dispatcher.call_composite(aten.scaled_dot_product_attention.default, *arguments, **options)
     if attn_mask is not None:
         if attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, query.new_zeros(()), -math.inf)

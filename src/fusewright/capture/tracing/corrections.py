@@ -29,7 +29,7 @@ from fusewright.capture.tracing.strides import strides_as_eager, update_keeping_
 from fusewright.capture.tracing.updates import foreach_in_order, updates_as_eager
 from fusewright.ir.buffer import is_dense
 from fusewright.lowering.table import aten
-from fusewright.support import torch_private
+from fusewright.support import torch_dispatcher, torch_private
 
 _ANTIALIASED = ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa")
 _CORRECTIONS = (
@@ -55,9 +55,9 @@ def tracing_as_eager() -> Iterator[None]:
             }
             by_sizes = functools.partial(_by_sizes, packet.default)
             kernels = {keys.Autograd: by_sizes, keys.CompositeImplicitAutograd: by_sizes}
-            stack.enter_context(torch_private.python_kernels(packet.vec, kernels))
+            stack.enter_context(torch_dispatcher.python_kernels(packet.vec, kernels))
         for op, shape in shapes.items():
-            stack.enter_context(torch_private.python_kernels(op, {keys.Meta: shape}))
+            stack.enter_context(torch_dispatcher.python_kernels(op, {keys.Meta: shape}))
         stack.enter_context(mock.patch.dict(torch_private.meta_table, shapes))
         stack.enter_context(_dense_upstream_gradients())
         stack.enter_context(strides_as_eager())

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from fusewright.support import torch_private
+from fusewright.support import torch_frames, torch_private
 
 _ONLY_PADDING_IS_MASKED = 1  # a `mask_type` of the fused layer
 _FORWARD = inspect.unwrap(nn.TransformerEncoder.forward)
@@ -92,14 +92,14 @@ class _LayerCall(NamedTuple):
 
 
 def _padded_layer_calls(module: fx.GraphModule) -> Iterator[_LayerCall]:
-    if _STOCK_CODE not in torch_private.traced_code():
+    if _STOCK_CODE not in torch_frames.traced_code():
         return
     # The graph names only the encoder's class, and whether it nests is up to the instance.
-    encoders = filter(_may_nest, torch_private.objects_being_traced())
+    encoders = filter(_may_nest, torch_frames.objects_being_traced())
     owners = {id(layer): (layer, encoder) for encoder in encoders for layer in encoder.layers}
     for graph in (each.graph for each in module.modules() if isinstance(each, fx.GraphModule)):
         for node in filter(_masks_only_padding, graph.nodes):
-            callers = torch_private.calling_modules(node)
+            callers = torch_frames.calling_modules(node)
             for layer, encoder in (owners[each] for each in callers if each in owners):
                 is_stock = type(encoder).forward is nn.TransformerEncoder.forward
                 yield _LayerCall(node, layer, encoder, is_by_encoder=is_stock and id(encoder) in callers)
@@ -120,7 +120,7 @@ def first_unclear_layer(module: fx.GraphModule) -> fx.Node | None:
     calls = list(_padded_layer_calls(module))
     starts = sum(each.layer is each.encoder.layers[0] for each in calls)
     # A subclass, or a direct call of `forward`, leaves no mark on the nodes, so the calls are counted.
-    are_all_by_encoders = starts == torch_private.traced_code().count(_STOCK_CODE)
+    are_all_by_encoders = starts == torch_frames.traced_code().count(_STOCK_CODE)
     for call in calls:
         is_fused = call.node.target is torch_private.fused_encoder_layer
         is_shared = sum(each is call.layer for each in call.encoder.layers) > 1

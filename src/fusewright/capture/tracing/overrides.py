@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusewright.support import torch_private
+from fusewright.support import torch_dispatcher, torch_private
 from fusewright.support.errors import CaptureError
 
 # A line of the dispatcher's description of an operator.
@@ -43,14 +43,14 @@ class Overrides(NamedTuple):
 
 
 def find_overrides() -> Overrides:
-    return _overrides(torch_private.kernel_registrations())
+    return _overrides(torch_dispatcher.kernel_registrations())
 
 
 @functools.lru_cache(1)
 def _overrides(_: object) -> Overrides:
     """It takes some 50 ms, so the answer is kept until its argument changes."""
     names, affect_tracing = set(), False
-    for operator in torch_private.operator_names():
+    for operator in torch_dispatcher.operator_names():
         description = torch_private.describe_kernels(operator)
         if "(inactive)" not in description and ".py:" not in description and "[ boxed ]" not in description:
             continue

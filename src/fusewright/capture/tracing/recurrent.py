@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusewright.lowering.rules.recurrent import GATES, recurrence
 from fusewright.lowering.table import aten
-from fusewright.support import torch_private
+from fusewright.support import torch_dispatcher, torch_private
 
 
 @contextlib.contextmanager
@@ -21,7 +21,7 @@ def recurrent_layers_as_loops() -> Iterator[None]:
             op = getattr(aten, cell).input
             layers = functools.partial(_layers, cell, table[op])
             kernels = {keys.Autograd: layers, keys.CompositeImplicitAutograd: layers}
-            stack.enter_context(torch_private.python_kernels(op, kernels))
+            stack.enter_context(torch_dispatcher.python_kernels(op, kernels))
             stack.enter_context(torch_private.replacing_item(table, op, layers))
         yield
 

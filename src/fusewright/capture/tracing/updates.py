@@ -10,7 +10,7 @@ from torch import fx
 
 from fusewright.ir.program import leaves
 from fusewright.lowering.table import aten
-from fusewright.support import torch_private
+from fusewright.support import torch_dispatcher, torch_private
 
 _OFFSET = "_storage_offset"
 
@@ -49,7 +49,7 @@ def updates_as_eager() -> Iterator[None]:
     keys = torch_private.DispatchKey
     kernels = {keys.Autograd: _dropout, keys.CompositeImplicitAutograd: _dropout}
     with (
-        torch_private.python_kernels(aten.dropout.default, kernels),
+        torch_dispatcher.python_kernels(aten.dropout.default, kernels),
         torch_private.replacing_item(torch_private.decomposition_table, aten.dropout.default, _dropout),
         torch_private.replacing("view_as_slice", lambda base, view: None),
         torch_private.replacing("describe_updated_views", _describe_from_bases),
