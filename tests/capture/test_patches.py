@@ -86,13 +86,18 @@ def test_the_warm_cache_with_a_patch_in_either_process(restart, make, patch, ord
     assert bool(restart.traces) == order[0]
 
 
+@pytest.mark.parametrize(
+    ("function", "name", "patch"),
+    [
+        (lambda x: torch.logaddexp(x, -x), "torch.log1p", torch.sin),
+        (lambda x: F.mse_loss(x, -x) + 1, "torch._decomp.decompositions.apply_loss_reduction", lambda x, _: x.sum()),
+    ],
+    ids=["an operator", "a helper"],
+)
 @torch.no_grad()
-def test_a_patch_that_only_a_decomposition_meets_does_not_outlast_its_process(restart):
-    def function(x):
-        return torch.logaddexp(x, -x)
-
+def test_a_patch_that_only_a_decomposition_meets_does_not_outlast_its_process(restart, function, name, patch):
     x = torch.randn(5)
-    with mock.patch.object(torch, "log1p", torch.sin):
+    with mock.patch(name, patch):
         restart(function)(x)
     assert_close(restart(function)(x), function(x))
     assert restart.traces

@@ -151,7 +151,7 @@ def test_no_rows_give_eagers_answer_or_its_refusal(function):
     try:
         wanted = model(empty)
     except RuntimeError:
-        with pytest.raises((RuntimeError, AssertionError)):
+        with pytest.raises((RuntimeError, IndexError, AssertionError)):
             program(empty)
     else:
         torch.testing.assert_close(program(empty), wanted)

@@ -357,3 +357,36 @@ def test_the_measure_ignores_the_scale_of_rows_and_outputs(seed):
     assert rows == 1 or 0.7 < error_of_variation(change, wanted + 1000, is_centred_later=False) < 1.6
     wanted[:, 0] *= 1e4
     assert error_by_row(change, wanted) > 0.3
+
+
+class Tabular(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kinds, self.layer, self.norm = nn.Embedding(100, 64), nn.Linear(128, 64), nn.BatchNorm1d(64, momentum=1)
+
+    def forward(self, kinds, x):
+        return self.norm(self.layer(torch.cat([self.kinds(kinds), x], 1)))
+
+
+@pytest.mark.parametrize("route", ["program", "backend"])
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_a_column_with_an_offset_beside_an_embedding(name, route):
+    model, kinds, x = Tabular(), torch.randint(100, (256,)), torch.randn(256, 64)
+    x[:, 6] += 2000  # a year
+    model(kinds, x)
+    model.eval()
+    if route == "program":
+        fast = fusewright.compile(model, (kinds, x), quantize=name)
+    else:
+        fast = torch.compile(model, backend="fusewright", options={"freeze": True, "quantize": name})
+    assert relative_error(fast(kinds, x), model(kinds, x)) < {"int8": 0.06, "int4": 0.3}[name]
+
+
+@pytest.mark.parametrize("example", [torch.randn, torch.zeros])
+def test_a_channel_in_other_units_in_one_group_of_a_convolution(example):
+    layer, x = nn.Conv1d(128, 128, 3, groups=2), torch.randn(4, 128, 80)
+    assert only_weight(fusewright.compile(layer, (example(4, 128, 80),), quantize="int8")).format == "int8"
+    layer.weight[:64, 3] /= 1e4
+    x[:, 3] *= 1e4
+    program = fusewright.compile(layer, (example(4, 128, 80),), quantize="int8")
+    assert relative_error(program(x), layer(x)) < 0.06

@@ -137,8 +137,8 @@ class PerWeights(Generic[Made]):
             with _binding, torch.no_grad():
                 watchers = self._watchers(key, weights)
                 bound = _Bound(snapshots, make(), watchers)
-                # Another thread may have updated a weight meanwhile.
-                if all(watcher() is not None for watcher in watchers):
+                # Another thread may have updated a weight meanwhile, or one may have been shared since compiling.
+                if all(watcher() is not None for watcher in watchers) and not any(map(updates.is_shared, weights)):
                     self._bound[key] = bound
         return bound.made
 

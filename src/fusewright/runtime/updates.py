@@ -8,6 +8,7 @@ PyTorch counts the updates of a tensor for autograd, but leaves some out. Each o
 | A fused optimizer's step, or a collective  | A kernel that runs ahead of each of these operators   |
 | One of a subclass, for the tensors inside  | The subclass's own count, through `note_subclasses`   |
 | Any, of a tensor made in inference mode    | Nothing, so such a tensor is never frozen             |
+| Another process's, in shared memory        | The same                                              |
 """
 
 import ctypes
@@ -46,7 +47,12 @@ def can_be_watched(weight: torch.Tensor) -> bool:
     """Whether all its updates can be found. Comparing the statistics on a GPU would have each call wait for it."""
     inner = torch_private.plain_tensors_in(weight)
     is_counted = not any(each.is_inference() for each in (weight, *inner))
-    return is_counted and all(each.is_cpu or not _may_be_statistics(each) for each in inner)
+    return is_counted and all(not is_shared(each) if each.is_cpu else not _may_be_statistics(each) for each in inner)
+
+
+def is_shared(tensor: torch.Tensor) -> bool:
+    """Whether another process may update it. PyTorch calls every tensor on a GPU shared."""
+    return tensor.is_cpu and torch_private.has_own_memory(tensor) and tensor.is_shared()
 
 
 def _may_be_statistics(tensor: torch.Tensor) -> bool:

@@ -59,7 +59,7 @@ def quantised(
     graph_inputs = dict(enumerate(model.graph.graph.find_nodes(op="placeholder"), model.passed - len(signature.slots)))
     frozen = {at: weights.all_names(name) for at, name in names.items() if at not in traced.mutated}
     tables = [at for at, name in names.items() if name in weights.tables]
-    plan = plan_quantisation(traced.graph.graph, frozen, quantize, target, tables)
+    plan = plan_quantisation(traced.graph.graph, frozen, quantize, target, range(model.passed), tables)
 
     observer = Observer(plan.families, calibrates=calibration is not None)
     calls = _Calls(model, plan, traced)

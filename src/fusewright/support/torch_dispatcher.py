@@ -15,7 +15,14 @@ from fusewright.support import torch_private
 
 # Their functions compute results in Python. Other modules' are the machinery of tracing, checks and messages.
 _COMPUTING_MODULES = ("_tensor", "functional", "nn", "linalg", "special", "fft", "masked", "signal", "_lowrank")
-_DECOMPOSING_MODULES = ("torch._refs", "torch._refs.nn.functional", "torch._prims", "torch._decomp.decompositions")
+_DECOMPOSING_MODULES = (
+    "torch._refs",
+    "torch._refs.nn.functional",
+    "torch._prims",
+    "torch._prims_common",
+    "torch._meta_registrations",
+    "torch._decomp.decompositions",
+)
 _COMPUTING_KEYS = ("CPU", "CUDA", "CompositeExplicitAutograd")
 
 

@@ -128,3 +128,16 @@ def test_an_update_of_one_instance_leaves_the_others_packed(monkeypatch):
     monkeypatch.setattr(frozen, "fold_and_pack", None)
     with torch.no_grad():
         assert frozen_model(second)(x).equal(wanted)
+
+
+@pytest.mark.parametrize("is_shared_later", [False, True])
+@torch.no_grad()
+def test_weights_in_shared_memory(is_shared_later):
+    model, x = layers(), torch.randn(8, 64)
+    fast = frozen_model(model)
+    if is_shared_later:
+        fast(x)
+    model.share_memory()
+    for _ in range(2):
+        assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
+        model[0].weight.data.mul_(2)  # uncounted here, as another process's update is

@@ -106,12 +106,14 @@ def test_an_op_is_found_wherever_it_lies(plain, place, recompile, tmp_path):
     [
         (one_call("aten.empty.memory_format", [2, 2], layout={"torch": "sparse_csr"}), "sparse_csr"),
         (one_call("aten.view.dtype", ARGUMENT, {"torch": "qint32"}), "qint32"),
+        (one_call("aten.empty.memory_format", [2, 2], layout=2), "does not name the layout"),
+        (one_call("aten.view.dtype", ARGUMENT, 14), "does not name the dtype"),
         (one_call("aten._assert_async.msg", ARGUMENT, "\x01" * 99), "control characters"),
         (one_call("aten.add.Tensor", ARGUMENT, **{"other=print(), alpha": 1}), "not keywords"),
         (one_call("aten.add.Tensor.__class__.__call__", ARGUMENT), "not the name of an operator"),
         (one_call("aten.as_strided.default", ARGUMENT, [99, 99], [99, 1]), "out of bounds"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_values_that_are_more_than_data_are_refused(plain, edit, message, tmp_path):
     def returning_it(data):

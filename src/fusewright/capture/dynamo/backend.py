@@ -14,7 +14,7 @@ from fusewright.capture.dynamo.batched import admitting_batched_gradients
 from fusewright.capture.dynamo.buckets import compile_piece
 from fusewright.capture.dynamo.quantised import quantised
 from fusewright.capture.dynamo.warm import Entry, WarmStart
-from fusewright.capture.dynamo.weights import Weight, seeing_updates_of_subclasses, weights_of
+from fusewright.capture.dynamo.weights import Weight, has_live_parameters, seeing_updates_of_subclasses, weights_of
 from fusewright.capture.functional import trace_functional
 from fusewright.capture.passes.caches import tie_equal_sizes
 from fusewright.capture.passes.overlap import mutation_overlaps, traced_apart, written_inputs
@@ -53,11 +53,10 @@ def backend(
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., Any]:
     chosen, target = parse_options(mode, options), find_target()
-    parameters = (each for each in example_inputs if isinstance(each, torch.nn.Parameter))
-    if chosen.quantize is not None and any(each.is_inference() for each in parameters):
+    if chosen.quantize is not None and has_live_parameters(module, example_inputs):
         warnings.warn(
-            "quantize leaves parameters that were made under torch.inference_mode() as they are, because their updates "
-            "cannot be seen; make or load the model outside it",
+            "quantize leaves parameters as they are if their updates cannot be seen: those that were made under "
+            "torch.inference_mode(), lie in shared memory or are gathered by FSDP",
             stacklevel=1,
         )
     autotunes = (mode or "").startswith("max-autotune")

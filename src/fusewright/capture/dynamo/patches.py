@@ -38,12 +38,10 @@ def describe_functions(functions: Iterable[Any]) -> str:
             description.add_name(name, value, is_followed=False)
     # These fill up as modules are imported, so their contents would differ between processes that trace alike.
     unlisted = _Description()
-    for namespace in torch_dispatcher.decomposition_modules():
-        for name, value in _operators_in(namespace):
-            unlisted.add_name(name, value, is_followed=False)
-    for kernel in torch_dispatcher.tracing_kernels():
-        if isinstance(kernel, types.FunctionType):
-            unlisted.add(kernel, is_followed=False)
+    helpers = (each for module in torch_dispatcher.decomposition_modules() for each in vars(module).values())
+    for function in (*helpers, *torch_dispatcher.tracing_kernels()):
+        if isinstance(function, types.FunctionType):
+            unlisted.add(function, is_followed=False)
     return hashlib.sha256(repr(description.parts).encode()).hexdigest()
 
 

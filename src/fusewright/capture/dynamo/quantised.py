@@ -39,8 +39,8 @@ def quantised(
     """Runs an inference graph with its parameters rounded. `compile_graph` takes a graph and its frozen inputs."""
     # A buffer may be a cache, which another graph writes.
     names = {at: [each.name] for at, each in weights.items() if each.is_parameter}
-    plan = plan_quantisation(graph.graph, names, quantize, target)
     own = len(graph.graph.find_nodes(op="placeholder"))
+    plan = plan_quantisation(graph.graph, names, quantize, target, [at for at in range(own) if at not in weights])
     programs: dict[tuple[str | None, ...], Runner] = {}
 
     def program_for(plan: Plan) -> Runner:

@@ -44,6 +44,13 @@ def _is_held(node: fx.Node, example: object) -> bool:
     return is_held and (torch_private.is_plain(example) or torch_private.is_quantised_subclass(example))
 
 
+def has_live_parameters(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether `freeze` must leave out some parameter because it could not see its updates."""
+    nodes = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False)
+    parameters = ((node, each) for node, each in nodes if isinstance(each, torch.nn.Parameter))
+    return any(_is_held(node, each) and not is_weight(node, each) for node, each in parameters)
+
+
 def seeing_updates_of_subclasses(
     compiled: Callable[..., Any], module: fx.GraphModule, inputs: Sequence[Any]
 ) -> Callable[..., Any]:

@@ -23,6 +23,9 @@ _DEAD = 1e-12
 _EQUAL_ROWS = 1e-6
 # A column whose weights are so many times below another's may be for an input in other units.
 _OTHER_UNITS = 16
+# A column of fewer weights may be that small by chance.
+_FEWEST_TO_IMPLY = 8
+_IMPLIED = "noise in the units that its columns imply"
 
 
 class Verdict(NamedTuple):
@@ -43,7 +46,7 @@ class _Results(NamedTuple):
 class Judge:
     """Judges the roundings of one weight. If there are no samples of its layer, it multiplies the matrix by noise.
 
-    A layer that `reads_raw_inputs` has no rounded layer before it. Its inputs may then have any units and offsets.
+    A layer that `reads_raw_inputs` gets some that no rounded layer has made. They may have any units and offsets.
     """
 
     def __init__(self, weight: Tensor, use: Use, samples: Sequence[Sample], *, reads_raw_inputs: bool) -> None:
@@ -57,17 +60,30 @@ class Judge:
 
     def add_implied_noise(self) -> None:
         """Adds noise in the units that the weights imply, since a column of tiny weights expects a large input."""
-        products = [each for each in self._samples if not each.is_lookup]
-        if not self._reads_raw_inputs or not any(self._first_row(each.view) is not None for each in products):
+        views = dict.fromkeys(each.view for each in self._samples if self._reads_raw_inputs and not each.is_lookup)
+        if any(self._first_row(view) is not None for view in views):
+            units = _implied_units(channel_squares(self.matrix).sqrt())
+            if units.max() > _OTHER_UNITS:
+                self._add_noise(_IMPLIED, units)
+        for view in (each for each in views if self._first_row(each) is None):
+            self._add_implied_noise_by_group(view)
+
+    def _add_implied_noise_by_group(self, view: View) -> None:
+        """For the groups of a convolution, or a batch of matrices."""
+        _, outputs, channels, *taps = view.sizes
+        if outputs * math.prod(taps) < _FEWEST_TO_IMPLY:
             return
-        norms = channel_squares(self.matrix).sqrt()
-        units = torch.where(norms > norms.max() * _DEAD, norms.max() / norms, 0)
+        matrices = view.of(self._weight).movedim(2, 1)
+        norms = torch.linalg.vector_norm(matrices, dim=list(range(2, matrices.dim()))).double()
+        if all(len(each.x) == 1 for each in self._samples if each.view == view):  # as experts do, all read one input
+            norms = norms.norm(dim=0, keepdim=True)
+        units = _implied_units(norms)
         if units.max() > _OTHER_UNITS:
-            self._add_noise("noise in the units that its columns imply", units)
+            noise = _noise((len(units), ROWS, channels, math.prod(taps))) * units[:, None, :, None]
+            self._samples.append(Sample(_IMPLIED, view, noise.flatten(2)))
 
     def _add_noise(self, source: str, units: Tensor | float) -> None:
-        random, shape = torch.Generator().manual_seed(0), (1, ROWS, *self.matrix.shape[1:])
-        noise = torch.randn(shape, generator=random, dtype=torch.float64, device="cpu") * units
+        noise = _noise((1, ROWS, *self.matrix.shape[1:])) * units
         view = View((1, *self._layout.sizes), (0, *self._layout.strides), 0)
         self._samples.append(Sample(source, view, noise.flatten(2)))
 
@@ -160,6 +176,16 @@ class Judge:
         first, rest = divmod(view.offset, strides[0])
         is_rows = (view.sizes[0], view.sizes[2:], view.strides[1:]) == (1, sizes[1:], strides)
         return first if is_rows and rest == 0 and first + view.sizes[1] <= sizes[0] else None
+
+
+def _implied_units(norms: Tensor) -> Tensor:
+    """The size of each input for which all columns would add as much, from their norms along the last dimension."""
+    largest = norms.amax(-1, keepdim=True)
+    return torch.where(norms > largest * _DEAD, largest / norms, 0)
+
+
+def _noise(shape: Sequence[int]) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
 
 
 def _in_rows_of(matrix: Matrix, sample: Sample) -> Sample:

@@ -72,13 +72,14 @@ def plan_quantisation(
     names: Mapping[int, Sequence[str]],
     quantize: Quantize,
     target: AnyTarget,
+    arguments: Collection[int],
     tables: Collection[int] = (),
 ) -> Plan:
     """`names` are those of the input at each position that is a weight. A tied weight has several.
 
-    `tables` are the positions of those that are known not to be learnt.
+    `arguments` are the positions of the caller's inputs, and `tables` of the weights that are known not to be learnt.
     """
-    uses, inputs = find_uses(graph, names), graph.find_nodes(op="placeholder")
+    uses, inputs = find_uses(graph, names, arguments), graph.find_nodes(op="placeholder")
     formats = {at: _widest([_asked(quantize, name) for name in names[at]]) for at in uses}
     for at in (at for at in uses if formats[at]):
         if (device := inputs[at].meta["val"].device).type != "cpu" or isinstance(target, GpuTarget):

@@ -23,6 +23,7 @@ _PRODUCTS = {
     aten.addmm.default: 1,
     aten.baddbmm.default: 1,
 }
+_MOVES = (aten.cat, aten.stack, aten._to_copy, aten._unsafe_view, aten.constant_pad_nd, aten.index, aten.index_select)
 # With fewer channels, a convolution's groups would be mostly padding.
 _FEWEST_CHANNELS = 2 * GROUP // 3
 
@@ -52,7 +53,10 @@ class Read(NamedTuple):
 
 @dataclass
 class Use:
-    """`dtype` is the weight's. `earlier_weights` are the positions of those that its first layer's inputs come from."""
+    """`dtype` is the weight's. `earlier_weights` are the positions of those that its first layer's inputs come from.
+
+    If the values of a float argument reach that layer, they are only the weights on the shortest such path.
+    """
 
     matrix: Matrix
     dtype: torch.dtype
@@ -63,18 +67,29 @@ class Use:
     is_centred_later: bool = False  # whether a later op may subtract an offset that all rows of its results share
 
 
-def find_uses(graph: fx.Graph, positions: Collection[int]) -> dict[int, Use]:
-    """Of the inputs at those positions. If two ops see a weight as different matrices, the first product's counts."""
+def find_uses(graph: fx.Graph, positions: Collection[int], arguments: Collection[int] = ()) -> dict[int, Use]:
+    """Of the inputs at those positions. If two ops see a weight as different matrices, the first product's counts.
+
+    `arguments` are the positions of the inputs that the caller passes.
+    """
     inputs = graph.find_nodes(op="placeholder")
     position_of = {inputs[at]: at for at in positions if _is_plain_float(inputs[at].meta.get("val"))}
     reads: list[tuple[int, Read, frozenset[int]]] = []
     weights_behind: dict[fx.Node, frozenset[int]] = {}
+    # For each value that still has the units and offsets of a float argument, the weights that it has passed through.
+    from_argument = {inputs[at]: frozenset[int]() for at in arguments if _is_float(inputs[at].meta.get("val"))}
     for node in graph.nodes:
+        paths = (from_argument[each] for each in node.all_input_nodes if each in from_argument)
+        shortest = min(paths, key=len, default=None)
+        if shortest is not None and _keeps_units(node):
+            from_argument[node] = shortest
         behind = [weights_behind[each] for each in node.all_input_nodes]
         weights_behind[node] = earlier = behind[0] if len(behind) == 1 else frozenset[int]().union(*behind)
         for read in (Read(node, *each) for each in _weights_read_by(node)):
             if (at := position_of.get(_viewed(read.view))) is not None:
-                reads.append((at, read, earlier))
+                reads.append((at, read, earlier if shortest is None else shortest))
+                if shortest is not None:
+                    from_argument[node] = shortest | {at}
                 weights_behind[node] |= {at}
     centred = set[int]().union(*(behind for node, behind in weights_behind.items() if _may_centre(node)))
     uses: dict[int, Use] = {}
@@ -89,6 +104,17 @@ def find_uses(graph: fx.Graph, positions: Collection[int]) -> dict[int, Use]:
         if read.operand is not None and use.matrix == matrix:
             use.operands.append(read.operand)
     return dict(sorted(uses.items()))
+
+
+def _is_float(example: object) -> bool:
+    return isinstance(example, torch.Tensor) and example.is_floating_point()
+
+
+def _keeps_units(node: fx.Node) -> bool:
+    """Whether it only moves its operands, or works on each element alone. A norm or attention sets units of its own."""
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_move = node.target is operator.getitem or getattr(node.target, "overloadpacket", None) in _MOVES
+    return is_pointwise or is_move or bool(getattr(node.target, "is_view", False))
 
 
 def _may_centre(node: fx.Node) -> bool:

@@ -85,14 +85,31 @@ def _check_call(node: fx.Node) -> None:
     callee: Any = node.target
     if _is_operator(callee) and not allowed_ops.is_allowed(callee):
         raise NeedsTrustError(f"calls {callee}")
+    _check_named_types(callee, node)
     is_quantiser = _is_operator(callee) and allowed_ops.name_of(callee) in allowed_ops.QUANTISERS
     for value in _parts([node.args, node.kwargs]):
         if isinstance(callee, torch_private.HigherOrderOperator) and isinstance(value, torch_private.OpOverload):
             # It will be called where no check of its operands can go.
-            if not allowed_ops.is_allowed(value) or operand_checks.has_check(value):
+            if not allowed_ops.is_allowed(value) or operand_checks.has_check(value) or _type_parameters(value):
                 raise NeedsTrustError(f"has {callee} call {value}")
         elif not (is_quantiser and isinstance(value, torch.dtype)):
             _check_plain(value)
+
+
+def _type_parameters(op: object) -> dict[int, str]:
+    """The position and name of each dtype or layout that one of PyTorch's own operators takes."""
+    if not isinstance(op, torch_private.OpOverload) or op.namespace not in ("aten", "prims"):
+        return {}
+    parameters = enumerate(torch_private.schema(op).arguments)
+    return {at: each.name for at, each in parameters if re.search("ScalarType|Layout", str(each.real_type))}
+
+
+def _check_named_types(callee: object, node: fx.Node) -> None:
+    """An operator also takes a dtype or a layout by its number, which `_check_plain` would not know for one."""
+    for at, name in _type_parameters(callee).items():
+        given = node.args[at] if at < len(node.args) else node.kwargs.get(name)
+        if not isinstance(given, torch.dtype | torch.layout | None):
+            raise NeedsTrustError(f"does not name the {name} that it gives {callee}")
 
 
 def _check_plain(values: object) -> None:
