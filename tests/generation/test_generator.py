@@ -301,9 +301,11 @@ for recompile in (False, True):
         Generator.load(tmp_path / "other.fw")
 
 
-def test_a_released_archive_writes_what_its_model_did():
-    """The file must never be made anew. It holds a Llama of one layer, for which transformers gave these tokens."""
-    generator = Generator.load(Path(__file__).with_name("version2.fw"))
+@pytest.mark.parametrize("name", ["version2.fw", "version2.pickle"])
+def test_a_released_file_writes_what_its_model_did(name):
+    """The files must never be made anew. Each holds a Llama of one layer, for which transformers gave these tokens."""
+    path = Path(__file__).with_name(name)
+    generator = Generator.load(path) if path.suffix == ".fw" else pickle.loads(path.read_bytes())
     assert generator.generate(torch.tensor([[5, 9, 2]])).tolist() == [[5, 9, 2, 21, 6, 13, 0, 6, 18, 7, 4]]
 
 

@@ -99,3 +99,16 @@ def assert_same(found, expected):
         assert (type(found), type(found.extremes), found.note) == (Encoded, Pair, None)
         found, expected = (found.hidden, found.extremes), (expected.hidden, expected.extremes)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+class Particular(nn.Module):
+    """Its conditions on sizes need floats, a square root, a remainder and a branch at one row."""
+
+    SHAPES = ({0: Dim.AUTO, 1: Dim.AUTO}, {0: 2 * Dim("half", max=64) + 1})
+
+    def forward(self, x, y):
+        side = torch.sym_int(torch.sym_sqrt(x.shape[1]))
+        assert side * side == x.shape[1]
+        assert torch.sym_int(x.shape[1] * 0.3) < 30
+        assert x.shape[0] % 5 != 0
+        return (x + x if x.shape[0] > 1 else x * 2).sum(1), y[1:].view(-1, 2)

@@ -3,17 +3,19 @@
 import pickle
 from pathlib import Path
 
+import pytest
 import torch
-from served_models import Decoder, Listener, Tagger, assert_same, with_known_weights
+from served_models import Decoder, Listener, Particular, Tagger, assert_same, with_known_weights
 
 import fusewright
 
 FOLDER = Path(__file__).parent
 
 
-def test_a_pickle_opens_with_its_state():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_pickle_opens_with_its_state(version):
     """It was made after one call with ones."""
-    program = pickle.loads((FOLDER / "version1_decoder.pickle").read_bytes())
+    program = pickle.loads((FOLDER / f"version{version}_decoder.pickle").read_bytes())
     model, x = with_known_weights(Decoder()), torch.randn(1, 8)
     model(torch.ones(1, 8))
     assert_same(program(x), model(x))
@@ -33,3 +35,13 @@ def test_rounded_weights_of_each_format_open():
     for length in (1, 9):
         tokens = torch.arange(length) * 3
         assert (program(tokens) - model(tokens)).norm() < 0.1 * model(tokens).norm()
+
+
+def test_conditions_on_sizes_keep_their_meaning():
+    program = fusewright.load(FOLDER / "version2_particular.fw")
+    for rows, width, length in [(3, 16, 7), (1, 81, 1), (7, 1, 129)]:
+        call = torch.randn(rows, width), torch.randn(length)
+        assert_same(program(*call), Particular()(*call))
+    for rows, width, length in [(5, 16, 7), (3, 15, 7), (3, 100, 7), (3, 16, 8), (3, 16, 131)]:
+        with pytest.raises(fusewright.FusewrightError, match="but got"):
+            program(torch.randn(rows, width), torch.randn(length))
