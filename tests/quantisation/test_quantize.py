@@ -12,7 +12,7 @@ from torch import nn
 from torch.export import Dim
 
 import fusewright
-from fusewright.capture.export import weights as snapshots
+from fusewright.program import weights as snapshots
 from fusewright.serving.program import instance_of
 
 pytestmark = pytest.mark.usefixtures("without_gradients")

@@ -14,9 +14,9 @@ from torch import nn
 from torch.export import Dim
 
 import fusewright
-from fusewright.capture.export import retrace, weights
+from fusewright.capture.export import enumeration, retrace
+from fusewright.program import weights
 from fusewright.runtime import library
-from fusewright.serving import enumeration
 from fusewright.serving.program import instance_of
 from fusewright.support.trace import ARTIFACTS
 
@@ -222,13 +222,13 @@ def test_compile_stores_no_huge_tensor_that_fusion_removes(monkeypatch):
     def model(x, y):
         return x.sum() + (y[:, None] - y).abs().sum()
 
-    tried, trial = [], enumeration.trial_results
+    tried, trial = [], enumeration._trial_results
 
     def small_trial(model, symbols, state):
         assert max(symbols.values()) < 100
         return tried.append(symbols) or trial(model, symbols, state)
 
-    monkeypatch.setattr(enumeration, "trial_results", small_trial)
+    monkeypatch.setattr(enumeration, "_trial_results", small_trial)
     program = fusewright.compile(model, (torch.ones(3), torch.ones(200_000)), dynamic_shapes=({0: ANY}, {0: ANY}))
     assert tried and "too much memory" in gaps(program)[0]
     assert_same(program(x := torch.ones(0), y := torch.randn(5)), model(x, y))

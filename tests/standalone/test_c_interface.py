@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import Dim
 
 import fusewright
-from fusewright.capture.export import formulas
+from fusewright.program import formulas
 from fusewright.standalone.c_formulas import c_condition
 from fusewright.standalone.linker import RUNTIME, zig_cc
 from fusewright.standalone.platforms import find_platform

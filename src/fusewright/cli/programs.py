@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from fusewright.capture.export import formulas
-from fusewright.capture.export.signature import Signature, Symbols, TensorSlot, made_up
 from fusewright.generation.generator import Generator, holds_generator
+from fusewright.program import formulas
+from fusewright.program.signature import Signature, Symbols, TensorSlot, made_up
 from fusewright.report.profile import duration
 from fusewright.report.wording import counted, size_text
 from fusewright.runtime import threads
-from fusewright.serving.archive import files as archive
+from fusewright.serving import files as archive
 from fusewright.serving.program import Program, instance_of, load
 from fusewright.support.errors import ArgumentError, FusewrightError, KernelIndexError
 from fusewright.targets import find_target

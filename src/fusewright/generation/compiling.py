@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.export import Dim
 
-from fusewright.capture.export.model import Model
-from fusewright.capture.export.signature import Dimension, Signature
-from fusewright.capture.export.size_regions import Region, uncovered
 from fusewright.generation.settings import entries_of
+from fusewright.program.model import Model
+from fusewright.program.regions import Region, uncovered
+from fusewright.program.signature import Dimension, Signature
 from fusewright.serving.instance import plain_inference, tracing
 from fusewright.serving.program import Program, compile_with
 from fusewright.support.errors import ArgumentError, CaptureError, FusewrightError

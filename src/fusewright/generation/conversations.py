@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fusewright.capture.export.signature import TensorSlot
+from fusewright.program.signature import TensorSlot
 from fusewright.serving.instance import Lock
 
 # `[TOKENS, POSITIONS or MASK, row, place]`

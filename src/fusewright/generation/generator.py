@@ -14,7 +14,7 @@ from fusewright.generation.sampling import Processor, Sampler
 from fusewright.generation.settings import Settings, settings_from
 from fusewright.generation.stopping import Criterion, Stopping, length_given_in
 from fusewright.report.report import Report
-from fusewright.serving.archive import files as archive
+from fusewright.serving import files as archive
 from fusewright.serving.instance import plain_inference
 from fusewright.serving.library import build_library
 from fusewright.serving.program import FilePath, Program, check_threads, instance_of, program_in

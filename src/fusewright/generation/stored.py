@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from fusewright.capture.export.signature import Signature, Size, Slot, TensorSlot
 from fusewright.ir.buffer import Strided
+from fusewright.program.signature import Signature, Size, Slot, TensorSlot
 from fusewright.serving.instance import Instance
 
 _COUNTS = ("max_length", "batch_size", "chunk", "vocabulary")

@@ -16,7 +16,7 @@ from fusewright.support import torch_private
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH_FOLDER = torch.__path__[0]
 # Decompositions and `explain` put frames of their own in a stack trace.
-_OWN_FOLDERS = tuple(str(Path(__file__).parents[1] / name) for name in ("capture", "report"))
+_OWN_FOLDERS = tuple(str(Path(__file__).parents[1] / name) for name in ("capture", "program", "report"))
 
 
 def origin_of(node: fx.Node) -> Origin:

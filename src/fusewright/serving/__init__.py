@@ -1,1 +1,1 @@
-"""The static runtime: programs that are captured once, compiled, called without Dynamo, and saved."""
+"""Binds a plan and its weights to CPython: programs that are called without Dynamo, saved and loaded."""

@@ -1,42 +1,29 @@
 """One version of a model, compiled for a region of sizes."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from fusewright import loader, pipeline
-from fusewright.capture.export.model import Model
 from fusewright.capture.export.retrace import Traced
-from fusewright.capture.export.size_regions import Region
 from fusewright.gpu.device.bound import StateTurns, bound_runner, in_turn
 from fusewright.gpu.device.kernels import GpuKernel
 from fusewright.gpu.device.precompiled import precompiled
-from fusewright.host.ir import HostProgram, View, fillable, runs_only_kernels, used_values
+from fusewright.host.ir import View, fillable, runs_only_kernels, used_values
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.pipeline import Compilation
+from fusewright.program.model import Model
+from fusewright.program.plan import VersionPlan
 from fusewright.runtime import library
 from fusewright.runtime.cpython.entries import Form
-from fusewright.runtime.frozen import Freezing, Packing, fold_and_pack
+from fusewright.runtime.frozen import Packing, fold_and_pack
 from fusewright.runtime.interpreter import Watcher
 from fusewright.runtime.threads import fork_safe
 from fusewright.runtime.tuning import Schedules
 from fusewright.targets import AnyTarget
 
 State = Mapping[str, torch.Tensor]
-
-
-@dataclass(frozen=True)
-class VersionPlan:
-    """All that compiling decided, apart from machine code. The fields are those of Traced and Compilation."""
-
-    host: HostProgram
-    freezing: Freezing
-    kernel_names: Sequence[str]
-    region: Region
-    mutated: Sequence[int]
-    names: Mapping[str, str]
 
 
 class CompiledVersion(NamedTuple):

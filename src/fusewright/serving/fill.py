@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from fusewright.capture.export.signature import check_tensor
-from fusewright.capture.export.trees import Tree
 from fusewright.capture.passes.overlap import mutation_overlaps
 from fusewright.ir.algebra.index import evaluate, symbols
 from fusewright.ir.buffer import Opaque, Strided
+from fusewright.program.signature import check_tensor
+from fusewright.program.trees import Tree
 from fusewright.runtime.tensors import dimension_of, has_strides, read_dimension
 from fusewright.serving.executable import Executable
 from fusewright.serving.instance import Instance, plain_inference

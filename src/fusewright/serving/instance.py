@@ -9,15 +9,15 @@ from typing import Any, ClassVar
 
 import torch
 
-from fusewright.capture.export.signature import FixedSlot, Symbols, TensorSlot
-from fusewright.capture.export.weights import laid_out
 from fusewright.capture.passes.overlap import mutation_overlaps
 from fusewright.gpu.device.bound import state_turns
+from fusewright.program.signature import FixedSlot, Symbols, TensorSlot
+from fusewright.program.unfused import run_unfused
+from fusewright.program.weights import laid_out
 from fusewright.runtime.cpython.entries import Form
 from fusewright.runtime.tensors import has_strides
 from fusewright.runtime.threads import fork_safe
 from fusewright.serving.executable import Executable
-from fusewright.serving.last_resort import run_unfused
 from fusewright.serving.versions import Executables
 from fusewright.support import torch_private
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fusewright.serving.enumeration import Enumeration
+from fusewright.capture.export.enumeration import Enumeration
 from fusewright.serving.instance import Instance, plain_inference, tracing
 
 

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 
 from fusewright.capture.export.capture import capture
-from fusewright.capture.export.model import Model
 from fusewright.capture.export.retrace import retrace
-from fusewright.capture.export.weights import laid_out
+from fusewright.program.archive.container import Reader
+from fusewright.program.archive.stored_tensors import as_integers
+from fusewright.program.model import Model
+from fusewright.program.weights import laid_out
 from fusewright.report.collect import report_on
 from fusewright.report.profile import Profile, profile_of
 from fusewright.report.report import Report
 from fusewright.runtime.threads import fork_safe
 from fusewright.runtime.tuning import Schedules
+from fusewright.serving import files as archive
 from fusewright.serving import fill
-from fusewright.serving.archive import files as archive
-from fusewright.serving.archive.container import Reader
-from fusewright.serving.archive.stored_tensors import as_integers
 from fusewright.serving.executable import compilation_of
 from fusewright.serving.instance import Instance, plain_inference, tracing
 from fusewright.serving.library import build_library

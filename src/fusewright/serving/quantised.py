@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.capture.export.model import Model
 from fusewright.capture.export.retrace import Traced, retrace
-from fusewright.capture.export.signature import FixedSlot, Signature, Symbols, TensorSlot, made_up
-from fusewright.capture.export.weights import Weights, laid_out, room_for_codes
 from fusewright.capture.quantise.graphs import decode_in_graph, further_parts, with_rounded_inputs
 from fusewright.capture.quantise.observe import Observer
 from fusewright.capture.quantise.plan import Plan, plan_quantisation
 from fusewright.capture.quantise.rounding import Rounded, Rounder
 from fusewright.capture.quantise.uses import Use, find_uses
+from fusewright.program.model import Case, Model
+from fusewright.program.signature import FixedSlot, Signature, Symbols, TensorSlot, made_up
+from fusewright.program.weights import Weights, laid_out, room_for_codes
 from fusewright.support.errors import ArgumentError, OptionError
 from fusewright.support.options import Quantize
 from fusewright.support.progress import with_progress
@@ -56,8 +56,12 @@ def quantised(
     """
     signature, weights, traced = model.signature, model.weights, retrace(model, model.signature.examples)
     names = dict(enumerate(model.inputs, model.passed))
-    graph_inputs = dict(enumerate(model.graph.graph.find_nodes(op="placeholder"), model.passed - len(signature.slots)))
-    frozen = {at: weights.all_names(name) for at, name in names.items() if at not in traced.mutated}
+    inputs_of = {
+        case: dict(enumerate(case.graph.graph.find_nodes(op="placeholder"), model.passed - len(signature.slots)))
+        for case in model.cases
+    }
+    written = {at for case in model.cases[1:] for at in names if case.aliases.may_be_written(inputs_of[case][at])}
+    frozen = {at: weights.all_names(name) for at, name in names.items() if at not in {*traced.mutated, *written}}
     tables = [at for at, name in names.items() if name in weights.tables]
     plan = plan_quantisation(traced.graph.graph, frozen, quantize, target, range(model.passed), tables)
 
@@ -75,10 +79,11 @@ def quantised(
     rounded = rounder.round_all(rounder.round_group)
     plan = rounded.plan
 
-    decode_in_graph(model.graph.graph, plan, graph_inputs, {at: weights[name] for at, name in names.items()})
-    model.graph.recompile()
-    graph, own_weights = model.graph, _own_weights(weights, names, rounded)
-    model = replace(model, weights=own_weights, make_graph=lambda: graph, rounded=rounded.reports)
+    for case in model.cases:
+        decode_in_graph(case.graph.graph, plan, inputs_of[case], {at: weights[name] for at, name in names.items()})
+        case.graph.recompile()
+    cases = [Case.of(case.graph, case.conditions) for case in model.cases]
+    model = replace(model, weights=_own_weights(weights, names, rounded), cases=cases, rounded=rounded.reports)
     return model, replace(traced, graph=with_rounded_inputs(traced.graph, plan))
 
 

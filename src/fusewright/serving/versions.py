@@ -3,19 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fusewright.capture.export.model import Model
+from fusewright.capture.export.enumeration import Enumeration, gap_at
 from fusewright.capture.export.retrace import Traced
-from fusewright.capture.export.signature import FixedSlot, Symbols
-from fusewright.capture.export.size_regions import Region
 from fusewright.host.ir import CallAten, HostProgram
 from fusewright.ir.buffer import Opaque
 from fusewright.ir.origin import Origin
+from fusewright.program.model import Model
+from fusewright.program.plan import VersionPlan
+from fusewright.program.regions import Region
+from fusewright.program.signature import FixedSlot, Symbols
+from fusewright.program.unfused import run_unfused
 from fusewright.report.report import Fallback
 from fusewright.runtime.frozen import Freezing
 from fusewright.runtime.tuning import Schedules
-from fusewright.serving.enumeration import Enumeration, gap_at
-from fusewright.serving.executable import CompiledVersion, Executable, VersionPlan, compile_version
-from fusewright.serving.last_resort import run_unfused
+from fusewright.serving.executable import CompiledVersion, Executable, compile_version
 from fusewright.support import torch_private
 from fusewright.support.errors import CompileError
 from fusewright.support.trace import Trace

@@ -12,10 +12,10 @@ from typing import Any
 
 import jinja2
 
-from fusewright.capture.export.model import Model
 from fusewright.capture.export.retrace import Traced
 from fusewright.llvm.assemble import object_code
 from fusewright.llvm.builder import module_text
+from fusewright.program.model import Model
 from fusewright.runtime.tuning import Schedules
 from fusewright.standalone import interface, linker
 from fusewright.standalone.platforms import Platform, Variant, find_platform, variants_of
@@ -59,7 +59,7 @@ class Destination:
 
 @dataclass(frozen=True)
 class Source:
-    """What a Program is built from. The fields are as in `serving/enumeration.py` and `serving/versions.py`.
+    """What a Program is built from. The fields are as in `capture/export/enumeration.py` and `serving/versions.py`.
 
     `language_model` has the fields of `fw_language_model`, for a Generator's program.
     """

@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 import torch
 
-from fusewright.capture.export import formulas
-from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Signature, TensorSlot
-from fusewright.capture.export.trees import Tree
 from fusewright.host.ir import HostProgram, View
 from fusewright.ir.algebra.index import Index, Symbolic
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.printer import Printer
+from fusewright.program import formulas
+from fusewright.program.signature import FixedSlot, IntegerSlot, Signature, TensorSlot
+from fusewright.program.trees import Tree
 from fusewright.support.errors import BuildError
 
 Returned: TypeAlias = Strided | Index | bool | float

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from fusewright.capture.export.signature import FixedSlot, Signature, TensorSlot
 from fusewright.host.emit.program import emit_program
 from fusewright.host.emit.records import Record
 from fusewright.host.emit.services import Services, ThreadServices
@@ -29,6 +28,7 @@ from fusewright.llvm.builder import Builder, Function, Variable
 from fusewright.llvm.ssa import F64, I8, I32, I64, PTR, Value
 from fusewright.llvm.target import Target
 from fusewright.lowering.seeds import is_all_seeds
+from fusewright.program.signature import FixedSlot, Signature, TensorSlot
 from fusewright.runtime import tensors
 from fusewright.standalone.interface import Returned, returned_by
 

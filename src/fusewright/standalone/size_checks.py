@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from fusewright.capture.export import formulas
-from fusewright.capture.export.signature import FixedSlot, Signature, SizeRule
-from fusewright.capture.export.size_regions import Region
+from fusewright.program import formulas
+from fusewright.program.regions import Region
+from fusewright.program.signature import FixedSlot, Signature, SizeRule
 from fusewright.standalone.c_formulas import c_condition, c_value
 
 _PLAIN = frozenset(range(ord(" "), ord("~") + 1)) - {*b'"\\?'}

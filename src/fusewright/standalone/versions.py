@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from fusewright import loader, pipeline
-from fusewright.capture.export.model import Model
 from fusewright.capture.export.retrace import Traced
 from fusewright.cpu.gemm.packing import pack, shared_columns
 from fusewright.host.ir import CallAten, Start, used_values
@@ -19,6 +18,7 @@ from fusewright.ir.routines.quantised import QuantisedContraction
 from fusewright.llvm.assemble import object_code
 from fusewright.llvm.builder import module_text
 from fusewright.llvm.target import Target, host_target
+from fusewright.program.model import Model
 from fusewright.runtime import library
 from fusewright.runtime.frozen import Packing, plan_freezing
 from fusewright.runtime.tuning import Schedules

@@ -1,1 +1,1 @@
-"""Capture by `torch.export`, for a `Program`: its signature, its weights and its graph."""
+"""Tracing for a `Program`: of the model's Python by `torch.export`, and of that graph for each version."""

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.capture.export import formulas
 from fusewright.capture.export.comparison import agreement, graph_accepts
-from fusewright.capture.export.model import Model
-from fusewright.capture.export.signature import Signature, Symbols, made_up
-from fusewright.capture.export.size_regions import NO_LIMIT, Region, typical_sizes, uncovered
 from fusewright.capture.export.symbols import Assumption, checked_condition, formula_of
+from fusewright.program import formulas
+from fusewright.program.model import Model
+from fusewright.program.regions import NO_LIMIT, Region, typical_sizes, uncovered
+from fusewright.program.signature import Signature, Symbols, made_up
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
 
@@ -134,7 +134,7 @@ class _Trials:
         self._model, self._source, self._example, self._by_position = model, source, example, by_position
         self._ordinary = next(_outside(model.signature, *([f"{size} == 1"] for size in sizes)), None)
         self._is_fair = functools.cache(self._agrees_at_ordinary_sizes)
-        graphs = (each.graph for each in model.graph.modules() if isinstance(each, fx.GraphModule))
+        graphs = (each.graph for each in model.cases[0].graph.modules() if isinstance(each, fx.GraphModule))
         # A loop might never end on values that its author did not expect.
         self._may_make_up = not any("while_loop" in str(node.target) for graph in graphs for node in graph.nodes)
 
@@ -162,7 +162,7 @@ class _Trials:
             if isinstance(leaf, torch.Tensor) and leaf.numel() and given.numel():
                 leaf.copy_(filler(_tiled(given.detach(), leaf.shape)))
         # What a call wrote into state shows only in the next one.
-        calls = [leaves] * (2 if model.aliases.written else 1)
+        calls = [leaves] * (2 if model.cases[0].aliases.written else 1)
         # Under any mode, as when it is traced, attention leaves its fast path, which rounds in another way.
         with torch.overrides.BaseTorchFunctionMode():
             found = agreement(model, self._source, calls, self._by_position)

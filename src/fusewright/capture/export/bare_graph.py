@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.capture.export.model import note_line
 from fusewright.ir.program import leaves
 from fusewright.lowering.nodes import origin_of
 from fusewright.lowering.rules.experts import TRANSFORMERS_GROUPED_MM, grouped_mm
+from fusewright.program.model import note_line
 from fusewright.support import torch_private
 
 # For each op with subgraphs: the argument that lists the further operands of the subgraphs in some other arguments.

@@ -15,16 +15,16 @@ from fusewright.capture.export.bare_graph import copy_body, with_subgraphs
 from fusewright.capture.export.comparison import check_later_calls
 from fusewright.capture.export.export import ROOT, export, signature_of
 from fusewright.capture.export.failures import capture_error
-from fusewright.capture.export.model import Model
-from fusewright.capture.export.signature import Signature, TensorSlot, slot_for
 from fusewright.capture.export.size_one import with_checked_corners
 from fusewright.capture.export.symbols import assumptions_in, read_slots
-from fusewright.capture.export.trees import Tree, tree_of_spec
-from fusewright.capture.export.weights import Weights, laid_out
 from fusewright.capture.passes.overlap import mutation_overlaps
 from fusewright.capture.passes.quantised_elsewhere import as_plain_aten
 from fusewright.capture.passes.unfold import writes_through_unfold
 from fusewright.capture.passes.unfused import refuse_streams
+from fusewright.program.model import Case, Model
+from fusewright.program.signature import Signature, TensorSlot, slot_for
+from fusewright.program.trees import Tree, tree_of_spec
+from fusewright.program.weights import Weights, laid_out
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
 
@@ -102,7 +102,7 @@ def _model_of(program: ExportedProgram, results: Tree, names: Sequence[str], *, 
     weights, weight_of = _snapshot(program, kinds, borrows)
     graph = _bare_graph(program, arguments, weight_of)
     signature = Signature(parameters, count, slots, dimensions, conditions, results).with_dim_names(dim_names)
-    return Model(signature, weights, lambda: graph)
+    return Model(signature, weights, [Case.of(graph)])
 
 
 def _snapshot(

@@ -5,26 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
 from fusewright.capture.export.attributes import Attributes
 from fusewright.capture.export.export import as_inference
-from fusewright.capture.export.model import Model
-from fusewright.capture.export.signature import TensorSlot
-from fusewright.capture.export.trees import tree_of
+from fusewright.program.interpreter import GraphInterpreter
+from fusewright.program.model import Model
+from fusewright.program.signature import TensorSlot
+from fusewright.program.trees import tree_of
 from fusewright.support.errors import CaptureError
 
 
 def _copies(values: Sequence[Any]) -> list[Any]:
     return [each.detach().clone() if isinstance(each, torch.Tensor) else each for each in values]
-
-
-class _Quiet(fx.Interpreter):
-    """Calling a GraphModule prints a traceback if it fails, and here a failure is only an answer."""
-
-    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        held = super().get_attr(target, args, kwargs)
-        return _Quiet(held).run if isinstance(held, fx.GraphModule) else held
 
 
 def _same_random_numbers() -> contextlib.AbstractContextManager[None]:
@@ -52,32 +44,35 @@ def agreement(model: Model, source: Callable[..., Any], calls: Sequence[Sequence
 
 def graph_accepts(model: Model, leaves: Sequence[Any]) -> bool:
     with as_inference(), _same_random_numbers(), contextlib.suppress(Exception):
-        _Quiet(model.graph).run(*_copies(leaves), *_own_weights(model))
+        GraphInterpreter().run(model.cases[0].graph, *_copies(leaves), *_own_weights(model))
         return True
     return False
 
 
 def _written_arguments(model: Model) -> list[int]:
-    nodes = zip(model.signature.slots, model.graph.graph.find_nodes(op="placeholder"), strict=False)
+    nodes = zip(model.signature.slots, model.cases[0].graph.graph.find_nodes(op="placeholder"), strict=False)
     return [
         at
         for at, (slot, node) in enumerate(nodes)
-        if isinstance(slot, TensorSlot) and model.aliases.may_be_written(node)
+        if isinstance(slot, TensorSlot) and model.cases[0].aliases.may_be_written(node)
     ]
 
 
 def _own_weights(model: Model) -> list[torch.Tensor]:
-    nodes = model.graph.graph.find_nodes(op="placeholder")[len(model.signature.slots) :]
+    nodes = model.cases[0].graph.graph.find_nodes(op="placeholder")[len(model.signature.slots) :]
     # Batch norm writes its buffers without saying so, so only a borrowed parameter is spared its copy.
     spared = model.weights.borrowed - {
-        name for name, node in zip(model.inputs, nodes, strict=True) if model.aliases.may_be_written(node)
+        name for name, node in zip(model.inputs, nodes, strict=True) if model.cases[0].aliases.may_be_written(node)
     }
     return [model.weights[name] if name in spared else model.weights[name].clone() for name in model.inputs]
 
 
 def _gives(model: Model, inputs: Sequence[Any], expected: Sequence[Any]) -> bool:
     try:
-        results = [*_Quiet(model.graph).run(*inputs), *(inputs[at] for at in _written_arguments(model))]
+        results = [
+            *GraphInterpreter().run(model.cases[0].graph, *inputs),
+            *(inputs[at] for at in _written_arguments(model)),
+        ]
         for found, wanted in zip(results, expected, strict=True):
             if not isinstance(wanted, str) or found != wanted:
                 torch.testing.assert_close(found, wanted, equal_nan=True)

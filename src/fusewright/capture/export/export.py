@@ -14,9 +14,9 @@ from torch.fx import traceback as fx_traceback
 from fusewright.capture.export.attributes import Attributes, tensors_in
 from fusewright.capture.export.failures import LIBRARY_FILES, quietly, without_printed_graph
 from fusewright.capture.export.symbols import Assumption, assumptions_of
-from fusewright.capture.export.trees import Tree, tree_of
 from fusewright.capture.tracing.corrections import tracing_as_eager
 from fusewright.gpu.device import streams
+from fusewright.program.trees import Tree, tree_of
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
 

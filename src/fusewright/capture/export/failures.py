@@ -7,6 +7,7 @@ import re
 import threading
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -14,7 +15,8 @@ import torch
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
 
-LIBRARY_FILES = (torch.__path__[0] + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_PACKAGE = Path(__file__).parents[2]
+LIBRARY_FILES = tuple(f"{folder}{os.sep}" for folder in (torch.__path__[0], _PACKAGE / "capture", _PACKAGE / "program"))
 _ADVICE = {
     "data-dependent": "Python control flow depends on a tensor's values. Write it with torch.where or torch.cond",
     "constraints violated": "The model does not allow the sizes in dynamic_shapes. Narrow them, or use Dim.AUTO",

@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from fusewright.capture.export.aliasing import CONVOLUTIONS, PRODUCTS, Aliases, aten, packet_of
 from fusewright.ir.program import leaves
+from fusewright.program.aliasing import CONVOLUTIONS, PRODUCTS, Aliases, aten, packet_of
 from fusewright.support import torch_private
 
 # Whether these copy or return a view depends on sizes, and but for `contiguous`, so do the strides of the result.

@@ -1,24 +1,21 @@
 """Traces a captured graph once more, into the functional ATen graph that the pipeline compiles."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
-from fusewright.capture.export import formulas
 from fusewright.capture.export.export import as_inference
-from fusewright.capture.export.failures import capture_error, quietly
-from fusewright.capture.export.model import Model
-from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Symbols, TensorSlot
-from fusewright.capture.export.size_regions import NO_LIMIT, Region
+from fusewright.capture.export.functionalise import functionalise
 from fusewright.capture.export.symbols import assumptions_in, checked_condition, formula_of
-from fusewright.capture.functional import trace_functional
-from fusewright.capture.passes.effects import remove_tokens
 from fusewright.capture.passes.opaque import hide_quantised_tensors
 from fusewright.lowering.nodes import add_call
-from fusewright.runtime.frozen import Runner
+from fusewright.program import formulas
+from fusewright.program.model import Model
+from fusewright.program.regions import NO_LIMIT, Region
+from fusewright.program.signature import FixedSlot, IntegerSlot, Symbols, TensorSlot
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
 
@@ -89,12 +86,10 @@ def retrace(model: Model, examples: Symbols, fixed: Collection[str] = ()) -> Tra
 
 
 def _trace(model: Model, examples: Symbols, fixed: set[str]) -> Traced:
-    from fusewright.capture.export.guards import spare_guards
-
-    inputs, module = FakeInputs(model, examples, fixed), _with_run_time_inputs(model)
-    spare_guards(module)
+    inputs = FakeInputs(model, examples, fixed)
+    module = _with_run_time_inputs(model, model.case_for(examples).graph)
     with as_inference():
-        graph, mutated = _functional(module, inputs.values, inputs.mode)
+        graph, mutated = functionalise(module, inputs.values, inputs.mode)
     for at in mutated:
         if at >= model.passed and (name := model.inputs[at - model.passed]) in model.weights.overlapping:
             raise CaptureError(f"the model updates {name}, which shares memory with another of its tensors; clone one")
@@ -119,7 +114,7 @@ def _squeezed_sizes(module: fx.GraphModule) -> Iterator[Any]:
     return (torch_private.symbolic_parts(size != 1)[0] for each in assumptions_in(module) for size in each.sizes)
 
 
-def _with_run_time_inputs(model: Model) -> fx.GraphModule:
+def _with_run_time_inputs(model: Model, captured: fx.GraphModule) -> fx.GraphModule:
     graph, signature = fx.Graph(), model.signature
     values: list[Any] = [
         slot.value if isinstance(slot, FixedSlot) else graph.placeholder(_identifier(name))
@@ -128,11 +123,11 @@ def _with_run_time_inputs(model: Model) -> fx.GraphModule:
     for name in signature.derived_symbols:
         graph.placeholder(name)
     values += [graph.placeholder(_identifier(name)) for name in model.inputs]
-    copies = dict(zip(model.graph.graph.find_nodes(op="placeholder"), values, strict=True))
-    graph.output(tuple(graph.graph_copy(model.graph.graph, copies)))  # type: ignore[arg-type]
+    copies = dict(zip(captured.graph.find_nodes(op="placeholder"), values, strict=True))
+    graph.output(tuple(graph.graph_copy(captured.graph, copies)))  # type: ignore[arg-type]
     for node in graph.find_nodes(op="placeholder"):
         node.target = node.name
-    module = fx.GraphModule(model.graph, graph)
+    module = fx.GraphModule(captured, graph)
     # As buffers, its constants would become further inputs.
     for owner in module.modules():
         for name, constant in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
@@ -143,33 +138,6 @@ def _with_run_time_inputs(model: Model) -> fx.GraphModule:
 
 def _identifier(name: str) -> str:
     return "_".join("".join(each if each.isascii() and each.isalnum() else " " for each in f"in {name}").split())
-
-
-def _functional(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> tuple[fx.GraphModule, list[int]]:
-    found: list[tuple[fx.GraphModule, Any]] = []
-
-    def keep(graph: fx.GraphModule, facts: Any, _: bool) -> Runner:
-        found.append((graph, facts))
-        return list  # it is never run
-
-    try:
-        with torch_private.tracing(torch_private.TracingContext(mode)), quietly():
-            trace_functional(module, inputs, keep)
-    except Exception as error:
-        raise capture_error(error) from error
-    ((graph, facts),) = found
-    if facts.tokens:
-        remove_tokens(graph, len(facts.tokens))
-    placeholders = graph.graph.find_nodes(op="placeholder")
-    counts = len(placeholders), len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
-    if counts != (len(inputs), len(module.graph.output_node().args[0])):  # type: ignore[arg-type]
-        raise CaptureError(
-            "the model changes the shape of an argument or buffer in place; "
-            'remove that, or use torch.compile(model, backend="fusewright")'
-        )
-    for node, named in zip(placeholders, module.graph.find_nodes(op="placeholder"), strict=True):
-        node.name = node.target = named.name
-    return graph, [at for at, mutates in enumerate(torch_private.mutates_each_input(facts)) if mutates]
 
 
 def _copy_held_results(module: fx.GraphModule, arguments: int) -> None:

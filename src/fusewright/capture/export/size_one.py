@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fusewright.capture.export import formulas
 from fusewright.capture.export.comparison import agreement
-from fusewright.capture.export.model import Model
-from fusewright.capture.export.signature import Dimension, IntegerSlot, Symbols, TensorSlot
+from fusewright.program import formulas
+from fusewright.program.model import Model
+from fusewright.program.signature import Dimension, IntegerSlot, Symbols, TensorSlot
 
 _AGAINST_ZERO_OR_ONE = re.compile(r"(\w+) (!=|>) ([01])")
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.capture.export import formulas
-from fusewright.capture.export.signature import Dimension, DimNames, FixedSlot, IntegerSlot, Size, Slot, slot_for
-from fusewright.capture.export.trees import Tree
 from fusewright.ir.program import leaves
 from fusewright.lowering.nodes import origin_of
+from fusewright.program import formulas
+from fusewright.program.signature import Dimension, DimNames, FixedSlot, IntegerSlot, Size, Slot, slot_for
+from fusewright.program.trees import Tree
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
 

@@ -29,6 +29,8 @@ def decode_in_graph(graph: fx.Graph, plan: Plan, inputs: Mapping[int, fx.Node], 
     for choice in (each for each in plan.choices if each.format):
         at, dtype, stored = choice.position, choice.use.dtype, inputs[choice.position]
         users = sorted(stored.users, key=order.__getitem__)
+        if not users:  # only the graph for other sizes reads it
+            continue
         # Where it is first needed, so that a run op by op holds few decoded weights at once.
         with graph.inserting_before(users[0]):
             if choice.integers is None:

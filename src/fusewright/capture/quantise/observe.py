@@ -15,6 +15,7 @@ from fusewright.capture.quantise.plan import Choice, operand_key
 from fusewright.capture.quantise.samples import Sampler
 from fusewright.capture.quantise.uses import Operand, Use
 from fusewright.lowering.table import aten
+from fusewright.program.interpreter import GraphInterpreter, Values
 from fusewright.quantisation.balance import Activations
 from fusewright.support.errors import OptionError
 
@@ -24,7 +25,7 @@ _NOISE, _EXAMPLE, _CALIBRATION = "noise", "the example", "the calibration calls"
 _MOST_ITERATIONS = {_NOISE: 0, _EXAMPLE: 256}
 
 # Is given the values of a node that has just run, and of its arguments.
-_Watcher = Callable[[Mapping[fx.Node, Any]], None]
+_Watcher = Callable[[Values], None]
 
 
 class Observer:
@@ -94,7 +95,7 @@ class Observer:
             if source != _NOISE:
                 torch.default_generator.manual_seed(0)
             try:
-                _Run(module, watched, source).run(*inputs)
+                _Run(watched, source).run(module, *inputs)
             except _ModelError as failure:
                 if source == _CALIBRATION:
                     raise failure.error from None
@@ -131,35 +132,24 @@ class _ModelError(Exception):
         self.error = error
 
 
-class _Run(fx.Interpreter):
+class _Run(GraphInterpreter):
     """On noise, every lookup reads rows at random."""
 
-    def __init__(self, module: fx.GraphModule, watched: Mapping[fx.Node, Sequence[_Watcher]], source: str) -> None:
-        super().__init__(module)
-        self._watched, self._source, self.extra_traceback = watched, source, False
+    def __init__(self, watched: Mapping[fx.Node, Sequence[_Watcher]], source: str) -> None:
+        super().__init__(_MOST_ITERATIONS.get(source))
+        self._watched = watched
+        self._source = source
 
-    def run_node(self, n: fx.Node) -> Any:
+    def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         try:
-            self.env[n] = super().run_node(n)
+            if self._source == _NOISE and node.target is aten.embedding.default:
+                args = args[0], torch.randint_like(args[1], len(args[0])), *args[2:]
+            return super().call(node, args, kwargs)
+        except _ModelError:  # from a subgraph
+            raise
         except Exception as error:
             raise _ModelError(error) from error
-        for watch in self._watched.get(n, ()):
-            watch(self.env)
-        return self.env[n]
 
-    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        held = super().get_attr(target, args, kwargs)
-        is_body = self._source in _MOST_ITERATIONS and isinstance(held, fx.GraphModule)
-        return (lambda *operands: _Run(held, {}, self._source).run(*operands)) if is_body else held
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if self._source == _NOISE and target is aten.embedding.default:
-            args = args[0], torch.randint_like(args[1], len(args[0])), *args[2:]
-        if self._source in _MOST_ITERATIONS and getattr(target, "__name__", "") == "while_loop":
-            condition, body, carried, others = args
-            for _ in range(_MOST_ITERATIONS[self._source]):
-                if not condition(*carried, *others):
-                    break
-                carried = body(*carried, *others)
-            return carried
-        return super().call_function(target, args, kwargs)
+    def watch(self, node: fx.Node, values: Values) -> None:
+        for watcher in self._watched.get(node, ()):
+            watcher(values)

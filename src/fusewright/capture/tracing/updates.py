@@ -10,9 +10,8 @@ from torch import fx
 
 from fusewright.ir.program import leaves
 from fusewright.lowering.table import aten
+from fusewright.runtime.custom_ops import OFFSET, auto_functionalized_at_offsets
 from fusewright.support import torch_dispatcher, torch_private
-
-_OFFSET = "_storage_offset"
 
 
 def foreach_in_order(dispatch: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
@@ -69,8 +68,8 @@ def _describe_from_bases(names: Sequence[str], types: Any, arguments: dict[str, 
         views |= {f"_{name}_{at}": each for at, each in enumerate(leaves(arguments[name]))}
     torch_private.describe_updated_views(names, types, arguments, *rest)
     for prefix, view in views.items():
-        if prefix + _OFFSET in arguments:
-            arguments[prefix + _OFFSET] -= torch_private.base_of(view).storage_offset()
+        if prefix + OFFSET in arguments:
+            arguments[prefix + OFFSET] -= torch_private.base_of(view).storage_offset()
 
 
 def place_updated_views(module: fx.GraphModule) -> None:
@@ -78,15 +77,6 @@ def place_updated_views(module: fx.GraphModule) -> None:
     for each in module.modules():
         if isinstance(each, fx.GraphModule):
             for node in each.graph.find_nodes(op="call_function", target=torch_private.functional_custom_op):
-                if any(name.startswith("_") and name.endswith(_OFFSET) for name in node.kwargs):
+                if any(name.startswith("_") and name.endswith(OFFSET) for name in node.kwargs):
                     node.target = auto_functionalized_at_offsets
                     each.recompile()
-
-
-def auto_functionalized_at_offsets(op: Any, **arguments: Any) -> Any:
-    """Runs a custom op on views of copies of its bases, and returns the copies too."""
-    for name, offset in list(arguments.items()):
-        if name.startswith("_") and name.endswith(_OFFSET):
-            base = arguments["_all_bases"][arguments[name.removesuffix(_OFFSET) + "_base_index"]]
-            arguments[name] = offset + base.storage_offset()
-    return torch_private.functional_custom_op(op, **arguments)

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
-from fusewright.capture.export import limits
-from fusewright.serving.archive import seal
-from fusewright.serving.archive.untrusted import NeedsTrustError
+from fusewright.program import limits
+from fusewright.program.archive import seal
+from fusewright.program.archive.untrusted import NeedsTrustError
 from fusewright.support.errors import ArchiveError
 
 FORMAT, VERSION = "fusewright", 2

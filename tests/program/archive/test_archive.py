@@ -14,9 +14,9 @@ from served_models import Decoder, Encoder, assert_same, sentences
 from torch import nn
 
 import fusewright
-from fusewright.serving.archive import files as archive
+from fusewright.serving import files as archive
 
-VERSION_1 = Path(__file__).parents[1] / "version1.fw"
+VERSION_1 = Path(__file__).parents[2] / "serving" / "version1.fw"
 
 
 @pytest.fixture(scope="module")

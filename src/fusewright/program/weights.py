@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from fusewright.capture.export.signature import TensorSlot
+from fusewright.program.signature import TensorSlot
 from fusewright.runtime.frozen import Packing, pack_view, unpack_view
 from fusewright.runtime.pages import storages_side_by_side
 from fusewright.runtime.threads import fork_safe

@@ -24,8 +24,8 @@ from typer.testing import CliRunner
 import fusewright
 from fusewright.cli.main import app
 from fusewright.generation import Generator
-from fusewright.serving.archive import allowed_ops
-from fusewright.serving.archive.operand_checks import check_operands
+from fusewright.program.archive import allowed_ops
+from fusewright.program.archive.operand_checks import check_operands
 
 aten = torch.ops.aten
 X = torch.randn(4, 8)
@@ -258,7 +258,7 @@ def test_no_op_can_move_the_state_that_compiled_code_points_to(tmp_path):
     state = loaded._instance.state["total"]
     before = state.data_ptr(), state.shape
     with pytest.raises(RuntimeError, match="not resizable"):
-        fusewright.serving.last_resort.run_unfused(loaded._instance.model, [torch.ones(99_999)], {"total": state})
+        fusewright.program.unfused.run_unfused(loaded._instance.model, [torch.ones(99_999)], {"total": state})
     assert (state.data_ptr(), state.shape) == before
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fusewright.capture.export import limits
+from fusewright.program import limits
 from fusewright.support import torch_private
 from fusewright.support.errors import ArgumentError
 

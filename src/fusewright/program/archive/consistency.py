@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from fusewright.capture.export import formulas, limits
-from fusewright.capture.export.signature import Dimension, Signature, Size, TensorSlot
-from fusewright.capture.export.trees import Tree
+from fusewright.program import formulas, limits
+from fusewright.program.signature import Dimension, Signature, Size, TensorSlot
+from fusewright.program.trees import Tree
 
 T = TypeVar("T")
 

@@ -5,17 +5,17 @@ from typing import Any
 
 from torch import fx
 
-from fusewright.capture.export.size_regions import Region
-from fusewright.capture.tracing.updates import auto_functionalized_at_offsets
 from fusewright.host import ir as host_ir
 from fusewright.ir.algebra.index import Compound, IndexOp, Polynomial, Symbol, product
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding
+from fusewright.program.archive.graph_json import read_graph, write_graph
+from fusewright.program.archive.value_json import decode, encode
+from fusewright.program.plan import VersionPlan
+from fusewright.program.regions import Region
+from fusewright.runtime.custom_ops import auto_functionalized_at_offsets
 from fusewright.runtime.frozen import Freezing, Packing
-from fusewright.serving.archive.graph_json import read_graph, write_graph
-from fusewright.serving.archive.value_json import decode, encode
-from fusewright.serving.executable import VersionPlan
 
 _RECORDS = [each for each in vars(host_ir).values() if isinstance(each, type) and dataclasses.is_dataclass(each)]
 _RECORDS += [Buffer, Opaque, Strided, Origin, Binding, Freezing, Packing, Region, VersionPlan]

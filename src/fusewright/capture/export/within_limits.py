@@ -5,7 +5,6 @@ ever. This takes the same steps, but looks before each one.
 """
 
 import contextlib
-import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,15 +12,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.capture.export import formulas, limits
 from fusewright.capture.export.export import as_inference
 from fusewright.capture.export.failures import quietly
-from fusewright.capture.export.model import Model
-from fusewright.capture.export.signature import FixedSlot, IntegerSlot, Slot, Symbols
 from fusewright.capture.tracing.corrections import tracing_as_eager
 from fusewright.capture.tracing.recurrent import becomes_a_loop
 from fusewright.lowering.rules.recurrent import GATES
-from fusewright.serving.archive.consistency import check_tensor_size
+from fusewright.program import formulas, limits
+from fusewright.program.archive.consistency import check_tensor_size
+from fusewright.program.interpreter import GraphInterpreter, Values, leave_transforms
+from fusewright.program.model import Model
+from fusewright.program.signature import FixedSlot, IntegerSlot, Slot, Symbols
 from fusewright.support import torch_private
 
 _ARITHMETIC_MODULES = ("_operator", "math", "builtins")
@@ -34,11 +34,15 @@ _COUNTS = {
 _SPLITS = ("split", "split_copy", "unsafe_split", "unbind", "unbind_copy")
 
 
-def try_graph(model: Model) -> None:
+def try_graphs(model: Model) -> None:
     """Raises LimitError. Any other fault is left to tracing, which alone can tell whether it is one."""
+    for case in model.cases:
+        _try_graph(model, case.graph, model.signature.examples)
+
+
+def _try_graph(model: Model, graph: fx.GraphModule, examples: Symbols) -> None:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    graph, examples = model.graph, model.signature.examples
     mode = torch_private.FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
     with (
         contained(),
@@ -49,7 +53,7 @@ def try_graph(model: Model) -> None:
     ):
         try:
             inputs = [_example(slot, examples) for slot in (*model.signature.slots, *model.weights.slots.values())]
-            results = _Trial(graph, mode, itertools.count(1)).run(*inputs)
+            results = _Trial(mode).run(graph, *inputs)
         except _Stopped as stopped:
             raise stopped.error from None
         except Exception:
@@ -74,9 +78,7 @@ def contained() -> Iterator[None]:
         with quietly():
             yield
     finally:
-        # `vmap` is the only transform that a graph can enter.
-        for _ in range(torch_private.transform_depth() - depth):
-            torch_private.traced_functions()["vmap.vmap_decrement_nesting"]()
+        leave_transforms(depth)
         for device, (is_enabled, dtype) in autocasts.items():
             torch.set_autocast_enabled(device, is_enabled)
             torch.set_autocast_dtype(device, dtype)
@@ -96,40 +98,49 @@ class _Stopped(BaseException):
         self.error = error
 
 
-class _Trial(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, mode: Any, steps: Iterator[int]) -> None:
-        super().__init__(module)
-        self._mode, self._steps = mode, steps
+@contextlib.contextmanager
+def _stopping() -> Iterator[None]:
+    try:
+        yield
+    except limits.LimitError as error:
+        raise _Stopped(error) from None
+
+
+class _Trial(GraphInterpreter):
+    def __init__(self, mode: Any) -> None:
+        super().__init__()
+        self._mode = mode
+        self._steps = 0
         self._degrees: dict[fx.Node, int] = {}
 
-    def run_node(self, n: fx.Node) -> Any:
-        try:
-            limits.require(next(self._steps), 2 * limits.NODES, "the number of nodes, with each use of a subgraph")
-            result = super().run_node(n)
-            if n.op != "output":
-                _check_values(result)
-            if isinstance(result, int | torch.SymInt):
-                self._degrees[n] = self._degree(n)
-                limits.require(self._degrees[n], limits.DEGREE, "the degree of a size")
-        except limits.LimitError as error:
-            raise _Stopped(error) from None
-        return result
+    def run(self, module: fx.GraphModule, *inputs: Any) -> Any:
+        with _stopping():
+            self._steps += len(module.graph.nodes)
+            limits.require(self._steps, 2 * limits.NODES, "the number of nodes, with each use of a subgraph")
+            return super().run(module, *inputs)
 
-    def _degree(self, node: fx.Node) -> int:
+    def watch(self, node: fx.Node, values: Values) -> None:
+        _check_values(values[node])
+        if isinstance(values[node], int | torch.SymInt):
+            self._degrees[node] = self._degree(node, values)
+            limits.require(self._degrees[node], limits.DEGREE, "the degree of a size")
+
+    def _degree(self, node: fx.Node, values: Values) -> int:
         """Any integer that is not plain arithmetic, such as a size, will be a symbol in tracing."""
         degrees = [self._degrees.get(each, 0) if isinstance(each, fx.Node) else 0 for each in _leaves(node.args)]
         if not _is_arithmetic(node.target):
             return max([1, *degrees])
         last = node.args[-1]
-        return formulas.degree(node.target, degrees, self.env[last] if isinstance(last, fx.Node) else last)
+        return formulas.degree(node.target, degrees, values[last] if isinstance(last, fx.Node) else last)
 
-    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        held = super().get_attr(target, args, kwargs)
-        if isinstance(held, fx.GraphModule):
-            return lambda *operands: _Trial(held, self._mode, self._steps).run(*operands)
-        return self._mode.from_tensor(held, static_shapes=True) if isinstance(held, torch.Tensor) else held
+    def attribute(self, held: Any) -> Any:
+        if isinstance(held, torch.Tensor):
+            return self._mode.from_tensor(held, static_shapes=True)
+        return super().attribute(held)
 
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Control flow is left to PyTorch, since fake tensors have no values to branch on."""
+        target: Any = node.target
         _check_values([args, kwargs])
         if _is_arithmetic(target):
             if kwargs or any(isinstance(each, Sequence | Mapping) for each in args):

@@ -11,6 +11,7 @@ The second row keeps `load` and `save` from making a stranger's graph the user's
 
 import contextlib
 import io
+import weakref
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,22 +19,26 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
+from fusewright.capture.export.within_limits import contained, try_graphs
 from fusewright.llvm.target import Target
+from fusewright.program.archive import plan_json, seal, stored_model
+from fusewright.program.archive.atomic_file import replacing
+from fusewright.program.archive.consistency import expect
+from fusewright.program.archive.container import GRAPH, Reader, Writer, first_line
+from fusewright.program.model import Model
 from fusewright.runtime.threads import fork_safe
 from fusewright.runtime.tuning import Schedules
-from fusewright.serving.archive import plan_json, seal, stored_model
-from fusewright.serving.archive.atomic_file import replacing
-from fusewright.serving.archive.consistency import expect
-from fusewright.serving.archive.container import Reader, Writer
 from fusewright.serving.executable import CompiledVersion
 from fusewright.serving.instance import tracing
 from fusewright.serving.versions import Executables, build
-from fusewright.support.errors import ArchiveError
+from fusewright.support.errors import ArchiveError, CaptureError, FusewrightError
 from fusewright.support.version import compiler_version
 from fusewright.targets import AnyTarget
 
 _PLAN = "code/plan.json"
 _IS_FOREIGN = "foreign"
+# Those that were loaded or saved before. Checking a graph imports much of PyTorch, which a server may never need.
+_known_to_load: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
 class Loaded(NamedTuple):
@@ -75,7 +80,8 @@ def write(
     model, versions = executables.model, executables.versions
     with zipfile.ZipFile(file, "w") as zipped, fork_safe():
         writer, tag = Writer(zipped), None
-        stored_model.write_model(writer, model)
+        stored_model.write_model(writer, model, None if model in _known_to_load else try_graphs)
+        _known_to_load.add(model)
         for name, data in (attachments or {}).items():
             writer.add_json(name, data)
         # A plan that holds something with no form in JSON is made anew on loading.
@@ -116,8 +122,9 @@ def _load(reader: Reader, target: AnyTarget, *, uses_code: bool, is_trusted: boo
             raise ValueError(f"threads is {threads!r}")
         winners = expect(reader.manifest.get("schedules", {}), dict, "schedules")
     model = stored_model.read_model(reader, is_trusted=is_trusted)
+    _known_to_load.add(model)
     if not uses_code or reader.code_tag != _code_tag(target):
-        with stored_model.compiling(reader, model), tracing.held, fork_safe():
+        with _compiling(reader, model), tracing.held, fork_safe():
             return Loaded(build(model, target, Schedules(winners)), threads)
     stored = reader.read_json(_PLAN)
     with reader.decoding(_PLAN):
@@ -126,6 +133,22 @@ def _load(reader: Reader, target: AnyTarget, *, uses_code: bool, is_trusted: boo
             raise ValueError("it holds no version")
     versions = [CompiledVersion(plan, reader.read(_kernels(number))) for number, plan in enumerate(plans)]
     return Loaded(Executables(model, target, versions, gap, winners), threads)
+
+
+@contextlib.contextmanager
+def _compiling(reader: Reader, model: Model) -> Iterator[None]:
+    """Surrounds the compiling of a model that `reader` gave, so that a fault in its graph is laid to the archive."""
+    with reader.decoding(GRAPH):
+        try_graphs(model)
+    try:
+        with contained():
+            yield
+    except Exception as error:
+        # The advice in a CaptureError is for someone who has the model's source.
+        if isinstance(error, FusewrightError) and not isinstance(error, CaptureError):
+            raise
+        cause = error.__cause__ if isinstance(error, CaptureError) and error.__cause__ else error
+        raise ArchiveError(f"{reader.label} holds a graph that cannot be compiled ({first_line(cause)})") from error
 
 
 def attachment(reader: Reader, name: str) -> Any:

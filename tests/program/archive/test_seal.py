@@ -16,8 +16,8 @@ from helpers import settled_stats
 from torch import nn
 
 import fusewright
-from fusewright.serving.archive import container, seal
-from fusewright.serving.archive import files as archive
+from fusewright.program.archive import container, seal
+from fusewright.serving import files as archive
 
 X = torch.arange(4.0)
 

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.capture.export.model import note_line
-from fusewright.capture.export.signature import FixedSlot, Signature
-from fusewright.capture.export.trees import Tree
-from fusewright.capture.export.weights import Weights
 from fusewright.ir.routines.quantised import INT8, LARGEST_NORM
 from fusewright.lowering.nodes import origin_of
-from fusewright.serving.archive import allowed_ops, operand_checks
-from fusewright.serving.archive.stored_tensors import QUANTISED
+from fusewright.program.archive import allowed_ops, operand_checks
+from fusewright.program.archive.stored_tensors import QUANTISED
+from fusewright.program.model import note_line
+from fusewright.program.signature import FixedSlot, Signature
+from fusewright.program.trees import Tree
+from fusewright.program.weights import Weights
 from fusewright.support import torch_private
 
 # A library's messages mark the places of their numbers with one of these.

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.capture.export import formulas
-from fusewright.capture.export.aliasing import aten, packet_of
 from fusewright.capture.export.export import as_inference
-from fusewright.capture.export.model import Model
 from fusewright.capture.export.retrace import FakeInputs, Traced, in_signature_terms
-from fusewright.capture.export.signature import IntegerSlot, Size, Symbols, TensorSlot, slot_for
-from fusewright.capture.export.size_regions import Region
 from fusewright.capture.export.symbols import formula_of
 from fusewright.ir.program import leaves
+from fusewright.program import formulas
+from fusewright.program.aliasing import aten, packet_of
+from fusewright.program.model import Model
+from fusewright.program.regions import Region
+from fusewright.program.signature import IntegerSlot, Size, Symbols, TensorSlot, slot_for
 from fusewright.support import torch_private
 from fusewright.support.errors import ArgumentError
 

@@ -1,39 +1,33 @@
 """The members of an archive that hold its model: `graph.json` and the shards of weights."""
 
-import contextlib
 import functools
 import math
-import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from fusewright.capture.export.model import Model
-from fusewright.capture.export.signature import TensorSlot
-from fusewright.capture.export.weights import Weights, laid_out, room_for_codes
+from fusewright.program.archive import graph_json, stored_tensors, untrusted
+from fusewright.program.archive.consistency import expect
+from fusewright.program.archive.container import GRAPH, Reader, Writer, json_bytes, parse_json, refusing
+from fusewright.program.model import Case, Model
+from fusewright.program.signature import TensorSlot
+from fusewright.program.weights import Weights, laid_out, room_for_codes
 from fusewright.runtime.threads import fork_safe
-from fusewright.serving.archive import graph_json, stored_tensors, untrusted
-from fusewright.serving.archive.consistency import expect
-from fusewright.serving.archive.container import GRAPH, Reader, Writer, first_line, json_bytes, parse_json, refusing
-from fusewright.serving.archive.trial_run import contained, try_graph
-from fusewright.support.errors import ArchiveError, CaptureError, FusewrightError
+from fusewright.support.errors import ArchiveError
 
 # Weights pass through memory a shard at a time.
 _SHARD_BYTES = 4 << 20
-# Those that were loaded or saved before. Checking a graph imports much of PyTorch, which a server may never need.
-_known_to_load: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
-def write_model(writer: Writer, model: Model) -> None:
-    """Refuses a model that `read_model` or `compiling` would, by putting it through their checks."""
+def write_model(writer: Writer, model: Model, check: Callable[[Model], None] | None) -> None:
+    """With `check`, refuses a model that `read_model` would, and has that check the model as it would be read."""
     with refusing():
         text = json_bytes(graph_json.write_model(model))
         data = parse_json(text)
-        if model not in _known_to_load:
+        if check is not None:
             graph_json.read_weight_slots(data)
             signature = graph_json.read_signature(data, may_import=False)
-            try_graph(Model(signature, model.weights, lambda: graph_json.read_graph(data["graph"])))
-            _known_to_load.add(model)
+            check(Model(signature, model.weights, [Case(lambda: graph_json.read_graph(data["graph"]))]))
     writer.add(GRAPH, text)
     shards = list[str]()
     for shard in _shards(model.weights):
@@ -65,25 +59,7 @@ def read_model(reader: Reader, *, is_trusted: bool) -> Model:
             with fork_safe():
                 untrusted.check_codes(weights)
     make_graph = functools.partial(_read_graph, text, is_trusted=is_trusted)
-    model = Model(signature, weights, make_graph, rounded, specialised, is_trusted)
-    _known_to_load.add(model)
-    return model
-
-
-@contextlib.contextmanager
-def compiling(reader: Reader, model: Model) -> Iterator[None]:
-    """Surrounds the compiling of a model that `reader` gave, so that a fault in its graph is laid to the archive."""
-    with reader.decoding(GRAPH):
-        try_graph(model)
-    try:
-        with contained():
-            yield
-    except Exception as error:
-        # The advice in a CaptureError is for someone who has the model's source.
-        if isinstance(error, FusewrightError) and not isinstance(error, CaptureError):
-            raise
-        cause = error.__cause__ if isinstance(error, CaptureError) and error.__cause__ else error
-        raise ArchiveError(f"{reader.label} holds a graph that cannot be compiled ({first_line(cause)})") from error
+    return Model(signature, weights, [Case(make_graph)], rounded, specialised, is_trusted)
 
 
 def _read_graph(text: bytes, *, is_trusted: bool) -> torch.fx.GraphModule:

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from fusewright.capture.export import formulas
-from fusewright.capture.export.trees import Tree
+from fusewright.program import formulas
+from fusewright.program.trees import Tree
 from fusewright.support import torch_private
 from fusewright.support.errors import ArgumentError
 

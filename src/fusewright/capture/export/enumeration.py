@@ -3,15 +3,21 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from fusewright.capture.export import formulas
-from fusewright.capture.export.model import Model
+import torch
+
+from fusewright.capture.export.empty import has_shapes_of, tensor_bytes, with_only_empty_results, without_empty_values
+from fusewright.capture.export.export import as_inference
 from fusewright.capture.export.retrace import Traced, retrace
-from fusewright.capture.export.signature import Size, Symbols
-from fusewright.capture.export.size_regions import typical_sizes, uncovered
-from fusewright.serving.empty import has_shapes_of, tensor_bytes, with_only_empty_results, without_empty_values
-from fusewright.serving.last_resort import trial_results
+from fusewright.program import formulas
+from fusewright.program.model import Model
+from fusewright.program.regions import typical_sizes, uncovered
+from fusewright.program.signature import Size, Symbols, made_up
+from fusewright.program.unfused import UnfusedRun
+from fusewright.program.weights import laid_out
 from fusewright.support.errors import ArgumentError, CaptureError
 
 # Their number could otherwise double with each symbol.
@@ -70,7 +76,7 @@ class Enumeration:
         if not self._can_try(symbols):
             return None
         model = self._model
-        return trial_results(model, symbols, [model.inputs[at - model.passed] for at in self.state])
+        return _trial_results(model, symbols, [model.inputs[at - model.passed] for at in self.state])
 
     @functools.cached_property
     def _accepts_made_up_data(self) -> bool:
@@ -120,6 +126,21 @@ class Enumeration:
 
     def _note_gap(self, symbols: Symbols, cause: str) -> None:
         self.gap = self.gap or gap_at(self._model, symbols, cause)
+
+
+def _trial_results(model: Model, symbols: Symbols, state_names: Sequence[str]) -> list[Any] | None:
+    """What the graph gives for made-up arguments of these sizes, or None if it refuses them."""
+    weights = model.weights
+    gpus = [each for each in model.devices if each.type == "cuda"]
+    # Zeros are an index into any table and ones are a divisor. A GPU does not survive a bad index.
+    for value in (0,) if gpus else (0, 1):
+        with as_inference(), torch.random.fork_rng(gpus), warnings.catch_warnings(action="ignore"):
+            state = {name: laid_out(weights[name], weights.slots[name]) for name in state_names}
+            # One iteration of a loop gives the same shapes as any number.
+            run = UnfusedRun(model, model.case_for(symbols), state, most_iterations=1)
+            with contextlib.suppress(Exception):
+                return run.results([made_up(slot, symbols, value) for slot in model.signature.slots])
+    return None
 
 
 def gap_at(model: Model, symbols: Symbols, cause: str) -> str:

@@ -7,22 +7,44 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from fusewright.capture.export.aliasing import Aliases
-from fusewright.capture.export.signature import FixedSlot, Signature, Symbols, TensorSlot
-from fusewright.capture.export.weights import Weights
+from fusewright.program import formulas
+from fusewright.program.aliasing import Aliases
+from fusewright.program.signature import FixedSlot, Signature, Symbols, TensorSlot
+from fusewright.program.weights import Weights
 from fusewright.quantisation.summary import WeightReport
 
 
 @dataclass(eq=False)
-class Model:
-    """The graph takes the signature's leaves and then the weights, in order. It returns a flat list.
+class Case:
+    """A graph that the model's own Python gave, for the sizes that meet `conditions`.
 
-    It is as `torch.export` records it, before decomposition, and may write into its inputs.
+    It takes the signature's leaves and then the weights, in order, and returns a flat list. It is as `torch.export`
+    records it, before decomposition, and may write into its inputs.
     """
+
+    make_graph: Callable[[], fx.GraphModule]
+    conditions: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, graph: fx.GraphModule, conditions: Sequence[str] = ()) -> "Case":
+        return cls(lambda: graph, conditions)
+
+    @functools.cached_property
+    def graph(self) -> fx.GraphModule:
+        return self.make_graph()
+
+    @functools.cached_property
+    def aliases(self) -> Aliases:
+        return Aliases(self.graph)
+
+
+@dataclass(eq=False)
+class Model:
+    """The first case is the example's. A model has others only if its Python does otherwise where a size is 0 or 1."""
 
     signature: Signature
     weights: Weights
-    make_graph: Callable[[], fx.GraphModule]
+    cases: Sequence[Case]
     rounded: Sequence[WeightReport] = ()  # what `quantize` made of the weights that it covers
     # Each fixes some symbols, and gets a version of its own that is tried before the general one.
     specialised: Sequence[Symbols] = ()
@@ -33,13 +55,9 @@ class Model:
         """The names of the weights."""
         return list(self.weights.slots)
 
-    @functools.cached_property
-    def graph(self) -> fx.GraphModule:
-        return self.make_graph()
-
-    @functools.cached_property
-    def aliases(self) -> Aliases:
-        return Aliases(self.graph)
+    def case_for(self, symbols: Symbols) -> Case:
+        """The case that serves these sizes, which the signature admits."""
+        return next(case for case in self.cases if all(formulas.evaluate(each, symbols) for each in case.conditions))
 
     @functools.cached_property
     def passed(self) -> int:

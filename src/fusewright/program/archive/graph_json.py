@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.capture.export import limits
-from fusewright.capture.export.model import Model, note_line
-from fusewright.capture.export.signature import Dimension, FixedSlot, IntegerSlot, Signature, Slot, Symbols, TensorSlot
-from fusewright.capture.export.trees import Tree
 from fusewright.lowering.nodes import origin_of
+from fusewright.program import limits
+from fusewright.program.archive.consistency import check_signature, count_leaves, expect
+from fusewright.program.archive.operand_checks import check_operands
+from fusewright.program.archive.stored_tensors import QUANTISED
+from fusewright.program.archive.value_json import decode, encode
+from fusewright.program.model import Model, note_line
+from fusewright.program.signature import Dimension, FixedSlot, IntegerSlot, Signature, Slot, Symbols, TensorSlot
+from fusewright.program.trees import Tree
 from fusewright.quantisation.summary import WeightReport
-from fusewright.serving.archive.consistency import check_signature, count_leaves, expect
-from fusewright.serving.archive.operand_checks import check_operands
-from fusewright.serving.archive.stored_tensors import QUANTISED
-from fusewright.serving.archive.value_json import decode, encode
 from fusewright.support import torch_private
 from fusewright.support.errors import ArchiveError
 
@@ -38,7 +38,7 @@ def write_model(model: Model) -> Json:
         "weights": [{"name": name, **_write_slot(slot)} for name, slot in model.weights.slots.items()],
         "rounded": [dataclasses.asdict(each) for each in model.rounded],
         "specialised": list(model.specialised),
-        "graph": write_graph(model.graph),
+        "graph": write_graph(model.cases[0].graph),
     }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusewright.serving.archive import stored_tensors
+from fusewright.program.archive import stored_tensors
 from fusewright.support import torch_private
 from fusewright.support.errors import ArchiveError
 

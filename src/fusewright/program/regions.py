@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from fusewright.capture.export import formulas
-from fusewright.capture.export.signature import Dimension, Signature, Symbols
+from fusewright.program import formulas
+from fusewright.program.signature import Dimension, Signature, Symbols
 
 NO_LIMIT = 1 << 62
 _TYPICAL_SIZE = 8

@@ -15,8 +15,8 @@ from edited_archives import members, rewritten
 from torch import nn
 
 import fusewright
-from fusewright.serving.archive import atomic_file
-from fusewright.serving.archive import value_json as values
+from fusewright.program.archive import atomic_file
+from fusewright.program.archive import value_json as values
 
 EVERY_DTYPE = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
 # PyTorch cannot copy integers of fewer than 8 bits, and quantised ones have scales.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.serving.archive.allowed_ops import name_of
+from fusewright.program.archive.allowed_ops import name_of
 from fusewright.support import torch_private
 
 # Takes the op's arguments, as attributes with the names in its schema.

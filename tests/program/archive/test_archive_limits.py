@@ -11,8 +11,8 @@ from test_archive import Everything
 from typer.testing import CliRunner
 
 import fusewright
-from fusewright.capture.export import limits
 from fusewright.cli.main import app
+from fusewright.program import limits
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def outcomes(folder):
-    finished = run_python(f"from serving.archive.edited_archives import main; main({str(folder)!r}, 120)")
+    finished = run_python(f"from program.archive.edited_archives import main; main({str(folder)!r}, 120)")
     return json.loads(finished.stdout) | {"printed": finished.stderr}
 
 
