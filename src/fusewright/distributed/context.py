@@ -15,7 +15,8 @@ from fusewright.distributed.attention import attend
 from fusewright.distributed.groups import EXCHANGES, LAYOUTS, ShardingError, check_choice, process_group
 from fusewright.support import torch_private
 
-_HigherOrderOperator, _OpOverload = torch_private.HigherOrderOperator, torch_private.OpOverload
+_HigherOrderOperator = torch_private.HigherOrderOperator
+_OpOverload = torch_private.OpOverload
 _allowing_side_effects = torch_private.allowing_side_effects
 _aten_attention = torch.ops.aten.scaled_dot_product_attention
 _flex_attention = torch.ops.higher_order.flex_attention
@@ -38,8 +39,10 @@ class context_parallel(TorchFunctionMode):
         check_choice("exchange", exchange, EXCHANGES)
         group = process_group(group)
         # Plain values, which Dynamo guards by equality. A new context in every step then recompiles nothing.
-        self._group, self._ranks = group.group_name, dist.get_world_size(group)
-        self._layout, self._exchange = layout, exchange
+        self._group = group.group_name
+        self._ranks = dist.get_world_size(group)
+        self._layout = layout
+        self._exchange = exchange
         self._fast_paths: list[bool] = []
 
     def __enter__(self) -> "context_parallel":
@@ -115,7 +118,8 @@ class context_parallel(TorchFunctionMode):
                 "context_parallel needs MultiheadAttention to be called with need_weights=False, "
                 "and cannot honour key_padding_mask, add_bias_kv or add_zero_attn"
             )
-        inputs, bias = [given["query"], given["key"], given["value"]], given["in_proj_bias"]
+        inputs = [given["query"], given["key"], given["value"]]
+        bias = given["in_proj_bias"]
         separate = [given["q_proj_weight"], given["k_proj_weight"], given["v_proj_weight"]]
         weights = separate if given["use_separate_proj_weight"] else given["in_proj_weight"].chunk(3)
         biases = [None] * 3 if bias is None else bias.chunk(3)

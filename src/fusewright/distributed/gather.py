@@ -12,7 +12,8 @@ from fusewright.distributed.ring import add_all, part_of
 from fusewright.ir.algebra.arith import floor_div
 
 # Positions go outermost, so that the shards of neighbouring ranks join into one tensor.
-_TO_WIRE, _FROM_WIRE = (2, 0, 1, 3), (1, 2, 0, 3)
+_TO_WIRE = (2, 0, 1, 3)
+_FROM_WIRE = (1, 2, 0, 3)
 
 
 class _Span(NamedTuple):
@@ -24,7 +25,8 @@ class _Span(NamedTuple):
 
 
 def _spans(plan: Plan) -> Iterator[_Span]:
-    earlier, later = range(plan.rank), range(plan.rank + 1, plan.ranks)
+    earlier = range(plan.rank)
+    later = range(plan.rank + 1, plan.ranks)
     spans = [_Span(Part.ALL, 0, earlier)]
     if plan.is_halved:
         spans += [_Span(Part.TAIL, 0, later), _Span(Part.TAIL, 1, later)]

@@ -55,7 +55,10 @@ class _Generating:
     """The first block is computed straight into `totals`, where their dtype allows."""
 
     def __init__(self, op: Lowering, plan: Plan, results: list[Buffer], totals: list[Buffer]) -> None:
-        self._op, self._plan, self._results, self._totals = op, plan, results, totals
+        self._op = op
+        self._plan = plan
+        self._results = results
+        self._totals = totals
         self._blocks = itertools.count()
         self._forward, self._backward = (RULES[each] for each in _KERNELS[op.result.device.type])
 
@@ -82,7 +85,8 @@ class _Generating:
         self._op.update(target, lambda at: read(target, at) + read(source, at))
 
     def _apply(self, rule: Callable[..., None], shapes: list[Sequence[Index]], *args: object) -> list[Strided]:
-        op, results = self._op, [self._op.temporary(torch.float32, sizes) for sizes in shapes]
+        op = self._op
+        results = [self._op.temporary(torch.float32, sizes) for sizes in shapes]
         for number, total in enumerate(self._totals):
             if total.dtype == torch.float32:
                 results[number] = total
@@ -112,7 +116,8 @@ class _Generating:
         return self._apply(self._backward, shapes, grad, query, key, value, result, logs, 0.0, is_causal)
 
     def merge(self, total: Sequence[Strided], part: Sequence[Strided]) -> None:
-        (result, logs), (new_result, new_logs) = total, part
+        result, logs = total
+        new_result, new_logs = part
 
         def blended(at: Point) -> Expr:
             old = read(result, at)
@@ -131,7 +136,8 @@ class _Generating:
         self._op.update(result, blended)
 
     def start(self, kind: Kind, sources: Sequence[Strided]) -> Callable[[], list[Strided]]:
-        op, plan = self._op, self._plan
+        op = self._op
+        plan = self._plan
         sent = [row_major(op, x) for x in sources]
         targets = [op.temporary(x.dtype, plan.received_sizes(kind, x.sizes)) for x in sources]
         op.steps.append(starting(plan.collective(kind), sent, targets, op.origin))
@@ -151,6 +157,7 @@ class _Generating:
     @contextlib.contextmanager
     def _loop(self, count: int, index: Symbol | None = None) -> Iterator[None]:
         """The steps that are added meanwhile become its body."""
-        steps, start = self._op.steps, len(self._op.steps)
+        steps = self._op.steps
+        start = len(self._op.steps)
         yield
         steps[start:] = [for_loop(count, steps[start:], self._op.origin, index)]

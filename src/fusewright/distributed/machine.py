@@ -6,7 +6,8 @@ from typing import Any, Protocol, TypeVar
 from fusewright.ir.collective import Kind
 
 T = TypeVar("T")
-HEAD, POSITION = 1, 2
+HEAD = 1
+POSITION = 2
 
 
 class Machine(Protocol[T]):

@@ -30,7 +30,8 @@ def _shift(logs: Tensor) -> Tensor:
 
 class Portable:
     def __init__(self, plan: Plan, results: list[Tensor]) -> None:
-        self._plan, self._results = plan, results
+        self._plan = plan
+        self._results = results
 
     def sizes(self, x: Tensor) -> Sequence[int]:
         return x.shape
@@ -57,7 +58,8 @@ class Portable:
         """Some grouped queries, the keys that they may see, and their scores."""
         height = max(MOST_SCORES // max(query.shape[:3].numel() * key.size(2), 1), 1)
         for first in range(0, query.size(3), height):
-            rows, columns = slice(first, first + height), slice(first + height if is_causal else None)
+            rows = slice(first, first + height)
+            columns = slice(first + height if is_causal else None)
             scores = torch.einsum("bhgqd,bhkd->bhgqk", query[:, :, :, rows], key[:, :, columns]) * self._plan.scale
             if is_causal:
                 scores.masked_fill_(scores.new_ones(scores.shape[3:], dtype=torch.bool).triu_(first + 1), -torch.inf)
@@ -65,7 +67,8 @@ class Portable:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> list[Tensor]:
         query, key, value = _by_group(query, key), _wide(key), _wide(value)
-        result, logs = query.new_empty(*query.shape[:4], value.size(3)), query.new_empty(query.shape[:4])
+        result = query.new_empty(*query.shape[:4], value.size(3))
+        logs = query.new_empty(query.shape[:4])
         for rows, columns, scores in self._strips(query, key, is_causal):
             logs[:, :, :, rows] = scores.logsumexp(-1)
             weights = scores.softmax(-1).masked_fill_(logs[:, :, :, rows, None].isneginf(), 0)
@@ -80,7 +83,8 @@ class Portable:
         grad_query, grad_key, grad_value = map(self.zeros, (query, key, value))
         mean_grad = (grad * result).sum(-1, keepdim=True)
         for rows, columns, scores in self._strips(query, key, is_causal):
-            weights, grads = scores.sub_(_shift(logs[:, :, :, rows, None])).exp_(), grad[:, :, :, rows]
+            weights = scores.sub_(_shift(logs[:, :, :, rows, None])).exp_()
+            grads = grad[:, :, :, rows]
             grad_value[:, :, columns] += torch.einsum("bhgqk,bhgqd->bhkd", weights, grads)
             grad_scores = torch.einsum("bhgqd,bhkd->bhgqk", grads, value[:, :, columns])
             grad_scores.sub_(mean_grad[:, :, :, rows]).mul_(weights).mul_(self._plan.scale)
@@ -89,12 +93,14 @@ class Portable:
         return [grad_query.flatten(1, 2), grad_key, grad_value]
 
     def merge(self, total: Sequence[Tensor], part: Sequence[Tensor]) -> None:
-        (result, logs), (new_result, new_logs) = total, part
+        result, logs = total
+        new_result, new_logs = part
         result.lerp_(new_result, torch.sigmoid(new_logs - logs).masked_fill_(new_logs.isneginf(), 0).unsqueeze(-1))
         logs.copy_(torch.logaddexp(logs, new_logs))
 
     def start(self, kind: Kind, sources: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-        plan, sent = self._plan, [x.contiguous() for x in sources]
+        plan = self._plan
+        sent = [x.contiguous() for x in sources]
         targets = [x.new_empty(plan.received_sizes(kind, x.shape)) for x in sent]
         in_flight = InFlight(plan.collective(kind), sent, targets)
 

@@ -20,14 +20,17 @@ def shard_sequence(tensor: torch.Tensor, dim: int, *, group: Any = None, layout:
     """This rank's part of a tensor that every rank holds whole, as a copy. It involves no communication."""
     check_choice("layout", layout, LAYOUTS)
     group = process_group(group)
-    rank, ranks, length = dist.get_rank(group), dist.get_world_size(group), tensor.size(dim)
+    rank = dist.get_rank(group)
+    ranks = dist.get_world_size(group)
+    length = tensor.size(dim)
     chunks = 2 * ranks if layout == "head_tail" else ranks
     if length % chunks != 0:
         raise ShardingError(
             f"a sequence of length {length} does not divide into the {chunks} chunks that the {layout} layout needs "
             f"on {ranks} ranks: pad it to a multiple of {chunks}"
         )
-    own, size = [rank, chunks - 1 - rank] if layout == "head_tail" else [rank], length // chunks
+    own = [rank, chunks - 1 - rank] if layout == "head_tail" else [rank]
+    size = length // chunks
     return torch.cat([tensor.narrow(dim, chunk * size, size) for chunk in own], dim)
 
 
@@ -35,7 +38,8 @@ def unshard_sequence(tensor: torch.Tensor, dim: int, *, group: Any = None, layou
     """The whole sequence, in order, on every rank. A shard's gradient is the sum of what all ranks pass back."""
     check_choice("layout", layout, LAYOUTS)
     group = process_group(group)
-    ranks, length = dist.get_world_size(group), tensor.size(dim)
+    ranks = dist.get_world_size(group)
+    length = tensor.size(dim)
     dim %= tensor.dim()
     check_no_tangents(tensor)
     if layout == "head_tail" and length % 2 != 0:
@@ -63,7 +67,8 @@ _agreed.register_autograd(lambda _, grad: (grad, None, None))
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, shard: torch.Tensor, ranks: int, group: str) -> Any:
-        context.ranks, context.group = ranks, group
+        context.ranks = ranks
+        context.group = group
         return _collectives.wait_tensor(_collectives.all_gather_into_tensor(shard, ranks, group))
 
     @staticmethod

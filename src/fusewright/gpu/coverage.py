@@ -44,7 +44,8 @@ def check(op: Any, steps: Sequence[Step]) -> None:
         if isinstance(step, Scatter) and step.combine is not None:
             require(step.buffer.dtype in _ATOMICS.get(step.combine, ()), "no atomic instruction combines these values")
         if isinstance(step, Scan):
-            rows, length = hint(arith.points(step.axes)), hint(arith.points(step.reduced))
+            rows = hint(arith.points(step.axes))
+            length = hint(arith.points(step.reduced))
             require(length <= LONGEST_HELD_ROW * max(rows // 8, 1), "ATen shares a long scan among more programs")
 
 
@@ -58,12 +59,16 @@ def terms_per_part(definition: Definition) -> int | None:
     """Cuts a reduction that would leave most of the GPU idle."""
     if isinstance(definition, Ordered):
         return None
-    results, terms = hint(arith.points(definition.axes)), hint(arith.points(definition.reduced))
+    results = hint(arith.points(definition.axes))
+    terms = hint(arith.points(definition.reduced))
     if _adjacent_bytes(definition, definition.axes[-1:]) > _adjacent_bytes(definition, definition.reduced):
-        programs, shortest = -(-results // _COLUMNS_PER_PROGRAM), _SHORTEST_COLUMN_PART
+        programs = -(-results // _COLUMNS_PER_PROGRAM)
+        shortest = _SHORTEST_COLUMN_PART
         is_long = terms > 8 * shortest and results * terms > 4 * LONGEST_HELD_ROW
     else:
-        programs, shortest, is_long = results, _SHORTEST_ROW_PART, terms > 2 * LONGEST_HELD_ROW
+        programs = results
+        shortest = _SHORTEST_ROW_PART
+        is_long = terms > 2 * LONGEST_HELD_ROW
     if not is_long or not 0 < programs < ENOUGH_PROGRAMS:
         return None
     return max(terms * programs // (4 * ENOUGH_PROGRAMS), shortest)

@@ -30,7 +30,8 @@ def check_indices_first(program: LoopProgram, placement: Placement) -> LoopProgr
     """Takes a fused program."""
     steps: list[FusedStep] = list(program.steps)  # type: ignore[arg-type]
     changed = {value for step in steps for value in (step.mutates if isinstance(step, Call) else step.outputs)}
-    given, known = {*program.inputs} - changed, {each.symbol for each in program.bindings}
+    given = {*program.inputs} - changed
+    known = {each.symbol for each in program.bindings}
     checks: list[Kernel] = []
     for at in reversed(range(_first_slow_step(steps), len(steps))):
         if not isinstance(step := steps[at], Kernel | Ordered) or not placement.covers(step.outputs[0].device):
@@ -41,7 +42,8 @@ def check_indices_first(program: LoopProgram, placement: Placement) -> LoopProgr
         if divides or len(own) < len(lookups) or not all(known.issuperset(each.symbols) for each in own):
             break  # the call must wait this long anyway
         if own:
-            checks[:0], steps[at] = own, replace(step, reports_bad_indices=False)
+            checks[:0] = own
+            steps[at] = replace(step, reports_bad_indices=False)
     return with_steps(program, [*checks, *steps])
 
 

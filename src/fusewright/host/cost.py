@@ -34,7 +34,8 @@ def _count(kernel: AnyKernel) -> tuple[Index, _Touches]:
         counts = [_count_stage(kernel.rows, stage) for stage in kernel.stages]
         return sum(flops for flops, _ in counts), [touch for _, touches in counts for touch in touches]
     if isinstance(kernel, ContractionKernel):
-        product_, (flops, touches) = kernel.contraction, _count_stage(kernel.axes, kernel.epilogue)
+        product_ = kernel.contraction
+        flops, touches = _count_stage(kernel.axes, kernel.epilogue)
         rhs = product_.rhs_buffer, product_.rhs_bytes
         touches += [rhs, (product_.lhs.buffer, _view_bytes(product_.image))]
         return flops + 2 * product_.batch * product_.rows * product_.columns * product_.terms, touches

@@ -270,7 +270,8 @@ def returns_only_fresh_static_tensors(program: HostProgram) -> bool:
 
 def fillable(program: HostProgram) -> dict[Buffer, int]:
     """The buffers that only kernels touch and that are, in some shape, exactly one result: with its position."""
-    owner, references = Owners(program), Counter(leaves(program.outputs))
+    owner = Owners(program)
+    references = Counter(leaves(program.outputs))
     views = {each.result: each.source for each in program.walk() if isinstance(each, View)}
     references.update(
         value for each in program.walk() if not isinstance(each, Launch | Control) for value in uses(each)

@@ -102,7 +102,8 @@ def instruction_lines(block: Sequence[Instruction], margin: str = "  ") -> Itera
 def host_text(program: HostProgram) -> str:
     printer = Printer()
     inputs = (printer.declaration(each) if isinstance(each, Buffer) else each.name for each in program.inputs)
-    arena, scratch = _offset_text(program.arena_bytes), printer.index(program.scratch_bytes)
+    arena = _offset_text(program.arena_bytes)
+    scratch = printer.index(program.scratch_bytes)
     entry = indent([*_entry_lines(program), f"# arena: {arena} bytes, and {scratch} of scratch per thread"])
     lines = (line for _, line in instruction_lines(program.instructions))
     return "\n".join(

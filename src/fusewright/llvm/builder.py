@@ -44,7 +44,8 @@ class Variable:
     """A value carried round loops and out of branches. LLVM keeps it in registers."""
 
     def __init__(self, builder: Builder, initial: Value) -> None:
-        self._builder, self.type = builder, initial.type
+        self._builder = builder
+        self.type = initial.type
         self._slot = builder.stack(initial.type, 1)
         self.value = initial
 
@@ -59,7 +60,9 @@ class Variable:
 
 class Builder:
     def __init__(self, target: Target, name: str, parameters: Sequence[Type], result: Type | None) -> None:
-        self.target, self.name, self._result = target, name, result
+        self.target = target
+        self.name = name
+        self._result = result
         self.parameters = [Value(self, type, f"%p{number}") for number, type in enumerate(parameters)]
         self._stack: list[str] = []
         self._lines: list[str] = []
@@ -138,7 +141,8 @@ class Builder:
 
     def overflowing(self, operation: Literal["add", "mul"], left: Value, right: Value) -> tuple[Value, Value]:
         """The wrapped sum or product of two int64 values, and whether it overflowed."""
-        name, pair = f"llvm.s{operation}.with.overflow.i64", "{i64, i1}"
+        name = f"llvm.s{operation}.with.overflow.i64"
+        pair = "{i64, i1}"
         self._declarations.add(f"declare {pair} @{name}(i64, i64)")
         both = self.instruction(I64, f"call {pair} @{name}({left}, {right})").name
         wrapped = self.instruction(I64, f"extractvalue {pair} {both}, 0")
@@ -165,7 +169,8 @@ class Builder:
         """Joins a power-of-two number of equal vectors."""
         if len(parts) == 1:
             return parts[0]
-        low, high = self.concatenate(parts[: len(parts) // 2]), self.concatenate(parts[len(parts) // 2 :])
+        low = self.concatenate(parts[: len(parts) // 2])
+        high = self.concatenate(parts[len(parts) // 2 :])
         return low.shuffle(range(2 * low.type.lanes), high)
 
     # Calls.
@@ -186,7 +191,8 @@ class Builder:
 
     def data(self, data: bytes, alignment: int = CACHE_LINE) -> Value:
         """The address of constant bytes."""
-        name, spelt = f"@text.{hashlib.sha256(data).hexdigest()[:16]}", "".join(f"\\{byte:02X}" for byte in data)
+        name = f"@text.{hashlib.sha256(data).hexdigest()[:16]}"
+        spelt = "".join(f"\\{byte:02X}" for byte in data)
         self._declarations.add(f'{name} = private constant [{len(data)} x i8] c"{spelt}", align {alignment}')
         return Value(self, PTR, name)
 
@@ -254,7 +260,8 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Value, *, rarely: bool = False) -> Iterator[None]:
-        then, done = self._fresh("then"), self._fresh("done")
+        then = self._fresh("then")
+        done = self._fresh("done")
         weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rarely else ""
         self.statement(f"br {condition}, label %{then}, label %{done}{weights}")
         self._start(then)
@@ -266,7 +273,8 @@ class Builder:
     @contextmanager
     def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
         """`do body while condition()`."""
-        body, done = self._fresh("loop"), self._fresh("done")
+        body = self._fresh("loop")
+        done = self._fresh("done")
         self.statement(f"br label %{body}")
         self._start(body)
         yield

@@ -47,7 +47,8 @@ class Library(Mapping[str, int]):
             # The linker never accepts a name again, even after its library has gone.
             self._tracker = builder.link(self._linker, f"fusewright{number}")
         self._addresses = {name: self._tracker[name] for name in names}
-        self.nbytes, self.kernel_count = sum(map(len, objects)), len(names)
+        self.nbytes = sum(map(len, objects))
+        self.kernel_count = len(names)
 
     def __getitem__(self, name: str) -> int:
         return int(self._addresses[name])

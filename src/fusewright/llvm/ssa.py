@@ -60,7 +60,8 @@ class Type:
         return "0x" + struct.pack(">d", number).hex().upper()
 
 
-BOOL, PTR = Type("bool", 1), Type("ptr", 64)
+BOOL = Type("bool", 1)
+PTR = Type("ptr", 64)
 I8, I16, I32, I64 = (Type("int", bits) for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (Type("uint", bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = (Type("float", bits) for bits in (16, 32, 64))
@@ -78,7 +79,9 @@ class Value:
     __slots__ = ("builder", "name", "type")
 
     def __init__(self, builder: Builder, type: Type, name: str) -> None:
-        self.builder, self.type, self.name = builder, type, name
+        self.builder = builder
+        self.type = type
+        self.name = name
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -134,7 +137,8 @@ class Value:
     def __rshift__(self, other: ValueOrNumber) -> Value:
         return self._binary(other, "", "ashr", "lshr")
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __rsub__(self, other: float) -> Value:
         return self.like(other) - self
@@ -179,7 +183,8 @@ class Value:
 
     def to(self, element: Type) -> Value:
         """Converts each lane by value. A float beyond an integer type's range gives an arbitrary one."""
-        source, result = self.type, element.times(self.type.lanes)
+        source = self.type
+        result = element.times(self.type.lanes)
         signed = source.kind == "int"
         if str(source) == str(result):
             return Value(self.builder, result, self.name)

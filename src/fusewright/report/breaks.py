@@ -25,8 +25,10 @@ def collecting_graph_breaks() -> Iterator[list[GraphBreak]]:
     """Those of this thread, each once. The log prints them only if it did before."""
     loggers()  # the first call sets up all of PyTorch's logs anew
     found: list[GraphBreak] = []
-    log, thread = torch_private.graph_break_log, threading.get_ident()
-    level, is_shown = log.level, log.isEnabledFor(logging.DEBUG)
+    log = torch_private.graph_break_log
+    thread = threading.get_ident()
+    level = log.level
+    is_shown = log.isEnabledFor(logging.DEBUG)
 
     def note(record: logging.LogRecord) -> bool:
         if record.thread == thread and (each := _graph_break(record)) not in found:

@@ -35,7 +35,8 @@ def report_on(graphs: Sequence[Compilation]) -> Report:
         timelines.append(timeline := timeline_of(graph.host, numbers))
         launches = Counter(step.kernel for step in timeline.steps)
         for source, binary in zip(sources, _binaries(graph), strict=True):
-            name, text = source.handle.name, source.text
+            name = source.handle.name
+            text = source.text
             ops = tuple(dict.fromkeys(origin.op for origin in source.origins))
             kernels.append(KernelReport(name, text, binary, ops, source.origins, launches[numbers[name]]))
     return Report(

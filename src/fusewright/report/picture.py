@@ -6,13 +6,16 @@ from dataclasses import dataclass
 
 from fusewright.report.timeline import Tenancy, Timeline
 
-_HEIGHT, _EMPTY_HEIGHT = 280, 40
+_HEIGHT = 280
+_EMPTY_HEIGHT = 40
 _LEAST_WIDTH = 720
 _THINNEST_BOX = 2
-_LETTER_WIDTH, _LETTER_HEIGHT = 7, 15
+_LETTER_WIDTH = 7
+_LETTER_HEIGHT = 15
 _LEAST_STEP_WIDTH = 12
 _COLOURS = 6
-_MOST_OFFSET_TICKS, _MOST_STEP_TICKS = 6, 16
+_MOST_OFFSET_TICKS = 6
+_MOST_STEP_TICKS = 16
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ class Box:
     @property
     def name_direction(self) -> str | None:
         """The way in which the name fits, even when the picture is at its narrowest."""
-        length, width = _LETTER_WIDTH * (len(self.tenancy.name) + 1), self.width / 100 * _LEAST_WIDTH
+        length = _LETTER_WIDTH * (len(self.tenancy.name) + 1)
+        width = self.width / 100 * _LEAST_WIDTH
         if width >= length and self.height >= _LETTER_HEIGHT:
             return "across"
         return "down" if self.height >= length and width >= _LETTER_HEIGHT else None
@@ -77,6 +81,7 @@ class Picture:
             colour = colours[each.name] = colours[each.replaces] if each.replaces else next(fresh_colours)
             bottom = self.y(each.offset)
             height = round(max(bottom - self.y(each.offset + each.nbytes), _THINNEST_BOX), 2)
-            x, width = self.x(each.start), self.x(each.stop - each.start)
+            x = self.x(each.start)
+            width = self.x(each.stop - each.start)
             boxes.append(Box(each, x, round(bottom - height, 2), width, height, colour))
         return sorted(boxes, key=lambda box: -box.tenancy.nbytes)

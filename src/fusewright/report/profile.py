@@ -14,7 +14,9 @@ from fusewright.report.wording import places
 from fusewright.runtime import threads
 from fusewright.runtime.interpreter import CallState, Watcher
 
-_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 50, 0.5
+_FEWEST_RUNS = 3
+_MOST_RUNS = 50
+_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,8 @@ class Profile:
                     str(number), Text(row.name), duration(row.seconds), f"{row.share:.1%}", *rates, Text(row.source)
                 )
         others = [row for row in self.rows if not row.origins]
-        seconds, share = sum(row.seconds for row in others), sum(row.share for row in others)
+        seconds = sum(row.seconds for row in others)
+        share = sum(row.share for row in others)
         table.add_row("", "allocations, views and frees", duration(seconds), f"{share:.1%}")
         table.add_row("", "total", duration(self.seconds), style="bold")
         return table
@@ -90,7 +93,8 @@ def duration(seconds: float) -> str:
 def profile_of(program: HostProgram, run: Callable[[Watcher], None]) -> Profile:
     """`run` makes one interpreted call. A kernel's time is its own, without the interpreter's."""
     runs: list[defaultdict[int, float]] = []  # by the id of each instruction, summed over the iterations of loops
-    flops, traffic = Counter[int](), Counter[int]()
+    flops = Counter[int]()
+    traffic = Counter[int]()
     first_run: dict[int, int] = {}  # of each launch, since a branch may differ from one run to the next
 
     def watch(instruction: Instruction, execute: Callable[[], None], call: CallState) -> None:
@@ -110,7 +114,8 @@ def profile_of(program: HostProgram, run: Callable[[Watcher], None]) -> Profile:
         run(watch)
     timed = runs[1:]  # the first warms up
     medians = {key: statistics.median(each[key] for each in timed if key in each) for key in set().union(*timed)}
-    total, rows = sum(medians.values()), []
+    total = sum(medians.values())
+    rows = []
     for instruction in program.walk():
         if (seconds := medians.get(key := id(instruction))) is not None:
             gflops, gbps = (each[key] / seconds / 1e9 for each in (flops, traffic)) if key in flops else (None, None)

@@ -58,6 +58,7 @@ def empty_cache() -> None:
 
 
 def stats() -> dict[str, int]:
-    held, unused = [arena for each in _all.valuerefs() if (arena := each()) is not None], set(idle)
+    held = [arena for each in _all.valuerefs() if (arena := each()) is not None]
+    unused = set(idle)
     in_use = sum(arena.nbytes for arena in held if arena not in unused)
     return {"arenas": len(held), "arena_bytes": sum(arena.nbytes for arena in held), "arena_bytes_in_use": in_use}

@@ -37,7 +37,8 @@ class InFlight:
         targets: Sequence[torch.Tensor],
         splits: Sequence[Sequence[int]] = (),
     ) -> None:
-        self._collective, self._group = collective, find_group(collective.group)
+        self._collective = collective
+        self._group = find_group(collective.group)
         self._claim: str | None = None
         pairs = list(zip(sources or targets, targets, strict=True))
         with self._explaining_failure():
@@ -69,7 +70,8 @@ class InFlight:
             ) from error
 
     def _start(self, source: torch.Tensor, target: torch.Tensor, splits: Sequence[Sequence[int]]) -> Any:
-        group, option = self._group, self._collective.option
+        group = self._group
+        option = self._collective.option
         how: dict[str, Any] = {"group": group, "async_op": True}
         flat = target.view(-1), source.view(-1)
         match self._collective.kind:
@@ -87,13 +89,15 @@ class InFlight:
                 received, sent = map(list, splits)
                 return dist.all_to_all_single(target, source, received, sent, **how)
             case "rotate":
-                received, sent = [0] * group.size(), [0] * group.size()
+                received = [0] * group.size()
+                sent = [0] * group.size()
                 received[group.rank() - 1] = sent[(group.rank() + 1) % group.size()] = source.numel()
                 return dist.all_to_all_single(*flat, received, sent, **how)
 
     def _start_coalesced(self, sources: list[torch.Tensor], targets: list[torch.Tensor]) -> Any:
         """One message for all, as a rank that runs in eager would send."""
-        group, kind = self._group, self._collective.kind
+        group = self._group
+        kind = self._collective.kind
         if kind == "all_gather":
             return group.allgather_into_tensor_coalesced(targets, sources)
         options: Any = (

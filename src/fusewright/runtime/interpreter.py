@@ -56,12 +56,15 @@ class Interpreter:
     """A callable host program. `kernels` gives each kernel's address, and keeps its code loaded."""
 
     def __init__(self, program: HostProgram, kernels: Mapping[str, int], *, trusts_layouts: bool = False) -> None:
-        self.program, self.kernels, self.trusts_layouts = program, kernels, trusts_layouts
+        self.program = program
+        self.kernels = kernels
+        self.trusts_layouts = trusts_layouts
         # Worked out once, because a call must not spend its time on index algebra.
         self.is_flat = not any(isinstance(each, Control) for each in program.instructions)
         self.nbytes = {each.buffer: each.buffer.nbytes for each in program.walk() if isinstance(each, Allocate)}
         self.learns_sizes = not self.is_flat or any(map(learns, program.walk()))
-        scratch, launches = Scratch(program), (each for each in program.walk() if isinstance(each, Launch))
+        scratch = Scratch(program)
+        launches = (each for each in program.walk() if isinstance(each, Launch))
         self.scratch_bytes = scratch.planned_bytes
         self.pitches = {each.kernel.name: scratch.pitch(each.kernel) for each in launches}
         self.uses_arena = self.scratch_bytes != 0 or bool(program.arena_buffers())
@@ -95,7 +98,9 @@ class CallState:
         self._allocations = self._deallocations = self._live_bytes = self._peak_bytes = 0
 
     def run(self, arguments: Sequence[object], watcher: Watcher | None) -> list[Any]:
-        interpreter, program, objects = self._interpreter, self._interpreter.program, self._objects
+        interpreter = self._interpreter
+        program = self._interpreter.program
+        objects = self._objects
         objects.update(zip(program.inputs, arguments, strict=True))
         objects.update(program.constants)
         if program.owns_inputs and isinstance(arguments, list):
@@ -134,7 +139,8 @@ class CallState:
                 case For(count, body, index):
                     for iteration in range(self.size(count)):
                         if index is not None:
-                            self._symbols[index], self._sizes = iteration, {}
+                            self._symbols[index] = iteration
+                            self._sizes = {}
                         yield from self._in_order(body)
                 case While(flag, body):
                     while self.argument(flag):
@@ -233,7 +239,9 @@ class CallState:
         self._views.setdefault(source.buffer, set()).add(instruction.result)
 
     def launch(self, instruction: Launch) -> None:
-        offsets, objects, kernel = self._offsets, self._objects, instruction.kernel
+        offsets = self._offsets
+        objects = self._objects
+        kernel = instruction.kernel
         arena = self._arena.address if self._arena is not None else 0
         words = [
             arena + offsets[buffer] if buffer in offsets else tensors.address_of(objects[buffer], buffer.name)
@@ -241,7 +249,8 @@ class CallState:
         ]
         words += map(self._symbols.__getitem__, instruction.symbols)
         shares = max(min(self._threads, self.size(kernel.work) // WORK_PER_THREAD), 1)
-        scratch, pitch = self._scratch or 0, self.size(self._interpreter.pitches[kernel.name])
+        scratch = self._scratch or 0
+        pitch = self.size(self._interpreter.pitches[kernel.name])
         if self._scratch is None and pitch:
             extra = torch.empty(_fitting(pitch * shares), dtype=torch.uint8, device="cpu")
             scratch = extra.data_ptr()

@@ -10,7 +10,8 @@ import torch
 
 from fusewright.support.errors import AllocationError
 
-_HUGE_PAGE, _CACHE_LINE = 2 << 20, 64
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
 
 
 def reusable_storage(nbytes: int) -> torch.UntypedStorage:
@@ -20,7 +21,8 @@ def reusable_storage(nbytes: int) -> torch.UntypedStorage:
         raise AllocationError(f"can't allocate memory: the call needs a block of {nbytes} bytes") from error
     if sys.platform == "linux" and nbytes >= 2 * _HUGE_PAGE:
         skipped = -storage.data_ptr() % _HUGE_PAGE
-        start, length = storage.data_ptr() + skipped, (nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        start = storage.data_ptr() + skipped
+        length = (nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
         ctypes.pythonapi.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
     return storage
 

@@ -73,7 +73,8 @@ def c_functions(text: str) -> dict[str, int]:
 
 class _TorchThreads(ThreadServices):
     def parallel_for(self, count: Value, body: Value, context: Value) -> None:
-        start, grain = count.builder.integer(0), count.builder.integer(1)
+        start = count.builder.integer(0)
+        grain = count.builder.integer(1)
         count.builder.call("torch_parallel_for", I32, start, count, grain, body, context)
 
     def yield_thread(self, builder: Builder) -> None:
@@ -97,7 +98,8 @@ class _TorchThreads(ThreadServices):
 def profiled(name: Value, is_wanted: Value) -> Iterator[None]:
     """Makes the code inside an event of PyTorch's profiler."""
     builder = name.builder
-    event, null = Record.on_stack(builder, [0]), builder.constant(PTR, 0)
+    event = Record.on_stack(builder, [0])
+    null = builder.constant(PTR, 0)
     with builder.when(is_wanted, rarely=True):
         builder.call("aoti_record_function_start", I32, name, null, null, builder.integer(0), event.pointer)
     yield
@@ -134,7 +136,9 @@ def launch(
     kernel: int, arguments: list[int], scratch: int, scratch_bytes: int, count: int, shares_scratch: bool = False
 ) -> int:
     """Runs a kernel on `count` threads, at least one, without the GIL. Returns its status."""
-    held, work, status = launcher(), max(count, 1) * WORK_PER_THREAD, 0
+    held = launcher()
+    work = max(count, 1) * WORK_PER_THREAD
+    status = 0
     start = time.perf_counter()
     for sign in signs_of_runs(shares_scratch):
         captures = array("q", [kernel, work, scratch_bytes, *arguments, sign * scratch_bytes]).tobytes()

@@ -21,8 +21,10 @@ from fusewright.llvm.link import Library
 from fusewright.llvm.target import Target
 from fusewright.runtime import threads
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
-_SECONDS_PER_TURN, _SECONDS_IN_ALL = 0.002, 0.5
+_FEWEST_ROUNDS = 3
+_MOST_ROUNDS = 15
+_SECONDS_PER_TURN = 0.002
+_SECONDS_IN_ALL = 0.5
 _MOST_CALLS_PER_TURN = 200
 _MOST_COPIES = 64
 
@@ -53,7 +55,8 @@ def _made_up(view: Strided) -> torch.Tensor:
 
 def _operand_sets(kernel: ContractionKernel, nr: int, target: Target) -> list[list[torch.Tensor]]:
     """A model's weights have left the cache by the time that they are used again, so each call gets another copy."""
-    contraction, rhs = kernel.contraction, kernel.contraction.rhs
+    contraction = kernel.contraction
+    rhs = kernel.contraction.rhs
     shared = {view.buffer: _made_up(view) for view in (contraction.lhs, contraction.result)}
     weight = _made_up(rhs)
     if contraction.packed is not None:

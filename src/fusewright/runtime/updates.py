@@ -82,7 +82,8 @@ def _end_epochs(tensors: object) -> None:
 def note_subclasses(weights: Sequence[torch.Tensor]) -> None:
     """Ends the epochs of the tensors inside each subclass that has been updated since it was last noted."""
     for weight in weights:
-        inner, count = torch_private.plain_tensors_in(weight), torch_private.version(weight)
+        inner = torch_private.plain_tensors_in(weight)
+        count = torch_private.version(weight)
         counts = _subclass_counts.setdefault(inner[0].untyped_storage(), {})
         if counts.get(address := torch_private.impl_address(weight)) != count:
             counts[address] = count

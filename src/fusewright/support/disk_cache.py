@@ -83,7 +83,8 @@ def _read(path: Path, key_digest: bytes) -> bytes | None:
         trusted = not hasattr(os, "geteuid") or status.st_uid in (0, os.geteuid())
         if not trusted or not stat.S_ISREG(status.st_mode) or status.st_size > LIMIT_BYTES:
             return None
-        header, content = file.read(_HEADER_BYTES), file.read()
+        header = file.read(_HEADER_BYTES)
+        content = file.read()
     return content if header == _header(key_digest, content) else None
 
 

@@ -60,7 +60,8 @@ def call_below_modes(op: Any, tensors: Sequence[Any], args: Any, kwargs: Any) ->
 @contextlib.contextmanager
 def python_kernels(op: Any, kernels: Mapping[Any, Any]) -> Iterator[None]:
     """Replaces, by dispatch key, all the kernels that tracing runs in place of an operator's own."""
-    original, op.py_kernels = op.py_kernels, dict(kernels)
+    original = op.py_kernels
+    op.py_kernels = dict(kernels)
     op._dispatch_cache.clear()
     try:
         yield

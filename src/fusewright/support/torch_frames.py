@@ -70,7 +70,8 @@ def is_cut_for_ddp() -> bool:
 @contextlib.contextmanager
 def hidden_from_ddp_optimizer() -> Iterator[None]:
     """Has AOTAutograd compile as it does without `DDPOptimizer`, and that conclude that AOTAutograd did not run."""
-    context, counts = torch_private.TracingContext.get(), torch_private.dynamo_counters["aot_autograd"]
+    context = torch_private.TracingContext.get()
+    counts = torch_private.dynamo_counters["aot_autograd"]
     # Each backward would otherwise look itself up in a list that only the other way of compiling fills.
     context.ddp_optimizer_ctx = None
     # Running the piece before on fake tensors has left its sizes from data waiting for a node to define them.
@@ -132,7 +133,8 @@ def is_gathered_by_fsdp(placeholder: Any) -> bool:
 
 def dotted_name(placeholder: Any) -> str:
     """A weight's name in `named_parameters` of the outermost module that the frame reaches it through."""
-    source, parts = getattr(placeholder.meta.get("grapharg"), "source", None), []
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    parts = []
     while (base := getattr(source, "base", None)) is not None:
         if getattr(base, "member", None) in ("_modules", "_parameters", "_buffers"):
             parts.append(str(getattr(source, "index", "")))

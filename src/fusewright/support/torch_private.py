@@ -160,7 +160,8 @@ def replacing(name: str, replacement: Any) -> contextlib.AbstractContextManager[
 @contextlib.contextmanager
 def replacing_item(table: dict[Any, Any], key: Any, value: Any) -> Iterator[None]:
     """Unlike `mock.patch.dict`, this keeps what is registered meanwhile."""
-    original, table[key] = table[key], value
+    original = table[key]
+    table[key] = value
     try:
         yield
     finally:
@@ -306,7 +307,8 @@ def keeping_ops_without_results() -> Iterator[None]:
 
 def swap_attention_fast_path(is_enabled: bool) -> bool:
     """Sets whether `torch.nn` may use its fused transformer ops, in a way that Dynamo traces. Returns the old value."""
-    was_enabled, torch.backends.mha._is_fastpath_enabled = torch.backends.mha._is_fastpath_enabled, is_enabled
+    was_enabled = torch.backends.mha._is_fastpath_enabled
+    torch.backends.mha._is_fastpath_enabled = is_enabled
     return was_enabled
 
 

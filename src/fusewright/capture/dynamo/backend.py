@@ -52,7 +52,8 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., Any]:
-    chosen, target = parse_options(mode, options), find_target()
+    chosen = parse_options(mode, options)
+    target = find_target()
     if chosen.quantize is not None and has_live_parameters(module, example_inputs):
         warnings.warn(
             "quantize leaves parameters as they are if their updates cannot be seen: those that were made under "
@@ -179,7 +180,8 @@ def _through_autograd(
     try:
         with admitting_batched_gradients(report):
             if warm is not None and (entry := warm.find()) is not None:
-                compiled, mutated = _unboxed(_from_entry(entry, report)), entry.mutated
+                compiled = _unboxed(_from_entry(entry, report))
+                mutated = entry.mutated
             else:
                 compiled, mutated = _traced(module, flat, example_inputs, compile_aten, report, is_frozen, warm)
     except OverriddenOperator as error:
@@ -204,7 +206,9 @@ def _traced(
     warm: WarmStart | None,
 ) -> tuple[Callable[..., Any], set[int]]:
     """What runs the graph, and the inputs that it may write."""
-    is_boxed, entry, standalone = isinstance(flat, torch_private.GmWrapper), Entry(), list[Runner]()
+    is_boxed = isinstance(flat, torch_private.GmWrapper)
+    entry = Entry()
+    standalone = list[Runner]()
     is_whole = False
 
     def forward(graph: fx.GraphModule, facts: Any, is_inference: bool) -> Runner:
@@ -218,18 +222,17 @@ def _traced(
         made = compile_aten(graph, True, weights_of(module, example_inputs, graph, writes) if may_freeze else None)
         if same_inputs and _needs_no_wrapper(made, facts, example_inputs):
             standalone.append(made.run)
-        entry.forward, is_whole = made.stored if warm else None, is_inference or bool(standalone)
+        entry.forward = made.stored if warm else None
+        is_whole = is_inference or bool(standalone)
         return made.run
 
     def backward(graph: fx.GraphModule) -> Runner:
         nonlocal is_whole
         stored_graph = warm and autograd_wrappers.stored_graph(graph)
         made = compile_aten(graph, False, None)
-        entry.backward, entry.backward_graph, is_whole = (
-            made.stored if warm else None,
-            stored_graph,
-            made.stored is not None,
-        )
+        entry.backward = made.stored if warm else None
+        entry.backward_graph = stored_graph
+        is_whole = made.stored is not None
         store_if_whole()
         return _as_backward(made.run, lambda: graph, report)
 
@@ -244,7 +247,8 @@ def _traced(
             wrappers = stack.enter_context(autograd_wrappers.recording())
             stack.enter_context(warm.noting_restart())
         compiled = trace_functional(flat, traced_apart(module, example_inputs), forward, backward, is_frozen=is_frozen)
-    entry.wrappers, entry.guards = None if standalone else wrappers, warm.new_guards() if warm else ()
+    entry.wrappers = None if standalone else wrappers
+    entry.guards = warm.new_guards() if warm else ()
     store_if_whole()
     if standalone:
         return standalone[0] if is_boxed else _unboxed(standalone[0]), set()
@@ -253,7 +257,8 @@ def _traced(
 
 def _from_entry(entry: Entry, report: Reporter) -> Runner:
     assert entry.forward is not None
-    forward, graph = entry.forward.load(), entry.backward_graph
+    forward = entry.forward.load()
+    graph = entry.backward_graph
     if entry.wrappers is None:
         return forward
     backward = entry.backward and _as_backward(entry.backward.load(), graph.deserialize, report)

@@ -49,7 +49,8 @@ def _admitting_batches(backward: Callable[..., Any], report: Reporter) -> Callab
         note()
         return _by_sample(functools.partial(once, _Reusable(context)), gradients)
 
-    is_in_transform, is_in_legacy_vmap = torch_private.is_in_transform, torch_private.legacy_vmap_test()
+    is_in_transform = torch_private.is_in_transform
+    is_in_legacy_vmap = torch_private.legacy_vmap_test()
     untraced = torch.compiler.disable(by_sample)
 
     def admitting(context: Any, *gradients: Any) -> Any:
@@ -66,7 +67,8 @@ class _Reusable:
     """A backward's context, whose saved tensors are unpacked once and last for the whole batch."""
 
     def __init__(self, context: Any) -> None:
-        self._context, self.saved_tensors = context, context.saved_tensors
+        self._context = context
+        self.saved_tensors = context.saved_tensors
 
     def maybe_clear_saved_tensors(self) -> None:
         """Autograd itself does so once backward has returned."""

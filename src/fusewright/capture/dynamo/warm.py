@@ -47,7 +47,8 @@ class WarmStart:
     """The entry of one graph."""
 
     def __init__(self, key: bytes) -> None:
-        self._key, self._shape_env = key, torch_private.TracingContext.get().fake_mode.shape_env
+        self._key = key
+        self._shape_env = torch_private.TracingContext.get().fake_mode.shape_env
         self._guards_before = len(self._shape_env.guards)
         _graphs_of_frame.setdefault(self._shape_env, []).append(key)
 

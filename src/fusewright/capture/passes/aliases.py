@@ -15,8 +15,11 @@ from fusewright.lowering.table import aten
 
 def view_inputs_directly(graph: fx.Graph, facts: Any) -> None:
     """`facts` are AOTAutograd's. The graph returns effect tokens, then inputs to write back, then the results."""
-    output, tokens, written_later = graph.output_node(), len(facts.tokens), facts.mutated_inp_runtime_indices
-    inputs, outputs = graph.find_nodes(op="placeholder")[tokens:], list(cast(Any, output.args[0]))
+    output = graph.output_node()
+    tokens = len(facts.tokens)
+    written_later = facts.mutated_inp_runtime_indices
+    inputs = graph.find_nodes(op="placeholder")[tokens:]
+    outputs = list(cast(Any, output.args[0]))
     writes = {node.args[0]: node for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
     for at, result in enumerate(facts.output_info, tokens + len(written_later)):
         if result.output_type.name != "alias_of_input" or facts.input_info[result.base_idx].mutates_metadata:

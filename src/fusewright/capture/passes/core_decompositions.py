@@ -57,7 +57,8 @@ def _batch_norm_with_update(x: torch.Tensor, *parameters: Any) -> Any:
 
 def _weight_norm(direction: torch.Tensor, length: torch.Tensor, dim: int = 0) -> Any:
     """PyTorch's own rewrite takes one norm of a vector, where eager takes one of each element."""
-    wide, others = direction.to(math_type(direction.dtype)), [each for each in range(direction.dim()) if each != dim]
+    wide = direction.to(math_type(direction.dtype))
+    others = [each for each in range(direction.dim()) if each != dim]
     norm = torch.linalg.vector_norm(wide, 2, others, keepdim=True) if others else wide.abs()
     return (wide * (length.reshape(norm.shape) / norm)).to(direction.dtype), norm.reshape(length.shape)
 

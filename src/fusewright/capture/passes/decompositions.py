@@ -76,7 +76,8 @@ def _group_norm_backward(decomposition: Any, grad: torch.Tensor, x: torch.Tensor
 @functools.cache
 def decompositions() -> dict[Any, Any]:
     ops = [getattr(aten, name) for name in _DECOMPOSED.split() if hasattr(aten, name)]
-    pytorchs, group_norm_backward = torch_private.get_decompositions(ops), aten.native_group_norm_backward.default
+    pytorchs = torch_private.get_decompositions(ops)
+    group_norm_backward = aten.native_group_norm_backward.default
     return {
         **unless_eager_refuses(core_decompositions() | pytorchs),
         group_norm_backward: functools.partial(_group_norm_backward, pytorchs[group_norm_backward]),

@@ -8,7 +8,8 @@ from torch import fx
 
 def remove_tokens(module: fx.GraphModule, count: int) -> None:
     """The first `count` inputs and results are tokens."""
-    graph, output = module.graph, module.graph.output_node()
+    graph = module.graph
+    output = module.graph.output_node()
     output.args = (output.args[0][count:],)  # type: ignore[index]
     for node in [each for each in graph.nodes if getattr(each.target, "__name__", "") == "with_effects"]:
         _unwrap(node)
@@ -23,7 +24,9 @@ def remove_tokens(module: fx.GraphModule, count: int) -> None:
 
 
 def _unwrap(node: fx.Node) -> None:
-    graph, (token, op, *args), (_, *examples) = node.graph, node.args, node.meta["val"]
+    graph = node.graph
+    token, op, *args = node.args
+    _, *examples = node.meta["val"]
     is_tuple = len(examples) > 1
     with graph.inserting_before(node):
         call = graph.call_function(op, tuple(args), node.kwargs)  # type: ignore[arg-type]

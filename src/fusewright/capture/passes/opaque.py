@@ -42,7 +42,8 @@ def hide_quantised_tensors(graph: fx.Graph) -> None:
 
 def _pool_without_indices(node: fx.Node) -> None:
     """Tracing asks for indices, as it would of floats. The quantised kernel has none."""
-    node.target, node.meta["val"] = _POOLS[node.target], _HIDDEN
+    node.target = _POOLS[node.target]
+    node.meta["val"] = _HIDDEN
     for part in list(node.users):
         part.replace_all_uses_with(node)
         node.graph.erase_node(part)

@@ -74,8 +74,10 @@ def _unpacked_nibbles(packed: Tensor, block: int, has_halves: bool) -> Tensor:
 
     A byte holds two neighbouring rows, or in a whole block that `has_halves`, a row of each half.
     """
-    rows, depth = packed.shape[0], 2 * packed.shape[1]
-    whole, pieces = rows // block * block, []
+    rows = packed.shape[0]
+    depth = 2 * packed.shape[1]
+    whole = rows // block * block
+    pieces = []
     for part, height, dim in ((packed[:whole], block, 1 if has_halves else 2), (packed[whole:], rows - whole, 2)):
         if len(part):
             pairs = part.view(-1, depth, height // 2).mT

@@ -32,7 +32,8 @@ _SHARPNESS = -0.75
 # Eager finds a pixel in float32, which holds every position and half-position up to here.
 _LONGEST_EXACT_SIDE = 1 << 23
 # Eager has a general kernel, and a vectorised one for small images and for many channels that lie last.
-_SMALL_HEIGHT_PLUS_WIDTH, _FEW_CHANNELS = 128, 3
+_SMALL_HEIGHT_PLUS_WIDTH = 128
+_FEW_CHANNELS = 3
 
 
 def _multiply_add(x: Tensor, factor: Tensor | float, term: float, *, rounds_once: bool) -> Tensor:
@@ -109,7 +110,9 @@ def _linear_kernel_fuses(rank: int, dim: int, *, is_backward: bool, is_vectorise
     That was up to the compiler of the PyTorch wheel, and differs between kernels and between releases.
     """
     # Under this factor, the weight of this pixel at this position shows how the centre was rounded.
-    axis, position, pixel = _Axis(200, 340, 1.7, False, torch.device("cpu")), 54, 32
+    axis = _Axis(200, 340, 1.7, False, torch.device("cpu"))
+    position = 54
+    pixel = 32
 
     def along_dim(own: Any, others: Any) -> list[Any]:
         return [own if each == dim else others for each in range(rank)]
@@ -120,7 +123,8 @@ def _linear_kernel_fuses(rank: int, dim: int, *, is_backward: bool, is_vectorise
         return image.movedim(1, -1).contiguous().movedim(-1, 1) if is_vectorised else image
 
     name = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")[rank - 1]
-    sizes, options = along_dim(axis.after, 2), (False, *along_dim(axis.factor, None))
+    sizes = along_dim(axis.after, 2)
+    options = (False, *along_dim(axis.factor, None))
     with torch_private.disable_current_modes():
         image = impulse(axis.before, pixel)
         if is_backward:
@@ -149,7 +153,8 @@ def _nearest_when_vectorised(axis: _Axis, mode: Mode) -> Tensor:
     """Backward picks these too, whichever kernel ran forward."""
     if mode == "nearest-exact":
         return axis.pixel((axis.positions(torch.float32) + 0.5) * axis.step(torch.float32))
-    positions, scaled = axis.positions(), axis.pixel(axis.positions(torch.float32) * axis.step(torch.float32))
+    positions = axis.positions()
+    scaled = axis.pixel(axis.positions(torch.float32) * axis.step(torch.float32))
     return torch.where(axis.grows(1), positions, torch.where(axis.grows(2), positions >> 1, scaled))
 
 
@@ -160,7 +165,8 @@ def _nearest_in_general(axis: _Axis, mode: Mode, dtype: torch.dtype) -> Tensor:
 
 
 def _linear_taps(axis: _Axis, centres: Tensor) -> list[Tap]:
-    centres, is_unchanged = centres.clamp_min(0), axis.grows(1)
+    centres = centres.clamp_min(0)
+    is_unchanged = axis.grows(1)
     low = axis.pixel(centres)
     share = torch.where(is_unchanged, 0, (centres - low).clamp(0, 1))
     first, second = (torch.where(is_unchanged, axis.positions(), each) for each in (low, axis.inside(low + 1)))
@@ -186,7 +192,8 @@ def _cubic_taps(axis: _Axis, dtype: torch.dtype, *, rounds_once: bool) -> list[T
 
 def _is_channels_last(x: Tensor, axes: Sequence[_Axis]) -> Tensor:
     """Whether it is dense with its channels last. A single pixel or a single channel lies both ways."""
-    at_most, layout = axes[0].at_most, layout_of_result(x)
+    at_most = axes[0].at_most
+    layout = layout_of_result(x)
     lies_last = layout != torch.contiguous_format and x.is_contiguous(memory_format=layout)
     return at_most(math.prod(x.shape[2:]), 1) | at_most(x.size(1), 1) | lies_last
 
@@ -227,7 +234,8 @@ def _forward_taps(axes: Sequence[_Axis], dim: int, mode: Mode, stored: torch.dty
 
 
 def _backward_taps(axes: Sequence[_Axis], dim: int, mode: Mode, grad: Tensor) -> list[Tap]:
-    axis, dtype = axes[dim], math_type(grad.dtype)
+    axis = axes[dim]
+    dtype = math_type(grad.dtype)
     if mode == "linear":
         return _linear_taps(axis, _linear_centres(axes, dim, dtype, _is_channels_last(grad, axes), is_backward=True))
     if mode != "cubic":
@@ -249,7 +257,8 @@ def _blend(x: Tensor, taps: Sequence[list[Tap]], first_dim: int, pixels: Sequenc
     """The weighted sum over the taps of each axis that has no pixels chosen yet, innermost first."""
     if len(pixels) == len(taps):
         return aten._unsafe_index(x, [*[None] * first_dim, *pixels])
-    terms, later = [], len(taps) - len(pixels) - 1
+    terms = []
+    later = len(taps) - len(pixels) - 1
     for at, weight in taps[len(pixels)]:
         term = _blend(x, taps, first_dim, [*pixels, _along(at, later)])
         terms.append(term if weight is None else term * _along(weight, x.dim() - first_dim - len(pixels) - 1))
@@ -266,7 +275,8 @@ def _blends_rows_first(x: Tensor, axes: Sequence[_Axis], mode: Mode) -> bool:
 
 def _axes(mode: Mode, x: Tensor, before: Sequence[Any], after: Sequence[Any], options: Sequence[Any]) -> list[_Axis]:
     """`options` are an op's last arguments. There are no axes if the op is left to ATen."""
-    is_nearest, known = mode.startswith("nearest"), torch_private.statically_known_true
+    is_nearest = mode.startswith("nearest")
+    known = torch_private.statically_known_true
     aligns_corners, *factors = (False, *options) if is_nearest else options
     # Eager resizes bytes in fixed-point arithmetic, and refuses other integers and empty images.
     if x.dtype not in _FLOATS and not (is_nearest and x.dtype == torch.uint8):

@@ -33,7 +33,8 @@ def save_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, result
     placeholders = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     for node in output.args[0][results:]:
         if node in images and node.name in placeholders and _gains(node.meta["val"]):
-            users, layout = list(node.users), _CHANNELS_LAST[node.meta["val"].dim()]
+            users = list(node.users)
+            layout = _CHANNELS_LAST[node.meta["val"].dim()]
             saved = add_call(aten.clone.default, (node,), {"memory_format": layout}, before=node.next, meta=node.meta)
             output.replace_input_with(node, saved)
             _restore_for(users, node, saved, before=saved.next)
@@ -46,7 +47,8 @@ def save_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, result
 
 
 def _restore_for(users: list[fx.Node], old: fx.Node, saved: fx.Node, *, before: fx.Node) -> None:
-    meta, layout = {**old.meta, STAYS_CHANNELS_LAST: True}, {"memory_format": torch.contiguous_format}
+    meta = {**old.meta, STAYS_CHANNELS_LAST: True}
+    layout = {"memory_format": torch.contiguous_format}
     restored = add_call(aten.clone.default, (saved,), layout, before=before, meta=meta)
     for user in users:
         user.replace_input_with(old, restored)
@@ -55,7 +57,8 @@ def _restore_for(users: list[fx.Node], old: fx.Node, saved: fx.Node, *, before: 
 def _gains(example: object) -> bool:
     if not isinstance(example, torch.Tensor) or example.dim() not in _CHANNELS_LAST or example.dtype not in _DTYPES:
         return False
-    channels, has_pixels = example.shape[1], any(not isinstance(side, int) or side > 1 for side in example.shape[2:])
+    channels = example.shape[1]
+    has_pixels = any(not isinstance(side, int) or side > 1 for side in example.shape[2:])
     is_wide = isinstance(channels, int) and channels >= _FEWEST_CHANNELS
     return is_wide and has_pixels and example.is_cpu and example.is_contiguous()
 

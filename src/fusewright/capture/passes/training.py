@@ -46,7 +46,8 @@ def _nll_loss_backward(
     total_weight: torch.Tensor,
 ) -> torch.Tensor:
     """Compares each class with the label instead of scattering, and so fuses with the gradient of the softmax."""
-    class_dim, wide = min(scores.dim() - 1, 1), math_type(scores.dtype)
+    class_dim = min(scores.dim() - 1, 1)
+    wide = math_type(scores.dtype)
     counts = target.long() != ignored
     labels = torch.where(counts, target, 0)
     slope = -grad.to(wide) / total_weight if reduction == _MEAN else -grad.to(wide)

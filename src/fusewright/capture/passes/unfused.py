@@ -124,7 +124,8 @@ def _subclasses(base: Any) -> Iterator[Any]:
 
 def _applies_own_jvp() -> bool:
     """Whether Dynamo has traced into the forward of an `autograd.Function` with a `jvp`, which it then ignores."""
-    traced, function = torch_frames.traced_code(), torch.autograd.Function
+    traced = torch_frames.traced_code()
+    function = torch.autograd.Function
     forwards = (each.forward for each in _subclasses(function) if each.jvp is not function.jvp)
     # The first is the frame's own code. A forward that eager has called is already within its `apply`.
     return any(getattr(forward, "__code__", None) in traced[1:] for forward in forwards)

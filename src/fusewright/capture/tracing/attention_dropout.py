@@ -30,10 +30,8 @@ def _attention(
 ) -> Any:
     is_plain = 0 < dropout_p < 1 and not (is_causal and attn_mask is not None) and not torch_private.is_in_transform()
     if not (is_plain and _has_kernel(query, key, value, attn_mask, enable_gqa)):
-        arguments, options = (
-            (query, key, value, attn_mask, dropout_p, is_causal),
-            {"scale": scale, "enable_gqa": enable_gqa},
-        )
+        arguments = (query, key, value, attn_mask, dropout_p, is_causal)
+        options = {"scale": scale, "enable_gqa": enable_gqa}
         return torch_dispatcher.call_composite(aten.scaled_dot_product_attention.default, *arguments, **options)
     if attn_mask is not None:
         if attn_mask.dtype == torch.bool:

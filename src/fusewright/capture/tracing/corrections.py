@@ -73,7 +73,8 @@ def tracing_as_eager() -> Iterator[None]:
 
 def _correcting_functionalisation() -> contextlib.AbstractContextManager[object]:
     """Each op of forward and of backward passes here, before any decomposition."""
-    original, overrides = torch_private.FunctionalTensorMode.__torch_dispatch__, find_overrides()
+    original = torch_private.FunctionalTensorMode.__torch_dispatch__
+    overrides = find_overrides()
 
     def corrected(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def dispatch(op: Any, args: Any, kwargs: Any) -> Any:

@@ -134,7 +134,9 @@ def zero_padded_positions(module: fx.GraphModule) -> None:
     if first_unclear_layer(module) is not None:
         return
     for node, layer, encoder, _ in list(_padded_layer_calls(module)):
-        graph, x, padding = node.graph, node.args[0], node.args[-2]
+        graph = node.graph
+        x = node.args[0]
+        padding = node.args[-2]
         if layer is encoder.layers[0]:
             with graph.inserting_before(node):
                 node.update_arg(0, _call_without_padding(x, padding, like=node))

@@ -49,7 +49,8 @@ def find_overrides() -> Overrides:
 @functools.lru_cache(1)
 def _overrides(_: object) -> Overrides:
     """It takes some 50 ms, so the answer is kept until its argument changes."""
-    names, affect_tracing = set(), False
+    names = set()
+    affect_tracing = False
     for operator in torch_dispatcher.operator_names():
         description = torch_private.describe_kernels(operator)
         if "(inactive)" not in description and ".py:" not in description and "[ boxed ]" not in description:

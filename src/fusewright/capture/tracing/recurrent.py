@@ -15,7 +15,8 @@ from fusewright.support import torch_dispatcher, torch_private
 
 @contextlib.contextmanager
 def recurrent_layers_as_loops() -> Iterator[None]:
-    keys, table = torch_private.DispatchKey, torch_private.decomposition_table
+    keys = torch_private.DispatchKey
+    table = torch_private.decomposition_table
     with contextlib.ExitStack() as stack:
         for cell in GATES:
             op = getattr(aten, cell).input
@@ -51,7 +52,8 @@ def _layers(
         return unrolled(x, hx, params, has_biases, num_layers, dropout, train, bidirectional, batch_first)
     directions = 1 + bidirectional
     count = len(params) // (num_layers * directions)
-    x, last = x.transpose(0, 1) if batch_first else x, []
+    x = x.transpose(0, 1) if batch_first else x
+    last = []
     for layer in range(num_layers):
         own = range(layer * directions, (layer + 1) * directions)
         input_weights, hidden_weights, *others = ([params[at * count + kind] for at in own] for kind in range(count))

@@ -14,7 +14,8 @@ def applies(x: Value) -> bool:
 
 def _by_register(function: Callable[..., Value], *operands: Value) -> Value:
     """Narrow vectors and scalars fill a register too, so that every lane count gives the same answers."""
-    builder, lanes = operands[0].builder, operands[0].type.lanes
+    builder = operands[0].builder
+    lanes = operands[0].type.lanes
     if lanes == _LANES:
         return function(*operands)
     if lanes == 1:
@@ -27,7 +28,8 @@ def _by_register(function: Callable[..., Value], *operands: Value) -> Value:
 
 
 def _unmasked(name: str, *operands: Value, control: int | None = None) -> Value:
-    builder, type = operands[0].builder, F32.times(_LANES)
+    builder = operands[0].builder
+    type = F32.times(_LANES)
     rest = [] if control is None else [builder.constant(I32, control)]
     rest += [builder.constant(type, 0), builder.constant(I16, -1), builder.constant(I32, _CURRENT_ROUNDING)]
     callee = f"llvm.x86.avx512.mask.{name}.ps.512"
@@ -61,7 +63,8 @@ def past_nearest(x: Value, fraction_bits: int) -> Value:
 
 def look_up(table: Sequence[float], index: Value) -> Value:
     """Picks from 16 or 32 constants by the index's low bits."""
-    builder, type = index.builder, F32.times(_LANES)
+    builder = index.builder
+    type = F32.times(_LANES)
     low = builder.vector(F32, table[:_LANES])
     if len(table) == _LANES:
         return _by_register(lambda i: builder.call("llvm.x86.avx512.permvar.sf.512", type, low, i), index)

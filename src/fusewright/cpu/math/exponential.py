@@ -53,7 +53,8 @@ def _exp_in_two_steps(r: Value, above_lowest: Value, exponent: int = 0) -> Value
     The whole power of two may not be a normal float, but its halves are. At the lowest they read as zero, so exp(-inf),
     which every masked softmax takes, needs no underflow. That is three times slower.
     """
-    half, lowest = above_lowest >> 1, _exponent_range(r)[0]
+    half = above_lowest >> 1
+    lowest = _exponent_range(r)[0]
     scaled = _scaled_exp_near_zero(r, coefficients.EXP, lowest + 2 * exponent_bias(r) + exponent)
     return scaled * power_of_two(above_lowest - half) * power_of_two(half)
 

@@ -26,7 +26,8 @@ def _tanh_by_table(magnitude: Value) -> Value:
     fma = magnitude.builder.fma
     magnitude = at_most(magnitude, (len(coefficients.TANH_TABLE) - 1) * _TANH_STEP)
     steps, index = nearest_multiple(magnitude, 1 / _TANH_STEP)
-    entry, d = avx512.look_up(coefficients.TANH_TABLE, index), fma(steps, -_TANH_STEP, magnitude)
+    entry = avx512.look_up(coefficients.TANH_TABLE, index)
+    d = fma(steps, -_TANH_STEP, magnitude)
     g = polynomial(normal_square(d), (1, *coefficients.TANH_STEP[32]))
     return fma(entry, g, d) / fma(entry, d, g)
 
@@ -52,12 +53,14 @@ def cosh(x: Value) -> Value:
 
 def _log1p_or_log_twice(argument: Value, x: Value) -> Value:
     """log1p(argument), but log(2 x) where x is so large that the argument may have overflowed."""
-    select, large = x.builder.select, x > _DWARFS_ONE
+    select = x.builder.select
+    large = x > _DWARFS_ONE
     return log1p(select(large, x, argument)) + select(large, x.like(LN2), 0)
 
 
 def asinh(x: Value) -> Value:
-    magnitude, root = absolute(x), x.builder.intrinsic("sqrt", x.builder.fma(x, x, 1))
+    magnitude = absolute(x)
+    root = x.builder.intrinsic("sqrt", x.builder.fma(x, x, 1))
     argument = x.builder.fma(magnitude, magnitude / (root + 1), magnitude)
     return copysign(_log1p_or_log_twice(argument, magnitude), x)
 

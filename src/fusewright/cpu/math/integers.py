@@ -59,7 +59,8 @@ def remainder(x: Value, y: Value) -> Value:
 def power(base: Value, exponent: Value) -> Value:
     """A negative exponent gives the true result truncated, which is zero unless the base is 1 or -1."""
     builder = base.builder
-    result, square = builder.variable(base.like(1)), builder.variable(base)
+    result = builder.variable(base.like(1))
+    square = builder.variable(base)
     remaining = builder.variable(_unsigned(builder.select(exponent < 0, exponent & 1, exponent)))
     with builder.repeat(lambda: builder.any(remaining.value.ne(0))):
         result.value = builder.select((remaining.value & 1).ne(0), result.value * square.value, result.value)

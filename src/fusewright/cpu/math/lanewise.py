@@ -7,7 +7,8 @@ from fusewright.llvm.ssa import Value
 
 def each_lane(function: Callable[..., Value], *operands: Value) -> Value:
     """Applies a scalar function in a loop, so that the code does not grow with the lane count."""
-    builder, type = operands[0].builder, operands[0].type
+    builder = operands[0].builder
+    type = operands[0].type
     if type.lanes == 1:
         return function(*operands)
     slots = [builder.stack(type, 1) for _ in operands]
@@ -21,7 +22,8 @@ def each_lane(function: Callable[..., Value], *operands: Value) -> Value:
 
 def libm(name: str, *operands: Value) -> Value:
     """Calls the C library's `name`, or its float32 form."""
-    builder, element = operands[0].builder, operands[0].type.element
+    builder = operands[0].builder
+    element = operands[0].type.element
     symbol = f"{name}f" if element.bits == 32 else name
     return each_lane(lambda *scalars: builder.call(symbol, element, *scalars), *operands)
 

@@ -23,7 +23,8 @@ from fusewright.llvm.ssa import F32, F64, I32, Value
 
 def _split(x: Value) -> tuple[Value, Value, Value]:
     """e, f and a small tail with log(x) = e ln(2) + f + tail, for a positive finite x."""
-    builder, width = x.builder, mantissa_bits(x)
+    builder = x.builder
+    width = mantissa_bits(x)
     subnormal = x < 2.0 ** (1 - exponent_bias(x))
     bits = bits_of(builder.select(subnormal, x * 2.0**width, x))
     exponent = (bits - bits_of(x.like(math.sqrt(0.5)))) >> width
@@ -44,7 +45,8 @@ def _with_special_values(x: Value, result: Value) -> Value:
 
 def _log_by_table(x: Value) -> Value:
     """Special values need no care: they come out of the exponent and mantissa instructions."""
-    builder, mantissa = x.builder, avx512.mantissa(x)
+    builder = x.builder
+    mantissa = avx512.mantissa(x)
     steps = len(coefficients.LOG_TABLE) - 1
     _, index = nearest_multiple(mantissa, steps, offset=-steps)
     r = builder.fma(mantissa, avx512.look_up(coefficients.LOG_RECIPROCALS, index), -1)
@@ -79,7 +81,8 @@ def log10(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    builder, total = x.builder, x + 1
+    builder = x.builder
+    total = x + 1
     rough = log(total)
     corrected = rough + (x - (total - 1)) / total  # by what the sum rounded away
     return builder.select(total.eq(1), x, builder.select(absolute(rough) < math.inf, corrected, rough))
@@ -88,10 +91,12 @@ def log1p(x: Value) -> Value:
 def power(x: Value, y: Value) -> Value:
     if not is_single(x):
         return libm("pow", x, y)
-    builder, base = x.builder, absolute(x)
+    builder = x.builder
+    base = absolute(x)
     # The exponential magnifies the logarithm's error, so both are taken in float64.
     result = exp(y.to(F64) * log(base.to(F64))).to(F32)
     result = builder.select(y.eq(0) | x.eq(1) | (base.eq(1) & y.eq(y)), 1, result)
-    whole, even = round_to_even(y).eq(y), round_to_even(y * 0.5).eq(y * 0.5)
+    whole = round_to_even(y).eq(y)
+    even = round_to_even(y * 0.5).eq(y * 0.5)
     result = builder.select(whole & ~even, copysign(result, x), result)
     return builder.select((x < 0) & (x > -math.inf) & ~whole, math.nan, result)

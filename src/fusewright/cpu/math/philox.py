@@ -3,7 +3,8 @@
 from fusewright.llvm.ssa import I64, U64, Value
 
 _ROUNDS = 10
-_MULTIPLIER, _KEY_STEP = 0xD256D193, 0x9E3779B9
+_MULTIPLIER = 0xD256D193
+_KEY_STEP = 0x9E3779B9
 _LOW_WORD = 0xFFFFFFFF
 
 
@@ -12,9 +13,12 @@ def random_bits(seed: Value, counter: Value) -> Value:
 
     Words stay in 64-bit lanes, whose upper halves are ignored, because that is where vector units multiply them.
     """
-    key, counter = seed.to(U64), counter.to(U64)
+    key = seed.to(U64)
+    counter = counter.to(U64)
     first, second = counter, (counter >> 32) + (key >> 32)
     for _ in range(_ROUNDS):
         product = (first & _LOW_WORD) * _MULTIPLIER
-        first, second, key = (product >> 32) ^ key ^ second, product, key + _KEY_STEP
+        first = (product >> 32) ^ key ^ second
+        second = product
+        key = key + _KEY_STEP
     return ((first & _LOW_WORD) | (second << 32)).to(I64)

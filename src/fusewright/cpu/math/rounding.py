@@ -15,7 +15,8 @@ def _has_instruction(x: Value) -> bool:
 def round_to_even(x: Value) -> Value:
     if _has_instruction(x):
         return x.builder.intrinsic("roundeven", x)
-    magnitude, whole = absolute(x), 2.0 ** mantissa_bits(x)
+    magnitude = absolute(x)
+    whole = 2.0 ** mantissa_bits(x)
     return x.builder.select(magnitude < whole, copysign((magnitude + whole) - whole, x), x)
 
 
@@ -38,7 +39,8 @@ def fmod(x: Value, y: Value) -> Value:
     builder = x.builder
     if not builder.target.has_fma:
         return libm("fmod", x, y)
-    dividend, divisor = absolute(x), absolute(y)
+    dividend = absolute(x)
+    divisor = absolute(y)
     quotient = trunc(dividend / divisor)
     is_short = (quotient < 2.0 ** mantissa_bits(x)) & (divisor < math.inf)
     remainder = patched(_remainder(dividend, divisor, quotient), ~is_short, lambda: _long_division(dividend, divisor))
@@ -53,10 +55,12 @@ def _remainder(dividend: Value, divisor: Value, quotient: Value) -> Value:
 
 def _long_division(dividend: Value, divisor: Value) -> Value:
     """Takes off the divisor times ever smaller powers of two, so that each quotient fits the mantissa."""
-    builder, width = dividend.builder, mantissa_bits(dividend)
+    builder = dividend.builder
+    width = mantissa_bits(dividend)
     is_plain = (dividend < math.inf) & (divisor < math.inf) & (divisor >= 2.0 ** (1 - exponent_bias(divisor)))
     unit = bits_of(builder.select(is_plain, divisor, 1))
-    left, step = builder.variable(builder.select(is_plain, dividend, 0)), builder.variable(unit)
+    left = builder.variable(builder.select(is_plain, dividend, 0))
+    step = builder.variable(unit)
     with builder.repeat(lambda: builder.any(step.value > unit)):
         # The bits of positive floats are in the same order as their values.
         exponent = (bits_of(left.value) >> width) - (width - 2)

@@ -20,7 +20,8 @@ from fusewright.llvm.ssa import F64, Type, Value
 
 def _reduce(x: Value) -> tuple[Value, Value, Value]:
     """sin(r), cos(r) and the low bits of q, for |x| = q pi / 2 + r."""
-    r, terms = absolute(x), coefficients.HALF_PI[x.type.bits]
+    r = absolute(x)
+    terms = coefficients.HALF_PI[x.type.bits]
     if not x.builder.target.has_fma:
         r, terms = r.to(F64), coefficients.HALF_PI_SHORT  # every product must be exact
     turns, quadrant = nearest_multiple(r, 2 / math.pi)
@@ -56,7 +57,8 @@ def cos(x: Value) -> Value:
 
 def tan(x: Value) -> Value:
     sine, cosine, quadrant = _reduce(x)
-    select, odd = x.builder.select, _is_odd(quadrant)
+    select = x.builder.select
+    odd = _is_odd(quadrant)
     sign = (quadrant << (x.type.bits - 1)) ^ bits_of(x)
     return _or_libm_if_huge("tan", x, flip_sign(select(odd, cosine, sine) / select(odd, sine, cosine), sign))
 
@@ -68,7 +70,8 @@ def _quarter_turns_minus(turns: int, angle: Value) -> Value:
 
 def _small_arcsine(x: Value) -> tuple[Value, Value]:
     """Whether |x| > 1/2, and then acos(|x|), else asin(|x|)."""
-    builder, magnitude = x.builder, absolute(x)
+    builder = x.builder
+    magnitude = absolute(x)
     steep = magnitude > 0.5
     square = builder.select(steep, builder.fma(magnitude, -0.5, 0.5), normal_square(x))
     sine = builder.select(steep, builder.intrinsic("sqrt", square), magnitude)
@@ -100,7 +103,9 @@ def atan(x: Value) -> Value:
 
 
 def atan2(y: Value, x: Value) -> Value:
-    select, rise, run = x.builder.select, absolute(y), absolute(x)
+    select = x.builder.select
+    rise = absolute(y)
+    run = absolute(x)
     steep = rise > run
     slope = select(steep, run, rise) / select(steep, rise, run)
     slope = select(rise.eq(run), select(rise.eq(0), rise, 1), slope)  # two zeros or two infinities

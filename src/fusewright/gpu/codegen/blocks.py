@@ -57,14 +57,17 @@ class Extents:
         return not self.is_ragged and all(0 < length <= longest for length in walked)
 
     def blocks(self, sizes: SymbolValues) -> Blocks:
-        rows, lengths = evaluate(self.rows, sizes), [evaluate(each, sizes) for each in self.lengths]
+        rows = evaluate(self.rows, sizes)
+        lengths = [evaluate(each, sizes) for each in self.lengths]
         holds = self.holds_rows(lengths)
         if not self.rows_are_adjacent:
-            tile, fewest_rows = _STREAMING_TILE, 1
+            tile = _STREAMING_TILE
+            fewest_rows = 1
             longest = _LOOP_BLOCK if self.spread is None else _STREAMING_TILE
         else:
             wanted = _ADJACENT_ROWS[-1] if self.spread is not None else _power_below(rows // ENOUGH_PROGRAMS)
-            tile, fewest_rows = _SQUARE_TILE, min(_clamp(wanted, _ADJACENT_ROWS), _power_above(rows))
+            tile = _SQUARE_TILE
+            fewest_rows = min(_clamp(wanted, _ADJACENT_ROWS), _power_above(rows))
             longest = tile // fewest_rows
         inner = tuple(
             _power_above(length) if holds and number != self.spread else min(_power_above(length), longest)

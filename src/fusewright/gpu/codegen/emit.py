@@ -58,7 +58,8 @@ def pointer_names(kernel: Kernel | Ordered, spilled: Sequence[Buffer]) -> dict[B
 
 
 def emit_kernel(name: str, kernel: Kernel | Ordered, tiling: GpuSchedule) -> TritonFunction:
-    pointers, axes = pointer_names(kernel, tiling.spilled), tiling.axes
+    pointers = pointer_names(kernel, tiling.spilled)
+    axes = tiling.axes
     shape = Extents(
         tiling.row.extent,
         tuple(map(tiling.longest, axes)),
@@ -102,13 +103,17 @@ def emit_kernel(name: str, kernel: Kernel | Ordered, tiling: GpuSchedule) -> Tri
 
 class _KernelEmitter:
     def __init__(self, kernel: Kernel | Ordered, tiling: GpuSchedule, tile: TritonEmitter) -> None:
-        self._kernel, self._tiling, self._tile, self._row = kernel, tiling, tile, tiling.row
+        self._kernel = kernel
+        self._tiling = tiling
+        self._tile = tile
+        self._row = tiling.row
         self._blocks = {axis: f"BLOCK{number}" for number, axis in enumerate(tiling.axes)}
         loaded = {buffer for stage in tiling.stages for buffer, _ in expr.loads(stage.values)}
         self.reads_its_outputs = not loaded.isdisjoint(kernel.outputs)
 
     def run(self, shape: Extents) -> TritonEmitter:
-        tile, spread = self._tile, self._tiling.spread
+        tile = self._tile
+        spread = self._tiling.spread
         for number, symbol in enumerate(self._kernel.symbols):
             tile.known[symbol] = tile.name(f"size{number}.to(INDEX)", "s")
         program = tile.name("tl.program_id(0).to(INDEX)", "program")
@@ -137,7 +142,8 @@ class _KernelEmitter:
         return tile
 
     def _enter(self, axis: Var, start: str | None) -> None:
-        tile, is_row = self._tile, axis is self._row
+        tile = self._tile
+        is_row = axis is self._row
         lanes = f"tl.arange(0, {'ROWS' if is_row else self._blocks[axis]}).to(INDEX)"
         if self._blocks:
             lanes += "[:, None]" if is_row else "[None, :]"
@@ -180,7 +186,8 @@ class _KernelEmitter:
         if not loops:
             body()
             return
-        tile, (axis,) = self._tile, stage.axes
+        tile = self._tile
+        (axis,) = stage.axes
         stop = tile.named_index(axis.extent)
         if variables(axis.extent):
             stop = tile.name(f"tl.reduce(tl.where({tile.masks[self._row]}, {stop}, 0), None, combine_maximum)", "i")
@@ -238,9 +245,12 @@ class _KernelEmitter:
             tile.known[self._result(each)] = tile.name(f"{result} != 0" if is_bool else result)
 
     def _scan(self, stage: Stage, loops: bool) -> None:
-        tile, (statement,), (axis,) = self._tile, stage.statements, stage.axes
+        tile = self._tile
+        (statement,) = stage.statements
+        (axis,) = stage.axes
         assert statement.combine is not None
-        combine, dtype = f"combine_{statement.combine.op}", statement.value.dtype
+        combine = f"combine_{statement.combine.op}"
+        dtype = statement.value.dtype
         carried = tile.name(f"tl.broadcast_to({self._identity(statement)}, [ROWS, 1])", "carried") if loops else None
 
         def body() -> None:
@@ -257,7 +267,8 @@ class _KernelEmitter:
         self._walk(stage, loops, body)
 
     def _store(self, statement: Statement, value: str, stage: Stage) -> None:
-        tile, axes = self._tile, {self._row, *stage.axes}
+        tile = self._tile
+        axes = {self._row, *stage.axes}
         address = tile.address(statement.buffer, statement.index)
         if not axes <= variables(statement.index):
             address += f" + tl.full({self._shape(stage)}, 0, tl.int32)"

@@ -23,7 +23,9 @@ class TritonEmitter:
 
     def __init__(self, pointers: Mapping[Buffer, str], roots: Sequence[Expr], *, reports_bad_indices: bool) -> None:
         """`roots` are all the values that it will be asked for."""
-        self.pointers, self._guards, self._reports_bad_indices = pointers, find_guards(roots), reports_bad_indices
+        self.pointers = pointers
+        self._guards = find_guards(roots)
+        self._reports_bad_indices = reports_bad_indices
         self.lines: list[str] = []
         self.known: dict[Expr | Atom, str] = {}
         self.masks: dict[Var, str] = {}
@@ -140,7 +142,8 @@ class TritonEmitter:
         guards = [each for each in self._guards[node] if each.test.variables <= node.variables]
         index = unclamped(node.index, guards)
         if index == node.index or variables(index) != node.variables:
-            guards, index = [], node.index
+            guards = []
+            index = node.index
         tests = [("" if each.holds else "~") + self.value(each.test) for each in guards]
         arguments = self.address(buffer, index), self.mask(node.variables, *tests)
         return elementwise.from_memory(f"tl.load({', '.join(filter(None, arguments))})", node.dtype)

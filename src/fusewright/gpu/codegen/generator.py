@@ -44,7 +44,8 @@ class TritonGenerator:
     def generate(self, kernel: AnyKernel) -> KernelHandle:
         assert isinstance(kernel, Kernel | Ordered), "coverage.check leaves the others to ATen"
         ops = list(dict.fromkeys(origin.op.split(".")[1].strip("_") for origin in kernel.origins))
-        name, device = "_".join([f"g{len(self._by_text)}", *ops[-_MOST_OPS_IN_A_NAME:]]), kernel.outputs[0].device
+        name = "_".join([f"g{len(self._by_text)}", *ops[-_MOST_OPS_IN_A_NAME:]])
+        device = kernel.outputs[0].device
         try:
             function = emit_kernel(name, kernel, schedule(kernel))
         except Exception as error:

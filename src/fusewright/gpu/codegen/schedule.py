@@ -46,9 +46,12 @@ class GpuSchedule:
 
 def schedule(kernel: Kernel | Ordered) -> GpuSchedule:
     if isinstance(kernel, Kernel):
-        rows, stages, locals_ = kernel.rows, kernel.stages, kernel.locals
+        rows = kernel.rows
+        stages = kernel.stages
+        locals_ = kernel.locals
     else:
-        (rows, stages), locals_ = _as_stage(kernel), ()
+        rows, stages = _as_stage(kernel)
+        locals_ = ()
     if not any(stage.axes for stage in stages) and (cut := _transposing_cut(rows, stages)) is not None:
         rows, stages = rows[:cut], tuple(replace(stage, axes=rows[cut:]) for stage in stages)
         adjacent = True

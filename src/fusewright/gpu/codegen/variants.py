@@ -26,7 +26,8 @@ class Variant:
 
 
 def variant_for(function: TritonFunction, values: Sequence[int], *, is_aligned: bool) -> Variant:
-    sizes, shape = function.sizes(values), function.shape
+    sizes = function.sizes(values)
+    shape = function.shape
     return Variant(shape.blocks(sizes), shape.is_wide(sizes), is_aligned, tuple(each % UNIT == 0 for each in values))
 
 

@@ -98,10 +98,12 @@ def _zeros(buffer: Any) -> torch.Tensor:
 
 def is_worth_replaying(interpreter: GpuInterpreter, passed: int) -> bool:
     """Whether a graph would give the same results, and save more launches than it adds copies."""
-    program, owner = interpreter.program, Owners(interpreter.program)
+    program = interpreter.program
+    owner = Owners(interpreter.program)
     if len(interpreter.devices) != 1 or program.bindings:
         return False
-    arguments, returned = program.inputs[:passed], set(map(owner, values_in(program.outputs)))
+    arguments = program.inputs[:passed]
+    returned = set(map(owner, values_in(program.outputs)))
     made = {value for each in program.walk() for value in acquires(each)}
     touched = [*arguments, *returned, *(owner(value) for each in program.walk() for value in uses(each))]
     if not all(isinstance(each, Buffer) and each.device in interpreter.devices for each in touched) or returned - made:
@@ -127,7 +129,8 @@ class _Replay:
     ) -> None:
         (self._device,) = interpreter.devices
         self._run, self._lock, self._turns = run, threading.Lock(), turns.get(self._device) or Turns(self._device)
-        queue, driver = GpuStream(self._device), driver_for(targets.target_of(self._device).backend)
+        queue = GpuStream(self._device)
+        driver = driver_for(targets.target_of(self._device).backend)
         with queue.selected():
             self._status = Status(interpreter.faulting, queue) if interpreter.faulting else None
             driver.prepare_thread(self._device.index or 0)

@@ -21,8 +21,10 @@ class CapturedCall:
 
         The stream must be one that nothing else uses, because a library's workspace belongs to a stream.
         """
-        self._inputs, self._graph = inputs, torch.cuda.CUDAGraph()
-        current, side = torch.cuda.current_stream(), torch.cuda.ExternalStream(stream_handle)
+        self._inputs = inputs
+        self._graph = torch.cuda.CUDAGraph()
+        current = torch.cuda.current_stream()
+        side = torch.cuda.ExternalStream(stream_handle)
         side.wait_stream(current)
         with _capturing, torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(side):
             # Collecting an old graph would spoil this capture.

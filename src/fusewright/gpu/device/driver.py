@@ -49,7 +49,8 @@ class Launcher:
     def __call__(self, programs: int, stream: int, words: Sequence[int]) -> None:
         """Takes one word for each parameter."""
         _parameters.words[: len(words) + len(TRAILING_WORDS)] = [*words, *TRAILING_WORDS]
-        threads, shared = self.binary.threads, self.binary.shared_bytes
+        threads = self.binary.threads
+        shared = self.binary.shared_bytes
         if code := self.start(self.function, programs, 1, 1, threads, 1, 1, shared, stream, _parameters.pointers, None):
             raise self.error(code)
 
@@ -67,7 +68,8 @@ class Driver:
 
     def _function(self, name: str, types: Sequence[Any], result: Any = c_int) -> Any:
         function = self._library[name]
-        function.argtypes, function.restype = types, result
+        function.argtypes = types
+        function.restype = result
         return function
 
     def _call(self, name: str, types: Sequence[Any], *arguments: object) -> None:
@@ -99,7 +101,8 @@ class Driver:
         return self._launchers[binary, index]
 
     def _load(self, binary: Binary) -> Launcher:
-        module, function = c_void_p(), c_void_p()
+        module = c_void_p()
+        function = c_void_p()
         self._call("ModuleLoadData", [_HANDLE, c_char_p], byref(module), binary.code)
         self._call("ModuleGetFunction", [_HANDLE, c_void_p, c_char_p], byref(function), module, binary.name.encode())
         self._allow_shared_bytes(function, binary.shared_bytes)
@@ -123,7 +126,8 @@ class CudaDriver(Driver):
 
     def prepare_thread(self, index: int) -> None:
         """A thread has no context until it calls CUDA's runtime in earnest, which PyTorch's caches may spare it."""
-        context, device = c_void_p(), c_int()
+        context = c_void_p()
+        device = c_int()
         if self._get_context(byref(context)) or not context.value:
             self._call("Init", [c_uint], 0)
             self._call("DeviceGet", [POINTER(c_int), c_int], byref(device), index)

@@ -13,7 +13,8 @@ class Status:
     """A word of host memory for each launch that can fault. Kernels write it only when they do."""
 
     def __init__(self, launches: Sequence[Launch], stream: Stream) -> None:
-        self._launches, self._tensor = launches, stream.host_words(len(launches))
+        self._launches = launches
+        self._tensor = stream.host_words(len(launches))
         self._words = self._tensor.numpy()
         self.address = self._tensor.data_ptr()
         self.waits: dict[torch.device, Callable[[], None]] = {}

@@ -110,7 +110,8 @@ class _Language:
 
     @staticmethod
     def associative_scan(tile: Any, _axis: int, combine: Callable[..., Any]) -> Any:
-        data, step = numpy.array(tile.handle.data), 1
+        data = numpy.array(tile.handle.data)
+        step = 1
         while step < data.shape[1]:
             data[:, step:] = combine(*(_lanes(tile, part) for part in (data[:, :-step], data[:, step:]))).handle.data
             step *= 2

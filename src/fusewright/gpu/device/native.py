@@ -39,7 +39,8 @@ class _MarkedStatus(Status):
 
     def __init__(self, launches: Sequence[Launch], device: torch.device) -> None:
         super().__init__(launches, streams.GpuStream(device))
-        self._device, self._event = device, streams.new_event(device)
+        self._device = device
+        self._event = streams.new_event(device)
 
     def mark(self) -> None:
         self._event.record()
@@ -48,11 +49,14 @@ class _MarkedStatus(Status):
 
 class NativeGpuProgram:
     def __init__(self, interpreter: GpuInterpreter, kernels: library.KernelCode, support: Support) -> None:
-        program, self._interpreter, (self._device,) = interpreter.program, interpreter, interpreter.devices
+        program = interpreter.program
+        self._interpreter = interpreter
+        (self._device,) = interpreter.devices
         code = GpuServices(interpreter, support).emit(trusts_layouts=interpreter.trusts_layouts)
         source = NativeSource.of(program, len(program.inputs), code)
         self._run = NativeProgram.from_source(source, kernels, support).boxed()
-        self._index, self._thread = self._device.index, threading.local()
+        self._index = self._device.index
+        self._thread = threading.local()
         self._idle_statuses: list[_MarkedStatus] = []
 
     def __call__(self, arguments: Sequence[object]) -> list[Any]:

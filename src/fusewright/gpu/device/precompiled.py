@@ -19,7 +19,8 @@ class PrecompiledKernel(GpuKernel):
     def __init__(self, source: TritonSource, kernel: GpuKernel) -> None:
         super().__init__(source, kernel.target, autotunes=False)
         self.compiled, function = kernel.compiled, self.function
-        self._typical, general = typical_variant(function), _for_any_size(function)
+        self._typical = typical_variant(function)
+        general = _for_any_size(function)
         safest = replace(general, is_wide=general.is_wide or bool(function.symbols), is_aligned=False)
         self._general = general, safest
         self._fitted = {each: self._fitting(each) for each in (self._typical, *self._general)}

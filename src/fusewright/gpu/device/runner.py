@@ -45,7 +45,8 @@ class GpuInterpreter(Interpreter):
     ) -> None:
         check_devices(program)
         super().__init__(program, kernels, trusts_layouts=trusts_layouts)
-        self.gpu_kernels, self.arena_device = gpu_kernels, arena_device(program)
+        self.gpu_kernels = gpu_kernels
+        self.arena_device = arena_device(program)
         self.uses_arena = False  # of the CPU's pool
         values = (value for each in program.walk() for value in (*uses(each), *acquires(each)))
         self.devices = {each.device for each in values if isinstance(each, Buffer) and targets.is_gpu(each.device)}
@@ -96,7 +97,9 @@ class GpuInterpreter(Interpreter):
 class GpuCall(CallState):
     def __init__(self, owner: GpuInterpreter, most_threads: int, watcher: Watcher | None, given: Status | None) -> None:
         super().__init__(owner, most_threads)
-        self._owner, self._watcher, self._given_status = owner, watcher, given
+        self._owner = owner
+        self._watcher = watcher
+        self._given_status = given
         self._streams: dict[torch.device, Stream] = {}
         self._status: Status | None = None
         self._captured_statuses: dict[torch.device, torch.Tensor] = {}
@@ -144,7 +147,9 @@ class GpuCall(CallState):
         return stream
 
     def _launch_on_gpu(self, instruction: Launch, kernel: GpuKernel) -> None:
-        offsets, objects, stream = self._offsets, self._objects, self._stream(kernel)
+        offsets = self._offsets
+        objects = self._objects
+        stream = self._stream(kernel)
         arena = self._arena.address if self._arena is not None else 0
         addresses = [
             arena + offsets[buffer] if buffer in offsets else tensors.address_of(objects[buffer], buffer.name)
@@ -167,7 +172,8 @@ class GpuCall(CallState):
                     self._status = owner.idle_statuses.pop()
                 except IndexError:
                     self._status = Status(owner.faulting, stream)
-            status, self._unmarked[kernel.device] = self._status, stream
+            status = self._status
+            self._unmarked[kernel.device] = stream
         return status.address + owner.status_offsets[id(instruction)]
 
     def _captured_status(self, device: torch.device) -> torch.Tensor:

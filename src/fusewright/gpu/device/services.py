@@ -37,7 +37,8 @@ class Given(IntEnum):
 class GpuServices(CPythonServices, DeviceServices):
     def __init__(self, interpreter: GpuInterpreter, support: Support) -> None:
         super().__init__(interpreter.program, len(interpreter.program.inputs), support, fills=False)
-        self._interpreter, (self._device,) = interpreter, interpreter.devices
+        self._interpreter = interpreter
+        (self._device,) = interpreter.devices
         self._given_items = Record(self._call.address(CallRecord.GIVEN))
         self._stream = self._given_integer(Given.STREAM).to(PTR)
         self._sites: dict[object, LaunchSite] = {}
@@ -65,9 +66,12 @@ class GpuServices(CPythonServices, DeviceServices):
         self._define(buffer, self._empty(buffer.sizes, buffer.strides, buffer.dtype, buffer.device))
 
     def queue(self, launch: Launch, addresses: Sequence[Value]) -> None:
-        builder, python, interpreter = self.builder, self._python, self._interpreter
+        builder = self.builder
+        python = self._python
+        interpreter = self._interpreter
         kernel = interpreter.gpu_kernels[launch.kernel.name]
-        function, site = kernel.function, self._sites.setdefault((kernel, launch.symbols), LaunchSite(kernel))
+        function = kernel.function
+        site = self._sites.setdefault((kernel, launch.symbols), LaunchSite(kernel))
         own_symbols: dict[Atom, Index] = dict(zip(function.symbols, launch.symbols, strict=True))
         with python.temporaries():
             scratch = [self.take_scratch(self.size(substitute(each, own_symbols))) for each in function.scratch_bytes]
@@ -75,7 +79,8 @@ class GpuServices(CPythonServices, DeviceServices):
             if function.reports_faults:
                 parameters.append(self._given_integer(Given.STATUS) + interpreter.status_offsets[id(launch)])
             parameters += map(self.size, launch.symbols)
-            words, count = Record.on_stack(builder, [*parameters, *TRAILING_WORDS]).pointer, len(parameters)
+            words = Record.on_stack(builder, [*parameters, *TRAILING_WORDS]).pointer
+            count = len(parameters)
             plan = builder.call("PyByteArray_AsString", PTR, python.constant(site.plan))
 
             def is_stale() -> Value:
@@ -84,7 +89,8 @@ class GpuServices(CPythonServices, DeviceServices):
             # Another thread may plan for other sizes before Python returns.
             with builder.when(is_stale(), rarely=True), builder.repeat(is_stale), python.temporaries():
                 python.call(site.replan, words.to(I64))
-            all_words, name = builder.integer(count + len(TRAILING_WORDS)), builder.string(launch.kernel.name)
+            all_words = builder.integer(count + len(TRAILING_WORDS))
+            name = builder.string(launch.kernel.name)
             code = builder.call(
                 "queue_launch", I32, plan, words, all_words, self._stream, name, self.is_profiled().ne(0)
             )

@@ -43,7 +43,8 @@ class LaunchSite:
         words = list((ctypes.c_int64 * len(self._masks)).from_address(address))
         launcher, programs = self._kernel.plan(self._kernel.current_stream(), words)
         assert isinstance(launcher, Launcher)
-        start, binary = ctypes.c_void_p.from_buffer(launcher.start).value or 0, launcher.binary
+        start = ctypes.c_void_p.from_buffer(launcher.start).value or 0
+        binary = launcher.binary
         record = array("q", [start, launcher.function, programs, binary.threads, binary.shared_bytes])
         for word, mask in zip(words, self._masks, strict=True):
             record.extend((mask, word & mask))
@@ -71,8 +72,10 @@ def _queue_launch(target: Target) -> Function:
     """Gives the driver's code of error."""
     builder = Builder(target, "queue_launch", [PTR, PTR, I64, PTR, PTR, BOOL], I32)
     pointer, words, count, stream, name, is_profiled = builder.parameters
-    plan, one = Record(pointer), builder.constant(I32, 1)
-    start, function = plan.address(_Field.START), plan.address(_Field.FUNCTION)
+    plan = Record(pointer)
+    one = builder.constant(I32, 1)
+    start = plan.address(_Field.START)
+    function = plan.address(_Field.FUNCTION)
     programs, threads, shared = (plan[each].to(I32) for each in (_Field.PROGRAMS, _Field.THREADS, _Field.SHARED_BYTES))
     with builder.when(programs.eq(0)):
         builder.leave(builder.constant(I32, 0))
@@ -81,7 +84,8 @@ def _queue_launch(target: Target) -> Function:
         places[at] = Record(words).place(at)
     with profiled(name, is_profiled):
         # The driver blocks while its queue is full.
-        thread_state, null = builder.call("PyEval_SaveThread", PTR), builder.constant(PTR, 0)
+        thread_state = builder.call("PyEval_SaveThread", PTR)
+        null = builder.constant(PTR, 0)
         shape = programs, one, one, threads, one, one, shared
         code = builder.call(start, I32, function, *shape, stream, places.pointer, null)
         builder.call_void("PyEval_RestoreThread", thread_state)

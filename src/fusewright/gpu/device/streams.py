@@ -35,7 +35,8 @@ class Stream:
 
 class GpuStream(Stream):
     def __init__(self, device: torch.device) -> None:
-        self._device, self._is_current = device, torch.cuda.current_device() == device.index
+        self._device = device
+        self._is_current = torch.cuda.current_device() == device.index
         self._stream = torch.cuda.current_stream(device)
         self.handle = self._stream.cuda_stream
 
@@ -59,7 +60,8 @@ class GpuStream(Stream):
 
     def seconds(self, launch: Callable[[], None]) -> float:
         """The median time that the GPU spends on a launch whose data is not in its cache."""
-        flushed, spans = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=self._device), []
+        flushed = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=self._device)
+        spans = []
         for _ in range(_TIMED_RUNS):
             flushed.zero_()
             start = self._stream.record_event(torch.cuda.Event(enable_timing=True))

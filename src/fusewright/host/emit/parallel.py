@@ -35,12 +35,14 @@ class ParallelRegion:
 
 def in_regions(block: Sequence[Instruction]) -> Iterator[ParallelRegion | Instruction]:
     in_arena = {each.buffer for each in block if isinstance(each, Allocate) and each.is_in_arena}
-    region, held_back = ParallelRegion(), 0
+    region = ParallelRegion()
+    held_back = 0
     for instruction in block:
         is_movable = isinstance(instruction, Allocate | Launch | View | Deallocate)
         if not is_movable or (held_back >= _MOST_BYTES_HELD_BACK and isinstance(instruction, Allocate | Launch)):
             yield region
-            region, held_back = ParallelRegion(), 0
+            region = ParallelRegion()
+            held_back = 0
         if isinstance(instruction, Allocate):
             region.before.append(instruction)
         elif isinstance(instruction, Launch):
@@ -87,7 +89,8 @@ def emit_region(
             word = in_arena(offsets[each]) if isinstance(each, Buffer) and each in offsets else captured(each)
             builder.store(word, place_of(at))
         kernel = launch.kernel
-        address, pitch = builder.function(kernel.name, I32, KERNEL_PARAMETERS), captured(scratch.pitch(kernel))
+        address = builder.function(kernel.name, I32, KERNEL_PARAMETERS)
+        pitch = captured(scratch.pitch(kernel))
         emit_step(
             worker,
             address,

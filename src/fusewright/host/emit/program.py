@@ -45,11 +45,14 @@ def emit_program(program: HostProgram, services: Services, untrusted: Sequence[o
 
 class _HostEmitter:
     def __init__(self, program: HostProgram, services: Services) -> None:
-        self._program, self._services = program, services
-        self._builder, self._size = services.builder, services.size
+        self._program = program
+        self._services = services
+        self._builder = services.builder
+        self._size = services.size
         self._regions: list[Function] = []
         self._arena = self._after_arena = self._builder.integer(0)
-        self._scratch, self._size.known[THREADS] = Scratch(program), services.threads()
+        self._scratch = Scratch(program)
+        self._size.known[THREADS] = services.threads()
 
     def run(self, untrusted: Sequence[object]) -> list[Function]:
         program = self._program
@@ -83,7 +86,8 @@ class _HostEmitter:
 
     def _body(self, body: Block, given: dict[Index, Value] | None = None) -> None:
         """It may not run, so the sizes that it computes and the views that it makes end with it."""
-        known, self._size.known = self._size.known, self._size.known | (given or {})
+        known = self._size.known
+        self._size.known = self._size.known | (given or {})
         self._block(body)
         for view in (each for each in body if isinstance(each, View)):
             self._services.deallocate(view.result)
@@ -99,7 +103,8 @@ class _HostEmitter:
         return self._builder.load(I8, self._address(flag)).ne(0)
 
     def _step(self, step: ParallelRegion | Instruction) -> None:
-        builder, services = self._builder, self._services
+        builder = self._builder
+        services = self._services
         with services.temporaries():
             match step:
                 case ParallelRegion(before, launches, after):
@@ -148,7 +153,8 @@ class _HostEmitter:
                     services.wait(step)
 
     def _launch(self, launches: Sequence[Launch]) -> None:
-        builder, services = self._builder, self._services
+        builder = self._builder
+        services = self._services
         name = f"host_region{len(self._regions)}"
         body, wanted = emit_region(builder.target, name, launches, services.offsets, self._scratch)
         self._regions.append(body)

@@ -8,7 +8,8 @@ from fusewright.llvm.ssa import I64, PTR, Value
 
 class Record:
     def __init__(self, pointer: Value) -> None:
-        self.pointer, self._builder = pointer, pointer.builder
+        self.pointer = pointer
+        self._builder = pointer.builder
 
     @classmethod
     def on_stack(cls, builder: Builder, values: Sequence[Value | int]) -> "Record":

@@ -17,14 +17,16 @@ class SizeValues:
     """
 
     def __init__(self, builder: Builder, give_up: Callable[[], None]) -> None:
-        self._builder, self._give_up = builder, give_up
+        self._builder = builder
+        self._give_up = give_up
         self._overflows: list[Value] = []
         self.known: dict[Index, Value] = {}
 
     def __call__(self, index: Index) -> Value:
         value = self._unchecked(index)
         if self._overflows:
-            overflowed, self._overflows = functools.reduce(Value.__or__, self._overflows), []
+            overflowed = functools.reduce(Value.__or__, self._overflows)
+            self._overflows = []
             with self._builder.when(overflowed, rarely=True):
                 self._give_up()
         return value

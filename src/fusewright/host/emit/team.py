@@ -14,7 +14,8 @@ from fusewright.llvm.builder import Builder, Function
 from fusewright.llvm.ssa import BOOL, I8, I32, I64, PTR, Value
 from fusewright.llvm.target import Target
 
-_SPINS_BEFORE_TAKING_OVER, _SPINS_BEFORE_YIELDING = 64, 2048
+_SPINS_BEFORE_TAKING_OVER = 64
+_SPINS_BEFORE_YIELDING = 2048
 _LINE = 8  # words in a cache line
 
 

@@ -34,12 +34,14 @@ def _embedding_bag(
     has_last_offset: bool,
     padding: int,
 ) -> None:
-    (bags, width), dtype = op.result.sizes, math_type(table.dtype)
+    bags, width = op.result.sizes
+    dtype = math_type(table.dtype)
     require(op.device.type == "cpu" and indices.rank == offsets.rank == 1, "it is not on the CPU, or not flat")
     require(mode == _SUM or (mode in (_MEAN, _MAX) and factors is None), "eager refuses the mode")
     require(table.dtype.is_floating_point and (factors or table).dtype == table.dtype, "eager refuses these dtypes")
     require_positions([indices, offsets], *table.sizes, *indices.sizes, bags)
-    (count,), bag_of = indices.sizes, _bag_of_each_index(op, indices, offsets)
+    (count,) = indices.sizes
+    bag_of = _bag_of_each_index(op, indices, offsets)
 
     def counts(at: Point) -> Expr:
         """An index past the last offset lies in no bag."""
@@ -91,11 +93,13 @@ def _embedding_bag(
 
 def _bag_of_each_index(op: Lowering, indices: Strided, offsets: Strided) -> Strided:
     """How many offsets, but for the first, are at or before each index."""
-    (count,), zero = indices.sizes, expr.of_index(0)
+    (count,) = indices.sizes
+    zero = expr.of_index(0)
 
     def offset(at: Point) -> Point:
         """One that is out of order, or a first that is not 0, is reported as out of range."""
-        own, before = read(offsets, at, torch.int64), read(offsets, [arith.maximum(at[0] - 1, 0)], torch.int64)
+        own = read(offsets, at, torch.int64)
+        before = read(offsets, [arith.maximum(at[0] - 1, 0)], torch.int64)
         is_in_order = where(expr.nonnegative(at[0] - 1), before <= own, own.eq(0))
         return [lookup(where(is_in_order, own, -1), count + 1)]
 

@@ -54,7 +54,8 @@ def _arange(op: Lowering, *limits: Scalar, **_: object) -> None:
         op.define(op.result, lambda point: expr.of_index(point[0] * step + start))
         return
     require(op.result.dtype.is_floating_point, "an integer range with fractional limits")
-    first, stride = read(start, [], torch.float64), read(step, [], torch.float64)
+    first = read(start, [], torch.float64)
+    stride = read(step, [], torch.float64)
     dtype = math_type(op.result.dtype)
     op.define(op.result, lambda point: (first + expr.of_index(point[0]).to(torch.float64) * stride).to(dtype))
 

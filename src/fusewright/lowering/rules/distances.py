@@ -19,7 +19,8 @@ from fusewright.lowering.table import Lowering, Point, aten, read, require, requ
 def _distances(op: Lowering, order: float, width: Index, difference: Callable[[Point, Index], Expr]) -> None:
     require(0 < order < math.inf, "eager's treatment of NaN in this norm depends on the loop that it takes")
     require(op.result.dtype.is_floating_point and op.result.dtype not in HALF_TYPES, "eager refuses the dtype")
-    norm, sums = Norm(order), op.temporary(op.result.dtype, op.result.sizes)
+    norm = Norm(order)
+    sums = op.temporary(op.result.dtype, op.result.sizes)
     found = op.reduce_window(sums, norm.combine, [width], lambda at, taps: norm.term(difference(at, taps[0])))
     op.define(op.result, lambda point: norm.root(read(found, point)))
 

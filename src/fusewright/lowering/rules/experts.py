@@ -50,14 +50,18 @@ def _grouped_mm(op: Lowering, x: Strided, weights: Strided, ends: Strided | None
     assert ends is not None
     require(ends.sizes == weights.sizes[:1] and not ends.dtype.is_floating_point, "the offsets do not fit the weights")
     require_elements(*x.sizes, *weights.sizes)
-    rows, experts, zero = x.sizes[0], weights.sizes[0], expr.const(0, torch.int64)
+    rows = x.sizes[0]
+    experts = weights.sizes[0]
+    zero = expr.const(0, torch.int64)
     limits = op.define(op.temporary(torch.int64, [experts + 1]), lambda at: read_or(ends, [at[0] - 1], zero))
     op.define(op.result, lambda _: expr.const(0, op.result.dtype))
 
-    expert, start = Symbol("expert", 0, 0), Symbol("first_row", 0, 0)
+    expert = Symbol("expert", 0, 0)
+    start = Symbol("first_row", 0, 0)
     end = Symbol("end_row", 0, -(-hint(rows) // hint(experts)))
     # The limit tells the planner how much room the sums may need.
-    count, chosen = arith.minimum(arith.maximum(end - start, 1), rows), op.part("expert")
+    count = arith.minimum(arith.maximum(end - start, 1), rows)
+    chosen = op.part("expert")
 
     def own_rows(matrix: Strided) -> Strided:
         return replace(matrix, sizes=(count, matrix.sizes[1]), offset=matrix.offset + start * matrix.strides[0])

@@ -23,7 +23,8 @@ from fusewright.lowering.table import (
     wrap_dim,
 )
 
-_NO_REDUCTION, _MEAN = 0, 1
+_NO_REDUCTION = 0
+_MEAN = 1
 
 
 def position(indices: Strided, point: Point, size: Index, *, wraps: bool = False) -> Index:
@@ -82,8 +83,10 @@ class Indexing:
     """`x[indices]`: its `sizes`, and the `dims` among them that the indices' common shape takes."""
 
     def __init__(self, x: Strided, indices: list[Strided | None]) -> None:
-        self._x, self._by_dim = x, {dim: each for dim, each in enumerate(indices) if each is not None}
-        dims, given = list(self._by_dim), list(self._by_dim.values())
+        self._x = x
+        self._by_dim = {dim: each for dim, each in enumerate(indices) if each is not None}
+        dims = list(self._by_dim)
+        given = list(self._by_dim.values())
         require(given, "there is no index")
         require_positions(given, *(x.sizes[dim] for dim in dims))
         rank = max(each.rank for each in given)
@@ -96,7 +99,8 @@ class Indexing:
         # The common shape replaces the indexed dimensions if those are adjacent, and otherwise leads.
         start = dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0
         others = [size for dim, size in enumerate(x.sizes) if dim not in dims]
-        self.dims, self.sizes = range(start, start + rank), (*others[:start], *common, *others[start:])
+        self.dims = range(start, start + rank)
+        self.sizes = (*others[:start], *common, *others[start:])
 
     def coordinates(self, point: Point) -> Point:
         """The element of `x` at a point of the indexed shape."""
@@ -119,7 +123,8 @@ def _index(op: Lowering, x: Strided, indices: list[Strided | None]) -> None:
 def _nll_loss(
     op: Lowering, scores: Strided, target: Strided, weight: Strided | None, reduction: int, ignored: Index
 ) -> None:
-    class_dim, dtype = min(scores.rank - 1, 1), math_type(scores.dtype)
+    class_dim = min(scores.rank - 1, 1)
+    dtype = math_type(scores.dtype)
     require(target.rank == scores.rank - 1 > 0, "an unbatched loss")
     require_elements(product(scores.sizes))
 
@@ -136,7 +141,8 @@ def _nll_loss(
         op.define(op.result, lambda point: weighted(point, with_score=True))
         op.define(op.nth_result(1), lambda _: expr.const(0, dtype))
         return
-    dims, origin = range(target.rank), [0] * target.rank
+    dims = range(target.rank)
+    origin = [0] * target.rank
     losses = op.compute(dtype, target, lambda point: weighted(point, with_score=True))
     total = read(op.reduce(Combine.SUM, dtype, target, dims, lambda point: read(losses, point)), origin)
     count = read(op.reduce(Combine.SUM, dtype, target, dims, lambda at: weighted(at, with_score=False)), origin)

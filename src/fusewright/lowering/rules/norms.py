@@ -70,7 +70,8 @@ def _layer_norm(
 
 @rule(aten._fused_rms_norm)
 def _rms_norm(op: Lowering, x: Strided, shape: list[Index], weight: Strided | None, eps: float | None) -> None:
-    dims, dtype = range(x.rank - len(shape), x.rank), math_type(x.dtype)
+    dims = range(x.rank - len(shape), x.rank)
+    dtype = math_type(x.dtype)
     squares = op.reduce(Combine.SUM, dtype, x, dims, lambda at: read(x, at, dtype) * read(x, at, dtype))
     mean_square = op.compute(dtype, squares, lambda point: read(squares, point) / count(x, dims, dtype))
     scale = _inverse_deviation(op, mean_square, torch.finfo(dtype).eps if eps is None else eps)
@@ -120,7 +121,8 @@ def _group_norm_by_channels(
     """A group's variance is the mean of its channels' variances, plus the variance of their means."""
     means, variances = _mean_and_variance(op, x, range(2, x.rank))
     mean, between = _mean_and_variance(op, _in_groups(means, *grouping), [2])
-    dtype, grouped = mean.dtype, _in_groups(variances, *grouping)
+    dtype = mean.dtype
+    grouped = _in_groups(variances, *grouping)
     within = total(op, grouped, [2], dtype, functools.partial(read, grouped))
     variance = op.compute(dtype, mean, lambda at: read(between, at) + within(at) / count(grouped, [2], dtype))
     inverse = _inverse_deviation(op, variance, eps)

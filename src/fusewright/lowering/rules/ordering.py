@@ -52,7 +52,8 @@ def _topk(op: Lowering, x: Strided, k: Index, dim: int, largest: bool, is_sorted
 
 
 def _select(op: Lowering, x: Strided, dim: int, **order: Any) -> None:
-    positions, dim_last = op.nth_result(1).whole, [*(each for each in range(x.rank) if each != dim), dim]
+    positions = op.nth_result(1).whole
+    dim_last = [*(each for each in range(x.rank) if each != dim), dim]
     require_elements(*x.sizes, *positions.sizes)
     op.steps.append(Selection(positions.permute(dim_last), x.permute(dim_last), (op.origin,), **order))
     op.define(op.result, lambda at: read(x, replaced(at, dim, lookup(read(positions, at), x.sizes[dim]))))
@@ -88,7 +89,8 @@ def _search(
     """Eager's own bisection, so that rows with NaN or out of order give its answers too."""
     require(sorter is None and rows.rank, "the rows are sorted indirectly")
     require(side in (None, "right") or (side == "left" and not right), "eager refuses the side")
-    length, dtype = rows.sizes[-1], common_type(rows, keys)
+    length = rows.sizes[-1]
+    dtype = common_type(rows, keys)
     require(isinstance(length, int) and length and dtype != torch.bool, "the rows have no fixed length, or are bools")
     assert isinstance(length, int)
 

@@ -45,7 +45,8 @@ def _uniform(op: Lowering, point: Point, dtype: torch.dtype) -> Expr:
 
 def _gaussian(op: Lowering, point: Point) -> Expr:
     """By the Box-Muller transform."""
-    dtype, bits = math_type(op.result.dtype), _bits(op, point)
+    dtype = math_type(op.result.dtype)
+    bits = _bits(op, point)
     more = _bits(op, point, 1) if dtype == torch.float64 else apply(Op.SHIFT_RIGHT, bits, 32)
     first, second = (_fraction(each, _digits(dtype), dtype) for each in (bits, more))
     return apply(Op.SQRT, apply(Op.LOG, 1 - first) * -2) * apply(Op.COS, second * math.tau)
@@ -81,7 +82,8 @@ def _randint(op: Lowering, low: Index, high: Index, *_: object, **__: object) ->
     fits = all(less_equal(*pair) for pair in ((least, low), (high - 1, most), (high - low, _LARGEST)))
     is_size = dtype == torch.int64 and not isinstance(high, int) and less_equal(0, low)
     require(less_equal(low + 1, high) and (fits or is_size), "the range may be empty or too wide")
-    span, start = expr.of_index(high - low), expr.of_index(low)
+    span = expr.of_index(high - low)
+    start = expr.of_index(low)
     op.define(op.result, lambda point: apply(Op.FMOD, _bits(op, point) & _LARGEST, span) + start)
 
 
@@ -132,7 +134,8 @@ rule(aten.bernoulli.p, aten.bernoulli.Tensor)(lambda op, _, chances, generator: 
 def _dropout(op: Lowering, x: Strided, p: Scalar, train: bool | None) -> None:
     require(x.dtype.is_floating_point and isinstance(p, int | float) and 0 <= p <= 1, "eager refuses it")
     assert isinstance(p, int | float)
-    keep, dtype = 1 if train is False else 1 - p, math_type(x.dtype)
+    keep = 1 if train is False else 1 - p
+    dtype = math_type(x.dtype)
     chance = expr.const(keep, torch.float32)
     mask = op.define(op.nth_result(1), lambda at: _happens(op, at, chance) if keep < 1 else chance.to(torch.bool))
     # As in eager, a NaN that is dropped stays NaN.

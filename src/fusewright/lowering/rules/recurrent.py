@@ -48,8 +48,11 @@ def _in_eager(cell: str, x: Tensor, state: list[Tensor], *parameters: list[Tenso
 
 def _shapes(cell: str, x: Tensor, state: list[Tensor], *parameters: list[Tensor]) -> list[Tensor]:
     input_weights, hidden_weights, input_biases, hidden_biases, projections = parameters
-    (time, batch, features), width, inner = x.shape, state[0].shape[-1], state[-1].shape[-1]
-    rows, directions = GATES[cell] * inner, len(input_weights)
+    time, batch, features = x.shape
+    width = state[0].shape[-1]
+    inner = state[-1].shape[-1]
+    rows = GATES[cell] * inner
+    directions = len(input_weights)
     expected = [
         (state[:1], (directions, batch, width if projections else inner)),
         (state[-1:], (directions, batch, inner)),
@@ -86,7 +89,8 @@ def _recurrence(op: Lowering, cell: str, x: Strided, initial: list[Strided], *pa
     require_elements(*x.sizes)
     rows = op.define(op.temporary(x.dtype, x.sizes), functools.partial(read, x))
     state = [op.define(op.nth_result(1 + at), functools.partial(read, each)) for at, each in enumerate(initial)]
-    directions, hidden_weight = range(len(parameters[0])), parameters[1][0]
+    directions = range(len(parameters[0]))
+    hidden_weight = parameters[1][0]
     is_rounded = any(each.buffer in op.products.quantised for own in parameters for each in own)
     is_small = hint(hidden_weight.numel) * hidden_weight.dtype.itemsize <= _LARGEST_PAIRED_BYTES
     for group in [directions] if is_small and not is_rounded else [range(at, at + 1) for at in directions]:
@@ -110,11 +114,14 @@ def _stacked(op: Lowering, parts: Sequence[Strided]) -> Strided:
 
 def _loop(op: Lowering, cell: str, x: Strided, state: list[Strided], own: _Parameters, group: range) -> ControlFlow:
     """A point is a direction of the group, a row of the batch and a column."""
-    (time, batch, features), dtype = x.sizes, math_type(x.dtype)
-    width, inner = state[0].sizes[-1], state[-1].sizes[-1]
+    time, batch, features = x.sizes
+    dtype = math_type(x.dtype)
+    width = state[0].sizes[-1]
+    inner = state[-1].sizes[-1]
     every_row = Strided(x.buffer, (len(group), time * batch, features), (0, features, 1), 0)
     from_input = _linear(op, every_row, own.input_weight, own.input_bias)
-    turn, step = Symbol("time", 0, 0), op.part(f"step{group.start}")
+    turn = Symbol("time", 0, 0)
+    step = op.part(f"step{group.start}")
     from_hidden = _linear(step, state[0], own.hidden_weight, own.hidden_bias)
 
     def now(direction: Index) -> Index:

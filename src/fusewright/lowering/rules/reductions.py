@@ -63,7 +63,8 @@ def _extreme(op: Lowering, combine: Combine, x: Strided, dims: Sequence[int]) ->
 
 
 def _accumulate(combine: Combine, op: Lowering, x: Strided, dims: Dims = None, *_: bool, **__: object) -> None:
-    dims, dtype = reduced_dims(x, dims), op.result.dtype
+    dims = reduced_dims(x, dims)
+    dtype = op.result.dtype
     if dtype == torch.bool:
         combine = Combine.MAX if combine is Combine.SUM else Combine.MIN
     found = op.reduce(combine, math_type(dtype), x, dims, lambda point: read(x, point, dtype))
@@ -76,7 +77,8 @@ rule(aten.prod.default, aten.prod.dim_int)(functools.partial(_accumulate, Combin
 
 @rule(aten.mean.default, aten.mean.dim)
 def _mean(op: Lowering, x: Strided, dims: Dims = None, *_: bool, **__: object) -> None:
-    dims, dtype = reduced_dims(x, dims), math_type(op.result.dtype)
+    dims = reduced_dims(x, dims)
+    dtype = math_type(op.result.dtype)
     summed = total(op, x, dims, dtype, functools.partial(read, x))
     _finish(op, op.result, x, dims, lambda point: summed(point) / count(x, dims, dtype))
 
@@ -139,7 +141,8 @@ def moments(op: Lowering, x: Strided, dims: Sequence[int]) -> tuple[Body, Body]:
     narrower data, so any element will do and one pass is enough; float64 data pivots on its mean.
     """
     require_elements(*(x.sizes[dim] for dim in dims))
-    wide, elements = torch.float64, count(x, dims, torch.float64)
+    wide = torch.float64
+    elements = count(x, dims, torch.float64)
     summed = total(op, x, dims, wide, functools.partial(read, x))
 
     def mean(point: Point) -> Expr:
@@ -193,7 +196,8 @@ class Norm:
 @rule(aten.linalg_vector_norm)
 def _vector_norm(op: Lowering, x: Strided, order: float, dims: Dims, _: bool, dtype: object) -> None:
     require(isinstance(order, int | float), "the order is not a constant")
-    dims, wide = reduced_dims(x, dims), math_type(op.result.dtype)
+    dims = reduced_dims(x, dims)
+    wide = math_type(op.result.dtype)
     require_elements(*(x.sizes[dim] for dim in dims))
     # The norm of one element is its magnitude, even where its power would overflow.
     norm = Norm(order if order == 0 or any(x.sizes[dim] != 1 for dim in dims) else 1)
@@ -204,7 +208,8 @@ def _vector_norm(op: Lowering, x: Strided, order: float, dims: Dims, _: bool, dt
 @rule(aten.logsumexp.default)
 def _logsumexp(op: Lowering, x: Strided, dims: Dims, _: bool) -> None:
     require(x.dtype.is_floating_point, "an integer input")
-    dims, dtype = reduced_dims(x, dims), math_type(x.dtype)
+    dims = reduced_dims(x, dims)
+    dtype = math_type(x.dtype)
     largest = _extreme(op, Combine.MAX, x, dims)
 
     def shift(point: Point) -> Expr:
@@ -222,7 +227,8 @@ def _shifted(op: Lowering, x: Strided, dims: Sequence[int]) -> tuple[Body, Body]
 
 
 def _softmax(zero_masked_rows: bool, op: Lowering, x: Strided, dim: int, _: object) -> None:
-    dims, dtype = reduced_dims(x, dim), math_type(op.result.dtype)
+    dims = reduced_dims(x, dim)
+    dtype = math_type(op.result.dtype)
     require(x.dtype == op.result.dtype or x.buffer.device.type != "cpu", "eager converts the input only on a GPU")
     shifted, largest = _shifted(op, x, dims)
     weights = op.compute(dtype, x, lambda point: apply(Op.EXP, shifted(point)))
@@ -242,7 +248,8 @@ rule(aten._safe_softmax)(functools.partial(_softmax, True))
 
 @rule(aten._log_softmax)
 def _log_softmax(op: Lowering, x: Strided, dim: int, _: bool) -> None:
-    dims, dtype = reduced_dims(x, dim), math_type(op.result.dtype)
+    dims = reduced_dims(x, dim)
+    dtype = math_type(op.result.dtype)
     shifted, _largest = _shifted(op, x, dims)
     summed = op.reduce(Combine.SUM, dtype, x, dims, lambda point: apply(Op.EXP, shifted(point)))
     log_sum = op.compute(dtype, summed, lambda point: apply(Op.LOG, read(summed, point)))

@@ -20,7 +20,8 @@ def _scan(combine: Combine, op: Lowering, x: Strided, dim: int, **_: object) -> 
     along = tuple(axis for axis in loops if axis is point[wrap_dim(dim, x.rank)])
     # Eager's running value is this wide too.
     wide = torch.float64 if result.dtype == torch.float32 else math_type(result.dtype)
-    axes, value = tuple(axis for axis in loops if axis not in along), read(x, point, result.dtype).to(wide)
+    axes = tuple(axis for axis in loops if axis not in along)
+    value = read(x, point, result.dtype).to(wide)
     op.steps.append(Scan(result, axes, result.whole.address(point), value, (op.origin,), combine, along))
 
 

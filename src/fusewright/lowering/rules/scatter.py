@@ -104,7 +104,8 @@ def _reduce_into(
     op: Lowering, x: Strided, places: Places, body: Body, reduce: str, include_self: bool, total_type: torch.dtype
 ) -> None:
     require(reduce in _COMBINES and (reduce != "mean" or x.dtype != torch.bool), "eager refuses the reduction")
-    combine, dtype = _COMBINES[reduce], math_type(x.dtype)
+    combine = _COMBINES[reduce]
+    dtype = math_type(x.dtype)
     is_direct = reduce != "mean" and total_type == x.dtype
     found = op.result if is_direct else op.temporary(total_type, x.sizes, op.result.whole)
     op.define(found, functools.partial(read, x))
@@ -131,7 +132,8 @@ def _reduce_into(
 
 def _by_element(x: Strided, dim: int, indices: Strided, source: Operand) -> Places:
     """As `scatter`: each element of `indices` gives one coordinate of its own place."""
-    x, indices = _with_a_dimension(x), _with_a_dimension(indices)
+    x = _with_a_dimension(x)
+    indices = _with_a_dimension(indices)
     dim = wrap_dim(dim, x.rank)
     room = _with_a_dimension(source).sizes if isinstance(source, Strided) else indices.sizes
     if 0 not in indices.sizes:
@@ -145,7 +147,8 @@ def _by_element(x: Strided, dim: int, indices: Strided, source: Operand) -> Plac
 @rule(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
 def _scatter(op: Lowering, x: Strided, dim: int, indices: Strided, source: Operand, reduce: str | None = None) -> None:
     require(reduce in _LEGACY_COMBINES, "eager refuses the reduction")
-    places, dtype = _by_element(x, dim, indices, source), None if reduce is None else _total_type(x)
+    places = _by_element(x, dim, indices, source)
+    dtype = None if reduce is None else _total_type(x)
     _overwrite(op, x, places, _source(source, x.dtype), _LEGACY_COMBINES[reduce], dtype)
 
 
@@ -163,7 +166,8 @@ def _scatter_reduce(
 
 def _by_slice(x: Strided, dim: int, indices: Strided, source: Strided | None, *, wraps: bool = False) -> Places:
     """As `index_add`: each element of `indices` places one slice."""
-    x, indices = _with_a_dimension(x), _with_a_dimension(indices)
+    x = _with_a_dimension(x)
+    indices = _with_a_dimension(indices)
     dim = wrap_dim(dim, x.rank)
     sizes = tuple(replaced(x.sizes, dim, indices.sizes[0]))
     require(indices.rank == 1 and (source is None or _with_a_dimension(source).sizes == sizes), "the shapes differ")
@@ -174,11 +178,13 @@ def _by_slice(x: Strided, dim: int, indices: Strided, source: Strided | None, *,
 
 @rule(aten.index_add.default)
 def _index_add(op: Lowering, x: Strided, dim: int, indices: Strided, source: Strided, alpha: Scalar) -> None:
-    term, dtype = _source(source, x.dtype), math_type(x.dtype)
+    term = _source(source, x.dtype)
+    dtype = math_type(x.dtype)
     factor = read_checked(alpha, x.dtype).to(dtype)
     # Eager hands these cases to `scatter`.
     is_scatter = x.rank > 1 and wrap_dim(dim, x.rank) in (0, x.rank - 1) and alpha == 1 and indices.dtype == torch.int64
-    places, total_type = _by_slice(x, dim, indices, source), _total_type(x) if is_scatter else None
+    places = _by_slice(x, dim, indices, source)
+    total_type = _total_type(x) if is_scatter else None
     _overwrite(op, x, places, lambda at: times(term(at).to(dtype), factor), Combine.SUM, total_type)
 
 
@@ -224,7 +230,8 @@ def _put_where(op: Lowering, x: Strided, dim: int, mask: Strided, value: Strided
     require(mask.sizes == x.sizes[dim : dim + mask.rank], "the mask has another shape")
 
     def body(point: Point) -> Expr:
-        old, new = read(x, point, math_type(x.dtype)), read(value, [0], math_type(x.dtype))
+        old = read(x, point, math_type(x.dtype))
+        new = read(value, [0], math_type(x.dtype))
         return where(read(mask, point[dim : dim + mask.rank]), plus(old, new) if accumulate else new, old)
 
     op.define(op.result, body)
@@ -254,7 +261,8 @@ def _embedding_backward(
     op: Lowering, grad: Strided, indices: Strided, rows: Index, padding: Index, scales_by_frequency: bool
 ) -> None:
     require_positions([indices], rows)
-    dtype, by_token = math_type(grad.dtype), range(indices.rank)
+    dtype = math_type(grad.dtype)
+    by_token = range(indices.rank)
 
     def row(point: Point) -> Index:
         return position(indices, point[: indices.rank], rows)

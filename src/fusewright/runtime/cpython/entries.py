@@ -13,7 +13,8 @@ from fusewright.llvm.target import Target
 from fusewright.runtime.counters import Totals
 from fusewright.runtime.cpython.abi import Abi
 
-ARENA_SLOT, FIRST_ARGUMENT_SLOT = 0, 1
+ARENA_SLOT = 0
+FIRST_ARGUMENT_SLOT = 1
 
 
 class Own(IntEnum):
@@ -107,7 +108,8 @@ def _positional(target: Target, abi: Abi) -> Function:
     """`f(*arguments)`. A call that the program does not accept goes, as it is, to `otherwise`."""
     builder = Builder(target, "positional", [PTR, PTR, I64, PTR], PTR)
     own, arguments, count, keywords = builder.parameters
-    header, null = _header(abi, own), builder.constant(PTR, 0)
+    header = _header(abi, own)
+    null = builder.constant(PTR, 0)
     with (
         builder.when(keywords.eq(0) & count.eq(header[Header.ARGUMENTS])),
         builder.when(builder.call(header.address(Header.ACCEPTS), BOOL, arguments)),
@@ -130,10 +132,12 @@ def _boxed(target: Target, abi: Abi) -> Function:
     """`f(arguments)` or `f(arguments, given)`, where the first is a list or tuple and the second a tuple."""
     builder = Builder(target, "boxed", [PTR, PTR, I64, PTR], PTR)
     own, arguments, count, _ = builder.parameters
-    header, null = _header(abi, own), builder.constant(PTR, 0)
+    header = _header(abi, own)
+    null = builder.constant(PTR, 0)
     with builder.when(count > 0):
         box = Record(arguments).address(0)
-        kind, items = Record(box).address(abi.type_in_object), builder.variable(null)
+        kind = Record(box).address(abi.type_in_object)
+        items = builder.variable(null)
         is_list = kind.eq(builder.external("list_type"))
         with builder.when(kind.eq(builder.external("tuple_type"))):
             items.value = _items(abi, box).pointer

@@ -29,7 +29,8 @@ def _leave_unless(condition: Value, result: Value) -> None:
 def _is_plain(target: Target, abi: Abi) -> Function:
     """Whether an object is a strided tensor with no lazy sign, wrapper or subclass, whose memory is there."""
     builder = Builder(target, "is_plain", [PTR], BOOL)
-    (tensor,), no = builder.parameters, builder.constant(BOOL, False)
+    (tensor,) = builder.parameters
+    no = builder.constant(BOOL, False)
     kind = Record(tensor).address(abi.type_in_object)
     _leave_unless(kind.eq(builder.external("tensor_type")) | kind.eq(builder.external("parameter_type")), no)
     keys = Record(Record(tensor).address(abi.tensor_in_object))[abi.keys_in_impl]
@@ -43,7 +44,8 @@ def _fits(target: Target, abi: Abi) -> Function:
     That is its dtype's code, its GPU's index or -1, its rank, and a size and stride per dimension.
     """
     builder = Builder(target, "fits", [PTR, PTR], BOOL)
-    (tensor, pointer), no = builder.parameters, builder.constant(BOOL, False)
+    tensor, pointer = builder.parameters
+    no = builder.constant(BOOL, False)
     layout = Record(pointer)
     _leave_unless(builder.call("is_plain", BOOL, tensor), no)
     for at, (what, type) in enumerate((("dtype", I32), ("device_index", I32), ("dim", I64))):
@@ -70,7 +72,8 @@ def _report_overflow(target: Target, abi: Abi) -> Function:
 def _dimension(target: Target, abi: Abi) -> Function:
     """A size or stride of a plain tensor. It is -1 for any other object, with no error set."""
     builder = Builder(target, "dimension", [PTR, I64, BOOL], I64)
-    (tensor, dim, is_stride), unknown = builder.parameters, builder.integer(-1)
+    tensor, dim, is_stride = builder.parameters
+    unknown = builder.integer(-1)
     _leave_unless(builder.call("is_plain", BOOL, tensor), unknown)
     _leave_unless(dim < _ask(abi, tensor, "dim", I64), unknown)
     numbers = builder.select(is_stride, _ask(abi, tensor, "strides", PTR), _ask(abi, tensor, "sizes", PTR))
@@ -81,7 +84,8 @@ def _integer(target: Target, abi: Abi) -> Function:
     """Stores the integer that `function(first, second)` returns."""
     builder = Builder(target, "integer_from", [PTR, PTR, PTR, PTR], BOOL)
     function, first, second, place = builder.parameters
-    arguments, null = Record.on_stack(builder, [first, second]).pointer, builder.constant(PTR, 0)
+    arguments = Record.on_stack(builder, [first, second]).pointer
+    null = builder.constant(PTR, 0)
     found = builder.call("PyObject_Vectorcall", PTR, function, arguments, builder.integer(2), null)
     _leave_unless(found.ne(0), builder.constant(BOOL, False))
     builder.store(builder.call("PyLong_AsLongLong", I64, found), place)
@@ -103,7 +107,8 @@ def _address(target: Target, abi: Abi) -> Function:
 def _sequence(target: Target, kind: str) -> Function:
     """A new tuple or list of some objects, or of some integers."""
     builder = Builder(target, f"new_{kind.lower()}", [I64, PTR, BOOL], PTR)
-    (count, items, are_integers), null = builder.parameters, builder.constant(PTR, 0)
+    count, items, are_integers = builder.parameters
+    null = builder.constant(PTR, 0)
     sequence = builder.call(f"Py{kind}_New", PTR, count)
     _leave_unless(sequence.ne(0), null)
     with builder.loop(0, count) as number:

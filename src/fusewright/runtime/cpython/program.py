@@ -30,7 +30,8 @@ class NativeSource:
 
     @classmethod
     def of(cls, program: HostProgram, passed: int, code: HostCode, checks: Sequence[Function] = ()) -> "NativeSource":
-        text, entries = module_text([*code.functions, *checks]), [RUN, *(each.name for each in checks)]
+        text = module_text([*code.functions, *checks])
+        entries = [RUN, *(each.name for each in checks)]
         return cls(text, entries, tuple(code.bound), passed, code.slots, program.owns_inputs)
 
 
@@ -66,7 +67,9 @@ class NativeProgram:
 
     def _link(self, source: NativeSource, kernels: library.KernelCode, support: Support) -> None:
         host = library.HostModule(source.text, source.entries, support.imports(source.text))
-        self.kernels, self._support, self._bound = library.load(kernels, host), support, source.bound
+        self.kernels = library.load(kernels, host)
+        self._support = support
+        self._bound = source.bound
         accepts = self.kernels[ACCEPTS] if ACCEPTS in source.entries else 0
         self._header = [self.kernels[RUN], accepts, source.arguments, source.slots, source.owns_arguments]
 

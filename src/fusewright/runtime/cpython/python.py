@@ -20,7 +20,10 @@ class PythonObjects:
     def __init__(
         self, builder: Builder, bound: Value, slots: Value, taken: int, size: Callable[[Index], Value]
     ) -> None:
-        self._builder, self._bound, self._slots, self._size = builder, Record(bound), Record(slots), size
+        self._builder = builder
+        self._bound = Record(bound)
+        self._slots = Record(slots)
+        self._size = size
         self.bound: list[object] = []
         self.slot_count = taken
         self._numbers: dict[object, int] = {}
@@ -67,7 +70,8 @@ class PythonObjects:
     @contextmanager
     def temporaries(self) -> Iterator[None]:
         """Objects made inside are released at its end."""
-        outer, self._temporary = self._temporary, []
+        outer = self._temporary
+        self._temporary = []
         yield
         for slot in self._temporary:
             self.release(slot)

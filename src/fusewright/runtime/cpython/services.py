@@ -81,7 +81,10 @@ class CPythonServices(Services):
     def __init__(self, program: HostProgram, passed: int, support: Support, *, fills: bool) -> None:
         super().__init__(Builder(host_target(), RUN, [PTR, PTR, PTR], PTR))
         bound, slots, call = self.builder.parameters
-        self._program, self._passed, self._support, self._call = program, passed, support, Record(call)
+        self._program = program
+        self._passed = passed
+        self._support = support
+        self._call = Record(call)
         self._python = PythonObjects(self.builder, bound, slots, FIRST_ARGUMENT_SLOT + passed, self.size)
         self._slots = {value: at for at, value in enumerate(program.inputs[:passed], FIRST_ARGUMENT_SLOT)}
         ahead = [*program.inputs[passed:], *([_ADDRESSES] if program.inputs[passed:] else [])]
@@ -94,12 +97,14 @@ class CPythonServices(Services):
         self._sole_results = fillable(program)
         self._filled = self._sole_results if fills else {}
         self._slot_record, self._hiding_place = Record(slots), self._python.new_slot()
-        self._arena_slot, self._in_flight = ARENA_SLOT, 0
+        self._arena_slot = ARENA_SLOT
+        self._in_flight = 0
         self._turns = self.builder.variable(self.builder.integer(0))
 
     def emit(self, *, trusts_layouts: bool) -> HostCode:
         untrusted = () if trusts_layouts else self._program.inputs[: self._passed]
-        regions, python = emit_program(self._program, self, untrusted), self._python
+        regions = emit_program(self._program, self, untrusted)
+        python = self._python
         results = python.build([map_leaves(self._argument, each) for each in self._program.outputs], is_fresh=True)
         self.builder.call_void("Py_IncRef", results)
         return HostCode(
@@ -116,7 +121,9 @@ class CPythonServices(Services):
         return self._python.temporaries()
 
     def read(self, binding: Binding) -> Value:
-        builder, python, source = self.builder, self._python, self._object(binding.value)
+        builder = self.builder
+        python = self._python
+        source = self._object(binding.value)
         if binding.size_of is None and binding.stride_of is None:
             return python.integer_from(_integer, source, None)
         dim, is_stride = which = tensors.dimension_of(binding)
@@ -127,7 +134,8 @@ class CPythonServices(Services):
         return found.value
 
     def conform(self, buffer: Buffer) -> None:
-        tensor, python = self._object(buffer), self._python
+        tensor = self._object(buffer)
+        python = self._python
         with self.builder.when(~self._support.fits(tensor, buffer, self.size), rarely=True), python.temporaries():
             layout = buffer.name, buffer.dtype, buffer.sizes, buffer.strides, buffer.device
             self._define(buffer, python.call(self._conforming(buffer), tensor, *layout))
@@ -145,7 +153,8 @@ class CPythonServices(Services):
         self._call[CallRecord.DEALLOCATIONS] += len(freed)
 
     def allow_interrupt(self) -> None:
-        builder, turns = self.builder, self._turns
+        builder = self.builder
+        turns = self._turns
         turns.value = turns.value + 1
         # Small kernels keep the GIL, which other threads need, and so does the main one to hear a signal.
         with builder.when((turns.value & _TURNS_WITH_THE_GIL - 1).eq(0), rarely=True):
@@ -166,7 +175,8 @@ class CPythonServices(Services):
 
     def allocate(self, buffer: Buffer) -> None:
         python = self._python
-        layout, nbytes = (buffer.sizes, buffer.strides, buffer.dtype), buffer.nbytes
+        layout = (buffer.sizes, buffer.strides, buffer.dtype)
+        nbytes = buffer.nbytes
         if isinstance(nbytes, int) and nbytes < outputs.SMALLEST_POOLED:
             make = functools.partial(python.call, torch_private.empty_strided_cpu, *layout)
         else:
@@ -274,4 +284,5 @@ class CPythonServices(Services):
         slot = self._hiding_place if self._in_flight else ARENA_SLOT
         if slot != self._arena_slot:
             self._slot_record[slot] = self._slot_record[self._arena_slot]
-            self._slot_record[self._arena_slot], self._arena_slot = 0, slot
+            self._slot_record[self._arena_slot] = 0
+            self._arena_slot = slot

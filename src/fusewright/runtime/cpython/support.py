@@ -33,7 +33,8 @@ class _MethodDef(ctypes.Structure):
 
 class Support:
     def __init__(self, abi: Abi) -> None:
-        target, self._launcher = host_target(), threads.launcher()
+        target = host_target()
+        self._launcher = threads.launcher()
         functions = [*object_functions(target, abi), *entry_functions(target, abi)]
         self._objects = {
             "tensor_type": torch.Tensor,
