@@ -69,6 +69,17 @@ class Compilation:
     gpu_kernels: list[TritonSource]
 
 
+@dataclass(frozen=True)
+class Lowered:
+    """A graph as loops, before any schedule is chosen. `parts` is None if nothing is to be folded."""
+
+    program: LoopProgram
+    parts: Frozen | None
+    fallbacks: list[Call]
+    placement: Placement
+    trace: Trace
+
+
 def compile_graph(
     module: fx.GraphModule,
     target: AnyTarget,
@@ -78,49 +89,72 @@ def compile_graph(
     owns_inputs: bool = False,
     schedules: Schedules | None = None,
 ) -> Compilation:
-    """`frozen` lists the inputs that will not change, and is None if nothing is to be folded."""
+    """Both halves of the pipeline, for one target."""
+    lowered = lower_graph(module, target, frozen)
+    cpu = _cpu_of(target)
+    return compile_lowered(lowered, cpu, narrow_weights=narrow_weights, owns_inputs=owns_inputs, schedules=schedules)
+
+
+def lower_graph(module: fx.GraphModule, target: AnyTarget | None, frozen: Collection[int] | None) -> Lowered:
+    """The first half. With no target its result suits any CPU and counts on no ATen, as a built library needs.
+
+    `frozen` lists the inputs that will not change, and is None if nothing is to be folded.
+    """
     trace = Trace()
     placement = place(module, target if isinstance(target, GpuTarget) else None)
-    on_gpu, cpu = placement if placement.device_types else None, target if isinstance(target, Target) else host_target()
-    schedules = schedules or Schedules()
-    llvm, triton = CodeGenerator(cpu, trace, schedules.choose), TritonGenerator(trace)
-
-    def generate(kernel: AnyKernel) -> KernelHandle:
-        """Schedules and emits."""
-        return (triton if placement.covers(kernel.outputs[0].device) else llvm).generate(kernel)
-
-    program = _to_loops(module, cpu, placement, trace)
+    program = _to_loops(module, None if target is None else _cpu_of(target), placement, trace)
     fallbacks = [step for block in blocks(program) for step in block.steps if isinstance(step, Call) and step.reason]
     for call in fallbacks:
         trace.record_fallback(call.origin, call.reason)
-    program, freezing = in_every_block(program, lambda block: _choose_what_is_stored(block, placement, trace)), None
+    program = in_every_block(program, lambda block: _choose_what_is_stored(block, placement, trace))
     program = in_every_block(program, _read_narrow_operands)
-    if frozen is not None:
-        parts = split_frozen(program, frozen)
-        folding = _to_host(parts.folding, generate, on_gpu, trace, owns_inputs=False)
-        program, freezing = parts.main, plan_freezing(parts, folding, cpu, narrow=narrow_weights)
-    schedules.tune((step for block in blocks(program) for step in block.steps if type(step) is Contraction), cpu, trace)
-    host = _to_host(program, generate, on_gpu, trace, owns_inputs=owns_inputs)
+    if frozen is None:
+        return Lowered(program, None, fallbacks, placement, trace)
+    parts = split_frozen(program, frozen)
+    return Lowered(parts.main, parts, fallbacks, placement, trace)
+
+
+def compile_lowered(
+    lowered: Lowered,
+    cpu: Target,
+    *,
+    narrow_weights: bool = True,
+    owns_inputs: bool = False,
+    schedules: Schedules | None = None,
+    folding: HostProgram | None = None,
+) -> Compilation:
+    """The second half, which may run for several CPUs. `folding` is `compile_folding`'s, if it is compiled apart."""
+    trace = lowered.trace
+    on_gpu = lowered.placement if lowered.placement.device_types else None
+    schedules = schedules or Schedules()
+    llvm = CodeGenerator(cpu, trace, schedules.choose)
+    triton = TritonGenerator(trace)
+
+    def generate(kernel: AnyKernel) -> KernelHandle:
+        """Schedules and emits."""
+        return (triton if lowered.placement.covers(kernel.outputs[0].device) else llvm).generate(kernel)
+
+    freezing = None
+    if lowered.parts is not None:
+        folding = folding or _to_host(lowered.parts.folding, generate, on_gpu, trace, owns_inputs=False)
+        freezing = plan_freezing(lowered.parts, folding, cpu, narrow=narrow_weights)
+    steps = (step for block in blocks(lowered.program) for step in block.steps)
+    schedules.tune((step for step in steps if type(step) is Contraction), cpu, trace)
+    host = _to_host(lowered.program, generate, on_gpu, trace, owns_inputs=owns_inputs)
 
     for source in llvm.sources:
         trace.record(f"{source.handle.name}.s", None, lambda source=source: assembly(source.text, cpu))  # type: ignore[misc]
-    return Compilation(cpu, host, llvm.sources, fallbacks, freezing, on_gpu, triton.sources)
+    return Compilation(cpu, host, llvm.sources, lowered.fallbacks, freezing, on_gpu, triton.sources)
 
 
-def loops_for_any_cpu(module: fx.GraphModule, frozen: Collection[int]) -> Frozen:
-    """The first half of `compile_graph`, for a library that holds code for several CPUs and has no ATen."""
-    trace, placement = Trace(), place(module, None)
-    program = _to_loops(module, None, placement, trace)
-    program = in_every_block(program, lambda block: _choose_what_is_stored(block, placement, trace))
-    program = in_every_block(program, _read_narrow_operands)
-    return split_frozen(program, frozen)
+def compile_folding(lowered: Lowered) -> Compilation:
+    """Only what folds the frozen weights, for this machine, since it runs here whichever CPU the rest is for."""
+    assert lowered.parts is not None
+    return compile_lowered(replace(lowered, program=lowered.parts.folding, parts=None, fallbacks=[]), host_target())
 
 
-def compile_loops(program: LoopProgram, cpu: Target, schedules: Schedules) -> Compilation:
-    """The second half, for one of those CPUs."""
-    llvm = CodeGenerator(cpu, trace := Trace(), schedules.choose)
-    host = _to_host(program, llvm.generate, None, trace, owns_inputs=False)
-    return Compilation(cpu, host, llvm.sources, [], None, None, [])
+def _cpu_of(target: AnyTarget) -> Target:
+    return target if isinstance(target, Target) else host_target()
 
 
 def _to_loops(module: fx.GraphModule, cpu: Target | None, placement: Placement, trace: Trace) -> LoopProgram:

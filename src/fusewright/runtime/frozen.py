@@ -76,6 +76,11 @@ class Freezing:
     constants: list[object]
     packings: list[Packing]
 
+    @property
+    def result_count(self) -> int:
+        """How many inputs it adds to a program's own."""
+        return len(self.folding.outputs) + len(self.packings)
+
 
 def plan_freezing(parts: Frozen, folding: HostProgram, target: Target, *, narrow: bool) -> Freezing:
     numbers = {value: at for at, value in enumerate([*folding.inputs, *folding.outputs, *folding.constants])}

@@ -1,57 +1,22 @@
 """One version of a model, compiled for a region of sizes."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
-from fusewright import loader, pipeline
-from fusewright.capture.export.retrace import Traced
+from fusewright import loader
 from fusewright.gpu.device.bound import StateTurns, bound_runner, in_turn
-from fusewright.gpu.device.kernels import GpuKernel
-from fusewright.gpu.device.precompiled import precompiled
-from fusewright.host.ir import View, fillable, runs_only_kernels, used_values
+from fusewright.host.ir import View, fillable, runs_only_kernels
 from fusewright.ir.buffer import Buffer, Strided
-from fusewright.pipeline import Compilation
+from fusewright.planning import CompiledVersion
 from fusewright.program.model import Model
-from fusewright.program.plan import VersionPlan
+from fusewright.program.plan import WeightStore
 from fusewright.runtime import library
 from fusewright.runtime.cpython.entries import Form
-from fusewright.runtime.frozen import Packing, fold_and_pack
 from fusewright.runtime.interpreter import Watcher
-from fusewright.runtime.threads import fork_safe
-from fusewright.runtime.tuning import Schedules
-from fusewright.targets import AnyTarget
 
 State = Mapping[str, torch.Tensor]
-
-
-class CompiledVersion(NamedTuple):
-    """`code` is the CPU's. `gpu_kernels` is None unless the plan has buffers on a GPU."""
-
-    plan: VersionPlan
-    code: bytes
-    gpu_kernels: Mapping[str, GpuKernel] | None = None
-
-
-def compilation_of(
-    model: Model, traced: Traced, state: Collection[int], target: AnyTarget, schedules: Schedules
-) -> Compilation:
-    """`state` are the inputs that are weights and that any version updates, so that none may take them as frozen."""
-    frozen = [at for at in range(model.passed, model.passed + len(model.inputs)) if at not in state]
-    return pipeline.compile_graph(traced.graph, target, frozen, schedules=schedules)
-
-
-def compile_version(
-    model: Model, traced: Traced, state: Collection[int], target: AnyTarget, schedules: Schedules
-) -> CompiledVersion:
-    compilation = compilation_of(model, traced, state, target, schedules)
-    assert compilation.freezing is not None
-    code, mutated = loader.kernel_code(compilation), sorted({*traced.mutated, *state})
-    plan = VersionPlan(compilation.host, compilation.freezing, code.names, traced.region, mutated, traced.names)
-    if (on_gpu := loader.gpu_kernels(compilation)) is not None:
-        on_gpu = {each.handle.name: precompiled(each, on_gpu[each.handle.name]) for each in compilation.gpu_kernels}
-    return CompiledVersion(plan, code.produce() if code.names else b"", on_gpu)
 
 
 class Executable:
@@ -85,7 +50,7 @@ class Executable:
         self.checks_arguments = loaded.native is not None and ranges is not None
         self.is_pure &= loaded.on_gpu is None
         self.filled = set(fillable(host).values() if self._native else ())
-        self._bound = self._bind_weights(model)
+        self._bound = self.bind(model.weights)
 
     def _native_ranges(self, model: Model) -> dict[str, tuple[int, int]] | None:
         """None if a call needs more checking than that of layouts and ranges."""
@@ -98,28 +63,9 @@ class Executable:
         )
         return {own: plan.region.ranges[name] for own, name in plan.names.items()} if is_simple else None
 
-    def _bind_weights(self, model: Model) -> list[Any]:
-        """The host program's inputs after those that a call passes, with None for state and for what it never reads."""
-        host, freezing, weights = self.plan.host, self.plan.freezing, model.weights
-        used, folded_from = used_values(host), used_values(freezing.folding)
-        values = dict(zip(model.inputs, host.inputs[self._passed :], strict=False))
-        sources = [model.inputs[at - self._passed] for at in freezing.positions]
-
-        def pack_weight(how: Packing) -> torch.Tensor:
-            return weights.packed(name := sources[how.source], how, is_only_use=values[name] not in used)
-
-        with torch.inference_mode(False), torch.no_grad(), fork_safe():
-            fold = self._loaded.folder(freezing.folding)
-            extras = fold_and_pack(
-                freezing,
-                fold,
-                [weights[name] if values[name] in folded_from else None for name in sources],
-                pack_weight,
-            )
-        inputs = [*(weights.kept(name) if value in used else None for name, value in values.items()), *extras]
-        return [
-            each if value in used else None for value, each in zip(host.inputs[self._passed :], inputs, strict=True)
-        ]
+    def bind(self, weights: WeightStore) -> list[Any]:
+        """As `VersionPlan.bind`, with the code that is loaded. It changes nothing here."""
+        return self.plan.bind(weights, self._loaded.folder(self.plan.freezing.folding))
 
     def _with_state(self, state: State) -> list[Any]:
         return [state[self._state[at]] if at in self._state else each for at, each in enumerate(self._bound)]

@@ -21,6 +21,7 @@ import torch
 
 from fusewright.capture.export.within_limits import contained, try_graphs
 from fusewright.llvm.target import Target
+from fusewright.planning import CompiledVersion
 from fusewright.program.archive import plan_json, seal, stored_model
 from fusewright.program.archive.atomic_file import replacing
 from fusewright.program.archive.consistency import expect
@@ -28,7 +29,6 @@ from fusewright.program.archive.container import GRAPH, Reader, Writer, first_li
 from fusewright.program.model import Model
 from fusewright.runtime.threads import fork_safe
 from fusewright.runtime.tuning import Schedules
-from fusewright.serving.executable import CompiledVersion
 from fusewright.serving.instance import tracing
 from fusewright.serving.versions import Executables, build
 from fusewright.support.errors import ArchiveError, CaptureError, FusewrightError

@@ -11,6 +11,7 @@ import torch
 
 from fusewright.capture.export.capture import capture
 from fusewright.capture.export.retrace import retrace
+from fusewright.planning import compilation_of
 from fusewright.program.archive.container import Reader
 from fusewright.program.archive.stored_tensors import as_integers
 from fusewright.program.model import Model
@@ -22,7 +23,6 @@ from fusewright.runtime.threads import fork_safe
 from fusewright.runtime.tuning import Schedules
 from fusewright.serving import files as archive
 from fusewright.serving import fill
-from fusewright.serving.executable import compilation_of
 from fusewright.serving.instance import Instance, plain_inference, tracing
 from fusewright.serving.library import build_library
 from fusewright.serving.quantised import checked_calibration, examples_of, quantised

@@ -8,6 +8,7 @@ from fusewright.capture.export.retrace import Traced
 from fusewright.host.ir import CallAten, HostProgram
 from fusewright.ir.buffer import Opaque
 from fusewright.ir.origin import Origin
+from fusewright.planning import CompiledVersion, compile_version
 from fusewright.program.model import Model
 from fusewright.program.plan import VersionPlan
 from fusewright.program.regions import Region
@@ -16,7 +17,7 @@ from fusewright.program.unfused import run_unfused
 from fusewright.report.report import Fallback
 from fusewright.runtime.frozen import Freezing
 from fusewright.runtime.tuning import Schedules
-from fusewright.serving.executable import CompiledVersion, Executable, compile_version
+from fusewright.serving.executable import Executable
 from fusewright.support import torch_private
 from fusewright.support.errors import CompileError
 from fusewright.support.trace import Trace

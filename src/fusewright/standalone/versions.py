@@ -17,7 +17,7 @@ from fusewright.ir.routines.contraction import Contraction
 from fusewright.ir.routines.quantised import QuantisedContraction
 from fusewright.llvm.assemble import object_code
 from fusewright.llvm.builder import module_text
-from fusewright.llvm.target import Target, host_target
+from fusewright.llvm.target import Target
 from fusewright.program.model import Model
 from fusewright.runtime import library
 from fusewright.runtime.frozen import Packing, plan_freezing
@@ -33,14 +33,19 @@ class Version:
     def __init__(self, model: Model, traced: Traced, state: Collection[int], first: Target, schedules: Schedules):
         self.traced, self._schedules = traced, schedules
         frozen = [at for at in range(model.passed, model.passed + len(model.inputs)) if at not in state]
-        self.parts = pipeline.loops_for_any_cpu(traced.graph, frozen)
+        self.lowered = pipeline.lower_graph(traced.graph, None, frozen)
+        assert self.lowered.parts is not None
+        self.parts, self.folding = self.lowered.parts, pipeline.compile_folding(self.lowered)
         self._steps = [step for block in blocks(self.parts.main) for step in block.steps]
-        self._first = pipeline.compile_loops(self.parts.main, first, schedules)
+        self._first = self._compiled(first)
         self.host = self._first.host
 
     def compiled_for(self, target: Target) -> pipeline.Compilation:
         is_first = target == self._first.target
-        return self._first if is_first else pipeline.compile_loops(self.parts.main, target, self._schedules)
+        return self._first if is_first else self._compiled(target)
+
+    def _compiled(self, target: Target) -> pipeline.Compilation:
+        return pipeline.compile_lowered(self.lowered, target, schedules=self._schedules, folding=self.folding.host)
 
     @property
     def multiplies_integers(self) -> bool:
@@ -78,7 +83,7 @@ class WeightPlacer:
         places = {value: self._weight(name) for value, name in names.items() if value in used}
         places |= {value: self._place(each) for value, each in host.constants.items() if value in used}
 
-        folding = pipeline.compile_loops(version.parts.folding, host_target(), Schedules())
+        folding = version.folding
         sources, read = [names[each] for each in folding.host.inputs], used_values(folding.host)
         folded = loader.interpreter(folding)(
             [
