@@ -1,6 +1,8 @@
 """What a program takes and returns, and the errors for calls that do not fit."""
 
 import functools
+import inspect
+import keyword
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -149,7 +151,8 @@ class SizeRule:
 class Signature:
     """The first `positional` parameters may be given by position. `slots` describes their leaves, in order.
 
-    `reasons` explains the conditions that the model's own code does not spell out.
+    `reasons` explains the conditions that the model's own code does not spell out. `declared` is the signature of the
+    model's Python, which may have further parameters that the example left at their defaults.
     """
 
     parameters: Mapping[str, Tree]
@@ -160,6 +163,22 @@ class Signature:
     results: Tree
     dim_names: DimNames = field(default_factory=dict)
     reasons: Mapping[str, str] = field(default_factory=dict)
+    declared: inspect.Signature | None = None
+
+    def as_python(self) -> inspect.Signature:
+        """What `inspect.signature` gives for the model. An ExportedProgram knows only the example's parameters."""
+        if self.declared is not None:
+            return self.declared
+        kinds = inspect.Parameter
+        parameters = [
+            kinds(name, kinds.POSITIONAL_OR_KEYWORD if at < self.positional else kinds.KEYWORD_ONLY)
+            if name.isidentifier() and not keyword.iskeyword(name)
+            else kinds(name.partition("[")[0], kinds.VAR_POSITIONAL)
+            if at < self.positional
+            else kinds("kwargs", kinds.VAR_KEYWORD)
+            for at, name in enumerate(self.parameters)
+        ]
+        return inspect.Signature(sorted(dict.fromkeys(parameters), key=lambda each: each.kind))
 
     def with_dim_names(self, dim_names: DimNames) -> "Signature":
         slots = [each if isinstance(each, FixedSlot) else replace(each, dim_names=dim_names) for each in self.slots]
