@@ -84,6 +84,8 @@ def parse_arguments():
     arguments = parser.parse_args()
     if arguments.publish and arguments.contenders:
         parser.error("published results must have every peer, so --publish takes no --contenders")
+    if arguments.publish and publish.obstacle():
+        parser.error(publish.obstacle())
     if "all" in arguments.suites:
         arguments.suites = list(SUITES)
     known = {name for suite in arguments.suites for name in SUITES[suite].CONTENDERS}
@@ -97,6 +99,7 @@ def main():
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     keep_freed_memory()
+    commit = publish.checkout_commit()
     settings = Settings(arguments.only, arguments.contenders, arguments.rounds)
     print(f"{describe_hardware()} ({host_target().cpu})\n{describe_conditions()}", flush=True)
     for name in arguments.suites:
@@ -110,7 +113,7 @@ def main():
             print(f"\n{report.markdown()}")
         if arguments.publish and report.tables:
             results = report.results(_command(name, arguments), describe_conditions())
-            publish.store(host_target().cpu, describe_hardware(), name, results)
+            publish.store(host_target().cpu, describe_hardware(), name, results, commit)
             publish.write_docs()
 
 

@@ -112,14 +112,19 @@ def main():
     parser.add_argument("--rounds", type=positive, metavar="N", help="turns that each contender gets")
     parser.add_argument("--publish", action="store_true", help="store the results, and rewrite the docs' figures")
     arguments = parser.parse_args()
+    if arguments.publish and publish.obstacle():
+        parser.error(publish.obstacle())
     if not torch.cuda.is_available():
         sys.exit("Nothing was measured: PyTorch sees no GPU.")
     if "fusewright" not in torch.compiler.list_backends():  # a checkout that is not installed
         torch._dynamo.register_backend(backend, name="fusewright")
-    name, conditions = torch.cuda.get_device_name(), f"PyTorch {torch.__version__}, Triton {version('triton')}, float32"
+    commit = publish.checkout_commit()
+    name = torch.cuda.get_device_name()
+    conditions = f"PyTorch {torch.__version__}, Triton {version('triton')}, float32"
     hardware = f"{name}, beside {describe_hardware()}"
     print(f"{hardware}\n{conditions}")
-    settings, report = Settings(arguments.only, None, arguments.rounds), Report()
+    settings = Settings(arguments.only, None, arguments.rounds)
+    report = Report()
     torch.manual_seed(0)
     try:
         with torch.no_grad():
@@ -130,7 +135,7 @@ def main():
     if arguments.publish:
         options = (f" --{option} {value}" for option in ("only", "rounds") if (value := getattr(arguments, option)))
         results = report.results("python -m benchmarks.gpu" + "".join(options), conditions)
-        publish.store(name.lower().replace(" ", "-"), hardware, "gpu", results)
+        publish.store(name.lower().replace(" ", "-"), hardware, "gpu", results, commit)
         publish.write_docs()
 
 

@@ -1,58 +1,89 @@
-"""Stores results, one file for each CPU family, and writes the docs' figures and the README's chart from them."""
+"""Stores each run of a suite as `results/<CPU family>/<suite>.json`, and writes the docs' figures from those files."""
 
 import json
 import re
+import subprocess
+from datetime import UTC, datetime
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import geometric_mean
 
 import jinja2
 
+import fusewright
 from benchmarks.report import TIMES, markdown_table
 
-FOLDER = Path(__file__).parent
-RESULTS, README = FOLDER / "results", FOLDER.parent / "README.md"
-PAGE, CHART = FOLDER.parent / "docs" / "benchmarks.md", FOLDER.parent / "docs" / "speed-ups.svg"
-# The suites whose means the README repeats.
+FOLDER = Path(__file__).resolve().parent
+ROOT = FOLDER.parent
+RESULTS = FOLDER / "results"
+README = ROOT / "README.md"
+PAGE = ROOT / "docs" / "benchmarks.md"
+CHART = ROOT / "docs" / "speed-ups.svg"
+# What a figure depends on. The stored results are not, so that publishing one suite does not mark the next as dirty.
+MEASURED_PATHS = ("src", "benchmarks", ":!benchmarks/results")
+# The rows of the README's table, by the `work` that a suite gives to `Report.compare`.
 HEADLINES = (
-    "models",
-    "serving",
-    "untuned",
-    "quantised",
-    "standalone",
-    "fusion",
-    "training",
-    "generator",
-    "recurrent",
-    "cold",
+    "Pretrained models",
+    "Pretrained models, served",
+    "Small programs, served",
+    "Pretrained models in int8, served",
+    "Decoding, int8 and int4",
+    "A training step",
+    "Cold first call",
 )
 
 
-def store(family, hardware, suite, results):
-    """Replaces what the family had for that suite."""
-    path = RESULTS / f"{family}.json"
-    suites = json.loads(path.read_text())["suites"] if path.exists() else {}
-    path.write_text(json.dumps({"hardware": hardware, "suites": suites | {suite: results}}, indent=1) + "\n")
+def checkout_commit(root=ROOT):
+    """The commit that is checked out, with `-dirty` if the code differs from it, or `unknown` outside a clone."""
+
+    def git(*arguments):
+        return subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True, check=True).stdout.strip()
+
+    try:
+        commit = git("rev-parse", "--short", "HEAD")
+        changes = git("status", "--porcelain", "--", *MEASURED_PATHS)
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+    return f"{commit}-dirty" if changes else commit
 
 
-def families():
-    return {path.stem: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
+def obstacle():
+    """Why a run could not be published, or None. It is asked first, so that no long run is wasted."""
+    package = Path(fusewright.__file__).resolve().parent
+    if not package.is_relative_to(ROOT / "src"):
+        return f"a result records this checkout's commit, but Fusewright is imported from {package}"
+    if not find_spec("matplotlib"):
+        return "the README's chart needs matplotlib, which `pip install -e '.[bench]'` adds"
+    return None
 
 
-def runs_of(suite):
-    return {family: stored["suites"][suite] for family, stored in families().items() if suite in stored["suites"]}
+def store(family, hardware, suite, results, commit):
+    """Keeps a run, in place of the one that the family had for that suite."""
+    run = {"hardware": hardware, "commit": commit, "date": datetime.now(UTC).isoformat(), **results}
+    path = RESULTS / family / f"{suite}.json"
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(run, indent=1) + "\n")
 
 
-def comparisons(suites):
-    """Each has its `work`, its `peers`, its CPU and its `speedups` by case."""
-    return [
-        {**comparison, "cpu": family}
-        for suite in suites
-        for family, run in runs_of(suite).items()
-        for comparison in run["comparisons"]
-    ]
+def stored_runs():
+    """Every run, with its `suite` and its `cpu`, in the order of those two."""
+    paths = sorted(RESULTS.glob("*/*.json"), key=lambda path: (path.stem, path.parent.name))
+    return [{"suite": path.stem, "cpu": path.parent.name, **json.loads(path.read_text())} for path in paths]
 
 
-def summary(suites):
+def comparisons(runs):
+    """Each has its `work`, its `peers`, its `cpu` and its `speedups` by case."""
+    return [{**comparison, "cpu": run["cpu"]} for run in runs for comparison in run["comparisons"]]
+
+
+def headlines(runs):
+    """The newest comparison for each row of the README. A run of chosen cases gives no headline."""
+    whole = sorted((run for run in runs if "--only" not in run["command"]), key=lambda run: run["date"])
+    newest = {each["work"]: each for each in comparisons(whole)}
+    return [newest[work] for work in HEADLINES if work in newest]
+
+
+def summary(compared):
     return markdown_table(
         [
             {
@@ -63,14 +94,14 @@ def summary(suites):
                 "Speed-up": TIMES.format(geometric_mean(each["speedups"].values())),
                 "Worst": TIMES.format(min(each["speedups"].values())),
             }
-            for each in comparisons(suites)
+            for each in compared
         ]
     )
 
 
-def losses(suites):
+def losses(compared):
     rows = []
-    for each in comparisons(suites):
+    for each in compared:
         lost = sorted((speedup, case) for case, speedup in each["speedups"].items() if round(speedup, 2) < 1)
         if lost:
             cases = ", ".join(f"{case} {TIMES.format(speedup)}" for speedup, case in lost)
@@ -79,20 +110,28 @@ def losses(suites):
 
 
 def page_text():
+    runs = stored_runs()
+    compared = comparisons(runs)
     template = jinja2.Template((FOLDER / "page.md.jinja").read_text(), trim_blocks=True, keep_trailing_newline=True)
-    return template.render(families=families(), runs_of=runs_of, table=markdown_table, summary=summary, losses=losses)
+    return template.render(
+        runs=runs,
+        machines=sorted({(run["cpu"], run["hardware"]) for run in runs}),
+        summary=summary(compared),
+        losses=losses(compared),
+        table=markdown_table,
+    )
 
 
 def readme_text():
     marked = re.compile(r"(?<=<!-- figures -->\n).*(?=\n<!-- end of figures -->)", re.DOTALL)
-    return marked.sub(lambda _: summary(HEADLINES), README.read_text())
+    return marked.sub(lambda _: summary(headlines(stored_runs())), README.read_text())
 
 
 def draw_chart():
     # Imported late, because only the `bench` extra has it.
     from matplotlib import pyplot, ticker
 
-    rows = comparisons(HEADLINES)[::-1]
+    rows = headlines(stored_runs())[::-1]
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fusewright"})
     figure, axes = pyplot.subplots(figsize=(8, 0.9 + 0.32 * len(rows)), layout="constrained")
     for line, each in enumerate(rows):

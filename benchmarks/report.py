@@ -101,8 +101,14 @@ class Report:
             self.target(f"{label}, worst ({worst})", measured[worst], form, **bound)
 
     def results(self, command, conditions):
-        """As they are published."""
-        return {"command": command, "conditions": conditions, "tables": self.tables, "comparisons": self.comparisons}
+        """What is stored of this run when it is published."""
+        return {
+            "command": command,
+            "conditions": conditions,
+            "targets": self._targets,
+            "tables": self.tables,
+            "comparisons": self.comparisons,
+        }
 
     def markdown(self):
         tables = {**self.tables, "Summary": self._targets}
