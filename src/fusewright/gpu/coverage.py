@@ -33,6 +33,7 @@ _SHORTEST_ROW_PART = 1 << 12
 
 
 def check(op: Any, steps: Sequence[Step]) -> None:
+    """Declines an op, and so leaves it to ATen, unless a GPU should run the steps that it was lowered to."""
     name = op.overloadpacket.__name__
     require(name not in _LIBRARY_OPS and not name.startswith(ATTENTION), _LIBRARY_REASON)
     for step in steps:
@@ -50,13 +51,17 @@ def check(op: Any, steps: Sequence[Step]) -> None:
 
 
 def _adjacent_bytes(definition: Definition, axes: Sequence[Var]) -> int:
-    """By size, so that a sum down columns stays one when each row has a scale, as for a norm's weight."""
+    """The size of the buffers that are read contiguously along one of `axes`.
+
+    It counts bytes and not loads, so that a sum down columns stays one when each row has a scale, as for a norm's
+    weight.
+    """
     loads = definition.loads
     return sum(hint(buffer.nbytes) for buffer, index in loads if any(coefficient(index, axis) == 1 for axis in axes))
 
 
 def terms_per_part(definition: Definition) -> int | None:
-    """Cuts a reduction that would leave most of the GPU idle."""
+    """The length of the parts to cut a reduction into, if whole it would leave most of the GPU idle."""
     if isinstance(definition, Ordered):
         return None
     results = hint(arith.points(definition.axes))

@@ -27,14 +27,15 @@ _BYTES_WORTH_A_LAUNCH = 1 << 24
 
 
 def check_indices_first(program: LoopProgram, placement: Placement) -> LoopProgram:
-    """Takes a fused program."""
+    """Moves the index checks of a fused program's late kernels into new kernels at its start."""
     steps: list[FusedStep] = list(program.steps)  # type: ignore[arg-type]
     changed = {value for step in steps for value in (step.mutates if isinstance(step, Call) else step.outputs)}
     given = {*program.inputs} - changed
     known = {each.symbol for each in program.bindings}
     checks: list[Kernel] = []
     for at in reversed(range(_first_slow_step(steps), len(steps))):
-        if not isinstance(step := steps[at], Kernel | Ordered) or not placement.covers(step.outputs[0].device):
+        step = steps[at]
+        if not isinstance(step, Kernel | Ordered) or not placement.covers(step.outputs[0].device):
             continue
         lookups = _lookups(step)
         own = [_check(lookup, step) for lookup in lookups if _needs_only(lookup, given)]
@@ -48,7 +49,7 @@ def check_indices_first(program: LoopProgram, placement: Placement) -> LoopProgr
 
 
 def _first_slow_step(steps: list[FusedStep]) -> int:
-    """The first that ends so late that it is worth a launch not to wait for it."""
+    """The position of the first step that ends so late that it is worth a launch not to wait for it."""
     touched = 0
     for at, step in enumerate(steps):
         buffers = step.reads + step.writes if isinstance(step, Call) else _walked(step)
@@ -59,7 +60,7 @@ def _first_slow_step(steps: list[FusedStep]) -> int:
 
 
 def _walked(step: FusedStep) -> list[Value]:
-    """Without the tables that it picks a few rows of."""
+    """The buffers that a kernel goes through, without the tables that it picks a few rows of."""
     if not isinstance(step, Kernel | Ordered):
         return []
     tables = {buffer for buffer, index in expr.loads(_roots(step)) if expr.lookup_values(index)}
@@ -88,7 +89,7 @@ def _needs_only(lookup: Lookup, given: set[Value]) -> bool:
 
 
 def _check(lookup: Lookup, reader: Kernel | Ordered) -> Kernel:
-    """A kernel reports a bad index wherever it computes one. What this one stores is never read."""
+    """A kernel that only checks an index. It reports a bad one by computing it, and what it stores is never read."""
     axes = tuple(sorted(lookup.variables, key=lambda axis: axis.rank))
     unread = Buffer(
         f"{reader.outputs[0].name}.check", torch.bool, (arith.points(axes),), (1,), reader.outputs[0].device

@@ -17,7 +17,10 @@ from fusewright.support.errors import CompileError
 
 @dataclass(frozen=True)
 class Placement:
-    """With a `stand_in`, CPU tensors are compiled as if they were on that target."""
+    """The types of device whose tensors Triton compiles for.
+
+    With a `stand_in`, CPU tensors are compiled as if they were on that target.
+    """
 
     device_types: frozenset[str]
     stand_in: GpuTarget | None
@@ -30,7 +33,9 @@ class Placement:
         return device.type in self.device_types
 
     def terms_per_part(self, definition: Definition) -> int | None:
-        return (coverage.terms_per_part if self.covers(definition.buffer.device) else terms_for_threads)(definition)
+        if self.covers(definition.buffer.device):
+            return coverage.terms_per_part(definition)
+        return terms_for_threads(definition)
 
     def prices(self, device: torch.device) -> Prices:
         return coverage.PRICES if self.covers(device) else Prices()
@@ -40,7 +45,7 @@ class Placement:
 
 
 def place(module: fx.GraphModule, stand_in: GpuTarget | None) -> Placement:
-    """Leaves the graph's GPUs to ATen unless Triton can compile for all of them."""
+    """Decides which devices of a graph go through Triton. Its GPUs are left to ATen unless Triton serves them all."""
     examples = leaves([node.meta.get("val") for node in module.graph.nodes])
     gpus = {each.device for each in examples if isinstance(each, torch.Tensor) and targets.is_gpu(each.device)}
     types = {each.type for each in gpus} if all(map(_is_served, gpus)) else set()
@@ -62,15 +67,19 @@ def _is_served(device: torch.device) -> bool:
 
 
 def check_devices(program: HostProgram) -> None:
-    """A kernel that was given another device's address would end the process, or ruin the GPU's context."""
+    """Refuses a launch whose tensors are on several devices.
+
+    A kernel that was given another device's address would end the process, or ruin the GPU's context.
+    """
     for launch in (each for each in program.walk() if isinstance(each, Launch)):
-        if len(devices := {str(buffer.device) for buffer in launch.inputs + launch.outputs}) > 1:
+        devices = {str(buffer.device) for buffer in launch.inputs + launch.outputs}
+        if len(devices) > 1:
             origins = ", ".join(map(str, launch.origins))
             raise CompileError(f"{launch.kernel.name} for {origins} has tensors on {' and '.join(sorted(devices))}")
 
 
 def without_overwriting(program: HostProgram) -> HostProgram:
-    """Several threads or programs may load one element, so no output takes an input's place."""
+    """Keeps every output from taking an input's place, since several threads or programs may load one element."""
     return program.mapped(lambda each: replace(each, overwritable=()) if isinstance(each, Launch) else each)
 
 
@@ -83,5 +92,5 @@ def with_one_arena(program: HostProgram) -> HostProgram:
 
 
 def arena_device(program: HostProgram) -> torch.device | None:
-    """A GPU, if any has intermediates."""
+    """The device that holds the arena: a GPU, if any has intermediates."""
     return max((buffer.device for buffer in program.arena_buffers()), key=targets.is_gpu, default=None)

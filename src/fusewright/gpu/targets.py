@@ -62,7 +62,7 @@ def _warn(reason: str) -> None:
 
 
 def named_target(name: str) -> GpuTarget | None:
-    """None for a name that is not of a GPU."""
+    """The GPU target of this name, or None for a name that is not a GPU's."""
     if not _NAME.fullmatch(name):
         return None
     if not has_triton():

@@ -30,7 +30,7 @@ def identity(target: GpuTarget) -> tuple[object, ...]:
 
 @functools.cache
 def _build_of(ptxas: str) -> tuple[str, bytes]:
-    """Triton's own note of the version leaves out the patch level."""
+    """Identifies a ptxas by its path and full version. Triton's own note of the version leaves out the patch level."""
     return ptxas, subprocess.run([ptxas, "--version"], capture_output=True, check=True).stdout
 
 

@@ -15,7 +15,7 @@ from triton.language.extra import libdevice
 
 
 def trial(values: tl.tensor, total: tl.tensor) -> None:
-    """Needs what generated kernels do: the vendor's math library, a sum across a warp, and an atomic."""
+    """A kernel that needs what generated ones do: the vendor's math library, a sum across a warp, and an atomic."""
     row = tl.load(values + tl.arange(0, 256))
     tl.atomic_add(total, tl.sum(libdevice.tanh(row)), sem="relaxed")
 

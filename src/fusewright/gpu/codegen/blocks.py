@@ -38,7 +38,7 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Extents:
-    """What launching needs to know of a tiling. `spread` is a position in `lengths`."""
+    """The sizes of a tiled kernel, from which a launch chooses its blocks. `spread` is a position in `lengths`."""
 
     rows: Index
     lengths: tuple[Index, ...]
@@ -57,6 +57,7 @@ class Extents:
         return not self.is_ragged and all(0 < length <= longest for length in walked)
 
     def blocks(self, sizes: SymbolValues) -> Blocks:
+        """The heuristic's choice of tile and threads for a call of these sizes."""
         rows = evaluate(self.rows, sizes)
         lengths = [evaluate(each, sizes) for each in self.lengths]
         holds = self.holds_rows(lengths)
@@ -84,13 +85,15 @@ class Extents:
         """The neighbours of a choice, for autotuning."""
         tiles = [replace(blocks, rows=rows) for rows in (blocks.rows // 2, blocks.rows * 2, blocks.rows * 4) if rows]
         free = [not blocks.holds_rows or number == self.spread for number in range(len(self.lengths))]
-        for shift in (0, 2) if any(free) else ():
+        for factor in (0.5, 2) if any(free) else ():
             pairs = zip(blocks.lengths, free, strict=True)
-            tiles.append(replace(blocks, lengths=tuple(max(n << shift >> 1, 1) if on else n for n, on in pairs)))
+            lengths = tuple(max(int(length * factor), 1) if is_free else length for length, is_free in pairs)
+            tiles.append(replace(blocks, lengths=lengths))
         tiles += [replace(blocks, threads=threads) for threads in (blocks.threads // 2, blocks.threads * 2)]
         return (each for each in tiles if each.threads in _THREADS and each.elements <= LONGEST_HELD_ROW)
 
     def programs(self, blocks: Blocks, sizes: SymbolValues) -> int:
+        """The size of the launch grid."""
         count = -(-evaluate(self.rows, sizes) // blocks.rows)
         if self.spread is None:
             return count

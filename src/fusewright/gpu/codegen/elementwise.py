@@ -108,12 +108,16 @@ def memory_type(dtype: torch.dtype) -> str:
 
 
 def register_type(dtype: torch.dtype) -> str:
-    """float16 and bfloat16 are held as the float32 of the same value."""
-    return "tl.int1" if dtype == torch.bool else "tl.float32" if dtype in HALF_TYPES else memory_type(dtype)
+    """The Triton type that a kernel computes in. float16 and bfloat16 are held as the float32 of the same value."""
+    if dtype == torch.bool:
+        return "tl.int1"
+    return "tl.float32" if dtype in HALF_TYPES else memory_type(dtype)
 
 
 def from_memory(value: str, dtype: torch.dtype) -> str:
-    return f"{value} != 0" if dtype == torch.bool else f"{value}.to(tl.float32)" if dtype in HALF_TYPES else value
+    if dtype == torch.bool:
+        return f"{value} != 0"
+    return f"{value}.to(tl.float32)" if dtype in HALF_TYPES else value
 
 
 def to_memory(value: str, dtype: torch.dtype) -> str:
@@ -142,7 +146,7 @@ def cast(value: str, source: torch.dtype, result: torch.dtype) -> str:
 
 
 def apply(op: Op, dtype: torch.dtype, operands: Sequence[str]) -> str:
-    """`dtype` is that of the last operand."""
+    """The Triton source of one scalar operation. `dtype` is that of the last operand."""
     if dtype.is_floating_point and op in _LIBRARY_OPS:
         return f"libdevice.{op}({', '.join(operands)})"
     bits = 8 * dtype.itemsize

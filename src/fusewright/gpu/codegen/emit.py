@@ -31,7 +31,7 @@ _WORTH_TWO_BODIES = 1 << 16
 
 @dataclass(frozen=True)
 class TritonFunction:
-    """Source that needs `HEADER`, and what its parameters are."""
+    """One kernel's Triton source, and what a launch must know of its parameters. The source needs `HEADER`."""
 
     name: str
     text: str
@@ -61,13 +61,13 @@ def emit_kernel(name: str, kernel: Kernel | Ordered, tiling: GpuSchedule) -> Tri
     pointers = pointer_names(kernel, tiling.spilled)
     axes = tiling.axes
     shape = Extents(
-        tiling.row.extent,
-        tuple(map(tiling.longest, axes)),
-        None if tiling.spread is None else axes.index(tiling.spread),
-        tiling.rows_are_adjacent,
-        tiling.is_ragged,
-        sum(bool(stage.axes) for stage in tiling.stages),
-        (),
+        rows=tiling.row.extent,
+        lengths=tuple(map(tiling.longest, axes)),
+        spread=None if tiling.spread is None else axes.index(tiling.spread),
+        rows_are_adjacent=tiling.rows_are_adjacent,
+        is_ragged=tiling.is_ragged,
+        passes=sum(bool(stage.axes) for stage in tiling.stages),
+        indices=(),
     )
     roots = [root for stage in tiling.stages for root in stage.roots]
     emitter = _KernelEmitter(
@@ -88,20 +88,22 @@ def emit_kernel(name: str, kernel: Kernel | Ordered, tiling: GpuSchedule) -> Tri
             functions.insert(0, text)
     walked = {buffer for stage in tiling.stages for buffer, index in stage.accesses if variables(index)}
     return TritonFunction(
-        name,
-        "".join(f"\n\n@jit\n{function}" for function in functions),
-        replace(shape, indices=tuple(tile.indices)),
-        tuple(buffer.dtype for buffer in pointers),
-        tuple(buffer in walked for buffer in pointers),
-        tuple(tiling.row.extent * local.numel * local.dtype.itemsize for local in tiling.spilled),
-        tile.reports_faults,
-        kernel.symbols,
-        not emitter.reads_its_outputs and not (isinstance(kernel, Scatter) and kernel.combine),
-        ", ".join(map(str, kernel.origins)),
+        name=name,
+        text="".join(f"\n\n@jit\n{function}" for function in functions),
+        shape=replace(shape, indices=tuple(tile.indices)),
+        pointers=tuple(buffer.dtype for buffer in pointers),
+        walks=tuple(buffer in walked for buffer in pointers),
+        scratch_bytes=tuple(tiling.row.extent * local.numel * local.dtype.itemsize for local in tiling.spilled),
+        reports_faults=tile.reports_faults,
+        symbols=kernel.symbols,
+        is_repeatable=not emitter.reads_its_outputs and not (isinstance(kernel, Scatter) and kernel.combine),
+        described=", ".join(map(str, kernel.origins)),
     )
 
 
 class _KernelEmitter:
+    """Writes the body of a kernel: the lanes of its tile, and then each stage with its loop and stores."""
+
     def __init__(self, kernel: Kernel | Ordered, tiling: GpuSchedule, tile: TritonEmitter) -> None:
         self._kernel = kernel
         self._tiling = tiling
@@ -129,19 +131,20 @@ class _KernelEmitter:
             # A mask that may end within a vector makes every access a narrow one, so only the last program has it.
             with tile.block(f"if ({program} + 1) * ROWS <= {tile.index(shape.rows)}:"):
                 tile.masks.clear()
-                self._stages(True)
+                self._stages(holds_rows=True)
             with tile.block("else:"):
-                self._stages(True)
+                self._stages(holds_rows=True)
         elif shape.is_ragged or not any(map(symbols, walked)):
             self._stages(shape.holds_rows([each if isinstance(each, int) else 0 for each in shape.lengths]))
         else:
             with tile.block("if HOLDS_ROWS:"):
-                self._stages(True)
+                self._stages(holds_rows=True)
             with tile.block("else:"):
-                self._stages(False)
+                self._stages(holds_rows=False)
         return tile
 
     def _enter(self, axis: Var, start: str | None) -> None:
+        """Defines the lanes of an axis from `start` on, and the mask of those that are in range."""
         tile = self._tile
         is_row = axis is self._row
         lanes = f"tl.arange(0, {'ROWS' if is_row else self._blocks[axis]}).to(INDEX)"
@@ -163,7 +166,10 @@ class _KernelEmitter:
             loops = bool(stage.axes) and stage.axes[0] is not self._tiling.spread and not holds_rows
             if stage.axes and not loops and stage.axes[0] not in self._tile.known:
                 self._enter(stage.axes[0], None)
-            (self._scan if isinstance(self._kernel, Scan) else self._stage)(stage, loops)
+            if isinstance(self._kernel, Scan):
+                self._scan(stage, loops)
+            else:
+                self._stage(stage, loops)
             if any(each.buffer in self._tiling.spilled for each in stage.statements):
                 self._tile.line("tl.debug_barrier()")
 
@@ -183,6 +189,7 @@ class _KernelEmitter:
         return next((each for each in later if each.combine is Combine.SUM and each.value is term), None)
 
     def _walk(self, stage: Stage, loops: bool, body: Callable[[], None]) -> None:
+        """Emits `body` once, or in a loop over the blocks of the stage's axis."""
         if not loops:
             body()
             return

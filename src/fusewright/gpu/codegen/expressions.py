@@ -16,7 +16,9 @@ from fusewright.ir.ops import Fault, Op
 
 
 class TritonEmitter:
-    """Names every value once. A value is as wide as the axes that it depends on, and Triton broadcasts the rest.
+    """Collects the lines of a kernel, and names every value once.
+
+    A value is as wide as the axes that it depends on, and Triton broadcasts the rest.
 
     Lanes beyond the end of an axis compute rubbish, so loads, stores and reports are masked, and nothing else may trap.
     """
@@ -39,6 +41,7 @@ class TritonEmitter:
         self.lines.append("    " * self._depth + text)
 
     def name(self, text: str, prefix: str = "t") -> str:
+        """Assigns an expression to a fresh variable, unless it is one already, and returns that."""
         if text.isidentifier():
             return text
         name = f"{prefix}{next(self._numbers)}"
@@ -47,6 +50,7 @@ class TritonEmitter:
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
+        """Indents the lines under `header`. What they name is forgotten at the end."""
         saved = dict(self.known), dict(self.masks)
         self.line(header)
         self._depth += 1
@@ -55,12 +59,12 @@ class TritonEmitter:
         self.known, self.masks = saved
 
     def mask(self, used: Iterable[Var], *others: str) -> str:
-        """Empty if there is nothing to mask."""
+        """The source of the mask for an access along the axes `used`. It is empty if there is nothing to mask."""
         used = set(used)
         return " & ".join([*(mask for axis, mask in self.masks.items() if axis in used), *others])
 
     def index(self, index: Index) -> str:
-        """Python source of type INDEX, or a literal."""
+        """The source of an index: an expression of type INDEX, or a literal."""
         self.indices[index] = None
         parts = []
         for monomial, factor in terms_oldest_first(index):
@@ -95,7 +99,8 @@ class TritonEmitter:
 
     def _lookup(self, atom: Lookup) -> str:
         position = self.value(atom.value)
-        valid = self._validity[atom] = self.name(f"({position} >= 0) & ({position} < {self.index(atom.bound)})")
+        valid = self.name(f"({position} >= 0) & ({position} < {self.index(atom.bound)})")
+        self._validity[atom] = valid
         if self._reports_bad_indices:
             self._report(Fault.BAD_INDEX, f"~{valid}", atom.variables)
         return f"tl.where({valid}, {position}, 0).to(INDEX)"

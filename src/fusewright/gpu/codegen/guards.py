@@ -15,14 +15,14 @@ from fusewright.ir.ops import Op
 
 
 class Guard(NamedTuple):
-    """That a test of whether an index is nonnegative `holds`, or does not."""
+    """A known outcome of a test of whether an index is nonnegative: the test `holds`, or it does not."""
 
     test: Expr
     holds: bool
 
     @property
     def margin(self) -> Index:
-        """Nonnegative under the guard."""
+        """An index that is nonnegative under the guard."""
         return self.test.index if self.holds else -1 - self.test.index
 
 
@@ -55,7 +55,8 @@ def unclamped(index: Index, guards: Iterable[Guard]) -> Index:
     margins = [each.margin for each in guards]
 
     def is_nonnegative(difference: Index) -> bool:
-        return any(isinstance(slack := difference - margin, int) and slack >= 0 for margin in margins)
+        slacks = (difference - margin for margin in margins)
+        return any(isinstance(slack, int) and slack >= 0 for slack in slacks)
 
     def simplified(atom: Atom) -> Index:
         if not isinstance(atom, Compound):

@@ -23,7 +23,10 @@ _SHORTEST_TILED_AXIS = 4
 
 @dataclass(frozen=True)
 class GpuSchedule:
-    """A reduction's result is read as `local[row]`. `spilled` locals lie in memory, one row after another."""
+    """A kernel as one axis of rows and the stages that run within each row.
+
+    A reduction's result is read as `local[row]`. `spilled` locals lie in memory, one row after another.
+    """
 
     row: Var
     stages: tuple[Stage, ...]
@@ -40,7 +43,7 @@ class GpuSchedule:
         return any(variables(axis.extent) for axis in self.axes)
 
     def longest(self, axis: Var) -> Index:
-        """An estimate, for a ragged axis."""
+        """The most steps that an inner axis takes in any row. For a ragged axis it is an estimate."""
         return largest_points((axis,))
 
 
@@ -53,7 +56,8 @@ def schedule(kernel: Kernel | Ordered) -> GpuSchedule:
         rows, stages = _as_stage(kernel)
         locals_ = ()
     if not any(stage.axes for stage in stages) and (cut := _transposing_cut(rows, stages)) is not None:
-        rows, stages = rows[:cut], tuple(replace(stage, axes=rows[cut:]) for stage in stages)
+        stages = tuple(replace(stage, axes=rows[cut:]) for stage in stages)
+        rows = rows[:cut]
         adjacent = True
     else:
         walking = [stage for stage in stages if stage.axes]
@@ -162,7 +166,10 @@ def _without_locals(
 
 
 def _spread_axis(row: Var, stages: Sequence[Stage]) -> Var | None:
-    """An axis that nothing combines along. Each of its programs repeats the other stages, so they must be short."""
+    """The inner axis to share among programs, if any.
+
+    Nothing may combine along it. Each of its programs repeats the other stages, so they must be short.
+    """
     axes = _inner_axes(stages)
     axis = max(axes, key=lambda axis: hint(axis.extent), default=None)
     along = [each for stage in stages if axis in stage.axes for each in stage.statements]

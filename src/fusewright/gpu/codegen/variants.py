@@ -32,4 +32,5 @@ def variant_for(function: TritonFunction, values: Sequence[int], *, is_aligned: 
 
 
 def typical_variant(function: TritonFunction) -> Variant:
+    """The variant for the sizes that the kernel was traced with."""
     return variant_for(function, [symbol.hint for symbol in function.symbols], is_aligned=True)

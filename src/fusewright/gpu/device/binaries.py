@@ -60,6 +60,7 @@ def _binary(job: Job) -> Binary:
 
 
 def _entry(job: Job) -> bytes:
+    """Compiles a job to what the disk cache keeps: a line of JSON, and then the code."""
     function, _, target = job
     try:
         compiled = compile_with_triton(job)
@@ -103,7 +104,7 @@ def compile_with_triton(job: Job) -> Any:
 
 
 def triton_type(dtype: torch.dtype) -> str:
-    """As Triton spells it in a signature."""
+    """A dtype as Triton spells it in a signature."""
     name = memory_type(dtype).removeprefix("tl.")
     return name.replace("bfloat", "bf").replace("float", "fp").replace("uint", "u").replace("int", "i")
 

@@ -42,7 +42,10 @@ def state_turns(state: Iterable[torch.Tensor]) -> StateTurns:
 
 
 def in_turn(run: Callable[[Sequence[Any]], list[Any]], turns: StateTurns) -> DeviceRunner:
-    """Calls with state must not overlap on the host."""
+    """Wraps `run` so that on the GPU each call comes after the last that used the state.
+
+    Such calls must not overlap on the host.
+    """
 
     def ordered(arguments: Sequence[Any], _: object = None) -> list[Any]:
         for device, order in turns.items():
@@ -61,7 +64,10 @@ def bound_runner(
     state: Collection[int],
     turns: StateTurns,
 ) -> DeviceRunner:
-    """Takes the inputs that come before `bound`, and updates those of `bound` at `state`."""
+    """The function that runs a program with its last inputs bound, as a CUDA graph where that pays.
+
+    It takes the inputs that come before `bound`, and updates those of `bound` at `state`.
+    """
 
     def run(arguments: Sequence[Any], status: Status | None = None) -> list[Any]:
         if native is not None and status is None:
@@ -83,14 +89,17 @@ def bound_runner(
 
 
 def _keeping_generators(interpreter: GpuInterpreter) -> contextlib.AbstractContextManager[None]:
-    """Only if it draws from them, since putting one back also undoes what other threads drew meanwhile."""
+    """Restores the random generators afterwards, if the program draws from them.
+
+    Others are left alone, since putting one back also undoes what other threads drew meanwhile.
+    """
     calls = (each for each in interpreter.program.walk() if isinstance(each, CallAten))
     draws = any(each.origin.op.startswith("aten.randint") for each in calls)
     return torch.random.fork_rng([each for each in interpreter.devices if each.type == "cuda"], enabled=draws)
 
 
 def _zeros(buffer: Any) -> torch.Tensor:
-    """A tensor that can be written inside inference mode and outside it."""
+    """A tensor of zeros for a buffer, which can be written inside inference mode and outside it."""
     sizes, strides = ([evaluate(each, {}) for each in numbers] for numbers in (buffer.sizes, buffer.strides))
     with torch.inference_mode(False):
         return torch.empty_strided(sizes, strides, dtype=buffer.dtype, device=buffer.device).zero_()
@@ -117,18 +126,25 @@ def is_worth_replaying(interpreter: GpuInterpreter, passed: int) -> bool:
 def _is_capturable(call: Instruction) -> bool:
     if not isinstance(call, CallAten):
         return False
-    namespace, name, *_ = *call.origin.op.split("."), ""
+    namespace, _, overload = call.origin.op.partition(".")
+    name = overload.partition(".")[0]
     return namespace == "aten" and (name in _CAPTURABLE or name.startswith(ATTENTION)) and not call.bindings
 
 
 class _Replay:
-    """Captures when it is made, and so never on a request. Calls take turns, since they share the graph's memory."""
+    """Runs a program as a CUDA graph.
+
+    It captures when it is made, and so never on a request. Calls run one at a time, since they share the graph's
+    memory.
+    """
 
     def __init__(
         self, interpreter: GpuInterpreter, run: DeviceRunner, inputs: list[torch.Tensor], turns: StateTurns
     ) -> None:
         (self._device,) = interpreter.devices
-        self._run, self._lock, self._turns = run, threading.Lock(), turns.get(self._device) or Turns(self._device)
+        self._run = run
+        self._lock = threading.Lock()
+        self._turns = turns.get(self._device) or Turns(self._device)
         queue = GpuStream(self._device)
         driver = driver_for(targets.target_of(self._device).backend)
         with queue.selected():

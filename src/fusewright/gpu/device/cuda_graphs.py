@@ -14,7 +14,7 @@ _capturing = threading.Lock()
 
 
 class CapturedCall:
-    """A graph works on memory of its own, so arguments are copied in and results are copied out."""
+    """One call, captured as a graph. That works on memory of its own, so arguments are copied in and results out."""
 
     def __init__(self, run: Callable[[list[Any]], list[Any]], inputs: list[torch.Tensor], stream_handle: int) -> None:
         """Captures without running anything. `run` must have run on `inputs` in this thread, to set libraries up.
@@ -55,7 +55,7 @@ class CapturedCall:
             self._graph.capture_end()
 
     def __call__(self, arguments: Sequence[torch.Tensor], stream: Any) -> list[Any]:
-        """Results that share storage in the graph share their copy."""
+        """Replays the graph on these arguments. Results that share storage in the graph share their copy."""
         if stream not in self._streams:
             self._streams.add(stream)
             for each in (*self._inputs, *self._storages.values()):

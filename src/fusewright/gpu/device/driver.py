@@ -26,7 +26,10 @@ _LAUNCH = (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p)
 
 
 class _Parameters(threading.local):
-    """The driver takes a pointer to each parameter, and has copied them all when a launch returns."""
+    """A thread's memory for the parameters of a launch.
+
+    The driver takes a pointer to each parameter, and has copied them all when a launch returns.
+    """
 
     def __init__(self) -> None:
         self.words = (c_int64 * _MOST_WORDS)()
@@ -47,7 +50,7 @@ class Launcher:
     error: Callable[[int], FusewrightError]
 
     def __call__(self, programs: int, stream: int, words: Sequence[int]) -> None:
-        """Takes one word for each parameter."""
+        """Queues the kernel on a stream. `words` has one for each parameter."""
         _parameters.words[: len(words) + len(TRAILING_WORDS)] = [*words, *TRAILING_WORDS]
         threads = self.binary.threads
         shared = self.binary.shared_bytes
@@ -56,7 +59,10 @@ class Launcher:
 
 
 class Driver:
-    """Code is never unloaded, because a launch in a queue or in a caller's CUDA graph may still refer to it."""
+    """Loads binaries and makes streams through HIP. `CudaDriver` overrides what differs in CUDA.
+
+    Code is never unloaded, because a launch in a queue or in a caller's CUDA graph may still refer to it.
+    """
 
     prefix = "hip"
     launch_name = "hipModuleLaunchKernel"
@@ -90,7 +96,7 @@ class Driver:
         pass
 
     def new_stream(self) -> int:
-        """One that nothing else has. PyTorch's own come from a small pool."""
+        """Makes a stream that nothing else has. PyTorch's own come from a small pool."""
         stream = c_void_p()
         self._call(self.stream_name, [_HANDLE, c_uint], byref(stream), _NON_BLOCKING)
         return stream.value or 0
@@ -125,7 +131,10 @@ class CudaDriver(Driver):
         return text.value
 
     def prepare_thread(self, index: int) -> None:
-        """A thread has no context until it calls CUDA's runtime in earnest, which PyTorch's caches may spare it."""
+        """Gives the calling thread the device's primary context, if it has none.
+
+        A thread has no context until it calls CUDA's runtime in earnest, which PyTorch's caches may spare it.
+        """
         context = c_void_p()
         device = c_int()
         if self._get_context(byref(context)) or not context.value:

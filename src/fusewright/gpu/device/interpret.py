@@ -29,7 +29,7 @@ _FEWEST_PROGRAMS = 4
 
 
 def coarsened(blocks: Blocks, programs: int) -> Blocks:
-    """More rows to a program, since the interpreter's time goes by programs and not by elements."""
+    """Gives each program more rows, since the interpreter's time goes by programs and not by elements."""
     factor = min(programs // _FEWEST_PROGRAMS, _LARGEST_TILE // blocks.elements)
     return replace(blocks, rows=blocks.rows << max(factor.bit_length() - 1, 0))
 
@@ -78,7 +78,10 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
 
 
 def _splat(block_type: Any, scalar: Any) -> Any:
-    """A comparison's result carries the type of its operands, which the interpreter would convert it to."""
+    """Broadcasts a scalar, and keeps a bool a bool.
+
+    A comparison's result carries the type of its operands, which the interpreter would convert it to.
+    """
     if scalar.data.dtype == numpy.bool_:
         scalar = interpreter.TensorHandle(scalar.data, tl.int1)
     return _Builder.create_splat(interpreter.interpreter_builder, block_type, scalar)
@@ -119,5 +122,5 @@ class _Language:
 
 
 def _lanes(tile: Any, data: Any) -> Any:
-    """Typed as a scalar, because a block's length must be a power of two."""
+    """Wraps a slice of a tile. It is typed as a scalar, because a block's length must be a power of two."""
     return _tensor(data, tile.dtype)

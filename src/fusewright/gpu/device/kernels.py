@@ -46,7 +46,10 @@ class GpuKernel:
         return stream
 
     def launch(self, stream: Stream, addresses: list[int], status: int, values: tuple[int, ...]) -> None:
-        """`addresses` are those of its inputs and outputs, and `values` those of its symbols."""
+        """Queues the kernel on a stream.
+
+        `addresses` are those of its inputs and outputs, and `values` those of its symbols.
+        """
         function = self.function
         if function.scratch_bytes:
             sizes = function.sizes(values)
@@ -60,14 +63,15 @@ class GpuKernel:
                 launcher(programs, stream.handle, words)
 
     def plan(self, stream: Stream, words: list[int]) -> Plan:
-        """For a launch with these parameters, on the current device."""
+        """The launcher and the number of programs for a launch with these parameters, on the current device."""
         function = self.function
         is_aligned = not any(address % UNIT for address in itertools.compress(words, function.walks))
         key = tuple(words[len(function.pointer_types) :]), is_aligned
         if (plan := self._plans.get(key)) is None:
             if len(self._plans) >= _MOST_REMEMBERED_SIZES:
                 self._plans.clear()
-            plan = self._plans[key] = self._plan(stream, words, *key)
+            plan = self._plan(stream, words, *key)
+            self._plans[key] = plan
         return plan
 
     def _plan(self, stream: Stream, words: list[int], values: tuple[int, ...], aligned: bool) -> Plan:
@@ -95,7 +99,10 @@ class GpuKernel:
         return self.function, variant, self.target
 
     def _fits(self, variant: Variant) -> bool:
-        """Triton may pass a whole tile through shared memory to change its layout. Only compiling tells."""
+        """Whether a variant's shared memory is within the limit.
+
+        Triton may pass a whole tile through shared memory to change its layout. Only compiling tells.
+        """
         _compile([(self, variant)])
         return self.compiled[variant].shared_bytes <= _MOST_SHARED_BYTES
 
@@ -116,7 +123,8 @@ class GpuKernel:
             return bytes([variants.index(min(usable, key=seconds))])
 
         key = cache_key(self.job(first), "fastest", stream.device_name(), self._programs(first, values).bit_length())
-        return variants[disk_cache.cached(key, measure)[0][0]]
+        choice, _ = disk_cache.cached(key, measure)
+        return variants[choice[0]]
 
 
 def _compile(wanted: Sequence[tuple[GpuKernel, Variant]]) -> None:
@@ -127,5 +135,5 @@ def _compile(wanted: Sequence[tuple[GpuKernel, Variant]]) -> None:
 
 
 def compile_ahead(kernels: Sequence[GpuKernel]) -> None:
-    """Compiles each for the sizes that it was traced with."""
+    """Compiles each kernel for the sizes that it was traced with."""
     _compile([(kernel, typical_variant(kernel.function)) for kernel in kernels if kernel.target != INTERPRETER])

@@ -35,7 +35,7 @@ def can_be_native(interpreter: GpuInterpreter) -> bool:
 
 
 class _MarkedStatus(Status):
-    """It keeps an event, so that a call makes none."""
+    """A status with an event of its own to wait for, so that a call makes none."""
 
     def __init__(self, launches: Sequence[Launch], device: torch.device) -> None:
         super().__init__(launches, streams.GpuStream(device))
@@ -78,7 +78,7 @@ class NativeGpuProgram:
             status = _MarkedStatus(self._interpreter.faulting, self._device)
         try:
             results = self._run(arguments, (stream, status.address, status.mark))
-            if not status.waits:  # the last launch that can fault lies in a loop that had no turns
+            if not status.waits:  # the last launch that can fault lies in a loop that had no iterations
                 status.mark()
         except BaseException:
             status.mark()  # no kernel may be left that could write the status

@@ -14,11 +14,15 @@ _LARGE_SIZE = 1024
 
 
 class PrecompiledKernel(GpuKernel):
-    """It has a binary for the example, one for other sizes, and one that also takes 64-bit indices and any address."""
+    """A kernel that chooses among three binaries, all made ahead.
+
+    One is for the example, one for other sizes, and one also takes 64-bit indices and any address.
+    """
 
     def __init__(self, source: TritonSource, kernel: GpuKernel) -> None:
         super().__init__(source, kernel.target, autotunes=False)
-        self.compiled, function = kernel.compiled, self.function
+        self.compiled = kernel.compiled
+        function = self.function
         self._typical = typical_variant(function)
         general = _for_any_size(function)
         safest = replace(general, is_wide=general.is_wide or bool(function.symbols), is_aligned=False)
@@ -38,7 +42,10 @@ class PrecompiledKernel(GpuKernel):
 
 
 def precompiled(source: TritonSource, kernel: GpuKernel) -> GpuKernel:
-    """Autotuning times binaries on a call's own data, so a kernel that was asked to do that is left as it is."""
+    """The same kernel with all its binaries made ahead.
+
+    Autotuning times binaries on a call's own data, so a kernel that was asked to do that is left as it is.
+    """
     return kernel if kernel.target == INTERPRETER or kernel._autotunes else PrecompiledKernel(source, kernel)
 
 
@@ -53,5 +60,6 @@ def _for_any_size(function: TritonFunction) -> Variant:
 
 
 def _assumes_no_more(variant: Variant, wanted: Variant) -> bool:
+    """Whether `variant` is right for every call that `wanted` is."""
     multiples = all(promised <= holds for promised, holds in zip(variant.multiples, wanted.multiples, strict=True))
     return multiples and variant.is_aligned <= wanted.is_aligned and variant.is_wide >= wanted.is_wide

@@ -27,13 +27,16 @@ from fusewright.support import torch_private
 def _conformed_if_as_traced(
     tensor: Any, name: str, dtype: torch.dtype, sizes: tensors.Numbers, strides: tensors.Numbers, device: torch.device
 ) -> Any:
-    """Tracing misdescribes some side results of GPU libraries, such as attention's seeds. Only ATen reads those."""
+    """Conforms a tensor to its traced layout, unless it differs in more than strides.
+
+    Tracing misdescribes some side results of GPU libraries, such as attention's seeds. Only ATen reads those.
+    """
     is_as_traced = tensor is not None and (tensor.dtype, tensor.shape, tensor.device) == (dtype, sizes, device)
     return tensors.conformed(tensor, name, dtype, sizes, strides, device) if is_as_traced else tensor
 
 
 class GpuInterpreter(Interpreter):
-    """`kernels` are the CPU's, for a graph that has both kinds."""
+    """Interprets a host program that launches GPU kernels. `kernels` are the CPU's, for a graph that has both."""
 
     def __init__(
         self,
@@ -67,7 +70,10 @@ class GpuInterpreter(Interpreter):
         watcher: Watcher | None = None,
         status: Status | None = None,
     ) -> list[Any]:
-        """A `watcher` sees each instruction through to its end. A caller that brings a `status` reads it itself."""
+        """Runs the program, and raises the error for any fault of a kernel.
+
+        A `watcher` sees each instruction through to its end. A caller that brings a `status` reads it itself.
+        """
         call = GpuCall(self, threads.available(most_threads), watcher, status)
         try:
             results = call.run(arguments, call.perform)
@@ -83,7 +89,10 @@ class GpuInterpreter(Interpreter):
         return tensors.conformed if buffer in self._addressed else _conformed_if_as_traced
 
     def once(self, program: HostProgram) -> Callable[[Sequence[object]], list[Any]]:
-        """Runs another program of the same kernels and waits for it, so that any stream may read its results."""
+        """A function that runs another program of the same kernels.
+
+        It waits for the GPU, so that any stream may read the results.
+        """
         other = GpuInterpreter(program, self.kernels, self.gpu_kernels, trusts_layouts=True)
 
         def run(arguments: Sequence[object]) -> list[Any]:
@@ -95,6 +104,8 @@ class GpuInterpreter(Interpreter):
 
 
 class GpuCall(CallState):
+    """The state of one call: its streams, its arena on the device, and the status that its kernels report to."""
+
     def __init__(self, owner: GpuInterpreter, most_threads: int, watcher: Watcher | None, given: Status | None) -> None:
         super().__init__(owner, most_threads)
         self._owner = owner
@@ -128,9 +139,10 @@ class GpuCall(CallState):
             if self._arena is None:
                 self._arena = DeviceArena(self.size(self._owner.program.arena_bytes), self._owner.arena_device)
             on_cpu()
-        elif not targets.is_gpu((buffer := instruction.buffer).device):
+        elif not targets.is_gpu(instruction.buffer.device):
             on_cpu()
         else:
+            buffer = instruction.buffer
             layout = self._all(buffer.sizes), self._all(buffer.strides)
             self._objects[buffer] = torch.empty_strided(*layout, dtype=buffer.dtype, device=buffer.device)
             self._held[buffer] = 0
@@ -143,7 +155,8 @@ class GpuCall(CallState):
 
     def _stream(self, kernel: GpuKernel) -> Stream:
         if (stream := self._streams.get(kernel.device)) is None:
-            stream = self._streams[kernel.device] = kernel.current_stream()
+            stream = kernel.current_stream()
+            self._streams[kernel.device] = stream
         return stream
 
     def _launch_on_gpu(self, instruction: Launch, kernel: GpuKernel) -> None:
@@ -196,7 +209,10 @@ class GpuCall(CallState):
             status.waits[device] = stream.mark()
 
     def settle(self) -> Exception | None:
-        """The error for a fault. Even after an exception, no kernel may be left that could write the status."""
+        """Waits for the kernels that can fault, and returns the error if one did.
+
+        Even after an exception, no kernel may be left that could write the status.
+        """
         if (status := self._status) is None:
             return None
         self._mark(status)

@@ -49,7 +49,10 @@ class GpuServices(CPythonServices, DeviceServices):
         return replace(code, functions=[*site_functions(self.builder.target), *code.functions])
 
     def take_arena(self, nbytes: Value) -> Value:
-        """It is kept as a tensor of each dtype that ATen sees in it, so that a view is one quick call."""
+        """Allocates the arena on the GPU, and gives its address.
+
+        It is kept as a tensor of each dtype that ATen sees in it, so that a view is one quick call.
+        """
         python = self._python
         with python.temporaries():
             arena = self._empty((nbytes,), (1,), torch.uint8, self._device)
@@ -112,7 +115,8 @@ class GpuServices(CPythonServices, DeviceServices):
         return self._python.call(make, sizes, strides, dtype)
 
     def _address_of(self, tensor: Value, name: str) -> Value:
-        self._store_address(tensor, name, place := self.builder.stack(I64, 1))
+        place = self.builder.stack(I64, 1)
+        self._store_address(tensor, name, place)
         return self.builder.load(PTR, place)
 
     def _given_integer(self, item: Given) -> Value:

@@ -28,7 +28,7 @@ class _Field(IntEnum):
 
 
 class LaunchSite:
-    """`plan` is read and written only under the GIL, and never moves."""
+    """Holds the plan of one launch for native code. `plan` is read and written only under the GIL, and never moves."""
 
     def __init__(self, kernel: GpuKernel) -> None:
         function = kernel.function
@@ -39,7 +39,7 @@ class LaunchSite:
         self.plan = bytearray(array("q", [0] * len(_Field) + [0, 1] * len(self._masks)))
 
     def replan(self, address: int) -> None:
-        """For the parameters that lie at an address."""
+        """Rewrites the plan for the parameters that lie at an address."""
         words = list((ctypes.c_int64 * len(self._masks)).from_address(address))
         launcher, programs = self._kernel.plan(self._kernel.current_stream(), words)
         assert isinstance(launcher, Launcher)
@@ -69,7 +69,7 @@ def _plan_holds(target: Target) -> Function:
 
 
 def _queue_launch(target: Target) -> Function:
-    """Gives the driver's code of error."""
+    """Builds the function that launches a kernel by its plan, and gives the driver's error code."""
     builder = Builder(target, "queue_launch", [PTR, PTR, I64, PTR, PTR, BOOL], I32)
     pointer, words, count, stream, name, is_profiled = builder.parameters
     plan = Record(pointer)

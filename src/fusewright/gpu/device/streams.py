@@ -72,17 +72,17 @@ class GpuStream(Stream):
 
 
 def is_capturing() -> bool:
-    """Of the current device's current stream."""
+    """Whether the current device's current stream is being captured into a graph."""
     return torch.cuda.is_current_stream_capturing()
 
 
 def new_event(device: torch.device) -> torch.Event:
-    """Its `record()` marks the current device's current stream."""
+    """An event whose `record()` marks the current device's current stream."""
     return torch.Event(device)
 
 
 def drain(devices: Iterable[torch.device]) -> None:
-    """Waits for what is queued on their current streams."""
+    """Waits for what is queued on the current streams of these devices."""
     for device in devices:
         torch.cuda.current_stream(device).synchronize()
 
@@ -95,6 +95,7 @@ class Turns:
         self._last = torch.cuda.current_stream(device)
 
     def take(self) -> torch.cuda.Stream:
+        """Returns the current stream, which first waits for that of the previous call."""
         stream = torch.cuda.current_stream(self._device)
         if stream != self._last:
             stream.wait_stream(self._last)
@@ -103,5 +104,5 @@ class Turns:
 
 
 def without_autocast() -> contextlib.AbstractContextManager[object]:
-    """Turning it off where there is no GPU would warn."""
+    """Disables autocast on the GPU, if it is on. Disabling it where there is no GPU would warn."""
     return torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled("cuda") else contextlib.nullcontext()
