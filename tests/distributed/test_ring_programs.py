@@ -77,7 +77,7 @@ def test_reports_and_dumps_show_the_exchange_and_the_rank(monkeypatch, tmp_path)
     monkeypatch.setenv("FUSEWRIGHT_DUMP_DIR", str(tmp_path / "dumps"))
     with as_rank(2, 4):
         report = fusewright.explain(causal, *shards())
-    assert not report.fallbacks and re.search(r"For turn < 2:.*Start .*Launch .*Wait ", report.host_ir, re.DOTALL)
+    assert not report.fallbacks and re.search(r"For iteration < 2:.*Start .*Launch .*Wait ", report.host_ir, re.DOTALL)
     assert {folder.name.split("-")[0] for folder in (tmp_path / "dumps").iterdir()} == {"rank2"}
     (timeline,) = report._timelines
     assert {step.text.split()[0] for step in timeline.steps} == {"CallAten", "Launch", "Start", "Wait"}

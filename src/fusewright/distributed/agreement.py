@@ -19,7 +19,7 @@ _counters: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictio
 
 
 def agree(group_name: str, intent: str) -> int:
-    """Raises on every rank unless all have the same intent. Returns a number that all give to this agreement."""
+    """Raises on every rank unless all have the same intent. Returns this agreement's number, the same on all."""
     group = find_group(group_name)
     number = next(_counters.setdefault(group, itertools.count()))
     if group.size() > 1:
@@ -42,7 +42,7 @@ def _gather(group: Any, message: bytes) -> list[bytes]:
 
 
 def _gather_in_store(group: Any, message: bytes, number: int) -> list[bytes]:
-    """For a group that has only a backend such as NCCL."""
+    """Exchanges the messages through the group's store, for a group that has only a backend such as NCCL."""
     store = group.get_group_store()
 
     def key(number: int, rank: int) -> str:

@@ -34,6 +34,7 @@ def ring_attention(
 def attend(
     q: Tensor, k: Tensor, v: Tensor, group: str, ranks: int, is_causal: bool, scale: Any, layout: str, exchange: str
 ) -> Tensor:
+    """Checks the shards, brings them to four dimensions, and calls the operator. `group` is the group's name."""
     if isinstance(q, DTensor) or isinstance(k, DTensor) or isinstance(v, DTensor):
         local = attend(*_local_heads(q, k, v), group, ranks, is_causal, scale, layout, exchange)
         like: Any = q
@@ -87,7 +88,10 @@ def _four_dimensions(x: Tensor, leading: torch.Size) -> Tensor:
 
 
 def _local_heads(*tensors: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Under tensor parallelism each rank has whole heads, or whole samples, and attends to those alone."""
+    """The local tensors of a query, key and value that are DTensors.
+
+    Under tensor parallelism each rank has whole heads, or whole samples, and attends to those alone.
+    """
     q, k, v = tensors
     if not all(isinstance(x, DTensor) and x.placements == q.placements for x in tensors):
         raise ShardingError("query, key and value must all be DTensors with the same placements, or none of them")

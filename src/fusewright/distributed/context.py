@@ -75,7 +75,10 @@ class context_parallel(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _within(self, body: Callable[..., Any]) -> Callable[..., Any]:
-        """The mode is off while it handles a checkpoint or a branch, so their bodies must switch it on again."""
+        """Wraps the body of a higher-order op so that it runs in this context.
+
+        The mode is off while it handles a checkpoint or a branch, so their bodies must switch it on again.
+        """
 
         def with_mode(*args: Any, **kwargs: Any) -> Any:
             _allowing_side_effects(TorchFunctionMode.__enter__, self)
@@ -111,6 +114,7 @@ class context_parallel(TorchFunctionMode):
         return attend(query, key, value, self._group, self._ranks, is_causal, scale, self._layout, self._exchange)
 
     def _multi_head(self, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+        """`multi_head_attention_forward`, with its attention over the whole sequence."""
         given = {**_MULTI_HEAD_DEFAULTS, **dict(zip(_MULTI_HEAD_NAMES, args, strict=False)), **kwargs}
         extras = [given[name] for name in ("bias_k", "bias_v", "static_k", "static_v", "key_padding_mask")]
         if given["need_weights"] or given["add_zero_attn"] or any(each is not None for each in extras):

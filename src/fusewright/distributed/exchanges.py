@@ -14,7 +14,11 @@ _MOST_PASSES = 2
 
 
 def run_exchange(machine: Machine[T], plan: Plan, query: T, key: T, value: T, saved: Sequence[T]) -> list[T]:
-    """The result and its log-sum-exp; or, given the result's gradient and those two, the three gradients."""
+    """Runs a sharded attention, forward or backward, by the algorithm that the plan names.
+
+    Forward gives the result and its log-sum-exp. Backward has the result's gradient and those two in `saved`, and gives
+    the three gradients.
+    """
     if plan.ranks == 1:
         if saved:
             return machine.attend_backward(query, key, value, saved, plan.is_causal)
@@ -25,18 +29,21 @@ def run_exchange(machine: Machine[T], plan: Plan, query: T, key: T, value: T, sa
     if passes == 1:
         return run(machine, plan, query, key, value, *saved)
     results = machine.results()
-    for turn in machine.turns(passes):
-        parts = run(machine, plan, *(_heads(machine, x, turn, passes) for x in (query, key, value, *saved)))
+    for iteration in machine.iterations(passes):
+        parts = run(machine, plan, *(_heads(machine, x, iteration, passes) for x in (query, key, value, *saved)))
         for result, part in zip(results, parts, strict=True):
-            machine.assign(_heads(machine, result, turn, passes), part)
+            machine.assign(_heads(machine, result, iteration, passes), part)
     return results
 
 
 def _passes(heads: int) -> int:
-    """Ranks must agree on it, so it cannot depend on a length, which only some may know when they compile."""
+    """How many times the ring goes round, each time with a part of the heads.
+
+    Ranks must agree on it, so it cannot depend on a length, which only some may know when they compile.
+    """
     return max(count for count in range(1, _MOST_PASSES + 1) if heads % count == 0)
 
 
-def _heads(machine: Machine[T], x: T, turn: Any, passes: int) -> T:
+def _heads(machine: Machine[T], x: T, iteration: Any, passes: int) -> T:
     count = hint(machine.sizes(x)[HEAD]) // passes
-    return machine.narrow(x, HEAD, turn * count, count)
+    return machine.narrow(x, HEAD, iteration * count, count)

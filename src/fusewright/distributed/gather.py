@@ -42,6 +42,7 @@ def _pieces(machine: Machine[T], plan: Plan, key: T, value: T) -> list[T]:
 
 
 def _seen(machine: Machine[T], plan: Plan, span: _Span, gathered: Sequence[T]) -> list[T]:
+    """The keys and values that a span's queries see, as views of what was gathered."""
     each = floor_div(machine.sizes(gathered[0])[0], plan.ranks)
     pair = (machine.permute(x, _FROM_WIRE) for x in gathered[2 * span.piece :][:2])
     return [machine.narrow(x, POSITION, each * span.ranks.start, each * len(span.ranks)) for x in pair]

@@ -36,7 +36,7 @@ def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def expand(op: Lowering, tensors: Sequence[Strided], ticket: Strided | None, settings: Sequence[Any]) -> None:
-    """Forward has no ticket, and gives one as its last result."""
+    """Adds the steps of one sharded attention to `op`. Forward has no ticket, and gives one as its last result."""
     query, key, value, *saved = tensors
     device = query.buffer.device
     require(has_kernels(device, query.dtype), f"attention is not generated for {query.dtype} on {device.type}")
@@ -52,7 +52,10 @@ def expand(op: Lowering, tensors: Sequence[Strided], ticket: Strided | None, set
 
 
 class _Generating:
-    """The first block is computed straight into `totals`, where their dtype allows."""
+    """The `Machine` that builds loop IR.
+
+    The first block is computed straight into `totals`, where their dtype allows.
+    """
 
     def __init__(self, op: Lowering, plan: Plan, results: list[Buffer], totals: list[Buffer]) -> None:
         self._op = op
@@ -150,14 +153,15 @@ class _Generating:
             with self._loop(count):
                 yield
 
-    def turns(self, count: int) -> Iterator[Index]:
-        with self._loop(count, turn := Symbol("turn", 0, 0)):
-            yield turn
+    def iterations(self, count: int) -> Iterator[Index]:
+        iteration = Symbol("iteration", 0, 0)
+        with self._loop(count, iteration):
+            yield iteration
 
     @contextlib.contextmanager
     def _loop(self, count: int, index: Symbol | None = None) -> Iterator[None]:
-        """The steps that are added meanwhile become its body."""
+        """Makes the steps that are added inside it the body of a loop."""
         steps = self._op.steps
-        start = len(self._op.steps)
+        start = len(steps)
         yield
         steps[start:] = [for_loop(count, steps[start:], self._op.origin, index)]

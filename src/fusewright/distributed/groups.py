@@ -36,6 +36,6 @@ def check_choice(what: str, choice: str, known: tuple[str, ...]) -> None:
 
 
 def check_no_tangents(*tensors: Tensor) -> None:
-    """PyTorch takes a custom operator's forward derivative for zero."""
+    """Refuses forward-mode derivatives, since PyTorch takes that of a custom operator for zero."""
     if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise ShardingError("context parallelism has no forward-mode derivatives, such as jvp: use backward")

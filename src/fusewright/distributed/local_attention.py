@@ -167,7 +167,7 @@ def watch_scripts_and_traces(kind: Any) -> None:
 
 
 def _is_custom_operator(target: object) -> bool:
-    """Whether it is an operator of the user's that is written in Python, or a packet with such an overload."""
+    """Whether a node's target is a user's operator written in Python, or a packet with such an overload."""
     if not isinstance(target, torch_private.OpOverload | torch_private.OpOverloadPacket):
         return False
     namespace, name = str(target).split(".")[:2]

@@ -1,4 +1,4 @@
-"""What the exchanges are written in. One machine builds loop IR, and the other runs ATen at once."""
+"""The operations that the exchanges are written in. One machine builds loop IR, and the other runs ATen at once."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
@@ -11,7 +11,10 @@ POSITION = 2
 
 
 class Machine(Protocol[T]):
-    """Tensors are `[batch, head, position, depth]`. Whatever it computes is at least float32."""
+    """The tensor operations, collectives and loops that an exchange needs.
+
+    Tensors are `[batch, head, position, depth]`. Whatever it computes is at least float32.
+    """
 
     def sizes(self, x: T) -> Sequence[Any]: ...
 
@@ -29,7 +32,7 @@ class Machine(Protocol[T]):
     def add(self, target: T, source: T) -> None: ...
 
     def attend(self, query: T, key: T, value: T, is_causal: bool) -> list[T]:
-        """The result and its log-sum-exp."""
+        """Attention over one block of keys: the result and its log-sum-exp."""
 
     def merge(self, total: Sequence[T], part: Sequence[T]) -> None:
         """Updates a result and its log-sum-exp with those for further keys."""
@@ -41,7 +44,10 @@ class Machine(Protocol[T]):
         """Starts a collective, and returns the function that gives its row-major results."""
 
     def repeat(self, count: int) -> Iterator[None]:
-        """A loop whose body may be written down only once, so its turns can pass things on only by updating them."""
+        """A loop of `count` iterations.
 
-    def turns(self, count: int) -> Iterator[Any]:
-        """The same loop, with the number of each turn."""
+        Its body may be run only once, to record it, so iterations can pass things on only by updating them.
+        """
+
+    def iterations(self, count: int) -> Iterator[Any]:
+        """A loop like `repeat`, which gives the number of each iteration."""

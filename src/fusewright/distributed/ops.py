@@ -37,6 +37,7 @@ def _empty_results(query: Tensor, key: Tensor, value: Tensor, *, is_backward: bo
 
 
 def _run(op: Any, tensors: Sequence[Tensor], ticket: Tensor | None, settings: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    """Runs either operator in eager: as a compiled program where it has kernels, or else through ATen."""
     query, key, value, *saved = tensors
     plan = Plan.of(query.size(3), *settings)
     operands = [*tensors, *([] if ticket is None else [ticket])]
@@ -56,7 +57,7 @@ def _run(op: Any, tensors: Sequence[Tensor], ticket: Tensor | None, settings: tu
     schema=f"(Tensor query, Tensor key, Tensor value, {_SETTINGS}) -> (Tensor, Tensor, Tensor)",
 )
 def sharded_attention(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> tuple[Tensor, ...]:
-    """The result, its log-sum-exp, and a ticket that identifies the call."""
+    """This rank's shard of attention: the result, its log-sum-exp, and a ticket that identifies the call."""
     return _run(_ops.sharded_attention.default, [query, key, value], None, settings)
 
 
@@ -108,4 +109,4 @@ def _lower_backward(op: Lowering, *args: Any) -> None:
 
 @rule(_ops.keep.default)
 def _lower_keep(op: Lowering, ticket: Strided) -> None:
-    """Nothing after tracing removes a collective."""
+    """Lowers to nothing, since no pass after tracing removes a collective."""

@@ -16,7 +16,7 @@ from fusewright.runtime.collectives import CollectiveError, find_group
 
 
 class Part(Enum):
-    """Of a rank's shard."""
+    """A part of a rank's shard: all of it, or one half under the `head_tail` layout."""
 
     ALL = auto()
     HEAD = auto()
@@ -31,7 +31,7 @@ class Pairing(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Equal steps of the ring. The keys of its last step are not passed on."""
+    """Consecutive steps of the ring that do the same work. The keys of the ring's last step are not passed on."""
 
     pairing: Pairing | None
     passes_on: bool
@@ -40,6 +40,8 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """The settings of one sharded attention, and this rank's place in its group."""
+
     group: str
     rank: int
     ranks: int
@@ -59,6 +61,7 @@ class Plan:
         return self.is_causal and self.layout == "head_tail"
 
     def pairing_with(self, other: int) -> Pairing | None:
+        """Which of this rank's queries see which keys of another rank, or None if they see none."""
         if self.is_halved:
             return Pairing(Part.ALL, Part.HEAD) if other < self.rank else Pairing(Part.TAIL, Part.ALL)
         return None if self.is_causal and other > self.rank else Pairing(Part.ALL, Part.ALL)

@@ -19,7 +19,7 @@ def _wide(x: Tensor) -> Tensor:
 
 
 def _by_group(x: Tensor, key: Tensor) -> Tensor:
-    """`[batch, shared head, head of its group, position, ...]`"""
+    """Groups query heads by the key head that they share: `[batch, shared head, head of its group, position, ...]`."""
     return torch.unflatten(_wide(x), 1, (key.size(1), x.size(1) // key.size(1)))
 
 
@@ -29,6 +29,8 @@ def _shift(logs: Tensor) -> Tensor:
 
 
 class Portable:
+    """The `Machine` that runs each operation through ATen at once."""
+
     def __init__(self, plan: Plan, results: list[Tensor]) -> None:
         self._plan = plan
         self._results = results
@@ -55,7 +57,7 @@ class Portable:
         target.add_(source)
 
     def _strips(self, query: Tensor, key: Tensor, is_causal: bool) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Some grouped queries, the keys that they may see, and their scores."""
+        """Yields, for each strip of grouped queries, its rows, the keys that it may see, and its scores."""
         height = max(MOST_SCORES // max(query.shape[:3].numel() * key.size(2), 1), 1)
         for first in range(0, query.size(3), height):
             rows = slice(first, first + height)
@@ -114,5 +116,5 @@ class Portable:
     def repeat(self, count: int) -> Iterator[None]:
         return itertools.repeat(None, count)
 
-    def turns(self, count: int) -> Iterator[int]:
+    def iterations(self, count: int) -> Iterator[int]:
         return iter(range(count))

@@ -21,7 +21,10 @@ _will_recompute = contextvars.ContextVar("will_recompute", default=False)
 
 
 def check_visible_to_autograd() -> None:
-    """The backward of a custom function would recompute, or differentiate by hand, an attention that is not ours."""
+    """Refuses attention inside a custom `autograd.Function`.
+
+    The backward of a custom function would recompute, or differentiate by hand, an attention that is not ours.
+    """
     is_hidden = not (
         torch.is_grad_enabled() or torch.is_inference_mode_enabled() or torch_private.is_fwd_grad_enabled()
     )
@@ -33,6 +36,8 @@ def check_visible_to_autograd() -> None:
 
 
 def carry_into_checkpoints(kind: type) -> None:
+    """Has each checkpoint recompute within the function modes of this kind that it was made in."""
+
     def active() -> list[Any]:
         return [mode for mode in torch_private.function_modes() if isinstance(mode, kind)]
 

@@ -46,7 +46,10 @@ def forward(machine: Machine[T], plan: Plan, query: T, key: T, value: T) -> list
 
 
 def backward(machine: Machine[T], plan: Plan, query: T, key: T, value: T, *saved: T) -> list[T]:
-    """The sums of a block's gradients follow it one step behind, and a last step brings them home."""
+    """The gradients of the query, key and value.
+
+    The sums of a block's gradients follow it one step behind, and a last step brings them home.
+    """
     arrival = machine.start("rotate", [key, value])
     grad_query, *sums = machine.attend_backward(query, key, value, saved, plan.is_causal)
     held = arrival()

@@ -20,7 +20,7 @@ _TYPICAL = {"batch": 2, "queries": 1024, "keys": 1536}
 
 
 class _Operand(NamedTuple):
-    """A size that is a name may be anything from 2 up."""
+    """The layout of one argument. A size that is a name may be anything from 2 up."""
 
     sizes: tuple[int | str, ...]
     dtype: torch.dtype
@@ -29,7 +29,7 @@ class _Operand(NamedTuple):
 
 
 def has_positions_first(x: torch.Tensor) -> bool:
-    """Whether it is a transposed `[batch, position, head, depth]`, as the projections of a model are."""
+    """Whether a tensor is a transposed `[batch, position, head, depth]`, as the projections of a model are."""
     return x.dim() == 4 and bool(x.stride(1) < x.stride(2))
 
 
@@ -40,7 +40,10 @@ def empty(sizes: Sequence[Any], positions_first: bool, **options: Any) -> torch.
 
 
 def program_for(op: Any, tensors: Sequence[torch.Tensor], settings: tuple[Any, ...], plan: Plan) -> Runner | None:
-    """None if the op is not generated. The first batch and length get a program of their own; all others share one."""
+    """The compiled program for one call of an op, or None if the op is not generated.
+
+    The first batch and length get a program of their own; all others share one.
+    """
     exact = tuple(_Operand((*x.shape,), x.dtype, x.device, has_positions_first(x)) for x in tensors)
     is_square = exact[0].sizes[2] == exact[1].sizes[2]
     general = tuple(

@@ -22,7 +22,7 @@ _LIBRARIES = (torch.__path__[0], str(Path(__file__).parents[1]))
 
 @contextlib.contextmanager
 def collecting_graph_breaks() -> Iterator[list[GraphBreak]]:
-    """Those of this thread, each once. The log prints them only if it did before."""
+    """Collects this thread's graph breaks, each once. The log prints them only if it did before."""
     loggers()  # the first call sets up all of PyTorch's logs anew
     found: list[GraphBreak] = []
     log = torch_private.graph_break_log
@@ -31,8 +31,10 @@ def collecting_graph_breaks() -> Iterator[list[GraphBreak]]:
     is_shown = log.isEnabledFor(logging.DEBUG)
 
     def note(record: logging.LogRecord) -> bool:
-        if record.thread == thread and (each := _graph_break(record)) not in found:
-            found.append(each)
+        if record.thread == thread:
+            graph_break = _graph_break(record)
+            if graph_break not in found:
+                found.append(graph_break)
         torch_private.logged_graph_breaks.reset()  # or a break that comes again is logged without its lines
         return bool(is_shown)
 
@@ -47,7 +49,9 @@ def collecting_graph_breaks() -> Iterator[list[GraphBreak]]:
 
 
 def _graph_break(record: logging.LogRecord) -> GraphBreak:
-    text, *_, stack = _STACK_HEADING.split(record.getMessage()) * 2
+    sections = _STACK_HEADING.split(record.getMessage())
+    text = sections[0]
+    stack = sections[-1]
     if record.exc_info:
         text = str(record.exc_info[1])
     cause = _CAUSE.search(text)

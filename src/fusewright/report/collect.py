@@ -15,9 +15,13 @@ from fusewright.report.timeline import timeline_of
 
 
 def _binaries(graph: Compilation) -> list[bytes]:
-    """A GPU kernel's is for the sizes that it was traced with. Triton's interpreter has none."""
+    """The machine code of each kernel of a graph.
+
+    A GPU kernel's is for the sizes that it was traced with. Triton's interpreter has none.
+    """
     code = [object_code(source.text, graph.target) for source in graph.kernels]
-    if (named := graph.placement and graph.placement.stand_in) == INTERPRETER:
+    named = graph.placement.stand_in if graph.placement else None
+    if named == INTERPRETER:
         return code + [b""] * len(graph.gpu_kernels)
     jobs = [
         (each.function, typical_variant(each.function), named or target_of(each.device)) for each in graph.gpu_kernels
@@ -32,7 +36,8 @@ def report_on(graphs: Sequence[Compilation]) -> Report:
         # Names repeat from graph to graph, so a step knows its kernel by its place in the report.
         sources: list[KernelSource | TritonSource] = [*graph.kernels, *graph.gpu_kernels]
         numbers = {source.handle.name: number for number, source in enumerate(sources, len(kernels))}
-        timelines.append(timeline := timeline_of(graph.host, numbers))
+        timeline = timeline_of(graph.host, numbers)
+        timelines.append(timeline)
         launches = Counter(step.kernel for step in timeline.steps)
         for source, binary in zip(sources, _binaries(graph), strict=True):
             name = source.handle.name

@@ -12,7 +12,10 @@ from fusewright.report.wording import ops_by_line
 
 @dataclass(frozen=True)
 class SourceLine:
-    """`text` is None if the line cannot be read, and `ops` is empty if it is only context."""
+    """One line of the user's source, with the ops that came from it.
+
+    `text` is None if the line cannot be read, and `ops` is empty if it is only context.
+    """
 
     number: int
     text: str | None
@@ -43,7 +46,8 @@ def _lines(source: dict[int, str], ops: dict[int, list[str]], context: int) -> l
         for direction in (-1, 1):
             # Context ends at a blank line: what lies beyond is about something else.
             for distance in range(1, context + 1):
-                if not source.get(near := number + direction * distance):
+                near = number + direction * distance
+                if not source.get(near):
                     break
                 shown.add(near)
     numbers = sorted(shown)

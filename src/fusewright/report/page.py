@@ -21,7 +21,10 @@ def page(report: Report, *, in_notebook: bool = False) -> str:
 
 
 def notebook_cell(report: Report) -> str:
-    """A frame keeps styles and anchors apart, both ways. The headline is for viewers that remove frames."""
+    """The report as the output of a notebook's cell.
+
+    A frame keeps styles and anchors apart, both ways. The headline is for viewers that remove frames.
+    """
     document = html.escape(page(report, in_notebook=True))
     frame = f'<iframe title="Fusewright report" sandbox style="{_FRAME_STYLE}" srcdoc="{document}"></iframe>'
     return f"<p>{html.escape(report._headline)}</p>{frame}"

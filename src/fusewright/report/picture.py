@@ -73,12 +73,13 @@ class Picture:
 
     @property
     def boxes(self) -> list[Box]:
-        """Largest first, so that the small ones, drawn thicker than they are, stay on top."""
+        """A box for each buffer, largest first, so that the small ones, drawn thicker than they are, stay on top."""
         fresh_colours = itertools.cycle(range(_COLOURS))
         colours: dict[str | None, int] = {}
         boxes = []
         for each in self._timeline.tenancies:
-            colour = colours[each.name] = colours[each.replaces] if each.replaces else next(fresh_colours)
+            colour = colours[each.replaces] if each.replaces else next(fresh_colours)
+            colours[each.name] = colour
             bottom = self.y(each.offset)
             height = round(max(bottom - self.y(each.offset + each.nbytes), _THINNEST_BOX), 2)
             x = self.x(each.start)

@@ -21,7 +21,7 @@ _SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Timing:
-    """One host instruction. Only a kernel has rates, which are estimated from the elements that it touches."""
+    """The time of one host instruction. Only a kernel has rates, estimated from the elements that it touches."""
 
     instruction: str
     name: str  # of the kernel or ATen op, or else of the kind of instruction
@@ -86,12 +86,18 @@ class Profile:
 
 
 def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{seconds * scale:.2f} {unit}"
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    if seconds >= 1e-3:
+        return f"{seconds * 1e3:.2f} ms"
+    return f"{seconds * 1e6:.2f} us"
 
 
 def profile_of(program: HostProgram, run: Callable[[Watcher], None]) -> Profile:
-    """`run` makes one interpreted call. A kernel's time is its own, without the interpreter's."""
+    """Times each instruction of a program over several calls.
+
+    `run` makes one interpreted call. A kernel's time is its own, without the interpreter's.
+    """
     runs: list[defaultdict[int, float]] = []  # by the id of each instruction, summed over the iterations of loops
     flops = Counter[int]()
     traffic = Counter[int]()
@@ -117,7 +123,8 @@ def profile_of(program: HostProgram, run: Callable[[Watcher], None]) -> Profile:
     total = sum(medians.values())
     rows = []
     for instruction in program.walk():
-        if (seconds := medians.get(key := id(instruction))) is not None:
+        key = id(instruction)
+        if (seconds := medians.get(key)) is not None:
             gflops, gbps = (each[key] / seconds / 1e9 for each in (flops, traffic)) if key in flops else (None, None)
             name, origins = _identity(instruction)
             rows.append(Timing(instruction_text(instruction), name, seconds, seconds / total, gflops, gbps, origins))
@@ -133,6 +140,6 @@ def _identity(instruction: Instruction) -> tuple[str, tuple[Origin, ...]]:
 
 
 def _traffic(launch: Launch, call: CallState) -> int:
-    """An element that is touched twice comes from a cache the second time."""
+    """The bytes that a launch moves. Each counts once, since a cache serves an element the second time."""
     tensors: list[Any] = [call.argument(buffer) for buffer in launch.inputs + launch.outputs]
     return sum(min(call.size(touched), each.nbytes) for touched, each in zip(launch.cost.traffic, tensors, strict=True))

@@ -31,6 +31,8 @@ class KernelReport:
 
 @dataclass(frozen=True)
 class Fallback:
+    """One call of an op that runs through ATen, and why."""
+
     op: str
     reason: str
     origin: Origin
@@ -46,7 +48,10 @@ class GraphBreak:
 
 @dataclass(frozen=True)
 class Report:
-    """Covers every graph of a program. Graphs take turns in one arena, so sizes are the largest."""
+    """The kernels, fallbacks and memory of all graphs of a program.
+
+    The graphs use one arena, one after another, so each size is that of the largest.
+    """
 
     kernels: list[KernelReport]
     fallbacks: list[Fallback]

@@ -50,7 +50,10 @@ class Tenancy:
 
 @dataclass(frozen=True)
 class Timeline:
-    """Every number of bytes is for the `typical_sizes` of the symbols."""
+    """The lines of one host program, and the places of its buffers.
+
+    Every number of bytes is for the `typical_sizes` of the symbols.
+    """
 
     lines: tuple[Line, ...]
     tenancies: tuple[Tenancy, ...]
@@ -85,7 +88,8 @@ def timeline_of(program: HostProgram, kernel_numbers: Mapping[str, int]) -> Time
                 start: float = now
                 if replaced:
                     # Both are alive in the launch that writes one over the other, so each gets half of it.
-                    stops[replaced] = start = now + 0.5
+                    start = now + 0.5
+                    stops[replaced] = start
                 place = hint(offset), hint(buffer.nbytes)
                 over = replaced.name if replaced else None
                 tenancies[buffer] = Tenancy(buffer.name, Printer().declaration(buffer), *place, start, start, over)

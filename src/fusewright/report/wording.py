@@ -28,6 +28,6 @@ def ops_by_line(origins: Iterable[Origin]) -> dict[str, dict[int, list[str]]]:
 
 
 def places(origins: Iterable[Origin], separator: str = "; ") -> str:
-    """Such as `model.py:3, 7; layers.py:12`."""
+    """The files and lines of some origins, such as `model.py:3, 7; layers.py:12`."""
     files = ops_by_line(origins).items()
     return separator.join(f"{os.path.basename(file)}:{', '.join(map(str, lines))}" for file, lines in files)

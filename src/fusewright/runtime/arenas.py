@@ -9,9 +9,12 @@ from fusewright.runtime.pages import give_back, reusable_storage
 
 
 class Arena:
+    """One block of memory that holds the intermediates of a call."""
+
     def __init__(self, nbytes: int) -> None:
         self.storage = reusable_storage(nbytes)
-        self.nbytes, self.address = nbytes, self.storage.data_ptr()
+        self.nbytes = nbytes
+        self.address = self.storage.data_ptr()
         self._typed: dict[torch.dtype, torch.Tensor] = {}
         _all[id(self)] = self
 
@@ -29,7 +32,7 @@ _all: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
 
 
 def acquire(nbytes: int) -> Arena:
-    """The arena released last, which is the warmest, replaced by a larger one if need be."""
+    """Takes an arena of at least `nbytes`: the one released last, which is the warmest, or else a new one."""
     try:
         arena = idle.pop()
     except IndexError:
@@ -46,7 +49,7 @@ def release(arena: Arena) -> None:
 
 
 def _retire(arena: Arena) -> None:
-    """A traceback may keep the object, but it no longer counts."""
+    """Frees an arena's pages and stops counting it, though a traceback may keep the object."""
     del _all[id(arena)]
     give_back(arena.storage)
 

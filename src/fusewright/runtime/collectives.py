@@ -91,11 +91,12 @@ class InFlight:
             case "rotate":
                 received = [0] * group.size()
                 sent = [0] * group.size()
-                received[group.rank() - 1] = sent[(group.rank() + 1) % group.size()] = source.numel()
+                received[group.rank() - 1] = source.numel()
+                sent[(group.rank() + 1) % group.size()] = source.numel()
                 return dist.all_to_all_single(*flat, received, sent, **how)
 
     def _start_coalesced(self, sources: list[torch.Tensor], targets: list[torch.Tensor]) -> Any:
-        """One message for all, as a rank that runs in eager would send."""
+        """Starts the collective with one message for all tensors, as a rank that runs in eager would."""
         group = self._group
         kind = self._collective.kind
         if kind == "all_gather":
@@ -109,7 +110,9 @@ class InFlight:
         return group.reduce_scatter_tensor_coalesced(targets, sources, options)
 
     def _compare_with_other_ranks(self, sources: Sequence[torch.Tensor]) -> None:
-        """Gloo aborts the process, or returns garbage, when ranks disagree. So the first to arrive leaves a note.
+        """Raises if another rank runs a different collective at this point.
+
+        Gloo aborts the process, or returns garbage, when ranks disagree. So the first to arrive leaves a note.
 
         The note goes through the store and nobody waits for one, so a rank that runs in eager can still take part.
         """

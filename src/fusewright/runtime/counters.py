@@ -11,7 +11,7 @@ NAMES = (
 
 
 class Totals(ctypes.Structure):
-    """One word each, because native code counts its own calls while it holds the GIL."""
+    """The counters, as one word each, because native code counts its own calls while it holds the GIL."""
 
     _fields_ = tuple((name, ctypes.c_int64) for name in NAMES)
     position = NAMES.index

@@ -95,11 +95,14 @@ class CallState:
         self._scratch: int | None = None
         self._threads = most_threads
         self._held: dict[Value, int] = {}
-        self._allocations = self._deallocations = self._live_bytes = self._peak_bytes = 0
+        self._allocations = 0
+        self._deallocations = 0
+        self._live_bytes = 0
+        self._peak_bytes = 0
 
     def run(self, arguments: Sequence[object], watcher: Watcher | None) -> list[Any]:
         interpreter = self._interpreter
-        program = self._interpreter.program
+        program = interpreter.program
         objects = self._objects
         objects.update(zip(program.inputs, arguments, strict=True))
         objects.update(program.constants)

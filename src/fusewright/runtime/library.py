@@ -66,7 +66,7 @@ _loaded: WeakValueDictionary[bytes, Library] = WeakValueDictionary()
 
 
 def load(kernels: KernelCode, host: HostModule | None = None) -> Library:
-    """Kernels, and any host code that calls them, as one library. It is linked only if no live graph has it."""
+    """Links kernels, and any host code that calls them, as one library, unless a live graph has it already."""
     key = kernels.identity + hashlib.sha256(host.text.encode() if host else b"").digest()
     if (library := _loaded.get(key)) is not None:
         with lock:

@@ -22,7 +22,8 @@ MOST_ENTRIES = 256
 class _Entry:
     def __init__(self, nbytes: int) -> None:
         self.storage = reusable_storage(nbytes)
-        self.nbytes, self._address = nbytes, self.storage.data_ptr()
+        self.nbytes = nbytes
+        self._address = self.storage.data_ptr()
         self._idle_references = sys.getrefcount(self.storage)
 
     @property
@@ -50,6 +51,7 @@ _entries: list[_Entry] = []
 
 
 def empty(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
+    """An uninitialised tensor for a result of `nbytes`, on pooled storage if it is large."""
     if nbytes < SMALLEST_POOLED:
         fresh: torch.Tensor = torch_private.empty_strided_cpu(sizes, strides, dtype)
         return fresh

@@ -37,7 +37,10 @@ def give_back(storage: torch.UntypedStorage) -> None:
 
 
 def storages_side_by_side(sizes: Sequence[int]) -> list[torch.UntypedStorage]:
-    """Of so many bytes each. They share one block, which lasts as long as any, so small ones get huge pages too."""
+    """Storages of the given sizes in bytes, all in one block, so that small ones get huge pages too.
+
+    The block lasts as long as any of them.
+    """
     ends = list(itertools.accumulate((-(-each // _CACHE_LINE) * _CACHE_LINE for each in sizes), initial=0))
     block = reusable_storage(ends[-1])
     return [block[start : start + size] for start, size in zip(ends, sizes, strict=False)]

@@ -13,7 +13,7 @@ from fusewright.support import torch_private
 from fusewright.support.errors import FusewrightError, KernelIndexError, KernelZeroDivisionError
 
 Numbers = tuple[int, ...]
-# As `conformed`.
+# A function with the signature of `conformed`.
 Conforming = Callable[[Any, str, torch.dtype, Numbers, Numbers, torch.device], Any]
 OVERFLOW = "the sizes of this call are too large to compute with: a count of elements or bytes overflows 64 bits"
 
@@ -33,7 +33,8 @@ def read_dimension(tensor: Any, which: tuple[int, bool]) -> int:
 def address_of(tensor: torch.Tensor, name: str) -> int:
     if not tensor.numel():
         return 0
-    if not tensor.untyped_storage().nbytes() or not (address := tensor.data_ptr()):
+    address = tensor.data_ptr() if tensor.untyped_storage().nbytes() else 0
+    if not address:
         raise FusewrightError(f"{name} has elements, but its storage has been freed")
     return address
 

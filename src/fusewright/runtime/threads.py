@@ -56,7 +56,7 @@ def fork_safe() -> Iterator[None]:
 
 @functools.cache
 def torch_library() -> ctypes.CDLL:
-    """The one that `import torch` has loaded."""
+    """PyTorch's CPU library: the copy that `import torch` has loaded."""
     name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
     in_wheel = Path(torch.__file__).parent / "lib" / name
     # conda keeps it outside the package. The system finds a library that is already loaded by its name alone.

@@ -23,14 +23,14 @@ from fusewright.runtime import threads
 
 _FEWEST_ROUNDS = 3
 _MOST_ROUNDS = 15
-_SECONDS_PER_TURN = 0.002
+_SECONDS_PER_BURST = 0.002
 _SECONDS_IN_ALL = 0.5
-_MOST_CALLS_PER_TURN = 200
+_MOST_CALLS_PER_BURST = 200
 _MOST_COPIES = 64
 
 
 def _bare_kernel(contraction: Contraction) -> ContractionKernel:
-    """With an epilogue that only stores the sums."""
+    """The contraction as a kernel whose epilogue only stores the sums."""
     return EpilogueGroup(contraction).build({contraction.result.buffer})
 
 
@@ -42,7 +42,10 @@ def _fits(view: Strided, shape: Sequence[object]) -> bool:
 
 
 def can_time(contraction: Contraction) -> bool:
-    """No host program checks the sizes here, and an example may be one that a call would refuse."""
+    """Whether the contraction is safe to run at the example's sizes.
+
+    No host program checks the sizes here, and an example may be one that a call would refuse.
+    """
     symbols = _bare_kernel(contraction).symbols
     return all(each.low is None or each.hint >= each.low for each in symbols) and all(
         _fits(view, list(map(hint, shape))) for view, shape in contraction.shapes
@@ -54,9 +57,12 @@ def _made_up(view: Strided) -> torch.Tensor:
 
 
 def _operand_sets(kernel: ContractionKernel, nr: int, target: Target) -> list[list[torch.Tensor]]:
-    """A model's weights have left the cache by the time that they are used again, so each call gets another copy."""
+    """The operands of successive calls.
+
+    A model's weights have left the cache by the time that they are used again, so each call gets another copy.
+    """
     contraction = kernel.contraction
-    rhs = kernel.contraction.rhs
+    rhs = contraction.rhs
     shared = {view.buffer: _made_up(view) for view in (contraction.lhs, contraction.result)}
     weight = _made_up(rhs)
     if contraction.packed is not None:
@@ -71,7 +77,7 @@ def _operand_sets(kernel: ContractionKernel, nr: int, target: Target) -> list[li
 def seconds_per_call(
     contraction: Contraction, schedules: Sequence[GemmSchedule], target: Target, most_threads: int
 ) -> list[float]:
-    """The schedules take turns, so that a busy machine slows them all alike."""
+    """The median time of a call under each schedule. Their runs alternate, so that a busy machine slows all alike."""
     kernel = _bare_kernel(contraction)
     emitted = [emit_contraction(f"candidate{at}", kernel, each, target) for at, each in enumerate(schedules)]
     functions = [each.function for each in emitted]
@@ -81,9 +87,9 @@ def seconds_per_call(
     scratch = torch.zeros(count * pitch, dtype=torch.uint8, device="cpu")
     operands = itertools.cycle(_operand_sets(kernel, schedules[0].tile.nr, target))
 
-    def turn(candidate: Emitted) -> list[float]:
+    def burst(candidate: Emitted) -> list[float]:
         times: list[float] = []
-        while sum(times) < _SECONDS_PER_TURN and len(times) < _MOST_CALLS_PER_TURN:
+        while sum(times) < _SECONDS_PER_BURST and len(times) < _MOST_CALLS_PER_BURST:
             arguments = [*(each.data_ptr() for each in next(operands)), *(each.hint for each in kernel.symbols)]
             threads.launch(
                 library[candidate.function.name], arguments, scratch.data_ptr(), pitch, count, candidate.shares_scratch
@@ -91,11 +97,11 @@ def seconds_per_call(
             times.append(threads.last_launch.seconds)
         return times
 
-    turn(emitted[0])  # touches the result's pages and wakes the threads
+    burst(emitted[0])  # touches the result's pages and wakes the threads
     rounds: list[list[float]] = []
     spent = 0.0
     while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and spent < _SECONDS_IN_ALL):
-        turns = list(map(turn, emitted))
-        rounds.append(list(map(statistics.median, turns)))
-        spent += sum(map(sum, turns))
+        bursts = list(map(burst, emitted))
+        rounds.append(list(map(statistics.median, bursts)))
+        spent += sum(map(sum, bursts))
     return [statistics.median(column) for column in zip(*rounds, strict=True)]

@@ -27,7 +27,10 @@ _serial_numbers = itertools.count()
 
 
 class Epoch:
-    """Lasts until its storage is freed or gets an update that PyTorch does not count. Whoever minds holds it weakly."""
+    """A stretch in the life of a storage, which ends when it is freed or gets an update that PyTorch does not count.
+
+    Whatever depends on one holds it weakly.
+    """
 
     def __init__(self) -> None:
         self.number = next(_serial_numbers)
@@ -44,7 +47,7 @@ def epoch_of(tensor: torch.Tensor) -> Epoch:
 
 
 def can_be_watched(weight: torch.Tensor) -> bool:
-    """Whether all its updates can be found. Comparing the statistics on a GPU would have each call wait for it."""
+    """Whether all updates of a weight can be found. Comparing statistics on a GPU would have each call wait for it."""
     inner = torch_private.plain_tensors_in(weight)
     is_counted = not any(each.is_inference() for each in (weight, *inner))
     return is_counted and all(not is_shared(each) if each.is_cpu else not _may_be_statistics(each) for each in inner)
@@ -60,7 +63,7 @@ def _may_be_statistics(tensor: torch.Tensor) -> bool:
 
 
 def snapshot(tensor: torch.Tensor) -> tuple[object, ...]:
-    """What each call compares. Within an epoch, it differs after any update."""
+    """What each call compares to detect an update. Within an epoch, it differs after any."""
     contents = torch_private.contents(tensor)
     if not (_may_be_statistics(tensor) and tensor.is_cpu and tensor.numel()):
         return contents
@@ -85,17 +88,22 @@ def note_subclasses(weights: Sequence[torch.Tensor]) -> None:
         inner = torch_private.plain_tensors_in(weight)
         count = torch_private.version(weight)
         counts = _subclass_counts.setdefault(inner[0].untyped_storage(), {})
-        if counts.get(address := torch_private.impl_address(weight)) != count:
+        address = torch_private.impl_address(weight)
+        if counts.get(address) != count:
             counts[address] = count
             _end_epochs(inner)
 
 
 @functools.cache
 def _watch_uncounted_writers() -> list[torch.library.Library]:
-    """The kernels stay registered for as long as their libraries are held. Each writer updates its first argument."""
+    """Has each op whose updates PyTorch does not count end the epoch of its first argument, which it writes.
+
+    The kernels stay registered for as long as the libraries that this returns are held.
+    """
     libraries = []
     for op in torch_dispatcher.uncounted_writers():
-        libraries.append(library := torch.library.Library(op.namespace, "IMPL"))
+        library = torch.library.Library(op.namespace, "IMPL")
+        libraries.append(library)
         kernel = torch.compiler.disable(functools.partial(_write, op))
         library.impl(op, kernel, "ADInplaceOrView", with_keyset=True)
     return libraries

@@ -18,7 +18,8 @@ _MOST_IMPL_WORDS = 28
 
 @dataclass(frozen=True)
 class Abi:
-    """Positions, in words, and the dispatch keys that an ordinary tensor may have, on the CPU or a GPU."""
+    """The positions of fields in objects, in words, and the dispatch keys that an ordinary CPU or GPU tensor may have.
+    """
 
     type_in_object: int
     items_in_tuple: int
@@ -38,7 +39,10 @@ def _position(words: int, wanted: Mapping[int, int]) -> int | None:
 
 @functools.cache
 def find_abi() -> Abi | None:
-    """None where anything is not as expected. Host programs are then interpreted."""
+    """Finds this process's layout of objects.
+
+    It is None if anything is unexpected, and host code is then interpreted.
+    """
     is_standard = sys.implementation.name == "cpython" and not sysconfig.get_config_var("Py_GIL_DISABLED")
     if not is_standard or ctypes.sizeof(ctypes.c_void_p) != WORD:
         return None

@@ -26,6 +26,8 @@ class Own(IntEnum):
 
 
 class Header(IntEnum):
+    """The words that describe a program to its entry point."""
+
     RUN = 0
     ACCEPTS = 1
     ARGUMENTS = 2
@@ -81,7 +83,8 @@ def _enter(target: Target, abi: Abi) -> Function:
     header = Record(pointer)
     slots = Record.zeroed(builder, header[Header.SLOTS])
     with builder.loop(0, header[Header.ARGUMENTS]) as number:
-        builder.call_void("Py_IncRef", argument := Record(arguments).address(number))
+        argument = Record(arguments).address(number)
+        builder.call_void("Py_IncRef", argument)
         slots[number + FIRST_ARGUMENT_SLOT] = argument
     with builder.when(holder.ne(0)):
         everything = builder.integer(0), header[Header.ARGUMENTS]
@@ -105,7 +108,7 @@ def _enter(target: Target, abi: Abi) -> Function:
 
 
 def _positional(target: Target, abi: Abi) -> Function:
-    """`f(*arguments)`. A call that the program does not accept goes, as it is, to `otherwise`."""
+    """Builds the entry `f(*arguments)`. A call that the program does not accept goes, as it is, to `otherwise`."""
     builder = Builder(target, "positional", [PTR, PTR, I64, PTR], PTR)
     own, arguments, count, keywords = builder.parameters
     header = _header(abi, own)
@@ -129,7 +132,10 @@ def _positional(target: Target, abi: Abi) -> Function:
 
 
 def _boxed(target: Target, abi: Abi) -> Function:
-    """`f(arguments)` or `f(arguments, given)`, where the first is a list or tuple and the second a tuple."""
+    """Builds the entry `f(arguments)` or `f(arguments, given)`.
+
+    The first is a list or tuple, and the second a tuple.
+    """
     builder = Builder(target, "boxed", [PTR, PTR, I64, PTR], PTR)
     own, arguments, count, _ = builder.parameters
     header = _header(abi, own)

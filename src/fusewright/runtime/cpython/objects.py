@@ -98,7 +98,8 @@ def _address(target: Target, abi: Abi) -> Function:
     builder = Builder(target, "address", [PTR, PTR, PTR], BOOL)
     tensor, name, place = builder.parameters
     with builder.when(builder.call("is_plain", BOOL, tensor)):
-        builder.store(found := _ask(abi, tensor, "data_ptr", PTR), place)
+        found = _ask(abi, tensor, "data_ptr", PTR)
+        builder.store(found, place)
         with builder.when(found.ne(0)):
             builder.leave(builder.constant(BOOL, True))
     return builder.finish(builder.call("integer_from", BOOL, builder.external("address_of"), tensor, name, place))

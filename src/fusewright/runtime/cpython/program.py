@@ -36,7 +36,7 @@ class NativeSource:
 
 
 class NativeProgram:
-    """Keeps machine code and the objects that it refers to, but not the host program.
+    """A linked host program. It keeps machine code and the objects that this refers to, but not the host IR.
 
     With `passed`, later inputs are bound ahead, and a call may give tensors for the results. With `ranges`, the
     code can check its own arguments. `keep` is handed what `from_source` can make another from.
@@ -56,7 +56,8 @@ class NativeProgram:
         count = len(program.inputs) if passed is None else passed
         code = CPythonServices(program, count, support, fills=passed is not None).emit(trusts_layouts=trusts_layouts)
         checks = [] if ranges is None else [emit_accepts(program, count, ranges, support)]
-        keep(source := NativeSource.of(program, count, code, checks))
+        source = NativeSource.of(program, count, code, checks)
+        keep(source)
         self._link(source, kernels, support)
 
     @classmethod
@@ -84,12 +85,15 @@ class NativeProgram:
         return self._support.builtin(entry, (*own.values(), self.kernels))
 
     def boxed(self, bound: Sequence[Any] = (), threads: int | None = None) -> Callable[..., list[Any]]:
-        """Takes a list of arguments, and returns a list of results."""
+        """The program as a builtin that takes a list of arguments, and returns a list of results."""
         return self._builtin("boxed", bound, threads, Form.LIST, None)
 
     def positional(
         self, bound: Sequence[Any], threads: int | None, form: Form, otherwise: Callable[..., Any]
     ) -> Callable[..., Any]:
-        """Takes the arguments themselves, and passes on to `otherwise` any call that they do not fit."""
+        """The program as a builtin that takes the arguments themselves.
+
+        A call that does not fit goes to `otherwise`.
+        """
         assert ACCEPTS in self.kernels, "it was compiled without ranges"
         return self._builtin("positional", bound, threads, form, otherwise)

@@ -15,7 +15,10 @@ def _dictionary(keys: Sequence[object], values: Sequence[object]) -> dict[object
 
 
 class PythonObjects:
-    """Every object that the code makes is put in a slot at once, so that the entry point frees it after an error."""
+    """Emits code that makes, calls and releases Python objects.
+
+    Every object that the code makes is put in a slot at once, so that the entry point frees it after an error.
+    """
 
     def __init__(
         self, builder: Builder, bound: Value, slots: Value, taken: int, size: Callable[[Index], Value]
@@ -69,7 +72,7 @@ class PythonObjects:
 
     @contextmanager
     def temporaries(self) -> Iterator[None]:
-        """Objects made inside are released at its end."""
+        """Releases, at its end, the objects that were made inside it."""
         outer = self._temporary
         self._temporary = []
         yield
@@ -81,7 +84,8 @@ class PythonObjects:
         """The new reference that a C function returns, as a temporary."""
         made = self._builder.call(function, PTR, *arguments)
         self.require(made.ne(0))
-        self._temporary.append(slot := self.new_slot())
+        slot = self.new_slot()
+        self._temporary.append(slot)
         self._slots[slot] = made
         return made
 

@@ -46,15 +46,15 @@ from fusewright.runtime.cpython.support import Support
 from fusewright.support import torch_private
 
 RUN = "host_run"
-_TURNS_WITH_THE_GIL = 1 << 12
+_ITERATIONS_WITH_THE_GIL = 1 << 12
 _ADDRESSES = Opaque("addresses")
 
 
 @dataclass(frozen=True)
 class HostCode:
-    """`bound` lists the objects that the code refers to.
+    """The functions of an emitted host program, and in `bound` the objects that they refer to.
 
-    Any inputs that are not passed go in front of it in a call, followed by the bytes of their addresses.
+    Any inputs that are not passed go in front of `bound` in a call, followed by the bytes of their addresses.
     """
 
     functions: list[Function]
@@ -76,7 +76,10 @@ def _integer(number: Any, _: None) -> int:
 
 
 class CPythonServices(Services):
-    """A call passes the first `passed` inputs. If it `fills`, it may also give tensors to write results into."""
+    """Implements the services of host code with CPython and PyTorch.
+
+    A call passes the first `passed` inputs. If it `fills`, it may also give tensors to write results into.
+    """
 
     def __init__(self, program: HostProgram, passed: int, support: Support, *, fills: bool) -> None:
         super().__init__(Builder(host_target(), RUN, [PTR, PTR, PTR], PTR))
@@ -96,10 +99,11 @@ class CPythonServices(Services):
         self._views: dict[HostValue, list[Opaque]] = {}
         self._sole_results = fillable(program)
         self._filled = self._sole_results if fills else {}
-        self._slot_record, self._hiding_place = Record(slots), self._python.new_slot()
+        self._slot_record = Record(slots)
+        self._hiding_place = self._python.new_slot()
         self._arena_slot = ARENA_SLOT
         self._in_flight = 0
-        self._turns = self.builder.variable(self.builder.integer(0))
+        self._iterations = self.builder.variable(self.builder.integer(0))
 
     def emit(self, *, trusts_layouts: bool) -> HostCode:
         untrusted = () if trusts_layouts else self._program.inputs[: self._passed]
@@ -126,11 +130,11 @@ class CPythonServices(Services):
         source = self._object(binding.value)
         if binding.size_of is None and binding.stride_of is None:
             return python.integer_from(_integer, source, None)
-        dim, is_stride = which = tensors.dimension_of(binding)
+        dim, is_stride = tensors.dimension_of(binding)
         operands = source, builder.integer(dim), builder.constant(BOOL, is_stride)
         found = builder.variable(builder.call("dimension", I64, *operands))
         with builder.when(found.value < 0, rarely=True):
-            found.value = python.integer_from(tensors.read_dimension, source, which)
+            found.value = python.integer_from(tensors.read_dimension, source, (dim, is_stride))
         return found.value
 
     def conform(self, buffer: Buffer) -> None:
@@ -154,17 +158,18 @@ class CPythonServices(Services):
 
     def allow_interrupt(self) -> None:
         builder = self.builder
-        turns = self._turns
-        turns.value = turns.value + 1
+        iterations = self._iterations
+        iterations.value = iterations.value + 1
         # Small kernels keep the GIL, which other threads need, and so does the main one to hear a signal.
-        with builder.when((turns.value & _TURNS_WITH_THE_GIL - 1).eq(0), rarely=True):
+        with builder.when((iterations.value & _ITERATIONS_WITH_THE_GIL - 1).eq(0), rarely=True):
             builder.call_void("PyEval_RestoreThread", builder.call("PyEval_SaveThread", PTR))
         self._python.require(builder.call("PyErr_CheckSignals", I32).eq(0))
 
     def take_arena(self, nbytes: Value) -> Value:
         python = self._python
         with python.temporaries():
-            python.put(ARENA_SLOT, arena := python.call(arenas.acquire, nbytes))
+            arena = python.call(arenas.acquire, nbytes)
+            python.put(ARENA_SLOT, arena)
             address = python.made_by("PyObject_GetAttr", arena, python.constant("address"))
             return self.builder.call("PyLong_AsLongLong", I64, address)
 
@@ -186,7 +191,8 @@ class CPythonServices(Services):
             return
         for index in (*buffer.sizes, *buffer.strides, nbytes):
             self.size(index)  # ahead of the branch
-        self._define(buffer, given := self._given(buffer))
+        given = self._given(buffer)
+        self._define(buffer, given)
         with self.builder.when(given.eq(python.constant(None))), python.temporaries():
             self._define(buffer, make())
 

@@ -87,7 +87,7 @@ _made: list[Support] = []
 
 
 def find_support() -> Support | None:
-    """None where native host code cannot run."""
+    """The process's shared native code, made at first use. It is None where native host code cannot run."""
     if not _made and (abi := find_abi()) is not None:
         # Threads that race here each make one. All are kept, since builtins point into them.
         _made.append(Support(abi))
