@@ -30,6 +30,7 @@ def cost_of(kernel: AnyKernel) -> Cost:
 
 
 def _count(kernel: AnyKernel) -> tuple[Index, _Touches]:
+    """A kernel's floating-point operations, and the bytes that each of its accesses touches."""
     if isinstance(kernel, Kernel):
         counts = [_count_stage(kernel.rows, stage) for stage in kernel.stages]
         return sum(flops for flops, _ in counts), [touch for _, touches in counts for touch in touches]

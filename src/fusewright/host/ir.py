@@ -19,7 +19,10 @@ from fusewright.support import torch_private
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """`effort` is in the units of a kernel's work. `traffic` has the bytes touched of each input and output."""
+    """An estimate of what one launch does.
+
+    `effort` is in the units of a kernel's work. `traffic` has the bytes touched of each input and output.
+    """
 
     effort: Index = 0
     flops: Index = 0
@@ -126,7 +129,7 @@ class Load:
 
 @dataclass(frozen=True, slots=True)
 class For:
-    """`for index in range(count): body`"""
+    """A counted loop: `for index in range(count): body`."""
 
     count: Index
     body: Block
@@ -170,7 +173,7 @@ class HostProgram:
         return [each.buffer for each in self.walk() if isinstance(each, Allocate) and each.is_in_arena]
 
     def mapped(self, change: Callable[[Instruction], Instruction]) -> HostProgram:
-        """With each instruction changed, at any depth."""
+        """The same program with `change` applied to each instruction, at any depth."""
 
         def visit(block: Block) -> Block:
             return tuple(change(with_bodies(each, visit)) for each in block)
@@ -199,7 +202,7 @@ def walk(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
 
 
 def uses(instruction: Instruction) -> list[Value]:
-    """A loop or branch uses whatever its bodies take from outside."""
+    """The values that an instruction reads or writes. A loop or branch uses whatever its bodies take from outside."""
     match instruction:
         case Launch():
             return [*instruction.inputs, *instruction.outputs]
@@ -249,6 +252,7 @@ def acquires(instruction: Instruction) -> list[Value]:
 
 
 def learns(instruction: Instruction) -> list[Symbol]:
+    """The symbols whose values are known only once this instruction has run."""
     if isinstance(instruction, CallAten):
         return [each.symbol for each in instruction.bindings]
     return [instruction.symbol] if isinstance(instruction, Load) else []
@@ -269,7 +273,10 @@ def returns_only_fresh_static_tensors(program: HostProgram) -> bool:
 
 
 def fillable(program: HostProgram) -> dict[Buffer, int]:
-    """The buffers that only kernels touch and that are, in some shape, exactly one result: with its position."""
+    """The buffers that a caller may supply for results, each with its result's position.
+
+    They are those that only kernels touch and that are, in some shape, exactly one result.
+    """
     owner = Owners(program)
     references = Counter(leaves(program.outputs))
     views = {each.result: each.source for each in program.walk() if isinstance(each, View)}
@@ -279,7 +286,8 @@ def fillable(program: HostProgram) -> dict[Buffer, int]:
     fresh = {each.buffer for each in program.walk() if isinstance(each, Allocate)}
     found = {}
     for at, result in enumerate(program.outputs):
-        if isinstance(result, Buffer | Opaque) and isinstance(buffer := owner(result), Buffer) and buffer in fresh:
+        buffer = owner(result) if isinstance(result, Buffer | Opaque) else None
+        if isinstance(buffer, Buffer) and buffer in fresh:
             view = views[result] if isinstance(result, Opaque) else buffer.whole
             is_all = view.numel == buffer.numel and view.offset == 0 and is_dense(view.sizes, view.strides)
             if references[result] == references[buffer] == 1 and is_all and buffer.is_dense:

@@ -15,7 +15,10 @@ _LARGEST_COMMON_PITCH = 4 << 20
 
 
 class Scratch:
-    """If some kernel's need depends on data, nothing `is_planned`, and launches take scratch as they come."""
+    """How much scratch a program's launches need, and how it is divided.
+
+    If some kernel's need depends on data, nothing `is_planned`, and launches take scratch as they come.
+    """
 
     def __init__(self, program: HostProgram) -> None:
         self._known = {binding.symbol for binding in program.bindings}
@@ -29,7 +32,10 @@ class Scratch:
         return kernel.scratch_bytes and arith.maximum(kernel.scratch_bytes, self._common)
 
     def bytes_for(self, launches: Iterable[Launch]) -> Index:
-        """A kernel that keeps a long row has few rows to share, and must not reserve one for every thread."""
+        """The scratch that serves any one of these launches.
+
+        A kernel that keeps a long row has few rows to share, and must not reserve one for every thread.
+        """
         most_work: dict[Index, Index] = {}
         for kernel in dict.fromkeys(launch.kernel for launch in launches):
             if (pitch := self.pitch(kernel)) != 0:

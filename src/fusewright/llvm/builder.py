@@ -26,7 +26,10 @@ class Function:
 
 
 def module_text(functions: Iterable[Function], exported: Collection[str] | None = None) -> str:
-    """With `exported`, other objects see only those functions, and other libraries none."""
+    """The LLVM module that defines these functions and declares what they call.
+
+    With `exported`, other objects see only those functions, and other libraries none.
+    """
     functions = list(functions)
     if exported is not None:
         functions = [_with_linkage(each, "hidden" if each.name in exported else "internal") for each in functions]
@@ -260,6 +263,7 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Value, *, rarely: bool = False) -> Iterator[None]:
+        """A branch that runs the code inside only if the condition holds. `rarely` moves it off the usual path."""
         then = self._fresh("then")
         done = self._fresh("done")
         weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rarely else ""
@@ -272,7 +276,7 @@ class Builder:
 
     @contextmanager
     def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
-        """`do body while condition()`."""
+        """A loop that tests at its end: `do body while condition()`."""
         body = self._fresh("loop")
         done = self._fresh("done")
         self.statement(f"br label %{body}")
@@ -283,7 +287,7 @@ class Builder:
 
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
-        """`for counter in range(start, stop, step)` with a positive step."""
+        """A counted loop, `for counter in range(start, stop, step)`, with a positive step."""
         if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
             if len(range(start, stop, step)) == 1:
                 yield self.integer(start)

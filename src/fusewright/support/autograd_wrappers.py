@@ -47,12 +47,15 @@ def recording() -> Iterator[dict[str, Any]]:
 
 
 def stored_graph(module: fx.GraphModule) -> Any:
-    """Its `deserialize` gives a graph that can run, but not be compiled. Compiled autograd asks for a backward's."""
+    """A graph in a form that can be pickled, since compiled autograd asks for a backward's.
+
+    Its `deserialize` gives a graph that can run, but not be compiled.
+    """
     return torch_private.SerializedGraphModule(module)
 
 
 def wrapped(description: dict[str, Any], forward: Any, backward: Any, backward_graph: Any) -> Callable[..., Any]:
-    """The compiled graphs, and what it returns, take one list of arguments."""
+    """Wraps compiled graphs as a recorded description says. They, and the result, take one list of arguments."""
 
     def loaded(function: Any, **more: Any) -> Any:
         torch_private.mark_boxed(function)

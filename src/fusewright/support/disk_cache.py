@@ -30,15 +30,17 @@ def cached(key: bytes, produce: Callable[[], bytes]) -> tuple[bytes, bool]:
     """What `produce` returns, and whether it came from disk. `key` covers everything that the bytes depend on."""
     if (stored := find(key)) is not None:
         return stored, True
-    store(key, content := produce())
+    content = produce()
+    store(key, content)
     return content, False
 
 
 def find(key: bytes) -> bytes | None:
     if (root := folder()) is not None:
         key_digest = hashlib.sha256(key).digest()
+        path = _path(root, key_digest)
         with contextlib.suppress(OSError):
-            if (stored := _read(path := _path(root, key_digest), key_digest)) is not None:
+            if (stored := _read(path, key_digest)) is not None:
                 _mark_used(path)
                 return stored
     return None
@@ -119,7 +121,10 @@ def _store(path: Path, entry: bytes) -> None:
 
 
 def _sweep_is_due(tally: Path, written: int, spare: int) -> bool:
-    """Counts in the length of a file, a byte per block, which all processes can add to at once."""
+    """Counts the blocks just written, and says whether those since the last sweep have used up the `spare`.
+
+    The count is the length of a file, a byte per block, which all processes can add to at once.
+    """
     try:
         with open(tally, "ab", buffering=0, opener=_open_plain) as file:
             file.write(b"." * written)

@@ -93,12 +93,12 @@ def call_below_version_counting(op: Any, keys: Any, *args: Any, **kwargs: Any) -
 
 @functools.cache
 def operator_names() -> list[str]:
-    """ATen's, with their overloads, as in `aten::add.Tensor`."""
+    """The names of ATen's operators, with their overloads, as in `aten::add.Tensor`."""
     return [name for name in torch_private.all_operator_names() if name.startswith("aten::")]
 
 
 def kernel_registrations() -> object:
-    """Changes whenever Python registers or removes a kernel, and whenever a library or package may have."""
+    """A value that changes whenever Python registers or removes a kernel, or a library or package may have."""
     packages = frozenset(name for name in list(sys.modules) if "." not in name and name not in sys.stdlib_module_names)
     return frozenset(torch.library._impls), frozenset(torch.ops.loaded_libraries), packages
 
@@ -122,5 +122,5 @@ def tracing_kernels() -> list[Any]:
 
 
 def is_own_callable_object(value: object) -> bool:
-    """Whether it is one of the few callables in PyTorch's modules that are no function, class or operator."""
+    """Whether a value is one of the few callables in PyTorch's modules that are no function, class or operator."""
     return type(value).__module__ == "typing" or isinstance(value, torch_private.HigherOrderOperator)

@@ -118,13 +118,16 @@ def facts_on_sizes() -> list[object]:
 
 
 def is_module_buffer(placeholder: Any) -> bool:
-    """Asks where Dynamo found it, since its name cannot tell `kv._buffers["a"]` from `kv_buffers["a"]`."""
+    """Whether an input is a module's buffer.
+
+    It asks where Dynamo found it, since its name cannot tell `kv._buffers["a"]` from `kv_buffers["a"]`.
+    """
     source = getattr(placeholder.meta.get("grapharg"), "source", None)
     return getattr(getattr(source, "base", None), "member", None) == "_buffers"
 
 
 def is_gathered_by_fsdp(placeholder: Any) -> bool:
-    """Whether Dynamo found it in a module whose weights FSDP shards."""
+    """Whether Dynamo found an input in a module whose weights FSDP shards."""
     source = getattr(placeholder.meta.get("grapharg"), "source", None)
     while source is not None and type(source).__name__ != "FSDPNNModuleSource":
         source = getattr(source, "base", None)

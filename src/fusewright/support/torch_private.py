@@ -159,7 +159,7 @@ def replacing(name: str, replacement: Any) -> contextlib.AbstractContextManager[
 
 @contextlib.contextmanager
 def replacing_item(table: dict[Any, Any], key: Any, value: Any) -> Iterator[None]:
-    """Unlike `mock.patch.dict`, this keeps what is registered meanwhile."""
+    """Replaces one item of a table for a while. Unlike `mock.patch.dict`, it keeps what is registered meanwhile."""
     original = table[key]
     table[key] = value
     try:
@@ -253,7 +253,10 @@ def exported_guards(program: Any) -> list[str]:
 
 
 def has_own_memory(tensor: Any) -> bool:
-    """False for fake tensors, subclasses that wrap others, and the tensors of `torch.func` transforms."""
+    """Whether a tensor holds real data.
+
+    Fake tensors, subclasses that wrap others, and the tensors of `torch.func` transforms do not.
+    """
     keys = torch._C._dispatch_keys(tensor)
     return not keys.has(torch._C.DispatchKey.Python) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
@@ -292,7 +295,9 @@ def keeping_ops_without_results() -> Iterator[None]:
     listed = torch.fx.node._side_effectful_functions
 
     class Spared(set[Any]):
-        add, discard = listed.add, listed.discard  # what is registered meanwhile stays registered
+        # What is registered meanwhile stays registered.
+        add = listed.add
+        discard = listed.discard
 
         def __contains__(self, op: object) -> bool:
             found = schema(op)
@@ -355,7 +360,7 @@ def wraps_nothing(facts: Any, results: int) -> bool:
 
 
 def holds_for_example(shape_env: Any, condition: Any) -> bool:
-    """Asking adds no guard."""
+    """Whether a condition on sizes is true of the example's. Asking adds no guard."""
     examples = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
     return condition.free_symbols <= examples.keys() and bool(condition.xreplace(examples))
 
@@ -379,7 +384,7 @@ def is_quantised_subclass(value: Any) -> bool:
 
 
 def may_use_amx() -> bool:
-    """Asks Linux, which ends a process that touches a tile register without having asked."""
+    """Asks for the use of AMX, and says if it was granted. Linux ends a process that touches a tile without asking."""
     return bool(torch.cpu._init_amx())
 
 
@@ -389,7 +394,7 @@ def is_zero_tensor(tensor: Any) -> bool:
 
 
 def contents(tensor: Any) -> tuple[int, int, int]:
-    """Differs after a change in place that PyTorch has counted, after new `.data`, and after `swap_tensors`."""
+    """A stamp that differs after a change in place that PyTorch has counted, new `.data`, or `swap_tensors`."""
     return 0 if tensor.is_inference() else tensor._version, tensor.data_ptr(), tensor._cdata
 
 

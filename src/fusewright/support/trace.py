@@ -37,8 +37,8 @@ def is_watched() -> bool:
 def _new_folder(root: Path) -> Path:
     rank = f"rank{dist.get_rank()}-" if dist.is_available() and dist.is_initialized() else ""
     # Process ids repeat, above all in containers.
-    while (folder := root / f"{rank}{os.getpid()}-graph{next(_graph_numbers)}").exists():
-        pass
+    candidates = (root / f"{rank}{os.getpid()}-graph{number}" for number in _graph_numbers)
+    folder = next(each for each in candidates if not each.exists())
     folder.mkdir(parents=True)
     return folder
 
@@ -58,6 +58,7 @@ class Trace:
         self.record("fallbacks.txt", "perf_hints", lambda: f"{origin} runs in ATen: {reason}")
 
     def record(self, file_name: str, artifact: str | None, text: Callable[[], str]) -> None:
+        """Sends a stage's text to the log of `artifact` and to a file of the dump, whichever are on."""
         logger = loggers()[artifact] if artifact else None
         logged = logger is not None and _is_on(logger)
         if not logged and self._folder is None:

@@ -13,7 +13,10 @@ def applies(x: Value) -> bool:
 
 
 def _by_register(function: Callable[..., Value], *operands: Value) -> Value:
-    """Narrow vectors and scalars fill a register too, so that every lane count gives the same answers."""
+    """Applies a function of whole registers to values of any lane count.
+
+    Narrow vectors and scalars fill a register too, so that every lane count gives the same answers.
+    """
     builder = operands[0].builder
     lanes = operands[0].type.lanes
     if lanes == _LANES:
@@ -47,7 +50,7 @@ def exponent(x: Value) -> Value:
 
 
 def mantissa(x: Value) -> Value:
-    """In [1, 2); 1 for zero and infinity, and NaN for a negative number."""
+    """The mantissa of x, in [1, 2). It is 1 for zero and infinity, and NaN for a negative number."""
     return _unmasked("getmant", x, control=0b1100)
 
 

@@ -52,17 +52,17 @@ def odd_polynomial(x: Value, square: Value, coefficients: Sequence[float]) -> Va
 
 
 def clamp(x: Value, low: float, high: float) -> Value:
-    """Keeps a NaN."""
+    """Limits x to [low, high]. A NaN stays NaN."""
     return at_most(at_least(x, low), high)
 
 
 def at_least(x: Value, low: float) -> Value:
-    """Keeps a NaN."""
+    """The larger of x and `low`. A NaN stays NaN."""
     return x.builder.max(low, x) if x.builder.target.is_x86 else x.builder.intrinsic("maximum", x, low)
 
 
 def at_most(x: Value, high: float) -> Value:
-    """Keeps a NaN."""
+    """The smaller of x and `high`. A NaN stays NaN."""
     return x.builder.min(high, x) if x.builder.target.is_x86 else x.builder.intrinsic("minimum", x, high)
 
 
@@ -77,7 +77,7 @@ def nearest_multiple(x: Value, factor: float, step: float = 1, offset: int = 0) 
 
 
 def power_of_two(biased_exponent: Value) -> Value:
-    """Looks only at the integer's low bits."""
+    """The float whose exponent field is the low bits of this integer. The other bits are ignored."""
     return from_bits(biased_exponent << (23 if biased_exponent.type.bits == 32 else 52))
 
 

@@ -42,7 +42,7 @@ def _safe_quotient(x: Value, y: Value) -> Value:
 
 
 def divide(x: Value, y: Value) -> Value:
-    """Truncates. A zero divisor counts as one, and the most negative number over -1 wraps."""
+    """The quotient, truncated. A zero divisor counts as one, and the most negative number over -1 wraps."""
     builder = x.builder
     if not y.name.startswith("%") and y.name not in (y.like(0).name, y.like(-1).name) and y.name[0] != "<":
         return x // y  # LLVM multiplies instead
@@ -57,7 +57,10 @@ def remainder(x: Value, y: Value) -> Value:
 
 
 def power(base: Value, exponent: Value) -> Value:
-    """A negative exponent gives the true result truncated, which is zero unless the base is 1 or -1."""
+    """Raises integers to a power, by repeated squaring.
+
+    A negative exponent gives the true result truncated, which is zero unless the base is 1 or -1.
+    """
     builder = base.builder
     result = builder.variable(base.like(1))
     square = builder.variable(base)

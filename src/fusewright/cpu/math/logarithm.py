@@ -44,7 +44,10 @@ def _with_special_values(x: Value, result: Value) -> Value:
 
 
 def _log_by_table(x: Value) -> Value:
-    """Special values need no care: they come out of the exponent and mantissa instructions."""
+    """The logarithm by AVX-512's table look-ups.
+
+    Special values need no care: they come out of the exponent and mantissa instructions.
+    """
     builder = x.builder
     mantissa = avx512.mantissa(x)
     steps = len(coefficients.LOG_TABLE) - 1
@@ -63,7 +66,10 @@ def log(x: Value) -> Value:
 
 
 def _log_in_base(x: Value, of_two: Sequence[float], of_e: Sequence[float]) -> Value:
-    """The constants come as a high and a low term, so that powers of the base give whole numbers."""
+    """The logarithm in another base, given those of 2 and of e in it.
+
+    The constants come as a high and a low term, so that powers of the base give whole numbers.
+    """
     fma = x.builder.fma
     e, f, tail = _split(x)
     small = fma(tail, of_e[0], f * of_e[1])

@@ -9,7 +9,7 @@ _LOW_WORD = 0xFFFFFFFF
 
 
 def random_bits(seed: Value, counter: Value) -> Value:
-    """The seed's low word is the key, and its high word moves the counter.
+    """64 random bits for a counter. The seed's low word is the key, and its high word moves the counter.
 
     Words stay in 64-bit lanes, whose upper halves are ignored, because that is where vector units multiply them.
     """

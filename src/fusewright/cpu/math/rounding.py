@@ -8,7 +8,7 @@ from fusewright.llvm.ssa import Value
 
 
 def _has_instruction(x: Value) -> bool:
-    """Without one, LLVM would call libm for each lane."""
+    """Whether the target rounds in one instruction. Without one, LLVM would call libm for each lane."""
     return not x.builder.target.is_x86 or "sse4.1" in x.builder.target.features
 
 
@@ -48,7 +48,10 @@ def fmod(x: Value, y: Value) -> Value:
 
 
 def _remainder(dividend: Value, divisor: Value, quotient: Value) -> Value:
-    """While it fits the mantissa, a rounded quotient is right or one too large, and the remainder is exact."""
+    """What is left of the dividend, given the truncated float quotient.
+
+    While it fits the mantissa, a rounded quotient is right or one too large, and the remainder is exact.
+    """
     remainder = dividend.builder.fma(-quotient, divisor, dividend)
     return dividend.builder.select(remainder < 0, remainder + divisor, remainder)
 

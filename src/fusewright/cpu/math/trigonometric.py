@@ -23,10 +23,12 @@ def _reduce(x: Value) -> tuple[Value, Value, Value]:
     r = absolute(x)
     terms = coefficients.HALF_PI[x.type.bits]
     if not x.builder.target.has_fma:
-        r, terms = r.to(F64), coefficients.HALF_PI_SHORT  # every product must be exact
-    turns, quadrant = nearest_multiple(r, 2 / math.pi)
+        # Every product must be exact.
+        r = r.to(F64)
+        terms = coefficients.HALF_PI_SHORT
+    multiple, quadrant = nearest_multiple(r, 2 / math.pi)
     for term in terms:
-        r = x.builder.fma(turns, -term, r)
+        r = x.builder.fma(multiple, -term, r)
     r = r.to(x.type)
     square = normal_square(r)
     sine = odd_polynomial(r, square, coefficients.SIN[x.type.bits])
@@ -63,9 +65,9 @@ def tan(x: Value) -> Value:
     return _or_libm_if_huge("tan", x, flip_sign(select(odd, cosine, sine) / select(odd, sine, cosine), sign))
 
 
-def _quarter_turns_minus(turns: int, angle: Value) -> Value:
+def _right_angles_minus(count: int, angle: Value) -> Value:
     high, low, _ = coefficients.HALF_PI[angle.type.bits]
-    return turns * high - (angle - turns * low)
+    return count * high - (angle - count * low)
 
 
 def _small_arcsine(x: Value) -> tuple[Value, Value]:
@@ -81,19 +83,19 @@ def _small_arcsine(x: Value) -> tuple[Value, Value]:
 
 def asin(x: Value) -> Value:
     steep, angle = _small_arcsine(x)
-    return copysign(x.builder.select(steep, _quarter_turns_minus(1, angle), angle), x)
+    return copysign(x.builder.select(steep, _right_angles_minus(1, angle), angle), x)
 
 
 def acos(x: Value) -> Value:
     steep, angle = _small_arcsine(x)
-    near_ends = x.builder.select(x < 0, _quarter_turns_minus(2, angle), angle)
-    return x.builder.select(steep, near_ends, _quarter_turns_minus(1, copysign(angle, x)))
+    near_ends = x.builder.select(x < 0, _right_angles_minus(2, angle), angle)
+    return x.builder.select(steep, near_ends, _right_angles_minus(1, copysign(angle, x)))
 
 
 def _first_quadrant_angle(slope: Value, steep: Value) -> Value:
     """atan(slope) for a slope in [0, 1], measured from the vertical where `steep`."""
     angle = odd_polynomial(slope, normal_square(slope), coefficients.ATAN[slope.type.bits])
-    return slope.builder.select(steep, _quarter_turns_minus(1, angle), angle)
+    return slope.builder.select(steep, _right_angles_minus(1, angle), angle)
 
 
 def atan(x: Value) -> Value:
@@ -110,4 +112,4 @@ def atan2(y: Value, x: Value) -> Value:
     slope = select(steep, run, rise) / select(steep, rise, run)
     slope = select(rise.eq(run), select(rise.eq(0), rise, 1), slope)  # two zeros or two infinities
     angle = _first_quadrant_angle(slope, steep)
-    return copysign(select(bits_of(x) < 0, _quarter_turns_minus(2, angle), angle), y)
+    return copysign(select(bits_of(x) < 0, _right_angles_minus(2, angle), angle), y)

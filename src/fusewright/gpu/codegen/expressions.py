@@ -24,7 +24,7 @@ class TritonEmitter:
     """
 
     def __init__(self, pointers: Mapping[Buffer, str], roots: Sequence[Expr], *, reports_bad_indices: bool) -> None:
-        """`roots` are all the values that it will be asked for."""
+        """Starts an empty body. `roots` are all the values that it will be asked for."""
         self.pointers = pointers
         self._guards = find_guards(roots)
         self._reports_bad_indices = reports_bad_indices

@@ -34,6 +34,7 @@ class ParallelRegion:
 
 
 def in_regions(block: Sequence[Instruction]) -> Iterator[ParallelRegion | Instruction]:
+    """Cuts a block into parallel regions, and the instructions that must run between them."""
     in_arena = {each.buffer for each in block if isinstance(each, Allocate) and each.is_in_arena}
     region = ParallelRegion()
     held_back = 0
@@ -49,8 +50,9 @@ def in_regions(block: Sequence[Instruction]) -> Iterator[ParallelRegion | Instru
             region.launches.append(instruction)
         elif is_movable:
             region.after.append(instruction)
-            if isinstance(instruction, Deallocate) and isinstance(freed := instruction.value, Buffer):
-                held_back += 0 if freed in in_arena else hint(freed.nbytes)
+            freed = instruction.value if isinstance(instruction, Deallocate) else None
+            if isinstance(freed, Buffer) and freed not in in_arena:
+                held_back += hint(freed.nbytes)
         else:
             yield instruction
     yield region
@@ -64,7 +66,10 @@ def runs_of(launches: Sequence[Launch]) -> list[tuple[Launch, int]]:
 def emit_region(
     target: Target, name: str, launches: Sequence[Launch], offsets: Mapping[Buffer, Index], scratch: Scratch
 ) -> tuple[Function, list[Capture]]:
-    """The function, and the captures that it must be given, in order: addresses of buffers or the arena, and sizes."""
+    """Emits the function that each thread of a region runs.
+
+    Also gives the captures that it must be passed, in order: addresses of buffers or of the arena, and sizes.
+    """
     builder = Builder(target, name, [I64, I64, PTR], None)
     worker, captures = join_team(*builder.parameters)
     most_words = max(len(each.inputs + each.outputs + each.symbols) for each in launches) + 1
@@ -98,6 +103,6 @@ def emit_region(
             number,
             captured(kernel.work),
             pitch,
-            kernel.name + "_prepare" * (sign < 0),
+            f"{kernel.name}_prepare" if sign < 0 else kernel.name,
         )
     return builder.finish(), list(positions)

@@ -50,7 +50,8 @@ class _HostEmitter:
         self._builder = services.builder
         self._size = services.size
         self._regions: list[Function] = []
-        self._arena = self._after_arena = self._builder.integer(0)
+        self._arena = self._builder.integer(0)
+        self._after_arena = self._builder.integer(0)
         self._scratch = Scratch(program)
         self._size.known[THREADS] = services.threads()
 
@@ -85,9 +86,9 @@ class _HostEmitter:
             self._step(step)
 
     def _body(self, body: Block, given: dict[Index, Value] | None = None) -> None:
-        """It may not run, so the sizes that it computes and the views that it makes end with it."""
+        """Emits the body of a loop or branch. It may not run, so the sizes and views that it makes end with it."""
         known = self._size.known
-        self._size.known = self._size.known | (given or {})
+        self._size.known = known | (given or {})
         self._block(body)
         for view in (each for each in body if isinstance(each, View)):
             self._services.deallocate(view.result)
@@ -96,7 +97,8 @@ class _HostEmitter:
     def _address(self, buffer: Buffer) -> Value:
         if buffer in self._services.offsets:
             return (self._arena + self._size(self._services.offsets[buffer])).to(PTR)
-        self._services.store_address(buffer, place := self._builder.stack(I64, 1))
+        place = self._builder.stack(I64, 1)
+        self._services.store_address(buffer, place)
         return self._builder.load(PTR, place)
 
     def _is_set(self, flag: Buffer) -> Value:
@@ -126,7 +128,8 @@ class _HostEmitter:
                         services.allow_interrupt()
                         self._body(body)
                 case If(flag, body, otherwise):
-                    with builder.when(is_set := self._is_set(flag)):
+                    is_set = self._is_set(flag)
+                    with builder.when(is_set):
                         self._body(body)
                     with builder.when(~is_set):
                         self._body(otherwise)

@@ -20,13 +20,14 @@ class Record:
 
     @classmethod
     def zeroed(cls, builder: Builder, count: Value) -> "Record":
-        """On the stack until the function returns, and aligned to a cache line."""
+        """A record of `count` zeros, on the stack until the function returns, and aligned to a cache line."""
         words = cls(builder.instruction(PTR, f"alloca i64, {count}, align 64"))
         with builder.loop(0, count) as number:
             words[number] = 0
         return words
 
     def place(self, number: Value | int) -> Value:
+        """A pointer to one word."""
         return self.pointer.advance(I64, number if isinstance(number, Value) else int(number))
 
     def __getitem__(self, number: Value | int) -> Value:
@@ -36,5 +37,5 @@ class Record:
         self._builder.store(self._builder.integer(value), self.place(number))
 
     def address(self, number: Value | int) -> Value:
-        """The word as a pointer."""
+        """Loads one word as a pointer."""
         return self._builder.load(PTR, self.place(number))

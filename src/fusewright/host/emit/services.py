@@ -21,7 +21,7 @@ from fusewright.llvm.ssa import Value
 
 
 class Services(ABC):
-    """For one host function, whose signature and results are the runtime's own business.
+    """The requests of one host function, whose signature and results are the runtime's own business.
 
     Any entry may leave the function with an error, and those named `fail_` always do. The runtime then frees whatever
     the call still holds.
@@ -37,27 +37,27 @@ class Services(ABC):
 
     @abstractmethod
     def threads(self) -> Value:
-        """How many it may use."""
+        """How many threads the call may use."""
 
     @abstractmethod
     def is_profiled(self) -> Value: ...
 
     @abstractmethod
     def read(self, binding: Binding) -> Value:
-        """A size, stride or integer of an argument, or of a fallback's result."""
+        """Reads a size, stride or integer of an argument, or of a fallback's result."""
 
     @abstractmethod
     def conform(self, buffer: Buffer) -> None:
         """Sees to it that an argument, or a fallback's result, is laid out as the kernels expect."""
 
     def admit(self) -> None:  # noqa: B027
-        """The arguments have passed their checks, and nothing is allocated yet."""
+        """Marks the point where the arguments have passed their checks, and nothing is allocated yet."""
 
     def enter(self, block: Block) -> None:  # noqa: B027
-        """The program's own instructions, or those of a body, are about to run once."""
+        """Marks the point where the program's own instructions, or those of a body, are about to run once."""
 
     def allow_interrupt(self) -> None:  # noqa: B027
-        """A turn of a loop begins. The loop may never end, so this is where the user can stop it."""
+        """Lets the user stop the call as an iteration begins, since the loop may never end."""
 
     def temporaries(self) -> AbstractContextManager[None]:
         """Surrounds each instruction. What the entries make for their own use can go at its end."""
@@ -102,27 +102,27 @@ class Services(ABC):
 
     @abstractmethod
     def fail_overflow(self) -> None:
-        """A size does not fit 64 bits."""
+        """Leaves with the error for a size that does not fit 64 bits."""
 
     @abstractmethod
     def fail_checks(self, checks: Sequence[SizeCheck]) -> None:
-        """At least one of them does not hold."""
+        """Leaves with the error for these checks, of which at least one does not hold."""
 
     @abstractmethod
     def fail_launch(self, launches: Sequence[Launch], fault: Value) -> None:
-        """The fault has the launch's number in its upper half, and the kernel's status in its lower."""
+        """Leaves with a kernel's error. `fault` has the launch's number in its upper half, and the status below."""
 
 
 class DeviceServices(Services):
-    """For a program whose kernels all run on a GPU, where a launch joins a queue and no threads are needed."""
+    """The services of a program whose kernels all run on a GPU, where a launch joins a queue and needs no threads."""
 
     @abstractmethod
     def queue(self, launch: Launch, addresses: Sequence[Value]) -> None:
-        """`addresses` are those of its inputs and outputs."""
+        """Queues a launch on the GPU. `addresses` are those of its inputs and outputs."""
 
 
 class ThreadServices(ABC):
-    """For the code that runs parallel regions, which all host functions share."""
+    """The requests of the code that runs parallel regions, which all host functions share."""
 
     @abstractmethod
     def parallel_for(self, count: Value, body: Value, context: Value) -> None:

@@ -11,7 +11,9 @@ from fusewright.llvm.ssa import BOOL, Value
 
 
 class SizeValues:
-    """Each size is computed once, where it is first asked for. That must not be inside a branch.
+    """Emits the arithmetic on sizes, checked for overflow.
+
+    Each size is computed once, where it is first asked for. That must not be inside a branch.
 
     `give_up` emits the way out of the function that is taken when a sum or product overflows.
     """

@@ -53,7 +53,7 @@ def join_team(begin: Value, end: Value, team: Value) -> tuple[Record, Record]:
 def emit_step(
     worker: Record, kernel: Value, arguments: Value, number: int, work: Value, scratch_pitch: Value, name: str
 ) -> None:
-    """This thread's part in a region's launch `number`. The body returns if any share of that faults."""
+    """Emits this thread's part in a region's launch `number`. The body returns if any share of that faults."""
     builder = kernel.builder
     worker[Worker.SCRATCH_PITCH] = scratch_pitch
     facts = builder.integer(number), work, builder.string(name)
@@ -92,7 +92,8 @@ def _share_out(target: Target, services: ThreadServices) -> Function:
     worker = Record(record)
     team = Record(worker.address(Worker.TEAM))
     shares = builder.max(builder.min(work // WORK_PER_THREAD, team[Team.THREADS]), 1)
-    worker[Worker.SHARES_DUE] = due = worker[Worker.SHARES_DUE] + shares
+    due = worker[Worker.SHARES_DUE] + shares
+    worker[Worker.SHARES_DUE] = due
 
     def take(start: Value | int, stop: Value) -> None:
         with builder.loop(start, stop) as share:

@@ -18,8 +18,7 @@ _MOST_IMPL_WORDS = 28
 
 @dataclass(frozen=True)
 class Abi:
-    """The positions of fields in objects, in words, and the dispatch keys that an ordinary CPU or GPU tensor may have.
-    """
+    """Where fields lie in objects, in words, and the dispatch keys that an ordinary CPU or GPU tensor may have."""
 
     type_in_object: int
     items_in_tuple: int
