@@ -52,6 +52,7 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., Any]:
+    """Compiles one graph of Dynamo's. `torch.compile(backend="fusewright")` calls this."""
     chosen = parse_options(mode, options)
     target = find_target()
     if chosen.quantize is not None and has_live_parameters(module, example_inputs):
@@ -175,7 +176,10 @@ def _through_autograd(
     is_frozen: bool = False,
     warm: WarmStart | None = None,
 ) -> Callable[..., Any]:
-    """`flat` is the module itself, or a wrapper that takes the items of its lists."""
+    """Compiles a graph through AOTAutograd, or loads it from the disk cache.
+
+    `flat` is the module itself, or a wrapper that takes the items of its lists.
+    """
     is_boxed = isinstance(flat, torch_private.GmWrapper)
     try:
         with admitting_batched_gradients(report):
@@ -193,7 +197,7 @@ def _through_autograd(
         return compiled
     if is_boxed:
         return lambda inputs: flat(*inputs) if mutation_overlaps(inputs, mutated) else compiled(inputs)
-    return lambda *inputs: (flat if mutation_overlaps(inputs, mutated) else compiled)(*inputs)
+    return lambda *inputs: flat(*inputs) if mutation_overlaps(inputs, mutated) else compiled(*inputs)
 
 
 def _traced(
@@ -205,7 +209,7 @@ def _traced(
     is_frozen: bool,
     warm: WarmStart | None,
 ) -> tuple[Callable[..., Any], set[int]]:
-    """What runs the graph, and the inputs that it may write."""
+    """Traces and compiles a graph. Gives the function that runs it, and the inputs that it may write."""
     is_boxed = isinstance(flat, torch_private.GmWrapper)
     entry = Entry()
     standalone = list[Runner]()
@@ -239,7 +243,9 @@ def _traced(
     def store_if_whole() -> None:
         if warm is not None and is_whole and entry.forward is not None and (standalone or entry.wrappers):
             warm.store(entry)
-            entry.forward = entry.backward = entry.backward_graph = None
+            entry.forward = None
+            entry.backward = None
+            entry.backward_graph = None
 
     with contextlib.ExitStack() as stack:
         wrappers = None
@@ -272,7 +278,10 @@ def _as_backward(run: Runner, graph: Callable[[], fx.GraphModule], report: Repor
 
 
 def _for_the_minifier(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
-    """To compare answers it takes a compiled graph for a module, and believes a mark that AOTAutograd leaves on it."""
+    """Makes a compiled graph fit for Dynamo's minifier.
+
+    To compare answers, that takes it for a module, and believes a mark that AOTAutograd leaves on it.
+    """
     torch_private.unmark_boxed(compiled)
     vars(compiled).update(
         named_parameters=list(module.named_parameters()).copy, named_buffers=list(module.named_buffers()).copy

@@ -19,7 +19,7 @@ from fusewright.support import torch_private
 
 @contextlib.contextmanager
 def admitting_batched_gradients(report: Reporter) -> Iterator[None]:
-    """Applies to the graph that AOTAutograd compiles inside."""
+    """Lets the graph that AOTAutograd compiles inside this context take batched gradients in its backward."""
     known = {*torch.autograd.Function.__subclasses__()}
     yield
     for function in {*torch.autograd.Function.__subclasses__()} - known:
@@ -71,7 +71,7 @@ class _Reusable:
         self.saved_tensors = context.saved_tensors
 
     def maybe_clear_saved_tensors(self) -> None:
-        """Autograd itself does so once backward has returned."""
+        """Keeps the saved tensors. Autograd itself clears them once backward has returned."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)

@@ -24,7 +24,7 @@ _REMEMBERED_SIZES = 256
 def compile_piece(
     module: fx.GraphModule, inputs: Sequence[Any], compile_graph: Callable[[], Callable[..., Any]], report: Reporter
 ) -> Callable[..., Any]:
-    """What runs a piece. `compile_graph` compiles it as it would a whole graph."""
+    """Compiles one piece, and gives the function that runs it. `compile_graph` treats it as a whole graph."""
     placeholders = module.graph.find_nodes(op="placeholder")
     for node, example in zip(placeholders, inputs, strict=True):
         # Dynamo's own example of an intermediate shows it as it was at the end of the whole graph.
@@ -47,7 +47,7 @@ def compile_piece(
 
 
 def _layout_test(examples: Sequence[Any], positions: Sequence[int]) -> Callable[[Sequence[Any]], bool]:
-    """Says of a call whether the tensors at these positions have the strides that tracing gave them."""
+    """A function that says of a call whether the tensors at these positions have the strides that tracing gave."""
     tensors = [at for at in positions if torch_private.storage_of(examples[at]) is not None]
     integers = [at for at, each in enumerate(examples) if isinstance(each, torch.SymInt)]
     traced_integers = [_formula(examples[at]) for at in integers]
@@ -75,7 +75,10 @@ def _formula(number: int | torch.SymInt) -> Any:
 
 
 def _may_equal(formula: Any, stride: int, symbols: Mapping[Any, int]) -> bool:
-    """A stride that no size determines is read off the tensor by the compiled code too."""
+    """Whether a stride agrees with its traced formula.
+
+    A stride that no size determines is read off the tensor by the compiled code too.
+    """
     if isinstance(formula, int):
         return formula == stride
     return not formula.free_symbols <= symbols.keys() or int(formula.subs(symbols)) == stride

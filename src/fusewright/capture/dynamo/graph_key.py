@@ -41,7 +41,10 @@ _PURE_MODULES = ("builtins", "_operator", "math", "torch")
 
 
 def graph_key(module: fx.GraphModule, inputs: Sequence[Any], settings: object) -> bytes | None:
-    """`settings` are the backend's, and must have a `repr` that says it all."""
+    """The key of a graph in the disk cache, or None if it cannot have one.
+
+    `settings` are the backend's, and must have a `repr` that says it all.
+    """
     if torch_frames.has_tracing_hooks() or find_overrides().affect_tracing or [*module.parameters(), *module.buffers()]:
         return None
     storages: dict[object, int] = {}
@@ -59,7 +62,7 @@ def graph_key(module: fx.GraphModule, inputs: Sequence[Any], settings: object) -
 
 
 def _graph(module: fx.GraphModule, functions: list[Any]) -> list[object]:
-    """Adds the Python functions that the graph calls to `functions`."""
+    """Describes each node of a graph, and adds the Python functions that it calls to `functions`."""
     if any(callable(each) for each in module.meta.values()):  # such as a checkpoint's policy
         raise Undescribed
     numbers = {node: number for number, node in enumerate(module.graph.nodes)}
@@ -88,8 +91,10 @@ def _graph(module: fx.GraphModule, functions: list[Any]) -> list[object]:
     def target(node: fx.Node) -> object:
         if node.op == "call_function":
             return called(node.target)
-        if node.op == "get_attr" and isinstance(held := operator.attrgetter(str(node.target))(module), fx.GraphModule):
-            return _graph(held, functions)
+        if node.op == "get_attr":
+            held = operator.attrgetter(str(node.target))(module)
+            if isinstance(held, fx.GraphModule):
+                return _graph(held, functions)
         if node.op == "call_method":
             receiver = getattr(node.args[0], "meta", {}).get("example_value")
             if not isinstance(receiver, (torch.Tensor, *_SYMBOLIC)):
@@ -108,14 +113,14 @@ def _graph(module: fx.GraphModule, functions: list[Any]) -> list[object]:
 
 
 def _function(function: Any) -> str:
+    """The name of a function whose behaviour the key covers. Raises `Undescribed` for any other."""
     if isinstance(function, torch_private.HigherOrderOperator):
         is_known = function.name() in _WITH_SUBGRAPHS
     elif isinstance(function, torch_private.OpOverload | torch_private.OpOverloadPacket):
         is_known = str(function).startswith(("aten.", "prims."))
     else:
-        home = getattr(function, "__module__", None) or getattr(
-            getattr(function, "__objclass__", None), "__module__", ""
-        )
+        owner = getattr(function, "__objclass__", None)
+        home = getattr(function, "__module__", None) or getattr(owner, "__module__", "")
         code = getattr(function, "__code__", None)
         is_builtin = isinstance(
             function, types.BuiltinFunctionType | types.MethodDescriptorType | types.WrapperDescriptorType | type
@@ -136,7 +141,10 @@ def _function(function: Any) -> str:
 
 
 def _is_named_so(function: Any) -> bool:
-    """A function that is made inside another is told apart from its siblings only by the name that it is kept under."""
+    """Whether PyTorch keeps this very function under its name.
+
+    A function that is made inside another is told apart from its siblings only by the name that it is kept under.
+    """
     homes = sys.modules.get(function.__module__), torch.Tensor, torch.nn.functional
     return any(getattr(home, function.__name__, None) is function for home in homes)
 

@@ -31,7 +31,10 @@ _graphs_of_frame: weakref.WeakKeyDictionary[Any, list[bytes]] = weakref.WeakKeyD
 
 @dataclass
 class Entry:
-    """`mutated` are the inputs that the graph may write. Without `wrappers`, the forward code is called as it is."""
+    """What the disk cache keeps of one graph.
+
+    `mutated` are the inputs that the graph may write. Without `wrappers`, the forward code is called as it is.
+    """
 
     mutated: set[int] = field(default_factory=set)
     forward: StoredCode | None = None
@@ -44,7 +47,7 @@ class Entry:
 
 
 class WarmStart:
-    """The entry of one graph."""
+    """Finds and stores the entry of one graph."""
 
     def __init__(self, key: bytes) -> None:
         self._key = key
@@ -54,14 +57,15 @@ class WarmStart:
 
     @classmethod
     def of(cls, module: fx.GraphModule, inputs: Sequence[Any], settings: object) -> "WarmStart | None":
-        """None if the graph cannot be kept, or if someone is to see its stages."""
+        """The warm start for a graph, or None if the graph cannot be kept, or if someone is to see its stages."""
         context = torch_private.TracingContext.try_get()
         if context is None or context.fake_mode is None or torch.compiler.config.force_disable_caches or is_watched():
             return None
-        return None if (key := graph_key(module, inputs, settings)) is None else cls(key)
+        key = graph_key(module, inputs, settings)
+        return None if key is None else cls(key)
 
     def find(self) -> Entry | None:
-        """If there is an entry and these sizes meet its guards, they become guards of this graph."""
+        """The stored entry, if there is one and these sizes meet its guards. They then become guards of this graph."""
         entry = None if hash(self._key) in _compiled_here else self._stored()
         if entry is None:
             _compiled_here.add(hash(self._key))
@@ -101,8 +105,9 @@ class WarmStart:
 def _store(key: bytes, entry: Entry) -> None:
     # Code may refer to an object that cannot be pickled, which only costs the next process a compile.
     with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+        file = io.BytesIO()
         with torch_private.disable_current_modes():
-            _Pickler(file := io.BytesIO()).dump(entry)
+            _Pickler(file).dump(entry)
         disk_cache.store(key, file.getvalue())
 
 
@@ -115,7 +120,7 @@ def _sum_of_products(terms: Sequence[Any]) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    """Indices are hashed by the identity of their atoms, so they must be built anew."""
+    """Pickles an entry. Indices are hashed by the identity of their atoms, so they are built anew on loading."""
 
     def reducer_override(self, value: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | Any:
         match value:

@@ -39,7 +39,10 @@ def is_weight(node: fx.Node, example: Any) -> bool:
 
 
 def _is_held(node: fx.Node, example: object) -> bool:
-    """Of subclasses, only those that hold a quantised weight count, since any other may change in a way of its own."""
+    """Whether an input is a parameter or a module's buffer.
+
+    Of subclasses, only those that hold a quantised weight count, since any other may change in a way of its own.
+    """
     is_held = isinstance(example, torch.nn.Parameter) or torch_frames.is_module_buffer(node)
     return is_held and (torch_private.is_plain(example) or torch_private.is_quantised_subclass(example))
 
@@ -54,7 +57,10 @@ def has_live_parameters(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
 def seeing_updates_of_subclasses(
     compiled: Callable[..., Any], module: fx.GraphModule, inputs: Sequence[Any]
 ) -> Callable[..., Any]:
-    """The compiled code gets only the tensors inside a subclass, whose counts of updates stay as they are."""
+    """Wraps compiled code so that each call notices updates of the weights that are tensor subclasses.
+
+    The compiled code gets only the tensors inside a subclass, whose counts of updates stay as they are.
+    """
     nodes = enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
     positions = [at for at, (node, each) in nodes if is_weight(node, each) and not torch_private.is_plain(each)]
     if not positions:

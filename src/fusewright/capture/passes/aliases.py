@@ -14,7 +14,10 @@ from fusewright.lowering.table import aten
 
 
 def view_inputs_directly(graph: fx.Graph, facts: Any) -> None:
-    """`facts` are AOTAutograd's. The graph returns effect tokens, then inputs to write back, then the results."""
+    """Rebuilds each result that views a mutated input on that input itself.
+
+    `facts` are AOTAutograd's. The graph returns effect tokens, then inputs to write back, then the results.
+    """
     output = graph.output_node()
     tokens = len(facts.tokens)
     written_later = facts.mutated_inp_runtime_indices
@@ -26,7 +29,8 @@ def view_inputs_directly(graph: fx.Graph, facts: Any) -> None:
             continue
         base = inputs[result.base_idx]
         if base in writes:
-            base, new_value = writes[base], writes[base].args[1]
+            new_value = writes[base].args[1]
+            base = writes[base]
         elif result.base_idx in written_later:
             new_value = outputs[tokens + written_later.index(result.base_idx)]
         else:

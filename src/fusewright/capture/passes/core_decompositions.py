@@ -25,7 +25,7 @@ _MOST_CANDIDATES = 32
 
 
 def _masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> Any:
-    """The nth chosen element takes the nth of the source. A source that is too short gives a bad index."""
+    """Gives the nth chosen element the nth of the source. A source that is too short gives a bad index."""
     if (
         mask.dtype != torch.bool
         or source.dtype != x.dtype
@@ -56,7 +56,7 @@ def _batch_norm_with_update(x: torch.Tensor, *parameters: Any) -> Any:
 
 
 def _weight_norm(direction: torch.Tensor, length: torch.Tensor, dim: int = 0) -> Any:
-    """PyTorch's own rewrite takes one norm of a vector, where eager takes one of each element."""
+    """Weight normalisation. PyTorch's own rewrite takes one norm of a vector, where eager takes one of each element."""
     wide = direction.to(math_type(direction.dtype))
     others = [each for each in range(direction.dim()) if each != dim]
     norm = torch.linalg.vector_norm(wide, 2, others, keepdim=True) if others else wide.abs()
@@ -64,7 +64,7 @@ def _weight_norm(direction: torch.Tensor, length: torch.Tensor, dim: int = 0) ->
 
 
 def _channel_shuffle(x: torch.Tensor, groups: int) -> Any:
-    """PyTorch's own rewrite forgets that eager keeps channels last."""
+    """Shuffles channels and keeps the memory format, as eager does and PyTorch's own rewrite does not."""
     if not torch_private.statically_known_true(x.numel() > 0):
         return NotImplemented
     shuffled = x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
@@ -72,7 +72,7 @@ def _channel_shuffle(x: torch.Tensor, groups: int) -> Any:
 
 
 def _loss_of_input_shape(decomposition: Any, x: torch.Tensor, *args: Any) -> Any:
-    """Eager computes these losses in place, and so refuses an operand that would broadcast the input."""
+    """Rewrites a loss unless an operand would broadcast the input, which eager, working in place, refuses."""
     shapes = (each.shape for each in args if isinstance(each, torch.Tensor))
     return decomposition(x, *args) if torch.broadcast_shapes(x.shape, *shapes) == x.shape else NotImplemented
 

@@ -34,7 +34,10 @@ _BATCH_NORMS = (
 
 
 def _batch_norm_in_eager_layout(op: Any, x: torch.Tensor, *rest: object) -> Any:
-    """Tracing gives the result its input's layout; eager knows only contiguous and channels-last."""
+    """Makes a batch norm's input dense, so that its result has eager's layout.
+
+    Tracing gives the result its input's layout; eager knows only contiguous and channels-last.
+    """
     layout = torch_private.suggest_memory_format(x)
     if x.device.type != "cpu" or x.is_contiguous() or x.is_contiguous(memory_format=layout):
         return NotImplemented
@@ -42,7 +45,7 @@ def _batch_norm_in_eager_layout(op: Any, x: torch.Tensor, *rest: object) -> Any:
 
 
 def _roll_in_eager_layout(x: torch.Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
-    """Eager rolls by joining two slices, which keeps channels last; tracing forgets that."""
+    """Rolls by joining two slices, as eager does, which keeps a tensor channels-last. Tracing forgets that."""
     if x.device.type != "cpu" or not dims or torch_private.suggest_memory_format(x) == torch.contiguous_format:
         return NotImplemented
     for shift, dim in zip(shifts, dims, strict=True):
@@ -56,14 +59,14 @@ _SCATTERS_INTO_VIEWS = (aten.select_scatter.default, aten.slice_scatter.default,
 
 
 def _scatter_into_own_elements(op: Any, x: torch.Tensor, *rest: object, **named: object) -> Any:
-    """Eager first copies an expanded tensor. PyTorch 2.11 traces the result as still expanded."""
+    """Copies an expanded tensor before a scatter into it, as eager does. PyTorch 2.11 traces it as still expanded."""
     known = torch_private.statically_known_true
     is_expanded = any(known(stride == 0) and known(size > 1) for size, stride in zip(x.shape, x.stride(), strict=True))
     return op(x.clone(), *rest, **named) if is_expanded and not known(x.numel() == 0) else NotImplemented
 
 
 def _group_norm_backward(decomposition: Any, grad: torch.Tensor, x: torch.Tensor, *rest: Any) -> Any:
-    """PyTorch's rewrite divides by the size of a group, which may be 0."""
+    """The gradients of a group norm, even of empty groups, by whose size PyTorch's rewrite would divide."""
     if not torch_private.statically_known_true(math.prod(x.shape[1:]) == 0):
         return decomposition(grad, x, *rest)
     _, inverse_deviation, weight, *_, wanted = rest

@@ -1,4 +1,7 @@
-"""Tracing threads a token through ops with effects, such as the check in `linalg.inv`. Host code keeps their order."""
+"""Removes the tokens that tracing threads through ops with effects, such as the check in `linalg.inv`.
+
+Host code keeps the order of those ops without them.
+"""
 
 import operator
 
@@ -7,9 +10,9 @@ from torch import fx
 
 
 def remove_tokens(module: fx.GraphModule, count: int) -> None:
-    """The first `count` inputs and results are tokens."""
+    """Unwraps each op with effects, and drops the first `count` inputs and results, which are the tokens."""
     graph = module.graph
-    output = module.graph.output_node()
+    output = graph.output_node()
     output.args = (output.args[0][count:],)  # type: ignore[index]
     for node in [each for each in graph.nodes if getattr(each.target, "__name__", "") == "with_effects"]:
         _unwrap(node)

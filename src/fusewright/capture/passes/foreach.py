@@ -47,6 +47,7 @@ def foreach_decompositions() -> dict[Any, Any]:
         packet = getattr(aten, f"_foreach_{name}")
         # A tensor of factors would have to be read on the host.
         for overload in set(packet.overloads()) - ({"Tensor"} if name.startswith("addc") else set()):
-            if not torch_private.schema(op := getattr(packet, overload)).is_mutable:
+            op = getattr(packet, overload)
+            if not torch_private.schema(op).is_mutable:
                 table[op] = functools.partial(_each, function)
     return table

@@ -16,7 +16,10 @@ _HIDDEN = "a value that only ATen can read"
 
 
 def hide_ragged_sizes(graph: fx.Graph) -> None:
-    """A jagged tensor reaches a graph as plain tensors and a size, which only looks like an integer."""
+    """Hides the example of each ragged size.
+
+    A jagged tensor reaches a graph as plain tensors and a size, which only looks like an integer.
+    """
     for node in graph.nodes:
         if torch_private.is_nested_int(node.meta.get("val")):
             node.meta["val"] = _HIDDEN
@@ -27,7 +30,7 @@ def makes_quantised(node: fx.Node) -> bool:
 
 
 def hide_quantised_tensors(graph: fx.Graph) -> None:
-    """Tracing takes them for float32."""
+    """Hides the example of each quantised tensor, which tracing takes for float32."""
     hidden: set[fx.Node] = set()
     for node in graph.nodes:
         dequantises = getattr(node.target, "overloadpacket", None) is aten.dequantize
@@ -41,7 +44,10 @@ def hide_quantised_tensors(graph: fx.Graph) -> None:
 
 
 def _pool_without_indices(node: fx.Node) -> None:
-    """Tracing asks for indices, as it would of floats. The quantised kernel has none."""
+    """Drops the indices of a pooling.
+
+    Tracing asks for them, as it would of floats, but the quantised kernel has none.
+    """
     node.target = _POOLS[node.target]
     node.meta["val"] = _HIDDEN
     for part in list(node.users):

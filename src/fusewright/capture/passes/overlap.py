@@ -74,7 +74,8 @@ def mutation_overlaps(inputs: Sequence[Any], mutated: Collection[int]) -> bool:
         for tensor in torch_private.plain_tensors_in(each)
         if tensor.numel()
     )
-    any_end = mutated_end = 0
+    any_end = 0
+    mutated_end = 0
     for start, end, is_mutated in spans:
         if start < (any_end if is_mutated else mutated_end):
             return True

@@ -70,7 +70,7 @@ _PT2E: dict[str, Callable[..., Any]] = {
 
 
 def _unpacked_nibbles(packed: Tensor, block: int, has_halves: bool) -> Tensor:
-    """ATen keeps `block` rows at a time as `[depth, block / 2]` bytes.
+    """The 4-bit codes of a weight that ATen has packed. It keeps `block` rows at a time as `[depth, block / 2]` bytes.
 
     A byte holds two neighbouring rows, or in a whole block that `has_halves`, a row of each half.
     """
@@ -87,7 +87,7 @@ def _unpacked_nibbles(packed: Tensor, block: int, has_halves: bool) -> Tensor:
 
 @functools.cache
 def _nibble_layout() -> tuple[int, bool] | None:
-    """It depends on the CPU and is nowhere promised, so it is found by trial."""
+    """How ATen packs 4-bit weights. That depends on the CPU and is nowhere promised, so it is found by trial."""
     with torch_private.disable_current_modes():
         codes = torch.randint(
             16, (112, 32), generator=torch.Generator().manual_seed(0), dtype=torch.int32, device="cpu"
@@ -107,7 +107,7 @@ def _int4_product(x: Tensor, packed: Tensor, group: int, scales_and_zeros: Tenso
 
 
 def decompositions_for(module: torch.nn.Module, *, is_frozen: bool) -> Decompositions:
-    """For those of a graph's operators that need one. Unpacking weights pays only if it is done once."""
+    """The rewrites for a graph's quantised operators. Unpacking weights pays only if it is done once."""
     graphs = [each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
     found: Decompositions = {aten._weight_int4pack_mm_for_cpu.default: _int4_product} if is_frozen else {}
     for target in {node.target for graph in graphs for node in graph.nodes if node.op == "call_function"}:
@@ -119,7 +119,7 @@ def decompositions_for(module: torch.nn.Module, *, is_frozen: bool) -> Decomposi
 
 
 def as_plain_aten(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    """Also replaces each weight that is a tensor subclass by the tensors that it wraps."""
+    """The program with its quantised operators rewritten, and each subclass weight replaced by the tensors inside."""
     table = decompositions_for(program.graph_module, is_frozen=True)
     called = {node.target for node in program.graph.nodes if node.op == "call_function"}
     # These are written in ATen. Export keeps them whole, and AOTAutograd does not.

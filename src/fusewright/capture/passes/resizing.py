@@ -31,19 +31,22 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SHARPNESS = -0.75
 # Eager finds a pixel in float32, which holds every position and half-position up to here.
 _LONGEST_EXACT_SIDE = 1 << 23
-# Eager has a general kernel, and a vectorised one for small images and for many channels that lie last.
+# Eager has a general kernel, and a vectorised one for small images and for channels-last images with many channels.
 _SMALL_HEIGHT_PLUS_WIDTH = 128
 _FEW_CHANNELS = 3
 
 
 def _multiply_add(x: Tensor, factor: Tensor | float, term: float, *, rounds_once: bool) -> Tensor:
-    """With `rounds_once` it is a fused multiply-add: float64 holds the product of two float32 exactly."""
+    """`x * factor + term`. With `rounds_once` it is fused, by way of float64, which holds the product exactly."""
     return ((x.double() if rounds_once else x) * factor + term).to(x.dtype)
 
 
 @dataclass(frozen=True)
 class _Axis:
-    """Its length before and after resizing. `factor` is the user's, and None if the lengths decide."""
+    """One axis of an image, with its length before and after resizing.
+
+    `factor` is the user's, and None if the lengths decide.
+    """
 
     before: Any
     after: Any
@@ -58,9 +61,13 @@ class _Axis:
         return torch.arange(self.after, device=self.device).to(dtype)
 
     def at_most(self, size: Any, limit: Any) -> Tensor:
-        """A constant where tracing knows the answer, so that kernels hold only the arithmetic that they need."""
+        """`size <= limit` as a tensor.
+
+        It is a constant where tracing knows the answer, so that kernels hold only the arithmetic that they need.
+        """
         known = torch_private.statically_known_true
-        if (holds := known(size <= limit)) or known(size > limit):
+        holds = known(size <= limit)
+        if holds or known(size > limit):
             return self.number(holds, torch.bool)
         return self.number(size) <= self.number(limit)
 
@@ -82,7 +89,7 @@ class _Axis:
         return _multiply_add(self.positions(dtype) + 0.5, self.step(dtype), -0.5, rounds_once=rounds_once)
 
     def pixel(self, place: Tensor) -> Tensor:
-        """Eager rounds even a float64 place to float32 first."""
+        """The pixel that a place lies in. Eager rounds even a float64 place to float32 first."""
         return torch.minimum(place.float().floor().long(), self.number(self.before - 1))
 
     def inside(self, pixel: Tensor) -> Tensor:
@@ -150,7 +157,7 @@ def _linear_centres(
 
 
 def _nearest_when_vectorised(axis: _Axis, mode: Mode) -> Tensor:
-    """Backward picks these too, whichever kernel ran forward."""
+    """The pixels that eager's vectorised kernel picks. Backward picks these too, whichever kernel ran forward."""
     if mode == "nearest-exact":
         return axis.pixel((axis.positions(torch.float32) + 0.5) * axis.step(torch.float32))
     positions = axis.positions()
@@ -191,11 +198,11 @@ def _cubic_taps(axis: _Axis, dtype: torch.dtype, *, rounds_once: bool) -> list[T
 
 
 def _is_channels_last(x: Tensor, axes: Sequence[_Axis]) -> Tensor:
-    """Whether it is dense with its channels last. A single pixel or a single channel lies both ways."""
+    """Whether an image is dense and channels-last. One with a single pixel or a single channel always counts."""
     at_most = axes[0].at_most
     layout = layout_of_result(x)
-    lies_last = layout != torch.contiguous_format and x.is_contiguous(memory_format=layout)
-    return at_most(math.prod(x.shape[2:]), 1) | at_most(x.size(1), 1) | lies_last
+    is_channels_last = layout != torch.contiguous_format and x.is_contiguous(memory_format=layout)
+    return at_most(math.prod(x.shape[2:]), 1) | at_most(x.size(1), 1) | is_channels_last
 
 
 def _is_vectorised(x: Tensor, axes: Sequence[_Axis], mode: Mode) -> Tensor:
@@ -266,7 +273,10 @@ def _blend(x: Tensor, taps: Sequence[list[Tap]], first_dim: int, pixels: Sequenc
 
 
 def _blends_rows_first(x: Tensor, axes: Sequence[_Axis], mode: Mode) -> bool:
-    """Only a blend along rows takes gathers. Unless rows are dropped, several rows of the result share each one."""
+    """Whether to blend along each row first, and then between rows.
+
+    Only a blend along rows takes gathers. Unless rows are dropped, several rows of the result share each one.
+    """
     if len(axes) == 1 or mode.startswith("nearest") or x.device.type != "cpu":
         return False
     keeps_rows = all(torch_private.statically_known_true(axis.before <= axis.after) for axis in axes[:-1])
@@ -274,7 +284,7 @@ def _blends_rows_first(x: Tensor, axes: Sequence[_Axis], mode: Mode) -> bool:
 
 
 def _axes(mode: Mode, x: Tensor, before: Sequence[Any], after: Sequence[Any], options: Sequence[Any]) -> list[_Axis]:
-    """`options` are an op's last arguments. There are no axes if the op is left to ATen."""
+    """The axes that an op resizes, or none if it is left to ATen. `options` are its last arguments."""
     is_nearest = mode.startswith("nearest")
     known = torch_private.statically_known_true
     aligns_corners, *factors = (False, *options) if is_nearest else options
@@ -302,7 +312,7 @@ def layout_of_result(x: Tensor) -> torch.memory_format:
 
 
 def is_one_image_of_bytes(x: Tensor) -> bool:
-    """Whether it is a batch of one with its channels last, as `image.permute(2, 0, 1)[None]` is."""
+    """Whether a tensor is a channels-last batch of one image of bytes, as `image.permute(2, 0, 1)[None]` is."""
     known = torch_private.statically_known_true
     if x.dtype != torch.uint8 or x.dim() != 4 or not known(x.size(0) == 1):
         return False
@@ -312,7 +322,7 @@ def is_one_image_of_bytes(x: Tensor) -> bool:
 
 @functools.cache
 def ignores_batch_stride(name: str) -> bool:
-    """Whether an op keeps such an image's channels last, whatever the batch stride. In PyTorch 2.16 the blends do."""
+    """Whether an op keeps such an image channels-last, whatever the batch stride. In PyTorch 2.16 the blends do."""
     with torch_private.disable_current_modes():
         image = torch.zeros(2, 2, 3, dtype=torch.uint8, device="cpu").permute(2, 0, 1)[None]
         return "nearest" not in name and not aten.upsample_bilinear2d.default(image, (3, 3), False).is_contiguous()
@@ -358,7 +368,7 @@ def _resize_backward(mode: Mode, grad: Tensor, sizes: Sequence[Any], shape: Sequ
 
 
 def _scattered(grad: Tensor, axes: Sequence[_Axis], mode: Mode) -> Tensor:
-    # The sums are contiguous, so channels that lie last are moved there, and each pixel's are added together.
+    # The sums are contiguous, so a channels-last gradient is permuted, and a pixel's channels are added together.
     channels = 1 if layout_of_result(grad) == torch.contiguous_format else grad.dim() - 1
     spread = grad.to(math_type(grad.dtype)).movedim(1, channels)
     for number, axis in enumerate(axes):

@@ -25,7 +25,10 @@ _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bool, torch.int64)
 
 
 def save_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, results: int) -> None:
-    """The first `results` of forward's outputs are the caller's, and the others are saved."""
+    """Edits both graphs so that the images that gain by it are saved channels-last.
+
+    The first `results` of forward's outputs are the caller's, and the others are saved.
+    """
     (output,) = forward.graph.find_nodes(op="output")
     images = _downstream_of_convolutions(forward.graph) - {*output.args[0][:results]}
     if not images:
@@ -68,7 +71,7 @@ def _ranks(node: fx.Node) -> set[int]:
 
 
 def _downstream_of_convolutions(graph: fx.Graph) -> set[fx.Node]:
-    """Those that `lowering/layout.py` will make channels-last."""
+    """The nodes that `lowering/layout.py` will make channels-last."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
         carries = node.target in RULES or node.target in (operator.getitem, aten.alias.default)

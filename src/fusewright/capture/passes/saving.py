@@ -15,7 +15,7 @@ from fusewright.support.torch_private import storage_of
 
 
 def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """Min-cut, which here also recomputes cheap values that backward must store, such as a matmul's operand.
+    """Splits a joint graph by min-cut, and also recomputes cheap values that backward stores, as a matmul's operand.
 
     They then pass through the arena one layer at a time, and a transformer saves a third less.
     """
@@ -33,7 +33,10 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
 
 
 def _choose_saved_values(joint: fx.Graph, node_info: Any, *args: Any, **kwargs: Any) -> list[fx.Node]:
-    """Under a small memory budget PyTorch would draw random numbers again. What backward does not read is dropped."""
+    """PyTorch's choice of values to save, and every result that may differ if it is computed again.
+
+    Under a small memory budget PyTorch would draw random numbers again. What backward does not read is dropped.
+    """
     saved = dict.fromkeys(torch_private.choose_saved_values(joint, node_info, *args, **kwargs))
     for node in filter(_may_not_repeat, node_info.required_fw_nodes):
         results = node.users if isinstance(node.meta.get("val"), list | tuple) else [node]
@@ -56,7 +59,7 @@ def _is_in_checkpoint(node: fx.Node) -> bool:
 
 
 def _widen_log_sums(graph: fx.Graph) -> None:
-    """PyTorch 2.11 traces the log-sum-exp that float64 attention saves as float32."""
+    """Corrects the dtype of the log-sum-exp that float64 attention saves, which PyTorch 2.11 traces as float32."""
     for node in graph.find_nodes(op="call_function", target=aten._scaled_dot_product_flash_attention_for_cpu.default):
         result, logs = node.meta["val"]
         if result.itemsize > logs.itemsize:
@@ -86,7 +89,7 @@ def _inputs_that_may_change(graph: fx.Graph) -> set[int | None]:
 
 
 def _save_copies_of_inputs(forward: fx.GraphModule, results: int, may_change: set[int | None]) -> None:
-    """Whatever the partitioner has chosen, backward gets a copy of each input that may change, or of a view of one."""
+    """Gives backward a copy of each saved input that may change, or view of one, whatever the partitioner chose."""
     output = forward.graph.output_node()
     outputs: list[Any] = list(leaves(output.args[0]))
     first_op = next(node for node in forward.graph.nodes if node.op != "placeholder")
@@ -132,7 +135,10 @@ def _read_saved_copy(node: fx.Node, source: fx.Node) -> None:
 
 
 def _is_snapshot(node: fx.Node) -> bool:
-    """A clone, or autocast's copy of a weight. Eager saves these, so a program may update the original."""
+    """Whether a node is a clone, or autocast's copy of a weight.
+
+    Eager saves these, so a program may update the original.
+    """
     if node.target is aten._to_copy.default:
         return bool(node.meta["val"].itemsize < node.all_input_nodes[0].meta["val"].itemsize)
     return node.target is aten.clone.default

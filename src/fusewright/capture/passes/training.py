@@ -20,7 +20,7 @@ def _when_training(decomposition: Any, x: torch.Tensor, *args: Any) -> Any:
 
 
 def _floats_of_one_dtype(x: torch.Tensor, *others: torch.Tensor | None) -> bool:
-    """A rewrite would promote dtypes that eager refuses."""
+    """Whether all are floats of one dtype. A rewrite would promote a mixture that eager refuses."""
     return x.is_floating_point() and all(each is None or each.dtype == x.dtype for each in others)
 
 
@@ -29,7 +29,7 @@ def _if_floats(decomposition: Any, x: torch.Tensor, *args: Any) -> Any:
 
 
 def _if_labels_fit(decomposition: Any, scores: torch.Tensor, target: torch.Tensor, weight: Any, *args: Any) -> Any:
-    """PyTorch's rewrite would take labels for only some of the pixels."""
+    """Rewrites a loss if its labels fit the scores. PyTorch's rewrite would take labels for only some pixels."""
     if target.dtype not in (torch.int64, torch.uint8) or not _floats_of_one_dtype(scores, weight):
         return NotImplemented
     fits = scores.dim() < 2 or target.shape == (scores.shape[0], *scores.shape[2:])
@@ -45,7 +45,7 @@ def _nll_loss_backward(
     ignored: int,
     total_weight: torch.Tensor,
 ) -> torch.Tensor:
-    """Compares each class with the label instead of scattering, and so fuses with the gradient of the softmax."""
+    """The gradient of `nll_loss`, which compares each class with the label, and so fuses with that of the softmax."""
     class_dim = min(scores.dim() - 1, 1)
     wide = math_type(scores.dtype)
     counts = target.long() != ignored
@@ -63,7 +63,10 @@ def _nll_loss_backward(
 
 
 def _layer_norm(x: torch.Tensor, shape: Any, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float) -> Any:
-    """Backward saves the input and its moments anyway, and can then recompute the result instead of saving it too."""
+    """A layer norm whose weight and bias are applied by separate ops.
+
+    Backward saves the input and its moments anyway, and can then recompute the result instead of saving it too.
+    """
     if weight is None or x.dtype not in (torch.float32, torch.float64) or not _floats_of_one_dtype(x, weight, bias):
         return NotImplemented
     _, mean, inverse_deviation = aten.native_layer_norm.default(x, shape, None, None, eps)

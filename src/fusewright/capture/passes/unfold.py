@@ -36,9 +36,8 @@ def is_written(node: fx.Node) -> bool:
         for user in view.users:
             name = name_of(user)
             in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-            if ((in_place or user.kwargs.get("inplace")) and user.args[:1] == (view,)) or user.kwargs.get(
-                "out"
-            ) is view:
+            updates_view = (in_place or user.kwargs.get("inplace")) and user.args[:1] == (view,)
+            if updates_view or user.kwargs.get("out") is view:
                 return True
             if _storage(user) is not None and _storage(user) == _storage(view):
                 views.append(user)

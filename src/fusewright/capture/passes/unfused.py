@@ -32,7 +32,7 @@ def log_unfused(origin: Origin, reason: str) -> None:
 
 
 class _Obstacle(NamedTuple):
-    """`run` takes the place of the compiled graph, and is None if nothing can.
+    """One reason not to compile a graph. `run` takes the place of the compiled graph, and is None if nothing can.
 
     With `misleads_dynamo`, even Dynamo's graph may differ from the function, so the function itself is better.
     """
@@ -59,7 +59,7 @@ def unfused(module: fx.GraphModule, report: Reporter) -> Callable[..., Any] | No
 
 
 def _obstacles(module: fx.GraphModule) -> Iterator[_Obstacle]:
-    """Those that leave the least choice come first."""
+    """The reasons not to compile a graph. Those that leave the least choice come first."""
     calls = calls_in(module)
     for node in filter(_changes_stream, calls):
         yield _Obstacle(origin_of(node), "it runs on a stream of its own", None, misleads_dynamo=True)
@@ -94,13 +94,13 @@ def _pins_memory(node: fx.Node) -> bool:
 
 
 def calls_in(module: fx.GraphModule) -> list[fx.Node]:
-    """Those of its subgraphs too."""
+    """The calls in a graph and in its subgraphs."""
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
     return [node for graph in graphs for node in graph.nodes if node.op.startswith("call_")]
 
 
 def _changes_stream(node: fx.Node) -> bool:
-    """Tracing turns `with stream:` into a note on each node inside."""
+    """Whether a node sets the stream or runs on another. Tracing turns `with stream:` into a note on each node."""
     return "stream" in (node.meta.get("custom") or ()) or name_of(node) in _STREAM_SETTERS
 
 
@@ -150,14 +150,18 @@ def _refusing_duals(module: fx.GraphModule) -> Callable[..., Any]:
 
 
 def keeping_tangents(graph: Callable[[], fx.GraphModule], compiled: Runner, report: Reporter) -> Runner:
-    """Dynamo guards what a forward graph is called with. Nothing guards the gradients that come back."""
+    """Wraps a compiled backward so that it runs unfused when a gradient has a forward-mode tangent.
+
+    Dynamo guards what a forward graph is called with. Nothing guards the gradients that come back.
+    """
     cause = "a gradient has a forward-mode tangent"
     note = functools.cache(lambda: report(Origin("backward"), f"{cause}, so its whole graph runs unfused"))
 
     def run(inputs: Sequence[Any]) -> list[Any]:
         if not _has_tangents(inputs):
             return compiled(inputs)
-        if any(map(replayed_op, calls_in(backward := graph()))):
+        backward = graph()
+        if any(map(replayed_op, calls_in(backward))):
             raise FusewrightError(f"{cause}, but only generated code can redraw the random numbers of this checkpoint")
         note()
         return list(backward(*inputs))
@@ -166,7 +170,7 @@ def keeping_tangents(graph: Callable[[], fx.GraphModule], compiled: Runner, repo
 
 
 def refuse_streams(module: fx.GraphModule) -> None:
-    """For a Program, which has no eager to leave a graph to."""
+    """Refuses a graph that uses streams. That is for a Program, which has no eager to leave the graph to."""
     for node in calls_in(module):
         if _changes_stream(node) or _waits_for_stream(node):
             raise CaptureError(

@@ -43,7 +43,10 @@ _CORRECTIONS = (
 
 @contextlib.contextmanager
 def tracing_as_eager() -> Iterator[None]:
-    """The tables that this changes are global, so it holds the lock under which Dynamo compiles."""
+    """Applies all the corrections to what is traced inside it.
+
+    The tables that this changes are global, so it holds the lock under which Dynamo compiles.
+    """
     keys = torch_private.DispatchKey
     with torch_private.compile_lock, torch_private.keeping_ops_without_results(), contextlib.ExitStack() as stack:
         shapes: dict[Any, Any] = {}
@@ -72,7 +75,7 @@ def tracing_as_eager() -> Iterator[None]:
 
 
 def _correcting_functionalisation() -> contextlib.AbstractContextManager[object]:
-    """Each op of forward and of backward passes here, before any decomposition."""
+    """Applies `_CORRECTIONS` in functionalisation, where each op of forward and backward passes undecomposed."""
     original = torch_private.FunctionalTensorMode.__torch_dispatch__
     overrides = find_overrides()
 
@@ -91,14 +94,22 @@ def _correcting_functionalisation() -> contextlib.AbstractContextManager[object]
 
 
 def _clone_as_fake(example: torch.Tensor, **options: Any) -> Any:
-    """The body of a `scan` is traced on copies of its arguments, which fails for a real one, such as a global."""
-    if torch_private.has_own_memory(example) and isinstance(view := aten.alias(example), torch_private.FakeTensor):
-        example = view
+    """Clones an example as a fake tensor, even if it is real.
+
+    The body of a `scan` is traced on copies of its arguments, which fails for a real one, such as a global.
+    """
+    if torch_private.has_own_memory(example):
+        view = aten.alias(example)
+        if isinstance(view, torch_private.FakeTensor):
+            example = view
     return torch_private.clone_example(example, **options)
 
 
 def _dense_upstream_gradients() -> contextlib.AbstractContextManager[object]:
-    """AOTAutograd copies an upstream gradient into its output's strides, which loses values if those overlap."""
+    """Keeps the upstream gradient of an output dense where the output is not.
+
+    AOTAutograd copies an upstream gradient into its output's strides, which loses values if those overlap.
+    """
     guess = torch_private.MemoryFormatMeta.from_tensor
 
     def layout(output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

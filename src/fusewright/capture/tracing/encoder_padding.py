@@ -34,7 +34,7 @@ def _may_nest(module: object) -> bool:
 
 
 def _without_padding(x: Tensor, padding: Tensor) -> Tensor:
-    """Has zeros in the padded positions if each row is padded on the right, and else is `x`."""
+    """`x` with zeros in the padded positions if each row is padded on the right, and otherwise `x` as it is."""
     is_kept = padding.logical_not()
     is_in_prefix = torch.arange(is_kept.shape[1], device=x.device) < is_kept.sum(1, keepdim=True)
     is_dropped = (is_kept == is_in_prefix).all() & ~is_kept
@@ -43,7 +43,10 @@ def _without_padding(x: Tensor, padding: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def encoders_as_eager() -> Iterator[None]:
-    """Replaces the code of `forward` and not the function, which the model may already hold as a bound method."""
+    """Has encoders run `forward_as_eager`.
+
+    It replaces the code of `forward` and not the function, which the model may already hold as a bound method.
+    """
     code = _FORWARD.__code__
     _FORWARD.__code__ = _redirection.__code__.replace(co_freevars=code.co_freevars)
     try:
@@ -130,7 +133,10 @@ def first_unclear_layer(module: fx.GraphModule) -> fx.Node | None:
 
 
 def zero_padded_positions(module: fx.GraphModule) -> None:
-    """Edits a graph of Dynamo's. One with an unclear layer must not run anyway."""
+    """Edits a graph of Dynamo's to zero the padding before an encoder's first layer and after its last.
+
+    One with an unclear layer is left alone, since it must not run anyway.
+    """
     if first_unclear_layer(module) is not None:
         return
     for node, layer, encoder, _ in list(_padded_layer_calls(module)):

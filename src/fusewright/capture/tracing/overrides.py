@@ -30,13 +30,16 @@ class OverriddenOperator(CaptureError):
 
 
 class Overrides(NamedTuple):
-    """`names` are the operators that eager now computes otherwise. Those of any other kernel may still be traced so."""
+    """The kernels that this process has replaced.
+
+    `names` are the operators that eager now computes otherwise. A kernel of any other may still `affect_tracing`.
+    """
 
     names: frozenset[str]
     affect_tracing: bool
 
     def refuse(self, operator: Any) -> None:
-        """Takes an operator, or a function or method of the same name. Its forms in place count as it does."""
+        """Raises if an operator is overridden. A function or method of its name counts, as do its forms in place."""
         name = str(getattr(operator, "__name__", operator)).partition(".")[0].strip("_")
         if name in self.names:
             raise OverriddenOperator(name)
@@ -48,7 +51,7 @@ def find_overrides() -> Overrides:
 
 @functools.lru_cache(1)
 def _overrides(_: object) -> Overrides:
-    """It takes some 50 ms, so the answer is kept until its argument changes."""
+    """Searches the dispatcher. That takes some 50 ms, so the answer is kept until the argument changes."""
     names = set()
     affect_tracing = False
     for operator in torch_dispatcher.operator_names():
@@ -66,7 +69,10 @@ def _overrides(_: object) -> Overrides:
 
 
 def _is_foreign(file: str, *, replaces: bool) -> bool:
-    """The path of compiled code is from the machine that built it, so such a kernel counts if it replaces another."""
+    """Whether a kernel that was registered in this file is neither PyTorch's nor Fusewright's.
+
+    The path of compiled code is from the machine that built it, so such a kernel counts if it replaces another.
+    """
     if file.endswith((".cpp", ".cu", ".cc", ".h", ".hip", ".mm")):
         return replaces
     return file.startswith(_REGISTERING_FILES) or not file.startswith(_OWN_FILES)

@@ -28,7 +28,7 @@ def recurrent_layers_as_loops() -> Iterator[None]:
 
 
 def becomes_a_loop(tensors: Sequence[Tensor], dropout: float, train: bool) -> bool:
-    """The loop has no derivative, and is generated only for the CPU."""
+    """Whether a recurrent layer is traced as a loop, which has no derivative and is generated only for the CPU."""
     needs_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     is_plain = not (train and dropout) and not torch.is_autocast_enabled("cpu")
     return is_plain and not needs_gradients and all(each.is_cpu for each in tensors)

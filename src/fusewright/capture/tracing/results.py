@@ -1,7 +1,7 @@
 """Corrects what tracing says of an op's results: the layout of some, and which dtypes their `out` may have.
 
 Each correction takes a function that traces an op, and the call. It gives the results, or NotImplemented.
-So does that function: a tensor subclass takes its turn first, and the op comes back with plain tensors.
+So does that function: a tensor subclass handles the op first, and the op comes back with plain tensors.
 """
 
 import functools
@@ -21,17 +21,23 @@ _PADS = {*overloads(aten.reflection_pad2d, aten.reflection_pad3d, aten.replicati
 
 
 def pad_keeping_channels_last(dispatch: Dispatch, op: Any, args: Any, kwargs: Any) -> Any:
-    """Tracing makes these contiguous in three dimensions, and on PyTorch 2.11 in two as well."""
+    """Keeps a padded channels-last image channels-last.
+
+    Tracing makes these contiguous in three dimensions, and on PyTorch 2.11 in two as well.
+    """
     if op not in _PADS or args[0].device.type != "cpu":
         return NotImplemented
     result = dispatch(op, args, kwargs)
-    if result is NotImplemented or (layout := torch_private.suggest_memory_format(args[0])) == torch.contiguous_format:
+    if result is NotImplemented:
+        return result
+    layout = torch_private.suggest_memory_format(args[0])
+    if layout == torch.contiguous_format:
         return result
     return dispatch(aten.clone.default, (result,), {"memory_format": layout})
 
 
 def floor_division_in_order_of_operands(dispatch: Dispatch, op: Any, args: Any, kwargs: Any) -> Any:
-    """Eager lays its result out like any other quotient. Tracing goes by the last of the steps that it takes."""
+    """Lays out a floor division like any other quotient, as eager does. Tracing goes by the last step that it takes."""
     is_floor = op is aten.floor_divide.default or (op is aten.div.Tensor_mode and kwargs["rounding_mode"] == "floor")
     if not is_floor:
         return NotImplemented
@@ -46,7 +52,10 @@ def floor_division_in_order_of_operands(dispatch: Dispatch, op: Any, args: Any, 
 
 
 def refuse_out_of_another_dtype(_: Dispatch, op: Any, args: Any, kwargs: Any) -> Any:
-    """Tracing converts every result to the dtype of its `out`. Eager does for some ops, so it is asked."""
+    """Raises eager's error for an `out` of the wrong dtype.
+
+    Tracing converts every result to the dtype of its `out`. Eager does for some ops, so it is asked.
+    """
     if op.namespace != "aten" or (functional := _without_out(op)) is None:
         return NotImplemented
     outs = {each.name: kwargs[each.name] for each in torch_private.schema(op).arguments if each.is_out}
@@ -75,7 +84,7 @@ def _without_out(op: Any) -> Any:
 
 
 def _result_dtypes(op: Any, inputs: Any, device: str) -> list[torch.dtype] | None:
-    """Those that the op gives for ones of the example's sizes, or None if it refuses them."""
+    """The dtypes that an op gives for ones of the example's sizes, or None if it refuses them."""
     try:
         positional, named = with_stand_ins(inputs, torch.ones, device)
         return [each.dtype for each in leaves(op(*positional, **named)) if isinstance(each, torch.Tensor)]

@@ -33,7 +33,10 @@ def strides_as_eager() -> Iterator[None]:
 
 
 def update_keeping_strides(dispatch: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: Any) -> Any:
-    """Functionalisation gives an updated tensor the strides of the out-of-place op's result. `copy_` keeps its own."""
+    """Traces an update in place so that the tensor keeps its strides.
+
+    Functionalisation gives an updated tensor the strides of the out-of-place op's result. `copy_` keeps its own.
+    """
     if op not in _OUT_OF_PLACE or _is_contiguous(args[0]):
         return NotImplemented
     updated = dispatch(_OUT_OF_PLACE[op], args, kwargs)
@@ -41,7 +44,10 @@ def update_keeping_strides(dispatch: Callable[..., Any], op: Any, args: Sequence
 
 
 def _indexing_in_order_of_indices() -> contextlib.AbstractContextManager[object]:
-    """The result is corrected, not the shape function, since Dynamo has left that function's answer in a cache."""
+    """Lays out `x[indices]` as eager does.
+
+    The result is corrected, not the shape function, since Dynamo has left that function's answer in a cache.
+    """
     dispatch = torch_private.FakeTensorMode.dispatch
 
     def corrected(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,7 +65,7 @@ def _examples(numbers: Sequence[Any]) -> list[int]:
 
 
 def _is_contiguous(x: torch.Tensor) -> bool:
-    """Going by the example, so as to add no guard. A tensor without strides counts too."""
+    """Whether a tensor's example is contiguous, which adds no guard. A tensor without strides counts too."""
     if x.layout != torch.strided or x.is_nested:
         return True
     order = memory_order(_examples(x.shape), _examples(x.stride()))
@@ -74,7 +80,10 @@ def _order_for(sizes: Sequence[Any], operands: Sequence[Sequence[Any]]) -> list[
 
 
 def _elementwise_order(*operands: Any, ambiguity_check: bool = False, **options: Any) -> Any:
-    """For a Program, tracing gives up on strides that it cannot compare for all sizes, such as a diagonal's."""
+    """The order of an elementwise result's dimensions, by the example where the symbols leave it open.
+
+    For a Program, tracing gives up on strides that it cannot compare for all sizes, such as a diagonal's.
+    """
     if ambiguity_check or not torch_private.symbolic_config.backed_size_oblivious:
         return torch_private.elementwise_order(*operands, ambiguity_check=ambiguity_check, **options)
     order, is_ambiguous = torch_private.elementwise_order(*operands, ambiguity_check=True, **options)
@@ -88,12 +97,16 @@ def _elementwise_order(*operands: Any, ambiguity_check: bool = False, **options:
 
 
 def _forgotten_order(result: torch.Tensor, x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> list[int]:
-    """Eager's `x[indices]` is an elementwise op of the indices too. Gives its order if tracing's is another."""
+    """The order of dimensions that eager gives `x[indices]`, or nothing if tracing's is the same.
+
+    In eager it is an elementwise op of the indices too.
+    """
     given = {dim: each for dim, each in enumerate(indices) if each is not None}
     sizes = _examples(result.shape)
     if 0 in sizes or any(each.dtype in (torch.bool, torch.uint8) for each in given.values()):
         return []
-    if (rank := max(each.dim() for each in given.values())) < 2:
+    rank = max(each.dim() for each in given.values())
+    if rank < 2:
         return []
     # The indices' dimensions stand in place of those that they index, or first if those are not adjacent.
     before = min(given) if max(given) - min(given) < len(given) else 0

@@ -39,7 +39,7 @@ def foreach_in_order(dispatch: Callable[..., Any], op: Any, args: Sequence[Any],
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
-    """If it drops nothing, eager's result is its input, so a later update of either changes both."""
+    """Dropout that returns its input if it drops nothing, as in eager, so a later update of either changes both."""
     return aten.native_dropout(x, p, train)[0] if train and p != 0 else x
 
 
