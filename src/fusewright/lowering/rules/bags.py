@@ -44,7 +44,7 @@ def _embedding_bag(
     bag_of = _bag_of_each_index(op, indices, offsets)
 
     def counts(at: Point) -> Expr:
-        """An index past the last offset lies in no bag."""
+        """Whether an index adds to a bag. Padding does not, and an index past the last offset lies in no bag."""
         is_used = read(indices, at[:1], torch.int64).ne(padding) if padding >= 0 else expr.const(True, torch.bool)
         return is_used & (read(bag_of, at[:1]) < expr.of_index(bags)) if has_last_offset else is_used
 
@@ -92,12 +92,12 @@ def _embedding_bag(
 
 
 def _bag_of_each_index(op: Lowering, indices: Strided, offsets: Strided) -> Strided:
-    """How many offsets, but for the first, are at or before each index."""
+    """The bag that each index lies in: how many offsets, but for the first, are at or before it."""
     (count,) = indices.sizes
     zero = expr.of_index(0)
 
     def offset(at: Point) -> Point:
-        """One that is out of order, or a first that is not 0, is reported as out of range."""
+        """Where a bag starts. An offset that is out of order, or a first that is not 0, is reported as out of range."""
         own = read(offsets, at, torch.int64)
         before = read(offsets, [arith.maximum(at[0] - 1, 0)], torch.int64)
         is_in_order = where(expr.nonnegative(at[0] - 1), before <= own, own.eq(0))

@@ -16,7 +16,10 @@ from fusewright.support import torch_private
 
 
 def _collective_rule(*names: str) -> Callable[[Rule], Rule]:
-    """PyTorch may have been built without these ops, and only newer releases have `wait_tensors`."""
+    """Registers a rule for those of these collectives that exist.
+
+    PyTorch may have been built without them, and only newer releases have `wait_tensors`.
+    """
     ops = torch_private.functional_collectives if torch.distributed.is_available() else None
     return rule(*(getattr(ops, name).default for name in names if hasattr(ops, name)))
 
@@ -39,7 +42,10 @@ def _exchange(
     config: object = None,
     splits: Sequence[Sequence[Index]] = (),
 ) -> None:
-    """`config` holds settings for the backend, which the ops of newer releases of PyTorch take."""
+    """Starts a collective on row-major buffers, with copies in and out where they are needed.
+
+    `config` holds settings for the backend, which the ops of newer releases of PyTorch take.
+    """
     require(not config, "it has settings for its backend")
     require(kind not in ("all_reduce", "reduce_scatter") or option in REDUCTIONS, f"the reduction is {option}")
     require(isinstance(group, str), "its process group is not given by name")
@@ -89,7 +95,7 @@ def _all_to_all(
 
 @_collective_rule("wait_tensor", "wait_tensors")
 def _wait(op: Lowering, inputs: Any) -> None:
-    """The host program drops each call whose collective it started itself."""
+    """Calls ATen's wait. The host program drops each such call whose collective it started itself."""
     wait = torch_private.functional_collectives.wait_tensor.default
     for number, x in enumerate(leaves(inputs)):
         op.steps.append(Call(wait, (x,), {}, op.nth_result(number), op.origin, None, may_keep_arguments=True))

@@ -62,7 +62,7 @@ def _arange(op: Lowering, *limits: Scalar, **_: object) -> None:
 
 @rule(aten.linspace.default)
 def _linspace(op: Lowering, start: Scalar, end: Scalar, steps: Index, **_: object) -> None:
-    """Each half counts from its own end, so that both ends are exact."""
+    """Evenly spaced values. Each half counts from its own end, so that both ends are exact."""
     dtype = op.result.dtype
     require(dtype in (torch.float32, torch.float64), "eager rounds its steps in this dtype")
     first, last = read_checked(start, dtype), read_checked(end, dtype)
@@ -91,7 +91,7 @@ rule(aten.copy.default)(lambda op, _, source, __: _copy(op, source))
 
 @rule(aten.copy_.default)
 def _write_back(op: Lowering, target: Strided, source: Strided, _: bool) -> None:
-    """How a functional graph ends when it mutates an input."""
+    """Writes the new value of a mutated input into it, which is how a functional graph ends."""
     overlaps = any(stride == 0 and size != 1 for size, stride in zip(target.sizes, target.strides, strict=True))
     require(not overlaps and isinstance(source, Strided), "elements of its target overlap")
     if source.buffer is target.buffer:

@@ -28,6 +28,7 @@ _MEAN = 1
 
 
 def position(indices: Strided, point: Point, size: Index, *, wraps: bool = False) -> Index:
+    """The checked index that `indices` holds at a point. With `wraps`, a negative one counts from the end."""
     value = read(indices, point, torch.int64)
     return lookup(where(value < 0, value + expr.of_index(size), value) if wraps else value, size)
 
@@ -80,7 +81,7 @@ def _take(op: Lowering, x: Strided, indices: Strided) -> None:
 
 
 class Indexing:
-    """`x[indices]`: its `sizes`, and the `dims` among them that the indices' common shape takes."""
+    """The shape of `x[indices]`: its `sizes`, and the `dims` among them that the indices' common shape takes."""
 
     def __init__(self, x: Strided, indices: list[Strided | None]) -> None:
         self._x = x

@@ -110,7 +110,10 @@ def _in_groups(x: Strided, groups: Index, per_group: Index) -> Strided:
 
 
 def _has_interleaved_groups(op: Lowering, x: Strided, groups: int) -> bool:
-    """With channels last, a pass over one group would use a little of each cache line that it fetches."""
+    """Whether a group norm's input is large and channels-last, and so is better reduced channel by channel.
+
+    A pass over one group would use a little of each cache line that it fetches.
+    """
     is_large = typical(product(x.sizes[2:])) >= _FEWEST_PIXELS_BY_CHANNEL
     return op.device.type == "cpu" and groups > 1 and x.strides[1] == 1 and is_large
 
@@ -118,7 +121,10 @@ def _has_interleaved_groups(op: Lowering, x: Strided, groups: int) -> bool:
 def _group_norm_by_channels(
     op: Lowering, x: Strided, weight: Strided | None, bias: Strided | None, grouping: tuple[Index, Index], eps: float
 ) -> None:
-    """A group's variance is the mean of its channels' variances, plus the variance of their means."""
+    """A group norm from the statistics of each channel.
+
+    A group's variance is the mean of its channels' variances, plus the variance of their means.
+    """
     means, variances = _mean_and_variance(op, x, range(2, x.rank))
     mean, between = _mean_and_variance(op, _in_groups(means, *grouping), [2])
     dtype = mean.dtype

@@ -42,7 +42,8 @@ def _sort(op: Lowering, x: Strided, dim: int, descending: bool, stable: bool | N
         _sort_by_ranks(op, x, dim, descending)
     else:
         may_take_radix = x.rank == 1 and not (descending or x.dtype.is_floating_point or x.dtype == torch.bool)
-        _select(op, x, dim, descending=descending, stable_from=0 if stable else _RADIX_FROM if may_take_radix else None)
+        radix_from = _RADIX_FROM if may_take_radix else None
+        _select(op, x, dim, descending=descending, stable_from=0 if stable else radix_from)
 
 
 @rule(aten.topk.default)
@@ -60,7 +61,7 @@ def _select(op: Lowering, x: Strided, dim: int, **order: Any) -> None:
 
 
 def _sort_by_ranks(op: Lowering, x: Strided, dim: int, descending: bool) -> None:
-    """An element's rank is the number of those that come before it."""
+    """A stable sort of short rows without branches. An element's rank is the number of those that come before it."""
     length = x.sizes[dim]
     require_elements(length)
 
@@ -86,7 +87,7 @@ def _sort_by_ranks(op: Lowering, x: Strided, dim: int, descending: bool) -> None
 def _search(
     op: Lowering, rows: Strided, keys: Strided, right: bool, side: str | None = None, sorter: object = None, **_: bool
 ) -> None:
-    """Eager's own bisection, so that rows with NaN or out of order give its answers too."""
+    """Searches sorted rows by eager's own bisection, so that rows with NaN or out of order give its answers too."""
     require(sorter is None and rows.rank, "the rows are sorted indirectly")
     require(side in (None, "right") or (side == "left" and not right), "eager refuses the side")
     length = rows.sizes[-1]

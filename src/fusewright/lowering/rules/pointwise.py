@@ -322,7 +322,7 @@ def _nan_to_num(op: Lowering, x: Strided, nan: Scalar | None, high: Scalar | Non
 
 
 def _fma(op: Lowering, *operands: Operand) -> None:
-    """Dynamo puts this in the place of the user's op, as it does for an optimizer's `addcmul_`."""
+    """A fused multiply-add. Dynamo puts it in the place of the user's op, as it does for an optimizer's `addcmul_`."""
     dtype = op.result.dtype
     require(dtype.is_floating_point, "an integer multiply-add")
     op.define(op.result, lambda point: apply(Op.FMA, *(unrounded(each, point, dtype) for each in operands)))

@@ -39,12 +39,12 @@ def _fraction(bits: Expr, digits: int, dtype: torch.dtype) -> Expr:
 
 
 def _uniform(op: Lowering, point: Point, dtype: torch.dtype) -> Expr:
-    """No more digits than `dtype` has, so that it cannot round to 1."""
+    """A uniform number in [0, 1), with no more digits than `dtype` has, so that it cannot round to 1."""
     return _fraction(_bits(op, point), _digits(dtype), math_type(dtype))
 
 
 def _gaussian(op: Lowering, point: Point) -> Expr:
-    """By the Box-Muller transform."""
+    """A standard normal number, by the Box-Muller transform."""
     dtype = math_type(op.result.dtype)
     bits = _bits(op, point)
     more = _bits(op, point, 1) if dtype == torch.float64 else apply(Op.SHIFT_RIGHT, bits, 32)

@@ -1,7 +1,7 @@
 """One layer of an RNN, GRU or LSTM, as a loop over time.
 
 `capture/tracing/recurrent.py` puts the operator in a graph. The inputs of all steps are multiplied at once, ahead
-of the loop, so a turn is one product with the hidden state and one pointwise kernel.
+of the loop, so an iteration is one product with the hidden state and one pointwise kernel.
 """
 
 import functools
@@ -24,7 +24,7 @@ from fusewright.lowering.table import Body, Lowering, Point, aten, math_type, re
 
 # For each kind of cell, by the name of its ATen operator: how many gates it has.
 GATES = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "lstm": 4}
-# Up to this size of a direction's hidden weight, a turn is too short for threads to share it well.
+# Up to this size of a direction's hidden weight, an iteration is too short for threads to share it well.
 _LARGEST_PAIRED_BYTES = 2 << 20
 
 _library = torch.library.Library("fusewright", "FRAGMENT")
@@ -74,7 +74,7 @@ _library.impl("recurrence", _shapes, "Meta")
 
 
 class _Parameters(NamedTuple):
-    """Of the directions that share a loop, each with a row for each of them."""
+    """The weights and biases of the directions that share a loop, each with a row for each direction."""
 
     input_weight: Strided
     hidden_weight: Strided
@@ -85,7 +85,10 @@ class _Parameters(NamedTuple):
 
 @rule(recurrence)
 def _recurrence(op: Lowering, cell: str, x: Strided, initial: list[Strided], *parameters: list[Strided]) -> None:
-    """Both directions of a small layer share a loop, in which each can have a thread and its caches to itself."""
+    """Lowers one layer to a loop for each direction, or to one for both.
+
+    Both directions of a small layer share a loop, in which each can have a thread and its caches to itself.
+    """
     require_elements(*x.sizes)
     rows = op.define(op.temporary(x.dtype, x.sizes), functools.partial(read, x))
     state = [op.define(op.nth_result(1 + at), functools.partial(read, each)) for at, each in enumerate(initial)]
@@ -113,19 +116,19 @@ def _stacked(op: Lowering, parts: Sequence[Strided]) -> Strided:
 
 
 def _loop(op: Lowering, cell: str, x: Strided, state: list[Strided], own: _Parameters, group: range) -> ControlFlow:
-    """A point is a direction of the group, a row of the batch and a column."""
+    """The loop over time for a group of directions. A point is a direction, a row of the batch and a column."""
     time, batch, features = x.sizes
     dtype = math_type(x.dtype)
     width = state[0].sizes[-1]
     inner = state[-1].sizes[-1]
     every_row = Strided(x.buffer, (len(group), time * batch, features), (0, features, 1), 0)
     from_input = _linear(op, every_row, own.input_weight, own.input_bias)
-    turn = Symbol("time", 0, 0)
+    iteration = Symbol("time", 0, 0)
     step = op.part(f"step{group.start}")
     from_hidden = _linear(step, state[0], own.hidden_weight, own.hidden_bias)
 
     def now(direction: Index) -> Index:
-        return turn + (direction + group.start) * (time - 1 - 2 * turn)
+        return iteration + (direction + group.start) * (time - 1 - 2 * iteration)
 
     def parts(gate: int, at: Point) -> tuple[Expr, Expr]:
         column = at[2] + gate * inner
@@ -160,7 +163,7 @@ def _loop(op: Lowering, cell: str, x: Strided, state: list[Strided], own: _Param
     outputs = Strided(op.result, state[0].sizes, (to_other_direction, row_stride, stride), start)
     for place, value in zip([outputs, *state], [values[0], *values], strict=True):
         step.update(place, functools.partial(read, value))
-    return for_loop(time, step.steps, op.origin, turn)
+    return for_loop(time, step.steps, op.origin, iteration)
 
 
 def _linear(op: Lowering, x: Strided, weight: Strided, bias: Strided | None) -> Strided:

@@ -33,7 +33,7 @@ Dims = int | Sequence[int] | None
 
 
 def reduced_dims(x: Strided, dims: Dims) -> list[int]:
-    """No dimensions means all of them."""
+    """The dimensions that an op reduces, in order and counted from the front. To name none is to name all."""
     listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
     wrapped = sorted({wrap_dim(dim, x.rank) for dim in listed})
     return wrapped if x.rank else []
@@ -95,7 +95,7 @@ rule(aten.all.default, aten.all.dim, aten.all.dims)(functools.partial(_truth, Co
 
 
 def _first_position(op: Lowering, x: Strided, dims: Sequence[int], extreme: Body) -> Body:
-    """A second pass finds the first element that equals the extreme, or the first NaN."""
+    """The position of an extreme: a second pass finds the first element that equals it, or the first NaN."""
     sizes = [x.sizes[dim] for dim in dims]
     length = product(sizes)
     dtype = torch.int32 if isinstance(length, int) and length < 2**31 else torch.int64
@@ -142,7 +142,7 @@ def moments(op: Lowering, x: Strided, dims: Sequence[int]) -> tuple[Body, Body]:
     """
     require_elements(*(x.sizes[dim] for dim in dims))
     wide = torch.float64
-    elements = count(x, dims, torch.float64)
+    elements = count(x, dims, wide)
     summed = total(op, x, dims, wide, functools.partial(read, x))
 
     def mean(point: Point) -> Expr:
@@ -175,7 +175,7 @@ rule(aten.std.correction, aten.std_mean.correction)(functools.partial(_spread, f
 
 @dataclass(frozen=True)
 class Norm:
-    """A vector norm is the root of the combination of a term of each element."""
+    """A vector norm in three parts: it is the `root` of the `combine` of a `term` of each element."""
 
     order: float
 

@@ -80,7 +80,7 @@ def _source(source: Operand, dtype: torch.dtype) -> Body:
 
 
 def _total_type(x: Strided) -> torch.dtype:
-    """What eager's `scatter` keeps its totals in. Its other ops round a half type after each term."""
+    """The dtype that eager's `scatter` keeps its totals in. Its other ops round a half type after each term."""
     return math_type(x.dtype) if x.buffer.device.type == "cpu" else x.dtype
 
 
@@ -92,7 +92,7 @@ def _overwrite(
     combine: Combine | None = None,
     dtype: torch.dtype | None = None,
 ) -> None:
-    """`dtype` is that of the totals, if not the result's."""
+    """Defines the result as `x` with `body` written at `places`. `dtype` is that of the totals, if not the result's."""
     totals = op.result if dtype in (None, x.dtype) else op.temporary(dtype or x.dtype, x.sizes, op.result.whole)
     op.define(totals, functools.partial(read, x))
     places.write(op, totals, body, combine)
@@ -131,7 +131,7 @@ def _reduce_into(
 
 
 def _by_element(x: Strided, dim: int, indices: Strided, source: Operand) -> Places:
-    """As `scatter`: each element of `indices` gives one coordinate of its own place."""
+    """The places that `scatter` writes: each element of `indices` gives one coordinate of its own place."""
     x = _with_a_dimension(x)
     indices = _with_a_dimension(indices)
     dim = wrap_dim(dim, x.rank)
@@ -165,7 +165,7 @@ def _scatter_reduce(
 
 
 def _by_slice(x: Strided, dim: int, indices: Strided, source: Strided | None, *, wraps: bool = False) -> Places:
-    """As `index_add`: each element of `indices` places one slice."""
+    """The places that `index_add` writes: each element of `indices` places one slice."""
     x = _with_a_dimension(x)
     indices = _with_a_dimension(indices)
     dim = wrap_dim(dim, x.rank)
@@ -226,7 +226,7 @@ def _index_put(op: Lowering, x: Strided, indices: list[Strided | None], values: 
 
 
 def _put_where(op: Lowering, x: Strided, dim: int, mask: Strided, value: Strided, accumulate: bool) -> None:
-    """`x[mask] = number` has as many places as data says, but needs no list of them."""
+    """Lowers `x[mask] = number` as a selection. It has as many places as data says, but needs no list of them."""
     require(mask.sizes == x.sizes[dim : dim + mask.rank], "the mask has another shape")
 
     def body(point: Point) -> Expr:
