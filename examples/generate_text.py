@@ -41,12 +41,14 @@ def main():
     parser.add_argument("--tokens", type=int, default=200, help="the longest answer")
     options = parser.parse_args()
     generator = open_generator(Path(f"smollm2-{options.quantize}.fw"), options.quantize)
-    tokenizer, chat = AutoTokenizer.from_pretrained(MODEL), []
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    chat = []
     for message in options.messages or typed_messages():
         chat.append({"role": "user", "content": message})
         # The whole chat is passed each time. The generator finds that it has read most of it.
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-        length, start = prompt["input_ids"].shape[1], time.perf_counter()
+        length = prompt["input_ids"].shape[1]
+        start = time.perf_counter()
         if length + options.tokens > generator.max_length:
             raise SystemExit(f"The chat has outgrown the generator's {generator.max_length} tokens.")
         streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)

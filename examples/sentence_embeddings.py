@@ -15,7 +15,8 @@ from transformers import AutoModel, AutoTokenizer
 
 import fusewright
 
-MODEL, MOST_TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 256
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+MOST_TOKENS = 256
 REQUESTS = [
     ["A compiler fuses operations so that a network runs in less time.", "The soup needs more salt."],
     ["Penguins cannot fly."],
@@ -39,7 +40,8 @@ def main():
     parser = argparse.ArgumentParser(description="Ranks some sentences by how close they are to a query.")
     parser.add_argument("query", nargs="?", default="How do I make my model faster?")
     query = parser.parse_args().query
-    tokenizer, model = AutoTokenizer.from_pretrained(MODEL), Embedder().eval()
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = Embedder().eval()
 
     def tokenize(sentences):
         batch = tokenizer(sentences, padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt")
@@ -49,7 +51,8 @@ def main():
     sizes = {0: Dim("batch"), 1: Dim("length", min=2, max=MOST_TOKENS)}
     compiled = fusewright.compile(model, tokenize(REQUESTS[0]), dynamic_shapes=(sizes, sizes), threads=1)
     with tempfile.TemporaryDirectory() as folder:
-        compiled.save(path := Path(folder) / "embedder.fw")
+        path = Path(folder) / "embedder.fw"
+        compiled.save(path)
         # In the server, which needs none of the model's code.
         program = fusewright.load(path)
 

@@ -29,7 +29,8 @@ class Block(nn.Module):
     def __init__(self, width, depth):
         super().__init__()
         self.depth = depth
-        self.attention_norm, self.mlp_norm = nn.RMSNorm(width, eps=1e-5), nn.RMSNorm(width, eps=1e-5)
+        self.attention_norm = nn.RMSNorm(width, eps=1e-5)
+        self.mlp_norm = nn.RMSNorm(width, eps=1e-5)
         self.query, self.out = (nn.Linear(width, width, bias=False) for _ in range(2))
         self.key, self.value = (nn.Linear(width, width // 2, bias=False) for _ in range(2))
         self.gate, self.up = (nn.Linear(width, 3 * width, bias=False) for _ in range(2))
@@ -52,12 +53,15 @@ class Llama(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, width)
         self.blocks = nn.ModuleList(Block(width, depth) for _ in range(layers))
-        self.norm, self.head = nn.RMSNorm(width, eps=1e-5), nn.Linear(width, VOCABULARY, bias=False)
+        self.norm = nn.RMSNorm(width, eps=1e-5)
+        self.head = nn.Linear(width, VOCABULARY, bias=False)
         self.register_buffer("frequencies", 10000 ** -(torch.arange(0, depth, 2) / depth), persistent=False)
 
     def forward(self, tokens, positions, targets):
         angles = positions[:, None] * self.frequencies
-        x, cos, sin = self.embedding(tokens), angles.cos(), angles.sin()
+        x = self.embedding(tokens)
+        cos = angles.cos()
+        sin = angles.sin()
         for block in self.blocks:
             x = block(x, cos, sin)
         return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1), targets.flatten())
@@ -90,7 +94,8 @@ def train_sharded(arguments, device):
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        dist.all_reduce(total := loss.detach().clone())
+        total = loss.detach().clone()
+        dist.all_reduce(total)
         yield total.item() / dist.get_world_size()
 
 
@@ -118,7 +123,8 @@ def main():
     if arguments.device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if arguments.device == "cuda" else "gloo")
-    is_first, losses = dist.get_rank() == 0, []
+    is_first = dist.get_rank() == 0
+    losses = []
     for step, loss in enumerate(train_sharded(arguments, arguments.device)):
         losses.append(loss)
         if is_first:

@@ -65,7 +65,8 @@ def programs():
         for _ in range(trainers.STEPS_TO_COMPILE):
             trainer.step()
 
-    bind, found = functools.partial, {}
+    bind = functools.partial
+    found = {}
     for program in fusion_programs.PROGRAMS:
         name = f"fusion-{program.function.__name__}"
         for size, shape in zip(fusion_programs.SIZES, program.shapes, strict=True):
@@ -101,7 +102,8 @@ def dump(source, only, folder):
                 run()
                 graphs = sorted(Path(raw).iterdir(), key=lambda graph: int(graph.name.rpartition("graph")[2]))
                 for number, graph in enumerate(graphs):
-                    (kept := folder / name / f"graph{number}").mkdir(parents=True)
+                    kept = folder / name / f"graph{number}"
+                    kept.mkdir(parents=True)
                     for file in (file for pattern in COMPARED for file in graph.glob(pattern)):
                         (kept / file.name).write_text(SERIAL_NUMBER.sub(r"\1", file.read_text()))
 

@@ -25,15 +25,21 @@ from fusewright.runtime.timing import seconds_per_call
 from fusewright.runtime.tuning import Schedules
 
 WIDTHS = (64, 96, 128, 192, 256, 320, 384, 512, 576, 640, 768, 1000, 1024, 1280, 1536, 2048, 2304, 3072, 4096)
-CHANNELS, SIDES = (16, 32, 64, 96, 128, 256, 512), (7, 10, 14, 20, 28, 40, 56, 112)
-FEWEST_FLOPS, MOST_FLOPS = 3e7, 5e9
+CHANNELS = (16, 32, 64, 96, 128, 256, 512)
+SIDES = (7, 10, 14, 20, 28, 40, 56, 112)
+FEWEST_FLOPS = 3e7
+MOST_FLOPS = 5e9
 OTHER_SCHEDULES = 6
 
 
 def product(kind, chance):
-    """Its name, its flops, and what to compile."""
-    rows, depth, columns = int(10 * 800 ** chance.random()), chance.choice(WIDTHS), chance.choice(WIDTHS)
-    x, weight, upstream = torch.empty(rows, depth), torch.empty(columns, depth), torch.empty(rows, columns)
+    """Draws a matrix product at random, and gives its name, its flops, and what to compile."""
+    rows = int(10 * 800 ** chance.random())
+    depth = chance.choice(WIDTHS)
+    columns = chance.choice(WIDTHS)
+    x = torch.empty(rows, depth)
+    weight = torch.empty(columns, depth)
+    upstream = torch.empty(rows, columns)
     program = {
         "frozen": (nn.Linear(depth, columns, device="cpu"), (x,)),
         "live": (F.linear, (x, weight)),
@@ -44,10 +50,15 @@ def product(kind, chance):
 
 
 def convolution(kind, chance):
-    images, channels, filters = chance.choice([1, 1, 2, 8]), chance.choice(CHANNELS), chance.choice(CHANNELS[1:])
-    side, window, stride = chance.choice(SIDES), chance.choice([3, 3, 3, 3, 5, 2]), chance.choice([1, 1, 2])
+    images = chance.choice([1, 1, 2, 8])
+    channels = chance.choice(CHANNELS)
+    filters = chance.choice(CHANNELS[1:])
+    side = chance.choice(SIDES)
+    window = chance.choice([3, 3, 3, 3, 5, 2])
+    stride = chance.choice([1, 1, 2])
     layer = nn.Conv2d(channels, filters, window, stride, window // 2, bias=False)
-    x, weight = torch.empty(images, side, side, channels).movedim(-1, 1), layer.weight.data
+    x = torch.empty(images, side, side, channels).movedim(-1, 1)
+    weight = layer.weight.data
     result_side = (side + window // 2 * 2 - window) // stride + 1
     upstream = torch.empty(images, result_side, result_side, filters).movedim(-1, 1)
 
@@ -73,7 +84,9 @@ KINDS = [
 
 
 def seeded_contraction(seed):
-    (make, kind), chance, flops = KINDS[seed % len(KINDS)], random.Random(seed), 0
+    make, kind = KINDS[seed % len(KINDS)]
+    chance = random.Random(seed)
+    flops = 0
     while not FEWEST_FLOPS < flops < MOST_FLOPS:
         name, flops, program = make(kind, chance)
     found = []
@@ -84,12 +97,15 @@ def seeded_contraction(seed):
 
 def measure(seed):
     """The default's time over the tuner's, and the counts of events and the times of many schedules."""
-    (name, contraction), target, threads = seeded_contraction(seed), host_target(), torch.get_num_threads()
+    name, contraction = seeded_contraction(seed)
+    target = host_target()
+    threads = torch.get_num_threads()
     tuned = candidates(contraction, target)
     others = [each for each in schedules(contraction, tuned[0].tile, target) if each not in tuned]
     timed = tuned + random.Random(seed).sample(others, min(len(others), OTHER_SCHEDULES))
     times = seconds_per_call(contraction, timed, target, threads)
-    winner, gap = timed[times.index(min(times[: len(tuned)]))], 1.0
+    winner = timed[times.index(min(times[: len(tuned)]))]
+    gap = 1.0
     if winner != tuned[0]:
         races = (seconds_per_call(contraction, [tuned[0], winner], target, threads) for _ in range(3))
         gap = statistics.median(default / other for default, other in races)
@@ -104,7 +120,10 @@ def measure(seed):
 
 
 def fitted_prices(samples):
-    """Only ratios within one contraction count, since the machine's speed drifts. Quick schedules count most."""
+    """Fits the cost model's prices to measured times.
+
+    Only ratios within one contraction count, since the machine's speed drifts. Quick schedules count most.
+    """
     start = vars(prices_for(host_target()))
     multiply_add, *rest = (torch.tensor([max(each, 0.1)], dtype=torch.float64) for each in start.values())
     logs = torch.cat(rest).log().requires_grad_()
@@ -127,7 +146,8 @@ def main():
     options = parser.parse_args()
     with torch.no_grad():
         gaps, samples = zip(*map(measure, range(options.start, options.start + options.count)), strict=True)
-    mean, close = math.exp(statistics.mean(map(math.log, gaps))), sum(each <= 1.05 for each in gaps)
+    mean = math.exp(statistics.mean(map(math.log, gaps)))
+    close = sum(each <= 1.05 for each in gaps)
     print(f"default over tuned: {mean:.3f}x, worst {max(gaps):.2f}x; {close} of {len(gaps)} within 5%")
     print(", ".join(f"{name}={price:.2g}" for name, price in fitted_prices(list(filter(None, samples))).items()))
 

@@ -13,7 +13,11 @@ from fusewright.lowering.table import RULES, aten
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 VERSION = "PyTorch " + ".".join(torch.__version__.split(".")[:2])
-RULE, VIEW, SIZE, DECOMPOSITION, ATEN = "Rule", "View", "Size", "Decomposition", "ATen"
+RULE = "Rule"
+VIEW = "View"
+SIZE = "Size"
+DECOMPOSITION = "Decomposition"
+ATEN = "ATen"
 _MEANINGS = {
     RULE: "A rule in `lowering/` defines its elements",
     VIEW: "It changes only which elements are addressed",
@@ -34,7 +38,10 @@ def core_ops():
 
 
 def _is_rewritten(op):
-    """By Fusewright's table, by PyTorch's own composite kernel, or into the functional form of an op that writes."""
+    """Whether an op is rewritten into others before lowering.
+
+    That is by Fusewright's table, by PyTorch's own composite kernel, or into the functional form of an op that writes.
+    """
     packet = op.overloadpacket
     functional = getattr(aten, f"{packet.__name__}_functional", packet)
     return (
@@ -75,7 +82,9 @@ def _family(rule):
 
 
 def page():
-    core, by_route, by_family = core_ops(), defaultdict(list), defaultdict(list)
+    core = core_ops()
+    by_route = defaultdict(list)
+    by_family = defaultdict(list)
     for op in core:
         by_route[route(op)].append(op)
     for op, rule in RULES.items():
