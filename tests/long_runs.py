@@ -21,7 +21,7 @@ import fusewright
 from fusewright.support import disk_cache
 
 PASSED, NOT_COMPILED, EXCLUDED, FAILED = OUTCOMES = "passed", "never reached the compiler", "excluded", "failed"
-# PyTorch fails in the same way without us. That is a failure unless `Journal.excuse` finds it on a list.
+# PyTorch fails in the same way without us. That is a failure unless `Journal.exclude_known_faults` finds it listed.
 SHARED = "shared"
 _RUNNING, _SUSPECT, _PENDING = "running", "suspect", "pending"
 _MOST_CPU_SECONDS = 300
@@ -174,7 +174,7 @@ class Journal:
                 innocent = [key for key in keys if self.status(key) != FAILED]
                 self.record(innocent, FAILED, f"{note}, but only in one graph with {', '.join(keys)}")
 
-    def excuse(self, reason_for):
+    def exclude_known_faults(self, reason_for):
         """Settles each SHARED failure, in memory: `reason_for(key, note)` names a known fault, or gives None."""
         for key, note in self.with_status(SHARED).items():
             reason = reason_for(key, note)

@@ -67,7 +67,7 @@ def test_a_run_is_clean_only_if_all_ran_and_every_shared_failure_is_known():
     journal = Journal()
     journal.record(["known", "new"], SHARED, "wrong")
     assert not journal.is_clean(["known"])
-    journal.excuse(lambda key, _: {"known": "a reason"}.get(key))
+    journal.exclude_known_faults(lambda key, _: {"known": "a reason"}.get(key))
     assert [journal.status("known"), journal.status("new")] == [EXCLUDED, FAILED]
     assert [journal.is_clean([key]) for key in ("known", "new", "never ran")] == [True, False, False]
 

@@ -1,4 +1,4 @@
-"""Reads the list of failures that PyTorch has without us. Nothing else excuses a failure."""
+"""Reads the list of failures that PyTorch has without us. No other failure counts as a known one."""
 
 from pathlib import Path
 
@@ -29,5 +29,5 @@ def settle(journal):
     for key, note in journal.with_status(SHARED).items():
         if (entry := _entry(key, note)) not in listed:
             unlisted.setdefault((entry[0], entry[2]), {})[entry[1]] = None
-    journal.excuse(lambda key, note: listed.get(_entry(key, note)))
+    journal.exclude_known_faults(lambda key, note: listed.get(_entry(key, note)))
     return [f"{op} {','.join(variants)} {failure}" for (op, failure), variants in unlisted.items()]

@@ -51,7 +51,7 @@ def test_only_the_same_failure_is_shared(ours, theirs, status):
         assert statuses("sin") == [status]
 
 
-def test_a_shared_failure_is_excused_only_as_it_is_listed(tmp_path, monkeypatch):
+def test_a_shared_failure_is_excluded_only_as_it_is_listed(tmp_path, monkeypatch):
     monkeypatch.setattr(known_faults, "_LIST", listing := tmp_path / "list")
     listing.write_text("# a reason\nsin float32,float64 aliasing\n")
     journal = Journal()

@@ -37,10 +37,10 @@ def never(x, w):
 
 
 def swapping(x, w):
-    def turn(n, a, b):
+    def body(n, a, b):
         return n + 1, b.clone(), a.flip(0) + b / 2
 
-    return while_loop(lambda n, a, b: n < 5, turn, (zero(), x, x @ w))
+    return while_loop(lambda n, a, b: n < 5, body, (zero(), x, x @ w))
 
 
 def counting_in_python(x, w):
@@ -49,12 +49,12 @@ def counting_in_python(x, w):
 
 
 def picking_rows(x, w):
-    def turn(n, total):
+    def body(n, total):
         row = n.item()
         torch._check(row < x.shape[0])
         return n + 1, (total @ w).tanh() + x.select(0, row)
 
-    return while_loop(lambda n, total: n < x.shape[0], turn, (zero(), x.new_zeros(8)))
+    return while_loop(lambda n, total: n < x.shape[0], body, (zero(), x.new_zeros(8)))
 
 
 def running(x, w):
@@ -79,10 +79,10 @@ def nested(x, w):
 
 
 def convolving(x, w):
-    def turn(n, image):
+    def body(n, image):
         return n + 1, torch.conv2d(image, w[:4].reshape(2, 2, 8, 1)[:, :, :3], padding=(1, 0)).relu()
 
-    return while_loop(lambda n, image: n < 2, turn, (zero(), torch.stack([x, -x])[None]))
+    return while_loop(lambda n, image: n < 2, body, (zero(), torch.stack([x, -x])[None]))
 
 
 FUNCTIONS = [
@@ -181,7 +181,7 @@ def test_gradients_through_a_scan_and_a_branch():
     torch.testing.assert_close(twin.weight.grad, model.weight.grad)
 
 
-def test_each_turn_draws_other_numbers():
+def test_each_iteration_draws_other_numbers():
     def draws(x):
         total = while_loop(lambda n, y: n < 400, lambda n, y: (n + 1, y + torch.randn_like(y)), (zero(), x[0].clone()))[
             1
@@ -204,10 +204,10 @@ def test_a_fault_in_a_body_is_raised_only_if_the_body_runs():
 
 def test_a_row_that_is_not_there_is_refused():
     def rows(x, count):
-        def turn(n, total):
+        def body(n, total):
             return n + 1, total + x.select(0, n.item())
 
-        return while_loop(lambda n, total: n < count, turn, (zero() - 2, x.new_zeros(3)))[1]
+        return while_loop(lambda n, total: n < count, body, (zero() - 2, x.new_zeros(3)))[1]
 
     x, compiled = torch.randn(4, 3), torch.compile(rows, backend="fusewright", fullgraph=True)
     torch.testing.assert_close(compiled(x, torch.tensor(4)), x.sum(0) + x[-2:].sum(0))
@@ -237,7 +237,7 @@ def test_carried_values_that_read_each_other_are_replaced_all_at_once(seed):
     ]
     plans = [(draw.choice(steps), draw.randrange(3), draw.choice([None, *range(3)])) for _ in range(3)]
 
-    def turn(n, *values):
+    def body(n, *values):
         return n + 1, *(
             step(values[one]) if other is None else step(values[one]) - values[other] for step, one, other in plans
         )
@@ -245,9 +245,9 @@ def test_carried_values_that_read_each_other_are_replaced_all_at_once(seed):
     values = [torch.randn(17, 17) / 4 for _ in range(3)]
     expected = (zero(), *values)
     for _ in range(3):
-        expected = turn(*expected)
+        expected = body(*expected)
     compiled = torch.compile(
-        lambda *values: while_loop(lambda n, *_: n < 3, turn, (zero(), *values)), backend="fusewright"
+        lambda *values: while_loop(lambda n, *_: n < 3, body, (zero(), *values)), backend="fusewright"
     )
     torch.testing.assert_close(compiled(*values), expected, atol=1e-4, rtol=1e-4)
 

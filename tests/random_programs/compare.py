@@ -110,7 +110,7 @@ def judge(programs, backend="fusewright", *, through_dynamo=False):
 
 
 def check_together(programs):
-    """As a user would compile them, and with no excuses."""
+    """Checks programs compiled as a user would compile them. Even a known fault of PyTorch's fails."""
     for program, verdict in zip(programs, judge(programs, through_dynamo=True), strict=True):
         assert not verdict.failure, f"{describe(verdict.failure)}\n{program}"
         assert verdict.was_compiled, f"nothing reached the compiler\n{program}"

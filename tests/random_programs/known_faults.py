@@ -1,4 +1,7 @@
-"""Faults of PyTorch's tracing. One excuses a failure only if `aot_eager` fails in the same way, and its test fits."""
+"""Known faults of PyTorch's tracing.
+
+A failure counts as one of them only if `aot_eager` fails in the same way, and the fault's test fits.
+"""
 
 import re
 

@@ -67,7 +67,7 @@ def summary(seeds, journal):
     def reason_for(key, messages):
         return known_fault(Program(int(key), kind_of(int(key))), messages) if int(key) in seeds else None
 
-    journal.excuse(reason_for)
+    journal.exclude_known_faults(reason_for)
     counts = Counter((str(kind_of(seed)), journal.status(str(seed))) for seed in seeds)
     lines = [journal.summary(lambda key: int(key) in seeds), "By route:"]
     for kind in sorted({kind for kind, _ in counts}):
