@@ -49,6 +49,7 @@ def _seen(machine: Machine[T], plan: Plan, span: _Span, gathered: Sequence[T]) -
 
 
 def forward(machine: Machine[T], plan: Plan, query: T, key: T, value: T) -> list[T]:
+    """This rank's shard of the result, and its log-sum-exp."""
     arrival = machine.start("all_gather", _pieces(machine, plan, key, value))
     total = machine.attend(query, key, value, plan.is_causal)
     gathered = arrival()
@@ -60,6 +61,7 @@ def forward(machine: Machine[T], plan: Plan, query: T, key: T, value: T) -> list
 
 
 def backward(machine: Machine[T], plan: Plan, query: T, key: T, value: T, *saved: T) -> list[T]:
+    """The gradients of the query, key and value. The terms for other ranks' keys go home in one reduce-scatter."""
     arrival = machine.start("all_gather", _pieces(machine, plan, key, value))
     grad_query, grad_key, grad_value = machine.attend_backward(query, key, value, saved, plan.is_causal)
     gathered = arrival()

@@ -29,6 +29,7 @@ def _carried(machine: Machine[T], run: Run, old: list[T], new: list[T]) -> list[
 
 
 def forward(machine: Machine[T], plan: Plan, query: T, key: T, value: T) -> list[T]:
+    """This rank's shard of the result, and its log-sum-exp."""
     arrival = machine.start("rotate", [key, value])
     total = machine.attend(query, key, value, plan.is_causal)
     held = arrival()

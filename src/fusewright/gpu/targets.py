@@ -19,6 +19,8 @@ _NAME = re.compile(r"triton-interpreter|cuda:sm_\d{2,3}|hip:gfx\d{1,2}[0-9a-f]{2
 
 @dataclass(frozen=True)
 class GpuTarget:
+    """A vendor and an architecture, such as `cuda:sm_90`, or Triton's interpreter."""
+
     name: str
 
     @property

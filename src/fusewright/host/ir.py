@@ -156,6 +156,8 @@ Block: TypeAlias = tuple[Instruction, ...]
 
 @dataclass(frozen=True)
 class HostProgram:
+    """The instructions of one call, with its inputs, its outputs and the memory that it needs."""
+
     inputs: tuple[Value, ...]
     instructions: tuple[Instruction, ...]
     outputs: tuple[object, ...]

@@ -62,6 +62,8 @@ class Variable:
 
 
 class Builder:
+    """One function under construction. Each method appends instructions, and `finish` gives the text."""
+
     def __init__(self, target: Target, name: str, parameters: Sequence[Type], result: Type | None) -> None:
         self.target = target
         self.name = name

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Type:
+    """A scalar or vector type. Unlike LLVM's own, an integer's says whether it is signed."""
+
     kind: Literal["float", "bfloat", "int", "uint", "bool", "ptr"]
     bits: int
     lanes: int = 1

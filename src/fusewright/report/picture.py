@@ -20,6 +20,8 @@ _MOST_STEP_TICKS = 16
 
 @dataclass(frozen=True)
 class Box:
+    """The rectangle of one buffer: its lifetime across, and its place in the arena down."""
+
     tenancy: Tenancy
     x: float
     y: float

@@ -31,6 +31,7 @@ def read_dimension(tensor: Any, which: tuple[int, bool]) -> int:
 
 
 def address_of(tensor: torch.Tensor, name: str) -> int:
+    """Where a tensor's first element is, or 0 if it has none. Raises if its storage has been freed."""
     if not tensor.numel():
         return 0
     address = tensor.data_ptr() if tensor.untyped_storage().nbytes() else 0
@@ -74,6 +75,7 @@ _OUT_OF_RANGE = {"bernoulli": "probability outside [0, 1]", "normal": "negative 
 
 
 def fault_error(status: int, origins: Sequence[Origin]) -> FusewrightError:
+    """The exception for a kernel's status, which names the ops and the user's lines."""
     where = ", ".join(map(str, origins))
     if status & Fault.BAD_INDEX:
         ops = " ".join(origin.op for origin in origins)

@@ -36,6 +36,7 @@ def cached(key: bytes, produce: Callable[[], bytes]) -> tuple[bytes, bool]:
 
 
 def find(key: bytes) -> bytes | None:
+    """The bytes stored under a key, or None if there are none that can be trusted."""
     if (root := folder()) is not None:
         key_digest = hashlib.sha256(key).digest()
         path = _path(root, key_digest)

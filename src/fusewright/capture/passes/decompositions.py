@@ -78,6 +78,7 @@ def _group_norm_backward(decomposition: Any, grad: torch.Tensor, x: torch.Tensor
 
 @functools.cache
 def decompositions() -> dict[Any, Any]:
+    """The whole table that tracing is given: for each op, the function that rewrites it."""
     ops = [getattr(aten, name) for name in _DECOMPOSED.split() if hasattr(aten, name)]
     pytorchs = torch_private.get_decompositions(ops)
     group_norm_backward = aten.native_group_norm_backward.default

@@ -65,6 +65,7 @@ def _redirection(self: Any, src: Any, mask: Any, src_key_padding_mask: Any, is_c
 def forward_as_eager(
     self: Any, src: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool | None
 ) -> Any:
+    """`TransformerEncoder.forward`, with zeros in the padded positions wherever eager would have dropped them."""
     is_plain = src.dim() == 3 and not src.is_nested and not torch.is_autocast_enabled()
     if padding is None or mask is not None or not is_plain or torch.is_grad_enabled() or not _may_nest(self):
         return _stock_forward(self, src, mask, padding, is_causal)

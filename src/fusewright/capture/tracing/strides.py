@@ -25,6 +25,7 @@ _OUT_OF_PLACE = {
 
 @contextlib.contextmanager
 def strides_as_eager() -> Iterator[None]:
+    """Has tracing lay out the results of indexing and of elementwise ops as eager does."""
     with (
         _indexing_in_order_of_indices(),
         torch_private.replacing("elementwise_order", _elementwise_order),

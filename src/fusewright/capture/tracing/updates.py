@@ -45,6 +45,7 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
 
 @contextlib.contextmanager
 def updates_as_eager() -> Iterator[None]:
+    """Has tracing keep eager's aliasing for dropout, and describe the views that custom ops update from their bases."""
     keys = torch_private.DispatchKey
     kernels = {keys.Autograd: _dropout, keys.CompositeImplicitAutograd: _dropout}
     with (

@@ -20,6 +20,8 @@ _MOST_OPS_IN_A_NAME = 4
 
 @dataclass
 class TritonSource:
+    """One distinct GPU kernel. `origins` covers every step that launches it."""
+
     handle: KernelHandle
     function: TritonFunction
     loops: str

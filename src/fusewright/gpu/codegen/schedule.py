@@ -48,6 +48,7 @@ class GpuSchedule:
 
 
 def schedule(kernel: Kernel | Ordered) -> GpuSchedule:
+    """Flattens a kernel's loops to rows and inner axes, and decides which axis is spread and which locals spill."""
     if isinstance(kernel, Kernel):
         rows = kernel.rows
         stages = kernel.stages

@@ -9,6 +9,8 @@ from fusewright.gpu.codegen.emit import TritonFunction
 
 @dataclass(frozen=True)
 class Variant:
+    """What one binary of a kernel assumes of its calls: a tile, the width of indices, and what is aligned."""
+
     blocks: Blocks
     is_wide: bool
     is_aligned: bool  # the address of every buffer that the kernel walks

@@ -35,6 +35,7 @@ def coarsened(blocks: Blocks, programs: int) -> Blocks:
 
 
 def run(function: TritonFunction, variant: Variant, programs: int, words: Sequence[int]) -> None:
+    """Runs `programs` programs of a kernel. `words` are its pointers and then its sizes."""
     types = [tl.str_to_ty(f"*{triton_type(dtype)}", None) for dtype in function.pointer_types]
     pointers = [_tensor(numpy.array([word], numpy.uint64), kind) for word, kind in zip(words, types, strict=False)]
     sizes = [_tensor(numpy.array([word], numpy.int64), tl.int64) for word in words[len(types) :]]

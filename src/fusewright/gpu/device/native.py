@@ -48,6 +48,8 @@ class _MarkedStatus(Status):
 
 
 class NativeGpuProgram:
+    """A callable host program in machine code. Under a caller's capture, one that can fault is interpreted."""
+
     def __init__(self, interpreter: GpuInterpreter, kernels: library.KernelCode, support: Support) -> None:
         program = interpreter.program
         self._interpreter = interpreter

@@ -35,6 +35,8 @@ class Given(IntEnum):
 
 
 class GpuServices(CPythonServices, DeviceServices):
+    """Takes memory from PyTorch's GPU allocator, and queues each launch through the driver."""
+
     def __init__(self, interpreter: GpuInterpreter, support: Support) -> None:
         super().__init__(interpreter.program, len(interpreter.program.inputs), support, fills=False)
         self._interpreter = interpreter

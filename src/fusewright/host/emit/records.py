@@ -7,6 +7,8 @@ from fusewright.llvm.ssa import I64, PTR, Value
 
 
 class Record:
+    """A pointer to words. Indexing it emits a load or a store."""
+
     def __init__(self, pointer: Value) -> None:
         self.pointer = pointer
         self._builder = pointer.builder

@@ -48,6 +48,8 @@ def unrounded(operand: Operand, point: Point, dtype: torch.dtype) -> Expr:
 
 
 def common_type(*operands: Operand) -> torch.dtype:
+    """The dtype that eager promotes the first and last operands to."""
+
     def stand_in(operand: Operand) -> Any:
         if isinstance(operand, Strided):
             return torch.empty((1,) * min(operand.rank, 1), dtype=operand.dtype)
@@ -249,6 +251,7 @@ def _whole_power(x: Expr, exponent: int) -> Expr:
 
 
 def constant_power(x: Expr, exponent: float) -> Expr:
+    """`x` to a known power, by multiplications or a square root where a few will do."""
     if exponent == 0:
         return x.like(1)
     if x.dtype.is_floating_point:

@@ -32,6 +32,8 @@ class _MethodDef(ctypes.Structure):
 
 
 class Support:
+    """The linked entry points and helpers, with the Python objects that they point to."""
+
     def __init__(self, abi: Abi) -> None:
         target = host_target()
         self._launcher = threads.launcher()
