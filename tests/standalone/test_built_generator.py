@@ -67,6 +67,27 @@ def test_sampling_has_the_distribution_of_transformers_and_follows_its_seed(chat
     assert draws[:20] == draws[2000:]
 
 
+def test_sampling_differs_from_process_to_process_unless_the_model_or_the_call_is_seeded(chat, tmp_path):
+    settings = {"do_sample": True, "temperature": 5.0, "max_new_tokens": 30, "eos_token_id": None}
+    chat[1].build(tmp_path, **settings)
+    example = compile_c(tmp_path)
+    prompt = prompt_of(3)
+    assert run_example(example, [prompt])[0].stdout != run_example(example, [prompt])[0].stdout
+
+    model = module_in(tmp_path).load()
+
+    def sample(**seed):
+        return model.generate([5, 6], **seed).tolist()
+
+    assert sample() != sample()
+    for seed in (0, -1, 2**64 - 1):
+        assert sample(seed=seed) == sample(seed=seed)
+    model.seed(7)
+    wanted = sample(), sample()
+    model.seed(7)
+    assert (sample(), sample()) == wanted and wanted[0] != wanted[1]
+
+
 def test_a_callback_can_stop_generation_or_raise(chat):
     assert len(chat[3].generate([5, 6], lambda _: True)) == len(chat[3].generate([5, 6], lambda _: np.True_)) == 3
     with pytest.raises(ZeroDivisionError):

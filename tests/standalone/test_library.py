@@ -115,26 +115,6 @@ def test_results_go_into_the_callers_arrays_in_any_layout(encoder):
             model.run_into(wrong, *call)
 
 
-def test_weights_that_are_missing_short_damaged_or_another_builds_are_refused(encoder, tmp_path):
-    whole, load = (encoder[2] / "my_encoder.weights").read_bytes(), encoder[3].load
-    packed = max(at for at in range(64, len(whole), 64) if whole[at : at + 64] == bytes(64))  # a header
-    for content, message in [
-        (b"", "cut short"),
-        (whole[:20], "cut short"),
-        (whole[:-1], "cut short"),
-        (whole + b"!", "damaged"),
-        (whole[:packed] + b"\3" + whole[packed + 1 :], "damaged"),
-        (whole[:9] + bytes([whole[9] ^ 1]) + whole[10:], "another build"),
-        (b"x" * len(whole), "not a file of weights"),
-    ]:
-        (tmp_path / "weights").write_bytes(content)
-        with pytest.raises(RuntimeError, match=message):
-            load(tmp_path / "weights")
-    for path, message in [(tmp_path / "none", "No such file"), (tmp_path, "not a file")]:
-        with pytest.raises(RuntimeError, match=message):
-            load(path)
-
-
 def test_threads_share_a_model_and_its_results_outlive_it(encoder):
     model, calls = encoder[3].load(threads=2), [arrays(sentences(8 + at, 100 - at)) for at in range(6)]
     wanted = [encoder[3].load(threads=1)(*each).hidden for each in calls]

@@ -21,7 +21,7 @@ from fusewright.standalone.linker import zig_cc
 from fusewright.standalone.platforms import find_platform
 
 FUNCTIONS = {"abi_version", "describe", "open", "run", "run_into", "reset", "interrupt", "instruction_set"}
-FUNCTIONS |= {"last_error", "close"}
+FUNCTIONS |= {"last_error", "close", "seed"}
 FORMATS = {"bytes.weight": "int8", "nibbles.weight": "int4", "halves.weight": "bfloat16"}
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs what is built for this machine")
 

@@ -13,7 +13,7 @@ from fusewright.runtime.threads import fork_safe
 
 
 class WeightStore(Protocol):
-    """What a plan needs of a model's weights. The store keeps what it gives, so that versions share it."""
+    """What a plan needs of a model's weights. `bind` only puts what `kept` and `packed` give in order."""
 
     @property
     def slots(self) -> Mapping[str, Any]:
@@ -22,10 +22,10 @@ class WeightStore(Protocol):
     def __getitem__(self, name: str) -> torch.Tensor:
         """A weight that is needed only while binding."""
 
-    def kept(self, name: str) -> torch.Tensor:
+    def kept(self, name: str) -> object:
         """A weight that calls read."""
 
-    def packed(self, name: str, how: Packing, *, is_only_use: bool) -> torch.Tensor:
+    def packed(self, name: str, how: Packing, *, is_only_use: bool) -> object:
         """A weight as a product reads it. `is_only_use` says that this version's calls read it in no other form."""
 
 
@@ -56,7 +56,7 @@ class VersionPlan:
         values = dict(zip(names, host.inputs[passed:], strict=False))
         sources = [names[at - passed] for at in freezing.positions]
 
-        def pack_weight(how: Packing) -> torch.Tensor:
+        def pack_weight(how: Packing) -> object:
             name = sources[how.source]
             return weights.packed(name, how, is_only_use=values[name] not in used)
 

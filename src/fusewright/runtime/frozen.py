@@ -14,11 +14,13 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from fusewright.cpu.gemm.microkernels import tile_for
-from fusewright.cpu.gemm.packing import pack, unpack
+from fusewright.cpu.gemm.packing import HEADER_BYTES, STORAGE_TYPES, narrow_types, pack, shared_columns, unpack
 from fusewright.fusion.freeze import Frozen
 from fusewright.host.ir import HostProgram
+from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.buffer import is_dense
+from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.target import Target
 from fusewright.runtime import updates
 from fusewright.runtime.pages import reusable_storage
@@ -38,18 +40,23 @@ class Packing:
     nr: int
     narrow: bool
     words: torch.dtype | None = None  # if the view is of these, and not of the tensor's own elements
+    width: int | None = None  # of a micro-panel, if that is not `nr`
 
     def view(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.words is not None:
             step = self.words.itemsize // tensor.itemsize
-            count = (
-                self.offset
-                + sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True))
-                + 1
-            )
-            memory = tensor.detach().as_strided([count * step], [1])
+            last = sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True))
+            memory = tensor.detach().as_strided([(self.offset + last + 1) * step], [1])
             tensor = (memory.clone() if memory.storage_offset() % step else memory).view(self.words)
         return tensor.as_strided(self.sizes, self.strides, tensor.storage_offset() + self.offset)
+
+    def forms(self, dtype: torch.dtype) -> dict[int, int]:
+        """What packing a tensor of this dtype may give: for each first word, the size in bytes."""
+        own = self.words or dtype
+        batch, columns, *summed = self.sizes
+        count = batch * hint(arith.round_up(columns, self.nr)) * math.prod(summed)
+        stored = [own, *narrow_types(own)] if self.narrow else [own]
+        return {STORAGE_TYPES.index(each): HEADER_BYTES + count * each.itemsize for each in stored}
 
     def covers(self, dense: torch.Tensor) -> bool:
         """Whether the view holds each element of a tensor without gaps exactly once."""
@@ -58,7 +65,7 @@ class Packing:
 
 
 def pack_view(tensor: torch.Tensor, how: Packing) -> torch.Tensor:
-    packed = pack(how.view(tensor), how.nr, reusable_storage, narrow=how.narrow)
+    packed = pack(how.view(tensor), how.nr, reusable_storage, narrow=how.narrow, width=how.width)
     _alive[id(packed)] = packed
     return packed
 
@@ -84,24 +91,31 @@ class Freezing:
 
 def plan_freezing(parts: Frozen, folding: HostProgram, target: Target, *, narrow: bool) -> Freezing:
     numbers = {value: at for at, value in enumerate([*folding.inputs, *folding.outputs, *folding.constants])}
-    packings = [
-        Packing(
-            numbers[each.rhs_memory or each.rhs.buffer],
-            tuple(map(hint, each.rhs.sizes)),
-            tuple(map(hint, each.rhs.strides)),
-            hint(each.rhs.offset),
-            tile_for(target, each.format, each.columns).nr,
-            narrow and each.format.k_step == 1,
-            None if each.rhs_memory is None else each.rhs.dtype,
-        )
-        for each in parts.packs
-    ]
+    packings = [_packing(each, numbers[each.rhs_memory or each.rhs.buffer], target, narrow) for each in parts.packs]
     position_of = {value: at for at, value in enumerate(parts.main.inputs)}
     return Freezing([position_of[each] for each in folding.inputs], folding, list(folding.constants.values()), packings)
 
 
+def _packing(product: Contraction, source: int, target: Target, narrow: bool) -> Packing:
+    width = None
+    if target.panel_bytes is None:
+        nr = tile_for(target, product.format, product.columns).nr
+    else:
+        width, nr = shared_columns(product, target)
+    return Packing(
+        source,
+        tuple(map(hint, product.rhs.sizes)),
+        tuple(map(hint, product.rhs.strides)),
+        hint(product.rhs.offset),
+        nr,
+        narrow and product.format.k_step == 1,
+        None if product.rhs_memory is None else product.rhs.dtype,
+        width,
+    )
+
+
 def fold_and_pack(
-    freezing: Freezing, fold: Runner, weights: Sequence[Any], pack_weight: Callable[[Packing], torch.Tensor]
+    freezing: Freezing, fold: Runner, weights: Sequence[Any], pack_weight: Callable[[Packing], object]
 ) -> list[Any]:
     """The inputs that follow a program's own. The weights' owner packs those, so that it can share and keep them."""
     folded = fold(weights)

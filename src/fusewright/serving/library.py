@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from fusewright.capture.export.enumeration import Enumeration
 from fusewright.serving.instance import Instance, plain_inference, tracing
 
 
@@ -17,13 +16,10 @@ def build_library(
     name: str,
     language_model: Mapping[str, Any] | None = None,
 ) -> None:
-    """A program keeps no source, so its versions are traced again."""
+    """Writes a library for the weights that the instance has now."""
     from fusewright.standalone.build import Destination, Source, build  # which a program that only runs never needs
 
-    to, winners = Destination.of(out, target, name), instance.executables.winners
+    to = Destination.of(out, target, name)
+    source = Source(instance.model, instance.executables.winners, instance.threads, language_model)
     with tracing.held, torch.inference_mode(False), plain_inference():
-        found = Enumeration(instance.model)
-        build(
-            Source(instance.model, found.versions, found.state, found.gap, winners, instance.threads, language_model),
-            to,
-        )
+        build(source, to)

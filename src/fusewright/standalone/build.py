@@ -1,5 +1,6 @@
 """Writes the files of a built model. Those of an earlier build stay until all the new ones are whole."""
 
+import hashlib
 import keyword
 import os
 import re
@@ -12,18 +13,21 @@ from typing import Any
 
 import jinja2
 
-from fusewright.capture.export.retrace import Traced
+from fusewright.capture.export.enumeration import Enumeration
 from fusewright.llvm.assemble import object_code
-from fusewright.llvm.builder import module_text
+from fusewright.llvm.builder import Function, module_text
 from fusewright.program.model import Model
+from fusewright.program.plan import VersionPlan
 from fusewright.runtime.tuning import Schedules
-from fusewright.standalone import interface, linker
+from fusewright.standalone import checksum, interface, linker
+from fusewright.standalone.layout import Layout
 from fusewright.standalone.platforms import Platform, Variant, find_platform, variants_of
+from fusewright.standalone.reuse import Built, builder_version, built_once
 from fusewright.standalone.services import LaunchErrors, Surroundings
 from fusewright.standalone.size_checks import SizeChecks, c_string
 from fusewright.standalone.trials import trial_function
-from fusewright.standalone.versions import Entry, Version, WeightPlacer, compile_entry
-from fusewright.standalone.weights_file import WeightsFile
+from fusewright.standalone.versions import Entry, Version, compile_entry
+from fusewright.standalone.weights_file import write_weights
 from fusewright.support.errors import BuildError, OptionError
 from fusewright.support.progress import with_progress
 
@@ -34,7 +38,7 @@ _TAKEN_NAMES |= {"numpy", "ctypes", "json", "os", "sys", "collections", "typing"
 
 @dataclass(frozen=True)
 class Destination:
-    """Checked before any long work."""
+    """Where a build goes, for which system and under what name. `of` checks all that before any long work."""
 
     folder: Path
     where: Platform
@@ -59,77 +63,116 @@ class Destination:
 
 @dataclass(frozen=True)
 class Source:
-    """What a Program is built from. The fields are as in `capture/export/enumeration.py` and `serving/versions.py`.
+    """What a library is built from. `winners` are the schedules that tuning found.
 
     `language_model` has the fields of `fw_language_model`, for a Generator's program.
     """
 
     model: Model
-    versions: Sequence[Traced]
-    state: Sequence[int]
-    gap: str | None
     winners: Mapping[str, str]
     threads: int | None
     language_model: Mapping[str, Any] | None = None
 
 
 def build(source: Source, to: Destination) -> None:
+    if (elsewhere := next((each for each in source.model.devices if each.type != "cpu"), None)) is not None:
+        raise BuildError(f"a built library runs on the CPU, but the program has tensors on {elsewhere}")
     variants = variants_of(to.where)
-    versions = _lowered(source, variants[-1])
-    if not any(each.multiplies_integers for each in versions):
-        variants = [each for each in variants if each.base is None]
+    targets = [(each.target.identity, each.features) for each in variants]
+    settings = to.where, to.name, targets, source.threads, source.language_model, sorted(source.winners.items())
+    built = built_once(source.model, settings, lambda: _build_library(source, to, variants))
+    if built.gap is not None:
+        warnings.warn(f"the library will refuse some sizes that the Program accepts: {built.gap}", stacklevel=4)
+    _install(built, source.model, to)
+
+
+def _install(built: Built, model: Model, to: Destination) -> None:
+    """Writes the weights, and each other file that is not there as it should be."""
     to.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=to.folder, prefix=".building-") as temporary:
         work = Path(temporary)
-        with (work / f"{to.name}.weights").open("wb") as file:
-            weights = WeightsFile(file)
-            facts, objects = _compile(source, versions, variants, weights)
-            facts |= _interface(source, versions) | {"name": to.name, "to": to, "source": source}
-            description = _rendered("program.c", facts | {"identity": b""})
-            facts["identity"] = weights.finish([description.encode(), *objects.values()])
-        for name, code in objects.items():
-            (work / f"{name}.o").write_bytes(code)
-        _write_sources(work, facts, to.name)
-        inputs = ["program.c", *(f"{name}.o" for name in objects)]
-        linked = linker.link(to.name, inputs, to.where, work, generates=source.language_model is not None)
-        for name in (*linked, "example.c", *(f"{to.name}.{suffix}" for suffix in ("h", "py", "weights"))):
+        changed = [name for name, content in built.files.items() if not _holds(to.folder / name, content)]
+        for name in changed:
+            with open(work / name, "wb", opener=_open_executable if name == to.library else None) as file:
+                file.write(built.files[name])
+        weights = f"{to.name}.weights"
+        write_weights(work / weights, model, built.binders, built.identity)
+        for name in (*changed, weights):
             (work / name).replace(to.folder / name)
 
 
-def _lowered(source: Source, variant: Variant) -> list[Version]:
-    """Refuses a program that needs PyTorch for sizes like the example's. For odd sizes, only those are refused."""
-    model, schedules = source.model, Schedules(source.winners)
-    if (elsewhere := next((each for each in model.devices if each.type != "cpu"), None)) is not None:
-        raise BuildError(f"a built library runs on the CPU, but the program has tensors on {elsewhere}")
-    versions = [Version(model, each, source.state, variant.target, schedules) for each in source.versions]
-    left = {origin: why for each in versions if not _is_for_empty(each) for origin, why in each.needs_pytorch.items()}
+def _holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == content
+
+
+def _open_executable(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o777)
+
+
+def _build_library(source: Source, to: Destination, variants: Sequence[Variant]) -> Built:
+    """Traces, compiles and links. Nothing that comes of it depends on the values of the weights."""
+    versions, gap = _lowered(source, variants[-1])
+    if not any(each.multiplies_integers for each in versions):
+        variants = [each for each in variants if each.base is None]
+    plans = [each.plan for each in versions]
+    layout = Layout(source.model, plans)
+    facts, objects = _compile(source, versions, variants, layout)
+    facts |= _interface(source, plans) | {"name": to.name, "to": to, "source": source}
+    module = Path(__file__).with_name("numpy_module.py").read_text(encoding="utf-8")
+    texts = {
+        f"{to.name}.h": _rendered("model.h", facts),
+        f"{to.name}.py": module.replace('NAME = "model"', f'NAME = "{to.name}"'),
+        "example.c": _rendered("example.c", facts),
+    }
+    interface_text = [texts[f"{to.name}.h"], facts["nesting"], repr(facts["arguments"]), repr(source.language_model)]
+    identity = _identity(interface_text, versions, layout)
+    files = {name: text.encode() for name, text in texts.items()}
+    inputs = {f"{name}.o": code for name, code in objects.items()}
+    inputs["program.c"] = _rendered("program.c", facts | {"identity": identity}).encode()
+    inputs[f"{to.name}.h"] = files[f"{to.name}.h"]
+    files |= linker.link(to.name, inputs, to.where, generates=source.language_model is not None)
+    return Built(files, identity, [each.binder() for each in versions], gap)
+
+
+def _identity(interface_text: Sequence[str], versions: Sequence[Version], layout: Layout) -> bytes:
+    """What a library and a file of weights must have in common: all that the code computes, and what each part is.
+
+    A process that still holds the library of another model then refuses the file, even if the weights are the same.
+    Schedules are left out, so that another machine can write weights for a library.
+    """
+    meanings = [list(each.meaning()) for each in versions]
+    return hashlib.sha256(repr([builder_version(), interface_text, meanings, layout.parts]).encode()).digest()
+
+
+def _lowered(source: Source, variant: Variant) -> tuple[list[Version], str | None]:
+    """The versions that need no PyTorch, and why some sizes have none.
+
+    It refuses a program that needs PyTorch for sizes like the example's.
+    """
+    found = Enumeration(source.model)
+    schedules = Schedules(source.winners)
+    versions = [Version(source.model, each, found.state, variant.target, schedules) for each in found.versions]
+    left = {origin: why for each in versions if not each.is_for_empty for origin, why in each.needs_pytorch.items()}
     if left:
         lines = "".join(f"\n  {origin}: {why}" for origin, why in left.items())
         raise BuildError(
             f"cannot build the program, since it leaves {len(left)} op{'s' * (len(left) > 1)} to PyTorch:{lines}"
         )
-    gaps = [source.gap] if source.gap else []
-    gaps += [f"for empty tensors, {origin} is left to PyTorch" for each in versions for origin in each.needs_pytorch]
-    if gaps:
-        warnings.warn(f"the library will refuse some sizes that the Program accepts: {gaps[0]}", stacklevel=5)
-    return [each for each in versions if not each.needs_pytorch]
-
-
-def _is_for_empty(version: Version) -> bool:
-    return (0, 0) in version.traced.region.ranges.values()
+    gaps = (f"for empty tensors, {origin} is left to PyTorch" for each in versions for origin in each.needs_pytorch)
+    return [each for each in versions if not each.needs_pytorch], found.gap or next(gaps, None)
 
 
 def _compile(
-    source: Source, versions: Sequence[Version], variants: Sequence[Variant], file: WeightsFile
+    source: Source, versions: Sequence[Version], variants: Sequence[Variant], layout: Layout
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """What `program.c` must know of the code and the weights, and the objects by name."""
-    placer, errors = WeightPlacer(source.model, source.state, file), LaunchErrors()
-    signature, plainest = source.model.signature, variants[-1]
-    around = [Surroundings(signature, placer.places_for(each, plainest.target), errors) for each in versions]
+    errors = LaunchErrors()
+    plainest = variants[-1]
+    around = [Surroundings(source.model.signature, places, errors) for places in layout.places]
 
     def owner(number: int, variant: Variant) -> Variant:
         """The variant whose code serves this one."""
-        if _is_for_empty(versions[number]):
+        if versions[number].is_for_empty:
             return plainest
         return variant if versions[number].multiplies_integers else variant.base or variant
 
@@ -139,27 +182,33 @@ def _compile(
         for at, variant in with_progress(list(wanted), "Building")
     }
     objects = {each.name: each.code for each in entries.values()}
+    objects[checksum.NAME] = _object_of(checksum.block_checksum(plainest.target), plainest)
     tables = []
     for variant in variants:
         trial = variant.base and trial_function(f"fw_trial_{variant.identifier}", variant.target)
         if trial:
-            objects[trial.name] = object_code(module_text([trial], exported=[trial.name]), variant.target)
+            objects[trial.name] = _object_of(trial, variant)
         names = [entries[at, owner(at, variant)].name for at in range(len(versions))]
         tables.append({"variant": variant, "trial": trial and trial.name, "entries": names})
     facts = {"variants": tables, "slot_count": max(each.slot_count for each in entries.values()), "errors": errors}
-    return facts | {"weights": file, "placer": placer}, objects
+    return facts | {"layout": layout, "checksum": checksum}, objects
 
 
-def _interface(source: Source, versions: Sequence[Version]) -> dict[str, Any]:
-    model, signature = source.model, source.model.signature
-    general = versions[len(model.specialised)]
-    updated = [at for each in versions for at in each.traced.mutated]
+def _object_of(function: Function, variant: Variant) -> bytes:
+    return object_code(module_text([function], exported=[function.name]), variant.target)
+
+
+def _interface(source: Source, plans: Sequence[VersionPlan]) -> dict[str, Any]:
+    """What the header and `program.c` say of a call."""
+    signature = source.model.signature
+    general = plans[len(source.model.specialised)]
+    updated = [at for each in plans for at in each.mutated]
     return {
         "signature": signature,
         "arguments": interface.arguments_of(signature, updated),
-        "results": interface.results_of(signature, [(each.host, each.traced.names) for each in (general, *versions)]),
+        "results": interface.results_of(signature, [(each.host, each.names) for each in (general, *plans)]),
         "nesting": interface.nesting_of(signature, general.host),
-        "size_checks": SizeChecks(signature, [each.traced.region for each in versions]),
+        "size_checks": SizeChecks(signature, [each.region for each in plans]),
     }
 
 
@@ -173,10 +222,3 @@ def _rendered(template: str, facts: Mapping[str, Any]) -> str:
     templates.filters |= {"c_string": c_string, "comment": lambda text: c_string(str(text))[1:-1].replace("*/", "* /")}
     templates.globals["dlpack_codes"] = interface.DLPACK_CODES
     return templates.get_template(f"{template}.jinja").render(facts)
-
-
-def _write_sources(folder: Path, facts: Mapping[str, Any], name: str) -> None:
-    for file, template in (("program.c", "program.c"), (f"{name}.h", "model.h"), ("example.c", "example.c")):
-        (folder / file).write_text(_rendered(template, facts), encoding="utf-8")
-    module = Path(__file__).with_name("numpy_module.py").read_text(encoding="utf-8")
-    (folder / f"{name}.py").write_text(module.replace('NAME = "model"', f'NAME = "{name}"'), encoding="utf-8")

@@ -3,7 +3,8 @@
 import importlib.util
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from fusewright.standalone.platforms import Platform
 from fusewright.support.errors import BuildError
 
 RUNTIME = Path(__file__).with_name("c")
-_EVERY_LIBRARY = ("call", "cpu", "errors", "model", "pool", "services", "tensors")
+_EVERY_LIBRARY = ("call", "cpu", "errors", "model", "pool", "services", "tensors", "weights")
 _FOR_SYSTEM = {"linux": ("posix", "cgroup"), "macos": ("posix",), "windows": ("windows", "processor_groups")}
 _LANGUAGE_MODELS = ("generate", "sampling")
 # The runtime must start on any CPU of its family, if only to say that it needs a newer one.
@@ -31,7 +32,17 @@ def zig_cc(where: Platform, *arguments: str | Path, folder: Path) -> None:
         raise BuildError(f"the linker failed for {where.name}: {done.stderr.strip()}")
 
 
-def link(name: str, inputs: Sequence[str], where: Platform, folder: Path, *, generates: bool) -> list[str]:
+def link(name: str, inputs: Mapping[str, bytes], where: Platform, *, generates: bool) -> dict[str, bytes]:
+    """Makes a library of the runtime and of objects, sources and headers. All files are given by name."""
+    with tempfile.TemporaryDirectory(prefix="fusewright-") as temporary:
+        folder = Path(temporary)
+        for file, content in inputs.items():
+            (folder / file).write_bytes(content)
+        code = [file for file in inputs if not file.endswith(".h")]
+        return {file: (folder / file).read_bytes() for file in _link_in(folder, name, code, where, generates)}
+
+
+def _link_in(folder: Path, name: str, inputs: Sequence[str], where: Platform, generates: bool) -> list[str]:
     """Returns the names of what it writes. Inputs are named within the folder, so that no path ends up in a library."""
     parts = [*_EVERY_LIBRARY, *_FOR_SYSTEM[where.system], *(_LANGUAGE_MODELS * generates)]
     sources = [*(RUNTIME / f"{part}.c" for part in parts), *(Path(each) for each in inputs if each.endswith(".c"))]

@@ -23,6 +23,7 @@ _ABI_VERSION = 1
 _CPU = 1
 _KINDS = "iuf?Vcb"  # NumPy's letter for each of DLPack's codes
 _BFLOAT = 4
+_NO_SEED = 2**64 - 1
 _Tree = dict[str, Any]
 
 
@@ -85,6 +86,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "default_generation": (POINTER(_Generation),),
     "generate": (c_int32, c_void_p, c_void_p, c_size_t, POINTER(_Generation), _Callback, c_void_p),
     "reset": (c_int32, c_void_p),
+    "seed": (c_int32, c_void_p, c_uint64),
     "interrupt": (None, c_void_p),
     "instruction_set": (c_char_p, c_void_p),
     "last_error": (c_char_p,),
@@ -218,6 +220,13 @@ def _describe(tensor: Any, value: Any, info: Any, *, is_written: bool) -> Any:
     return array
 
 
+def _seed_bits(seed: Any) -> int:
+    """Any integer as a seed that the library takes."""
+    if not isinstance(seed, int | np.integer):
+        raise ArgumentError(f"seed must be an integer, not {seed!r}")
+    return int(seed) % _NO_SEED
+
+
 class Model:
     """Call it as the model was called, or with all its arrays in a row. Any number of threads may do so at once."""
 
@@ -283,7 +292,7 @@ class Model:
 
         `on_token` gets each new token, and stops generation by returning True. The settings are `eos_token_id`,
         `max_length`, `min_length` and the numbers in the header's `fw_generation`.
-        Without a `seed`, each call samples anew.
+        Without a `seed`, sampling draws from the model's own random numbers.
         """
         if "generate" not in self._library.functions:
             raise Error("only a library that was built from a Generator can generate")
@@ -308,7 +317,6 @@ class Model:
 
     def _generation(self, settings: Mapping[str, Any], prompt_length: int) -> Any:
         chosen = _Generation.from_buffer_copy(self._library.functions["default_generation"]().contents)
-        chosen.seed = int.from_bytes(os.urandom(8), "little")
         for name, value in settings.items():
             if name == "pad_token_id" or (name in ("num_beams", "use_cache") and value == 1):
                 continue  # with one row, none of these changes a token
@@ -317,6 +325,8 @@ class Model:
                     if name == "max_length" and value <= prompt_length:
                         raise ArgumentError(f"the prompt has {prompt_length} tokens, so {name}={value} leaves no room")
                     setattr(chosen, own, max(value - prompt_length, 0))
+            elif name == "seed" and value is not None:
+                chosen.seed = _seed_bits(value)
             elif name == "top_k" and value is None:
                 chosen.top_k = 0
             elif name == "eos_token_id":
@@ -339,8 +349,12 @@ class Model:
         return str(self._library.functions["instruction_set"](self._open()).decode())
 
     def reset(self) -> None:
-        """Puts the model's state back as it was when it was compiled."""
+        """Puts the model's state back as it was when it was compiled, and its random numbers back to any seed."""
         self._library.call("reset", self._open())
+
+    def seed(self, seed: int) -> None:
+        """Makes random ops and sampling repeatable. Until then they differ in each open model and each process."""
+        self._library.call("seed", self._open(), _seed_bits(seed))
 
     def interrupt(self) -> None:
         """From another thread: ends the calls that are now running, at the next turn of a loop."""

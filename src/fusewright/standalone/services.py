@@ -7,10 +7,10 @@ An error sets the call's status and returns. Memory outside the arena lies in th
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 from fusewright.host.emit.program import emit_program
 from fusewright.host.emit.records import Record
@@ -31,6 +31,7 @@ from fusewright.lowering.seeds import is_all_seeds
 from fusewright.program.signature import FixedSlot, Signature, TensorSlot
 from fusewright.runtime import tensors
 from fusewright.standalone.interface import Returned, returned_by
+from fusewright.standalone.layout import Places
 
 _PLACEHOLDER = "\x01"
 _SCRATCH_SLOT = 0
@@ -42,16 +43,9 @@ class CallRecord(IntEnum):
     ADDRESSES = 0
     SHAPES = 1
     SYMBOLS = 2
-    WEIGHTS = 3
+    PARTS = 3
     STATE = 4
     THREADS = 5
-
-
-class Place(NamedTuple):
-    """Where a tensor lies that no call passes."""
-
-    start: CallRecord
-    offset: int
 
 
 class LaunchErrors:
@@ -71,10 +65,10 @@ class LaunchErrors:
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What a host program is part of. `places` has one for each of its weights and constants that it uses."""
+    """What a host program is part of."""
 
     signature: Signature
-    places: Mapping[HostValue, Place]
+    places: Places
     errors: LaunchErrors
 
 
@@ -206,8 +200,11 @@ class _CServices(Services):
     def _address(self, value: HostValue) -> Value:
         if value in self._addresses:
             return self._addresses[value].value
-        if (place := self._around.places.get(value)) is not None:
-            return self._call.address(place.start).advance(I8, place.offset)
+        places = self._around.places
+        if value in places.parts:
+            return Record(self._call.address(CallRecord.PARTS)).address(places.parts[value])
+        if value in places.state:
+            return self._call.address(CallRecord.STATE).advance(I8, places.state[value])
         return Record(self._call.address(CallRecord.ADDRESSES)).address(self._positions[value])
 
     def store_address(self, buffer: Buffer, place: Value) -> None:

@@ -103,7 +103,7 @@ static fw_status run_checked(fw_model *model, const DLTensor *arguments, const D
   const int64_t **shapes = (const int64_t **)(slots + program->slot_count);
   int64_t *symbols = (int64_t *)(shapes + count);
   fw_extent *extents = (fw_extent *)(symbols + program->symbol_count);
-  fw_call call = {addresses, shapes, symbols, model->weights, model->state, model->threads, .model = model,
+  fw_call call = {addresses, shapes, symbols, model->weights.parts, model->state, model->threads, .model = model,
                   .interrupts = model->interrupts, .slots = slots, .given = given, .made = made};
 
   size_t version;

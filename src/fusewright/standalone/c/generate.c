@@ -140,7 +140,8 @@ static fw_status go_on(fw_model *model, const int64_t *prompt, int64_t length, i
   memcpy(own->text, prompt, (size_t)length * sizeof *prompt);
 
   int64_t fewest = settings->min_new_tokens < 0 ? facts->defaults.min_new_tokens : settings->min_new_tokens;
-  uint64_t random_state = settings->seed, interrupts = model->interrupts;
+  uint64_t random_state = settings->seed == FW_NO_SEED ? fw_model_random(model) : settings->seed;
+  uint64_t interrupts = model->interrupts;
   for (int64_t made = 0; length < longest; length++, made++) {
     fw_status status = read_text(model, own, length);
     if (status) return status;

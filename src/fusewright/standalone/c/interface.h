@@ -37,7 +37,7 @@ typedef enum {
   FW_BAD_INDEX = 3,        /* an index in the data is out of range */
   FW_DIVISION_BY_ZERO = 4, /* of integers */
   FW_NO_MEMORY = 5,
-  FW_BAD_WEIGHTS = 6, /* missing, cut short, or another build's */
+  FW_BAD_WEIGHTS = 6, /* missing, cut short, damaged, or another build's */
   FW_UNSUPPORTED_CPU = 7,
   FW_INTERRUPTED = 8
 } fw_status;
@@ -63,6 +63,8 @@ typedef struct {
   const char *nesting; /* JSON that says how they nest in Python */
 } fw_description;
 
+#define FW_NO_SEED UINT64_MAX
+
 /* How a language model chooses tokens. Each field means what it does in transformers' GenerationConfig. */
 typedef struct {
   int64_t max_new_tokens; /* or 0 for what the model's generation config says */
@@ -74,7 +76,7 @@ typedef struct {
   double top_p;
   double temperature;
   double repetition_penalty;
-  uint64_t seed; /* equal seeds draw equal tokens */
+  uint64_t seed; /* equal seeds draw equal tokens; FW_NO_SEED, the default, draws from the model's random numbers */
 } fw_generation;
 
 /* Is given each new token. Generation stops if it returns anything but 0. */

@@ -4,10 +4,6 @@
 
 #include "runtime.h"
 
-/* The file starts with this and the identity of its contents, as weights_file.py writes it. */
-#define MAGIC "FWEIGHTS"
-#define MAGIC_BYTES (sizeof MAGIC - 1)
-
 static fw_mutex open_lock = FW_MUTEX_INITIALISER;
 static fw_model *open_models;
 
@@ -19,54 +15,32 @@ static void init_locks(fw_model *model) {
 static void before_fork(void) { fw_lock(&open_lock); }
 static void after_fork(void) { fw_unlock(&open_lock); }
 
-/* A thread that held a model's lock is not there to release it. */
+/* A thread that held a model's lock is not there to release it, and the child must not draw what its parent will. */
 static void in_forked_child(void) {
-  for (fw_model *each = open_models; each; each = each->next_open) init_locks(each);
+  for (fw_model *each = open_models; each; each = each->next_open) {
+    init_locks(each);
+    if (!each->is_seeded) each->random_state = fw_entropy();
+  }
   fw_forget_pool();
   fw_unlock(&open_lock);
 }
 
 __attribute__((constructor)) static void on_load(void) { fw_at_fork(before_fork, after_fork, in_forked_child); }
 
-/* Reading all of the file would cost more than the first answer. No other damage can lead a kernel out of it. */
-static fw_status check_weights(const char *path, const char *data, size_t nbytes) {
-  const fw_program *program = &fw_the_program;
-  if (nbytes >= MAGIC_BYTES && memcmp(data, MAGIC, MAGIC_BYTES))
-    return fw_fail(FW_BAD_WEIGHTS, "%s is not a file of weights from fusewright build", path);
-  if (nbytes >= MAGIC_BYTES + FW_IDENTITY_BYTES && memcmp(data + MAGIC_BYTES, program->weights_identity, FW_IDENTITY_BYTES))
-    return fw_fail(FW_BAD_WEIGHTS, "the weights in %s are from another build than this library. A process keeps a "
-                   "library that it has loaded, so a new build needs a new process or another folder", path);
-  if (nbytes != program->weights_bytes)
-    return fw_fail(FW_BAD_WEIGHTS, "the weights in %s are %s: the file has %llu bytes, not %llu", path,
-                   nbytes < program->weights_bytes ? "cut short" : "damaged", (unsigned long long)nbytes,
-                   (unsigned long long)program->weights_bytes);
-  for (size_t at = 0; at < program->known_word_count; at++)
-    if (*(const int64_t *)(data + program->known_words[at].offset) != program->known_words[at].value)
-      return fw_fail(FW_BAD_WEIGHTS, "the weights in %s are damaged", path);
-  return FW_OK;
-}
-
-static fw_status map_weights(const char *given_path, const char **weights) {
-  char *own_path = given_path ? NULL : fw_path_beside_library(fw_the_program.weights_name);
-  const char *path = given_path ? given_path : own_path, *data = NULL, *problem;
-  size_t nbytes = 0;
-  fw_status status;
-  if (!path) status = fw_fail(FW_NO_MEMORY, "not enough memory for the path of the weights");
-  else if ((problem = fw_map_file(path, &data, &nbytes)))
-    status = fw_fail(FW_BAD_WEIGHTS, "cannot open the weights in %s: %s", path, problem);
-  else status = check_weights(path, data, nbytes);
-  if (status) fw_unmap_file(data, nbytes);
-  else *weights = data;
-  free(own_path);
-  return status;
-}
-
 static void free_model(fw_model *model) {
   fw_free_arenas(model);
   fw_aligned_free(model->conversation);
   fw_aligned_free(model->state);
-  fw_unmap_file(model->weights, fw_the_program.weights_bytes);
+  fw_close_weights(&model->weights);
   free(model);
+}
+
+/* How many threads a call may use, if the caller asks for so many or for 0. */
+static int64_t thread_count(int32_t asked) {
+  int32_t most = fw_the_program.most_threads;
+  int32_t threads = asked ? asked : fw_core_count();
+  if (!asked && most && most < threads) threads = most;
+  return threads < 1 ? 1 : threads > FW_MOST_THREADS ? FW_MOST_THREADS : threads;
 }
 
 fw_status fw_open(const char *weights, int32_t threads, fw_model **opened) {
@@ -76,24 +50,26 @@ fw_status fw_open(const char *weights, int32_t threads, fw_model **opened) {
   if (threads < 0) return fw_fail(FW_BAD_ARGUMENT, "threads must be a positive integer or 0, not %d", threads);
   fw_model *model = calloc(1, sizeof *model);
   if (!model) return fw_fail_memory(sizeof *model);
-  fw_status status = fw_choose_variant(&model->variant);
-  if (!status) status = map_weights(weights, &model->weights);
-  if (!status && !(model->state = fw_aligned_alloc(program->state_bytes))) status = fw_fail_memory(program->state_bytes);
-  if (status) {
-    free_model(model);
-    return status;
-  }
-  if (!threads) {
-    threads = fw_core_count();
-    if (program->most_threads && program->most_threads < threads) threads = program->most_threads;
-  }
-  model->threads = threads < 1 ? 1 : threads > FW_MOST_THREADS ? FW_MOST_THREADS : threads;
   model->program = program;
+  model->threads = thread_count(threads);
+  model->random_state = fw_entropy();
   init_locks(model);
+
+  /* It counts as open from here on, since checking the weights uses the pool, which the last model to close stops. */
   fw_lock(&open_lock);
-  model->next_open = open_models, open_models = model;
+  model->next_open = open_models;
+  open_models = model;
   fw_unlock(&open_lock);
-  return fw_reset(*opened = model);
+
+  fw_status status = fw_choose_variant(&model->variant);
+  if (!status) status = fw_open_weights(weights, &model->weights, model->threads);
+  if (!status) {
+    model->state = fw_aligned_alloc(program->state_bytes);
+    status = model->state ? fw_reset(model) : fw_fail_memory(program->state_bytes);
+  }
+  if (status) fw_close(model);
+  else *opened = model;
+  return status;
 }
 
 fw_status fw_check_model(const fw_model *model) {
@@ -105,10 +81,27 @@ fw_status fw_reset(fw_model *model) {
   fw_status status = fw_check_model(model);
   if (status) return status;
   fw_lock(&model->state_lock);
-  memcpy(model->state, model->weights + fw_the_program.state_offset, fw_the_program.state_bytes);
-  model->seeds_drawn = 0;
+  memcpy(model->state, model->weights.parts[FW_STATE_PART], fw_the_program.state_bytes);
+  if (model->is_seeded) model->random_state = model->seed;
   fw_unlock(&model->state_lock);
   return FW_OK;
+}
+
+fw_status fw_seed(fw_model *model, uint64_t seed) {
+  fw_status status = fw_check_model(model);
+  if (status) return status;
+  fw_lock(&model->state_lock);
+  model->is_seeded = true;
+  model->seed = seed;
+  model->random_state = seed;
+  fw_unlock(&model->state_lock);
+  return FW_OK;
+}
+
+/* The model's next random bits. Calls that run at once each get their own. */
+uint64_t fw_model_random(fw_model *model) {
+  uint64_t state = atomic_fetch_add(&model->random_state, FW_RANDOM_STEP);
+  return fw_next_random(&state);
 }
 
 /* Safe in a signal handler. */

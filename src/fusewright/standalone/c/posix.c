@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/random.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -59,6 +60,13 @@ int64_t fw_nanoseconds(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+uint64_t fw_entropy(void) {
+  uint64_t bits;
+  if (getentropy(&bits, sizeof bits) == 0) return bits;
+  /* A sandbox may forbid it. */
+  return (uint64_t)fw_nanoseconds() ^ (uint64_t)getpid() << 40;
 }
 
 void fw_at_fork(void (*before)(void), void (*after)(void), void (*in_child)(void)) {

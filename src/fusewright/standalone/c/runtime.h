@@ -27,8 +27,10 @@ typedef struct {
   void (*const *versions)(fw_call *);
 } fw_variant;
 
-/* A word of the weights that says how much of them a kernel reads. */
-typedef struct { int64_t offset, value; } fw_known_word;
+/* A form that a part of the weights may have, as `Part` in layout.py: its first word, and how much kernels then read. */
+typedef struct { int32_t part, tag; uint64_t nbytes; } fw_form;
+#define FW_UNTAGGED (-1)
+#define FW_STATE_PART 0
 
 typedef struct { const char *bad_index, *division_by_zero; } fw_launch_errors;
 
@@ -48,24 +50,36 @@ typedef struct {
   const fw_launch_errors *launch_errors;
   const char *weights_name;
   unsigned char weights_identity[FW_IDENTITY_BYTES];
-  size_t weights_bytes, state_offset, state_bytes;
-  const fw_known_word *known_words;
-  size_t known_word_count;
+  size_t part_count;
+  const fw_form *forms;
+  size_t form_count;
+  size_t state_bytes;
+  size_t block_bytes, stripe_bytes; /* as in checksum.py */
 } fw_program;
 
 extern const fw_program fw_the_program;
 
 typedef struct fw_arena fw_arena;
 
+/* A mapped file, and where each of its parts lies. */
+typedef struct {
+  const char *data;
+  size_t nbytes;
+  const char **parts;
+} fw_weights;
+
 struct fw_model {
   const fw_program *program; /* tells a model of another library from one of this */
   const fw_variant *variant;
-  const char *weights;
+  fw_weights weights;
   char *state;
   int64_t threads;
   fw_mutex state_lock, conversation_lock;
   void *conversation;
-  atomic_uint_fast64_t interrupts, seeds_drawn;
+  atomic_uint_fast64_t interrupts;
+  atomic_uint_fast64_t random_state;
+  bool is_seeded;
+  uint64_t seed;
   _Atomic(fw_arena *) idle_arenas[FW_IDLE_ARENAS];
   fw_model *next_open;
 };
@@ -75,7 +89,7 @@ struct fw_call {
   void **addresses;
   const int64_t **shapes;
   const int64_t *symbols;
-  const char *weights;
+  const char **parts;
   char *state;
   int64_t threads;
 
@@ -125,10 +139,16 @@ DLManagedTensor *fw_new_tensor(DLDataType dtype, int32_t rank, const int64_t *sh
 void fw_return_arena(fw_model *model, fw_arena *arena);
 void fw_free_arenas(fw_model *model);
 
+/* weights.c */
+fw_status fw_open_weights(const char *path, fw_weights *weights, int64_t threads);
+void fw_close_weights(fw_weights *weights);
+
 /* model.c */
 fw_status fw_open(const char *weights, int32_t threads, fw_model **model);
 fw_status fw_check_model(const fw_model *model);
 fw_status fw_reset(fw_model *model);
+fw_status fw_seed(fw_model *model, uint64_t seed);
+uint64_t fw_model_random(fw_model *model);
 void fw_interrupt(fw_model *model);
 const char *fw_instruction_set(const fw_model *model);
 void fw_close(fw_model *model);
@@ -154,8 +174,9 @@ int64_t fw_choose_token(float *logits, const int64_t *text, int64_t length, bool
                         const fw_generation *settings, uint64_t *random_state, fw_candidate *room);
 
 /* SplitMix64. */
+#define FW_RANDOM_STEP 0x9E3779B97F4A7C15u
 static inline uint64_t fw_next_random(uint64_t *state) {
-  uint64_t bits = *state += 0x9E3779B97F4A7C15u;
+  uint64_t bits = *state += FW_RANDOM_STEP;
   bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9u;
   bits = (bits ^ bits >> 27) * 0x94D049BB133111EBu;
   return bits ^ bits >> 31;

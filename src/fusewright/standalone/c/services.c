@@ -88,11 +88,8 @@ void fw_deliver_result(fw_call *call, int64_t number, void *data, int64_t *strid
     fw_copy(tensor, &(DLTensor){data, tensor->device, tensor->ndim, tensor->dtype, tensor->shape, strides, 0});
 }
 
-/* For a random op. The sequence is the same each time that a model is opened or reset. */
-uint64_t fw_draw_seed(fw_call *call) {
-  uint64_t state = call->model->seeds_drawn++;
-  return fw_next_random(&state);
-}
+/* For a random op. */
+uint64_t fw_draw_seed(fw_call *call) { return fw_model_random(call->model); }
 
 int32_t fw_is_interrupted(fw_call *call) {
   if (atomic_load_explicit(&call->model->interrupts, memory_order_relaxed) == call->interrupts) return false;

@@ -39,7 +39,10 @@ void fw_join_thread(fw_thread thread);
 void fw_yield(void);
 int64_t fw_nanoseconds(void);
 
-/* Of those that the process may run on. Two threads on one core multiply no faster than one. */
+/* Bits that no other process and no other call gets. It is safe in a forked child. */
+uint64_t fw_entropy(void);
+
+/* Counts the cores among those that the process may run on. Two threads on one core multiply no faster than one. */
 int fw_core_count(void);
 
 /* Linux only, in cgroup.c: the least quota that binds the process, in whole CPUs, or LONG_MAX if there is none. `root`

@@ -1,4 +1,5 @@
 /* system.h for Windows. Paths are in UTF-8. */
+#define _CRT_RAND_S
 #include "system.h"
 
 #include <malloc.h>
@@ -43,6 +44,12 @@ int64_t fw_nanoseconds(void) {
   QueryPerformanceCounter(&ticks);
   QueryPerformanceFrequency(&rate);
   return (int64_t)((double)ticks.QuadPart * 1e9 / (double)rate.QuadPart);
+}
+
+uint64_t fw_entropy(void) {
+  unsigned low, high;
+  if (rand_s(&low) == 0 && rand_s(&high) == 0) return (uint64_t)high << 32 | low;
+  return (uint64_t)fw_nanoseconds() ^ (uint64_t)GetCurrentProcessId() << 40;
 }
 
 void fw_at_fork(void (*before)(void), void (*after)(void), void (*in_child)(void)) {
