@@ -27,6 +27,7 @@ from fusewright.serving.instance import Instance, plain_inference, tracing
 from fusewright.serving.library import build_library
 from fusewright.serving.quantised import checked_calibration, examples_of, quantised
 from fusewright.serving.versions import build
+from fusewright.support.collector import collecting_rarely
 from fusewright.support.errors import OptionError
 from fusewright.support.options import Quantize, check_quantize
 from fusewright.targets import find_target
@@ -187,7 +188,7 @@ def compile_with(
 ) -> Program:
     """`compile`, for options that have been checked."""
     target = find_target()
-    with tracing.held, fork_safe():
+    with tracing.held, fork_safe(), collecting_rarely():
         captured = adjust(capture(model, args, kwargs, dynamic_shapes, borrows=quantize is not None))
         traced = None
         if quantize is not None:

@@ -64,6 +64,9 @@ NAMES = {
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "as_meta_tensors": "torch._subclasses.fake_tensor:in_kernel_invocation_manager",
+    "share_storage": "torch:_functionalize_unsafe_set",
+    "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "dynamo_utils": "torch._dynamo:utils",
     "place_of_slice_bound": "torch._subclasses.fake_impls:_compute_slice_index",
@@ -186,6 +189,17 @@ def storage_of(value: object) -> int | None:
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
         return storage_id(value.untyped_storage())
     return None
+
+
+def fake_in_other_memory(like: Any, owner: Any = None) -> Any:
+    """A fake tensor that is laid out as `like`, in the memory of `owner` or else in its own. It adds no guard."""
+    device = like.device
+    with __getattr__("as_meta_tensors")(like.fake_mode):
+        if owner is None:
+            owner = torch.empty((like.untyped_storage().nbytes(),), dtype=torch.uint8, device="meta")
+        copy = __getattr__("FakeTensor")(like.fake_mode, like, device)
+        __getattr__("share_storage")(copy, owner)
+    return copy
 
 
 def is_plain(value: object) -> bool:

@@ -1,11 +1,15 @@
 """Has AOTAutograd trace a captured graph into the functional ATen graph that the pipeline compiles."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
 
 from fusewright.capture.export.failures import capture_error, quietly
+from fusewright.capture.export.layers.cuts import pieces_of
+from fusewright.capture.export.layers.stamping import CannotStamp, Functional, stamp
 from fusewright.capture.functional import trace_functional
 from fusewright.capture.passes.effects import remove_tokens
 from fusewright.runtime.frozen import Runner
@@ -13,11 +17,21 @@ from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
 
 
-def functionalise(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> tuple[fx.GraphModule, list[int]]:
+def functionalise(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> Functional:
     """The new graph, and the inputs that it writes into. `inputs` are fake tensors of `mode`. It uses `module` up."""
     from fusewright.capture.export.guards import spare_guards  # which imports sympy
 
+    pieces = pieces_of(module, inputs)
     spare_guards(module)
+    trace = functools.partial(_trace, mode=mode)
+    if len(pieces) > 1:
+        # If the fault is the model's, the whole graph meets it again.
+        with contextlib.suppress(CannotStamp, CaptureError):
+            return stamp(module, pieces, inputs, trace)
+    return trace(module, inputs)
+
+
+def _trace(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> Functional:
     found: list[tuple[fx.GraphModule, Any]] = []
 
     def keep(graph: fx.GraphModule, facts: Any, _: bool) -> Runner:
