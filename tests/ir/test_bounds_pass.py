@@ -15,7 +15,8 @@ import fusewright
 from fusewright import loader, pipeline
 from fusewright.host.printer import host_text
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Symbol
+from fusewright.ir.algebra.forms import Forms
+from fusewright.ir.algebra.index import Symbol, Var
 from fusewright.ir.algebra.intervals import Nest, moves
 from fusewright.ir.buffer import Strided
 from fusewright.ir.safety.accesses import check_accesses
@@ -37,6 +38,22 @@ def test_an_interval_holds_every_value(seed):
         for point, found in zip(loops.points, values, strict=True):
             assert value(low, point) <= found <= value(high, point)
             assert not nest.proves(low - value(low, point) - 1)
+
+
+def test_indices_share_a_form_only_if_they_are_renamings():
+    n, m = Symbol("n", 1, 4), Symbol("m", 1, 4)
+    forms = Forms()
+
+    def variants():
+        i, j, k = Var(n), Var(n), Var(m)
+        ragged = Var(i + 1)
+        sums = [i + j, 2 * i, i - j, i + k, i + j + 1, i * j, i * i, i + n, i + m, i - ragged, j - ragged]
+        compounds = [build(j + i, 3) - 2 * each for build in arith.BUILDERS.values() for each in (i, j, Var(n))]
+        return [forms.of(each) for each in (*sums, *compounds)]
+
+    first = variants()
+    assert variants() == first
+    assert len(set(first)) == len(first)
 
 
 def _shifted_read(op, x):
@@ -64,6 +81,14 @@ def test_a_faulty_rule_cannot_leave_its_buffers(faulty_rule, mode):
     for run in (loader.load(compilation, trusts_layouts=True), loader.interpreter(compilation)):
         with pytest.raises(SizeError, match=r"whose memory holds 5, in aten\.neg"):
             run([x])
+
+
+def test_a_sound_access_does_not_vouch_for_one_that_is_nearly_like_it():
+    graph = make_fx(lambda x: (x.abs().neg().abs(),), tracing_mode="symbolic")(x := torch.ones(5))
+    with mock.patch.dict(RULES, {aten.neg.default: _shifted_read}):
+        compilation = pipeline.compile_graph(graph, host_target())
+    with pytest.raises(SizeError, match=r"whose memory holds 5, in aten\.neg"):
+        loader.interpreter(compilation)([x])
 
 
 def test_a_faulty_rule_is_stopped_when_weights_are_folded():

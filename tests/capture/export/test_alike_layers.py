@@ -56,9 +56,7 @@ def described(functional, inputs):
             tensors = [each for each in leaves(example) if isinstance(each, torch.Tensor) and node.op != "output"]
             memory = [storages.setdefault(storage_of(each), len(storages)) for each in tensors]
             call = call_key(node, operand) if node.op in ("call_function", "output") else node.op
-            if (
-                node.target is torch.ops.aten.t.default
-            ):  # a view taken again after a write has its reader's line
+            if node.target is torch.ops.aten.t.default:  # a view taken again after a write has its reader's line
                 call = call[:-1]
             lines.append(str((call, [*map(value_key, tensors)], memory)))
     envs = {each.fake_mode.shape_env for each in inputs if isinstance(each, torch.Tensor)}

@@ -11,9 +11,10 @@ from fusewright.ir.algebra.index import (
     Index,
     IndexOp,
     Monomial,
+    Polynomial,
     Terms,
     Var,
-    factors,
+    by_rank,
     from_terms,
     hint,
     product,
@@ -177,7 +178,7 @@ BUILDERS: dict[IndexOp, Callable[[Index, Index], Index]] = {
 
 def recombine(index: Index) -> Index:
     """Rejoins digits that a reshape took apart, as in `4 * (i // 4) + i % 4`."""
-    while len(compounds := [atom for atom in factors(index) if isinstance(atom, Compound)]) > 1:
+    while isinstance(index, Polynomial) and len(compounds := _compounds(index)) > 1:
         for atom in compounds:
             if atom.function is IndexOp.MOD and (joined := _rejoin(index, atom)) is not None:
                 index = joined
@@ -185,6 +186,10 @@ def recombine(index: Index) -> Index:
         else:
             break
     return index
+
+
+def _compounds(index: Polynomial) -> list[Compound]:
+    return sorted({atom for monomial in index.terms for atom in monomial if isinstance(atom, Compound)}, key=by_rank)
 
 
 def _rejoin(index: Index, low: Compound) -> Index | None:

@@ -1,15 +1,20 @@
 """Proofs about the range of an index. A failed proof says nothing."""
 
+from collections.abc import Callable
+
 from fusewright.ir.algebra.index import (
     Atom,
     Compound,
     Index,
     IndexOp,
     Lookup,
+    Monomial,
     Symbol,
+    Symbolic,
+    Terms,
     Var,
+    by_rank,
     from_terms,
-    product,
     terms,
     variables,
 )
@@ -41,7 +46,7 @@ def _nonnegative(index: Index, loops: frozenset[Var], steps: int) -> bool:
         return _nonnegative_in_symbols(index, loops)
     if steps <= 0:
         return False
-    atom = max(others, key=lambda atom: atom.rank)
+    atom = max(others, key=by_rank)
     if any(monomial.count(atom) > 1 for monomial in index.terms):
         return False
     rest = from_terms({monomial: factor for monomial, factor in index.terms.items() if atom not in monomial})
@@ -87,25 +92,35 @@ def _nonnegative_with_quotient(
     return _nonnegative((rest + 1) * divisor + slope * worst - 1, loops, steps)
 
 
-def _nonnegative_in_symbols(index: Index, loops: frozenset[Var]) -> bool:
-    """Measured from their lower bounds the symbols are nonnegative, and so are such coefficients."""
+def _nonnegative_in_symbols(index: Symbolic, loops: frozenset[Var]) -> bool:
     needed = [least_to_run(loop.extent) for loop in loops if not isinstance(loop.extent, int)]
-    shifted: Index = 0
+
+    def least(symbol: Atom) -> int | None:
+        assert isinstance(symbol, Symbol)
+        return None if symbol.low is None else max([symbol.low, *(each[symbol] for each in needed if symbol in each)])
+
+    return only_grows(index, least)
+
+
+def only_grows(index: Index, least: Callable[[Atom], int | None]) -> bool:
+    """Proves `index >= 0` if no coefficient is negative once each atom is counted from its `least` value."""
+    shifted: Terms = {}
     for monomial, factor in terms(index).items():
-        parts = []
-        for symbol in monomial:
-            assert isinstance(symbol, Symbol)
-            if symbol.low is None:
+        # Multiplying out `(atom + low) * ...` keeps the atoms of each term in their order.
+        expansion: list[tuple[Monomial, int]] = [((), factor)]
+        for atom in monomial:
+            if (low := least(atom)) is None:
                 return False
-            parts.append(symbol + max([symbol.low, *(each[symbol] for each in needed if symbol in each)]))
-        shifted += product(parts) * factor
-    return all(factor >= 0 for factor in terms(shifted).values())
+            expansion = [each for kept, part in expansion for each in (((*kept, atom), part), (kept, part * low))]
+        for kept, part in expansion:
+            shifted[kept] = shifted.get(kept, 0) + part
+    return all(factor >= 0 for factor in shifted.values())
 
 
 def least_to_run(extent: Index) -> dict[Atom, int]:
     """The least value of an extent's one atom: a loop over `2 * n - 3` points has none unless `n` is at least 2."""
     constant = terms(extent).get((), 0)
-    match list(terms(extent - constant).items()):
+    match [term for term in terms(extent).items() if term[0]]:
         case [((atom,), factor)] if factor > 0:
             return {atom: -((constant - 1) // factor)}
     return {}

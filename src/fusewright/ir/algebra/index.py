@@ -6,6 +6,7 @@ A constant is a plain `int` and a lone atom is the atom itself, so static shapes
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterator
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
@@ -20,6 +21,7 @@ Terms: TypeAlias = dict[Monomial, int]
 NO_VARIABLES: frozenset[Var] = frozenset()
 _ranks = itertools.count()
 _MODERATE_SIZE = 64
+by_rank = operator.attrgetter("rank")
 
 
 class Symbolic:
@@ -35,31 +37,35 @@ class Symbolic:
         raise NotImplementedError
 
     def __add__(self, other: Index) -> Index:
-        if other == 0:
+        return self._plus(other, 1)
+
+    def __sub__(self, other: Index) -> Index:
+        return self._plus(other, -1)
+
+    def _plus(self, other: Index, sign: int) -> Index:
+        if not (added := terms(other)):
             return self
         total = dict(self.terms)
-        for monomial, coefficient in terms(other).items():
-            total[monomial] = total.get(monomial, 0) + coefficient
+        for monomial, coefficient in added.items():
+            total[monomial] = total.get(monomial, 0) + sign * coefficient
         return from_terms(total)
 
     def __mul__(self, other: Index) -> Index:
-        if other == 1:
-            return self
         if isinstance(other, int):
+            if other == 1:
+                return self
             return from_terms({monomial: factor * other for monomial, factor in self.terms.items()})
         total: Terms = {}
         for (left, factor), (right, other_factor) in itertools.product(self.terms.items(), other.terms.items()):
-            monomial = tuple(sorted(left + right, key=lambda atom: atom.rank))
+            monomial = tuple(sorted(left + right, key=by_rank))
             total[monomial] = total.get(monomial, 0) + factor * other_factor
         return from_terms(total)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __neg__(self) -> Index:
         return self * -1
-
-    def __sub__(self, other: Index) -> Index:
-        return self + -other
 
     def __rsub__(self, other: Index) -> Index:
         return -self + other
@@ -69,12 +75,14 @@ Index: TypeAlias = int | Symbolic
 
 
 class Polynomial(Symbolic):
+    """A sum of terms. Most only live within a longer calculation, so the hash and the variables wait until asked."""
+
     __slots__ = ("_hash", "_terms", "_variables")
 
     def __init__(self, terms: Terms) -> None:
         self._terms = terms
-        self._hash = hash(frozenset(terms.items()))
-        self._variables = NO_VARIABLES.union(*(atom.variables for monomial in terms for atom in monomial))
+        self._hash: int | None = None
+        self._variables: frozenset[Var] | None = None
 
     @property
     def terms(self) -> Terms:
@@ -82,9 +90,13 @@ class Polynomial(Symbolic):
 
     @property
     def variables(self) -> frozenset[Var]:
+        if self._variables is None:
+            self._variables = NO_VARIABLES.union(*[atom.variables for monomial in self._terms for atom in monomial])
         return self._variables
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(frozenset(self._terms.items()))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -97,7 +109,9 @@ class Atom(Symbolic):
     __slots__ = ("_variables", "hint", "length", "rank")
 
     def __init__(self, variables: frozenset[Var], hint: int = 0, length: int = 1) -> None:
-        self.rank, self.hint, self.length = next(_ranks), hint, length
+        self.rank = next(_ranks)
+        self.hint = hint
+        self.length = length
         self._variables = variables
 
     @property
@@ -116,7 +130,8 @@ class Symbol(Atom):
 
     def __init__(self, name: str, low: int | None, hint: int) -> None:
         super().__init__(NO_VARIABLES, hint)
-        self.name, self.low = name, low
+        self.name = name
+        self.low = low
 
 
 class Var(Atom):
@@ -158,9 +173,12 @@ class Compound(Atom):
     _interned: ClassVar[WeakValueDictionary[tuple[IndexOp, Index, Index], Compound]] = WeakValueDictionary()
 
     def __init__(self, function: IndexOp, left: Index, right: Index) -> None:
-        typical, length = function.of(hint(left), hint(right)), 1 + written_length(left) + written_length(right)
+        typical = function.of(hint(left), hint(right))
+        length = 1 + written_length(left) + written_length(right)
         super().__init__(variables(left) | variables(right), typical, length)
-        self.function, self.left, self.right = function, left, right
+        self.function = function
+        self.left = left
+        self.right = right
 
     @classmethod
     def of(cls, function: IndexOp, left: Index, right: Index) -> Compound:
@@ -176,7 +194,8 @@ class Lookup(Atom):
 
     def __init__(self, value: Expr, bound: Index) -> None:
         super().__init__(value.variables, length=1 + value.length)
-        self.value, self.bound = value, bound
+        self.value = value
+        self.bound = bound
 
     @classmethod
     def of(cls, value: Expr, bound: Index) -> Lookup:
@@ -191,7 +210,8 @@ def terms(index: Index) -> Terms:
 
 
 def from_terms(raw: Terms) -> Index:
-    kept = {monomial: coefficient for monomial, coefficient in raw.items() if coefficient}
+    """The simplest index with these terms. It may keep the dict, which must not change afterwards."""
+    kept = raw if all(raw.values()) else {monomial: factor for monomial, factor in raw.items() if factor}
     if len(kept) > 1:
         return Polynomial(kept)
     for monomial, coefficient in kept.items():
@@ -207,11 +227,13 @@ def variables(index: Index) -> frozenset[Var]:
 
 def factors(index: Index) -> list[Atom]:
     """The atoms at the top level of `index`, in a stable order."""
-    return sorted({atom for monomial in terms(index) for atom in monomial}, key=lambda atom: atom.rank)
+    return sorted({atom for monomial in terms(index) for atom in monomial}, key=by_rank)
 
 
 def atoms(index: Index) -> list[Atom]:
     """Every atom in `index` once, operands before what is made of them. Does not enter a Lookup's value."""
+    if isinstance(index, int):
+        return []
     found: dict[Atom, None] = {}
     _collect_atoms(index, found)
     return list(found)
@@ -230,7 +252,7 @@ def _collect_atoms(index: Index, found: dict[Atom, None]) -> None:
 
 def written_length(index: Index) -> int:
     """How many atoms it takes to write an index out, with nothing shared. Nesting can double that at each level."""
-    return sum(atom.length for monomial in terms(index) for atom in monomial)
+    return 0 if isinstance(index, int) else sum(atom.length for monomial in index.terms for atom in monomial)
 
 
 def symbols(index: Index) -> set[Symbol]:

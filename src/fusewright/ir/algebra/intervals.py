@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.bounds import least_to_run, nonnegative
+from fusewright.ir.algebra.bounds import least_to_run, nonnegative, only_grows
 from fusewright.ir.algebra.index import (
     Atom,
     Compound,
@@ -14,7 +14,6 @@ from fusewright.ir.algebra.index import (
     Symbol,
     Var,
     from_terms,
-    product,
     terms,
     variables,
 )
@@ -61,18 +60,9 @@ class Nest:
             return margin >= 0
         if margin not in self._proofs:
             beyond_extents = (margin - (extent - 1) for extent in self._extents)
-            self._proofs[margin] = any(map(self._only_grows, (margin, *beyond_extents))) or nonnegative(margin)
+            grows = only_grows(margin, self._low) or any(only_grows(each, self._low) for each in beyond_extents)
+            self._proofs[margin] = grows or nonnegative(margin)
         return self._proofs[margin]
-
-    def _only_grows(self, margin: Index) -> bool:
-        """Whether no coefficient is negative once each atom is counted from its least value."""
-        shifted: Index = 0
-        for monomial, factor in terms(margin).items():
-            counted = [atom + low for atom in monomial if (low := self._low(atom)) is not None]
-            if len(counted) < len(monomial):
-                return False
-            shifted += product(counted) * factor
-        return all(factor >= 0 for factor in terms(shifted).values())
 
     def interval(self, index: Index) -> Interval:
         """Both ends are reached if no loop variable occurs twice, and every remainder and datum can occur."""
@@ -82,7 +72,8 @@ class Nest:
             term = Interval(weight, weight)
             for atom in moving:
                 term = self._times(term, self._atom_interval(atom))
-            low, high = low + term.low, high + term.high
+            low += term.low
+            high += term.high
         return Interval(low, high)
 
     def _times(self, first: Interval, second: Interval) -> Interval:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import nonnegative
+from fusewright.ir.algebra.forms import Forms
 from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, Var, atoms, variables
 from fusewright.ir.algebra.intervals import Nest, moves
 from fusewright.ir.buffer import Buffer, Strided
@@ -68,9 +69,23 @@ class _Prover:
     def __init__(self, given: set[object]) -> None:
         self.unproved: list[SizeCheck] = []
         self.origin = _RESULT
-        self._seen = given
+        self._given = given
         self._nest = functools.cache(Nest)
-        self._span = functools.cache(lambda buffer: buffer.span)
+        self._spans: dict[tuple[object, ...], Index] = {}
+        self._settled: set[tuple[object, ...]] = set()
+        self._forms = Forms()
+
+    def _is_new(self, *claim: object) -> bool:
+        """Notes a claim. One that has been proved or checked before needs nothing more, as in most of a deep model."""
+        count = len(self._settled)
+        self._settled.add(claim)
+        return len(self._settled) > count
+
+    def _span(self, buffer: Buffer) -> Index:
+        layout = buffer.sizes, buffer.strides
+        if layout not in self._spans:
+            self._spans[layout] = buffer.span
+        return self._spans[layout]
 
     def step(self, step: Step) -> None:
         self.origin = step.origins[0]
@@ -87,23 +102,23 @@ class _Prover:
             self._expressions(step.expressions if isinstance(step, OnViews) else [])
 
     def _require(self, margin: Index, message: str, *values: Index, within: Iterable[Index] = ()) -> None:
-        """`margin >= 0` must hold, unless one of the loops that it lies `within` has no turns."""
+        """`margin >= 0` must hold, unless one of the loops that it lies `within` has no iterations."""
         extents = tuple(within)
-        if not self._nest(extents).proves(margin):
+        if self._is_new("margin", margin, extents, values) and not self._nest(extents).proves(margin):
             margin = any_of([margin, *(-extent for extent in extents if not nonnegative(extent - 1))])
             if not nonnegative(margin):
                 self.unproved.append(SizeCheck(margin, message, values, self.origin))
 
     def _limit(self, size: Index) -> None:
-        self._require(LARGEST_SIZE - size, _TOO_LARGE, size)
+        if self._is_new("limit", size):
+            self._require(LARGEST_SIZE - size, _TOO_LARGE, size)
 
     def _not_negative(self, sizes: Iterable[Index]) -> None:
         for size in sizes:
             self._require(size, "a tensor would have the negative size {}", size)
 
     def _buffer(self, buffer: Buffer) -> None:
-        if buffer not in self._seen:
-            self._seen.add(buffer)
+        if buffer not in self._given and self._is_new("buffer", buffer.sizes, buffer.strides, buffer.dtype):
             self._not_negative(buffer.sizes)
             self._limit(self._span(buffer) * buffer.dtype.itemsize)
 
@@ -123,6 +138,8 @@ class _Prover:
                 self._arithmetic(node.index, is_compared=node.op is Op.NONNEGATIVE)
 
     def _access(self, buffer: Buffer, index: Index, view_sizes: tuple[Index, ...] = ()) -> None:
+        if not self._is_new("access", buffer.sizes, buffer.strides, self._forms.of(index), view_sizes):
+            return
         # Only the loops that the index names count, since a load may be hoisted out of the others.
         extents = view_sizes or _extents(index)
         self._arithmetic(index, is_compared=False)
@@ -162,6 +179,8 @@ class _Prover:
                     self._view(leaf)
 
     def _view(self, view: Strided) -> None:
+        if not self._is_new("view", view.buffer.sizes, view.buffer.strides, view.sizes, view.strides, view.offset):
+            return
         self._not_negative(view.sizes)
         self._limit(view.numel)
         steps = (Var(size) * stride for size, stride in zip(view.sizes, view.strides, strict=True))
@@ -171,8 +190,9 @@ class _Prover:
     def _operand(self, view: Strided, shape: tuple[Index, ...]) -> None:
         """A hand-written schedule walks `shape` with the view's strides, and takes it that there is work to do."""
         for size, walked in zip(view.sizes, shape, strict=True):
-            self._require(equal(size, walked), "the sizes {} and {} must be equal", size, walked)
-            self._require(size - 1, "an operand is empty")
+            if self._is_new("operand", size, walked):
+                self._require(equal(size, walked), "the sizes {} and {} must be equal", size, walked)
+                self._require(size - 1, "an operand is empty")
         self._view(view)
 
 
