@@ -15,7 +15,8 @@ from fusewright.llvm.target import Target, host_target
 from fusewright.runtime import library
 
 NAME = "fw_block_checksum"
-BLOCK_BYTES = 1 << 18
+# A huge page, which the system may map and let go of as one.
+BLOCK_BYTES = 2 << 20
 # Enough lanes that no multiply waits for the one before it.
 _LANES = 64
 STRIPE_BYTES = 4 * _LANES

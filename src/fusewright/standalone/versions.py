@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from torch import fx
+
 from fusewright import loader, pipeline, planning
 from fusewright.capture.export.retrace import Traced
 from fusewright.host.ir import CallAten, Start
@@ -47,7 +49,7 @@ class Version:
         """Text that says what it computes, and from which inputs. No schedule, CPU or path of a file is in it."""
         parts = self._lowered.parts
         assert parts is not None
-        yield from (module.code for module in self._graph.modules() if hasattr(module, "code"))
+        yield from (module.code for module in self._graph.modules() if isinstance(module, fx.GraphModule))
         yield repr(self.plan.region)
         for program in (parts.folding, parts.main):
             yield " ".join(value.name for value in (*program.inputs, *program.constants))

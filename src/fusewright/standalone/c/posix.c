@@ -113,6 +113,11 @@ void fw_unmap_file(const char *data, size_t nbytes) {
   if (data) munmap((void *)data, nbytes);
 }
 
+void fw_release_pages(const char *data, size_t nbytes) {
+  size_t into_page = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
+  madvise((void *)(data - into_page), into_page + nbytes, MADV_DONTNEED);
+}
+
 #ifdef __APPLE__
 
 int fw_core_count(void) {

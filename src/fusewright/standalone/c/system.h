@@ -71,6 +71,9 @@ void fw_aligned_free(void *memory);
 const char *fw_map_file(const char *path, const char **data, size_t *nbytes);
 void fw_unmap_file(const char *data, size_t nbytes);
 
+/* Takes the pages of a part of a mapped file out of the process's resident memory, until they are next read. */
+void fw_release_pages(const char *data, size_t nbytes);
+
 /* The path of a file in this library's folder. The caller frees it. */
 char *fw_path_beside_library(const char *file_name);
 

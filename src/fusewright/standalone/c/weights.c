@@ -36,6 +36,8 @@ static void sum_blocks(int64_t begin, int64_t end, void *context) {
     size_t left = job->nbytes - number * block_bytes;
     size_t nbytes = left < block_bytes ? left : block_bytes;
     job->sum += fw_block_checksum(block, (int64_t)nbytes, (int64_t)number);
+    /* Most of a table of embeddings may never be read again, and should not count as the process's memory. */
+    fw_release_pages(block, nbytes);
   }
 }
 

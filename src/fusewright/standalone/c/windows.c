@@ -94,6 +94,9 @@ void fw_unmap_file(const char *data, size_t nbytes) {
   if (data) UnmapViewOfFile(data);
 }
 
+/* Unlocking pages that are not locked takes them out of the working set. */
+void fw_release_pages(const char *data, size_t nbytes) { VirtualUnlock((void *)data, nbytes); }
+
 static DWORD key = FLS_OUT_OF_INDEXES;
 
 static void WINAPI free_thread_value(void *value) { free(value); }
