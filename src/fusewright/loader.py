@@ -42,7 +42,8 @@ class LoadedProgram:
         self.native: NativeProgram | None = None
         self.on_gpu: GpuInterpreter | None = None
         self.native_on_gpu: NativeGpuProgram | None = None
-        self._host, self._trusts_layouts = host, trusts_layouts
+        self._host = host
+        self._trusts_layouts = trusts_layouts
         self._addresses: Mapping[str, int]
         support = find_support() if may_be_native else None
         if gpu_kernels is None and support is not None:
@@ -66,7 +67,7 @@ class LoadedProgram:
 
 
 def load(compilation: Compilation, *, trusts_layouts: bool, autotunes: bool = False) -> Runner:
-    """What it returns keeps machine code, but no source, and no host program if that is native."""
+    """Makes a graph callable. The result keeps machine code, but no source, and no host program if that is native."""
     on_gpu = gpu_kernels(compilation, autotunes=autotunes)
     loaded = LoadedProgram(compilation.host, kernel_code(compilation), on_gpu, trusts_layouts=trusts_layouts)
     main = loaded.native.boxed() if loaded.native else loaded.native_on_gpu or loaded.interpreted()
@@ -86,8 +87,9 @@ class StoredCode:
     freezing: Freezing | None
 
     def load(self) -> Runner:
-        """For one that another process made."""
-        kernels, support = library.kernels_from_disk(self.kernels, self.kernel_names, self.identity), find_support()
+        """Makes the graph callable, in another process than the one that compiled it."""
+        kernels = library.kernels_from_disk(self.kernels, self.kernel_names, self.identity)
+        support = find_support()
         assert support is not None, "the code was made by the same Python and PyTorch"
         return _with_folding(NativeProgram.from_source(self.host, kernels, support), self.freezing)
 
@@ -101,10 +103,11 @@ def _with_folding(native: NativeProgram, freezing: Freezing | None) -> Runner:
 def load_and_keep(
     compilation: Compilation, *, trusts_layouts: bool, autotunes: bool
 ) -> tuple[Runner, StoredCode | None]:
-    """As `load`, and what it can be loaded from again, unless it is for a GPU or is interpreted."""
+    """Loads a graph, and also gives what it can be loaded from again, unless it is for a GPU or is interpreted."""
     if compilation.placement is not None or (support := find_support()) is None:
         return load(compilation, trusts_layouts=trusts_layouts, autotunes=autotunes), None
-    kernels, sources = kernel_code(compilation), list[NativeSource]()
+    kernels = kernel_code(compilation)
+    sources = list[NativeSource]()
     native = NativeProgram(compilation.host, kernels, support, trusts_layouts=trusts_layouts, keep=sources.append)
     stored = StoredCode(kernels.names, kernels.identity, kernels.kept(), sources[0], compilation.freezing)
     return _with_folding(native, compilation.freezing), stored
@@ -117,7 +120,8 @@ def interpreter(compilation: Compilation) -> Interpreter:
 
 
 def kernel_code(compilation: Compilation) -> library.KernelCode:
-    target, names = compilation.target, [source.handle.name for source in compilation.kernels]
+    target = compilation.target
+    names = [source.handle.name for source in compilation.kernels]
     if not target.runs_here:
         raise OptionError(f"this machine cannot run code for the target {target.name!r}")
     text = module_text(source.function for source in compilation.kernels)
@@ -138,7 +142,7 @@ def _assemble(text: str, compilation: Compilation) -> bytes:
 
 
 def gpu_kernels(compilation: Compilation, *, autotunes: bool = False) -> dict[str, GpuKernel] | None:
-    """None if no tensor goes through Triton."""
+    """Compiles a graph's Triton kernels. It gives None if no tensor goes through Triton."""
     if (placement := compilation.placement) is None:
         return None
     if placement.stand_in not in (None, INTERPRETER):

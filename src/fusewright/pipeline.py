@@ -89,14 +89,14 @@ def compile_graph(
     owns_inputs: bool = False,
     schedules: Schedules | None = None,
 ) -> Compilation:
-    """Both halves of the pipeline, for one target."""
+    """Runs every pass, for one target."""
     lowered = lower_graph(module, target, frozen)
     cpu = _cpu_of(target)
     return compile_lowered(lowered, cpu, narrow_weights=narrow_weights, owns_inputs=owns_inputs, schedules=schedules)
 
 
 def lower_graph(module: fx.GraphModule, target: AnyTarget | None, frozen: Collection[int] | None) -> Lowered:
-    """The first half. With no target its result suits any CPU and counts on no ATen, as a built library needs.
+    """Runs the passes that no schedule affects. With no target, the result suits any CPU and counts on no ATen.
 
     `frozen` lists the inputs that will not change, and is None if nothing is to be folded.
     """
@@ -123,7 +123,7 @@ def compile_lowered(
     schedules: Schedules | None = None,
     folding: HostProgram | None = None,
 ) -> Compilation:
-    """The second half, which may run for several CPUs. `folding` is `compile_folding`'s, if it is compiled apart."""
+    """Fuses, schedules and emits for one CPU. `folding` comes from `compile_folding`, if that is compiled apart."""
     trace = lowered.trace
     on_gpu = lowered.placement if lowered.placement.device_types else None
     schedules = schedules or Schedules()
@@ -148,7 +148,7 @@ def compile_lowered(
 
 
 def compile_folding(lowered: Lowered) -> Compilation:
-    """Only what folds the frozen weights, for this machine, since it runs here whichever CPU the rest is for."""
+    """Compiles only what folds the frozen weights. That runs on this machine, whichever CPU the rest is for."""
     assert lowered.parts is not None
     return compile_lowered(replace(lowered, program=lowered.parts.folding, parts=None, fallbacks=[]), host_target())
 

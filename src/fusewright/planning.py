@@ -15,7 +15,7 @@ from fusewright.targets import AnyTarget
 
 
 class CompiledVersion(NamedTuple):
-    """`code` is the CPU's. `gpu_kernels` is None unless the plan has buffers on a GPU."""
+    """A plan with its kernels. `code` is the CPU's. `gpu_kernels` is None unless it has buffers on a GPU."""
 
     plan: VersionPlan
     code: bytes

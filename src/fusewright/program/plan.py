@@ -31,7 +31,7 @@ class WeightStore(Protocol):
 
 @dataclass(frozen=True)
 class VersionPlan:
-    """The fields are those of Traced and Compilation. It holds no weight and no machine code.
+    """How to run a model for one region of sizes. It holds no weight and no machine code.
 
     The host program takes what a call passes, then the weights, then what is folded from them, then what is packed.
     """
@@ -48,7 +48,8 @@ class VersionPlan:
 
         `fold` runs `freezing.folding`. Nothing is compiled or kept here, so a plan may be bound any number of times.
         """
-        host, freezing = self.host, self.freezing
+        host = self.host
+        freezing = self.freezing
         used = used_values(host)
         folded_from = used_values(freezing.folding)
         passed = len(host.inputs) - len(weights.slots) - freezing.result_count

@@ -117,7 +117,7 @@ def _packing(product: Contraction, source: int, target: Target, narrow: bool) ->
 def fold_and_pack(
     freezing: Freezing, fold: Runner, weights: Sequence[Any], pack_weight: Callable[[Packing], object]
 ) -> list[Any]:
-    """The inputs that follow a program's own. The weights' owner packs those, so that it can share and keep them."""
+    """Makes the inputs that follow a program's own. `pack_weight` lets the weights' owner share and keep its own."""
     folded = fold(weights)
     others: dict[int, Any] = dict(enumerate([*folded, *freezing.constants], len(weights)))
     packed = (
@@ -150,7 +150,8 @@ class PerWeights(Generic[Made]):
         self._bound: dict[tuple[int, ...], _Bound[Made]] = {}
 
     def get(self, weights: Sequence[torch.Tensor], make: Callable[[], Made]) -> Made:
-        key, snapshots = tuple(map(id, weights)), list(map(updates.snapshot, weights))
+        key = tuple(map(id, weights))
+        snapshots = list(map(updates.snapshot, weights))
         bound = self._bound.get(key)
         if bound is None or bound.snapshots != snapshots:
             with _binding, torch.no_grad():
@@ -172,8 +173,12 @@ class PerWeights(Generic[Made]):
 
 
 class FrozenProgram:
+    """Runs a program on its arguments, and on what is folded and packed from the frozen ones among them."""
+
     def __init__(self, main: Runner, fold: Runner, freezing: Freezing) -> None:
-        self.main, self._fold, self._freezing = main, fold, freezing
+        self.main = main
+        self._fold = fold
+        self._freezing = freezing
         self._extras = PerWeights[list[Any]]()
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
@@ -187,5 +192,6 @@ class FrozenProgram:
 def _pack_once(tensor: torch.Tensor, how: Packing) -> torch.Tensor:
     key = (updates.identity(tensor), tensor.dtype, replace(how, source=0))
     if (packed := _packed.get(key)) is None:
-        packed = _packed[key] = pack_view(tensor, how)
+        packed = pack_view(tensor, how)
+        _packed[key] = packed
     return packed

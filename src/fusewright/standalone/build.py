@@ -50,7 +50,8 @@ class Destination:
             raise OptionError(f"name must be a letter and then letters, digits or underscores, as in C, not {name!r}")
         if name in _TAKEN_NAMES or keyword.iskeyword(name):
             raise OptionError(f"the name {name!r} is taken by the system or by Python; choose another")
-        where, folder = find_platform(target), Path(out)
+        where = find_platform(target)
+        folder = Path(out)
         if folder.exists() and not folder.is_dir():
             raise BuildError(f"cannot build into {folder}: it is a file")
         linker.require_linker()

@@ -32,7 +32,7 @@ VARIES = -1
 
 @dataclass(frozen=True)
 class Port:
-    """An `fw_tensor_info`. It has no `shape` if even its rank varies."""
+    """An argument or a result, as an `fw_tensor_info`. It has no `shape` if even its rank varies."""
 
     name: str
     text: str
@@ -47,14 +47,14 @@ class Port:
 
 
 def returned_by(program: HostProgram) -> list[Returned | None]:
-    """With None for what is the same in every call and is no number, such as None itself or a string."""
+    """What a program returns. A constant that is no number, such as a string, is given as None."""
     views: dict[object, Strided] = {each.result: each.source for each in program.walk() if isinstance(each, View)}
     found = (each.whole if isinstance(each, Buffer) else views.get(each, each) for each in program.outputs)
     return [each if isinstance(each, Strided | Symbolic | int | float) else None for each in found]
 
 
 def arguments_of(signature: Signature, updated: Sequence[int]) -> list[Port]:
-    """`updated` counts the arguments as the result does, without those that are fixed."""
+    """Describes each argument that is not fixed. `updated` has the positions of those that the model writes into."""
     ports: list[Port] = []
     for name, slot in zip(signature.names, signature.slots, strict=True):
         if isinstance(slot, TensorSlot):
@@ -66,8 +66,12 @@ def arguments_of(signature: Signature, updated: Sequence[int]) -> list[Port]:
 
 
 def results_of(signature: Signature, versions: Sequence[tuple[HostProgram, Mapping[str, str]]]) -> list[Port]:
-    """Each version comes with the signature's name for each of its symbols. The first is the most general."""
-    ports, names = [], versions[0][1]
+    """Describes each result, as far as all versions agree.
+
+    Each version comes with the signature's name for each of its symbols. The first is the most general.
+    """
+    ports = []
+    names = versions[0][1]
     for name, *each in zip(
         signature.results.paths("result"), *(returned_by(host) for host, _ in versions), strict=True
     ):
@@ -102,7 +106,8 @@ def nesting_of(signature: Signature, program: HostProgram) -> str:
             return {"kind": "fixed", "value": value, "repr": repr(value)}
         return {"kind": "tensor" if isinstance(returned, Strided) else "number"}
 
-    arguments, results = map(argument, signature.slots), map(result, program.outputs, returned_by(program))
+    arguments = map(argument, signature.slots)
+    results = map(result, program.outputs, returned_by(program))
     parameters = {name: _described(tree, arguments) for name, tree in signature.parameters.items()}
     return json.dumps({"parameters": parameters, "results": _described(signature.results, results)}, default=str)
 

@@ -39,7 +39,7 @@ class Places(NamedTuple):
 
 
 class Layout:
-    """`places` has an entry for each plan. The state is one part, which each open model copies."""
+    """The parts of a model's file, and each plan's `places` in them. The state is one part, which `open` copies."""
 
     def __init__(self, model: Model, plans: Sequence[VersionPlan]) -> None:
         self._model = model
@@ -68,7 +68,8 @@ class Layout:
 
     def _tensors_of(self, version: int, plan: VersionPlan) -> Iterator[tuple[Value, str, Mapping[int, int] | None]]:
         """Each input that is bound and each constant, with what it holds and, if it is packed, its forms."""
-        model, freezing = self._model, plan.freezing
+        model = self._model
+        freezing = plan.freezing
         folding = freezing.folding
         weights = [f"weight {name}" for name in model.inputs]
         folded = [f"version {version} folded {number}" for number in range(len(folding.outputs))]

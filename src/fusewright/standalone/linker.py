@@ -43,7 +43,7 @@ def link(name: str, inputs: Mapping[str, bytes], where: Platform, *, generates: 
 
 
 def _link_in(folder: Path, name: str, inputs: Sequence[str], where: Platform, generates: bool) -> list[str]:
-    """Returns the names of what it writes. Inputs are named within the folder, so that no path ends up in a library."""
+    """Compiles and links, and returns the names of the results. Inputs are relative, so no path enters a library."""
     parts = [*_EVERY_LIBRARY, *_FOR_SYSTEM[where.system], *(_LANGUAGE_MODELS * generates)]
     sources = [*(RUNTIME / f"{part}.c" for part in parts), *(Path(each) for each in inputs if each.endswith(".c"))]
 

@@ -101,7 +101,9 @@ class _Library:
         self.functions: dict[str, Any] = {}
         for name, (result, *parameters) in _FUNCTIONS.items():
             if (function := getattr(library, f"{NAME}_{name}", None)) is not None:
-                function.restype, function.argtypes, self.functions[name] = result, parameters, function
+                function.restype = result
+                function.argtypes = parameters
+                self.functions[name] = function
         if self.functions["abi_version"]() != _ABI_VERSION:
             raise Error(f"lib{NAME}{suffix} and {NAME}.py are from different builds")
 
@@ -114,10 +116,11 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
 class _Handle:
-    """Each call holds it, so the model is not closed under one."""
+    """Owns an open model. Each call holds it, so the model is not closed under one."""
 
     def __init__(self, library: _Library, weights: str | os.PathLike[str] | None, threads: int) -> None:
-        self._as_parameter_, self._close = c_void_p(), library.functions["close"]
+        self._as_parameter_ = c_void_p()
+        self._close = library.functions["close"]
         library.call("open", None if weights is None else os.fsencode(weights), threads, self._as_parameter_)
 
     def __del__(self) -> None:
@@ -128,7 +131,9 @@ class _Result:
     """Owns a result's memory for the arrays over it."""
 
     def __init__(self, managed: Any) -> None:
-        tensor, self._free, self._address = managed.tensor, managed.deleter, ctypes.addressof(managed)
+        tensor = managed.tensor
+        self._free = managed.deleter
+        self._address = ctypes.addressof(managed)
         kind = "u" if tensor.dtype.code == _BFLOAT else _KINDS[tensor.dtype.code]
         layout = {"shape": tuple(tensor.shape[: tensor.ndim]), "typestr": f"<{kind}{tensor.dtype.bits // 8}"}
         self.__array_interface__ = layout | {"data": (tensor.data, False), "version": 3}
@@ -173,7 +178,8 @@ def _flatten(tree: _Tree, value: Any, path: str) -> Iterator[Any]:
 
 
 def _nester(tree: _Tree) -> Callable[[Iterator[Any]], Any]:
-    kind, keys = tree["kind"], tree.get("keys", ())
+    kind = tree["kind"]
+    keys = tree.get("keys", ())
     if "children" not in tree:
         return {"tensor": next, "number": lambda leaves: next(leaves).item(), "fixed": lambda _: tree["value"]}[kind]  # type: ignore[return-value]
     parts = [_nester(each) for each in tree["children"]]
@@ -198,10 +204,8 @@ def _from_bfloat16(bits: Any) -> Any:
 def _describe(tensor: Any, value: Any, info: Any, *, is_written: bool) -> Any:
     """Fills in the DLTensor, and returns the array that must outlive it."""
     array = np.asarray(value)
-    dtype, code = (
-        array.dtype,
-        _BFLOAT if array.dtype.name == "bfloat16" else _KINDS.replace("V", "?").find(array.dtype.kind),
-    )
+    dtype = array.dtype
+    code = _BFLOAT if array.dtype.name == "bfloat16" else _KINDS.replace("V", "?").find(array.dtype.kind)
     if code < 0 or dtype.itemsize > 16:
         came = f"an array of {dtype}" if isinstance(value, np.ndarray) else type(value).__name__
         raise ArgumentError(f"{info.name.decode()} must be an array of numbers, but got {came}")
@@ -211,10 +215,15 @@ def _describe(tensor: Any, value: Any, info: Any, *, is_written: bool) -> Any:
     if not is_usable:
         array = array.astype(dtype.newbyteorder("="))
     if info.dtype.code == _BFLOAT and array.dtype == np.float32 and not is_written:
-        array, code = _to_bfloat16(array), _BFLOAT
-    words, itemsize = c_int64 * array.ndim, array.itemsize
-    tensor.data, tensor.device, tensor.ndim = array.ctypes.data, _CPU, array.ndim
-    tensor.dtype, tensor.shape = (code, 8 * itemsize, 1), words(*array.shape)
+        array = _to_bfloat16(array)
+        code = _BFLOAT
+    words = c_int64 * array.ndim
+    itemsize = array.itemsize
+    tensor.data = array.ctypes.data
+    tensor.device = _CPU
+    tensor.ndim = array.ndim
+    tensor.dtype = (code, 8 * itemsize, 1)
+    tensor.shape = words(*array.shape)
     if not array.flags.c_contiguous:
         tensor.strides = words(*(stride // itemsize for stride in array.strides))
     return array
@@ -228,17 +237,20 @@ def _seed_bits(seed: Any) -> int:
 
 
 class Model:
-    """Call it as the model was called, or with all its arrays in a row. Any number of threads may do so at once."""
+    """An open model. Call it as the original was called, or with all its arrays in a row, from any thread."""
 
     def __init__(self, weights: str | os.PathLike[str] | None = None, threads: int | None = None) -> None:
         if threads is not None and (type(threads) is not int or threads < 1):
             raise ArgumentError(f"threads must be a positive integer or None, not {threads!r}")
-        self._library = library = _Library()
+        library = _Library()
+        self._library = library
         self._handle: _Handle | None = _Handle(library, weights, min(threads or 0, 2**31 - 1))
         about = library.functions["describe"]().contents
-        self._arguments, self._results = about.arguments[: about.argument_count], about.results[: about.result_count]
+        self._arguments = about.arguments[: about.argument_count]
+        self._results = about.results[: about.result_count]
         nesting = json.loads(about.nesting)
-        self._parameters, self._result_tree = nesting["parameters"], nesting["results"]
+        self._parameters = nesting["parameters"]
+        self._result_tree = nesting["results"]
         self._nest = _nester(self._result_tree)
         self._optional = {name for name, tree in self._parameters.items() if set(_kinds(tree)) <= {"fixed"}}
 
@@ -262,7 +274,7 @@ class Model:
         return [leaf for name in names if name in given for leaf in _flatten(self._parameters[name], given[name], name)]
 
     def _tensors(self, values: Sequence[Any], infos: Sequence[Any], *, are_results: bool = False) -> Any:
-        """The library refuses a wrong count before it looks at any."""
+        """The values as an array of DLTensors. The library refuses a wrong count before it looks at any."""
         tensors = (_Tensor * len(values))()
         tensors.arrays = [
             _describe(tensors[at], value, info, is_written=are_results or info.is_updated)
@@ -288,7 +300,7 @@ class Model:
         return outputs
 
     def generate(self, prompt: Any, on_token: Callable[[int], object] | None = None, **settings: Any) -> Any:
-        """For a language model: continues one row of tokens, and returns the whole of it.
+        """Continues one row of tokens with a language model, and returns the whole row.
 
         `on_token` gets each new token, and stops generation by returning True. The settings are `eos_token_id`,
         `max_length`, `min_length` and the numbers in the header's `fw_generation`.
@@ -299,13 +311,16 @@ class Model:
         given = np.asarray(prompt)
         if (given.size and given.dtype.kind not in "iu") or given.shape[:-1] not in ((), (1,)) or not given.ndim:
             raise ArgumentError(f"the prompt must be one row of integers, but got {given.dtype}{list(given.shape)}")
-        tokens, chosen = np.ascontiguousarray(given, np.int64), self._generation(settings, given.size)
-        text, errors = tokens.ravel().tolist(), list[BaseException]()
+        tokens = np.ascontiguousarray(given, np.int64)
+        chosen = self._generation(settings, given.size)
+        text = tokens.ravel().tolist()
+        errors = list[BaseException]()
 
         def take(token: int, _: object) -> bool:
             try:
                 text.append(token)
-                return on_token is not None and isinstance(stops := on_token(token), bool | np.bool_) and bool(stops)
+                stops = on_token is not None and on_token(token)
+                return isinstance(stops, bool | np.bool_) and bool(stops)
             except BaseException as error:  # it cannot pass through C
                 errors.append(error)
                 return True
@@ -321,7 +336,8 @@ class Model:
             if name == "pad_token_id" or (name in ("num_beams", "use_cache") and value == 1):
                 continue  # with one row, none of these changes a token
             if name in ("max_length", "min_length"):
-                if value is not None and settings.get(own := name.replace("length", "new_tokens")) is None:
+                own = name.replace("length", "new_tokens")
+                if value is not None and settings.get(own) is None:
                     if name == "max_length" and value <= prompt_length:
                         raise ArgumentError(f"the prompt has {prompt_length} tokens, so {name}={value} leaves no room")
                     setattr(chosen, own, max(value - prompt_length, 0))
@@ -331,7 +347,8 @@ class Model:
                 chosen.top_k = 0
             elif name == "eos_token_id":
                 ends = [] if value is None else np.ravel(value).tolist()
-                chosen.eos_token_ids, chosen.eos_token_count = (c_int64 * len(ends))(*ends), len(ends)
+                chosen.eos_token_ids = (c_int64 * len(ends))(*ends)
+                chosen.eos_token_count = len(ends)
             elif name not in dict(_Generation._fields_) or name.startswith("eos"):
                 raise ArgumentError(f"generate does not support {name}")
             elif name == "max_new_tokens" and value == 0:
@@ -345,7 +362,7 @@ class Model:
 
     @property
     def instruction_set(self) -> str:
-        """The one that was chosen for this CPU."""
+        """The instruction set that was chosen for this CPU."""
         return str(self._library.functions["instruction_set"](self._open()).decode())
 
     def reset(self) -> None:
@@ -357,7 +374,7 @@ class Model:
         self._library.call("seed", self._open(), _seed_bits(seed))
 
     def interrupt(self) -> None:
-        """From another thread: ends the calls that are now running, at the next turn of a loop."""
+        """Ends the calls that other threads are now making, at the next iteration of a loop."""
         self._library.call("interrupt", self._open())
 
     def close(self) -> None:

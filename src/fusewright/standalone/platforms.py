@@ -11,11 +11,11 @@ from fusewright.support.errors import OptionError
 
 @dataclass(frozen=True)
 class Platform:
-    """`triple` is LLVM's name for it, and `zig_target` the linker's, which also says how old the system may be."""
+    """A system and a family of CPUs. `triple` is LLVM's name for it, and `zig_target` the linker's."""
 
     name: str
     triple: str
-    zig_target: str
+    zig_target: str  # it also says how old the system may be
     library_suffix: str
 
     @property
@@ -44,7 +44,7 @@ _OTHER_NAMES = {"darwin": "macos", "win32": "windows", "arm64": "aarch64", "amd6
 
 
 def find_platform(name: str | None) -> Platform:
-    """None is this machine's."""
+    """The platform of that name, or this machine's for None."""
     spelt = f"{sys.platform}-{platform.machine()}" if name is None else str(name)
     known = "-".join(_OTHER_NAMES.get(part, part) for part in spelt.lower().split("-"))
     if known not in PLATFORMS:
@@ -76,7 +76,7 @@ _TYPICAL = {512: ("skylake-avx512", 1024 * KIB), 256: ("skylake", 512 * KIB), 12
 
 
 def variants_of(where: Platform) -> list[Variant]:
-    """In the order in which the runtime tries them."""
+    """A platform's instruction sets, in the order in which the runtime tries them."""
     variants = []
     for name, features, extensions in _X86 if where.is_x86 else _ARM:
         base = Variant(_target(name, where), features)
@@ -86,8 +86,9 @@ def variants_of(where: Platform) -> list[Variant]:
 
 
 def _target(name: str, where: Platform) -> Target:
-    """Code that this machine would run is scheduled as a Program's is, since the two are likely to be the same."""
-    named, host = named_targets()[name], host_target()
+    """The target for an instruction set. Code that this machine could run is scheduled for it, as a Program's is."""
+    named = named_targets()[name]
+    host = host_target()
     # No built product is in bfloat16, so the runtime does not test for that.
     target = replace(named, triple=where.triple, features=named.features - {"bf16"}, panel_bytes=CACHE_LINE)
     if (host.is_x86, host.vector_bits) == (where.is_x86, target.vector_bits):

@@ -49,7 +49,7 @@ class CallRecord(IntEnum):
 
 
 class LaunchErrors:
-    """For each launch, the messages for a bad index and for a division by zero. Equal regions share theirs."""
+    """Collects each launch's messages for a bad index and for a division by zero. Equal regions share theirs."""
 
     def __init__(self) -> None:
         self.messages: list[tuple[str, ...]] = []
@@ -73,7 +73,7 @@ class Surroundings:
 
 
 def emit_version(name: str, program: HostProgram, around: Surroundings, target: Target) -> tuple[list[Function], int]:
-    """All the functions apart from kernels, and how many slots a call needs."""
+    """Emits a version's host code. Returns its functions, and how many slots a call needs."""
     services = _CServices(Builder(target, name, [PTR], None), program, around)
     regions = emit_program(program, services, ())
     return [*team_functions(target, _Pool()), *regions, services.finish()], services.slot_count
@@ -96,13 +96,16 @@ class _Pool(ThreadServices):
 class _CServices(Services):
     def __init__(self, builder: Builder, program: HostProgram, around: Surroundings) -> None:
         super().__init__(builder)
-        self._program, self._around, self._call = program, around, Record(builder.parameters[0])
+        self._program = program
+        self._around = around
+        self._call = Record(builder.parameters[0])
         self._arguments = [each for each in around.signature.slots if not isinstance(each, FixedSlot)]
         self._positions = {value: at for at, value in enumerate(program.inputs)}
         self._addresses: dict[HostValue, Variable] = {}
         self._slots: dict[HostValue, int] = {}
         returned = [(at, each) for at, each in enumerate(returned_by(program)) if each is not None]
-        self._results, numbers = [each for _, each in returned], {at: number for number, (at, _) in enumerate(returned)}
+        self._results = [each for _, each in returned]
+        numbers = {at: number for number, (at, _) in enumerate(returned)}
         self._fills = {buffer: numbers[at] for buffer, at in fillable(program).items()}
         self._declared: set[int] = set()
 
@@ -126,7 +129,8 @@ class _CServices(Services):
         is_index = not isinstance(result, bool | float)
         number: Any = result
         value = self.size(number) if is_index else builder.constant(I8 if isinstance(result, bool) else F64, number)
-        builder.store(value, place := builder.stack(value.type, 1))
+        place = builder.stack(value.type, 1)
+        builder.store(value, place)
         return place
 
     def _with_call(self, *numbers: Value | int) -> list[Value]:
@@ -147,31 +151,32 @@ class _CServices(Services):
         return self.builder.integer(0)
 
     def read(self, binding: Binding) -> Value:
-        signature, at = self._around.signature, self._positions[binding.value]
+        signature = self._around.signature
+        at = self._positions[binding.value]
         if at >= len(self._arguments):
             name = signature.derived_symbols[at - len(self._arguments)]
             return Record(self._call.address(CallRecord.SYMBOLS))[list(signature.dimensions).index(name)]
-        if not isinstance(slot := self._arguments[at], TensorSlot):
+        slot = self._arguments[at]
+        if not isinstance(slot, TensorSlot):
             return self.builder.load(I64, self._address(binding.value))
-        shape, (dim, is_stride) = (
-            Record(Record(self._call.address(CallRecord.SHAPES)).address(at)),
-            tensors.dimension_of(binding),
-        )
+        shape = Record(Record(self._call.address(CallRecord.SHAPES)).address(at))
+        dim, is_stride = tensors.dimension_of(binding)
         dims = slot.order[list(slot.order).index(dim) + 1 :] if is_stride else [dim]
         return functools.reduce(operator.mul, (shape[each] for each in dims), self.builder.integer(1))
 
     def conform(self, buffer: Buffer) -> None:
-        """The runtime has copied any argument that was not laid out as expected."""
+        """Emits nothing: the runtime has copied any argument that was not laid out as expected."""
 
     def admit(self) -> None:
-        """A result of the wrong shape is refused before any state changes, unless its sizes depend on data."""
+        """Declares the results whose sizes are known, so that a wrong shape is refused before any state changes."""
         known = {binding.symbol for binding in self._program.bindings}
         for number, result in enumerate(self._results):
             if not isinstance(result, Strided) or all(symbols(size) <= known for size in result.sizes):
                 self._declare(number)
 
     def _declare(self, number: int) -> None:
-        sizes = result.sizes if isinstance(result := self._results[number], Strided) else ()
+        result = self._results[number]
+        sizes = result.sizes if isinstance(result, Strided) else ()
         is_fine = self.builder.call("fw_declare_result", I32, *self._with_call(number, len(sizes)), self._words(sizes))
         with self.builder.when(is_fine.eq(0), rarely=True):
             self.builder.leave()
@@ -188,7 +193,8 @@ class _CServices(Services):
         return self._unless_null(self.builder.call("fw_allocate", PTR, *self._with_call(_SCRATCH_SLOT, nbytes)))
 
     def allocate(self, buffer: Buffer) -> None:
-        builder, slot = self.builder, self._slots.setdefault(buffer, self.slot_count)
+        builder = self.builder
+        slot = self._slots.setdefault(buffer, self.slot_count)
         request = builder.integer(slot), self.size(buffer.nbytes)
         if (number := self._fills.get(buffer, -1)) in self._declared:
             result: Any = self._results[number]
@@ -215,13 +221,14 @@ class _CServices(Services):
             self.builder.call_void("fw_release", *self._with_call(self._slots[value]))
 
     def view(self, instruction: View) -> None:
-        """Only results are views here, and `finish` reads them from their buffers."""
+        """Emits nothing: only results are views here, and `finish` reads them from their buffers."""
 
     def fallback(self, instruction: CallAten) -> None:
         assert draws_seeds(instruction), "a program that needs ATen is refused before this"
         for seed in values_in(instruction.results):
             if isinstance(seed, Buffer) and not is_all_seeds(seed):
-                self._addresses[seed] = self.builder.variable(place := self.builder.stack(I64, 1))
+                place = self.builder.stack(I64, 1)
+                self._addresses[seed] = self.builder.variable(place)
                 self.builder.store(self.builder.call("fw_draw_seed", I64, *self._with_call()), place)
 
     def start(self, instruction: Start) -> None:
@@ -232,7 +239,8 @@ class _CServices(Services):
 
     def _fail(self, pattern: str, values: Sequence[Index]) -> None:
         # What is computed on the way out is not there for the code that goes on.
-        known, self.size.known = self.size.known, dict(self.size.known)
+        known = self.size.known
+        self.size.known = dict(self.size.known)
         message = self.builder.string(pattern), self._words(values), self.builder.integer(len(values))
         self.builder.call_void("fw_fail_sizes", *self._with_call(), *message)
         self.builder.leave()

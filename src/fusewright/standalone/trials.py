@@ -16,7 +16,7 @@ def _untried(target: Target) -> list[Trial]:
 
 
 def trial_function(name: str, target: Target) -> Function | None:
-    """`int32_t name(void)` says whether they all give the portable one's sums."""
+    """Emits `int32_t name(void)`, which says whether all untried micro-kernels give the portable one's sums."""
     if not (untried := _untried(target)):
         return None
     builder = Builder(target, name, [], I32)

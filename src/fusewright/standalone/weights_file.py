@@ -39,7 +39,7 @@ class Binder(NamedTuple):
     code: bytes
 
     def bind(self, model: Model) -> dict[Any, Any]:
-        """For each input that no call passes and each constant: its tensor, or a function that makes that."""
+        """Maps each constant and each input that no call passes to its tensor, or to a function that makes that."""
         plan = self.plan
         kernels = library.kernels_from_object(self.code, self.kernel_names)
         folding = loader.LoadedProgram(plan.freezing.folding, kernels, None, trusts_layouts=False, may_be_native=False)

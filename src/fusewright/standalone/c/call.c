@@ -39,11 +39,12 @@ static fw_status check_tensors(const fw_tensor_info *infos, const DLTensor *tens
   return FW_OK;
 }
 
-/* Kernels read every argument before they write any, which is wrong for tensors that overlap.
+/* Refuses a tensor that is written and overlaps another, since kernels read every argument before they write any.
  * `extents` has those of the arguments, and then of the given results. */
 static fw_status check_overlaps(const DLTensor *arguments, const DLTensor *given, const fw_extent *extents, size_t given_count) {
   const fw_description *about = &fw_the_program.description;
-  size_t first_result = about->argument_count, count = first_result + given_count;
+  size_t first_result = about->argument_count;
+  size_t count = first_result + given_count;
   for (size_t written = 0; written < count; written++) {
     bool is_result = written >= first_result;
     if (!is_result && !about->arguments[written].is_updated) continue;
@@ -71,7 +72,8 @@ static fw_status lay_out(fw_call *call, const DLTensor *arguments, const fw_exte
   size_t count = fw_the_program.description.argument_count, nbytes;
   for (size_t at = 0; at < count; at++) {
     const DLTensor *argument = &arguments[at];
-    call->addresses[at] = fw_data(argument), call->shapes[at] = argument->shape;
+    call->addresses[at] = fw_data(argument);
+    call->shapes[at] = argument->shape;
     bool is_written_over = false;
     for (size_t result = 0; result < given_count; result++) is_written_over |= fw_overlap(extents[at], extents[count + result]);
     if (!is_written_over && !argument->strides && !fw_the_program.orders[at] && fw_is_aligned(argument)) continue;
@@ -79,7 +81,10 @@ static fw_status lay_out(fw_call *call, const DLTensor *arguments, const fw_exte
     DLTensor copy = as_expected(argument, at, NULL, strides);
     if (!is_written_over && fw_is_laid_out(argument, strides)) continue;
     fw_count_bytes(argument->dtype, argument->ndim, argument->shape, &nbytes);
-    if (!(call->addresses[at] = copy.data = copies[at] = fw_aligned_alloc(nbytes))) return fw_fail_memory(nbytes);
+    copies[at] = fw_aligned_alloc(nbytes);
+    if (!copies[at]) return fw_fail_memory(nbytes);
+    copy.data = copies[at];
+    call->addresses[at] = copies[at];
     fw_copy(&copy, argument);
   }
   return FW_OK;
@@ -94,7 +99,7 @@ static void run_version(fw_call *call, size_t version) {
   fw_return_arena(model, call->arena);
 }
 
-/* `tables` is zeroed memory, of as many words as `fw_run` counts. */
+/* Runs a call whose tensors have passed their checks. `tables` is zeroed memory, of as many words as `fw_run` counts. */
 static fw_status run_checked(fw_model *model, const DLTensor *arguments, const DLTensor *given, DLManagedTensor **made,
                              void *tables) {
   const fw_program *program = &fw_the_program;
@@ -141,7 +146,7 @@ static fw_status check_call(const DLTensor *arguments, size_t argument_count, co
   return status || !given ? status : check_tensors(about->results, given, result_count, true);
 }
 
-/* Results are written into `given`, or else `made`. */
+/* Makes one call. Results are written into `given`, or else `made`. */
 fw_status fw_run(fw_model *model, const DLTensor *arguments, size_t argument_count, const DLTensor *given,
                  DLManagedTensor **made, size_t result_count) {
   const fw_program *program = &fw_the_program;

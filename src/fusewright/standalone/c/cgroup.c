@@ -24,7 +24,7 @@ static FILE *open_in(const char *folder, const char *name) {
   return snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path ? fopen(path, "re") : NULL;
 }
 
-/* Leaves as they are the numbers that the file does not start with. */
+/* Reads the numbers that a file starts with. Any that it lacks stay as they are. */
 static void read_two(const char *folder, const char *name, long *first, long *second) {
   FILE *file = open_in(folder, name);
   if (!file) return;
@@ -32,7 +32,7 @@ static void read_two(const char *folder, const char *name, long *first, long *se
   fclose(file);
 }
 
-/* Of one group, rounded up. Version 1 writes -1 for no quota, and version 2 "max". */
+/* The quota of one group, rounded up. Version 1 writes -1 for no quota, and version 2 "max". */
 static long quota_in(const char *folder, bool is_v1) {
   long quota = 0, period = 0, unused;
   if (is_v1) {
@@ -44,7 +44,7 @@ static long quota_in(const char *folder, bool is_v1) {
   return quota > 0 && period > 0 ? (quota - 1) / period + 1 : LONG_MAX;
 }
 
-/* The least from the process's group up to `top`, which is the group that is mounted at `point`. */
+/* The least quota from the process's group up to `top`, which is the group that is mounted at `point`. */
 static long quota_in_mount(const hierarchy *own, const char *top, const char *point) {
   size_t shared = strcmp(top, "/") ? strlen(top) : 0;
   if (strncmp(own->group, top, shared)) return LONG_MAX;
@@ -69,7 +69,7 @@ static bool lists_cpu(char *list) {
   return false;
 }
 
-/* In place. The kernel writes a space in a path as \040. */
+/* Undoes a path's escapes in place. The kernel writes a space in a path as \040. */
 static char *unescaped(char *path) {
   char *to = path;
   for (const char *from = path; *from; from++) {

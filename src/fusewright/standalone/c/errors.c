@@ -20,7 +20,8 @@ fw_status fw_fail(fw_status status, const char *format, ...) {
   va_start(values, format);
   va_copy(again, values);
   size_t nbytes = (size_t)fw_vformat(NULL, 0, format, values) + 1;
-  char *message = malloc(nbytes), *earlier = fw_thread_value();
+  char *earlier = fw_thread_value();
+  char *message = malloc(nbytes);
   if (message) fw_vformat(message, nbytes, format, again);
   va_end(again);
   va_end(values);
@@ -41,7 +42,8 @@ const char *fw_last_error(void) {
 
 fw_text fw_shape_text(int32_t rank, const int64_t *shape) {
   fw_text shown = {"["};
-  size_t length = 1, longest_size = 24;
+  const size_t longest_size = 24;
+  size_t length = 1;
   for (int32_t dim = 0; dim < rank; dim++) {
     if (length + longest_size + sizeof ", ...]" > sizeof shown.text) {
       strcat(shown.text, ", ...");
@@ -53,7 +55,7 @@ fw_text fw_shape_text(int32_t rank, const int64_t *shape) {
   return shown;
 }
 
-/* As PyTorch spells it, since the model's author will know it by that name. */
+/* Spells a dtype as PyTorch does, since the model's author will know it by that name. */
 fw_text fw_dtype_text(DLDataType dtype) {
   static const char *const kinds[] = {
       [kDLInt] = "int", [kDLUInt] = "uint", [kDLFloat] = "float", [kDLBfloat] = "bfloat", [kDLComplex] = "complex"};

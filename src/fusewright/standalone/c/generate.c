@@ -29,10 +29,11 @@ static void *take(block *from, size_t nbytes) {
   return taken;
 }
 
-/* Returns how large the block is. Without one, it does nothing else. */
+/* Lays out a conversation in its block, and returns the block's size. With NULL, it only measures. */
 static size_t lay_out_conversation(conversation *into) {
   const fw_description *about = &fw_the_program.description;
-  size_t length = (size_t)fw_the_language_model.max_length, logits = (size_t)fw_the_language_model.logit_count;
+  size_t length = (size_t)fw_the_language_model.max_length;
+  size_t logits = (size_t)fw_the_language_model.logit_count;
   block from = {(uintptr_t)into, 0};
   take(&from, sizeof *into);
   conversation made = {0};
@@ -53,7 +54,10 @@ static size_t lay_out_conversation(conversation *into) {
       made.arguments[at] = (DLTensor){data, {kDLCPU, 0}, info->ndim, info->dtype, memcpy(made.shapes[at], shape, sizeof shape), NULL, 0};
   }
   if (!into) return from.used;
-  for (size_t at = 0; at < length; at++) made.positions[at] = (int64_t)at, made.mask[at] = true;
+  for (size_t at = 0; at < length; at++) {
+    made.positions[at] = (int64_t)at;
+    made.mask[at] = true;
+  }
   *into = made;
   return from.used;
 }
@@ -64,11 +68,16 @@ static fw_status read_text(fw_model *model, conversation *own, int64_t length) {
   DLTensor logits = {own->logits, {kDLCPU, 0}, 2, {kDLFloat, 32, 1}, (int64_t[]){1, facts->logit_count}, NULL, 0};
   DLTensor *arguments = own->arguments;
   while (own->known < length) {
-    int64_t start = own->known, count = length - start < facts->chunk ? length - start : facts->chunk;
+    int64_t start = own->known;
+    int64_t count = length - start < facts->chunk ? length - start : facts->chunk;
     /* A model may have more logits than embeddings. */
     for (int64_t at = 0; at < count; at++) own->tokens[at] = own->text[start + at] % facts->vocabulary;
-    arguments[TOKENS].data = own->tokens, arguments[POSITIONS].data = own->positions + start, arguments[MASK].data = own->mask;
-    arguments[TOKENS].shape[1] = arguments[POSITIONS].shape[1] = count, arguments[MASK].shape[1] = start + count;
+    arguments[TOKENS].data = own->tokens;
+    arguments[TOKENS].shape[1] = count;
+    arguments[POSITIONS].data = own->positions + start;
+    arguments[POSITIONS].shape[1] = count;
+    arguments[MASK].data = own->mask;
+    arguments[MASK].shape[1] = start + count;
     fw_status status = fw_run(model, arguments, fw_the_program.description.argument_count, &logits, NULL, 1);
     if (status) return status;
     own->known += count;
@@ -96,7 +105,8 @@ static fw_status check_settings(const fw_generation *settings) {
 /* How many tokens the text may reach, as `Settings.longest` has it. */
 static fw_status find_longest(uint64_t prompt, const fw_generation *settings, int64_t *longest) {
   const fw_language_model *facts = &fw_the_language_model;
-  uint64_t limit = (uint64_t)facts->max_length, new_tokens = (uint64_t)settings->max_new_tokens;
+  uint64_t limit = (uint64_t)facts->max_length;
+  uint64_t new_tokens = (uint64_t)settings->max_new_tokens;
   if (!new_tokens) new_tokens = (uint64_t)facts->defaults.max_new_tokens;
   if (!new_tokens && facts->config_max_length && (uint64_t)facts->config_max_length <= prompt)
     return fw_fail(FW_BAD_ARGUMENT, "the prompt has %llu tokens, so max_length=%lld leaves room for none; set max_new_tokens",

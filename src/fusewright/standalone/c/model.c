@@ -104,7 +104,7 @@ uint64_t fw_model_random(fw_model *model) {
   return fw_next_random(&state);
 }
 
-/* Safe in a signal handler. */
+/* Asks the running calls to end. It is safe in a signal handler. */
 void fw_interrupt(fw_model *model) {
   if (model && model->program == &fw_the_program) model->interrupts++;
 }

@@ -28,7 +28,7 @@ static worker workers[FW_MOST_THREADS - 1];
 static atomic_int started;
 static atomic_bool is_starting;
 
-/* Returns whether it gave the core away, which it does now and then in case another thread needs it. */
+/* Waits a moment. Now and then it gives the core away, in case another thread needs it, and then returns true. */
 static bool pause_once(unsigned count) {
 #ifdef __x86_64__
   __builtin_ia32_pause();
@@ -49,7 +49,7 @@ static bool is_called(worker *self) {
   return state == POSTED || state == STOPPING;
 }
 
-/* May return without a call. The worker then spins anew, as more work is likely to follow what it missed. */
+/* Spins and then sleeps. It may return without a call, and the worker then spins anew, as more work is likely to follow. */
 static void wait_for_call(worker *self) {
   int64_t deadline = fw_nanoseconds() + SPIN_NANOSECONDS;
   for (unsigned count = 1; !pause_once(count) || fw_nanoseconds() < deadline; count++)
@@ -82,7 +82,8 @@ static void start_workers(int64_t count) {
   if (atomic_exchange(&is_starting, true)) return;
   for (; started < count; started++) {
     worker *next = &workers[started];
-    next->state = IDLE, next->is_asleep = false;
+    next->state = IDLE;
+    next->is_asleep = false;
     fw_mutex_init(&next->lock);
     fw_condition_init(&next->wake);
     if (!fw_start_thread(&next->thread, next, (unsigned)started + 1)) break;
@@ -90,7 +91,7 @@ static void start_workers(int64_t count) {
   is_starting = false;
 }
 
-/* The body must be one of host/emit/team.py's, in which any thread finishes what another has not begun. */
+/* Runs the body on up to `count` threads. In it, as in host/emit/team.py, any thread must finish what others have not begun. */
 void fw_parallel_for(int64_t count, void (*body)(int64_t begin, int64_t end, void *context), void *context) {
   if (started < count - 1) start_workers(count - 1);
   worker *helpers[FW_MOST_THREADS];
@@ -98,7 +99,9 @@ void fw_parallel_for(int64_t count, void (*body)(int64_t begin, int64_t end, voi
   for (worker *each = workers, *end = workers + started; each < end && helper_count < count - 1; each++) {
     if (!move(each, IDLE, CLAIMED)) continue;
     helpers[helper_count++] = each;
-    each->body = body, each->context = context, each->share = count - helper_count;
+    each->body = body;
+    each->context = context;
+    each->share = count - helper_count;
     call(each, POSTED);
   }
   body(0, count - helper_count, context);
@@ -110,12 +113,15 @@ void fw_parallel_for(int64_t count, void (*body)(int64_t begin, int64_t end, voi
   }
 }
 
-/* While no call is running. */
+/* Ends the threads. No call may be running. */
 void fw_stop_pool(void) {
   for (int at = 0; at < started; at++) call(&workers[at], STOPPING);
   for (int at = 0; at < started; at++) fw_join_thread(workers[at].thread);
   started = 0;
 }
 
-/* In a forked child, which has none of the threads. */
-void fw_forget_pool(void) { started = 0, is_starting = false; }
+/* Empties the pool in a forked child, which has none of its threads. */
+void fw_forget_pool(void) {
+  started = 0;
+  is_starting = false;
+}

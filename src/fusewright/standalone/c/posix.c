@@ -191,7 +191,8 @@ static char *library_folder;
 __attribute__((constructor)) static void on_load(void) {
   has_key = pthread_key_create(&key, free) == 0;
   library_folder = NULL;
-  char *path = strdup(path_as_loaded()), *slash = path ? strrchr(path, '/') : NULL;
+  char *path = strdup(path_as_loaded());
+  char *slash = path ? strrchr(path, '/') : NULL;
   if (slash) slash[1] = 0;
   if (path) library_folder = realpath(slash ? path : ".", NULL);
   free(path);

@@ -4,7 +4,7 @@
 
 #include "runtime.h"
 
-/* Once for each token that has been said, however often. So all new scores are found before any is stored. */
+/* Penalises each token of the text once, however often it occurs. So all new scores are found before any is stored. */
 static void penalise(float *scores, const int64_t *text, int64_t length, float penalty, fw_candidate *room) {
   int64_t count = 0;
   for (int64_t at = 0; at < length; at++) {
@@ -23,7 +23,7 @@ static int64_t likeliest(const float *scores, int64_t count) {
   return best;
 }
 
-/* By a heap of the k highest so far, with the lowest of them on top. */
+/* Finds the k-th highest score by a heap of the k highest so far, with the lowest of them on top. */
 static float kth_highest(const float *scores, int64_t count, int64_t k, fw_candidate *heap) {
   for (int64_t at = 0; at < k; at++) heap[at].score = -INFINITY;
   for (const float *score = scores; score < scores + count; score++) {
@@ -46,13 +46,16 @@ static int likelier_first(const void *left, const void *right) {
 
 static int64_t sample(const float *scores, int64_t count, const fw_generation *settings, uint64_t *random_state,
                       fw_candidate *kept) {
-  int64_t best = likeliest(scores, count), kept_count = 0;
+  int64_t best = likeliest(scores, count);
+  int64_t kept_count = 0;
   bool has_top_k = settings->top_k > 0 && settings->top_k < count;
   float least = has_top_k ? kth_highest(scores, count, settings->top_k, kept) : -INFINITY;
   double total = 0;
   for (int32_t token = 0; token < count; token++) {
     float weight = scores[token] >= least ? expf((scores[token] - scores[best]) / (float)settings->temperature) : 0;
-    if (weight > 0) kept[kept_count++] = (fw_candidate){weight, token}, total += weight;
+    if (!(weight > 0)) continue;
+    kept[kept_count++] = (fw_candidate){weight, token};
+    total += weight;
   }
   if (settings->top_p < 1) {
     qsort(kept, (size_t)kept_count, sizeof *kept, likelier_first);
@@ -65,7 +68,7 @@ static int64_t sample(const float *scores, int64_t count, const fw_generation *s
   return best;
 }
 
-/* Overwrites the logits. `room` has a place for each of them, and for each token of the text. */
+/* Chooses a token, and overwrites the logits. `room` has a place for each of them, and for each token of the text. */
 int64_t fw_choose_token(float *logits, const int64_t *text, int64_t length, bool may_end,
                         const fw_generation *settings, uint64_t *random_state, fw_candidate *room) {
   int64_t count = fw_the_language_model.logit_count;

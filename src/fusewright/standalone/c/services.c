@@ -19,7 +19,7 @@ static void *allocate(fw_call *call, size_t nbytes) {
   return memory;
 }
 
-/* A model keeps an arena for each call that has run at once. */
+/* Gives a call its arena. A model keeps one for each call that has run at once. */
 void *fw_take_arena(fw_call *call, int64_t nbytes) {
   fw_arena *arena = NULL;
   for (_Atomic(fw_arena *) *idle = call->model->idle_arenas, *end = idle + FW_IDLE_ARENAS; !arena && idle < end; idle++)
@@ -88,7 +88,7 @@ void fw_deliver_result(fw_call *call, int64_t number, void *data, int64_t *strid
     fw_copy(tensor, &(DLTensor){data, tensor->device, tensor->ndim, tensor->dtype, tensor->shape, strides, 0});
 }
 
-/* For a random op. */
+/* Gives a random op its seed. */
 uint64_t fw_draw_seed(fw_call *call) { return fw_model_random(call->model); }
 
 int32_t fw_is_interrupted(fw_call *call) {
@@ -98,7 +98,8 @@ int32_t fw_is_interrupted(fw_call *call) {
 }
 
 void fw_fail_sizes(fw_call *call, const char *pattern, const int64_t *values, int64_t count) {
-  char *message = malloc(strlen(pattern) + (size_t)count * LONGEST_NUMBER + 1), *end = message;
+  char *message = malloc(strlen(pattern) + (size_t)count * LONGEST_NUMBER + 1);
+  char *end = message;
   for (const char *next = pattern; message && *next; next++) {
     if (*next == PLACEHOLDER) end += fw_format(end, LONGEST_NUMBER + 1, "%lld", (long long)*values++);
     else *end++ = *next;
@@ -108,7 +109,7 @@ void fw_fail_sizes(fw_call *call, const char *pattern, const int64_t *values, in
   free(message);
 }
 
-/* The fault has the launch's number in its upper half, and the kernel's status in its lower. */
+/* Reports a kernel's error. The fault has the launch's number in its upper half, and the kernel's status in its lower. */
 void fw_fail_launch(fw_call *call, int64_t first_launch, int64_t fault) {
   const fw_launch_errors *errors = &fw_the_program.launch_errors[first_launch + (fault >> 32)];
   call->status = fault & FAULT_BAD_INDEX ? fw_fail(FW_BAD_INDEX, "%s", errors->bad_index)

@@ -32,7 +32,7 @@ void fw_condition_init(fw_condition *condition);
 void fw_wait(fw_condition *condition, fw_mutex *mutex);
 void fw_signal(fw_condition *condition);
 
-/* The thread runs fw_work(worker), and takes none of the program's signals. The caller counts as number 0. */
+/* Starts a thread that runs fw_work(worker), and takes none of the program's signals. The caller counts as number 0. */
 bool fw_start_thread(fw_thread *thread, void *worker, unsigned number);
 void fw_work(void *worker);
 void fw_join_thread(fw_thread thread);
@@ -53,7 +53,7 @@ long fw_cpu_quota(const char *root);
  * all would stay in one. */
 void fw_place_thread(fw_thread thread, unsigned number);
 
-/* The last runs in the child. Where there is no fork, none ever runs. */
+/* Registers handlers for a fork. The last runs in the child. Where there is no fork, none ever runs. */
 void fw_at_fork(void (*before)(void), void (*after)(void), void (*in_child)(void));
 
 /* A pointer for each thread, which is passed to free() when the thread ends. */
@@ -63,11 +63,11 @@ bool fw_set_thread_value(void *value);
 /* As vsnprintf. */
 int fw_vformat(char *text, size_t capacity, const char *format, va_list values);
 
-/* Aligned to a cache line, or NULL. */
+/* Memory that is aligned to a cache line, or NULL. */
 void *fw_aligned_alloc(size_t nbytes);
 void fw_aligned_free(void *memory);
 
-/* Read-only. Returns NULL, or why it failed. An empty file maps to NULL. */
+/* Maps a file for reading. Returns NULL, or why it failed. An empty file maps to NULL. */
 const char *fw_map_file(const char *path, const char **data, size_t *nbytes);
 void fw_unmap_file(const char *data, size_t nbytes);
 

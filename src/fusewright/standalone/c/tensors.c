@@ -21,7 +21,7 @@ bool fw_count_bytes(DLDataType dtype, int32_t rank, const int64_t *shape, size_t
   return true;
 }
 
-/* Without an order, row-major. */
+/* Fills in the strides of a tensor without gaps. With no order, it is row-major. */
 void fw_dense_strides(int32_t rank, const int64_t *shape, const int32_t *order, int64_t *strides) {
   int64_t step = 1;
   while (rank--) {
@@ -39,15 +39,17 @@ static const int64_t *strides_of(const DLTensor *tensor, int64_t *room) {
 
 static bool has_bounded_reach(const DLTensor *tensor) {
   if (!tensor->strides) return true;
-  int64_t reach = 0, step, most = MOST_BYTES / (int64_t)fw_itemsize(tensor->dtype);
+  int64_t most = MOST_BYTES / (int64_t)fw_itemsize(tensor->dtype);
+  int64_t reach = 0;
   for (int32_t dim = 0; dim < tensor->ndim; dim++) {
+    int64_t step;
     if (__builtin_mul_overflow(tensor->strides[dim], tensor->shape[dim] - 1, &step)) return false;
     if (step > most || step < -most || (reach += llabs(step)) > most) return false;
   }
   return true;
 }
 
-/* A rank of -1 admits any. */
+/* Refuses a tensor of another dtype or rank, or one that no memory could hold. A rank of -1 admits any. */
 fw_status fw_check_tensor(const char *name, const DLTensor *tensor, DLDataType dtype, int32_t rank) {
   if (tensor->device.device_type != kDLCPU)
     return fw_fail(FW_BAD_ARGUMENT, "%s must be on cpu (kDLCPU), but got a tensor on device type %d", name,
@@ -89,7 +91,9 @@ bool fw_repeats_elements(const DLTensor *tensor) {
 }
 
 fw_extent fw_extent_of(const DLTensor *tensor) {
-  uintptr_t start = (uintptr_t)fw_data(tensor), itemsize = fw_itemsize(tensor->dtype), count = 1;
+  uintptr_t start = (uintptr_t)fw_data(tensor);
+  uintptr_t itemsize = fw_itemsize(tensor->dtype);
+  uintptr_t count = 1;
   for (int32_t dim = 0; dim < tensor->ndim; dim++) count *= (uintptr_t)tensor->shape[dim];
   if (!count) return (fw_extent){0, 0};
   if (!tensor->strides) return (fw_extent){start, start + count * itemsize};
@@ -105,14 +109,16 @@ fw_extent fw_extent_of(const DLTensor *tensor) {
 static fw_extent extent_within(const DLTensor *tensor, uintptr_t period) {
   int64_t room[FW_MOST_RANK];
   const int64_t *strides = strides_of(tensor, room);
-  uintptr_t itemsize = fw_itemsize(tensor->dtype), start = fw_extent_of(tensor).start % period, length = itemsize;
+  uintptr_t itemsize = fw_itemsize(tensor->dtype);
+  uintptr_t start = fw_extent_of(tensor).start % period;
+  uintptr_t length = itemsize;
   for (int32_t dim = 0; dim < tensor->ndim; dim++)
     if (tensor->shape[dim] > 1)
       length += (uintptr_t)llabs(strides[dim]) * itemsize % period * (uintptr_t)(tensor->shape[dim] - 1);
   return (fw_extent){start, start + length};
 }
 
-static bool takes_turns_with(const DLTensor *tensor, const DLTensor *other) {
+static bool alternates_with(const DLTensor *tensor, const DLTensor *other) {
   for (int32_t dim = 0; tensor->strides && dim < tensor->ndim; dim++) {
     if (tensor->shape[dim] < 2 || !tensor->strides[dim]) continue;
     uintptr_t period = (uintptr_t)llabs(tensor->strides[dim]) * fw_itemsize(tensor->dtype);
@@ -123,7 +129,7 @@ static bool takes_turns_with(const DLTensor *tensor, const DLTensor *other) {
 }
 
 /* Whether each lies in the other's gaps, as two halves of a matrix's columns do. It may miss a rarer pattern. */
-bool fw_interleave(const DLTensor *a, const DLTensor *b) { return takes_turns_with(a, b) || takes_turns_with(b, a); }
+bool fw_interleave(const DLTensor *a, const DLTensor *b) { return alternates_with(a, b) || alternates_with(b, a); }
 
 /* A loop of a copy. Its steps are in bytes. */
 typedef struct { int64_t count, into_step, from_step; } copy_loop;
@@ -143,10 +149,11 @@ static void copy_nest(char *into, const char *from, const copy_loop *loops, int 
   else copy_runs(into, from, *loops, run);
 }
 
-/* Between tensors of one dtype and shape that do not overlap. */
+/* Copies between tensors of one dtype and shape that do not overlap. */
 void fw_copy(const DLTensor *into, const DLTensor *from) {
   if (is_empty(into->ndim, into->shape)) return;
-  int64_t into_room[FW_MOST_RANK], from_room[FW_MOST_RANK], run = (int64_t)fw_itemsize(into->dtype);
+  int64_t run = (int64_t)fw_itemsize(into->dtype);
+  int64_t into_room[FW_MOST_RANK], from_room[FW_MOST_RANK];
   const int64_t *into_strides = strides_of(into, into_room), *from_strides = strides_of(from, from_room);
   copy_loop loops[FW_MOST_RANK];
   int depth = 0;
@@ -157,12 +164,13 @@ void fw_copy(const DLTensor *into, const DLTensor *from) {
   copy_nest(fw_data(into), fw_data(from), loops, depth, (size_t)run);
 }
 
-/* One block holds all of it, and the C library frees that, so a result may outlive this library. */
+/* Makes a result. It is one block, which the C library frees, so it may outlive this library. */
 DLManagedTensor *fw_new_tensor(DLDataType dtype, int32_t rank, const int64_t *shape, size_t nbytes) {
   size_t head = sizeof(DLManagedTensor) + 2 * (size_t)rank * sizeof(int64_t);
   DLManagedTensor *made = malloc(head + FW_CACHE_LINE + nbytes);
   if (!made) return NULL;
-  int64_t *own_shape = (int64_t *)(made + 1), *strides = own_shape + rank;
+  int64_t *own_shape = (int64_t *)(made + 1);
+  int64_t *strides = own_shape + rank;
   for (int32_t dim = 0; dim < rank; dim++) own_shape[dim] = shape[dim];
   fw_dense_strides(rank, shape, NULL, strides);
   char *data = (char *)made + head;

@@ -73,7 +73,7 @@ static fw_status check_header(const char *path, const char *data, size_t nbytes)
   return FW_OK;
 }
 
-/* Anyone can give a file the right checksum, so it is this that keeps kernels within the file. */
+/* Finds each part, if it fits. Anyone can give a file the right checksum, so it is this that keeps kernels within it. */
 static bool find_parts(const char *data, size_t nbytes, const char **parts) {
   const fw_program *program = &fw_the_program;
   size_t table_start = nbytes - program->part_count * sizeof(uint64_t);
@@ -107,7 +107,7 @@ static fw_status open_path(const char *path, fw_weights *weights, int64_t thread
   return check_file(path, weights, threads);
 }
 
-/* `weights` starts as zeros, and is to be closed even after a failure. With no path, they lie beside the library. */
+/* Maps and checks a file, by default the one beside the library. `weights` starts as zeros, and is closed even after a failure. */
 fw_status fw_open_weights(const char *path, fw_weights *weights, int64_t threads) {
   if (path) return open_path(path, weights, threads);
   char *own_path = fw_path_beside_library(fw_the_program.weights_name);

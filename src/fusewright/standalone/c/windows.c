@@ -69,7 +69,8 @@ static const char *last_problem(void) {
 static const char *map_open_file(HANDLE file, const char **data, size_t *nbytes) {
   LARGE_INTEGER size;
   if (!GetFileSizeEx(file, &size)) return last_problem();
-  *data = NULL, *nbytes = (size_t)size.QuadPart;
+  *data = NULL;
+  *nbytes = (size_t)size.QuadPart;
   if (!*nbytes) return NULL;
   HANDLE mapping = CreateFileMappingW(file, NULL, PAGE_READONLY, 0, 0, NULL);
   if (!mapping) return last_problem();
