@@ -5,6 +5,7 @@
 
 Each side runs in a process of its own, with its own `src/` and this checkout's programs. It uses only the public
 interface, so it works across any move of modules. It ends with status 1 if anything differs.
+`FUSEWRIGHT_TARGET` selects another instruction set that the machine has.
 """
 
 import argparse
@@ -29,6 +30,7 @@ SERIAL_NUMBER = re.compile(r"(%[vs]|\b(?:then|done|loop|dead))\d+")
 def programs():
     """For each name, a function that compiles a program and calls it."""
     import torch
+    from torch import nn
 
     import fusewright
     from benchmarks import fusion_programs, small_programs, trainers, zoo
@@ -65,6 +67,32 @@ def programs():
         for _ in range(trainers.STEPS_TO_COMPILE):
             trainer.step()
 
+    def quantised(name, layers, shape, is_dynamic):
+        rows = ({0: torch.export.Dim("rows", min=1)},) if is_dynamic else None
+        fusewright.compile(layers().eval(), (torch.randn(shape),), dynamic_shapes=rows, quantize=name)
+
+    def linears():
+        return nn.Sequential(nn.LayerNorm(200), nn.Linear(200, 256), nn.GELU(), nn.Linear(256, 75))
+
+    def convolutions():
+        return nn.Sequential(nn.Conv2d(64, 128, 3, padding=1), nn.ReLU(), nn.Conv2d(128, 70, 1))
+
+    class Decoded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("codes", torch.randint(-99, 99, (96, 128), dtype=torch.int8))
+            self.register_buffer("scales", torch.rand(96, 1))
+
+        def forward(self, x):
+            return x @ (self.codes * self.scales).T
+
+    def integers():
+        a, b = (torch.randint(-99, 99, (rows, 128), dtype=torch.int8) for rows in (50, 96))
+        return lambda a, b: torch._int_mm(a, b.T), [a, b]
+
+    def widened():
+        return lambda a, b: a @ b.float().T, [torch.randn(50, 128), torch.randn(96, 128).half()]
+
     bind = functools.partial
     found = {}
     for program in fusion_programs.PROGRAMS:
@@ -83,6 +111,13 @@ def programs():
     found["layer-convolution"] = bind(differentiated, torch.conv2d, (2, 20, 17, 17), (40, 20, 3, 3))
     found["layer-product"] = bind(differentiated, torch.mm, (300, 500), (500, 400))
     found["layer-dynamic"] = bind(backend, lambda: (torch.mm, [torch.randn(5, 70), torch.randn(70, 90)]), dynamic=True)
+    for name in ("int8", "int4", "bfloat16"):
+        found[f"narrow-{name}-row"] = bind(quantised, name, linears, (1, 200), False)
+        found[f"narrow-{name}-dynamic"] = bind(quantised, name, linears, (50, 200), True)
+        found[f"narrow-{name}-convolution"] = bind(quantised, name, convolutions, (1, 64, 14, 14), False)
+    found["narrow-decoded"] = bind(served, lambda: (Decoded(), (torch.randn(50, 128),), None))
+    found["narrow-integers"] = bind(backend, integers)
+    found["narrow-widened"] = bind(backend, widened)
     for name, make in (small_programs.SMALL_PROGRAMS | zoo.MODELS).items():
         found[f"serving-{name}"] = bind(served, make)
     return found | {f"training-{task}": bind(train, task) for task in trainers.TASKS}
