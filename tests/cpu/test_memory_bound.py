@@ -9,6 +9,7 @@ from helpers import traced
 
 import fusewright
 from fusewright import loader, pipeline
+from fusewright.cpu.families import FAMILIES
 from fusewright.llvm.target import Target, host_target
 
 TINY_CACHES = replace(host_target(), l3_bytes=1 << 16)
@@ -23,9 +24,9 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("shape", [(130, 1021), (256, 512)])
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.parametrize("prefetches_into_l1", [False, True])
-def test_streamed_stores_and_prefetches(name, shape, prefetches_into_l1, monkeypatch):
-    monkeypatch.setattr(Target, "prefetches_into_l1", prefetches_into_l1)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_streamed_stores_and_prefetches(name, shape, family, monkeypatch):
+    monkeypatch.setattr(Target, "family", family)
     args = [torch.randn(shape), torch.randn(shape)]
     compilation = pipeline.compile_graph(traced(PROGRAMS[name], *args), TINY_CACHES)
     source = "".join(kernel.text for kernel in compilation.kernels)
@@ -50,12 +51,12 @@ def test_short_rows_of_whole_cache_lines_are_streamed_at_any_address(offset):
 
 def test_a_long_next_row_is_prefetched_as_several_streams(monkeypatch):
     x, target, prefetches = torch.randn(9, 10_007), replace(TINY_CACHES, l2_bytes=1 << 20), {}
-    for is_zen in (False, True):
-        monkeypatch.setattr(Target, "prefetches_into_l1", is_zen)
+    for family in ("intel", "zen"):
+        monkeypatch.setattr(Target, "family", family)
         compilation = pipeline.compile_graph(traced(lambda x: (x.softmax(1),), x), target)
         torch.testing.assert_close(loader.load(compilation, trusts_layouts=True)([x])[0], x.softmax(1))
-        prefetches[is_zen] = compilation.kernels[0].text.count("llvm.prefetch")
-    assert prefetches[False] > prefetches[True]
+        prefetches[family] = compilation.kernels[0].text.count("llvm.prefetch")
+    assert prefetches["intel"] > prefetches["zen"]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -6,9 +6,9 @@ into runs, which take turns:
     in memory:   | 0 1 2 | 3 4 5 | 6 7 8 | 9 |        read as 0 3 6 1 4 7 2 5 8 9
 """
 
+from fusewright.cpu.families import family_of
 from fusewright.llvm.target import Target
 
-MOST_STREAMS = 8
 # A shorter run ends before the hardware has begun to fetch ahead of it.
 _SHORTEST_RUN_BYTES = 4096
 # How far ahead of their use lines are asked into the L1 cache, all streams together.
@@ -17,7 +17,7 @@ _BYTES_AHEAD_OF_ONE, _BYTES_AHEAD_OF_ALL = 2048, 4096
 
 def streams_for(target: Target, nbytes: int) -> int:
     """A power of two."""
-    most = 1 if target.prefetches_into_l1 else min(MOST_STREAMS, nbytes // _SHORTEST_RUN_BYTES)
+    most = min(family_of(target).most_streams, nbytes // _SHORTEST_RUN_BYTES)
     return 1 << (max(most, 1).bit_length() - 1)
 
 

@@ -53,12 +53,11 @@ class Target:
         return self.features >= AVX512
 
     @property
-    def prefetches_into_l1(self) -> bool:
-        """Whether the hardware brings a stream all the way by itself. On other CPUs, asking for it pays.
-
-        This tells AMD's Zen from the rest, so whatever was tuned for Intel's caches alone asks it too.
-        """
-        return (self.tune or self.cpu).startswith("znver")
+    def family(self) -> str:
+        """Its row of tuning constants in `cpu/families.py`. An unknown x86 takes Intel's, and any other CPU Arm's."""
+        if not self.is_x86:
+            return "arm"
+        return "zen" if (self.tune or self.cpu).startswith("znver") else "intel"
 
     @property
     def has_fma(self) -> bool:

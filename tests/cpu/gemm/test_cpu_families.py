@@ -1,4 +1,4 @@
-"""Blocking differs by whether a CPU prefetches well. Both kinds run on any host, under guard pages."""
+"""Blocking differs between families of CPU. Each family's runs on any host, under guard pages."""
 
 import pytest
 import torch
@@ -6,11 +6,12 @@ import torch.nn.functional as F
 from random_programs.guards import guarded
 
 import fusewright
+from fusewright.cpu.families import FAMILIES
 from fusewright.llvm.target import Target
 
 
 class Products(torch.nn.Module):
-    """Depths that leave steps over from an unrolled turn and from a block, with few rows and with many."""
+    """Depths that leave steps over from an unrolled iteration and from a block, with few rows and with many."""
 
     def __init__(self):
         super().__init__()
@@ -20,17 +21,17 @@ class Products(torch.nn.Module):
         return self.frozen(few), self.frozen(many), many.T @ other, many @ other[:203]
 
 
-@pytest.mark.parametrize("prefetches_into_l1", [False, True])
-def test_products(prefetches_into_l1, monkeypatch):
-    monkeypatch.setattr(Target, "prefetches_into_l1", prefetches_into_l1)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_products(family, monkeypatch):
+    monkeypatch.setattr(Target, "family", family)
     model, args = Products(), (torch.randn(13, 203), torch.randn(389, 203), torch.randn(389, 261))
     with guarded(), torch.no_grad():
         torch.testing.assert_close(fusewright.compile(model, args)(*args), model(*args), atol=2e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("prefetches_into_l1", [False, True])
-def test_few_rows_whose_weights_are_read_as_several_streams(prefetches_into_l1, monkeypatch):
-    monkeypatch.setattr(Target, "prefetches_into_l1", prefetches_into_l1)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_few_rows_whose_weights_are_read_as_several_streams(family, monkeypatch):
+    monkeypatch.setattr(Target, "family", family)
 
     class FewRows(torch.nn.Linear):
         def forward(self, x, live):

@@ -12,7 +12,8 @@ import functools
 from collections.abc import Callable
 
 from fusewright.cpu.attention.heads import Span, TileEmitter
-from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, steps_per_turn, zeros
+from fusewright.cpu.families import family_of
+from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, zeros
 from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.transpose import WIDEST_BLOCK
@@ -149,7 +150,7 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         """For each `k` of a product, asks for one `column(k)` of some rows of a view, which have left the L1 cache."""
 
         def prefetch(k: Value) -> None:
-            for row in range(0 if self._builder.target.prefetches_into_l1 else height):
+            for row in range(height if family_of(self._builder.target).prefetches_backward_rows else 0):
                 self._builder.prefetch(start.advance(F32, self._values.index(view.strides[-2] * row) + column(k)))
 
         return prefetch
@@ -198,7 +199,7 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                 1,
                 keys,
                 lambda k: [builder.load(wide, start.advance(F32, k * pitch))],
-                Unrolling(steps_per_turn(builder.target), prefetch=prefetch),
+                Unrolling(family_of(builder.target).unrolled_steps, prefetch=prefetch),
             )
             mask = None if is_even else builder.first_lanes(depth - column, tile.nr)
             for at, (total,) in enumerate(sums):

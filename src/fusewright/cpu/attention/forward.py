@@ -17,6 +17,7 @@ from typing import NamedTuple
 from fusewright.cpu.attention.heads import ForwardEmitter, Span, TileEmitter
 from fusewright.cpu.attention.lookahead import Lookahead
 from fusewright.cpu.attention.single_query import SingleQuery
+from fusewright.cpu.families import family_of
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.transpose import WIDEST_BLOCK
 from fusewright.ir.algebra import arith
@@ -242,7 +243,7 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         def prefetch(view: Strided, row: Value, k: Value) -> None:
             builder.prefetch(self._at(view, row, key + (k * eighths >> 3)), level=2)
 
-        for name in () if builder.target.prefetches_into_l1 else self._mask_tiles:
+        for name in self._mask_tiles if family_of(builder.target).prefetches_masks else ():
             for at in range(-(-tile.nr * tile.mr // _KEYS_PER_BLOCK)):
                 yield functools.partial(prefetch, self._masks[name], first + done * tile.nr // _KEYS_PER_BLOCK + at)
 

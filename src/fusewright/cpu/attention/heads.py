@@ -6,7 +6,8 @@ from typing import ClassVar, Generic, TypeVar
 
 from fusewright.cpu import dtypes, elementwise
 from fusewright.cpu.expressions import Lanes
-from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, outer_products, steps_per_turn, zeros
+from fusewright.cpu.families import family_of
+from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, outer_products, zeros
 from fusewright.cpu.gemm.microkernels import Tile, tile_for
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.math import exp_nonpositive
@@ -149,7 +150,7 @@ class TileEmitter(HeadEmitter[Pass]):
             starts = range(0, self._tile.nr, vector.lanes)
             return [builder.load(vector, self._line(tile, k).advance(F32, at)) for at in starts]
 
-        unrolling = Unrolling(steps_per_turn(builder.target), prefetch=prefetch)
+        unrolling = Unrolling(family_of(builder.target).unrolled_steps, prefetch=prefetch)
         outer_products(builder, self._tile.kernel, sums, rows, step, count, line, unrolling)
         return [builder.concatenate([total.value for total in row_sums]) for row_sums in sums]
 

@@ -7,6 +7,7 @@ uses each too few times to make up for the wait.
 from collections.abc import Callable, Sequence
 
 from fusewright.cpu.expressions import ExpressionEmitter
+from fusewright.cpu.families import family_of
 from fusewright.ir.algebra.index import typical
 from fusewright.ir.buffer import Strided
 from fusewright.llvm.ssa import F32, Value
@@ -19,7 +20,7 @@ class Lookahead:
     def __init__(self, values: ExpressionEmitter, views: Sequence[Strided]) -> None:
         self._values, self._builder, target = values, values.builder, values.builder.target
         head_bytes = sum(typical(view.sizes[-2] * view.sizes[-1]) * view.dtype.itemsize for view in views)
-        self._views = views if head_bytes <= target.l2_bytes // 4 and not target.prefetches_into_l1 else ()
+        self._views = views if head_bytes <= target.l2_bytes // 4 and family_of(target).prefetches_next_head else ()
         self._rows_at_once = min(max(_FLOATS_AT_ONCE // typical(views[0].sizes[-1]), 1), _MOST_ROWS_AT_ONCE)
         self._row = self._builder.variable(self._builder.integer(0))
         self._starts: list[Value] = []

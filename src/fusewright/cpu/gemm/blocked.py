@@ -4,8 +4,9 @@ import functools
 import itertools
 from collections.abc import Callable
 
+from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.frame import GemmFrame
-from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, outer_products, steps_per_turn, zeros
+from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, outer_products, zeros
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
 from fusewright.cpu.streams import bytes_ahead_of_each, streams_for
 from fusewright.ir.algebra import arith
@@ -128,7 +129,7 @@ def _micro_kernel(
     # One tile alone passes once over adjacent memory. Several share the prefetching of the next micro-panel.
     is_one_pass = count.typical == 1 and contraction.packed is not None
     is_usual = height == tile.mr or (count.typical == 2 and height == _height_of_evened_tiles(gemm))
-    steps = steps_per_turn(builder.target) if is_usual and count.typical > 1 else 1
+    steps = family_of(builder.target).unrolled_steps if is_usual and count.typical > 1 else 1
     # A very small tile has too few sums, so it makes each in several parts.
     parts = next(
         each for each in (4, 2, 1) if each == 1 or (is_thin and each * height * vectors <= SUMS_THAT_HIDE_LATENCY)

@@ -8,8 +8,9 @@ gives each a price. Whether data stays in a cache is a matter of degree, so thos
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 
+from fusewright.cpu.families import family_of
+from fusewright.cpu.gemm.events import Events
 from fusewright.cpu.gemm.schedule import WINOGRAD_POSITIONS, GemmSchedule
 from fusewright.ir.algebra.index import Index, product
 from fusewright.ir.routines.contraction import Contraction
@@ -24,82 +25,9 @@ _ROWS_THAT_HIDE_B = 100
 _OWN_PART_OF_L3 = 5
 
 
-@dataclass
-class Events:
-    """How often each thing happens, or its price in cycles. Lines are cache lines."""
-
-    multiply_adds: float = 0
-    stored_sums: float = 0  # vectors, after each KC
-    sums_from_l2: float = 0
-    scattered_results: float = 0  # vectors that go beyond the L2 cache, a page for each row
-    runs_of_a: float = 0  # one for each row, tap and KC of each tile
-    far_runs_of_a: float = 0  # those that start beyond the L2 cache
-    far_lines_of_a: float = 0
-    evicted_terms_of_a: float = 0  # of a transposed A, which fall into few sets of the L1 cache
-    unmapped_terms_of_a: float = 0  # of a transposed A, in more pages than the TLB holds
-    packed_lines_of_a: float = 0
-    lines_of_b: float = 0  # one for each block of rows
-    lines_of_b_from_l2: float = 0  # for each tile, if the micro-panel does not stay in the L1 cache
-    awaited_lines_of_b: float = 0  # from beyond the L2 cache, with too little work to hide that
-    early_lines_of_b: float = 0  # from beyond the L2 cache, and asked for a long micro-panel ahead
-    lines_of_b_from_memory: float = 0
-    packed_lines_of_b: float = 0
-    evicted_packed_lines_of_b: float = 0  # which leave the L1 cache before they are read
-    evicted_sources_of_b: float = 0  # which fall into few sets of the L2 cache
-    transformed_weights: float = 0  # vectors
-    transformed_squares: float = 0  # vectors of results
-    far_transformed_lines: float = 0
-
-
-# Fitted on Ice Lake.
-_PRICES = Events(
-    multiply_adds=0.5,
-    stored_sums=2.7,
-    sums_from_l2=0.29,
-    scattered_results=2.8,
-    runs_of_a=1.3,
-    far_runs_of_a=7,
-    far_lines_of_a=4,
-    evicted_terms_of_a=1.6,
-    unmapped_terms_of_a=5.6,
-    packed_lines_of_a=6.1,
-    lines_of_b=0.77,
-    lines_of_b_from_l2=0.22,
-    awaited_lines_of_b=4.7,
-    early_lines_of_b=1,
-    lines_of_b_from_memory=4.5,
-    packed_lines_of_b=3,
-    evicted_packed_lines_of_b=1.3,
-    evicted_sources_of_b=4.9,
-    transformed_weights=126,
-    transformed_squares=64,
-    far_transformed_lines=11,
-)
-# These two are not fitted to times. They are set so as to choose blocks like those that were found best by hand.
-_SKYLAKE_PRICES = replace(_PRICES, lines_of_b_from_l2=0.45)
-_ZEN_PRICES = replace(
-    _PRICES,
-    sums_from_l2=0,
-    scattered_results=1.5,
-    far_runs_of_a=6,
-    far_lines_of_a=1,
-    lines_of_b=0.4,
-    lines_of_b_from_l2=0,
-    awaited_lines_of_b=2,
-    early_lines_of_b=0,
-    lines_of_b_from_memory=2.3,
-    packed_lines_of_b=3.7,
-    evicted_packed_lines_of_b=0,
-    evicted_sources_of_b=0,
-    transformed_weights=63,
-    far_transformed_lines=6.6,
-)
-
-
 def prices_for(target: Target) -> Events:
-    if target.prefetches_into_l1:
-        return _ZEN_PRICES
-    return _SKYLAKE_PRICES if target.l1_bytes <= 32 * KIB else _PRICES
+    family = family_of(target)
+    return family.prices_with_small_l1 if target.l1_bytes <= 32 * KIB else family.prices
 
 
 def cycles(contraction: Contraction, schedule: GemmSchedule, target: Target, size: Callable[[Index], int]) -> float:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
+from fusewright.cpu.families import FAMILIES, family_of
 from fusewright.cpu.gemm.border import ZeroPixel
-from fusewright.cpu.gemm.inner_loops import steps_per_turn
 from fusewright.cpu.gemm.lhs_panels import LhsPanels
 from fusewright.cpu.gemm.prepared_rows import RowRun
 from fusewright.cpu.gemm.rhs_panels import RhsBlock, RhsPanels
-from fusewright.cpu.gemm.schedule import MOST_DOT_ROWS, GemmSchedule
+from fusewright.cpu.gemm.schedule import GemmSchedule
 from fusewright.cpu.gemm.tiles import TileFrame
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.ir.algebra import arith
@@ -21,6 +21,7 @@ from fusewright.llvm.ssa import Value
 
 # How many micro-panels wide a task of the axpy method may be. It keeps MR rows of sums for each.
 MOST_AXPY_PANELS = 16
+_MOST_DOT_ROWS = max(each.most_dot_rows for each in FAMILIES.values())
 # As a share of the product. It pays for compiling a micro-kernel once more.
 _LEAST_SAVING = 0.05
 
@@ -33,11 +34,11 @@ class GemmFrame(TileFrame):
         super().__init__(frame, kernel, tile.vector, tile.mr, tile.nr)
         self.schedule, self.tile, self.sum_dtype = schedule, tile, contraction.result.dtype
         self.splits_depth = schedule.tc is not None or not less_equal(contraction.depth, schedule.kc)
-        steps = steps_per_turn(self.builder.target)
+        steps = family_of(self.builder.target).unrolled_steps
         self.has_whole_turns = all(arith.is_multiple(each, steps) for each in (contraction.depth, schedule.kc))
         self.b = RhsPanels(self.values, contraction, schedule, frame.scratch)
         self.scratch_bytes = arith.round_up(self.b.scratch_bytes, CACHE_LINE)
-        rows_of_sums = max(schedule.mc if self.splits_depth else 0, MOST_DOT_ROWS, MOST_AXPY_PANELS * tile.mr)
+        rows_of_sums = max(schedule.mc if self.splits_depth else 0, _MOST_DOT_ROWS, MOST_AXPY_PANELS * tile.mr)
         self.sums = self.reserve((rows_of_sums + 2 * tile.mr) * tile.nr)
         self.zero_pixel = None
         if contraction.border:

@@ -7,21 +7,12 @@ from dataclasses import dataclass
 from fusewright.cpu.gemm.microkernels import MicroKernel
 from fusewright.llvm.builder import Builder, Variable
 from fusewright.llvm.ssa import Type, Value
-from fusewright.llvm.target import Target
 
 # Longer sums are made in parts, which also bounds their rounding error.
 LONGEST_SUM = 512
 _LONGEST_UNROLLED_SUM = 8
 # A multiply-add waits for the last one into the same sum. So many sums keep a core busy meanwhile.
 SUMS_THAT_HIDE_LATENCY = 8
-
-
-def steps_per_turn(target: Target) -> int:
-    """A core that runs two threads issues half as much for each, so every instruction beside the multiplies counts.
-
-    For NEON, LLVM would load several steps of A at once and run out of registers.
-    """
-    return 4 if target.is_x86 else 1
 
 
 def zeros(builder: Builder, vector: Type, rows: int, vectors: int) -> list[list[Variable]]:

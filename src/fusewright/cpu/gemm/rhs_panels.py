@@ -11,6 +11,7 @@ import torch
 
 from fusewright.cpu import dtypes
 from fusewright.cpu.expressions import ExpressionEmitter, Lanes
+from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.packing import HEADER_BYTES, STORAGE_TYPES, PackedLayout, narrow_types, shared_columns
 from fusewright.cpu.gemm.schedule import GemmSchedule
 from fusewright.cpu.transpose import WIDEST_BLOCK, emit_transpose
@@ -137,7 +138,7 @@ class RhsPanels:
         return lines * self._tile.nr * self._dtype.itemsize > self._builder.target.l1_bytes // 2
 
     def prefetch_line(self, panel: MicroPanel, tap: Value, k: Value, bytes_ahead: int) -> None:
-        if not self._builder.target.prefetches_into_l1:
+        if family_of(self._builder.target).prefetches_panels:
             line, nr = self._line_address(panel, tap, k), self._tile.nr
             for column in range(0, nr, min(CACHE_LINE // panel.dtype.itemsize, panel.width)):
                 self._builder.prefetch(self._column_of(panel, line, column), bytes_ahead * panel.width // nr)

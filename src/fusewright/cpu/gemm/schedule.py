@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.microkernels import Tile
 from fusewright.ir.algebra.index import Index, hint, product, typical
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.target import Target
 
-# Up to this many rows, dot products with a live B in place beat transposing it into micro-panels.
-MOST_DOT_ROWS, _MOST_DOT_ROWS_WITHOUT_PREFETCH = 40, 24
 WINOGRAD_POSITIONS = 16
 _KC_UNIT = 16
 _MOST_TAPS_KEPT_WHOLE = 32
@@ -90,5 +89,5 @@ def thin_method(contraction: Contraction, tile: Tile, target: Target) -> tuple[T
     if contraction.tap_sizes:
         return ThinMethod.DOT, 0
     if a.strides[-1] == b.strides[-1] == 1:
-        return ThinMethod.DOT, MOST_DOT_ROWS if target.prefetches_into_l1 else _MOST_DOT_ROWS_WITHOUT_PREFETCH
+        return ThinMethod.DOT, family_of(target).most_dot_rows
     return (ThinMethod.AXPY, tile.mr) if b.strides[1] == 1 else (ThinMethod.DOT, 0)

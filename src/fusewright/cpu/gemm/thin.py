@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fusewright.cpu import dtypes
+from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import VectorSource, dot_products, outer_products, zeros
 from fusewright.cpu.gemm.rhs_panels import RhsBlock
-from fusewright.cpu.streams import MOST_STREAMS, bytes_ahead_of_each
+from fusewright.cpu.streams import bytes_ahead_of_each
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import hint
 from fusewright.llvm.ssa import Value
@@ -57,7 +58,8 @@ def multiply_by_dots(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Value
     """
     builder, rows = gemm.builder, gemm.contraction.rows
     is_static = isinstance(rows, int)
-    if builder.target.prefetches_into_l1 or (is_static and hint(rows) * MOST_STREAMS > builder.target.registers):
+    streams = family_of(builder.target).most_streams
+    if streams == 1 or (is_static and hint(rows) * streams > builder.target.registers):
         _dots_by_groups_of_rows(gemm, block, first, stop)
     elif is_static:
         _dots_in_one_pass(gemm, block, first, stop, hint(rows))
@@ -70,7 +72,7 @@ def multiply_by_dots(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Value
 
 def _dots_in_one_pass(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Value, height: int) -> None:
     """The registers hold the sums of all the rows, for as many streams as memory serves best."""
-    builder, streams = gemm.builder, min(MOST_STREAMS, gemm.tile.nr)
+    builder, streams = gemm.builder, min(family_of(gemm.builder.target).most_streams, gemm.tile.nr)
     stretch = (block.width + (streams - 1)) // streams
 
     def prefetch(_: int, place: Value) -> None:

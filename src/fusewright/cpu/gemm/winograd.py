@@ -17,8 +17,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.frame import GemmFrame
-from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, steps_per_turn, zeros
+from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, zeros
 from fusewright.cpu.gemm.prepared_rows import RowRun
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
 from fusewright.cpu.gemm.schedule import WINOGRAD_POSITIONS
@@ -156,7 +157,7 @@ class Winograd:
 
     def _multiply_positions(self, block: RhsBlock, count: Value) -> None:
         builder, gemm, element, tile = self._builder, self._gemm, self._element, self._tile
-        tiles, steps = (count + (tile.mr - 1)) // tile.mr, steps_per_turn(builder.target)
+        tiles, steps = (count + (tile.mr - 1)) // tile.mr, family_of(builder.target).unrolled_steps
         typical_tiles = -(-min(typical(self.squares), gemm.schedule.mc) // tile.mr)
         with builder.loop(0, WINOGRAD_POSITIONS) as position, builder.loop(0, tiles) as number:
             first = number * tile.mr

@@ -11,6 +11,7 @@ from contextlib import nullcontext
 
 from fusewright.cpu import dtypes
 from fusewright.cpu.expressions import ExpressionEmitter, Lanes
+from fusewright.cpu.families import family_of
 from fusewright.cpu.loops.accumulate import TERMS_PER_PARTIAL, Accumulator
 from fusewright.cpu.loops.tree import (
     AxisLoop,
@@ -206,7 +207,7 @@ class _LoopEmitter:
         values, element = self._values, dtypes.memory_type(node.source.dtype)
         source = values.address(node.source, node.start)
         shape = values.index(node.rows), values.index(node.columns)
-        stride, prefetches = values.index(node.stride), not self._builder.target.prefetches_into_l1
+        stride, prefetches = values.index(node.stride), family_of(self._builder.target).prefetches_transposed_blocks
         emit_transpose(self._builder, element, source, stride, shape, store, prefetches=prefetches)
 
     def _hoist(self, body: tuple[Node, ...]) -> None:

@@ -5,8 +5,9 @@ Hardware prefetchers stop at every page, and rest while a kernel makes its later
 
 from dataclasses import replace
 
+from fusewright.cpu.families import family_of
 from fusewright.cpu.loops.tree import AxisLoop, Node, Prefetch, Reduction, Shared, Statements
-from fusewright.cpu.streams import MOST_STREAMS, streams_for
+from fusewright.cpu.streams import streams_for
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, coefficient, hint
@@ -89,7 +90,7 @@ def _next_row(kernel: Kernel, target: Target) -> tuple[Prefetch, ...]:
         and hint(axis.extent) * buffer.dtype.itemsize <= target.l2_bytes // 4
     ]
     # Each stream takes a prefetch in every turn of the loop, which must not come to many for one cache line.
-    most = max(MOST_STREAMS * target.vector_bits // 512 // max(len(rows), 1), 1)
+    most = max(family_of(target).most_streams * target.vector_bits // 512 // max(len(rows), 1), 1)
     found = []
     for buffer, index in rows:
         streams = min(streams_for(target, hint(axis.extent) * buffer.dtype.itemsize), most)
@@ -103,7 +104,7 @@ def _further_on(
 ) -> Prefetch | None:
     """`loops` are the axes round a load, outermost first."""
     itemsize, is_strip, is_in_memory = buffer.dtype.itemsize, loops[-1] is not lanes, comes_from_memory(buffer, target)
-    if target.prefetches_into_l1:
+    if not family_of(target).prefetches_loads_into_l1:
         return Prefetch(buffer, index + _BYTES_AHEAD_FOR_L2 // itemsize, level=2) if is_in_memory else None
     if is_strip and is_in_memory:
         return Prefetch(buffer, index + _BYTES_BESIDE_A_STRIP // itemsize, level=2)

@@ -7,6 +7,7 @@ A short loop over cached data takes the lines straight from the registers instea
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fusewright.cpu.families import family_of
 from fusewright.cpu.loops.partition import cuts, pieces
 from fusewright.cpu.loops.prefetch import comes_from_memory
 from fusewright.cpu.loops.tree import Transpose
@@ -76,7 +77,7 @@ def axis_that_hides_tiling(
 
 def _suits_one_pass(transposed: list[Buffer], stage: Stage, target: Target) -> bool:
     """Its stores are all masked, which is cheap only with AVX-512, and cannot go past the caches."""
-    if not target.has_avx512 or target.prefetches_into_l1 or stage.cost > _COSTLIEST_ONE_PASS:
+    if not (target.has_avx512 and family_of(target).transposes_in_registers) or stage.cost > _COSTLIEST_ONE_PASS:
         return False
     return len(transposed) == 1 and not any(comes_from_memory(buffer, target) for buffer, _ in stage.accesses)
 

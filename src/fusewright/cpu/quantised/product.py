@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable
 
 from fusewright.cpu import dtypes
+from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.rhs_panels import RhsBlock
 from fusewright.cpu.gemm.tiles import Emitted, TileFrame
 from fusewright.cpu.loops.emit import KernelFrame
@@ -160,7 +161,7 @@ class _QuantisedFrame(TileFrame):
         builder, target, lines = self.builder, self.builder.target, self._product.weights.lines
         streams, rows = columns[:: max(CACHE_LINE * 8 // target.vector_bits, 1)], self._product.rows
         is_alone = rows <= self.mr if isinstance(rows, int) else height < self.mr
-        if target.prefetches_into_l1:
+        if not family_of(target).prefetches_codes_in_order:
             # The hardware follows whole lines that are read in order, and asking for those only gets in its way.
             is_fetched = is_alone and self._width_for(height) < PANEL
         else:
