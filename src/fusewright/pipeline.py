@@ -139,7 +139,7 @@ def compile_lowered(
         folding = folding or _to_host(lowered.parts.folding, generate, on_gpu, trace, owns_inputs=False)
         freezing = plan_freezing(lowered.parts, folding, cpu, narrow=narrow_weights)
     steps = (step for block in blocks(lowered.program) for step in block.steps)
-    schedules.tune((step for step in steps if type(step) is Contraction), cpu, trace)
+    schedules.tune((step for step in steps if isinstance(step, Contraction)), cpu, trace)
     host = _to_host(lowered.program, generate, on_gpu, trace, owns_inputs=owns_inputs)
 
     for source in llvm.sources:

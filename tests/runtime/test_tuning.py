@@ -9,7 +9,7 @@ from torch import nn
 
 import fusewright
 from fusewright import loader, pipeline
-from fusewright.cpu.gemm.candidates import candidates
+from fusewright.cpu.products import candidates
 from fusewright.llvm.target import host_target
 from fusewright.runtime import tuning
 

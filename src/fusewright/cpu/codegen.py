@@ -6,16 +6,12 @@ from dataclasses import dataclass, replace
 
 from fusewright.cpu.attention.backward import emit_attention_backward
 from fusewright.cpu.attention.forward import emit_attention
-from fusewright.cpu.gemm.emit import emit_contraction
-from fusewright.cpu.gemm.schedule import GemmSchedule
-from fusewright.cpu.gemm.tiles import Emitted
 from fusewright.cpu.loops.emit import emit_kernel
 from fusewright.cpu.loops.schedule import schedule
 from fusewright.cpu.loops.tree import variant_lines
 from fusewright.cpu.merged import emit_merged
 from fusewright.cpu.ordered import emit_ordered
-from fusewright.cpu.quantised.product import emit_quantised
-from fusewright.cpu.quantised.schedule import choose_quantised_schedule
+from fusewright.cpu.products import ProductSchedule, emit_product
 from fusewright.cpu.selection import emit_selection
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Atom, Index, Symbol
@@ -26,7 +22,6 @@ from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.printer import Printer, dtype_name
 from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel
-from fusewright.ir.routines.quantised import QuantisedContraction
 from fusewright.ir.routines.selection import Selection
 from fusewright.ir.steps import AnyKernel
 from fusewright.llvm.builder import Function, module_text
@@ -69,7 +64,7 @@ def _comment(name: str, kernel: AnyKernel, printer: Printer, lines: list[str]) -
 
 class CodeGenerator:
     def __init__(
-        self, target: Target, trace: Trace, choose_schedule: Callable[[Contraction, Target], GemmSchedule]
+        self, target: Target, trace: Trace, choose_schedule: Callable[[Contraction, Target], ProductSchedule]
     ) -> None:
         self._target, self._trace, self._choose_schedule = target, trace, choose_schedule
         self._by_structure: dict[str, KernelSource] = {}
@@ -123,7 +118,9 @@ class CodeGenerator:
             elif isinstance(kernel, Ordered):
                 function, work, scratch = emit_ordered(name, kernel, self._target), kernel.work, 0
             else:
-                function, scratch, tiles, shares_scratch = self._emit_product(name, kernel, lines)
+                blocking = self._choose_schedule(kernel.contraction, self._target)
+                lines.append(f"schedule: {blocking}")
+                function, scratch, tiles, shares_scratch = emit_product(name, kernel, blocking, self._target)
                 work = arith.minimum(kernel.work, arith.maximum(tiles, 2) * WORK_PER_THREAD)
         except Exception as error:
             self._trace.record(f"{name}.ll", "kernel_code", lambda: _comment(name, kernel, printer, lines))
@@ -133,15 +130,6 @@ class CodeGenerator:
         source = KernelSource(handle, function, loops, kernel.origins, kernel.symbols)
         self._trace.record(f"{name}.ll", "kernel_code", lambda: source.text)
         return source
-
-    def _emit_product(self, name: str, kernel: ContractionKernel, lines: list[str]) -> Emitted:
-        if isinstance(kernel.contraction, QuantisedContraction):
-            in_groups = choose_quantised_schedule(kernel.contraction, self._target)
-            lines.append(f"schedule: {in_groups}")
-            return emit_quantised(name, kernel, in_groups, self._target)
-        blocking = self._choose_schedule(kernel.contraction, self._target)
-        lines.append(f"schedule: {blocking}")
-        return emit_contraction(name, kernel, blocking, self._target)
 
 
 def describe(origins: tuple[Origin, ...]) -> str:

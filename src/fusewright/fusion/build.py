@@ -12,7 +12,6 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var
 from fusewright.ir.axes import find_split, from_position, with_split
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr
 from fusewright.ir.kernel import Kernel, Stage, Statement
 from fusewright.ir.rewrite import Rewriter
@@ -68,15 +67,14 @@ class _KernelBuilder:
         axes = self._inner_axes.setdefault(arith.points(inner), _axes(arith.points(inner)))
         place = sum(axes)
         definition = definition.rewritten(by_row).rewritten(Rewriter(from_position(inner, place)))
-        is_rounded = definition.combine is Combine.ROUND
-        combine = definition.combine if axes and not is_rounded else None
+        combine = definition.combine if axes else None
         length = 1 if combine else arith.points(axes)
         local = Buffer(f"{definition.buffer.name}.row", definition.buffer.dtype, (length,), (1,))
         statement = Statement(local, 0 if combine else place, definition.value, combine)
         stage = self._place(statement, axes)
         self.locals[definition.buffer] = self._by_local[local] = _Local(local, member, stage)
-        if is_rounded:
-            self._place(Statement(definition.buffer, definition.index, expr.load(local, 0), Combine.ROUND), ())
+        if definition.buffer.rounding is not None:  # it takes the whole row at once
+            self._place(Statement(definition.buffer, definition.index, expr.load(local, 0)), ())
         elif escapes:
             store = Statement(definition.buffer, definition.index, expr.load(local, statement.index))
             self._place(store, () if combine else axes)

@@ -15,7 +15,8 @@ from fusewright.ir.expr import BYTE_TYPES, Expr
 from fusewright.ir.ops import Op
 from fusewright.ir.program import Definition, is_pointwise
 from fusewright.ir.rewrite import Rewriter
-from fusewright.ir.routines.contraction import Contraction, Decoding
+from fusewright.ir.routines.contraction import Contraction
+from fusewright.ir.routines.operands import Decoded
 
 # No tile is wider, so a kernel may read parameters a whole tile at a time.
 _WIDEST_TILE = 64
@@ -48,8 +49,7 @@ def decoded_in_kernel(product: Contraction, weight: Definition) -> tuple[Contrac
     if parts.byte is None:
         return None
     codes = parts.codes(parts.byte, axes)
-    decoding = Decoding(decoder, parts.code, parts.axes)
-    return replace(product, rhs=codes, decoding=decoding), parts.definitions
+    return replace(product, rhs=codes, rhs_format=Decoded(decoder, parts.code, parts.axes)), parts.definitions
 
 
 def _in_groups(lhs: Strided, length: int) -> Strided:

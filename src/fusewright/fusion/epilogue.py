@@ -7,12 +7,10 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, coefficient, hint
 from fusewright.ir.axes import from_position
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.combine import Combine
 from fusewright.ir.kernel import Stage, Statement
 from fusewright.ir.program import Definition
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel
-from fusewright.ir.routines.quantised import GROUP, RECORD_WORDS, QuantisedContraction
 from fusewright.ir.steps import FusedStep
 
 
@@ -29,13 +27,15 @@ class EpilogueGroup(Group):
         self._rounding: tuple[Buffer, Buffer] | None = None  # a member, and the records that it is rounded into
 
     def join(self, definition: Definition, *, is_cousin: bool = False) -> None:
-        if definition.combine is not Combine.ROUND:
+        rounding = definition.buffer.rounding
+        if rounding is None:
             super().join(definition, is_cousin=is_cousin)
             return
         contraction, axes = self._contraction, definition.axes + definition.reduced
-        if not isinstance(contraction, QuantisedContraction) or self._rounding is not None:
+        if contraction.format != rounding or self._rounding is not None:
             raise Refusal("only a quantised product rounds its results, and only once")
-        if hint(contraction.columns) % GROUP or hint(arith.points(definition.reduced)) % hint(contraction.columns):
+        columns = hint(contraction.columns)
+        if columns % rounding.group or hint(arith.points(definition.reduced)) % columns:
             raise Refusal("its groups are not those of the product's tiles")
         values = Buffer(f"{definition.buffer.name}.values", definition.value.dtype, (arith.points(axes),), (1,))
         super().join(Definition(values, axes, arith.position(axes), definition.value, definition.origins))
@@ -63,9 +63,9 @@ class EpilogueGroup(Group):
     def _as_rounding(self, store: Statement) -> Statement:
         if self._rounding is None or store.buffer is not self._rounding[0]:
             return store
-        return Statement(
-            self._rounding[1], arith.floor_div(store.index, GROUP) * RECORD_WORDS, store.value, Combine.ROUND
-        )
+        numbers = self._contraction.format
+        record = arith.floor_div(store.index, numbers.group) * numbers.record_words
+        return Statement(self._rounding[1], record, store.value)
 
 
 def merge_projections(steps: list[FusedStep]) -> list[FusedStep]:
@@ -84,9 +84,10 @@ def merge_projections(steps: list[FusedStep]) -> list[FusedStep]:
 def _may_follow(first: ContractionKernel, second: ContractionKernel) -> bool:
     """With no barrier between them, a thread may read only what it wrote: equal shapes are shared out equally."""
     one, other = first.contraction, second.contraction
-    if one.packed is None or other.packed is None or (one.lhs, one.border) != (other.lhs, other.border):
+    if not (one.is_packed and other.is_packed) or (one.lhs, one.border) != (other.lhs, other.border):
         return False
-    is_shared_alike = one.rhs.sizes == other.rhs.sizes and (one.decoding is None) == (other.decoding is None)
+    is_same_kind = one.rhs_format.schedule_kind == other.rhs_format.schedule_kind
+    is_shared_alike = is_same_kind and one.rhs.sizes == other.rhs.sizes
     same_axes = Rewriter(dict(zip(first.axes, second.axes, strict=True)))
     return all(
         is_shared_alike and second.reads_in_step(store.buffer, same_axes.index(store.index))

@@ -66,7 +66,7 @@ def split_frozen(program: LoopProgram, positions: Collection[int]) -> Frozen:
             elif is_free and isinstance(step, Definition | Contraction) and _folds(step, known):
                 folded[_result(step)] = step
                 known.update(step.writes)
-            elif type(step) is Contraction and step.rhs_buffer in known and _is_static(*_layout(step.rhs)):
+            elif isinstance(step, Contraction) and _can_pack(step, known):
                 yield with_packed_weight(step)
             else:
                 yield step
@@ -92,6 +92,10 @@ def split_frozen(program: LoopProgram, positions: Collection[int]) -> Frozen:
     folding = replace(folding, inputs=tuple(weight for weight in weights if weight in used))
     extra = (*results, *(each.packed for each in packs.values() if each.packed is not None))
     return Frozen(replace(program, inputs=program.inputs + extra, steps=tuple(steps)), folding, list(packs.values()))
+
+
+def _can_pack(step: Contraction, known: set[Value]) -> bool:
+    return not step.is_packed and step.rhs_memory in known and _is_static(*_layout(step.rhs))
 
 
 def _may_fail(step: Step, body: LoopProgram) -> bool:

@@ -10,7 +10,6 @@ from fusewright.fusion.build import build_kernel
 from fusewright.fusion.epilogue import EpilogueGroup
 from fusewright.fusion.group import Group, Refusal
 from fusewright.ir.collective import gives_arrivals
-from fusewright.ir.combine import Combine
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
 from fusewright.ir.routines.attention import Attention, AttentionBackward
@@ -108,7 +107,7 @@ class _Fuser:
 
     def _cousins(self, definition: Definition, producers: set[_Slot]) -> list[_Slot]:
         """Where several reductions were split and their first steps share a kernel, so can their second steps."""
-        is_second_step = definition.combine not in (None, Combine.ROUND) and definition.value.buffer is not None
+        is_second_step = definition.combine is not None and definition.value.buffer is not None
         if not is_second_step or [type(each.content) for each in producers] != [Group]:
             return []
         return [slot for slot in reversed(self.slots[-_REACH:]) if slot.needs >= producers]

@@ -27,7 +27,6 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, coefficient, hint, variables
 from fusewright.ir.axes import counted_axes, find_split, from_position, with_split
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.combine import Combine
 from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.program import Definition
 from fusewright.ir.rewrite import Rewriter
@@ -55,11 +54,11 @@ class Member:
 
     @property
     def inner_axes(self) -> tuple[Var, ...]:
-        if self.definition.combine is Combine.ROUND:
-            return self.definition.reduced
-        if self.definition.combine is not None:
-            return in_memory_order(self.definition)
-        return tuple(axis for axis in self.definition.axes if axis not in self.row_axes)
+        definition = self.definition
+        if definition.is_elementwise:
+            return tuple(axis for axis in definition.axes if axis not in self.row_axes)
+        # Only a reduction may take its terms in any order.
+        return definition.reduced if definition.combine is None else in_memory_order(definition)
 
     def position_among(self, axes: tuple[Var, ...], element: Index) -> Index:
         """The flattened position of some of the member's axes when it produces `element` of its buffer."""
@@ -132,8 +131,7 @@ class Group:
         else:
             member = self._as_cousin(definition) if is_cousin else self._as_sibling(definition)
         self.check(member)
-        is_reduction = member.definition.combine is not None
-        if is_reduction and {*member.row_axes} != {*member.definition.axes}:
+        if not definition.is_elementwise and {*member.row_axes} != {*member.definition.axes}:
             self._coarsen(member)
             return
         self._check_loop_order(member)
@@ -177,7 +175,7 @@ class Group:
             return
         if self._updates:
             raise Refusal("the kernel updates a buffer in place")
-        if member.definition.combine is None:
+        if member.definition.is_elementwise:
             _check_parallelism(self.rows, arith.points(axes))
             is_large = hint(arith.points(axes)) >= _TOO_LARGE_FOR_STRIPS
             strip = hint(arith.points(tuple(itertools.takewhile(lambda axis: axis not in member.row_axes, axes[::-1]))))

@@ -175,7 +175,7 @@ class _Inliner:
         if not reads_updated and (alias := self._equal_to(definition)) is not None:
             self._aliases[buffer] = alias
             return True
-        if definition.combine is None and buffer not in self._in_memory:
+        if definition.is_elementwise and buffer not in self._in_memory:
             reason = self._reason_to_store(definition, number)
             if reason is None:
                 self._inlined[buffer] = definition
@@ -191,12 +191,13 @@ class _Inliner:
             for number, var in enumerate(definition.axes + definition.reduced)
         }
         value = Rewriter(canonical).expr(definition.value)
-        return value, definition.buffer.device, definition.combine, len(definition.axes), tuple(canonical.values())
+        storage = definition.buffer.device, definition.buffer.rounding
+        return value, storage, definition.combine, len(definition.axes), tuple(canonical.values())
 
     def _equal_to(self, definition: Definition) -> tuple[Buffer, Index] | None:
         """Memory that already holds these values: the source of a plain copy, or an equal definition."""
         value = definition.value
-        if definition.combine is None and value.buffer is not None:
+        if definition.is_elementwise and value.buffer is not None:
             offset = value.index - definition.index
             if not variables(offset) and not value.children:
                 is_aligned = value.buffer not in self._maybe_unaligned and keeps_alignment(value.buffer, offset)

@@ -9,11 +9,12 @@ import torch
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import variables
-from fusewright.ir.buffer import Buffer, Strided
+from fusewright.ir.buffer import Buffer
 from fusewright.ir.expr import BYTE_TYPES, HALF_TYPES
 from fusewright.ir.ops import Op
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, is_pointwise
 from fusewright.ir.routines.contraction import Contraction
+from fusewright.ir.routines.operands import PLAIN, Reinterpreted
 
 
 def read_narrow_operands(program: LoopProgram) -> LoopProgram:
@@ -29,8 +30,9 @@ def read_narrow_operands(program: LoopProgram) -> LoopProgram:
     inputs = set(program.inputs)
 
     def changed(step: Step) -> Step:
-        if type(step) is not Contraction or (copy := copies.get(step.rhs.buffer)) is None:
+        if not isinstance(step, Contraction) or step.rhs_format != PLAIN or step.rhs.buffer not in copies:
             return step
+        copy = copies[step.rhs.buffer]
         if step.format.k_step == 1:
             return _without_cast(step, copy)
         return _as_words(step, copy, words) if inputs.issuperset(copy.reads) else step
@@ -63,5 +65,5 @@ def _as_words(product: Contraction, copy: Definition, words_in: Callable[[Buffer
         return product
     if copy.value is not product.format.pack([expr.load(source, first + at) for at in range(step)]):
         return product
-    words, rhs = words_in(source, copy.buffer.dtype), product.rhs
-    return replace(product, rhs=Strided(words, rhs.sizes, rhs.strides, rhs.offset + offset), rhs_memory=source)
+    words = replace(product.rhs, buffer=words_in(source, copy.buffer.dtype), offset=product.rhs.offset + offset)
+    return replace(product, rhs=words, rhs_format=Reinterpreted(source))

@@ -8,7 +8,6 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, coefficient, hint, symbols, typical
 from fusewright.ir.axes import blocks_of, from_position, indices_in, joined
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.combine import Combine
 from fusewright.ir.program import Definition, LoopProgram, Step
 from fusewright.ir.rewrite import Rewriter
 
@@ -20,7 +19,7 @@ _SHORTEST_PART, _FEWEST_BANDS = 64, 4
 
 def terms_for_threads(definition: Definition) -> int | None:
     """About how many terms each part should have, or None for a definition that is better left whole."""
-    if definition.combine is Combine.ROUND or not _lacks_rows(definition):
+    if definition.combine is None or not _lacks_rows(definition):
         return None
     return _ELEMENTS_PER_PART // hint(arith.points(definition.axes))
 

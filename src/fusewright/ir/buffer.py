@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Lookup, hint, product
+
+if TYPE_CHECKING:
+    from fusewright.ir.formats import NumberFormat
 
 CPU = torch.device("cpu")
 
@@ -50,13 +54,18 @@ class Opaque:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Buffer:
-    """A tensor's own storage. Loads and stores address it in elements from its first one."""
+    """A tensor's own storage. Loads and stores address it in elements from its first one.
+
+    One with a `rounding` holds that format's records, and its elements are their words. A store takes all the terms of
+    a row, and rounds them. Only a contraction reads it.
+    """
 
     name: str
     dtype: torch.dtype
     sizes: tuple[Index, ...]
     strides: tuple[Index, ...]
     device: torch.device = CPU
+    rounding: NumberFormat | None = None
 
     @property
     def numel(self) -> Index:

@@ -14,8 +14,6 @@ class Combine(StrEnum):
     PROD = auto()
     MAX = auto()
     MIN = auto()
-    # Keeps every term, in 8 bits: the result is the records of `ir/routines/quantised.py`, which start at its index.
-    ROUND = auto()
 
     @property
     def op(self) -> Op:

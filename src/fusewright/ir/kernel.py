@@ -29,9 +29,13 @@ class Statement:
     combine: Combine | None = None
 
     @property
+    def is_elementwise(self) -> bool:
+        return self.combine is None and self.buffer.rounding is None
+
+    @property
     def rounded(self) -> Buffer | None:
-        """The local that it rounds, if it is such a statement: all of it in a loop, or a tile of it in an epilogue."""
-        return self.value.buffer if self.combine is Combine.ROUND else None
+        """The local that it stores in a rounded buffer: all of it in a loop, or a tile of it in an epilogue."""
+        return None if self.buffer.rounding is None else self.value.buffer
 
     def rewritten(self, rewriter: Rewriter) -> Statement:
         return replace(self, index=rewriter.index(self.index), value=rewriter.expr(self.value))
@@ -124,7 +128,7 @@ class Kernel:
         if len(stores) != 1 or source.dtype.itemsize != output.dtype.itemsize:
             return False
         ((stored_in, store),) = stores
-        return store.combine is None and all(
+        return store.is_elementwise and all(
             number <= stored_in and index == store.index
             for number, stage in enumerate(self.stages)
             for buffer, index in expr.loads(stage.values)

@@ -9,7 +9,6 @@ import torch
 from fusewright.ir import expr
 from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, Symbol, Symbolic, Var, terms
 from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.combine import Combine
 from fusewright.ir.control import ControlFlow
 from fusewright.ir.expr import Expr
 from fusewright.ir.kernel import Stage, Statement
@@ -18,7 +17,7 @@ from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call, Definition, Marker, Step
 from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel
-from fusewright.ir.routines.quantised import QuantisedContraction
+from fusewright.ir.routines.operands import Decoded, Quantised, Reinterpreted
 from fusewright.ir.routines.selection import Selection
 from fusewright.ir.steps import AnyKernel, FusedStep
 
@@ -109,27 +108,30 @@ class Printer:
                     lines.append(f"t{len(self._shared)} = {self.expr(node)}")
                     self._shared[node] = f"t{len(self._shared)}"
             place = f"{self.buffer_name(statement.buffer)}[{self.index(statement.index)}]"
-            lines.append(f"{place} {_assignment(statement.combine)} {self.expr(statement.value)}")
+            lines.append(f"{place} {_assignment(statement)} {self.expr(statement.value)}")
         return lines
 
     def stage(self, stage: Stage) -> list[str]:
         return self.nest(stage.axes, lambda: self.statements(stage.statements))
 
     def contraction(self, contraction: Contraction) -> str:
-        if isinstance(contraction, QuantisedContraction):
-            parts = f"{self.view(contraction.codes)}, {self.view(contraction.scales)}"
-            return f"contract({self.view(contraction.lhs)}, {contraction.weights.name}({parts}))"
-        rhs = (
-            self.view(contraction.rhs)
-            if contraction.packed is None
-            else self._packed(contraction.packed, contraction.rhs)
-        )
-        if contraction.rhs_memory is not None and contraction.packed is None:
-            rhs += f" of {self.buffer_name(contraction.rhs_memory)}"
-        if contraction.decoding is not None:
-            rhs += f" as {self.header(contraction.decoding.axes)} {self.expr(contraction.decoding.value)}"
-        in_words = f", {contraction.format.name}" if contraction.format.k_step > 1 else ""
+        rhs = self._rhs(contraction)
+        # A rounded format follows from that of the weights.
+        is_named = contraction.format.k_step > 1 and not contraction.format.is_rounded
+        in_words = f", {contraction.format.name}" if is_named else ""
         return f"contract({self._lhs(contraction)}, {rhs}{in_words})"
+
+    def _rhs(self, contraction: Contraction) -> str:
+        rhs = contraction.rhs
+        text = self.view(rhs) if contraction.packed is None else self._packed(contraction.packed, rhs)
+        match contraction.rhs_format:
+            case Reinterpreted(source) if contraction.packed is None:
+                return f"{text} of {self.buffer_name(source)}"
+            case Decoded(value, _, axes):
+                return f"{text} as {self.header(axes)} {self.expr(value)}"
+            case Quantised(weights, codes, scales):
+                return f"{weights.name}({self.view(codes)}, {self.view(scales)})"
+        return text
 
     def _lhs(self, contraction: Contraction) -> str:
         if not (border := contraction.border):
@@ -192,8 +194,8 @@ class Printer:
         return ", ".join([*map(self.argument, args), *named])
 
 
-def _assignment(combine: Combine | None) -> str:
-    return "=" if combine is None else f"{combine}="
+def _assignment(statement: Statement) -> str:
+    return "round=" if statement.buffer.rounding else f"{statement.combine or ''}="
 
 
 def step_text(step: Step | FusedStep) -> str:

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import NoReturn, Self, TypeAlias
 
 from fusewright.ir import expr
+from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Symbol, Var
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.combine import Combine
@@ -29,6 +30,8 @@ class Definition:
     Unless it is an update, it gives every element of its buffer the only value that it ever has, and
     `index` counts through the buffer in the order of `axes`. An update overwrites part or all of a
     buffer that already has values.
+
+    A rounded buffer takes all the values along `reduced`, as records that start at `index`.
     """
 
     buffer: Buffer
@@ -39,6 +42,18 @@ class Definition:
     combine: Combine | None = None
     reduced: tuple[Var, ...] = ()
     is_update: bool = False
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each value is stored as an element of its own, and is neither reduced nor rounded with others."""
+        return self.combine is None and self.buffer.rounding is None
+
+    @property
+    def last_index(self) -> Index:
+        """The last element that one point of `axes` writes."""
+        if self.buffer.rounding is None:
+            return self.index
+        return self.index + self.buffer.rounding.words_in_records(arith.points(self.reduced)) - 1
 
     @property
     def loads(self) -> list[tuple[Buffer, Index]]:
@@ -145,7 +160,7 @@ Step: TypeAlias = Definition | Contraction | Attention | AttentionBackward | Sel
 
 def is_pointwise(step: Step | None) -> bool:
     """Whether each point of a step stores one value of its own, in any order."""
-    return type(step) is Definition and step.combine is None
+    return type(step) is Definition and step.is_elementwise
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, hint
 from fusewright.ir.buffer import Strided
-from fusewright.ir.combine import Combine
-from fusewright.ir.formats import FLOAT32
+from fusewright.ir.formats import ROUNDED_INT8
 from fusewright.ir.program import Definition
-from fusewright.ir.routines.quantised import GROUP, PANEL, RECORD_WORDS, QuantisedContraction, QuantisedMatrix
+from fusewright.ir.routines.contraction import Contraction
+from fusewright.ir.routines.operands import Quantised
+from fusewright.ir.routines.quantised import GROUP, PANEL, RECORD_WORDS, QuantisedMatrix
 from fusewright.lowering.pixels import recoded
 from fusewright.lowering.rules.movement import read_or
 from fusewright.lowering.table import Lowering, loops_over, read
@@ -34,19 +35,8 @@ def contract_quantised(op: Lowering, result: Strided, lhs: Strided, rhs: Strided
         for x in (matrix.codes, matrix.scales)
     )
     shape = Strided(codes.buffer, (1, *rhs.sizes[1:-1], records.sizes[-1]), (0,) * rhs.rank, 0)
-    op.steps.append(
-        QuantisedContraction(
-            result,
-            records,
-            shape,
-            (op.origin,),
-            FLOAT32,
-            codes.buffer,
-            weights=matrix.format,
-            codes=codes,
-            scales=scales,
-        )
-    )
+    stored = Quantised(matrix.format, codes, scales)
+    op.steps.append(Contraction(result, records, shape, (op.origin,), ROUNDED_INT8, stored))
     return True
 
 
@@ -80,11 +70,12 @@ def _round_lines(op: Lowering, factors: Strided, x: Strided) -> Strided:
 
 def _round_rows(op: Lowering, factors: Strided, x: Strided) -> Strided:
     """A view like `x` whose last dimension counts records."""
-    records = op.temporary(torch.float32, (*x.sizes[:-1], arith.ceil_div(x.sizes[-1], GROUP), RECORD_WORDS))
+    sizes = (*x.sizes[:-1], arith.ceil_div(x.sizes[-1], GROUP), RECORD_WORDS)
+    records = replace(op.temporary(torch.float32, sizes), rounding=ROUNDED_INT8)
     # Dimensions in their logical order make equal rows give equal definitions, which are then computed once.
     axes, point = loops_over(Strided(records, records.sizes[:-2], records.strides[:-2], 0))
     k = Var(records.sizes[-2] * GROUP)
     value = read_or(x, [*point, k], expr.const(0, torch.float32)) * read(factors, [arith.mod(k, factors.numel)])
     index = records.whole.address([*point, 0, 0])
-    op.steps.append(Definition(records, axes, index, value, (op.origin,), Combine.ROUND, (k,)))
+    op.steps.append(Definition(records, axes, index, value, (op.origin,), reduced=(k,)))
     return Strided(records, records.sizes[:-1], records.strides[:-1], 0)

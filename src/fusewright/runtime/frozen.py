@@ -91,7 +91,7 @@ class Freezing:
 
 def plan_freezing(parts: Frozen, folding: HostProgram, target: Target, *, narrow: bool) -> Freezing:
     numbers = {value: at for at, value in enumerate([*folding.inputs, *folding.outputs, *folding.constants])}
-    packings = [_packing(each, numbers[each.rhs_memory or each.rhs.buffer], target, narrow) for each in parts.packs]
+    packings = [_packing(each, numbers[each.rhs_memory], target, narrow) for each in parts.packs]
     position_of = {value: at for at, value in enumerate(parts.main.inputs)}
     return Freezing([position_of[each] for each in folding.inputs], folding, list(folding.constants.values()), packings)
 
@@ -109,7 +109,7 @@ def _packing(product: Contraction, source: int, target: Target, narrow: bool) ->
         hint(product.rhs.offset),
         nr,
         narrow and product.format.k_step == 1,
-        None if product.rhs_memory is None else product.rhs.dtype,
+        None if product.rhs_memory is product.rhs.buffer else product.rhs.dtype,
         width,
     )
 

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from fusewright.cpu.gemm.emit import emit_contraction
 from fusewright.cpu.gemm.packing import pack
-from fusewright.cpu.gemm.schedule import GemmSchedule
 from fusewright.cpu.gemm.tiles import Emitted
+from fusewright.cpu.products import ProductSchedule, emit_product
 from fusewright.fusion.epilogue import EpilogueGroup
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.buffer import Strided
@@ -68,24 +67,24 @@ def _operand_sets(kernel: ContractionKernel, nr: int, target: Target) -> list[li
     if contraction.packed is not None:
         values = weight[0].expand(tuple(map(hint, rhs.sizes)))
         weight = pack(values, nr, torch.UntypedStorage, narrow=False)
-    shared |= {each: _made_up(each.whole) for each in (contraction.decoding.parameters if contraction.decoding else ())}
+    shared |= {each: _made_up(each.whole) for each in contraction.rhs_format.parameters}
     count = min(max(2 * target.l3_bytes // weight.nbytes, 1), _MOST_COPIES)
     copies = [weight, *(weight.clone() for _ in range(count - 1))]
     return [[shared.get(buffer, each) for buffer in kernel.inputs + kernel.outputs] for each in copies]
 
 
 def seconds_per_call(
-    contraction: Contraction, schedules: Sequence[GemmSchedule], target: Target, most_threads: int
+    contraction: Contraction, schedules: Sequence[ProductSchedule], target: Target, most_threads: int
 ) -> list[float]:
     """The median time of a call under each schedule. Their runs alternate, so that a busy machine slows all alike."""
     kernel = _bare_kernel(contraction)
-    emitted = [emit_contraction(f"candidate{at}", kernel, each, target) for at, each in enumerate(schedules)]
+    emitted = [emit_product(f"candidate{at}", kernel, each, target) for at, each in enumerate(schedules)]
     functions = [each.function for each in emitted]
     library = Library([object_code(module_text(functions), target)], [each.name for each in functions])
     count = max(min(hint(kernel.work) // WORK_PER_THREAD, most_threads), 1)
     pitch = max(hint(each.scratch_bytes) for each in emitted)
     scratch = torch.zeros(count * pitch, dtype=torch.uint8, device="cpu")
-    operands = itertools.cycle(_operand_sets(kernel, schedules[0].tile.nr, target))
+    operands = itertools.cycle(_operand_sets(kernel, schedules[0].nr, target))
 
     def burst(candidate: Emitted) -> list[float]:
         times: list[float] = []

@@ -4,8 +4,7 @@ import functools
 import hashlib
 from collections.abc import Iterable, Mapping
 
-from fusewright.cpu.gemm.candidates import candidates, choose_schedule
-from fusewright.cpu.gemm.schedule import GemmSchedule
+from fusewright.cpu.products import ProductSchedule, candidates, choose_schedule
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.printer import Printer
 from fusewright.ir.routines.contraction import Contraction
@@ -22,11 +21,14 @@ _LEAST_GAIN = 1.02
 
 
 def _key(contraction: Contraction, target: Target) -> str:
-    """Equal for contractions that share a launch, whose threads must be given equal parts."""
+    """Names a product on a kind of CPU. Archives store winners under it, so a change here makes them lose theirs.
+
+    It is equal for contractions that share a launch, whose threads must be given equal parts.
+    """
     lhs, rhs, printer = contraction.lhs, contraction.rhs, Printer(lambda _: "")
     indices = [*lhs.sizes, *lhs.strides, *rhs.sizes, *(() if contraction.packed else rhs.strides)]
     operands = [contraction.format.name, "packed" if contraction.packed else rhs.dtype, printer.indices(indices)]
-    operands += ["decoded"] if contraction.decoding else []
+    operands += filter(None, [contraction.rhs_format.schedule_kind])
     operands += [f"stride {axis.stride}, dilation {axis.dilation}" for axis in contraction.border]
     machine = [target.triple, target.cpu, sorted(target.features), target.l2_bytes]
     return hashlib.sha256(repr([operands, list(map(hint, indices)), machine]).encode()).hexdigest()[:32]
@@ -43,7 +45,7 @@ class Schedules:
     ) -> None:
         self.winners, self._tunes, self._most_threads = dict(winners or {}), tunes, most_threads
 
-    def choose(self, contraction: Contraction, target: Target) -> GemmSchedule:
+    def choose(self, contraction: Contraction, target: Target) -> ProductSchedule:
         # A built library's code for this machine takes what was timed on it.
         timed_on = host_target() if target.tune == host_target().cpu else target
         if not self.winners or (winner := self.winners.get(_key(contraction, timed_on))) is None:
@@ -58,7 +60,8 @@ class Schedules:
         pending = [(key, each) for key, each in distinct.items() if key not in self.winners and can_time(each)]
         count = threads.available(self._most_threads)
         for key, each in with_progress(pending, "Tuning"):
-            entry = f"schedule {compiler_version()} {key} {count}".encode()
+            # Weights of 4 and of 8 bits have one key, but a model in one format must not get the other's timing.
+            entry = f"schedule {compiler_version()} {key} {hint(each.rhs_bytes)} {count}".encode()
             winner, _ = disk_cache.cached(entry, functools.partial(_fastest, each, target, count, trace))
             self.winners[key] = winner.decode()
 

@@ -12,7 +12,6 @@ from fusewright.ir.control import ControlFlow, blocks
 from fusewright.ir.origin import Origin
 from fusewright.ir.printer import steps_text
 from fusewright.ir.routines.contraction import Contraction
-from fusewright.ir.routines.quantised import QuantisedContraction
 from fusewright.llvm.assemble import object_code
 from fusewright.llvm.builder import module_text
 from fusewright.llvm.target import Target
@@ -62,10 +61,7 @@ class Version:
     @property
     def multiplies_integers(self) -> bool:
         steps = (step for block in blocks(self._lowered.program) for step in block.steps)
-        products = (step for step in steps if isinstance(step, Contraction))
-        return any(
-            isinstance(each, QuantisedContraction) or not each.result.dtype.is_floating_point for each in products
-        )
+        return any(isinstance(step, Contraction) and step.multiplies_integers for step in steps)
 
     @property
     def needs_pytorch(self) -> dict[Origin, str]:

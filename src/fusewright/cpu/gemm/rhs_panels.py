@@ -18,6 +18,7 @@ from fusewright.cpu.transpose import WIDEST_BLOCK, emit_transpose
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, hint, product
 from fusewright.ir.routines.contraction import Contraction
+from fusewright.ir.routines.operands import Decoded
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import I8, I64, U64, Value
 
@@ -72,7 +73,7 @@ class RhsPanels:
         tile, self._schedule = schedule.tile, schedule
         self._values, self._builder, self._contraction = values, values.builder, contraction
         self._tile, self._scratch, self._dtype = tile, scratch, contraction.result.dtype
-        if contraction.rhs_memory is not None and contraction.packed is None:
+        if contraction.packed is None:
             values.pointers[contraction.rhs.buffer] = values.pointers[contraction.rhs_memory]
         self._taps = product(contraction.tap_sizes)
         is_shared = contraction.packed is not None and self._builder.target.panel_bytes is not None
@@ -124,10 +125,10 @@ class RhsPanels:
         return self._builder.load(self._tile.vector, start.advance(self._tile.vector.element, offset))
 
     def _decoded(self, codes: Value, block: RhsBlock, tap: Value, offset: int) -> Value:
-        decoding, lanes = self._contraction.decoding, codes.type.lanes
-        assert decoding is not None
+        decoding = self._contraction.rhs_format
+        assert isinstance(decoding, Decoded)
         point = dict(zip(decoding.axes, (block.batch, tap + block.tap, block.column + offset), strict=True))
-        with self._values.at(point, Lanes(decoding.axes[-1], lanes, None)):
+        with self._values.at(point, Lanes(decoding.axes[-1], codes.type.lanes, None)):
             self._values.known[decoding.code] = codes
             return self._values.value(decoding.value)
 
@@ -170,7 +171,8 @@ class RhsPanels:
     def _each_frozen(self, block: RhsBlock, dtypes_: list[torch.dtype], emit: Callable[[MicroPanel], None]) -> None:
         for dtype in dtypes_:
             with self._builder.when(self._stored_type().eq(STORAGE_TYPES.index(dtype))):
-                start, codes_of = self._frozen(block, dtype.itemsize), block if self._contraction.decoding else None
+                start = self._frozen(block, dtype.itemsize)
+                codes_of = block if isinstance(self._contraction.rhs_format, Decoded) else None
                 lines = self._values.index(self._contraction.depth)
                 emit(MicroPanel(start, lines, dtype, self._layout.width, self._frozen_stride, codes_of))
 

@@ -39,6 +39,10 @@ class GemmSchedule:
     thin_rows: int
     is_winograd: bool = False
 
+    @property
+    def nr(self) -> int:
+        return self.tile.nr
+
     def __str__(self) -> str:
         blocks = f"{self.tile.kernel.name}, MR {self.tile.mr}, NR {self.tile.nr}, KC {self.kc}"
         blocks += f" of {self.tc} taps" if self.tc else ""

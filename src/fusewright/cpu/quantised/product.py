@@ -20,7 +20,8 @@ from fusewright.cpu.quantised.schedule import QuantisedSchedule
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, hint, product
 from fusewright.ir.routines.contraction import ContractionKernel
-from fusewright.ir.routines.quantised import PANEL, RECORD_WORDS, SCALE_WORD, STEPS, WORD_BYTES, QuantisedContraction
+from fusewright.ir.routines.operands import Quantised
+from fusewright.ir.routines.quantised import PANEL, RECORD_WORDS, SCALE_WORD, STEPS, WORD_BYTES
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import F32, I8, Value
 from fusewright.llvm.target import Target
@@ -31,7 +32,7 @@ _BYTES_AHEAD_IN_CACHE, _BYTES_AHEAD_IN_MEMORY = 512, 2048
 
 def emit_quantised(name: str, kernel: ContractionKernel, schedule: QuantisedSchedule, target: Target) -> Emitted:
     frame = KernelFrame(name, kernel, target)
-    tiles, rows, mr = _QuantisedFrame(frame, kernel, schedule), kernel.contraction.rows, schedule.kernel.mr
+    tiles, rows, mr = _QuantisedFrame(frame, kernel, schedule), kernel.contraction.rows, schedule.mr
     schedule.kernel.enter(frame.builder)
     tiles.each_task(tiles.multiply, rows, mr, schedule.mc)
     schedule.kernel.leave(frame.builder)
@@ -41,15 +42,17 @@ def emit_quantised(name: str, kernel: ContractionKernel, schedule: QuantisedSche
 class _QuantisedFrame(TileFrame):
     def __init__(self, frame: KernelFrame, kernel: ContractionKernel, schedule: QuantisedSchedule) -> None:
         target, micro_kernel = frame.builder.target, schedule.kernel
-        super().__init__(frame, kernel, F32.times(target.lanes(32)), micro_kernel.mr, schedule.nr)
-        assert isinstance(kernel.contraction, QuantisedContraction)
-        self._product, self._micro_kernel = kernel.contraction, micro_kernel
+        super().__init__(frame, kernel, F32.times(target.lanes(32)), schedule.mr, schedule.nr)
+        assert isinstance(kernel.contraction.rhs_format, Quantised)
+        self._stored = kernel.contraction.rhs_format
+        self._micro_kernel = micro_kernel
+        self._tuned_bytes_ahead = schedule.bytes_ahead
         self._sums = self.reserve(self.mr * self.nr)
-        self._groups = hint(self._product.codes.sizes[1])
-        self._group_bytes = self._product.weights.lines * LINE_BYTES
+        self._groups = hint(self._stored.codes.sizes[1])
+        self._group_bytes = self._stored.weights.lines * LINE_BYTES
         self._panel_bytes = self._groups * self._group_bytes
         self._pass_width = min(micro_kernel.vectors * self.vector.lanes, self.nr)
-        rows = self._product.rows
+        rows = self.contraction.rows
         self._typical_tiles = max(-(-min(hint(rows), schedule.mc) // self.mr), 2)
 
     def multiply(self, block: RhsBlock, first: Value, stop: Value) -> None:
@@ -69,7 +72,7 @@ class _QuantisedFrame(TileFrame):
 
     def _each_width(self, block: RhsBlock, rows: tuple[Value, Value], count: tuple[Value, Value], height: int) -> None:
         """A pass never reaches past the last panel."""
-        columns, width = hint(self._product.columns), self._width_for(height)
+        columns, width = hint(self.contraction.columns), self._width_for(height)
         if width <= PANEL or not 0 < columns % width <= PANEL:
             self._tile(block, rows, count, height, width)
             return
@@ -82,15 +85,15 @@ class _QuantisedFrame(TileFrame):
     def _tile(
         self, block: RhsBlock, rows: tuple[Value, Value], count: tuple[Value, Value], height: int, width: int
     ) -> None:
-        builder, values, contraction, (first, stop) = self.builder, self.values, self._product, rows
+        builder, values, contraction, (first, stop) = self.builder, self.values, self.contraction, rows
         starts = [self.a(block.batch, builder.min(first + at, stop - 1), builder.integer(0)) for at in range(height)]
         builder.store(builder.constant(F32.times(height * self.nr), 0), self._sums)
         tap_axis, depth = Var(product(contraction.tap_sizes)), hint(contraction.depth)
         tap_strides = contraction.lhs.strides[1 + len(contraction.row_sizes) : -1]
         panel, prefetch_next = block.column // PANEL, self._next_task(block, *count, height)
         passes = block.width if self._width_for(height) < self.nr else 1
-        stored = dtypes.memory_type(contraction.weights.scale)
-        scales = values.address(contraction.scales.buffer, contraction.scales.offset)
+        stored = dtypes.memory_type(self._stored.weights.scale)
+        scales = values.address(self._stored.scales.buffer, self._stored.scales.offset)
         weights = self._codes(panel), scales.advance(stored, panel * (self._groups * PANEL))
 
         with builder.loop(0, block.taps) as tap, values.at({tap_axis: tap}):
@@ -109,8 +112,8 @@ class _QuantisedFrame(TileFrame):
         prefetch_next: Callable[[], None],
     ) -> None:
         """For the `width` columns from `offset` in the tile, whose first codes and scales are at `weights`."""
-        builder, contraction, lanes = self.builder, self._product, self.vector.lanes
-        stored = dtypes.memory_type(contraction.weights.scale)
+        builder, lanes = self.builder, self.vector.lanes
+        stored = dtypes.memory_type(self._stored.weights.scale)
         in_panels, column = (offset >> PANEL.bit_length() - 1) * self._groups + group, offset & PANEL - 1
         codes = weights[0].advance(I8, in_panels * self._group_bytes + column * WORD_BYTES)
         scales = weights[1].advance(stored, in_panels * PANEL + column)
@@ -121,9 +124,9 @@ class _QuantisedFrame(TileFrame):
             builder.prefetch(each, 2 * CACHE_LINE)
 
         prefetch = self._prefetcher(columns, len(records), prefetch_next)
-        products = self._micro_kernel.multiply(Group(builder, contraction.weights, records, columns, prefetch))
+        products = self._micro_kernel.multiply(Group(builder, self._stored.weights, records, columns, prefetch))
         loaded = [builder.load(stored.times(lanes), each) for each in column_scales]
-        by_column = [dtypes.from_memory(each, contraction.weights.scale) for each in loaded]
+        by_column = [dtypes.from_memory(each, self._stored.weights.scale) for each in loaded]
         for row, (record, vectors) in enumerate(zip(records, products, strict=True)):
             by_row = builder.load(F32, record.advance(F32, SCALE_WORD))
             for number, (integers, scale) in enumerate(zip(vectors, by_column, strict=True)):
@@ -131,12 +134,12 @@ class _QuantisedFrame(TileFrame):
                 builder.store(builder.fma(integers.to(F32) * scale, by_row, builder.load(self.vector, place)), place)
 
     def _codes(self, panel: Value) -> Value:
-        codes = self._product.codes
+        codes = self._stored.codes
         return self.values.address(codes.buffer, codes.offset).advance(I8, panel * self._panel_bytes)
 
     def _next_task(self, block: RhsBlock, tiles: Value, tile: Value, height: int) -> Callable[[], None]:
         """Several tiles share out the prefetching of the next task's weights. This gives a tile's part at each step."""
-        builder, rows = self.builder, self._product.rows
+        builder, rows = self.builder, self.contraction.rows
         if height == 1 or (isinstance(rows, int) and rows <= self.mr):
             return lambda: None
         task_bytes = self.nr // PANEL * self._panel_bytes
@@ -154,25 +157,35 @@ class _QuantisedFrame(TileFrame):
 
         return prefetch
 
+    def _bytes_ahead(self, height: int) -> int:
+        """How far ahead of their use a tile prefetches its weights, or 0. A lone tile reads them from memory."""
+        if self._tuned_bytes_ahead is not None:
+            return self._tuned_bytes_ahead
+        target = self.builder.target
+        rows = self.contraction.rows
+        is_alone = rows <= self.mr if isinstance(rows, int) else height < self.mr
+        if family_of(target).prefetches_codes_in_order:
+            is_fetched = is_alone or self.nr // PANEL * self._panel_bytes > target.l1_bytes // 2
+        else:
+            is_fetched = is_alone and self._width_for(height) < PANEL
+        if not is_fetched:
+            return 0
+        return _BYTES_AHEAD_IN_MEMORY if is_alone else _BYTES_AHEAD_IN_CACHE
+
     def _prefetcher(
         self, columns: list[Value], height: int, others: Callable[[], None]
     ) -> Callable[[Value, int], None]:
-        """Asks for the task's own weights just ahead of their use. A lone tile reads them from memory."""
-        builder, target, lines = self.builder, self.builder.target, self._product.weights.lines
-        streams, rows = columns[:: max(CACHE_LINE * 8 // target.vector_bits, 1)], self._product.rows
-        is_alone = rows <= self.mr if isinstance(rows, int) else height < self.mr
-        if not family_of(target).prefetches_codes_in_order:
-            # The hardware follows whole lines that are read in order, and asking for those only gets in its way.
-            is_fetched = is_alone and self._width_for(height) < PANEL
-        else:
-            is_fetched = is_alone or self.nr // PANEL * self._panel_bytes > target.l1_bytes // 2
-        ahead = _BYTES_AHEAD_IN_MEMORY if is_alone else _BYTES_AHEAD_IN_CACHE
+        """Asks for the task's own weights just ahead of their use."""
+        builder = self.builder
+        lines = self._stored.weights.lines
+        streams = columns[:: max(CACHE_LINE * 8 // builder.target.vector_bits, 1)]
+        ahead = self._bytes_ahead(height)
 
         def prefetch(step: Value, half: int) -> None:
             others()
             # With 4 bits both halves read the same lines, so each asks for some of the streams.
             own, line = (streams, step + half * STEPS // 2) if lines == STEPS else (streams[half::2], step)
-            for start in own if is_fetched else ():
+            for start in own if ahead else ():
                 builder.prefetch(start.advance(I8, line * LINE_BYTES), ahead)
 
         return prefetch

@@ -8,30 +8,14 @@ from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Symbol, Var, hint, product
 from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.expr import Expr
 from fusewright.ir.formats import NumberFormat
 from fusewright.ir.kernel import Stage
 from fusewright.ir.origin import Origin
+from fusewright.ir.routines.operands import PLAIN, OperandFormat
 from fusewright.ir.routines.views import Shapes, ViewChange, symbols_of
 
 # Multiply-adds that run in the time of one unit of a pointwise kernel's work.
 _PRODUCTS_PER_UNIT = 2
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """An element of a right-hand side as a `value` of the `code` that is stored for it.
-
-    Its other loads use only the `axes`: the batch, the tap and the column.
-    """
-
-    value: Expr
-    code: Expr
-    axes: tuple[Var, Var, Var]
-
-    @property
-    def parameters(self) -> list[Buffer]:
-        return [buffer for buffer, _ in expr.loads([self.value]) if buffer is not self.code.buffer]
 
 
 @dataclass(frozen=True)
@@ -51,8 +35,9 @@ class Contraction:
 
     A matrix product has no taps. A convolution's `lhs` is a view of its input in which windows overlap. With a
     `border`, which has an entry for each axis of the image, they reach beyond it, and only `image` is in memory.
-    The operands hold words of `format`. If `packed` is given, it holds the values of `rhs` in the target's own order.
-    Only then may there be a `decoding`. If `rhs_memory` is given, `rhs` views that input's bytes as words.
+
+    It multiplies numbers of one `format`. `lhs` holds those, and `rhs` holds them in the way that `rhs_format` says.
+    If `freeze` has given it a `packed` buffer, that holds the elements of `rhs` in the target's own order.
     """
 
     result: Strided
@@ -60,9 +45,8 @@ class Contraction:
     rhs: Strided
     origins: tuple[Origin, ...]
     format: NumberFormat
+    rhs_format: OperandFormat = PLAIN
     packed: Buffer | None = None
-    decoding: Decoding | None = None
-    rhs_memory: Buffer | None = None
     border: tuple[PaddedAxis, ...] = ()
 
     @property
@@ -91,13 +75,21 @@ class Contraction:
 
     @property
     def terms(self) -> Index:
-        """Of each sum."""
-        return product(self.tap_sizes) * self.depth
+        """How many terms each sum has. A word counts as one, unless it is part of a record."""
+        return product(self.tap_sizes) * self.depth * self.format.group
 
     @property
     def rhs_bytes(self) -> Index:
-        moving = [size for size, stride in zip(self.rhs.sizes, self.rhs.strides, strict=True) if stride != 0]
-        return product(moving) * self.rhs.dtype.itemsize
+        return self.rhs_format.nbytes(self.rhs)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the right operand is a weight that lies in the order in which kernels read it."""
+        return self.packed is not None or self.rhs_format.comes_packed
+
+    @property
+    def multiplies_integers(self) -> bool:
+        return not self.format.operand.is_floating_point
 
     @property
     def interleaves_batch(self) -> bool:
@@ -117,27 +109,32 @@ class Contraction:
 
     @property
     def shapes(self) -> Shapes:
-        summed = *self.tap_sizes, self.depth
         pixels = [axis.size for axis in self.border] or [*self.row_sizes[1:], *self.tap_sizes]
-        return [
-            (self.result, self.result.sizes),
-            (self.image, (self.batch, self.row_sizes[0], *pixels, self.depth)),
-            (self.rhs, (self.batch, self.columns, *summed)),
-        ]
+        image = self.image
+        image_shape = (self.batch, self.row_sizes[0], *pixels, self.depth)
+        if self.format.is_rounded:  # `lhs` views the first word of each record
+            image = replace(image, sizes=(*image.sizes, self.format.record_words), strides=(*image.strides, 1))
+            image_shape += (self.format.record_words,)
+        rhs_shapes = self.rhs_format.shapes(self.rhs, (self.batch, self.columns, *self.tap_sizes, self.depth))
+        return [(self.result, self.result.sizes), (image, image_shape), *rhs_shapes]
 
     @property
     def reads(self) -> list[Buffer | Opaque]:
-        parameters = self.decoding.parameters if self.decoding else []
-        return list(dict.fromkeys([self.lhs.buffer, self.rhs_buffer, *parameters]))
+        return list(dict.fromkeys([self.lhs.buffer, self.rhs_buffer, *self.rhs_format.parameters]))
 
     @property
     def operands(self) -> list[Strided]:
-        return [self.lhs, self.image, self.rhs]
+        return [self.lhs, *(view for view, _ in self.shapes[1:])]
+
+    @property
+    def rhs_memory(self) -> Buffer:
+        """The buffer that holds the right operand, before any packing."""
+        return self.rhs_format.memory(self.rhs)
 
     @property
     def rhs_buffer(self) -> Buffer:
-        """The one that a kernel is given."""
-        return self.packed or self.rhs_memory or self.rhs.buffer
+        """The buffer that a kernel is given for the right operand."""
+        return self.packed or self.rhs_memory
 
     @property
     def writes(self) -> list[Buffer | Opaque]:
@@ -187,7 +184,7 @@ class ContractionKernel:
 
     def may_overwrite(self, source: Buffer, output: Buffer) -> bool:
         (store,) = (each for each in self.epilogue.statements if each.buffer is output)
-        is_plain = store.combine is None and source.dtype.itemsize == output.dtype.itemsize
+        is_plain = store.is_elementwise and source.dtype.itemsize == output.dtype.itemsize
         return is_plain and self.reads_in_step(source, store.index)
 
 

@@ -1,4 +1,4 @@
-"""Weights of few bits, and the products that multiply them by activations rounded to 8 bits.
+"""The layout of quantised weights, and of the activations that are rounded to 8 bits to be multiplied by them.
 
 Both operands are cut along the sum into *groups* of 64 terms, and each group is a scale and 64 integer *codes*. Before
 it is rounded, a group is multiplied by a Hadamard matrix, which spreads any outlier over all of it and cancels in the
@@ -25,10 +25,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fusewright.ir.algebra.index import Index, hint, product
-from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.routines.contraction import Contraction
-from fusewright.ir.routines.views import Shapes
+from fusewright.ir.buffer import Strided
 
 GROUP, STEPS, WORD_BYTES = 64, 16, 4
 LARGEST_PAIR, LARGEST_NORM = 128, 181
@@ -90,40 +87,3 @@ class QuantisedMatrix:
     codes: Strided
     scales: Strided
     factors: Strided  # multiply the activations, one for each k
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class QuantisedContraction(Contraction):
-    """Its depth counts groups. `lhs` views the first word of each record, and `rhs` has only a shape."""
-
-    weights: WeightFormat
-    codes: Strided
-    scales: Strided
-
-    @property
-    def terms(self) -> Index:
-        return product(self.tap_sizes) * self.depth * GROUP
-
-    @property
-    def rhs_bytes(self) -> Index:
-        return self.codes.numel
-
-    @property
-    def shapes(self) -> Shapes:
-        result, (lhs, lhs_shape), _ = super().shapes
-        records = Strided(lhs.buffer, (*lhs.sizes, RECORD_WORDS), (*lhs.strides, 1), lhs.offset)
-        columns, groups = hint(self.columns), hint(product(self.rhs.sizes[2:]))  # a weight's sizes are static
-        return [
-            result,
-            (records, (*lhs_shape, RECORD_WORDS)),
-            (self.codes, self.weights.code_sizes(columns, groups)),
-            (self.scales, self.weights.scale_sizes(columns, groups)),
-        ]
-
-    @property
-    def operands(self) -> list[Strided]:
-        return [self.lhs, self.codes, self.scales]
-
-    @property
-    def reads(self) -> list[Buffer | Opaque]:
-        return [self.lhs.buffer, self.codes.buffer, self.scales.buffer]

@@ -15,12 +15,10 @@ from fusewright.ir.algebra.forms import Forms
 from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Lookup, Var, atoms, variables
 from fusewright.ir.algebra.intervals import Nest, moves
 from fusewright.ir.buffer import Buffer, Strided
-from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr
 from fusewright.ir.ops import Op
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, Definition, LoopProgram, Step, leaves
-from fusewright.ir.routines.quantised import GROUP, RECORD_WORDS
 from fusewright.ir.routines.views import OnViews
 from fusewright.ir.safety.checks import SizeCheck, any_of, equal
 
@@ -125,9 +123,8 @@ class _Prover:
     def _definition(self, definition: Definition) -> None:
         self._limit(arith.points(definition.axes + definition.reduced))
         self._access(definition.buffer, definition.index)
-        if definition.combine is Combine.ROUND:
-            words = arith.ceil_div(arith.points(definition.reduced), GROUP) * RECORD_WORDS
-            self._access(definition.buffer, definition.index + words - 1)
+        if definition.last_index != definition.index:
+            self._access(definition.buffer, definition.last_index)
         self._expressions([definition.value, *expr.lookup_values(definition.index)])
 
     def _expressions(self, roots: list[Expr]) -> None:

@@ -8,6 +8,7 @@ from torch import fx
 from fusewright.host import ir as host_ir
 from fusewright.ir.algebra.index import Compound, IndexOp, Polynomial, Symbol, product
 from fusewright.ir.buffer import Buffer, Opaque, Strided
+from fusewright.ir.formats import NumberFormat
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding
 from fusewright.program.archive.graph_json import read_graph, write_graph
@@ -18,7 +19,7 @@ from fusewright.runtime.custom_ops import auto_functionalized_at_offsets
 from fusewright.runtime.frozen import Freezing, Packing
 
 _RECORDS = [each for each in vars(host_ir).values() if isinstance(each, type) and dataclasses.is_dataclass(each)]
-_RECORDS += [Buffer, Opaque, Strided, Origin, Binding, Freezing, Packing, Region, VersionPlan]
+_RECORDS += [Buffer, NumberFormat, Opaque, Strided, Origin, Binding, Freezing, Packing, Region, VersionPlan]
 _MAKERS: dict[str, Any] = {
     **{each.__name__: each for each in (*_RECORDS, Symbol)},
     "Compound": lambda function, left, right: Compound.of(IndexOp(function), left, right),

@@ -1,0 +1,33 @@
+"""Schedules and emits a contraction of any format: a rounded one by `quantised/`, and all others by `gemm/`."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from fusewright.cpu.gemm import candidates as gemm
+from fusewright.cpu.gemm.emit import emit_contraction
+from fusewright.cpu.gemm.schedule import GemmSchedule
+from fusewright.cpu.gemm.tiles import Emitted
+from fusewright.cpu.quantised import schedule as quantised
+from fusewright.cpu.quantised.product import emit_quantised
+from fusewright.ir.routines.contraction import Contraction, ContractionKernel
+from fusewright.llvm.target import Target
+
+ProductSchedule: TypeAlias = GemmSchedule | quantised.QuantisedSchedule
+
+
+def choose_schedule(contraction: Contraction, target: Target) -> ProductSchedule:
+    """The schedule that a product gets without tuning."""
+    choose = quantised.choose_schedule if contraction.format.is_rounded else gemm.choose_schedule
+    return choose(contraction, target)
+
+
+def candidates(contraction: Contraction, target: Target) -> Sequence[ProductSchedule]:
+    """The schedules that tuning times. The default comes first."""
+    listed = quantised.candidates if contraction.format.is_rounded else gemm.candidates
+    return listed(contraction, target)
+
+
+def emit_product(name: str, kernel: ContractionKernel, schedule: ProductSchedule, target: Target) -> Emitted:
+    if isinstance(schedule, GemmSchedule):
+        return emit_contraction(name, kernel, schedule, target)
+    return emit_quantised(name, kernel, schedule, target)
