@@ -1,23 +1,30 @@
-"""A program's snapshot of its model's tensors."""
+"""The source of a model's weights, which is read one tensor at a time."""
 
 import math
-import threading
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
 from fusewright.program.signature import TensorSlot
-from fusewright.runtime.frozen import Packing, pack_view, unpack_view
 from fusewright.runtime.pages import storages_side_by_side
 from fusewright.runtime.threads import fork_safe
 
+Fetch = Callable[[], torch.Tensor]
+
 
 def laid_out(tensor: torch.Tensor, slot: TensorSlot) -> torch.Tensor:
-    """A copy that shares nothing with the tensor."""
+    """A copy with the slot's dtype, device and order, which shares nothing with the tensor."""
     with torch.inference_mode(False), torch.no_grad(), fork_safe():
         copy = torch.empty_strided(tensor.shape, slot.strides(tensor.shape), dtype=slot.dtype, device=slot.device)
         return copy.copy_(tensor)
+
+
+def as_slot(tensor: torch.Tensor, slot: TensorSlot) -> torch.Tensor:
+    """The tensor as the slot describes it. It is copied only if it differs."""
+    wanted = slot.dtype, slot.device, slot.strides(tensor.shape)
+    fits = (tensor.dtype, tensor.device, tensor.stride()) == wanted
+    return tensor if fits and not (tensor.is_neg() or tensor.is_conj()) else laid_out(tensor, slot)
 
 
 def room_for_codes(slots: Mapping[str, TensorSlot]) -> dict[str, torch.Tensor]:
@@ -32,57 +39,71 @@ def room_for_codes(slots: Mapping[str, TensorSlot]) -> dict[str, torch.Tensor]:
     }
 
 
+@dataclass(frozen=True)
+class WeightFacts:
+    """What is known of the weights besides their values, and stays true when those are replaced."""
+
+    # The keys of the model's state dict, read or not. Archives of versions 1 and 2 do not have them.
+    keys: Sequence[str] | None = None
+    # All the names that a weight had in the model, in its order, if there were several.
+    tied: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # Those that shared memory in the model, which their copies do not.
+    overlapping: Collection[str] = ()
+    # Those that a module held as buffers or plain attributes, and so are not learnt.
+    tables: Collection[str] = ()
+    # Rounded weights whose layers get the caller's inputs as they come, in any units.
+    on_raw_inputs: Collection[str] = ()
+    # Rounded weights from whose results a later op may subtract an offset.
+    centred_later: Collection[str] = ()
+    # Rounded weights whose factors were fitted to real inputs, which a program does not keep.
+    fitted: Collection[str] = ()
+
+    def all_names(self, name: str) -> Sequence[str]:
+        return self.tied.get(name, [name])
+
+
 class Weights:
-    """Never changes as seen from outside. A weight that is only used packed is only kept packed."""
+    """Gives each weight as its slot describes it. Nobody may write into one, and no value ever changes.
+
+    `tensors` are its own. A `borrowed` weight stays where it is, perhaps in a mapped checkpoint, until `own` copies it
+    or `hold_as` says how to remake it. Binding a program does one or the other to each.
+    """
 
     def __init__(
         self,
         slots: Mapping[str, TensorSlot],
-        tensors: dict[str, torch.Tensor],
-        overlapping: Sequence[str] = (),
-        tied: Mapping[str, Sequence[str]] | None = None,
-        borrowed: Collection[str] = (),
-        tables: Collection[str] = (),
+        tensors: Mapping[str, torch.Tensor],
+        facts: WeightFacts,
+        borrowed: Mapping[str, Fetch] | None = None,
     ) -> None:
-        """`overlapping` names those that shared memory in the model, which their copies do not.
+        self.slots = slots
+        self.facts = facts
+        self._tensors = dict(tensors)
+        self._borrowed = dict(borrowed or {})
+        self._remade: dict[str, Fetch] = {}
 
-        `tied` has all the names that a tensor had there, in the model's order. Those that are `borrowed` are no copies.
-        `tables` names those that a module held as buffers or plain attributes, and so are not learnt.
-        """
-        self.overlapping, self._tied, self.borrowed = overlapping, tied or {}, frozenset(borrowed)
-        self.slots, self._tensors = slots, tensors
-        self.tables = frozenset(tables)
-        self._packed: dict[tuple[str, Packing], torch.Tensor] = {}
-        self._reversible: dict[str, Packing] = {}
-        self._lock = threading.RLock()
+    @property
+    def borrowed(self) -> frozenset[str]:
+        return frozenset(self._borrowed)
 
     def __getitem__(self, name: str) -> torch.Tensor:
         if (tensor := self._tensors.get(name)) is not None:
             return tensor
-        slot, how = self.slots[name], self._reversible[name]
-        sizes = [int(size) for size in slot.sizes]
-        with torch.inference_mode(False), fork_safe():
-            tensor = torch.empty_strided(sizes, slot.strides(sizes), dtype=slot.dtype, device=slot.device)
-            unpack_view(self._packed[name, how], tensor, how)
-        return tensor
+        if name in self._borrowed:
+            return as_slot(self._borrowed[name](), self.slots[name])
+        return self._remade[name]()
 
-    def all_names(self, name: str) -> Sequence[str]:
-        return self._tied.get(name, [name])
-
-    def kept(self, name: str) -> torch.Tensor:
-        """The tensor, which every later user will share."""
-        return self.keep(name, self[name])
+    def own(self, name: str) -> None:
+        """Copies a weight, if it is borrowed."""
+        if name in self._borrowed:
+            self._tensors[name] = laid_out(self._borrowed.pop(name)(), self.slots[name])
 
     def keep(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """As `kept`, for a tensor that has been fetched already. A forked child may call it, so it takes no lock."""
-        return self._tensors.setdefault(name, tensor)
+        """Spares later users the remaking of a weight that was fetched. A forked child calls it, so it has no lock."""
+        return tensor if name in self._borrowed else self._tensors.setdefault(name, tensor)
 
-    def packed(self, name: str, how: Packing, *, is_only_use: bool) -> torch.Tensor:
-        how = replace(how, source=0)
-        with self._lock:
-            if (name, how) not in self._packed:
-                self._packed[name, how] = pack_view(tensor := self[name], how)
-                if is_only_use and how.covers(tensor):
-                    self._reversible[name] = how
-                    self._tensors.pop(name, None)
-            return self._packed[name, how]
+    def hold_as(self, name: str, remake: Fetch) -> None:
+        """Lets go of a weight that `remake` can give again, as from its packed form."""
+        self._remade[name] = remake
+        self._tensors.pop(name, None)
+        self._borrowed.pop(name, None)

@@ -1,5 +1,6 @@
 """One version of a model, compiled for a region of sizes."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,9 @@ State = Mapping[str, torch.Tensor]
 class Executable:
     """Shared by a program's clones, each of which binds its own state."""
 
-    def __init__(self, model: Model, compiled: CompiledVersion, *, is_native: bool = True) -> None:
+    def __init__(
+        self, model: Model, compiled: CompiledVersion, weights: WeightStore, *, is_native: bool = True
+    ) -> None:
         """Unless it `is_native`, its host program is interpreted, which saves compiling that."""
         self.plan, self.code, gpu_kernels = plan, code, _ = compiled
         host, self._passed = plan.host, model.passed
@@ -50,7 +53,7 @@ class Executable:
         self.checks_arguments = loaded.native is not None and ranges is not None
         self.is_pure &= loaded.on_gpu is None
         self.filled = set(fillable(host).values() if self._native else ())
-        self._bound = self.bind(model.weights)
+        self._bound = self._bind(weights)
 
     def _native_ranges(self, model: Model) -> dict[str, tuple[int, int]] | None:
         """None if a call needs more checking than that of layouts and ranges."""
@@ -63,8 +66,13 @@ class Executable:
         )
         return {own: plan.region.ranges[name] for own, name in plan.names.items()} if is_simple else None
 
-    def bind(self, weights: WeightStore) -> list[Any]:
-        """As `VersionPlan.bind`, with the code that is loaded. It changes nothing here."""
+    def with_weights(self, weights: WeightStore) -> "Executable":
+        """The same code, bound to other weights."""
+        other = copy.copy(self)
+        other._bound = self._bind(weights)
+        return other
+
+    def _bind(self, weights: WeightStore) -> list[Any]:
         return self.plan.bind(weights, self._loaded.folder(self.plan.freezing.folding))
 
     def _with_state(self, state: State) -> list[Any]:

@@ -189,7 +189,7 @@ def compile_with(
     """`compile`, for options that have been checked."""
     target = find_target()
     with tracing.held, fork_safe(), collecting_rarely():
-        captured = adjust(capture(model, args, kwargs, dynamic_shapes, borrows=quantize is not None))
+        captured = adjust(capture(model, args, kwargs, dynamic_shapes))
         traced = None
         if quantize is not None:
             with torch.inference_mode(False), plain_inference():

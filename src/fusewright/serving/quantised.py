@@ -61,8 +61,8 @@ def quantised(
         for case in model.cases
     }
     written = {at for case in model.cases[1:] for at in names if case.aliases.may_be_written(inputs_of[case][at])}
-    frozen = {at: weights.all_names(name) for at, name in names.items() if at not in {*traced.mutated, *written}}
-    tables = [at for at, name in names.items() if name in weights.tables]
+    frozen = {at: weights.facts.all_names(name) for at, name in names.items() if at not in {*traced.mutated, *written}}
+    tables = [at for at, name in names.items() if name in weights.facts.tables]
     plan = plan_quantisation(traced.graph.graph, frozen, quantize, target, range(model.passed), tables)
 
     observer = Observer(plan.families, calibrates=calibration is not None)
@@ -99,7 +99,7 @@ def _own_weights(weights: Weights, names: Mapping[int, str], rounded: Rounded) -
             tensors[name] = part
     for name, place in room_for_codes(slots).items():
         tensors[name] = place.copy_(tensors[name])
-    return Weights(slots, tensors, weights.overlapping)
+    return Weights(slots, tensors, weights.facts)
 
 
 def _contiguous(tensor: torch.Tensor) -> TensorSlot:

@@ -1,5 +1,6 @@
 """All the code of a program: its versions, and a last resort for the sizes that none serves. No call adds to it."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from fusewright.report.report import Fallback
 from fusewright.runtime.frozen import Freezing
 from fusewright.runtime.tuning import Schedules
 from fusewright.serving.executable import Executable
+from fusewright.serving.packed import PackedWeights
 from fusewright.support import torch_private
 from fusewright.support.errors import CompileError
 from fusewright.support.trace import Trace
@@ -56,14 +58,37 @@ class Executables:
         gap: str | None,
         winners: Mapping[str, str],
     ) -> None:
-        self.model, self.target, self.gap, self.winners = model, target, Gap(), winners
-        self.first = Executable(model, versions[0])
-        self.versions = [self.first, *(Executable(model, each, is_native=bool(each.code)) for each in versions[1:])]
-        self.last_resort = Executable(model, CompiledVersion(self._unfused_plan(), b""), is_native=False)
+        self.model = model
+        self.target = target
+        self.gap = Gap()
+        self.winners = winners
+        weights = PackedWeights(model.weights)
+        self.versions = [
+            Executable(model, each, weights, is_native=number == 0 or bool(each.code))
+            for number, each in enumerate(versions)
+        ]
+        self._finish_binding(weights)
         if gap is not None:
             self.gap.note(gap)
         if any(_imports_dynamo(each) for version in versions for each in version.plan.host.walk()):
             torch_private.import_dynamo()
+
+    @property
+    def first(self) -> Executable:
+        return self.versions[0]
+
+    def with_model(self, model: Model) -> "Executables":
+        """The same code, for a model that differs only in the values of its weights."""
+        weights = PackedWeights(model.weights)
+        other = copy.copy(self)
+        other.model = model
+        other.versions = [each.with_weights(weights) for each in self.versions]
+        other._finish_binding(weights)
+        return other
+
+    def _finish_binding(self, weights: PackedWeights) -> None:
+        self.last_resort = Executable(self.model, CompiledVersion(self._unfused_plan(), b""), weights, is_native=False)
+        weights.finish()
 
     def find(self, symbols: Symbols) -> Executable:
         return next((each for each in self.versions if symbols in each.plan.region), self.last_resort)

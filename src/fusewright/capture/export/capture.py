@@ -30,16 +30,14 @@ from fusewright.support.errors import CaptureError
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def capture(
-    source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any, *, borrows: bool = False
-) -> Model:
-    """If it `borrows`, the model holds the source's own parameters, and no copies."""
+def capture(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any) -> Model:
+    """Traces a model. The result borrows the source's parameters, until a program is bound to it."""
     if isinstance(source, ExportedProgram):
         if dynamic_shapes is not None:
             raise CaptureError("an ExportedProgram already has its dynamic shapes; give them to torch.export.export")
         warn_of_sizes_from_data(assumptions_in(source.graph_module), stacklevel=4)
         names = source.module_call_graph[0].signature.forward_arg_names
-        return _model_of(source, tree_of_spec(source.call_spec.out_spec), names or (), is_exact=False, borrows=borrows)
+        return _model_of(source, tree_of_spec(source.call_spec.out_spec), names or (), is_exact=False, is_wrapped=False)
     if not callable(source):
         raise TypeError(f"compile takes a module, a function or an ExportedProgram, not {type(source).__name__}")
     if isinstance(source, torch.jit.ScriptModule):
@@ -64,7 +62,7 @@ def capture(
                 raise capture_error(error) from error
         else:
             break
-    model = _model_of(program, findings.results, names, is_exact=tests_size_one, borrows=borrows)
+    model = _model_of(program, findings.results, names, is_exact=tests_size_one, is_wrapped=True)
     if findings.lost:
         check_later_calls(model, source, args, kwargs, findings.lost)
     model = with_checked_corners(model, source, args, kwargs, is_exact=tests_size_one)
@@ -74,7 +72,9 @@ def capture(
     return with_checked_assumptions(model, source, args, kwargs, assumptions)
 
 
-def _model_of(program: ExportedProgram, results: Tree, names: Sequence[str], *, is_exact: bool, borrows: bool) -> Model:
+def _model_of(
+    program: ExportedProgram, results: Tree, names: Sequence[str], *, is_exact: bool, is_wrapped: bool
+) -> Model:
     """`names` are those of the positional parameters."""
     refuse_streams(program.graph_module)
     if writes_through_unfold(program.graph_module):
@@ -98,7 +98,7 @@ def _model_of(program: ExportedProgram, results: Tree, names: Sequence[str], *, 
     count, parameters = len(parameters), parameters | by_name
     arguments = [node for name in parameters for node in leaves[name]]
     slots, dimensions, conditions, dim_names = read_slots(program, arguments, parameters, is_exact=is_exact)
-    weights, weight_of = snapshot(program, kinds, borrows)
+    weights, weight_of = snapshot(program, kinds, is_wrapped)
     graph = _bare_graph(program, arguments, weight_of)
     signature = Signature(parameters, count, slots, dimensions, conditions, results).with_dim_names(dim_names)
     return Model(signature, weights, [Case.of(graph)])

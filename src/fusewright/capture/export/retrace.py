@@ -91,7 +91,7 @@ def _trace(model: Model, examples: Symbols, fixed: set[str]) -> Traced:
     with as_inference():
         graph, mutated = functionalise(module, inputs.values, inputs.mode)
     for at in mutated:
-        if at >= model.passed and (name := model.inputs[at - model.passed]) in model.weights.overlapping:
+        if at >= model.passed and (name := model.inputs[at - model.passed]) in model.weights.facts.overlapping:
             raise CaptureError(f"the model updates {name}, which shares memory with another of its tensors; clone one")
     _copy_held_results(graph, model.passed)
     assumed = [*(guard.expr for guard in inputs.mode.shape_env.guards), *_squeezed_sizes(graph)]

@@ -1,6 +1,6 @@
 """Takes the weights of a model from its ExportedProgram."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,57 +10,85 @@ from torch.export.graph_signature import InputKind
 
 from fusewright.capture.export.export import ROOT
 from fusewright.capture.passes.overlap import mutation_overlaps
+from fusewright.program.aliasing import Aliases
 from fusewright.program.signature import TensorSlot, slot_for
-from fusewright.program.weights import Weights, laid_out
+from fusewright.program.weights import WeightFacts, Weights, laid_out
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
 
 
 def snapshot(
-    program: ExportedProgram, kinds: Mapping[fx.Node, Any], borrows: bool
+    program: ExportedProgram, kinds: Mapping[fx.Node, Any], is_wrapped: bool
 ) -> tuple[Weights, dict[fx.Node, str]]:
-    """Copies of the tensors that the graph uses, with tied ones once, and which one each input is."""
-    held: dict[Any, Any] = program.state_dict | program.constants
-    names, weight_of = dict[object, str](), {}
-    slots: dict[str, TensorSlot] = {}
-    tensors: dict[str, torch.Tensor] = {}
-    identities: dict[str, object] = {}
-    borrowed: set[str] = set()
-    written = {spec.target for spec in program.graph_signature.output_specs}
-    for node, spec in kinds.items():
-        tensor, name = held.get(spec.target), str(spec.target).removeprefix(f"{ROOT}.")
-        # An ExportedProgram may hold both `model.weight` and `weight`.
-        name = str(spec.target) if name in held else name
-        if spec.kind is InputKind.USER_INPUT or not (node.users or spec.target in written):
-            if isinstance(tensor, torch.Tensor) and _obstacle(tensor) is None:
-                identities[name] = _identity(tensor)
-            continue
-        if (obstacle := _obstacle(tensor)) is not None:
-            raise CaptureError(f"cannot capture the model: {obstacle.format(name or node.name)}")
-        assert isinstance(tensor, torch.Tensor)
-        identities[name] = _identity(tensor)
-        weight_of[node] = names.setdefault(identities[name], name)
-        if weight_of[node] == name:
-            slots[name] = slot = slot_for(tensor, tensor.shape)
-            if borrows and spec.kind is InputKind.PARAMETER and tensor.stride() == slot.strides(tensor.shape):
-                borrowed.add(name)
-            tensors[name] = tensor.detach() if name in borrowed else _copy(tensor, slot, name)
-    overlapping = _sharing_memory({name: held[kinds[node].target] for node, name in weight_of.items()})
-    tied: dict[str, list[str]] = {}
-    for name, identity in identities.items():
-        if identity in names:
-            tied.setdefault(names[identity], []).append(name)
-    # Export gives this name to whatever a function closes over, be it a table or a parameter.
-    learnt = {
-        name
-        for node, name in weight_of.items()
-        if kinds[node].kind is InputKind.PARAMETER or "lifted_tensor_" in kinds[node].target
+    """The tensors that the graph uses, with tied ones once, and which one each input is.
+
+    Parameters that the model does not write are borrowed, and the rest are copied. A model that `is_wrapped` was
+    exported as the child `ROOT` of another module, which is no part of its own names.
+    """
+    prefix = f"{ROOT}." if is_wrapped else ""
+    held: dict[str, Any] = {
+        target.removeprefix(prefix): tensor for target, tensor in (program.state_dict | program.constants).items()
     }
-    return Weights(slots, tensors, overlapping, tied, borrowed, slots.keys() - learnt), weight_of
+    name_of = {
+        node: str(spec.target or node.name).removeprefix(prefix)
+        for node, spec in kinds.items()
+        if spec.kind is not InputKind.USER_INPUT
+    }
+    outputs = {spec.target for spec in program.graph_signature.output_specs}
+    used = [node for node in name_of if node.users or kinds[node].target in outputs]
+    for name in map(name_of.__getitem__, used):
+        if (obstacle := _obstacle(held.get(name))) is not None:
+            raise CaptureError(f"cannot capture the model: {obstacle.format(name)}")
+    plain = {name: held[name] for name in (*name_of.values(), *held) if _obstacle(held.get(name)) is None}
+    first_names: dict[object, str] = {}
+    weight_of = {node: first_names.setdefault(_identity(plain[name_of[node]]), name_of[node]) for node in used}
+    tensors = {name: plain[name] for name in weight_of.values()}
+    slots = {name: slot_for(tensor, tensor.shape) for name, tensor in tensors.items()}
+
+    aliases = Aliases(program.graph_module)
+    parameters = {name for node, name in weight_of.items() if kinds[node].kind is InputKind.PARAMETER}
+    # Export gives this name to whatever a function closes over, be it a table or a parameter.
+    closed_over = {name for node, name in weight_of.items() if "lifted_tensor_" in name_of[node]}
+    written = {
+        name for node, name in weight_of.items() if kinds[node].target in outputs or aliases.may_be_written(node)
+    }
+    borrowed = {name: tensors[name].detach for name in parameters - written}
+    copies = {name: _copy(tensor, slots[name], name) for name, tensor in tensors.items() if name not in borrowed}
+    tied = _tied_names(plain, first_names)
+    keys = [target.removeprefix(prefix) for target in program.state_dict]
+    facts = WeightFacts(
+        keys=[*keys, *_views_of_state(plain, keys, tensors, tied)],
+        tied=tied,
+        overlapping=_sharing_memory(tensors),
+        tables=sorted(slots.keys() - parameters - closed_over),
+    )
+    return Weights(slots, copies, facts, borrowed), weight_of
+
+
+def _tied_names(tensors: Mapping[str, torch.Tensor], first_names: Mapping[object, str]) -> dict[str, list[str]]:
+    """All the names of each weight that has several."""
+    names: dict[str, list[str]] = {}
+    for name, tensor in tensors.items():
+        if (first := first_names.get(_identity(tensor))) is not None:
+            names.setdefault(first, []).append(name)
+    return {first: own for first, own in names.items() if len(own) > 1}
+
+
+def _views_of_state(
+    tensors: Mapping[str, torch.Tensor], keys: Sequence[str], weights: Iterable[str], tied: Mapping[str, Sequence[str]]
+) -> list[str]:
+    """The weights that are in no state dict, but change when the model loads one. A program must be given them too."""
+    in_state = set(keys)
+    storages = {torch_private.storage_of(tensors[name]) for name in in_state & tensors.keys()}
+    return [
+        name
+        for name in weights
+        if in_state.isdisjoint(tied.get(name, [name])) and torch_private.storage_of(tensors[name]) in storages
+    ]
 
 
 def _obstacle(tensor: object) -> str | None:
-    """With a gap for its name."""
+    """Why a value cannot be a weight, with a gap for its name."""
     if not isinstance(tensor, torch.Tensor):
         return "it holds {}, which is not a tensor"
     if tensor.layout != torch.strided or tensor.is_meta or not torch_private.has_own_memory(tensor):

@@ -14,6 +14,7 @@ from fusewright.program.archive.consistency import check_signature, count_leaves
 from fusewright.program.archive.operand_checks import check_operands
 from fusewright.program.archive.stored_tensors import QUANTISED
 from fusewright.program.archive.value_json import decode, encode
+from fusewright.program.archive.weight_facts import write_weight_facts
 from fusewright.program.model import Model, note_line
 from fusewright.program.signature import Dimension, FixedSlot, IntegerSlot, Signature, Slot, Symbols, TensorSlot
 from fusewright.program.trees import Tree
@@ -36,6 +37,7 @@ def write_model(model: Model) -> Json:
         "reasons": dict(signature.reasons),
         "results": _write_tree(signature.results),
         "weights": [{"name": name, **_write_slot(slot)} for name, slot in model.weights.slots.items()],
+        "weight_facts": write_weight_facts(model.weights.facts),
         "rounded": [dataclasses.asdict(each) for each in model.rounded],
         "specialised": list(model.specialised),
         "graph": write_graph(model.cases[0].graph),

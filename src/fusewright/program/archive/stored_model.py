@@ -9,6 +9,7 @@ import torch
 from fusewright.program.archive import graph_json, stored_tensors, untrusted
 from fusewright.program.archive.consistency import expect
 from fusewright.program.archive.container import GRAPH, Reader, Writer, json_bytes, parse_json, refusing
+from fusewright.program.archive.weight_facts import read_weight_facts
 from fusewright.program.model import Case, Model
 from fusewright.program.signature import TensorSlot
 from fusewright.program.weights import Weights, laid_out, room_for_codes
@@ -49,12 +50,13 @@ def read_model(reader: Reader, *, is_trusted: bool) -> Model:
         if not is_trusted:
             untrusted.check_signature(signature)
         slots = graph_json.read_weight_slots(data)
+        facts = read_weight_facts(data.get("weight_facts"))
         rounded, specialised = graph_json.read_rounded(data), graph_json.read_specialised(data, signature)
     for device in {slot.device for slot in slots.values() if slot.device.type == "cuda"}:
         if (device.index or 0) >= torch.cuda.device_count():
             raise ArchiveError(f"{reader.label} has weights on {device}, and this process has no such GPU")
     with reader.decoding("its weights"), torch.inference_mode(False):
-        weights = Weights(slots, _read_weights(reader, shards, slots))
+        weights = Weights(slots, _read_weights(reader, shards, slots), facts)
         if not is_trusted:
             with fork_safe():
                 untrusted.check_codes(weights)
