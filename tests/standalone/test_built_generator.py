@@ -88,6 +88,18 @@ def test_sampling_differs_from_process_to_process_unless_the_model_or_the_call_i
     assert (sample(), sample()) == wanted and wanted[0] != wanted[1]
 
 
+def test_the_library_generates_with_the_weights_of_another_generator(chat, tmp_path, monkeypatch):
+    other = transformers.LlamaForCausalLM(chat[0].config).eval()
+    other.generation_config = chat[0].generation_config
+    monkeypatch.setattr(compiling, "CHUNK", 8)
+    Generator.compile(other, max_length=ROOM).build(tmp_path)
+    prompt = prompt_of(11)
+    wanted = other.generate(prompt, max_new_tokens=12).numpy()
+    model = module_in(chat[2]).load(tmp_path / "model.weights")
+    assert np.array_equal(model.generate(prompt.numpy(), max_new_tokens=12), wanted)
+    assert not np.array_equal(chat[3].generate(prompt.numpy(), max_new_tokens=12), wanted)
+
+
 def test_a_callback_can_stop_generation_or_raise(chat):
     assert len(chat[3].generate([5, 6], lambda _: True)) == len(chat[3].generate([5, 6], lambda _: np.True_)) == 3
     with pytest.raises(ZeroDivisionError):

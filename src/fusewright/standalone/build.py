@@ -125,7 +125,9 @@ def _build_library(source: Source, to: Destination, variants: Sequence[Variant])
         f"{to.name}.py": module.replace('NAME = "model"', f'NAME = "{to.name}"'),
         "example.c": _rendered("example.c", facts),
     }
-    interface_text = [texts[f"{to.name}.h"], facts["nesting"], repr(facts["arguments"]), repr(source.language_model)]
+    # The library has only the settings that come of the generation config, which also holds such things as a version.
+    generation = {key: value for key, value in (source.language_model or {}).items() if key != "config"}
+    interface_text = [texts[f"{to.name}.h"], facts["nesting"], repr(facts["arguments"]), repr(generation)]
     identity = _identity(interface_text, versions, layout)
     files = {name: text.encode() for name, text in texts.items()}
     inputs = {f"{name}.o": code for name, code in objects.items()}

@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusewright.capture.tracing.overrides import find_overrides
 from fusewright.llvm.target import host_target
 from fusewright.program.archive import graph_json, plan_json
 from fusewright.program.model import Model
 from fusewright.standalone.weights_file import Binder
-from fusewright.support import disk_cache, torch_private, trace
+from fusewright.support import disk_cache, torch_frames, torch_private, trace
 from fusewright.support.errors import ArchiveError
 from fusewright.support.version import compiler_version
 
@@ -62,14 +63,17 @@ def _with_plans(built: Built, convert: Callable[[Any], Any]) -> Built:
 
 def _key(model: Model, settings: object) -> bytes | None:
     """All that a build depends on but the weights' values, or None if it must run whatever came before."""
-    if trace.is_watched() or any(_calls_custom_op(case.graph) for case in model.cases):
+    if trace.is_watched() or find_overrides().affect_tracing:
+        return None
+    if any(_calls_custom_op(case.graph) for case in model.cases):
         return None
     try:
         description = graph_json.write_model(replace(model, rounded=()))
     except ArchiveError:
         return None
     tools = builder_version(), torch.__version__, torch.version.git_version, importlib.metadata.version("ziglang")
-    return repr(["library", tools, host_target().identity, settings, json.dumps(description)]).encode()
+    process = host_target().identity, torch_frames.tracing_settings()
+    return repr(["library", tools, process, settings, model.is_trusted, json.dumps(description)]).encode()
 
 
 def _calls_custom_op(module: fx.GraphModule) -> bool:
