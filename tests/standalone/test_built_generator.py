@@ -89,6 +89,7 @@ def test_sampling_differs_from_process_to_process_unless_the_model_or_the_call_i
 
 
 def test_the_library_generates_with_the_weights_of_another_generator(chat, tmp_path, monkeypatch):
+    torch.manual_seed(1)
     other = transformers.LlamaForCausalLM(chat[0].config).eval()
     other.generation_config = chat[0].generation_config
     monkeypatch.setattr(compiling, "CHUNK", 8)
