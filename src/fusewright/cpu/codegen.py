@@ -66,7 +66,9 @@ class CodeGenerator:
     def __init__(
         self, target: Target, trace: Trace, choose_schedule: Callable[[Contraction, Target], ProductSchedule]
     ) -> None:
-        self._target, self._trace, self._choose_schedule = target, trace, choose_schedule
+        self._target = target
+        self._trace = trace
+        self._choose_schedule = choose_schedule
         self._by_structure: dict[str, KernelSource] = {}
 
     @property
@@ -83,7 +85,8 @@ class CodeGenerator:
             return source.handle
         # Each body has symbols of its own, under the names that another's may have.
         own: dict[Atom, Index] = dict(zip(source.symbols, kernel.symbols, strict=True))
-        work, scratch = (arith.substitute(each, own) for each in (source.handle.work, source.handle.scratch_bytes))
+        work = arith.substitute(source.handle.work, own)
+        scratch = arith.substitute(source.handle.scratch_bytes, own)
         return replace(source.handle, work=work, scratch_bytes=scratch)
 
     def _emit(self, kernel: AnyKernel) -> KernelSource:
@@ -91,7 +94,8 @@ class CodeGenerator:
         ops = dict.fromkeys(origin.short_name for origin in kernel.origins)
         name = "_".join([f"k{len(self._by_structure)}", *list(ops)[-_MOST_OPS_IN_A_NAME:]])
         printer = _anonymous_printer(kernel)
-        lines, shares_scratch = printer.kernel(kernel), False
+        lines = printer.kernel(kernel)
+        shares_scratch = False
         try:
             if isinstance(kernel, Kernel):
                 variants = schedule(kernel, self._target)
@@ -99,10 +103,8 @@ class CodeGenerator:
                 lines = variant_lines(variants, printer)
                 function = emit_kernel(name, kernel, variants, self._target)
                 tasks = sum(each.applies * each.schedule.tasks for each in variants)
-                work, scratch = (
-                    tasks and kernel.work,
-                    sum(each.applies * each.schedule.scratch_bytes for each in variants),
-                )
+                work = tasks and kernel.work
+                scratch = sum(each.applies * each.schedule.scratch_bytes for each in variants)
                 if scratch != 0:  # every share has its own
                     work = arith.minimum(work, tasks * WORK_PER_THREAD)
             elif isinstance(kernel, MergedKernel):
@@ -110,13 +112,18 @@ class CodeGenerator:
                 work = sum(callee.work for callee in callees)
                 scratch = functools.reduce(arith.maximum, (callee.scratch_bytes for callee in callees))
             elif isinstance(kernel, Attention):
-                (function, scratch), work = emit_attention(name, kernel, self._target), kernel.work
+                function, scratch = emit_attention(name, kernel, self._target)
+                work = kernel.work
             elif isinstance(kernel, AttentionBackward):
-                (function, scratch), work = emit_attention_backward(name, kernel, self._target), kernel.work
+                function, scratch = emit_attention_backward(name, kernel, self._target)
+                work = kernel.work
             elif isinstance(kernel, Selection):
-                (function, scratch), work = emit_selection(name, kernel, self._target), kernel.work
+                function, scratch = emit_selection(name, kernel, self._target)
+                work = kernel.work
             elif isinstance(kernel, Ordered):
-                function, work, scratch = emit_ordered(name, kernel, self._target), kernel.work, 0
+                function = emit_ordered(name, kernel, self._target)
+                work = kernel.work
+                scratch = 0
             else:
                 blocking = self._choose_schedule(kernel.contraction, self._target)
                 lines.append(f"schedule: {blocking}")

@@ -35,7 +35,7 @@ def memory_type(dtype: torch.dtype) -> Type:
 
 
 def register_type(dtype: torch.dtype) -> Type:
-    """float16 and bfloat16 are held as the float32 of the same value."""
+    """The type that holds a dtype in registers. float16 and bfloat16 are held as the float32 of the same value."""
     return _REGISTER[dtype]
 
 
@@ -55,7 +55,7 @@ def widened(value: Value, dtype: torch.dtype, element: Type) -> Value:
 
 
 def to_memory(value: Value, dtype: torch.dtype) -> Value:
-    """The value must already be rounded to `dtype`."""
+    """A register value as memory holds it. It must already be rounded to `dtype`."""
     if dtype == torch.bool:
         return value.to(U8)
     if dtype == torch.bfloat16:
@@ -83,7 +83,7 @@ def cast(value: Value, source: torch.dtype, result: torch.dtype) -> Value:
 
 
 def _truncate(value: Value, result: Type) -> Value:
-    """Narrow integers are reached through a wider one, so that they wrap as in eager."""
+    """Converts a float to an integer. A narrow one is reached through a wider one, so that it wraps as in eager."""
     if result == U8 and value.type.bits == 32:
         # Few targets convert vectors to int64, and every float32 beyond int32 is a multiple of 256.
         fits = value.builder.intrinsic("fabs", value) < 2.0**31
@@ -113,7 +113,8 @@ def _round_to_float16(value: Value) -> Value:
 
 
 def _decode_float16(stored: Value) -> Value:
-    builder, bits = stored.builder, stored.to(I32)
+    builder = stored.builder
+    bits = stored.to(I32)
     magnitude = bits & 0x7FFF
     normal = (magnitude << _FLOAT16_DROPPED_BITS) + _FLOAT16_REBIAS
     normal = builder.select(magnitude >= _FLOAT16_EXPONENT, normal | _FLOAT32_EXPONENT, normal)

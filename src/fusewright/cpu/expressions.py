@@ -39,7 +39,7 @@ def _every_other(mask: Value | None, start: int) -> Value | None:
 
 
 class ExpressionEmitter:
-    """Remembers what it has emitted for as long as that dominates. What no lane changes stays scalar."""
+    """Emits each expression once, and reuses it for as long as that dominates. What no lane changes stays scalar."""
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
@@ -54,7 +54,9 @@ class ExpressionEmitter:
     @contextmanager
     def scope(self, lanes: Lanes | None = None) -> Iterator[None]:
         saved = self.known, self._per_lane, self.lanes
-        self.known, self._per_lane, self.lanes = dict(self.known), dict(self._per_lane), lanes or self.lanes
+        self.known = dict(self.known)
+        self._per_lane = dict(self._per_lane)
+        self.lanes = lanes or self.lanes
         yield
         self.known, self._per_lane, self.lanes = saved
 
@@ -136,7 +138,9 @@ class ExpressionEmitter:
 
     def _locate(self, buffer: Buffer, index: Index) -> tuple[Value, int | None]:
         """The first lane's address and the constant step between lanes, or every lane's address and None."""
-        element, pointer, lanes = dtypes.memory_type(buffer.dtype), self.pointers[buffer], self.lanes
+        element = dtypes.memory_type(buffer.dtype)
+        pointer = self.pointers[buffer]
+        lanes = self.lanes
         spread = self.interleaving.get(buffer, 1)
         index *= spread
         if lanes is None or lanes.count == 1:
@@ -157,7 +161,8 @@ class ExpressionEmitter:
             assert self.lanes is not None
             if self.lanes.count <= period.length:
                 return self._load_lane_by_lane(buffer, index)
-            count, runs = self.lanes.count // period.length, []
+            count = self.lanes.count // period.length
+            runs = []
             for lane in range(period.length):
                 pointer = self.pointers[buffer].advance(element, self._in_lane(index, lane))
                 runs.append(self._load_run(buffer, pointer, period.step, count, self._mask_of_run(lane, period)))
@@ -177,7 +182,8 @@ class ExpressionEmitter:
         """Loads a vector that is too short to weave, as the tail of a loop may be."""
         assert self.lanes is not None
         element = dtypes.memory_type(buffer.dtype)
-        count, mask = self.lanes.count, self.lanes.mask
+        count = self.lanes.count
+        mask = self.lanes.mask
         loaded = self.builder.constant(element.times(count), 0)
         for lane in range(count):
             pointer = self.pointers[buffer].advance(element, self._in_lane(index, lane))
@@ -214,7 +220,8 @@ class ExpressionEmitter:
         return self._woven([(self._in_lane(index, lane) >= 0).splat(count) for lane in range(period.length)])
 
     def _load_run(self, buffer: Buffer, pointer: Value, step: int | None, count: int, mask: Value | None) -> Value:
-        builder, element = self.builder, dtypes.memory_type(buffer.dtype)
+        builder = self.builder
+        element = dtypes.memory_type(buffer.dtype)
         if step == 0:
             if mask is None:
                 return builder.load(element, pointer).splat(count)

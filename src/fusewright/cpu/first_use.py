@@ -36,7 +36,7 @@ def sample_function(name: str, sample: Sample, target: Target) -> Function:
 
 
 def is_trusted(name: str, target: Target, trials: Sequence[Trial]) -> bool:
-    """Code for another machine cannot be tried, and is not run here either."""
+    """Whether a micro-kernel passes its trials. Code for another machine cannot be tried, nor run here, and passes."""
     if not target.runs_here:
         return True
     samples = [each for trial in trials for each in (trial.own, trial.portable)]

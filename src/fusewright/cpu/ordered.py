@@ -31,15 +31,21 @@ def emit_ordered(name: str, kernel: Ordered, target: Target) -> Function:
 
 class _OrderedEmitter:
     def __init__(self, frame: KernelFrame, kernel: Ordered) -> None:
-        self._frame, self._builder, self._values, self._kernel = frame, frame.builder, frame.values, kernel
+        self._frame = frame
+        self._builder = frame.builder
+        self._values = frame.values
+        self._kernel = kernel
         regular = arith.replace_atoms(kernel.index, lambda atom: 0 if isinstance(atom, Lookup) else atom)
         has_columns = bool(kernel.axes) and coefficient(regular, kernel.axes[-1]) == 1
         self._rows, self._column = (kernel.axes[:-1], kernel.axes[-1]) if has_columns else (kernel.axes, Var(1))
         self._lanes = 2 * frame.builder.target.lanes(32) if has_columns else 1
 
     def run(self) -> Function:
-        builder, values, kernel = self._builder, self._values, self._kernel
-        row, columns = Var(arith.points(self._rows)), values.index(self._column.extent)
+        builder = self._builder
+        values = self._values
+        kernel = self._kernel
+        row = Var(arith.points(self._rows))
+        columns = values.index(self._column.extent)
         rows = values.index(row.extent)
         # Rows are cut into strips of columns only if there are too few to go round.
         strips = (self._frame.threads - 1) // builder.max(rows, 1) + 1 if self._lanes > 1 else builder.integer(1)
@@ -64,7 +70,8 @@ class _OrderedEmitter:
             yield
 
     def _each_vector(self, first: Value, stop: Value, emit: Callable[[Lanes], None]) -> None:
-        builder, count = self._builder, self._lanes
+        builder = self._builder
+        count = self._lanes
 
         def vector(at: Value, mask: Value | None) -> None:
             lanes = Lanes(self._column, count, mask)
@@ -84,7 +91,8 @@ class _OrderedEmitter:
             self._each_vector(first, stop, functools.partial(self._store_if_in_range, scatter))
 
     def _store_if_in_range(self, scatter: Scatter, lanes: Lanes) -> None:
-        builder, values = self._builder, self._values
+        builder = self._builder
+        values = self._values
         valid = builder.constant(BOOL, True)
         for atom in atoms(scatter.index):
             if isinstance(atom, Lookup):
@@ -97,7 +105,9 @@ class _OrderedEmitter:
             values.store(scatter.buffer, scatter.index, stored)
 
     def _scan(self, lanes: Lanes) -> None:
-        values, scan, dtype = self._values, self._kernel, self._kernel.value.dtype
+        values = self._values
+        scan = self._kernel
+        dtype = self._kernel.value.dtype
         assert scan.combine is not None
         total = self._builder.variable(values.value(scan.combine.identity(dtype)).splat(lanes.count))
         with self._in_order():

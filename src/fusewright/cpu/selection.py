@@ -24,31 +24,42 @@ from fusewright.llvm.builder import CACHE_LINE, Builder, Function
 from fusewright.llvm.ssa import BOOL, F64, I64, Value
 from fusewright.llvm.target import Target
 
-_PAIR, _PAIR_BYTES = I64.times(2), 16
+_PAIR = I64.times(2)
+_PAIR_BYTES = 16
 _FEW_OF_MANY = 64
 # Shorter ranges are left to insertion.
-_LONGEST_UNSELECTED, _LONGEST_UNSORTED = 3, 16
+_LONGEST_UNSELECTED = 3
+_LONGEST_UNSORTED = 16
 # Each pending range has used up one more level, and there are at most twice as many of those as a length has bits.
 _MOST_PENDING = 130
 _LARGEST = 2**63 - 1
 
 
 def emit_selection(name: str, selection: Selection, target: Target) -> tuple[Function, Index]:
-    """The function, and the scratch that each of its threads needs."""
-    frame, source, positions = KernelFrame(name, selection, target), selection.source, selection.positions
-    builder, values, length, wanted = frame.builder, frame.values, source.sizes[-1], positions.sizes[-1]
+    """Gives the kernel, and the bytes of scratch that each of its threads needs."""
+    frame = KernelFrame(name, selection, target)
+    source = selection.source
+    positions = selection.positions
+    builder = frame.builder
+    values = frame.values
+    length = source.sizes[-1]
+    wanted = positions.sizes[-1]
     is_stable = None if selection.stable_from is None else values.index(length) >= selection.stable_from
     pairs = _Pairs(builder, frame.scratch, is_stable)
-    row, column = Var(product(source.sizes[:-1])), Var(length)
+    row = Var(product(source.sizes[:-1]))
+    column = Var(length)
     point = [*arith.unflatten(row, source.sizes[:-1]), column]
     with builder.loop(*frame.share(values.index(row.extent))) as number, values.at({row: number}):
-        zero, n, k = builder.integer(0), values.index(length), values.index(wanted)
+        zero = builder.integer(0)
+        n = values.index(length)
+        k = values.index(wanted)
         with builder.loop(0, n) as at, values.at({column: at}):
             key = _key(values.value(expr.load(source.buffer, source.address(point))), source.dtype)
             pairs[at] = (~key if selection.descending else key).splat(2).with_lane(1, at)
         is_few = builder.constant(BOOL, False)
         if selection.is_topk and not less_equal(length + 1, wanted * _FEW_OF_MANY):
-            with builder.when(is_few := k * _FEW_OF_MANY <= n):
+            is_few = k * _FEW_OF_MANY <= n
+            with builder.when(is_few):
                 pairs.keep_best_in_heap(zero, k, n)
                 pairs.sort_heap(zero, k)
         with builder.when(~is_few):
@@ -65,16 +76,19 @@ def _key(value: Value, dtype: torch.dtype) -> Value:
     """An int64 that orders as the value does. NaN is above all else, and both zeros are equal."""
     if not dtype.is_floating_point:
         return dtypes.cast(value, dtype, torch.int64)
-    wide, builder = dtypes.cast(value, dtype, torch.float64), value.builder
+    wide = dtypes.cast(value, dtype, torch.float64)
+    builder = value.builder
     size = wide.bitcast(I64) & _LARGEST
     return builder.select(wide.ne(wide), _LARGEST, builder.select(wide < builder.constant(F64, 0), -size, size))
 
 
 class _Pairs:
-    """An array of them. A range is given by its first place and the one after its last."""
+    """An array of pairs of a key and a position. A range is given by its first place and the one after its last."""
 
     def __init__(self, builder: Builder, memory: Value, is_stable: Value | None) -> None:
-        self._builder, self._memory, self._is_stable = builder, memory, is_stable
+        self._builder = builder
+        self._memory = memory
+        self._is_stable = is_stable
 
     def __getitem__(self, at: Value) -> Value:
         return self._builder.load(_PAIR, self._memory.advance(I64, at * 2))
@@ -103,18 +117,23 @@ class _Pairs:
 
     def _sift(self, first: Value, start: Value, length: Value, pair: Value) -> None:
         """Fills the hole at `start` of a heap: it sinks to a leaf by the later children, and `pair` rises."""
-        builder, hole = self._builder, self._builder.variable(start)
+        builder = self._builder
+        hole = self._builder.variable(start)
         with self._while(lambda: hole.value * 2 + 1 < length):
             left = hole.value * 2 + 1
             right = builder.min(left + 1, length - 1)
             child = builder.select(self._precedes(self[first + right], self[first + left]), left, right)
-            self[first + hole.value], hole.value = self[first + child], child
+            self[first + hole.value] = self[first + child]
+            hole.value = child
 
         def parent() -> Value:
             return builder.max(hole.value - 1, 0) >> 1
 
         with self._while(lambda: (hole.value > start) & self._precedes(self[first + parent()], pair)):
-            self[first + hole.value], hole.value = self[first + parent()], parent()
+            sunk = self[first + parent()]
+            above = parent()
+            self[first + hole.value] = sunk
+            hole.value = above
         self[first + hole.value] = pair
 
     def _replace_top(self, first: Value, length: Value, at: Value) -> None:
@@ -122,7 +141,8 @@ class _Pairs:
         self._sift(first, self._builder.integer(0), length, pair)
 
     def keep_best_in_heap(self, first: Value, middle: Value, stop: Value) -> None:
-        builder, length = self._builder, middle - first
+        builder = self._builder
+        length = middle - first
         with builder.loop(0, length >> 1) as number:
             parent = (length >> 1) - 1 - number
             self._sift(first, parent, length, self[first + parent])
@@ -135,12 +155,15 @@ class _Pairs:
             self._replace_top(first, last - first, last)
 
     def _partition(self, first: Value, stop: Value) -> Value:
-        """Round the median of three, which also keeps both scans inside the range. Gives the place of the cut."""
-        builder, (a, b, c) = self._builder, (first + 1, first + ((stop - first) >> 1), stop - 1)
+        """Partitions a range, and gives the place of the cut. The pivot, a median of three, keeps scans inside."""
+        builder = self._builder
+        a, b, c = (first + 1, first + ((stop - first) >> 1), stop - 1)
         a_b, a_c, b_c = (self._precedes(self[one], self[other]) for one, other in ((a, b), (a, c), (b, c)))
         if_rising = builder.select(b_c, b, builder.select(a_c, c, a))
         self._swap(first, builder.select(a_b, if_rising, builder.select(a_c, a, builder.select(b_c, c, b))))
-        pivot, low, high = self[first], builder.variable(first), builder.variable(stop)
+        pivot = self[first]
+        low = builder.variable(first)
+        high = builder.variable(stop)
         with builder.repeat(lambda: low.value < high.value):
             with builder.repeat(lambda: self._precedes(self[low.value], pivot)):
                 low.value = low.value + 1
@@ -153,13 +176,17 @@ class _Pairs:
     def _insert_each(self, first: Value, stop: Value) -> None:
         builder = self._builder
         with builder.loop(first + 1, stop) as at:
-            pair, hole = self[at], builder.variable(at)
+            pair = self[at]
+            hole = builder.variable(at)
 
             def is_out_of_place() -> Value:
                 return (hole.value > first) & self._precedes(pair, self[builder.max(hole.value - 1, first)])
 
             with self._while(is_out_of_place):
-                self[hole.value], hole.value = self[hole.value - 1], hole.value - 1
+                moved = self[hole.value - 1]
+                before = hole.value - 1
+                self[hole.value] = moved
+                hole.value = before
             self[hole.value] = pair
 
     def select(self, nth: Value, length: Value) -> None:
@@ -167,10 +194,13 @@ class _Pairs:
         builder = self._builder
         first, stop, levels = map(builder.variable, (builder.integer(0), length, self._levels(length)))
         with self._while(lambda: (stop.value - first.value > _LONGEST_UNSELECTED) & (levels.value > 0)):
-            levels.value, cut = levels.value - 1, self._partition(first.value, stop.value)
+            levels_left = levels.value - 1
+            cut = self._partition(first.value, stop.value)
+            levels.value = levels_left
             first.value = builder.select(cut <= nth, cut, first.value)
             stop.value = builder.select(cut <= nth, stop.value, cut)
-        with builder.when(is_long := stop.value - first.value > _LONGEST_UNSELECTED, rarely=True):
+        is_long = stop.value - first.value > _LONGEST_UNSELECTED
+        with builder.when(is_long, rarely=True):
             self.keep_best_in_heap(first.value, nth + 1, stop.value)
             self._swap(first.value, nth)
         with builder.when(~is_long):
@@ -178,7 +208,8 @@ class _Pairs:
 
     def sort(self, length: Value) -> None:
         builder = self._builder
-        stack, pending = builder.stack(I64, 3 * _MOST_PENDING), builder.variable(builder.integer(0))
+        stack = builder.stack(I64, 3 * _MOST_PENDING)
+        pending = builder.variable(builder.integer(0))
 
         def push(*entry: Value) -> None:
             with builder.when(entry[1] - entry[0] > _LONGEST_UNSORTED):

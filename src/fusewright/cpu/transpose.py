@@ -14,7 +14,8 @@ def transposed(vectors: list[Value]) -> list[Value]:
 
     Each round moves lanes only within or only between 128-bit groups, which is one instruction.
     """
-    size, width = len(vectors), 1
+    size = len(vectors)
+    width = 1
     while width < size:
         low = [lane if not lane & width else size + lane - width for lane in range(size)]
         high = [lane + width if not lane & width else size + lane for lane in range(size)]
@@ -42,7 +43,8 @@ def emit_transpose(
     line = element.times(size)
     staging = builder.stack(line, size)
     with builder.loop(0, columns, size) as column, builder.loop(0, rows, size) as row:
-        origin, step = builder.variable(source.advance(element, column * stride + row)), builder.variable(stride)
+        origin = builder.variable(source.advance(element, column * stride + row))
+        step = builder.variable(stride)
         for ahead in range(size, 2 * size) if prefetches else ():
             builder.prefetch(origin.value.advance(element, stride * ahead))
         with builder.when((row + size > rows) | (column + size > columns), rarely=True):
@@ -51,7 +53,8 @@ def emit_transpose(
                 mask = builder.first_lanes(builder.select(column + at < columns, rows - row, 0), size)
                 part = builder.load(line, origin.value.advance(element, at * stride), mask)
                 builder.store(part, staging.advance(element, at * size))
-            origin.value, step.value = staging, builder.integer(size)
+            origin.value = staging
+            step.value = builder.integer(size)
         lines = [builder.load(line, origin.value.advance(element, step.value * at)) for at in range(size)]
         for number, values in enumerate(transposed(lines)):
             store(row + number, column, values)

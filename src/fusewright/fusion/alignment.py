@@ -1,4 +1,7 @@
-"""ATen may rely on a fresh tensor being aligned, as attention on a GPU does, and programs clone in order to get one."""
+"""Tells whether a copy may be dropped without losing alignment.
+
+ATen may rely on a fresh tensor being aligned, as attention on a GPU does, and programs clone in order to get one.
+"""
 
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index

@@ -1,4 +1,4 @@
-"""Turns a group into a kernel.
+"""Makes a kernel of a group.
 
 Every member is put in terms of one variable for the row and one for the place within it, which
 collapses all the loops that can be. They are then split again only where an index divides them.

@@ -28,19 +28,25 @@ class _NotCodes(Exception):
 
 
 def decoded_in_kernel(product: Contraction, weight: Definition) -> tuple[Contraction, list[Definition]] | None:
-    """`weight` defines the right operand, from frozen tensors. The new definitions take its place."""
+    """Has a product decode its right operand, which `weight` defines from frozen tensors. None if it cannot.
+
+    The new definitions, of the codes and the parameters, take the place of `weight`.
+    """
     if not is_pointwise(weight) or product.format.k_step != 1 or expr.can_fault([weight.value]):
         return None
     axes = [Var(size) for size in product.rhs.sizes]
     value = Rewriter(from_position(weight.axes, product.rhs.address(axes))).expr(weight.value)
-    group, summed = Var(1), axes[2:]
+    group = Var(1)
+    summed = axes[2:]
     wide_loads = [node for node in expr.walk([value]) if node.buffer is not None and node.dtype.is_floating_point]
     if (split := find_split(axes[-1:], indices_in(wide_loads))) is not None:
         _, group, k = split
         if product.tap_sizes or not isinstance(k.extent, int) or k.extent < _SHORTEST_GROUP:
             return None
-        value, summed = Rewriter({axes[-1]: group * k.extent + k}).expr(value), [k]
-        product, axes = replace(product, lhs=_in_groups(product.lhs, k.extent)), [*axes[:2], group, k]
+        value = Rewriter({axes[-1]: group * k.extent + k}).expr(value)
+        summed = [k]
+        product = replace(product, lhs=_in_groups(product.lhs, k.extent))
+        axes = [*axes[:2], group, k]
     parts = _Parts(weight, (axes[0], group, axes[1]), frozenset(summed))
     try:
         decoder = parts.decoder(value)
@@ -63,7 +69,9 @@ class _Parts:
     code: Expr
 
     def __init__(self, weight: Definition, axes: tuple[Var, Var, Var], summed: frozenset[Var]) -> None:
-        self._weight, self.axes, self._summed = weight, axes, summed
+        self._weight = weight
+        self.axes = axes
+        self._summed = summed
         self._rewritten: dict[Expr, Expr] = {}
         self.byte: Expr | None = None
         self.definitions: list[Definition] = []
@@ -79,7 +87,8 @@ class _Parts:
         if self._summed.isdisjoint(node.variables):
             return self._parameter(node)
         if node.dtype in BYTE_TYPES and self.byte is None:
-            self.byte, self.code = node, expr.load(Buffer("code", node.dtype, (1,), (1,)), 0)
+            self.byte = node
+            self.code = expr.load(Buffer("code", node.dtype, (1,), (1,)), 0)
             return self.code
         if not node.args or node.dtype in BYTE_TYPES:
             raise _NotCodes
@@ -96,16 +105,18 @@ class _Parts:
         return expr.load(stored.buffer, stored.address(self.axes))
 
     def codes(self, byte: Expr, axes: list[Var]) -> Strided:
-        """A view of the graph's own tensor if there is one, so that it need not be kept beside its packed form."""
+        """The bytes as a view: of the graph's own tensor if it can be, which then need not be kept once packed."""
         strides = [0 if axis.extent == 1 else coefficient(byte.index, axis) for axis in axes]
         steps: list[Index] = [each for each in strides if isinstance(each, int) and each >= 0]
         if byte.buffer is not None and len(steps) == len(axes):
-            if isinstance(offset := byte.index - arith.dot(axes, steps), int):
+            offset = byte.index - arith.dot(axes, steps)
+            if isinstance(offset, int):
                 return Strided(byte.buffer, tuple(arith.extents(axes)), tuple(steps), offset)
         return self._define(axes, byte)
 
     def _define(self, axes: list[Var], value: Expr) -> Strided:
-        sizes, name = tuple(arith.extents(axes)), f"{self._weight.buffer.name}.part{len(self.definitions)}"
+        sizes = tuple(arith.extents(axes))
+        name = f"{self._weight.buffer.name}.part{len(self.definitions)}"
         buffer = Buffer(name, value.dtype, sizes, arith.row_major_strides(sizes))
         value = Rewriter({axis: 0 for axis in axes if axis.extent == 1}).expr(value)
         loops = tuple(axis for axis in axes if axis.extent != 1)

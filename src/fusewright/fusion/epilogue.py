@@ -15,10 +15,11 @@ from fusewright.ir.steps import FusedStep
 
 
 class EpilogueGroup(Group):
-    """Each sum is a row, and the first member stands for it."""
+    """A contraction and the definitions that join it. Each sum is a row, and the first member stands for it."""
 
     def __init__(self, contraction: Contraction) -> None:
-        self._contraction, buffer = contraction, contraction.result.buffer
+        self._contraction = contraction
+        buffer = contraction.result.buffer
         self._total = Buffer("total", buffer.dtype, (1,), (1,))
         self._axes = Var(contraction.batch), Var(contraction.rows), Var(contraction.columns)
         self._element = contraction.result_index(*(0 if axis.extent == 1 else axis for axis in self._axes))
@@ -31,7 +32,8 @@ class EpilogueGroup(Group):
         if rounding is None:
             super().join(definition, is_cousin=is_cousin)
             return
-        contraction, axes = self._contraction, definition.axes + definition.reduced
+        contraction = self._contraction
+        axes = definition.axes + definition.reduced
         if contraction.format != rounding or self._rounding is not None:
             raise Refusal("only a quantised product rounds its results, and only once")
         columns = hint(contraction.columns)
@@ -82,7 +84,10 @@ def merge_projections(steps: list[FusedStep]) -> list[FusedStep]:
 
 
 def _may_follow(first: ContractionKernel, second: ContractionKernel) -> bool:
-    """With no barrier between them, a thread may read only what it wrote: equal shapes are shared out equally."""
+    """Whether two products may share a launch.
+
+    With no barrier between them, a thread may read only what it wrote. Equal shapes are shared out equally.
+    """
     one, other = first.contraction, second.contraction
     if not (one.is_packed and other.is_packed) or (one.lhs, one.border) != (other.lhs, other.border):
         return False

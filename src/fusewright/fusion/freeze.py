@@ -18,14 +18,18 @@ from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, va
 from fusewright.ir.routines.contraction import Contraction
 
 # Folding may make a result larger than what it is made from, but not without limit.
-_GROWTH, _LARGEST_GROWTH_BYTES = 2, 1 << 20
+_GROWTH = 2
+_LARGEST_GROWTH_BYTES = 1 << 20
 # A byte may hold two weights, which are better decoded once than in every call.
 _GROWTH_OF_CODES = 8
 
 
 @dataclass(frozen=True)
 class Frozen:
-    """`main` takes its old inputs, then the outputs of `folding`, then one packed buffer per entry of `packs`."""
+    """A program in two parts: `folding` runs once for a set of weights, and `main` in each call.
+
+    `main` takes its old inputs, then the outputs of `folding`, then one packed buffer for each entry of `packs`.
+    """
 
     main: LoopProgram
     folding: LoopProgram
@@ -99,7 +103,7 @@ def _can_pack(step: Contraction, known: set[Value]) -> bool:
 
 
 def _may_fail(step: Step, body: LoopProgram) -> bool:
-    """What is folded out of a body runs even if the body never does."""
+    """Whether a step could raise. It must then stay in its body, since what is folded runs even if that never does."""
     is_checked = isinstance(step, Definition) and can_fault([step.value])
     return is_checked or any(not check.symbols for check in body.checks)
 

@@ -106,7 +106,7 @@ class _Fuser:
         return None
 
     def _cousins(self, definition: Definition, producers: set[_Slot]) -> list[_Slot]:
-        """Where several reductions were split and their first steps share a kernel, so can their second steps."""
+        """Kernels that the second step of a split reduction may join: those that read its first step's kernel too."""
         is_second_step = definition.combine is not None and definition.value.buffer is not None
         if not is_second_step or [type(each.content) for each in producers] != [Group]:
             return []
@@ -138,4 +138,5 @@ class _Fuser:
     def _hoist(self, hoisted: set[_Slot], above: _Slot) -> None:
         start, stop = above.position, max((slot.position + 1 for slot in hoisted), default=0)
         for position, slot in enumerate(sorted(self.slots[start:stop], key=lambda slot: slot not in hoisted), start):
-            self.slots[position], slot.position = slot, position
+            self.slots[position] = slot
+            slot.position = position

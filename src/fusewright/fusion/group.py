@@ -75,12 +75,13 @@ def _linearise(definition: Definition, row: Index) -> tuple[Definition, Index]:
             tuple(map(rewriter.var, with_split(group, axis, high, low)))
             for group in (definition.axes, definition.reduced)
         )
-        definition, row = replace(definition.rewritten(rewriter), axes=axes, reduced=reduced), rewriter.index(row)
+        definition = replace(definition.rewritten(rewriter), axes=axes, reduced=reduced)
+        row = rewriter.index(row)
     return definition, row
 
 
 def _as_member(definition: Definition, row: Index, rows: Index) -> Member:
-    """`row` is the row of the group that the definition's current point reads. It must count through all `rows`."""
+    """A definition as a member, given the `row` that its current point reads, which must count through all `rows`."""
     definition, row = _linearise(definition, row)
     row_axes = counted_axes(row, rows)
     if row_axes is None:
@@ -148,7 +149,9 @@ class Group:
     def _as_sibling(self, definition: Definition) -> Member:
         if arith.points(definition.axes) != self.rows:
             raise Refusal("it shares an input but has another number of rows")
-        member, row, inner = Member(definition, definition.axes), Var(self.rows), Var(_ANY_LENGTH)
+        member = Member(definition, definition.axes)
+        row = Var(self.rows)
+        inner = Var(_ANY_LENGTH)
         # That two members read one scalar says nothing of their order.
         own = {load for load in _loads_by_row(member, row, inner) if variables(load[1]) or self.rows == 1}
         if all(own.isdisjoint(_loads_by_row(other, row, inner)) for other in self.members.values()):
@@ -159,7 +162,9 @@ class Group:
         def walk(member: Member) -> tuple[Index, set[Index]]:
             return arith.points(member.inner_axes), {index for _, index in _loads_by_row(member, row, inner)}
 
-        member, row, inner = Member(definition, definition.axes), Var(self.rows), Var(_ANY_LENGTH)
+        member = Member(definition, definition.axes)
+        row = Var(self.rows)
+        inner = Var(_ANY_LENGTH)
         reductions = (each for each in self.members.values() if each.definition.reduced)
         if arith.points(definition.axes) != self.rows or walk(member) not in map(walk, reductions):
             raise Refusal("it reads results of the same kernel, but in another order")
@@ -185,7 +190,7 @@ class Group:
                 raise Refusal("it broadcasts the kernel's result along an outer dimension")
 
     def _check_update(self, member: Member) -> None:
-        """A write in place is safe only if each row reads no other element of that buffer than the one it writes."""
+        """Refuses a write in place unless each row reads no other element of that buffer than the one it writes."""
         if member.inner_axes or not self._is_pointwise:
             raise Refusal("only a pointwise kernel updates in place")
         row = Var(self.rows)
@@ -210,7 +215,8 @@ class Group:
         for buffer, old in self.members.items():
             to_reduction = Rewriter(from_position(reduction.row_axes, arith.position(old.row_axes)))
             regrouped[buffer] = _as_member(old.definition, to_reduction.index(arith.position(definition.axes)), rows)
-        self.rows, self.members = rows, regrouped
+        self.rows = rows
+        self.members = regrouped
         self._add(Member(definition, definition.axes))
 
 

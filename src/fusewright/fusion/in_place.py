@@ -21,10 +21,11 @@ from fusewright.support.trace import Trace
 def write_in_place(program: LoopProgram, trace: Trace) -> LoopProgram:
     if not any(isinstance(step, Definition) and step.is_update for step in program.steps):
         return program
-    forwarder, count = _Forwarder(program), -1
+    forwarder = _Forwarder(program)
+    count = -1
     while count != len(forwarder.steps):
         count = len(forwarder.steps)
-        # Last first, so that a copy which has just become an update of `x` is looked at in its turn.
+        # Last first, so that a copy which has just become an update of `x` is looked at next.
         obstacles = [forwarder.forward(number) for number in reversed(list(forwarder.steps))]
     for obstacle in filter(None, obstacles):
         trace.record("fusion.txt", "fusion", obstacle.__str__)
@@ -88,7 +89,7 @@ class _Forwarder:
         return None
 
     def _is_worth_moving(self, source: Buffer, copy: Definition) -> bool:
-        """A value that only pointwise loops touch stays in registers anyway, and fuses better as it is."""
+        """Whether moving saves a copy. What only pointwise loops touch stays in registers, and fuses better."""
         writers = [self.steps[number] for number in self._writers[source]]
         if not writers or not all(isinstance(step, Definition) for step in writers):
             return False
@@ -100,10 +101,13 @@ class _Forwarder:
         return copy.is_update and is_pointwise(first) and (read_from_memory or is_relay)
 
     def _obstacle(self, source: Buffer, number: int, place: Callable[[Index], Index], is_shift: bool) -> str | None:
-        copy, start = self.steps[number], min(self._writers[source])
-        first, users = self.steps[start], self._readers[source] | self._writers[source]
+        copy = self.steps[number]
+        start = min(self._writers[source])
+        first = self.steps[start]
+        users = self._readers[source] | self._writers[source]
         assert isinstance(copy, Definition) and isinstance(first, Definition)
-        target, end = copy.buffer, max(users)
+        target = copy.buffer
+        end = max(users)
         if not copy.is_update and not (is_shift and target.is_dense):
             return "their layouts differ"
         if target in self._aliased or any(start < at < number for at in self._readers[target]):

@@ -40,12 +40,13 @@ _STRIDED_READ_PENALTY = 4
 # A reader in another order transposes each load. Beyond so many, it is cheaper to transpose the stored result.
 _MOST_TILED_LOADS = 3
 # A tensor that is broadcast this many times, such as a norm's weight, comes from cache.
-_READS_THAT_STAY_CACHED, _CACHED_READ_DISCOUNT = 64, 0.25
+_READS_THAT_STAY_CACHED = 64
+_CACHED_READ_DISCOUNT = 0.25
 
 
 @dataclass(frozen=True)
 class Prices:
-    """What differs between devices. `launch` is that of a kernel which would not otherwise run."""
+    """The costs that differ between devices. `launch` is that of a kernel which would not otherwise run."""
 
     instruction: float = 1
     launch: float = 0
@@ -106,7 +107,9 @@ def _reads_across(reader: Definition, index: Index) -> bool:
 
 class _Inliner:
     def __init__(self, program: LoopProgram, trace: Trace, prices: Callable[[torch.device], Prices]) -> None:
-        self._steps, self._trace, self._prices = program.steps, trace, prices
+        self._steps = program.steps
+        self._trace = trace
+        self._prices = prices
         self._defined = {step.buffer for step in program.steps if isinstance(step, Definition)}
         self._uses: dict[Buffer, list[tuple[int, Definition, Index]]] = defaultdict(list)
         self._in_memory: set[Value] = set()
@@ -140,7 +143,9 @@ class _Inliner:
         for number, step in enumerate(self._steps):
             if not isinstance(step, Definition):
                 steps.append(step.with_views(self._unalias))
-            elif not self._eliminate(definition := self._expand(step), number):
+                continue
+            definition = self._expand(step)
+            if not self._eliminate(definition, number):
                 steps.append(definition)
         return steps
 
@@ -207,7 +212,8 @@ class _Inliner:
         return None if twin is None else (twin, 0)
 
     def _reason_to_store(self, definition: Definition, number: int) -> str | None:
-        uses, numel = self._uses[definition.buffer], definition.buffer.numel
+        uses = self._uses[definition.buffer]
+        numel = definition.buffer.numel
         if self._is_overwritten(definition, number, max((at for at, _, _ in uses), default=0)):
             return "an input is overwritten before its last use"
         nodes = list(expr.walk([definition.value]))
@@ -224,7 +230,8 @@ class _Inliner:
             if any(_reads_along(user, at) for _, user, at in uses):
                 return "it is broadcast, and would cut a reader's vectors short"
         prices = self._prices(definition.buffer.device)
-        cost, size = _element_cost(definition, prices), definition.buffer.dtype.itemsize
+        cost = _element_cost(definition, prices)
+        size = definition.buffer.dtype.itemsize
         storing = hint(numel) * (cost + size * _COST_PER_BYTE_WRITTEN) + evaluations * size * _COST_PER_BYTE_READ
         if self._defined.isdisjoint(definition.reads):  # so there is no kernel for it to join
             storing += prices.launch

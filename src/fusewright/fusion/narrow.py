@@ -41,10 +41,15 @@ def read_narrow_operands(program: LoopProgram) -> LoopProgram:
 
 
 def _without_cast(product: Contraction, copy: Definition) -> Contraction:
-    if copy.value.op is not Op.CAST or (load := copy.value.args[0]).buffer is None or load.children:
+    """Reads the source of a copy that only widens it exactly."""
+    if copy.value.op is not Op.CAST:
+        return product
+    load = copy.value.args[0]
+    if load.buffer is None or load.children:
         return product
     is_exact = load.dtype in BYTE_TYPES or (load.dtype in HALF_TYPES and copy.buffer.dtype == torch.float32)
-    if not is_exact or variables(shift := load.index - copy.index):
+    shift = load.index - copy.index
+    if not is_exact or variables(shift):
         return product
     return replace(product, rhs=replace(product.rhs, buffer=load.buffer, offset=product.rhs.offset + shift))
 
@@ -54,14 +59,17 @@ def _words_in(source: Buffer, dtype: torch.dtype) -> Buffer:
 
 
 def _as_words(product: Contraction, copy: Definition, words_in: Callable[[Buffer, torch.dtype], Buffer]) -> Contraction:
-    """Terms that lie side by side in memory already are words."""
-    step, loads = product.format.k_step, copy.loads
+    """Reads the source of a copy that packs words, if its terms already lie side by side in memory."""
+    step = product.format.k_step
+    loads = copy.loads
     if len(loads) != step or len(copy.reads) != 1:
         return product
     source, first = loads[0]
     if source.dtype.itemsize * step != copy.buffer.dtype.itemsize:
         return product
-    if variables(shift := first - step * copy.index) or (offset := arith.exact_quotient(shift, step)) is None:
+    shift = first - step * copy.index
+    offset = None if variables(shift) else arith.exact_quotient(shift, step)
+    if offset is None:
         return product
     if copy.value is not product.format.pack([expr.load(source, first + at) for at in range(step)]):
         return product

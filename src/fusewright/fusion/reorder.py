@@ -56,7 +56,8 @@ def _sorted(steps: Sequence[Definition], ranks: Sequence[int]) -> list[Definitio
         for value in step.reads:
             readers[value].append(number)
         writer[step.buffer] = number
-    ready, order = sorted((ranks[number], number) for number, count in enumerate(waits) if not count), []
+    ready = sorted((ranks[number], number) for number, count in enumerate(waits) if not count)
+    order = []
     while ready:
         _, number = heapq.heappop(ready)
         order.append(steps[number])

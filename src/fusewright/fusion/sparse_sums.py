@@ -33,7 +33,8 @@ def scatter_into_addends(program: LoopProgram) -> LoopProgram:
             or readers[sparse][0] in changed
         ):
             continue
-        (first, second), (last,) = writers[sparse], readers[sparse]
+        first, second = writers[sparse]
+        (last,) = readers[sparse]
         if last < second or any(second < at <= last for value in steps[second].reads for at in writers.get(value, ())):
             continue
         if first not in changed and (merged := _merged(steps[first], steps[second], steps[last])) is not None:

@@ -14,7 +14,8 @@ from fusewright.ir.rewrite import Rewriter
 ENOUGH_ROWS = 8
 WORTH_SHARING = 1 << 17
 _ELEMENTS_PER_PART = 1 << 15
-_SHORTEST_PART, _FEWEST_BANDS = 64, 4
+_SHORTEST_PART = 64
+_FEWEST_BANDS = 4
 
 
 def terms_for_threads(definition: Definition) -> int | None:
@@ -57,7 +58,8 @@ def in_memory_order(definition: Definition) -> tuple[Var, ...]:
 
 
 def _lacks_rows(definition: Definition) -> bool:
-    results, terms = hint(arith.points(definition.axes)), hint(arith.points(definition.reduced))
+    results = hint(arith.points(definition.axes))
+    terms = hint(arith.points(definition.reduced))
     if (
         isinstance(arith.points(definition.axes), int)
         and results < ENOUGH_ROWS
@@ -75,7 +77,8 @@ def suits_bands(columns: int, height: int) -> bool:
 
 
 def _split(definition: Definition, terms: int) -> list[Step]:
-    ordered, buffer = in_memory_order(definition), definition.buffer
+    ordered = in_memory_order(definition)
+    buffer = definition.buffer
     # Cutting the outermost axis alone needs no division, but it must be long enough, which a symbol may not be.
     extent = ordered[0].extent
     is_one_run = len(joined(ordered, indices_in([definition.value]))[0]) == 1
@@ -88,7 +91,8 @@ def _split(definition: Definition, terms: int) -> list[Step]:
     axes = (part, *definition.axes)
     sizes = tuple(arith.extents(axes))
     partials = Buffer(f"{buffer.name}.parts", buffer.dtype, sizes, arith.row_major_strides(sizes), buffer.device)
-    reduced, index = inside + ordered[len(cut) :], arith.position(axes)
+    reduced = inside + ordered[len(cut) :]
+    index = arith.position(axes)
     combine = definition.combine if reduced else None
     return [
         replace(definition, buffer=partials, axes=axes, index=index, value=value, reduced=reduced, combine=combine),

@@ -127,5 +127,6 @@ class Strided:
         return arith.dot(own, strides) + self.offset
 
     def permute(self, dims: Sequence[int]) -> Strided:
-        sizes, strides = (tuple(values[dim] for dim in dims) for values in (self.sizes, self.strides))
+        sizes = tuple(self.sizes[dim] for dim in dims)
+        strides = tuple(self.strides[dim] for dim in dims)
         return Strided(self.buffer, sizes, strides, self.offset)

@@ -37,7 +37,7 @@ def starting(
     origin: Origin,
     splits: Sequence[Sequence[Index]] = (),
 ) -> Call:
-    """Fills `targets` from `sources`, or with no sources, updates them. Whatever uses a target first waits for it."""
+    """A call that fills `targets` from `sources`, or with none, updates them. A target's first use waits for it."""
     views = [target.whole for target in targets]
     if sources:
         return Call(Marker.START, (collective, [*sources], [], [*splits]), {}, [*targets], origin, None)

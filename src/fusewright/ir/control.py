@@ -16,7 +16,10 @@ from fusewright.ir.program import Binding, Call, Definition, LoopProgram, Marker
 
 @dataclass(frozen=True, eq=False)
 class ControlFlow(Call):
-    """Its first argument is the count or the flag. The others are its bodies' inputs, which must stay in memory."""
+    """A loop or a branch.
+
+    Its first argument is the count or the flag. The others are its bodies' inputs, which must stay in memory.
+    """
 
     function: Marker
     bodies: tuple[LoopProgram, ...] = ()
@@ -38,14 +41,14 @@ def branch(flag: Buffer, body: Sequence[Step], otherwise: Sequence[Step], origin
 
 
 def filling(step: ControlFlow, buffers: Sequence[Buffer]) -> ControlFlow:
-    """For buffers that have no values before the step, and whose every element its bodies' updates write."""
+    """Makes buffers the step's results: they have no values before it, and its bodies write their every element."""
     others = tuple(each for each in step.args[1:] if getattr(each, "buffer", None) not in buffers)
     mutated = tuple(each for each in step.mutates if each not in buffers)
     return replace(step, args=(step.args[0], *others), mutates=mutated, results=list(buffers))
 
 
 def with_new_bodies(step: ControlFlow, bodies: Sequence[Sequence[Step]]) -> ControlFlow:
-    """For a pass that changes what the bodies take from outside."""
+    """The step with other bodies, which may take other values from outside."""
     new = _owning(step.function, step.args[0], bodies, step.origin)
     checked = (replace(body, checks=old.checks) for body, old in zip(new.bodies, step.bodies, strict=True))
     filled = [each for each in values_in(step.results) if isinstance(each, Buffer)]
@@ -103,5 +106,5 @@ def in_every_block(program: LoopProgram, change: Callable[[LoopProgram], LoopPro
 
 
 def with_steps(program: LoopProgram, steps: Iterable[Any]) -> LoopProgram:
-    """They may be kernels: a fused program keeps this type, so that a body can be either."""
+    """The program with other steps. They may be kernels: a fused program keeps this type, so a body can be either."""
     return replace(program, steps=tuple(steps))

@@ -38,8 +38,12 @@ class Expr:
         index: Index,
         buffer: Buffer | None,
     ) -> None:
-        self.op, self.dtype, self.args = op, dtype, args
-        self.number, self.index, self.buffer = number, index, buffer
+        self.op = op
+        self.dtype = dtype
+        self.args = args
+        self.number = number
+        self.index = index
+        self.buffer = buffer
         self.children = args or lookup_values(index)
         self.length: int = 1 + written_length(index) + sum(arg.length for arg in args)  # with nothing shared
         self.variables: frozenset[Var] = variables(index).union(*(arg.variables for arg in args))
@@ -68,7 +72,8 @@ class Expr:
     def __xor__(self, other: Term) -> Expr:
         return apply(Op.XOR, self, other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __rsub__(self, other: Number) -> Expr:
         return apply(Op.SUB, other, self)
@@ -123,7 +128,8 @@ def _eager_rounds_once(half: torch.dtype) -> bool:
 
 def _nearest_in(half: torch.dtype, x: Expr) -> Expr:
     """A float64 rounded to the precision of a half type, so that a CAST, which goes through float32, is exact."""
-    limits, magnitude = torch.finfo(half), apply(Op.ABS, x)
+    limits = torch.finfo(half)
+    magnitude = apply(Op.ABS, x)
     # Subnormals are spaced like the smallest normals. The upper limit keeps the shifter finite.
     binade = apply(Op.MINIMUM, apply(Op.MAXIMUM, magnitude, 1.5 * limits.tiny), limits.max)
     # Its last place is the half type's, so subtracting from it pushes out exactly the bits that the half type lacks.

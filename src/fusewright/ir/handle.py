@@ -10,7 +10,7 @@ WORK_PER_THREAD = 1 << 16
 
 @dataclass(frozen=True, slots=True)
 class KernelHandle:
-    """`work` decides how many threads share it.
+    """A compiled kernel's name and needs. `work` decides how many threads share it.
 
     One that `shares_scratch` runs twice in a launch, and takes one more word: the distance between two threads'
     scratch, which is negated the first time. With 0 there it does all its work in one run.

@@ -16,7 +16,7 @@ _COST_OF_WAITING = 4
 
 @dataclass(frozen=True, eq=False)
 class Ordered(Definition):
-    """Points of `axes` touch separate elements. For each of them, `reduced` is walked in row-major order.
+    """A definition that walks `reduced` in row-major order, for each point of `axes`. Those touch separate elements.
 
     `index` uses both sets of axes. `value` is in the dtype of the arithmetic, which may be wider than the buffer's.
     """

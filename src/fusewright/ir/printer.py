@@ -210,12 +210,15 @@ def step_text(step: Step | FusedStep) -> str:
         return f"{printer.argument(step.results)} = {step.origin.op}({printer.arguments(step.args, step.kwargs)})"
     if isinstance(step, Definition) and not isinstance(step, Ordered):
         statement = Statement(step.buffer, step.index, step.value, step.combine)
-        outputs, body = (step.buffer,), printer.stage(Stage(step.axes + step.reduced, (statement,)))
+        outputs = (step.buffer,)
+        body = printer.stage(Stage(step.axes + step.reduced, (statement,)))
         title = printer.declaration(outputs[0])
     elif isinstance(step, Contraction):
-        title, body = printer.declaration(step.result.buffer), [printer.contraction(step)]
+        title = printer.declaration(step.result.buffer)
+        body = [printer.contraction(step)]
     else:
-        title, body = "kernel " + ", ".join(map(printer.declaration, step.outputs)), printer.kernel(step)
+        title = "kernel " + ", ".join(map(printer.declaration, step.outputs))
+        body = printer.kernel(step)
     return "\n".join([f"{title}  # {', '.join(dict.fromkeys(each.op for each in step.origins))}", *indent(body)])
 
 

@@ -25,7 +25,7 @@ Value: TypeAlias = Buffer | Opaque
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    """`for axes: buffer[index] = value`, or with `combine`, the reduction of `value` over `reduced`.
+    """A loop nest: `for axes: buffer[index] = value`, or with `combine`, the reduction of `value` over `reduced`.
 
     Unless it is an update, it gives every element of its buffer the only value that it ever has, and
     `index` counts through the buffer in the order of `axes`. An update overwrites part or all of a

@@ -10,7 +10,7 @@ from fusewright.support.errors import VerificationError
 
 
 def verify_accesses(program: LoopProgram) -> None:
-    """Takes a program as it is lowered, since fusing it changes the form of its indices."""
+    """Refuses an access that is neither proved nor checked. It runs before fusion, which changes the indices."""
     checked = {check.key for check in program.checks}
     for needed in needed_checks(program):
         if needed.key not in checked:
@@ -28,7 +28,8 @@ def verify(program: LoopProgram) -> None:
 
     for step in program.steps:
         if isinstance(step, Definition):
-            origin, own = step.origins[0], {*step.axes, *step.reduced}
+            origin = step.origins[0]
+            own = {*step.axes, *step.reduced}
             placing = own if isinstance(step, Ordered) else {*step.axes}
             if not step.value.variables <= own or not variables(step.index) <= placing:
                 raise VerificationError(f"{origin} uses a loop variable that is not its own")

@@ -96,7 +96,7 @@ def _cache_sizes() -> dict[str, Any]:
 
 
 def _arm_features(triple: str) -> set[str]:
-    """Those that LLVM leaves out of its list for this machine."""
+    """The features of this Arm CPU that LLVM leaves out of its list."""
     capabilities = torch.cpu.get_capabilities()
     extensions = {name for name, key in _ARM_EXTENSIONS.items() if capabilities.get(key)}
     on_every_such_cpu = {"neon", "dotprod"} if "-apple-" in triple else {"neon"}
@@ -116,13 +116,16 @@ def host_target() -> Target:
     if features >= AMX and not torch_private.may_use_amx():
         features -= AMX
     if not triple.startswith("x86_64"):
-        bits, registers = 128, 32
+        bits = 128
+        registers = 32
         if triple.startswith(("aarch64", "arm64")):
             features |= _arm_features(triple)
     elif features >= AVX512:
-        bits, registers = 512, 32
+        bits = 512
+        registers = 32
     else:
-        bits, registers = 256 if features >= AVX2 else 128, 16
+        bits = 256 if features >= AVX2 else 128
+        registers = 16
     return Target("host", triple, llvm.get_host_cpu_name(), features, bits, registers, **_cache_sizes())
 
 

@@ -22,7 +22,7 @@ _LONGEST_LINE = 256
 
 
 def contract_quantised(op: Lowering, result: Strided, lhs: Strided, rhs: Strided) -> bool:
-    """False, with nothing done, unless `rhs` is some whole rows of a quantised matrix."""
+    """Adds the product if `rhs` is some whole rows of a quantised matrix. Otherwise does nothing, and gives False."""
     matrix = op.products.quantised.get(rhs.buffer)
     if matrix is None or result.dtype != torch.float32 or (first := _first_panel(matrix, rhs)) is None:
         return False
@@ -47,8 +47,13 @@ def _summed(view: Strided, start: int) -> list[tuple[Index, Index]]:
 
 
 def _first_panel(matrix: QuantisedMatrix, rhs: Strided) -> Index | None:
-    """It may be known only at run time, as an expert's is. The bounds pass then checks it."""
-    whole, columns, offset = matrix.view, rhs.sizes[1], rhs.offset
+    """The panel of the matrix at which `rhs` starts, or None if it is not whole rows from the start of one.
+
+    It may be known only at run time, as an expert's is. The bounds pass then checks it.
+    """
+    whole = matrix.view
+    columns = rhs.sizes[1]
+    offset = rhs.offset
     is_shared = rhs.sizes[0] == 1 or rhs.strides[0] == 0
     if not is_shared or rhs.strides[1] != whole.strides[0] or _summed(rhs, 2) != _summed(whole, 1):
         return None
@@ -59,17 +64,19 @@ def _first_panel(matrix: QuantisedMatrix, rhs: Strided) -> Index | None:
 
 def _round_lines(op: Lowering, factors: Strided, x: Strided) -> Strided:
     """As `_round_rows`. Pixels of few channels are rounded a line of the image at a time, which is quicker."""
-    width, depth = x.buffer.sizes[-1], x.sizes[-1]
+    width = x.buffer.sizes[-1]
+    depth = x.sizes[-1]
     is_short = isinstance(width, int) and depth in (GROUP, 2 * GROUP) and width <= _LONGEST_LINE
     if not (is_short and x.strides == (depth, 1)) or (lines := arith.exact_quotient(x.sizes[0], width)) is None:
         return _round_rows(op, factors, x)
     in_lines = Strided(x.buffer, (lines, width * depth), (width * depth, 1), x.offset)
-    records, groups = _round_rows(op, factors, in_lines), arith.floor_div(depth, GROUP)
+    records = _round_rows(op, factors, in_lines)
+    groups = arith.floor_div(depth, GROUP)
     return Strided(records.buffer, (x.sizes[0], groups), (groups * RECORD_WORDS, RECORD_WORDS), 0)
 
 
 def _round_rows(op: Lowering, factors: Strided, x: Strided) -> Strided:
-    """A view like `x` whose last dimension counts records."""
+    """Rounds `x` into a new buffer, and gives a view like `x` whose last dimension counts records."""
     sizes = (*x.sizes[:-1], arith.ceil_div(x.sizes[-1], GROUP), RECORD_WORDS)
     records = replace(op.temporary(torch.float32, sizes), rounding=ROUNDED_INT8)
     # Dimensions in their logical order make equal rows give equal definitions, which are then computed once.

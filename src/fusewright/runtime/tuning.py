@@ -25,7 +25,9 @@ def _key(contraction: Contraction, target: Target) -> str:
 
     It is equal for contractions that share a launch, whose threads must be given equal parts.
     """
-    lhs, rhs, printer = contraction.lhs, contraction.rhs, Printer(lambda _: "")
+    lhs = contraction.lhs
+    rhs = contraction.rhs
+    printer = Printer(lambda _: "")
     indices = [*lhs.sizes, *lhs.strides, *rhs.sizes, *(() if contraction.packed else rhs.strides)]
     operands = [contraction.format.name, "packed" if contraction.packed else rhs.dtype, printer.indices(indices)]
     operands += filter(None, [contraction.rhs_format.schedule_kind])
@@ -43,7 +45,9 @@ class Schedules:
     def __init__(
         self, winners: Mapping[str, str] | None = None, *, tunes: bool = False, most_threads: int | None = None
     ) -> None:
-        self.winners, self._tunes, self._most_threads = dict(winners or {}), tunes, most_threads
+        self.winners = dict(winners or {})
+        self._tunes = tunes
+        self._most_threads = most_threads
 
     def choose(self, contraction: Contraction, target: Target) -> ProductSchedule:
         # A built library's code for this machine takes what was timed on it.

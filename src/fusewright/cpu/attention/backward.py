@@ -26,11 +26,12 @@ from fusewright.llvm.builder import Function
 from fusewright.llvm.ssa import F32, I32, Value
 from fusewright.llvm.target import Target
 
-_KEYS_PER_BLOCK, _QUERIES_PER_BLOCK = 64, 72
+_KEYS_PER_BLOCK = 64
+_QUERIES_PER_BLOCK = 72
 
 
 def emit_attention_backward(name: str, attention: AttentionBackward, target: Target) -> tuple[Function, Index]:
-    """The function, and the scratch that each of its threads needs."""
+    """Gives the kernel, and the bytes of scratch that each of its threads needs."""
     emitter = _BackwardEmitter(KernelFrame(name, attention, target), attention)
     return emitter.run(), emitter.scratch_bytes
 
@@ -40,7 +41,8 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
 
     def __init__(self, frame: KernelFrame, attention: AttentionBackward) -> None:
         super().__init__(frame, attention)
-        target, depth = frame.builder.target, attention.key.sizes[-1]
+        target = frame.builder.target
+        depth = attention.key.sizes[-1]
         self._choose_tiles(attention.key.sizes[-2])
         self._depth_tile = tile_for(target, FLOAT32, depth)
         # Each of these holds one tile for every `width` keys of the block, with a line for each step of the depth.
@@ -55,14 +57,18 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         self._p, self._ds, self._ds_rows = (self._reserve(scores) for _ in range(3))
 
     def run(self) -> Function:
-        builder, values, attention = self._builder, self._values, self._attention
-        parts, queries = (values.index(attention.grad_query.sizes[dim]) for dim in (0, -2))
+        builder = self._builder
+        values = self._values
+        attention = self._attention
+        parts = values.index(attention.grad_query.sizes[0])
+        queries = values.index(attention.grad_query.sizes[-2])
         keys = values.index(attention.key.sizes[-2])
         with (
             builder.loop(*self._frame.share(values.index(self._head.extent) * parts)) as task,
             values.at({self._head: task // parts}),
         ):
-            part, view = task % parts, attention.grad_query
+            part = task % parts
+            view = attention.grad_query
             own = self._at(Strided(view.buffer, view.sizes[1:], view.strides[1:], view.offset))
             grad_query = own.advance(F32, part * values.index(view.strides[0]))
             with builder.loop(0, queries) as row:
@@ -80,20 +86,25 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
 
     def _each_tile(self, block: Span, emit: Callable[[Span, Value], None]) -> None:
         """Emits `emit(a tile's keys, where that tile starts in each array of them)`."""
-        (first, count), width = block, self._full_tile.nr
+        first, count = block
+        width = self._full_tile.nr
         with self._builder.loop(0, count, width) as at:
-            keys, start = (first + at, self._builder.min(count - at, width)), at * self._values.index(self._lines)
+            keys = (first + at, self._builder.min(count - at, width))
+            start = at * self._values.index(self._lines)
             self._each_width(keys[1], functools.partial(emit, keys, start))
 
     def _load_block(self, block: Span) -> None:
-        builder, index, attention = self._builder, self._values.index, self._attention
+        builder = self._builder
+        index = self._values.index
+        attention = self._attention
 
         def load_tile(keys: Span, start: Value) -> None:
             for view, tiles, sums in (
                 (attention.key, self._key_tiles, self._dk),
                 (attention.value, self._value_tiles, self._dv),
             ):
-                tile, shape = tiles.advance(F32, start), (index(view.sizes[-1]), keys[1])
+                tile = tiles.advance(F32, start)
+                shape = (index(view.sizes[-1]), keys[1])
                 self._copy_row(None, sums.advance(F32, start), self._lines * self._tile.nr)
                 with builder.when(keys[1] < self._tile.nr):
                     self._copy_row(None, tile, self._lines * self._tile.nr)  # stale subnormals would be slow
@@ -101,7 +112,8 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                 self._transpose(self._at(view, keys[0]), index(view.strides[-2]), shape, tile, pitch)
 
         self._each_tile(block, load_tile)
-        depth, width = attention.key.sizes[-1], self._depth_tile.nr
+        depth = attention.key.sizes[-1]
+        width = self._depth_tile.nr
         with builder.loop(0, block[1]) as row:
             place = self._key_rows.advance(F32, row * index(self._pitch))
             if not arith.is_multiple(depth, width):
@@ -109,12 +121,15 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
             self._copy_row(self._at(attention.key, block[0] + row), place, depth)
 
     def _tile_gradients(self, queries: Span, keys: Span, start: Value, column: Value) -> None:
-        builder, attention = self._builder, self._attention
+        builder = self._builder
+        attention = self._attention
         # Queries that come before the tile's first key see none of it.
         blind = builder.min(builder.max(keys[0] - queries[0], 0), queries[1]) if attention.is_causal else 0
         with builder.loop(0, blind) as row:
             builder.store(builder.constant(self._wide, 0), self._ds_rows.advance(F32, row * _KEYS_PER_BLOCK + column))
-        queries = _, count = queries[0] + blind, queries[1] - blind
+        first = queries[0] + blind
+        count = queries[1] - blind
+        queries = first, count
         self._multiply_rows(attention.query, queries, self._key_tiles.advance(F32, start), self._p)
         self._multiply_rows(attention.grad, queries, self._value_tiles.advance(F32, start), self._ds)
         with builder.loop(0, count) as row:
@@ -134,7 +149,9 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         self._add_columns(attention.query, queries, self._ds, self._dk.advance(F32, start))
 
     def _probabilities(self, products: Value, query: Value, keys: Span) -> Value:
-        builder, attention, width = self._builder, self._attention, self._tile.nr
+        builder = self._builder
+        attention = self._attention
+        width = self._tile.nr
         scores = products * attention.scale
         if attention.bias is not None:
             mask = None if arith.is_multiple(attention.key.sizes[-2], width) else builder.first_lanes(keys[1], width)
@@ -157,7 +174,9 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
 
     def _multiply_rows(self, view: Strided, queries: Span, tile: Value, into: Value) -> None:
         """`into = view[queries] @ tile`."""
-        builder, (first, count), height = self._builder, queries, self._tile.mr
+        builder = self._builder
+        first, count = queries
+        height = self._tile.mr
         with builder.loop(0, count, height) as number:
             rows = [self._at(view, first + builder.min(number + at, count - 1)) for at in range(height)]
             following = self._at(view, first + number + height)
@@ -167,7 +186,8 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
 
     def _add_columns(self, view: Strided, queries: Span, tile: Value, sums: Value) -> None:
         """`sums += view[queries].T @ tile`."""
-        builder, (first, count) = self._builder, queries
+        builder = self._builder
+        first, count = queries
 
         def add(number: Value, columns: list[Value]) -> None:
             rows = [self._at(view, first, each) for each in columns]
@@ -178,17 +198,20 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         self._each_strip(view.sizes[-1], add)
 
     def _add_to_dq(self, grad_query: Value, queries: Span, keys: Value) -> None:
-        builder, index, tile, (first, count) = self._builder, self._values.index, self._depth_tile, queries
-        view, wide = self._attention.grad_query, F32.times(tile.nr)
-        depth, is_even = index(view.sizes[-1]), arith.is_multiple(view.sizes[-1], tile.nr)
+        builder = self._builder
+        index = self._values.index
+        tile = self._depth_tile
+        first, count = queries
+        view = self._attention.grad_query
+        wide = F32.times(tile.nr)
+        depth = index(view.sizes[-1])
+        is_even = arith.is_multiple(view.sizes[-1], tile.nr)
         with builder.loop(0, depth, tile.nr) as column, builder.loop(0, count, tile.mr) as number:
             numbers = [builder.min(number + at, count - 1) for at in range(tile.mr)]
             rows = [self._ds_rows.advance(F32, each * _KEYS_PER_BLOCK) for each in numbers]
-            sums, start, pitch = (
-                zeros(builder, wide, tile.mr, 1),
-                self._key_rows.advance(F32, column),
-                index(self._pitch),
-            )
+            sums = zeros(builder, wide, tile.mr, 1)
+            start = self._key_rows.advance(F32, column)
+            pitch = index(self._pitch)
             earlier = grad_query.advance(F32, (first + number) * index(view.strides[-2]) + column)
             prefetch = self._prefetcher(earlier, view, tile.mr, lambda k: k * tile.nr // _KEYS_PER_BLOCK)
             outer_products(
@@ -208,8 +231,12 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                     builder.store(builder.load(wide, place, mask) + total.value, place, mask)
 
     def _store_tile(self, keys: Span, start: Value) -> None:
-        builder, index, attention, (first, count) = self._builder, self._values.index, self._attention, keys
-        width, pitch = builder.integer(self._tile.nr), index(self._pitch)
+        builder = self._builder
+        index = self._values.index
+        attention = self._attention
+        first, count = keys
+        width = builder.integer(self._tile.nr)
+        pitch = index(self._pitch)
         for view, sums in ((attention.grad_key, self._dk), (attention.grad_value, self._dv)):
             self._transpose(sums.advance(F32, start), width, (count, index(view.sizes[-1])), self._key_rows, pitch)
             with builder.loop(0, count) as row:

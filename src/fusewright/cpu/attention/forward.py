@@ -34,7 +34,7 @@ _VECTORS_OF_WEIGHTS_AT_ONCE = 8
 
 
 def emit_attention(name: str, attention: Attention, target: Target) -> tuple[Function, Index]:
-    """The function, and the scratch that each of its threads needs."""
+    """Gives the kernel, and the bytes of scratch that each of its threads needs."""
     kind = SingleQuery if attention.query.sizes[-2] == 1 and attention.formulas is None else _QueryTiles
     emitter = kind(KernelFrame(name, attention, target), attention)
     return emitter.run(), emitter.scratch_bytes
@@ -69,7 +69,8 @@ class _Rows(NamedTuple):
 class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
     def __init__(self, frame: KernelFrame, attention: Attention) -> None:
         super().__init__(frame, attention)
-        queries, target = attention.query.sizes[-2], frame.builder.target
+        queries = attention.query.sizes[-2]
+        target = frame.builder.target
         self._choose_tiles(queries)
         tile = self._full_tile
         self._padded_depth = arith.round_up(attention.value.sizes[-1], WIDEST_BLOCK)
@@ -86,12 +87,13 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         self._lookahead = Lookahead(self._values, [attention.query, attention.key, attention.value, attention.result])
 
     def _dense(self, view: Strided) -> _Rows:
-        """The rows of one head of a projection lie so far apart that they evict each other, so they are copied."""
+        """Keys or values without gaps. One head's rows of a projection would evict each other, so those are copied."""
         length = view.sizes[-1]
         if view.strides[-2] == length:
             return _Rows(lambda _: None, functools.partial(self._at, view), self._values.extent(length))
         padded = arith.round_up(length, WIDEST_BLOCK)
-        copy, pitch = self._reserve(_KEYS_PER_BLOCK * padded), self._values.extent(padded)
+        copy = self._reserve(_KEYS_PER_BLOCK * padded)
+        pitch = self._values.extent(padded)
 
         def load(keys: Span) -> None:
             with self._builder.loop(0, keys[1]) as row:
@@ -100,7 +102,8 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         return _Rows(load, lambda _: copy, pitch)
 
     def run(self) -> Function:
-        builder, values = self._builder, self._values
+        builder = self._builder
+        values = self._values
         per_head = values.index(self._tiles_per_head)
         start, stop = self._frame.share(values.index(self._head.extent) * per_head)
         task = builder.variable(start)
@@ -122,7 +125,10 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
 
     def _each_tile(self, group: Span, emit: Callable[[_Queries], None]) -> None:
         """Loops over a group, with code for each width that a tile may have."""
-        builder, index, attention, width = self._builder, self._values.index, self._attention, self._full_tile.nr
+        builder = self._builder
+        index = self._values.index
+        attention = self._attention
+        width = self._full_tile.nr
         with builder.loop(0, group[1]) as number:
             tile = group[0] + number
             if attention.is_causal:
@@ -134,14 +140,13 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
             self._each_width(span[1], functools.partial(emit, queries))
 
     def _attend(self, group: Span) -> None:
-        builder, attention = self._builder, self._attention
+        builder = self._builder
+        attention = self._attention
         keys = self._values.index(attention.key.sizes[-2])
         self._each_tile(group, self._start)
         with builder.loop(0, keys, _KEYS_PER_BLOCK) as key:
-            length, is_loaded = (
-                builder.min(keys - key, _KEYS_PER_BLOCK),
-                builder.variable(builder.constant(BOOL, False)),
-            )
+            length = builder.min(keys - key, _KEYS_PER_BLOCK)
+            is_loaded = builder.variable(builder.constant(BOOL, False))
 
             def add_block(queries: _Queries) -> None:
                 first, count = queries.span
@@ -157,8 +162,13 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         self._each_tile(group, self._store)
 
     def _start(self, queries: _Queries) -> None:
-        builder, index, query, (first, count) = self._builder, self._values.index, self._attention.query, queries.span
-        pitch, depth, zero = builder.integer(self._tile.nr), index(query.sizes[-1]), builder.constant(self._wide, 0)
+        builder = self._builder
+        index = self._values.index
+        query = self._attention.query
+        first, count = queries.span
+        pitch = builder.integer(self._tile.nr)
+        depth = index(query.sizes[-1])
+        zero = builder.constant(self._wide, 0)
         with builder.when(count < pitch), builder.loop(0, depth) as number:
             builder.store(zero, self._line(queries.transposed, number))  # stale subnormals would be slow
         self._transpose(self._at(query, first), index(query.strides[-2]), (depth, count), queries.transposed, pitch)
@@ -181,12 +191,16 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
 
     def _exponentiate(self, queries: Span, keys: Span, shift: Value) -> Value:
         """Turns scores into weights, and returns their sums. Several lines at once hide their latency."""
-        builder, formulas, width, (key, length) = self._builder, self._attention.formulas, self._tile.nr, keys
+        builder = self._builder
+        formulas = self._attention.formulas
+        width = self._tile.nr
+        key, length = keys
         factor = None if formulas is None else formulas.factor
         lines = max(_VECTORS_OF_WEIGHTS_AT_ONCE // self._tile.vectors, 1) if factor is None else 1
         for at in range(lines - 1):
             builder.store(builder.constant(self._wide, -math.inf), self._line(self._scores, length + at))
-        shifts, total = builder.concatenate([shift] * lines), builder.variable(builder.constant(self._wide, 0))
+        shifts = builder.concatenate([shift] * lines)
+        total = builder.variable(builder.constant(self._wide, 0))
         with builder.loop(0, length, lines) as number:
             place = self._line(self._scores, number)
             weights = self._weights(builder.load(shifts.type, place) - shifts)
@@ -198,36 +212,45 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         return total.value
 
     def _matters(self, queries: Span, keys: Span) -> Value:
-        """A masked block can only spread a NaN or infinity: its own, or a query's, which the first block does too."""
-        builder, attention, vector = self._builder, self._attention, self._tile.vector
+        """Whether a block of scores can change the result.
+
+        A masked one can only spread a NaN or infinity: its own, or a query's, which the first block does too.
+        """
+        builder = self._builder
+        attention = self._attention
+        vector = self._tile.vector
         if attention.formulas is not None and attention.formulas.matters is not None:
             return self._holds_anywhere(attention.formulas.matters, queries, keys)
         if attention.bias is None or attention.hidden is not None:
             return builder.constant(BOOL, True)
         matters = builder.variable(self._is_visible(queries, keys) | keys[0].eq(0))
         with builder.when(~matters.value):
-            spoilt = builder.variable(builder.constant(BOOL.times(vector.lanes), False))
+            not_finite = builder.variable(builder.constant(BOOL.times(vector.lanes), False))
             for view in (attention.key, attention.value):
                 depth = self._values.index(view.sizes[-1])
                 with builder.loop(0, keys[1]) as row, builder.loop(0, depth, vector.lanes) as at:
                     is_even = arith.is_multiple(view.sizes[-1], vector.lanes)
                     mask = None if is_even else builder.first_lanes(depth - at, vector.lanes)
-                    spoilt.value = spoilt.value | (
+                    not_finite.value = not_finite.value | (
                         builder.load(vector, self._at(view, keys[0] + row, at), mask) * 0
                     ).ne(0)
-            matters.value = builder.any(spoilt.value)
+            matters.value = builder.any(not_finite.value)
         return matters.value
 
     def _holds_anywhere(self, formula: Expr, queries: Span, keys: Span) -> Value:
-        builder, lanes = self._builder, self._lanes(-2, queries[1])
+        builder = self._builder
+        lanes = self._lanes(-2, queries[1])
         found = builder.variable(builder.constant(I32.times(lanes.count), 0))
         with builder.loop(keys[0], keys[0] + keys[1]) as key:
             found.value = builder.select(self._evaluate(formula, queries[0], key, lanes), -1, found.value)
         return builder.any(found.value.ne(0) & builder.first_lanes(queries[1], lanes.count))
 
     def _multiply_keys(self, queries: _Queries, keys: Span) -> None:
-        builder, height, (key, length) = self._builder, self._tile.mr, keys
-        start, pitch = self._keys.start(key), self._keys.pitch
+        builder = self._builder
+        height = self._tile.mr
+        key, length = keys
+        start = self._keys.start(key)
+        pitch = self._keys.pitch
         depth = self._values.extent(self._attention.key.sizes[-1])
         with builder.loop(0, length, height) as number:
             rows = [start.advance(F32, builder.min(number + at, length - 1) * pitch) for at in range(height)]
@@ -237,7 +260,9 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
 
     def _mask_rows(self, first: Value, key: Value, done: Value) -> Iterator[Callable[[Value], None]]:
         """Prefetchers for a share of the masks' tiles, which are read next. `done` keys have been multiplied."""
-        builder, tile, depth = self._builder, self._tile, typical(self._attention.key.sizes[-1])
+        builder = self._builder
+        tile = self._tile
+        depth = typical(self._attention.key.sizes[-1])
         eighths = -(-8 * _KEYS_PER_BLOCK // depth)  # of a key for each k, so that one product covers a row
 
         def prefetch(view: Strided, row: Value, k: Value) -> None:
@@ -249,9 +274,12 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
 
     def _mask_scores(self, queries: Span, keys: Span, previous: Value) -> Value:
         """Turns products into scores, and returns the largest so far. A NaN is left for `exp` to spread."""
-        builder, (first, count), (key, length) = self._builder, queries, keys
+        builder = self._builder
+        first, count = queries
+        key, length = keys
         for name, tile in self._mask_tiles.items():
-            view, pitch = self._masks[name], builder.integer(self._tile.nr)
+            view = self._masks[name]
+            pitch = builder.integer(self._tile.nr)
             self._transpose(
                 self._at(view, first, key), self._values.index(view.strides[-2]), (length, count), tile, pitch
             )
@@ -275,9 +303,11 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         return largest.value
 
     def _multiply_values(self, queries: _Queries, keys: Span, decay: Value) -> None:
-        builder, decays = self._builder, self._builder.stack(self._wide, 1)
+        builder = self._builder
+        decays = self._builder.stack(self._wide, 1)
         builder.store(decay, decays)
-        start, step = self._value_rows.start(keys[0]), self._value_rows.pitch
+        start = self._value_rows.start(keys[0])
+        step = self._value_rows.pitch
 
         def add(number: Value, columns: list[Value]) -> None:
             rows = [start.advance(F32, each) for each in columns]
@@ -289,8 +319,13 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         self._each_strip(self._attention.value.sizes[-1], add)
 
     def _store(self, queries: _Queries) -> None:
-        builder, index, attention, vector = self._builder, self._values.index, self._attention, self._tile.vector
-        (first, count), depth, pitch = queries.span, index(attention.value.sizes[-1]), index(self._padded_depth)
+        builder = self._builder
+        index = self._values.index
+        attention = self._attention
+        vector = self._tile.vector
+        first, count = queries.span
+        depth = index(attention.value.sizes[-1])
+        pitch = index(self._padded_depth)
         factor, log_sum_exp = self._finish(*(builder.load(self._wide, at) for at in (queries.largest, queries.total)))
         with builder.loop(0, depth) as number:
             place = self._line(queries.sums, number)

@@ -32,7 +32,10 @@ class HeadEmitter(Generic[Pass]):
     _attention: Pass
 
     def __init__(self, frame: KernelFrame, attention: Pass) -> None:
-        self._frame, self._builder, self._values, self._attention = frame, frame.builder, frame.values, attention
+        self._frame = frame
+        self._builder = frame.builder
+        self._values = frame.values
+        self._attention = attention
         self._head: Var = Var(product(attention.query.sizes[:-2]))
         self.scratch_bytes: Index = 0
 
@@ -49,7 +52,7 @@ class HeadEmitter(Generic[Pass]):
         return start.advance(dtypes.memory_type(view.dtype), row_stride * row + column_stride * column)
 
     def _weights(self, shifted_scores: Value) -> Value:
-        """Their exponentials, but zero for any so small that its products could be subnormal, and therefore slow."""
+        """The exponentials of scores, but zero for any so small that its products could be subnormal, and so slow."""
         return exp_nonpositive(shifted_scores, self._LOWEST_EXPONENT)
 
     def _shift(self, largest: Value) -> Value:
@@ -88,7 +91,7 @@ class TileEmitter(HeadEmitter[Pass]):
     _last_tile: Tile
 
     def _choose_tiles(self, length: Index) -> None:
-        """For the axis that lies in the lanes. Its end may fill few of them, and then gets a narrower tile."""
+        """Picks the tiles for the axis in the lanes. Its end may fill few of them, and then gets a narrower one."""
         target = self._builder.target
         self._tile = self._full_tile = tile_for(target, FLOAT32, length)
         left = length % self._tile.nr if isinstance(length, int) else 1
@@ -108,8 +111,9 @@ class TileEmitter(HeadEmitter[Pass]):
         return F32.times(self._tile.nr)
 
     def _evaluate(self, formula: Expr, query: Value, key: Value, lanes: Lanes, scores: Value | None = None) -> Value:
-        """One of the formulas, for a line of the current head whose lanes start at this query or key."""
-        values, formulas = self._values, self._attention.formulas
+        """Emits one of the formulas, for a line of the current head whose lanes start at this query or key."""
+        values = self._values
+        formulas = self._attention.formulas
         assert formulas is not None
         head: list[Value] = [
             values.index(each) for each in arith.unflatten(self._head, self._attention.query.sizes[:-2])
@@ -120,9 +124,10 @@ class TileEmitter(HeadEmitter[Pass]):
             return values.value(formula).splat(lanes.count)
 
     def _lanes(self, axis: int, count: Value) -> Lanes:
-        """Along the queries for an `axis` of -2, and along the keys for -1."""
+        """The lanes of a formula: along the queries for an `axis` of -2, and along the keys for -1."""
         assert self._attention.formulas is not None
-        var, width = self._attention.formulas.axes[axis], self._tile.nr
+        var = self._attention.formulas.axes[axis]
+        width = self._tile.nr
         is_even = arith.is_multiple(var.extent, width)
         return Lanes(var, width, None if is_even else self._builder.first_lanes(count, width))
 
@@ -143,7 +148,8 @@ class TileEmitter(HeadEmitter[Pass]):
         tile: Value,
         prefetch: Callable[[Value], None] = lambda _: None,
     ) -> list[Value]:
-        builder, vector = self._builder, self._tile.vector
+        builder = self._builder
+        vector = self._tile.vector
         sums = zeros(builder, vector, len(rows), self._tile.vectors)
 
         def line(k: Value) -> list[Value]:
@@ -156,15 +162,19 @@ class TileEmitter(HeadEmitter[Pass]):
 
     def _each_strip(self, depth: Index, emit: Callable[[Value, list[Value]], None]) -> None:
         """Calls `emit(first, positions)` for MR positions of the depth at a time. The last may be repeated."""
-        builder, height, stop = self._builder, self._tile.mr, self._values.index(depth)
+        builder = self._builder
+        height = self._tile.mr
+        stop = self._values.index(depth)
         if not isinstance(depth, int):
             with builder.loop(0, stop, height) as first:
                 emit(first, [builder.min(first + at, stop - 1) for at in range(height)])
             return
-        whole, rest = depth - depth % height, [depth % height]
+        whole = depth - depth % height
+        rest = [depth % height]
         if whole and 0 < rest[0] * self._tile.vectors < SUMS_THAT_HIDE_LATENCY and rest[0] + 1 < height:
             # So low a strip would wait for its own sums, so the last two share their rows.
-            whole, rest = whole - height, [(height + rest[0] + 1) // 2, (height + rest[0]) // 2]
+            whole = whole - height
+            rest = [(height + rest[0] + 1) // 2, (height + rest[0]) // 2]
         if whole:
             with builder.loop(0, whole, height) as first:
                 emit(first, [first + at for at in range(height)])
@@ -174,7 +184,9 @@ class TileEmitter(HeadEmitter[Pass]):
 
     def _copy_row(self, source: Value | None, into: Value, length: Index) -> None:
         """Copies `length` floats, or zeros if there is no source."""
-        builder, vector, count = self._builder, self._tile.vector, self._values.index(length)
+        builder = self._builder
+        vector = self._tile.vector
+        count = self._values.index(length)
         with builder.loop(0, count, vector.lanes) as at:
             mask = None if arith.is_multiple(length, vector.lanes) else builder.first_lanes(count - at, vector.lanes)
             part = (
@@ -184,7 +196,9 @@ class TileEmitter(HeadEmitter[Pass]):
 
     def _is_visible(self, queries: Span, keys: Span) -> Value:
         """Whether the mask leaves any of these scores. Models often pass a causal mask instead of the flag."""
-        builder, bias, vector = self._builder, self._attention.bias, self._tile.vector
+        builder = self._builder
+        bias = self._attention.bias
+        vector = self._tile.vector
         if bias is None:
             return builder.constant(BOOL, True)
         seen = builder.variable(builder.constant(BOOL.times(vector.lanes), False))

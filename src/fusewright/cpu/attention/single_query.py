@@ -29,9 +29,12 @@ _BYTES_AHEAD = 2048
 class SingleQuery(ForwardEmitter):
     def __init__(self, frame: KernelFrame, attention: Attention) -> None:
         super().__init__(frame, attention)
-        target, key, value = frame.builder.target, attention.key, attention.value
+        target = frame.builder.target
+        key = attention.key
+        value = attention.value
         tile = tile_for(target, FLOAT32, value.sizes[-1])
-        self._kernel, self._vector = tile.kernel, tile.vector
+        self._kernel = tile.kernel
+        self._vector = tile.vector
         is_shared = key.rank > 2 and key.strides[-3] == value.strides[-3] == 0
         group = key.sizes[-3] if is_shared and isinstance(key.sizes[-3], int) else 1
         self._together = max(each for each in range(1, _MOST_HEADS_TOGETHER + 1) if group % each == 0)
@@ -42,7 +45,9 @@ class SingleQuery(ForwardEmitter):
         self._sums = [self._reserve(value.sizes[-1] + self._wide.lanes) for _ in range(self._together)]
 
     def run(self) -> Function:
-        builder, values, attention = self._builder, self._values, self._attention
+        builder = self._builder
+        values = self._values
+        attention = self._attention
         with builder.loop(*self._frame.share(values.index(self._head.extent) // self._together)) as task:
             self._first_head = task * self._together
             with self._member(0):
@@ -69,19 +74,24 @@ class SingleQuery(ForwardEmitter):
 
     @contextmanager
     def _each_part_of_a_row(self) -> Iterator[tuple[Value, Value | None]]:
-        builder, depth, lanes = self._builder, self._attention.value.sizes[-1], self._wide.lanes
+        builder = self._builder
+        depth = self._attention.value.sizes[-1]
+        lanes = self._wide.lanes
         with builder.loop(0, self._values.extent(depth), lanes) as at:
             is_even = arith.is_multiple(depth, lanes)
             yield at, None if is_even else builder.first_lanes(self._values.index(depth) - at, lanes)
 
     def _own_keys(self) -> Span:
-        builder, attention = self._builder, self._attention
+        builder = self._builder
+        attention = self._attention
         keys = self._values.index(attention.key.sizes[-2])
         if not attention.splits_keys:
             return builder.integer(0), builder.min(keys, 1) if attention.is_causal else keys
         leading = attention.query.sizes[:-2]
-        run, runs = self._values.index(arith.unflatten(self._head, leading)[-2]), hint(leading[-2])
-        return (first := keys * run // runs), keys * (run + 1) // runs - first
+        run = self._values.index(arith.unflatten(self._head, leading)[-2])
+        runs = hint(leading[-2])
+        first = keys * run // runs
+        return first, keys * (run + 1) // runs - first
 
     def _load(self, view: Strided, start: Value, offset: Value, vector: Type, mask: Value | None) -> Value:
         stored = dtypes.memory_type(view.dtype)
@@ -89,7 +99,9 @@ class SingleQuery(ForwardEmitter):
         return dtypes.widened(raw, view.dtype, F32)
 
     def _multiply_keys(self, keys: Span) -> None:
-        builder, attention, (first, count) = self._builder, self._attention, keys
+        builder = self._builder
+        attention = self._attention
+        first, count = keys
 
         def reader(view: Strided, start: Value) -> VectorSource:
             return lambda k, mask: self._load(view, start, k, self._vector, mask)
@@ -98,7 +110,8 @@ class SingleQuery(ForwardEmitter):
         for member in range(self._together):
             with self._member(member):
                 queries.append(reader(attention.query, self._at(attention.query)))
-        depth, row_bytes = attention.key.sizes[-1], hint(attention.key.sizes[-1]) * attention.key.dtype.itemsize
+        depth = attention.key.sizes[-1]
+        row_bytes = hint(attention.key.sizes[-1]) * attention.key.dtype.itemsize
         with self._member(0), builder.loop(0, count, self._vectors) as key:
             starts = [self._at(attention.key, first + builder.min(key + at, count - 1)) for at in range(self._vectors)]
             for start in starts:
@@ -111,10 +124,13 @@ class SingleQuery(ForwardEmitter):
 
     def _softmax(self, scores: Value, keys: Span) -> tuple[Value, Value]:
         """Turns products into weights that are not yet normalised."""
-        builder, vector, (first, count) = self._builder, self._vector, keys
+        builder = self._builder
+        vector = self._vector
+        first, count = keys
         largest = builder.variable(builder.constant(vector, -math.inf))
         with builder.loop(0, count, vector.lanes) as key:
-            place, present = scores.advance(F32, key), builder.first_lanes(count - key, vector.lanes)
+            place = scores.advance(F32, key)
+            present = builder.first_lanes(count - key, vector.lanes)
             masks = {
                 name: builder.load(vector, self._at(view, 0, first + key), present)
                 for name, view in self._masks.items()
@@ -122,7 +138,8 @@ class SingleQuery(ForwardEmitter):
             masked = builder.select(present, self._masked(builder.load(vector, place, present), masks), -math.inf)
             builder.store(masked, place)
             largest.value = builder.max(masked, largest.value)
-        top, total = builder.fold(largest.value, builder.max), builder.variable(builder.constant(vector, 0))
+        top = builder.fold(largest.value, builder.max)
+        total = builder.variable(builder.constant(vector, 0))
         with builder.loop(0, count, vector.lanes) as key:
             place = scores.advance(F32, key)
             weights = self._weights(builder.load(vector, place) - self._shift(top))
@@ -131,11 +148,14 @@ class SingleQuery(ForwardEmitter):
         return self._finish(top, builder.fold(total.value, Value.__add__))
 
     def _weigh_values(self, keys: Span) -> None:
-        builder, value, (first, count) = self._builder, self._attention.value, keys
+        builder = self._builder
+        value = self._attention.value
+        first, count = keys
         with self._each_part_of_a_row() as (at, _):
             for sums in self._sums:
                 builder.store(builder.constant(self._wide, 0), sums.advance(F32, at))
-        stride, stored = self._values.index(value.strides[-2]), dtypes.memory_type(value.dtype)
+        stride = self._values.index(value.strides[-2])
+        stored = dtypes.memory_type(value.dtype)
         with self._member(0), builder.loop(0, count, _KEYS_PER_BLOCK) as key, self._each_part_of_a_row() as (at, mask):
             start = self._at(value, first + key, at)
 
@@ -144,7 +164,8 @@ class SingleQuery(ForwardEmitter):
                     builder.prefetch(start.advance(stored, (k + _KEYS_PER_BLOCK) * stride), offset)
                 return [self._load(value, start, k * stride, self._wide, mask)]
 
-            parts, weights = zeros(builder, self._wide, self._together, 1), [x.advance(F32, key) for x in self._scores]
+            parts = zeros(builder, self._wide, self._together, 1)
+            weights = [x.advance(F32, key) for x in self._scores]
             outer_products(builder, self._kernel, parts, weights, 1, builder.min(count - key, _KEYS_PER_BLOCK), line)
             for sums, (part,) in zip(self._sums, parts, strict=True):
                 place = sums.advance(F32, at)

@@ -19,7 +19,8 @@ _MOST_EVENED_ROWS = 128
 
 
 def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value) -> None:
-    builder, tile = gemm.builder, gemm.tile
+    builder = gemm.builder
+    tile = gemm.tile
     # An example with the few rows of a thin product says nothing of the calls that come here.
     rows = gemm.contraction.rows
     typical_tiles = -(-max(hint(rows) if hint(rows) > gemm.schedule.thin_rows else typical(rows), 1) // tile.mr)
@@ -54,8 +55,9 @@ def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value
 
 
 def _height_of_evened_tiles(gemm: GemmFrame) -> int | None:
-    """A lower tile is no quicker than one of this height, so the last two share their rows: 4 + 4, not 6 + 2."""
-    tile, rows = gemm.tile, gemm.contraction.rows
+    """The height at which the last two tiles share their rows, as 4 + 4 and not 6 + 2. A lower one is no quicker."""
+    tile = gemm.tile
+    rows = gemm.contraction.rows
     lowest = SUMS_THAT_HIDE_LATENCY // tile.vectors
     if gemm.packed_a is not None or not tile.mr / 2 < lowest < tile.mr:
         return None
@@ -65,7 +67,7 @@ def _height_of_evened_tiles(gemm: GemmFrame) -> int | None:
 
 
 def multiply_frozen_panels(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value) -> None:
-    """For one tile of rows. Each weight is used once, so it is widened in registers straight from memory."""
+    """Emits a task of one tile of rows. Each weight is used once, so it is widened in registers as it is read."""
     only = TileCount(gemm.builder.integer(0), gemm.builder.integer(1))
 
     def multiply(panel: MicroPanel) -> None:
@@ -86,7 +88,9 @@ def _lhs_rows(
     gemm: GemmFrame, block: RhsBlock, rows: tuple[Value, Value], number: Value, height: int
 ) -> tuple[Callable[[Value], list[Value]], Value | int]:
     """For a tap, where each row of a tile has the block's first term; and how far on its next term is."""
-    contraction, zero_pixel, (first, stop) = gemm.contraction, gemm.zero_pixel, rows
+    contraction = gemm.contraction
+    zero_pixel = gemm.zero_pixel
+    first, stop = rows
     if gemm.packed_a is not None:
         packed = gemm.packed_a.starts(gemm.prepared_rows, number, block.k, height)
         return lambda _: packed, gemm.tile.mr
@@ -122,7 +126,9 @@ def _micro_kernel(
     is_thin: bool = False,
 ) -> None:
     """`out (+)= A[rows, KC] @ panel` for `height` rows, while what comes next of B is prefetched."""
-    builder, contraction, tile = gemm.builder, gemm.contraction, gemm.tile
+    builder = gemm.builder
+    contraction = gemm.contraction
+    tile = gemm.tile
     rows_at, step = _lhs_rows(gemm, block, rows, count.number, height)
     sums = zeros(builder, tile.vector, height, vectors)
 
@@ -152,7 +158,7 @@ def _micro_kernel(
                 gemm.b.prefetch_line(panel, tap, k, bytes_ahead)
             return gemm.b.line(panel, tap, k)[:vectors]
 
-        unrolling = Unrolling(steps, gemm.has_whole_turns and not other_sums, prefetch, other_sums, streams)
+        unrolling = Unrolling(steps, gemm.has_whole_iterations and not other_sums, prefetch, other_sums, streams)
         outer_products(builder, tile.kernel, sums, rows_at(tap + block.tap), step, depth, line_of_b, unrolling)
 
     for others in other_sums:

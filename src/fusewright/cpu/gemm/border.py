@@ -11,22 +11,27 @@ from fusewright.llvm.ssa import U64, Type, Value
 
 
 class ZeroPixel:
+    """Fills that pixel in `scratch`, which has room for the depth in whole vectors, and leads reads there."""
+
     def __init__(self, values: ExpressionEmitter, contraction: Contraction, vector: Type, scratch: Value) -> None:
-        """`scratch` has room for the contraction's depth, in whole vectors."""
-        self._values, self._contraction, self._zeros = values, contraction, scratch
+        self._values = values
+        self._contraction = contraction
+        self._zeros = scratch
         assert isinstance(contraction.depth, int)
         with values.builder.loop(0, contraction.depth, vector.lanes) as k:
             values.builder.store(values.builder.constant(vector, 0), scratch.advance(vector.element, k))
 
     def window_corner(self, row: Value) -> list[Value]:
         """Where the first tap of a row of A lies in the padded image."""
-        contraction, axis = self._contraction, Var(self._contraction.rows)
+        contraction = self._contraction
+        axis = Var(self._contraction.rows)
         _, *pixel = arith.unflatten(axis, contraction.row_sizes)
         with self._values.at({axis: row}):
             return [self._values.index(at * each.stride) for at, each in zip(pixel, contraction.border, strict=True)]
 
     def within_window(self, tap: Value) -> list[Value]:
-        contraction, axis = self._contraction, Var(product(self._contraction.tap_sizes))
+        contraction = self._contraction
+        axis = Var(product(self._contraction.tap_sizes))
         taps = arith.unflatten(axis, contraction.tap_sizes)
         with self._values.at({axis: tap}):
             return [self._values.index(at * each.dilation) for at, each in zip(taps, contraction.border, strict=True)]

@@ -23,11 +23,15 @@ from fusewright.ir.algebra.index import Index, evaluate, hint, symbols, typical
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.target import Target
 
-_MCS, _WINOGRAD_MCS, _WINOGRAD_KCS = (768, 384, 192, 96, 48), (132, 66, 36), (128, 64, 32)
+_MCS = (768, 384, 192, 96, 48)
+_WINOGRAD_MCS = (132, 66, 36)
+_WINOGRAD_KCS = (128, 64, 32)
 # The model counts one matrix, but then a block of every matrix has to stay in cache.
 _MCS_OF_INTERLEAVED_BATCH = (192, 96)
 # Rows of A that are packed or transformed stay in each thread's scratch, and take more than this only in low blocks.
-_MOST_BYTES_OF_A, _LOW_MC, _LOW_MC_OF_ANY_DEPTH = 3 << 20, 96, 192
+_MOST_BYTES_OF_A = 3 << 20
+_LOW_MC = 96
+_LOW_MC_OF_ANY_DEPTH = 192
 _FEWEST_PANELS_WORTH_MORE_SCRATCH = 4
 _MOST_TIMED = 16
 # A call may be far larger than the example.
@@ -39,7 +43,7 @@ def choose_schedule(contraction: Contraction, target: Target) -> GemmSchedule:
 
 
 def candidates(contraction: Contraction, target: Target) -> list[GemmSchedule]:
-    """Those that are worth timing: the model's best, the default first, and others that it cannot judge."""
+    """The schedules that are worth timing: the model's best, the default first, and others that it cannot judge."""
     ranked = _ranked(contraction, _tile(contraction, target), target)
     default = ranked[0]
     if hint(contraction.rows) <= default.thin_rows:
@@ -52,7 +56,7 @@ def candidates(contraction: Contraction, target: Target) -> list[GemmSchedule]:
 
 
 def _tile(contraction: Contraction, target: Target) -> Tile:
-    """Narrow vectors would slow dot products and Winograd's transforms, whose lanes run along the depth."""
+    """The default tile. Narrow vectors would slow dot products and Winograd, whose lanes run along the depth."""
     full = tile_for(target, contraction.format, contraction.columns)
     method, most_rows = thin_method(contraction, full, target)
     has_long_dots = (
@@ -78,7 +82,7 @@ def _in_a_large_call(index: Index) -> int:
 
 
 def _ranked(contraction: Contraction, tile: Tile, target: Target) -> list[GemmSchedule]:
-    """The quickest first. With symbolic sizes, a schedule has to suit both typical calls and large ones."""
+    """The schedules of a tile, quickest first. With symbolic sizes, one has to suit typical calls and large ones."""
     known = schedules(contraction, tile, target)
     is_static = not any(symbols(size) for size in (contraction.rows, contraction.columns, contraction.terms))
     losses = [0.0] * len(known)
@@ -91,7 +95,7 @@ def _ranked(contraction: Contraction, tile: Tile, target: Target) -> list[GemmSc
 
 
 def schedules(contraction: Contraction, tile: Tile, target: Target) -> list[GemmSchedule]:
-    """All that there are with this tile."""
+    """Every schedule that the contraction may have with this tile."""
     found = [
         *_direct(contraction, tile, target),
         *(_winograd(contraction, tile) if admits_winograd(contraction) else ()),
@@ -104,7 +108,7 @@ def _bytes_of_a(contraction: Contraction, mc: int) -> int:
 
 
 def _has_room_to_pack_a(contraction: Contraction, tile: Tile, mc: int) -> bool:
-    """A very long A, or one of unknown length, is packed only a little at a time, and only to be read often."""
+    """Whether to pack MC rows. A very long A, or one of unknown length, gets low blocks, and only if read often."""
     is_read_often = hint(contraction.columns) >= _FEWEST_PANELS_WORTH_MORE_SCRATCH * tile.nr
     if symbols(contraction.depth):
         return is_read_often and mc <= _LOW_MC_OF_ANY_DEPTH
@@ -112,8 +116,9 @@ def _has_room_to_pack_a(contraction: Contraction, tile: Tile, mc: int) -> bool:
 
 
 def _direct(contraction: Contraction, tile: Tile, target: Target) -> Iterator[GemmSchedule]:
-    """A micro-panel takes up to a third of the L2 cache. Weights that are used only once need no cache at all."""
-    line_bytes, rows = tile.nr * contraction.format.accumulator.itemsize, contraction.rows
+    """The direct schedules. A micro-panel takes up to a third of the L2 cache; weights that are used once need none."""
+    line_bytes = tile.nr * contraction.format.accumulator.itemsize
+    rows = contraction.rows
     longest = min(target.l2_bytes // 3 // line_bytes, LONGEST_SUM)
     thin, thin_rows = thin_method(contraction, tile, target)
     lengths = [longest]
@@ -128,7 +133,7 @@ def _direct(contraction: Contraction, tile: Tile, target: Target) -> Iterator[Ge
 
 
 def _winograd(contraction: Contraction, tile: Tile) -> Iterator[GemmSchedule]:
-    """Live weights get low blocks only: a tall one gains little, and would add to the peak memory of training."""
+    """Winograd's schedules. Live weights get low blocks: a tall one gains little, and adds to training's memory."""
     room = 0 if contraction.packed is None else _MOST_BYTES_OF_A
     for longest, mc in itertools.product(_WINOGRAD_KCS, _WINOGRAD_MCS):
         if mc <= _LOW_MC or WINOGRAD_POSITIONS * _bytes_of_a(contraction, mc) <= room:

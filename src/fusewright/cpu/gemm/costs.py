@@ -31,7 +31,8 @@ def prices_for(target: Target) -> Events:
 
 
 def cycles(contraction: Contraction, schedule: GemmSchedule, target: Target, size: Callable[[Index], int]) -> float:
-    events, prices = count_events(contraction, schedule, target, size), prices_for(target)
+    events = count_events(contraction, schedule, target, size)
+    prices = prices_for(target)
     return sum(map(operator.mul, vars(events).values(), vars(prices).values()), 0.0)
 
 
@@ -46,7 +47,7 @@ def _ceil_div(dividend: int, divisor: int) -> int:
 def count_events(
     contraction: Contraction, schedule: GemmSchedule, target: Target, size: Callable[[Index], int]
 ) -> Events:
-    """For one matrix of the batch. `size` gives the value to assume for an index."""
+    """Counts what takes time in one matrix of the batch. `size` gives the value to assume for an index."""
     counter = _Counter(contraction, schedule, target, size)
     if schedule.is_winograd:
         counter.count_winograd()
@@ -61,17 +62,22 @@ class _Counter:
     def __init__(
         self, contraction: Contraction, schedule: GemmSchedule, target: Target, size: Callable[[Index], int]
     ) -> None:
-        self._contraction, self._schedule, self._target, self._size = contraction, schedule, target, size
-        self.events, tile = Events(), schedule.tile
+        self._contraction = contraction
+        self._schedule = schedule
+        self._target = target
+        self._size = size
+        self.events = Events()
+        tile = schedule.tile
         self._itemsize = contraction.format.accumulator.itemsize
         self._rows = max(size(contraction.rows), 1)
         if schedule.is_winograd:
             images, height, width = map(size, contraction.row_sizes)
             self._rows = max(images * _ceil_div(height, 2) * _ceil_div(width, 2), 1)
-        self._depth, self._taps, columns = (
-            max(size(each), 1) for each in (contraction.depth, product(contraction.tap_sizes), contraction.columns)
-        )
-        self._panels, self._blocks = _ceil_div(columns, tile.nr), _ceil_div(self._rows, schedule.mc)
+        self._depth = max(size(contraction.depth), 1)
+        self._taps = max(size(product(contraction.tap_sizes)), 1)
+        columns = max(size(contraction.columns), 1)
+        self._panels = _ceil_div(columns, tile.nr)
+        self._blocks = _ceil_div(self._rows, schedule.mc)
         self._height = self._rows / self._blocks
         self._tiles = _ceil_div(self._rows, tile.mr) * self._panels
         self._depth_blocks = _ceil_div(self._depth, schedule.kc) * _ceil_div(self._taps, schedule.tc or self._taps)
@@ -94,7 +100,10 @@ class _Counter:
         return 1 + (self._blocks - 1) * self._leaves_l2(self._b_bytes + other_bytes)
 
     def count_direct(self) -> None:
-        events, schedule, tile, terms = self.events, self._schedule, self._schedule.tile, self._depth * self._taps
+        events = self.events
+        schedule = self._schedule
+        tile = self._schedule.tile
+        terms = self._depth * self._taps
         events.multiply_adds = self._rows * self._panels * tile.vectors * terms
         events.stored_sums = self._tiles * self._depth_blocks * tile.mr * tile.vectors
         waiting = self._leaves_l1(self._panel_bytes + self._height * self._line_bytes)
@@ -107,7 +116,8 @@ class _Counter:
         events.runs_of_a = self._tiles * _ceil_div(self._depth, schedule.kc) * self._taps * tile.mr
         self._count_reads_of_a()
 
-        a, b_lines = self._contraction.lhs, self._b_bytes / CACHE_LINE
+        a = self._contraction.lhs
+        b_lines = self._b_bytes / CACHE_LINE
         refetched = beyond_l1 = self._leaves_l1(self._panel_bytes + self._terms_per_block * tile.mr * self._itemsize)
         # Rows that lie whole pages apart all fall into one set of the L1 cache, and evict B from it.
         if self._stride_bytes(a.strides[len(self._contraction.row_sizes)]) % _PAGE == 0 and not schedule.packs_a:
@@ -121,8 +131,11 @@ class _Counter:
         events.lines_of_b_from_memory = b_lines * (self._blocks - 1) * beyond_l3
 
     def _count_reads_of_a(self) -> None:
-        """Each micro-panel of B passes over the same block of rows."""
-        events, schedule, a, terms = self.events, self._schedule, self._contraction.lhs, self._depth * self._taps
+        """Counts the traffic of A, whose block of rows is read again for each micro-panel of B."""
+        events = self.events
+        schedule = self._schedule
+        a = self._contraction.lhs
+        terms = self._depth * self._taps
         step = self._stride_bytes(a.strides[-1])
         is_scattered = step >= CACHE_LINE and not schedule.packs_a
         block_bytes = self._height * terms * self._itemsize
@@ -138,7 +151,8 @@ class _Counter:
             # Two threads that share a block both pack it.
             events.packed_lines_of_a = lines * max(2 / self._blocks, 1) * (1 + leaves)
         elif is_scattered:
-            reads, page_share = self._tiles * terms, min(step / _PAGE, 1)
+            reads = self._tiles * terms
+            page_share = min(step / _PAGE, 1)
             spacing = max(math.gcd(step, _PAGE), CACHE_LINE)
             events.evicted_terms_of_a = reads * self._leaves_l1(self._terms_per_block * spacing)
             pages = self._terms_per_block * page_share
@@ -147,7 +161,10 @@ class _Counter:
             events.far_runs_of_a = events.far_lines_of_a * CACHE_LINE / (min(schedule.kc, self._depth) * self._itemsize)
 
     def count_winograd(self) -> None:
-        events, tile, kc, positions = self.events, self._schedule.tile, self._schedule.kc, WINOGRAD_POSITIONS
+        events = self.events
+        tile = self._schedule.tile
+        kc = self._schedule.kc
+        positions = WINOGRAD_POSITIONS
         vectors = self._panels * tile.vectors
         events.multiply_adds = positions * max(self._rows, tile.mr) * vectors * self._depth
         events.stored_sums = positions * self._tiles * self._depth_blocks * tile.mr * tile.vectors
@@ -160,7 +177,8 @@ class _Counter:
         events.far_transformed_lines = moved * self._leaves_l2(held + 2 * self._panel_bytes)
 
     def count_packing_of_b(self) -> None:
-        events, b = self.events, self._contraction.rhs
+        events = self.events
+        b = self._contraction.rhs
         events.packed_lines_of_b = lines = self._b_bytes / CACHE_LINE * self._blocks
         events.evicted_packed_lines_of_b = lines * self._leaves_l1(2 * self._panel_bytes)
         if b.strides[1] == 1:

@@ -26,8 +26,10 @@ _THIN_METHODS: dict[ThinMethod, tuple[Method, int]] = {
 
 
 def emit_contraction(name: str, kernel: ContractionKernel, schedule: GemmSchedule, target: Target) -> Emitted:
-    frame, contraction = KernelFrame(name, kernel, target), kernel.contraction
-    gemm, rows = GemmFrame(frame, kernel, schedule), contraction.rows
+    frame = KernelFrame(name, kernel, target)
+    contraction = kernel.contraction
+    gemm = GemmFrame(frame, kernel, schedule)
+    rows = contraction.rows
 
     def thin() -> None:
         method, most_panels = _THIN_METHODS[schedule.thin]

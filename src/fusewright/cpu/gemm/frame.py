@@ -27,15 +27,21 @@ _LEAST_SAVING = 0.05
 
 
 class GemmFrame(TileFrame):
-    """Scratch holds B's micro-panel, then the sums, then a pixel of zeros or A's micro-panels, if either is needed."""
+    """The state that a product's methods share.
+
+    Scratch holds B's micro-panel, then the sums, then a pixel of zeros or A's micro-panels, if either is needed.
+    """
 
     def __init__(self, frame: KernelFrame, kernel: ContractionKernel, schedule: GemmSchedule) -> None:
-        contraction, tile = kernel.contraction, schedule.tile
+        contraction = kernel.contraction
+        tile = schedule.tile
         super().__init__(frame, kernel, tile.vector, tile.mr, tile.nr)
-        self.schedule, self.tile, self.sum_dtype = schedule, tile, contraction.result.dtype
+        self.schedule = schedule
+        self.tile = tile
+        self.sum_dtype = contraction.result.dtype
         self.splits_depth = schedule.tc is not None or not less_equal(contraction.depth, schedule.kc)
         steps = family_of(self.builder.target).unrolled_steps
-        self.has_whole_turns = all(arith.is_multiple(each, steps) for each in (contraction.depth, schedule.kc))
+        self.has_whole_iterations = all(arith.is_multiple(each, steps) for each in (contraction.depth, schedule.kc))
         self.b = RhsPanels(self.values, contraction, schedule, frame.scratch)
         self.scratch_bytes = arith.round_up(self.b.scratch_bytes, CACHE_LINE)
         rows_of_sums = max(schedule.mc if self.splits_depth else 0, _MOST_DOT_ROWS, MOST_AXPY_PANELS * tile.mr)
@@ -57,7 +63,9 @@ class GemmFrame(TileFrame):
     @contextmanager
     def each_depth_block(self, whole: RhsBlock) -> Iterator[RhsBlock]:
         """The micro-panels that make up a task's part of B."""
-        builder, kc, tc = self.builder, self.schedule.kc, self.schedule.tc
+        builder = self.builder
+        kc = self.schedule.kc
+        tc = self.schedule.tc
         with (
             builder.loop(0, whole.taps, tc) if tc else nullcontext(0) as tap,
             builder.loop(0, self.values.extent(self.contraction.depth), kc) as k,
@@ -67,7 +75,8 @@ class GemmFrame(TileFrame):
 
     def store_sums(self, block: RhsBlock, sums: list[list[Variable]], out: Value) -> None:
         """Stores rows NR apart, or adds them to what the blocks before this one left there."""
-        builder, is_first = self.builder, (block.k + block.tap).eq(0)
+        builder = self.builder
+        is_first = (block.k + block.tap).eq(0)
         placed = [
             (total.value, out.advance(self.element, row * self.tile.nr + number * self.tile.vector.lanes))
             for row, vectors in enumerate(sums)
@@ -83,7 +92,8 @@ class GemmFrame(TileFrame):
 
     def each_width(self, block: RhsBlock, emit: Callable[[int], None]) -> None:
         """Emits a tile of each number of vectors. The last micro-panel gets a narrower one if that saves enough."""
-        columns, tile = self.contraction.columns, self.tile
+        columns = self.contraction.columns
+        tile = self.tile
         last = -(-(columns % tile.nr) // tile.vector.lanes) if isinstance(columns, int) else 0
         if not last or (tile.vectors - last) * tile.vector.lanes < hint(columns) * _LEAST_SAVING:
             emit(tile.vectors)

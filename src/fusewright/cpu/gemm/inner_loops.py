@@ -21,10 +21,10 @@ def zeros(builder: Builder, vector: Type, rows: int, vectors: int) -> list[list[
 
 @dataclass(frozen=True)
 class Unrolling:
-    """The loop takes `steps` values of k in each turn, and calls `prefetch` with the first of them.
+    """How the loop over k is unrolled. An iteration takes `steps` values, and calls `prefetch` with the first.
 
-    `divides` says that none can be left over. With `other_sums`, each step but the first of a turn adds to its own.
-    With several `streams`, k is cut into so many runs, which take turns.
+    `divides` says that none can be left over. With `other_sums`, each later step of an iteration adds to its own.
+    With several `streams`, k is cut into so many runs, which are interleaved.
     """
 
     steps: int = 1
@@ -48,10 +48,12 @@ def outer_products(
     unrolling: Unrolling = _NOT_UNROLLED,
 ) -> None:
     """`sums[r][v] += rows[r][k * step] * line(k)[v]` for each `k` below `count`."""
-    element, steps = sums[0][0].type.element, unrolling.steps
+    element = sums[0][0].type.element
+    steps = unrolling.steps
 
     def term(k: Value, into: list[list[Variable]] = sums) -> None:
-        vectors, offset = line(k), k * step
+        vectors = line(k)
+        offset = k * step
         for pointer, row_sums in zip(rows, into, strict=True):
             factor = builder.load(element, pointer.advance(element, offset)).splat(vectors[0].type.lanes)
             for total, vector in zip(row_sums, vectors, strict=True):
@@ -89,7 +91,9 @@ def dot_products(
     count: Value | int,
 ) -> list[Value]:
     """For each row, a vector of its dot products with the columns. A reader takes a position and a mask."""
-    lanes, width, longest = vector.lanes, len(columns), LONGEST_SUM * vector.lanes
+    lanes = vector.lanes
+    width = len(columns)
+    longest = LONGEST_SUM * vector.lanes
     if isinstance(count, int) and count <= longest:
         totals = _packed_dot_products(builder, kernel, vector, rows, columns, 0, count)
     else:

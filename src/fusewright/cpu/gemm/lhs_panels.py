@@ -13,24 +13,32 @@ _LARGEST_MR = 8
 
 class LhsPanels:
     def __init__(self, values: ExpressionEmitter, contraction: Contraction, tile: Tile, mc: int):
-        self._values, self._builder, self._lhs = values, values.builder, contraction.lhs
-        self._mr, self._element = tile.mr, tile.vector.element
+        self._values = values
+        self._builder = values.builder
+        self._lhs = contraction.lhs
+        self._mr = tile.mr
+        self._element = tile.vector.element
         itemsize = contraction.lhs.dtype.itemsize
         # The extra line takes what the last store spills, and spreads the tiles over the cache's sets.
         self._pitch = contraction.depth * tile.mr + CACHE_LINE // itemsize
         self.scratch_bytes = arith.round_up(self._pitch * -(-mc // tile.mr) * itemsize, CACHE_LINE)
 
     def place_of(self, panels: Value, row: Value) -> Value:
-        """Of a row that starts a tile."""
+        """The address of the micro-panel that starts with this row."""
         return panels.advance(self._element, row // self._mr * self._values.index(self._pitch))
 
     def pack(self, source: Value, first: Value, stop: Value, panels: Value) -> None:
-        """`source` is the address of row `first`. The last tile is padded with zeros."""
-        builder, index, element, mr = self._builder, self._values.index, self._element, self._mr
+        """Packs the rows from `first`, whose address is `source`, up to `stop`. The last tile is padded with zeros."""
+        builder = self._builder
+        index = self._values.index
+        element = self._element
+        mr = self._mr
         wide = element.times(_LARGEST_MR)
-        depth, stride = index(self._lhs.sizes[-1]), index(self._lhs.strides[-1])
+        depth = index(self._lhs.sizes[-1])
+        stride = index(self._lhs.strides[-1])
         with builder.loop(0, depth, _STEPS_AT_ONCE) as start, builder.loop(0, stop - first, mr) as row:
-            into, present = self.place_of(panels, row), stop - first - row
+            into = self.place_of(panels, row)
+            present = stop - first - row
 
             def copy(k: Value, mask: Value | None) -> None:
                 place = source.advance(element, k * stride + row)

@@ -19,11 +19,11 @@ from fusewright.llvm.target import AVX2, AVX512, Target
 
 @dataclass(frozen=True)
 class MicroKernel:
-    """`tiles` are the shapes of C that fit the registers, widest first, as MR rows by a number of vectors.
+    """How one instruction set multiplies one format.
 
-    Each must leave a register for each vector of a line of B, and one for a word of A. MR is at most 8, because
-    each row of A also needs a general register for its address. The number of vectors is a power of two, because
-    attention joins them into one.
+    `tiles` are the shapes of C that fit the registers, widest first, as MR rows by a number of vectors. Each must leave
+    a register for each vector of a line of B, and one for a word of A. MR is at most 8, because each row of A also
+    needs a general register for its address. The number of vectors is a power of two, because attention joins them.
     """
 
     name: str
@@ -49,10 +49,13 @@ class MicroKernel:
         return fits and self.features <= target.features
 
 
-_FOR_32_REGISTERS, _FOR_16_REGISTERS = ((6, 4), (8, 2), (8, 1)), ((6, 2), (8, 1))
+_FOR_32_REGISTERS = ((6, 4), (8, 2), (8, 1))
+_FOR_16_REGISTERS = ((6, 2), (8, 1))
 # Each word of B is split in two there, which takes another register for each vector.
-_SPLIT_FOR_32_REGISTERS, _SPLIT_FOR_16_REGISTERS = ((5, 4), (8, 2), (8, 1)), ((4, 2), (8, 1))
-_NEON, _ANY = frozenset({"neon"}), frozenset[str]()
+_SPLIT_FOR_32_REGISTERS = ((5, 4), (8, 2), (8, 1))
+_SPLIT_FOR_16_REGISTERS = ((4, 2), (8, 1))
+_NEON = frozenset({"neon"})
+_ANY = frozenset[str]()
 
 # The first row that suits is taken.
 MICRO_KERNELS = [

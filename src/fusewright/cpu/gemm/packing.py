@@ -34,7 +34,7 @@ _SAMPLE = 64
 
 @dataclass(frozen=True)
 class PackedLayout:
-    """`lines` counts those of one micro-panel: one for each tap and k."""
+    """The sizes of a packed matrix. `lines` counts those of one micro-panel: one for each tap and k."""
 
     columns: Index
     lines: Index
@@ -54,7 +54,8 @@ class PackedLayout:
 def shared_columns(contraction: Contraction, target: Target) -> tuple[int, int]:
     """A shared panel's width, and the widest NR that any instruction set takes for these columns."""
     assert target.panel_bytes is not None
-    itemsize, columns = contraction.format.accumulator.itemsize, hint(contraction.columns)
+    itemsize = contraction.format.accumulator.itemsize
+    columns = hint(contraction.columns)
     tiles = (each.tiles for each in MICRO_KERNELS if each.format == contraction.format and each.vector_bits == 512)
     widths = sorted(vectors * 512 // (8 * itemsize) for _, vectors in next(tiles))
     return target.panel_bytes // itemsize, next((each for each in widths if columns <= each), widths[-1])
@@ -70,7 +71,10 @@ def narrowest_exact(weight: torch.Tensor) -> torch.Tensor:
     for dtype in narrow_types(weight.dtype) if weight.dtype == torch.float32 else ():
         # A glance at one column rules out most weights.
         sample = weight[0, 0, ..., :_SAMPLE]
-        if torch.equal(sample.to(dtype).float(), sample) and torch.equal((narrow := weight.to(dtype)).float(), weight):
+        if not torch.equal(sample.to(dtype).float(), sample):
+            continue
+        narrow = weight.to(dtype)
+        if torch.equal(narrow.float(), weight):
             return narrow
     return weight
 
@@ -87,20 +91,23 @@ def pack(
     weight = (narrowest_exact(weight) if narrow else weight).flatten(2)
     batch, columns, lines = weight.shape
     width = width or nr
-    layout, full = PackedLayout(columns, lines, nr, width), columns // width
+    layout = PackedLayout(columns, lines, nr, width)
+    full = columns // width
     nbytes = HEADER_BYTES + batch * hint(layout.padded_columns) * lines * weight.itemsize
     packed = torch.empty(0, dtype=torch.uint8, device="cpu").set_(allocate(nbytes))
     packed[:HEADER_BYTES].view(torch.int64).fill_(STORAGE_TYPES.index(weight.dtype))
     panels = layout.panels(packed, weight.dtype)
     panels[:, :full] = weight[:, : full * width].reshape(batch, full, width, lines).mT
     panels[:, full:] = 0
-    if left := columns - full * width:
+    left = columns - full * width
+    if left:
         panels[:, full, :, :left] = weight[:, full * width :].mT
     return packed
 
 
 def unpack(packed: torch.Tensor, sizes: tuple[int, ...], nr: int) -> torch.Tensor:
     """The values of the view that was packed, in the type that they are stored in."""
-    dtype, (_, columns, *summed) = STORAGE_TYPES[int(packed[:HEADER_BYTES].view(torch.int64)[0])], sizes
+    dtype = STORAGE_TYPES[int(packed[:HEADER_BYTES].view(torch.int64)[0])]
+    _, columns, *summed = sizes
     panels = PackedLayout(columns, math.prod(summed), nr, nr).panels(packed, dtype)
     return panels.mT.flatten(1, 2)[:, :columns].reshape(sizes)

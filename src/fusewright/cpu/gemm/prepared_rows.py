@@ -24,7 +24,10 @@ class RowRun(NamedTuple):
 
 
 class PreparedRows:
-    """`room` is this thread's, for one block. `prepare` fills the place of a run, and `place_of` finds a row's."""
+    """Finds each task's rows in scratch, and prepares them if they are not yet there.
+
+    `room` is this thread's, for one block. `prepare` fills the place of a run, and `place_of` finds a row's.
+    """
 
     def __init__(
         self,
@@ -33,9 +36,13 @@ class PreparedRows:
         place_of: Callable[[Value, Value], Value],
         prepare: Callable[[RowRun, Value], None],
     ) -> None:
-        self._frame, self._builder = frame, frame.builder
-        self._room, self._place_of, self._prepare = room, place_of, prepare
-        self._pitch = frame.builder.max(word := frame.take_sharing_word(), -word)
+        self._frame = frame
+        self._builder = frame.builder
+        self._room = room
+        self._place_of = place_of
+        self._prepare = prepare
+        word = frame.take_sharing_word()
+        self._pitch = frame.builder.max(word, -word)
         self.is_preparing = word < 0
         self._held = [frame.builder.variable(frame.builder.integer(-1)) for _ in ("matrix", "first", "stop")]
 

@@ -38,7 +38,10 @@ class RhsBlock:
 
 @dataclass(frozen=True)
 class MicroPanel:
-    """Its lines lie `width` elements apart. If that is less than NR, the next columns are `stride` elements on."""
+    """Where a micro-panel lies, and in which dtype.
+
+    Its lines are `width` elements apart. If that is less than NR, the next columns are `stride` elements on.
+    """
 
     pointer: Value
     lines_per_tap: Value
@@ -70,9 +73,14 @@ class PrefetchStream:
 
 class RhsPanels:
     def __init__(self, values: ExpressionEmitter, contraction: Contraction, schedule: GemmSchedule, scratch: Value):
-        tile, self._schedule = schedule.tile, schedule
-        self._values, self._builder, self._contraction = values, values.builder, contraction
-        self._tile, self._scratch, self._dtype = tile, scratch, contraction.result.dtype
+        tile = schedule.tile
+        self._schedule = schedule
+        self._values = values
+        self._builder = values.builder
+        self._contraction = contraction
+        self._tile = tile
+        self._scratch = scratch
+        self._dtype = contraction.result.dtype
         if contraction.packed is None:
             values.pointers[contraction.rhs.buffer] = values.pointers[contraction.rhs_memory]
         self._taps = product(contraction.tap_sizes)
@@ -90,7 +98,8 @@ class RhsPanels:
         return self._layout.width < self._tile.nr
 
     def _in_scratch(self) -> MicroPanel:
-        index, width = self._values.index, self._layout.width
+        index = self._values.index
+        width = self._layout.width
         stride = index(self._lines_in_scratch * width) if self._is_split else 0
         return MicroPanel(self._scratch, index(self._lines_per_tap), self._dtype, width, stride)
 
@@ -106,7 +115,8 @@ class RhsPanels:
         return line.advance(dtypes.memory_type(panel.dtype), panel.stride * piece + within if piece else within)
 
     def line(self, panel: MicroPanel, tap: Value, k: Value) -> list[Value]:
-        stored, lanes = dtypes.memory_type(panel.dtype), self._tile.vector.lanes
+        stored = dtypes.memory_type(panel.dtype)
+        lanes = self._tile.vector.lanes
         start = self._line_address(panel, tap, k)
         places = (self._column_of(panel, start, at) for at in range(0, self._tile.nr, lanes))
         raw = (self._builder.load(stored.times(lanes), each) for each in places)
@@ -115,8 +125,9 @@ class RhsPanels:
         return [self._decoded(each, panel.codes_of, tap, at * lanes) for at, each in enumerate(raw)]
 
     def vector(self, panel: MicroPanel, tap: Value, at: Value) -> Value:
-        """From a panel that is `widened`, where `at` is `k * NR + column`."""
-        nr, offset = self._tile.nr, at
+        """Loads one vector from a panel that is `widened`, where `at` is `k * NR + column`."""
+        nr = self._tile.nr
+        offset = at
         if panel.width != nr:
             column = at & nr - 1
             piece, within = column >> panel.width.bit_length() - 1, column & panel.width - 1
@@ -140,13 +151,15 @@ class RhsPanels:
 
     def prefetch_line(self, panel: MicroPanel, tap: Value, k: Value, bytes_ahead: int) -> None:
         if family_of(self._builder.target).prefetches_panels:
-            line, nr = self._line_address(panel, tap, k), self._tile.nr
+            line = self._line_address(panel, tap, k)
+            nr = self._tile.nr
             for column in range(0, nr, min(CACHE_LINE // panel.dtype.itemsize, panel.width)):
                 self._builder.prefetch(self._column_of(panel, line, column), bytes_ahead * panel.width // nr)
 
     def source(self, batch: Value, column: Value, k: Value, tap: Value | None = None) -> Value:
         """The address of an element of a live right-hand side."""
-        rhs, sizes = self._contraction.rhs, self._contraction.tap_sizes
+        rhs = self._contraction.rhs
+        sizes = self._contraction.tap_sizes
         at = {Var(rhs.sizes[0]): batch, Var(rhs.sizes[1]): column, Var(rhs.sizes[-1]): k}
         at[Var(self._taps)] = tap if tap is not None else self._builder.integer(0)
         batch_axis, column_axis, k_axis, tap_axis = at
@@ -159,12 +172,17 @@ class RhsPanels:
         return self._builder.load(I64, self._values.pointers[self._contraction.packed])
 
     def _frozen(self, block: RhsBlock, itemsize: Value | int) -> Value:
-        packed, index, layout = self._contraction.packed, self._values.index, self._layout
+        packed = self._contraction.packed
+        index = self._values.index
+        layout = self._layout
         assert packed is not None
-        column, line = block.column, index(self._contraction.depth) * block.tap + block.k
+        column = block.column
+        line = index(self._contraction.depth) * block.tap + block.k
         offset = line * layout.width
         if layout.width > self._tile.nr:
-            column, offset = column & -layout.width, offset + (column & layout.width - 1)
+            first = column & -layout.width
+            offset += column & layout.width - 1
+            column = first
         offset += (block.batch * index(layout.padded_columns) + column) * index(layout.lines)
         return self._values.pointers[packed].advance(I8, offset * itemsize + HEADER_BYTES)
 
@@ -182,7 +200,8 @@ class RhsPanels:
 
     def widened(self, block: RhsBlock) -> MicroPanel:
         """The panel in the type of the sums, copied to scratch unless it is stored that way."""
-        builder, scratch = self._builder, self._in_scratch()
+        builder = self._builder
+        scratch = self._in_scratch()
         if self._contraction.packed is None:
             (self._pack_transposing if self._runs_along_depth else self._pack_lines)(block)
             return scratch
@@ -195,7 +214,8 @@ class RhsPanels:
                 line = self._line_address(scratch, tap, k)
                 for number, vector in enumerate(self.line(panel, tap, k)):
                     builder.store(vector, self._column_of(scratch, line, number * vector.type.lanes))
-            pointer.value, lines.value = scratch.pointer, scratch.lines_per_tap
+            pointer.value = scratch.pointer
+            lines.value = scratch.lines_per_tap
             stride.value = builder.integer(scratch.stride)
 
         self._each_frozen(block, self._narrow_types, widen)
@@ -205,26 +225,34 @@ class RhsPanels:
     def _runs_along_depth(self) -> bool:
         """Whether each column is one run of memory with k outermost, as in a linear or convolution weight."""
         rhs = self._contraction.rhs
-        sizes, strides = ((each[-1], *each[2:-1]) for each in (rhs.sizes, rhs.strides))
+        sizes = (rhs.sizes[-1], *rhs.sizes[2:-1])
+        strides = (rhs.strides[-1], *rhs.strides[2:-1])
         expected = arith.row_major_strides(sizes)
         is_one_run = all(size == 1 or got == want for size, got, want in zip(sizes, strides, expected, strict=True))
         return is_one_run and self._schedule.tc is None
 
     def _pack_transposing(self, block: RhsBlock) -> None:
-        rhs, scratch, taps = self._contraction.rhs, self._in_scratch(), self._values.index(self._taps)
+        rhs = self._contraction.rhs
+        scratch = self._in_scratch()
+        taps = self._values.index(self._taps)
 
         def store(row: Value, column: Value, values: Value) -> None:
-            tap, k = ((each(row.to(U64), taps.to(U64))).to(I64) for each in (Value.__mod__, Value.__floordiv__))
+            tap = (row.to(U64) % taps.to(U64)).to(I64)
+            k = (row.to(U64) // taps.to(U64)).to(I64)
             place = self._line_address(scratch, tap, k).advance(self._tile.vector, column)
             self._builder.store(dtypes.widened(values, rhs.dtype, self._tile.vector), place)
 
-        source, stride = self.source(block.batch, block.column, block.k), self._values.index(rhs.strides[1])
+        source = self.source(block.batch, block.column, block.k)
+        stride = self._values.index(rhs.strides[1])
         shape = (block.depth * taps, block.width)
         emit_transpose(self._builder, dtypes.memory_type(rhs.dtype), source, stride, shape, store)
 
     def _pack_lines(self, block: RhsBlock) -> None:
-        builder, rhs, width = self._builder, self._contraction.rhs, self._tile.nr
-        stored, mask = dtypes.memory_type(rhs.dtype), builder.first_lanes(block.width, width)
+        builder = self._builder
+        rhs = self._contraction.rhs
+        width = self._tile.nr
+        stored = dtypes.memory_type(rhs.dtype)
+        mask = builder.first_lanes(block.width, width)
         with builder.loop(0, block.taps) as tap, builder.loop(0, block.depth) as k:
             source = self.source(block.batch, block.column, block.k + k, tap + block.tap)
             if rhs.strides[1] != 1:
@@ -248,19 +276,21 @@ class RhsPanels:
             return itemsize
         return self._builder.select(self._stored_type().eq(STORAGE_TYPES.index(torch.float32)), itemsize, 2)
 
-    def _prefetches_per_turn(self, tiles: TileCount, steps: int) -> int:
+    def _prefetches_per_iteration(self, tiles: TileCount, steps: int) -> int:
         return -(-self._tile.nr * self._contraction.rhs.dtype.itemsize * steps // (CACHE_LINE * tiles.typical))
 
     def _share_of(self, start: Value, lines: Value, tiles: TileCount, steps: int) -> PrefetchStream:
         """One tile's share of so many adjacent lines of B."""
-        count, line_bytes = self._prefetches_per_turn(tiles, steps), self._stored_itemsize() * self._tile.nr
+        count = self._prefetches_per_iteration(tiles, steps)
+        line_bytes = self._stored_itemsize() * self._tile.nr
         step = self._builder.min((line_bytes + tiles.total - 1) // tiles.total, count * CACHE_LINE // steps)
         start = start.advance(I8, tiles.number * lines * step)
         return PrefetchStream([start.advance(I8, step * steps // count * at) for at in range(count)], step)
 
     def prefetch_next_depth(self, block: RhsBlock, tiles: TileCount, steps: int) -> PrefetchStream:
         """One tile's share of the next KC of one frozen tap. After the last comes the first of the next columns."""
-        builder, k = self._builder, block.k + block.depth
+        builder = self._builder
+        k = block.k + block.depth
         is_last = k.eq(self._values.index(self._contraction.depth))
         column = builder.select(is_last, block.column + self._tile.nr, block.column)
         following = replace(block, column=column, k=builder.select(is_last, builder.integer(0), k))
@@ -268,17 +298,18 @@ class RhsPanels:
 
     def prefetch_stream(self, block: RhsBlock, tiles: TileCount, steps: int) -> PrefetchStream:
         """One tile's share of the next micro-panel, or of its source. It is asked once in `steps` values of k."""
-        builder, contraction, nr = self._builder, self._contraction, self._tile.nr
-        itemsize, taps = self._stored_itemsize(), block.taps
+        builder = self._builder
+        contraction = self._contraction
+        nr = self._tile.nr
+        itemsize = self._stored_itemsize()
+        taps = block.taps
         if contraction.packed is not None:
             ahead = block.depth * taps
             if self._is_split:
                 # The next KC lies in several pieces, so all of this micro-panel's share out the one after it.
                 done = self._values.index(contraction.depth) * block.tap + block.k * taps
-                block, ahead = (
-                    replace(block, k=builder.integer(0), tap=0),
-                    self._values.index(self._layout.lines) + done,
-                )
+                block = replace(block, k=builder.integer(0), tap=0)
+                ahead = self._values.index(self._layout.lines) + done
             elif self._taps != 1 and self._schedule.tc is None:
                 # The next KC lies in a piece for each tap, so all of this micro-panel's share out the one after it.
                 ahead = self._values.index(self._layout.lines) + block.k * taps - block.k
@@ -287,11 +318,11 @@ class RhsPanels:
             start = self.source(block.batch, block.column + nr, builder.integer(0))
             start = start.advance(I8, block.k * taps * nr * itemsize)
         else:
-            # Each k has its NR columns elsewhere. The tiles share out the cache lines of those for a whole turn.
+            # Each k has its NR columns elsewhere. The tiles share out the cache lines of those for a whole iteration.
             start = self.source(block.batch, block.column + nr, block.k, builder.integer(block.tap))
             step = self._values.index(contraction.rhs.strides[-1]) * itemsize
             lines = -(-nr * contraction.rhs.dtype.itemsize // CACHE_LINE)
-            count = self._prefetches_per_turn(tiles, steps)
+            count = self._prefetches_per_iteration(tiles, steps)
             shares = [builder.min(tiles.number * count + at, lines * steps - 1) for at in range(count)]
             offsets = [each // lines * step + each % lines * CACHE_LINE for each in shares]
             return PrefetchStream([start.advance(I8, each) for each in offsets], step)

@@ -24,7 +24,9 @@ class ThinMethod(StrEnum):
 
 @dataclass(frozen=True)
 class GemmSchedule:
-    """A call with up to `thin_rows` rows takes the `thin` method in place of blocking.
+    """The tile and the blocks of a product.
+
+    A call with up to `thin_rows` rows takes the `thin` method in place of blocking.
 
     A micro-panel holds KC terms of each of `tc` taps, or of all taps if that is None. With `is_winograd`, MC counts
     squares of four pixels.
@@ -52,7 +54,8 @@ class GemmSchedule:
 
 def depth_blocks(contraction: Contraction, lines: int) -> tuple[int, int | None]:
     """KC and TC for micro-panels of about so many lines."""
-    depth, taps = contraction.depth, product(contraction.tap_sizes)
+    depth = contraction.depth
+    taps = product(contraction.tap_sizes)
     # Long runs of a few taps read A best. But a live B is packed fastest with all its taps at once.
     is_kept_whole = contraction.packed is None and hint(taps) <= _MOST_TAPS_KEPT_WHOLE
     if isinstance(taps, int) and (taps == 1 or is_kept_whole or taps * hint(depth) <= lines):
@@ -63,7 +66,7 @@ def depth_blocks(contraction: Contraction, lines: int) -> tuple[int, int | None]
 
 
 def even_kc(depth: Index, longest: int) -> int:
-    """A known depth is cut evenly."""
+    """A KC of at most about `longest`, which cuts a known depth evenly."""
     longest = max(longest, _KC_UNIT)
     if not isinstance(depth, int):
         return longest
@@ -73,7 +76,8 @@ def even_kc(depth: Index, longest: int) -> int:
 
 def admits_winograd(contraction: Contraction) -> bool:
     """Whether it is a 3 x 3 convolution of floats whose window moves by one pixel, with channels adjacent."""
-    a, is_float = contraction.lhs, contraction.result.dtype.is_floating_point
+    a = contraction.lhs
+    is_float = contraction.result.dtype.is_floating_point
     if contraction.tap_sizes != (3, 3) or len(contraction.row_sizes) != 3 or not isinstance(contraction.depth, int):
         return False
     if any(axis.stride != 1 or axis.dilation != 1 for axis in contraction.border):
@@ -82,7 +86,7 @@ def admits_winograd(contraction: Contraction) -> bool:
 
 
 def may_pack_a(contraction: Contraction) -> bool:
-    """A weight's gradient has a transposed A. Read in place, each step of its sum would touch another page."""
+    """Whether A is transposed, as in a weight's gradient. Read in place, each step would touch another page."""
     return contraction.lhs.rank == 3 and contraction.lhs.strides[1] == 1 and contraction.packed is None
 
 

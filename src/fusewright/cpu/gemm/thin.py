@@ -22,9 +22,13 @@ _PREFETCH_DISTANCE_BYTES = 4096
 
 def multiply_by_axpy(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Value) -> None:
     """`C[row, :] += A[row, k] * B[k, :]`, for a few values of k at a time."""
-    builder, tile, b = gemm.builder, gemm.tile, gemm.contraction.rhs
-    stored, wide = dtypes.memory_type(b.dtype), gemm.element.times(tile.nr)
-    a_step, b_step = gemm.values.extent(gemm.contraction.lhs.strides[-1]), gemm.values.index(b.strides[-1])
+    builder = gemm.builder
+    tile = gemm.tile
+    b = gemm.contraction.rhs
+    stored = dtypes.memory_type(b.dtype)
+    wide = gemm.element.times(tile.nr)
+    a_step = gemm.values.extent(gemm.contraction.lhs.strides[-1])
+    b_step = gemm.values.index(b.strides[-1])
     is_even = arith.is_multiple(gemm.contraction.columns, tile.nr)
 
     def multiply(height: int) -> None:
@@ -56,7 +60,8 @@ def multiply_by_dots(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Value
 
         columns:  | 0 1 2 3 | 4 5 6 7 | 8 9 10 11 | 12 13 14 15 |        first 0, 4, 8 and 12, then 1, 5, 9 and 13
     """
-    builder, rows = gemm.builder, gemm.contraction.rows
+    builder = gemm.builder
+    rows = gemm.contraction.rows
     is_static = isinstance(rows, int)
     streams = family_of(builder.target).most_streams
     if streams == 1 or (is_static and hint(rows) * streams > builder.target.registers):
@@ -71,8 +76,9 @@ def multiply_by_dots(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Value
 
 
 def _dots_in_one_pass(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Value, height: int) -> None:
-    """The registers hold the sums of all the rows, for as many streams as memory serves best."""
-    builder, streams = gemm.builder, min(family_of(gemm.builder.target).most_streams, gemm.tile.nr)
+    """Takes all the rows at once. The registers hold their sums, for as many streams as memory serves best."""
+    builder = gemm.builder
+    streams = min(family_of(gemm.builder.target).most_streams, gemm.tile.nr)
     stretch = (block.width + (streams - 1)) // streams
 
     def prefetch(_: int, place: Value) -> None:
@@ -85,9 +91,12 @@ def _dots_in_one_pass(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Valu
 
 
 def _dots_by_groups_of_rows(gemm: GemmFrame, block: RhsBlock, first: Value, stop: Value) -> None:
-    """Each group passes over the same columns, and prefetches later ones for only some of the streams."""
-    builder, contraction, nr = gemm.builder, gemm.contraction, gemm.tile.nr
-    tallest, streams = builder.target.registers // 16 + 2, min(_DOT_STREAMS, nr)
+    """Takes a few rows at a time over the same columns. Each group prefetches for only some of the streams."""
+    builder = gemm.builder
+    contraction = gemm.contraction
+    nr = gemm.tile.nr
+    tallest = builder.target.registers // 16 + 2
+    streams = min(_DOT_STREAMS, nr)
     column_bytes = gemm.values.index(contraction.rhs.strides[1] * contraction.rhs.dtype.itemsize)
     typical_groups = max(-(-hint(contraction.rows) // tallest), 1)
     prefetched_streams = -(-streams // typical_groups)
@@ -119,8 +128,12 @@ def _dots(
     height: int,
 ) -> None:
     """Leaves the sums of `height` rows and the block's given columns. `prefetch` hears of each load of each stream."""
-    builder, tile, dtype, (first, stop) = gemm.builder, gemm.tile, gemm.contraction.rhs.dtype, task_rows
-    stored, zero = dtypes.memory_type(dtype), builder.integer(0)
+    builder = gemm.builder
+    tile = gemm.tile
+    dtype = gemm.contraction.rhs.dtype
+    first, stop = task_rows
+    stored = dtypes.memory_type(dtype)
+    zero = builder.integer(0)
 
     def row_reader(start: Value) -> VectorSource:
         return lambda k, mask: builder.load(tile.vector, start.advance(gemm.element, k), mask)

@@ -29,7 +29,7 @@ _MOST_EPILOGUE_VECTORS = 4
 
 
 class Emitted(NamedTuple):
-    """Each thread needs `scratch_bytes`, and no more than `tiles` of them can have anything to do."""
+    """A product's kernel. Each thread needs `scratch_bytes`, and no more than `tiles` of them have anything to do."""
 
     function: Function
     scratch_bytes: Index
@@ -42,19 +42,26 @@ def _ceil_div(dividend: Value, divisor: Value) -> Value:
 
 
 class TileFrame:
-    """A tile is MR rows by NR columns of sums, which are of the type of `vector`."""
+    """Emits the loops round a product's tiles, each of MR rows by NR columns of sums, of the type of `vector`."""
 
     def __init__(self, frame: KernelFrame, kernel: ContractionKernel, vector: Type, mr: int, nr: int) -> None:
-        self._frame, self._kernel = frame, kernel
-        self.builder, self.values, self.contraction = frame.builder, frame.values, kernel.contraction
-        self.vector, self.element, self.mr, self.nr = vector, vector.element, mr, nr
+        self._frame = frame
+        self._kernel = kernel
+        self.builder = frame.builder
+        self.values = frame.values
+        self.contraction = kernel.contraction
+        self.vector = vector
+        self.element = vector.element
+        self.mr = mr
+        self.nr = nr
         self.scratch_bytes: Index = 0
         # If A's rows are prepared: how, and in a task, where its first row then lies.
         self.prepared: PreparedRows | None = None
         self.prepared_rows = frame.scratch
         self._plain = tuple(each for each in kernel.epilogue.statements if each.rounded is None)
         self._roundings = [each for each in kernel.epilogue.statements if each.rounded is not None]
-        self._widest_epilogue, column = min(nr, _MOST_EPILOGUE_VECTORS * vector.lanes), kernel.axes[2]
+        self._widest_epilogue = min(nr, _MOST_EPILOGUE_VECTORS * vector.lanes)
+        column = kernel.axes[2]
         self._streamed = tuple(
             each
             for each in large_stores(self._plain, kernel.outputs, column, self.builder.target)
@@ -81,7 +88,9 @@ class TileFrame:
         self.prepared = PreparedRows(self._frame, room, place_of, prepare)
 
     def each_task(self, method: Task, rows: Index, tile_rows: int, mc: int, most_panels: int = 1) -> None:
-        """Each thread takes an equal run of the tiles of C, which are numbered down each block of MC rows, then across:
+        """Emits the loop over a thread's tasks, with `method` as its body.
+
+        Each thread takes an equal run of the tiles of C, which are numbered down each block of MC rows, then across:
 
          0  3  6  9      A task is the part of a thread's run that lies in one column of one block. So a few threads
          1  4  7 10      divide the columns, many divide the rows too, and none has over a tile more than another.
@@ -92,12 +101,14 @@ class TileFrame:
 
         Matrices of a batch follow one another. But if their rows share cache lines, they count as further columns.
         """
-        frame, builder, index, contraction, nr = self._frame, self.builder, self.values.index, self.contraction, self.nr
-        columns, across, nc = (
-            index(contraction.columns),
-            index(arith.ceil_div(contraction.columns, nr)),
-            builder.integer(nr),
-        )
+        frame = self._frame
+        builder = self.builder
+        index = self.values.index
+        contraction = self.contraction
+        nr = self.nr
+        columns = index(contraction.columns)
+        across = index(arith.ceil_div(contraction.columns, nr))
+        nc = builder.integer(nr)
         if most_panels > 1:
             # As few columns of tiles as give each thread the same number.
             nc = _ceil_div(across, _ceil_div(across, frame.threads * most_panels) * frame.threads) * nr
@@ -109,14 +120,16 @@ class TileFrame:
             are_shared = prepared.are_shared(index(contraction.batch) * blocks_down)
             # The rows are prepared as if they were one column of tiles.
             across = builder.select(prepared.is_preparing, are_shared.to(I64), across)
-        depth, taps = index(contraction.depth), frame.values.extent(product(contraction.tap_sizes))
+        depth = index(contraction.depth)
+        taps = frame.values.extent(product(contraction.tap_sizes))
         start, stop = frame.share(index(contraction.batch) * down * across)
         strips = across * index(contraction.batch) if contraction.interleaves_batch else across
         position = builder.variable(start)
         with builder.when(start < stop), builder.repeat(lambda: position.value < stop):
             batch, in_matrix = position.value // (down * strips), position.value % (down * strips)
             top = in_matrix // (block_height * strips) * block_height
-            height, in_block = builder.min(down - top, block_height), in_matrix - top * strips
+            height = builder.min(down - top, block_height)
+            in_block = in_matrix - top * strips
             strip, in_column = in_block // height, in_block % height
             if contraction.interleaves_batch:
                 batch, strip = strip // across, strip % across
@@ -183,7 +196,10 @@ class TileFrame:
 
     def epilogue(self, block: RhsBlock, first: Value, stop: Value, sums: Value) -> None:
         """Finishes the rows from `first` to `stop`, whose sums lie NR apart."""
-        builder, values, kernel, nr = self.builder, self.values, self._kernel, self.nr
+        builder = self.builder
+        values = self.values
+        kernel = self._kernel
+        nr = self.nr
 
         def finish(
             row: Value, offset: Value, lanes: int, mask: Value | None, streamed: tuple[Statement, ...] = ()
@@ -211,12 +227,14 @@ class TileFrame:
                 starts = functools.reduce(
                     Value.__or__, (values.pointers[each.buffer].to(I64) for each in self._streamed)
                 )
-                finish_whole_rows(is_left & (is_aligned := (starts & CACHE_LINE - 1).eq(0)), self._streamed)
+                is_aligned = (starts & CACHE_LINE - 1).eq(0)
+                finish_whole_rows(is_left & is_aligned, self._streamed)
                 is_left &= ~is_aligned
             finish_whole_rows(is_left, ())
         for rounding in self._roundings:
             self._round(rounding, block, first, stop, sums)
-        if arith.is_multiple(columns := self.contraction.columns, nr):
+        columns = self.contraction.columns
+        if arith.is_multiple(columns, nr):
             return
         lanes = self.vector.lanes
         with builder.when(block.width < nr), builder.loop(first, stop) as row:
@@ -229,8 +247,9 @@ class TileFrame:
                     finish(row, whole, lanes, builder.first_lanes(block.width - whole, lanes))
 
     def _round(self, rounding: Statement, block: RhsBlock, first: Value, stop: Value, tile: Value) -> None:
-        """Each row of the tile is one group. The last row may be rounded again."""
-        builder, rows = self.builder, self.contraction.rows
+        """Stores a tile in a rounded buffer. Each of its rows is one group, and the last may be rounded again."""
+        builder = self.builder
+        rows = self.contraction.rows
         count = min(groups_at_once(builder.target), self.mr, rows if isinstance(rows, int) else self.mr)
         with builder.loop(first, stop, count) as start:
             places = []

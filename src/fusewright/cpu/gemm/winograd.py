@@ -37,7 +37,8 @@ def _of_inputs(d: Sequence[Value]) -> list[Value]:
 
 
 def _of_weights(g: Sequence[Value]) -> list[Value]:
-    fma, ends = g[0].builder.fma, (g[0] + g[2]) * 0.5
+    fma = g[0].builder.fma
+    ends = (g[0] + g[2]) * 0.5
     return [g[0], fma(g[1], 0.5, ends), fma(g[1], -0.5, ends), g[2]]
 
 
@@ -52,49 +53,54 @@ def _both_ways(transform: Callable[[Sequence[Value]], list[Value]], rows: list[l
 
 
 class Winograd:
-    """Scratch holds `V[KC block][position][square][k]`, `U[position][k][NR]` and `M[position][square][NR]`.
+    """Emits the tasks of such a convolution.
 
+    Scratch holds `V[KC block][position][square][k]`, `U[position][k][NR]` and `M[position][square][NR]`.
     Y takes the place of M's first four positions.
     """
 
     def __init__(self, gemm: GemmFrame) -> None:
-        self._gemm, self._builder, self._tile, self._element = gemm, gemm.builder, gemm.tile, gemm.element
+        self._gemm = gemm
+        self._builder = gemm.builder
+        self._tile = gemm.tile
+        self._element = gemm.element
         images, *sides = gemm.contraction.row_sizes
         self._grid = (images, *(arith.ceil_div(side, 2) for side in sides))
         self.squares = product(self._grid)
-        most, kc, nr = hint(arith.round_up(gemm.schedule.mc, gemm.tile.mr)), gemm.schedule.kc, gemm.tile.nr
+        most = hint(arith.round_up(gemm.schedule.mc, gemm.tile.mr))
+        kc = gemm.schedule.kc
+        nr = gemm.tile.nr
         self._square_pitch = hint(arith.round_up(kc, gemm.tile.vector.lanes))
         # A spare cache line keeps the sixteen positions out of each other's sets.
         spare = CACHE_LINE * 8 // gemm.element.bits
-        self._v_pitch, self._u_pitch, self._m_pitch = (
-            each + spare for each in (most * self._square_pitch, kc * nr, most * nr)
-        )
+        self._v_pitch = most * self._square_pitch + spare
+        self._u_pitch = kc * nr + spare
+        self._m_pitch = most * nr + spare
         v = gemm.reserve(-(-hint(gemm.contraction.depth) // kc) * WINOGRAD_POSITIONS * self._v_pitch)
-        self._u, self._m = (
-            gemm.reserve(WINOGRAD_POSITIONS * self._u_pitch),
-            gemm.reserve(WINOGRAD_POSITIONS * self._m_pitch),
-        )
-        self._is_spoilt = gemm.reserve(most)  # a byte for each square
+        self._u = gemm.reserve(WINOGRAD_POSITIONS * self._u_pitch)
+        self._m = gemm.reserve(WINOGRAD_POSITIONS * self._m_pitch)
+        self._needs_direct_sum = gemm.reserve(most)  # a byte for each square
         gemm.prepare_rows(
             v, lambda room, square: room.advance(gemm.element, square * self._square_pitch), self._prepare
         )
 
     def multiply(self, whole: RhsBlock, first: Value, stop: Value) -> None:
         """One task: the squares from `first` to `stop`, for one micro-panel's columns."""
-        builder, gemm = self._builder, self._gemm
+        builder = self._builder
+        gemm = self._gemm
         with gemm.each_depth_block(whole) as block:
             self._transform_weights(block, gemm.b.widened(block))
             self._multiply_positions(block, stop - first)
-        any_spoilt = builder.variable(builder.constant(BOOL, False))
+        any_not_finite = builder.variable(builder.constant(BOOL, False))
         with builder.loop(0, stop - first) as number:
-            is_spoilt = self._transform_products(number, whole.width)
-            builder.store(is_spoilt.to(I8), self._is_spoilt.advance(I8, number))
-            any_spoilt.value = any_spoilt.value | is_spoilt
-        with builder.when(any_spoilt.value, rarely=True), gemm.each_depth_block(whole) as block:
+            is_not_finite = self._transform_products(number, whole.width)
+            builder.store(is_not_finite.to(I8), self._needs_direct_sum.advance(I8, number))
+            any_not_finite.value = any_not_finite.value | is_not_finite
+        with builder.when(any_not_finite.value, rarely=True), gemm.each_depth_block(whole) as block:
             panel = gemm.b.widened(block)
             with (
                 builder.loop(0, stop - first) as number,
-                builder.when(builder.load(I8, self._is_spoilt.advance(I8, number)).ne(0)),
+                builder.when(builder.load(I8, self._needs_direct_sum.advance(I8, number)).ne(0)),
             ):
                 self._sum_directly(block, panel, first + number, number)
         with builder.loop(first, stop) as square:
@@ -106,15 +112,20 @@ class Winograd:
 
     def _corner(self, square: Value) -> tuple[Value, Value, Value]:
         """The image, row and column of a square's first pixel."""
-        values, axis = self._gemm.values, Var(self.squares)
+        values = self._gemm.values
+        axis = Var(self.squares)
         with values.at({axis: square}):
             image, down, across = map(values.index, arith.unflatten(axis, self._grid))
         return image, down * 2, across * 2
 
     def _input_reader(self, batch: Value, square: Value) -> Callable[[Value | int, Value | int], Value]:
         """Gives the address of a pixel under a square. Of an odd side, the last is repeated for results not kept."""
-        gemm, builder, a = self._gemm, self._builder, self._gemm.contraction.lhs
-        (image, top, left), index, zero = self._corner(square), gemm.values.index, builder.integer(0)
+        gemm = self._gemm
+        builder = self._builder
+        a = self._gemm.contraction.lhs
+        image, top, left = self._corner(square)
+        index = gemm.values.index
+        zero = builder.integer(0)
         start = gemm.a(batch, zero, zero).advance(self._element, image * index(a.strides[1]))
 
         def inside(dim: int, at: Value) -> Value:
@@ -135,8 +146,12 @@ class Winograd:
         return self._m.advance(self._element, number * self._tile.nr + position * self._m_pitch)
 
     def _transform_inputs(self, batch: Value, square: Value, v: Value, number: Value) -> None:
-        builder, element, vector, kc = self._builder, self._element, self._tile.vector, self._gemm.schedule.kc
-        pixel, depth = self._input_reader(batch, square), hint(self._gemm.contraction.depth)
+        builder = self._builder
+        element = self._element
+        vector = self._tile.vector
+        kc = self._gemm.schedule.kc
+        pixel = self._input_reader(batch, square)
+        depth = hint(self._gemm.contraction.depth)
         pixels = [[pixel(down, across) for across in range(4)] for down in range(4)]
         with (
             builder.loop(0, depth, kc) as start,
@@ -149,15 +164,21 @@ class Winograd:
                 builder.store(value, into.advance(element, position * self._v_pitch))
 
     def _transform_weights(self, block: RhsBlock, panel: MicroPanel) -> None:
-        builder, element, tile = self._builder, self._element, self._tile
+        builder = self._builder
+        element = self._element
+        tile = self._tile
         with builder.loop(0, block.depth * tile.nr, tile.vector.lanes) as at:
             taps = [self._gemm.b.vector(panel, builder.integer(tap), at) for tap in range(_TAPS)]
             for position, value in enumerate(_both_ways(_of_weights, [taps[:3], taps[3:6], taps[6:]])):
                 builder.store(value, self._u.advance(element, at + position * self._u_pitch))
 
     def _multiply_positions(self, block: RhsBlock, count: Value) -> None:
-        builder, gemm, element, tile = self._builder, self._gemm, self._element, self._tile
-        tiles, steps = (count + (tile.mr - 1)) // tile.mr, family_of(builder.target).unrolled_steps
+        builder = self._builder
+        gemm = self._gemm
+        element = self._element
+        tile = self._tile
+        tiles = (count + (tile.mr - 1)) // tile.mr
+        steps = family_of(builder.target).unrolled_steps
         typical_tiles = -(-min(typical(self.squares), gemm.schedule.mc) // tile.mr)
         with builder.loop(0, WINOGRAD_POSITIONS) as position, builder.loop(0, tiles) as number:
             first = number * tile.mr
@@ -170,7 +191,7 @@ class Winograd:
                 rows = [self._v_at(gemm.prepared_rows, block.k, position, each) for each in squares]
                 sums = zeros(builder, tile.vector, height, tile.vectors)
                 line = functools.partial(gemm.b.line, weights, builder.integer(0))
-                unrolling = Unrolling(steps if height == tile.mr else 1, gemm.has_whole_turns, prefetch)
+                unrolling = Unrolling(steps if height == tile.mr else 1, gemm.has_whole_iterations, prefetch)
                 outer_products(builder, tile.kernel, sums, rows, 1, block.depth, line, unrolling)
                 gemm.store_sums(block, sums, self._m_at(position, first))
 
@@ -190,9 +211,11 @@ class Winograd:
         return lambda k: stream.prefetch(k * _TAPS)
 
     def _transform_products(self, number: Value, width: Value) -> Value:
-        """Returns whether any result is not finite. Columns beyond `width` hold anything."""
-        builder, element, vector = self._builder, self._element, self._tile.vector
-        spoilt = builder.variable(builder.constant(BOOL.times(vector.lanes), False))
+        """Makes Y of M, and returns whether any result is not finite. Columns beyond `width` hold anything."""
+        builder = self._builder
+        element = self._element
+        vector = self._tile.vector
+        not_finite = builder.variable(builder.constant(BOOL.times(vector.lanes), False))
         with builder.loop(0, self._tile.nr, vector.lanes) as at:
             places = [self._m_at(position, number).advance(element, at) for position in range(WINOGRAD_POSITIONS)]
             m = [
@@ -203,12 +226,15 @@ class Winograd:
             for value, place in zip(y, places, strict=False):
                 builder.store(value, place)
             is_not_finite = (((y[0] + y[1]) + (y[2] + y[3])) * 0).ne(0)
-            spoilt.value = spoilt.value | (is_not_finite & builder.first_lanes(width - at, vector.lanes))
-        return builder.any(spoilt.value)
+            not_finite.value = not_finite.value | (is_not_finite & builder.first_lanes(width - at, vector.lanes))
+        return builder.any(not_finite.value)
 
     def _sum_directly(self, block: RhsBlock, panel: MicroPanel, square: Value, number: Value) -> None:
-        builder, gemm, tile = self._builder, self._gemm, self._tile
-        pixel, sums = self._input_reader(block.batch, square), zeros(builder, tile.vector, len(_PIXELS), tile.vectors)
+        builder = self._builder
+        gemm = self._gemm
+        tile = self._tile
+        pixel = self._input_reader(block.batch, square)
+        sums = zeros(builder, tile.vector, len(_PIXELS), tile.vectors)
         with builder.loop(0, block.taps) as tap:
             rows = [
                 pixel(tap // 3 + down, tap % 3 + across).advance(self._element, block.k) for down, across in _PIXELS
@@ -218,11 +244,10 @@ class Winograd:
             gemm.store_sums(block, [row], self._m_at(position, number))
 
     def _finish(self, whole: RhsBlock, square: Value, number: Value) -> None:
-        builder, gemm = self._builder, self._gemm
-        (image, top, left), (height, width) = (
-            self._corner(square),
-            map(gemm.values.index, gemm.contraction.row_sizes[1:]),
-        )
+        builder = self._builder
+        gemm = self._gemm
+        image, top, left = self._corner(square)
+        height, width = map(gemm.values.index, gemm.contraction.row_sizes[1:])
         with builder.loop(0, len(_PIXELS)) as position:
             down, across = top + (position >> 1), left + (position & 1)
             with builder.when((down < height) & (across < width)):

@@ -43,7 +43,7 @@ def add_halves(shorts: Value) -> Value:
 
 
 def by_shorts(numbers: NumberFormat, builder: Builder, a: Value, b: Value, sums: Value) -> Value:
-    """`vpmaddubsw` would saturate."""
+    """Multiplies bytes as int16, since `vpmaddubsw` would saturate."""
     return sum((pmaddwd(*each) for each in as_shorts(*_unsigned_and_signed(numbers, a, b))), sums)
 
 
@@ -60,6 +60,6 @@ def by_bfdot(builder: Builder, a: Value, b: Value, sums: Value) -> Value:
 
 
 def by_two_fmas(builder: Builder, a: Value, b: Value, sums: Value) -> Value:
-    lows = ((each.bitcast(U32) << 16).bitcast(F32) for each in (a, b))
-    highs = ((each.bitcast(U32) & 0xFFFF0000).bitcast(F32) for each in (a, b))
-    return builder.fma(next(lows), next(lows), builder.fma(next(highs), next(highs), sums))
+    a_low, b_low = ((each.bitcast(U32) << 16).bitcast(F32) for each in (a, b))
+    a_high, b_high = ((each.bitcast(U32) & 0xFFFF0000).bitcast(F32) for each in (a, b))
+    return builder.fma(a_low, b_low, builder.fma(a_high, b_high, sums))

@@ -12,13 +12,15 @@ TERMS_PER_PARTIAL = 16
 
 
 class Accumulator:
-    """With `across_lanes` the lanes are parts of one reduction; otherwise each is its own."""
+    """The partial result of a reduction. With `across_lanes` the lanes are parts of one; otherwise each is its own."""
 
     def __init__(
         self, builder: Builder, statement: Statement, lanes: int, *, across_lanes: bool, is_long: bool
     ) -> None:
         assert statement.combine is not None
-        self._builder, self._combine, self._across_lanes = builder, statement.combine, across_lanes
+        self._builder = builder
+        self._combine = statement.combine
+        self._across_lanes = across_lanes
         self._type = register_type(statement.buffer.dtype).times(lanes)
         self._identity = statement.combine.identity(statement.buffer.dtype).number
         self._partial = builder.variable(builder.constant(self._type, self._identity))
@@ -37,7 +39,8 @@ class Accumulator:
     def add(self, value: Value, mask: Value | None) -> None:
         if mask is not None and self._across_lanes:
             value = self._builder.select(mask, value, self._identity)
-        lanes, partial = value.type.lanes, self._partial.value
+        lanes = value.type.lanes
+        partial = self._partial.value
         if lanes == self._type.lanes or not self._across_lanes:
             self._partial.value = self._join(partial, value)
         elif lanes == 1:

@@ -56,7 +56,8 @@ class KernelFrame:
             self.values.pointers[buffer] = builder.load(PTR, arguments.advance(I64, number))
         for number, symbol in enumerate(kernel.symbols, len(buffers)):
             self.values.known[symbol] = builder.load(I64, arguments.advance(I64, number))
-        self._arguments, self._argument_count = arguments, len(buffers) + len(kernel.symbols)
+        self._arguments = arguments
+        self._argument_count = len(buffers) + len(kernel.symbols)
         self.shares_scratch = False
 
     def take_sharing_word(self) -> Value:
@@ -70,11 +71,11 @@ class KernelFrame:
         return start.to(I64), stop.to(I64)
 
     def run_block(self, statements: tuple[Statement, ...], streamed: tuple[Statement, ...] = ()) -> None:
-        """The stores that are `streamed` past the caches must be aligned, and need a `fence` in the end."""
+        """Emits statements at the current point. Stores that are `streamed` must be aligned, and need a `fence`."""
         _LoopEmitter(self, streamed).body([Statements(statements)])
 
     def fence(self) -> None:
-        """Streamed stores are not otherwise ordered with other threads."""
+        """Makes streamed stores visible to other threads, with which they are not otherwise ordered."""
         self.builder.statement("fence seq_cst")
 
     def finish(self) -> Function:
@@ -115,7 +116,10 @@ def _written(body: tuple[Node, ...]) -> set[Buffer]:
 
 class _LoopEmitter:
     def __init__(self, frame: KernelFrame, streamed: tuple[Statement, ...] = ()) -> None:
-        self._frame, self._values, self._builder, self._locals = frame, frame.values, frame.builder, frame.locals
+        self._frame = frame
+        self._values = frame.values
+        self._builder = frame.builder
+        self._locals = frame.locals
         self._accumulators: dict[Buffer, Accumulator] = {}
         self._streamed = streamed
 
@@ -136,7 +140,8 @@ class _LoopEmitter:
                     self._transposing_loop(node)
 
     def _block(self, block: Statements) -> None:
-        values, stores = self._values, []
+        values = self._values
+        stores = []
         for each in block.prefetched:
             self._prefetch(each)
         for statement in block.statements:
@@ -156,7 +161,8 @@ class _LoopEmitter:
             values.store(statement.buffer, statement.index, value, streamed=statement in self._streamed)
 
     def _prefetch(self, prefetch: Prefetch) -> None:
-        values, lanes = self._values, self._values.lanes
+        values = self._values
+        lanes = self._values.lanes
         nbytes = (lanes.count if lanes else 1) * prefetch.buffer.dtype.itemsize // prefetch.points_per_element
         with values.scope(lanes and Lanes(lanes.axis, 1, None)) if prefetch.points_per_element > 1 else nullcontext():
             start = values.address(prefetch.buffer, prefetch.index)
@@ -191,7 +197,9 @@ class _LoopEmitter:
         self._transpose(node, store)
 
     def _transposing_loop(self, loop: TransposingLoop) -> None:
-        builder, values, node = self._builder, self._values, loop.transpose
+        builder = self._builder
+        values = self._values
+        node = loop.transpose
         rows, columns = values.index(node.rows), values.index(node.columns)
 
         def run(row: Value, column: Value, line: Value) -> None:
@@ -204,10 +212,12 @@ class _LoopEmitter:
         self._transpose(node, run)
 
     def _transpose(self, node: Transpose, store: Callable[[Value, Value, Value], None]) -> None:
-        values, element = self._values, dtypes.memory_type(node.source.dtype)
+        values = self._values
+        element = dtypes.memory_type(node.source.dtype)
         source = values.address(node.source, node.start)
         shape = values.index(node.rows), values.index(node.columns)
-        stride, prefetches = values.index(node.stride), family_of(self._builder.target).prefetches_transposed_blocks
+        stride = values.index(node.stride)
+        prefetches = family_of(self._builder.target).prefetches_transposed_blocks
         emit_transpose(self._builder, element, source, stride, shape, store, prefetches=prefetches)
 
     def _hoist(self, body: tuple[Node, ...]) -> None:
@@ -215,7 +225,8 @@ class _LoopEmitter:
         self._values.hoist((each.value for each in statements), (each.index for each in statements), _written(body))
 
     def _shared(self, node: Shared) -> None:
-        builder, values = self._builder, self._values
+        builder = self._builder
+        values = self._values
         flat = Var(arith.points(node.axes))
         start, stop = self._frame.share(values.index(flat.extent))
         with builder.when(start < stop):
@@ -227,7 +238,8 @@ class _LoopEmitter:
                 self.body(node.body)
 
     def _loop(self, loop: AxisLoop) -> None:
-        builder, values = self._builder, self._values
+        builder = self._builder
+        values = self._values
         extent = values.extent(loop.axis.extent)
         with builder.when(builder.integer(extent) > 0):
             self._hoist(loop.body)
@@ -283,7 +295,8 @@ class _LoopEmitter:
 
     def _peel(self, loop: AxisLoop, extent: Value) -> Value:
         """Runs up to the first point whose streamed stores are aligned, and returns that point."""
-        builder, values = self._builder, self._values
+        builder = self._builder
+        values = self._values
         with values.scope():
             values.known[loop.axis] = builder.integer(0)
             addresses = [values.address(each.buffer, each.index).to(I64) for each in loop.streamed]

@@ -18,12 +18,16 @@ from fusewright.ir.rewrite import Rewriter
 from fusewright.llvm.target import Target
 
 # The first that divides the axis is taken. Failing that, a short axis is taken whole, and a long one leaves a rest.
-_FACTORS, _FACTOR_WITH_A_REST = (7, 8, 6, 5, 4), 6
+_FACTORS = (7, 8, 6, 5, 4)
+_FACTOR_WITH_A_REST = 6
 _FEWEST_LOADS = 9
 # A kernel that reads each element fewer times than this waits for its inputs, which wide vectors stream best.
-_LEAST_REUSE_IN_A_REDUCTION, _LEAST_REUSE_FROM_CACHE, _LEAST_REUSE_FROM_MEMORY = 3, 8, 24
+_LEAST_REUSE_IN_A_REDUCTION = 3
+_LEAST_REUSE_FROM_CACHE = 8
+_LEAST_REUSE_FROM_MEMORY = 24
 # The largest share of the loads that may be left. A reduction also gains sums that do not wait for each other.
-_MOST_KEPT, _MOST_KEPT_IN_A_REDUCTION = 0.55, 0.7
+_MOST_KEPT = 0.55
+_MOST_KEPT_IN_A_REDUCTION = 0.7
 # Beyond this, the copies would take too long to compile.
 _COSTLIEST_ROW = 200
 
@@ -34,15 +38,19 @@ class Jammed(NamedTuple):
 
 
 def jammed(kernel: Kernel, lanes: Var, target: Target) -> Jammed | None:
-    """None unless it saves enough of the loads that run along `lanes`."""
-    if not _may_jam(kernel) or (loads := _vector_loads(kernel, lanes)) < _FEWEST_LOADS:
+    """The kernel with several rows side by side, or None unless that saves enough of the loads along `lanes`."""
+    if not _may_jam(kernel):
+        return None
+    loads = _vector_loads(kernel, lanes)
+    if loads < _FEWEST_LOADS:
         return None
     elements = sum(typical(buffer.numel) for buffer in kernel.inputs)
     if loads * typical(arith.points(kernel.rows)) < elements * _least_reuse(kernel, target):
         return None
     most_kept = _MOST_KEPT_IN_A_REDUCTION if _reduces(kernel) else _MOST_KEPT
     for axis in reversed(_free_rows(kernel)):
-        if axis is not lanes and (factor := _factor(axis.extent)) > 1:
+        factor = _factor(axis.extent)
+        if axis is not lanes and factor > 1:
             candidate = _side_by_side(kernel, axis, factor)
             if _vector_loads(candidate, lanes) <= loads * factor * most_kept:
                 return Jammed(candidate, _rest(kernel, axis, factor))
@@ -50,7 +58,7 @@ def jammed(kernel: Kernel, lanes: Var, target: Target) -> Jammed | None:
 
 
 def gains_from_prefetches(side_by_side: Kernel, target: Target) -> bool:
-    """Each load would get a prefetch, which seldom pays: most find a line that a neighbour has fetched."""
+    """Whether to prefetch each load of a jammed kernel. It seldom pays: most find a line that a neighbour fetched."""
     return _reduces(side_by_side) and _reads_memory(side_by_side, target)
 
 
@@ -69,7 +77,7 @@ def _least_reuse(kernel: Kernel, target: Target) -> int:
 
 
 def _may_jam(kernel: Kernel) -> bool:
-    """Its rows must be short enough to copy, hold their locals in registers, and not test where they are."""
+    """Whether its rows are short enough to copy, hold their locals in registers, and do not test where they are."""
     return (
         sum(stage.cost for stage in kernel.stages) <= _COSTLIEST_ROW
         and all(local.numel == 1 for local in kernel.locals)
@@ -85,7 +93,7 @@ def _free_rows(kernel: Kernel) -> list[Var]:
 
 
 def _vector_loads(kernel: Kernel, lanes: Var) -> int:
-    """At one point of the row axes. A load that a stage's loop does not move is made once, ahead of it."""
+    """Counts the vectors that one row loads. A load that a stage's loop does not move is made once, ahead of it."""
     return sum(
         typical(arith.points(tuple(axis for axis in stage.axes if axis in variables(index))))
         for stage in kernel.stages

@@ -12,7 +12,7 @@ from fusewright.llvm.builder import CACHE_LINE
 
 
 def place_locals(kernel: Kernel, tiles: Sequence[Buffer], rows: Index) -> tuple[dict[Buffer, Index], Index]:
-    """The byte offsets, with room for so many `rows` side by side, and the bytes in all.
+    """The byte offset of each local, with room for so many `rows` side by side, and the bytes in all.
 
     A local takes the place of one that is no longer read, so a chain of softmaxes needs no more than one does.
     """

@@ -23,7 +23,7 @@ from fusewright.ir.rewrite import Rewriter
 
 
 def _either_way(index: Index) -> Iterator[Index]:
-    """It, and what it is on each side of a `max` in it. Clamps and reflections are a `min` round a `max`."""
+    """An index, and its value on each side of a `max` in it. Clamps and reflections are a `min` round a `max`."""
     yield index
     for atom in factors(index):
         if isinstance(atom, Compound) and atom.function is IndexOp.MAX and (factor := terms(index).get((atom,))):
@@ -46,14 +46,17 @@ def _thresholds(stages: Sequence[Stage]) -> Iterator[Index]:
 
 
 def cuts(axis: Var, stages: Sequence[Stage], most: int) -> list[Index]:
-    """Places strictly inside the axis, in provable order; none if there would be over `most` pieces."""
+    """Where to cut an axis: places strictly inside it, in provable order. None if that makes over `most` pieces."""
     places = set()
     for threshold in _thresholds(stages):
         # A place that comes from data may differ between lanes, or not be computed yet.
         if expr.lookup_values(threshold):
             continue
         slope = coefficient(threshold, axis)
-        if isinstance(slope, int) and slope and not variables(rest := threshold - slope * axis):
+        if not isinstance(slope, int) or slope == 0:
+            continue
+        rest = threshold - slope * axis
+        if not variables(rest):
             places.add(arith.ceil_div(-rest, slope) if slope > 0 else arith.floor_div(rest, -slope) + 1)
     kept: list[Index] = [0]
     for place in sorted(places, key=hint):

@@ -15,15 +15,19 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.kernel import Kernel, Stage
 from fusewright.llvm.target import Target
 
-_BYTES_AHEAD_FOR_L2, _BYTES_AHEAD_FOR_L1 = 512, 2048
-_BYTES_AHEAD_IN_A_ROW, _BYTES_BESIDE_A_STRIP = 128, 256
-_RUNS_AHEAD, _LINES_OF_A_STRIP_AHEAD = 2, 6
+_BYTES_AHEAD_FOR_L2 = 512
+_BYTES_AHEAD_FOR_L1 = 2048
+_BYTES_AHEAD_IN_A_ROW = 128
+_BYTES_BESIDE_A_STRIP = 256
+_RUNS_AHEAD = 2
+_LINES_OF_A_STRIP_AHEAD = 6
 
 
 def with_prefetches(body: tuple[Node, ...], kernel: Kernel, target: Target) -> tuple[Node, ...]:
     if all(_fits_in_l2(buffer, target) for buffer in kernel.inputs):
         return body
-    next_row, costliest = _next_row(kernel, target), _costliest_pass(kernel)
+    next_row = _next_row(kernel, target)
+    costliest = _costliest_pass(kernel)
 
     def visit(node: Node, loops: tuple[AxisLoop, ...]) -> Node:
         if isinstance(node, AxisLoop | Shared | Reduction):
@@ -45,7 +49,7 @@ def with_prefetches(body: tuple[Node, ...], kernel: Kernel, target: Target) -> t
 
 
 def along_rows(stage: Stage, column: Var, kernel: Kernel) -> tuple[Prefetch, ...]:
-    """For a loop that takes many rows in turn, which are more streams than the hardware follows."""
+    """Prefetches for a loop that interleaves many rows, which are more streams than the hardware follows."""
     return tuple(
         Prefetch(buffer, index + _BYTES_AHEAD_IN_A_ROW // buffer.dtype.itemsize, level=1)
         for buffer, index in dict.fromkeys(stage.accesses)
@@ -70,13 +74,13 @@ def _runs(values: list[expr.Expr], axis: Var, kernel: Kernel) -> list[tuple[Buff
 
 
 def _costliest_pass(kernel: Kernel) -> Stage | None:
-    """Of several passes over a row."""
+    """The stage with the most work, if the kernel makes several passes over a row."""
     passes = [stage for stage in kernel.stages if stage.axes]
     return max(reversed(passes), key=lambda stage: stage.cost) if len(passes) > 1 else None
 
 
 def _next_row(kernel: Kernel, target: Target) -> tuple[Prefetch, ...]:
-    """What the costliest pass fetches while it computes."""
+    """Prefetches of the next row, for the costliest pass to make while it computes."""
     costliest = _costliest_pass(kernel)
     if costliest is None or len(costliest.axes) > 1 or not kernel.rows:
         return ()
@@ -89,12 +93,13 @@ def _next_row(kernel: Kernel, target: Target) -> tuple[Prefetch, ...]:
         and comes_from_memory(buffer, target)
         and hint(axis.extent) * buffer.dtype.itemsize <= target.l2_bytes // 4
     ]
-    # Each stream takes a prefetch in every turn of the loop, which must not come to many for one cache line.
+    # Each stream takes a prefetch in every iteration of the loop, which must not come to many for one cache line.
     most = max(family_of(target).most_streams * target.vector_bits // 512 // max(len(rows), 1), 1)
     found = []
     for buffer, index in rows:
         streams = min(streams_for(target, hint(axis.extent) * buffer.dtype.itemsize), most)
-        start, run = index - axis + arith.floor_div(axis, streams), arith.floor_div(axis.extent, streams)
+        start = index - axis + arith.floor_div(axis, streams)
+        run = arith.floor_div(axis.extent, streams)
         found += [Prefetch(buffer, start + run * at, level=2, points_per_element=streams) for at in range(streams)]
     return tuple(found)
 
@@ -102,8 +107,10 @@ def _next_row(kernel: Kernel, target: Target) -> tuple[Prefetch, ...]:
 def _further_on(
     buffer: Buffer, index: Index, loops: list[Var], lanes: Var, kernel: Kernel, target: Target
 ) -> Prefetch | None:
-    """`loops` are the axes round a load, outermost first."""
-    itemsize, is_strip, is_in_memory = buffer.dtype.itemsize, loops[-1] is not lanes, comes_from_memory(buffer, target)
+    """The prefetch that runs ahead of a load, if one pays. `loops` are the axes round it, outermost first."""
+    itemsize = buffer.dtype.itemsize
+    is_strip = loops[-1] is not lanes
+    is_in_memory = comes_from_memory(buffer, target)
     if not family_of(target).prefetches_loads_into_l1:
         return Prefetch(buffer, index + _BYTES_AHEAD_FOR_L2 // itemsize, level=2) if is_in_memory else None
     if is_strip and is_in_memory:
@@ -117,7 +124,8 @@ def _further_on(
     if _costliest_pass(kernel) is not None and not is_in_memory:
         return None  # most passes find the row in cache
     # A short run with a gap after it, as in a tile, is followed by that of the next row.
-    step, run = coefficient(index, loops[-2]) if len(loops) > 1 else None, hint(lanes.extent)
+    step = coefficient(index, loops[-2]) if len(loops) > 1 else None
+    run = hint(lanes.extent)
     if step and run * itemsize <= _BYTES_AHEAD_FOR_L1 and hint(step) > 2 * run:
         return Prefetch(buffer, index + _RUNS_AHEAD * step, level=1)
     return Prefetch(buffer, index + _BYTES_AHEAD_FOR_L1 // itemsize, level=1)

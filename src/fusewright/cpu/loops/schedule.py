@@ -47,9 +47,13 @@ _WORTH_A_VARIANT = 1 << 13
 
 
 def schedule(kernel: Kernel, target: Target) -> list[Variant]:
-    """Symbolic sizes are taken to be of some length. An example that is short where that matters gets a variant too."""
+    """The loop nests of a kernel, of which each call runs one.
+
+    Symbolic sizes are taken to be of some length. An example that is short where that matters gets a variant too.
+    """
     kernel = woven(kernel)
-    usual, examples = (vector_row_axis(kernel, target, estimate) for estimate in (typical, hint))
+    usual = vector_row_axis(kernel, target, typical)
+    examples = vector_row_axis(kernel, target, hint)
     long = _schedule(kernel, target, usual)
     if usual is not examples and hint(kernel.work) >= _WORTH_A_VARIANT:
         within_row = (vector_stage_axis(kernel, stage, target) for stage in kernel.stages if stage.axes)
@@ -62,7 +66,7 @@ def schedule(kernel: Kernel, target: Target) -> list[Variant]:
 
 
 def _schedule(kernel: Kernel, target: Target, row_axis: Var | None) -> Schedule:
-    """Every thread runs the whole schedule, so either all of its nests are shared out or none is."""
+    """The nests with vectors along `row_axis`. Every thread runs them all, so all are shared out or none is."""
     parallel = bool(kernel.rows) and (not isinstance(kernel.work, int) or kernel.work >= 2 * WORK_PER_THREAD)
     if row_axis is None or (parts := jammed(kernel, row_axis, target)) is None:
         return _Scheduler(kernel, target, row_axis).run(parallel)
@@ -71,18 +75,23 @@ def _schedule(kernel: Kernel, target: Target, row_axis: Var | None) -> Schedule:
         return most
     rest = _Scheduler(parts.rest, target, row_axis).run(parallel)
     # Only tiles need scratch here, and the two nests have theirs at different times.
-    scratch, nbytes = most.scratch | rest.scratch, arith.maximum(most.scratch_bytes, rest.scratch_bytes)
+    scratch = most.scratch | rest.scratch
+    nbytes = arith.maximum(most.scratch_bytes, rest.scratch_bytes)
     return Schedule(most.body + rest.body, most.locals | rest.locals, scratch, nbytes, most.rows_per_vector)
 
 
 class _Scheduler:
     def __init__(self, kernel: Kernel, target: Target, row_axis: Var | None, *, is_jammed: bool = False) -> None:
-        self._kernel, self._target, self._vector_row_axis, self._is_jammed = kernel, target, row_axis, is_jammed
+        self._kernel = kernel
+        self._target = target
+        self._vector_row_axis = row_axis
+        self._is_jammed = is_jammed
         self._tiles: list[Buffer] = []
         self._rows_per_vector = 1
 
     def run(self, parallel: bool) -> Schedule:
-        kernel, axis = self._kernel, self._vector_row_axis
+        kernel = self._kernel
+        axis = self._vector_row_axis
         body = self._nest(kernel, axis, _MOST_PIECES, parallel)
         rows_per_vector: Index = self._rows_per_vector
         if rows_per_vector != 1:  # lanes beyond the last row are masked, and need no room
@@ -123,9 +132,11 @@ class _Scheduler:
 
         nodes: list[Node] = []
         places = cuts(rows[0], stages, most_pieces)
-        each_may_have, is_vector_axis = most_pieces // (len(places) + 1), vectorised and len(rows) == 1
+        each_may_have = most_pieces // (len(places) + 1)
+        is_vector_axis = vectorised and len(rows) == 1
         for piece_axes, rewriter in pieces(rows[0], places) if places else [(rows[:1], Rewriter())]:
-            piece, inner = [stage.rewritten(rewriter) for stage in stages], tuple(map(rewriter.var, rows[1:]))
+            piece = [stage.rewritten(rewriter) for stage in stages]
+            inner = tuple(map(rewriter.var, rows[1:]))
             if not piece_axes:
                 # One point still gets a loop, so that values computed from this row's locals end with the row.
                 inner_vectorised = vectorised and not is_vector_axis
@@ -151,7 +162,8 @@ class _Scheduler:
     ) -> tuple[Node, ...]:
         """A whole nest for each piece of an axis."""
         nodes: list[Node] = []
-        places, at = cuts(axis, stages, most_pieces), rows.index(axis)
+        places = cuts(axis, stages, most_pieces)
+        at = rows.index(axis)
         each_may_have = 1 if is_last_cut else most_pieces // (len(places) + 1)
         for piece_axes, rewriter in pieces(axis, places):
             axes = (*rows[:at], *piece_axes, *map(rewriter.var, rows[at + 1 :]))
@@ -182,7 +194,7 @@ class _Scheduler:
         )
 
     def _parallel_blocks(self, rows: tuple[Var, ...], stages: Sequence[Stage], most_pieces: int) -> Shared:
-        """The outer axes make too few tasks, so blocks of the vectorised axis become tasks too."""
+        """Makes tasks of blocks of the vectorised axis too, where the outer axes make too few."""
         axis = rows[-1]
         size = self._row_lanes(axis, stages)
         if not any(stage.axes for stage in stages):
@@ -212,7 +224,7 @@ class _Scheduler:
         return body
 
     def _row_lanes(self, axis: Var, stages: Sequence[Stage]) -> int:
-        """Rows side by side hide latency as wide vectors do, and take as many registers."""
+        """The lanes along a row axis. Jammed rows hide latency as wide vectors do, and take as many registers."""
         return self._target.lanes(32) if self._is_jammed else lanes_for(axis, stages, self._target)
 
     def _vector_row_loop(self, axis: Var, stages: Sequence[Stage], most_pieces: int) -> AxisLoop:
@@ -224,10 +236,12 @@ class _Scheduler:
         return AxisLoop(axis, body, lanes, self._streamed(axis, stages))
 
     def _stage(self, stage: Stage, most_pieces: int) -> tuple[Node, ...]:
-        axes, lanes = stage.axes, 1
+        axes = stage.axes
+        lanes = 1
         if axes and self._vector_row_axis is None:
             best = vector_stage_axis(self._kernel, stage, self._target)
-            axes, lanes = (*(axis for axis in axes if axis is not best), best), lanes_for(best, [stage], self._target)
+            axes = (*(axis for axis in axes if axis is not best), best)
+            lanes = lanes_for(best, [stage], self._target)
         body = self._stage_loops(axes, stage, most_pieces, lanes)
         reductions = tuple(statement for statement in stage.statements if statement.combine is not None)
         if not reductions or not axes:
@@ -236,7 +250,7 @@ class _Scheduler:
         return (Reduction(reductions, body, lanes, terms_per_lane),)
 
     def _stage_loops(self, axes: tuple[Var, ...], stage: Stage, most_pieces: int, lanes: int) -> tuple[Node, ...]:
-        """The last axis takes `lanes` points at a time."""
+        """The loops over a stage's axes, of which the last takes `lanes` points at a time."""
         if not axes:
             return (Statements(stage.statements),)
         nodes: list[Node] = []

@@ -14,7 +14,7 @@ from fusewright.llvm.target import Target
 def large_stores(
     statements: Sequence[Statement], outputs: Collection[Buffer], axis: Var, target: Target
 ) -> tuple[Statement, ...]:
-    """Those that are worth streaming, with vectors along `axis`."""
+    """The stores that are worth streaming, with vectors along `axis`."""
     read = {buffer for buffer, _ in expr.loads(statement.value for statement in statements)}
     return tuple(
         statement

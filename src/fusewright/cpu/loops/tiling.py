@@ -23,7 +23,9 @@ from fusewright.ir.rewrite import Rewriter
 from fusewright.llvm.target import Target
 
 # Heights and widths of tiles. From memory, the transposed operand needs longer runs to stream well.
-_SMALL_TILE, _LARGE_TILE, _UNCACHED_TILE = (16, 64), (32, 128), (128, 256)
+_SMALL_TILE = (16, 64)
+_LARGE_TILE = (32, 128)
+_UNCACHED_TILE = (128, 256)
 _TILE_OF_ONE_PASS = WIDEST_BLOCK, 512
 # One pass has a copy of the loop's body for each line of a block.
 _COSTLIEST_ONE_PASS = 12
@@ -44,7 +46,7 @@ class Tiling:
 
 
 def find_tiling(axes: tuple[Var, ...], stages: Sequence[Stage], target: Target) -> Tiling | None:
-    """The last axis is the vectorised one. None unless a load that would be a gather is adjacent along another."""
+    """Tiles for a loop whose last axis is vectorised, if a load that would be a gather is adjacent along another."""
     if len(stages) > 1 or stages[0].axes or typical_extent(axes[-1]) < SHORTEST_USEFUL_AXIS:
         return None
     gathers = [
@@ -76,7 +78,7 @@ def axis_that_hides_tiling(
 
 
 def _suits_one_pass(transposed: list[Buffer], stage: Stage, target: Target) -> bool:
-    """Its stores are all masked, which is cheap only with AVX-512, and cannot go past the caches."""
+    """Whether to transpose in registers. The stores are then masked, which needs AVX-512 and cannot be streamed."""
     if not (target.has_avx512 and family_of(target).transposes_in_registers) or stage.cost > _COSTLIEST_ONE_PASS:
         return False
     return len(transposed) == 1 and not any(comes_from_memory(buffer, target) for buffer, _ in stage.accesses)
@@ -97,14 +99,16 @@ def _tiling(
     transposed = [buffer for buffer, _ in crossing]
     is_one_pass = _suits_one_pass(transposed, stage, target)
     height, width = _TILE_OF_ONE_PASS if is_one_pass else _tile_sizes(transposed, target)
-    (row_block, row), (column_block, column) = blocks_of(rows.extent, height), blocks_of(columns.extent, width)
+    row_block, row = blocks_of(rows.extent, height)
+    column_block, column = blocks_of(columns.extent, width)
     corner = Rewriter({rows: row_block * height, columns: column_block * width})
     # A pitch that is not a power of two spreads a tile's columns over the cache's sets.
     pitch = width + WIDEST_BLOCK
     transposes: dict[tuple[Buffer, Index], Transpose] = {}
     for buffer, index in crossing:
         tile = Buffer(f"{buffer.name}.tile", buffer.dtype, (height * pitch,), (1,))
-        start, stride = corner.index(index), coefficient(index, columns) or 0
+        start = corner.index(index)
+        stride = coefficient(index, columns) or 0
         transposes[buffer, index] = Transpose(tile, pitch, buffer, start, stride, row.extent, column.extent)
 
     def from_tile(buffer: Buffer, index: Index) -> Expr:

@@ -32,7 +32,7 @@ class Statements:
 
 @dataclass(frozen=True)
 class AxisLoop:
-    """Takes `lanes` points at a time. `streamed` stores go past the caches."""
+    """A loop that takes `lanes` points at a time. `streamed` stores go past the caches."""
 
     axis: Var
     body: tuple[Node, ...]
@@ -42,7 +42,7 @@ class AxisLoop:
 
 @dataclass(frozen=True)
 class Shared:
-    """Each thread takes one run of the points."""
+    """A parallel loop, in which each thread takes one run of the points."""
 
     axes: tuple[Var, ...]
     body: tuple[Node, ...]

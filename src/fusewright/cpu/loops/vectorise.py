@@ -38,7 +38,8 @@ def woven(kernel: Kernel) -> Kernel:
 
     Its loads then repeat a short pattern, as `cpu/periods.py` describes.
     """
-    rows, stages = kernel.rows, kernel.stages
+    rows = kernel.rows
+    stages = kernel.stages
     if len(rows) < 2 or rows[-1].extent not in PERIODS or any(stage.axes for stage in stages):
         return kernel
     *outer, before, last = rows
@@ -58,7 +59,8 @@ def vector_row_axis(kernel: Kernel, target: Target, estimate: Estimate) -> Var |
     """The row axis to vectorise, or None if each stage does better with an axis of its own."""
     if kernel.rounded:  # a row must lie whole in scratch
         return None
-    stages, rows = kernel.stages, kernel.rows
+    stages = kernel.stages
+    rows = kernel.rows
     cost_per_point = functools.partial(_cost_per_point, kernel, target, estimate)
     # All lanes of a vector must run the same number of inner iterations.
     in_extents = {var for stage in stages for axis in (*rows, *stage.axes) for var in variables(axis.extent)}
@@ -70,7 +72,7 @@ def vector_row_axis(kernel: Kernel, target: Target, estimate: Estimate) -> Var |
         return min(candidates, key=lambda axis: cost_per_point(stages[0], axis), default=None)
 
     def cost_within_row(stage: Stage) -> float:
-        """Each reduction ends by combining its lanes."""
+        """The cost with vectors along the stage's best axis. Each reduction ends by combining its lanes."""
         best = min((cost_per_point(stage, axis) for axis in stage.axes), default=stage.cost)
         reductions = sum(statement.combine is not None for statement in stage.statements)
         return estimate(arith.points(stage.axes)) * best + reductions * target.lanes(32)
@@ -89,7 +91,7 @@ def vector_stage_axis(kernel: Kernel, stage: Stage, target: Target) -> Var:
 
 
 def lanes_for(axis: Var, stages: Sequence[Stage], target: Target) -> int:
-    """A vector is several registers wide, which hides latency, as long as the registers last."""
+    """How many lanes a vector has. It is several registers wide, which hides latency, as long as those last."""
     register = target.lanes(32)
     lanes = register * (4 if target.registers >= 32 else 2)
     nodes = expr.walk(value for stage in stages for value in stage.values)
@@ -104,7 +106,8 @@ def lanes_for(axis: Var, stages: Sequence[Stage], target: Target) -> int:
 
 def _cost_per_point(kernel: Kernel, target: Target, estimate: Estimate, stage: Stage, axis: Var) -> float:
     """Rough instructions with vectors along `axis`. A vector that is partly masked off costs as much as a full one."""
-    lanes, extent = target.lanes(32), max(estimate(axis.extent), 1)
+    lanes = target.lanes(32)
+    extent = max(estimate(axis.extent), 1)
     accesses = [index for buffer, index in stage.accesses if buffer not in kernel.locals]
     per_vector = stage.cost + sum(ACCESS_COSTS.get(_stride(index, axis), lanes) for index in accesses)
     return per_vector * -(-extent // lanes) / extent

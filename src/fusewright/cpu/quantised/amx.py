@@ -1,6 +1,6 @@
 """Multiplies a group on Intel's AMX. A tile register has 16 rows of 64 bytes: the codes of 16 rows or columns.
 
-tiles 0 to 3: the sums of each 16 columns        tile 4: the activations        tiles 5 to 7, in turn: the weights
+tiles 0 to 3: the sums of each 16 columns        tile 4: the activations        tiles 5 to 7, in rotation: the weights
 """
 
 from collections.abc import Iterator
@@ -11,26 +11,31 @@ from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import I8, Value
 
 ROWS = 16
-_ROW_BYTES, _TILES = 64, 8
-_ACTIVATIONS, _FIRST_WEIGHTS = 4, 5
+_ROW_BYTES = 64
+_TILES = 8
+_ACTIVATIONS = 4
+_FIRST_WEIGHTS = 5
 
 
 def configure(builder: Builder) -> None:
-    """Palette 1, and from byte 16 each tile's width in an int16, and from byte 48 its height in a byte."""
+    """Gives every tile register its full size."""
+    # Palette 1, and from byte 16 each tile's width in an int16, and from byte 48 its height in a byte.
     unused = [0] * _TILES
     layout = [1, *[0] * 15, *[_ROW_BYTES, 0] * _TILES, *unused * 2, *[ROWS] * _TILES, *unused]
-    builder.store(builder.vector(I8, layout), place := builder.stack(I8, len(layout)))
+    place = builder.stack(I8, len(layout))
+    builder.store(builder.vector(I8, layout), place)
     builder.call_void("llvm.x86.ldtilecfg", place)
 
 
 def release(builder: Builder) -> None:
-    """Or else every switch of threads would save the tiles."""
+    """Frees the tile registers, which every switch of threads would otherwise save."""
     builder.call_void("llvm.x86.tilerelease")
 
 
 def multiply(group: Group) -> Iterator[list[Value]]:
-    """Each row's sums are loaded only when they are wanted, since all of them would not fit the vector registers."""
-    builder, vector = group.builder, group.vector
+    """Yields each row's sums. They are loaded only when wanted, since all of them would not fit the registers."""
+    builder = group.builder
+    vector = group.vector
 
     def tile(instruction: str, *numbers: int, memory: tuple[Value, int] | None = None) -> None:
         place = () if memory is None else (memory[0], builder.integer(memory[1]))
@@ -56,7 +61,8 @@ def multiply(group: Group) -> Iterator[list[Value]]:
 
 def _weights(group: Group) -> list[tuple[Value, int]]:
     """The address and the stride of each 16 columns' bytes. Nibbles are first unpacked."""
-    builder, is_narrow = group.builder, group.weights.bits < 8
+    builder = group.builder
+    is_narrow = group.weights.bits < 8
     unpacked = [builder.stack(group.vector, STEPS) for _ in group.columns if is_narrow]
     for half in (0, 1):
         with builder.loop(0, STEPS // 2) as step:

@@ -12,7 +12,10 @@ LINE_BYTES = PANEL * WORD_BYTES
 
 @dataclass(frozen=True)
 class Group:
-    """`columns` has, for each vector, the address of its first line. A kernel calls `prefetch` once for each step."""
+    """The addresses of a group: each row's record, and the first line of each vector of `columns`.
+
+    A micro-kernel calls `prefetch` once for each step.
+    """
 
     builder: Builder
     weights: WeightFormat
@@ -25,7 +28,7 @@ class Group:
         return I32.times(self.builder.target.lanes(32))
 
     def word(self, record: Value, number: Value | int) -> Value:
-        """In every lane."""
+        """Loads one word of a record into every lane."""
         return self.builder.load(I32, record.advance(I32, number)).splat(self.vector.lanes)
 
     def line(self, step: Value, half: int) -> list[Value]:

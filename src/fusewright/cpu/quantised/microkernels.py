@@ -24,9 +24,10 @@ _MULTIPLY_BYTES = {512: "llvm.x86.avx512.pmaddubs.w.512", 256: "llvm.x86.avx2.pm
 
 @dataclass(frozen=True)
 class IntegerKernel:
-    """`multiply` gives the int32 products of `mr` rows and so many vectors of columns, without the zero point.
+    """How one instruction set multiplies a group.
 
-    One that has not `run` on real hardware is compared with the portable row before it is used.
+    `multiply` gives the int32 products of `mr` rows and so many vectors of columns, without the zero point. One that
+    has not run on real hardware is compared with the portable row before it is used.
     """
 
     name: str
@@ -45,7 +46,7 @@ class IntegerKernel:
 
 
 def _sum_half(group: Group, half: int, sums: list[list[Variable]], step: Step) -> None:
-    """Were this unrolled, LLVM would reorder the integer sums until they spill."""
+    """Adds half of a group's steps. Were the loop unrolled, LLVM would reorder the integer sums until they spill."""
     with group.builder.loop(0, _HALF) as at:
         group.prefetch(at, half)
         line = group.line(at, half)
@@ -60,7 +61,7 @@ def _starting_at(group: Group, starts: list[Value]) -> list[list[Variable]]:
 
 
 def _in_quarters(group: Group, step: Step, widen: Callable[[Value], Value]) -> Sums:
-    """Sums wrap round in 16 bits. Once the zero point is taken off, each is small enough to be right again."""
+    """Sums each quarter in 16 bits. That wraps round, but is right again once the zero point is taken off."""
     halves = []
     for half in (0, 1):
         negated = (group.word(record, QUARTER_SUMS_WORD + half).bitcast(I16) for record in group.records)
@@ -71,7 +72,7 @@ def _in_quarters(group: Group, step: Step, widen: Callable[[Value], Value]) -> S
 
 
 def _in_words(group: Group, step: Step, taken_off: int = 0) -> Sums:
-    """`step` may take a number off each weight by itself."""
+    """Sums the whole group in 32 bits. `step` may take a number off each weight by itself."""
     offset = group.weights.zero_point - taken_off
     sums = _starting_at(group, [group.word(record, SUM_WORD) * offset for record in group.records])
     for half in (0, 1):
@@ -100,12 +101,12 @@ def _x86_vnni(group: Group) -> Sums:
 
 
 def _amx(group: Group) -> Sums:
-    """A tile costs as much for one row as for all."""
+    """Multiplies on AMX, or a few rows by VNNI, since a tile costs as much for one row as for all."""
     return amx.multiply(group) if len(group.records) >= _FEWEST_AMX_ROWS else _x86_vnni(group)
 
 
 def _arm_dot(group: Group) -> Sums:
-    """Both operands of `sdot` are signed, so 128 comes off each weight."""
+    """Multiplies by `sdot`. Both of its operands are signed, so 128 comes off each weight."""
 
     def step(total: Value, weights: Value, word: Value) -> Value:
         signed = (weights ^ _SIGN_BITS).bitcast(I8)
@@ -116,7 +117,8 @@ def _arm_dot(group: Group) -> Sums:
 
 def _arm_matrix(group: Group) -> Sums:
     """`usmmla` multiplies two steps of two columns by those of two rows, into `[column, row]`."""
-    builder, records = group.builder, [*group.records, group.records[-1]]
+    builder = group.builder
+    records = [*group.records, group.records[-1]]
     pairs = list(zip(records[::2], records[1::2], strict=False))
     zero = builder.constant(group.vector, 0)
     sums = [[builder.variable(zero) for _ in range(2 * len(group.columns))] for _ in pairs]

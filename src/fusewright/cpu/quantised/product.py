@@ -27,12 +27,15 @@ from fusewright.llvm.ssa import F32, I8, Value
 from fusewright.llvm.target import Target
 
 # How far ahead of their use the weights are asked into the L1 cache: from the L2 cache, and from memory.
-_BYTES_AHEAD_IN_CACHE, _BYTES_AHEAD_IN_MEMORY = 512, 2048
+_BYTES_AHEAD_IN_CACHE = 512
+_BYTES_AHEAD_IN_MEMORY = 2048
 
 
 def emit_quantised(name: str, kernel: ContractionKernel, schedule: QuantisedSchedule, target: Target) -> Emitted:
     frame = KernelFrame(name, kernel, target)
-    tiles, rows, mr = _QuantisedFrame(frame, kernel, schedule), kernel.contraction.rows, schedule.mr
+    tiles = _QuantisedFrame(frame, kernel, schedule)
+    rows = kernel.contraction.rows
+    mr = schedule.mr
     schedule.kernel.enter(frame.builder)
     tiles.each_task(tiles.multiply, rows, mr, schedule.mc)
     schedule.kernel.leave(frame.builder)
@@ -41,7 +44,8 @@ def emit_quantised(name: str, kernel: ContractionKernel, schedule: QuantisedSche
 
 class _QuantisedFrame(TileFrame):
     def __init__(self, frame: KernelFrame, kernel: ContractionKernel, schedule: QuantisedSchedule) -> None:
-        target, micro_kernel = frame.builder.target, schedule.kernel
+        target = frame.builder.target
+        micro_kernel = schedule.kernel
         super().__init__(frame, kernel, F32.times(target.lanes(32)), schedule.mr, schedule.nr)
         assert isinstance(kernel.contraction.rhs_format, Quantised)
         self._stored = kernel.contraction.rhs_format
@@ -56,10 +60,12 @@ class _QuantisedFrame(TileFrame):
         self._typical_tiles = max(-(-min(hint(rows), schedule.mc) // self.mr), 2)
 
     def multiply(self, block: RhsBlock, first: Value, stop: Value) -> None:
-        builder, mr = self.builder, self.mr
+        builder = self.builder
+        mr = self.mr
         tiles = (stop - first + (mr - 1)) // mr
         with builder.loop(0, tiles) as number:
-            row, count = first + number * mr, (tiles, number)
+            row = first + number * mr
+            count = (tiles, number)
             self.prefetch_epilogue(block, row)
             self.each_height(stop - row, mr, functools.partial(self._each_width, block, (row, stop), count))
             self.epilogue(block, row, builder.min(row + mr, stop), self._sums)
@@ -71,8 +77,9 @@ class _QuantisedFrame(TileFrame):
         return min(max(vectors * self.vector.lanes, self._pass_width), self.nr)
 
     def _each_width(self, block: RhsBlock, rows: tuple[Value, Value], count: tuple[Value, Value], height: int) -> None:
-        """A pass never reaches past the last panel."""
-        columns, width = hint(self.contraction.columns), self._width_for(height)
+        """Emits a tile for each width that a pass may have, since none may reach past the last panel."""
+        columns = hint(self.contraction.columns)
+        width = self._width_for(height)
         if width <= PANEL or not 0 < columns % width <= PANEL:
             self._tile(block, rows, count, height, width)
             return
@@ -85,12 +92,17 @@ class _QuantisedFrame(TileFrame):
     def _tile(
         self, block: RhsBlock, rows: tuple[Value, Value], count: tuple[Value, Value], height: int, width: int
     ) -> None:
-        builder, values, contraction, (first, stop) = self.builder, self.values, self.contraction, rows
+        builder = self.builder
+        values = self.values
+        contraction = self.contraction
+        first, stop = rows
         starts = [self.a(block.batch, builder.min(first + at, stop - 1), builder.integer(0)) for at in range(height)]
         builder.store(builder.constant(F32.times(height * self.nr), 0), self._sums)
-        tap_axis, depth = Var(product(contraction.tap_sizes)), hint(contraction.depth)
+        tap_axis = Var(product(contraction.tap_sizes))
+        depth = hint(contraction.depth)
         tap_strides = contraction.lhs.strides[1 + len(contraction.row_sizes) : -1]
-        panel, prefetch_next = block.column // PANEL, self._next_task(block, *count, height)
+        panel = block.column // PANEL
+        prefetch_next = self._next_task(block, *count, height)
         passes = block.width if self._width_for(height) < self.nr else 1
         stored = dtypes.memory_type(self._stored.weights.scale)
         scales = values.address(self._stored.scales.buffer, self._stored.scales.offset)
@@ -111,10 +123,12 @@ class _QuantisedFrame(TileFrame):
         width: int,
         prefetch_next: Callable[[], None],
     ) -> None:
-        """For the `width` columns from `offset` in the tile, whose first codes and scales are at `weights`."""
-        builder, lanes = self.builder, self.vector.lanes
+        """Adds a group to `width` columns from `offset` in the tile, whose first codes and scales are at `weights`."""
+        builder = self.builder
+        lanes = self.vector.lanes
         stored = dtypes.memory_type(self._stored.weights.scale)
-        in_panels, column = (offset >> PANEL.bit_length() - 1) * self._groups + group, offset & PANEL - 1
+        in_panels = (offset >> PANEL.bit_length() - 1) * self._groups + group
+        column = offset & PANEL - 1
         codes = weights[0].advance(I8, in_panels * self._group_bytes + column * WORD_BYTES)
         scales = weights[1].advance(stored, in_panels * PANEL + column)
         places = [divmod(at, PANEL) for at in range(0, width, lanes)]
@@ -138,8 +152,9 @@ class _QuantisedFrame(TileFrame):
         return self.values.address(codes.buffer, codes.offset).advance(I8, panel * self._panel_bytes)
 
     def _next_task(self, block: RhsBlock, tiles: Value, tile: Value, height: int) -> Callable[[], None]:
-        """Several tiles share out the prefetching of the next task's weights. This gives a tile's part at each step."""
-        builder, rows = self.builder, self.contraction.rows
+        """Gives what a tile calls at each step, to prefetch its share of the next task's weights."""
+        builder = self.builder
+        rows = self.contraction.rows
         if height == 1 or (isinstance(rows, int) and rows <= self.mr):
             return lambda: None
         task_bytes = self.nr // PANEL * self._panel_bytes

@@ -32,21 +32,22 @@ def groups_at_once(target: Target) -> int:
 
 
 def round_row(source: Value, records: Value, length: int) -> None:
-    builder, groups = source.builder, length // GROUP
+    builder = source.builder
+    groups = length // GROUP
 
     def round_from(first: Value, count: int) -> None:
         numbers = [first + at for at in range(count)]
         round_groups([(source.advance(F32, at * GROUP), records.advance(F32, at * RECORD_WORDS)) for at in numbers])
 
-    turns = -(-groups // groups_at_once(builder.target))
-    count = -(-groups // turns)
-    with builder.loop(0, turns) as turn:
-        # The last turn may repeat a few groups.
-        round_from(builder.min(turn * count, groups - count), count)
+    iterations = -(-groups // groups_at_once(builder.target))
+    count = -(-groups // iterations)
+    with builder.loop(0, iterations) as iteration:
+        # The last iteration may repeat a few groups.
+        round_from(builder.min(iteration * count, groups - count), count)
 
 
 def round_groups(places: Sequence[tuple[Value, Value]]) -> None:
-    """Takes pairs of addresses, each of 64 floats and of their record."""
+    """Rounds several groups side by side. Each place is the address of 64 floats, and that of their record."""
     builder = places[0][0].builder
     groups = [
         _rotate([builder.load(F32.times(STEPS), source.advance(F32, byte * STEPS)) for byte in range(WORD_BYTES)])
@@ -76,7 +77,7 @@ def round_groups(places: Sequence[tuple[Value, Value]]) -> None:
 
 
 def _pair_sizes(group: list[Value]) -> Value:
-    """The larger in each word. As integers, a NaN is above all else, so the scale cannot lose it."""
+    """The size of the larger pair in each word. As integers, a NaN is above all else, so the scale cannot lose it."""
     builder = group[0].builder
     sizes = [builder.intrinsic("fabs", each) for each in group]
     return builder.max((sizes[0] + sizes[1]).bitcast(U32), (sizes[2] + sizes[3]).bitcast(U32))
@@ -94,7 +95,7 @@ def _rotate(x: list[Value]) -> list[Value]:
 
 
 def _side_by_side(vectors: list[Value]) -> Value:
-    """The last is repeated up to a power of two."""
+    """Concatenates vectors, and repeats the last until their count is a power of two."""
     spare = (1 << (len(vectors) - 1).bit_length()) - len(vectors)
     return vectors[0].builder.concatenate(vectors + vectors[-1:] * spare)
 

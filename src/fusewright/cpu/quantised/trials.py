@@ -38,12 +38,11 @@ def _multiply_panel(
     kernel: IntegerKernel, weights: WeightFormat, rows: int, floats: Value, codes: Value, sums: Value
 ) -> None:
     builder = floats.builder
-    lanes, records = builder.target.lanes(32), builder.stack(F32, rows * RECORD_WORDS)
+    lanes = builder.target.lanes(32)
+    records = builder.stack(F32, rows * RECORD_WORDS)
     round_row(floats, records, rows * GROUP)
-    starts, width = (
-        [records.advance(F32, row * RECORD_WORDS) for row in range(rows)],
-        min(kernel.vectors * lanes, PANEL),
-    )
+    starts = [records.advance(F32, row * RECORD_WORDS) for row in range(rows)]
+    width = min(kernel.vectors * lanes, PANEL)
     kernel.enter(builder)
     with builder.loop(0, PANEL, width) as first:
         columns = [first + at for at in range(0, width, lanes)]

@@ -67,7 +67,8 @@ class _AttentionPass(OnViews):
     def shapes(self) -> Shapes:
         views = self.views
         *heads, queries, depth = views["query"].sizes
-        keys, width = views["key"].sizes[-2], views["value"].sizes[-1]
+        keys = views["key"].sizes[-2]
+        width = views["value"].sizes[-1]
         matrices = {
             **dict.fromkeys(("query", "grad_query"), (queries, depth)),
             **dict.fromkeys(("key", "grad_key"), (keys, depth)),

@@ -100,7 +100,8 @@ class Contraction:
     @property
     def image(self) -> Strided:
         """The memory that `lhs` reads, as `[b, image, *pixel, k]` if it has a border."""
-        lhs, border = self.lhs, self.border
+        lhs = self.lhs
+        border = self.border
         if not border:
             return lhs
         sizes = (*lhs.sizes[:2], *(axis.size for axis in border), lhs.sizes[-1])

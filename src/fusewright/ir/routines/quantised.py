@@ -27,23 +27,31 @@ import torch
 
 from fusewright.ir.buffer import Strided
 
-GROUP, STEPS, WORD_BYTES = 64, 16, 4
-LARGEST_PAIR, LARGEST_NORM = 128, 181
+GROUP = 64
+STEPS = 16
+WORD_BYTES = 4
+# The two limits above.
+LARGEST_PAIR = 128
+LARGEST_NORM = 181
 # Rounding adds up to a half to each code, and float32 arithmetic a little more.
-PAIR_BEFORE_ROUNDING, NORM_BEFORE_ROUNDING = LARGEST_PAIR - 1.01, LARGEST_NORM - 2.01
+PAIR_BEFORE_ROUNDING = LARGEST_PAIR - 1.01
+NORM_BEFORE_ROUNDING = LARGEST_NORM - 2.01
 # Below this, the reciprocal of a group's largest pair would overflow.
 SMALLEST_PAIR = 2.0**-120
 
 # A group of rounded activations is a *record* of 32-bit words: its steps, and then these. The sums are of its codes,
 # negated: one int16 for each quarter, as the bytes of a step lie, and an int32 for all.
-QUARTER_SUMS_WORD, SUM_WORD, SCALE_WORD, RECORD_WORDS = 16, 18, 19, 20
+QUARTER_SUMS_WORD = 16
+SUM_WORD = 18
+SCALE_WORD = 19
+RECORD_WORDS = 20
 # So many rows of a weight lie side by side in a *panel*.
 PANEL = 32
 
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """A stored code is unsigned, and stands for `(code - zero_point) * scale`."""
+    """How a weight is quantised. A stored code is unsigned, and stands for `(code - zero_point) * scale`."""
 
     name: str
     bits: int
@@ -57,7 +65,7 @@ class WeightFormat:
         return STEPS * self.bits // 8
 
     def code_sizes(self, rows: int, groups: int) -> tuple[int, ...]:
-        """`groups` counts those of one row."""
+        """The sizes of the codes of so many rows, each of so many groups."""
         return -(-rows // PANEL), groups, self.lines, PANEL, WORD_BYTES
 
     def scale_sizes(self, rows: int, groups: int) -> tuple[int, ...]:
@@ -74,7 +82,8 @@ class WeightFormat:
         ]
 
 
-INT8, INT4 = WeightFormat("int8", 8, 128), WeightFormat("int4", 4, 8)
+INT8 = WeightFormat("int8", 8, 128)
+INT4 = WeightFormat("int4", 4, 8)
 WEIGHT_FORMATS = {each.name: each for each in (INT8, INT4)}
 
 

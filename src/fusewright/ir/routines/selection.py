@@ -32,7 +32,8 @@ class Selection(OnViews):
 
     @property
     def shapes(self) -> Shapes:
-        (*rows, length), wanted = self.source.sizes, self.positions.sizes[-1]
+        *rows, length = self.source.sizes
+        wanted = self.positions.sizes[-1]
         return [(self.source, self.source.sizes), (self.positions, (*rows, arith.minimum(wanted, length)))]
 
     @property

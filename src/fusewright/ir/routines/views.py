@@ -35,7 +35,7 @@ class OnViews:
 
     @property
     def expressions(self) -> list[Expr]:
-        """Any that it evaluates besides."""
+        """The expressions that it evaluates besides reading its views."""
         return []
 
     @property

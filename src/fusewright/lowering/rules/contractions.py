@@ -21,15 +21,18 @@ from fusewright.lowering.rules.movement import read_or
 from fusewright.lowering.table import Lowering, Point, Scalar, aten, math_type, read, require, require_elements, rule
 
 _MOST_WIDENED_ROWS = 8
-_LONGEST_TINY_SIDE, _FEWEST_COLUMNS_IN_LANES = 4, 64
-_LONGEST_SMALL_SIDE, _SHORTEST_CUT_DEPTH, _MOST_PARTS = 64, 8192, 64
+_LONGEST_TINY_SIDE = 4
+_FEWEST_COLUMNS_IN_LANES = 64
+_LONGEST_SMALL_SIDE = 64
+_SHORTEST_CUT_DEPTH = 8192
+_MOST_PARTS = 64
 # A part holds whole groups of a weight that is stored as codes and scales, or it could not be decoded in the kernel.
 _UNIT_OF_A_PART = 512
 
 
 @functools.cache
 def _bfloat16_instructions() -> list[str]:
-    """This machine's, which ATen uses."""
+    """This machine's instructions for bfloat16, which ATen uses."""
     features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return [name for name, present in features.items() if present and name.endswith("bf16")]
 
@@ -63,7 +66,10 @@ class Unpadded(NamedTuple):
 
 
 def contract(op: Lowering, result: Strided, lhs: Strided, rhs: Strided, unpadded: Unpadded | None = None) -> None:
-    """An operand that is rounded or packed into words is copied anyway, and gets its padding then."""
+    """Adds a contraction, in the format that suits its operands.
+
+    An operand that is rounded or packed into words is copied anyway, and gets its padding then.
+    """
     if 0 in lhs.sizes or 0 in rhs.sizes:
         op.define(result.buffer, lambda _: expr.const(0, result.dtype))
         return
@@ -72,7 +78,8 @@ def contract(op: Lowering, result: Strided, lhs: Strided, rhs: Strided, unpadded
         return
     numbers = FORMATS[lhs.dtype]
     if (narrow := _in_bfloat16(op, result, rhs)) is not None:
-        numbers, rhs = BFLOAT16, narrow
+        numbers = BFLOAT16
+        rhs = narrow
     if numbers.k_step > 1:
         in_words = functools.partial(_in_words, op, numbers=numbers)
         lhs, rhs = recoded(lhs, in_words, has_windows=result.rank > 3 or rhs.rank > 3), in_words(rhs)
@@ -81,10 +88,11 @@ def contract(op: Lowering, result: Strided, lhs: Strided, rhs: Strided, unpadded
 
 
 def _in_words(op: Lowering, x: Strided, numbers: NumberFormat) -> Strided:
-    """With every `k_step` terms along the last dimension packed into one word. Zeros fill up the last."""
+    """A copy of `x` with every `k_step` terms along its last dimension in one word. Zeros fill up the last."""
 
     def word(point: Point) -> Expr:
-        first, zero = point[-1] * numbers.k_step, expr.const(0, x.dtype)
+        first = point[-1] * numbers.k_step
+        zero = expr.const(0, x.dtype)
         return numbers.pack([read_or(x, [*point[:-1], first + at], zero) for at in range(numbers.k_step)])
 
     sizes = *x.sizes[:-1], arith.ceil_div(x.sizes[-1], numbers.k_step)
@@ -130,21 +138,23 @@ def _are_fixed_and_at_most(longest: int, *sizes: Index) -> bool:
 
 
 def _is_tiny_beside_its_columns(a: Strided, b: Strided) -> bool:
-    """As in `rotation @ points.T`, where a vector along the depth would be nearly empty."""
+    """Whether it is like `rotation @ points.T`, where a vector along the depth would be nearly empty."""
     is_tiny = _are_fixed_and_at_most(_LONGEST_TINY_SIDE, *a.sizes)
     return is_tiny and b.strides[0] == 1 and typical(b.sizes[1]) >= _FEWEST_COLUMNS_IN_LANES
 
 
 def _chain_of_products(a: Strided, b: Strided, point: Point) -> Expr:
-    (row, column), total = point, expr.const(0, a.dtype)
+    row, column = point
+    total = expr.const(0, a.dtype)
     for k in range(hint(a.sizes[1])):
         total = expr.apply(Op.FMA, read(a, [row, k]), read(b, [k, column], a.dtype), total)
     return total
 
 
 def _has_few_results_of_long_sums(a: Strided, b: Strided) -> bool:
-    """They make too few tiles for the threads."""
-    (rows, depth), columns = a.sizes, b.sizes[1]
+    """Whether a deep product has too few tiles for the threads."""
+    rows, depth = a.sizes
+    columns = b.sizes[1]
     is_small = _are_fixed_and_at_most(_LONGEST_SMALL_SIDE, rows, columns)
     return is_small and isinstance(depth, int) and depth >= _SHORTEST_CUT_DEPTH
 
@@ -160,7 +170,8 @@ def _in_parts(op: Lowering, sums: Strided, a: Strided, b: Strided) -> Strided:
 
     def total(count: int, length: int, start: int) -> Strided:
         def cut(x: Strided) -> Strided:
-            sizes, strides = (count, x.sizes[0], length), (length * x.strides[1], *x.strides)
+            sizes = (count, x.sizes[0], length)
+            strides = (length * x.strides[1], *x.strides)
             return Strided(x.buffer, sizes, strides, x.address([0, start]))
 
         partial = op.temporary(sums.dtype, (count, *sums.sizes)).whole
@@ -172,7 +183,7 @@ def _in_parts(op: Lowering, sums: Strided, a: Strided, b: Strided) -> Strided:
 
 
 def _with_shared_right(op: Lowering, a: Strided, b: Strided) -> Strided:
-    """The batches are only more rows. `matmul` leaves them apart where joining them would take a copy."""
+    """Multiplies a batch by one matrix, as more rows. `matmul` leaves it a batch where joining would take a copy."""
     batch, rows, depth = a.sizes
     if rows != 1 and a.strides[0] != rows * a.strides[1]:
         a = op.define(op.temporary(a.dtype, a.sizes), functools.partial(read, a))
@@ -203,7 +214,8 @@ def _addmm(op: Lowering, bias: Strided, a: Strided, b: Strided, beta: Scalar, al
 @rule(aten._int_mm.default)
 def _int_mm(op: Lowering, a: Strided, b: Strided) -> None:
     require(a.dtype in BYTE_TYPES and b.dtype == torch.int8, "eager refuses these dtypes")
-    sums, offset = op.temporary(torch.int32, op.result.sizes).whole, FORMATS[a.dtype].rhs_offset
+    sums = op.temporary(torch.int32, op.result.sizes).whole
+    offset = FORMATS[a.dtype].rhs_offset
     contract(op, _as_batch(sums), _as_batch(a), _as_batch(b).permute([0, 2, 1]))
     totals = op.reduce(Combine.SUM, torch.int32, a, [1], functools.partial(read, a, dtype=torch.int32))
     op.define(op.result, lambda at: read(sums, at) - read(totals, at) * offset if offset else read(sums, at))

@@ -48,10 +48,13 @@ def decoded_rows(
     op: Lowering, matrix: QuantisedMatrix, sizes: Sequence[Index], row_at: Callable[[Point], Index]
 ) -> Body:
     """Reads `[*sizes, *taps, depth]`, with the row of the matrix that `row_at` gives for each point of `sizes`."""
-    numbers, groups, rank = matrix.format, matrix.scales.sizes[1], len(sizes)
+    numbers = matrix.format
+    groups = matrix.scales.sizes[1]
+    rank = len(sizes)
 
     def scaled_code(point: Point) -> Expr:
-        row, (group, byte, part, line) = row_at(point[:rank]), point[rank:]
+        row = row_at(point[:rank])
+        group, byte, part, line = point[rank:]
         panel, column = arith.floor_div(row, PANEL), arith.mod(row, PANEL)
         stored = read(matrix.codes, [panel, group, line, column, byte], torch.int32)
         if numbers.bits < 8:
