@@ -249,6 +249,22 @@ def test_the_work_does_not_grow_with_the_layers():
     assert calls_traced(8) == calls_traced(4)
 
 
+def test_two_kinds_of_layer_that_alternate():
+    """No call is alone in a pair of layers, so the distance between equal calls is never the period."""
+
+    def calls_traced(pairs):
+        def model(x):
+            for number in range(2 * pairs):
+                x = x.sin().cos()
+                for _ in range(2 * (number % 2)):
+                    x = x.neg()
+            return x
+
+        return compared(model, (torch.randn(4),))[0].calls_traced
+
+    assert calls_traced(6) == calls_traced(3)
+
+
 def test_operands_that_share_memory_are_not_those_that_do_not():
     def model(x):
         pairs = [(x * 2, x * 3), (y := x * 4, y.view(y.shape)), (x * 5, x * 6), (z := x * 7, z.view(z.shape))]

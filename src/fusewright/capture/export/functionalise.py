@@ -28,6 +28,7 @@ def functionalise(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> F
         # If the fault is the model's, the whole graph meets it again.
         with contextlib.suppress(CannotStamp, CaptureError):
             return stamp(module, pieces, inputs, trace)
+    module.recompile()
     return trace(module, inputs)
 
 

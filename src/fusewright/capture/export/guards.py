@@ -142,7 +142,7 @@ def _written_reshape(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any
 
 
 def spare_guards(module: fx.GraphModule, *, writes_outside: bool = False) -> None:
-    """Rewrites a graph before it is traced. Its subgraphs are replaced, not changed."""
+    """Rewrites a graph before it is traced. Its subgraphs are replaced, not changed. It is not recompiled."""
     graph, aliases = module.graph, Aliases(module)
     ends = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
     times_seen, shows_strides = Counter(map(aliases.group, ends)), _showing_strides(graph)
@@ -161,6 +161,7 @@ def spare_guards(module: fx.GraphModule, *, writes_outside: bool = False) -> Non
             inner.output(inner.graph_copy(held.graph, {}))
             setattr(module, node.target, copy := fx.GraphModule(held, inner))
             spare_guards(copy, writes_outside=writes_outside or bool(aliases.written))
+            copy.recompile()
         elif (op := packet_of(node)) in CONVOLUTIONS:
             _call_through(_convolution, node)
         elif op is aten.scaled_dot_product_attention:
@@ -169,7 +170,6 @@ def spare_guards(module: fx.GraphModule, *, writes_outside: bool = False) -> Non
             _call_through(_without_shortcuts, node)
         elif op in _RESHAPES and is_written(node):
             _call_through(_written_reshape, node)
-    module.recompile()
 
 
 def _call_through(wrapper: Callable[..., Any], node: fx.Node) -> None:

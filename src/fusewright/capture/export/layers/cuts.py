@@ -36,7 +36,7 @@ class _Run(NamedTuple):
 def pieces_of(module: fx.GraphModule, inputs: Sequence[Any]) -> list[list[fx.Node]]:
     """The graph's calls in order, cut wherever a repeat starts or ends. Without repeats there is one piece."""
     calls = [node for node in module.graph.nodes if node.op not in ("placeholder", "get_attr", "output")]
-    runs = list(_runs(_tokens(module.graph, calls, inputs), 0, len(calls)))
+    runs = list(_runs(_tokens(module.graph, calls, inputs)))
     if not runs:
         return [calls]
     crossing = _count_spans(_lifetimes(calls), len(calls))
@@ -64,9 +64,9 @@ def _tokens(graph: fx.Graph, calls: Sequence[fx.Node], inputs: Sequence[Any]) ->
     return [numbers.setdefault(call_key(node, operands.get), len(numbers)) for node in calls]
 
 
-def _runs(tokens: Sequence[int], start: int, stop: int) -> Iterator[_Run]:
-    """The run that saves most between `start` and `stop`, and then those on either side of it."""
-    waiting = [(start, stop)]
+def _runs(tokens: Sequence[int]) -> Iterator[_Run]:
+    """The run that saves most, and then in the same way those on either side of it."""
+    waiting = [(0, len(tokens))]
     while waiting:
         start, stop = waiting.pop()
         part = tokens[start:stop]
@@ -80,13 +80,14 @@ def _runs(tokens: Sequence[int], start: int, stop: int) -> Iterator[_Run]:
 
 
 def _likely_periods(tokens: Sequence[int]) -> list[int]:
-    """The distances from a call to the next one like it. A short one is multiplied until it makes a piece."""
-    last_seen: dict[int, int] = {}
+    """The distances from a stretch of calls to the next one like it. A short one is multiplied to make a piece."""
+    last_seen: dict[tuple[int, ...], int] = {}
     gaps = set()
-    for at, token in enumerate(tokens):
-        if token in last_seen:
-            gaps.add(at - last_seen[token])
-        last_seen[token] = at
+    for at in range(len(tokens) - SHORTEST_PIECE + 1):
+        stretch = tuple(tokens[at : at + SHORTEST_PIECE])
+        if stretch in last_seen:
+            gaps.add(at - last_seen[stretch])
+        last_seen[stretch] = at
     return sorted({gap * -(-SHORTEST_PIECE // gap) for gap in gaps})
 
 
