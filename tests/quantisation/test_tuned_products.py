@@ -6,13 +6,14 @@ import re
 import pytest
 import torch
 from built import arrays, assert_close, built
-from quantised_checks import RUNNABLE, Decoder
+from quantised_checks import RUNNABLE, Decoder, Holding
 from random_programs.guards import guarded
 from torch import nn
 
 import fusewright
 from fusewright.cpu import codegen
 from fusewright.cpu.products import candidates, emit_product
+from fusewright.lowering.rules.experts import grouped_mm
 from fusewright.runtime import tuning
 
 ROWS = ({0: torch.export.Dim("rows", min=1)},)
@@ -123,3 +124,17 @@ def test_winners_reach_archives_and_built_libraries(winners, monkeypatch, tmp_pa
     library = built(loaded, tmp_path / "library")
     assert emitted >= {*winners}
     assert_close(library.load()(arrays(x)), plain(x), rtol=1e-5, atol=1e-5)
+
+
+def test_an_expert_is_timed_though_its_weights_and_rows_come_from_data(monkeypatch):
+    def experts(x, weight):
+        return grouped_mm(x, weight.mT, offs=torch.tensor([20, 20, 48], dtype=torch.int32))
+
+    model = Holding(experts, 3, 64, 128).requires_grad_(False)
+    x = torch.randn(48, 128)
+    timed = []
+    seconds_per_call = tuning.seconds_per_call
+    monkeypatch.setattr(tuning, "seconds_per_call", lambda *args: timed.append(args[0]) or seconds_per_call(*args))
+    tuned = fusewright.compile(model, x, quantize="int8", tune=True)
+    assert any(each.format.is_rounded for each in timed)
+    assert torch.equal(tuned(x), fusewright.compile(model, x, quantize="int8")(x))
