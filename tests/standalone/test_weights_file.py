@@ -6,7 +6,7 @@ import struct
 import numpy as np
 import pytest
 import torch
-from built import built
+from built import assert_close, built
 from torch import nn
 
 import fusewright
@@ -99,3 +99,36 @@ def test_a_right_checksum_does_not_let_a_part_reach_outside_the_file(library):
     for content in forged:
         with pytest.raises(module.Error, match="does not fit"):
             open_with(_sealed(content))
+
+
+class Odd(nn.Module):
+    """Has tensors that are empty, of rank 0, transposed, with gaps, repeated, tied, or of a rare dtype."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("empty", torch.zeros(0, 4))
+        self.register_buffer("empty_state", torch.zeros(0))
+        self.register_buffer("count", torch.tensor(3))
+        self.register_buffer("transposed", torch.randn(5, 4).T)
+        self.register_buffer("with_gaps", torch.randn(4, 6)[:, ::2])
+        self.register_buffer("repeated", torch.randn(1, 4).expand(3, 4))
+        self.register_buffer("mask", torch.tensor([True, False, True, True]))
+        self.doubles = nn.Linear(4, 3).double()
+        self.halves = nn.Linear(4, 3).half()
+        self.table = nn.Embedding(6, 4)
+
+    def forward(self, x):
+        self.empty_state.add_(1)
+        self.count.add_(1)
+        constant = torch.tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0], [7.0, 8.0]])
+        products = x @ self.transposed, x @ self.with_gaps, x @ constant, x @ self.table.weight.T
+        layers = self.doubles(x.double()), self.halves(x.half()), self.table(self.count)
+        return *products, *layers, torch.cat([x, self.empty]), x * self.repeated * self.mask, self.transposed
+
+
+def test_each_part_has_the_size_that_the_layout_gives_it(tmp_path):
+    model = Odd().requires_grad_(False)
+    x = torch.randn(3, 4)
+    opened = built(fusewright.compile(model, x), tmp_path).load()
+    for _ in range(2):
+        assert_close(opened(x.numpy()), model(x))
