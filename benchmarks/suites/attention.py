@@ -12,7 +12,9 @@ from benchmarks.peaks import measured_peaks
 from benchmarks.report import MIB, SHARE, TIMES, durations, show
 
 CONTENDERS = ("eager", "fusewright")
-HEADS, TOKENS, HEAD_WIDTH = 8, 4096, 64
+HEADS = 8
+TOKENS = 4096
+HEAD_WIDTH = 64
 SECONDS_PER_CASE = 3
 
 
@@ -44,7 +46,8 @@ RATE_CASES = {
     for direction in ("forward", "backward")
     for shape in SHAPES
 }
-MATMUL_ROWS, MATMUL_WIDTH = 1024, 512
+MATMUL_ROWS = 1024
+MATMUL_WIDTH = 512
 
 
 def _projected_attention(query, key, value, bias, is_causal):
@@ -92,7 +95,8 @@ def _inputs(tokens):
 
 
 def _planned_arena_bytes(case, tokens, report):
-    function, args = CASES[case][0], _inputs(tokens)
+    function = CASES[case][0]
+    args = _inputs(tokens)
     planned = fusewright.explain(function, *args).arena_bytes
     torch.compiler.reset()
     fusewright.empty_cache()
@@ -107,12 +111,15 @@ def _planned_arena_bytes(case, tokens, report):
 
 
 def run(settings, report):
-    entrants, speedups, growth = settings.entrants(CONTENDERS), {}, {}
+    entrants = settings.entrants(CONTENDERS)
+    speedups = {}
+    growth = {}
     if not entrants:
         return
     for case in settings.cases(CASES):
         peaks = measured_peaks()
-        (function, needed), args = CASES[case], _inputs(TOKENS)
+        function, needed = CASES[case]
+        args = _inputs(TOKENS)
         times = race(prepare_calls(entrants, function, args), function(*args), settings, SECONDS_PER_CASE)
         speedups[case] = speedup(times, "fusewright", ["eager"])
         flops = needed * 4 * HEADS * TOKENS**2 * HEAD_WIDTH / times[entrants[-1]]

@@ -15,33 +15,43 @@ from benchmarks.report import TIMES, durations, show
 
 CONTENDERS = ("eager", "inductor", "fusewright")
 SECONDS_PER_CASE = 2
-TURNS, HEADS, TOKENS, WINDOW = 100, 8, 2048, 256
+ITERATIONS = 100
+HEADS = 8
+TOKENS = 2048
+WINDOW = 256
 
 
 def power_iteration():
-    def turn(count, x):
-        return count + 1, (y := x @ matrix) / y.norm()
+    def step(count, x):
+        y = x @ matrix
+        return count + 1, y / y.norm()
 
     def in_python(x):
-        for _ in range(TURNS):
-            x = turn(0, x)[1]
+        for _ in range(ITERATIONS):
+            x = step(0, x)[1]
         return x
 
-    matrix, start = torch.rand(256, 256), torch.zeros((), dtype=torch.int64)
-    return lambda x: while_loop(lambda count, _: count < TURNS, turn, (start, x))[1], in_python, [torch.rand(4, 256)]
+    matrix = torch.rand(256, 256)
+    start = torch.zeros((), dtype=torch.int64)
+    return (
+        lambda x: while_loop(lambda count, _: count < ITERATIONS, step, (start, x))[1],
+        in_python,
+        [torch.rand(4, 256)],
+    )
 
 
 def gated_average():
-    def turn(state, row):
-        return (new := torch.lerp(state, row.tanh(), row.sigmoid())), new.clone()
+    def step(state, row):
+        new = torch.lerp(state, row.tanh(), row.sigmoid())
+        return new, new.clone()
 
     def in_python(rows, state):
         return torch.stack([state := torch.lerp(state, row.tanh(), row.sigmoid()) for row in rows])
 
     return (
-        lambda rows, state: scan(turn, state, rows)[1],
+        lambda rows, state: scan(step, state, rows)[1],
         in_python,
-        [torch.randn(TURNS, 16, 512), torch.zeros(16, 512)],
+        [torch.randn(ITERATIONS, 16, 512), torch.zeros(16, 512)],
     )
 
 
@@ -49,7 +59,7 @@ def mapped_layer():
     def layer(x, weight):
         return (x @ weight).softmax(-1)
 
-    arguments = [torch.randn(TURNS, 16, 128), torch.randn(128, 128)]
+    arguments = [torch.randn(ITERATIONS, 16, 128), torch.randn(128, 128)]
     return partial(map_rows, layer), lambda rows, weight: torch.stack([layer(x, weight) for x in rows]), arguments
 
 
@@ -94,7 +104,8 @@ CASES = {
 
 
 def run(settings, report):
-    entrants, speedups = settings.entrants(CONTENDERS), {}
+    entrants = settings.entrants(CONTENDERS)
+    speedups = {}
     warnings.filterwarnings("ignore", "flex_attention called without")
     for case in settings.cases(CASES) if entrants else ():
         function, in_eager, arguments = CASES[case]()
@@ -104,7 +115,8 @@ def run(settings, report):
         calls = prepare_calls([name for name in entrants if name != "eager"], function, arguments)
         if "eager" in entrants:
             # Eager's `flex_attention` traces its functions in its first call.
-            (eager := partial(in_eager, *arguments))()
+            eager = partial(in_eager, *arguments)
+            eager()
             calls["eager"] = eager
         times = race(calls, expected, settings, SECONDS_PER_CASE)
         speedups[case] = speedup(times, "fusewright", CONTENDERS[:2])

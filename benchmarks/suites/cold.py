@@ -25,7 +25,8 @@ def _first_call_seconds(contender, case):
 
 
 def run(settings, report):
-    entrants, speedups = settings.entrants(CONTENDERS), {}
+    entrants = settings.entrants(CONTENDERS)
+    speedups = {}
     if not entrants:
         return
     for case in settings.cases(MODELS):

@@ -30,7 +30,7 @@ NEW_WEIGHTS = "minilm-load-state-dict"
 
 
 class Case(NamedTuple):
-    """`checkpoint` is a model's name, or the sizes of a Llama that gets random weights."""
+    """A model to compile. `checkpoint` is its name, or the sizes of a Llama that gets random weights."""
 
     checkpoint: str | dict
     dtype: str

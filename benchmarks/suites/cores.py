@@ -64,18 +64,21 @@ CASES = {
 def run(settings, report):
     most = torch.get_num_threads()
     counts = [count for count in THREAD_COUNTS if count < most] + [most]
-    settings, speedups = replace(settings, rounds=settings.rounds or ROUNDS), {}
+    settings = replace(settings, rounds=settings.rounds or ROUNDS)
+    speedups = {}
     for case in settings.cases(CASES) if settings.entrants(CONTENDERS) else ():
         model, args = CASES[case]()
         calls = {"eager": partial(model, *args), "fusewright": partial(fusewright.compile(model, args), *args)}
-        expected, times = model(*args), {}
+        expected = model(*args)
+        times = {}
         try:
             for count in counts:
                 torch.set_num_threads(count)
                 times[count] = race(calls, expected, settings, SECONDS_PER_COUNT)
         finally:
             torch.set_num_threads(most)
-        alone, speedups[case] = times[1], speedup(times[most], "fusewright", ["eager"])
+        alone = times[1]
+        speedups[case] = speedup(times[most], "fusewright", ["eager"])
         cells = {
             "1 thread": duration(alone["fusewright"]),
             **{

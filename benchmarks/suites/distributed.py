@@ -9,14 +9,16 @@ from benchmarks.probes.ranks import CASES, on_ranks
 from benchmarks.report import MIB, SHARE, TIMES, duration, durations
 
 CONTENDERS = ()
-TOKENS, TOKENS_PER_FAKE_RANK = 8192, 128
+TOKENS = 8192
+TOKENS_PER_FAKE_RANK = 128
 # Otherwise glibc keeps freed tensors, and resident memory says more about it than about us.
 RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_TRIM_THRESHOLD_": "65536"}
 
 
 def _scaling(case, settings, report):
     times = on_ranks("scaling", 2, case, TOKENS, settings.rounds or DEFAULT_ROUNDS)[0]
-    ours, ceiling = times["alone"] / times["sharded"], 2 * times["alone"] / times["independent"]
+    ours = times["alone"] / times["sharded"]
+    ceiling = 2 * times["alone"] / times["independent"]
     cells = {
         **durations(times, times),
         "speed-up": TIMES.format(ours),
@@ -38,7 +40,7 @@ def _memory(case, report):
 
 
 def _cold_seconds(ranks):
-    """On a rank in the middle, which has both earlier and later keys to attend to, and so the most code."""
+    """Times compiling on a middle rank, which attends to earlier and later keys and so has the most code."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = ranks // 2, ranks, TOKENS_PER_FAKE_RANK
         return run_probe("ranks", "compile_time", *arguments, environment={"FUSEWRIGHT_CACHE_DIR": folder})

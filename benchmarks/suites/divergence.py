@@ -15,7 +15,9 @@ MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "disti
 # Each of our formats with its peer, and the largest share of that one's divergence that it may have.
 TARGETS = {"int8": ("Q8_0", 1.1), "int4": ("Q4_0", 0.75)}
 CONTENDERS = ("Q8_0", "int8", "Q4_0", "int4", "int4-calibrated")
-PASSAGES, LENGTH, CHECKED_LENGTH = 4, 512, 16
+PASSAGES = 4
+LENGTH = 512
+CHECKED_LENGTH = 16
 
 
 def _divergence(expected, logits):
@@ -26,7 +28,8 @@ def _divergence(expected, logits):
 
 def _run(contender, model, passages, calibration, folder):
     """Its file, the seconds that making it took, and its logits for each passage."""
-    path, original = folder / contender, folder / "float32.gguf"
+    path = folder / contender
+    original = folder / "float32.gguf"
     if contender.startswith("Q") and not original.exists():
         llama_cpp_peer.write_gguf(model.model, original)
         opening = passages[:1, :CHECKED_LENGTH]
@@ -46,7 +49,8 @@ def _run(contender, model, passages, calibration, folder):
 def run(settings, report):
     entrants = settings.entrants(CONTENDERS)
     for case in settings.cases(MODELS) if entrants else ():
-        model, found = Prefill("AutoModelForCausalLM", MODELS[case]), {}
+        model = Prefill("AutoModelForCausalLM", MODELS[case])
+        found = {}
         passages, calibration = real_data.passages(MODELS[case], 2 * PASSAGES, LENGTH).split(PASSAGES)
         expected = [torch.log_softmax(model(each), -1) for each in passages.split(1)]
         with tempfile.TemporaryDirectory() as folder:

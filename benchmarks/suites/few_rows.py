@@ -1,4 +1,4 @@
-"""Products of a few rows with weights of few bits, which come from memory: Fusewright's own formats, and torchao's."""
+"""Products of a few rows with quantised weights, which come from memory: Fusewright's own formats, and torchao's."""
 
 import copy
 import math
@@ -21,7 +21,8 @@ CONTENDERS = (*WEIGHT_FORMATS, "float32", *TORCHAO)
 SECONDS_PER_CASE = 2
 # Input features, output features.
 ONE_ROW = {f"k{depth}-n{columns}": (depth, columns) for depth, columns in ((4096, 4096), (576, 49152))}
-TORCHAO_ROWS, TORCHAO_WIDTH = {f"m{rows}": rows for rows in (1, 4)}, 2048
+TORCHAO_ROWS = {f"m{rows}": rows for rows in (1, 4)}
+TORCHAO_WIDTH = 2048
 
 
 class Copies(nn.Module):
@@ -47,7 +48,8 @@ def _one_row(settings, report):
     for name in settings.entrants(WEIGHT_FORMATS):
         shares = {}
         for case in settings.cases(ONE_ROW):
-            (depth, columns), model = ONE_ROW[case], Copies(name, *ONE_ROW[case])
+            depth, columns = ONE_ROW[case]
+            model = Copies(name, *ONE_ROW[case])
             row = torch.randn(1, depth)
             inputs = [row.clone() for _ in range(model.count)]
             call = partial(fusewright.compile(model, inputs), *inputs)
@@ -62,22 +64,26 @@ def _one_row(settings, report):
 
 
 def _torchao(settings, report):
-    entrants, cases = settings.entrants(["float32", *TORCHAO]), settings.cases(TORCHAO_ROWS)
+    entrants = settings.entrants(["float32", *TORCHAO])
+    cases = settings.cases(TORCHAO_ROWS)
     if not (entrants and cases):
         return
     from torchao import quantization
 
     count = math.ceil(beyond_cache_bytes() / TORCHAO_WIDTH**2)
-    models, speedups = {}, {}
+    models = {}
+    speedups = {}
     for name in entrants:
         models[name] = model = Layers(1, TORCHAO_WIDTH, TORCHAO_WIDTH).eval()
         if name in TORCHAO:
             quantization.quantize_(model, getattr(quantization, TORCHAO[name])())
         model.layers.extend(copy.deepcopy(model.layers[0]) for _ in range(count - 1))
     for case in cases:
-        inputs, calls = [torch.randn(TORCHAO_ROWS[case], TORCHAO_WIDTH) for _ in range(count)], {}
+        inputs = [torch.randn(TORCHAO_ROWS[case], TORCHAO_WIDTH) for _ in range(count)]
+        calls = {}
         for name, model in models.items():
-            calls[name] = partial(program := fusewright.compile(model, inputs), *inputs)
+            program = fusewright.compile(model, inputs)
+            calls[name] = partial(program, *inputs)
             check_outputs(name, calls[name](), model(*inputs))
             if program.report.fallbacks:
                 raise AssertionError(f"{name} leaves work to ATen: {program.report.fallbacks}")

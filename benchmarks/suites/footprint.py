@@ -3,7 +3,8 @@
 from benchmarks.probes.process import run_probe
 
 CONTENDERS = ()
-CYCLES, LIVE_GRAPHS = 1024, 128
+CYCLES = 1024
+LIVE_GRAPHS = 128
 KIB = "{:.2f} KiB"
 
 

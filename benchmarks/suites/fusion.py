@@ -23,7 +23,8 @@ def _bytes(tensors):
 
 
 def run(settings, report):
-    entrants, speedups = settings.entrants(CONTENDERS), {}
+    entrants = settings.entrants(CONTENDERS)
+    speedups = {}
     if not entrants:
         return
     for case in settings.cases(CASES):
@@ -34,7 +35,8 @@ def run(settings, report):
         times = race(prepare_calls(entrants, function, args), expected, settings, SECONDS_PER_CASE)
         speedups[case] = speedup(times, "fusewright", PEERS)
         # Compulsory traffic: every input is read once and every output written once.
-        read, written = _bytes(args), _bytes(expected)
+        read = _bytes(args)
+        written = _bytes(expected)
         rated = entrants[-1]
         share = peaks.transfer_seconds(read, written) / times[rated] if "/memory" in case else None
         cells = {

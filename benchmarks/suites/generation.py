@@ -11,7 +11,8 @@ from benchmarks.zoo import MODELS, PROMPT_TOKENS
 
 CONTENDERS = ("eager", "fusewright", "fusewright-freeze")
 CASES = {"generate-dynamic-cache": "dynamic", "generate-static-cache": "static"}
-NEW_TOKENS, SECONDS = 64, 20
+NEW_TOKENS = 64
+SECONDS = 20
 
 
 def _generator(contender, model, cache):
@@ -27,7 +28,8 @@ def _generator(contender, model, cache):
 
 
 def run(settings, report):
-    entrants, speedups = settings.entrants(CONTENDERS), {}
+    entrants = settings.entrants(CONTENDERS)
+    speedups = {}
     for case in settings.cases(CASES) if entrants else ():
         torch.compiler.reset()
         model = MODELS["smollm2-decode"]().model.model

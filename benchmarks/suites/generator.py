@@ -19,7 +19,11 @@ from fusewright.generation import Generator
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
 CONTENDERS = OURS, PLAIN, FLASH = "fusewright", "llama.cpp", "llama.cpp-flash"
-PROMPT, CONTEXTS, NEW_TOKENS, BATCH, MAX_LENGTH = 512, (16, 2000), 32, 8, 2048
+PROMPT = 512
+CONTEXTS = (16, 2000)
+NEW_TOKENS = 32
+BATCH = 8
+MAX_LENGTH = 2048
 SECONDS_PER_CASE = 8
 # Far above what either format's rounding gives, so that only a broken contender fails.
 LARGEST_DIVERGENCE = 1.0
@@ -32,7 +36,7 @@ def _decode_in_llama(context, prompt):
 
 
 def _decoding(generator, prompts):
-    """All of the prompt but its last token is in the cache after the first call, so each takes equally many steps."""
+    """A call that only decodes. After the first, all of the prompt but its last token is in the cache."""
     call = partial(generator.generate, prompts, max_new_tokens=NEW_TOKENS, eos_token_id=None)
     call()
     return call
@@ -45,8 +49,9 @@ def _check(name, logits, expected):
 
 
 def _against_llama(name, generator, contexts, model, text, settings, report):
-    """The speed-up by case."""
-    expected, speedups = model(text[:, :PROMPT]).logits[:, -1], {}
+    """Times prompts and decoding beside llama.cpp, and gives the speed-up by case."""
+    expected = model(text[:, :PROMPT]).logits[:, -1]
+    speedups = {}
     first = generator.generate(text[:, :PROMPT], max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
     _check(OURS, first.logits[0], expected)
     for peer, context in contexts.items():
@@ -75,40 +80,45 @@ def _against_llama(name, generator, contexts, model, text, settings, report):
 
 
 def _bytes_per_token(generator, length):
-    """The weights, and the filled part of the cache."""
+    """The bytes that decoding one token reads: the weights, and the filled part of the cache."""
     model = generator._instance.model
     per_place = sum(each.sizes[1] * each.sizes[3] * each.dtype.itemsize for each in model.signature.slots[3:])
     return sum(each.bytes for each in model.rounded) + per_place * (length + NEW_TOKENS // 2)
 
 
 def _load_seconds(generator, folder):
-    """In fresh processes with an empty disk cache."""
-    generator.save(path := folder / "chat.fw")
+    """The time from `load` to the first token, in fresh processes with an empty disk cache."""
+    path = folder / "chat.fw"
+    generator.save(path)
     caches = ({"FUSEWRIGHT_CACHE_DIR": tempfile.mkdtemp(dir=folder)} for _ in range(3))
     return median(run_probe("first_token", path, torch.get_num_threads(), environment=each) for each in caches)
 
 
 def _batch_gain(name, one, model, text, settings):
-    many, prompts = Generator.compile(model, MAX_LENGTH, BATCH, name), text[:, : BATCH * CONTEXTS[0]].view(BATCH, -1)
+    many = Generator.compile(model, MAX_LENGTH, BATCH, name)
+    prompts = text[:, : BATCH * CONTEXTS[0]].view(BATCH, -1)
     calls = {"one": _decoding(one, prompts[:1]), "many": _decoding(many, prompts)}
     times = take_turns(calls, settings, SECONDS_PER_CASE / 2)
     return BATCH * NEW_TOKENS / times["many"], BATCH * times["one"] / times["many"]
 
 
 def run(settings, report):
-    entrants, cases = settings.entrants(CONTENDERS), settings.cases(PEERS)
+    entrants = settings.entrants(CONTENDERS)
+    cases = settings.cases(PEERS)
     if OURS not in entrants or not cases:
         return
     from transformers import AutoModelForCausalLM
 
-    model, text = (
-        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
-        real_data.passages(MODEL, 1, MAX_LENGTH),
-    )
-    speedups, gains, loads = {}, {}, {}
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    text = real_data.passages(MODEL, 1, MAX_LENGTH)
+    speedups = {}
+    gains = {}
+    loads = {}
     for name in cases:
         with tempfile.TemporaryDirectory() as place, contextlib.ExitStack() as stack:
-            folder, contexts, generator = Path(place), {}, Generator.compile(model, MAX_LENGTH, quantize=name)
+            folder = Path(place)
+            contexts = {}
+            generator = Generator.compile(model, MAX_LENGTH, quantize=name)
             if peers := [each for each in entrants if each != OURS]:
                 llama_cpp_peer.write_gguf(model, folder / "float32.gguf")
                 llama_cpp_peer.quantise(folder / "float32.gguf", folder / "peer.gguf", PEERS[name])
@@ -116,10 +126,8 @@ def run(settings, report):
                 context = llama_cpp_peer.Context(folder / "peer.gguf", MAX_LENGTH, flash_attention=peer == FLASH)
                 contexts[peer] = stack.enter_context(context)
             speedups |= _against_llama(name, generator, contexts, model, text, settings, report)
-            loads[name], (rate, gains[name]) = (
-                _load_seconds(generator, folder),
-                _batch_gain(name, generator, model, text, settings),
-            )
+            loads[name] = _load_seconds(generator, folder)
+            rate, gains[name] = _batch_gain(name, generator, model, text, settings)
         cells = {"load to first token": duration(loads[name]), f"tokens per second of {BATCH} rows": f"{rate:.0f}"}
         report.row("Loading, and a batch", name, cells | {"over one row": TIMES.format(gains[name])})
     for kind, work, least in (("prompt", "Reading a prompt", 2), ("decode", "Decoding", 1.5)):

@@ -49,7 +49,7 @@ CASES = {f"m{rows}-k{depth}-n{columns}": (rows, depth, columns) for rows, depth,
 
 
 class Layers(nn.Module):
-    """Each layer has its own input, so that no compiler can merge them into one product."""
+    """Linear layers side by side. Each has its own input, so that no compiler can merge them into one product."""
 
     def __init__(self, count, depth, columns):
         super().__init__()
@@ -66,7 +66,8 @@ def _layer_count(rows, depth, columns):
 
 
 def _packed_onednn_call(model, inputs):
-    pack, linear = torch.ops.mkldnn._reorder_linear_weight, torch.ops.mkldnn._linear_pointwise.default
+    pack = torch.ops.mkldnn._reorder_linear_weight
+    linear = torch.ops.mkldnn._linear_pointwise.default
     calls = [
         partial(linear, x, pack(layer.weight, len(x)), layer.bias, "none", [], "")
         for layer, x in zip(model.layers, inputs, strict=True)
@@ -100,7 +101,8 @@ def run(settings, report):
         for name in rated:
             flops = 2 * rows * depth * columns / times[name]
             traffic = 4 * (rows * depth + depth * columns + columns + rows * columns) / times[name]
-            fma_share, read_share = flops / peaks.flops, traffic / peaks.read_bytes
+            fma_share = flops / peaks.flops
+            read_share = traffic / peaks.read_bytes
             of_fma[name][case] = fma_share if rows >= LARGE_ROWS else None
             of_read[name][case] = read_share if rows == 1 else None
             cells[f"{name} GFLOP/s"] = f"{flops / 1e9:.0f} ({fma_share:.0%})"

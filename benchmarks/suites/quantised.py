@@ -20,7 +20,8 @@ ONNXRUNTIME, OPENVINO, FLOAT32, OURS = CONTENDERS = (
     "fusewright-int8",
 )
 SECONDS_PER_MODEL = 6
-MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+BERT = "google-bert/bert-base-uncased"
 ENCODERS = {
     "minilm-sentence": (MINILM, 1, 12),
     "minilm-batch": (MINILM, 8, 128),
@@ -29,8 +30,10 @@ ENCODERS = {
 }
 # Each with whether it is a transformer.
 CLASSIFIERS = {"resnet50": ("microsoft/resnet-50", False), "vit-base": ("google/vit-base-patch16-224", True)}
-CALIBRATION_TOKENS, CHECKED_TOKENS = 1024, 1024
-CALIBRATION_IMAGES, CHECKED_IMAGES = 10, 50
+CALIBRATION_TOKENS = 1024
+CHECKED_TOKENS = 1024
+CALIBRATION_IMAGES = 10
+CHECKED_IMAGES = 50
 # Far beyond any rounding, so that only a broken contender fails.
 LARGEST_ERROR = 1.0
 
@@ -38,7 +41,8 @@ LARGEST_ERROR = 1.0
 def _measure(case, model, calibration, checked, entrants, settings, *, is_transformer):
     """Seconds per call, and for the `checked` calls the error and the top-1 agreement. Only the peers calibrate."""
     args = tuple(each.clone() for each in checked[0])
-    arrays, samples = [each.numpy() for each in args], [[each.numpy() for each in call] for call in calibration]
+    arrays = [each.numpy() for each in args]
+    samples = [[each.numpy() for each in call] for call in calibration]
     calls = {
         name: partial(fusewright.compile(model, args, quantize="int8" if name == OURS else None), *args)
         if name in (FLOAT32, OURS)
@@ -51,10 +55,8 @@ def _measure(case, model, calibration, checked, entrants, settings, *, is_transf
             argument.copy_(value)
         for name in calls:
             results[name].append(torch.as_tensor(tree_leaves(calls[name]())[0]).clone())
-    results, expected = (
-        {name: torch.cat(each) for name, each in results.items()},
-        torch.cat([model(*each) for each in checked]),
-    )
+    results = {name: torch.cat(each) for name, each in results.items()}
+    expected = torch.cat([model(*each) for each in checked])
     errors = {name: float((each - expected).norm() / expected.norm()) for name, each in results.items()}
     if wrong := [name for name, error in errors.items() if not error < LARGEST_ERROR]:
         raise AssertionError(f"{wrong} disagree with eager on {case}: {errors}")
@@ -73,7 +75,8 @@ def _ratio(values, over):
 
 
 def _encoders(entrants, settings, report):
-    speedups, error_shares = {peer: {} for peer in CONTENDERS[:-1]}, {}
+    speedups = {peer: {} for peer in CONTENDERS[:-1]}
+    error_shares = {}
     for case in settings.cases(ENCODERS):
         repository, batch, length = ENCODERS[case]
         counts = [-(-tokens // (batch * length)) for tokens in (CALIBRATION_TOKENS, CHECKED_TOKENS)]
@@ -99,11 +102,13 @@ def _encoders(entrants, settings, report):
 
 
 def _classifiers(entrants, settings, report):
-    speedups, leads = {}, {}
+    speedups = {}
+    leads = {}
     for case in settings.cases(CLASSIFIERS):
         repository, is_transformer = CLASSIFIERS[case]
         calls = [(each,) for each in real_data.crops(repository, CALIBRATION_IMAGES + CHECKED_IMAGES)]
-        model, parts = image_classifier(repository).model, (calls[:CALIBRATION_IMAGES], calls[CALIBRATION_IMAGES:])
+        model = image_classifier(repository).model
+        parts = (calls[:CALIBRATION_IMAGES], calls[CALIBRATION_IMAGES:])
         times, errors, agreeing = _measure(case, model, *parts, entrants, settings, is_transformer=is_transformer)
         speedups[case] = speedup(times, OURS, CONTENDERS[:2])
         if speedups[case] is not None:

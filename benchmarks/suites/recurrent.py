@@ -41,11 +41,13 @@ def _call(contender, case, model, x):
 
 
 def run(settings, report):
-    entrants, speedups = settings.entrants(CONTENDERS), {}
+    entrants = settings.entrants(CONTENDERS)
+    speedups = {}
     for case in settings.cases(CASES) if entrants else ():
         kind, layers, width, steps, rows, both_ways = CASES[case]
         torch.manual_seed(0)
-        model, x = Outputs(kind(width, width, layers, bidirectional=both_ways)).eval(), torch.randn(steps, rows, width)
+        model = Outputs(kind(width, width, layers, bidirectional=both_ways)).eval()
+        x = torch.randn(steps, rows, width)
         calls = {name: _call(name, case, model, x) for name in entrants}
         times = race(calls, model(x), settings, SECONDS_PER_CASE, separate_pools=True)
         speedups[case] = speedup(times, "fusewright", CONTENDERS[:2])

@@ -27,7 +27,9 @@ def _share_times(program, args, thread_count):
 
     def launch(kernel, arguments, scratch, pitch, shares, shares_scratch):
         for sign in signs_of_runs(shares_scratch):
-            run, words, times = _KERNEL(kernel), array("q", [*arguments, sign * pitch]).tobytes(), []
+            run = _KERNEL(kernel)
+            words = array("q", [*arguments, sign * pitch]).tobytes()
+            times = []
             for share in range(shares):
                 # Where it can, each share uses the scratch that this one core has in its cache.
                 own = scratch + share * pitch * shares_scratch
@@ -59,7 +61,8 @@ def run(settings, report):
         alone = sum(map(np.sum, _least_times(case, program, workload, 1)))
         for count in THREAD_COUNTS:
             launches = _least_times(case, program, workload, count)
-            longest, total = sum(map(np.max, launches)), sum(map(np.sum, launches))
+            longest = sum(map(np.max, launches))
+            total = sum(map(np.sum, launches))
             cells = {
                 "load balance": SHARE.format(total / (count * longest)),
                 "serial share": SHARE.format(sum(each[0] for each in launches if len(each) == 1) / longest),

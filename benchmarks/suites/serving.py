@@ -13,7 +13,8 @@ CONTENDERS = (*MODEL_PEERS, "static-runtime", "fusewright", "fusewright-dynamic"
 DYNAMIC_LENGTH_MODELS = ("minilm-sentence", "minilm-batch", "distilgpt2-prefill")
 # A Program stores these weights in 16 bits, in which they are exact. That is no float32 result, so it is in no mean.
 NARROW_MODELS = ("smollm2-decode",)
-SECONDS_PER_MODEL, SECONDS_PER_SMALL_PROGRAM = 8, 1.5
+SECONDS_PER_MODEL = 8
+SECONDS_PER_SMALL_PROGRAM = 1.5
 
 
 def measure(case, workload, entrants, settings, seconds):
@@ -23,7 +24,8 @@ def measure(case, workload, entrants, settings, seconds):
 
 
 def _small_programs(settings, report):
-    entrants, speedups = settings.entrants([*SMALL_PEERS, "fusewright"]), {}
+    entrants = settings.entrants([*SMALL_PEERS, "fusewright"])
+    speedups = {}
     if not entrants:
         return
     for case in settings.cases(SMALL_PROGRAMS):
@@ -39,7 +41,8 @@ def _small_programs(settings, report):
 def _models(settings, report):
     entrants = settings.entrants([*MODEL_PEERS, "fusewright", "fusewright-dynamic"])
     static_entrants = [name for name in entrants if name != "fusewright-dynamic"]
-    speedups, dynamic_costs = {}, {}
+    speedups = {}
+    dynamic_costs = {}
     for case in settings.cases(MODELS):
         if not (running := entrants if case in DYNAMIC_LENGTH_MODELS else static_entrants):
             continue

@@ -26,9 +26,11 @@ from benchmarks.zoo import MODELS
 
 CONTENDERS = ("onnxruntime", "onnxruntime-optimised", "fusewright")
 CASES = ("minilm-sentence", "minilm-batch", "resnet50")
-ROUNDS, SMALL_SECONDS = 15, 4
+ROUNDS = 15
+SMALL_SECONDS = 4
 # A margin of 3% is less than one call differs from the next.
-STEADY_ROUNDS, STEADY_SECONDS = 60, 25
+STEADY_ROUNDS = 60
+STEADY_SECONDS = 25
 
 
 def _built(model, args, folder):
@@ -48,8 +50,10 @@ def _first_answer(contender, path, inputs):
 
 
 def _fresh_processes(case, workload, folder, settings):
-    (model, args, _), entrants = workload, settings.entrants(CONTENDERS)
-    arrays, paths = [each.numpy() for each in args], {"fusewright": folder}
+    model, args, _ = workload
+    entrants = settings.entrants(CONTENDERS)
+    arrays = [each.numpy() for each in args]
+    paths = {"fusewright": folder}
     if peers := [name for name in entrants if name != "fusewright"]:
         paths["onnxruntime"] = onnx_file(case, model, args)
         paths["onnxruntime-optimised"] = save_optimised(paths["onnxruntime"], folder)
@@ -67,17 +71,22 @@ def _fresh_processes(case, workload, folder, settings):
 
 
 def _models(settings, report):
-    sooner, memory, sizes, steady = {}, {}, {}, {}
+    sooner = {}
+    memory = {}
+    sizes = {}
+    steady = {}
     steadily = replace(settings, rounds=settings.rounds or STEADY_ROUNDS)
     for case in settings.cases(CASES):
         model, args, _ = workload = MODELS[case]()
         with tempfile.TemporaryDirectory() as temporary:
-            program, opened = _built(model, args, folder := Path(temporary))
+            folder = Path(temporary)
+            program, opened = _built(model, args, folder)
             calls = {"program": partial(program, *args), "library": partial(opened, *(each.numpy() for each in args))}
             times = race(calls, model(*args), steadily, STEADY_SECONDS, separate_pools=True)
             seconds, peaks = _fresh_processes(case, workload, folder, settings)
             sizes[case] = next(folder.glob("libmodel.*")).stat().st_size / 1e6
-        steady[case], sooner[case] = times["library"] / times["program"], speedup(seconds, "fusewright", CONTENDERS[:2])
+        steady[case] = times["library"] / times["program"]
+        sooner[case] = speedup(seconds, "fusewright", CONTENDERS[:2])
         memory[case] = sooner[case] and 1 / speedup(peaks, "fusewright", CONTENDERS[:2])
         report.row(
             "Start to first answer", case, durations(seconds, CONTENDERS) | {"sooner": show(sooner[case], TIMES)}
@@ -97,15 +106,15 @@ def _small_programs(settings, report):
     speedups = {}
     for case in settings.cases(SMALL_PROGRAMS):
         model, args, _ = SMALL_PROGRAMS[case]()
-        arrays, expected = [each.numpy() for each in args], model(*args)
+        arrays = [each.numpy() for each in args]
+        expected = model(*args)
 
         def zeros(expected=expected):
             return [np.zeros_like(each.numpy()) for each in tree_leaves(expected)]
 
         with tempfile.TemporaryDirectory() as temporary:
-            calls = {
-                "fusewright": library_calls(_built(model, args, folder := Path(temporary))[1], arrays, zeros(), folder)
-            }
+            folder = Path(temporary)
+            calls = {"fusewright": library_calls(_built(model, args, folder)[1], arrays, zeros(), folder)}
             if settings.entrants(["onnxruntime"]):
                 calls["onnxruntime"] = onnxruntime_calls(onnx_file(case, model, args), arrays, zeros(), folder)
             times = race(calls, expected, settings, SMALL_SECONDS)

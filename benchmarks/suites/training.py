@@ -23,7 +23,8 @@ def _warm_up(trainer):
 
 
 def _step_time(task, entrants, settings, report):
-    reference, trainers = Trainer("eager", task), {name: Trainer(name, task) for name in entrants}
+    reference = Trainer("eager", task)
+    trainers = {name: Trainer(name, task) for name in entrants}
     expected = _warm_up(reference)
     for name, trainer in trainers.items():
         check_outputs(name, _warm_up(trainer), expected)
@@ -69,7 +70,8 @@ MEASURES = {"step": _step_time, "memory": _peak_memory, "curve": _loss_curve}
 
 
 def run(settings, report):
-    entrants, speedups = settings.entrants(CONTENDERS), {}
+    entrants = settings.entrants(CONTENDERS)
+    speedups = {}
     for case in settings.cases([f"{task}-{measure}" for measure in MEASURES for task in TASKS]) if entrants else ():
         task, measure = case.split("-")
         torch.compiler.reset()

@@ -9,7 +9,8 @@ CONTENDERS = (*MODEL_PEERS, "fusewright")
 
 
 def run(settings, report):
-    entrants, speedups = settings.entrants(CONTENDERS), {}
+    entrants = settings.entrants(CONTENDERS)
+    speedups = {}
     for case in settings.cases(UNTUNED_MODELS) if entrants else ():
         times = measure(case, UNTUNED_MODELS[case](), entrants, settings, SECONDS_PER_MODEL)
         speedups[case] = speedup(times, "fusewright", MODEL_PEERS)

@@ -15,7 +15,8 @@ ROUNDS = 7  # one process differs from the next by more than the margin of the t
 
 
 def run(settings, report):
-    entrants, costs = settings.entrants(CONTENDERS), {}
+    entrants = settings.entrants(CONTENDERS)
+    costs = {}
     for case in settings.cases(MODELS) if entrants else ():
         with tempfile.TemporaryDirectory() as folder:
 

@@ -35,7 +35,10 @@ def trace_functional(
     *,
     is_frozen: bool = False,
 ) -> Callable[..., Any]:
-    """AOTAutograd's wrapper round what the compilers return. Backward is compiled when it first runs."""
+    """Traces a graph, compiles it, and gives AOTAutograd's wrapper round the result.
+
+    Backward is compiled when it first runs.
+    """
 
     def forward(graph: fx.GraphModule, _: object, *, is_inference: bool = False) -> Runner:
         if (facts := torch_private.forward_facts()) is not None:

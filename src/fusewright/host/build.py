@@ -32,7 +32,7 @@ from fusewright.support import torch_private
 
 
 def build_host(program: LoopProgram, generate: Callable[[AnyKernel], KernelHandle]) -> HostProgram:
-    """Takes a fused program."""
+    """Turns a fused program into host instructions, with `generate` making each kernel."""
     builder = _HostBuilder({*program.inputs, *program.constants}, generate)
     builder.add(program.steps)
     outputs = tuple(map_leaves(builder.tensor, output) for output in program.outputs)
@@ -43,11 +43,13 @@ def build_host(program: LoopProgram, generate: Callable[[AnyKernel], KernelHandl
 class _HostBuilder:
     def __init__(self, present: set[Value], generate: Callable[[AnyKernel], KernelHandle]) -> None:
         self.instructions: list[Instruction] = []
-        self._present, self._generate = present, generate
+        self._present = present
+        self._generate = generate
         self._outside: set[Value] = set()  # in a body, what was there before it
         self._views: dict[Strided, Opaque] = {}
         self._origins: dict[Origin, Origin] = {}
-        self._view_numbers, self._handle_numbers = itertools.count(), itertools.count()
+        self._view_numbers = itertools.count()
+        self._handle_numbers = itertools.count()
         self._received: set[Buffer] = set()
         self._awaited: dict[Buffer, Buffer] = {}  # the result of PyTorch's wait, and the buffer that it really is
 
@@ -91,7 +93,8 @@ class _HostBuilder:
         return self._views[leaf]
 
     def _launch(self, kernel: AnyKernel) -> None:
-        inputs, outputs = tuple(map(self._real, kernel.inputs)), tuple(map(self._real, kernel.outputs))
+        inputs = tuple(map(self._real, kernel.inputs))
+        outputs = tuple(map(self._real, kernel.outputs))
         fresh = [output for output in outputs if output not in self._present]
         self._allocate(*inputs, *fresh)
         overwritable = tuple(
@@ -114,7 +117,8 @@ class _HostBuilder:
         targets: list[Any] = [*(view.buffer for view in updated), *values_in(call.results)]
         self._allocate(*targets)
         self._received.update(targets)
-        handle, sent = Opaque(f"collective{next(self._handle_numbers)}"), tuple(map(self._value, sources))
+        handle = Opaque(f"collective{next(self._handle_numbers)}")
+        sent = tuple(map(self._value, sources))
         self.instructions.append(Start(handle, collective, sent, (*targets,), call.origin, (*map(tuple, splits),)))
 
     def _control_flow(self, step: ControlFlow) -> None:
@@ -128,9 +132,11 @@ class _HostBuilder:
             self.instructions.append((While if step.function is Marker.WHILE else If)(selector, first, *others))
 
     def _body(self, body: LoopProgram) -> Block:
-        """It may never run, so nothing that it makes is used after it."""
+        """Builds a body. It may never run, so nothing that it makes is used after it."""
         inner = copy.copy(self)
-        inner.instructions, inner._views, inner._outside = [Check(body.checks)], {}, self._present
+        inner.instructions = [Check(body.checks)]
+        inner._views = {}
+        inner._outside = self._present
         inner._present = set(self._present)
         inner.add(body.steps)
         return tuple(inner.instructions)
@@ -139,7 +145,8 @@ class _HostBuilder:
         """Drops PyTorch's wait for a collective that this program started. A later pass places the real one."""
         if not self._received or call.function is not torch_private.functional_collectives.wait_tensor.default:
             return False
-        awaited, result = call.args[0], call.results
+        awaited = call.args[0]
+        result = call.results
         if not isinstance(awaited, Strided) or not isinstance(result, Buffer):
             return False
         real = self._real(awaited.buffer)

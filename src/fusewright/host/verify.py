@@ -31,7 +31,8 @@ from fusewright.support.errors import VerificationError
 
 def verify(program: HostProgram) -> None:
     _verify_memory(program)
-    owner, conflicts = Owners(program), Hazards(program)
+    owner = Owners(program)
+    conflicts = Hazards(program)
     nested = [body for each in program.walk() for body in bodies(each)]
     for block in (program.instructions, *nested):
         _verify_collectives(block, owner, conflicts)
@@ -62,7 +63,7 @@ def _verify_collectives(block: Sequence[Instruction], owner: Owners, conflicts: 
 
 
 def _verify_body(body: Block) -> None:
-    """However often it runs, if at all, it must leave behind what it found."""
+    """Checks that a body leaves behind what it found, however often it runs."""
     own: set[Value] = set()
     for instruction in body:
         match instruction:
@@ -124,7 +125,8 @@ def _verify_memory(program: HostProgram) -> None:
 def _arena_range(program: HostProgram, allocate: Allocate, live: dict[Value, range | None]) -> range | None:
     if allocate.offset is None:
         return None
-    name, start = allocate.buffer.name, hint(allocate.offset)
+    name = allocate.buffer.name
+    start = hint(allocate.offset)
     own = range(start, start + hint(allocate.buffer.nbytes))
     if start % ALIGNMENT or own.stop > hint(program.arena_bytes):
         raise VerificationError(f"{name} is misaligned or ends beyond the arena")

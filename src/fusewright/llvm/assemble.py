@@ -65,7 +65,7 @@ def _parsed(text: str, target: Target) -> Iterator[Any]:
 
 @contextmanager
 def _optimised(text: str, target: Target) -> Iterator[Any]:
-    """The emitters vectorise and hoist by themselves, so a few clean-up passes are enough."""
+    """Parses a module and cleans it up. The emitters vectorise and hoist by themselves, so a few passes are enough."""
     with _parsed(text, target) as module:
         with _pass_manager() as passes:
             passes.add_sroa_pass()
@@ -82,7 +82,7 @@ def object_code(text: str, target: Target) -> bytes:
 
 
 def unoptimised_object_code(text: str, target: Target) -> bytes:
-    """Many times quicker to make, for code that does little but call."""
+    """Object code for a module that does little but call. It is many times quicker to make."""
     with _parsed(text, target) as module:
         return bytes(target_machine(target, 0).emit_object(module))
 

@@ -1,6 +1,6 @@
 """Lowers `cond`, `while_loop`, `scan` and `map` to loops and branches that own their bodies.
 
-A value that a loop carries lives in the buffer of the loop's result, which each turn updates.
+A value that a loop carries lives in the buffer of the loop's result, which each iteration updates.
 """
 
 import functools
@@ -30,11 +30,11 @@ class Condition:
 
 @dataclass
 class Block:
-    """A graph or a body while it is lowered. `turns` count those of the loops round it."""
+    """Collects the steps and checks of a graph or a body. `iterations` are the counters of the loops round it."""
 
     steps: list[Step] = field(default_factory=list)
     checks: list[SizeCheck] = field(default_factory=list)
-    turns: tuple[Expr, ...] = ()
+    iterations: tuple[Expr, ...] = ()
     is_body: bool = False
 
 
@@ -43,13 +43,19 @@ Inliner = Callable[[fx.GraphModule, Sequence[Any], Block], list[Any]]
 
 
 class ControlLowering:
-    """For one op. Its `op.steps` are those of `block`, and its result for an integer is a buffer of one int64."""
+    """Lowers one op with subgraphs.
+
+    Its `op.steps` are those of `block`, and its result for an integer is a buffer of one int64.
+    """
 
     def __init__(self, op: Lowering, block: Block, inline: Inliner) -> None:
-        self._op, self._block, self._inline = op, block, inline
+        self._op = op
+        self._block = block
+        self._inline = inline
 
     def cond(self, predicate: Any, if_true: fx.GraphModule, if_false: fx.GraphModule, operands: Sequence[Any]) -> None:
-        op, blocks = self._op, []
+        op = self._op
+        blocks = []
         flag = op.define(op.temporary(torch.bool, ()), lambda _: _truth(predicate))
         for name, module in (("true", if_true), ("false", if_false)):
             body, block = self._body(name)
@@ -63,33 +69,39 @@ class ControlLowering:
     def while_loop(
         self, test: fx.GraphModule, step: fx.GraphModule, initial: Sequence[Any], others: Sequence[Any]
     ) -> None:
-        op, carried = self._op, self._carry(initial)
+        op = self._op
+        carried = self._carry(initial)
         (goes_on,) = self._inline(test, [*initial, *others], self._block)
         flag = op.define(op.temporary(torch.bool, ()), lambda _: _truth(goes_on))
-        # Only random ops need to know the turn.
-        turn = op.define(op.temporary(torch.int64, ()), lambda _: expr.of_index(0)) if _is_random(test, step) else None
-        body, block = self._body("turn", *([] if turn is None else [read(turn, [])]))
+        # Only random ops need to know the iteration.
+        iteration = None
+        if _is_random(test, step):
+            iteration = op.define(op.temporary(torch.int64, ()), lambda _: expr.of_index(0))
+        body, block = self._body("iteration", *([] if iteration is None else [read(iteration, [])]))
         values = self._inline(step, [*carried, *others], block)
         (goes_on_after,) = self._inline(test, [*values, *others], block)
         _assign(body, [*carried, flag], [*values, goes_on_after])
-        if turn is not None:
-            body.update(turn, lambda _: read(turn, []) + 1)
+        if iteration is not None:
+            body.update(iteration, lambda _: read(iteration, []) + 1)
         self._add(while_loop(flag.buffer, block.steps, op.origin), block)
 
     def scan(self, step: fx.GraphModule, initial: Sequence[Any], rows: Sequence[Any], others: Sequence[Any]) -> None:
         require(rows and all(isinstance(each, Strided) and each.rank for each in rows), "it has no rows to walk")
-        op, carried, count = self._op, self._carry(initial), rows[0].sizes[0]
+        op = self._op
+        carried = self._carry(initial)
+        count = rows[0].sizes[0]
         for each in rows[1:]:
             self._require(equal(each.sizes[0], count), "the inputs have {} and {} rows", count, each.sizes[0])
-        turn = Symbol(f"turn{len(self._block.turns)}", 0, 0)
-        body, block = self._body("turn", expr.of_index(turn))
-        values = self._inline(step, [*carried, *(row_of(each, turn) for each in rows), *others], block)
+        iteration = Symbol(f"iteration{len(self._block.iterations)}", 0, 0)
+        body, block = self._body("iteration", expr.of_index(iteration))
+        values = self._inline(step, [*carried, *(row_of(each, iteration) for each in rows), *others], block)
         stacked = op.results[len(carried) :]
         for result, value in zip(stacked, values[len(carried) :], strict=True):
             if result is not None:
-                body.update(row := row_of(result.whole, turn), _reader(value, row))
+                row = row_of(result.whole, iteration)
+                body.update(row, _reader(value, row))
         _assign(body, carried, values[: len(carried)])
-        loop = for_loop(count, block.steps, op.origin, turn)
+        loop = for_loop(count, block.steps, op.origin, iteration)
         self._add(filling(loop, [each for each in stacked if each is not None]), block)
 
     def map(self, step: fx.GraphModule, rows: Sequence[Any], others: Sequence[Any]) -> None:
@@ -106,9 +118,9 @@ class ControlLowering:
         buffers = [each for each in results if each is not None]
         return [self._op.define(each, _reader(value, each.whole)) for each, value in zip(buffers, initial, strict=True)]
 
-    def _body(self, name: str, *turn: Expr) -> tuple[Lowering, Block]:
+    def _body(self, name: str, *iteration: Expr) -> tuple[Lowering, Block]:
         body = self._op.part(name)
-        return body, Block(body.steps, [], (*self._block.turns, *turn), is_body=True)
+        return body, Block(body.steps, [], (*self._block.iterations, *iteration), is_body=True)
 
     def _add(self, step: ControlFlow, *blocks: Block) -> None:
         bodies = (replace(body, checks=tuple(block.checks)) for body, block in zip(step.bodies, blocks, strict=True))
@@ -151,7 +163,7 @@ def _reader(value: object, place: Strided) -> Callable[[list[Index]], Expr]:
 
 
 def _assign(body: Lowering, places: Sequence[Strided], values: Sequence[object]) -> None:
-    """All at once, since a value may be a view of any of the places."""
+    """Stores values in their places all at once, since a value may be a view of any of the places."""
     pairs = zip(places, values, strict=True)
     copies = [body.compute(place.dtype, place, _reader(value, place)) for place, value in pairs]
     for place, copy in zip(places, copies, strict=True):
@@ -159,7 +171,7 @@ def _assign(body: Lowering, places: Sequence[Strided], values: Sequence[object])
 
 
 def nodes_in(*modules: fx.GraphModule) -> list[fx.Node]:
-    """Those of their subgraphs too."""
+    """The nodes of some graphs and of their subgraphs."""
     graphs = (each.graph for module in modules for each in module.modules() if isinstance(each, fx.GraphModule))
     return [node for graph in graphs for node in graph.nodes]
 

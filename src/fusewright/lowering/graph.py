@@ -64,15 +64,16 @@ def lower(
     multiplies_bfloat16: bool = False,
     has_aten: bool = True,
 ) -> LoopProgram:
-    """Code is generated for the CPU and for the types of device in `checks`."""
+    """Turns a graph into a loop program, with code for the CPU and for the types of device in `checks`."""
     every_device = {"cpu": lambda op, steps: None, **(checks or {})}
     whole = WholeGraph(every_device, Products(multiplies_bfloat16, has_aten), is_for_cpu=not checks)
     return _GraphLowering(module, whole, Sizes(), Block()).run()
 
 
 def _in_schema_order(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """With defaults filled in, and only keyword-only arguments by name."""
-    positional, named = list(args), dict(kwargs)
+    """An op's arguments with defaults filled in, and only keyword-only ones by name."""
+    positional = list(args)
+    named = dict(kwargs)
     for argument in torch_private.schema(op).arguments[len(args) :]:
         given = named.pop(argument.name, argument.default_value)
         if argument.kwarg_only:
@@ -93,13 +94,20 @@ def _is_only_returned(node: fx.Node) -> bool:
 
 class _GraphLowering:
     def __init__(self, module: fx.GraphModule, whole: WholeGraph, sizes: Sizes, block: Block) -> None:
-        self._module, self._whole, self._sizes, self._block = module, whole, sizes, block
-        self._checks, self._products, self._seeds = whole.checks, whole.products, whole.seeds
-        self._steps, self._size_checks = block.steps, block.checks
+        self._module = module
+        self._whole = whole
+        self._sizes = sizes
+        self._block = block
+        self._checks = whole.checks
+        self._products = whole.products
+        self._seeds = whole.seeds
+        self._steps = block.steps
+        self._size_checks = block.checks
         self._values: dict[fx.Node, Any] = {}
         self._generated: set[Buffer] = set()
         self._subgraphs = Subgraphs(whole, sizes, block, self._lower_body)
-        self._layouts, self._numbers = Layouts(self._steps), Numbers(sizes, block)
+        self._layouts = Layouts(self._steps)
+        self._numbers = Numbers(sizes, block)
         self._written_back = copies_of_mutated_inputs(module.graph)
         self._read_as_storage = {
             storage_of(example_of(node.args[0])) for node in module.graph.nodes if node.target in _STORAGE_READERS
@@ -175,7 +183,9 @@ class _GraphLowering:
         return value, value.whole if isinstance(value, Buffer) else value
 
     def _call(self, node: fx.Node) -> object:
-        args, kwargs, example = self._resolve(tuple(node.args)), self._resolve(node.kwargs), example_of(node)
+        args = self._resolve(tuple(node.args))
+        kwargs = self._resolve(node.kwargs)
+        example = example_of(node)
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
         if isinstance(example, int | torch.SymInt) and (known := self._sizes.find(example)) is not None:
@@ -227,13 +237,15 @@ class _GraphLowering:
         return self._apply_rule(node, node.target, example_of(node), args, kwargs)
 
     def _replay(self, node: fx.Node, replay: Replay, kwargs: Any) -> object:
-        """A random op that activation checkpointing runs twice. The state between the two carries the seed."""
+        """Lowers a random op that activation checkpointing runs twice. The state between the two carries the seed."""
         devices = {each.device.type for each in leaves(example_of(node)) if isinstance(each, torch.Tensor)}
         require(devices == {"cpu"}, "the generator's state is on another device")
         if replay.state is not None:
             return self._apply_rule(node, replay.op, example_of(node), replay.args, kwargs, seed_in(replay.state))
-        state, example = state_buffer(f"{node.name}.state", example_of(node)[0]), example_of(node)[1]
-        seed, saving = self._seeds.draw(origin_of(node), example), Lowering(state.name, origin_of(node), [state])
+        state = state_buffer(f"{node.name}.state", example_of(node)[0])
+        example = example_of(node)[1]
+        seed = self._seeds.draw(origin_of(node), example)
+        saving = Lowering(state.name, origin_of(node), [state])
         start = len(self._steps)
         results = self._apply_rule(node, replay.op, example, replay.args, kwargs, seed)
         # Attention counts as random even without dropout, and must then leave the generator alone.
@@ -243,7 +255,7 @@ class _GraphLowering:
         return [saved, results]
 
     def _view(self, node: fx.Node, source: Strided, example: Any) -> Strided:
-        """Eager's metadata says which elements a view holds, so one rule serves every view op."""
+        """Lowers any view op, from eager's metadata of which elements the view holds."""
         assert isinstance(node.args[0], fx.Node)
         viewed = example_of(node.args[0])
         # The partitioner merges and repeats nodes, so a true view may have been traced on another storage.
@@ -256,11 +268,12 @@ class _GraphLowering:
         if node.target is aten.select.int and self._sizes.find(example.storage_offset()) is None:
             self._place_row(node, source, example.storage_offset(), viewed.storage_offset())
         (shift,) = self._sizes.find_all([example.storage_offset() - viewed.storage_offset()])
-        sizes, strides = self._sizes.find_all(example.shape), self._sizes.find_all(example.stride())
+        sizes = self._sizes.find_all(example.shape)
+        strides = self._sizes.find_all(example.stride())
         return Strided(source.buffer, sizes, strides, source.offset + shift)
 
     def _place_row(self, node: fx.Node, source: Strided, offset: torch.SymInt, base: Any) -> None:
-        """Tracing gives up on the offset of a row whose index comes from data, and so may count from the end."""
+        """Finds the offset of a row whose index is from data and may count from the end, which tracing cannot."""
         _, dim, index = self._resolve(tuple(node.args))
         if (start := self._sizes.find(base)) is not None and isinstance(index, int | Symbolic):
             self._sizes.assume(offset, start + arith.mod(index, source.sizes[dim]) * source.strides[dim])
@@ -293,8 +306,8 @@ class _GraphLowering:
         lowering = Lowering(node.name, origin_of(node), results, self._products)
         if torch.Tag.nondeterministic_seeded in op.tags:
             seed = self._seeds.draw(lowering.origin, example) if seed is None else seed
-            # Each turn of a loop draws other numbers.
-            lowering.seed = functools.reduce(functools.partial(apply, Op.RANDOM_BITS), self._block.turns, seed)
+            # Each iteration of a loop draws other numbers.
+            lowering.seed = functools.reduce(functools.partial(apply, Op.RANDOM_BITS), self._block.iterations, seed)
         # Without ATen, it is better to refuse the rare call that has an empty dimension than to refuse them all.
         with nullcontext(list[Index]()) if self._products.has_aten else assuming_elements() as assumed:
             if (found := match_written_out(node)) is not None:
@@ -321,7 +334,8 @@ class _GraphLowering:
             require(plain, "as_strided reads the storage round its result")
 
     def _fall_back(self, node: fx.Node, args: Any, kwargs: Any, reason: str) -> object:
-        example, schema = example_of(node), torch_private.schema(node.target)
+        example = example_of(node)
+        schema = torch_private.schema(node.target)
         bindings: list[Binding] = []
         seen_as: dict[Value, object] = {}
         # Tracing is sometimes wrong about a layout, dtype or size. That matters only to what reads the result.

@@ -35,7 +35,8 @@ def _starts_channels_last(node: fx.Node, arguments: object) -> bool:
 
 
 def _leads_to_a_convolution(node: fx.Node) -> bool:
-    pending, seen = deque(node.users), set(node.users)
+    pending = deque(node.users)
+    seen = set(node.users)
     while pending and pending[0].target is not aten.convolution.default:
         new = [user for user in pending.popleft().users if user not in seen]
         pending += new
@@ -44,6 +45,8 @@ def _leads_to_a_convolution(node: fx.Node) -> bool:
 
 
 class Layouts:
+    """Chooses the layout of each result, and restores eager's where that is seen."""
+
     def __init__(self, steps: list[Step]) -> None:
         self._steps = steps
         self._eager: dict[Buffer, tuple[Buffer, Origin]] = {}

@@ -20,6 +20,7 @@ _OWN_FOLDERS = tuple(str(Path(__file__).parents[1] / name) for name in ("capture
 
 
 def origin_of(node: fx.Node) -> Origin:
+    """The op of a node, and the user's line that it came from."""
     target = replayed_op(node) or node.target
     name = str(target) if torch_private.schema(target) else getattr(target, "__name__", node.name)
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")

@@ -7,7 +7,10 @@ from fusewright.ir.buffer import Strided
 
 
 def recoded(x: Strided, recode_rows: Callable[[Strided], Strided], *, has_windows: bool) -> Strided:
-    """`recode_rows` makes of a view a dense one that differs only in its last dimension."""
+    """Recodes an operand by its pixels if it can, and else by its rows.
+
+    `recode_rows` makes of a view a dense one that differs only in its last dimension.
+    """
     depth = x.sizes[-1]
     moves = [0 if size == 1 else stride for size, stride in zip(x.sizes[:-1], x.strides[:-1], strict=True)]
     in_pixels = [arith.exact_quotient(each, depth) for each in (x.buffer.numel, x.offset, *moves)]

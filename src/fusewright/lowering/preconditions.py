@@ -22,7 +22,7 @@ Shape = Sequence[Index]
 
 
 class Demand(NamedTuple):
-    """As the fields of a `SizeCheck`."""
+    """One condition of eager's, with the fields of a `SizeCheck`."""
 
     margin: Index
     message: str
@@ -47,7 +47,7 @@ def precondition(*ops: Any) -> Callable[[Precondition], Precondition]:
 def checks_for(
     op: Any, result: Strided, args: Sequence[Any], kwargs: dict[str, Any], origin: Origin
 ) -> list[SizeCheck]:
-    """Raises Unsupported if eager refuses the op whatever the call's sizes are."""
+    """The checks that an op needs at run time. Raises Unsupported if eager refuses it at all sizes."""
     find = _PRECONDITIONS.get(op) or (_broadcasts if torch.Tag.pointwise in op.tags else None)
     checks = []
     for margin, message, values in find(result, *args, **kwargs) if find else ():
@@ -68,7 +68,7 @@ def same_shape(what: str, shape: Shape, wanted: Shape) -> Demand:
 
 
 def expands_to(shape: Shape, wanted: Shape) -> Demand:
-    """A symbolic size broadcasts only if it was 1 when traced, as `Strided.address` has it."""
+    """Demands that a shape broadcasts. A symbolic size does only if it was 1 when traced, as in `Strided.address`."""
     margins = [
         any_of([equal(size, target), *([equal(size, 1)] if hint(size) == 1 else [])])
         for size, target in zip(reversed(shape), reversed(wanted), strict=False)
@@ -125,7 +125,8 @@ def _slice_scatter(
 def _diagonal_scatter(_: Strided, base: Strided, source: Strided, offset: Index, first: int, second: int) -> Demands:
     dims = [wrap_dim(dim, base.rank) for dim in (first, second)]
     require(dims[0] != dims[1], "eager refuses the dimensions")
-    rows, columns = base.sizes[first] + arith.minimum(offset, 0), base.sizes[second] - arith.maximum(offset, 0)
+    rows = base.sizes[first] + arith.minimum(offset, 0)
+    columns = base.sizes[second] - arith.maximum(offset, 0)
     others = [size for dim, size in enumerate(base.sizes) if dim not in dims]
     yield same_shape("the source", source.sizes, [*others, arith.maximum(arith.minimum(rows, columns), 0)])
 
@@ -134,7 +135,8 @@ def _diagonal_scatter(_: Strided, base: Strided, source: Strided, offset: Index,
 def _as_strided(view: Strided, x: Strided, *_: object) -> Demands:
     numbers = (*view.sizes, *view.strides, view.offset)
     yield Demand(all_of(numbers), f"sizes, strides and offset must not be negative, but are {_spelt(numbers)}", numbers)
-    end, span = view.offset + arith.dot([size - 1 for size in view.sizes], view.strides) + 1, x.buffer.span
+    end = view.offset + arith.dot([size - 1 for size in view.sizes], view.strides) + 1
+    span = x.buffer.span
     margin = any_of([span - end, *(-size for size in view.sizes if not nonnegative(size - 1))])
     yield Demand(margin, "a view that needs {} elements is out of bounds for storage of {}", (end, span))
 

@@ -26,7 +26,8 @@ def _repeated(heads: Any) -> fx.Node | None:
     ):
         return None
     source: fx.Node = heads.args[0].args[0]
-    wide, flat = source.meta["val"], heads.meta["val"]
+    wide = source.meta["val"]
+    flat = heads.meta["val"]
     if wide.dim() != 5 or not all(isinstance(each, int) for each in (*wide.shape[1:3], wide.stride(2), wide.stride(4))):
         return None
     merged = [wide.shape[0], wide.shape[1] * wide.shape[2], *wide.shape[3:]]

@@ -29,7 +29,10 @@ def is_all_seeds(value: object) -> bool:
 
 
 class Seeds:
-    """Each op reads a buffer of its own, so equal ops are never merged and yet share their kernel."""
+    """Hands out the seeds of a graph's random ops.
+
+    Each op reads a buffer of its own, so equal ops are never merged and yet share their kernel.
+    """
 
     def __init__(self) -> None:
         self._origins: dict[Buffer, Origin] = {}
@@ -47,7 +50,8 @@ class Seeds:
         by_device: dict[torch.device, list[Buffer]] = {}
         for seed in filter(used.__contains__, self._origins):
             by_device.setdefault(seed.device, []).append(seed)
-        calls, limits = [], torch.iinfo(torch.int64)
+        calls = []
+        limits = torch.iinfo(torch.int64)
         for device, seeds in by_device.items():
             drawn = Buffer(f"{_ALL_SEEDS}{device}", torch.int64, (len(seeds),), (1,), device)
             origins = [replace(self._origins[seeds[0]], op=str(op)) for op in (aten.randint.low, aten.unbind.int)]
@@ -75,11 +79,12 @@ def unwrap_replay(node: fx.Node, args: Sequence[Any]) -> Replay | None:
 
 
 def replayed_op(node: fx.Node) -> Any:
-    return (replay := unwrap_replay(node, node.args)) and replay.op
+    replay = unwrap_replay(node, node.args)
+    return replay and replay.op
 
 
 def annotate_replays(graph: fx.Graph) -> None:
-    """Gives these nodes the example values that the partitioner leaves out."""
+    """Gives replayed random ops the example values that the partitioner leaves out."""
     for node in graph.nodes:
         if (replay := unwrap_replay(node, node.args)) is None or "val" in node.meta:
             continue
@@ -93,7 +98,7 @@ def annotate_replays(graph: fx.Graph) -> None:
 
 
 def state_buffer(name: str, example: torch.Tensor) -> Buffer:
-    """A generator's state has a fixed length, even where tracing gave it a symbol."""
+    """The buffer for a generator's state, which has a fixed length even where tracing gave it a symbol."""
     length = example.shape[0]
     length = torch_private.symbolic_parts(length)[2] or 0 if isinstance(length, torch.SymInt) else length
     return Buffer(name, example.dtype, (length,), (1,), example.device)

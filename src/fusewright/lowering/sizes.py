@@ -54,9 +54,10 @@ class Sizes:
         self._numbers = itertools.count()
 
     def nested(self) -> "Sizes":
-        """For a body. What is learnt there is not known after it."""
+        """A copy for a body, since what is learnt there is not known after it."""
         inner = Sizes()
-        inner._known, inner._numbers = dict(self._known), self._numbers
+        inner._known = dict(self._known)
+        inner._numbers = self._numbers
         return inner
 
     def assume(self, size: torch.SymInt, index: Index) -> None:

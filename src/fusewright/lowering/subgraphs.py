@@ -28,13 +28,17 @@ BodyLowering = Callable[[fx.GraphModule, Sizes, Block, dict[fx.Node, Any]], list
 
 
 class Subgraphs:
-    """For those of one graph or body, which is being lowered into `block`."""
+    """Lowers the ops with subgraphs in one graph or body, into `block`."""
 
     def __init__(self, whole: WholeGraph, sizes: Sizes, block: Block, lower_body: BodyLowering) -> None:
-        self._whole, self._sizes, self._block, self._lower_body = whole, sizes, block, lower_body
+        self._whole = whole
+        self._sizes = sizes
+        self._block = block
+        self._lower_body = lower_body
 
     def _inline(self, module: fx.GraphModule, args: Sequence[Any], block: Block) -> list[Any]:
-        sizes, body = self._sizes.nested(), replace(block, is_body=True)
+        sizes = self._sizes.nested()
+        body = replace(block, is_body=True)
         inner = Subgraphs(self._whole, sizes, body, self._lower_body)
         passed = zip(module.graph.find_nodes(op="placeholder"), args, strict=True)
         # Integers first, so that sizes made of them are known as such.
@@ -42,7 +46,10 @@ class Subgraphs:
         return self._lower_body(module, sizes, body, {node: inner._as_traced(node, each) for node, each in ordered})
 
     def _as_traced(self, node: fx.Node, argument: Any) -> object:
-        """A body's views follow the strides of its own examples, and an integer that it carries comes in a buffer."""
+        """Brings an argument into the form that its body was traced with.
+
+        A body's views follow the strides of its own examples, and an integer that it carries comes in a buffer.
+        """
         example = example_of(node)
         if isinstance(argument, Strided) and isinstance(example, torch.SymInt):
             return self._load(example, argument, origin_of(node))
@@ -82,7 +89,8 @@ class Subgraphs:
         modules = [each for each in leaves(args) if isinstance(each, fx.GraphModule)]
         has_effects = any(getattr(each.target, "__name__", "") == "with_effects" for each in nodes_in(*modules))
         require(not has_effects, "a body has effects whose order PyTorch keeps")
-        examples, results = list(example_of(node)), list[Buffer | None]()
+        examples = list(example_of(node))
+        results: list[Buffer | None] = []
         if name == _FLEX_ATTENTION:
             is_read = {user.args[1] for user in node.users if user.users}
             require(2 not in is_read, "its largest scores are asked for")
@@ -93,11 +101,13 @@ class Subgraphs:
             elif example is None:
                 results.append(None)
             else:
-                require((obstacle := obstacle_in(example, self._whole.checks)) is None, obstacle or "")
-                results.append(result := self._sizes.buffer_for(f"{node.name}[{number}]", example))
+                obstacle = obstacle_in(example, self._whole.checks)
+                require(obstacle is None, obstacle or "")
+                result = self._sizes.buffer_for(f"{node.name}[{number}]", example)
                 require(result.is_dense, "a result has gaps")
+                results.append(result)
         op = Lowering(node.name, origin_of(node), results, self._whole.products)
-        block = Block(op.steps, [], self._block.turns)
+        block = Block(op.steps, [], self._block.iterations)
         if name == _FLEX_ATTENTION:
             lower_flex_attention(op, block, self._inline, *args)
         else:
@@ -115,11 +125,13 @@ class Subgraphs:
 
     def on_sizes(self, node: fx.Node, args: Any) -> object:
         """Lowers what the host can do with integers by itself. Gives NotImplemented for anything else."""
-        example, is_in_body = example_of(node), self._block.is_body
+        example = example_of(node)
+        is_in_body = self._block.is_body
         # Where Python is at hand, it raises eager's own errors.
         is_native = is_in_body or not self._whole.products.has_aten
         if isinstance(example, torch.SymBool) and _only_steers(node, is_in_body=is_in_body, is_native=is_native):
-            return NotImplemented if (margin := self._sizes.margin(example)) is None else Condition(margin)
+            margin = self._sizes.margin(example)
+            return NotImplemented if margin is None else Condition(margin)
         if node.target is aten._assert_scalar.default and isinstance(args[0], Condition):
             message = args[1].replace("{", "{{").replace("}", "}}")
             self._block.checks.append(SizeCheck(args[0].margin, message, (), origin_of(node)))
@@ -145,8 +157,10 @@ def _only_steers(node: fx.Node, *, is_in_body: bool, is_native: bool) -> bool:
 
 
 def subgraph_op(node: fx.Node) -> str | None:
-    is_higher_order = isinstance(node.target, torch_private.HigherOrderOperator)
-    return name if is_higher_order and (name := node.target.name()) in (*CONTROL_RULES, _FLEX_ATTENTION) else None  # type: ignore[union-attr]
+    """The name of the higher-order op that a node calls, or None unless it is one that has a rule."""
+    target: Any = node.target
+    name = target.name() if isinstance(target, torch_private.HigherOrderOperator) else None
+    return name if name in (*CONTROL_RULES, _FLEX_ATTENTION) else None
 
 
 def _is_graph(constants: Mapping[Value, object], leaf: object) -> bool:

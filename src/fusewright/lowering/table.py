@@ -54,6 +54,7 @@ _assumed_filled: ContextVar[list[Index] | None] = ContextVar("assumed_filled", d
 
 
 def require_elements(*sizes: Index) -> None:
+    """Declines an op if one of these sizes may be 0, except under `assuming_elements`."""
     doubtful = [size for size in sizes if not less_equal(1, size)]
     if (assumed := _assumed_filled.get()) is not None and all(hint(size) > 0 for size in doubtful):
         assumed += doubtful
@@ -64,7 +65,8 @@ def require_elements(*sizes: Index) -> None:
 @contextmanager
 def assuming_elements() -> Iterator[list[Index]]:
     """Lets rules take it that sizes like the example's are not 0. It collects those, for the caller to check."""
-    token = _assumed_filled.set(assumed := list[Index]())
+    assumed: list[Index] = []
+    token = _assumed_filled.set(assumed)
     try:
         yield assumed
     finally:
@@ -137,7 +139,7 @@ def from_start(index: Index, size: Index) -> Index:
 
 
 def is_small(number: Index) -> bool:
-    """Any other integer of the user's may be `sys.maxsize`, and is brought into range before it is added to."""
+    """Whether an integer is safe to add to. Any other may be `sys.maxsize`, and is first brought into range."""
     return isinstance(number, int) and abs(number) < 2**31
 
 
@@ -167,7 +169,10 @@ class Lowering:
     def __init__(
         self, name: str, origin: Origin, results: list[Buffer | None], products: Products | None = None
     ) -> None:
-        self.name, self.origin, self.results, self.products = name, origin, results, products or Products()
+        self.name = name
+        self.origin = origin
+        self.results = results
+        self.products = products or Products()
         self.steps: list[Step] = []
         self._temporaries = 0
         self.seed: Expr | None = None  # given to random ops: an int64 that no other op or call has
@@ -186,7 +191,7 @@ class Lowering:
         return buffer
 
     def part(self, name: str, *results: Buffer) -> Lowering:
-        """For steps that are collected apart, such as those of a body. By default it has the op's own results."""
+        """A collector for steps that are kept apart, such as a body's. By default it has the op's own results."""
         return Lowering(f"{self.name}.{name}", self.origin, [*results] or self.results, self.products)
 
     def temporary(self, dtype: torch.dtype, sizes: Sequence[Index], like: Strided | None = None) -> Buffer:
@@ -226,7 +231,8 @@ class Lowering:
         if not reduced:
             return self.define(buffer, lambda point: body(point, offsets))
         axes, point = loops_over(buffer.whole)
-        value, index = body(point, offsets).to(buffer.dtype), buffer.whole.address(point)
+        value = body(point, offsets).to(buffer.dtype)
+        index = buffer.whole.address(point)
         self.steps.append(Definition(buffer, axes, index, value, (self.origin,), combine, reduced))
         return buffer.whole
 

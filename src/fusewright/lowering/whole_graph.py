@@ -7,9 +7,7 @@ from typing import Any
 import torch
 
 from fusewright.ir.program import Step, Value
-from fusewright.lowering.seeds import (
-    Seeds,
-)
+from fusewright.lowering.seeds import Seeds
 from fusewright.lowering.table import Products
 
 DTYPES = frozenset(

@@ -31,7 +31,7 @@ class Real:
 
 
 def _divide(dividend: Expr, divisor: Expr) -> Expr:
-    """Python refuses a divisor of zero."""
+    """Divides as Python does, which refuses a divisor of zero."""
     return dividend / divisor * apply(Op.NONZERO_DIVISOR, divisor.ne(0).to(torch.int64)).to(torch.float64)
 
 
@@ -48,13 +48,14 @@ _TAKE_FLOATS = {getattr(aten, name).Tensor for name in ("add", "sub", "mul", "di
 
 
 class Numbers:
-    """For those of one graph or body, which is being lowered into `block`."""
+    """Lowers the arithmetic on plain numbers in one graph or body, into `block`."""
 
     def __init__(self, sizes: Sizes, block: Block) -> None:
-        self._sizes, self._block = sizes, block
+        self._sizes = sizes
+        self._block = block
 
     def lower(self, node: fx.Node, args: Any) -> object:
-        """Gives NotImplemented for a node that is not of this kind."""
+        """Lowers an assertion or arithmetic on floats. Gives NotImplemented for any other node."""
         example = example_of(node)
         if node.target is aten._assert_async.msg and isinstance(args[0], Strided) and args[0].numel == 1:
             holds = Symbol(f"{node.name}.holds", 0, 1)

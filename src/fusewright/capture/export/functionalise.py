@@ -18,7 +18,10 @@ from fusewright.support.errors import CaptureError
 
 
 def functionalise(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> Functional:
-    """The new graph, and the inputs that it writes into. `inputs` are fake tensors of `mode`. It uses `module` up."""
+    """Gives the functional graph, and the inputs that it writes into. Layers that are alike are traced once.
+
+    `inputs` are fake tensors of `mode`. It uses `module` up.
+    """
     from fusewright.capture.export.guards import spare_guards  # which imports sympy
 
     pieces = pieces_of(module, inputs)
@@ -33,6 +36,7 @@ def functionalise(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> F
 
 
 def _trace(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> Functional:
+    """Traces a whole graph, or one piece of it."""
     found: list[tuple[fx.GraphModule, Any]] = []
 
     def keep(graph: fx.GraphModule, facts: Any, _: bool) -> Runner:

@@ -10,7 +10,7 @@ from fusewright.ir.safety.checks import SizeCheck
 
 
 def place_checks(host: HostProgram) -> HostProgram:
-    """Each comes before all instructions, or if it needs a size that depends on data, right after that is learnt."""
+    """Puts each check before all instructions, or if it needs a size from data, right after that is learnt."""
     checks, instructions = _placed(host.checks, host.instructions)
     return replace(host, checks=checks, instructions=instructions)
 

@@ -18,7 +18,7 @@ def place_deallocations(program: HostProgram) -> HostProgram:
 def _freeing(
     block: Sequence[Instruction], given: Sequence[Value], returned: Collection[Value], owner: Owners
 ) -> tuple[Instruction, ...]:
-    """A block frees what it is given and what it acquires itself."""
+    """A block with a Deallocate for what it is given and for what it acquires itself."""
     last_use: dict[Value, int] = dict.fromkeys(given, -1)
     for number, instruction in enumerate(block):
         last_use.update(dict.fromkeys(acquires(instruction), number))

@@ -46,7 +46,7 @@ class _Place:
 
 
 def _most_bytes(buffer: Buffer, known: Set[Symbol]) -> Index:
-    """A size such as `min(n, limit)`, with `n` from data, is planned at its limit."""
+    """The bytes to plan for a buffer. A size such as `min(n, limit)`, with `n` from data, counts at its limit."""
     if symbols(buffer.nbytes) <= known or not buffer.is_dense or not all(map(nonnegative, buffer.sizes)):
         return buffer.nbytes
 
@@ -137,7 +137,8 @@ def _places(program: HostProgram) -> list[_Place]:
     place_of: dict[Buffer, _Place] = {}
     for number, instruction in enumerate(program.walk()):
         if isinstance(instruction, Allocate):
-            buffer, nbytes = instruction.buffer, _most_bytes(instruction.buffer, known)
+            buffer = instruction.buffer
+            nbytes = _most_bytes(instruction.buffer, known)
             if buffer in freed_at and buffer not in kept_out and symbols(nbytes) <= known:
                 place_of[buffer] = _Place(arith.round_up(nbytes, ALIGNMENT), number, freed_at[buffer], [buffer])
         elif isinstance(instruction, Launch):
@@ -147,7 +148,8 @@ def _places(program: HostProgram) -> list[_Place]:
                     continue
                 if old.buffers[-1] is source and new.buffers == [output]:
                     old.buffers.append(output)
-                    old.stop, place_of[output] = max(old.stop, new.stop), old
+                    old.stop = max(old.stop, new.stop)
+                    place_of[output] = old
     return list(dict.fromkeys(place_of.values()))
 
 

@@ -46,7 +46,8 @@ def exact_quotient(dividend: Index, divisor: Index) -> Index | None:
         if factor % divisor_factor:
             return None
         step = from_terms({tuple(left): factor // divisor_factor})
-        quotient, dividend = quotient + step, dividend - step * divisor
+        quotient = quotient + step
+        dividend = dividend - step * divisor
     return quotient
 
 
@@ -79,13 +80,13 @@ def _separate(dividend: Index, divisor: Index) -> tuple[Index, Index, bool]:
                     quotient += exact_quotient(from_terms({monomial: factor}), divisor) or 0
     rest = dividend - quotient * divisor
     if isinstance(divisor, int) and (limits := constant_range(rest)) is not None:
-        turns = limits[0] // divisor
-        if turns == limits[1] // divisor:
-            return quotient + turns, rest - turns * divisor, True
+        multiples = limits[0] // divisor
+        if multiples == limits[1] // divisor:
+            return quotient + multiples, rest - multiples * divisor, True
         return quotient, rest, False
-    for turns in (0, -1):
-        if within(rest - turns * divisor, divisor):
-            return quotient + turns, rest - turns * divisor, True
+    for multiples in (0, -1):
+        if within(rest - multiples * divisor, divisor):
+            return quotient + multiples, rest - multiples * divisor, True
     return quotient, rest, False
 
 
@@ -219,7 +220,7 @@ def replace_atoms(index: Index, replace: Callable[[Atom], Index]) -> Index:
 
 
 def substitute(index: Index, mapping: Mapping[Atom, Index]) -> Index:
-    """Also inside divisions, minima and maxima."""
+    """Replaces atoms by indices, also inside divisions, minima and maxima."""
 
     @functools.cache
     def changed(atom: Atom) -> Index:

@@ -33,7 +33,7 @@ def within(index: Index, extent: Index) -> bool:
 
 
 def nonnegative(index: Index) -> bool:
-    """At every point of the loops that it names."""
+    """Whether `index >= 0` can be proved at every point of the loops that it names."""
     return _nonnegative(index, variables(index), _MOST_STEPS)
 
 

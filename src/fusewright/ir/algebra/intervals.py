@@ -36,7 +36,7 @@ def _atom_moves(atom: Atom) -> bool:
 
 
 class Nest:
-    """Loops that are taken to run, so that each of their extents is at least 1."""
+    """Proves things about indices within loops that are taken to run, so that each extent is at least 1."""
 
     def __init__(self, extents: Iterable[Index]) -> None:
         self._extents = [extent for extent in extents if not isinstance(extent, int)]
@@ -65,7 +65,10 @@ class Nest:
         return self._proofs[margin]
 
     def interval(self, index: Index) -> Interval:
-        """Both ends are reached if no loop variable occurs twice, and every remainder and datum can occur."""
+        """The least and greatest value of an index.
+
+        Both ends are reached if no loop variable occurs twice, and every remainder and datum can occur.
+        """
         low: Index = 0
         high: Index = 0
         for moving, weight in _weights(index):

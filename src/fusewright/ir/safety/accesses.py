@@ -52,7 +52,8 @@ def needed_checks(program: LoopProgram) -> list[SizeCheck]:
 def _least_values(program: LoopProgram) -> Iterator[SizeCheck]:
     def check(bindings: Iterable[Binding], origin: Origin) -> Iterator[SizeCheck]:
         for binding in bindings:
-            symbol, is_integer = binding.symbol, binding.size_of is None and binding.stride_of is None
+            symbol = binding.symbol
+            is_integer = binding.size_of is None and binding.stride_of is None
             if symbol.low is not None and (is_integer or symbol.low > 0):
                 message = f"the graph was traced for a size or integer of at least {symbol.low}, but got {{}}"
                 yield SizeCheck(symbol - symbol.low, message, (symbol,), origin)
@@ -140,7 +141,8 @@ class _Prover:
         # Only the loops that the index names count, since a load may be hoisted out of the others.
         extents = view_sizes or _extents(index)
         self._arithmetic(index, is_compared=False)
-        nest, span = self._nest(extents), self._span(buffer)
+        nest = self._nest(extents)
+        span = self._span(buffer)
         low, high = nest.interval(index)
         for margin, pointwise in ((low, index), (span - 1 - high, span - 1 - index)):
             # An interval forgets how the parts of an index move together. Splitting cases does not, but is slower.
@@ -151,7 +153,10 @@ class _Prover:
             self._require(size - 1, "an element of an empty tensor is used", within=extents)
 
     def _arithmetic(self, index: Index, *, is_compared: bool) -> None:
-        """Sums and products may wrap round on their way to an address. What is divided or compared may not."""
+        """Requires that nothing divided or compared overflows.
+
+        Sums and products may wrap on their way to an address.
+        """
         exact = [index] if is_compared else []
         for atom in atoms(index):
             if isinstance(atom, Lookup):
@@ -185,7 +190,7 @@ class _Prover:
             self._access(view.buffer, view.offset + sum(steps), view.sizes)
 
     def _operand(self, view: Strided, shape: tuple[Index, ...]) -> None:
-        """A hand-written schedule walks `shape` with the view's strides, and takes it that there is work to do."""
+        """Checks an operand of a hand-written schedule, which walks `shape` with its strides and expects some work."""
         for size, walked in zip(view.sizes, shape, strict=True):
             if self._is_new("operand", size, walked):
                 self._require(equal(size, walked), "the sizes {} and {} must be equal", size, walked)
@@ -194,6 +199,6 @@ class _Prover:
 
 
 def _extents(index: Index) -> tuple[Index, ...]:
-    """Those that may be 0, of the loops that an index names."""
+    """The extents that may be 0, of the loops that an index names."""
     used = sorted(variables(index), key=lambda var: var.rank)
     return tuple(var.extent for var in used if not isinstance(var.extent, int) or var.extent < 1)

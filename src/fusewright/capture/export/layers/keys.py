@@ -29,7 +29,7 @@ def call_key(node: fx.Node, operand_key: Callable[[fx.Node], Hashable]) -> Hasha
     return node.target, argument_key(node.args), argument_key(node.kwargs), node.meta.get("stack_trace")
 
 
-def value_key(value: Any) -> Hashable:
+def value_key(value: Any) -> tuple[Any, ...]:
     """Describes a number, or all of a fake tensor but which memory it is in. Anything else equals only itself."""
     if isinstance(value, _COMPARED_BY_VALUE):
         return type(value), value

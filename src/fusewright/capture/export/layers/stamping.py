@@ -186,7 +186,7 @@ class _Assembly:
             self._attributes[name] = operator.attrgetter(str(node.target))(owner)
             copy = self._graph.create_node("get_attr", name)
         elif node.target is aten.sym_size.int and size in self._input_sizes:
-            copy = self._graph.call_function(aten.sym_size.int, self._input_sizes[size])
+            copy = self._graph.create_node(node.op, node.target, self._input_sizes[size])
         else:
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
             copy = self._graph.create_node(node.op, node.target, args, kwargs)

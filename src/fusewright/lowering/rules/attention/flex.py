@@ -50,7 +50,7 @@ def lower_flex_attention(
     def formula(function: fx.GraphModule, arguments: Sequence[Expr], captures: Sequence[Any]) -> Expr:
         inputs = zip(function.graph.find_nodes(op="placeholder"), arguments, strict=False)
         scalars = {Buffer(node.name, node.meta["val"].dtype, (), ()): each for node, each in inputs}
-        inner = Block([], block.checks, block.turns)
+        inner = Block([], block.checks, block.iterations)
         (result,) = inline(function, [*(each.whole for each in scalars), *captures], inner)
         require(isinstance(result, Strided) and result.numel == 1, "one of its functions gives no scalar")
         return _as_one_expression(read(result, [0] * result.rank), inner, scalars)
