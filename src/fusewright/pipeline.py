@@ -49,6 +49,7 @@ from fusewright.lowering.seeds import annotate_replays
 from fusewright.runtime.frozen import Freezing, plan_freezing
 from fusewright.runtime.tuning import Schedules
 from fusewright.support import torch_private
+from fusewright.support.collector import collecting_rarely
 from fusewright.support.trace import Trace
 from fusewright.targets import AnyTarget
 
@@ -80,6 +81,7 @@ class Lowered:
     trace: Trace
 
 
+@collecting_rarely()
 def compile_graph(
     module: fx.GraphModule,
     target: AnyTarget,

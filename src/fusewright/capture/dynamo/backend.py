@@ -29,6 +29,7 @@ from fusewright.lowering.nodes import origin_of
 from fusewright.runtime.frozen import Runner
 from fusewright.runtime.tuning import Schedules
 from fusewright.support import autograd_wrappers, torch_frames, torch_private
+from fusewright.support.collector import collecting_rarely
 from fusewright.support.options import parse_options
 from fusewright.targets import find_target
 
@@ -120,6 +121,7 @@ def capture(
     return compile_graph()
 
 
+@collecting_rarely()
 def _compiled(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
