@@ -110,3 +110,13 @@ def test_bad_input_is_one_line(folder, words, message, monkeypatch):
     result = command(*words.split())
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
     assert message in result.stderr
+
+
+def test_an_archive_is_compiled_again(tmp_path):
+    x, model = torch.randn(4, 128), nn.Linear(128, 128)
+    fusewright.compile(model, (x,)).save(tmp_path / "m.fw")
+    assert command("compile", tmp_path / "m.fw", "--quantize", "int8", "--trust").exit_code == 0
+    small = fusewright.load(tmp_path / "m.int8.fw")
+    assert 0 < (small(x) - model(x)).norm() < 0.03 * model(x).norm()
+    again = command("compile", tmp_path / "m.int8.fw", "--quantize", "int4")
+    assert again.exit_code == 1 and "already int8" in again.output

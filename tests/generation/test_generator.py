@@ -11,8 +11,10 @@ import pytest
 import torch
 import transformers
 from helpers import run_python
+from typer.testing import CliRunner
 
 import fusewright
+from fusewright.cli.main import app
 from fusewright.cpu.gemm.microkernels import multiplies_bfloat16
 from fusewright.generation import Generator, compiling
 from fusewright.llvm.target import host_target
@@ -343,3 +345,39 @@ def test_pretrained_models_write_the_same_text(repository):
     prompt = transformers.AutoTokenizer.from_pretrained(repository)("The sky is blue because", return_tensors="pt")
     generator = Generator.compile(model)
     assert torch.equal(*(each.generate(**prompt, max_new_tokens=24) for each in (model, generator)))
+
+
+def test_new_weights_drop_the_conversations_and_spare_a_call_in_flight():
+    old, generator = compiled("llama")
+    generator, new, prompt = pickle.loads(pickle.dumps(generator)), copy.deepcopy(old), prompt_of(12)
+    with torch.no_grad():
+        for each in new.parameters():
+            each.add_(torch.randn_like(each) / 8)
+    wanted_old, wanted_new = (each.generate(prompt, max_new_tokens=8) for each in (old, new))
+    assert not torch.equal(wanted_old, wanted_new)
+
+    def load_midway(tokens, scores):
+        if tokens.shape[1] == 14:
+            generator.load_state_dict(new.state_dict())
+        return scores
+
+    assert torch.equal(generator.generate(prompt, max_new_tokens=8, logits_processor=[load_midway]), wanted_old)
+    assert torch.equal(generator.generate(prompt, max_new_tokens=8), wanted_new)
+    with pytest.raises(ValueError, match="lacks"):
+        generator.load_state_dict({})
+    assert torch.equal(pickle.loads(pickle.dumps(generator)).generate(prompt, max_new_tokens=8), wanted_new)
+
+
+def test_an_archive_is_quantised_by_the_command_and_takes_new_weights(tmp_path):
+    model, generator = compiled("llama")
+    generator.save(tmp_path / "m.fw")
+    assert CliRunner().invoke(app, ["compile", str(tmp_path / "m.fw"), "--quantize", "int8"]).exit_code == 0
+    small, new = Generator.load(tmp_path / "m.int8.fw"), copy.deepcopy(model)
+    for weights in (model, new):
+        got = small.generate(prompt_of(9), max_new_tokens=8, return_dict_in_generate=True, output_logits=True)
+        with torch.no_grad():
+            wanted = weights(got.sequences).logits[0, 8:-1]
+            assert 1e-3 < (torch.cat(got.logits) - wanted).norm() / wanted.norm() < 0.1
+            for each in new.parameters():
+                each.add_(torch.randn_like(each) / 8)
+        small.load_state_dict(new.state_dict())

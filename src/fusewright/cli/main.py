@@ -62,8 +62,11 @@ def demo() -> None:
 
 @app.command("compile")
 def compile_command(
-    model: Annotated[Path, typer.Argument(metavar="MODEL.pt2", help="A file from torch.export.save.")],
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Defaults to MODEL.fw.")] = None,
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A file from torch.export.save, or an archive.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Defaults to MODEL.fw, or for an archive, a name such as MODEL.int8.fw."),
+    ] = None,
     threads: Threads = None,
     quantize: Annotated[
         str | None,
@@ -72,17 +75,22 @@ def compile_command(
     tune: Annotated[
         bool, typer.Option("--tune", help="Time several schedules of each matmul and convolution.")
     ] = False,
+    trust: Trust = False,
 ) -> None:
-    """Compile an exported model to an archive. PyTorch unpickles parts of a .pt2 file, so it must be one you trust."""
+    """Compile an exported model to an archive, or an archive again.
+
+    PyTorch unpickles parts of a .pt2 file, so it must be one you trust. Someone else's archive is checked.
+    """
     start = time.perf_counter()
     with _step(f"Reading {model}"):
         programs.check_input(model)
         check_quantize(quantize)
-        output = output or model.with_suffix(".fw")
+        is_archive = programs.is_archive(model)
+        output = output or model.with_suffix(f".{quantize or 'compiled'}.fw" if is_archive else ".fw")
         programs.check_destination(output, model)
-        exported = read_exported(model)
+        source = programs.load_either(model, recompile=False, trust=trust) if is_archive else read_exported(model)
     with _step("Compiling", spins=not (tune or quantize)):  # those have progress bars of their own
-        program = fusewright.compile(exported, threads=threads, quantize=quantize, tune=tune)
+        program = programs.compile_either(source, threads=threads, quantize=quantize, tune=tune)
     with _step(f"Writing {output}"):
         program.save(output)
     typer.echo(f"Wrote {output} ({size_text(output.stat().st_size)}) in {time.perf_counter() - start:.1f} s")
@@ -106,7 +114,7 @@ def build(
     with _step("Building", spins=False):  # it has a progress bar of its own
         programs.check_input(archive)
         to = Destination.of(output, target, programs.name_for(archive) if name is None else name)
-        programs.load_either(archive, trust=trust).build(output, target, to.name)
+        programs.load_either(archive, recompile=True, trust=trust).build(output, target, to.name)
     library, weights = (size_text((output / each).stat().st_size) for each in (to.library, f"{to.name}.weights"))
     seconds = time.perf_counter() - start
     typer.echo(f"Wrote {output / to.library} ({library}) and its weights ({weights}) in {seconds:.1f} s")

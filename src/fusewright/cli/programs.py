@@ -7,20 +7,22 @@ import re
 import statistics
 import sys
 import time
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fusewright.generation.generator import Generator, holds_generator
+from fusewright.generation.generator import Generator, holds_generator, recompiled
 from fusewright.program import formulas
+from fusewright.program.archive.container import GRAPH
 from fusewright.program.signature import Signature, Symbols, TensorSlot, made_up
 from fusewright.report.profile import duration
 from fusewright.report.wording import counted, size_text
 from fusewright.runtime import threads
 from fusewright.serving import files as archive
-from fusewright.serving.program import Program, instance_of, load
+from fusewright.serving.program import Program, compile, instance_of, load
 from fusewright.support.errors import ArgumentError, FusewrightError, KernelIndexError
 from fusewright.targets import find_target
 
@@ -48,9 +50,22 @@ def name_for(path: Path) -> str:
     return name if name[:1].isalpha() else f"model_{name}"
 
 
-def load_either(path: Path, *, trust: bool) -> Program | Generator:
-    """Compiles the archive's graph, without running any code that it holds."""
-    return (Generator.load if holds_generator(path) else load)(path, recompile=True, trust=trust)
+def is_archive(path: Path) -> bool:
+    """Whether a file is meant as an archive, and not as an exported model. A damaged one counts by its name."""
+    if not zipfile.is_zipfile(path):
+        return path.suffix == ".fw"
+    with zipfile.ZipFile(path) as zipped:
+        return GRAPH in zipped.namelist()
+
+
+def load_either(path: Path, *, recompile: bool, trust: bool) -> Program | Generator:
+    """The Program or the Generator that an archive holds."""
+    return (Generator.load if holds_generator(path) else load)(path, recompile, trust=trust)
+
+
+def compile_either(source: Any, **options: Any) -> Program | Generator:
+    """`fusewright.compile`, which here takes a Generator too."""
+    return recompiled(source, **options) if isinstance(source, Generator) else compile(source, **options)
 
 
 def describe(program: Program, path: Path, *, trust: bool) -> dict[str, str]:

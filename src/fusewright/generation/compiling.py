@@ -53,6 +53,7 @@ def compile_step(
                 threads,
                 quantize,
                 adjust=lambda captured: _with_decoding(captured, cached.limit, batch_size),
+                has_real_example=False,
             )
     facts = {"max_length": cached.limit, "batch_size": batch_size, "chunk": CHUNK, "vocabulary": cached.vocabulary}
     return program, facts | {"config": entries_of(model.generation_config)}

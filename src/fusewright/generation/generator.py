@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +15,10 @@ from fusewright.generation.settings import Settings, settings_from
 from fusewright.generation.stopping import Criterion, Stopping, length_given_in
 from fusewright.report.report import Report
 from fusewright.serving import files as archive
-from fusewright.serving.instance import plain_inference
+from fusewright.serving.instance import Instance, Lock, plain_inference
 from fusewright.serving.library import build_library
-from fusewright.serving.program import FilePath, Program, check_threads, instance_of, program_in
+from fusewright.serving.program import FilePath, Program, check_threads, compile, instance_of, program_in
+from fusewright.serving.state_dict import IncompatibleKeys
 from fusewright.support.errors import ArchiveError, ArgumentError, OptionError
 from fusewright.support.options import Quantize, check_quantize
 
@@ -47,6 +48,25 @@ def holds_generator(path: FilePath) -> bool:
         return archive.attachment(reader, _FACTS) is not None
 
 
+class _Current(NamedTuple):
+    """One set of weights, and the conversations whose keys and values came from it."""
+
+    program: Program
+    instance: Instance
+    conversations: Conversations
+
+    @classmethod
+    def of(cls, program: Program) -> "_Current":
+        instance = instance_of(program)
+        slots: Any = instance.model.signature.slots
+        return cls(program, instance, Conversations(slots[stored.FIRST_CACHE_ARGUMENT :]))
+
+
+def recompiled(generator: "Generator", **options: Any) -> "Generator":
+    """A Generator whose step has gone through `fusewright.compile` again, with these options."""
+    return Generator(compile(generator._program, **options), generator._facts)
+
+
 class Generator:
     """A language model, compiled for generating text. `Generator.compile` and `Generator.load` make one.
 
@@ -54,11 +74,31 @@ class Generator:
     """
 
     def __init__(self, program: Program, facts: Mapping[str, Any]) -> None:
-        self._program, self._facts, self._instance = program, facts, instance_of(program)
+        self._current = _Current.of(program)
+        self._facts = facts
+        self._loading = Lock()
         slots: Any = self._instance.model.signature.slots
-        self._conversations = Conversations(slots[stored.FIRST_CACHE_ARGUMENT :])
         # The rows, the new tokens and all tokens, each as a number or the name of a symbol.
         self._sizes = *slots[0].sizes, slots[2].sizes[1]
+
+    @property
+    def _program(self) -> Program:
+        return self._current.program
+
+    @property
+    def _instance(self) -> Instance:
+        return self._current.instance
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+        """Replaces the weights, as a Program does, and forgets the conversations that were read with the old ones.
+
+        A `generate` that has begun ends on the old weights.
+        """
+        with self._loading.held:
+            program = self._program.clone()
+            keys = program.load_state_dict(state_dict, strict)
+            self._current = _Current.of(program)
+        return keys
 
     @classmethod
     def compile(
@@ -86,7 +126,8 @@ class Generator:
 
     def save(self, path: FilePath) -> None:
         """Writes an archive, which holds no conversation."""
-        archive.save(path, self._instance.executables, self._instance.threads, {_FACTS: self._facts})
+        instance = self._instance
+        archive.save(path, instance.executables, instance.threads, {_FACTS: self._facts})
 
     def build(self, out: FilePath, target: str | None = None, name: str = "model", **settings: Any) -> None:
         """As a Program's, with a C function that generates. `settings` replace those of the generation config."""
@@ -153,13 +194,15 @@ class Generator:
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise ArgumentError(f"streamer must have `put` and `end`, but got {type(streamer).__name__}")
         sampler = Sampler(chosen, torch.from_numpy(text[MASK, :, :prompt]), list(logits_processor or ()))
-        with plain_inference(), self._conversations.continuing(text[..., :prompt]) as conversation:
+        current = self._current
+        with plain_inference(), current.conversations.continuing(text[..., :prompt]) as conversation:
             stopping = Stopping(chosen, criteria, rows)
-            result = self._continue(conversation, text, prompt, chosen, sampler, stopping, streamer)
+            result = self._continue(current.instance, conversation, text, prompt, chosen, sampler, stopping, streamer)
         return result if chosen.return_dict_in_generate else result.sequences
 
     def _continue(
         self,
+        instance: Instance,
         conversation: Conversation,
         text: Text,
         prompt: int,
@@ -178,7 +221,7 @@ class Generator:
         if streamer is not None:
             streamer.put(torch.from_numpy(tokens[:, :prompt].copy()))
         for length in range(prompt, text.shape[2]):
-            logits = self._read(conversation, text[..., :length])
+            logits = self._read(instance, conversation, text[..., :length])
             scores = sampler.scores(tokens[:, :length], logits)
             all_scores = None if all_scores is None else (*all_scores, scores)
             all_logits = None if all_logits is None else (*all_logits, logits)
@@ -192,7 +235,7 @@ class Generator:
             streamer.end()
         return Generated(torch.from_numpy(tokens[:, : length + 1].copy()), all_scores, all_logits)
 
-    def _read(self, conversation: Conversation, text: Text) -> Tensor:
+    def _read(self, instance: Instance, conversation: Conversation, text: Text) -> Tensor:
         """Takes in the part of the text that the conversation lacks, and gives the logits of the next token."""
         chunk, (rows, count, length) = self._facts["chunk"], self._sizes
         for start in range(conversation.text.shape[2], text.shape[2], chunk):
@@ -200,7 +243,7 @@ class Generator:
             # A row that has ended goes on with padding, which need not be a token.
             tokens, positions = known[TOKENS, :, start:] % self._facts["vocabulary"], known[POSITIONS, :, start:].copy()
             arguments = [*map(torch.from_numpy, (tokens, positions, known[MASK].astype(bool))), *conversation.cache]
-            (logits,) = self._instance.run_trusted(
+            (logits,) = instance.run_trusted(
                 arguments, {rows: len(tokens), count: tokens.shape[1], length: known.shape[2]}
             )
             conversation.text = known

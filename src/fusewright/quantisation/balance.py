@@ -83,4 +83,6 @@ def rebalance(weight_squares: Tensor, activation_squares: Tensor) -> Tensor:
 def _as_factors(balance: Tensor) -> Tensor:
     # These signs rotate to a flat group. Without them, a mean that all channels share would become one outlier.
     signs = hadamard()[:8, :8].flatten()
+    # With only 8 significant bits, the factors are the same whatever order the activations were summed in.
+    balance = balance.bfloat16()
     return (pad(balance.float(), (0, -len(balance) % GROUP), value=1).view(-1, GROUP) * signs / 8).flatten()

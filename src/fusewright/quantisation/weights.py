@@ -20,7 +20,7 @@ _ELEMENTS_COMPENSATED_AT_ONCE = 1 << 20
 
 
 def quantise(
-    matrix: Tensor, numbers: WeightFormat, factors: Tensor, seen: Activations | None = None
+    matrix: Tensor, numbers: WeightFormat, factors: Tensor, seen: Activations | None = None, *, measures: bool = True
 ) -> tuple[QuantisedTensors, float]:
     """Takes `[rows, *taps, depth]`. Also gives the norm of the error over that of the weight."""
     by_group, (*parts, _) = factors.view(-1, GROUP), numbers.parts(matrix.shape)

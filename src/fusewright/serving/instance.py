@@ -4,20 +4,20 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
 
 from fusewright.capture.passes.overlap import mutation_overlaps
-from fusewright.gpu.device.bound import state_turns
+from fusewright.gpu.device.bound import StateTurns, state_turns
 from fusewright.program.signature import FixedSlot, Symbols, TensorSlot
 from fusewright.program.unfused import run_unfused
 from fusewright.program.weights import laid_out
 from fusewright.runtime.cpython.entries import Form
 from fusewright.runtime.tensors import has_strides
 from fusewright.runtime.threads import fork_safe
-from fusewright.serving.executable import Executable
+from fusewright.serving.executable import Executable, State
 from fusewright.serving.versions import Executables
 from fusewright.support import torch_private
 
@@ -51,17 +51,32 @@ def plain_inference() -> Iterator[None]:
 
 
 class Instance:
-    def __init__(self, executables: Executables, threads: int | None, state: Mapping[str, torch.Tensor] | None) -> None:
-        """Without `state`, the mutable buffers start as they were when the model was captured."""
-        self.executables, self.threads, self.model = executables, threads, executables.model
-        weights, self._signature = self.model.weights, self.model.signature
-        start = weights if state is None else state
-        self.state = {name: laid_out(start[name], weights.slots[name]) for name in executables.first.state_names}
-        self._lock = Lock()
+    """The executables of a program, bound to its mutable buffers. New weights make a new one."""
+
+    def __init__(
+        self, executables: Executables, threads: int | None, state: State | None, previous: "Instance | None" = None
+    ) -> None:
+        """A mutable buffer starts as a copy of that in `state`, or without it, as it is among the model's weights.
+
+        One that `state` lacks is shared with the `previous` instance, and the calls of both then take turns.
+        """
+        self.executables = executables
+        self.threads = threads
+        self.model = executables.model
+        self._signature = self.model.signature
+        weights = self.model.weights
+        self.state: dict[str, torch.Tensor] = {}
+        for name in executables.first.state_names:
+            if previous is not None and state is not None and name not in state:
+                self.state[name] = previous.state[name]
+            else:
+                self.state[name] = laid_out((weights if state is None else state)[name], weights.slots[name])
+        self._lock: Lock = Lock() if previous is None else previous._lock
+        self._turns: StateTurns = state_turns(self.state.values()) if previous is None else previous._turns
         # Making a runner for a GPU may run and capture it.
         with plain_inference():
-            every, turns = (*executables.versions, executables.last_resort), state_turns(self.state.values())
-            self._runners = {each: each.runner(self.state, threads, turns) for each in every}
+            every = (*executables.versions, executables.last_resort)
+            self._runners = {each: each.runner(self.state, threads, self._turns) for each in every}
 
     def exclusive(self) -> contextlib.AbstractContextManager[Any]:
         """Calls that change state take turns."""
@@ -108,27 +123,23 @@ class Instance:
                 torch.autograd.graph.increment_version(passed[at])
         return results
 
-    def entry(self) -> Callable[..., Any]:
-        """What a call of the program is. Where it can be, it is a builtin, and no Python runs for a call that fits."""
-        signature, first, run = self._signature, self.executables.first, self.run_leaves
-        is_checked = first.checks_arguments and len(first.arguments) == len(signature.slots)
-        is_direct = is_checked and first.is_pure and not self.state
-        if is_checked:
-            run = first.checked_runner(self.state, self.threads, Form.LIST, run)
-        if is_checked and not is_direct:
-            run = self._guarded(run, first.is_pure)
+    @property
+    def _is_checked_natively(self) -> bool:
+        first = self.executables.first
+        return first.checks_arguments and len(first.arguments) == len(self._signature.slots)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return signature.results.unflatten(iter(run(*signature.flatten(args, kwargs))))
+    @property
+    def is_direct(self) -> bool:
+        """Whether native code can take a call that fits the first version, with nothing around it."""
+        return self._is_checked_natively and self.executables.first.is_pure and not self.state
 
-        trees, results = signature.parameters.values(), signature.results
-        is_flat = all(each.kind == "leaf" for each in (*trees, *results.children)) and signature.positional == len(
-            trees
-        )
-        form = {"leaf": Form.ONLY_ITEM, "tuple": Form.TUPLE, "list": Form.LIST}.get(results.kind)
-        if is_direct and is_flat and form is not None:
-            return first.checked_runner(self.state, self.threads, form, call)
-        return call
+    def leaf_runner(self) -> Callable[..., list[Any]]:
+        """The fastest function that does what `run_leaves` does."""
+        if not self._is_checked_natively:
+            return self.run_leaves
+        first = self.executables.first
+        run = first.checked_runner(self.state, self.threads, Form.LIST, self.run_leaves)
+        return run if self.is_direct else self._guarded(run, first.is_pure)
 
     def _guarded(self, run: Callable[..., list[Any]], is_pure: bool) -> Callable[..., list[Any]]:
         def guarded(*leaves: Any) -> list[Any]:

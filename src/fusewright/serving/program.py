@@ -1,5 +1,8 @@
 """The public face of the static runtime."""
 
+import contextlib
+import functools
+import inspect
 import io
 import os
 import warnings
@@ -11,11 +14,12 @@ import torch
 
 from fusewright.capture.export.capture import capture
 from fusewright.capture.export.retrace import retrace
+from fusewright.capture.export.within_limits import contained
 from fusewright.planning import compilation_of
 from fusewright.program.archive.container import Reader
 from fusewright.program.archive.stored_tensors import as_integers
 from fusewright.program.model import Model
-from fusewright.program.weights import laid_out
+from fusewright.program.weights import Weights, laid_out
 from fusewright.report.collect import report_on
 from fusewright.report.profile import Profile, profile_of
 from fusewright.report.report import Report
@@ -23,16 +27,28 @@ from fusewright.runtime.threads import fork_safe
 from fusewright.runtime.tuning import Schedules
 from fusewright.serving import files as archive
 from fusewright.serving import fill
-from fusewright.serving.instance import Instance, plain_inference, tracing
+from fusewright.serving.calibration import checked_calibration
+from fusewright.serving.entry import Entry
+from fusewright.serving.instance import Instance, Lock, plain_inference, tracing
 from fusewright.serving.library import build_library
-from fusewright.serving.quantised import checked_calibration, examples_of, quantised
+from fusewright.serving.quantised import quantised
+from fusewright.serving.state_dict import IncompatibleKeys, with_state_dict
 from fusewright.serving.versions import build
 from fusewright.support.collector import collecting_rarely
 from fusewright.support.errors import OptionError
 from fusewright.support.options import Quantize, check_quantize
-from fusewright.targets import find_target
+from fusewright.targets import AnyTarget, find_target
 
 FilePath = str | os.PathLike[str]
+
+
+class _ModelSignature:
+    """`__signature__` of a Program. The class has none, so that `inspect.signature(Program)` is its constructor's."""
+
+    def __get__(self, program: "Program | None", _: object = None) -> inspect.Signature:
+        if program is None:
+            raise AttributeError("__signature__")
+        return program._instance.model.signature.as_python()
 
 
 class Program:
@@ -42,16 +58,40 @@ class Program:
     """
 
     # A slot rather than a method, so that a call can go straight into native code.
-    __slots__ = ("__call__", "__weakref__", "_instance", "_report")
+    __slots__ = ("__call__", "__weakref__", "_entry", "_instance", "_loading", "_report")
     __call__: Callable[..., Any]
+    __signature__ = _ModelSignature()
 
     def __init__(self, instance: Instance) -> None:
-        self._instance, self.__call__ = instance, instance.entry()
+        self._instance = instance
+        self._entry = Entry(instance)
+        self.__call__ = self._entry.function
+        self._loading = Lock()
         self._report: Report | None = None
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, *, calibration: Iterable[Any] | None = None
+    ) -> IncompatibleKeys:
+        """Replaces the weights with a snapshot of those in a model's state dict, with no tracing and no compiling.
+
+        Each call sees the old weights or the new ones, never some of each, and an error changes nothing. Clones keep
+        the weights that they have. `strict` and the result are as for a module, and `calibration` as for `compile`.
+        """
+        calls = checked_calibration(calibration)
+        with self._loading.held, torch.inference_mode(False), plain_inference():
+            old = self._instance
+            new = with_state_dict(old.model, state_dict, calls, strict=strict)
+            executables = old.executables.with_model(new.model)
+            state = {name: new.model.weights[name] for name in old.state if name in new.given}
+            instance = Instance(executables, old.threads, state, previous=old)
+            self._entry.switch_to(instance)
+            self._instance = instance
+        return new.keys
 
     def run_into(self, outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Writes the results into `outputs` and returns that. It nests as the results do, or is a flat sequence."""
-        fill.run_into(self._instance, outputs, self._instance.model.signature.flatten(args, kwargs))
+        instance = self._instance
+        fill.run_into(instance, outputs, instance.model.signature.flatten(args, kwargs))
         return outputs
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
@@ -69,19 +109,23 @@ class Program:
             return profile_of(executable.plan.host, run)
 
     def clone(self) -> "Program":
-        """Shares this one's weights and code. Its mutable buffers start as they were when the model was compiled."""
-        return Program(Instance(self._instance.executables, self._instance.threads, None))
+        """Shares this one's weights and code. Its mutable buffers start as they were compiled, or last loaded."""
+        instance = self._instance
+        return Program(Instance(instance.executables, instance.threads, None))
 
     @property
     def report(self) -> Report:
         """Kernels, fallbacks, weights, memory. A program keeps no source, so the first use runs the compiler again."""
-        model, executables = self._instance.model, self._instance.executables
+        executables = self._instance.executables
+        model = executables.model
         if self._report is None:
             with tracing.held:
-                traced, state = retrace(model, model.signature.examples), executables.first.plan.mutated
+                traced = retrace(model, model.signature.examples)
+                state = executables.first.plan.mutated
                 schedules = Schedules(executables.winners)
-                report = report_on([compilation_of(model, traced, state, executables.target, schedules)])
-                self._report = replace(report, weights=list(model.rounded))
+                self._report = report_on([compilation_of(model, traced, state, executables.target, schedules)])
+        if self._report.weights != list(model.rounded):
+            self._report = replace(self._report, weights=list(model.rounded))
         gaps = executables.gap.fallbacks
         return replace(self._report, fallbacks=[*self._report.fallbacks, *gaps]) if gaps else self._report
 
@@ -139,7 +183,7 @@ def _warn_of_autocast(model: Model) -> None:
 
 
 def compile(
-    model: Callable[..., Any] | torch.export.ExportedProgram,
+    model: Callable[..., Any] | torch.export.ExportedProgram | Program,
     args: Sequence[Any] | torch.Tensor = (),
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
@@ -149,9 +193,9 @@ def compile(
     calibration: Iterable[Any] | None = None,
     tune: bool = False,
 ) -> Program:
-    """Compiles a module, a function or an ExportedProgram, with a snapshot of its weights.
+    """Compiles a module, a function, an ExportedProgram or a Program, with a snapshot of its weights.
 
-    `args` and `kwargs` are an example call, which an ExportedProgram does not need. `dynamic_shapes` is as for
+    `args` and `kwargs` are an example call, which the last two do not need. `dynamic_shapes` is as for
     `torch.export.export`. A call uses at most `threads` of PyTorch's threads. With `tune`, each matmul and
     convolution gets the fastest of several schedules, as timed on this machine at the example's sizes.
 
@@ -161,7 +205,9 @@ def compile(
     """
     check_threads(threads)
     check_quantize(quantize)
-    calls = checked_calibration(calibration, quantize)
+    if calibration is not None and quantize is None:
+        raise OptionError("calibration serves only quantize, which is not given")
+    calls = checked_calibration(calibration)
     if not isinstance(tune, bool):
         raise OptionError(f"tune takes True or False, not {tune!r}")
     args = (args,) if isinstance(args, torch.Tensor) else () if args is None else args
@@ -169,6 +215,8 @@ def compile(
         raise TypeError(f"args must be a tuple of example arguments, not {type(args).__name__}")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict of example arguments, not {type(kwargs).__name__}")
+    if isinstance(model, Program):
+        return _compile_again(model._instance, args, kwargs or {}, dynamic_shapes, threads, quantize, calls, tune=tune)
     program = compile_with(model, args, kwargs or {}, dynamic_shapes, threads, quantize, calls, tune=tune)
     _warn_of_autocast(instance_of(program).model)
     return program
@@ -185,17 +233,61 @@ def compile_with(
     *,
     tune: bool = False,
     adjust: Callable[[Model], Model] = lambda captured: captured,
+    has_real_example: bool = True,
 ) -> Program:
-    """`compile`, for options that have been checked."""
+    """`compile`, for options that have been checked. Rounded layers are judged on an example only if it is real."""
     target = find_target()
+    # An ExportedProgram holds an example of its own.
+    held = model.example_inputs if isinstance(model, torch.export.ExportedProgram) else None
+    examples = [(args, kwargs), *([held] if held else [])] if has_real_example else []
     with tracing.held, fork_safe(), collecting_rarely():
         captured = adjust(capture(model, args, kwargs, dynamic_shapes))
-        traced = None
-        if quantize is not None:
-            with torch.inference_mode(False), plain_inference():
-                captured, traced = quantised(captured, quantize, calls, target, examples_of(model, args, kwargs))
-        executables = build(captured, target, Schedules(tunes=tune, most_threads=threads), traced)
-    return Program(Instance(executables, threads, None))
+        schedules = Schedules(tunes=tune, most_threads=threads)
+        return _program_of(captured, target, schedules, threads, quantize, calls, examples)
+
+
+def _compile_again(
+    source: Instance,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic_shapes: Any,
+    threads: int | None,
+    quantize: Quantize,
+    calls: Iterator[Any] | None,
+    *,
+    tune: bool,
+) -> Program:
+    """`compile`, for a Program. It keeps its sizes, and its threads and tuned schedules unless they are asked for."""
+    if dynamic_shapes is not None:
+        raise OptionError("a Program already has its dynamic shapes; to change them, compile the model")
+    model = source.model
+    examples = [(args, kwargs)] if args or kwargs else []
+    for example in examples:
+        model.signature.check(model.signature.flatten(*example))
+    borrowed = {name: functools.partial(model.weights.__getitem__, name) for name in model.inputs}
+    weights = Weights(model.weights.slots, {}, model.weights.facts, borrowed)
+    threads = threads or source.threads
+    schedules = Schedules(tunes=True, most_threads=threads) if tune else Schedules(source.executables.winners)
+    with tracing.held, fork_safe(), collecting_rarely(), contextlib.nullcontext() if model.is_trusted else contained():
+        return _program_of(
+            replace(model, weights=weights), find_target(), schedules, threads, quantize, calls, examples
+        )
+
+
+def _program_of(
+    model: Model,
+    target: AnyTarget,
+    schedules: Schedules,
+    threads: int | None,
+    quantize: Quantize,
+    calls: Iterator[Any] | None,
+    examples: Sequence[Any],
+) -> Program:
+    traced = None
+    if quantize is not None:
+        with torch.inference_mode(False), plain_inference():
+            model, traced = quantised(model, quantize, calls, target, examples)
+    return Program(Instance(build(model, target, schedules, traced), threads, None))
 
 
 def load(path: FilePath, recompile: bool = False, *, threads: int | None = None, trust: bool = False) -> Program:

@@ -1,7 +1,7 @@
-"""`quantize` and `calibration` for a Program: makes of a captured model one whose weights are the rounded ones."""
+"""`quantize` for a Program: makes of a captured model one whose weights are the rounded ones."""
 
 import contextlib
-import itertools
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,162 +10,159 @@ import torch
 from torch import fx
 
 from fusewright.capture.export.retrace import Traced, retrace
-from fusewright.capture.quantise.graphs import decode_in_graph, further_parts, with_rounded_inputs
-from fusewright.capture.quantise.observe import Observer
-from fusewright.capture.quantise.plan import Plan, plan_quantisation
-from fusewright.capture.quantise.rounding import Rounded, Rounder
-from fusewright.capture.quantise.uses import Use, find_uses
+from fusewright.capture.quantise.compiled import decoded_weights
+from fusewright.capture.quantise.driver import Rounded, round_weights
+from fusewright.capture.quantise.graphs import copy_of, decode_in_graph, further_parts, with_rounded_inputs
+from fusewright.capture.quantise.plan import Part, Plan, asked_format, plan_quantisation
+from fusewright.capture.quantise.trials import TracedTrial, Trial, Trials
+from fusewright.capture.quantise.uses import find_uses
+from fusewright.program.interpreter import Deferred
 from fusewright.program.model import Case, Model
-from fusewright.program.signature import FixedSlot, Signature, Symbols, TensorSlot, made_up
-from fusewright.program.weights import Weights, laid_out, room_for_codes
-from fusewright.support.errors import ArgumentError, OptionError
+from fusewright.program.signature import FixedSlot, Symbols, TensorSlot, made_up
+from fusewright.program.weights import WeightFacts, Weights, laid_out, room_for_codes
+from fusewright.serving.calibration import calibration_trials, checked_call
+from fusewright.support.errors import ArgumentError, WeightError
 from fusewright.support.options import Quantize
-from fusewright.support.progress import with_progress
 from fusewright.targets import AnyTarget
-
-_NO_CALL = object()
-
-
-def checked_calibration(calibration: object, quantize: Quantize) -> Iterator[Any] | None:
-    """Before any long work."""
-    if calibration is None:
-        return None
-    if quantize is None:
-        raise OptionError("calibration serves only quantize, which is not given")
-    if not isinstance(calibration, Iterable) or isinstance(calibration, torch.Tensor | Mapping | str):
-        raise OptionError(
-            f"calibration must be an iterable of example calls, such as [(x,), (y,)], not {type(calibration).__name__}"
-        )
-    if (first := next(calls := iter(calibration), _NO_CALL)) is _NO_CALL:
-        raise OptionError("calibration holds no call")
-    return itertools.chain([first], calls)
-
-
-def examples_of(source: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The example calls that `compile` was given: its arguments, and those that an ExportedProgram holds."""
-    held = source.example_inputs if isinstance(source, torch.export.ExportedProgram) else None
-    return [(args, kwargs), *([held] if held else [])]
 
 
 def quantised(
     model: Model, quantize: Quantize, calibration: Iterator[Any] | None, target: AnyTarget, examples: Sequence[Any]
 ) -> tuple[Model, Traced]:
-    """The new model, and its trace at the example's sizes.
-
-    The old model may hold the user's own tensors, which the new one does not. It is used up.
-    """
-    signature, weights, traced = model.signature, model.weights, retrace(model, model.signature.examples)
+    """The new model, and its trace at the example's sizes. It borrows from the old one, which stays as it is."""
+    _refuse_to_round_again(model, quantize)
+    traced = retrace(model, model.signature.examples)
     names = dict(enumerate(model.inputs, model.passed))
-    inputs_of = {
-        case: dict(enumerate(case.graph.graph.find_nodes(op="placeholder"), model.passed - len(signature.slots)))
-        for case in model.cases
-    }
-    written = {at for case in model.cases[1:] for at in names if case.aliases.may_be_written(inputs_of[case][at])}
-    frozen = {at: weights.facts.all_names(name) for at, name in names.items() if at not in {*traced.mutated, *written}}
-    tables = [at for at, name in names.items() if name in weights.facts.tables]
-    plan = plan_quantisation(traced.graph.graph, frozen, quantize, target, range(model.passed), tables)
+    plan = _plan(model, traced, quantize, target)
+    trials = _TracedCalls(model, plan, traced).trials(examples, calibration)
+    room = room_for_parts(_rounded_slots(model.weights.slots, names, plan), names)
+    rounded = round_weights(plan, lambda at: model.weights[names[at]], trials, room=room)
 
-    observer = Observer(plan.families, calibrates=calibration is not None)
-    calls = _Calls(model, plan, traced)
-    if calibration is not None:
-        _calibrate(observer, calls, calibration)
-    elif plan.uses:
-        observer.run_on_noise(traced.graph, plan.uses, lambda value: _made_up_inputs(model, traced, value), names)
-    for example in examples if plan.uses else ():
-        # An ExportedProgram needs no example, and the one that it holds may have no data.
-        with contextlib.suppress(ArgumentError):
-            observer.run_on_example(*calls.prepared(example), names)
-    rounder = Rounder(plan, lambda at: weights[names[at]], observer)
-    rounded = rounder.round_all(rounder.round_group)
-    plan = rounded.plan
-
+    layouts = {at: node.meta["val"] for at, node in enumerate(traced.graph.graph.find_nodes(op="placeholder"))}
+    cases = []
     for case in model.cases:
-        decode_in_graph(case.graph.graph, plan, inputs_of[case], {at: weights[name] for at, name in names.items()})
-        case.graph.recompile()
-    cases = [Case.of(case.graph, case.conditions) for case in model.cases]
-    model = replace(model, weights=_own_weights(weights, names, rounded), cases=cases, rounded=rounded.reports)
-    return model, replace(traced, graph=with_rounded_inputs(traced.graph, plan))
+        graph = copy_of(case.graph.graph)
+        decode_in_graph(graph, rounded.plan, _inputs_of(graph, model), layouts)
+        cases.append(Case.of(fx.GraphModule(case.graph, graph), case.conditions))
+    reports = {each.name: each for each in (*model.rounded, *rounded.reports)}
+    model = replace(model, weights=_weights(model.weights, names, rounded), cases=cases, rounded=[*reports.values()])
+    return model, replace(traced, graph=with_rounded_inputs(traced.graph, rounded.plan))
 
 
-def _own_weights(weights: Weights, names: Mapping[int, str], rounded: Rounded) -> Weights:
-    slots, tensors = dict(weights.slots), dict[str, torch.Tensor]()
-    for at, suffix in (*((at, "") for at in names), *further_parts(rounded.plan)):
-        name = f"{names[at]}.{suffix}" if suffix else names[at]
-        if (part := rounded.parts.pop((at, suffix), None)) is None:
-            tensors[name] = laid_out(weights[name], slots[name])
-        else:
-            is_same_shape = not suffix and part.is_floating_point()
-            slots[name] = replace(slots[name], dtype=part.dtype) if is_same_shape else _contiguous(part)
-            tensors[name] = part
-    for name, place in room_for_codes(slots).items():
-        tensors[name] = place.copy_(tensors[name])
-    return Weights(slots, tensors, weights.facts)
+def _refuse_to_round_again(model: Model, quantize: Quantize) -> None:
+    for name, weight in decoded_weights(model).items():
+        names = model.weights.facts.all_names(name)
+        if all(asked_format(quantize, each) for each in names):
+            raise WeightError(
+                f"cannot quantize {names[0]}, which is already {weight.format}: rounding it again would add a second "
+                "error to the first. Start from the model, or from a program that was compiled without quantize"
+            )
 
 
-def _contiguous(tensor: torch.Tensor) -> TensorSlot:
-    return TensorSlot(tensor.dtype, list(tensor.shape), list(range(tensor.dim())), tensor.device)
+def _inputs_of(graph: fx.Graph, model: Model) -> dict[int, fx.Node]:
+    """The inputs of a captured graph, numbered so that each weight has its position in a trace."""
+    return dict(enumerate(graph.find_nodes(op="placeholder"), model.passed - len(model.signature.slots)))
 
 
-def _inputs(model: Model, traced: Traced, leaves: Sequence[Any], symbols: Symbols) -> list[Any]:
-    """Whatever the graph may write into is a copy."""
-    signature, weights = model.signature, model.weights
-    passed = [
-        laid_out(leaf, slot) if isinstance(slot, TensorSlot) else leaf
-        for slot, leaf in zip(signature.slots, leaves, strict=True)
-        if not isinstance(slot, FixedSlot)
-    ]
-    held = [
-        laid_out(weights[name], weights.slots[name]) if at in traced.mutated else weights[name]
-        for at, name in enumerate(model.inputs, model.passed)
-    ]
-    return [*passed, *(symbols[name] for name in signature.derived_symbols), *held]
+def _plan(model: Model, traced: Traced, quantize: Quantize, target: AnyTarget) -> Plan:
+    facts = model.weights.facts
+    names = dict(enumerate(model.inputs, model.passed))
+    written = set(traced.mutated)
+    for case in model.cases[1:]:
+        inputs = _inputs_of(case.graph.graph, model)
+        written.update(at for at in names if case.aliases.may_be_written(inputs[at]))
+    frozen = {at: facts.all_names(name) for at, name in names.items() if at not in written}
+    tables = [at for at, name in names.items() if name in facts.tables]
+    return plan_quantisation(traced.graph.graph, frozen, quantize, target, range(model.passed), tables)
 
 
-def _made_up_inputs(model: Model, traced: Traced, value: int) -> list[Any]:
-    symbols = model.signature.examples
-    return _inputs(model, traced, [made_up(slot, symbols, value) for slot in model.signature.slots], symbols)
+def _name_of(part: Part, names: Mapping[int, str]) -> str:
+    at, suffix = part
+    return f"{names[at]}.{suffix}" if suffix else names[at]
 
 
-class _Calls:
-    """Finds the trace that suits a call's sizes, and makes one where none does."""
+def room_for_parts(slots: Mapping[str, TensorSlot], names: Mapping[int, str]) -> dict[Part, torch.Tensor]:
+    """`room_for_codes`, by the positions that `names` gives the weights."""
+    room = room_for_codes(slots)
+    parts = [(at, suffix) for at in names for suffix in ("", "scales")]
+    return {part: room[_name_of(part, names)] for part in parts if _name_of(part, names) in room}
+
+
+def _rounded_slots(slots: Mapping[str, TensorSlot], names: Mapping[int, str], plan: Plan) -> dict[str, TensorSlot]:
+    """The slots of a model whose weights have the plan's formats, in the order of its graph's inputs."""
+    of_parts: dict[Part, TensorSlot] = {}
+    for choice in plan.choices:
+        at = choice.position
+        if choice.integers is not None:
+            parts = zip(("", "scales", "factors"), choice.integers.parts(choice.use.matrix.sizes), strict=True)
+            for suffix, (dtype, sizes) in parts:
+                of_parts[at, suffix] = TensorSlot(dtype, list(sizes), list(range(len(sizes))), torch.device("cpu"))
+        elif choice.format is not None:
+            of_parts[at, ""] = replace(slots[names[at]], dtype=torch.bfloat16)
+    own = {name: of_parts.get((at, ""), slots[name]) for at, name in names.items()}
+    return own | {_name_of(part, names): of_parts[part] for part in further_parts(plan)}
+
+
+def _weights(old: Weights, names: Mapping[int, str], rounded: Rounded) -> Weights:
+    tensors = {_name_of(part, names): tensor for part, tensor in rounded.parts.items()}
+    borrowed = {name: functools.partial(old.__getitem__, name) for name in old.slots if name not in tensors}
+    facts = with_rounding(old.facts, names, rounded)
+    return Weights(_rounded_slots(old.slots, names, rounded.plan), tensors, facts, borrowed)
+
+
+def with_rounding(facts: WeightFacts, names: Mapping[int, str], rounded: Rounded) -> WeightFacts:
+    """The facts, with those of these weights that rounding other values of them will need."""
+    weights = {names[at]: rounded.weights[at] for at in rounded.plan.uses}
+    centred = [names[at] for at, use in rounded.plan.uses.items() if use.is_centred_later]
+    return replace(
+        facts,
+        on_raw_inputs={*facts.on_raw_inputs, *(name for name, each in weights.items() if each.reads_raw_inputs)},
+        centred_later={*facts.centred_later, *centred},
+        fitted={*facts.fitted, *(name for name, each in weights.items() if each.is_fitted)},
+    )
+
+
+class _TracedCalls:
+    """Makes trials of calls. Each runs a trace that suits its sizes, which is made if none does."""
 
     def __init__(self, model: Model, plan: Plan, first: Traced) -> None:
-        self._model, self._positions, self._versions = model, list(plan.uses), [first]
+        self._model = model
+        self._positions = list(plan.uses)
+        self._traces = [(first, plan.uses)]
 
-    def prepared(self, call: Any) -> tuple[fx.GraphModule, dict[int, Use], list[Any]]:
-        """The graph, its uses of the weights that are to be rounded, and its inputs."""
-        leaves, symbols = _checked_call(self._model.signature, call)
-        if any(isinstance(each, torch.Tensor) and each.untyped_storage().device.type == "meta" for each in leaves):
-            raise ArgumentError("a tensor has no data")
-        if (traced := next((each for each in self._versions if symbols in each.region), None)) is None:
-            self._versions.append(traced := retrace(self._model, symbols))
-        uses = find_uses(traced.graph.graph, self._positions)
-        return traced.graph, uses, _inputs(self._model, traced, leaves, symbols)
+    def trials(self, examples: Iterable[Any], calibration: Iterator[Any] | None) -> Trials:
+        signature = self._model.signature
+        calibrating = None if calibration is None else calibration_trials(signature, calibration, self._trial)
+        return Trials(self._made_up, self._fitting(examples), calibrating)
 
+    def _made_up(self, value: int) -> Trial:
+        signature = self._model.signature
+        return self._trial([made_up(slot, signature.examples, value) for slot in signature.slots], signature.examples)
 
-def _calibrate(observer: Observer, calls: _Calls, calibration: Iterator[Any]) -> None:
-    for number, call in enumerate(with_progress(calibration, "Calibrating")):
-        try:
-            prepared = calls.prepared(call)
-        except ArgumentError as error:
-            raise ArgumentError(f"calibration call {number} does not fit the program: {error}") from None
-        try:
-            observer.calibrate(*prepared)
-        except (RuntimeError, IndexError, ValueError) as error:
-            raise ArgumentError(f"calibration call {number} fails: {error}") from error
+    def _fitting(self, examples: Iterable[Any]) -> Iterator[Trial]:
+        """Those of the examples that can be run. An ExportedProgram needs none, and its own may have no data."""
+        for example in examples:
+            with contextlib.suppress(ArgumentError):
+                yield self._trial(*checked_call(self._model.signature, example))
 
-
-def _checked_call(signature: Signature, call: Any) -> tuple[list[Any], Symbols]:
-    """A call is a tuple of arguments, a dict of them, a pair of those, or the only argument."""
-    forms: list[tuple[Any, Any]] = [((), call)] if isinstance(call, Mapping) else []
-    if isinstance(call, tuple | list):
-        is_pair = len(call) == 2 and isinstance(call[0], tuple | list) and isinstance(call[1], Mapping)
-        forms += [(call[0], call[1]), (call, {})] if is_pair else [(call, {})]
-    errors = []
-    forms.append(((call,), {}))
-    for args, kwargs in forms:
-        try:
-            return (leaves := signature.flatten(args, kwargs)), signature.check(leaves)
-        except ArgumentError as error:
-            errors.append(error)
-    raise errors[0]
+    def _trial(self, leaves: Sequence[Any], symbols: Symbols) -> Trial:
+        model = self._model
+        weights = model.weights
+        if not any(symbols in traced.region for traced, _ in self._traces):
+            traced = retrace(model, symbols)
+            self._traces.append((traced, find_uses(traced.graph.graph, self._positions)))
+        traced, uses = next(each for each in self._traces if symbols in each[0].region)
+        # Whatever the graph may write into is a copy.
+        passed = [
+            laid_out(leaf, slot) if isinstance(slot, TensorSlot) else leaf
+            for slot, leaf in zip(model.signature.slots, leaves, strict=True)
+            if not isinstance(slot, FixedSlot)
+        ]
+        derived = [symbols[name] for name in model.signature.derived_symbols]
+        held = [
+            laid_out(weights[name], weights.slots[name])
+            if at in traced.mutated
+            else Deferred(functools.partial(weights.__getitem__, name))
+            for at, name in enumerate(model.inputs, model.passed)
+        ]
+        return TracedTrial(traced.graph, [*passed, *derived, *held], range(model.passed), uses)

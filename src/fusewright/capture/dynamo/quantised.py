@@ -3,9 +3,9 @@
 Only that call shows which layers must stay wide. The graph is compiled again for each set of formats that comes of it.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +13,11 @@ from torch import fx
 
 from fusewright.capture.dynamo.weights import Weight
 from fusewright.capture.export.export import as_inference
+from fusewright.capture.quantise.driver import Rounded, Shared, round_weights
 from fusewright.capture.quantise.graphs import further_parts, with_rounded_inputs
-from fusewright.capture.quantise.observe import Observer
 from fusewright.capture.quantise.plan import Choice, Plan, plan_quantisation
-from fusewright.capture.quantise.rounding import Rounded, RoundedGroup, Rounder
+from fusewright.capture.quantise.rounding import RoundedGroup
+from fusewright.capture.quantise.trials import TracedTrial, Trials
 from fusewright.runtime import updates
 from fusewright.runtime.frozen import PerWeights, Runner
 from fusewright.runtime.threads import fork_safe
@@ -83,33 +84,20 @@ class QuantisedProgram:
 
     def _bind(self, arguments: Sequence[Any]) -> _Bound:
         with as_inference(tests_size_one=False), torch_private.DisableAutocast(), fork_safe():
-            rounded, groups = self._round(arguments)
+            rounded = self._round(arguments)
             main = self._program_for(rounded.plan)
         Trace().record("weights.txt", "perf_hints", lambda: "\n".join(map(str, rounded.reports)))
         replacements = {at: rounded.parts[at, ""] for at in rounded.plan.uses}
-        return _Bound(main, replacements, [rounded.parts[each] for each in further_parts(rounded.plan)], groups)
+        return _Bound(main, replacements, [rounded.parts[each] for each in further_parts(rounded.plan)], rounded.groups)
 
-    def _round(self, arguments: Sequence[Any]) -> tuple[Rounded, list[RoundedGroup]]:
-        module, uses, observer = self._module, self._plan.uses, Observer(self._plan.families, calibrates=False)
-        rounder, groups = Rounder(self._plan, arguments.__getitem__, observer), list[RoundedGroup]()
+    def _round(self, arguments: Sequence[Any]) -> Rounded:
+        def key(group: Sequence[Choice]) -> object:
+            return tuple((updates.identity(arguments[each.position]), each.use.matrix, each.format) for each in group)
 
-        @functools.cache
-        def observe_noise() -> None:
-            observer.run_on_noise(module, uses, lambda _: arguments, self._weights)
-
-        def round_once(group: Sequence[Choice]) -> RoundedGroup:
-            """Another graph may have rounded the same weights, and that serves unless this call shows otherwise."""
-            key = tuple((updates.identity(arguments[each.position]), each.use.matrix, each.format) for each in group)
-            if (rounded := _rounded.get(key)) is None or not rounder.still_suits(group, rounded):
-                if any(each.format for each in group):
-                    observe_noise()
-                rounded = _rounded[key] = rounder.round_group(group)
-            groups.append(rounded)
-            return rounded
-
-        if uses:
-            observer.run_on_example(module, uses, self._with_copies(arguments), self._weights)
-        return rounder.round_all(round_once), groups
+        passed = {at for at in range(len(arguments)) if at not in self._weights}
+        call = TracedTrial(self._module, arguments, passed, self._plan.uses)
+        trials = Trials(lambda _: call, examples=[replace(call, inputs=self._with_copies(arguments))])
+        return round_weights(self._plan, arguments.__getitem__, trials, shared=Shared(_rounded, key))
 
     def _with_copies(self, arguments: Sequence[Any]) -> list[Any]:
         """The graph may write into any tensor but a weight."""

@@ -1,6 +1,5 @@
 """Has a graph take rounded weights in place of its own."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,12 +43,16 @@ def decode_in_graph(graph: fx.Graph, plan: Plan, inputs: Mapping[int, fx.Node], 
             user.replace_input_with(stored, decoded)
 
 
+def copy_of(graph: fx.Graph) -> fx.Graph:
+    """A graph with the same nodes, each with metadata of its own."""
+    other = fx.Graph()
+    other.output(other.graph_copy(graph, {}))
+    return other
+
+
 def with_rounded_inputs(module: fx.GraphModule, plan: Plan) -> fx.GraphModule:
     """A copy of a traced graph that takes the rounded weights, and after its own inputs, their further parts."""
-    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    graph.output(graph.graph_copy(module.graph, copies))
-    for old, new in copies.items():
-        new.meta = copy.copy(old.meta)
+    graph = copy_of(module.graph)
     inputs = dict(enumerate(graph.find_nodes(op="placeholder")))
     weights = {each.position: inputs[each.position].meta["val"] for each in plan.choices if each.format}
     decode_in_graph(graph, plan, inputs, weights)

@@ -49,18 +49,27 @@ class Judge:
     A layer that `reads_raw_inputs` gets some that no rounded layer has made. They may have any units and offsets.
     """
 
-    def __init__(self, weight: Tensor, use: Use, samples: Sequence[Sample], *, reads_raw_inputs: bool) -> None:
+    def __init__(self, weight: Tensor, use: Use, samples: Sequence[Sample], reads_raw_inputs: bool) -> None:
         self._weight, self._layout = weight, use.matrix
-        self._reads_raw_inputs, self._is_centred_later = reads_raw_inputs, use.is_centred_later
+        self.reads_raw_inputs, self._is_centred_later = reads_raw_inputs, use.is_centred_later
         self.matrix = weight.as_strided(*use.matrix)
         self._dtype = torch.promote_types(weight.dtype, torch.float32)
         self._samples = [_in_rows_of(use.matrix, each) for each in samples]
         if not samples:
             self._add_noise("noise", 1.0)
 
+    @classmethod
+    def in_units_of(cls, factors: Tensor, weight: Tensor, use: Use) -> "Judge":
+        """A judge whose only inputs are noise in the units for which these factors would be the best."""
+        judge = cls(weight, use, [], reads_raw_inputs=True)
+        judge._samples.clear()
+        units = channel_squares(judge.matrix).sqrt() / factors[: use.matrix.sizes[-1]].double().square()
+        judge._add_noise("noise in the units of the inputs that it was compiled with", units / (units.max() or 1))
+        return judge
+
     def add_implied_noise(self) -> None:
         """Adds noise in the units that the weights imply, since a column of tiny weights expects a large input."""
-        views = dict.fromkeys(each.view for each in self._samples if self._reads_raw_inputs and not each.is_lookup)
+        views = dict.fromkeys(each.view for each in self._samples if self.reads_raw_inputs and not each.is_lookup)
         if any(self._first_row(view) is not None for view in views):
             units = _implied_units(channel_squares(self.matrix).sqrt())
             if units.max() > _OTHER_UNITS:
@@ -124,7 +133,7 @@ class Judge:
         errors = [error_by_row(change, wanted)]
         if sample.bias is not None and sample.bias.isfinite().all():
             errors.append(error_by_row(change, wanted + sample.bias / sizes))
-        if self._reads_raw_inputs and _has_distinct_rows(sample.x):
+        if self.reads_raw_inputs and _has_distinct_rows(sample.x):
             errors.append(error_of_variation(change, wanted, is_centred_later=self._is_centred_later))
         return max(errors)
 

@@ -27,13 +27,18 @@ Part = tuple[int, str]
 
 @dataclass(frozen=True)
 class Choice:
-    """`format` is None for a weight that stays as it is. `reason` says why it is wider than was asked for."""
+    """The format of one weight, which is None if it stays as it is. `reason` says why it is wider than was asked for.
+
+    `factors` are those that its family must keep, and `is_fitted` says whether they come from real inputs.
+    """
 
     position: int
     name: str
     use: Use
     format: str | None
     reason: str | None = None
+    factors: torch.Tensor | None = None
+    is_fitted: bool = False
 
     @property
     def integers(self) -> WeightFormat | None:
@@ -42,10 +47,14 @@ class Choice:
 
 @dataclass(frozen=True)
 class Plan:
-    """A *family* is the integer weights that multiply the same activations, such as Q, K and V. They share factors."""
+    """The choices for the weights of a graph. If it `is_final`, code has been compiled for them.
+
+    A *family* is the integer weights that multiply the same activations, such as Q, K and V. They share factors.
+    """
 
     choices: list[Choice]
     families: list[list[Choice]]
+    is_final: bool = False
 
     @property
     def uses(self) -> dict[int, Use]:
@@ -80,7 +89,7 @@ def plan_quantisation(
     `arguments` are the positions of the caller's inputs, and `tables` of the weights that are known not to be learnt.
     """
     uses, inputs = find_uses(graph, names, arguments), graph.find_nodes(op="placeholder")
-    formats = {at: _widest([_asked(quantize, name) for name in names[at]]) for at in uses}
+    formats = {at: _widest([asked_format(quantize, name) for name in names[at]]) for at in uses}
     for at in (at for at in uses if formats[at]):
         if (device := inputs[at].meta["val"].device).type != "cpu" or isinstance(target, GpuTarget):
             place = f"the target is {target.name}" if device.type == "cpu" else f"{names[at][0]} is on {device}"
@@ -101,7 +110,7 @@ def plan_quantisation(
     return Plan(choices, _families([each for each in choices if each.integers]))
 
 
-def _asked(quantize: Quantize, name: str) -> str | None:
+def asked_format(quantize: Quantize, name: str) -> str | None:
     answer = quantize(name) if callable(quantize) else quantize
     if answer is not None and (not isinstance(answer, str) or answer not in QUANTIZE_FORMATS):
         known = ", ".join(map(repr, QUANTIZE_FORMATS))
@@ -137,7 +146,7 @@ def if_smaller(name: str | None, use: Use) -> str | None:
     return name if nbytes <= elements * use.dtype.itemsize * _LARGEST_SHARE else None
 
 
-def operand_key(operand: Operand) -> object:
+def _operand_key(operand: Operand) -> object:
     """Equal for operands that are the same view of one tensor."""
     example = operand.node.meta["val"]
     return storage_of(example), str((example.shape, example.stride(), example.storage_offset())), operand.dim
@@ -147,7 +156,7 @@ def _families(choices: Sequence[Choice]) -> list[list[Choice]]:
     family_of = {each.position: [each] for each in choices}
     first_reader: dict[object, int] = {}
     for choice, operand in ((each, operand) for each in choices for operand in each.use.operands):
-        other = family_of[first_reader.setdefault(operand_key(operand), choice.position)]
+        other = family_of[first_reader.setdefault(_operand_key(operand), choice.position)]
         if (own := family_of[choice.position]) is not other:
             other += own
             family_of.update(zip((each.position for each in own), itertools.repeat(other)))

@@ -17,6 +17,7 @@ from fusewright.capture.quantise.uses import Read
 from fusewright.lowering.rules.experts import GROUPED_PRODUCTS
 from fusewright.lowering.rules.recurrent import recurrence
 from fusewright.lowering.table import aten
+from fusewright.program.interpreter import Deferred
 
 # So many rows are kept, of which some are those with the largest elements, and the others are drawn at random.
 ROWS, _LARGEST_ROWS = 32, 2
@@ -100,7 +101,8 @@ class Sampler:
         if matrices.dim() == 3 and matrices.stride(0) != 0:
             return x, matrices, None
         matrices = matrices[:1] if matrices.dim() == 3 else matrices[None]
-        addends = (values.get(each) for each in _addends(read.node))
+        held = map(values.get, _addends(read.node))
+        addends = (each.fetch() if isinstance(each, Deferred) else each for each in held)
         bias = next((each for each in addends if isinstance(each, Tensor) and each.shape == matrices.shape[1:2]), None)
         return x.reshape(1, math.prod(x.shape[:-1]), x.shape[-1]), matrices, bias
 

@@ -85,7 +85,7 @@ def find_uses(graph: fx.Graph, positions: Collection[int], arguments: Collection
             from_argument[node] = shortest
         behind = [weights_behind[each] for each in node.all_input_nodes]
         weights_behind[node] = earlier = behind[0] if len(behind) == 1 else frozenset[int]().union(*behind)
-        for read in (Read(node, *each) for each in _weights_read_by(node)):
+        for read in weights_read_by(node):
             if (at := position_of.get(_viewed(read.view))) is not None:
                 reads.append((at, read, earlier if shortest is None else shortest))
                 if shortest is not None:
@@ -95,9 +95,9 @@ def find_uses(graph: fx.Graph, positions: Collection[int], arguments: Collection
     uses: dict[int, Use] = {}
     for at, read, earlier in sorted(reads, key=lambda each: each[1].node.target is aten.embedding.default):
         weight = inputs[at].meta["val"]
-        matrix = _as_matrix(read.view.meta["val"], read.dims, weight.numel())
+        matrix = as_matrix(read.view.meta["val"], read.dims, weight.numel())
         use = uses.setdefault(
-            at, Use(matrix or _as_it_lies(weight), weight.dtype, earlier, is_centred_later=at in centred)
+            at, Use(matrix or as_it_lies(weight), weight.dtype, earlier, is_centred_later=at in centred)
         )
         use.reads.append(read)
         use.is_looked_up |= read.node.target is aten.embedding.default
@@ -137,7 +137,18 @@ def _viewed(node: fx.Node) -> fx.Node:
     return node
 
 
-def _weights_read_by(node: fx.Node) -> Iterator[tuple[fx.Node, list[int], Operand | None]]:
+def may_read_weights(op: Any) -> bool:
+    """Whether `weights_read_by` finds any in a call of this op."""
+    others = (recurrence, aten.embedding.default, aten.convolution.default)
+    return op in _PRODUCTS or op in others or str(op) in GROUPED_PRODUCTS
+
+
+def weights_read_by(node: fx.Node) -> list[Read]:
+    """The arguments of a node that it would multiply or look up, if they were weights."""
+    return [Read(node, *each) for each in _views_read_by(node)]
+
+
+def _views_read_by(node: fx.Node) -> Iterator[tuple[fx.Node, list[int], Operand | None]]:
     """The `view`, `dims` and `operand` of each `Read`."""
     args: Any = node.args
     if (first := _PRODUCTS.get(node.target)) is not None:
@@ -164,7 +175,7 @@ def _weights_read_by(node: fx.Node) -> Iterator[tuple[fx.Node, list[int], Operan
             yield args[1], [0, *taps, 1], Operand(args[0], 1)
 
 
-def _as_matrix(view: torch.Tensor, dims: list[int], elements: int) -> Matrix | None:
+def as_matrix(view: torch.Tensor, dims: list[int], elements: int) -> Matrix | None:
     """The view may hold only some of its rows, as one of Q, K and V does of a joint weight."""
     sizes, strides = ([each[dim] for dim in dims or [0]] for each in (view.shape, view.stride()))
     if not all(type(each) is int and each > 0 for each in (*sizes, *strides)):
@@ -175,7 +186,7 @@ def _as_matrix(view: torch.Tensor, dims: list[int], elements: int) -> Matrix | N
     return Matrix(tuple(sizes), tuple(strides)) if math.prod(sizes) == elements and is_dense(sizes, strides) else None
 
 
-def _as_it_lies(weight: torch.Tensor) -> Matrix:
+def as_it_lies(weight: torch.Tensor) -> Matrix:
     """For a weight that no kernel can read as codes, so that it is at least stored as them."""
     depth = max(size for size, stride in zip((*weight.shape, 1), (*weight.stride(), 1), strict=True) if stride == 1)
     return Matrix((weight.numel() // depth, depth), (depth, 1))

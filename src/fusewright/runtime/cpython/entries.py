@@ -21,7 +21,7 @@ class Own(IntEnum):
     """The items of a builtin's `__self__`."""
 
     HEADER = 0
-    BOUND = 1  # a tuple of the objects that the code refers to by number
+    BOUND = 1  # a list whose one item, which may be replaced, is a tuple of the objects that the code refers to
     OTHERWISE = 2
 
 
@@ -96,8 +96,11 @@ def _enter(target: Target, abi: Abi) -> Function:
     threads = builder.min(builder.load(I32, pool.pointer).to(I64), header[Header.MOST_THREADS])
     flag = builder.call("PyDict_GetItem", PTR, builder.external("profiler_globals"), builder.external("profiler_flag"))
     call = Record.on_stack(builder, [threads, flag.eq(builder.external("python_true")).to(I64), given, 0, 0, 0])
-    bound = _items(abi, _items(abi, own).address(Own.BOUND))
-    results = builder.call(header.address(Header.RUN), PTR, bound.pointer, slots.pointer, call.pointer)
+    cell = Record(_items(abi, own).address(Own.BOUND))
+    bound = Record(cell.address(abi.items_in_list)).address(0)
+    builder.call_void("Py_IncRef", bound)
+    results = builder.call(header.address(Header.RUN), PTR, _items(abi, bound).pointer, slots.pointer, call.pointer)
+    builder.call_void("Py_DecRef", bound)
 
     _count(builder, call, results.ne(0))
     with builder.when(slots[ARENA_SLOT].ne(0)):

@@ -81,7 +81,7 @@ class NativeProgram:
         # Asking each weight for its address would cost a decoding step a twentieth of its time.
         places = (each.data_ptr() if storage_of(each) is not None else 0 for each in bound)
         addresses = [array("Q", places).tobytes()] if bound else []
-        own = {Own.HEADER: header, Own.BOUND: (*bound, *addresses, *self._bound), Own.OTHERWISE: otherwise}
+        own = {Own.HEADER: header, Own.BOUND: [(*bound, *addresses, *self._bound)], Own.OTHERWISE: otherwise}
         return self._support.builtin(entry, (*own.values(), self.kernels))
 
     def boxed(self, bound: Sequence[Any] = (), threads: int | None = None) -> Callable[..., list[Any]]:
@@ -97,3 +97,8 @@ class NativeProgram:
         """
         assert ACCEPTS in self.kernels, "it was compiled without ranges"
         return self._builtin("positional", bound, threads, form, otherwise)
+
+
+def take_bound(builtin: Any, other: Any) -> None:
+    """Has later calls of a builtin read the inputs that are bound to another of the same program."""
+    builtin.__self__[Own.BOUND][0] = other.__self__[Own.BOUND][0]
