@@ -369,15 +369,16 @@ def test_new_weights_drop_the_conversations_and_spare_a_call_in_flight():
 
 
 def test_an_archive_is_quantised_by_the_command_and_takes_new_weights(tmp_path):
-    model, generator = compiled("llama")
+    model, generator = compiled("qwen3")
     generator.save(tmp_path / "m.fw")
     assert CliRunner().invoke(app, ["compile", str(tmp_path / "m.fw"), "--quantize", "int8"]).exit_code == 0
-    small, new = Generator.load(tmp_path / "m.int8.fw"), copy.deepcopy(model)
-    for weights in (model, new):
-        got = small.generate(prompt_of(9), max_new_tokens=8, return_dict_in_generate=True, output_logits=True)
-        with torch.no_grad():
-            wanted = weights(got.sequences).logits[0, 8:-1]
-            assert 1e-3 < (torch.cat(got.logits) - wanted).norm() / wanted.norm() < 0.1
-            for each in new.parameters():
-                each.add_(torch.randn_like(each) / 8)
-        small.load_state_dict(new.state_dict())
+    small, prompt = Generator.load(tmp_path / "m.int8.fw"), prompt_of(9)
+
+    def logits(generator):
+        return generator.generate(prompt, max_new_tokens=1, return_dict_in_generate=True, output_logits=True).logits[0]
+
+    assert 1e-3 < (logits(small) - logits(model)).norm() / logits(model).norm() < 0.1
+    new = make_model("qwen3", initializer_range=0.1)
+    small.load_state_dict(new.state_dict())
+    wanted = logits(Generator.compile(new, max_length=64, quantize="int8"))
+    assert (logits(small) - wanted).norm() < (wanted - logits(new)).norm() / 4
