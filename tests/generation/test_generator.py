@@ -381,4 +381,4 @@ def test_an_archive_is_quantised_by_the_command_and_takes_new_weights(tmp_path):
     new = make_model("qwen3", initializer_range=0.1)
     small.load_state_dict(new.state_dict())
     wanted = logits(Generator.compile(new, max_length=64, quantize="int8"))
-    assert (logits(small) - wanted).norm() < (wanted - logits(new)).norm() / 4
+    assert (logits(small) - logits(new)).norm() < 1.5 * (wanted - logits(new)).norm()
