@@ -88,12 +88,18 @@ def test_sampling_differs_from_process_to_process_unless_the_model_or_the_call_i
     assert (sample(), sample()) == wanted and wanted[0] != wanted[1]
 
 
-def test_the_library_generates_with_the_weights_of_another_generator(chat, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_compiled_anew", [True, False])
+def test_the_library_generates_with_other_weights(chat, tmp_path, monkeypatch, is_compiled_anew):
     torch.manual_seed(1)
     other = transformers.LlamaForCausalLM(chat[0].config).eval()
     other.generation_config = chat[0].generation_config
-    monkeypatch.setattr(compiling, "CHUNK", 8)
-    Generator.compile(other, max_length=ROOM).build(tmp_path)
+    if is_compiled_anew:
+        monkeypatch.setattr(compiling, "CHUNK", 8)
+        generator = Generator.compile(other, max_length=ROOM)
+    else:
+        generator = Generator.load(chat[2] / "model.fw")
+        generator.load_state_dict(other.state_dict())
+    generator.build(tmp_path)
     prompt = prompt_of(11)
     wanted = other.generate(prompt, max_new_tokens=12).numpy()
     model = module_in(chat[2]).load(tmp_path / "model.weights")

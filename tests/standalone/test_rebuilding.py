@@ -95,6 +95,18 @@ def test_a_library_takes_other_quantised_weights_but_not_another_format(tmp_path
         module.load(tmp_path / "plain/model.weights")
 
 
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_loaded_state_dict_reaches_the_library_with_no_compiling(tmp_path, monkeypatch, quantize):
+    program = compiled(special(), quantize=quantize)
+    module = built(program, tmp_path)
+    module.load()
+    new = trained()
+    forbid_compiling(monkeypatch)
+    program.load_state_dict(new.state_dict())
+    program.build(tmp_path)
+    assert_runs_as(module.load(), program if quantize else new)
+
+
 def test_with_no_cache_the_same_library_is_still_left_untouched(tmp_path, monkeypatch):
     module = built(compiled(special()), tmp_path / "out")
     before = stamps(tmp_path / "out")
