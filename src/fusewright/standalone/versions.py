@@ -49,7 +49,7 @@ class Version:
         parts = self._lowered.parts
         assert parts is not None
         yield from (module.code for module in self._graph.modules() if isinstance(module, fx.GraphModule))
-        yield repr(self.plan.region)
+        yield repr(self.plan.region.ranges)
         for program in (parts.folding, parts.main):
             yield " ".join(value.name for value in (*program.inputs, *program.constants))
             yield steps_text(program.steps)
