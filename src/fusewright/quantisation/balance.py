@@ -50,10 +50,18 @@ def in_pieces(matrix: Tensor, unit: int = 1, elements: int = _ELEMENTS_AT_ONCE) 
     return torch.split(matrix, max(elements * len(matrix) // max(matrix.numel() * unit, 1), 1) * unit)
 
 
+def largest_element(tensor: Tensor) -> float:
+    """The largest absolute value."""
+    low, high = torch.aminmax(tensor)
+    return max(-float(low), float(high))
+
+
 def channel_squares(matrix: Tensor) -> Tensor:
     """The sum of squares for each k."""
     total = torch.zeros(matrix.shape[-1], dtype=torch.float64, device="cpu")
-    return sum((piece.double().square().flatten(0, -2).sum(0) for piece in in_pieces(matrix)), total)
+    for piece in in_pieces(matrix, elements=_ELEMENTS_AT_ONCE // 2):
+        total += piece.to(torch.float64, copy=True).square_().flatten(0, -2).sum(0)
+    return total
 
 
 def _with_floor(squares: Tensor, floor: float) -> Tensor:

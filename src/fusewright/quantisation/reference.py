@@ -4,6 +4,7 @@ weight = factors * rotate(scales * codes)
 x @ weight.T = rotate(x * factors) @ (scales * codes).T        of which only `rotate(x * factors)` is rounded
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -29,14 +30,18 @@ def hadamard() -> Tensor:
     return (1 - 2 * (bits @ bits.T % 2)).float()
 
 
+_HADAMARD = hadamard()
+
+
 def rotate(groups: Tensor) -> Tensor:
     """Doing so twice multiplies by 64."""
-    return groups @ hadamard()
+    return groups @ _HADAMARD
 
 
 def in_groups(x: Tensor) -> Tensor:
     """`[..., depth]` as float32 `[..., groups, 64]`, with zeros at the end."""
-    return torch.unflatten(pad(x.float(), (0, -x.shape[-1] % GROUP)), -1, (-1, GROUP))
+    missing = -x.shape[-1] % GROUP
+    return torch.unflatten(pad(x.float(), (0, missing)) if missing else x.float(), -1, (-1, GROUP))
 
 
 def as_quarters(groups: Tensor) -> Tensor:
@@ -46,7 +51,9 @@ def as_quarters(groups: Tensor) -> Tensor:
 
 def largest_norm(groups: Tensor) -> Tensor:
     """Of any quarter of each group."""
-    return as_quarters(groups.square()).sum(-1).sum(-2).amax((-2, -1)).sqrt()[..., None]
+    squares = as_quarters(groups.square()).sum(-1)
+    quarters = (squares[..., 0, :] + squares[..., 1, :]).flatten(-2).unbind(-1)
+    return functools.reduce(torch.maximum, quarters).sqrt()[..., None]
 
 
 def round_activations(x: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,9 +77,11 @@ class QuantisedTensors:
 
     def rotated(self) -> Tensor:
         """`scales * codes` as `[rows, taps * groups, 64]`, with the rows that fill up the last panel."""
-        codes = self.codes if self.format.bits == 8 else torch.cat([self.codes & 15, self.codes >> 4], 2)
-        in_rows = codes.permute(0, 3, 1, 4, 2).flatten(-2).flatten(0, 1).float() - self.format.zero_point
-        return in_rows * self.scales.mT.flatten(0, 1)[..., None]
+        # As `in_panels` does, this moves whole words, and then takes their bytes apart.
+        words = self.codes.contiguous().view(torch.int32).permute(0, 3, 1, 4, 2).contiguous().flatten(0, 1)
+        codes = words >> torch.arange(0, 8 * WORD_BYTES, 8, dtype=torch.int32, device="cpu")[:, None]
+        codes = codes & 255 if self.format.bits == 8 else torch.cat([codes & 15, (codes >> 4) & 15], -1)
+        return codes.flatten(-2).float().sub_(self.format.zero_point).mul_(self.scales.mT.flatten(0, 1)[..., None])
 
     def matrix(self, sizes: Sequence[int]) -> Tensor:
         """The float32 `[rows, *taps, depth]` that it stands for."""
@@ -101,10 +110,14 @@ class QuantisedTensors:
 
 def in_panels(codes: Tensor, scales: Tensor, numbers: WeightFormat) -> tuple[Tensor, Tensor]:
     """Lays out signed codes `[rows, groups, 64]` and their scales `[rows, groups, 1]`."""
-    codes, scales = (
-        pad(each, (0, 0, 0, 0, 0, -len(each) % PANEL)).unflatten(0, (-1, PANEL)) for each in (codes, scales)
-    )
-    stored = (codes + numbers.zero_point).to(torch.uint8).unflatten(-1, (WORD_BYTES, STEPS)).permute(0, 2, 4, 1, 3)
+    if missing := -len(codes) % PANEL:
+        codes, scales = (pad(each, (0, 0, 0, 0, 0, missing)) for each in (codes, scales))
+    # Whole words are put together before they are moved, since PyTorch is slow to move single bytes.
+    unsigned = (codes + numbers.zero_point).unflatten(-1, (WORD_BYTES, STEPS))
     if numbers.bits == 4:
-        stored = stored[:, :, : numbers.lines] | stored[:, :, numbers.lines :] << 4
-    return stored, scales[..., 0].mT.to(numbers.scale)
+        unsigned = torch.add(unsigned[..., : numbers.lines], unsigned[..., numbers.lines :], alpha=16)
+    first, *others = unsigned.int().unbind(-2)
+    for place, byte in enumerate(others, 1):
+        first = first | (byte << 8 * place)
+    words = first.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1).contiguous()
+    return words[..., None].view(torch.uint8), scales[..., 0].unflatten(0, (-1, PANEL)).mT.to(numbers.scale)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fusewright.ir.routines.quantised import GROUP, LARGEST_NORM, NORM_BEFORE_ROUNDING, PANEL, WeightFormat
-from fusewright.quantisation.balance import BLOCK, Activations, in_pieces
+from fusewright.quantisation.balance import BLOCK, Activations, in_pieces, largest_element
 from fusewright.quantisation.reference import QuantisedTensors, hadamard, in_groups, in_panels, largest_norm, rotate
 
 # Where a group's largest element is put, as shares of the lowest code. Above 1 it is clipped, and the rest are finer.
@@ -22,59 +22,73 @@ _ELEMENTS_COMPENSATED_AT_ONCE = 1 << 20
 def quantise(
     matrix: Tensor, numbers: WeightFormat, factors: Tensor, seen: Activations | None = None, *, measures: bool = True
 ) -> tuple[QuantisedTensors, float]:
-    """Takes `[rows, *taps, depth]`. Also gives the norm of the error over that of the weight."""
-    by_group, (*parts, _) = factors.view(-1, GROUP), numbers.parts(matrix.shape)
-    codes, scales = (torch.empty(sizes, dtype=dtype, device="cpu") for dtype, sizes in parts)
+    """Rounds `[rows, *taps, depth]`. If it `measures`, it also gives the norm of the error over that of the weight."""
+    code_part, scale_part, _ = numbers.parts(matrix.shape)
+    codes, scales = (torch.empty(sizes, dtype=dtype, device="cpu") for dtype, sizes in (code_part, scale_part))
+    by_group = factors.view(-1, GROUP)
+    divisors = by_group * GROUP
     feedback = None if seen is None else _error_feedback(seen, factors)
     pieces = in_pieces(matrix, PANEL) if feedback is None else in_pieces(matrix, PANEL, _ELEMENTS_COMPENSATED_AT_ONCE)
-    largest = max(-float(matrix.amin()), float(matrix.amax()), _SMALLEST_SCALE)
-    first, lost, energy = 0, 0.0, 0.0
+    # The squares are taken in units of the largest element, so that they neither overflow nor vanish.
+    unit = max(largest_element(matrix), _SMALLEST_SCALE) if measures else 1.0
+    first = 0
+    lost = 0.0
+    energy = 0.0
     for piece in pieces:
         exact = in_groups(piece)
-        rotated = rotate(exact / (by_group * GROUP))
+        rotated = rotate(exact / divisors)
         own_codes, own_scales = (
             _nearest(rotated, numbers) if feedback is None else _compensated(rotated, numbers, feedback)
         )
-        lost += float(((rotate(own_codes * own_scales) * by_group - exact) / largest).square().sum())
-        energy += float((exact / largest).square().sum())
+        if measures:
+            error = rotate(own_codes * own_scales).mul_(by_group).sub_(exact)
+            lost += float(error.div_(unit).square_().sum())
+            energy += float((exact / unit).square_().sum())
         laid_out = in_panels(own_codes.flatten(1, -2), own_scales.flatten(1, -2), numbers)
-        panels = slice(first, first := first + len(laid_out[0]))
+        panels = slice(first, first + len(laid_out[0]))
         codes[panels], scales[panels] = laid_out
+        first = panels.stop
     return QuantisedTensors(numbers, codes, scales, factors), math.sqrt(lost / (energy or 1))
 
 
-def _codes(values: Tensor, scales: Tensor, numbers: WeightFormat) -> Tensor:
-    return (values / scales).round_().clamp_(-numbers.zero_point, numbers.zero_point - 1)
+def _codes(values: Tensor, scales: Tensor, numbers: WeightFormat, out: Tensor | None = None) -> Tensor:
+    return torch.div(values, scales, out=out).round_().clamp_(-numbers.zero_point, numbers.zero_point - 1)
 
 
 def _nearest(groups: Tensor, numbers: WeightFormat) -> tuple[Tensor, Tensor]:
+    """The codes, which overwrite the groups, and the scales."""
     scales = _best_scales(groups, numbers)
-    return _codes(groups, scales, numbers), scales
+    return _codes(groups, scales, numbers, out=groups), scales
 
 
 def _best_scales(groups: Tensor, numbers: WeightFormat) -> Tensor:
-    """They are exact in the format's type for scales, and never 0."""
+    """A scale for each group, which is exact in the format's type for scales, and never 0."""
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     largest = torch.maximum(-low, high).clamp_min(_SMALLEST_SCALE)
-    unit = groups / largest
     if numbers.bits == 8:
-        shares = (largest_norm(unit) / NORM_BEFORE_ROUNDING).clamp_min(1 / (numbers.zero_point - 1)) * _ROUNDED_UP
+        norm = largest_norm(groups / largest)
+        shares = (norm / NORM_BEFORE_ROUNDING).clamp_min(1 / (numbers.zero_point - 1)) * _ROUNDED_UP
+        scales = shares * largest
     else:
         # There is one more negative code than positive, so the largest element is given a negative one.
-        shares = _searched(unit, (1 - 2 * (high > -low).float()) / numbers.zero_point, numbers)
-    scales = shares * largest
+        unit = torch.where(high > -low, -largest, largest)
+        scales = _searched(groups / unit, numbers) * unit
     return torch.where(scales.abs() < _SMALLEST_SCALE, _SMALLEST_SCALE, scales).to(numbers.scale).float()
 
 
-def _searched(groups: Tensor, plain: Tensor, numbers: WeightFormat) -> Tensor:
-    """Each stretch of the `plain` scales gives codes, and those have a least-squares scale. The closest fit wins."""
-    best, best_fit = plain, torch.zeros_like(plain)
-    for stretch in _STRETCHES:
-        codes = _codes(groups, plain / stretch, numbers)
-        along = torch.linalg.vecdot(codes, groups)[..., None]
-        scales = along / torch.linalg.vecdot(codes, codes)[..., None].clamp_min(1)
-        best, best_fit = torch.where(scales * along > best_fit, scales, best), torch.maximum(scales * along, best_fit)
-    return best
+def _searched(groups: Tensor, numbers: WeightFormat) -> Tensor:
+    """Scales for groups that reach down to -1. Each stretch gives codes, and the closest least-squares fit wins."""
+    codes = torch.empty_like(groups)
+    norms = groups.new_empty(len(_STRETCHES), *groups.shape[:-1])
+    alongs = torch.empty_like(norms)
+    for stretch, norm, along in zip(_STRETCHES, norms, alongs, strict=True):
+        torch.mul(groups, stretch * numbers.zero_point, out=codes)
+        codes.round_().clamp_(-numbers.zero_point, numbers.zero_point - 1)
+        torch.linalg.vector_norm(codes, dim=-1, out=norm)
+        torch.sum(codes.mul_(groups), -1, out=along)
+    scales = alongs / norms.square_().clamp_min_(1)
+    fits = scales * alongs
+    return (scales * (fits == fits.amax(0))).amax(0)[..., None]
 
 
 def _error_feedback(seen: Activations, factors: Tensor) -> Tensor | None:

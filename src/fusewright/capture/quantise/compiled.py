@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from fusewright.capture.quantise.plan import Choice, Plan
-from fusewright.capture.quantise.trials import Trial, TrialRun, Watcher
+from fusewright.capture.quantise.trials import Trial, TrialRun, Watcher, is_slow_product, widened_product
 from fusewright.capture.quantise.uses import Matrix, Use, as_it_lies, may_read_weights, weights_read_by
 from fusewright.lowering.table import aten
 from fusewright.program.model import Model
@@ -158,7 +158,7 @@ class _Products(torch_private.TorchDispatchMode):  # type: ignore[misc]
         if isinstance(op, torch_private.OpOverload) and torch_dispatcher.is_composite_everywhere(op):
             with self:
                 return torch_dispatcher.call_composite(op, *args, **kwargs)
-        result = op(*args, **kwargs)
+        result = widened_product(*args) if is_slow_product(op, args, kwargs) else op(*args, **kwargs)
         if may_read_weights(op):
             self._note(op, args, kwargs)
         return result

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from fusewright.capture.quantise.samples import ROWS, Sample, View
+from fusewright.capture.quantise.trials import NOISE
 from fusewright.capture.quantise.uses import Matrix, Use
-from fusewright.quantisation.balance import channel_squares, in_pieces
+from fusewright.ir.routines.quantised import PANEL
+from fusewright.quantisation.balance import channel_squares, in_pieces, largest_element
 from fusewright.quantisation.error import error_by_row, error_of_variation
 from fusewright.quantisation.reference import QuantisedTensors
 
@@ -25,6 +27,7 @@ _EQUAL_ROWS = 1e-6
 _OTHER_UNITS = 16
 # A column of fewer weights may be that small by chance.
 _FEWEST_TO_IMPLY = 8
+_PANELS_ON_NOISE = 8
 _IMPLIED = "noise in the units that its columns imply"
 
 
@@ -56,7 +59,7 @@ class Judge:
         self._dtype = torch.promote_types(weight.dtype, torch.float32)
         self._samples = [_in_rows_of(use.matrix, each) for each in samples]
         if not samples:
-            self._add_noise("noise", 1.0)
+            self._add_noise(NOISE, 1.0)
 
     @classmethod
     def in_units_of(cls, factors: Tensor, weight: Tensor, use: Use) -> "Judge":
@@ -118,8 +121,7 @@ class Judge:
         for sample in (each for each in self._samples if not each.is_lookup):
             by_view.setdefault(sample.view, []).append(sample)
         for view, samples in by_view.items():
-            for sample, results in zip(samples, self._multiplied(view, samples, stored), strict=True):
-                verdicts.append(Verdict(self._error(sample, results), sample.source))
+            verdicts += self._multiplied(view, samples, stored)
         return max(verdicts)
 
     def _error(self, sample: Sample, results: _Results) -> float:
@@ -146,30 +148,48 @@ class Judge:
             got = sample.view.of(self._decoded(stored))[0, indices]
         return _Results(wanted.flatten(1), got, wanted.flatten(1).double().norm(dim=0))
 
-    def _multiplied(self, view: View, samples: Sequence[Sample], stored: Stored) -> Iterator[_Results]:
-        """The results of each sample. All are multiplied at once, so that the weight is decoded once."""
+    def _multiplied(self, view: View, samples: Sequence[Sample], stored: Stored) -> Iterator[Verdict]:
+        """The verdict on each sample. All are multiplied at once, so that the weight is decoded once."""
         x = torch.cat([each.x.to(self._dtype) for each in samples], 1)
         typical = torch.stack([_typical_row(each.x) for each in samples], 2).to(self._dtype)
-        matrices = view.of(self._weight)
-        largest = max(-float(matrices.amin()), float(matrices.amax()), torch.finfo(self._dtype).tiny)
-        wanted, sizes = [], []
+        outputs = self._outputs_to_judge(view, samples)
+        matrices = view.of(self._weight) if outputs is None else view.of(self._weight).index_select(1, outputs)
+        largest = max(largest_element(matrices), torch.finfo(self._dtype).tiny)
+        wanted = []
+        sizes = []
         for piece in _pieces(matrices, self._dtype):
             wanted.append(x @ piece.mT)
             sizes.append(((piece / largest).square_() @ typical).mT.sqrt().double() * largest)
+        got = self._rounded_products(view, outputs, x, stored)
         counts = [each.x.shape[1] for each in samples]
-        all_wanted, all_got = _side_by_side(wanted), _side_by_side(self._rounded_products(view, x, stored))
-        return map(_Results, all_wanted.split(counts), all_got.split(counts), _side_by_side(sizes))
+        results = map(_Results, *(_side_by_side(each).split(counts) for each in (wanted, got)), _side_by_side(sizes))
+        for sample, own in zip(samples, results, strict=True):
+            bias = sample.bias if outputs is None or sample.bias is None else sample.bias[outputs]
+            yield Verdict(self._error(replace(sample, bias=bias), own), sample.source)
 
-    def _rounded_products(self, view: View, x: Tensor, stored: Stored) -> list[Tensor]:
-        """Rounds the activations too wherever a kernel may."""
+    def _outputs_to_judge(self, view: View, samples: Sequence[Sample]) -> Tensor | None:
+        """A few whole panels from all over a large matrix, or None for all its outputs.
+
+        Only real inputs, or raw ones, can single out an output by terms that cancel. On noise the outputs fare alike.
+        """
+        count = view.sizes[1]
+        is_noise = not self.reads_raw_inputs and all(each.source == NOISE for each in samples)
+        if not is_noise or count <= _PANELS_ON_NOISE * PANEL or self._first_row(view) is None:
+            return None
+        panels = torch.arange(_PANELS_ON_NOISE, device="cpu") * (count // PANEL - 1) // (_PANELS_ON_NOISE - 1)
+        return (panels[:, None] * PANEL + torch.arange(PANEL, device="cpu")).flatten()
+
+    def _rounded_products(self, view: View, outputs: Tensor | None, x: Tensor, stored: Stored) -> list[Tensor]:
+        """The results with the rounded weight, in pieces. The activations are rounded too wherever a kernel may."""
         if isinstance(stored, QuantisedTensors) and (first := self._first_row(view)) is not None:
             rotated = stored.rotated_activations(x.unflatten(2, (-1, self._layout.sizes[-1])))
-            rows = torch.arange(first, first + view.sizes[1], device="cpu")
-            pieces = in_pieces(rows[:, None].expand(-1, x.shape[2]))
+            rows = first + (torch.arange(view.sizes[1], device="cpu") if outputs is None else outputs)
+            pieces = in_pieces(rows[:, None].expand(-1, x.shape[2]), PANEL)
             return [rotated @ stored.rotated_rows(each[:, 0]).flatten(1).T for each in pieces]
         if isinstance(stored, Tensor):
             x = x.bfloat16().to(x.dtype)
-        return [x @ piece.mT for piece in _pieces(view.of(self._decoded(stored)), x.dtype)]
+        matrices = view.of(self._decoded(stored))
+        return [x @ piece.mT for piece in _pieces(matrices if outputs is None else matrices[:, outputs], x.dtype)]
 
     def _decoded(self, stored: Stored) -> Tensor:
         """Laid out as the weight is. Codes are decoded whole only where a program does so too."""

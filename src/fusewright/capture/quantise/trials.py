@@ -8,14 +8,18 @@ import torch
 from torch import Tensor, fx
 
 from fusewright.capture.quantise.uses import Read, Use
+from fusewright.cpu.gemm.microkernels import multiplies_bfloat16
+from fusewright.llvm.target import host_target
 from fusewright.lowering.table import aten
 from fusewright.program.interpreter import GraphInterpreter, Values
+from fusewright.quantisation.balance import in_pieces
 
 NOISE = "noise"
 EXAMPLE = "the example"
 CALIBRATION = "the calibration calls"
 # A `while_loop` is cut short after so many iterations, since on values that nobody meant it might never end.
 _MOST_ITERATIONS = {NOISE: 0, EXAMPLE: 256}
+_ELEMENTS_WIDENED_AT_ONCE = 1 << 20
 
 # Is told of an op that has read a weight: the weight's position, the weight, the op, and its arguments and result.
 Watcher = Callable[[int, Tensor, Read, Values], None]
@@ -53,6 +57,25 @@ class Trials:
     calibration: Iterable[Trial] | None = None
 
 
+def is_slow_product(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether it is a matmul in a half type that this CPU does not multiply, at which PyTorch is many times slower."""
+    if (op is not aten.mm.default and op is not aten.addmm.default) or kwargs:
+        return False
+    if not all(each.is_cpu and each.layout == torch.strided and each.numel() for each in args):
+        return False
+    dtypes = {each.dtype for each in args}
+    return dtypes == {torch.float16} or (dtypes == {torch.bfloat16} and not multiplies_bfloat16(host_target()))
+
+
+def widened_product(*operands: Tensor) -> Tensor:
+    """`mm` or `addmm` in float32, with a few columns of the right operand widened at a time."""
+    *addends, left, right = operands
+    wide = left.float()
+    pieces = in_pieces(right.T, elements=_ELEMENTS_WIDENED_AT_ONCE)
+    product = torch.cat([wide @ each.float().T for each in pieces], 1)
+    return sum(addends, product).to(left.dtype)
+
+
 class TrialRun(GraphInterpreter):
     """Tells a model's failures from any others. On noise, every lookup reads rows at random."""
 
@@ -64,6 +87,8 @@ class TrialRun(GraphInterpreter):
         try:
             if self._source == NOISE and node.target is aten.embedding.default:
                 args = args[0], torch.randint_like(args[1], len(args[0])), *args[2:]
+            if is_slow_product(node.target, args, kwargs):
+                return widened_product(*args)
             return super().call(node, args, kwargs)
         except ModelError:  # from a subgraph
             raise
