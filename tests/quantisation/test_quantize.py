@@ -12,6 +12,7 @@ from torch import nn
 from torch.export import Dim
 
 import fusewright
+from fusewright.capture.quantise import trials
 from fusewright.program import weights as snapshots
 from fusewright.serving.program import instance_of
 
@@ -316,3 +317,14 @@ def test_the_backend_needs_freeze_and_a_gpu_is_refused(monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_TARGET", "cuda:sm_90")
     with pytest.raises(fusewright.FusewrightError, match="quantize is not supported on a GPU"):
         fusewright.compile(nn.Linear(64, 64), (X,), quantize="int8")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_trial_multiplies_half_types_in_float32_where_the_cpu_cannot(monkeypatch, dtype):
+    monkeypatch.setattr(trials, "multiplies_bfloat16", lambda target: False)
+    monkeypatch.setattr(trials, "_ELEMENTS_WIDENED_AT_ONCE", 640)
+    bias, x, weight = (torch.randn(sizes).to(dtype) for sizes in ((33,), (5, 64), (33, 64)))
+    assert trials.is_slow_product(torch.ops.aten.addmm.default, (bias, x, weight.T), {})
+    assert not trials.is_slow_product(torch.ops.aten.addmm.default, (bias, x, weight.T), {"alpha": 2})
+    wanted = torch.addmm(bias.float(), x.float(), weight.T.float()).to(dtype)
+    torch.testing.assert_close(trials.widened_product(bias, x, weight.T), wanted)

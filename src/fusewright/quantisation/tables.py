@@ -11,6 +11,8 @@ _LINES_TESTED = 32
 # Shorter or fewer lines would follow a rule by chance.
 _SHORTEST_LINE, _FEWEST_LINES = 16, 8
 _LARGEST_SINUSOID_RESIDUAL = 0.01
+# So many elements from the middle of a longer line tell whether it is a curve.
+_LONGEST_CURVE = 512
 
 
 def kind_of_table(matrix: Tensor) -> str | None:
@@ -19,25 +21,28 @@ def kind_of_table(matrix: Tensor) -> str | None:
     for lines in (rows, rows.T):
         if lines.shape[1] < _SHORTEST_LINE:
             continue
-        chosen = torch.arange(0, len(lines), -(-len(lines) // _LINES_TESTED), device="cpu")
-        some = lines[chosen].double()
+        step = -(-len(lines) // _LINES_TESTED)
+        some = lines[::step].to(torch.float64, memory_format=torch.contiguous_format)
         if _are_bands(some):
             return "a filter bank"
         if _are_sinusoids(some):
             return "sinusoids or smooth curves"
-        if len(lines) >= _FEWEST_LINES and _are_rearranged(some, lines[chosen - 1].double()):
+        if len(lines) >= _FEWEST_LINES and _are_rearranged(some, torch.cat([lines[-1:], lines[step - 1 : -1 : step]])):
             return "the same few values in each line"
     return None
 
 
 def _are_bands(lines: Tensor) -> bool:
     """Of one sign and mostly near zero, as in a mel filter bank, or a matrix that pools or interpolates."""
-    has_one_sign = bool((lines >= 0).all() or (lines <= 0).all())
+    low, high = torch.aminmax(lines)
+    has_one_sign = bool(low >= 0 or high <= 0)
     return has_one_sign and bool(lines.abs().median() < lines.abs().mean() / 4)
 
 
 def _are_sinusoids(lines: Tensor) -> bool:
     """Each element's two neighbours add up to one multiple of it, as in a DFT, windowed or not, or a position table."""
+    skipped = max(lines.shape[1] - _LONGEST_CURVE, 0) // 2
+    lines = lines[:, skipped : skipped + _LONGEST_CURVE]
     before, middle, after = lines[:, :-2], lines[:, 1:-1], lines[:, 2:]
     neighbours = before + after
     multiple = (neighbours * middle).sum(1, keepdim=True) / middle.square().sum(1, keepdim=True)
@@ -48,8 +53,11 @@ def _are_sinusoids(lines: Tensor) -> bool:
 
 def _are_rearranged(lines: Tensor, previous: Tensor) -> bool:
     """Most have the magnitudes of the line before, as in a Hadamard, Haar or Toeplitz matrix. Three norms tell."""
-    own, other = (
-        torch.stack([each.norm(order, dim=1) for order in (1, 2, torch.inf)], 1) for each in (lines, previous)
-    )
-    is_same = torch.isclose(own, other, rtol=1e-12, atol=0).all(1)
-    return bool(is_same[lines.any(1)].double().mean() >= 0.5)
+    own, other = lines.abs(), previous.to(lines.dtype).abs()
+    is_present = own.amax(1) > 0
+    is_same = torch.ones_like(is_present)
+    for norm in (lambda x: x.amax(1), lambda x: x.sum(1), lambda x: x.norm(dim=1)):
+        is_same &= torch.isclose(norm(own), norm(other), rtol=1e-12, atol=0)
+        if not is_same[is_present].double().mean() >= 0.5:
+            return False
+    return True

@@ -65,30 +65,29 @@ def _best_scales(groups: Tensor, numbers: WeightFormat) -> Tensor:
     """A scale for each group, which is exact in the format's type for scales, and never 0."""
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     largest = torch.maximum(-low, high).clamp_min(_SMALLEST_SCALE)
+    unit = groups / largest
     if numbers.bits == 8:
-        norm = largest_norm(groups / largest)
-        shares = (norm / NORM_BEFORE_ROUNDING).clamp_min(1 / (numbers.zero_point - 1)) * _ROUNDED_UP
-        scales = shares * largest
+        shares = (largest_norm(unit) / NORM_BEFORE_ROUNDING).clamp_min(1 / (numbers.zero_point - 1)) * _ROUNDED_UP
     else:
         # There is one more negative code than positive, so the largest element is given a negative one.
-        unit = torch.where(high > -low, -largest, largest)
-        scales = _searched(groups / unit, numbers) * unit
+        shares = _searched(unit, (1 - 2 * (high > -low).float()) / numbers.zero_point, numbers)
+    scales = shares * largest
     return torch.where(scales.abs() < _SMALLEST_SCALE, _SMALLEST_SCALE, scales).to(numbers.scale).float()
 
 
-def _searched(groups: Tensor, numbers: WeightFormat) -> Tensor:
-    """Scales for groups that reach down to -1. Each stretch gives codes, and the closest least-squares fit wins."""
+def _searched(groups: Tensor, plain: Tensor, numbers: WeightFormat) -> Tensor:
+    """Each stretch of the `plain` scales gives codes, and those have a least-squares scale. The closest fit wins."""
+    in_steps = groups / plain
     codes = torch.empty_like(groups)
     norms = groups.new_empty(len(_STRETCHES), *groups.shape[:-1])
     alongs = torch.empty_like(norms)
     for stretch, norm, along in zip(_STRETCHES, norms, alongs, strict=True):
-        torch.mul(groups, stretch * numbers.zero_point, out=codes)
-        codes.round_().clamp_(-numbers.zero_point, numbers.zero_point - 1)
+        torch.mul(in_steps, stretch, out=codes).round_().clamp_(-numbers.zero_point, numbers.zero_point - 1)
         torch.linalg.vector_norm(codes, dim=-1, out=norm)
-        torch.sum(codes.mul_(groups), -1, out=along)
+        torch.sum(codes.mul_(in_steps), -1, out=along)
     scales = alongs / norms.square_().clamp_min_(1)
     fits = scales * alongs
-    return (scales * (fits == fits.amax(0))).amax(0)[..., None]
+    return (scales * (fits == fits.amax(0))).amax(0)[..., None] * plain
 
 
 def _error_feedback(seen: Activations, factors: Tensor) -> Tensor | None:

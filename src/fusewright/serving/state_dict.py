@@ -147,15 +147,21 @@ def _with_rounded(
         return as_slot(given[names[position]].detach(), decoded[names[position]].slot)
 
     def trial_of(arguments: Sequence[Any], symbols: Symbols) -> Trial:
-        # A graph may write into an argument or a buffer without saying so, as batch norm does.
+        case = model.case_for(symbols)
         slots = zip(model.signature.slots, arguments, strict=True)
         passed = [laid_out(leaf, slot) if isinstance(slot, TensorSlot) else leaf for slot, leaf in slots]
-        held = [None if at in names else Deferred(functools.partial(copy, name)) for at, name in enumerate(old.slots)]
+        inputs = zip(old.slots, case.graph.graph.find_nodes(op="placeholder")[leaves:], strict=True)
+        held = [
+            None if at in names else Deferred(functools.partial(fetch, name, case.aliases.may_be_written(node)))
+            for at, (name, node) in enumerate(inputs)
+        ]
         replaced = {leaves + at: at for at in names}
-        return CapturedTrial(model.case_for(symbols).graph, [*passed, *held], range(leaves), replaced, weight_at)
+        return CapturedTrial(case.graph, [*passed, *held], range(leaves), replaced, weight_at)
 
-    def copy(name: str) -> Tensor:
-        return laid_out(old[name], old.slots[name])
+    def fetch(name: str, may_be_written: bool) -> Tensor:
+        # Batch norm writes its vectors without saying so.
+        is_copied = may_be_written or len(old.slots[name].sizes) < 2
+        return laid_out(old[name], old.slots[name]) if is_copied else old[name]
 
     def made_up_trial(value: int) -> Trial:
         symbols = model.signature.examples
