@@ -10,17 +10,25 @@ from torch.nn import functional
 
 import fusewright
 
-LAYERS, WIDTH, HEADS, TOKENS, VOCABULARY = 4, 256, 4, 32, 1000
+LAYERS = 4
+WIDTH = 256
+HEADS = 4
+TOKENS = 32
+VOCABULARY = 1000
 TOLERANCE = 1e-4
-_ROUNDS, _CALLS_PER_ROUND = 7, 5
+_ROUNDS = 7
+_CALLS_PER_ROUND = 5
 
 
 class TransformerLayer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
-        self.qkv, self.merge = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        self.attention_norm = nn.LayerNorm(WIDTH)
+        self.mlp_norm = nn.LayerNorm(WIDTH)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.merge = nn.Linear(WIDTH, WIDTH)
+        self.up = nn.Linear(WIDTH, 4 * WIDTH)
+        self.down = nn.Linear(4 * WIDTH, WIDTH)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         query, key, value = self.qkv(self.attention_norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
@@ -50,7 +58,8 @@ def _kibibytes(count: int) -> str:
 def run_demo() -> dict[str, str]:
     """What was measured, by label. Raises if the compiled model disagrees with eager."""
     torch.manual_seed(0)
-    model, tokens = transformer().eval(), torch.randint(VOCABULARY, (1, TOKENS))
+    model = transformer().eval()
+    tokens = torch.randint(VOCABULARY, (1, TOKENS))
     compiled = torch.compile(model, backend="fusewright", options={"freeze": True}, fullgraph=True)
     first_call = _seconds_per_call(compiled, tokens, 1)
     difference = (compiled(tokens) - model(tokens)).abs().max().item()

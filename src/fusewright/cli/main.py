@@ -190,7 +190,8 @@ def _print_facts(facts: Mapping[str, str]) -> None:
 @contextlib.contextmanager
 def _step(description: str, *, spins: bool = True) -> Iterator[None]:
     """Shows progress on a terminal, and ends the command with the cause, and no traceback, if the step fails."""
-    console, columns = _console(stderr=True), (SpinnerColumn(), TextColumn("{task.description}", markup=False))
+    console = _console(stderr=True)
+    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False))
     try:
         with Progress(
             *columns, TimeElapsedColumn(), console=console, transient=True, disable=not (spins and console.is_terminal)

@@ -130,7 +130,7 @@ class Generator:
         archive.save(path, instance.executables, instance.threads, {_FACTS: self._facts})
 
     def build(self, out: FilePath, target: str | None = None, name: str = "model", **settings: Any) -> None:
-        """As a Program's, with a C function that generates. `settings` replace those of the generation config."""
+        """Writes a library as a Program does, with a C function that generates. `settings` replace the config's."""
         try:
             chosen = settings_from(self._facts["config"], None, settings)
         except ArgumentError as error:
@@ -169,7 +169,7 @@ class Generator:
 
     @property
     def report(self) -> Report:
-        """As a Program's, for the step that reads a prompt."""
+        """The report of the step that reads a prompt."""
         return self._program.report
 
     def generate(
@@ -211,7 +211,7 @@ class Generator:
         stopping: Stopping,
         streamer: Any,
     ) -> Generated:
-        """Each step flushes the caches with the weights, so it pays to do little here, and that in plain Python."""
+        """Generates the tokens after the prompt. Each step flushes the CPU's caches, so it pays to do little here."""
         tokens = text[TOKENS]
         all_scores, all_logits = (
             tuple[Tensor, ...]() if settings.return_dict_in_generate and is_wanted else None
@@ -225,7 +225,8 @@ class Generator:
             scores = sampler.scores(tokens[:, :length], logits)
             all_scores = None if all_scores is None else (*all_scores, scores)
             all_logits = None if all_logits is None else (*all_logits, logits)
-            tokens[:, length] = chosen = stopping.padded(sampler.choose(scores))
+            chosen = stopping.padded(sampler.choose(scores))
+            tokens[:, length] = chosen
             is_over = stopping.is_over(tokens[:, : length + 1], all_scores)
             if streamer is not None:
                 streamer.put(torch.tensor(chosen, device="cpu"))
@@ -237,11 +238,13 @@ class Generator:
 
     def _read(self, instance: Instance, conversation: Conversation, text: Text) -> Tensor:
         """Takes in the part of the text that the conversation lacks, and gives the logits of the next token."""
-        chunk, (rows, count, length) = self._facts["chunk"], self._sizes
+        chunk = self._facts["chunk"]
+        rows, count, length = self._sizes
         for start in range(conversation.text.shape[2], text.shape[2], chunk):
             known = text[..., : start + chunk]
             # A row that has ended goes on with padding, which need not be a token.
-            tokens, positions = known[TOKENS, :, start:] % self._facts["vocabulary"], known[POSITIONS, :, start:].copy()
+            tokens = known[TOKENS, :, start:] % self._facts["vocabulary"]
+            positions = known[POSITIONS, :, start:].copy()
             arguments = [*map(torch.from_numpy, (tokens, positions, known[MASK].astype(bool))), *conversation.cache]
             (logits,) = instance.run_trusted(
                 arguments, {rows: len(tokens), count: tokens.shape[1], length: known.shape[2]}

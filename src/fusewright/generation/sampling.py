@@ -15,8 +15,9 @@ Processor = Callable[[Tensor, Tensor], Tensor]
 
 
 class Sampler:
+    """Chooses the tokens of one call. `mask` is its prompt's, and `processors` are the caller's."""
+
     def __init__(self, settings: Settings, mask: Tensor, processors: Sequence[Processor]) -> None:
-        """`mask` is the prompt's, and `processors` are the caller's."""
         self._settings = settings
         self._shortest = settings.shortest(mask.shape[1])
         self._padding = mask.argmax(1, keepdim=True)
@@ -40,7 +41,8 @@ class Sampler:
         scores = logits
         if self._processors:
             # A caller's processor may write into either.
-            said, scores = torch.from_numpy(tokens.copy()), logits.clone()
+            said = torch.from_numpy(tokens.copy())
+            scores = logits.clone()
             for processor in self._processors:
                 scores = processor(said, scores)
         # As in transformers, these come after all that a caller gives, and none of them is ever replaced.
@@ -52,8 +54,9 @@ class Sampler:
         return list(scores.numpy().argmax(1).tolist())  # NumPy's is vectorised
 
     def _penalised(self, tokens: Tensor, scores: Tensor) -> Tensor:
-        """The padding on the left does not count as said."""
-        words, penalty = scores.shape[1], self._settings.repetition_penalty
+        """Applies the repetition penalty. The padding on the left does not count as said."""
+        words = scores.shape[1]
+        penalty = self._settings.repetition_penalty
         said = tokens.clamp(max=words).masked_fill(torch.arange(tokens.shape[1], device="cpu") < self._padding, words)
         wider = torch.nn.functional.pad(scores, (0, 1))
         own = wider.gather(1, said)
@@ -68,10 +71,13 @@ class Sampler:
 
     def _likeliest(self, scores: Tensor) -> Tensor:
         """Top-k, and then top-p, which sorts only what top-k has left."""
-        top_k, top_p, count = self._settings.top_k, self._settings.top_p, scores.shape[1]
+        top_k = self._settings.top_k
+        top_p = self._settings.top_p
+        count = scores.shape[1]
         if 0 < top_k < count:
             is_dropped = scores < scores.topk(top_k).values[:, -1:]
-            scores, count = scores.masked_fill(is_dropped, -math.inf), count - int(is_dropped.sum(1).min())
+            scores = scores.masked_fill(is_dropped, -math.inf)
+            count = count - int(is_dropped.sum(1).min())
         if top_p < 1:
             rising, words = scores.sort() if count == scores.shape[1] else (x.flip(1) for x in scores.topk(count))
             is_dropped = rising.softmax(-1).cumsum(-1) <= 1 - top_p

@@ -54,13 +54,17 @@ class Settings:
         """How many tokens the text may reach. Raises unless they fit the `limit`. `stop_at` replaces the settings."""
         if stop_at is not None:
             # A criterion is first asked after one token.
-            length, asked = max(stop_at, prompt + 1), f"MaxLengthCriteria({stop_at})"
+            length = max(stop_at, prompt + 1)
+            asked = f"MaxLengthCriteria({stop_at})"
         elif self.max_new_tokens is not None:
-            length, asked = prompt + self.max_new_tokens, f"max_new_tokens={self.max_new_tokens}"
+            length = prompt + self.max_new_tokens
+            asked = f"max_new_tokens={self.max_new_tokens}"
         elif self.max_length is not None:
-            length, asked = self.max_length, f"max_length={self.max_length}"
+            length = self.max_length
+            asked = f"max_length={self.max_length}"
         else:
-            length, asked = max(min(prompt + _DEFAULT_NEW_TOKENS, limit), prompt + 1), "one new token"
+            length = max(min(prompt + _DEFAULT_NEW_TOKENS, limit), prompt + 1)
+            asked = "one new token"
         if length > limit:
             raise ArgumentError(
                 f"a prompt of {prompt} tokens with {asked} needs room for {length}, but the Generator's max_length is "

@@ -24,7 +24,8 @@ from fusewright.support.errors import CaptureError
 
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 # The last chunk is one token, as in decoding.
-_TRIAL_TOKENS, _TRIAL_CHUNK = 5, 2
+_TRIAL_TOKENS = 5
+_TRIAL_CHUNK = 2
 # As a share of the largest logit or key. Far above rounding, and far below what a misplaced key does.
 _TRIAL_TOLERANCES = {torch.float16: 0.02, torch.bfloat16: 0.1}
 _TRIAL_TOLERANCE = 2e-3
@@ -35,8 +36,13 @@ class _LayerInPlace(cache_utils.DynamicLayer):  # type: ignore[no-untyped-call]
 
     def __init__(self, keys: Tensor, values: Tensor, places: Tensor, length: Any, window: int | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.keys, self.values, self.is_initialized, self.is_sliding = keys, values, True, window is not None
-        self._places, self._length, self._past = places, length, length - places.shape[0]
+        self.keys = keys
+        self.values = values
+        self.is_initialized = True
+        self.is_sliding = window is not None
+        self._places = places
+        self._length = length
+        self._past = length - places.shape[0]
         self._reach = None if window is None else places.shape[0] + window - 1
         self._first = 0 if window is None else torch.sym_max(self._past - window + 1, 0)
 
@@ -54,7 +60,7 @@ class _LayerInPlace(cache_utils.DynamicLayer):  # type: ignore[no-untyped-call]
 
 
 class CachedModel:
-    """`limit` is the most tokens that it can hold: `max_length`, unless the model has fewer positions."""
+    """A model with a Generator's cache. It holds `limit` tokens: `max_length`, unless it has fewer positions."""
 
     def __init__(self, model: Any, max_length: int) -> None:
         if not isinstance(model, modeling_utils.PreTrainedModel) or not model.can_generate():
@@ -85,13 +91,15 @@ class CachedModel:
         return logits[:, -1].float()
 
     def _one_token(self, position: int) -> Any:
-        cache, token = cache_utils.DynamicCache(config=self._model.config), torch.zeros(1, 1, dtype=torch.int64)
+        cache = cache_utils.DynamicCache(config=self._model.config)
+        token = torch.zeros(1, 1, dtype=torch.int64)
         self._logits(token, token + position, torch.ones_like(token), cache)
         return cache
 
     def _find_layers(self) -> list[Any]:
-        """Those of the model's own cache, after one token."""
-        name, kinds = type(self._model).__name__, cache_utils.DynamicCache(config=self._model.config).layers
+        """The layers of the model's own cache, after one token."""
+        name = type(self._model).__name__
+        kinds = cache_utils.DynamicCache(config=self._model.config).layers
         if (odd := next((each for each in kinds if type(each) not in _PLAIN_LAYERS), None)) is not None:
             raise CaptureError(f"a Generator caches only keys and values, but {name} needs a {type(odd).__name__}")
         layers = self._one_token(0).layers if self._cache_name in self._parameters else []
@@ -102,7 +110,7 @@ class CachedModel:
         return list(layers)
 
     def _most_positions(self, max_length: int) -> int:
-        """Learnt positions end with their table. Others go on, as they do in transformers."""
+        """The longest text. Learnt positions end with their table, and others go on, as they do in transformers."""
         trained = getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or max_length
         try:
             if trained < max_length:
@@ -117,7 +125,8 @@ class CachedModel:
 
     def step(self) -> Callable[..., Tensor]:
         def step(_: Any, tokens: Tensor, positions: Tensor, mask: Tensor, cache: Sequence[Tensor]) -> Tensor:
-            count, length = tokens.shape[1], mask.shape[1]
+            count = tokens.shape[1]
+            length = mask.shape[1]
             # Export gives each dynamic size a symbol of its own, until it is told that two are equal.
             for each in (positions, mask, *cache):
                 torch_private.check(each.shape[0] == tokens.shape[0])
@@ -134,10 +143,11 @@ class CachedModel:
         return types.MethodType(step, self._model)
 
     def check_step(self) -> None:
-        """A model that keeps state anywhere but in its cache would give wrong tokens without a sign."""
+        """Refuses a model that keeps state anywhere but in its cache, which would give wrong tokens with no sign."""
         count = min(_TRIAL_TOKENS, self.limit)
         tokens, positions, mask = self.some_text(1, count)
-        step, cache = self.step(), self.empty_cache(1, count)
+        step = self.step()
+        cache = self.empty_cache(1, count)
         for start in range(0, count, _TRIAL_CHUNK):
             part = slice(start, start + _TRIAL_CHUNK)
             got = step(tokens[:, part], positions[:, part], mask[:, : part.stop], cache)
@@ -154,7 +164,8 @@ class CachedModel:
         """
         count = min(_TRIAL_TOKENS, self.limit)
         tokens, positions, mask = self.some_text(1, count)
-        near, far = self.empty_cache(1, count), self.empty_cache(1, count)
+        near = self.empty_cache(1, count)
+        far = self.empty_cache(1, count)
         self.step()(tokens, positions, mask, near)
         positions[0, -1] = self.limit - 1
         self.step()(tokens, positions, mask, far)
@@ -177,10 +188,12 @@ class CachedModel:
 
     @contextlib.contextmanager
     def for_inference(self) -> Iterator[None]:
-        """With dropout off, and with attention that asks nothing about sizes, since each answer would be a guard."""
+        """Turns dropout off, and has attention ask nothing about sizes, since each answer would be a guard."""
         modes = {each: each.training for each in self._model.modules()}
-        attentions, masks = modeling_utils.ALL_ATTENTION_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
-        attend, make_mask = attentions["sdpa"], masks["sdpa"]
+        attentions = modeling_utils.ALL_ATTENTION_FUNCTIONS
+        masks = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+        attend = attentions["sdpa"]
+        make_mask = masks["sdpa"]
 
         def attention(
             module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
@@ -198,10 +211,12 @@ class CachedModel:
 
         try:
             self._model.eval()
-            attentions["sdpa"], masks["sdpa"] = attention, mask
+            attentions["sdpa"] = attention
+            masks["sdpa"] = mask
             with first_frequencies(self._model):
                 yield
         finally:
-            attentions["sdpa"], masks["sdpa"] = attend, make_mask
+            attentions["sdpa"] = attend
+            masks["sdpa"] = make_mask
             for module, mode in modes.items():
                 module.training = mode

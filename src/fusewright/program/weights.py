@@ -1,5 +1,6 @@
 """The source of a model's weights, which is read one tensor at a time."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -92,6 +93,10 @@ class Weights:
         if name in self._borrowed:
             return as_slot(self._borrowed[name](), self.slots[name])
         return self._remade[name]()
+
+    def lent(self, but: Collection[str] = ()) -> dict[str, Fetch]:
+        """These weights, for another source to borrow."""
+        return {name: functools.partial(self.__getitem__, name) for name in self.slots if name not in but}
 
     def own(self, name: str) -> None:
         """Copies a weight, if it is borrowed."""

@@ -17,9 +17,12 @@ from fusewright.quantisation.reference import hadamard
 # Channels are correlated in blocks of so many, so that the statistics grow no faster than the depth.
 BLOCK = 4 * GROUP
 _ELEMENTS_AT_ONCE = 1 << 18
-_WIDEST_RANGE, _WIDEST_RANGE_OF_UNITS = 2.0**12, 2.0**40
-# As shares of a typical channel's square. One that noise or a few calls leave quiet may still be loud for other inputs.
-_FLOOR_FOR_NOISE, _FLOOR_FOR_CALIBRATION, _FLOOR_FOR_WEIGHTS = 1.0, 0.1, 1e-4
+_WIDEST_RANGE = 2.0**12
+_WIDEST_RANGE_OF_UNITS = 2.0**40
+# As shares of a typical channel's square. One that noise or a few calls leave small may be an outlier for other inputs.
+_FLOOR_FOR_NOISE = 1.0
+_FLOOR_FOR_CALIBRATION = 0.1
+_FLOOR_FOR_WEIGHTS = 1e-4
 
 
 @dataclass

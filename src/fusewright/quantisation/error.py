@@ -13,14 +13,16 @@ _FEWEST_OUTPUTS = 8
 # An output is taken to be at least so many times the median in square, over the square of the number of distinct rows.
 _PRIOR = 8.0
 # Results that vary by less than these shares of their size are mostly an offset, or next to nothing else.
-_MOSTLY_OFFSET, _ALL_BUT_OFFSET = 1 / 4, 1 / 50
+_MOSTLY_OFFSET = 1 / 4
+_ALL_BUT_OFFSET = 1 / 50
 
 
 def error_by_row(change: Tensor, wanted: Tensor) -> float:
     """The size of `change` over that of `wanted`. Both are `[rows, outputs]`, and float64."""
     if wanted.shape[1] >= _FEWEST_OUTPUTS:
         norms = wanted.norm(dim=1, keepdim=True)
-        change, wanted = _over(change, norms), _over(wanted, norms)
+        change = _over(change, norms)
+        wanted = _over(wanted, norms)
     return _error_by_output(change, wanted)
 
 

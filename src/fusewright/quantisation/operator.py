@@ -40,7 +40,7 @@ def _empty_weight(
     matrix_sizes: Sequence[int],
     matrix_strides: Sequence[int],
 ) -> Tensor:
-    """The arguments may come from an archive, so none is trusted."""
+    """An empty result of `dequantize`. The arguments may come from an archive, so each is checked."""
     expected = WEIGHT_FORMATS[format_name].parts(matrix_sizes)
     for tensor, wanted in zip((codes, scales, factors), expected, strict=True):
         if (tensor.dtype, tensor.shape) != wanted or not tensor.is_contiguous():

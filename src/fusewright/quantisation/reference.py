@@ -34,23 +34,23 @@ _HADAMARD = hadamard()
 
 
 def rotate(groups: Tensor) -> Tensor:
-    """Doing so twice multiplies by 64."""
+    """Multiplies each group by the Hadamard matrix. Doing so twice multiplies by 64."""
     return groups @ _HADAMARD
 
 
 def in_groups(x: Tensor) -> Tensor:
-    """`[..., depth]` as float32 `[..., groups, 64]`, with zeros at the end."""
+    """Cuts `[..., depth]` into float32 `[..., groups, 64]`, with zeros at the end."""
     missing = -x.shape[-1] % GROUP
     return torch.unflatten(pad(x.float(), (0, missing)) if missing else x.float(), -1, (-1, GROUP))
 
 
 def as_quarters(groups: Tensor) -> Tensor:
-    """`[..., 64]` as `[..., 2, 2, 2, 8]`. A pair lies along dimension -3, and a quarter along -3 and -1."""
+    """Views `[..., 64]` as `[..., 2, 2, 2, 8]`. A pair lies along dimension -3, and a quarter along -3 and -1."""
     return torch.unflatten(groups, -1, (2, 2, 2, -1))
 
 
 def largest_norm(groups: Tensor) -> Tensor:
-    """Of any quarter of each group."""
+    """The largest norm of any quarter of each group."""
     squares = as_quarters(groups.square()).sum(-1)
     quarters = (squares[..., 0, :] + squares[..., 1, :]).flatten(-2).unbind(-1)
     return functools.reduce(torch.maximum, quarters).sqrt()[..., None]
@@ -76,7 +76,7 @@ class QuantisedTensors:
     factors: Tensor
 
     def rotated(self) -> Tensor:
-        """`scales * codes` as `[rows, taps * groups, 64]`, with the rows that fill up the last panel."""
+        """The rotated weight, `scales * codes`, as `[rows, taps * groups, 64]`, with the last panel's padding."""
         # As `in_panels` does, this moves whole words, and then takes their bytes apart.
         words = self.codes.contiguous().view(torch.int32).permute(0, 3, 1, 4, 2).contiguous().flatten(0, 1)
         codes = words >> torch.arange(0, 8 * WORD_BYTES, 8, dtype=torch.int32, device="cpu")[:, None]
@@ -88,7 +88,7 @@ class QuantisedTensors:
         return self.decoded(self.rotated()[: sizes[0]], sizes[1:])
 
     def rotated_rows(self, rows: Tensor) -> Tensor:
-        """As `rotated`, for the rows with these indices alone."""
+        """The rows of `rotated` that have these indices."""
         panels, places = (rows // PANEL).unique(return_inverse=True)
         some = replace(self, codes=self.codes[panels], scales=self.scales[panels])
         return some.rotated()[places * PANEL + rows % PANEL]
@@ -99,12 +99,12 @@ class QuantisedTensors:
         return (rotate(rotated).view(len(rotated), *taps, -1) * self.factors)[..., :depth]
 
     def rotated_activations(self, x: Tensor) -> Tensor:
-        """`[..., taps, depth]` once it is rounded, as the flat rows that multiply rotated ones."""
+        """Rounds `[..., taps, depth]` into the flat rows that multiply rotated ones."""
         codes, scales = round_activations(x, self.factors)
         return (codes * scales).flatten(-3)
 
     def linear(self, x: Tensor, rows: int) -> Tensor:
-        """`x @ matrix.T` for `x` of `[..., *taps, depth]` with its taps in one dimension."""
+        """Computes `x @ matrix.T` for `x` of `[..., *taps, depth]` with its taps in one dimension."""
         return (self.rotated_activations(x).double() @ self.rotated()[:rows].flatten(1).double().T).float()
 
 

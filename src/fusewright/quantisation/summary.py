@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class WeightReport:
-    """`format` is a dtype's name for a weight that stayed as it was.
+    """One line of `report.weights`. `format` is a dtype's name for a weight that stayed as it was.
 
     `error` is the largest relative error of its layer's results, on the inputs that `compile` tried.
     """

@@ -9,7 +9,8 @@ from torch import Tensor
 
 _LINES_TESTED = 32
 # Shorter or fewer lines would follow a rule by chance.
-_SHORTEST_LINE, _FEWEST_LINES = 16, 8
+_SHORTEST_LINE = 16
+_FEWEST_LINES = 8
 _LARGEST_SINUSOID_RESIDUAL = 0.01
 # So many elements from the middle of a longer line tell whether it is a curve.
 _LONGEST_CURVE = 512
@@ -33,17 +34,19 @@ def kind_of_table(matrix: Tensor) -> str | None:
 
 
 def _are_bands(lines: Tensor) -> bool:
-    """Of one sign and mostly near zero, as in a mel filter bank, or a matrix that pools or interpolates."""
+    """Whether they have one sign and are mostly near zero, as in a mel filter bank, or a matrix that pools."""
     low, high = torch.aminmax(lines)
     has_one_sign = bool(low >= 0 or high <= 0)
     return has_one_sign and bool(lines.abs().median() < lines.abs().mean() / 4)
 
 
 def _are_sinusoids(lines: Tensor) -> bool:
-    """Each element's two neighbours add up to one multiple of it, as in a DFT, windowed or not, or a position table."""
+    """Whether each element's neighbours add up to one multiple of it, as in a windowed DFT or a position table."""
     skipped = max(lines.shape[1] - _LONGEST_CURVE, 0) // 2
     lines = lines[:, skipped : skipped + _LONGEST_CURVE]
-    before, middle, after = lines[:, :-2], lines[:, 1:-1], lines[:, 2:]
+    before = lines[:, :-2]
+    middle = lines[:, 1:-1]
+    after = lines[:, 2:]
     neighbours = before + after
     multiple = (neighbours * middle).sum(1, keepdim=True) / middle.square().sum(1, keepdim=True)
     residual = (neighbours - multiple * middle).square().sum(1) / (before.square() + after.square()).sum(1)
@@ -52,12 +55,13 @@ def _are_sinusoids(lines: Tensor) -> bool:
 
 
 def _are_rearranged(lines: Tensor, previous: Tensor) -> bool:
-    """Most have the magnitudes of the line before, as in a Hadamard, Haar or Toeplitz matrix. Three norms tell."""
-    own, other = lines.abs(), previous.to(lines.dtype).abs()
+    """Whether most have the magnitudes of the line before, as in a Hadamard or Toeplitz matrix. Three norms tell."""
+    own = lines.abs()
+    other = previous.to(lines.dtype).abs()
     is_present = own.amax(1) > 0
     is_same = torch.ones_like(is_present)
-    for norm in (lambda x: x.amax(1), lambda x: x.sum(1), lambda x: x.norm(dim=1)):
-        is_same &= torch.isclose(norm(own), norm(other), rtol=1e-12, atol=0)
+    for norm in (torch.amax, torch.sum, torch.linalg.vector_norm):
+        is_same &= torch.isclose(norm(own, dim=1), norm(other, dim=1), rtol=1e-12, atol=0)
         if not is_same[is_present].double().mean() >= 0.5:
             return False
     return True

@@ -63,7 +63,8 @@ def _nearest(groups: Tensor, numbers: WeightFormat) -> tuple[Tensor, Tensor]:
 
 def _best_scales(groups: Tensor, numbers: WeightFormat) -> Tensor:
     """A scale for each group, which is exact in the format's type for scales, and never 0."""
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    low = groups.amin(-1, keepdim=True)
+    high = groups.amax(-1, keepdim=True)
     largest = torch.maximum(-low, high).clamp_min(_SMALLEST_SCALE)
     unit = groups / largest
     if numbers.bits == 8:
@@ -91,7 +92,7 @@ def _searched(groups: Tensor, plain: Tensor, numbers: WeightFormat) -> Tensor:
 
 
 def _error_feedback(seen: Activations, factors: Tensor) -> Tensor | None:
-    """`[blocks, i, j]`: how much of the error of rounding element i the later element j is to make up for."""
+    """How much of the error of rounding element i the later element j is to make up for, as `[blocks, i, j]`."""
     if seen.products is None or not seen.rows:
         return None
     by_block = pad(factors, (0, -len(factors) % BLOCK)).view(-1, BLOCK, 1).double()
@@ -112,15 +113,19 @@ def _compensated(groups: Tensor, numbers: WeightFormat, feedback: Tensor) -> tup
     depth = groups.shape[-2] * GROUP
     rows = pad(groups.reshape(-1, depth), (0, -depth % BLOCK))
     pending = rows.unflatten(1, (-1, BLOCK)).permute(1, 2, 0).contiguous()  # [blocks, element, row]
-    codes, scales = [], []
+    codes = []
+    scales = []
     for start in range(0, min(BLOCK, depth), GROUP):
         stop = start + GROUP
-        group, within = pending[:, start:stop], feedback[:, start:stop, start:stop]
-        scale, code = _best_scales(group.mT, numbers).mT, torch.empty_like(group)
+        group = pending[:, start:stop]
+        within = feedback[:, start:stop, start:stop]
+        scale = _best_scales(group.mT, numbers).mT
+        code = torch.empty_like(group)
         for at in range(GROUP):
             # The elements before it have been replaced by their errors.
             value = group[:, at : at + 1] - within[:, None, :at, at] @ group[:, :at]
-            code[:, at : at + 1] = rounded = _codes(value, scale, numbers)
+            rounded = _codes(value, scale, numbers)
+            code[:, at : at + 1] = rounded
             group[:, at : at + 1] = value - rounded * scale
         pending[:, stop:] -= feedback[:, start:stop, stop:].mT @ group
         codes.append(_within_limit(code.mT))
@@ -133,6 +138,6 @@ def _compensated(groups: Tensor, numbers: WeightFormat, feedback: Tensor) -> tup
 
 
 def _within_limit(codes: Tensor) -> Tensor:
-    """Passed-on errors may, rarely, take a quarter past its norm."""
+    """Shrinks the codes of the rare group in which passed-on errors took a quarter past its norm."""
     norm = largest_norm(codes)
     return torch.where(norm > LARGEST_NORM, (codes * (LARGEST_NORM / norm)).trunc(), codes)

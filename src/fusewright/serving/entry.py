@@ -11,16 +11,17 @@ _FORMS = {"leaf": Form.ONLY_ITEM, "tuple": Form.TUPLE, "list": Form.LIST}
 
 
 class Entry:
-    """`function` stays the same object for a program's whole life, so whoever has taken it gets new weights too."""
+    """A program's `__call__`. `function` stays the same object, so whoever has taken it gets new weights too."""
 
     def __init__(self, instance: Instance) -> None:
         signature = instance.model.signature
         # The closure reads this list and not the entry, since a cycle would keep the weights until it is collected.
-        self._current = current = [instance.leaf_runner()]
+        current = [instance.leaf_runner()]
 
         def call(*args: Any, **kwargs: Any) -> Any:
             return signature.results.unflatten(iter(current[0](*signature.flatten(args, kwargs))))
 
+        self._current = current
         self._call = call
         self.function = self._native(instance) or call
 

@@ -31,7 +31,8 @@ class PackedWeights:
         how = replace(how, source=0)
         if (name, how) not in self._packed:
             tensor = self._weights[name]
-            packed = self._packed[name, how] = pack_view(tensor, how)
+            packed = pack_view(tensor, how)
+            self._packed[name, how] = packed
             if is_only_use and how.covers(tensor):
                 self._weights.hold_as(name, functools.partial(_unpacked, packed, how, self.slots[name]))
         return self._packed[name, how]

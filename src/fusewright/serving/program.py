@@ -1,7 +1,6 @@
 """The public face of the static runtime."""
 
 import contextlib
-import functools
 import inspect
 import io
 import os
@@ -264,8 +263,7 @@ def _compile_again(
     examples = [(args, kwargs)] if args or kwargs else []
     for example in examples:
         model.signature.check(model.signature.flatten(*example))
-    borrowed = {name: functools.partial(model.weights.__getitem__, name) for name in model.inputs}
-    weights = Weights(model.weights.slots, {}, model.weights.facts, borrowed)
+    weights = Weights(model.weights.slots, {}, model.weights.facts, model.weights.lent())
     threads = threads or source.threads
     schedules = Schedules(tunes=True, most_threads=threads) if tune else Schedules(source.executables.winners)
     with tracing.held, fork_safe(), collecting_rarely(), contextlib.nullcontext() if model.is_trusted else contained():

@@ -105,9 +105,8 @@ def _rounded_slots(slots: Mapping[str, TensorSlot], names: Mapping[int, str], pl
 
 def _weights(old: Weights, names: Mapping[int, str], rounded: Rounded) -> Weights:
     tensors = {_name_of(part, names): tensor for part, tensor in rounded.parts.items()}
-    borrowed = {name: functools.partial(old.__getitem__, name) for name in old.slots if name not in tensors}
     facts = with_rounding(old.facts, names, rounded)
-    return Weights(_rounded_slots(old.slots, names, rounded.plan), tensors, facts, borrowed)
+    return Weights(_rounded_slots(old.slots, names, rounded.plan), tensors, facts, old.lent(but=tensors))
 
 
 def with_rounding(facts: WeightFacts, names: Mapping[int, str], rounded: Rounded) -> WeightFacts:

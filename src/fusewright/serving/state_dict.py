@@ -32,7 +32,7 @@ class IncompatibleKeys(NamedTuple):
 
 
 class NewWeights(NamedTuple):
-    """`given` names the weights that the state dict had. `model` borrows them until a program is bound to it."""
+    """A model that borrows the weights of a state dict, the names of those that were `given`, and the keys at fault."""
 
     model: Model
     given: Collection[str]
@@ -56,7 +56,7 @@ def with_state_dict(model: Model, state: Any, calibration: Iterator[Any] | None,
         _refuse_incompatible(old.facts, keys, decoded)
     given = {name: _checked(state, own, slots[name]) for name, own in keys_of.items() if own}
 
-    borrowed = {name: functools.partial(old.__getitem__, name) for name in old.slots}
+    borrowed = old.lent()
     borrowed |= {name: tensor.detach for name, tensor in given.items() if name not in decoded}
     model = replace(model, weights=Weights(old.slots, {}, old.facts, borrowed))
     if not decoded.keys().isdisjoint(given):
@@ -130,7 +130,8 @@ def _checked(state: Mapping[str, Any], keys: Sequence[str], slot: TensorSlot) ->
 def _are_equal(one: Tensor, other: Tensor, slot: TensorSlot) -> bool:
     if (one.data_ptr(), one.dtype, one.stride()) == (other.data_ptr(), other.dtype, other.stride()):
         return True
-    one, other = as_slot(one, slot), as_slot(other, slot)
+    one = as_slot(one, slot)
+    other = as_slot(other, slot)
     return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
@@ -179,7 +180,7 @@ def _with_rounded(
         if (tensor.dtype, list(tensor.shape)) != (old.slots[name].dtype, list(old.slots[name].sizes)):
             raise WeightError(f"the program's graph and its weights disagree about the format of {name}")
         tensors[name] = as_slot(tensor, old.slots[name])
-    borrowed = {name: functools.partial(old.__getitem__, name) for name in old.slots if name not in tensors}
+    borrowed = old.lent(but=tensors)
     errors = {each.name: each.error for each in rounded.reports}
     reports = [replace(each, error=errors.get(each.name, each.error)) for each in model.rounded]
     weights = Weights(old.slots, tensors, with_rounding(old.facts, names, rounded), borrowed)

@@ -70,7 +70,10 @@ class QuantisedProgram:
     def __init__(
         self, program_for: Callable[[Plan], Runner], module: fx.GraphModule, plan: Plan, weights: Collection[int]
     ) -> None:
-        self._program_for, self._module, self._plan, self._weights = program_for, module, plan, set(weights)
+        self._program_for = program_for
+        self._module = module
+        self._plan = plan
+        self._weights = set(weights)
         self._positions = list(plan.uses)
         self._bound = PerWeights[_Bound]()
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from fusewright.capture.quantise.plan import Choice, Plan
 from fusewright.capture.quantise.trials import Trial, TrialRun, Watcher, is_slow_product, widened_product
-from fusewright.capture.quantise.uses import Matrix, Use, as_it_lies, may_read_weights, weights_read_by
+from fusewright.capture.quantise.uses import Matrix, Use, in_memory_order, may_read_weights, weights_read_by
 from fusewright.lowering.table import aten
 from fusewright.program.model import Model
 from fusewright.program.signature import TensorSlot, slot_for
@@ -55,7 +55,7 @@ def _decoded(node: fx.Node, names: Mapping[Any, str], model: Model) -> Decoded:
     if node.target is widen:
         slot = replace(model.weights.slots[names[args[0]]], dtype=args[1])
         weight = torch.empty_strided(list(map(int, slot.sizes)), slot.strides(slot.sizes), device="meta")
-        return Decoded(slot, BFLOAT16, as_it_lies(weight), is_looked_up)
+        return Decoded(slot, BFLOAT16, in_memory_order(weight), is_looked_up)
     _, scales, factors, format_name, dtype, sizes, strides, matrix_sizes, matrix_strides = args
     weight = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
     slot = replace(slot_for(weight, sizes), device=torch.device("cpu"))

@@ -11,7 +11,7 @@ from fusewright.quantisation.operator import dequantize, widen
 
 
 def further_parts(plan: Plan) -> list[Part]:
-    """In the order in which they follow a graph's own inputs."""
+    """The scales and factors, in the order in which they follow a graph's own inputs."""
     scales = [(each.position, "scales") for family in plan.families for each in family]
     return scales + [(family[0].position, "factors") for family in plan.families]
 
@@ -26,7 +26,9 @@ def decode_in_graph(graph: fx.Graph, plan: Plan, inputs: Mapping[int, fx.Node], 
     leaders = {each.position: family[0].position for family in plan.families for each in family}
     order = {node: number for number, node in enumerate(graph.nodes)}
     for choice in (each for each in plan.choices if each.format):
-        at, dtype, stored = choice.position, choice.use.dtype, inputs[choice.position]
+        at = choice.position
+        dtype = choice.use.dtype
+        stored = inputs[choice.position]
         users = sorted(stored.users, key=order.__getitem__)
         if not users:  # only the graph for other sizes reads it
             continue

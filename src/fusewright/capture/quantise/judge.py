@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
 
 
 class _Results(NamedTuple):
-    """Each is `[rows, outputs]`, but `sizes`, which are what each output would have if none of its terms cancelled."""
+    """A layer's exact and rounded results, `[rows, outputs]`, and each output's size if none of its terms cancelled."""
 
     wanted: Tensor
     got: Tensor
@@ -53,8 +53,10 @@ class Judge:
     """
 
     def __init__(self, weight: Tensor, use: Use, samples: Sequence[Sample], reads_raw_inputs: bool) -> None:
-        self._weight, self._layout = weight, use.matrix
-        self.reads_raw_inputs, self._is_centred_later = reads_raw_inputs, use.is_centred_later
+        self._weight = weight
+        self._layout = use.matrix
+        self.reads_raw_inputs = reads_raw_inputs
+        self._is_centred_later = use.is_centred_later
         self.matrix = weight.as_strided(*use.matrix)
         self._dtype = torch.promote_types(weight.dtype, torch.float32)
         self._samples = [_in_rows_of(use.matrix, each) for each in samples]
@@ -81,7 +83,7 @@ class Judge:
             self._add_implied_noise_by_group(view)
 
     def _add_implied_noise_by_group(self, view: View) -> None:
-        """For the groups of a convolution, or a batch of matrices."""
+        """Adds implied noise for each group of a convolution, or each matrix of a batch."""
         _, outputs, channels, *taps = view.sizes
         if outputs * math.prod(taps) < _FEWEST_TO_IMPLY:
             return
@@ -140,7 +142,8 @@ class Judge:
         return max(errors)
 
     def _looked_up(self, sample: Sample, stored: Stored) -> _Results:
-        indices, first = sample.x.flatten(), self._first_row(sample.view)
+        indices = sample.x.flatten()
+        first = self._first_row(sample.view)
         wanted = sample.view.of(self._weight)[0, indices]
         if isinstance(stored, QuantisedTensors) and first is not None:
             got = stored.decoded(stored.rotated_rows(first + indices), self._layout.sizes[1:]).flatten(1)
@@ -192,7 +195,7 @@ class Judge:
         return [x @ piece.mT for piece in _pieces(matrices if outputs is None else matrices[:, outputs], x.dtype)]
 
     def _decoded(self, stored: Stored) -> Tensor:
-        """Laid out as the weight is. Codes are decoded whole only where a program does so too."""
+        """The rounded weight, laid out as the exact one. Codes are decoded whole only where a program does so too."""
         if isinstance(stored, Tensor):
             return stored
         decoded = torch.empty_like(self._weight, dtype=torch.float32)
@@ -224,7 +227,8 @@ def _in_rows_of(matrix: Matrix, sample: Sample) -> Sample:
     is_one_matrix = batch == 1 or (len(sample.x) == 1 and batch_stride == outputs * row_stride)
     if sample.is_lookup or not is_one_matrix or (outputs > 1 and row_stride != matrix.strides[0]):
         return sample
-    own, wanted = _offsets(terms, term_strides), _offsets(matrix.sizes[1:], matrix.strides[1:])
+    own = _offsets(terms, term_strides)
+    wanted = _offsets(matrix.sizes[1:], matrix.strides[1:])
     if not torch.equal(own.sort().values, wanted.sort().values):
         return sample
     view = View((1, batch * outputs, *matrix.sizes[1:]), (0, *matrix.strides), offset)
@@ -240,7 +244,7 @@ def _offsets(sizes: Sequence[int], strides: Sequence[int]) -> Tensor:
 
 
 def _pieces(matrices: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
-    """`[batch, outputs, terms]`, a few outputs at a time."""
+    """The matrices as `[batch, outputs, terms]`, a few outputs at a time."""
     return (each.transpose(0, 1).flatten(2).to(dtype) for each in in_pieces(matrices.transpose(0, 1)))
 
 
@@ -250,7 +254,7 @@ def _side_by_side(pieces: Sequence[Tensor]) -> Tensor:
 
 
 def _typical_row(x: Tensor) -> Tensor:
-    """`[batch, terms]`: the mean square of each term, with all rows scaled alike."""
+    """The mean square of each term, as `[batch, terms]`, with all rows scaled alike."""
     squares = x.double().square()
     return (squares / squares.sum((0, 2), keepdim=True)).nan_to_num(0).mean(1)
 

@@ -84,14 +84,17 @@ def plan_quantisation(
     arguments: Collection[int],
     tables: Collection[int] = (),
 ) -> Plan:
-    """`names` are those of the input at each position that is a weight. A tied weight has several.
+    """Chooses a format for each weight that the graph multiplies or looks up.
 
+    `names` are those of the input at each position that is a weight. A tied weight has several.
     `arguments` are the positions of the caller's inputs, and `tables` of the weights that are known not to be learnt.
     """
-    uses, inputs = find_uses(graph, names, arguments), graph.find_nodes(op="placeholder")
+    uses = find_uses(graph, names, arguments)
+    inputs = graph.find_nodes(op="placeholder")
     formats = {at: _widest([asked_format(quantize, name) for name in names[at]]) for at in uses}
     for at in (at for at in uses if formats[at]):
-        if (device := inputs[at].meta["val"].device).type != "cpu" or isinstance(target, GpuTarget):
+        device = inputs[at].meta["val"].device
+        if device.type != "cpu" or isinstance(target, GpuTarget):
             place = f"the target is {target.name}" if device.type == "cpu" else f"{names[at][0]} is on {device}"
             raise OptionError(
                 f"quantize is not supported on a GPU, or any device but the CPU, and {place}; "
@@ -131,7 +134,8 @@ def _sensitive(uses: Mapping[int, Use]) -> dict[int, str]:
     sizes = {at: math.prod(use.matrix.sizes) for at, use in uses.items() if at not in chosen}
     room = sum(sizes.values()) * _WIDENED_SHARE
     for at in sorted((at for at in sizes if if_smaller(INT8.name, uses[at])), key=sizes.__getitem__):
-        if (room := room - sizes[at]) >= 0:
+        room -= sizes[at]
+        if room >= 0:
             chosen[at] = "it is one of the smallest matrices"
     return chosen
 
@@ -147,7 +151,7 @@ def if_smaller(name: str | None, use: Use) -> str | None:
 
 
 def _operand_key(operand: Operand) -> object:
-    """Equal for operands that are the same view of one tensor."""
+    """A key that is equal for operands that are the same view of one tensor."""
     example = operand.node.meta["val"]
     return storage_of(example), str((example.shape, example.stride(), example.storage_offset())), operand.dim
 
@@ -157,7 +161,8 @@ def _families(choices: Sequence[Choice]) -> list[list[Choice]]:
     first_reader: dict[object, int] = {}
     for choice, operand in ((each, operand) for each in choices for operand in each.use.operands):
         other = family_of[first_reader.setdefault(_operand_key(operand), choice.position)]
-        if (own := family_of[choice.position]) is not other:
+        own = family_of[choice.position]
+        if own is not other:
             other += own
             family_of.update(zip((each.position for each in own), itertools.repeat(other)))
     return list({id(family): family for family in family_of.values()}.values())

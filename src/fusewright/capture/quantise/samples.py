@@ -20,7 +20,8 @@ from fusewright.lowering.table import aten
 from fusewright.program.interpreter import Deferred
 
 # So many rows are kept, of which some are those with the largest elements, and the others are drawn at random.
-ROWS, _LARGEST_ROWS = 32, 2
+ROWS = 32
+_LARGEST_ROWS = 2
 _WINDOWS_DRAWN = 4 * ROWS
 
 
@@ -50,7 +51,7 @@ class Sample:
 
 
 class Sampler:
-    """Draws with a generator of its own, so that the same calls always give the same samples."""
+    """Keeps the samples of each weight. It has a generator of its own, so the same calls give the same samples."""
 
     def __init__(self) -> None:
         self._random = torch.Generator().manual_seed(0)
@@ -61,7 +62,7 @@ class Sampler:
         return [sample for sample, _ in self._kept.get(position, {}).values()]
 
     def add(self, source: str, position: int, weight: Tensor, read: Read, values: Mapping[fx.Node, Any]) -> None:
-        """`values` has the arguments and the result of the node that reads the weight."""
+        """Keeps some rows of one read of a weight. `values` has the arguments and the result of its node."""
         if (found := self._product(read, values)) is None:
             return
         x, matrices, bias = found
@@ -71,7 +72,8 @@ class Sampler:
         view = View(tuple(matrices.shape), matrices.stride(), int(matrices.storage_offset() - weight.storage_offset()))
         new = Sample(source, view, x, None if bias is None else bias.clone())
         new, lots = _thinned(new, torch.rand(x.shape[1], generator=self._random, dtype=torch.float32, device="cpu"))
-        kept, key = self._kept.setdefault(position, {}), (source, view, new.is_lookup)
+        kept = self._kept.setdefault(position, {})
+        key = (source, view, new.is_lookup)
         if key in kept:
             old, old_lots = kept[key]
             new, lots = _thinned(replace(old, x=torch.cat([old.x, new.x], 1)), torch.cat([old_lots, lots]))
@@ -80,7 +82,8 @@ class Sampler:
 
     def _product(self, read: Read, values: Mapping[fx.Node, Any]) -> tuple[Tensor, Tensor, Tensor | None] | None:
         """The rows, the weight as `[batch, outputs, *terms]`, and the bias. None if the rows cannot be seen."""
-        target, weight = read.node.target, values[read.view]
+        target = read.node.target
+        weight = values[read.view]
         args: Any = fx.map_arg(read.node.args, values.__getitem__)
         if target is aten.embedding.default:
             # A few rows, or one that is repeated, would not show the size of each column.
@@ -94,7 +97,8 @@ class Sampler:
         assert read.operand is not None
         if values[read.operand.node].layout != torch.strided:
             return None
-        x, matrices = values[read.operand.node].movedim(read.operand.dim, -1), weight.movedim(read.dims[-1], -1)
+        x = values[read.operand.node].movedim(read.operand.dim, -1)
+        matrices = weight.movedim(read.dims[-1], -1)
         if str(target) in GROUPED_PRODUCTS:
             # Each expert is tried on the rows of all, since some may have got none.
             return (x[None], matrices, None) if (x.dim(), matrices.dim()) == (2, 3) else None
@@ -147,13 +151,13 @@ def _addends(product: fx.Node) -> list[fx.Node]:
 
 
 def _merged(weight: Tensor, start: int) -> Tensor:
-    """With its dimensions from `start` on as one, in the order in which they lie, so that it stays a view."""
+    """A view of the weight with its dimensions from `start` on as one, in the order of memory."""
     order = sorted(range(start, weight.dim()), key=weight.stride().__getitem__, reverse=True)
     return weight.permute(*range(start), *order).flatten(start)
 
 
 def _recurrent_rows(read: Read, args: Any, results: list[Tensor]) -> Tensor | None:
-    """`[time, batch, terms]`. What a projection multiplies is in no result."""
+    """What a recurrent weight multiplies, `[time, batch, terms]`. A projection's rows are in no result."""
     if read.operand is not None:
         x: Tensor = args[1]
         return x

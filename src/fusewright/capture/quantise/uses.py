@@ -53,9 +53,10 @@ class Read(NamedTuple):
 
 @dataclass
 class Use:
-    """`dtype` is the weight's. `earlier_weights` are the positions of those that its first layer's inputs come from.
+    """How a graph uses a weight of that `dtype`.
 
-    If the values of a float argument reach that layer, they are only the weights on the shortest such path.
+    `earlier_weights` are the positions of those that its first layer's inputs come from. If the values of a float
+    argument reach that layer, they are only the weights on the shortest such path.
     """
 
     matrix: Matrix
@@ -68,7 +69,7 @@ class Use:
 
 
 def find_uses(graph: fx.Graph, positions: Collection[int], arguments: Collection[int] = ()) -> dict[int, Use]:
-    """Of the inputs at those positions. If two ops see a weight as different matrices, the first product's counts.
+    """The uses of the inputs at those positions. If two ops see one as different matrices, the first product's counts.
 
     `arguments` are the positions of the inputs that the caller passes.
     """
@@ -84,7 +85,8 @@ def find_uses(graph: fx.Graph, positions: Collection[int], arguments: Collection
         if shortest is not None and _keeps_units(node):
             from_argument[node] = shortest
         behind = [weights_behind[each] for each in node.all_input_nodes]
-        weights_behind[node] = earlier = behind[0] if len(behind) == 1 else frozenset[int]().union(*behind)
+        earlier = behind[0] if len(behind) == 1 else frozenset[int]().union(*behind)
+        weights_behind[node] = earlier
         for read in weights_read_by(node):
             if (at := position_of.get(_viewed(read.view))) is not None:
                 reads.append((at, read, earlier if shortest is None else shortest))
@@ -97,7 +99,7 @@ def find_uses(graph: fx.Graph, positions: Collection[int], arguments: Collection
         weight = inputs[at].meta["val"]
         matrix = as_matrix(read.view.meta["val"], read.dims, weight.numel())
         use = uses.setdefault(
-            at, Use(matrix or as_it_lies(weight), weight.dtype, earlier, is_centred_later=at in centred)
+            at, Use(matrix or in_memory_order(weight), weight.dtype, earlier, is_centred_later=at in centred)
         )
         use.reads.append(read)
         use.is_looked_up |= read.node.target is aten.embedding.default
@@ -165,7 +167,9 @@ def _views_read_by(node: fx.Node) -> Iterator[tuple[fx.Node, list[int], Operand 
     elif node.target is aten.embedding.default:
         yield args[0], [0, 1], None
     elif node.target is aten.convolution.default:
-        shape, is_transposed, groups = args[1].meta["val"].shape, args[6], args[8]
+        shape = args[1].meta["val"].shape
+        is_transposed = args[6]
+        groups = args[8]
         if not all(type(size) is int for size in shape):
             return
         taps = [dim for dim in range(2, len(shape)) if shape[dim] != 1]
@@ -176,7 +180,7 @@ def _views_read_by(node: fx.Node) -> Iterator[tuple[fx.Node, list[int], Operand 
 
 
 def as_matrix(view: torch.Tensor, dims: list[int], elements: int) -> Matrix | None:
-    """The view may hold only some of its rows, as one of Q, K and V does of a joint weight."""
+    """The matrix of a weight, if this view is all or some of its rows, as one of Q, K and V is of a joint weight."""
     sizes, strides = ([each[dim] for dim in dims or [0]] for each in (view.shape, view.stride()))
     if not all(type(each) is int and each > 0 for each in (*sizes, *strides)):
         return None
@@ -186,7 +190,7 @@ def as_matrix(view: torch.Tensor, dims: list[int], elements: int) -> Matrix | No
     return Matrix(tuple(sizes), tuple(strides)) if math.prod(sizes) == elements and is_dense(sizes, strides) else None
 
 
-def as_it_lies(weight: torch.Tensor) -> Matrix:
-    """For a weight that no kernel can read as codes, so that it is at least stored as them."""
+def in_memory_order(weight: torch.Tensor) -> Matrix:
+    """A matrix in the order of memory, for a weight that is stored as codes although no kernel can read those."""
     depth = max(size for size, stride in zip((*weight.shape, 1), (*weight.stride(), 1), strict=True) if stride == 1)
     return Matrix((weight.numel() // depth, depth), (depth, 1))

@@ -26,7 +26,7 @@ QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quin
 
 
 def storable(tensor: torch.Tensor) -> torch.Tensor:
-    """Complex numbers become pairs of reals, and other dtypes that are not native become integers of their width."""
+    """The tensor in a native dtype: complex numbers as pairs of reals, and others as integers of their width."""
     is_plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
     if not is_plain or not torch_private.has_own_memory(tensor):
         raise ArchiveError("cannot save a program that holds a tensor that is not strided, with plain data of its own")
@@ -56,7 +56,7 @@ def to_bytes(tensors: Mapping[str, torch.Tensor]) -> bytes:
 
 
 def from_bytes(content: bytes) -> dict[str, torch.Tensor]:
-    """`safetensors.torch.load` cannot read every dtype that `save` there writes."""
+    """Undoes `to_bytes`. `safetensors.torch.load` cannot read every dtype that `save` there writes."""
     parts = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
     return {name: _tensor(part["data"], part["dtype"], part["shape"]) for name, part in parts}
 
