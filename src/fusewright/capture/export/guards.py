@@ -29,17 +29,18 @@ _IGNORE_STRIDES = frozenset(
 _READ_STRIDES = frozenset({aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten.sym_stride})
 
 # Takes a condition on sizes and whether the example meets it.
-Excuse = Callable[[Any, Any], bool]
+IsHarmless = Callable[[Any, Any], bool]
 
 
 @contextlib.contextmanager
-def _excusing(excuse: Excuse) -> Iterator[None]:
-    """Tracing answers an excused question for the example, and neither guards on the answer nor learns from it."""
+def _without_guarding(is_harmless: IsHarmless) -> Iterator[None]:
+    """Has tracing answer a harmless question for the example, with no guard and nothing learnt from it."""
     env = torch_private.TracingContext.get().fake_mode.shape_env
     evaluate = env.evaluate_expr
 
     def sparing(orig_expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with env.suppress_guards() if hint is not None and excuse(orig_expr, hint) else contextlib.nullcontext():
+        is_spared = hint is not None and is_harmless(orig_expr, hint)
+        with env.suppress_guards() if is_spared else contextlib.nullcontext():
             return evaluate(orig_expr, hint, *args, **kwargs)
 
     with mock.patch.object(env, "evaluate_expr", sparing):
@@ -47,7 +48,7 @@ def _excusing(excuse: Excuse) -> Iterator[None]:
 
 
 def _finds_sizes_unequal(question: Any, answer: Any) -> bool:
-    """That a size is not 0 can be a requirement, as it is for the -1 of a `reshape`."""
+    """Whether a question finds two sizes unequal. One about 0 does not count, since a `reshape` may require it."""
     is_comparison = isinstance(question, sympy.Eq | sympy.Ne) and 0 not in question.args
     return is_comparison and bool(answer) == isinstance(question, sympy.Ne)
 
@@ -57,7 +58,7 @@ def _is_no_equation(question: Any, answer: Any) -> bool:
 
 
 def _chooses_layout(question: Any, answer: Any) -> bool:
-    """A convolution orders its strides with `<` and `>`, and asks with `>=` whether its window fits."""
+    """Whether a convolution's question only orders strides, with `<` or `>`. With `>=` it asks if its window fits."""
     is_strict = isinstance(question, sympy.StrictLessThan | sympy.StrictGreaterThan)
     return is_strict or _finds_sizes_unequal(question, answer)
 
@@ -73,10 +74,10 @@ def call_for_export(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any
     if isinstance(function, torch_private.HigherOrderOperator):
         # A body cannot be traced with a real tensor, such as a global that it uses. A view of that is a fake one.
         args = torch_private.tree_map_only(torch.Tensor, _as_fake, args)
-    excuse = _EXCUSES_IN_EXPORT.get(function)
+    is_harmless = _HARMLESS_IN_EXPORT.get(function)
     if function is F.group_norm and args[0].dim() > 1 and args[0].shape[1] == args[1]:
-        excuse = None  # it refuses a group of one value
-    with contextlib.nullcontext() if excuse is None else _excusing(excuse):
+        is_harmless = None  # it refuses a group of one value
+    with contextlib.nullcontext() if is_harmless is None else _without_guarding(is_harmless):
         return function(*args, **kwargs)
 
 
@@ -94,7 +95,7 @@ def _functions(names: str) -> list[Any]:
 
 
 # The shapes of their results follow from those of their arguments in one way, whether or not a size is 1.
-_EXCUSES_IN_EXPORT: dict[Any, Excuse] = {
+_HARMLESS_IN_EXPORT: dict[Any, IsHarmless] = {
     **dict.fromkeys(
         _functions(
             "reshape reshape_as flatten ravel matmul __matmul__ linear einsum layer_norm group_norm "
@@ -110,20 +111,20 @@ _EXCUSES_IN_EXPORT: dict[Any, Excuse] = {
 
 
 def _without_shortcuts(op: Any, *args: Any, **kwargs: Any) -> Any:
-    with _excusing(_finds_sizes_unequal):
+    with _without_guarding(_finds_sizes_unequal):
         return op(*args, **kwargs)
 
 
 def _attention(op: Any, query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Some kernels for GPUs do refuse a single token."""
+    """Traces attention with no shortcuts, except on a GPU, where some kernels do refuse a single token."""
     return _without_shortcuts(op, query, *args, **kwargs) if query.is_cpu else op(query, *args, **kwargs)
 
 
 def _convolution(op: Any, x: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """What it requires of sizes is asked again afterwards: that the image is there, and that the window fits it."""
+    """Traces a convolution with no guards but what it requires: that the image is there, and the window fits it."""
     if any(isinstance(each, torch.SymInt) for each in leaves((*weight.shape, args, kwargs))):
         return op(x, weight, *args, **kwargs)
-    with _excusing(_is_no_equation):
+    with _without_guarding(_is_no_equation):
         result = op(x, weight, *args, **kwargs)
     for size in (*x.shape[2 - weight.dim() :], *result.shape[2 - weight.dim() :]):
         if torch_private.example_of(size) > 0:
@@ -132,7 +133,10 @@ def _convolution(op: Any, x: torch.Tensor, weight: torch.Tensor, *args: Any, **k
 
 
 def _written_reshape(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Here a guard is missing. What copies at other sizes may be a view where one is 1, and so pass a write on."""
+    """Traces a reshape whose memory is written, and adds the guard that PyTorch lacks.
+
+    What copies at other sizes may be a view where one is 1, and so pass a write on.
+    """
     result = op(x, *args, **kwargs)
     if result is not x and not torch_private.is_view(result):
         for size in x.shape:
@@ -143,7 +147,8 @@ def _written_reshape(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any
 
 def spare_guards(module: fx.GraphModule, *, writes_outside: bool = False) -> None:
     """Rewrites a graph before it is traced. Its subgraphs are replaced, not changed. It is not recompiled."""
-    graph, aliases = module.graph, Aliases(module)
+    graph = module.graph
+    aliases = Aliases(module)
     ends = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
     times_seen, shows_strides = Counter(map(aliases.group, ends)), _showing_strides(graph)
 
@@ -159,7 +164,8 @@ def spare_guards(module: fx.GraphModule, *, writes_outside: bool = False) -> Non
         if node.op == "get_attr" and isinstance(held := operator.attrgetter(node.target)(module), fx.GraphModule):
             inner = fx.Graph()
             inner.output(inner.graph_copy(held.graph, {}))
-            setattr(module, node.target, copy := fx.GraphModule(held, inner))
+            copy = fx.GraphModule(held, inner)
+            setattr(module, node.target, copy)
             spare_guards(copy, writes_outside=writes_outside or bool(aliases.written))
             copy.recompile()
         elif (op := packet_of(node)) in CONVOLUTIONS:
