@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -55,9 +56,9 @@ class Definition:
             return self.index
         return self.index + self.buffer.rounding.words_in_records(arith.points(self.reduced)) - 1
 
-    @property
-    def loads(self) -> list[tuple[Buffer, Index]]:
-        return expr.loads([self.value, *expr.lookup_values(self.index)])
+    @functools.cached_property
+    def loads(self) -> tuple[tuple[Buffer, Index], ...]:
+        return tuple(expr.loads([self.value, *expr.lookup_values(self.index)]))
 
     @property
     def reads(self) -> list[Value]:

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from fusewright.capture.quantise.plan import Choice, Part, Plan
 from fusewright.quantisation.operator import dequantize, widen
+from fusewright.support import torch_private
 
 
 def further_parts(plan: Plan) -> list[Part]:
@@ -67,7 +68,7 @@ def with_rounded_inputs(module: fx.GraphModule, plan: Plan) -> fx.GraphModule:
     for at, weight in weights.items():
         (decoded,) = inputs[at].users
         decoded.meta["val"] = weight
-    return fx.GraphModule(module, graph)
+    return torch_private.LazyGraphModule(module, graph)  # type: ignore[no-any-return]
 
 
 def _example(choice: Choice, suffix: str, weight: torch.Tensor) -> torch.Tensor:
