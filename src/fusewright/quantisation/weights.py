@@ -11,10 +11,10 @@ from fusewright.quantisation.balance import BLOCK, Activations, in_pieces, large
 from fusewright.quantisation.reference import QuantisedTensors, hadamard, in_groups, in_panels, largest_norm, rotate
 
 # Where a group's largest element is put, as shares of the lowest code. Above 1 it is clipped, and the rest are finer.
-_STRETCHES = (0.92, 0.99, 1.06, 1.13, 1.21)
+STRETCHES = (0.92, 0.99, 1.06, 1.13, 1.21)
 # Rounding a scale to bfloat16 may lower it by a part in 256.
-_ROUNDED_UP = 1 + 2.0**-8
-_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+ROUNDED_UP = 1 + 2.0**-8
+SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 _LEAST_DAMPING = 0.01
 _ELEMENTS_COMPENSATED_AT_ONCE = 1 << 20
 
@@ -30,7 +30,7 @@ def quantise(
     feedback = None if seen is None else _error_feedback(seen, factors)
     pieces = in_pieces(matrix, PANEL) if feedback is None else in_pieces(matrix, PANEL, _ELEMENTS_COMPENSATED_AT_ONCE)
     # The squares are taken in units of the largest element, so that they neither overflow nor vanish.
-    unit = max(largest_element(matrix), _SMALLEST_SCALE) if measures else 1.0
+    unit = max(largest_element(matrix), SMALLEST_SCALE) if measures else 1.0
     first = 0
     lost = 0.0
     energy = 0.0
@@ -65,24 +65,24 @@ def _best_scales(groups: Tensor, numbers: WeightFormat) -> Tensor:
     """A scale for each group, which is exact in the format's type for scales, and never 0."""
     low = groups.amin(-1, keepdim=True)
     high = groups.amax(-1, keepdim=True)
-    largest = torch.maximum(-low, high).clamp_min(_SMALLEST_SCALE)
+    largest = torch.maximum(-low, high).clamp_min(SMALLEST_SCALE)
     unit = groups / largest
     if numbers.bits == 8:
-        shares = (largest_norm(unit) / NORM_BEFORE_ROUNDING).clamp_min(1 / (numbers.zero_point - 1)) * _ROUNDED_UP
+        shares = (largest_norm(unit) / NORM_BEFORE_ROUNDING).clamp_min(1 / (numbers.zero_point - 1)) * ROUNDED_UP
     else:
         # There is one more negative code than positive, so the largest element is given a negative one.
         shares = _searched(unit, (1 - 2 * (high > -low).float()) / numbers.zero_point, numbers)
     scales = shares * largest
-    return torch.where(scales.abs() < _SMALLEST_SCALE, _SMALLEST_SCALE, scales).to(numbers.scale).float()
+    return torch.where(scales.abs() < SMALLEST_SCALE, SMALLEST_SCALE, scales).to(numbers.scale).float()
 
 
 def _searched(groups: Tensor, plain: Tensor, numbers: WeightFormat) -> Tensor:
     """Each stretch of the `plain` scales gives codes, and those have a least-squares scale. The closest fit wins."""
     in_steps = groups / plain
     codes = torch.empty_like(groups)
-    norms = groups.new_empty(len(_STRETCHES), *groups.shape[:-1])
+    norms = groups.new_empty(len(STRETCHES), *groups.shape[:-1])
     alongs = torch.empty_like(norms)
-    for stretch, norm, along in zip(_STRETCHES, norms, alongs, strict=True):
+    for stretch, norm, along in zip(STRETCHES, norms, alongs, strict=True):
         torch.mul(in_steps, stretch, out=codes).round_().clamp_(-numbers.zero_point, numbers.zero_point - 1)
         torch.linalg.vector_norm(codes, dim=-1, out=norm)
         torch.sum(codes.mul_(in_steps), -1, out=along)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from fusewright.capture.quantise.judge import Judge, Stored, Verdict
+from fusewright.capture.quantise.native import quantise_natively
 from fusewright.capture.quantise.observe import Observer
 from fusewright.capture.quantise.plan import Choice, Plan, if_smaller
 from fusewright.capture.quantise.trials import NOISE
@@ -39,6 +40,8 @@ _ERRORS = {INT8.name: _Errors(0.025, 0.06), INT4.name: _Errors(0.2, 0.3), BFLOAT
 # Other factors must divide the error by so much, since they are fitted to the very rows that judge them.
 _LEAST_GAIN = 1.5
 _COST_OF_WIDENING = 10
+# Fewer weights are rounded in eager about as soon as a kernel for that is assembled.
+_FEWEST_FOR_A_KERNEL = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,8 @@ class Rounder:
         self._plan = plan
         self._weight_at = weight_at
         self._observer = observer
+        is_large = sum(math.prod(use.matrix.sizes) for use in plan.uses.values()) >= _FEWEST_FOR_A_KERNEL
+        self._quantise = quantise_natively if is_large else quantise
         # The weights of layers that pass their inputs' offsets and units on, since they multiply and are not rounded.
         self._exact: set[int] = set()
 
@@ -145,7 +150,7 @@ class Rounder:
         """The best that integers can do for each weight, which may be above the limit."""
 
         def attempts_with(factors: Tensor) -> list[RoundedWeight]:
-            return [_attempt(each, judge, factors, seen) for each, judge in zip(family, judges, strict=True)]
+            return [self._attempt(each, judge, factors, seen) for each, judge in zip(family, judges, strict=True)]
 
         if family[0].factors is not None:
             return [replace(each, is_fitted=family[0].is_fitted) for each in attempts_with(family[0].factors)]
@@ -165,19 +170,20 @@ class Rounder:
         for at, (choice, judge, narrow) in enumerate(zip(family, judges, attempts, strict=True)):
             may_widen = narrow.format == INT4.name and not self._plan.is_final and if_smaller(INT8.name, choice.use)
             if may_widen and not _is_within_limit(narrow):
-                wider = _attempt(replace(choice, format=INT8.name), judge, factors, seen)
+                wider = self._attempt(replace(choice, format=INT8.name), judge, factors, seen)
                 attempts[at] = replace(wider, reason=_why(narrow))
         return [replace(each, is_fitted=is_fitted) for each in attempts]
 
-
-def _attempt(choice: Choice, judge: Judge, factors: Tensor, seen: Activations) -> RoundedWeight:
-    assert choice.integers is not None
-    tensors, own_error = quantise(judge.matrix, choice.integers, factors, seen, measures=choice.use.is_looked_up)
-    verdict = judge.verdict(tensors)
-    if choice.use.is_looked_up:
-        # Any row of a table may be a result, and the samples hold only a few.
-        verdict = max(verdict, Verdict(own_error, "all its rows"))
-    return RoundedWeight(choice.format, tensors, verdict)
+    def _attempt(self, choice: Choice, judge: Judge, factors: Tensor, seen: Activations) -> RoundedWeight:
+        assert choice.integers is not None
+        tensors, own_error = self._quantise(
+            judge.matrix, choice.integers, factors, seen, measures=choice.use.is_looked_up
+        )
+        verdict = judge.verdict(tensors)
+        if choice.use.is_looked_up:
+            # Any row of a table may be a result, and the samples hold only a few.
+            verdict = max(verdict, Verdict(own_error, "all its rows"))
+        return RoundedWeight(choice.format, tensors, verdict)
 
 
 def _to_bfloat16(weight: Tensor, judge: Judge) -> RoundedWeight:
