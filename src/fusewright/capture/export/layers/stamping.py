@@ -9,6 +9,7 @@ has made, or into an input of the graph that no other piece reads. If one does o
 """
 
 import operator
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -186,10 +187,10 @@ class _Assembly:
             self._attributes[name] = operator.attrgetter(str(node.target))(owner)
             copy = self._graph.create_node("get_attr", name)
         elif node.target is aten.sym_size.int and size in self._input_sizes:
-            copy = self._graph.create_node(node.op, node.target, self._input_sizes[size])
+            copy = self._graph.create_node(node.op, node.target, self._input_sizes[size], name=_stem(node))
         else:
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-            copy = self._graph.create_node(node.op, node.target, args, kwargs)
+            copy = self._graph.create_node(node.op, node.target, args, kwargs, _stem(node))
         copy.meta = node.meta | {"val": example} if "val" in node.meta else dict(node.meta)
         if isinstance(example, torch.SymInt):
             self._sizes[size] = copy
@@ -199,7 +200,7 @@ class _Assembly:
         written = [at for at, node in enumerate(self.inputs) if node in self._writes]
         for target in (self.inputs[at] for at in written):
             value, write = self._writes[target]
-            copy = self._graph.call_function(aten.copy_.default, (target, value))
+            copy = self._graph.create_node(write.op, write.target, (target, value), name=_stem(write))
             copy.meta = write.meta | {"val": example_of(target)}
         self._graph.output(tuple(results))
         self._remove_unused([*self._results_of_pieces, *self._sizes.values()])
@@ -214,6 +215,11 @@ class _Assembly:
                 removed.add(node)
                 suspects += node.all_input_nodes
                 self._graph.erase_node(node)
+
+
+def _stem(node: fx.Node) -> str:
+    """A node's name without its serial number. Reports show buffers by these names."""
+    return re.sub(r"_\d+$", "", node.name)
 
 
 def _repeated_examples(graph: fx.Graph, operands: dict[fx.Node, fx.Node]) -> dict[fx.Node, Any]:
