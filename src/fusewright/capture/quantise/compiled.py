@@ -123,7 +123,12 @@ class _CapturedRun(TrialRun):
         if not weights:
             return super().call(node, args, kwargs)
         with _Products(weights) as products:
-            result = super().call(node, args, kwargs)
+            if node.target is aten.linear.default and args[0].dim() > 2:
+                # For rows with gaps, ATen would take a batched product that copies the whole weight.
+                rows = super().call(node, (args[0].flatten(0, -2), *args[1:]), kwargs)
+                result = rows.view(*args[0].shape[:-1], *rows.shape[1:])
+            else:
+                result = super().call(node, args, kwargs)
         for seen in products.seen:
             self._watcher(*seen)
         results = result if isinstance(result, tuple | list) else [result]

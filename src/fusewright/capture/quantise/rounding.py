@@ -41,7 +41,7 @@ _ERRORS = {INT8.name: _Errors(0.025, 0.06), INT4.name: _Errors(0.2, 0.3), BFLOAT
 _LEAST_GAIN = 1.5
 _COST_OF_WIDENING = 10
 # Fewer weights are rounded in eager about as soon as a kernel for that is assembled.
-_FEWEST_FOR_A_KERNEL = 1 << 25
+_FEWEST_FOR_A_KERNEL = 1 << 24
 
 
 @dataclass(frozen=True)
