@@ -14,7 +14,7 @@ from fusewright.llvm.assemble import object_code
 from fusewright.llvm.builder import module_text
 from fusewright.pipeline import Compilation
 from fusewright.runtime import library
-from fusewright.runtime.cpython.accept import Ranges
+from fusewright.runtime.cpython.accept import Acceptance
 from fusewright.runtime.cpython.program import NativeProgram, NativeSource
 from fusewright.runtime.cpython.support import find_support
 from fusewright.runtime.frozen import Freezing, FrozenProgram, Runner
@@ -25,7 +25,7 @@ from fusewright.support.errors import CompileError, OptionError
 class LoadedProgram:
     """A host program with its kernels in memory. It runs as `native` code where it can, and else is `interpreted`.
 
-    `gpu_kernels` is None unless it has buffers on a GPU. `passed` and `ranges` are as for `NativeProgram`.
+    `gpu_kernels` is None unless it has buffers on a GPU. `passed` and `acceptance` are as for `NativeProgram`.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class LoadedProgram:
         trusts_layouts: bool,
         may_be_native: bool = True,
         passed: int | None = None,
-        ranges: Ranges | None = None,
+        acceptance: Acceptance | None = None,
     ) -> None:
         self.native: NativeProgram | None = None
         self.on_gpu: GpuInterpreter | None = None
@@ -48,7 +48,7 @@ class LoadedProgram:
         support = find_support() if may_be_native else None
         if gpu_kernels is None and support is not None:
             self.native = NativeProgram(
-                host, kernels, support, trusts_layouts=trusts_layouts, passed=passed, ranges=ranges
+                host, kernels, support, trusts_layouts=trusts_layouts, passed=passed, acceptance=acceptance
             )
             self._addresses = self.native.kernels
         else:

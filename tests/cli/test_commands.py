@@ -36,7 +36,7 @@ def test_compile_inspect_and_bench(folder):
         fusewright.load(folder / "model.fw")(torch.zeros(1).long()), torch.load(folder / "expected.pt")
     )
     shown = command("inspect", folder / "model.fw", "--html", folder / "page.html").stdout
-    assert all(text in shown for text in ("version 2", "it is used here", "input: int64[s", "3 tensors", "aten.addmm"))
+    assert all(text in shown for text in ("version 3", "it is used here", "input: int64[s", "3 tensors", "aten.addmm"))
     assert "aten.addmm" in (folder / "page.html").read_text()
     symbol = shown.partition("int64[")[2].partition("]")[0]
     timed = command("bench", folder / "model.fw", "--seconds", 0, "--size", f"{symbol}=42", "--profile").stdout

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -153,7 +152,7 @@ def test_versions_share_state_and_empty_ones_unpack_no_weights(monkeypatch):
     monkeypatch.setattr(weights.Weights, "keep", lambda self, name, tensor: kept.add(name) or tensor)
     model, kept = Tally(), set()
     program = compiled(model, 4, 2, 3, dims=[0])
-    monkeypatch.setattr(weights, "unpack_view", None)
+    monkeypatch.setattr("fusewright.serving.packed.unpack_view", None)
     for x in (torch.randn(rows, 2, 3) for rows in (3, 0, 1, 2)):
         assert_same(program(x), model(x))
     assert not gaps(program)
@@ -232,19 +231,3 @@ def test_compile_stores_no_huge_tensor_that_fusion_removes(monkeypatch):
     program = fusewright.compile(model, (torch.ones(3), torch.ones(200_000)), dynamic_shapes=({0: ANY}, {0: ANY}))
     assert tried and "too much memory" in gaps(program)[0]
     assert_same(program(x := torch.ones(0), y := torch.randn(5)), model(x, y))
-
-
-def test_autocast_around_compile_warns_and_the_advice_works():
-    layer, x = nn.Linear(8, 8), torch.randn(3, 8)
-
-    def advised(x):
-        with torch.autocast("cpu", dtype=torch.bfloat16):
-            return layer(x)
-
-    with torch.autocast("cpu"), pytest.warns(UserWarning, match=r'put `with torch.autocast\("cpu", dtype=torch.bfl'):
-        found, low = fusewright.compile(layer, (x,))(x), layer(x)
-    assert_same(found, layer(x))
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        program = compiled(advised, 3, 8, dims=[0])
-    torch.testing.assert_close(program(x), low)
-    torch.testing.assert_close(program(x[:0]), low[:0])

@@ -218,18 +218,34 @@ def test_integers_fixed_values_derived_sizes_views_bfloat16_and_updated_argument
         model(own, 2, total=own["x"][:4, 0])
 
 
-def test_a_size_of_one_that_the_program_refuses_is_refused_for_the_same_reason(tmp_path):
+def test_sizes_are_served_and_refused_as_by_the_program(tmp_path):
     def fn(x):
-        return x * x.squeeze(0).shape[0]
+        assert torch.sym_int(x.shape[1] * 0.3) < 3
+        return x * x.squeeze(0).shape[0] if x.shape[0] else (x, x)
 
-    program = fusewright.compile(fn, (x := torch.randn(5, 3),), dynamic_shapes=({0: Dim("batch")},))
+    program = fusewright.compile(fn, (torch.randn(5, 3),), dynamic_shapes=({0: Dim("batch"), 1: Dim.AUTO},))
     model = built(program, tmp_path).load()
-    assert_close(model(x[:2].numpy()), fn(x[:2]))
-    with pytest.raises(fusewright.FusewrightError, match="There squeeze") as refusal:
-        program(x[:1])
-    with pytest.raises(ValueError) as got:
-        model(x[:1].numpy())
-    assert str(got.value) == str(refusal.value)
+    for x in (torch.randn(2, 9), torch.randn(1, 3)):
+        assert_close(model(x.numpy()), fn(x))
+    for x in (torch.randn(0, 3), torch.randn(2, 10)):
+        with pytest.raises(fusewright.FusewrightError, match="but got") as refusal:
+            program(x)
+        with pytest.raises(ValueError) as got:
+            model(x.numpy())
+        assert str(got.value) == str(refusal.value)
+
+
+def test_strides_and_orders_that_the_model_can_tell_are_refused(tmp_path):
+    def fn(x, parts):
+        return x.stride(0) * x.sum() + torch.cat(list(parts.values()))
+
+    x, parts = torch.randn(3, 3), {"a": torch.randn(1), "b": torch.randn(3)}
+    model, arrays = built(fusewright.compile(fn, (x, parts)), tmp_path).load(), {k: v.numpy() for k, v in parts.items()}
+    assert_close(model(x.numpy(), arrays), fn(x, parts))
+    with pytest.raises(ValueError, match="x must be laid out as its example"):
+        model(x.numpy().T, arrays)
+    with pytest.raises(ValueError, match="iterates over parts"):
+        model(x.numpy(), dict(reversed(arrays.items())))
 
 
 class Looping(nn.Module):

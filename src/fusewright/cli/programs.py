@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from fusewright.generation.generator import Generator, holds_generator, recompiled
-from fusewright.program import formulas
 from fusewright.program.archive.container import GRAPH
-from fusewright.program.signature import Signature, Symbols, TensorSlot, made_up
+from fusewright.program.signature import Signature, TensorSlot, made_up
+from fusewright.program.sizes import Symbols, evaluate
 from fusewright.report.profile import duration
 from fusewright.report.wording import counted, size_text
 from fusewright.runtime import threads
@@ -71,7 +71,7 @@ def compile_either(source: Any, **options: Any) -> Program | Generator:
 def describe(program: Program, path: Path, *, trust: bool) -> dict[str, str]:
     instance = instance_of(program)
     signature, weights = instance.model.signature, instance.model.weights.slots
-    nbytes = sum(torch.Size(map(int, slot.sizes)).numel() * slot.dtype.itemsize for slot in weights.values())
+    nbytes = sum(slot.nbytes for slot in weights.values())
     sizes = [
         f"{signature.spelt(name)}: {each}, compiled for {each.example}" for name, each in signature.dimensions.items()
     ]
@@ -80,7 +80,7 @@ def describe(program: Program, path: Path, *, trust: bool) -> dict[str, str]:
     facts = {
         **about_file,
         "Arguments": "\n".join(f"{name}: {slot}" for name, slot in zip(signature.names, signature.slots, strict=True)),
-        "Dynamic sizes": "\n".join([*sizes, *map(signature.spelt, signature.conditions)]),
+        "Dynamic sizes": "\n".join([*sizes, *(signature.spelt(each.text) for each in signature.conditions)]),
         "Results": ", ".join(signature.results.paths("result")),
         "Weights": f"{counted(len(weights), 'tensor')}, {size_text(nbytes)}",
         "State": ", ".join(instance.state),
@@ -118,7 +118,7 @@ def _memory_bytes() -> int:
 def _check_memory(signature: Signature, symbols: Symbols) -> None:
     """The system may grant more than it has, and then kill the process that fills it."""
     needed = sum(
-        slot.dtype.itemsize * math.prod(formulas.evaluate(size, symbols) for size in slot.sizes)
+        slot.dtype.itemsize * math.prod(evaluate(size, symbols) for size in slot.sizes)
         for slot in signature.slots
         if isinstance(slot, TensorSlot) and slot.device.type == "cpu"
     )

@@ -7,9 +7,12 @@ import torch
 from torch.export import Dim
 
 from fusewright.generation.settings import entries_of
+from fusewright.program import formulas
 from fusewright.program.model import Model
 from fusewright.program.regions import Region, uncovered
-from fusewright.program.signature import Dimension, Signature
+from fusewright.program.signature import Signature
+from fusewright.program.size_checks import Dimension
+from fusewright.program.sizes import spelt
 from fusewright.serving.instance import plain_inference, tracing
 from fusewright.serving.program import Program, compile_with
 from fusewright.support.errors import ArgumentError, CaptureError, FusewrightError
@@ -76,15 +79,14 @@ def _check_sizes(signature: Signature, limit: int, batch_size: int) -> None:
     """
     tokens: Any = signature.slots[0]
     mask: Any = signature.slots[2]
-    rows, count = tokens.sizes
-    length = mask.sizes[1]
+    rows, count, length = map(spelt, (*tokens.sizes, mask.sizes[1]))
     most = {rows: batch_size, count: min(CHUNK, limit), length: limit}
     ranges = {name: (1, most[name]) for name in signature.dimensions}
     dimensions = {name: Dimension(1, most[name], min(each, most[name])) for name, each in signature.examples.items()}
-    calls = replace(signature, dimensions=dimensions, conditions=[f"{count} <= {length}"])
+    calls = replace(signature, dimensions=dimensions, conditions=[formulas.condition(f"{count} <= {length}")])
     for sizes in uncovered(calls, [Region(ranges, signature.conditions)]):
         try:
-            signature.check_conditions(sizes)
+            signature.size_checks.check_conditions(sizes)
         except ArgumentError as error:
             raise CaptureError(
                 f"cannot capture the model, since what it does depends on a length or on the number of rows: {error}"
@@ -95,5 +97,5 @@ def _with_decoding(model: Model, limit: int, batch_size: int) -> Model:
     """A full batch gets tiles of its own height. Fewer rows share a version."""
     tokens: Any = model.signature.slots[0]
     _check_sizes(model.signature, limit, batch_size)
-    rows, count = tokens.sizes
+    rows, count = map(spelt, tokens.sizes)
     return replace(model, specialised=[{count: 1, rows: batch_size}, {count: 1}] if batch_size > 1 else [{count: 1}])

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from fusewright.program.signature import TensorSlot
+from fusewright.program.sizes import evaluate
 from fusewright.serving.instance import Lock
 
 # `[TOKENS, POSITIONS or MASK, row, place]`
@@ -22,7 +23,8 @@ class Conversation:
     def __init__(self, slots: Sequence[TensorSlot], rows: int) -> None:
         with torch.inference_mode(False):
             self.cache = [
-                torch.empty(rows, *map(int, each.sizes[1:]), dtype=each.dtype, device="cpu") for each in slots
+                torch.empty(rows, *(evaluate(size, {}) for size in each.sizes[1:]), dtype=each.dtype, device="cpu")
+                for each in slots
             ]
         self.text: Text = np.empty((3, rows, 0), np.int64)
 

@@ -13,6 +13,7 @@ from fusewright.generation.prompts import checked_text
 from fusewright.generation.sampling import Processor, Sampler
 from fusewright.generation.settings import Settings, settings_from
 from fusewright.generation.stopping import Criterion, Stopping, length_given_in
+from fusewright.program.sizes import spelt
 from fusewright.report.report import Report
 from fusewright.serving import files as archive
 from fusewright.serving.instance import Instance, Lock, plain_inference
@@ -79,7 +80,7 @@ class Generator:
         self._loading = Lock()
         slots: Any = self._instance.model.signature.slots
         # The rows, the new tokens and all tokens, each as a number or the name of a symbol.
-        self._sizes = *slots[0].sizes, slots[2].sizes[1]
+        self._sizes = [spelt(size) for size in (*slots[0].sizes, slots[2].sizes[1])]
 
     @property
     def _program(self) -> Program:

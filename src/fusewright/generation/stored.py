@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from fusewright.ir.algebra.index import Index, Symbol
 from fusewright.ir.buffer import Strided
-from fusewright.program.signature import Signature, Size, Slot, TensorSlot
+from fusewright.program.signature import Signature, Slot, TensorSlot
 from fusewright.serving.instance import Instance
 
 _COUNTS = ("max_length", "batch_size", "chunk", "vocabulary")
@@ -39,7 +40,7 @@ def check_step(instance: Instance, facts: Mapping[str, Any]) -> None:
 
 def _check_arguments(signature: Signature, facts: Mapping[str, Any]) -> None:
     match signature.slots:
-        case [TensorSlot(sizes=[rows, str() as count]), _, TensorSlot(sizes=[_, str() as length]), *_]:
+        case [TensorSlot(sizes=[rows, Symbol() as count]), _, TensorSlot(sizes=[_, Symbol() as length]), *_]:
             if len({rows, count, length}) != FIRST_CACHE_ARGUMENT:
                 raise ValueError("the graph ties together sizes that vary apart")
         case _:
@@ -59,7 +60,7 @@ def _check_arguments(signature: Signature, facts: Mapping[str, Any]) -> None:
     _check_range(signature, length, facts["max_length"], "tokens")
 
 
-def _check_slot(slot: Slot, dtype: torch.dtype, sizes: Sequence[Size], what: str) -> None:
+def _check_slot(slot: Slot, dtype: torch.dtype, sizes: Sequence[Index], what: str) -> None:
     if isinstance(slot, TensorSlot) and (slot.dtype, list(slot.sizes), slot.device.type) == (dtype, sizes, "cpu"):
         order = [dim for dim in slot.order if sizes[dim] != 1]
         if order == sorted(order):
@@ -67,7 +68,7 @@ def _check_slot(slot: Slot, dtype: torch.dtype, sizes: Sequence[Size], what: str
     raise ValueError(f"{slot} is not how a Generator passes {what}")
 
 
-def _check_range(signature: Signature, size: Size, most: int, what: str) -> None:
-    allowed = signature.dimensions.get(size, ()) if isinstance(size, str) else (size,)
+def _check_range(signature: Signature, size: Index, most: int, what: str) -> None:
+    allowed = signature.dimensions.get(size.name, ()) if isinstance(size, Symbol) else (size,)
     if 1 not in allowed or most not in allowed:
         raise ValueError(f"the graph does not take from 1 to {most} {what}")

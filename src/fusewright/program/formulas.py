@@ -1,157 +1,238 @@
-"""Sizes and conditions written as Python expressions over symbols. They come from files, so `eval` never sees them."""
+"""Reads sizes and conditions from the Python expressions in which PyTorch prints them and archives store them.
+
+They come from files, so `eval` never sees them, and no formula can grow past the limits as it is multiplied out.
+"""
 
 import ast
 import functools
-import math
-import operator
-import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from fusewright.program import limits
+from fusewright.ir.algebra.index import Index, IndexOp, terms, written_length
+from fusewright.program import limits, sizes
+from fusewright.program.sizes import Computed, Condition, all_of, any_of, compound, computed
 from fusewright.support import torch_private
-from fusewright.support.errors import ArgumentError
 
-Formula = Callable[[Mapping[str, Any]], Any]
-# For each function that can make a huge integer out of two small ones, about how many bits it would have.
-_RESULT_BITS: dict[Any, Callable[[int, int], int]] = {
-    operator.mul: lambda left, right: left.bit_length() + right.bit_length() - 1,
-    operator.pow: lambda base, exponent: max(base.bit_length() - 1, 0) * exponent,
-    operator.lshift: lambda number, places: number.bit_length() + places,
-    round: lambda _, digits: -4 * digits,  # it divides by a power of ten
+_SIGNS: dict[type, str] = {
+    **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%", ast.Pow: "**"},
+    **{ast.BitAnd: "&", ast.BitOr: "|"},
 }
-_UNDEFINED = (ArithmeticError, ValueError, TypeError)
-# A cache that cannot hold all of a program's formulas misses every time.
-_CACHED = 2 * limits.CONDITIONS
-
-
-def apply(function: Callable[..., Any], *operands: Any) -> Any:
-    """Raises LimitError rather than compute a huge integer."""
-    bits = _RESULT_BITS.get(function)
-    if bits and len(operands) == 2 and isinstance(operands[0], int) and isinstance(operands[1], int):
-        limits.require(bits(*operands), limits.INTEGER_BITS, "the number of bits in an integer")
-    return function(*operands)
-
-
-def degree(function: Any, degrees: Sequence[int], last_operand: object) -> int:
-    """Of a function's result as a polynomial in sizes, from those of its operands. A quotient counts as a new size."""
-    if function is operator.mul:
-        return sum(degrees)
-    if function is operator.pow and isinstance(last_operand, int) and not degrees[-1]:
-        return degrees[0] * abs(last_operand)
-    highest = max(degrees, default=0)
-    return min(highest, 1) if function in (operator.floordiv, operator.truediv, operator.mod) else highest
-
-
-_UNARY: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.Not: operator.not_}
-_BINARY: dict[type, Callable[[Any, Any], Any]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
-    **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow},
-    **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.Eq: operator.eq, ast.NotEq: operator.ne},
-    **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
+_SYNONYMS = {
+    "torch.sym_min": "min",
+    "torch.sym_max": "max",
+    "torch.sym_float": "float",
+    "int": "math.trunc",
+    torch_private.SQRT_NAME: "math.sqrt",
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{each.__name__: each for each in (min, max, abs, round, int, float)},
-    **{f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt", "log2", "pow")},
-    **{"torch.sym_min": min, "torch.sym_max": max, "torch.sym_float": float, torch_private.SQRT_NAME: math.sqrt},
-}
+_ROUNDINGS = ("math.floor", "math.ceil", "math.trunc", "round")
+RESERVED = frozenset(name.partition(".")[0] for name in (*_SYNONYMS, *sizes.TO_FLOAT, *sizes.TO_INTEGER))
+
+Number = Index | float
 
 
-def evaluate(text: int | str, symbols: Mapping[str, Any]) -> Any:
-    """A condition that has no value, as when it divides by zero, does not hold. A size that has none is an error."""
+class _Truth(NamedTuple):
+    """Two margins. Where a formula has no value, as when it divides by zero, it neither holds nor fails."""
+
+    holds: Index
+    fails: Index
+
+
+def size(text: int | str) -> Index:
+    """Raises ValueError or SyntaxError for anything but arithmetic with an integer result."""
     if isinstance(text, int):
         return text
-    formula = parse(text)
-    try:
-        return formula(symbols)
-    except _UNDEFINED as error:
-        raise ArgumentError(f"{text} has no value for these sizes: {error}") from error
+    found = _Reader({}).number(_syntax(text))
+    if isinstance(found, float) or _is_float(found):
+        raise ValueError(f"the size {text} is not an integer")
+    return found
 
 
-@functools.lru_cache(maxsize=_CACHED)
-def parse(text: str) -> Formula:
-    """Raises ValueError or SyntaxError for anything but arithmetic."""
-    match node := _syntax(text):
-        case ast.BoolOp(ast.Or(), alternatives):
-            return functools.partial(_any_holds, list(map(_formula, alternatives)))
-        case ast.BoolOp() | ast.Compare() | ast.UnaryOp(ast.Not()):
-            return functools.partial(_any_holds, [_formula(node)])
-    return _formula(node)
+def size_at(text: str, symbols: Mapping[str, int]) -> int:
+    return int(sizes.evaluate(size(text), symbols))
 
 
-def _any_holds(alternatives: Sequence[Formula], symbols: Mapping[str, Any]) -> bool:
-    for alternative in alternatives:
-        try:
-            if alternative(symbols):
-                return True
-        except limits.LimitError:
-            raise
-        except _UNDEFINED:
-            continue
-    return False
+def condition(text: str, reason: str = "", *, given: Mapping[str, int] | None = None) -> Condition:
+    """Raises as `size` does. The symbols that are `given` are replaced by their values."""
+    margin = _Reader(given or {}).truth(_syntax(text)).holds
+    return Condition(sizes.renamed(text, {name: f"({value})" for name, value in (given or {}).items()}), margin, reason)
 
 
-@functools.lru_cache(maxsize=_CACHED)
-def names_in(text: int | str) -> frozenset[str]:
-    found = {node.id for node in ast.walk(_syntax(str(text))) if isinstance(node, ast.Name)}
-    return frozenset(found - {name.partition(".")[0] for name in _FUNCTIONS})
-
-
-def renamed(text: int | str, names: Mapping[str, str]) -> str:
-    """For people to read, since a new name may be one that formulas reserve."""
-    # PyTorch prints the derived size `2*n - 1` as `(-1) + 2*n`.
-    if derived := re.fullmatch(r"\(?(-?)(\d+)\)? \+ ([\w*]+)", str(text)):
-        text = f"{derived[3]} {derived[1] or '+'} {derived[2]}"
-    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(text))
-
-
-def check_limits(text: str, *, is_size: bool) -> None:
-    """Sizes are traced symbolically, but conditions are only ever evaluated on numbers."""
-
-    def checked_degree(node: ast.AST, depth: int) -> int:
-        limits.require(depth, limits.FORMULA_DEPTH, "the depth of a formula")
-        if isinstance(node, ast.Name):
-            return 1
-        parts = [each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr)]
-        degrees = [checked_degree(each, depth + 1) for each in parts]
-        if not (is_size and isinstance(node, ast.BinOp) and any(degrees)):
-            return max(degrees, default=0)
-        found = degree(_BINARY.get(type(node.op)), degrees, None if degrees[1] else _formula(node.right)({}))
-        limits.require(found, limits.DEGREE, "the degree of a size")
-        return found
-
-    limits.require(len(text), limits.FORMULA_LENGTH, "the length of a formula")
-    checked_degree(_syntax(text), 1)
-
-
+@functools.lru_cache(maxsize=256)
 def _syntax(text: str) -> ast.expr:
+    limits.require(len(text), limits.FORMULA_LENGTH, "the length of a formula")
     try:
-        return ast.parse(text, mode="eval").body
+        root = ast.parse(text, mode="eval").body
     except (MemoryError, RecursionError):  # the parser raises either when its stack is full
         raise limits.LimitError("a formula is nested too deeply") from None
+    level, depth = [root], 0
+    while level:
+        depth += 1
+        level = [part for node in level for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
+    limits.require(depth, limits.FORMULA_DEPTH, "the depth of a formula")
+    return root
 
 
-def _applied(function: Callable[..., Any], *operands: ast.expr) -> Formula:
-    parts = list(map(_formula, operands))
-    checked = functools.partial(apply, function) if function in _RESULT_BITS else function
-    return lambda symbols: checked(*[part(symbols) for part in parts])
+def _is_float(number: Number) -> bool:
+    return isinstance(number, float) or (isinstance(number, Computed) and number.is_float)
 
 
-def _formula(node: ast.expr) -> Formula:
-    match node:
-        case ast.Constant(int() | float() as number):
-            return lambda _: number
-        case ast.Name(name):
-            return operator.itemgetter(name)
-        case ast.UnaryOp(op, operand) if type(op) in _UNARY:
-            return _applied(_UNARY[type(op)], operand)
-        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in _BINARY:
-            return _applied(_BINARY[type(op)], left, right)
-        case ast.BoolOp(op, operands):
-            combine, parts = all if isinstance(op, ast.And) else any, list(map(_formula, operands))
-            return lambda symbols: combine(part(symbols) for part in parts)
-        case ast.IfExp(test, body, otherwise):
-            return _applied(lambda holds, first, second: first if holds else second, test, body, otherwise)
-        case ast.Call(function, operands, []) if ast.unparse(function) in _FUNCTIONS:
-            return _applied(_FUNCTIONS[ast.unparse(function)], *operands)
-    raise ValueError(f"{ast.unparse(node)} is not arithmetic on sizes")
+def _product(left: Index, right: Index) -> Index:
+    left_terms, right_terms = terms(left), terms(right)
+    bits = sum(max(map(int.bit_length, each.values()), default=0) for each in (left_terms, right_terms))
+    limits.require(bits - 1, limits.INTEGER_BITS, "the number of bits in an integer")
+    degree = sum(max(map(len, each), default=0) for each in (left_terms, right_terms))
+    limits.require(degree, limits.DEGREE, "the degree of a size")
+    limits.require(len(left_terms) * len(right_terms), limits.FORMULA_TERMS, "the number of terms in a formula")
+    return left * right
+
+
+def _power(base: Index, exponent: int) -> Index:
+    limits.require(
+        exponent.bit_length(), limits.INTEGER_BITS.bit_length(), "the number of bits in an integer that is an exponent"
+    )
+    if exponent < 2:
+        return base if exponent else 1
+    half = _power(base, exponent // 2)
+    return _product(_product(half, half), base if exponent % 2 else 1)
+
+
+class _Reader:
+    """`_needs` collects the margins that must hold for the numbers read so far to have a value."""
+
+    def __init__(self, given: Mapping[str, int]) -> None:
+        self._given = given
+        self._needs: list[Index] = []
+
+    def truth(self, node: ast.expr) -> _Truth:
+        match node:
+            case ast.UnaryOp(ast.Not(), operand):
+                holds, fails = self.truth(operand)
+                return _Truth(fails, holds)
+            case ast.BoolOp(op, operands):
+                holding, failing = zip(*map(self.truth, operands), strict=True)
+                if isinstance(op, ast.And):
+                    return _Truth(all_of(holding), any_of(failing))
+                return _Truth(any_of(holding), all_of(failing))
+            case ast.Compare(left, [op], [right]):
+                return _Reader(self._given)._comparison(left, op, right)
+        return _Reader(self._given)._comparison(node, ast.NotEq(), ast.Constant(0))
+
+    def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> _Truth:
+        excess = self._arithmetic("-", self.number(left), self.number(right))
+        at_least = self._rounded("math.floor", excess)
+        at_most = -self._rounded("math.ceil", excess)
+        greater, less = -1 - at_most, -1 - at_least
+        same, other = all_of([at_least, at_most]), any_of([greater, less])
+        margins: dict[type, tuple[Index, Index]] = {
+            ast.Eq: (same, other),
+            ast.NotEq: (other, same),
+            ast.Lt: (less, at_least),
+            ast.LtE: (at_most, greater),
+            ast.Gt: (greater, at_most),
+            ast.GtE: (at_least, less),
+        }
+        if type(op) not in margins:
+            raise ValueError(f"{type(op).__name__} is not a comparison of sizes")
+        return _Truth(*(all_of([margin, *self._needs]) for margin in margins[type(op)]))
+
+    def number(self, node: ast.expr) -> Number:
+        found = self._number(node)
+        if not isinstance(found, float):
+            limits.require(written_length(found), limits.FORMULA_LENGTH, "the length of a formula")
+        return found
+
+    def _number(self, node: ast.expr) -> Number:
+        match node:
+            case ast.Constant(int() as value):
+                return int(value)
+            case ast.Constant(float() as value):
+                return value
+            case ast.Name(name) if name not in RESERVED:
+                return self._given[name] if name in self._given else sizes.symbol(name)
+            case ast.UnaryOp(ast.USub(), operand):
+                return self._arithmetic("*", -1, self.number(operand))
+            case ast.BinOp(left, op, right) if type(op) in _SIGNS:
+                return self._arithmetic(_SIGNS[type(op)], self.number(left), self.number(right))
+            case ast.BoolOp() | ast.Compare(ops=[_]) | ast.UnaryOp(ast.Not()):
+                return self._zero_or_one(node)
+            case ast.IfExp(test, body, otherwise):
+                taken = self._zero_or_one(test)
+                first = self._arithmetic("*", taken, self.number(body))
+                return self._arithmetic("+", first, self._arithmetic("*", 1 - taken, self.number(otherwise)))
+            case ast.Call(function, [_, *_] as operands, []):
+                name = ast.unparse(function)
+                return self._call(_SYNONYMS.get(name, name), [self.number(each) for each in operands])
+        raise ValueError(f"{ast.unparse(node)} is not arithmetic on sizes")
+
+    def _zero_or_one(self, node: ast.expr) -> Index:
+        holds, fails = self.truth(node)
+        self._needs.append(any_of([holds, fails]))
+        return compound(IndexOp.MIN, compound(IndexOp.MAX, holds + 1, 0), 1)
+
+    def _arithmetic(self, sign: str, left: Number, right: Number) -> Number:
+        is_root = sign == "**" and isinstance(right, int) and right < 0
+        if isinstance(left, float) or isinstance(right, float) or _is_float(left) or _is_float(right):
+            return self._in_floats("math.pow" if sign == "**" else sign, left, right)
+        match sign:
+            case "+":
+                return left + right
+            case "-":
+                return left - right
+            case "*":
+                return _product(left, right)
+            case "//" | "%":
+                return self._division(IndexOp.MOD if sign == "%" else IndexOp.FLOOR_DIV, left, right)
+            case "&" | "|":
+                return computed(sign, left, right)
+            case "**" if not is_root:
+                if isinstance(right, int):
+                    return _power(left, right)
+                self._needs.append(right)
+                return self._rounded("round", self._in_floats("math.pow", left, right))
+        return self._in_floats("math.pow" if is_root else sign, left, right)
+
+    def _division(self, function: IndexOp, left: Index, right: Index) -> Index:
+        """The IR divides only by what is positive."""
+        self._needs.append(any_of([right - 1, -right - 1]))
+        sign = compound(IndexOp.MIN, compound(IndexOp.MAX, right, -1), 1)
+        result = compound(function, _product(left, sign), _product(right, sign))
+        return _product(result, sign) if function is IndexOp.MOD else result
+
+    def _in_floats(self, function: str, *operands: Number) -> Number:
+        if function not in sizes.TO_FLOAT:
+            raise ValueError(f"{function} does not apply to floats")
+        result = self._computed(function, *(each if _is_float(each) else self._as_float(each) for each in operands))
+        self._needs.append(self._computed("math.isfinite", result) - 1)
+        return result
+
+    def _as_float(self, number: Number) -> Number:
+        return float(number) if isinstance(number, int) and abs(number) < 2**1000 else self._computed("float", number)
+
+    def _computed(self, function: str, *operands: Number) -> Index:
+        result = computed(function, *operands)
+        limits.require(len(result.name), 4 * limits.FORMULA_LENGTH, "the length of a formula")
+        return result
+
+    def _rounded(self, function: str, number: Number) -> Index:
+        return self._computed(function, number) if isinstance(number, float) or _is_float(number) else number
+
+    def _call(self, name: str, operands: Sequence[Number]) -> Number:
+        integers = [each for each in operands if not isinstance(each, float) and not _is_float(each)]
+        match name, operands:
+            case "min" | "max", [_, _, *_] if len(integers) == len(operands):
+                return functools.reduce(functools.partial(compound, IndexOp(name)), integers)
+            case "min" | "max", [_, _, *_]:
+                return functools.reduce(functools.partial(self._in_floats, name), operands)
+            case "abs", [_] if integers:
+                return compound(IndexOp.MAX, integers[0], -integers[0])
+            case "float", [operand]:
+                return self._as_float(operand) if integers else operand
+            case "abs" | "math.sqrt" | "math.log2", [_]:
+                return self._in_floats(name, *operands)
+            case "math.pow", [_, _]:
+                return self._in_floats(name, *operands)
+            case "round" | "round_to_digits", [operand, int() as digits] if _is_float(operand):
+                return self._computed("round_to_digits", operand, digits)
+            case _, [operand] if name in _ROUNDINGS:
+                return self._rounded(name, operand)
+        raise ValueError(f"{name} of {len(operands)} operands is not arithmetic on sizes")

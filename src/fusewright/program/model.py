@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
 
-from fusewright.program import formulas
 from fusewright.program.aliasing import Aliases
-from fusewright.program.signature import FixedSlot, Signature, Symbols, TensorSlot
+from fusewright.program.layouts import reads_in_graph
+from fusewright.program.signature import FixedSlot, Signature, TensorSlot
+from fusewright.program.sizes import Condition, Symbols, all_hold
 from fusewright.program.weights import Weights
 from fusewright.quantisation.summary import WeightReport
 
@@ -23,10 +24,10 @@ class Case:
     """
 
     make_graph: Callable[[], fx.GraphModule]
-    conditions: Sequence[str] = ()
+    conditions: Sequence[Condition] = ()
 
     @classmethod
-    def of(cls, graph: fx.GraphModule, conditions: Sequence[str] = ()) -> "Case":
+    def of(cls, graph: fx.GraphModule, conditions: Sequence[Condition] = ()) -> "Case":
         return cls(lambda: graph, conditions)
 
     @functools.cached_property
@@ -40,7 +41,10 @@ class Case:
 
 @dataclass(eq=False)
 class Model:
-    """The first case is the example's. A model has others only if its Python does otherwise where a size is 0 or 1."""
+    """Graphs over one signature and one set of weights.
+
+    The first case is the example's. There are others only if the model's Python does otherwise where a size is 0 or 1.
+    """
 
     signature: Signature
     weights: Weights
@@ -56,8 +60,17 @@ class Model:
         return list(self.weights.slots)
 
     def case_for(self, symbols: Symbols) -> Case:
-        """The case that serves these sizes, which the signature admits."""
-        return next(case for case in self.cases if all(formulas.evaluate(each, symbols) for each in case.conditions))
+        """The case that serves these sizes, if the signature admits them."""
+        return next((case for case in self.cases if all_hold(case.conditions, symbols)), self.cases[0])
+
+    def with_layouts_read_by_ops(self) -> "Model":
+        """With those reads of an argument's strides added to the signature, which a call has without the graphs."""
+        signature = self.signature
+        reads = (read for case in self.cases for read in reads_in_graph(case.graph, len(signature.slots)))
+        of_tensors = (read for read in reads if isinstance(signature.slots[read.leaf], TensorSlot))
+        return replace(
+            self, signature=replace(signature, layout_reads=list(dict.fromkeys([*signature.layout_reads, *of_tensors])))
+        )
 
     @functools.cached_property
     def passed(self) -> int:

@@ -1,12 +1,16 @@
-"""Which sizes a version serves, and a search for those that no version does."""
+"""Which sizes a version or a case serves, and a search for those that none does."""
 
+import functools
 import itertools
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from fusewright.program import formulas
-from fusewright.program.signature import Dimension, Signature, Symbols
+from fusewright.ir.algebra.index import Compound, Index, atoms, terms
+from fusewright.program import sizes
+from fusewright.program.signature import Signature
+from fusewright.program.size_checks import Dimension
+from fusewright.program.sizes import Condition, Symbols, all_hold
 
 NO_LIMIT = 1 << 62
 _TYPICAL_SIZE = 8
@@ -19,19 +23,21 @@ class Region:
     """The values of the signature's symbols that lie within `ranges` and meet `conditions`."""
 
     ranges: Mapping[str, tuple[int, int]]
-    conditions: Sequence[str]
+    conditions: Sequence[Condition]
+
+    @functools.cached_property
+    def margin(self) -> Index:
+        """Passes, as a `SizeCheck` does, for the sizes in the region."""
+        ranges = (sizes.within(sizes.symbol(name), low, high) for name, (low, high) in self.ranges.items())
+        return sizes.all_of([*ranges, *(each.margin for each in self.conditions)])
 
     def __contains__(self, symbols: Symbols) -> bool:
-        within = all(low <= symbols[name] <= high for name, (low, high) in self.ranges.items())
-        return within and _all_hold(self.conditions, symbols)
-
-
-def _all_hold(conditions: Sequence[str], symbols: Symbols) -> bool:
-    return all(formulas.evaluate(condition, symbols) for condition in conditions)
+        is_within = all(low <= symbols[name] <= high for name, (low, high) in self.ranges.items())
+        return is_within and all_hold(self.conditions, symbols)
 
 
 def typical_sizes(signature: Signature) -> Symbols:
-    """The example's, unless that is 0 or 1, which would make for code that is slow at other sizes."""
+    """The example's sizes, but for those of 0 or 1, which would make for code that is slow at others."""
     return {
         name: each.example if each.example > 1 else max(min(_TYPICAL_SIZE, _highest(each)), each.low)
         for name, each in signature.dimensions.items()
@@ -51,11 +57,11 @@ def uncovered(signature: Signature, regions: Sequence[Region]) -> Iterator[Symbo
     others = {name: _other_kinds(name, signature, typical, regions) for name in signature.dimensions}
     samples = (typical | changes for changes in itertools.islice(_combinations(others), _MOST_SAMPLES))
     missed = (each for each in samples if not any(each in region for region in regions))
-    return (each for each in sorted(missed, key=lambda at: 0 in at.values()) if _all_hold(signature.conditions, each))
+    return (each for each in sorted(missed, key=lambda at: 0 in at.values()) if all_hold(signature.conditions, each))
 
 
 def _combinations(choices: Mapping[str, Sequence[int]]) -> Iterator[Symbols]:
-    """Those that involve the fewest symbols come first."""
+    """Each way to change some symbols, starting with those that change the fewest."""
     names = [name for name, values in choices.items() if values]
     for count in range(len(names) + 1):
         for chosen in itertools.combinations(names, count):
@@ -63,25 +69,42 @@ def _combinations(choices: Mapping[str, Sequence[int]]) -> Iterator[Symbols]:
                 yield dict(zip(chosen, values, strict=True))
 
 
+class _Kind(NamedTuple):
+    """All that tells one value of a symbol from another."""
+
+    is_zero: bool
+    is_one: bool
+    in_ranges: tuple[bool, ...]
+    answers: tuple[bool, ...]
+
+
 def _other_kinds(name: str, signature: Signature, typical: Symbols, regions: Sequence[Region]) -> list[int]:
-    """A value of each kind but the typical one. Values are of one kind if no range or condition tells them apart."""
+    """A value of the symbol for each kind but the typical value's."""
     dimension = signature.dimensions[name]
     smallest = {other: max(each.low, 1) for other, each in signature.dimensions.items()}
-    ranges = {region.ranges[name] for region in regions}
-    conditions = {each for region in regions for each in region.conditions if name in formulas.names_in(each)}
+    ranges = {region.ranges[name] for region in regions if name in region.ranges}
+    conditions = {each for region in regions for each in region.conditions if name in each.names}
+    own = [each for each in signature.conditions if each.names == {name}]
     landmarks = {
         *(typical[name], _highest(dimension), *itertools.chain(*ranges)),
-        *(int(number) for each in conditions for number in re.findall(r"\b\d+\b", each)),
+        *(number for each in conditions for number in _constants(each.margin)),
         *(1 << power for power in range(32)),
     }
-    values = {each + step for each in landmarks for step in (-1, 0, 1)}
-    own = [each for each in signature.conditions if formulas.names_in(each) == {name}]
+    values = {each + step for each in landmarks for step in (-2, -1, 0, 1, 2)}
     values.update(range(dimension.low, dimension.low + (_SWEPT_VALUES if conditions or own else 1)))
-    kinds: dict[tuple[bool, ...], list[int]] = {}
+    kinds: dict[_Kind, list[int]] = {}
     for value in sorted(values, key=lambda value: (abs(value - typical[name]), value)):
         if dimension.low <= value <= _highest(dimension):
-            answers = [_all_hold([each], rest | {name: value}) for each in conditions for rest in (typical, smallest)]
-            kind = value == 0, *(low <= value <= high for low, high in ranges), *answers
-            kinds.setdefault(kind, []).append(value)
-    admitted = (next((value for value in kind if _all_hold(own, {name: value})), None) for kind in kinds.values())
+            in_ranges = tuple(low <= value <= high for low, high in ranges)
+            answers = tuple(each.holds(rest | {name: value}) for each in conditions for rest in (typical, smallest))
+            kinds.setdefault(_Kind(value == 0, value == 1 and bool(conditions), in_ranges, answers), []).append(value)
+    admitted = (next((value for value in kind if all_hold(own, {name: value})), None) for kind in kinds.values())
     return [value for value in admitted if value is not None and value != typical[name]]
+
+
+def _constants(margin: Index) -> set[int]:
+    parts = [
+        margin,
+        *(side for each in atoms(margin) if isinstance(each, Compound) for side in (each.left, each.right)),
+    ]
+    return {abs(number) for part in parts for number in terms(part).values()}

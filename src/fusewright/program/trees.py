@@ -41,9 +41,10 @@ torch_private.register_pytree_node(
 
 @dataclass(eq=False)
 class Tree:
-    """An object is a named tuple, a dataclass, or of a class that is registered with PyTorch's pytrees.
+    """One node of the nesting. An object is a named tuple, a dataclass, or of a class registered with pytrees.
 
-    Unless it `may_import`, its class is looked for only in the modules that the process has imported.
+    Unless it `may_import`, its class is looked for only in the modules that the process has imported. A mapping
+    `is_ordered` if the model can tell in which order its keys come.
     """
 
     kind: Literal["leaf", "tuple", "list", "dict", "object"] = "leaf"
@@ -54,6 +55,7 @@ class Tree:
     _class: type | None = field(default=None, repr=False)
     _build: Build | None = field(default=None, repr=False)
     may_import: bool = True
+    is_ordered: bool = False
 
     def paths(self, root: str) -> Iterator[str]:
         """How each leaf is spelt in Python."""
@@ -98,6 +100,8 @@ class Tree:
             came = str(list(value)) if isinstance(value, Mapping) else type(value).__name__
             wanted = self.class_name.partition(":")[2] or "dict"
             raise ArgumentError(f"{path} must be a {wanted} with {list(self.keys)}, but got {came}")
+        if self.is_ordered:
+            check_order(path, self.keys, list(value))
         return [value[key] for key in self.keys]
 
     def unflatten(self, leaves: Iterator[Any]) -> Any:
@@ -118,11 +122,11 @@ class Tree:
     def _builder(self) -> Build:
         if self.kind in ("tuple", "list"):
             return tuple if self.kind == "tuple" else list
-        keys, context = self.keys, self.context
+        keys = self.keys
         cls = self._find_class()
         node = torch_private.pytree_nodes.get(cls)
-        if node is not None and (self.may_import or _only_names(context, {*keys})):
-            return lambda parts: node.unflatten_fn(parts, context)
+        if node is not None and (self.may_import or _only_names(self.context, {*keys})):
+            return lambda parts: node.unflatten_fn(parts, self.context)
         if cls is not None and (self.may_import or _only_holds(cls, keys)):
             if issubclass(cls, tuple) and getattr(cls, "_fields", None) == tuple(keys):
                 return lambda parts: tuple.__new__(cls, parts)
@@ -130,6 +134,14 @@ class Tree:
                 return lambda parts: _dataclass_of(cls, keys, parts)
         mapping = Fields if self.kind == "object" else dict
         return lambda parts: mapping(zip(keys, parts, strict=True))
+
+
+def check_order(what: str, expected: Sequence[Any], found: list[Any]) -> None:
+    if found != list(expected):
+        raise ArgumentError(
+            f"the model iterates over {what}, so the keys must come in the example's order, {list(expected)}, "
+            f"but got {found}"
+        )
 
 
 def _only_names(context: object, keys: Collection[Any]) -> bool:
@@ -152,7 +164,7 @@ def _only_holds(cls: type, names: Sequence[Any]) -> bool:
 
 
 def _dataclass_of(cls: type, names: Sequence[str], parts: Sequence[Any]) -> Any:
-    """Its fields hold what `__post_init__` already made of them, so that must not run again."""
+    """Makes an instance without `__post_init__`, since the parts are what that already made of them."""
     made: Any = object.__new__(cls)
     for name, part in zip(names, parts, strict=True):
         object.__setattr__(made, name, part)

@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusewright.program.aliasing import aten
 from fusewright.program.interpreter import Deferred, GraphInterpreter
 from fusewright.program.model import Case, Model
 from fusewright.program.weights import laid_out
 from fusewright.support import torch_private
-from fusewright.support.errors import FusewrightError
+from fusewright.support.errors import FusewrightError, SizeError
+
+# In the error of a graph that was traced for a rank which this call does not have.
+RANK_FROM_DATA = "meets a size that depends on data and is 1"
 
 
 class UnfusedRun(GraphInterpreter):
@@ -46,6 +50,18 @@ class UnfusedRun(GraphInterpreter):
         self.held.append(tensor)
         return tensor
 
+    def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """An index has no dimensions only if `squeeze` dropped one that was traced. Python takes it for an int."""
+        is_store = node.target is aten.index_put_.default and not any([*args[3:], *kwargs.values()])
+        if node.target is aten.index.Tensor or is_store:
+            if any(each is not None and each.dim() == 0 for each in args[1]):
+                index = tuple(slice(None) if each is None else each for each in args[1])
+                if not is_store:
+                    return args[0][index]
+                args[0][index] = args[2]
+                return args[0]
+        return super().call(node, args, kwargs)
+
     def attribute(self, held: Any) -> Any:
         self.held.append(held)
         return super().attribute(held)
@@ -60,7 +76,12 @@ def _fixed_in_place(tensor: torch.Tensor) -> torch.Tensor:
 def run_unfused(model: Model, leaves: Sequence[Any], state: Mapping[str, torch.Tensor]) -> list[Any]:
     """The results of a call. The weights that it had to unpack are kept for later calls."""
     run = UnfusedRun(model, model.case_for(model.signature.check(leaves)), state)
-    results = run.results(leaves)
+    try:
+        results = run.results(leaves)
+    except RuntimeError as error:
+        if RANK_FROM_DATA in str(error):
+            raise SizeError(str(error)) from None
+        raise
     for name, tensor in run.read.items():
         model.weights.keep(name, tensor)
     for name, (tensor, version) in run.copied.items():

@@ -32,7 +32,7 @@ def room_for_codes(slots: Mapping[str, TensorSlot]) -> dict[str, torch.Tensor]:
     """Empty tensors for the codes and scales of the quantised weights, which kernels stream from where they lie."""
     matrices = [name for name, slot in slots.items() if slot.dtype == torch.uint8 and f"{name}.scales" in slots]
     own = {name: slots[name] for each in matrices for name in (each, f"{each}.scales")}
-    shapes = {name: list(map(int, slot.sizes)) for name, slot in own.items() if slot.device.type == "cpu"}
+    shapes = {name: slot.shape for name, slot in own.items() if slot.device.type == "cpu"}
     storages = storages_side_by_side([math.prod(shape) * own[name].dtype.itemsize for name, shape in shapes.items()])
     return {
         name: torch.empty(0, dtype=own[name].dtype, device="cpu").set_(storage, 0, shape, own[name].strides(shape))

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from fusewright.capture.quantise.trials import Trial
-from fusewright.program.signature import Signature, Symbols
+from fusewright.program.signature import Signature
+from fusewright.program.sizes import Symbols
 from fusewright.support.errors import ArgumentError, OptionError
 
 _NO_CALL = object()

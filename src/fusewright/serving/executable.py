@@ -9,13 +9,18 @@ import torch
 from fusewright import loader
 from fusewright.gpu.device.bound import StateTurns, bound_runner, in_turn
 from fusewright.host.ir import View, fillable, runs_only_kernels
+from fusewright.ir.algebra.index import Symbol
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.planning import CompiledVersion
 from fusewright.program.model import Model
 from fusewright.program.plan import WeightStore
+from fusewright.program.signature import Signature
+from fusewright.program.sizes import all_of, symbol, symbols_in
 from fusewright.runtime import library
+from fusewright.runtime.cpython.accept import Acceptance
 from fusewright.runtime.cpython.entries import Form
 from fusewright.runtime.interpreter import Watcher
+from fusewright.serving.other_ranks import may_meet_other_rank
 
 State = Mapping[str, torch.Tensor]
 
@@ -39,7 +44,8 @@ class Executable:
         self.is_pure = runs_only_kernels(host)
         self.is_pure &= not any(isinstance(each, Strided) and each.buffer in host.inputs for each in self.results)
 
-        ranges = self._native_ranges(model)
+        self.may_meet_other_rank = may_meet_other_rank(host)
+        acceptance = self._acceptance(model.signature)
         self._loaded = loaded = loader.LoadedProgram(
             host,
             library.kernels_from_object(code, plan.kernel_names),
@@ -47,24 +53,31 @@ class Executable:
             trusts_layouts=True,
             may_be_native=is_native,
             passed=self._passed,
-            ranges=ranges,
+            acceptance=acceptance,
         )
         self._native, self.on_gpu = loaded.native, loaded.on_gpu
-        self.checks_arguments = loaded.native is not None and ranges is not None
+        self.checks_arguments = loaded.native is not None and acceptance is not None
         self.is_pure &= loaded.on_gpu is None
         self.filled = set(fillable(host).values() if self._native else ())
         self._bound = self._bind(weights)
 
-    def _native_ranges(self, model: Model) -> dict[str, tuple[int, int]] | None:
-        """None if a call needs more checking than that of layouts and ranges."""
-        plan, signature = self.plan, model.signature
-        met_by_ranges = {f"{name} != 1" for name, (low, _) in plan.region.ranges.items() if low > 1}
+    def _acceptance(self, signature: Signature) -> Acceptance | None:
+        """What native code must check of a call's sizes, or None if a call needs more checking than it can do."""
+        plan = self.plan
+        bound = {each.symbol.name for each in plan.host.bindings}
+        values: dict[Symbol, int | str] = {
+            symbol(name): low for name, (low, high) in plan.region.ranges.items() if low == high
+        }
+        values |= {symbol(name): own for own, name in plan.names.items() if own in bound}
+        margin = all_of([signature.size_checks.margin, plan.region.margin])
         is_simple = (
-            not (plan.region.conditions or {*signature.conditions} - met_by_ranges or self.mutated_arguments)
+            not (self.mutated_arguments or self.may_meet_other_rank)
             and all(isinstance(each, Buffer) for each in self.arguments)
-            and all(each.symbol.name in plan.names for each in plan.host.bindings)
+            and all(each.query == "is_contiguous" for each in signature.layout_reads)
+            and bound <= plan.names.keys()
+            and values.keys() >= {*symbols_in(margin)}
         )
-        return {own: plan.region.ranges[name] for own, name in plan.names.items()} if is_simple else None
+        return Acceptance(margin, values) if is_simple else None
 
     def with_weights(self, weights: WeightStore) -> "Executable":
         """The same code, bound to other weights."""

@@ -18,7 +18,7 @@ from fusewright.support.errors import ArgumentError
 
 def run_into(instance: Instance, outputs: Any, leaves: Sequence[Any]) -> None:
     executable, arguments = instance.prepare(leaves)
-    targets, names = _flat_targets(instance.model.signature.results, outputs, instance.executables.first.results)
+    targets, names = _flat_targets(instance.model.signature.results, outputs, executable.results)
     fitting = _check(executable, arguments, targets, names)
     tensors = [each for each in targets if isinstance(each, torch.Tensor)]
     for first, second in _shared_pairs(targets):

@@ -1,6 +1,7 @@
 """Runs a model's executables on one set of mutable buffers."""
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -11,13 +12,15 @@ import torch
 
 from fusewright.capture.passes.overlap import mutation_overlaps
 from fusewright.gpu.device.bound import StateTurns, state_turns
-from fusewright.program.signature import FixedSlot, Symbols, TensorSlot
+from fusewright.program.signature import FixedSlot, TensorSlot
+from fusewright.program.sizes import Symbols
 from fusewright.program.unfused import run_unfused
 from fusewright.program.weights import laid_out
 from fusewright.runtime.cpython.entries import Form
 from fusewright.runtime.tensors import has_strides
 from fusewright.runtime.threads import fork_safe
 from fusewright.serving.executable import Executable, State
+from fusewright.serving.other_ranks import or_else_unfused
 from fusewright.serving.versions import Executables
 from fusewright.support import torch_private
 
@@ -98,7 +101,7 @@ class Instance:
 
     def run_trusted(self, leaves: list[Any], symbols: Symbols) -> list[Any]:
         """For a caller that has itself made each argument plain, as traced, in range, and apart from the others."""
-        self._signature.check_conditions(symbols)
+        self._signature.size_checks.check_conditions(symbols)
         with self.exclusive():
             return self._runners[self.executables.find(symbols)](leaves)
 
@@ -106,7 +109,11 @@ class Instance:
         self, leaves: Sequence[Any], executable: Executable, arguments: list[Any], *given: tuple[Any, ...]
     ) -> list[Any]:
         runner = self._runners[executable]
-        if executable.is_pure and not executable.plan.mutated:
+        if self._signature.layout_reads and self._signature.other_layouts(leaves):
+            # An op would read the strides of the copy that compiled code is given.
+            with self.exclusive(), plain_inference():
+                return run_unfused(self.model, leaves, self.state)
+        if executable.is_pure and not executable.plan.mutated and not executable.may_meet_other_rank:
             return runner(arguments, *given)
         passed = [
             leaf for slot, leaf in zip(self._signature.slots, leaves, strict=True) if not isinstance(slot, FixedSlot)
@@ -115,7 +122,12 @@ class Instance:
             if executable.mutated_arguments and mutation_overlaps(passed, executable.mutated_arguments):
                 # Compiled code reads every input before it writes any, which is wrong for inputs that overlap.
                 return run_unfused(self.model, leaves, self.state)
-            results = runner(arguments, *given)
+            if executable.may_meet_other_rank:
+                updated = [*(arguments[at] for at in executable.mutated_arguments), *self.state.values()]
+                again = functools.partial(self._runners[self.executables.last_resort], arguments)
+                results = or_else_unfused(functools.partial(runner, arguments, *given), again, updated)
+            else:
+                results = runner(arguments, *given)
             for at in executable.mutated_arguments:
                 if arguments[at] is not passed[at]:
                     passed[at].copy_(arguments[at])

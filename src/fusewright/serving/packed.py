@@ -44,7 +44,7 @@ class PackedWeights:
 
 
 def _unpacked(packed: torch.Tensor, how: Packing, slot: TensorSlot) -> torch.Tensor:
-    sizes = [int(size) for size in slot.sizes]
+    sizes = slot.shape
     with torch.inference_mode(False), fork_safe():
         tensor = torch.empty_strided(sizes, slot.strides(sizes), dtype=slot.dtype, device=slot.device)
         unpack_view(packed, tensor, how)

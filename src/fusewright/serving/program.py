@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import io
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -169,18 +168,6 @@ def check_threads(threads: object) -> None:
         raise OptionError(f"threads must be a positive integer or None, not {threads!r}")
 
 
-def _warn_of_autocast(model: Model) -> None:
-    for kind in sorted({"cpu", "cuda"} & {device.type for device in model.devices}):
-        if torch.is_autocast_enabled(kind):
-            region = f'torch.autocast("{kind}", dtype={torch.get_autocast_dtype(kind)})'
-            warnings.warn(
-                "fusewright.compile ignores the torch.autocast around it, and so do the program's calls: the model "
-                f"computes in its own dtypes. For mixed precision, put `with {region}:` inside the function or "
-                "`forward` that you compile",
-                stacklevel=3,
-            )
-
-
 def compile(
     model: Callable[..., Any] | torch.export.ExportedProgram | Program,
     args: Sequence[Any] | torch.Tensor = (),
@@ -216,9 +203,7 @@ def compile(
         raise TypeError(f"kwargs must be a dict of example arguments, not {type(kwargs).__name__}")
     if isinstance(model, Program):
         return _compile_again(model._instance, args, kwargs or {}, dynamic_shapes, threads, quantize, calls, tune=tune)
-    program = compile_with(model, args, kwargs or {}, dynamic_shapes, threads, quantize, calls, tune=tune)
-    _warn_of_autocast(instance_of(program).model)
-    return program
+    return compile_with(model, args, kwargs or {}, dynamic_shapes, threads, quantize, calls, tune=tune)
 
 
 def compile_with(

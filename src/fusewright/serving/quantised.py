@@ -18,7 +18,8 @@ from fusewright.capture.quantise.trials import TracedTrial, Trial, Trials
 from fusewright.capture.quantise.uses import find_uses
 from fusewright.program.interpreter import Deferred
 from fusewright.program.model import Case, Model
-from fusewright.program.signature import FixedSlot, Symbols, TensorSlot, made_up
+from fusewright.program.signature import FixedSlot, TensorSlot, made_up
+from fusewright.program.sizes import Symbols
 from fusewright.program.weights import WeightFacts, Weights, laid_out, room_for_codes
 from fusewright.serving.calibration import calibration_trials, checked_call
 from fusewright.support.errors import ArgumentError, WeightError

@@ -14,7 +14,8 @@ from fusewright.capture.quantise.driver import round_weights
 from fusewright.capture.quantise.trials import Trial, Trials
 from fusewright.program.interpreter import Deferred
 from fusewright.program.model import Model
-from fusewright.program.signature import Symbols, TensorSlot, made_up
+from fusewright.program.signature import TensorSlot, made_up
+from fusewright.program.sizes import Symbols
 from fusewright.program.weights import WeightFacts, Weights, as_slot, laid_out
 from fusewright.serving.calibration import calibration_trials
 from fusewright.serving.quantised import room_for_parts, with_rounding

@@ -13,7 +13,8 @@ from fusewright.planning import CompiledVersion, compile_version
 from fusewright.program.model import Model
 from fusewright.program.plan import VersionPlan
 from fusewright.program.regions import Region
-from fusewright.program.signature import FixedSlot, Symbols
+from fusewright.program.signature import FixedSlot
+from fusewright.program.sizes import Symbols
 from fusewright.program.unfused import run_unfused
 from fusewright.report.report import Fallback
 from fusewright.runtime.frozen import Freezing

@@ -19,12 +19,11 @@ from fusewright.llvm.builder import Function, module_text
 from fusewright.program.model import Model
 from fusewright.program.plan import VersionPlan
 from fusewright.runtime.tuning import Schedules
-from fusewright.standalone import checksum, interface, linker
+from fusewright.standalone import checksum, interface, linker, size_checks
 from fusewright.standalone.layout import Layout
 from fusewright.standalone.platforms import Platform, Variant, find_platform, variants_of
 from fusewright.standalone.reuse import Built, builder_version, built_once
 from fusewright.standalone.services import LaunchErrors, Surroundings
-from fusewright.standalone.size_checks import SizeChecks, c_string
 from fusewright.standalone.trials import trial_function
 from fusewright.standalone.versions import Entry, Version, compile_entry
 from fusewright.standalone.weights_file import write_weights
@@ -34,6 +33,7 @@ from fusewright.support.progress import with_progress
 # Each would hide a library or a function of the system's, such as libm or sem_open, or a module that ours imports.
 _TAKEN_NAMES = {"c", "m", "dl", "rt", "pthread", "fw", "sem", "shm", "mq", "iconv", "pidfd"}
 _TAKEN_NAMES |= {"numpy", "ctypes", "json", "os", "sys", "collections", "typing"}
+_PLAIN_IN_C = frozenset(range(ord(" "), ord("~") + 1)) - {*b'"\\?'}
 
 
 @dataclass(frozen=True)
@@ -186,6 +186,10 @@ def _compile(
     }
     objects = {each.name: each.code for each in entries.values()}
     objects[checksum.NAME] = _object_of(checksum.block_checksum(plainest.target), plainest)
+    regions = [each.plan.region for each in versions]
+    objects[size_checks.NAME] = _object_of(
+        size_checks.choose_version(source.model.signature, regions, plainest.target), plainest
+    )
     tables = []
     for variant in variants:
         trial = variant.base and trial_function(f"fw_trial_{variant.identifier}", variant.target)
@@ -211,8 +215,12 @@ def _interface(source: Source, plans: Sequence[VersionPlan]) -> dict[str, Any]:
         "arguments": interface.arguments_of(signature, updated),
         "results": interface.results_of(signature, [(each.host, each.names) for each in (general, *plans)]),
         "nesting": interface.nesting_of(signature, general.host),
-        "size_checks": SizeChecks(signature, [each.region for each in plans]),
     }
+
+
+def c_string(text: str) -> str:
+    data = text.encode(errors="backslashreplace")
+    return '"' + "".join(chr(byte) if byte in _PLAIN_IN_C else f"\\{byte:03o}" for byte in data) + '"'
 
 
 def _rendered(template: str, facts: Mapping[str, Any]) -> str:

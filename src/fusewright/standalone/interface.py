@@ -11,8 +11,8 @@ from fusewright.host.ir import HostProgram, View
 from fusewright.ir.algebra.index import Index, Symbolic
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.printer import Printer
-from fusewright.program import formulas
 from fusewright.program.signature import FixedSlot, IntegerSlot, Signature, TensorSlot
+from fusewright.program.sizes import renamed
 from fusewright.program.trees import Tree
 from fusewright.support.errors import BuildError
 
@@ -40,6 +40,7 @@ class Port:
     shape: Sequence[int] | None
     order: Sequence[int] = ()
     is_updated: bool = False
+    fixed_layout: str = ""  # the error for other strides than those of `order`, if the model can tell them apart
 
     def __post_init__(self) -> None:
         if self.dtype not in DLPACK_CODES:
@@ -55,11 +56,15 @@ def returned_by(program: HostProgram) -> list[Returned | None]:
 
 def arguments_of(signature: Signature, updated: Sequence[int]) -> list[Port]:
     """Describes each argument that is not fixed. `updated` has the positions of those that the model writes into."""
+    read = (signature.names[each.leaf] for each in signature.layout_reads)
+    fixed = {name: f"{name} must be laid out as its example, since the model reads its strides" for name in read}
     ports: list[Port] = []
     for name, slot in zip(signature.names, signature.slots, strict=True):
         if isinstance(slot, TensorSlot):
             shape = [size if isinstance(size, int) else VARIES for size in slot.sizes]
-            ports.append(Port(name, str(slot), slot.dtype, shape, slot.order, len(ports) in updated))
+            ports.append(
+                Port(name, str(slot), slot.dtype, shape, slot.order, len(ports) in updated, fixed.get(name, ""))
+            )
         elif isinstance(slot, IntegerSlot):
             ports.append(Port(name, str(slot), torch.int64, []))
     return ports
@@ -75,6 +80,8 @@ def results_of(signature: Signature, versions: Sequence[tuple[HostProgram, Mappi
     for name, *each in zip(
         signature.results.paths("result"), *(returned_by(host) for host, _ in versions), strict=True
     ):
+        if len({(other is None, isinstance(other, Strided)) for other in each}) > 1:
+            raise BuildError(f"cannot build the program, since the type of {name} depends on the sizes of a call")
         if (first := each[0]) is None:
             continue
         if not isinstance(first, Strided):
@@ -87,7 +94,7 @@ def results_of(signature: Signature, versions: Sequence[tuple[HostProgram, Mappi
         if all(other.rank == first.rank for other in each):
             by_dim = zip(*(other.sizes for other in each), strict=True)
             shape = [sizes[0] if len({*sizes}) == 1 and isinstance(sizes[0], int) else VARIES for sizes in by_dim]
-        sizes = (signature.spelt(formulas.renamed(Printer(str).index(size), names)) for size in first.sizes)
+        sizes = (signature.spelt(renamed(Printer(str).index(size), names)) for size in first.sizes)
         ports.append(Port(name, f"{str(first.dtype).removeprefix('torch.')}[{', '.join(sizes)}]", first.dtype, shape))
     return ports
 
@@ -109,11 +116,23 @@ def nesting_of(signature: Signature, program: HostProgram) -> str:
     arguments = map(argument, signature.slots)
     results = map(result, program.outputs, returned_by(program))
     parameters = {name: _described(tree, arguments) for name, tree in signature.parameters.items()}
-    return json.dumps({"parameters": parameters, "results": _described(signature.results, results)}, default=str)
+    return json.dumps(
+        {
+            "parameters": parameters,
+            "ordered_keywords": signature.ordered_keywords,
+            "results": _described(signature.results, results),
+        },
+        default=str,
+    )
 
 
 def _described(tree: Tree, leaves: Iterator[dict[str, Any]]) -> dict[str, Any]:
     if tree.kind == "leaf":
         return next(leaves)
     kind = "namedtuple" if tree.is_named_tuple else tree.kind
-    return {"kind": kind, "keys": list(tree.keys), "children": [_described(each, leaves) for each in tree.children]}
+    return {
+        "kind": kind,
+        "keys": list(tree.keys),
+        "ordered": tree.is_ordered,
+        "children": [_described(each, leaves) for each in tree.children],
+    }

@@ -170,11 +170,19 @@ def _flatten(tree: _Tree, value: Any, path: str) -> Iterator[Any]:
         for at, (child, part) in enumerate(zip(tree["children"], value, strict=True)):
             yield from _flatten(child, part, f"{path}[{at}]")
     elif isinstance(value, Mapping) and tree["kind"] not in ("tuple", "list") and set(value) == set(tree["keys"]):
+        _check_order(path, tree["keys"] if tree["ordered"] else [], value)
         for child, key in zip(tree["children"], tree["keys"], strict=True):
             yield from _flatten(child, value[key], f"{path}[{key!r}]")
     else:
         wanted = f"dict with {tree['keys']}" if tree["keys"] else f"{tree['kind']} of {len(tree['children'])} items"
         raise ArgumentError(f"{path} must be a {wanted}, but got {type(value).__name__}")
+
+
+def _check_order(what: str, keys: Sequence[Any], given: Mapping[Any, Any]) -> None:
+    if (found := [key for key in given if key in keys]) != keys:
+        raise ArgumentError(
+            f"the model iterates over {what}, so the keys must come in the example's order, {keys}, but got {found}"
+        )
 
 
 def _nester(tree: _Tree) -> Callable[[Iterator[Any]], Any]:
@@ -250,6 +258,7 @@ class Model:
         self._results = about.results[: about.result_count]
         nesting = json.loads(about.nesting)
         self._parameters = nesting["parameters"]
+        self._ordered_keywords = nesting["ordered_keywords"]
         self._result_tree = nesting["results"]
         self._nest = _nester(self._result_tree)
         self._optional = {name for name, tree in self._parameters.items() if set(_kinds(tree)) <= {"fixed"}}
@@ -271,6 +280,7 @@ class Model:
         if len(given) != len(args) + len(kwargs) or given.keys() | self._optional != set(names):
             came = ", ".join([f"{len(args)} by position", *kwargs])
             raise ArgumentError(f"the program takes {len(names)} arguments ({', '.join(names)}), but got {came}")
+        _check_order("its keyword arguments", [key for key in self._ordered_keywords if key in given], given)
         return [leaf for name in names if name in given for leaf in _flatten(self._parameters[name], given[name], name)]
 
     def _tensors(self, values: Sequence[Any], infos: Sequence[Any], *, are_results: bool = False) -> Any:

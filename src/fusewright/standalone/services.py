@@ -79,6 +79,11 @@ def emit_version(name: str, program: HostProgram, around: Surroundings, target: 
     return [*team_functions(target, _Pool()), *regions, services.finish()], services.slot_count
 
 
+def pattern_of(message: str, count: int) -> str:
+    """A check's message as the runtime takes it, with a mark where each of its values goes."""
+    return message.replace(_PLACEHOLDER, "?").format(*_PLACEHOLDER * count)  # some of it is the user's own text
+
+
 def draws_seeds(instruction: object) -> bool:
     """Whether it is one of the calls of ATen that the runtime stands in for."""
     is_call = isinstance(instruction, CallAten)
@@ -252,9 +257,8 @@ class _CServices(Services):
     def fail_checks(self, checks: Sequence[SizeCheck]) -> None:
         for check in checks:
             with self.builder.when(self.size(check.margin) < 0):
-                origin = str(check.origin).replace(_PLACEHOLDER, "?")
-                message = check.message.replace(_PLACEHOLDER, "?")  # an assertion's is the user's own text
-                self._fail(f"{message.format(*_PLACEHOLDER * len(check.values))}, in {origin}", check.values)
+                origin = str(check.origin).replace("{", "{{").replace("}", "}}")
+                self._fail(pattern_of(f"{check.message}, in {origin}", len(check.values)), check.values)
 
     def fail_launch(self, launches: Sequence[Launch], fault: Value) -> None:
         self.builder.call_void("fw_fail_launch", *self._with_call(self._around.errors.start_of(launches), fault))

@@ -1,94 +1,114 @@
-"""Writes the C that checks a call's sizes and finds its version, from the rules that `Signature.check` follows."""
+"""Emits the function that checks a call's sizes and finds its version, from the checks that a Program evaluates.
 
-from collections.abc import Iterator, Sequence
+fw_status fw_choose_version(const DLTensor *arguments, int64_t *symbols, size_t *version)
+"""
 
-from fusewright.program import formulas
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+from fusewright.host.emit.records import Record
+from fusewright.host.emit.sizes import SizeValues
+from fusewright.ir.algebra.index import Index
+from fusewright.ir.safety.checks import SizeCheck
+from fusewright.llvm.builder import Builder, Function
+from fusewright.llvm.ssa import F64, I32, I64, PTR, Value
+from fusewright.llvm.target import Target
+from fusewright.program import sizes
 from fusewright.program.regions import Region
-from fusewright.program.signature import FixedSlot, Signature, SizeRule
-from fusewright.standalone.c_formulas import c_condition, c_value
+from fusewright.program.signature import FixedSlot, Signature
+from fusewright.program.sizes import SATURATED, Computed, symbols_in
+from fusewright.runtime.tensors import OVERFLOW
+from fusewright.standalone.services import pattern_of
+from fusewright.support.errors import BuildError
 
-_PLAIN = frozenset(range(ord(" "), ord("~") + 1)) - {*b'"\\?'}
-_LARGEST = 2**63 - 1
-
-
-def c_string(text: str) -> str:
-    data = text.encode(errors="backslashreplace")
-    return '"' + "".join(chr(byte) if byte in _PLAIN else f"\\{byte:03o}" for byte in data) + '"'
+NAME = "fw_choose_version"
+_NO_VERSION = "the library has no code for these sizes, which the model refuses or needs PyTorch for: "
 
 
-class _Number(str):
-    """A C expression whose value is a part of a message."""
+def _intrinsic(name: str) -> Callable[..., Value]:
+    return lambda *operands: operands[0].builder.intrinsic(name, *operands)
 
 
-class _Text(str):
-    """A C expression for a string that is a part of a message."""
+def _rounding(name: str) -> Callable[[Value], Value]:
+    def rounded(number: Value) -> Value:
+        builder = number.builder
+        bounded = builder.intrinsic("maxnum", builder.intrinsic("minnum", number, float(SATURATED)), -float(SATURATED))
+        return builder.intrinsic(name, bounded).to(I64)
+
+    return rounded
 
 
-def _failure(status: str, *parts: str) -> str:
-    pattern, values = "", []
-    for part in parts:
-        if isinstance(part, _Number | _Text):
-            pattern += "%lld" if isinstance(part, _Number) else "%s"
-            values.append(f"(long long){part}" if isinstance(part, _Number) else part)
-        else:
-            pattern += part.replace("%", "%%")
-    return f"return fw_fail({', '.join([status, c_string(pattern), *values])});"
+# As the tables in `program/sizes.py`. PyTorch's guards use none of those that are left out.
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "float": lambda number: number.to(F64),
+    "+": Value.__add__,
+    "-": Value.__sub__,
+    "*": Value.__mul__,
+    "/": Value.__truediv__,
+    "&": Value.__and__,
+    "|": Value.__or__,
+    "min": _intrinsic("minnum"),
+    "max": _intrinsic("maxnum"),
+    "abs": _intrinsic("fabs"),
+    **{f"math.{name}": _intrinsic(name) for name in ("sqrt", "log2", "pow")},
+    **{f"math.{name}": _rounding(name) for name in ("floor", "ceil", "trunc")},
+    "round": _rounding("roundeven"),
+    "math.isfinite": lambda number: (number - number).eq(0.0).to(I64),
+}
 
 
-def _within(value: str, low: int, high: int | None) -> str:
-    return f"{value} >= {max(low, -_LARGEST)}" + ("" if high is None or high >= _LARGEST else f" && {value} <= {high}")
+class SizesWithFloats(SizeValues):
+    """Also gives the values of `Computed` symbols."""
+
+    def __init__(self, builder: Builder, give_up: Callable[[], None]) -> None:
+        super().__init__(builder, give_up)
+        self.builder = builder
+
+    def __call__(self, index: Index) -> Value:
+        for symbol in symbols_in(index):
+            if isinstance(symbol, Computed) and symbol not in self.known:
+                if symbol.function not in _FUNCTIONS:
+                    raise BuildError(f"cannot build the program, since its sizes are tested with {symbol.name}")
+                operands = [self._operand(each) for each in symbol.operands]
+                self.known[symbol] = _FUNCTIONS[symbol.function](*operands)
+        return super().__call__(index)
+
+    def _operand(self, operand: Index | float) -> Value:
+        return self.builder.constant(F64, operand) if isinstance(operand, float) else super().__call__(operand)
 
 
-class SizeChecks:
-    """The body of `choose_version`, whose parameters are `arguments`, `symbols` and `version`."""
+def choose_version(signature: Signature, regions: Sequence[Region], target: Target) -> Function:
+    builder = Builder(target, NAME, [PTR, PTR, PTR], I32)
+    arguments, symbols, version = builder.parameters
 
-    def __init__(self, signature: Signature, regions: Sequence[Region]) -> None:
-        self._signature, self._regions = signature, regions
-        self._symbols = {name: f"symbols[{at}]" for at, name in enumerate(signature.dimensions)}
-        passed = (at for at, slot in enumerate(signature.slots) if not isinstance(slot, FixedSlot))
-        self._arguments = {leaf: f"arguments[{at}]" for at, leaf in enumerate(passed)}
+    def refuse(function: str, message: str, values: Iterable[Index] = ()) -> None:
+        # What is computed on the way out is not there for the code that goes on.
+        known, size.known = size.known, dict(size.known)
+        numbers = [size(each) for each in values]
+        words = Record.on_stack(builder, numbers).pointer
+        pattern = builder.string(pattern_of(message, len(numbers)))
+        builder.leave(builder.call(function, I32, pattern, words, builder.integer(len(numbers))))
+        size.known = known
 
-    def __iter__(self) -> Iterator[str]:
-        signature = self._signature
-        for rule in signature.size_rules:
-            yield from self._size(rule)
-        for condition in signature.conditions:
-            before, after = signature.refusal(condition)
-            failure = _failure("FW_BAD_ARGUMENT", before, *self._values(sorted(formulas.names_in(condition))), after)
-            yield f"if (!{c_condition(condition, self._symbols)}) {failure}"
-        for number, region in enumerate(self._regions):
-            tests = [_within(self._symbols[name], *limits) for name, limits in region.ranges.items()]
-            tests += [c_condition(each, self._symbols) for each in region.conditions]
-            yield f"if ({' && '.join(tests) or 'true'}) return *version = {number}, FW_OK;"
-        lacking = "the library has no code for these sizes, which the model refuses or needs PyTorch for: "
-        yield _failure("FW_BAD_SIZES", lacking, *self._values(list(signature.dimensions)))
+    def require(function: str, check: SizeCheck) -> None:
+        with builder.when(size(check.margin) < 0, rarely=True):
+            refuse(function, check.message, check.values)
 
-    def _values(self, names: Sequence[str]) -> Iterator[str]:
-        for at, name in enumerate(names):
-            yield f"{', ' * (at > 0)}{self._signature.spelt(name)} = "
-            yield _Number(self._symbols[name])
-            yield f" ({self._signature.source_of(name)})"
-
-    def _size(self, rule: SizeRule) -> Iterator[str]:
-        argument, size = self._arguments[rule.leaf], c_value(rule.size, self._symbols)
-        came: list[str] = [_Number("found")]
-        if rule.dim is None:
-            yield f"memcpy(&found, fw_data(&{argument}), sizeof found);"
-        else:
-            yield f"found = {argument}.shape[{rule.dim}];"
-            came += [", with shape ", _Text(f"fw_shape_text({argument}.ndim, {argument}.shape).text")]
-        fits = f"found == {size}"
-        if rule.learns is not None:
-            symbol, dimension = self._symbols[rule.learns], self._signature.dimensions[rule.learns]
-            yield f"{symbol} = {self._solution(rule, rule.learns)};"
-            fits = f"{fits} && {_within(symbol, dimension.low, dimension.high)}"
-        expected = [_Number(size), rule.expected] if rule.is_computed else [rule.expected]
-        failure = _failure("FW_BAD_ARGUMENT", f"{rule.place} must be ", *expected, ", but got ", *came, rule.declared)
-        yield f"if (!fw_holds(&undefined, {fits})) {failure}"
-
-    def _solution(self, rule: SizeRule, name: str) -> str:
-        """A size is linear in the symbol that it teaches."""
-        if rule.size == name:
-            return "found"
-        start, second = (c_value(rule.size, self._symbols | {name: value}) for value in "01")
-        return c_value("(found - start) // (second - start)", {"found": "found", "start": start, "second": second})
+    size = SizesWithFloats(builder, lambda: refuse("fw_refuse_sizes", OVERFLOW))
+    checks = signature.size_checks
+    positions = list(itertools.accumulate((not isinstance(each, FixedSlot) for each in signature.slots), initial=0))
+    for given in checks.given:
+        place = positions[given.leaf], -1 if given.dim is None else given.dim
+        size.known[given.symbol] = builder.call("fw_given_size", I64, arguments, *map(builder.integer, place))
+    for name, source in checks.sources.items():
+        size.known[sizes.symbol(name)] = size(source.value)
+    for check in checks.checks:
+        require("fw_refuse_argument", check)
+    for number, name in enumerate(signature.dimensions):
+        Record(symbols)[number] = size(sizes.symbol(name))
+    for number, region in enumerate(regions):
+        with builder.when(size(region.margin) >= 0):
+            Record(version)[0] = builder.integer(number)
+            builder.leave(builder.constant(I32, 0))
+    require("fw_refuse_sizes", checks.naming_symbols(-1, _NO_VERSION, list(signature.dimensions)))
+    return builder.finish(builder.constant(I32, 0))

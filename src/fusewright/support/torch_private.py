@@ -77,8 +77,13 @@ NAMES = {
     "reinterpret_tensor": "torch:_C._dynamo.guards._reinterpret_tensor",
     "pytree_nodes": "torch.utils._pytree:SUPPORTED_NODES",
     "register_pytree_node": "torch.utils._pytree:register_pytree_node",
+    "tree_flatten": "torch.utils._pytree:tree_flatten",
+    "proxy_mode": "torch.fx.experimental.proxy_tensor:get_proxy_mode",
+    "proxy_slot": "torch.fx.experimental.proxy_tensor:get_proxy_slot",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     "symbolic_config": "torch.fx.experimental.symbolic_shapes:config",
+    "SymMax": "torch.utils._sympy.functions:Max",
+    "SymMin": "torch.utils._sympy.functions:Min",
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
@@ -216,6 +221,20 @@ def impl_address(tensor: Any) -> int:
 def symbolic_parts(number: Any) -> tuple[Any, Any, int | None]:
     """A SymInt's sympy expression, its shape environment and its example value."""
     return number.node.expr, number.node.shape_env, number.node.hint
+
+
+def expression_of(number: Any) -> Any:
+    """The sympy expression of an integer or a truth value, whether or not it is symbolic."""
+    import sympy
+
+    return sympy.sympify(number) if isinstance(number, int) else number.node.expr
+
+
+def traced_node(tensor: torch.Tensor) -> Any:
+    """The node that stands for a tensor in the graph that is being traced, or None."""
+    mode = __getattr__("proxy_mode")()
+    slot = mode and __getattr__("proxy_slot")(tensor, mode.tracer, None)
+    return slot and slot.proxy.node
 
 
 def example_of(number: Any) -> int:

@@ -11,8 +11,8 @@ from torch import nn
 from torch.export import Dim
 
 import fusewright
-from fusewright.capture.export.capture import capture
-from fusewright.capture.export.comparison import agreement
+from fusewright.capture.export.export import Request
+from fusewright.capture.export.observed import later_calls
 
 
 def compiled_kernels():
@@ -61,20 +61,6 @@ def test_shapes_that_tracing_takes_for_granted(fn, is_exported):
     assert all(rows <= 2 for rows in refused)
 
 
-def test_a_branch_on_size_one_is_followed_or_refused():
-    def differs(x):
-        return x + 1 if x.shape[0] > 1 else x - 1
-
-    def agrees(x):
-        return x.cumsum(0) if x.shape[0] > 1 else x
-
-    one, shapes = torch.randn(1, 3), ({0: Dim("rows", min=1)},)
-    assert torch.equal(fusewright.compile(agrees, (torch.ones(4, 3),), dynamic_shapes=shapes)(one), one)
-    for each in (shapes, ({0: Dim.AUTO},)):
-        with pytest.raises(fusewright.FusewrightError, match=r"got .*1.*size 0 of x|size 0 of x.*got 1"):
-            fusewright.compile(differs, (torch.ones(4, 3),), dynamic_shapes=each)(one)
-
-
 def test_a_condition_that_divides_by_zero_does_not_hold(capfd):
     def last_third(x):
         return x.chunk(3)[-1] * 1
@@ -91,21 +77,15 @@ def test_a_condition_that_divides_by_zero_does_not_hold(capfd):
     assert capfd.readouterr().err == ""
 
 
-def test_running_a_model_beside_its_graph_puts_the_generator_of_cuda_back(monkeypatch):
-    states, drawn = {0: 0, 1: 0}, []
-
-    def noisy(x):
-        drawn.append(states[1])
-        states[1] += 1
-        return x + 1
-
-    model = capture(lambda x: x + 1, (x := torch.ones(2),), {}, None)
+def test_running_a_model_to_check_its_state_puts_the_generator_of_cuda_back(monkeypatch):
+    restored = []
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(states))
-    monkeypatch.setattr(torch.cuda, "get_rng_state", states.get)
-    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: states.update({device: state}))
-    assert agreement(model, noisy, [[x], [x]], 1) == [True, True]
-    assert (drawn, states) == ([0, 1], {0: 0, 1: 0})
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: f"state {device}")
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: restored.append((state, device)))
+    request = Request(torch.sin, (x := torch.ones(2),), {}, None)
+    assert len(later_calls._run(request, [((x,), {})] * 2, ())[0]) == 2
+    assert restored == [("state 0", 0), ("state 1", 1)]
 
 
 def test_weights_whose_names_differ_only_by_a_prefix():
@@ -332,11 +312,56 @@ def test_a_dynamic_integer_may_be_huge():
     assert program(x, 2**62 + 5).tolist() == [2**62 + 5, 2**62 + 6]
 
 
-def test_a_graph_keeps_the_default_dtype_that_it_was_captured_with(tmp_path):
-    torch.set_default_dtype(torch.float64)
+PROMOTING = {
+    "made": lambda i: i + torch.full((3,), 0.1),
+    "divided": lambda i: i / 3,
+    "by integers": lambda i: torch.true_divide(i, i - 9),
+    "scaled": lambda i: 0.1 * i,
+    "reflected": lambda i: (0.1 - i, 7 / i, 1.000001**i),
+    "functions": lambda i: (i.sqrt(), i.sin(), torch.special.erfcx(i), i.logsumexp(0), torch.fft.fft(i)),
+    "chosen": lambda i: (torch.where(i > 2**25, 0.1, 0.3), torch.where(i > 2**25, i, 0.3)),
+    "compared": lambda i: i > 2**25 + 1.5,
+    "clamped": lambda i: i.clamp(min=2**25 + 0.5),
+    "complex": lambda i: i * 0.1j,
+    "in a branch": lambda i: torch.cond(i.sum() > 0, lambda i: i / 3, lambda i: i / 7, (i,)),
+}
+
+
+@pytest.mark.parametrize(("captured", "loaded"), [(torch.float64, torch.float32), (torch.float32, torch.float64)])
+def test_a_graph_keeps_the_default_dtype_that_it_was_captured_with(captured, loaded, tmp_path):
+    def fn(i):
+        return {name: each(i) for name, each in PROMOTING.items()}
+
+    i = torch.arange(3) + 2**25
     try:
-        fusewright.compile(lambda x: x + torch.full((2,), 0.1), torch.arange(2)).save(tmp_path / "double.fw")
+        torch.set_default_dtype(captured)
+        expected, program = fn(i), fusewright.compile(fn, i)
+        program.save(path := tmp_path / "model.fw")
+        torch.set_default_dtype(loaded)
+        for each in (program, fusewright.load(path, recompile=True)):
+            torch.testing.assert_close(each(i), expected)
     finally:
         torch.set_default_dtype(torch.float32)
-    found = fusewright.load(tmp_path / "double.fw", recompile=True)(torch.arange(2))
-    assert found.tolist() == [0.1, 1.1]
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_an_autocast_round_compile_is_part_of_the_graph(is_exported, tmp_path):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Softmax(1)), torch.randn(3, 8)
+    source = torch.export.export(model, (x,)) if is_exported else model
+    with torch.autocast("cpu"):
+        program, expected = fusewright.compile(source, (x,)), model(x)
+    program.save(path := tmp_path / "model.fw")
+    for each in (program, fusewright.load(path, recompile=True)):
+        torch.testing.assert_close(each(x), expected)
+    assert expected.dtype == torch.bfloat16
+
+
+def test_defaults_may_be_spelt_out_or_left_out():
+    def fn(x, scale=2, shift=None, *, mode="plain"):
+        return x * scale
+
+    program, x = fusewright.compile(fn, (torch.ones(2), 2)), torch.randn(2)
+    for found in (program(x), program(x, 2, None), program(x, mode="plain")):
+        assert_same(found, x * 2)
+    with pytest.raises(fusewright.FusewrightError, match="unknown one, mode"):
+        program(x, 2, mode="other")

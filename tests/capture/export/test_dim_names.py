@@ -41,6 +41,6 @@ def test_repr_and_messages(source):
 
 def test_a_condition():
     shapes = ({0: Dim("rows", min=1)},)
-    program = fusewright.compile(lambda x: x + 1 if x.shape[0] > 1 else x - 1, (torch.ones(4),), dynamic_shapes=shapes)
+    program = fusewright.compile(lambda x: x + 1 if x.shape[0] > 1 else (x, x), (torch.ones(4),), dynamic_shapes=shapes)
     with pytest.raises(fusewright.FusewrightError, match=r"sizes with rows > 1.*, but got rows = 1 \(size 0 of x\)"):
         program(torch.ones(1))

@@ -160,8 +160,8 @@ def test_foreign_newer_and_tampered_files(saved, tmp_path):
 
     torch.save({}, bad)
     refused("not a Fusewright archive")
-    rewritten(path, bad, {"version": 3, "weights": None})
-    refused("format version 3.*upgrade")
+    rewritten(path, bad, {"version": 4, "weights": None})
+    refused("format version 4.*upgrade")
     rewritten(path, bad, contents={"code/kernels.o": b""}, keeps_checksums=True)
     refused("code/kernels.o.*checksum")
     graph = members(path)["graph.json"]

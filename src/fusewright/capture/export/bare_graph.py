@@ -1,16 +1,21 @@
 """Copies what export recorded into graphs that can be saved, and traced again, without any of the model's code."""
 
 import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
 
+from fusewright.capture.export.default_dtype import spell_out_default_dtype
 from fusewright.ir.program import leaves
 from fusewright.lowering.nodes import origin_of
 from fusewright.lowering.rules.experts import TRANSFORMERS_GROUPED_MM, grouped_mm
+from fusewright.program.aliasing import aten
 from fusewright.program.model import note_line
-from fusewright.support import torch_private
+from fusewright.support.errors import CaptureError
 
 # For each op with subgraphs: the argument that lists the further operands of the subgraphs in some other arguments.
 _FURTHER_OPERANDS = {
@@ -22,8 +27,44 @@ _FURTHER_OPERANDS = {
 }
 
 
-def copy_body(source: fx.Graph, graph: fx.Graph, copies: dict[fx.Node, fx.Node]) -> Any:
-    """Of what tracing noted, only the user's line is kept."""
+def bare_graph(
+    program: ExportedProgram, arguments: Sequence[fx.Node], weights: Sequence[str], weight_of: Mapping[fx.Node, str]
+) -> fx.GraphModule:
+    """The graph with its inputs in the order of a Case, and with its updates, if it returned them, made in place."""
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(f"argument{number}") for number, node in enumerate(arguments)}
+    inputs = {name: graph.placeholder(f"weight{number}") for number, name in enumerate(weights)}
+    copies |= {node: inputs[name] for node, name in weight_of.items()}
+    returned = _copy_body(program.graph, graph, copies)
+    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    by_target = {spec.target or node.name: copies.get(node) for node, spec in specs}
+    results = []
+    for value, spec in zip(returned, program.graph_signature.output_specs, strict=True):
+        if spec.kind is OutputKind.USER_OUTPUT:
+            results.append(value)
+        elif spec.kind.name.endswith("_MUTATION"):
+            graph.call_function(aten.copy_.default, (by_target[spec.target], value))
+        else:
+            raise CaptureError(f"a program is for inference, but this one has a result of kind {spec.kind.name}")
+    graph.output(results)
+    return _with_subgraphs(graph, program.graph_module)
+
+
+def inside_autocast(module: fx.GraphModule, dtypes: Mapping[str, torch.dtype]) -> fx.GraphModule:
+    """A graph that runs this one in a region of autocast for each kind of device."""
+    for kind, dtype in dtypes.items():
+        graph = fx.Graph()
+        inputs = [graph.placeholder(each.name) for each in module.graph.find_nodes(op="placeholder")]
+        region: Any = kind, dtype, True, False, graph.get_attr("body"), *inputs
+        results = graph.call_function(torch.ops.higher_order.wrap_with_autocast, region)
+        count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
+        graph.output([graph.call_function(operator.getitem, (results, at)) for at in range(count)])
+        module = fx.GraphModule({"body": module}, graph)
+    return module
+
+
+def _copy_body(source: fx.Graph, graph: fx.Graph, copies: dict[fx.Node, fx.Node]) -> Any:
+    """Copies the ops, and gives the results. Of what tracing noted, only the user's line is kept."""
     for node in source.nodes:
         if node.op not in ("placeholder", "output"):
             copies[node] = graph.node_copy(node, copies.__getitem__)
@@ -31,21 +72,12 @@ def copy_body(source: fx.Graph, graph: fx.Graph, copies: dict[fx.Node, fx.Node])
                 copies[node].target = grouped_mm
             origin = origin_of(node)
             copies[node].meta = {}
-            _name_dtype(copies[node], node.meta.get("val"))
+            spell_out_default_dtype(node, copies)
             note_line(copies[node], origin.file, origin.line)
     return fx.map_arg(source.output_node().args[0], copies.__getitem__)
 
 
-def _name_dtype(node: fx.Node, example: object) -> None:
-    """The process that loads an archive may have another default dtype."""
-    if isinstance(node.target, torch_private.OpOverload) and isinstance(example, torch.Tensor):
-        arguments = torch_private.schema(node.target).arguments
-        takes_dtype = any(each.name == "dtype" and each.kwarg_only for each in arguments)
-        if takes_dtype and not any("Tensor" in str(each.type) for each in arguments):
-            node.update_kwarg("dtype", example.dtype)
-
-
-def with_subgraphs(graph: fx.Graph, owner: torch.nn.Module) -> fx.GraphModule:
+def _with_subgraphs(graph: fx.Graph, owner: torch.nn.Module) -> fx.GraphModule:
     _index_plainly(graph)
     attributes = {}
     for node in graph.find_nodes(op="get_attr"):
@@ -53,8 +85,8 @@ def with_subgraphs(graph: fx.Graph, owner: torch.nn.Module) -> fx.GraphModule:
         if isinstance(attribute, fx.GraphModule):
             inner = fx.Graph()
             copies = {each: inner.placeholder(each.name) for each in attribute.graph.find_nodes(op="placeholder")}
-            inner.output(copy_body(attribute.graph, inner, copies))
-            attributes[node.target] = with_subgraphs(inner, attribute)
+            inner.output(_copy_body(attribute.graph, inner, copies))
+            attributes[node.target] = _with_subgraphs(inner, attribute)
     for node in graph.nodes:
         for position, places in _FURTHER_OPERANDS.get(getattr(node.target, "__name__", ""), {}).items():
             nodes = (each for each in leaves([node.args[at] for at in places]) if isinstance(each, fx.Node))

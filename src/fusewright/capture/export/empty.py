@@ -1,6 +1,6 @@
 """Makes the versions for empty tensors cheap: what has no elements is not computed, and reads no weight."""
 
-import re
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,15 +10,16 @@ from torch import fx
 
 from fusewright.capture.export.export import as_inference
 from fusewright.capture.export.retrace import FakeInputs, Traced, in_signature_terms
-from fusewright.capture.export.symbols import formula_of
+from fusewright.capture.export.symbols import conditions_from, size_from, text_of
+from fusewright.ir.algebra.index import Index
 from fusewright.ir.program import leaves
 from fusewright.program import formulas
 from fusewright.program.aliasing import aten, packet_of
 from fusewright.program.model import Model
 from fusewright.program.regions import Region
-from fusewright.program.signature import IntegerSlot, Size, Symbols, TensorSlot, slot_for
+from fusewright.program.signature import IntegerSlot, TensorSlot, slot_for
+from fusewright.program.sizes import Condition, Symbols, evaluate, names_in, spelt
 from fusewright.support import torch_private
-from fusewright.support.errors import ArgumentError
 
 _CHECKS_OF_TRACING = (aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
 
@@ -30,33 +31,30 @@ def _is_empty(example: object) -> bool:
     )
 
 
-def _formula(size: int | torch.SymInt | torch.SymBool, traced: Traced) -> Size | None:
-    """None if it depends on data, or is more than a formula can say."""
+def _size(size: int | torch.SymInt, traced: Traced) -> Index | None:
+    """A traced size in the signature's terms. It is None if it depends on data, or is more than a formula can say."""
     if isinstance(size, int):
         return size
-    if (expression := in_signature_terms(torch_private.symbolic_parts(size)[0], traced.names)) is None:
-        return None
-    try:
-        formulas.parse(str(formula := formula_of(expression)))
-    except (SyntaxError, ValueError):
-        return None
-    return formula
+    expression = in_signature_terms(torch_private.symbolic_parts(size)[0], traced.names)
+    with contextlib.suppress(SyntaxError, ValueError):
+        return None if expression is None else size_from(expression)
+    return None
 
 
-def tensor_bytes(traced: Traced) -> list[Size]:
+def tensor_bytes(traced: Traced) -> list[Index]:
     """How large the tensors of a graph are before it is fused, leaving out those whose size depends on data."""
     examples: Any = (each for node in traced.graph.graph.nodes for each in leaves(node.meta.get("val")))
     sizes = (each.numel() * each.dtype.itemsize for each in examples if torch_private.storage_of(each) is not None)
     distinct = {size if isinstance(size, int) else torch_private.symbolic_parts(size)[0]: size for size in sizes}
-    return [formula for size in distinct.values() if (formula := _formula(size, traced)) is not None]
+    return [found for size in distinct.values() if (found := _size(size, traced)) is not None]
 
 
 def _slot(example: object, traced: Traced) -> TensorSlot | IntegerSlot | None:
     if isinstance(example, torch.SymInt):
-        return None if (size := _formula(example, traced)) is None else IntegerSlot(size)
+        return None if (size := _size(example, traced)) is None else IntegerSlot(size)
     if not isinstance(example, torch.Tensor) or torch_private.storage_of(example) is None:
         return None
-    sizes: list[Any] = [_formula(size, traced) for size in example.shape]
+    sizes: list[Any] = [_size(size, traced) for size in example.shape]
     return None if None in sizes else slot_for(example, sizes)
 
 
@@ -64,7 +62,8 @@ class _Maker:
     """Adds nodes that need nothing but the sizes of a graph's inputs."""
 
     def __init__(self, traced: Traced) -> None:
-        self._graph, self._symbols = traced.graph.graph, dict[str, fx.Node]()
+        self._graph = traced.graph.graph
+        self._symbols: dict[str, fx.Node] = {}
         inputs = self._graph.find_nodes(op="placeholder")
         with self._graph.inserting_before(next(node for node in self._graph.nodes if node.op != "placeholder")):
             for node in inputs:
@@ -78,11 +77,11 @@ class _Maker:
         node.meta["val"] = example
         return node
 
-    def _size(self, size: Size, example: Any) -> Any:
+    def _size(self, size: Index, example: Any) -> Any:
         if isinstance(example, int):
             return example
-        used = {name: self._symbols[name] for name in formulas.names_in(size)}
-        return self._call(example, formulas.evaluate, size, used)
+        used = {name: self._symbols[name] for name in sorted(names_in(size))}
+        return self._call(example, formulas.size_at, spelt(size), used)
 
     def make(self, slot: TensorSlot | IntegerSlot, example: Any, before: fx.Node) -> Any:
         """An integer, or a tensor that is not filled."""
@@ -102,19 +101,24 @@ def _requirements(node: fx.Node) -> Iterator[Any]:
         yield from (index < x.shape[dim], index >= -x.shape[dim])
 
 
-def _conditions_without_ops(traced: Traced) -> list[str]:
-    """Those under which a graph's ops may be skipped. Where one fails, the last resort raises eager's error."""
+def _conditions_without_ops(traced: Traced) -> list[Condition]:
+    """The conditions for skipping a graph's ops. Where one fails, the last resort raises eager's error."""
     required = (each for node in traced.graph.graph.nodes for each in _requirements(node))
-    unproven = (each for each in required if isinstance(each, torch.SymBool))
-    found = (_formula(each, traced) for each in unproven if not torch_private.statically_known_true(each))
-    return list(dict.fromkeys([*traced.region.conditions, *(str(each) for each in found if each is not None)]))
+    unproven = (
+        each for each in required if isinstance(each, torch.SymBool) and not torch_private.statically_known_true(each)
+    )
+    relations = (in_signature_terms(torch_private.symbolic_parts(each)[0], traced.names) for each in unproven)
+    added = conditions_from(text_of(each) for each in relations if each is not None)
+    return list(dict.fromkeys([*traced.region.conditions, *added]))
 
 
 def without_empty_values(traced: Traced) -> Traced:
     """Drops the ops whose results have no elements, and whatever only they read."""
-    graph, conditions = traced.graph.graph, _conditions_without_ops(traced)
+    graph = traced.graph.graph
+    conditions = _conditions_without_ops(traced)
     # A node that nothing reads is there for its effect.
-    effects, maker = {node for node in graph.nodes if not node.users}, _Maker(traced)
+    effects = {node for node in graph.nodes if not node.users}
+    maker = _Maker(traced)
     for node in list(graph.nodes):
         example = node.meta.get("val")
         if node.op == "call_function" and _is_empty(example) and (slot := _slot(example, traced)) is not None:
@@ -130,23 +134,25 @@ def with_only_empty_results(model: Model, ordinary: Traced, typical: Symbols, sy
     It has the shapes of the `ordinary` version, which serves `typical` values in place of those zeros. Only a trial
     shows whether eager accepts the sizes and agrees on those shapes.
     """
-    nodes, zeros = ordinary.graph.graph.nodes, [name for name, value in symbols.items() if not value]
-    unread = (node for node in nodes if node.op == "call_function" and not node.users)
+    zeros = [name for name, value in symbols.items() if not value]
+    unread = (node for node in ordinary.graph.graph.nodes if node.op == "call_function" and not node.users)
     if ordinary.mutated or any(packet_of(node) not in _CHECKS_OF_TRACING for node in unread):
         return None
     slots = {each: _slot(each.meta.get("val"), ordinary) for each in _results(ordinary) if isinstance(each, fx.Node)}
     if not all(_leaves_nothing(slot, symbols) for slot in slots.values()):
         return None
-    inputs, graph = FakeInputs(model, symbols, zeros), fx.Graph()
+    inputs = FakeInputs(model, symbols, zeros)
+    graph = fx.Graph()
     for node, example in zip(ordinary.graph.graph.find_nodes(op="placeholder"), inputs.values, strict=True):
         graph.placeholder(node.name).meta["val"] = example
     output = graph.output(())
     ranges = {**ordinary.region.ranges, **dict.fromkeys(zeros, (0, 0))}
-    conditions = [
-        _substituted(each, {name: typical[name] for name in zeros}) for each in _conditions_without_ops(ordinary)
-    ]
+    filled = {name: typical[name] for name in zeros}
+    conditions = [formulas.condition(each.text, given=filled) for each in _conditions_without_ops(ordinary)]
+    conditions += model.case_for(symbols).conditions
     traced = Traced(fx.GraphModule({}, graph), Region(ranges, conditions), [], inputs.names)
-    maker, made = _Maker(traced), {}
+    maker = _Maker(traced)
+    made = {}
     for node, slot in slots.items():
         assert slot is not None
         with as_inference(), inputs.mode:
@@ -163,12 +169,9 @@ def with_only_empty_results(model: Model, ordinary: Traced, typical: Symbols, sy
 
 def _leaves_nothing(slot: TensorSlot | IntegerSlot | None, symbols: Symbols) -> bool:
     """Whether a result is known from these sizes alone."""
-    try:
-        if isinstance(slot, IntegerSlot):
-            return isinstance(formulas.evaluate(slot.size, symbols), int)
-        return slot is not None and min((formulas.evaluate(size, symbols) for size in slot.sizes), default=1) == 0
-    except ArgumentError:  # it divides by one of the zeros
-        return False
+    if isinstance(slot, TensorSlot):
+        return min((evaluate(size, symbols) for size in slot.sizes), default=1) == 0
+    return slot is not None
 
 
 def has_shapes_of(traced: Traced, results: Sequence[Any]) -> bool:
@@ -187,7 +190,3 @@ def has_shapes_of(traced: Traced, results: Sequence[Any]) -> bool:
 def _results(traced: Traced) -> Sequence[Any]:
     results: Any = traced.graph.graph.output_node().args[0]
     return list(results)
-
-
-def _substituted(condition: str, values: Symbols) -> str:
-    return re.sub(r"\w+", lambda word: str(values.get(word[0], word[0])), condition)

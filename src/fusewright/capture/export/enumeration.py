@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,13 +11,14 @@ import torch
 from fusewright.capture.export.empty import has_shapes_of, tensor_bytes, with_only_empty_results, without_empty_values
 from fusewright.capture.export.export import as_inference
 from fusewright.capture.export.retrace import Traced, retrace
-from fusewright.program import formulas
+from fusewright.ir.algebra.index import Index
 from fusewright.program.model import Model
 from fusewright.program.regions import typical_sizes, uncovered
-from fusewright.program.signature import Size, Symbols, made_up
+from fusewright.program.signature import made_up
+from fusewright.program.sizes import Symbols, evaluate
 from fusewright.program.unfused import UnfusedRun
 from fusewright.program.weights import laid_out
-from fusewright.support.errors import ArgumentError, CaptureError
+from fusewright.support.errors import CaptureError
 
 # Their number could otherwise double with each symbol.
 MOST_FURTHER_TRACES = 8
@@ -34,7 +34,8 @@ class Enumeration:
     """
 
     def __init__(self, model: Model, first: Traced | None = None) -> None:
-        self._model, self._typical = model, typical_sizes(model.signature)
+        self._model = model
+        self._typical = typical_sizes(model.signature)
         examples = model.signature.examples
         self._example = first or retrace(model, examples)
         self.versions = [*(retrace(model, examples | fixed, fixed) for fixed in model.specialised), self._example]
@@ -60,17 +61,13 @@ class Enumeration:
         return uncovered(self._model.signature, [each.region for each in self.versions])
 
     @functools.cached_property
-    def _tensor_bytes(self) -> list[Size]:
+    def _tensor_bytes(self) -> list[Index]:
         return tensor_bytes(self._example)
 
     def _can_try(self, symbols: Symbols) -> bool:
         weights = self._model.weights.slots.values()
-        most = _TRIAL_SLACK_BYTES + sum(math.prod(map(int, each.sizes)) * each.dtype.itemsize for each in weights)
-        for size in self._tensor_bytes:
-            with contextlib.suppress(ArgumentError):  # it divides by a size that is 0
-                if formulas.evaluate(size, symbols) > most:
-                    return False
-        return True
+        most = _TRIAL_SLACK_BYTES + sum(each.nbytes for each in weights)
+        return all(evaluate(size, symbols) <= most for size in self._tensor_bytes)
 
     def _trial(self, symbols: Symbols) -> list[object] | None:
         if not self._can_try(symbols):
@@ -96,7 +93,8 @@ class Enumeration:
     def _for_empty(self, symbols: Symbols) -> Traced | None:
         """Tracing lets through many empty tensors that eager refuses, so a trial decides."""
         filled = {name: value or self._typical[name] for name, value in symbols.items()}
-        ordinary = next((each for each in self.versions if filled in each.region), None)
+        is_same_case = self._model.case_for(symbols) is self._model.case_for(filled)
+        ordinary = next((each for each in self.versions if is_same_case and filled in each.region), None)
         untraced = ordinary and with_only_empty_results(self._model, ordinary, filled, symbols)
         if untraced is None and self._has_given_up:
             return None
@@ -144,5 +142,6 @@ def _trial_results(model: Model, symbols: Symbols, state_names: Sequence[str]) -
 
 
 def gap_at(model: Model, symbols: Symbols, cause: str) -> str:
+    """Says that these sizes have no version, and why."""
     sizes = ", ".join(f"{model.signature.spelt(name)} = {value}" for name, value in symbols.items())
     return f"no version was compiled for some sizes, such as {sizes}, because {cause}"

@@ -2,20 +2,22 @@
 
 import contextlib
 import inspect
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import torch
 from torch.fx import traceback as fx_traceback
 
-from fusewright.capture.export.attributes import Attributes, tensors_in
-from fusewright.capture.export.failures import LIBRARY_FILES, quietly, without_printed_graph
-from fusewright.capture.export.symbols import Assumption, assumptions_of
+from fusewright.capture.export.failures import quietly, without_printed_graph
+from fusewright.capture.export.observed.state import Change, PythonState, SavedTensors, preserved
+from fusewright.capture.export.observed.watcher import Watcher
+from fusewright.capture.export.observed.zeros import Question, noting_questions
+from fusewright.capture.export.squeezes import Assumption
+from fusewright.capture.passes.quantised_elsewhere import as_plain_aten
 from fusewright.capture.tracing.corrections import tracing_as_eager
 from fusewright.gpu.device import streams
+from fusewright.program.layouts import LayoutRead
 from fusewright.program.trees import Tree, tree_of
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
@@ -23,80 +25,119 @@ from fusewright.support.errors import CaptureError
 ROOT = "model"
 _PLAIN = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, str, type(None))
 
+Call = tuple[Sequence[Any], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One trace of a model. `autocast` has the dtype for each kind of device that is in such a region.
+
+    Unless it `is_exact`, PyTorch assumes that no dynamic size is 0 or 1, and leaves no guard where that mattered.
+    With `nest`, the example is flat, and that makes the model's arguments of it. `rearrange` then changes those.
+    `hidden` is as for `PythonState`.
+    """
+
+    model: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    dynamic_shapes: Any
+    autocast: Mapping[str, torch.dtype] = field(default_factory=dict)
+    is_exact: bool = True
+    nest: Callable[[Sequence[Any]], Call] | None = None
+    rearrange: Callable[[Call], Call] | None = None
+    hidden: Collection[str] = ()
+    watcher: type[Watcher] = Watcher
+
 
 @dataclass
 class Findings:
-    """How the results nest, and the attributes that the model changed in a way that the graph does not."""
+    """What a trace showed of the model besides its graph. The fields that `Watcher` also has are its own."""
 
     results: Tree = field(default_factory=Tree)
-    lost: list[str] = field(default_factory=list)
-    # The graph does not show them all, since it lacks a `squeeze` of whose result only the shape is used.
+    lost: list[str] = field(default_factory=list)  # what the model changed in a way that the graph does not
+    set_up: list[Change] = field(default_factory=list)  # those of such changes that have not been undone
+    spared_guards: list[Any] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)
     assumptions: list[Assumption] = field(default_factory=list)
+    layout_reads: list[LayoutRead] = field(default_factory=list)  # by the position of the leaf in the call
+    ranks: list[object] = field(default_factory=list)
+    squeezes_data: bool = False
 
 
-class _UserLines(torch.overrides.TorchFunctionMode):
-    """Export by itself notes only frames that are called `forward`. This also notes the tensors that are `read`."""
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """The program's results are flat."""
 
-    def __init__(self) -> None:
-        from fusewright.capture.export.guards import call_for_export
-
-        super().__init__()
-        self._call = call_for_export
-        self.read: set[int] = set()
-        self.assumptions: list[Assumption] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
-            self.read.update(map(id, tensors_in([args, *(kwargs or {}).values()])))
-            frame: FrameType | None = sys._getframe()
-            while frame and frame.f_code.co_filename.startswith(LIBRARY_FILES) and frame.f_code is not _FORWARD:
-                frame = frame.f_back
-            is_users = frame is not None and frame.f_code is not _FORWARD
-            file, line = (frame.f_code.co_filename, frame.f_lineno) if frame and is_users else ("", 0)
-            fx_traceback.set_stack_trace([f'File "{file}", line {line}'] if file else [])
-            result = self._call(func, args, kwargs or {})
-            self.assumptions += assumptions_of(func, (*args, *(kwargs or {}).values()), file, line)
-            return result
-        return func(*args, **(kwargs or {}))
+    request: Request
+    program: torch.export.ExportedProgram
+    findings: Findings
 
 
 class _Flattened(torch.nn.Module):
     """Returns the leaves of a model's result, so that any dataclass will do, and notes how they nest."""
 
-    def __init__(self, model: Callable[..., Any], findings: Findings) -> None:
+    def __init__(self, request: Request, findings: Findings, saved: SavedTensors) -> None:
         super().__init__()
         # A bound method's module must be a child, for its parameters to be known by name.
-        self.add_module(
-            ROOT, owner if isinstance(owner := getattr(model, "__self__", model), torch.nn.Module) else None
-        )
+        owner = getattr(request.model, "__self__", request.model)
+        self.add_module(ROOT, owner if isinstance(owner, torch.nn.Module) else None)
 
         def forward(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-            return _run(model, args, kwargs, findings)
+            return _run(request, (args, kwargs), findings, saved)
 
-        forward.__signature__ = signature_of(model)  # type: ignore[attr-defined]
+        if request.nest is None:
+            forward.__signature__ = signature_of(request.model)  # type: ignore[attr-defined]
         self.forward = forward
 
 
-def _run(model: Callable[..., Any], args: Any, kwargs: Any, findings: Findings) -> tuple[Any, ...]:
-    attributes, watcher, leaves, arguments = Attributes(model), _UserLines(), list[Any](), list[Any]()
-    tree_of((args, kwargs), arguments)
+def _run(request: Request, call: Call, findings: Findings, saved: SavedTensors) -> tuple[Any, ...]:
+    arguments: list[Any] = []
+    tree_of(call, arguments)
+    inputs = [torch_private.traced_node(each) if isinstance(each, torch.Tensor) else None for each in arguments]
+    call = request.nest(call[0]) if request.nest else call
+    args, kwargs = request.rearrange(call) if request.rearrange else call
+    watcher = request.watcher(_run.__code__, follows_example=request.nest is not None)
+    state = PythonState(request.model, saved, request.hidden)
+    leaves: list[Any] = []
     try:
-        with fx_traceback.preserve_node_meta(), watcher:
-            findings.results = tree_of(model(*args, **kwargs), leaves)
-        findings.assumptions = watcher.assumptions
-        findings.lost = attributes.write_in_place(watcher.read, leaves, arguments)
+        with (
+            in_autocast(request.autocast),
+            fx_traceback.preserve_node_meta(),
+            noting_questions(findings.questions),
+            watcher,
+            state.running(),
+        ):
+            results = request.model(*args, **kwargs)
+        findings.results = tree_of(results, leaves)
+        if state.drew_random_numbers:
+            raise CaptureError(
+                "cannot capture the model: it draws from Python's `random` or from NumPy's, and a graph would keep "
+                "that one draw. Use torch.rand and its like, or pass the number in as a tensor"
+            )
+        findings.set_up = state.set_up()
+        findings.lost = state.write_in_place(watcher.read, leaves, arguments)
     finally:
-        attributes.restore()
+        state.restore()
     for path, leaf in zip(findings.results.paths("result"), leaves, strict=True):
         if not isinstance(leaf, _PLAIN):
             raise CaptureError(
                 f"cannot capture the model: its {path} is a {type(leaf).__name__}. Return tensors in tuples, lists, "
                 "dicts or dataclasses instead (for a Hugging Face cache, pass use_cache=False or return its tensors)"
             )
+    findings.spared_guards = _take_guards_against_one()
+    findings.assumptions = watcher.assumptions
+    findings.layout_reads = watcher.layout_reads(inputs)
+    findings.ranks = watcher.ranks
+    findings.squeezes_data = watcher.squeezes_data
     return tuple(leaves)
 
 
-_FORWARD = _run.__code__
+def _take_guards_against_one() -> list[Any]:
+    """Export fails if a guard rules out a size of 0 or 1 that a `Dim` allows. Such sizes get a trace of their own."""
+    guards = torch_private.TracingContext.get().fake_mode.shape_env.guards
+    taken = [each for each in guards if type(each.expr).__name__ == "Unequality" and {0, 1} & {*each.expr.args}]
+    guards[:] = [each for each in guards if each not in taken]
+    return [each.expr for each in taken]
 
 
 def signature_of(model: Callable[..., Any]) -> inspect.Signature:
@@ -106,9 +147,22 @@ def signature_of(model: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(lambda *args, **kwargs: None)
 
 
+def present_autocast() -> dict[str, torch.dtype]:
+    return {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+
+
+@contextlib.contextmanager
+def in_autocast(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
+    """Its cache is off, since the user's own region would keep the casts of fake tensors."""
+    with contextlib.ExitStack() as regions:
+        for kind, dtype in dtypes.items():
+            regions.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+        yield
+
+
 @contextlib.contextmanager
 def as_inference(*, tests_size_one: bool = True) -> Iterator[None]:
-    """PyTorch's default is to assume, without a guard, that no dynamic size is 0 or 1."""
+    """The settings under which graphs are traced. PyTorch's default is to assume that no dynamic size is 0 or 1."""
     with (
         torch.inference_mode(False),
         torch.no_grad(),
@@ -119,26 +173,23 @@ def as_inference(*, tests_size_one: bool = True) -> Iterator[None]:
         yield
 
 
-def export(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any, tests_size_one: bool
-) -> tuple[torch.export.ExportedProgram, Findings]:
-    """The program's results are flat."""
-    flattened = _Flattened(model, findings := Findings())
-    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(flattened, args, kwargs)
-    # Export would take a tensor that is passed twice for one input.
-    args, kwargs = torch_private.tree_map_only(torch.Tensor, _own_copy, (tuple(args), dict(kwargs)))
-    with (
-        as_inference(tests_size_one=tests_size_one),
-        Attributes(model).preserved(),
-        tracing_as_eager(),
-        quietly(),
-        without_printed_graph(),
-    ):
-        program = torch.export.export(flattened, tuple(args), kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-    return program, findings
+def export(request: Request) -> Trace:
+    """Traces the model, and leaves it as it was."""
+    findings = Findings()
+    with as_inference(tests_size_one=request.is_exact), preserved(request.model) as (_, saved):
+        flattened = _Flattened(request, findings, saved)
+        shapes = request.dynamic_shapes
+        if isinstance(shapes, torch.export.ShapesCollection):  # it knows tensors by identity
+            shapes = shapes.dynamic_shapes(flattened, request.args, request.kwargs)
+        # Export would take a tensor that is passed twice for one input.
+        args, kwargs = own_copies((request.args, request.kwargs))
+        with tracing_as_eager(), quietly(), without_printed_graph():
+            program = torch.export.export(flattened, args, kwargs, dynamic_shapes=shapes, strict=False)
+    return Trace(request, as_plain_aten(program), findings)
 
 
-def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+def own_copies(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
     with torch.inference_mode(False):
-        return tensor.detach().clone()
+        plain = tuple(call[0]), dict(call[1])
+        args, kwargs = torch_private.tree_map_only(torch.Tensor, lambda each: each.detach().clone(), plain)
+    return args, kwargs

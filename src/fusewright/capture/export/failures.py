@@ -64,3 +64,8 @@ def capture_error(error: Exception) -> CaptureError:
         f"{'Otherwise' if advice else 'Change it so that torch.export accepts it, or'} use "
         f'torch.compile(model, backend="fusewright"), which takes any program.\n{type(error).__name__}: {cause}'
     )
+
+
+def first_line_of(error: BaseException) -> str:
+    kind = "" if isinstance(error, CaptureError) else f"{type(error).__name__}: "
+    return f"{kind}{error}".partition("\n")[0]

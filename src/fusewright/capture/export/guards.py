@@ -18,15 +18,10 @@ from torch import fx
 
 from fusewright.ir.program import leaves
 from fusewright.program.aliasing import CONVOLUTIONS, PRODUCTS, Aliases, aten, packet_of
+from fusewright.program.layouts import RESHAPES, strides_come_from, with_strides_read
 from fusewright.support import torch_private
 
-# Whether these copy or return a view depends on sizes, and but for `contiguous`, so do the strides of the result.
-_RESHAPES = frozenset({aten.reshape, aten.reshape_as, aten.flatten, aten.ravel, aten.contiguous})
-_MAY_COPY = _RESHAPES | {aten.einsum, aten.tensordot}
-_IGNORE_STRIDES = frozenset(
-    {*PRODUCTS, aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.contiguous, aten.layer_norm, aten.sym_size}
-)
-_READ_STRIDES = frozenset({aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten.sym_stride})
+_MAY_COPY = RESHAPES | {aten.einsum, aten.tensordot}
 
 # Takes a condition on sizes and whether the example meets it.
 IsHarmless = Callable[[Any, Any], bool]
@@ -65,9 +60,6 @@ def _chooses_layout(question: Any, answer: Any) -> bool:
 
 def call_for_export(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """A guard of export's refuses sizes for good. One that is spared here is asked again when versions are traced."""
-    if function is torch.Tensor.contiguous and _has_dynamic_size(args[0].shape):
-        # Export leaves out a call that does nothing to the example, but strides may be others where a size is 1.
-        function = aten.contiguous.default
     if function is F.max_pool1d and _has_dynamic_size(args[0].shape[-1:]):
         # Without indices, it would fix the length.
         return F.max_pool1d_with_indices(*args, **kwargs)[0]
@@ -150,7 +142,8 @@ def spare_guards(module: fx.GraphModule, *, writes_outside: bool = False) -> Non
     graph = module.graph
     aliases = Aliases(module)
     ends = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
-    times_seen, shows_strides = Counter(map(aliases.group, ends)), _showing_strides(graph)
+    times_seen = Counter(map(aliases.group, ends))
+    shows_strides = strides_come_from(graph, [graph.output_node(), *with_strides_read(module)])
 
     def is_written(node: fx.Node) -> bool:
         return writes_outside or aliases.may_be_written(node)
@@ -174,18 +167,9 @@ def spare_guards(module: fx.GraphModule, *, writes_outside: bool = False) -> Non
             _call_through(_attention, node)
         elif op in PRODUCTS or (op in _MAY_COPY and may_copy(node)):
             _call_through(_without_shortcuts, node)
-        elif op in _RESHAPES and is_written(node):
+        elif op in RESHAPES and is_written(node):
             _call_through(_written_reshape, node)
 
 
 def _call_through(wrapper: Callable[..., Any], node: fx.Node) -> None:
     node.target, node.args = wrapper, (node.target, *node.args)  # type: ignore[arg-type]
-
-
-def _showing_strides(graph: fx.Graph) -> set[fx.Node]:
-    """The values whose strides may be read, or be handed on to a result."""
-    found = {graph.output_node()}
-    for node in reversed(graph.nodes):
-        if packet_of(node) in _READ_STRIDES or (node in found and packet_of(node) not in _IGNORE_STRIDES):
-            found.update(node.all_input_nodes)
-    return found

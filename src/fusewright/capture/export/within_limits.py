@@ -6,7 +6,7 @@ ever. This takes the same steps, but looks before each one.
 
 import contextlib
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,11 +17,13 @@ from fusewright.capture.export.failures import quietly
 from fusewright.capture.tracing.corrections import tracing_as_eager
 from fusewright.capture.tracing.recurrent import becomes_a_loop
 from fusewright.lowering.rules.recurrent import GATES
-from fusewright.program import formulas, limits
+from fusewright.program import limits
 from fusewright.program.archive.consistency import check_tensor_size
 from fusewright.program.interpreter import GraphInterpreter, Values, leave_transforms
 from fusewright.program.model import Model
-from fusewright.program.signature import FixedSlot, IntegerSlot, Slot, Symbols
+from fusewright.program.regions import Region, uncovered
+from fusewright.program.signature import FixedSlot, IntegerSlot, Slot
+from fusewright.program.sizes import Symbols, evaluate
 from fusewright.support import torch_private
 
 _ARITHMETIC_MODULES = ("_operator", "math", "builtins")
@@ -32,12 +34,23 @@ _COUNTS = {
     **{"diff": "n", "combinations": "r"},
 }
 _SPLITS = ("split", "split_copy", "unsafe_split", "unbind", "unbind_copy")
+# For each function that can make a huge integer out of two small ones, about how many bits it would have.
+_RESULT_BITS: dict[Any, Callable[[int, int], int]] = {
+    operator.mul: lambda left, right: left.bit_length() + right.bit_length() - 1,
+    operator.pow: lambda base, exponent: max(base.bit_length() - 1, 0) * exponent,
+    operator.lshift: lambda number, places: number.bit_length() + places,
+    round: lambda _, digits: -4 * digits,  # it divides by a power of ten
+}
 
 
 def try_graphs(model: Model) -> None:
     """Raises LimitError. Any other fault is left to tracing, which alone can tell whether it is one."""
+    signature = model.signature
     for case in model.cases:
-        _try_graph(model, case.graph, model.signature.examples)
+        # A further case is tried at the first sizes that lead to it, which are those that it will be traced at.
+        others = [Region({}, each.conditions) for each in model.cases if each is not case]
+        sizes = signature.examples if case is model.cases[0] else next(uncovered(signature, others), None)
+        _try_graph(model, case.graph, sizes or signature.examples)
 
 
 def _try_graph(model: Model, graph: fx.GraphModule, examples: Symbols) -> None:
@@ -86,8 +99,8 @@ def contained() -> Iterator[None]:
 
 def _example(slot: Slot, examples: Symbols) -> Any:
     if isinstance(slot, FixedSlot | IntegerSlot):
-        return slot.value if isinstance(slot, FixedSlot) else formulas.evaluate(slot.size, examples)
-    sizes = [formulas.evaluate(size, examples) for size in slot.sizes]
+        return slot.value if isinstance(slot, FixedSlot) else evaluate(slot.size, examples)
+    sizes = [evaluate(size, examples) for size in slot.sizes]
     return torch.empty_strided(sizes, slot.strides(sizes), dtype=slot.dtype, device=slot.device)
 
 
@@ -131,7 +144,7 @@ class _Trial(GraphInterpreter):
         if not _is_arithmetic(node.target):
             return max([1, *degrees])
         last = node.args[-1]
-        return formulas.degree(node.target, degrees, values[last] if isinstance(last, fx.Node) else last)
+        return _degree_of(node.target, degrees, values[last] if isinstance(last, fx.Node) else last)
 
     def attribute(self, held: Any) -> Any:
         if isinstance(held, torch.Tensor):
@@ -145,12 +158,30 @@ class _Trial(GraphInterpreter):
         if _is_arithmetic(target):
             if kwargs or any(isinstance(each, Sequence | Mapping) for each in args):
                 raise limits.LimitError(f"{target.__name__} may be applied only to numbers, given by position")
-            return formulas.apply(target, *args)
+            return _apply(target, *args)
         if isinstance(target, torch_private.OpOverload) and target.namespace == "aten":
             names = (each.name for each in torch_private.schema(target).arguments)
             steps = _unrolled(target.overloadpacket.__name__, dict(zip(names, args, strict=False), **kwargs))
             limits.require(steps if isinstance(steps, int) else 0, limits.ITEMS, f"the number of steps in {target}")
         return target(*args, **kwargs)
+
+
+def _apply(function: Callable[..., Any], *operands: Any) -> Any:
+    """Raises LimitError rather than compute a huge integer."""
+    bits = _RESULT_BITS.get(function)
+    if bits and len(operands) == 2 and isinstance(operands[0], int) and isinstance(operands[1], int):
+        limits.require(bits(*operands), limits.INTEGER_BITS, "the number of bits in an integer")
+    return function(*operands)
+
+
+def _degree_of(function: Any, degrees: Sequence[int], last_operand: object) -> int:
+    """The degree of a function's result as a polynomial in sizes. A quotient counts as a new size."""
+    if function is operator.mul:
+        return sum(degrees)
+    if function is operator.pow and isinstance(last_operand, int) and not degrees[-1]:
+        return degrees[0] * abs(last_operand)
+    highest = max(degrees, default=0)
+    return min(highest, 1) if function in (operator.floordiv, operator.truediv, operator.mod) else highest
 
 
 def _is_arithmetic(function: Any) -> bool:

@@ -54,7 +54,7 @@ def _decoded(node: fx.Node, names: Mapping[Any, str], model: Model) -> Decoded:
     is_looked_up = any(each.target is aten.embedding.default for each in node.users)
     if node.target is widen:
         slot = replace(model.weights.slots[names[args[0]]], dtype=args[1])
-        weight = torch.empty_strided(list(map(int, slot.sizes)), slot.strides(slot.sizes), device="meta")
+        weight = torch.empty_strided(slot.shape, slot.strides(slot.sizes), device="meta")
         return Decoded(slot, BFLOAT16, in_memory_order(weight), is_looked_up)
     _, scales, factors, format_name, dtype, sizes, strides, matrix_sizes, matrix_strides = args
     weight = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")

@@ -1,11 +1,16 @@
 """Checks that a signature from a file is within the limits, and that calls can be checked against it."""
 
+import keyword
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from fusewright.ir.algebra.index import Index
 from fusewright.program import formulas, limits
-from fusewright.program.signature import Dimension, Signature, Size, TensorSlot
+from fusewright.program.layouts import IN_GRAPH, QUERIES
+from fusewright.program.signature import IntegerSlot, Signature, TensorSlot
+from fusewright.program.size_checks import Dimension
+from fusewright.program.sizes import Condition, evaluate, names_in, spelt
 from fusewright.program.trees import Tree
 
 T = TypeVar("T")
@@ -50,18 +55,26 @@ def check_signature(signature: Signature) -> None:
         if symbol not in signature.dimensions or not name.isidentifier():
             raise ValueError(f"{symbol!r} cannot be called {name!r}")
     _check_sizes(signature)
-    limits.require(len(expect(signature.conditions, list, "conditions")), limits.CONDITIONS, "the number of conditions")
+    check_conditions(signature.conditions, signature)
+    for read in signature.layout_reads:
+        limits.require(len(expect(read.place, str, "a place")), limits.NAME_LENGTH, "the length of a place")
+        is_tensor = expect(read.leaf, int, "a leaf") >= 0 and isinstance(signature.slots[read.leaf], TensorSlot)
+        if not is_tensor or read.query not in (*QUERIES, IN_GRAPH):
+            raise ValueError(f"{read.query!r} cannot be asked of leaf {read.leaf}")
+    if not signature.parameters.keys() >= {*signature.ordered_keywords}:
+        raise ValueError(f"{signature.ordered_keywords} are not all parameters")
+
+
+def check_conditions(conditions: Iterable[Condition], signature: Signature) -> None:
     examples = signature.examples
-    for condition in signature.conditions:
-        _check_formula(condition, signature, is_size=False)
+    for condition in conditions:
+        _check_names(condition.text, condition.margin, signature)
         # It need not hold: a program from torch.export.load has made-up examples.
-        formulas.parse(condition)(examples)
-    for reason in expect(signature.reasons, dict, "reasons").values():
-        limits.require(len(expect(reason, str, "a reason")), limits.NAME_LENGTH, "the length of a reason")
+        condition.holds(examples)
 
 
 def _check_symbol(name: str, dimension: Dimension) -> None:
-    if not (name.isascii() and name.isidentifier()) or formulas.names_in(name) != {name}:
+    if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name) or name in formulas.RESERVED:
         raise ValueError(f"{name!r} cannot be a symbol")
     if dimension.high is not None:
         expect(dimension.high, int, f"the highest value of {name}")
@@ -71,32 +84,25 @@ def _check_symbol(name: str, dimension: Dimension) -> None:
         raise ValueError(f"{name} must be {dimension}, but its example is {dimension.example}")
 
 
-def _check_formula(text: Any, signature: Signature, *, is_size: bool) -> None:
-    formulas.check_limits(expect(text, str, "a formula"), is_size=is_size)
-    formulas.parse(text)
-    if unknown := [name for name in formulas.names_in(text) if name not in signature.dimensions]:
+def _check_names(text: str, formula: Index, signature: Signature) -> None:
+    if unknown := names_in(formula) - signature.dimensions.keys():
         raise ValueError(f"{text} has the unknown symbol {min(unknown)}")
 
 
 def _check_sizes(signature: Signature) -> None:
-    """Follows `Signature.check`, which learns at most one symbol from each size."""
-    examples, learnt = signature.examples, set[str]()
-    at_examples: dict[Size, int] = {}
-    for _, dim, size in signature.sizes:
-        if type(size) is not int and size not in at_examples:
-            _check_formula(size, signature, is_size=True)
-            new = formulas.names_in(size) - learnt
-            steps = {formulas.evaluate(size, examples | dict.fromkeys(new, at)) for at in (0, 1)} if new else ()
-            if len(new) > 1 or len(steps) == 1:
-                raise ValueError(f"{', '.join(sorted(new))} cannot be learnt from the size {size}")
-            learnt |= new
-        if size not in at_examples:
-            at_examples[size] = expect(formulas.evaluate(size, examples), int, f"the size {size}")
-            limits.require(abs(at_examples[size]), limits.SIZE, "a size")
-        if dim is not None and at_examples[size] < 0:
-            raise ValueError(f"the size {size} is negative")
-    if unused := examples.keys() - learnt:
-        raise ValueError(f"no argument has the symbol {min(unused)}")
+    examples = signature.examples
+    at_examples: dict[Index, int] = {}
     for slot in signature.slots:
+        for size in (
+            slot.sizes if isinstance(slot, TensorSlot) else [slot.size] if isinstance(slot, IntegerSlot) else []
+        ):
+            if size not in at_examples:
+                _check_names(spelt(size), size, signature)
+                at_examples[size] = evaluate(size, examples)
+                limits.require(abs(at_examples[size]), limits.SIZE, "a size")
+            if isinstance(slot, TensorSlot) and at_examples[size] < 0:
+                raise ValueError(f"the size {spelt(size)} is negative")
         if isinstance(slot, TensorSlot):
             check_tensor_size([at_examples[size] for size in slot.sizes], slot.dtype.itemsize)
+    # Making them fails if a call could not tell the value of some symbol.
+    _ = signature.size_checks

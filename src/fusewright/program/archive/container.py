@@ -17,8 +17,10 @@ from fusewright.program.archive import seal
 from fusewright.program.archive.untrusted import NeedsTrustError
 from fusewright.support.errors import ArchiveError
 
-FORMAT, VERSION = "fusewright", 2
-_MANIFEST, GRAPH = "manifest.json", "graph.json"
+FORMAT = "fusewright"
+VERSION = 3
+GRAPH = "graph.json"
+_MANIFEST = "manifest.json"
 _ZIP_START = b"PK\x03\x04"
 _LONGEST_CAUSE = 500
 _READ_AHEAD = 2

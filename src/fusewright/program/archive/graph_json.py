@@ -2,27 +2,33 @@
 
 import dataclasses
 import functools
+import inspect
 import operator
 from typing import Any
 
 import torch
 from torch import fx
 
+from fusewright.ir.algebra.index import Index
 from fusewright.lowering.nodes import origin_of
-from fusewright.program import limits
-from fusewright.program.archive.consistency import check_signature, count_leaves, expect
+from fusewright.program import formulas, limits
+from fusewright.program.archive.consistency import check_conditions, check_signature, count_leaves, expect
 from fusewright.program.archive.operand_checks import check_operands
 from fusewright.program.archive.stored_tensors import QUANTISED
 from fusewright.program.archive.value_json import decode, encode
 from fusewright.program.archive.weight_facts import write_weight_facts
-from fusewright.program.model import Model, note_line
-from fusewright.program.signature import Dimension, FixedSlot, IntegerSlot, Signature, Slot, Symbols, TensorSlot
+from fusewright.program.layouts import LayoutRead
+from fusewright.program.model import Case, Model, note_line
+from fusewright.program.signature import FixedSlot, IntegerSlot, Signature, Slot, TensorSlot, is_plain_default
+from fusewright.program.size_checks import Dimension
+from fusewright.program.sizes import Condition, Symbols, spelt
 from fusewright.program.trees import Tree
 from fusewright.quantisation.summary import WeightReport
 from fusewright.support import torch_private
 from fusewright.support.errors import ArchiveError
 
 Json = dict[str, Any]
+_KINDS = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL", "KEYWORD_ONLY", "VAR_KEYWORD")
 
 
 def write_model(model: Model) -> Json:
@@ -33,15 +39,64 @@ def write_model(model: Model) -> Json:
         "leaves": list(map(_write_slot, signature.slots)),
         "symbols": {name: vars(each) for name, each in signature.dimensions.items()},
         "dim_names": dict(signature.dim_names),
-        "conditions": list(signature.conditions),
-        "reasons": dict(signature.reasons),
+        "conditions": [each.text for each in signature.conditions],
+        "reasons": {each.text: each.reason for each in signature.conditions if each.reason},
+        "declared": None if signature.declared is None else _write_declared(signature.declared),
+        "ordered_keywords": list(signature.ordered_keywords),
+        "layout_reads": [vars(each) for each in signature.layout_reads],
         "results": _write_tree(signature.results),
         "weights": [{"name": name, **_write_slot(slot)} for name, slot in model.weights.slots.items()],
         "weight_facts": write_weight_facts(model.weights.facts),
         "rounded": [dataclasses.asdict(each) for each in model.rounded],
         "specialised": list(model.specialised),
-        "graph": write_graph(model.cases[0].graph),
+        "graph": _write_case(model.cases[0]),
+        "further_graphs": list(map(_write_case, model.cases[1:])),
     }
+
+
+def _write_case(case: Case) -> Json:
+    return write_graph(case.graph) | {"conditions": [each.text for each in case.conditions]}
+
+
+def graphs_in(data: Json) -> list[Json]:
+    """The graph of each case."""
+    return [data["graph"], *_items(data, "further_graphs", limits.CASES - 1)]
+
+
+def read_conditions(data: Json, signature: Signature) -> list[Condition]:
+    """The conditions of one case's graph."""
+    conditions = _read_conditions(data, {})
+    check_conditions(conditions, signature)
+    return conditions
+
+
+def _read_conditions(data: Json, reasons: Json) -> list[Condition]:
+    for reason in reasons.values():
+        limits.require(len(expect(reason, str, "a reason")), limits.NAME_LENGTH, "the length of a reason")
+    texts = (expect(each, str, "a formula") for each in _items(data, "conditions", limits.CONDITIONS))
+    return [formulas.condition(text, reasons.get(text, "")) for text in texts]
+
+
+def _write_declared(declared: inspect.Signature) -> list[Json]:
+    """Annotations are left out, and a default that is no plain value is only said to exist."""
+    written = []
+    for each in declared.parameters.values():
+        default = [encode(each.default)] if is_plain_default(each.default) else []
+        written.append(
+            {"name": each.name, "kind": each.kind.name} | ({} if each.default is each.empty else {"default": default})
+        )
+    return written
+
+
+def _read_declared(data: Json) -> inspect.Signature | None:
+    if data["declared"] is None:
+        return None
+    parameters = []
+    for each in _items(data, "declared", limits.LEAVES):
+        default = [*decode(each["default"]), ...][0] if "default" in each else inspect.Parameter.empty
+        kind: Any = _KINDS.index(each["kind"])
+        parameters.append(inspect.Parameter(each["name"], kind, default=default))
+    return inspect.Signature(parameters)
 
 
 def read_signature(data: Json, *, may_import: bool) -> Signature:
@@ -52,20 +107,25 @@ def read_signature(data: Json, *, may_import: bool) -> Signature:
         data["positional"],
         list(map(_read_slot, leaves)),
         {name: Dimension(**each) for name, each in data["symbols"].items()},
-        data["conditions"],
+        _read_conditions(data, expect(data["reasons"], dict, "reasons")),
         _read_tree(data["results"], may_import),
-        reasons=data.get("reasons", {}),
-    ).with_dim_names(data.get("dim_names", {}))
+        declared=_read_declared(data),
+        layout_reads=[LayoutRead(**each) for each in _items(data, "layout_reads", limits.LEAVES)],
+        ordered_keywords=_items(data, "ordered_keywords", limits.LEAVES),
+    ).with_dim_names(data["dim_names"])
     if len(signature.parameters) != len(parameters):
         raise ValueError("two parameters have one name")
     check_signature(signature)
-    counts = {
-        "inputs": (data["graph"]["inputs"], len(leaves) + len(data["weights"])),
-        "results": (len(_items(data["graph"], "results", limits.LEAVES)), count_leaves([("", signature.results)])),
-    }
-    for what, (found, described) in counts.items():
-        if found != described:
-            raise ValueError(f"the graph has {found} {what}, but {described} are described")
+    inputs = len(leaves) + len(data["weights"])
+    results = count_leaves([("", signature.results)])
+    for graph in graphs_in(data):
+        counts = {
+            "inputs": (graph["inputs"], inputs),
+            "results": (len(_items(graph, "results", limits.LEAVES)), results),
+        }
+        for what, (found, described) in counts.items():
+            if found != described:
+                raise ValueError(f"the graph has {found} {what}, but {described} are described")
     return signature
 
 
@@ -88,30 +148,42 @@ def read_weight_slots(data: Json) -> dict[str, TensorSlot]:
 
 
 def read_rounded(data: Json) -> list[WeightReport]:
-    """Version 1 has none."""
-    entries = _items(data, "rounded", limits.LEAVES) if "rounded" in data else []
+    entries = _items(data, "rounded", limits.LEAVES)
     kinds = {"name": str, "format": str, "bytes": int, "error": float}
     reports = []
     for entry in entries:
         facts: Json = {key: expect(entry[key], kind, key) for key, kind in kinds.items()}
-        reason = entry.get("reason")
+        reason = entry["reason"]
         reports.append(WeightReport(**facts, reason=None if reason is None else expect(reason, str, "reason")))
     return reports
 
 
 def read_specialised(data: Json, signature: Signature) -> list[Symbols]:
-    entries = _items(data, "specialised", limits.SPECIALISED) if "specialised" in data else []
+    entries = _items(data, "specialised", limits.SPECIALISED)
     for name, value in (item for each in entries for item in expect(each, dict, "specialised sizes").items()):
         if expect(value, int, "a specialised size") not in signature.dimensions[name]:
             raise ValueError(f"{name} cannot be {value}")
     return entries
 
 
+def _write_size(size: Index) -> int | str:
+    return size if isinstance(size, int) else spelt(size)
+
+
+def _read_size(data: object) -> Index:
+    return formulas.size(data if type(data) is int else expect(data, str, "a formula"))
+
+
 def _write_slot(slot: Slot) -> Json:
     if isinstance(slot, TensorSlot):
         dtype = str(slot.dtype).removeprefix("torch.")
-        return {"dtype": dtype, "sizes": list(slot.sizes), "order": list(slot.order), "device": str(slot.device)}
-    return {"integer": slot.size} if isinstance(slot, IntegerSlot) else {"fixed": encode(slot.value)}
+        return {
+            "dtype": dtype,
+            "sizes": list(map(_write_size, slot.sizes)),
+            "order": list(slot.order),
+            "device": str(slot.device),
+        }
+    return {"integer": _write_size(slot.size)} if isinstance(slot, IntegerSlot) else {"fixed": encode(slot.value)}
 
 
 def _read_tensor_slot(data: Json) -> TensorSlot:
@@ -120,13 +192,13 @@ def _read_tensor_slot(data: Json) -> TensorSlot:
         raise ValueError(f"{order} is not an order of the dimensions {sizes}")
     if (dtype := expect(decode({"torch": data["dtype"]}), torch.dtype, "dtype")) in QUANTISED:
         raise ValueError(f"a tensor of {dtype} needs a scale")
-    return TensorSlot(dtype, sizes, order, torch.device(expect(data["device"], str, "device")))
+    return TensorSlot(dtype, list(map(_read_size, sizes)), order, torch.device(expect(data["device"], str, "device")))
 
 
 def _read_slot(data: Json) -> Slot:
     if "fixed" in data:
         return FixedSlot(decode(data["fixed"]))
-    return IntegerSlot(data["integer"]) if "integer" in data else _read_tensor_slot(data)
+    return IntegerSlot(_read_size(data["integer"])) if "integer" in data else _read_tensor_slot(data)
 
 
 def _write_tree(tree: Tree) -> Json | None:
@@ -135,6 +207,8 @@ def _write_tree(tree: Tree) -> Json | None:
     data: Json = {"kind": tree.kind, "children": list(map(_write_tree, tree.children))}
     if tree.kind in ("dict", "object"):
         data["keys"] = encode(list(tree.keys))
+    if tree.is_ordered:
+        data["ordered"] = True
     if tree.kind == "object":
         try:
             data |= {"context": encode(tree.context), "class": tree.class_name}
@@ -155,7 +229,15 @@ def _read_tree(data: Json | None, may_import: bool) -> Tree:
         raise ValueError(f"a {kind} of {len(children)} items cannot have the keys {keys}")
     limits.require(max(map(len, map(str, keys)), default=0), limits.NAME_LENGTH, "the length of a key")
     class_name = expect(data.get("class", ""), str, "class")
-    return Tree(kind, children, keys, class_name, decode(data.get("context")), may_import=may_import)
+    return Tree(
+        kind,
+        children,
+        keys,
+        class_name,
+        decode(data.get("context")),
+        may_import=may_import,
+        is_ordered="ordered" in data,
+    )
 
 
 def write_graph(module: fx.GraphModule) -> Json:

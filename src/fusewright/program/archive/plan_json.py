@@ -11,10 +11,12 @@ from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.formats import NumberFormat
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding
+from fusewright.program import formulas
 from fusewright.program.archive.graph_json import read_graph, write_graph
 from fusewright.program.archive.value_json import decode, encode
 from fusewright.program.plan import VersionPlan
 from fusewright.program.regions import Region
+from fusewright.program.sizes import Condition
 from fusewright.runtime.custom_ops import auto_functionalized_at_offsets
 from fusewright.runtime.frozen import Freezing, Packing
 
@@ -22,6 +24,7 @@ _RECORDS = [each for each in vars(host_ir).values() if isinstance(each, type) an
 _RECORDS += [Buffer, NumberFormat, Opaque, Strided, Origin, Binding, Freezing, Packing, Region, VersionPlan]
 _MAKERS: dict[str, Any] = {
     **{each.__name__: each for each in (*_RECORDS, Symbol)},
+    "Condition": formulas.condition,
     "Compound": lambda function, left, right: Compound.of(IndexOp(function), left, right),
     "Polynomial": lambda *terms: sum(product(term) for term in terms),
 }
@@ -52,6 +55,8 @@ def _parts(value: Any) -> list[Any]:
     match value:
         case Symbol():
             return [value.name, value.low, value.hint]
+        case Condition():
+            return [value.text]
         case Compound():
             return [str(value.function), value.left, value.right]
         case Polynomial():

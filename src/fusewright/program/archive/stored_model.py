@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from fusewright.program.archive import graph_json, stored_tensors, untrusted
+from fusewright.program.archive import graph_json, migrations, stored_tensors, untrusted
 from fusewright.program.archive.consistency import expect
 from fusewright.program.archive.container import GRAPH, Reader, Writer, json_bytes, parse_json, refusing
 from fusewright.program.archive.weight_facts import read_weight_facts
 from fusewright.program.model import Case, Model
-from fusewright.program.signature import TensorSlot
+from fusewright.program.signature import Signature, TensorSlot
 from fusewright.program.weights import Weights, laid_out, room_for_codes
 from fusewright.runtime.threads import fork_safe
 from fusewright.support.errors import ArchiveError
@@ -28,7 +28,7 @@ def write_model(writer: Writer, model: Model, check: Callable[[Model], None] | N
         if check is not None:
             graph_json.read_weight_slots(data)
             signature = graph_json.read_signature(data, may_import=False)
-            check(Model(signature, model.weights, [Case(lambda: graph_json.read_graph(data["graph"]))]))
+            check(Model(signature, model.weights, _read_cases(text, data, signature, is_trusted=True)))
     writer.add(GRAPH, text)
     shards = list[str]()
     for shard in _shards(model.weights):
@@ -45,12 +45,13 @@ def read_model(reader: Reader, *, is_trusted: bool) -> Model:
             raise ValueError("a shard is listed twice")
     text = reader.read(GRAPH)
     with reader.decoding(GRAPH):
-        data = parse_json(text)
+        data = migrations.upgraded(parse_json(text), reader.manifest["version"])
         signature = graph_json.read_signature(data, may_import=is_trusted)
+        cases = _read_cases(text, data, signature, is_trusted=is_trusted)
         if not is_trusted:
             untrusted.check_signature(signature)
         slots = graph_json.read_weight_slots(data)
-        facts = read_weight_facts(data.get("weight_facts"))
+        facts = read_weight_facts(data["weight_facts"])
         rounded, specialised = graph_json.read_rounded(data), graph_json.read_specialised(data, signature)
     for device in {slot.device for slot in slots.values() if slot.device.type == "cuda"}:
         if (device.index or 0) >= torch.cuda.device_count():
@@ -60,12 +61,22 @@ def read_model(reader: Reader, *, is_trusted: bool) -> Model:
         if not is_trusted:
             with fork_safe():
                 untrusted.check_codes(weights)
-    make_graph = functools.partial(_read_graph, text, is_trusted=is_trusted)
-    return Model(signature, weights, [Case(make_graph)], rounded, specialised, is_trusted)
+    return Model(signature, weights, cases, rounded, specialised, is_trusted)
 
 
-def _read_graph(text: bytes, *, is_trusted: bool) -> torch.fx.GraphModule:
-    module = graph_json.read_graph(parse_json(text)["graph"])
+def _read_cases(text: bytes, data: graph_json.Json, signature: Signature, *, is_trusted: bool) -> list[Case]:
+    """Each keeps only the text, which takes far less memory than what is parsed from it."""
+    return [
+        Case(
+            functools.partial(_read_graph, text, at, is_trusted=is_trusted), graph_json.read_conditions(each, signature)
+        )
+        for at, each in enumerate(graph_json.graphs_in(data))
+    ]
+
+
+def _read_graph(text: bytes, case: int, *, is_trusted: bool) -> torch.fx.GraphModule:
+    data = parse_json(text)
+    module = graph_json.read_graph(data["further_graphs"][case - 1] if case else data["graph"])
     if not is_trusted:
         untrusted.make_safe(module)
     return module
@@ -86,7 +97,7 @@ def _keys(slots: Mapping[str, TensorSlot]) -> dict[str, str]:
 def _shards(weights: Weights) -> Iterator[dict[str, torch.Tensor]]:
     """The largest come first, so that the copy that reading one makes is gone before the rest arrive."""
     keys, shard, nbytes = _keys(weights.slots), dict[str, torch.Tensor](), 0
-    for name, slot in sorted(weights.slots.items(), key=lambda item: -math.prod(map(int, item[1].sizes))):
+    for name, slot in sorted(weights.slots.items(), key=lambda item: -math.prod(item[1].shape)):
         in_order = weights[name].permute(tuple(slot.order))
         shard[keys[name]], nbytes = stored_tensors.storable(in_order), nbytes + in_order.nbytes
         if nbytes >= _SHARD_BYTES:
@@ -105,7 +116,7 @@ def _copied(tensor: torch.Tensor, into: torch.Tensor) -> torch.Tensor:
 def _read_weights(reader: Reader, shards: list[str], slots: Mapping[str, TensorSlot]) -> dict[str, torch.Tensor]:
     tensors, names = {}, {key: name for name, key in _keys(slots).items()}
     # The slots may claim any size, but the codes are no larger than the members that hold them.
-    claimed = sum(math.prod(map(int, slot.sizes)) * slot.dtype.itemsize for slot in slots.values())
+    claimed = sum(slot.nbytes for slot in slots.values())
     room = room_for_codes(slots) if claimed <= reader.unpacked_bytes else {}
     for in_shard in map(stored_tensors.from_bytes, reader.read_each(shards)):
         for key, stored in in_shard.items():

@@ -19,9 +19,6 @@ def write_weight_facts(facts: WeightFacts) -> dict[str, Any]:
 
 
 def read_weight_facts(data: Any) -> WeightFacts:
-    """The facts that were stored. Versions 1 and 2 have None for them."""
-    if data is None:
-        return WeightFacts()
     return WeightFacts(
         keys=None if data["keys"] is None else _names(data["keys"], "keys"),
         tied={name: _names(names, "tied") for name, names in expect(data["tied"], dict, "tied").items()},

@@ -1,10 +1,12 @@
 """Emits the check of a call's arguments, for programs that nothing else guards."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from fusewright.host.emit.records import Record
 from fusewright.host.emit.sizes import SizeValues
 from fusewright.host.ir import HostProgram
+from fusewright.ir.algebra.index import Index, Symbol
 from fusewright.ir.buffer import Buffer
 from fusewright.llvm.builder import Builder, Function
 from fusewright.llvm.ssa import BOOL, I64, PTR, Value
@@ -12,13 +14,22 @@ from fusewright.llvm.target import host_target
 from fusewright.runtime.cpython.support import Support
 from fusewright.runtime.tensors import dimension_of
 
-# For a symbol's name, its least and greatest value.
-Ranges = Mapping[str, tuple[int, int]]
 ACCEPTS = "host_accepts"
 
 
-def emit_accepts(program: HostProgram, count: int, ranges: Ranges, support: Support) -> Function:
-    """Whether the first `count` inputs, all of them buffers, are laid out as traced and have sizes within `ranges`."""
+@dataclass(frozen=True)
+class Acceptance:
+    """A call is accepted if `margin` is not negative.
+
+    Each symbol of that has a value: a number, or the name of a symbol that the host program binds.
+    """
+
+    margin: Index
+    values: Mapping[Symbol, int | str]
+
+
+def emit_accepts(program: HostProgram, count: int, acceptance: Acceptance, support: Support) -> Function:
+    """Whether the first `count` inputs, all of them buffers, are laid out as traced and have accepted sizes."""
     builder = Builder(host_target(), ACCEPTS, [PTR], BOOL)
 
     def refuse() -> None:
@@ -33,9 +44,12 @@ def emit_accepts(program: HostProgram, count: int, ranges: Ranges, support: Supp
         dim, is_stride = dimension_of(binding)
         tensor = arguments.address(program.inputs.index(binding.value))
         found = builder.call("dimension", I64, tensor, builder.integer(dim), builder.constant(BOOL, is_stride))
-        low, high = ranges[binding.symbol.name]
-        require((found >= low) & (found <= high))
+        require(found >= 0)
         size.known[binding.symbol] = found
+    bound = {binding.symbol.name: binding.symbol for binding in program.bindings}
+    for symbol, value in acceptance.values.items():
+        size.known[symbol] = size(bound[value] if isinstance(value, str) else value)
+    require(size(acceptance.margin) >= 0)
     for number, buffer in enumerate(program.inputs[:count]):
         assert isinstance(buffer, Buffer)
         require(support.fits(arguments.address(number), buffer, size))

@@ -8,7 +8,7 @@ from typing import Any
 from fusewright.host.ir import HostProgram
 from fusewright.llvm.builder import Function, module_text
 from fusewright.runtime import library
-from fusewright.runtime.cpython.accept import ACCEPTS, Ranges, emit_accepts
+from fusewright.runtime.cpython.accept import ACCEPTS, Acceptance, emit_accepts
 from fusewright.runtime.cpython.entries import Form, Own
 from fusewright.runtime.cpython.services import RUN, CPythonServices, HostCode
 from fusewright.runtime.cpython.support import Support
@@ -38,7 +38,7 @@ class NativeSource:
 class NativeProgram:
     """A linked host program. It keeps machine code and the objects that this refers to, but not the host IR.
 
-    With `passed`, later inputs are bound ahead, and a call may give tensors for the results. With `ranges`, the
+    With `passed`, later inputs are bound ahead, and a call may give tensors for the results. With `acceptance`, the
     code can check its own arguments. `keep` is handed what `from_source` can make another from.
     """
 
@@ -50,12 +50,12 @@ class NativeProgram:
         *,
         trusts_layouts: bool,
         passed: int | None = None,
-        ranges: Ranges | None = None,
+        acceptance: Acceptance | None = None,
         keep: Callable[[NativeSource], None] = lambda _: None,
     ) -> None:
         count = len(program.inputs) if passed is None else passed
         code = CPythonServices(program, count, support, fills=passed is not None).emit(trusts_layouts=trusts_layouts)
-        checks = [] if ranges is None else [emit_accepts(program, count, ranges, support)]
+        checks = [] if acceptance is None else [emit_accepts(program, count, acceptance, support)]
         source = NativeSource.of(program, count, code, checks)
         keep(source)
         self._link(source, kernels, support)
@@ -95,7 +95,7 @@ class NativeProgram:
 
         A call that does not fit goes to `otherwise`.
         """
-        assert ACCEPTS in self.kernels, "it was compiled without ranges"
+        assert ACCEPTS in self.kernels, "it was compiled without acceptance"
         return self._builtin("positional", bound, threads, form, otherwise)
 
 

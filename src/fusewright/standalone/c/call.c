@@ -80,6 +80,11 @@ static fw_status lay_out(fw_call *call, const DLTensor *arguments, const fw_exte
     int64_t strides[FW_MOST_RANK];
     DLTensor copy = as_expected(argument, at, NULL, strides);
     if (!is_written_over && fw_is_laid_out(argument, strides)) continue;
+    DLTensor aligned = *argument;
+    aligned.data = NULL;
+    aligned.byte_offset = 0;
+    if (fw_the_program.fixed_layouts[at] && !fw_is_laid_out(&aligned, strides))
+      return fw_fail(FW_BAD_ARGUMENT, "%s", fw_the_program.fixed_layouts[at]);
     fw_count_bytes(argument->dtype, argument->ndim, argument->shape, &nbytes);
     copies[at] = fw_aligned_alloc(nbytes);
     if (!copies[at]) return fw_fail_memory(nbytes);

@@ -39,6 +39,8 @@ typedef struct {
   /* Each argument's dimensions as kernels expect them, from the outermost in memory to the innermost.
    * NULL is row-major order. */
   const int32_t *const *orders;
+  /* For each argument, null, or why a copy with the expected strides will not do in its place. */
+  const char *const *fixed_layouts;
   bool updates_arguments;
   size_t symbol_count, slot_count;
   int32_t most_threads; /* the limit that it was compiled with, or 0 */

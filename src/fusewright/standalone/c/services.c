@@ -97,7 +97,7 @@ int32_t fw_is_interrupted(fw_call *call) {
   return true;
 }
 
-void fw_fail_sizes(fw_call *call, const char *pattern, const int64_t *values, int64_t count) {
+static fw_status fail_with_numbers(fw_status status, const char *pattern, const int64_t *values, int64_t count) {
   char *message = malloc(strlen(pattern) + (size_t)count * LONGEST_NUMBER + 1);
   char *end = message;
   for (const char *next = pattern; message && *next; next++) {
@@ -105,8 +105,30 @@ void fw_fail_sizes(fw_call *call, const char *pattern, const int64_t *values, in
     else *end++ = *next;
   }
   if (message) *end = 0;
-  call->status = fw_fail(FW_BAD_SIZES, "%s", message ? message : pattern);
+  fw_fail(status, "%s", message ? message : pattern);
   free(message);
+  return status;
+}
+
+void fw_fail_sizes(fw_call *call, const char *pattern, const int64_t *values, int64_t count) {
+  call->status = fail_with_numbers(FW_BAD_SIZES, pattern, values, count);
+}
+
+/* These three serve the function that size_checks.py emits. */
+fw_status fw_refuse_sizes(const char *pattern, const int64_t *values, int64_t count) {
+  return fail_with_numbers(FW_BAD_SIZES, pattern, values, count);
+}
+
+fw_status fw_refuse_argument(const char *pattern, const int64_t *values, int64_t count) {
+  return fail_with_numbers(FW_BAD_ARGUMENT, pattern, values, count);
+}
+
+/* One size of an argument, or if `dim` is negative, the integer that it holds. */
+int64_t fw_given_size(const DLTensor *arguments, int64_t at, int64_t dim) {
+  if (dim >= 0) return arguments[at].shape[dim];
+  int64_t integer;
+  memcpy(&integer, fw_data(&arguments[at]), sizeof integer);
+  return integer;
 }
 
 /* Reports a kernel's error. The fault has the launch's number in its upper half, and the kernel's status in its lower. */

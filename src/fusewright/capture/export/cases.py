@@ -1,0 +1,332 @@
+"""Traces a model again wherever a trace took it that a size is not 0 or 1.
+
+A size runs only on a graph that the model's own Python gave for it. Where a further trace gives the graph of an earlier
+one, with its sizes put in, the two share a case.
+"""
+
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+from fusewright.capture.export.equivalence import same_graph, same_nesting
+from fusewright.capture.export.export import Call, Request, Trace, export
+from fusewright.capture.export.failures import capture_error, first_line_of
+from fusewright.capture.export.squeezes import assumptions_in
+from fusewright.capture.export.symbols import (
+    arguments_of,
+    condition_from,
+    shape_env_of,
+    size_from,
+    sizes_of,
+    text_of,
+)
+from fusewright.ir.algebra.index import Index, Symbol
+from fusewright.program import limits
+from fusewright.program.regions import Region, typical_sizes, uncovered
+from fusewright.program.signature import IntegerSlot, Signature, Slot, TensorSlot, made_up
+from fusewright.program.sizes import Condition, Symbols, all_hold, evaluate, names_in
+from fusewright.support import torch_private
+from fusewright.support.errors import CaptureError
+
+# Their number could otherwise double with each symbol.
+MOST_FURTHER_TRACES = limits.CASES - 1
+# An example is not worth its memory if a symbol must be larger than this, and than twice its typical value.
+_LARGEST_TRACED = 4096
+_ADVICE = 'Compile another program with these sizes fixed, or use torch.compile(model, backend="fusewright")'
+
+
+@dataclass(eq=False)
+class _Attempt:
+    """A trace, in which the `fixed` symbols were static, and the sizes that it is right for.
+
+    `terms` has the signature's expression for each of its symbols. `small_sizes` has, for each condition that rules
+    out a size of 1, that size.
+    """
+
+    trace: Trace
+    fixed: Symbols
+    terms: dict[Any, Any]
+    conditions: list[Condition] = field(default_factory=list)
+    small_sizes: dict[Condition, Index] = field(default_factory=dict)
+
+    def require(self, relation: Any, size: Any = None, reason: str = "") -> None:
+        """Adds a sympy relation over the trace's symbols, unless it depends on data."""
+        if not relation.free_symbols <= self.terms.keys():
+            return
+        condition = self.add(relation.xreplace(self.terms), reason)
+        if size is not None and size.is_integer:
+            self.small_sizes[condition] = size_from(size.xreplace(self.terms))
+
+    def add(self, relation: Any, reason: str = "") -> Condition:
+        """Adds a sympy relation over the signature's symbols."""
+        condition = condition_from(text_of(relation), reason)
+        if condition not in self.conditions and not (isinstance(condition.margin, int) and condition.margin >= 0):
+            self.conditions.append(condition)
+        return condition
+
+    def fails_only_by_small_sizes(self, symbols: Symbols) -> bool:
+        def is_small(condition: Condition) -> bool:
+            size = self.small_sizes.get(condition)
+            has_small_size = size is not None and evaluate(size, symbols) <= 1
+            return has_small_size or any(symbols[name] <= 1 for name in condition.names)
+
+        return all(is_small(each) for each in self.conditions if not each.holds(symbols))
+
+
+@dataclass(frozen=True)
+class TracedCase:
+    """`traces` all gave the graph of the first. It serves the sizes that meet `conditions`."""
+
+    traces: Sequence[Trace]
+    conditions: Sequence[Condition]
+
+
+def trace_cases(first: Trace, signature: Signature, order: Sequence[int]) -> tuple[Signature, list[TracedCase]]:
+    """The signature with the sizes that are served, and the cases, of which the example's comes first.
+
+    `signature` has no conditions yet. `order` has, for each of its slots, the leaf's position in the example call.
+    """
+    search = _Search(first, signature, order)
+    search.run()
+    return search.narrowed_signature(), search.cases()
+
+
+class _Search:
+    def __init__(self, first: Trace, signature: Signature, order: Sequence[int]) -> None:
+        import sympy
+
+        self._request = first.request
+        self._slots: list[Slot] = [slot for _, slot in sorted(zip(order, signature.slots, strict=True))]
+        # PyTorch's own symbols may be declared positive, and sympy would then decide that they are not 0.
+        self._symbols = {
+            name: sympy.Symbol(name, integer=True, nonnegative=each.low >= 0 or None)
+            for name, each in signature.dimensions.items()
+        }
+        own = [[torch_private.expression_of(size) for size in sizes_of(each)] for each in arguments_of(first.program)]
+        terms = {each: self._symbols[str(each)] for sizes in own for size in sizes for each in size.free_symbols}
+        self._sizes = [[size.xreplace(terms) for size in sizes] for sizes in own]
+        attempt = _Attempt(first, {}, terms)
+        self._add_guards(attempt)
+        self._signature = self._as_declared(signature, attempt)
+        self._groups = [[attempt]]
+        self._failures: list[tuple[Symbols, str]] = []
+        self._traces_left = MOST_FURTHER_TRACES
+
+    def _add_guards(self, attempt: _Attempt) -> None:
+        trace = attempt.trace
+        if (shape_env := shape_env_of(arguments_of(trace.program))) is None:
+            return
+        # Only the graph shows what the bodies of loops and branches do.
+        for each in (*trace.findings.assumptions, *assumptions_in(trace.program.graph_module)):
+            if isinstance(each.holds, torch.SymBool) and not torch_private.statically_known_true(each.holds):
+                reason = f"There {each.call} has another answer"
+                attempt.require(
+                    shape_env.replace(torch_private.expression_of(each.holds)),
+                    torch_private.expression_of(each.size),
+                    reason,
+                )
+        for guard in (*(each.expr for each in shape_env.guards), *trace.findings.spared_guards):
+            relation = shape_env.replace(guard)
+            attempt.require(relation, _compared_with_one(relation))
+        for question in trace.findings.questions:
+            guard = question.guard(lambda each: shape_env.replace(each).xreplace(attempt.terms))
+            if guard.free_symbols <= {*self._symbols.values()}:
+                attempt.add(guard)
+        for symbol in () if trace.request.is_exact else attempt.terms:
+            attempt.conditions.append(condition_from(f"{symbol} > 1"))
+
+    def _as_declared(self, signature: Signature, attempt: _Attempt) -> Signature:
+        """Export narrows the range of a `Dim.AUTO` to match its guards, which would hide the sizes to be traced."""
+        hints = (
+            each for each in torch_private.tree_flatten(self._request.dynamic_shapes)[0] if type(each) is type(Dim.AUTO)
+        )
+        floor = min((each.min or 0 for each in hints), default=0)
+        dimensions = dict(signature.dimensions)
+        for name, dimension in signature.dimensions.items():
+            below = signature.examples | {name: dimension.low - 1}
+            is_narrowed = dimension.low > floor and not all_hold(attempt.conditions, below)
+            if name not in signature.dim_names and is_narrowed and attempt.fails_only_by_small_sizes(below):
+                dimensions[name] = replace(dimension, low=floor)
+                if any(all_hold(attempt.conditions, below | {name: each}) for each in range(floor, dimension.low)):
+                    attempt.conditions.append(condition_from(f"{name} >= {dimension.low}"))
+        return replace(signature, dimensions=dimensions)
+
+    @property
+    def _attempts(self) -> list[_Attempt]:
+        return [each for group in self._groups for each in group]
+
+    def _is_served(self, symbols: Symbols) -> bool:
+        return any(all_hold(each.conditions, symbols) for each in self._attempts)
+
+    def run(self) -> None:
+        if not self._is_served(examples := self._signature.examples):
+            self._add(self._traced_at(examples))
+        tried: list[Symbols] = []
+        while (symbols := next((each for each in self._wanted() if each not in tried), None)) is not None:
+            tried.append(symbols)
+            if self._traces_left <= 0:
+                self._failures.append((symbols, f"the limit of {MOST_FURTHER_TRACES} further traces was reached"))
+                return
+            try:
+                self._add(self._traced_at(symbols))
+            except CaptureError as error:
+                self._failures.append((symbols, f"tracing fails there ({first_line_of(error.__cause__ or error)})"))
+
+    def _wanted(self) -> Iterator[Symbols]:
+        typical = typical_sizes(self._signature)
+        regions = [Region({}, each.conditions) for each in self._attempts]
+        for symbols in uncovered(self._signature, regions) if regions[0].conditions else ():
+            is_large = any(value > max(_LARGEST_TRACED, 2 * typical[name]) for name, value in symbols.items())
+            if not is_large and not self._has_failed(symbols):
+                if any(each.fails_only_by_small_sizes(symbols) for each in self._attempts):
+                    yield symbols
+
+    def _has_failed(self, symbols: Symbols) -> bool:
+        """A model that refuses an empty tensor is not asked again with other sizes beside it."""
+        small = _small(symbols)
+        failed = (_small(each) for each, _ in self._failures)
+        return any(each == small or (0 in each.values() and each.items() <= small.items()) for each in failed if each)
+
+    def _traced_at(self, symbols: Symbols) -> _Attempt:
+        """A trace that is right for these sizes, and for as many others as tracing can tell."""
+        fixed = _small(symbols)
+        while True:
+            self._traces_left -= 1
+            try:
+                attempt = self._read(export(self._request_at(symbols, fixed)), fixed)
+            except CaptureError:
+                raise
+            except Exception as error:
+                raise capture_error(error) from error
+            unmet = {name for each in attempt.conditions if not each.holds(symbols) for name in each.names}
+            if all_hold(attempt.conditions, symbols):
+                return attempt
+            if unmet <= fixed.keys():
+                raise CaptureError("PyTorch's guards contradict the sizes that it traced")
+            fixed |= {name: symbols[name] for name in unmet}
+
+    def _request_at(self, symbols: Symbols, fixed: Collection[str]) -> Request:
+        def hint(size: Index) -> Any:
+            return Dim.AUTO if names_in(size).difference(fixed) and evaluate(size, symbols) > 1 else None
+
+        def hints(slot: Slot) -> Any:
+            if isinstance(slot, TensorSlot):
+                return {dim: hint(size) for dim, size in enumerate(slot.sizes)}
+            return hint(slot.size) if isinstance(slot, IntegerSlot) else None
+
+        example = [made_up(slot, symbols, 0) for slot in self._slots]
+        shapes = (tuple(map(hints, self._slots)),)
+        _, nesting = torch_private.tree_flatten((tuple(self._request.args), dict(self._request.kwargs)))
+        nest = functools.partial(self._nested, nesting)
+        return replace(self._request, args=example, kwargs={}, dynamic_shapes=shapes, is_exact=True, nest=nest)
+
+    def _nested(self, nesting: Any, leaves: Sequence[Any]) -> Call:
+        """Also tells the trace what the first one knew: which sizes are equal, and their ranges."""
+        known: dict[Index, Any] = {}
+        for slot, leaf in zip(self._slots, leaves, strict=True):
+            declared = (
+                slot.sizes if isinstance(slot, TensorSlot) else [slot.size] if isinstance(slot, IntegerSlot) else []
+            )
+            for size, found in zip(declared, leaf.shape if isinstance(slot, TensorSlot) else [leaf], strict=False):
+                if isinstance(found, torch.SymInt):
+                    torch_private.check(found == known.setdefault(size, found))
+                    dimension = self._signature.dimensions[size.name] if isinstance(size, Symbol) else None
+                    if dimension is not None:
+                        torch_private.check(found >= dimension.low)
+                    if dimension is not None and dimension.high is not None:
+                        torch_private.check(found <= dimension.high)
+        args, kwargs = nesting.unflatten(leaves)
+        return args, kwargs
+
+    def _read(self, trace: Trace, fixed: Symbols) -> _Attempt:
+        import sympy
+
+        own = ([torch_private.expression_of(size) for size in sizes_of(each)] for each in arguments_of(trace.program))
+        pairs = [pair for sizes in zip(own, self._sizes, strict=True) for pair in zip(*sizes, strict=True)]
+        attempt = _Attempt(trace, dict(fixed), {size: declared for size, declared in reversed(pairs) if size.is_Symbol})
+        attempt.conditions += [condition_from(f"{name} == {value}") for name, value in fixed.items()]
+        attempt.terms = {symbol: size.xreplace(self._values(fixed)) for symbol, size in attempt.terms.items()}
+        for size, declared in pairs:
+            if not size.free_symbols <= attempt.terms.keys():
+                raise CaptureError("PyTorch derives the sizes from one that no argument has")
+            attempt.add(sympy.Eq(declared.xreplace(self._values(fixed)), size.xreplace(attempt.terms)))
+        self._add_guards(attempt)
+        attempt.conditions = [each for each in dict.fromkeys(attempt.conditions) if not self._is_declared(each)]
+        return attempt
+
+    def _is_declared(self, condition: Condition) -> bool:
+        """Whether it only repeats a range, as `_nested` gave that to the trace."""
+        ranges = self._signature.dimensions.items()
+        return any(condition.text in (f"{name} >= {each.low}", f"{name} <= {each.high}") for name, each in ranges)
+
+    def _values(self, fixed: Symbols) -> dict[Any, Any]:
+        import sympy
+
+        return {self._symbols[name]: sympy.Integer(value) for name, value in fixed.items()}
+
+    def _add(self, new: _Attempt) -> None:
+        if not same_nesting(new.trace.findings.results, self._groups[0][0].trace.findings.results):
+            raise CaptureError("its results nest in another way")
+        values = self._values(new.fixed)
+
+        def translation(attempt: _Attempt) -> Any:
+            return functools.cache(lambda expression: expression.xreplace(attempt.terms).xreplace(values))
+
+        for group in self._groups:
+            try:
+                is_same = same_graph(group[0].trace, new.trace, (translation(group[0]), translation(new)))
+            except (ArithmeticError, AssertionError, TypeError):  # one of its sizes has no value there
+                is_same = False
+            if is_same:
+                group.append(new)
+                return
+        self._groups.append([new])
+
+    def cases(self) -> list[TracedCase]:
+        examples = self._signature.examples
+        groups = sorted(self._groups, key=lambda group: not any(all_hold(each.conditions, examples) for each in group))
+        # With one case, the signature's conditions are its own.
+        return [TracedCase([each.trace for each in group], _any(group) if len(groups) > 1 else []) for group in groups]
+
+    def narrowed_signature(self) -> Signature:
+        """Refuses the sizes that no case serves, and says why."""
+        conditions = []
+        for condition in _any(self._attempts):
+            causes = (cause for symbols, cause in self._failures if not condition.holds(symbols))
+            if (cause := next(causes, None)) is not None:
+                start = f"{condition.reason}, and" if condition.reason else "The model needs another graph, and"
+                condition = replace(condition, reason=f"{start} {cause}. {_ADVICE}")
+            conditions.append(condition)
+        return replace(self._signature, conditions=conditions)
+
+
+def _any(attempts: Sequence[_Attempt]) -> list[Condition]:
+    """Conditions that all hold exactly where those of some attempt do."""
+    first, *others = attempts
+    found = []
+    for condition in first.conditions:
+        alternatives = [each.conditions for each in others if condition not in each.conditions]
+        texts = [" and ".join(_operand(each.text) for each in conditions) or "True" for conditions in alternatives]
+        found.append(condition_from(" or ".join([condition.text, *texts]), condition.reason))
+    return found
+
+
+def _operand(text: str) -> str:
+    return f"({text})" if " or " in text or " if " in text else text
+
+
+def _small(symbols: Symbols) -> Symbols:
+    return {name: value for name, value in symbols.items() if 0 <= value <= 1}
+
+
+def _compared_with_one(relation: Any) -> Any:
+    """The size in a guard such as `n // 2 > 1` or `n - 1 != 1`, or None."""
+    if getattr(relation, "is_Relational", False):
+        for size, bound in (relation.args, reversed(relation.args)):
+            if bound == 1 or (bound == 2 and relation.rel_op in (">=", "<=")):
+                return size
+    return None

@@ -1,0 +1,62 @@
+"""Shows a model's Python what it would see if each size from data that it squeezes were 1."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import traceback as fx_traceback
+
+from fusewright.capture.export.observed.state import tensors_in
+from fusewright.capture.export.observed.watcher import Watcher
+
+# Marks the ops that only find or change the shape that Python sees. A comparison of graphs passes over them.
+RESHAPED = "<reshaped>"
+
+
+@contextlib.contextmanager
+def _marked() -> Iterator[None]:
+    fx_traceback.set_stack_trace([RESHAPED])
+    yield
+    fx_traceback.set_stack_trace([])
+
+
+@_marked()
+def _reshaped(tensor: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
+    return tensor.new_empty(shape)
+
+
+class DroppingWatcher(Watcher):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._affected: dict[int, torch.Tensor] = {}  # by id, all that comes of such a squeeze
+
+    def squeezed(self, result: torch.Tensor, dropped_shape: Sequence[Any]) -> torch.Tensor:
+        result = _reshaped(result, dropped_shape)
+        self._affected[id(result)] = result
+        return result
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if not any(id(each) in self._affected for each in tensors_in([args, *kwargs.values()])):
+            return super().call(function, args, kwargs)
+        is_indexing = function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
+        result = self._index(function, *args) if is_indexing else super().call(function, args, kwargs)
+        self._affected |= {id(each): each for each in tensors_in(result)}
+        return result
+
+    def _is_number(self, index: object) -> bool:
+        return id(index) in self._affected and isinstance(index, torch.Tensor) and index.dim() == 0
+
+    def _index(self, function: Any, tensor: torch.Tensor, index: Any, *values: Any) -> Any:
+        """Python takes an index of no dimensions for an int. So does a run op by op, and it needs no other graph."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if not any(map(self._is_number, parts)):
+            return super().call(function, (tensor, index, *values), {})
+        vectors = tuple(_reshaped(each, [1]) if self._is_number(each) else each for each in parts)
+        values = tuple(_reshaped(each, []) if id(each) in self._affected else each for each in values)
+        result = super().call(function, (tensor, vectors, *values), {})
+        if result is None:
+            return None
+        with _marked():
+            selected = tensor[tuple(0 if self._is_number(each) else each for each in parts)]
+        return _reshaped(result, selected.shape)
