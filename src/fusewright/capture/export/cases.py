@@ -211,7 +211,7 @@ class _Search:
 
     def _request_at(self, symbols: Symbols, fixed: Collection[str]) -> Request:
         def hint(size: Index) -> Any:
-            return Dim.AUTO if names_in(size).difference(fixed) and evaluate(size, symbols) > 1 else None
+            return Dim.AUTO if names_in(size).difference(fixed) and evaluate(size, symbols) > 1 else Dim.STATIC
 
         def hints(slot: Slot) -> Any:
             if isinstance(slot, TensorSlot):
