@@ -88,7 +88,7 @@ def test_the_signature_is_the_models(saved):
     model, x, path = saved
     loaded = fusewright.load(path)
     for program in (fusewright.compile(model, (x,)), loaded, pickle.loads(pickle.dumps(loaded))):
-        assert inspect.signature(program).parameters["x"] == inspect.signature(model.forward).parameters["x"]
+        assert inspect.signature(program) == inspect.signature(model.forward)
     assert list(inspect.signature(fusewright.Program).parameters) == ["instance"]
 
 

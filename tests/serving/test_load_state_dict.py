@@ -343,3 +343,39 @@ def test_nothing_is_traced_or_compiled(tmp_path):
         assert fusewright.stats()["code_bytes"] == code_bytes and "torch._dynamo" not in sys.modules
         """
     run_python(textwrap.dedent(script))
+
+
+class OtherwiseAtOneRow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shared = nn.Linear(128, 128)
+        self.for_many = nn.Linear(128, 128)
+        self.for_one = nn.Linear(128, 128)
+
+    def forward(self, x):
+        return (self.for_many if x.shape[0] > 1 else self.for_one)(self.shared(x))
+
+
+@pytest.mark.parametrize(("quantize", "most"), [(None, 1e-5), ("int8", 0.04)])
+def test_a_weight_that_only_another_size_reads_is_replaced(quantize, most):
+    x, new = torch.randn(8, 128), OtherwiseAtOneRow()
+    sizes = ({0: torch.export.Dim.DYNAMIC},)
+    program = fusewright.compile(OtherwiseAtOneRow(), (x,), dynamic_shapes=sizes, quantize=quantize)
+    program = pickle.loads(pickle.dumps(program))
+    program.load_state_dict(new.state_dict(), calibration=[x, x[:1]] if quantize else None)
+    for rows in (x, x[:1]):
+        assert relative_error(program(rows), new(rows)) < most
+    with pytest.raises(WeightError, match=r"lacks for_one\.bias"):
+        program.load_state_dict({name: each for name, each in new.state_dict().items() if name != "for_one.bias"})
+
+
+def test_weights_that_are_read_in_a_region_are_observed():
+    class Regions(Tied):
+        def forward(self, tokens):
+            with torch.autocast("cpu", enabled=False), torch.enable_grad():
+                return super().forward(tokens)
+
+    new = Regions().eval()
+    program = fusewright.compile(Regions().eval(), (TOKENS,), quantize="int8")
+    program.load_state_dict(new.state_dict())
+    assert relative_error(program(TOKENS), new(TOKENS)) < 0.04

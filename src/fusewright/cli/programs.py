@@ -64,13 +64,14 @@ def load_either(path: Path, *, recompile: bool, trust: bool) -> Program | Genera
 
 
 def compile_either(source: Any, **options: Any) -> Program | Generator:
-    """`fusewright.compile`, which here takes a Generator too."""
+    """Compiles what `fusewright.compile` takes, or a Generator."""
     return recompiled(source, **options) if isinstance(source, Generator) else compile(source, **options)
 
 
 def describe(program: Program, path: Path, *, trust: bool) -> dict[str, str]:
     instance = instance_of(program)
-    signature, weights = instance.model.signature, instance.model.weights.slots
+    signature = instance.model.signature
+    weights = instance.model.weights.slots
     nbytes = sum(slot.nbytes for slot in weights.values())
     sizes = [
         f"{signature.spelt(name)}: {each}, compiled for {each.example}" for name, each in signature.dimensions.items()
@@ -90,7 +91,7 @@ def describe(program: Program, path: Path, *, trust: bool) -> dict[str, str]:
 
 
 def _symbols(signature: Signature, assignments: Sequence[str]) -> tuple[Symbols, dict[str, str]]:
-    """Also what to call each. A size answers both to the name of its `Dim` and to its symbol."""
+    """The sizes that `--size` asks for, and what to call each. One answers to its `Dim`'s name or its symbol."""
     symbols = signature.examples
     names = {symbol: signature.spelt(symbol) for symbol in symbols}
     by_name = {symbol: symbol for symbol in symbols} | {name: symbol for symbol, name in names.items()}
@@ -103,7 +104,8 @@ def _symbols(signature: Signature, assignments: Sequence[str]) -> tuple[Symbols,
         symbol = by_name[name]
         if int(value) not in signature.dimensions[symbol]:
             raise ArgumentError(f"{name} must be {signature.dimensions[symbol]}, but got {value}")
-        symbols[symbol], names[symbol] = int(value), name
+        symbols[symbol] = int(value)
+        names[symbol] = name
     return symbols, names
 
 
@@ -131,12 +133,13 @@ def _with_random_floats(leaf: Any) -> Any:
 
 
 def _arguments(program: Program, symbols: Symbols) -> dict[str, Any]:
-    """Ones suit masks and divisors, but are no index into a table of one row."""
+    """A made-up call. Ones suit masks and divisors, but are no index into a table of one row."""
     signature = instance_of(program).model.signature
 
     def filled_with(integer: int) -> dict[str, Any]:
         leaves = (_with_random_floats(made_up(slot, symbols, integer)) for slot in signature.slots)
-        program.clone()(**(arguments := {name: tree.unflatten(leaves) for name, tree in signature.parameters.items()}))
+        arguments = {name: tree.unflatten(leaves) for name, tree in signature.parameters.items()}
+        program.clone()(**arguments)
         return arguments
 
     try:
@@ -148,11 +151,13 @@ def _arguments(program: Program, symbols: Symbols) -> dict[str, Any]:
 def measure(program: Program, assignments: Sequence[str], seconds: float) -> tuple[dict[str, str], dict[str, Any]]:
     """What was measured, by label, and the arguments that it was measured with."""
     instance = instance_of(program)
-    signature, times = instance.model.signature, list[float]()
+    signature = instance.model.signature
+    times = list[float]()
     symbols, names = _symbols(signature, assignments)
     _check_memory(signature, symbols)
     arguments = _arguments(program, symbols)
-    args, kwargs = [*arguments.values()][: signature.positional], dict([*arguments.items()][signature.positional :])
+    args = [*arguments.values()][: signature.positional]
+    kwargs = dict([*arguments.items()][signature.positional :])
     is_asynchronous = any(isinstance(slot, TensorSlot) and slot.device.type != "cpu" for slot in signature.slots)
     deadline = time.perf_counter() + seconds
     while len(times) < _FEWEST_CALLS or time.perf_counter() < deadline:

@@ -44,14 +44,16 @@ class Conversation:
 
 
 class Conversations:
-    """A call has its conversation to itself. Those that are idle are kept in the order of their last use."""
+    """The idle conversations, in the order of their last use. A call has its conversation to itself."""
 
     def __init__(self, slots: Sequence[TensorSlot]) -> None:
-        self._slots, self._idle, self._lock = slots, list[Conversation](), Lock()
+        self._slots = slots
+        self._idle = list[Conversation]()
+        self._lock = Lock()
 
     @contextlib.contextmanager
     def continuing(self, prompt: Text) -> Iterator[Conversation]:
-        """One that holds the start of the prompt, and never its last token, whose logits are needed."""
+        """Lends a conversation that holds the start of the prompt, but not its last token, which gives logits."""
         with self._lock.held:
             conversation = self._take(prompt[..., :-1])
         try:

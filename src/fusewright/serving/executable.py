@@ -26,14 +26,17 @@ State = Mapping[str, torch.Tensor]
 
 
 class Executable:
-    """Shared by a program's clones, each of which binds its own state."""
+    """A version's code, loaded and bound to weights. A program's clones share it, and each binds its own state."""
 
     def __init__(
         self, model: Model, compiled: CompiledVersion, weights: WeightStore, *, is_native: bool = True
     ) -> None:
-        """Unless it `is_native`, its host program is interpreted, which saves compiling that."""
-        self.plan, self.code, gpu_kernels = plan, code, _ = compiled
-        host, self._passed = plan.host, model.passed
+        """Loads a version. Unless it `is_native`, its host program is interpreted, which saves compiling that."""
+        plan = compiled.plan
+        self.plan = plan
+        self.code = compiled.code
+        host = plan.host
+        self._passed = model.passed
         self.arguments = host.inputs[: self._passed]
         self.mutated_arguments = [at for at in plan.mutated if at < self._passed]
         self._state = {at - self._passed: model.inputs[at - self._passed] for at in plan.mutated if at >= self._passed}
@@ -46,16 +49,18 @@ class Executable:
 
         self.may_meet_other_rank = may_meet_other_rank(host)
         acceptance = self._acceptance(model.signature)
-        self._loaded = loaded = loader.LoadedProgram(
+        loaded = loader.LoadedProgram(
             host,
-            library.kernels_from_object(code, plan.kernel_names),
-            gpu_kernels,
+            library.kernels_from_object(compiled.code, plan.kernel_names),
+            compiled.gpu_kernels,
             trusts_layouts=True,
             may_be_native=is_native,
             passed=self._passed,
             acceptance=acceptance,
         )
-        self._native, self.on_gpu = loaded.native, loaded.on_gpu
+        self._loaded = loaded
+        self._native = loaded.native
+        self.on_gpu = loaded.on_gpu
         self.checks_arguments = loaded.native is not None and acceptance is not None
         self.is_pure &= loaded.on_gpu is None
         self.filled = set(fillable(host).values() if self._native else ())
@@ -92,18 +97,21 @@ class Executable:
         return [state[self._state[at]] if at in self._state else each for at, each in enumerate(self._bound)]
 
     def runner(self, state: State, threads: int | None, turns: StateTurns) -> Callable[..., list[Any]]:
-        """Takes a list of arguments that are laid out as traced, and optionally a tuple of tensors for the results."""
+        """A function of a list of arguments, laid out as traced, and optionally a tuple of tensors for the results."""
         if self._native is not None:
             return self._native.boxed(self._with_state(state), threads)
         if self.on_gpu is not None:
-            native, bound = self._loaded.native_on_gpu, self._with_state(state)
+            native = self._loaded.native_on_gpu
+            bound = self._with_state(state)
             return bound_runner(self.on_gpu, native, bound, threads, self._state.keys(), turns)
-        interpreter, bound = self._loaded.interpreted(), self._with_state(state)
+        interpreter = self._loaded.interpreted()
+        bound = self._with_state(state)
         return in_turn(lambda arguments: interpreter([*arguments, *bound], most_threads=threads), turns)
 
     def checked_runner(
         self, state: State, threads: int | None, form: Form, otherwise: Callable[..., Any]
     ) -> Callable[..., Any]:
+        """A builtin that checks its own arguments, and passes a call that does not fit to `otherwise`."""
         assert self._native is not None
         return self._native.positional(self._with_state(state), threads, form, otherwise)
 

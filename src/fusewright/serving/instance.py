@@ -26,7 +26,7 @@ from fusewright.support import torch_private
 
 
 class Lock:
-    """One that a forked child finds free, although the thread that held it is not there to release it."""
+    """A lock that a forked child finds free, although the thread that held it is not there to release it."""
 
     _all: ClassVar["weakref.WeakSet[Lock]"] = weakref.WeakSet()
 
@@ -59,7 +59,7 @@ class Instance:
     def __init__(
         self, executables: Executables, threads: int | None, state: State | None, previous: "Instance | None" = None
     ) -> None:
-        """A mutable buffer starts as a copy of that in `state`, or without it, as it is among the model's weights.
+        """Copies each mutable buffer from `state`, or without that, from the model's weights.
 
         One that `state` lacks is shared with the `previous` instance, and the calls of both then take turns.
         """
@@ -82,7 +82,7 @@ class Instance:
             self._runners = {each: each.runner(self.state, threads, self._turns) for each in every}
 
     def exclusive(self) -> contextlib.AbstractContextManager[Any]:
-        """Calls that change state take turns."""
+        """The lock that a call must hold, if calls change state."""
         return self._lock.held if self.state else contextlib.nullcontext()
 
     def prepare(self, leaves: Sequence[Any]) -> tuple[Executable, list[Any]]:
@@ -100,7 +100,7 @@ class Instance:
         return self.run(leaves, *self.prepare(leaves))
 
     def run_trusted(self, leaves: list[Any], symbols: Symbols) -> list[Any]:
-        """For a caller that has itself made each argument plain, as traced, in range, and apart from the others."""
+        """Runs a call whose maker has seen to it that each argument is plain, as traced, in range, and apart."""
         self._signature.size_checks.check_conditions(symbols)
         with self.exclusive():
             return self._runners[self.executables.find(symbols)](leaves)

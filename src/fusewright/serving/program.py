@@ -76,7 +76,7 @@ class Program:
         the weights that they have. `strict` and the result are as for a module, and `calibration` as for `compile`.
         """
         calls = checked_calibration(calibration)
-        with self._loading.held, torch.inference_mode(False), plain_inference():
+        with self._loading.held, torch.inference_mode(False), plain_inference(), collecting_rarely():
             old = self._instance
             new = with_state_dict(old.model, state_dict, calls, strict=strict)
             executables = old.executables.with_model(new.model)
@@ -140,7 +140,8 @@ class Program:
         build_library(self._instance, out, target, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        instance, file = self._instance, io.BytesIO()
+        instance = self._instance
+        file = io.BytesIO()
         archive.write(file, instance.executables, instance.threads, seals=False)
         with instance.exclusive():
             state = {name: laid_out(each, instance.model.weights.slots[name]) for name, each in instance.state.items()}
@@ -219,7 +220,7 @@ def compile_with(
     adjust: Callable[[Model], Model] = lambda captured: captured,
     has_real_example: bool = True,
 ) -> Program:
-    """`compile`, for options that have been checked. Rounded layers are judged on an example only if it is real."""
+    """Compiles with options that have been checked. Rounded layers are judged on an example only if it is real."""
     target = find_target()
     # An ExportedProgram holds an example of its own.
     held = model.example_inputs if isinstance(model, torch.export.ExportedProgram) else None
@@ -241,7 +242,7 @@ def _compile_again(
     *,
     tune: bool,
 ) -> Program:
-    """`compile`, for a Program. It keeps its sizes, and its threads and tuned schedules unless they are asked for."""
+    """Compiles a Program. It keeps its sizes, and its threads and tuned schedules unless they are asked for."""
     if dynamic_shapes is not None:
         raise OptionError("a Program already has its dynamic shapes; to change them, compile the model")
     model = source.model
@@ -286,7 +287,7 @@ def load(path: FilePath, recompile: bool = False, *, threads: int | None = None,
 
 
 def program_in(reader: Reader, recompile: bool, threads: int | None, trust: bool) -> Program:
-    """`load`, for an archive that is open."""
+    """Loads the program in an archive that is open."""
     check_threads(threads)
     # A string from a configuration file, such as "false", must not count as consent.
     if not isinstance(trust, bool):

@@ -51,7 +51,7 @@ def with_state_dict(model: Model, state: Any, calibration: Iterator[Any] | None,
     further = {name for each in decoded.values() for name in (each.scales, each.factors)}
     slots = {name: decoded[name].slot if name in decoded else old.slots[name] for name in old.slots}
     slots = {name: slot for name, slot in slots.items() if name not in further}
-    keys_of = {name: [key for key in _possible_keys(old.facts, name) if key in state] for name in slots}
+    keys_of = {name: _keys_in(state, old.facts, name) for name in slots}
     keys = _incompatible_keys(old.facts, state, keys_of)
     if strict:
         _refuse_incompatible(old.facts, keys, decoded)
@@ -65,9 +65,12 @@ def with_state_dict(model: Model, state: Any, calibration: Iterator[Any] | None,
     return NewWeights(model, given.keys(), keys)
 
 
-def _possible_keys(facts: WeightFacts, name: str) -> Sequence[str]:
-    # Archives that have no keys also dropped this prefix from the names of an ExportedProgram.
-    return [name, f"{ROOT}.{name}"] if facts.keys is None else facts.all_names(name)
+def _keys_in(state: Mapping[Any, Any], facts: WeightFacts, name: str) -> list[str]:
+    """The keys under which the state has a weight."""
+    if facts.keys is None:
+        # Archives that have no keys also dropped this prefix from the names of an ExportedProgram.
+        return [key for key in (name, f"{ROOT}.{name}") if key in state][:1]
+    return [key for key in facts.all_names(name) if key in state]
 
 
 def _incompatible_keys(

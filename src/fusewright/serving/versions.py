@@ -46,8 +46,9 @@ class Gap:
 
 
 class Executables:
-    """The model's `specialised` versions come first, then the example's. Most have others only for empty tensors.
+    """The versions of a model, bound to its weights.
 
+    Its `specialised` versions come first, then the example's, then any for other sizes.
     `winners` are the schedules that tuning found.
     """
 
@@ -96,10 +97,13 @@ class Executables:
 
     def _unfused_plan(self) -> VersionPlan:
         """A host program of one call, so that `run_into` and `profile` can treat it as any other."""
-        model, gap, state_names = self.model, self.gap, self.first.state_names
+        model = self.model
+        gap = self.gap
+        state_names = self.first.state_names
 
         def run(arguments: Sequence[Any], state: Sequence[Any]) -> list[Any]:
-            passed, signature = iter(arguments), model.signature
+            passed = iter(arguments)
+            signature = model.signature
             leaves = [slot.value if isinstance(slot, FixedSlot) else next(passed) for slot in signature.slots]
             results = run_unfused(model, leaves, dict(zip(state_names, state, strict=True)))
             if gap.reason is None:
@@ -116,16 +120,17 @@ class Executables:
 
 
 def _imports_dynamo(instruction: object) -> bool:
-    """PyTorch does so in the first call of a custom op or of control flow, which would then be slow."""
+    """Whether PyTorch would import Dynamo in its first call, as it does for a custom op or control flow."""
     function = instruction.function if isinstance(instruction, CallAten) else None
     is_op = isinstance(function, torch_private.OpOverload | torch_private.HigherOrderOperator)
     return is_op and getattr(function, "namespace", None) != "aten"
 
 
 def build(model: Model, target: AnyTarget, schedules: Schedules, first: Traced | None = None) -> Executables:
-    """`first` is the model's trace at its example's sizes, if that has been made."""
+    """Compiles each version of a model. `first` is its trace at the example's sizes, if that has been made."""
     found = Enumeration(model, first)
-    state, gap = found.state, found.gap
+    state = found.state
+    gap = found.gap
     versions = [compile_version(model, found.versions[0], state, target, schedules)]
     for traced in found.versions[1:]:
         try:
