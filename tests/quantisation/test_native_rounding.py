@@ -1,5 +1,7 @@
 """The kernel that rounds the weights of large models, against the definition in plain PyTorch."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -9,6 +11,7 @@ from fusewright.capture.quantise import native, rounding
 from fusewright.ir.routines.quantised import GROUP, LARGEST_NORM, WEIGHT_FORMATS
 from fusewright.quantisation.reference import largest_norm
 from fusewright.quantisation.weights import quantise
+from fusewright.targets import find_target
 
 MATRICES = {
     "plain": lambda: torch.randn(96, 256),
@@ -49,3 +52,14 @@ def test_a_large_model_takes_it_where_it_applies(monkeypatch):
     found = fusewright.compile(model, (tokens,), quantize="int8")(tokens)
     assert shapes == [(64, 100)]
     assert (found - in_eager).norm() < (in_eager - model(tokens)).norm() / 4
+
+
+@pytest.mark.parametrize("target", ["sse2", "avx2"])
+@pytest.mark.parametrize("name", WEIGHT_FORMATS)
+def test_narrower_vectors_give_the_same_codes(monkeypatch, name, target):
+    if not find_target(target).runs_here:
+        pytest.skip("this CPU lacks those instructions")
+    monkeypatch.setattr(native, "host_target", lambda: find_target(target))
+    monkeypatch.setattr(native, "_library", functools.cache(native._library.__wrapped__))
+    given = torch.randn(70, 128), WEIGHT_FORMATS[name], torch.ones(128)
+    assert (native.quantise_natively(*given)[0].codes != quantise(*given)[0].codes).double().mean() < 0.01
