@@ -135,13 +135,7 @@ def test_a_program_and_its_archive(function, tmp_path):
     model = WithWeight(function)
     program = fusewright.compile(model, (torch.randn(6, 8),), dynamic_shapes=({0: Dim.DYNAMIC},))
     program.save(tmp_path / "loop.fw")
-    if function is picking_rows:
-        # Eager never enters its body without rows, but tracing does, and fails.
-        (fallback,) = program.report.fallbacks
-        assert "= 0, because tracing fails there" in fallback.reason
-        torch.testing.assert_close(program(torch.ones(0, 8)), model(torch.ones(0, 8)))
-    else:
-        assert not program.report.fallbacks
+    assert not program.report.fallbacks
     assert_planned(program._instance.executables.first.plan.host)
     loaded = [fusewright.load(tmp_path / "loop.fw", recompile) for recompile in (False, True)]
     for x in (-torch.rand(2, 8), torch.rand(11, 8)):

@@ -37,7 +37,8 @@ def compile_step(
         cached = CachedModel(model, max_length)
         room = max(cached.limit, _LEAST_ROOM)
         count = min(_TYPICAL_CHUNK, room // 2)
-        rows, length = min(batch_size, 2), min(2 * count + 1, room - 1)
+        rows = min(batch_size, 2)
+        length = min(2 * count + 1, room - 1)
         tokens, positions, _ = cached.some_text(rows, count)
         mask = torch.ones(rows, length, dtype=torch.bool)
         # With a spare place, the filled part is never the whole, which tracing would take for a special case.
@@ -47,7 +48,8 @@ def compile_step(
         with cached.for_inference():
             cached.check_step()
             cached.check_late_position()
-            arguments, sizes = (tokens, positions, mask, cache), (new, new, whole, [by_row] * len(cache))
+            arguments = (tokens, positions, mask, cache)
+            sizes = (new, new, whole, [by_row] * len(cache))
             program = compile_with(
                 cached.step(),
                 arguments,

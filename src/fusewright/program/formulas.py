@@ -64,7 +64,8 @@ def _syntax(text: str) -> ast.expr:
         root = ast.parse(text, mode="eval").body
     except (MemoryError, RecursionError):  # the parser raises either when its stack is full
         raise limits.LimitError("a formula is nested too deeply") from None
-    level, depth = [root], 0
+    level = [root]
+    depth = 0
     while level:
         depth += 1
         level = [part for node in level for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
@@ -77,7 +78,8 @@ def _is_float(number: Number) -> bool:
 
 
 def _product(left: Index, right: Index) -> Index:
-    left_terms, right_terms = terms(left), terms(right)
+    left_terms = terms(left)
+    right_terms = terms(right)
     bits = sum(max(map(int.bit_length, each.values()), default=0) for each in (left_terms, right_terms))
     limits.require(bits - 1, limits.INTEGER_BITS, "the number of bits in an integer")
     degree = sum(max(map(len, each), default=0) for each in (left_terms, right_terms))
@@ -97,7 +99,7 @@ def _power(base: Index, exponent: int) -> Index:
 
 
 class _Reader:
-    """`_needs` collects the margins that must hold for the numbers read so far to have a value."""
+    """Translates syntax to indices. `_needs` has the margins that must hold for those so far to have a value."""
 
     def __init__(self, given: Mapping[str, int]) -> None:
         self._given = given
@@ -121,8 +123,10 @@ class _Reader:
         excess = self._arithmetic("-", self.number(left), self.number(right))
         at_least = self._rounded("math.floor", excess)
         at_most = -self._rounded("math.ceil", excess)
-        greater, less = -1 - at_most, -1 - at_least
-        same, other = all_of([at_least, at_most]), any_of([greater, less])
+        greater = -1 - at_most
+        less = -1 - at_least
+        same = all_of([at_least, at_most])
+        other = any_of([greater, less])
         margins: dict[type, tuple[Index, Index]] = {
             ast.Eq: (same, other),
             ast.NotEq: (other, same),

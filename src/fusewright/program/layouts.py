@@ -36,7 +36,7 @@ class LayoutRead:
     place: str = ""
 
     def has_traced_answer(self, tensor: torch.Tensor, traced: tuple[int, ...]) -> bool:
-        """`traced` are the strides that the trace had at this tensor's sizes."""
+        """Whether the read gives for this tensor what it did for one with the `traced` strides."""
         if self.query in ("storage_offset", IN_GRAPH) and tensor.storage_offset():
             return False
         # The stride of a size of 1 leads nowhere, and shows only to whoever asks for it.
@@ -68,7 +68,8 @@ def with_strides_read(module: fx.GraphModule) -> list[fx.Node]:
 
 def reads_in_graph(module: fx.GraphModule, leaves: int) -> list[LayoutRead]:
     """One for each of the graph's first inputs whose strides decide what an op reads, or where it writes."""
-    graph, aliases = module.graph, Aliases(module)
+    graph = module.graph
+    aliases = Aliases(module)
     written = (node for node in graph.nodes if packet_of(node) in RESHAPES and aliases.may_be_written(node))
     sources = strides_come_from(graph, [*with_strides_read(module), *(node.all_input_nodes[0] for node in written)])
     inputs = graph.find_nodes(op="placeholder")[:leaves]

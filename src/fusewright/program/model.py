@@ -64,7 +64,7 @@ class Model:
         return next((case for case in self.cases if all_hold(case.conditions, symbols)), self.cases[0])
 
     def with_layouts_read_by_ops(self) -> "Model":
-        """With those reads of an argument's strides added to the signature, which a call has without the graphs."""
+        """Adds the ops' reads of an argument's strides to the signature, so that a call needs no graph."""
         signature = self.signature
         reads = (read for case in self.cases for read in reads_in_graph(case.graph, len(signature.slots)))
         of_tensors = (read for read in reads if isinstance(signature.slots[read.leaf], TensorSlot))

@@ -148,7 +148,7 @@ def compound(function: IndexOp, left: Index, right: Index) -> Index:
 
 
 def _fold(function: IndexOp, margins: Sequence[Index]) -> Index:
-    """As a balanced tree, so that a long list does not nest deeply."""
+    """Joins margins as a balanced tree, so that a long list does not nest deeply."""
     if len(margins) == 1:
         return margins[0]
     half = len(margins) // 2

@@ -212,7 +212,7 @@ def _opened(value: Any) -> tuple[Tree, list[Any]] | None:
 
 
 def tree_of(value: Any, leaves: list[Any]) -> Tree:
-    """Also appends the value's leaves to `leaves`."""
+    """How a value nests. Its leaves are appended to `leaves`."""
     if (found := _opened(value)) is None:
         leaves.append(value)
         return Tree()

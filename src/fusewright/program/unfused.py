@@ -21,10 +21,8 @@ RANK_FROM_DATA = "meets a size that depends on data and is 1"
 class UnfusedRun(GraphInterpreter):
     """One call. It updates `state` and no other weight, and a call that is refused early fetches few weights."""
 
-    def __init__(
-        self, model: Model, case: Case, state: Mapping[str, torch.Tensor], most_iterations: int | None = None
-    ) -> None:
-        super().__init__(most_iterations)
+    def __init__(self, model: Model, case: Case, state: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
         self._model = model
         self._case = case
         self._state = state

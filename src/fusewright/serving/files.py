@@ -61,7 +61,7 @@ def _code_tag(target: AnyTarget) -> dict[str, Any]:
 def save(
     path: Any, executables: Executables, threads: int | None, attachments: Mapping[str, object] | None = None
 ) -> None:
-    """`attachments` are further members, as JSON, by name."""
+    """Writes a sealed archive. `attachments` are further members, as JSON, by name."""
     try:
         with replacing(Path(path)) as file:
             write(file, executables, threads, attachments, seals=True)
@@ -77,9 +77,11 @@ def write(
     *,
     seals: bool,
 ) -> None:
-    model, versions = executables.model, executables.versions
+    model = executables.model
+    versions = executables.versions
     with zipfile.ZipFile(file, "w") as zipped, fork_safe():
-        writer, tag = Writer(zipped), None
+        writer = Writer(zipped)
+        tag = None
         stored_model.write_model(writer, model, None if model in _known_to_load else try_graphs)
         _known_to_load.add(model)
         for name, data in (attachments or {}).items():
@@ -103,7 +105,7 @@ def opened(path: Any) -> Iterator[Reader]:
 
 
 def load(reader: Reader, target: AnyTarget, *, recompile: bool, trust: bool) -> Loaded:
-    """With `trust`, nothing is asked of where the archive came from."""
+    """Reads an archive. With `trust`, nothing is asked of where the archive came from."""
     is_own = trust or seal.is_sealed(reader.manifest)
     is_trusted = trust or (is_own and not reader.manifest.get(_IS_FOREIGN))
     return _load(reader, target, uses_code=is_own and not recompile, is_trusted=is_trusted)
@@ -128,7 +130,8 @@ def _load(reader: Reader, target: AnyTarget, *, uses_code: bool, is_trusted: boo
             return Loaded(build(model, target, Schedules(winners)), threads)
     stored = reader.read_json(_PLAN)
     with reader.decoding(_PLAN):
-        plans, gap = list(map(plan_json.read_plan, stored["versions"])), stored["gap"]
+        plans = list(map(plan_json.read_plan, stored["versions"]))
+        gap = stored["gap"]
         if not plans:
             raise ValueError("it holds no version")
     versions = [CompiledVersion(plan, reader.read(_kernels(number))) for number, plan in enumerate(plans)]

@@ -42,7 +42,7 @@ def run_into(instance: Instance, outputs: Any, leaves: Sequence[Any]) -> None:
 
 
 def _flat_targets(tree: Tree, outputs: Any, results: Sequence[object]) -> tuple[list[Any], list[str]]:
-    """`outputs` nests as the results do, or is a flat sequence of one tensor for each result that is one."""
+    """The tensor for each result, and its name. `outputs` nests as the results do, or is a flat sequence."""
     places = [at for at, each in enumerate(results) if isinstance(each, Strided | Opaque)]
     flat = [outputs] if isinstance(outputs, torch.Tensor) else outputs
     targets: list[Any] = []
@@ -59,7 +59,8 @@ def _flat_targets(tree: Tree, outputs: Any, results: Sequence[object]) -> tuple[
 
 def _check(executable: Executable, arguments: Sequence[Any], targets: Sequence[Any], names: Sequence[str]) -> set[int]:
     """Checks what is known before the call, and finds the targets that kernels can write straight into."""
-    host, fitting = executable.plan.host, set()
+    host = executable.plan.host
+    fitting = set()
     known = {}
     for binding in host.bindings:
         source = arguments[executable.arguments.index(binding.value)]

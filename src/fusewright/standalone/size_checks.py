@@ -58,7 +58,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 
 
 class SizesWithFloats(SizeValues):
-    """Also gives the values of `Computed` symbols."""
+    """Sizes as values of a function, `Computed` symbols included."""
 
     def __init__(self, builder: Builder, give_up: Callable[[], None]) -> None:
         super().__init__(builder, give_up)

@@ -132,6 +132,10 @@ STATEFUL_MODULES = (
 )
 # Each of these loggers reports an error of tracing, often with a traceback, which is then also raised.
 TRACING_LOGS = ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes", "torch.export._trace")
+# These modules pass a question about a size on, as for `bool(n)` and `max(n, 1)`.
+SIZE_RELAYS = ("torch", "torch.overrides", "torch._export.non_strict_utils", "torch.fx.experimental.proxy_tensor")
+# What these ask, a model asked: they are its layers, or evaluate the body of its `torch.cond`.
+MODEL_MODULES = ("torch.nn.", "torch._dynamo.utils", "torch._dynamo.variables.")
 # With this, a failed export prints all that it has traced.
 GRAPH_PRINTER = "torch.export._trace.print"
 # It defines the operators of `quantized_decomposed`.

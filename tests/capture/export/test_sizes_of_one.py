@@ -57,6 +57,10 @@ OBSERVING = {
     "quotient": lambda x: x * x[::2].squeeze(0).dim(),
     "update": updates_its_argument,
     "branch": in_a_branch,
+    "rank in a branch": lambda x: torch.cond(x.sum() < 99, lambda x: x * x.squeeze(0).dim(), lambda x: x * 1, (x,)),
+    "static size in a branch": lambda x: torch.cond(
+        x.sum() < 99, lambda x: x * x.squeeze(2).dim(), lambda x: x * 1, (x[..., :1].clone(),)
+    ),
     "layout": lambda x: x + 1 if x[..., :1].is_contiguous() else x - 1,
     "strides handed on": lambda x: x.as_strided(x.shape, x.stride()) * 2,
     "no read": lambda x: x.squeeze(0).flatten(1) * 2,
@@ -148,8 +152,9 @@ def test_a_model_is_traced_once_if_no_size_that_it_asks_about_can_be_one(monkeyp
         lambda x: x.mean() if x.numel() > 0 else x.sum(),
         lambda x: x.sum(0) / max(x.shape[0], 1),
         lambda x: x.sum(0) + (x.shape == (0, 3)),
+        lambda x: torch.cond(x.sum() < 99, lambda x: x.sum(0) + (1 if x.shape[0] > 0 else 2), lambda x: x.sum(0), (x,)),
     ],
-    ids=["truth", "numel", "max", "shape"],
+    ids=["truth", "numel", "max", "shape", "branch"],
 )
 def test_no_rows(fn, dim):
     program = fusewright.compile(fn, (torch.ones(4, 3),), dynamic_shapes=({0: dim},))

@@ -81,7 +81,8 @@ def _with_subgraphs(graph: fx.Graph, owner: torch.nn.Module) -> fx.GraphModule:
     _index_plainly(graph)
     attributes = {}
     for node in graph.find_nodes(op="get_attr"):
-        attributes[node.target] = attribute = operator.attrgetter(node.target)(owner)
+        attribute = operator.attrgetter(node.target)(owner)
+        attributes[node.target] = attribute
         if isinstance(attribute, fx.GraphModule):
             inner = fx.Graph()
             copies = {each: inner.placeholder(each.name) for each in attribute.graph.find_nodes(op="placeholder")}
@@ -96,21 +97,25 @@ def _with_subgraphs(graph: fx.Graph, owner: torch.nn.Module) -> fx.GraphModule:
 
 
 def _index_plainly(graph: fx.Graph) -> None:
-    """In the functions of `flex_attention`, indexing is recorded as a call of a Python class."""
+    """Gives the functions of `flex_attention` a plain op for indexing, which is recorded as a Python class."""
     for node in list(graph.nodes):
         if getattr(node.target, "__name__", "") == "flat_apply" and str(node.args[2]).endswith(".ModIndex"):
-            descriptions, (source, *indices) = node.all_input_nodes[:2], node.args[3:]
-            node.target, node.args = torch.ops.aten.index.Tensor, (source, indices)
+            descriptions = node.all_input_nodes[:2]
+            source, *indices = node.args[3:]
+            node.target = torch.ops.aten.index.Tensor
+            node.args = (source, indices)
             for each in (each for each in descriptions if not each.users):
                 graph.erase_node(each)
 
 
 def _pass_constants(call: fx.Node, position: int, branches: list[fx.GraphModule], attributes: dict[str, Any]) -> None:
-    """PyTorch cannot trace a branch that holds a tensor a second time, so those become its last operands."""
+    """Makes the tensors that a branch holds its last operands, or PyTorch could not trace it a second time."""
     for owner in branches:
         for node in owner.graph.find_nodes(op="get_attr"):
-            if isinstance(constant := operator.attrgetter(node.target)(owner), torch.Tensor):
-                attributes[name := f"passed{len(attributes)}"] = constant
+            constant = operator.attrgetter(node.target)(owner)
+            if isinstance(constant, torch.Tensor):
+                name = f"passed{len(attributes)}"
+                attributes[name] = constant
                 with call.graph.inserting_before(call):
                     call.update_arg(position, (*call.args[position], call.graph.get_attr(name)))  # type: ignore[misc]
                 inputs = {branch: _last_input(branch.graph, name) for branch in branches}

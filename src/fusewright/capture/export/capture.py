@@ -47,7 +47,7 @@ def capture(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic
 
 
 def _from_exported(source: ExportedProgram) -> Model:
-    """It has no Python to ask, so it does what its own `module()` does."""
+    """A model with no Python to ask, which does what its own `module()` does."""
     program = as_plain_aten(source)
     names = source.module_call_graph[0].signature.forward_arg_names or ()
     signature, order = _signature(program, tree_of_spec(source.call_spec.out_spec), names, is_exact=False)
@@ -153,7 +153,7 @@ def _model(
     *,
     is_wrapped: bool,
 ) -> Model:
-    """`programs` are those of the cases, each with its conditions. `is_wrapped` is as for `snapshot`."""
+    """Joins the cases' `programs`, each given with its conditions. `is_wrapped` is as for `snapshot`."""
     for program in programs:
         refuse_streams(program.graph_module)
         if writes_through_unfold(program.graph_module):

@@ -6,7 +6,7 @@ one, with its sizes put in, the two share a case.
 
 import functools
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,14 +15,11 @@ from torch.export import Dim
 from fusewright.capture.export.equivalence import same_graph, same_nesting
 from fusewright.capture.export.export import Call, Request, Trace, export
 from fusewright.capture.export.failures import capture_error, first_line_of
-from fusewright.capture.export.squeezes import assumptions_in
+from fusewright.capture.export.observed.guarded import GuardedTrace, any_holds
 from fusewright.capture.export.symbols import (
     arguments_of,
     condition_from,
-    shape_env_of,
-    size_from,
     sizes_of,
-    text_of,
 )
 from fusewright.ir.algebra.index import Index, Symbol
 from fusewright.program import limits
@@ -39,47 +36,9 @@ _LARGEST_TRACED = 4096
 _ADVICE = 'Compile another program with these sizes fixed, or use torch.compile(model, backend="fusewright")'
 
 
-@dataclass(eq=False)
-class _Attempt:
-    """A trace, in which the `fixed` symbols were static, and the sizes that it is right for.
-
-    `terms` has the signature's expression for each of its symbols. `small_sizes` has, for each condition that rules
-    out a size of 1, that size.
-    """
-
-    trace: Trace
-    fixed: Symbols
-    terms: dict[Any, Any]
-    conditions: list[Condition] = field(default_factory=list)
-    small_sizes: dict[Condition, Index] = field(default_factory=dict)
-
-    def require(self, relation: Any, size: Any = None, reason: str = "") -> None:
-        """Adds a sympy relation over the trace's symbols, unless it depends on data."""
-        if not relation.free_symbols <= self.terms.keys():
-            return
-        condition = self.add(relation.xreplace(self.terms), reason)
-        if size is not None and size.is_integer:
-            self.small_sizes[condition] = size_from(size.xreplace(self.terms))
-
-    def add(self, relation: Any, reason: str = "") -> Condition:
-        """Adds a sympy relation over the signature's symbols."""
-        condition = condition_from(text_of(relation), reason)
-        if condition not in self.conditions and not (isinstance(condition.margin, int) and condition.margin >= 0):
-            self.conditions.append(condition)
-        return condition
-
-    def fails_only_by_small_sizes(self, symbols: Symbols) -> bool:
-        def is_small(condition: Condition) -> bool:
-            size = self.small_sizes.get(condition)
-            has_small_size = size is not None and evaluate(size, symbols) <= 1
-            return has_small_size or any(symbols[name] <= 1 for name in condition.names)
-
-        return all(is_small(each) for each in self.conditions if not each.holds(symbols))
-
-
 @dataclass(frozen=True)
 class TracedCase:
-    """`traces` all gave the graph of the first. It serves the sizes that meet `conditions`."""
+    """Traces that all gave the graph of the first, which serves the sizes that meet `conditions`."""
 
     traces: Sequence[Trace]
     conditions: Sequence[Condition]
@@ -109,37 +68,14 @@ class _Search:
         own = [[torch_private.expression_of(size) for size in sizes_of(each)] for each in arguments_of(first.program)]
         terms = {each: self._symbols[str(each)] for sizes in own for size in sizes for each in size.free_symbols}
         self._sizes = [[size.xreplace(terms) for size in sizes] for sizes in own]
-        attempt = _Attempt(first, {}, terms)
-        self._add_guards(attempt)
-        self._signature = self._as_declared(signature, attempt)
-        self._groups = [[attempt]]
+        guarded = GuardedTrace(first, {}, terms)
+        guarded.add_guards(self._symbols.values())
+        self._signature = self._as_declared(signature, guarded)
+        self._groups = [[guarded]]
         self._failures: list[tuple[Symbols, str]] = []
         self._traces_left = MOST_FURTHER_TRACES
 
-    def _add_guards(self, attempt: _Attempt) -> None:
-        trace = attempt.trace
-        if (shape_env := shape_env_of(arguments_of(trace.program))) is None:
-            return
-        # Only the graph shows what the bodies of loops and branches do.
-        for each in (*trace.findings.assumptions, *assumptions_in(trace.program.graph_module)):
-            if isinstance(each.holds, torch.SymBool) and not torch_private.statically_known_true(each.holds):
-                reason = f"There {each.call} has another answer"
-                attempt.require(
-                    shape_env.replace(torch_private.expression_of(each.holds)),
-                    torch_private.expression_of(each.size),
-                    reason,
-                )
-        for guard in (*(each.expr for each in shape_env.guards), *trace.findings.spared_guards):
-            relation = shape_env.replace(guard)
-            attempt.require(relation, _compared_with_one(relation))
-        for question in trace.findings.questions:
-            guard = question.guard(lambda each: shape_env.replace(each).xreplace(attempt.terms))
-            if guard.free_symbols <= {*self._symbols.values()}:
-                attempt.add(guard)
-        for symbol in () if trace.request.is_exact else attempt.terms:
-            attempt.conditions.append(condition_from(f"{symbol} > 1"))
-
-    def _as_declared(self, signature: Signature, attempt: _Attempt) -> Signature:
+    def _as_declared(self, signature: Signature, guarded: GuardedTrace) -> Signature:
         """Export narrows the range of a `Dim.AUTO` to match its guards, which would hide the sizes to be traced."""
         hints = (
             each for each in torch_private.tree_flatten(self._request.dynamic_shapes)[0] if type(each) is type(Dim.AUTO)
@@ -148,22 +84,23 @@ class _Search:
         dimensions = dict(signature.dimensions)
         for name, dimension in signature.dimensions.items():
             below = signature.examples | {name: dimension.low - 1}
-            is_narrowed = dimension.low > floor and not all_hold(attempt.conditions, below)
-            if name not in signature.dim_names and is_narrowed and attempt.fails_only_by_small_sizes(below):
+            is_narrowed = dimension.low > floor and not all_hold(guarded.conditions, below)
+            if name not in signature.dim_names and is_narrowed and guarded.fails_only_by_small_sizes(below):
                 dimensions[name] = replace(dimension, low=floor)
-                if any(all_hold(attempt.conditions, below | {name: each}) for each in range(floor, dimension.low)):
-                    attempt.conditions.append(condition_from(f"{name} >= {dimension.low}"))
+                if any(all_hold(guarded.conditions, below | {name: each}) for each in range(floor, dimension.low)):
+                    guarded.conditions.append(condition_from(f"{name} >= {dimension.low}"))
         return replace(signature, dimensions=dimensions)
 
     @property
-    def _attempts(self) -> list[_Attempt]:
+    def _traces(self) -> list[GuardedTrace]:
         return [each for group in self._groups for each in group]
 
     def _is_served(self, symbols: Symbols) -> bool:
-        return any(all_hold(each.conditions, symbols) for each in self._attempts)
+        return any(all_hold(each.conditions, symbols) for each in self._traces)
 
     def run(self) -> None:
-        if not self._is_served(examples := self._signature.examples):
+        examples = self._signature.examples
+        if not self._is_served(examples):
             self._add(self._traced_at(examples))
         tried: list[Symbols] = []
         while (symbols := next((each for each in self._wanted() if each not in tried), None)) is not None:
@@ -178,11 +115,11 @@ class _Search:
 
     def _wanted(self) -> Iterator[Symbols]:
         typical = typical_sizes(self._signature)
-        regions = [Region({}, each.conditions) for each in self._attempts]
+        regions = [Region({}, each.conditions) for each in self._traces]
         for symbols in uncovered(self._signature, regions) if regions[0].conditions else ():
             is_large = any(value > max(_LARGEST_TRACED, 2 * typical[name]) for name, value in symbols.items())
             if not is_large and not self._has_failed(symbols):
-                if any(each.fails_only_by_small_sizes(symbols) for each in self._attempts):
+                if any(each.fails_only_by_small_sizes(symbols) for each in self._traces):
                     yield symbols
 
     def _has_failed(self, symbols: Symbols) -> bool:
@@ -191,20 +128,20 @@ class _Search:
         failed = (_small(each) for each, _ in self._failures)
         return any(each == small or (0 in each.values() and each.items() <= small.items()) for each in failed if each)
 
-    def _traced_at(self, symbols: Symbols) -> _Attempt:
+    def _traced_at(self, symbols: Symbols) -> GuardedTrace:
         """A trace that is right for these sizes, and for as many others as tracing can tell."""
         fixed = _small(symbols)
         while True:
             self._traces_left -= 1
             try:
-                attempt = self._read(export(self._request_at(symbols, fixed)), fixed)
+                guarded = self._read(export(self._request_at(symbols, fixed)), fixed)
             except CaptureError:
                 raise
             except Exception as error:
                 raise capture_error(error) from error
-            unmet = {name for each in attempt.conditions if not each.holds(symbols) for name in each.names}
-            if all_hold(attempt.conditions, symbols):
-                return attempt
+            unmet = {name for each in guarded.conditions if not each.holds(symbols) for name in each.names}
+            if all_hold(guarded.conditions, symbols):
+                return guarded
             if unmet <= fixed.keys():
                 raise CaptureError("PyTorch's guards contradict the sizes that it traced")
             fixed |= {name: symbols[name] for name in unmet}
@@ -222,10 +159,13 @@ class _Search:
         shapes = (tuple(map(hints, self._slots)),)
         _, nesting = torch_private.tree_flatten((tuple(self._request.args), dict(self._request.kwargs)))
         nest = functools.partial(self._nested, nesting)
-        return replace(self._request, args=example, kwargs={}, dynamic_shapes=shapes, is_exact=True, nest=nest)
+        # Dynamo would reuse its graph of a branch's body, having no guard against these sizes. It has one on modes.
+        watcher = type("Watcher", (self._request.watcher,), {})
+        flat = replace(self._request, args=example, kwargs={}, dynamic_shapes=shapes, nest=nest)
+        return replace(flat, is_exact=True, watcher=watcher)
 
     def _nested(self, nesting: Any, leaves: Sequence[Any]) -> Call:
-        """Also tells the trace what the first one knew: which sizes are equal, and their ranges."""
+        """The model's arguments. It tells the trace what the first knew: which sizes are equal, and their ranges."""
         known: dict[Index, Any] = {}
         for slot, leaf in zip(self._slots, leaves, strict=True):
             declared = (
@@ -242,21 +182,23 @@ class _Search:
         args, kwargs = nesting.unflatten(leaves)
         return args, kwargs
 
-    def _read(self, trace: Trace, fixed: Symbols) -> _Attempt:
+    def _read(self, trace: Trace, fixed: Symbols) -> GuardedTrace:
         import sympy
 
         own = ([torch_private.expression_of(size) for size in sizes_of(each)] for each in arguments_of(trace.program))
         pairs = [pair for sizes in zip(own, self._sizes, strict=True) for pair in zip(*sizes, strict=True)]
-        attempt = _Attempt(trace, dict(fixed), {size: declared for size, declared in reversed(pairs) if size.is_Symbol})
-        attempt.conditions += [condition_from(f"{name} == {value}") for name, value in fixed.items()]
-        attempt.terms = {symbol: size.xreplace(self._values(fixed)) for symbol, size in attempt.terms.items()}
+        guarded = GuardedTrace(
+            trace, dict(fixed), {size: declared for size, declared in reversed(pairs) if size.is_Symbol}
+        )
+        guarded.conditions += [condition_from(f"{name} == {value}") for name, value in fixed.items()]
+        guarded.terms = {symbol: size.xreplace(self._values(fixed)) for symbol, size in guarded.terms.items()}
         for size, declared in pairs:
-            if not size.free_symbols <= attempt.terms.keys():
+            if not size.free_symbols <= guarded.terms.keys():
                 raise CaptureError("PyTorch derives the sizes from one that no argument has")
-            attempt.add(sympy.Eq(declared.xreplace(self._values(fixed)), size.xreplace(attempt.terms)))
-        self._add_guards(attempt)
-        attempt.conditions = [each for each in dict.fromkeys(attempt.conditions) if not self._is_declared(each)]
-        return attempt
+            guarded.add(sympy.Eq(declared.xreplace(self._values(fixed)), size.xreplace(guarded.terms)))
+        guarded.add_guards(self._symbols.values())
+        guarded.conditions = [each for each in dict.fromkeys(guarded.conditions) if not self._is_declared(each)]
+        return guarded
 
     def _is_declared(self, condition: Condition) -> bool:
         """Whether it only repeats a range, as `_nested` gave that to the trace."""
@@ -268,13 +210,13 @@ class _Search:
 
         return {self._symbols[name]: sympy.Integer(value) for name, value in fixed.items()}
 
-    def _add(self, new: _Attempt) -> None:
+    def _add(self, new: GuardedTrace) -> None:
         if not same_nesting(new.trace.findings.results, self._groups[0][0].trace.findings.results):
             raise CaptureError("its results nest in another way")
         values = self._values(new.fixed)
 
-        def translation(attempt: _Attempt) -> Any:
-            return functools.cache(lambda expression: expression.xreplace(attempt.terms).xreplace(values))
+        def translation(guarded: GuardedTrace) -> Any:
+            return functools.cache(lambda expression: expression.xreplace(guarded.terms).xreplace(values))
 
         for group in self._groups:
             try:
@@ -290,12 +232,14 @@ class _Search:
         examples = self._signature.examples
         groups = sorted(self._groups, key=lambda group: not any(all_hold(each.conditions, examples) for each in group))
         # With one case, the signature's conditions are its own.
-        return [TracedCase([each.trace for each in group], _any(group) if len(groups) > 1 else []) for group in groups]
+        return [
+            TracedCase([each.trace for each in group], any_holds(group) if len(groups) > 1 else []) for group in groups
+        ]
 
     def narrowed_signature(self) -> Signature:
         """Refuses the sizes that no case serves, and says why."""
         conditions = []
-        for condition in _any(self._attempts):
+        for condition in any_holds(self._traces):
             causes = (cause for symbols, cause in self._failures if not condition.holds(symbols))
             if (cause := next(causes, None)) is not None:
                 start = f"{condition.reason}, and" if condition.reason else "The model needs another graph, and"
@@ -304,29 +248,5 @@ class _Search:
         return replace(self._signature, conditions=conditions)
 
 
-def _any(attempts: Sequence[_Attempt]) -> list[Condition]:
-    """Conditions that all hold exactly where those of some attempt do."""
-    first, *others = attempts
-    found = []
-    for condition in first.conditions:
-        alternatives = [each.conditions for each in others if condition not in each.conditions]
-        texts = [" and ".join(_operand(each.text) for each in conditions) or "True" for conditions in alternatives]
-        found.append(condition_from(" or ".join([condition.text, *texts]), condition.reason))
-    return found
-
-
-def _operand(text: str) -> str:
-    return f"({text})" if " or " in text or " if " in text else text
-
-
 def _small(symbols: Symbols) -> Symbols:
     return {name: value for name, value in symbols.items() if 0 <= value <= 1}
-
-
-def _compared_with_one(relation: Any) -> Any:
-    """The size in a guard such as `n // 2 > 1` or `n - 1 != 1`, or None."""
-    if getattr(relation, "is_Relational", False):
-        for size, bound in (relation.args, reversed(relation.args)):
-            if bound == 1 or (bound == 2 and relation.rel_op in (">=", "<=")):
-                return size
-    return None

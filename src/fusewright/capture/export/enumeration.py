@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from fusewright.capture.export.empty import has_shapes_of, tensor_bytes, with_only_empty_results, without_empty_values
 from fusewright.capture.export.export import as_inference
@@ -28,7 +29,7 @@ _TRIAL_SLACK_BYTES = 1 << 30
 
 
 class Enumeration:
-    """`versions` starts with those that the model asks for, and then the example's.
+    """The versions of a model, starting with those that it asks for, and then the example's.
 
     `gap` is None, or says why some sizes have none.
     """
@@ -126,6 +127,17 @@ class Enumeration:
         self.gap = self.gap or gap_at(self._model, symbols, cause)
 
 
+class _Trial(UnfusedRun):
+    """On made-up data a loop might never end. One iteration gives the same shapes as any number."""
+
+    def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if getattr(node.target, "__name__", "") != "while_loop":
+            return super().call(node, args, kwargs)
+        test, body, carried, others = args
+        test(*carried, *others)
+        return body(*carried, *others)
+
+
 def _trial_results(model: Model, symbols: Symbols, state_names: Sequence[str]) -> list[Any] | None:
     """What the graph gives for made-up arguments of these sizes, or None if it refuses them."""
     weights = model.weights
@@ -134,8 +146,7 @@ def _trial_results(model: Model, symbols: Symbols, state_names: Sequence[str]) -
     for value in (0,) if gpus else (0, 1):
         with as_inference(), torch.random.fork_rng(gpus), warnings.catch_warnings(action="ignore"):
             state = {name: laid_out(weights[name], weights.slots[name]) for name in state_names}
-            # One iteration of a loop gives the same shapes as any number.
-            run = UnfusedRun(model, model.case_for(symbols), state, most_iterations=1)
+            run = _Trial(model, model.case_for(symbols), state)
             with contextlib.suppress(Exception):
                 return run.results([made_up(slot, symbols, value) for slot in model.signature.slots])
     return None

@@ -69,7 +69,7 @@ def _inputs(trace: Trace) -> Iterator[object]:
 
 
 def _values_of(tensor: Any) -> object:
-    """For a literal, which each trace makes anew."""
+    """What a literal is compared by, since each trace makes it anew."""
     return tensor.dtype, tensor.device, tensor.shape, repr(tensor.tolist())
 
 

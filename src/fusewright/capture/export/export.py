@@ -101,6 +101,8 @@ def _run(request: Request, call: Call, findings: Findings, saved: SavedTensors) 
     leaves: list[Any] = []
     try:
         with (
+            # Export would have each size in the body of a loop or branch be dynamic, and so never 0 or 1.
+            torch_private.dynamo_config.patch(assume_static_by_default=True),
             in_autocast(request.autocast),
             fx_traceback.preserve_node_meta(),
             noting_questions(findings.questions),
@@ -153,7 +155,7 @@ def present_autocast() -> dict[str, torch.dtype]:
 
 @contextlib.contextmanager
 def in_autocast(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
-    """Its cache is off, since the user's own region would keep the casts of fake tensors."""
+    """Regions of autocast without the cache, in which the user's own region would keep fake tensors."""
     with contextlib.ExitStack() as regions:
         for kind, dtype in dtypes.items():
             regions.enter_context(torch.autocast(kind, dtype, cache_enabled=False))

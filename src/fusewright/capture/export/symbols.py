@@ -58,7 +58,7 @@ def sizes_of(argument: fx.Node) -> list[Any]:
 
 
 def shape_env_of(arguments: Iterable[fx.Node]) -> Any:
-    """None if no size is dynamic."""
+    """PyTorch's record of the symbols and guards, or None if no size is dynamic."""
     dynamic = (size for each in arguments for size in sizes_of(each) if isinstance(size, torch.SymInt))
     return next((torch_private.symbolic_parts(size)[1] for size in dynamic), None)
 
@@ -70,7 +70,10 @@ def limits_of(limits: Any) -> list[int | None]:
 def read_slots(
     program: ExportedProgram, arguments: Sequence[fx.Node], *, is_exact: bool
 ) -> tuple[list[Slot], dict[str, Dimension], DimNames]:
-    """Unless it `is_exact`, the program was traced as if no size were 0 or 1, and its ranges may just say that."""
+    """The arguments' slots, with the range and the name of each symbol.
+
+    Unless it `is_exact`, the program was traced as if no size were 0 or 1, and its ranges may just say that.
+    """
     dimensions: dict[str, Dimension] = {}
     shape_env = shape_env_of(arguments)
     named = {} if shape_env is None else torch_private.dim_names(shape_env)

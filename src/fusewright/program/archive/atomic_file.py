@@ -46,7 +46,8 @@ def _destination(path: Path, cleanup: contextlib.ExitStack) -> tuple[int | None,
         else:
             # Where there is O_PATH, a folder that may be written but not listed opens too.
             flags = os.O_DIRECTORY | getattr(os, "O_PATH", os.O_RDONLY)
-            folder, name = os.open(path.parent, flags, dir_fd=folder), path.name or os.curdir
+            folder = os.open(path.parent, flags, dir_fd=folder)
+            name = path.name or os.curdir
             cleanup.callback(os.close, folder)
         try:
             mode = os.lstat(name, dir_fd=folder).st_mode

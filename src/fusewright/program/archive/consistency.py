@@ -32,11 +32,13 @@ def check_tensor_size(sizes: Sequence[int], itemsize: int) -> None:
 
 def count_leaves(trees: Iterable[tuple[str, Tree]]) -> int:
     """Each leaf's name repeats the keys above it, so names can take far more room than the file."""
-    count = length = 0
+    count = 0
+    length = 0
     for root, tree in trees:
         limits.require(len(expect(root, str, "a name")), limits.NAME_LENGTH, "the length of a name")
         for path in tree.paths(root):
-            count, length = count + 1, length + len(path)
+            count = count + 1
+            length = length + len(path)
             limits.require(count, limits.LEAVES, "the number of leaves")
             limits.require(length, limits.ALL_NAMES_LENGTH, "the length of the names of all leaves")
     return count

@@ -72,7 +72,8 @@ def refusing() -> Iterator[None]:
 
 class Writer:
     def __init__(self, zipped: zipfile.ZipFile) -> None:
-        self._zipped, self._checksums = zipped, dict[str, str]()
+        self._zipped = zipped
+        self._checksums = dict[str, str]()
         self.facts: dict[str, Any] = {}  # for the manifest
 
     def add(self, name: str, content: bytes) -> None:
@@ -82,7 +83,8 @@ class Writer:
 
     def add_json(self, name: str, data: object) -> None:
         with refusing():
-            parse_json(content := json_bytes(data))
+            content = json_bytes(data)
+            parse_json(content)
         self.add(name, content)
 
     def finish(self, facts: dict[str, Any], *, seals: bool) -> None:

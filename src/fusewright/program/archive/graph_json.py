@@ -100,7 +100,7 @@ def _read_declared(data: Json) -> inspect.Signature | None:
 
 
 def read_signature(data: Json, *, may_import: bool) -> Signature:
-    """Also checks that the graph takes and returns what the signature says. `may_import` is as in a Tree."""
+    """The signature, once each graph is known to take and return what it says. `may_import` is as in a Tree."""
     parameters, leaves = (_items(data, key, limits.LEAVES) for key in ("parameters", "leaves"))
     signature = Signature(
         {each["name"]: _read_tree(each["tree"], may_import) for each in parameters},
@@ -187,7 +187,8 @@ def _write_slot(slot: Slot) -> Json:
 
 
 def _read_tensor_slot(data: Json) -> TensorSlot:
-    sizes, order = _items(data, "sizes", limits.RANK), expect(data["order"], list, "order")
+    sizes = _items(data, "sizes", limits.RANK)
+    order = expect(data["order"], list, "order")
     if sorted(expect(dim, int, "a dimension") for dim in order) != list(range(len(sizes))):
         raise ValueError(f"{order} is not an order of the dimensions {sizes}")
     if (dtype := expect(decode({"torch": data["dtype"]}), torch.dtype, "dtype")) in QUANTISED:
@@ -258,7 +259,8 @@ def write_graph(module: fx.GraphModule) -> Json:
                 {"graph": write_graph(held)} if isinstance(held, fx.GraphModule) else {"constant": encode(held)}
             )
         else:
-            origin, kwargs = origin_of(node), {name: write(each) for name, each in node.kwargs.items()}
+            origin = origin_of(node)
+            kwargs = {name: write(each) for name, each in node.kwargs.items()}
             line = {"file": origin.file, "line": origin.line} if origin.file else {}
             nodes.append({"call": encode(node.target), "args": write(list(node.args)), "kwargs": kwargs, **line})
     return {"inputs": len(inputs), "nodes": nodes, "results": write(module.graph.output_node().args[0])}
@@ -279,7 +281,8 @@ def _count_values(data: Json, depth: int) -> int:
 
 
 def _read_graph(data: Json) -> fx.GraphModule:
-    graph, held = fx.Graph(), dict[str, Any]()
+    graph = fx.Graph()
+    held = dict[str, Any]()
     values = [graph.placeholder(f"input{number}") for number in range(data["inputs"])]
 
     def earlier_value(part: Json) -> Any:

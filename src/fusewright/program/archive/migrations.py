@@ -9,12 +9,12 @@ from fusewright.program.weights import WeightFacts
 
 
 def _from_version_1(data: Json) -> Json:
-    """It had no `quantize`, and no versions for chosen sizes."""
+    """Version 1 had no `quantize`, and no versions for chosen sizes."""
     return {"rounded": [], "specialised": []} | data
 
 
 def _from_version_2(data: Json) -> Json:
-    """It had one graph, and kept nothing of what the model's Python declared or observed. Some keys were optional."""
+    """Version 2 had one graph and some optional keys, and kept nothing that the model declared or observed."""
     tensors = {at for at, leaf in enumerate(data["leaves"]) if "dtype" in leaf}
     reads = reads_in_graph(read_graph(data["graph"]), len(data["leaves"]))
     added = {

@@ -50,7 +50,7 @@ def _check_of(*names: str) -> Callable[[Check], Check]:
 
 
 def _require(holds: Any, message: str) -> None:
-    """`holds` is a truth about sizes, or a tensor of truths about values."""
+    """Fails the call unless a truth about sizes, or a tensor of truths about values, `holds`."""
     if isinstance(holds, torch.Tensor):
         torch.ops.aten._assert_async.msg(holds.all(), message)
         return
@@ -106,13 +106,14 @@ def _fused_attention(given: Any) -> None:
 
 @_check_of("lstm")
 def _lstm(given: Any) -> None:
-    """As `nn.LSTM` does. A layer's weights come in the order: input, hidden, their biases, and any projection."""
+    """Checks what `nn.LSTM` does. A layer's weights are those of input and hidden, biases, and any projection."""
     _require(given.input.dim() == 3 and len(given.hx) == 2, "an LSTM needs a batch of sequences and two states")
     hidden, cell = given.hx
     directions = 1 + bool(given.bidirectional)
     runs = given.num_layers * directions
     batch = given.input.shape[0 if given.batch_first else 1]
-    width, cell_width = hidden.shape[-1], cell.shape[-1]
+    width = hidden.shape[-1]
+    cell_width = cell.shape[-1]
     _require_shape(hidden, (runs, batch, width), "an LSTM's hidden state")
     _require_shape(cell, (runs, batch, cell_width), "an LSTM's cell state")
     gates = _LSTM_GATES * cell_width
@@ -128,7 +129,8 @@ def _lstm(given: Any) -> None:
 
 @_check_of("_weight_int4pack_mm_for_cpu")
 def _int4_product(given: Any) -> None:
-    depth, columns = given.self.shape[-1], given.mat2.shape[0]
+    depth = given.self.shape[-1]
+    columns = given.mat2.shape[0]
     _require(depth % given.qGroupSize == 0, "a product of int4 needs whole groups")
     _require_shape(given.mat2, (columns, depth // 2), "a packed int4 weight")
     _require_shape(given.qScaleAndZeros, (depth // given.qGroupSize, columns, 2), "the scales of an int4 weight")
@@ -191,7 +193,7 @@ def _eigenvalues(given: Any) -> None:
 
 @_check_of("_trilinear")
 def _trilinear(given: Any) -> None:
-    """Only in the form that `bilinear` decomposes to."""
+    """Allows only the form that `bilinear` decomposes to."""
     dims = [list(each) for each in (given.expand1, given.expand2, given.expand3, given.sumdim)]
     _require(dims == [[1, 3], [0], [1, 2], [2, 3]] and given.unroll_dim == 1, "a trilinear product has bad dimensions")
     _require(given.i2.dim() == 3, "a bilinear weight has the wrong rank")

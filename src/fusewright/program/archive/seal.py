@@ -42,7 +42,7 @@ def is_sealed(manifest: Mapping[str, Any]) -> bool:
 
 
 def _digest(key: bytes, manifest: Mapping[str, Any]) -> str:
-    """It is taken of the values as they were parsed, which are what `load` goes on to use."""
+    """The keyed digest of a manifest's values as they were parsed, which are what `load` goes on to use."""
     covered = {name: value for name, value in manifest.items() if name != _MEMBER}
     return hmac.new(key, _PURPOSE + json.dumps(covered, sort_keys=True).encode(), "sha256").hexdigest()
 

@@ -21,7 +21,7 @@ _SHARD_BYTES = 4 << 20
 
 
 def write_model(writer: Writer, model: Model, check: Callable[[Model], None] | None) -> None:
-    """With `check`, refuses a model that `read_model` would, and has that check the model as it would be read."""
+    """Adds a model's members. With `check`, it first reads the model back, and hands that to the check."""
     with refusing():
         text = json_bytes(graph_json.write_model(model))
         data = parse_json(text)
@@ -52,7 +52,8 @@ def read_model(reader: Reader, *, is_trusted: bool) -> Model:
             untrusted.check_signature(signature)
         slots = graph_json.read_weight_slots(data)
         facts = read_weight_facts(data["weight_facts"])
-        rounded, specialised = graph_json.read_rounded(data), graph_json.read_specialised(data, signature)
+        rounded = graph_json.read_rounded(data)
+        specialised = graph_json.read_specialised(data, signature)
     for device in {slot.device for slot in slots.values() if slot.device.type == "cuda"}:
         if (device.index or 0) >= torch.cuda.device_count():
             raise ArchiveError(f"{reader.label} has weights on {device}, and this process has no such GPU")
@@ -96,31 +97,37 @@ def _keys(slots: Mapping[str, TensorSlot]) -> dict[str, str]:
 
 def _shards(weights: Weights) -> Iterator[dict[str, torch.Tensor]]:
     """The largest come first, so that the copy that reading one makes is gone before the rest arrive."""
-    keys, shard, nbytes = _keys(weights.slots), dict[str, torch.Tensor](), 0
+    keys = _keys(weights.slots)
+    shard = dict[str, torch.Tensor]()
+    nbytes = 0
     for name, slot in sorted(weights.slots.items(), key=lambda item: -math.prod(item[1].shape)):
         in_order = weights[name].permute(tuple(slot.order))
-        shard[keys[name]], nbytes = stored_tensors.storable(in_order), nbytes + in_order.nbytes
+        shard[keys[name]] = stored_tensors.storable(in_order)
+        nbytes = nbytes + in_order.nbytes
         if nbytes >= _SHARD_BYTES:
             yield shard
-            shard, nbytes = {}, 0
+            shard = {}
+            nbytes = 0
     if shard:
         yield shard
 
 
 def _copied(tensor: torch.Tensor, into: torch.Tensor) -> torch.Tensor:
-    """By NumPy, since PyTorch's threads would then spin on the cores that read the next shards."""
+    """Copies by NumPy, since PyTorch's threads would then spin on the cores that read the next shards."""
     stored_tensors.as_integers(into).numpy()[...] = stored_tensors.as_integers(tensor).numpy()
     return into
 
 
 def _read_weights(reader: Reader, shards: list[str], slots: Mapping[str, TensorSlot]) -> dict[str, torch.Tensor]:
-    tensors, names = {}, {key: name for name, key in _keys(slots).items()}
+    tensors = {}
+    names = {key: name for name, key in _keys(slots).items()}
     # The slots may claim any size, but the codes are no larger than the members that hold them.
     claimed = sum(slot.nbytes for slot in slots.values())
     room = room_for_codes(slots) if claimed <= reader.unpacked_bytes else {}
     for in_shard in map(stored_tensors.from_bytes, reader.read_each(shards)):
         for key, stored in in_shard.items():
-            slot = slots[name := names[key]]
+            name = names[key]
+            slot = slots[name]
             tensor = stored_tensors.restored(stored, slot.dtype)
             tensor = tensor.permute(tuple(map(slot.order.index, range(len(slot.order)))))
             if (tensor.dtype, list(tensor.shape)) != (slot.dtype, list(slot.sizes)):

@@ -70,7 +70,8 @@ def _encode_tensor(tensor: torch.Tensor) -> dict[str, Any]:
     def text(stored: torch.Tensor) -> str:
         return base64.b64encode(stored_tensors.to_bytes({"value": stored})).decode()
 
-    stored, device = stored_tensors.storable(tensor), str(tensor.device)
+    stored = stored_tensors.storable(tensor)
+    device = str(tensor.device)
     if stored.dtype == tensor.dtype and tensor.is_contiguous():
         return {"tensor": [text(stored), device]}
     memory = stored_tensors.storable(stored_tensors.memory_under(tensor))

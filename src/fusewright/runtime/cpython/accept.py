@@ -39,7 +39,8 @@ def emit_accepts(program: HostProgram, count: int, acceptance: Acceptance, suppo
         with builder.when(~condition, rarely=True):
             refuse()
 
-    arguments, size = Record(builder.parameters[0]), SizeValues(builder, refuse)
+    arguments = Record(builder.parameters[0])
+    size = SizeValues(builder, refuse)
     for binding in program.bindings:
         dim, is_stride = dimension_of(binding)
         tensor = arguments.address(program.inputs.index(binding.value))

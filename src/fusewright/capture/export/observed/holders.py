@@ -10,7 +10,7 @@ ABSENT: Any = object()
 
 
 class Holder:
-    """`original` is what it held when it was found. If it `is_own`, no other thread changes it."""
+    """A dict, with the `original` entries that it was found with. If it `is_own`, no other thread changes it."""
 
     def __init__(self, path: str, owner: Any, *, is_own: bool) -> None:
         self.path = path

@@ -25,7 +25,7 @@ def settle_ranks_from_data(traces: Sequence[Trace]) -> None:
 
 
 def _relies_on_rank(trace: Trace) -> bool:
-    """It does not if its Python gives the same graph with those dimensions dropped, and is told no other rank."""
+    """Whether the model gives another graph with those dimensions dropped, or is told another rank."""
     if not trace.findings.squeezes_data:
         return False
     with contextlib.suppress(Exception):

@@ -42,7 +42,7 @@ class SavedTensors:
 
 
 def _has_changed(tensor: torch.Tensor, version: int, values: torch.Tensor) -> bool:
-    """PyTorch does not count batch norm's update of its statistics, so plain vectors are compared."""
+    """Whether a tensor was updated. PyTorch does not count batch norm's updates, so vectors are compared too."""
     if torch_private.version(tensor) != version:
         return True
     is_plain = tensor.layout == torch.strided and tensor.stride() == (1,) and not tensor.is_meta

@@ -30,7 +30,7 @@ class _Query:
 
 
 class Watcher(torch.overrides.TorchFunctionMode):
-    """Also gives each op the user's line. Export by itself notes only frames that are called `forward`.
+    """Notes what the model asks, and each op's line. Export by itself notes only frames called `forward`.
 
     Tracing has `squeeze` keep every dynamic size. With `follows_example` it drops one that is 1 in the example.
     `root` is the code that calls the model.

@@ -6,11 +6,13 @@ PyTorch declares each size positive to sympy, so `n > 0` and `max(n, 1)` are dec
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
+from fusewright.capture.export.observed.watcher import Watcher
 from fusewright.support import torch_private
 
 # For each method of SymInt, the sympy function that it stands for.
@@ -21,10 +23,23 @@ _METHODS = {
 
 
 class Question(NamedTuple):
+    shape_env: Any
     function: str
     left: Any
     right: Any
     answer: Any
+
+    @property
+    def rests_on_positive_sizes(self) -> bool:
+        import sympy
+
+        def may_be_zero(expression: Any) -> Any:
+            symbols = (each for each in expression.free_symbols if each.is_positive)
+            return expression.xreplace(
+                {each: sympy.Symbol(each.name, integer=True, nonnegative=True) for each in symbols}
+            )
+
+        return self.guard(may_be_zero) is not sympy.true
 
     def guard(self, translate: Callable[[Any], Any]) -> Any:
         """What makes the answer right. `translate` gives an expression over symbols that may be 0."""
@@ -37,18 +52,31 @@ class Question(NamedTuple):
         return relation if self.answer else sympy.Not(relation)
 
 
+def _is_the_models() -> bool:
+    """Whether the model asked. What an op asks is asked again when a version is traced for empty tensors."""
+    if sys.gettrace() is None:  # PyTorch is working on an op
+        return False
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__") in (*torch_private.SIZE_RELAYS, Watcher.__module__):
+        frame = frame.f_back
+    module = str(frame and frame.f_globals.get("__name__"))
+    return not module.startswith(("torch.", "fusewright.")) or module.startswith(torch_private.MODEL_MODULES)
+
+
 @contextlib.contextmanager
 def noting_questions(questions: list[Question]) -> Iterator[None]:
-    """Notes those of the model's own Python. Where PyTorch works on an op, no call is followed."""
+    """Notes those of the model's own Python."""
 
     def noting(name: str) -> Callable[[Any, Any], Any]:
         original = getattr(torch.SymInt, name)
 
         def method(left: Any, right: Any) -> Any:
             answer = original(left, right)
-            if sys.gettrace() and answer is not NotImplemented and isinstance(right, int | torch.SymInt):
-                question = Question(_METHODS[name], *map(torch_private.expression_of, (left, right, answer)))
-                if not question.answer.is_Relational and type(question.answer).__name__ != question.function:
+            if answer is not NotImplemented and isinstance(right, int | torch.SymInt) and _is_the_models():
+                expressions = map(torch_private.expression_of, (left, right, answer))
+                question = Question(torch_private.symbolic_parts(left)[1], _METHODS[name], *expressions)
+                is_open = question.answer.is_Relational or type(question.answer).__name__ == question.function
+                if not is_open and question.rests_on_positive_sizes:
                     questions.append(question)
             return answer
 
