@@ -33,6 +33,7 @@ NAMES = {
     "flatten_graph_inputs": "torch._dynamo.utils:flatten_graph_inputs",
     "GmWrapper": "torch._dynamo.utils:GmWrapper",
     "clone_example": "torch._dynamo.utils:clone_input",
+    "run_dynamo_node": "torch._dynamo.utils:run_node",
     "dynamo_counters": "torch._dynamo.utils:counters",
     "dynamo_config": "torch._dynamo:config",
     "FloatRestart": "torch._dynamo.exc:TensorifyScalarRestartAnalysis",

@@ -159,10 +159,7 @@ class _Search:
         shapes = (tuple(map(hints, self._slots)),)
         _, nesting = torch_private.tree_flatten((tuple(self._request.args), dict(self._request.kwargs)))
         nest = functools.partial(self._nested, nesting)
-        # Dynamo would reuse its graph of a branch's body, having no guard against these sizes. It has one on modes.
-        watcher = type("Watcher", (self._request.watcher,), {})
-        flat = replace(self._request, args=example, kwargs={}, dynamic_shapes=shapes, nest=nest)
-        return replace(flat, is_exact=True, watcher=watcher)
+        return replace(self._request, args=example, kwargs={}, dynamic_shapes=shapes, is_exact=True, nest=nest)
 
     def _nested(self, nesting: Any, leaves: Sequence[Any]) -> Call:
         """The model's arguments. It tells the trace what the first knew: which sizes are equal, and their ranges."""

@@ -78,7 +78,7 @@ class GuardedTrace:
             if question.shape_env is not shape_env:
                 # The body of a loop or branch is traced with symbols of its own, so any size may be the one.
                 for size in self.terms.values():
-                    self.add(size > 0)
+                    self.add(size > int(question.function == "Ne" and question.right == 1))
                 continue
             guard = question.guard(lambda each: shape_env.replace(each).xreplace(self.terms))
             if guard.free_symbols <= {*symbols}:

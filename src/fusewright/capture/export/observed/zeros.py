@@ -1,4 +1,4 @@
-"""Finds the questions about sizes that a trace answered as if no size were 0.
+"""Finds the questions about sizes that a trace answered as if no size were 0, or inside a branch, 1.
 
 PyTorch declares each size positive to sympy, so `n > 0` and `max(n, 1)` are decided at once and leave no guard.
 """
@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 
 from fusewright.capture.export.observed.watcher import Watcher
+from fusewright.capture.export.squeezes import SQUEEZES, squeezed_dims
 from fusewright.support import torch_private
 
 # For each method of SymInt, the sympy function that it stands for.
@@ -83,5 +84,16 @@ def noting_questions(questions: list[Question]) -> Iterator[None]:
         return method
 
     methods: dict[str, Any] = {name: noting(name) for name in _METHODS}
-    with mock.patch.multiple(torch.SymInt, **methods):
+
+    def run_in_body(tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
+        """Dynamo drops a body's `squeeze` if only its shape is used, so the graph will not show that assumption."""
+        if str(getattr(node.target, "__name__", node.target)).partition(".")[0] in SQUEEZES:
+            operands = *args, *kwargs.values()
+            for size in (operands[0].shape[dim] for dim in squeezed_dims(operands)):
+                if isinstance(size, torch.SymInt):
+                    expression, shape_env, _ = torch_private.symbolic_parts(size)
+                    questions.append(Question(shape_env, "Ne", expression, torch_private.expression_of(1), True))
+        return torch_private.run_dynamo_node(tracer, node, args, kwargs, module)
+
+    with mock.patch.multiple(torch.SymInt, **methods), torch_private.replacing("run_dynamo_node", run_in_body):
         yield
