@@ -34,6 +34,7 @@ NAMES = {
     "GmWrapper": "torch._dynamo.utils:GmWrapper",
     "clone_example": "torch._dynamo.utils:clone_input",
     "run_dynamo_node": "torch._dynamo.utils:run_node",
+    "remove_effect_tokens": "torch.export._remove_effect_tokens_pass:_remove_effect_tokens",
     "dynamo_counters": "torch._dynamo.utils:counters",
     "dynamo_config": "torch._dynamo:config",
     "FloatRestart": "torch._dynamo.exc:TensorifyScalarRestartAnalysis",

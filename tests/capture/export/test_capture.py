@@ -292,6 +292,16 @@ def test_ops_that_check_their_result(tmp_path):
     assert_same(program(torch.eye(3)), solve(torch.eye(3)))
 
 
+def test_a_decomposed_program_whose_op_checks_its_result():
+    class Solver(nn.Module):
+        def forward(self, x):
+            return torch.linalg.solve(x, x + 1)
+
+    exported = torch.export.export(Solver(), (torch.eye(3),)).run_decompositions()
+    program = fusewright.compile(exported)
+    assert_same([program(x := torch.eye(3) * 2), exported.module()(x)], [Solver()(x)] * 2)
+
+
 def test_a_constant_in_a_branch():
     def shift(x):
         return torch.cond(x.sum() > 0, lambda x: x * 2, lambda x: x + torch.tensor([1.0, 2.0]), (x,))

@@ -49,6 +49,8 @@ def capture(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic
 def _from_exported(source: ExportedProgram) -> Model:
     """A model with no Python to ask, which does what its own `module()` does."""
     program = as_plain_aten(source)
+    if program.graph_signature.input_tokens:  # decomposing threads these through the ops that have effects
+        program = torch_private.remove_effect_tokens(program)
     names = source.module_call_graph[0].signature.forward_arg_names or ()
     signature, order = _signature(program, tree_of_spec(source.call_spec.out_spec), names, is_exact=False)
     conditions = exported_conditions(program, signature.parameters, signature.slots, signature.dimensions)

@@ -159,7 +159,11 @@ class Reach:
             is_library = str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
             if not is_library and (frame.f_code not in self._ran or frame.f_code.co_freevars):
                 enter(frame)
-            return debugger and debugger(frame, event, argument)
+            if debugger is None:
+                return None
+            own_tracer = debugger(frame, event, argument)
+            sys.settrace(on_call)  # coverage.py has just put itself back
+            return own_tracer
 
         # Dynamo traces the bodies of `torch.cond`, and would take this for one of their functions.
         torch_private.skip_code(on_call.__code__)
