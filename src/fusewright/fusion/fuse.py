@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -9,6 +10,8 @@ from typing import TypeAlias
 from fusewright.fusion.build import build_kernel
 from fusewright.fusion.epilogue import EpilogueGroup
 from fusewright.fusion.group import Group, Refusal
+from fusewright.ir.alike import OnceForAlike
+from fusewright.ir.buffer import Buffer
 from fusewright.ir.collective import gives_arrivals
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
@@ -28,6 +31,8 @@ _Content: TypeAlias = Group | Attention | AttentionBackward | Selection | Ordere
 class _Slot:
     content: _Content
     position: int
+    first: Step
+    joined: list[tuple[Definition, bool]] = field(default_factory=list)  # each with whether it came as a cousin
     needs: set[_Slot] = field(default_factory=set)
 
 
@@ -37,15 +42,21 @@ def fuse(program: LoopProgram, trace: Trace) -> list[FusedStep]:
         fuser.add(step)
     returned = set(values_in(program.outputs))
     steps: list[FusedStep] = []
+    kernels = OnceForAlike()
     for slot in fuser.slots:
         if isinstance(slot.content, Group):
             members = slot.content.members
-            escaping = {each for each in members if each in returned or fuser.readers[each].keys() - {slot}}
-            group = slot.content
-            steps.append(group.build(escaping) if isinstance(group, EpilogueGroup) else build_kernel(group, escaping))
+            escaping = [each for each in members if each in returned or fuser.readers[each].keys() - {slot}]
+            # A group has loop variables of its own, but follows from the steps that it was made of.
+            given = slot.first, slot.joined, escaping
+            steps.append(kernels.result(given, functools.partial(_kernel_of, slot.content, set(escaping))))
         else:
             steps.append(slot.content)
     return steps
+
+
+def _kernel_of(group: Group, escaping: set[Buffer]) -> FusedStep:
+    return group.build(escaping) if isinstance(group, EpilogueGroup) else build_kernel(group, escaping)
 
 
 def _content(step: Step) -> _Content:
@@ -75,7 +86,7 @@ class _Fuser:
             self._barrier = len(self.slots)
         slot = self._join(step, needs) if isinstance(step, Definition) and not isinstance(step, Ordered) else None
         if slot is None:
-            slot = _Slot(_content(step), len(self.slots))
+            slot = _Slot(_content(step), len(self.slots), step)
             self.slots.append(slot)
         # Nothing moves above a call that learns or asserts a size, or may have effects of its own.
         if isinstance(step, Call) and (step.bindings or step.may_keep_arguments or not values_in(step.results)):
@@ -94,13 +105,15 @@ class _Fuser:
         for slot in dict.fromkeys([*candidates, *self._cousins(definition, producers)]):
             if not isinstance(slot.content, Group):
                 continue
+            is_cousin = slot not in candidates
             try:
                 hoisted = self._must_precede(slot, needs)
-                slot.content.join(definition, is_cousin=slot not in candidates)
+                slot.content.join(definition, is_cousin=is_cousin)
             except Refusal as refusal:
                 self._record(definition, "does not join", slot.content, f": {refusal}")
                 continue
             self._record(definition, "joins", slot.content, "")
+            slot.joined.append((definition, is_cousin))
             self._hoist(hoisted, slot)
             return slot
         return None

@@ -1,5 +1,6 @@
 """Decides for each definition between storing it and recomputing it where it is read."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -105,6 +106,10 @@ def _reads_across(reader: Definition, index: Index) -> bool:
     return bool(reader.axes) and not reader.reduced and coefficient(index, reader.axes[-1]) not in (None, 0, 1)
 
 
+def _at_position(axes: tuple[Var, ...], position: Index) -> Rewriter:
+    return Rewriter(from_position(axes, position))
+
+
 class _Inliner:
     def __init__(self, program: LoopProgram, trace: Trace, prices: Callable[[torch.device], Prices]) -> None:
         self._steps = program.steps
@@ -137,6 +142,9 @@ class _Inliner:
         self._aliases: dict[Buffer, tuple[Buffer, Index]] = {}
         self._stored: dict[object, Buffer] = {}
         self._canonical_vars: dict[tuple[int, Index], Var] = {}
+        # Alike layers share their indices, so a rewriter that is used again has little left to work out.
+        self._at_position = functools.cache(_at_position)
+        self._canonical: dict[tuple[Var, ...], tuple[Rewriter, tuple[Var, ...]]] = {}
 
     def run(self) -> list[Step]:
         steps: list[Step] = []
@@ -164,7 +172,7 @@ class _Inliner:
             if (producer := self._inlined.get(buffer)) is None:
                 return expr.load(buffer, index)
             origins.append(producer.origins)
-            return Rewriter(from_position(producer.axes, index)).expr(producer.value)
+            return self._at_position(producer.axes, index).expr(producer.value)
 
         expanded = definition.rewritten(Rewriter(on_load=on_load))
         return replace(expanded, origins=merge_origins(*origins, definition.origins))
@@ -177,7 +185,8 @@ class _Inliner:
         if buffer in self._needs_own_storage or not buffer.is_dense or isinstance(definition, Ordered):
             return False
         reads_updated = self._is_overwritten(definition, number, len(self._steps))
-        if not reads_updated and (alias := self._equal_to(definition)) is not None:
+        key = None if reads_updated else self._key(definition)
+        if key is not None and (alias := self._equal_to(definition, key)) is not None:
             self._aliases[buffer] = alias
             return True
         if definition.is_elementwise and buffer not in self._in_memory:
@@ -186,20 +195,24 @@ class _Inliner:
                 self._inlined[buffer] = definition
                 return True
             self._trace.record("fusion.txt", "fusion", lambda: f"{buffer.name} is not inlined: {reason}")
-        if not reads_updated:
-            self._stored[self._key(definition)] = buffer
+        if key is not None:
+            self._stored[key] = buffer
         return False
 
     def _key(self, definition: Definition) -> object:
-        canonical = {
-            var: self._canonical_vars.setdefault((number, var.extent), Var(var.extent))
-            for number, var in enumerate(definition.axes + definition.reduced)
-        }
-        value = Rewriter(canonical).expr(definition.value)
+        """Equal for definitions of equal values, whichever loop variables they use."""
+        own = definition.axes + definition.reduced
+        if own not in self._canonical:
+            shared = tuple(
+                self._canonical_vars.setdefault((at, var.extent), Var(var.extent)) for at, var in enumerate(own)
+            )
+            self._canonical[own] = Rewriter(dict(zip(own, shared, strict=True))), shared
+        rewriter, shared = self._canonical[own]
+        value = rewriter.expr(definition.value)
         storage = definition.buffer.device, definition.buffer.rounding
-        return value, storage, definition.combine, len(definition.axes), tuple(canonical.values())
+        return value, storage, definition.combine, len(definition.axes), shared
 
-    def _equal_to(self, definition: Definition) -> tuple[Buffer, Index] | None:
+    def _equal_to(self, definition: Definition, key: object) -> tuple[Buffer, Index] | None:
         """Memory that already holds these values: the source of a plain copy, or an equal definition."""
         value = definition.value
         if definition.is_elementwise and value.buffer is not None:
@@ -208,7 +221,7 @@ class _Inliner:
                 is_aligned = value.buffer not in self._maybe_unaligned and keeps_alignment(value.buffer, offset)
                 if is_aligned or definition.buffer not in self._read_by_aten:
                     return value.buffer, offset
-        twin = self._stored.get(self._key(definition))
+        twin = self._stored.get(key)
         return None if twin is None else (twin, 0)
 
     def _reason_to_store(self, definition: Definition, number: int) -> str | None:

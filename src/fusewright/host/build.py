@@ -22,6 +22,7 @@ from fusewright.host.ir import (
     View,
     While,
 )
+from fusewright.ir.alike import OnceForAlike
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.control import ControlFlow
 from fusewright.ir.handle import KernelHandle
@@ -45,6 +46,7 @@ class _HostBuilder:
         self.instructions: list[Instruction] = []
         self._present = present
         self._generate = generate
+        self._launches = OnceForAlike()
         self._outside: set[Value] = set()  # in a body, what was there before it
         self._views: dict[Strided, Opaque] = {}
         self._origins: dict[Origin, Origin] = {}
@@ -93,23 +95,32 @@ class _HostBuilder:
         return self._views[leaf]
 
     def _launch(self, kernel: AnyKernel) -> None:
-        inputs = tuple(map(self._real, kernel.inputs))
-        outputs = tuple(map(self._real, kernel.outputs))
+        launch = self._launches.result(kernel, lambda: self._launch_of(kernel))
+        inputs = tuple(map(self._real, launch.inputs))
+        outputs = tuple(map(self._real, launch.outputs))
         fresh = [output for output in outputs if output not in self._present]
         self._allocate(*inputs, *fresh)
         overwritable = tuple(
-            (real, output)
-            for output in fresh
-            for source, real in zip(kernel.inputs, inputs, strict=True)
-            if real not in self._outside  # the next iteration reads it again
-            and source.nbytes == output.nbytes
-            and inputs.count(real) == 1
-            and kernel.may_overwrite(source, output)
+            (self._real(source), output)
+            for source, output in launch.overwritable
+            if output in fresh
+            and self._real(source) not in self._outside  # the next iteration reads it again
+            and inputs.count(self._real(source)) == 1
+        )
+        self.instructions.append(replace(launch, inputs=inputs, outputs=outputs, overwritable=overwritable))
+
+    def _launch_of(self, kernel: AnyKernel) -> Launch:
+        """A kernel's launch, as far as that follows from the kernel alone."""
+        inputs = kernel.inputs
+        outputs = kernel.outputs
+        overwritable = tuple(
+            (source, output)
+            for output in outputs
+            for source in inputs
+            if source.nbytes == output.nbytes and kernel.may_overwrite(source, output)
         )
         origins = tuple(self._origins.setdefault(origin, origin) for origin in kernel.origins)
-        self.instructions.append(
-            Launch(self._generate(kernel), inputs, outputs, kernel.symbols, origins, overwritable, cost_of(kernel))
-        )
+        return Launch(self._generate(kernel), inputs, outputs, kernel.symbols, origins, overwritable, cost_of(kernel))
 
     def _start(self, call: Call) -> None:
         args: Any = call.args

@@ -48,6 +48,14 @@ class Expr:
         self.length: int = 1 + written_length(index) + sum(arg.length for arg in args)  # with nothing shared
         self.variables: frozenset[Var] = variables(index).union(*(arg.variables for arg in args))
 
+    def with_args(self, *args: Expr) -> Expr:
+        """The same operation on operands that differ only in their buffers, so that nothing more simplifies."""
+        return _node(self.op, self.dtype, args)
+
+    def in_buffer(self, buffer: Buffer) -> Expr:
+        """The same load from another buffer."""
+        return load(buffer, self.index)
+
     def like(self, term: Term) -> Expr:
         return term if isinstance(term, Expr) else const(term, self.dtype)
 

@@ -23,12 +23,15 @@ class Rewriter:
         self._replaced = frozenset(mapping or ())
         self._atoms: dict[Atom, Index] = {var: index for var, index in (mapping or {}).items()}  # noqa: C416
         self._on_load = on_load
+        self._indices: dict[Index, Index] = {}
         self._exprs: dict[Expr, Expr] = {}
 
     def index(self, index: Index) -> Index:
         if self._replaced.isdisjoint(variables(index)) and not (self._on_load and expr.lookup_values(index)):
             return index
-        return arith.replace_atoms(index, self._atom)
+        if index not in self._indices:
+            self._indices[index] = arith.replace_atoms(index, self._atom)
+        return self._indices[index]
 
     def var(self, var: Var) -> Var:
         new = self._atom(var)

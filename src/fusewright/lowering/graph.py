@@ -22,6 +22,7 @@ from fusewright.lowering.dtypes import require_eager_dtypes
 from fusewright.lowering.layout import Layouts
 from fusewright.lowering.nodes import example_of, origin_of
 from fusewright.lowering.preconditions import checks_for
+from fusewright.lowering.repeated_ops import RuleResults
 from fusewright.lowering.rules.attention.written_out import lower_written_out, match_written_out
 from fusewright.lowering.rules.slice_updates import REGION_RULES, copies_of_mutated_inputs
 from fusewright.lowering.seeds import (
@@ -107,6 +108,7 @@ class _GraphLowering:
         self._generated: set[Buffer] = set()
         self._subgraphs = Subgraphs(whole, sizes, block, self._lower_body)
         self._layouts = Layouts(self._steps)
+        self._rules = RuleResults()
         self._numbers = Numbers(sizes, block)
         self._written_back = copies_of_mutated_inputs(module.graph)
         self._read_as_storage = {
@@ -315,9 +317,9 @@ class _GraphLowering:
                 scores = self._values[found.softmax].sizes
                 lower_written_out(lowering, found, scores, args[1], *self._resolve(found.operands))
             elif node in self._written_back and op in REGION_RULES:
-                REGION_RULES[op](lowering, *positional, **named)
+                self._rules.apply(REGION_RULES[op], lowering, positional, named)
             else:
-                lower_op(lowering, *positional, **named)
+                self._rules.apply(lower_op, lowering, positional, named)
         size_checks += [SizeCheck(size - 1, _NO_CODE_FOR_EMPTY, (), lowering.origin) for size in dict.fromkeys(assumed)]
         check(op, lowering.steps)
         self._steps += lowering.steps

@@ -1,5 +1,6 @@
 """Reading and adding the nodes of an ATen graph."""
 
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,7 +24,12 @@ def origin_of(node: fx.Node) -> Origin:
     """The op of a node, and the user's line that it came from."""
     target = replayed_op(node) or node.target
     name = str(target) if torch_private.schema(target) else getattr(target, "__name__", node.name)
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return _origin_at(name, node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=1024)  # each layer of a model asks about the same lines
+def _origin_at(name: str, stack_trace: str) -> Origin:
+    frames = _FRAME.findall(stack_trace)
     frames = [frame for frame in frames if not frame[0].startswith(_OWN_FOLDERS)]
     users = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
     return Origin(name, users[-1][0], int(users[-1][1])) if users else Origin(name)

@@ -1,4 +1,4 @@
-"""Layers that are alike are traced once, and the graph and the code are those of tracing them all."""
+"""Layers that are alike are traced and lowered once, and the graph and the code are those of doing them all."""
 
 import contextlib
 import copy
@@ -14,13 +14,17 @@ from torch import nn
 from torch.export import Dim
 
 import fusewright
+from fusewright import pipeline
 from fusewright.capture.export import functionalise
 from fusewright.capture.export.layers import cuts
 from fusewright.capture.export.layers.keys import SYMBOLIC, call_key, expression_of, value_key
-from fusewright.cpu.codegen import CodeGenerator
+from fusewright.host.ir import Launch
+from fusewright.ir.alike import OnceForAlike
+from fusewright.ir.printer import Printer
 from fusewright.ir.program import leaves
 from fusewright.support.collector import collecting_rarely
 from fusewright.support.torch_private import storage_of
+from fusewright.support.trace import Trace
 
 WIDTH = 8
 
@@ -35,7 +39,9 @@ def short_pieces(monkeypatch):
 class Record:
     graphs: list = field(default_factory=list)
     kernels: list = field(default_factory=list)
+    stages: list = field(default_factory=list)
     calls_traced: int = 0
+    work_done: int = 0  # rules run, kernels built and launches worked out
     stamped: int = 0
 
 
@@ -63,10 +69,17 @@ def described(functional, inputs):
     return [*lines, written, {str(guard.expr) for env in envs for guard in env.guards}]
 
 
+def _costs(launch):
+    return launch.kernel.work, launch.cost.effort, launch.cost.flops, *launch.cost.traffic
+
+
 @contextlib.contextmanager
-def recording(*, cut=cuts.pieces_of):
+def recording(*, cut=cuts.pieces_of, copies=True):
     record = Record()
-    trace, stamp, generate = functionalise._trace, functionalise.stamp, CodeGenerator.generate
+    trace = functionalise._trace
+    stamp = functionalise.stamp
+    compile_lowered = pipeline.compile_lowered
+    result = OnceForAlike.result
     stamping_now = []
 
     def traced(module, inputs, mode):
@@ -87,21 +100,36 @@ def recording(*, cut=cuts.pieces_of):
         record.graphs.append(described(functional, inputs))
         return functional
 
-    def generated(self, kernel):
-        handle = generate(self, kernel)
-        record.kernels.append(next(each.text for each in self.sources if each.handle.name == handle.name))
-        return handle
+    def compiled(*args, **kwargs):
+        compilation = compile_lowered(*args, **kwargs)
+        launches = [each for each in compilation.host.instructions if isinstance(each, Launch)]
+        record.kernels += [(each.text, each.origins) for each in compilation.kernels]
+        record.kernels += [(each.kernel.name, each.origins, Printer().indices(_costs(each))) for each in launches]
+        return compilation
+
+    def once(self, given, work, **naming):
+        def counted():
+            record.work_done += 1
+            return work()
+
+        return result(self, given, counted, **naming) if copies else counted()
+
+    def dumped(self, file, channel, text):
+        if file.endswith(".txt"):
+            record.stages.append(text())
 
     with (
         mock.patch.multiple(functionalise, _trace=traced, stamp=stamped, pieces_of=cut),
-        mock.patch.object(CodeGenerator, "generate", generated),
+        mock.patch.object(pipeline, "compile_lowered", compiled),
+        mock.patch.object(OnceForAlike, "result", once),
+        mock.patch.object(Trace, "record", dumped),
     ):
         yield record
 
 
 def compared(model, args, dynamic_shapes=None, *, cut=cuts.pieces_of):
     """Compiles both ways, checks that they agree with each other and with eager, and gives the two records."""
-    with recording(cut=lambda module, inputs: []) as whole:
+    with recording(cut=lambda module, inputs: [], copies=False) as whole:
         fusewright.compile(model, copy.deepcopy(args), dynamic_shapes=dynamic_shapes)
     with recording(cut=cut) as in_pieces:
         program = fusewright.compile(model, copy.deepcopy(args), dynamic_shapes=dynamic_shapes)
@@ -355,6 +383,67 @@ def test_a_residual_network_that_updates_in_place():
     resnet = _small("resnet", embedding_size=4, hidden_sizes=[4, 8], depths=[4, 5], layer_type="basic")
     in_pieces, whole = compared(lambda image: resnet(image).pooler_output, (torch.randn(1, 3, 16, 16),))
     assert in_pieces.calls_traced < whole.calls_traced * 0.7
+
+
+def lowered_both_ways(model, args, **options):
+    """Checks that copying changes nothing that any stage prints, not even a name, and gives the two records."""
+    with recording(copies=False) as plain:
+        fusewright.compile(model, copy.deepcopy(args), **options)
+    with recording() as copying:
+        fusewright.compile(model, copy.deepcopy(args), **options)
+    assert plain.stages
+    assert copying.stages == plain.stages
+    assert copying.kernels == plain.kernels
+    return copying, plain
+
+
+@pytest.mark.parametrize("difference", DIFFERENCES)
+def test_a_layer_that_is_nearly_alike_is_lowered_as_if_alone(difference):
+    torch.manual_seed(0)
+    model = Stack((*SENSITIVE, OPS[3], OPS[9]), depth=6)
+    DIFFERENCES[difference](model, model.layers[3])
+    sizes = ({0: Dim("rows", min=2, max=5)}, [None] * 6)
+    copying, plain = lowered_both_ways(model, model.example(), dynamic_shapes=sizes)
+    assert copying.work_done < plain.work_done * 0.7
+
+
+def test_lowering_does_not_grow_with_the_layers():
+    def work_done(depth):
+        model = Stack(OPS[:4] + OPS[9:10], depth)
+        with recording() as record:
+            fusewright.compile(model, model.example())
+        return record.work_done
+
+    assert work_done(8) == work_done(4)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4", "bfloat16"])
+def test_each_layer_multiplies_by_its_own_quantised_weight(quantize):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(each for _ in range(5) for each in (nn.Linear(128, 128), nn.GELU()))).eval()
+    copying, plain = lowered_both_ways(model, (torch.randn(20, 128),), quantize=quantize)
+    assert copying.work_done < plain.work_done
+
+
+def test_each_layer_looks_up_its_own_indices():
+    def model(x, orders):
+        for order in orders:
+            x = x[order].sin().index_add(0, order, x)
+        return x
+
+    torch.manual_seed(0)
+    compared(model, (torch.randn(5, 4), [torch.randint(5, (5,)) for _ in range(4)]))
+
+
+def test_a_layer_that_reads_the_one_before_in_another_order():
+    """Both have the same loop variables, which inlining must not confuse."""
+
+    def model(x):
+        for _ in range(5):
+            x = x.t().contiguous() * 2 - x
+        return x
+
+    compared(model, (torch.randn(6, 6),))
 
 
 def test_the_collector_gets_its_thresholds_back():

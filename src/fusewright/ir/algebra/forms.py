@@ -8,10 +8,13 @@ from fusewright.ir.algebra.index import Atom, Compound, Index, Var, terms
 class Forms:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
+        self._known: dict[Index, int] = {}
 
     def of(self, index: Index) -> int:
         """A number that two indices share only if one is the other with its variables renamed, extent for extent."""
-        return self._of(index, {})
+        if index not in self._known:
+            self._known[index] = self._of(index, {})
+        return self._known[index]
 
     def _of(self, index: Index, seen: dict[Atom, Hashable]) -> int:
         form = tuple(
