@@ -132,7 +132,7 @@ def _with_run_time_inputs(model: Model, captured: fx.GraphModule) -> fx.GraphMod
     graph.output(tuple(graph.graph_copy(captured.graph, copies)))  # type: ignore[arg-type]
     for node in graph.find_nodes(op="placeholder"):
         node.target = node.name
-    module = fx.GraphModule(captured, graph)
+    module: fx.GraphModule = torch_private.LazyGraphModule(captured, graph)  # stamping needs no Python for it
     # As buffers, its constants would become further inputs.
     for owner in module.modules():
         for name, constant in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
