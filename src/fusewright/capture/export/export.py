@@ -56,7 +56,7 @@ class Findings:
     results: Tree = field(default_factory=Tree)
     lost: list[str] = field(default_factory=list)  # what the model changed in a way that the graph does not
     set_up: list[Change] = field(default_factory=list)  # those of such changes that have not been undone
-    spared_guards: list[Any] = field(default_factory=list)
+    suppressed_guards: list[Any] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
     assumptions: list[Assumption] = field(default_factory=list)
     layout_reads: list[LayoutRead] = field(default_factory=list)  # by the position of the leaf in the call
@@ -126,7 +126,7 @@ def _run(request: Request, call: Call, findings: Findings, saved: SavedTensors) 
                 f"cannot capture the model: its {path} is a {type(leaf).__name__}. Return tensors in tuples, lists, "
                 "dicts or dataclasses instead (for a Hugging Face cache, pass use_cache=False or return its tensors)"
             )
-    findings.spared_guards = _take_guards_against_one()
+    findings.suppressed_guards = _take_guards_against_one()
     findings.assumptions = watcher.assumptions
     findings.layout_reads = watcher.layout_reads(inputs)
     findings.ranks = watcher.ranks

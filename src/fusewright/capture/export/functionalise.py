@@ -22,10 +22,10 @@ def functionalise(module: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> F
 
     `inputs` are fake tensors of `mode`. It uses `module` up.
     """
-    from fusewright.capture.export.guards import spare_guards  # which imports sympy
+    from fusewright.capture.export.guards import suppress_harmless_guards  # which imports sympy
 
     pieces = pieces_of(module, inputs)
-    spare_guards(module)
+    suppress_harmless_guards(module)
     trace = functools.partial(_trace, mode=mode)
     if len(pieces) > 1:
         # If the fault is the model's, the whole graph meets it again.

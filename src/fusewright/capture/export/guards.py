@@ -33,12 +33,12 @@ def _without_guarding(is_harmless: IsHarmless) -> Iterator[None]:
     env = torch_private.TracingContext.get().fake_mode.shape_env
     evaluate = env.evaluate_expr
 
-    def sparing(orig_expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        is_spared = hint is not None and is_harmless(orig_expr, hint)
-        with env.suppress_guards() if is_spared else contextlib.nullcontext():
+    def suppressing(orig_expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        is_suppressed = hint is not None and is_harmless(orig_expr, hint)
+        with env.suppress_guards() if is_suppressed else contextlib.nullcontext():
             return evaluate(orig_expr, hint, *args, **kwargs)
 
-    with mock.patch.object(env, "evaluate_expr", sparing):
+    with mock.patch.object(env, "evaluate_expr", suppressing):
         yield
 
 
@@ -59,7 +59,10 @@ def _chooses_layout(question: Any, answer: Any) -> bool:
 
 
 def call_for_export(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """A guard of export's refuses sizes for good. One that is spared here is asked again when versions are traced."""
+    """Makes one of the model's calls under export, with its harmless guards suppressed.
+
+    A guard of export's refuses sizes for good. One that is suppressed here is asked again when versions are traced.
+    """
     if function is F.max_pool1d and _has_dynamic_size(args[0].shape[-1:]):
         # Without indices, it would fix the length.
         return F.max_pool1d_with_indices(*args, **kwargs)[0]
@@ -137,7 +140,7 @@ def _written_reshape(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any
     return result
 
 
-def spare_guards(module: fx.GraphModule, *, writes_outside: bool = False) -> None:
+def suppress_harmless_guards(module: fx.GraphModule, *, writes_outside: bool = False) -> None:
     """Rewrites a graph before it is traced. Its subgraphs are replaced, not changed. It is not recompiled."""
     graph = module.graph
     aliases = Aliases(module)
@@ -159,7 +162,7 @@ def spare_guards(module: fx.GraphModule, *, writes_outside: bool = False) -> Non
             inner.output(inner.graph_copy(held.graph, {}))
             copy = fx.GraphModule(held, inner)
             setattr(module, node.target, copy)
-            spare_guards(copy, writes_outside=writes_outside or bool(aliases.written))
+            suppress_harmless_guards(copy, writes_outside=writes_outside or bool(aliases.written))
             copy.recompile()
         elif (op := packet_of(node)) in CONVOLUTIONS:
             _call_through(_convolution, node)

@@ -71,7 +71,7 @@ class GuardedTrace:
                     torch_private.expression_of(each.size),
                     reason,
                 )
-        for guard in (*(each.expr for each in shape_env.guards), *trace.findings.spared_guards):
+        for guard in (*(each.expr for each in shape_env.guards), *trace.findings.suppressed_guards):
             relation = shape_env.replace(guard)
             self.require(relation, _compared_with_one(relation))
         for question in trace.findings.questions:
