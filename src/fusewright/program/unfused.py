@@ -55,7 +55,7 @@ class UnfusedRun(GraphInterpreter):
             if any(each is not None and each.dim() == 0 for each in args[1]):
                 index = tuple(slice(None) if each is None else each for each in args[1])
                 if not is_store:
-                    return args[0][index]
+                    return args[0][index].clone()
                 args[0][index] = args[2]
                 return args[0]
         return super().call(node, args, kwargs)

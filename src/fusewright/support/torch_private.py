@@ -35,6 +35,7 @@ NAMES = {
     "clone_example": "torch._dynamo.utils:clone_input",
     "run_dynamo_node": "torch._dynamo.utils:run_node",
     "remove_effect_tokens": "torch.export._remove_effect_tokens_pass:_remove_effect_tokens",
+    "call_dynamo_method": "torch._dynamo.variables.tensor:TensorVariable.call_method",
     "dynamo_counters": "torch._dynamo.utils:counters",
     "dynamo_config": "torch._dynamo:config",
     "FloatRestart": "torch._dynamo.exc:TensorifyScalarRestartAnalysis",
@@ -234,6 +235,11 @@ def expression_of(number: Any) -> Any:
     import sympy
 
     return sympy.sympify(number) if isinstance(number, int) else number.node.expr
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether anything but its `forward` sees the arguments of a call."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def traced_node(tensor: torch.Tensor) -> Any:

@@ -331,6 +331,7 @@ PROMOTING = {
     "functions": lambda i: (i.sqrt(), i.sin(), torch.special.erfcx(i), i.logsumexp(0), torch.fft.fft(i)),
     "chosen": lambda i: (torch.where(i > 2**25, 0.1, 0.3), torch.where(i > 2**25, i, 0.3)),
     "compared": lambda i: i > 2**25 + 1.5,
+    "sums": lambda i: (torch.trapezoid(i), torch.gradient(i), torch.isin(i, 2**25 + 1.0)),
     "clamped": lambda i: i.clamp(min=2**25 + 0.5),
     "complex": lambda i: i * 0.1j,
     "in a branch": lambda i: torch.cond(i.sum() > 0, lambda i: i / 3, lambda i: i / 7, (i,)),

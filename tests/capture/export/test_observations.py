@@ -51,8 +51,9 @@ def test_an_op_that_reads_strides_reads_the_arguments_own(fn, tmp_path):
         (lambda x: x * (x @ x).stride(0), []),
         (lambda x: x * x.contiguous().stride(0), []),
         (lambda x: x.t().reshape(-1) * 2, []),
+        (lambda x: (x if x.is_contiguous() else x.contiguous()).view(-1) * 2, []),
     ],
-    ids=["stride", "is_contiguous", "offset", "of a product", "of a copy", "never asks"],
+    ids=["stride", "is_contiguous", "offset", "of a product", "of a copy", "never asks", "either answer"],
 )
 def test_strides_that_python_asked_for_are_a_condition(fn, refused, tmp_path):
     for program in copies(fusewright.compile(fn, (torch.ones(3, 3),)), tmp_path):
@@ -62,6 +63,14 @@ def test_strides_that_python_asked_for_are_a_condition(fn, refused, tmp_path):
                     program(x)
             else:
                 assert_same(program(x), fn(x))
+
+
+def test_strides_that_a_branch_asked_for_are_a_condition():
+    def fn(x):
+        return torch.cond(x.sum() > 0, lambda x: x * x.stride(0), lambda x: x * 1, (x,))
+
+    with pytest.raises(fusewright.FusewrightError, match="asks for stride in a branch"):
+        fusewright.compile(fn, (torch.ones(3, 3),))(layouts()[1])
 
 
 def test_only_the_argument_that_was_asked_about_is_bound():
@@ -132,6 +141,25 @@ def test_the_order_of_keyword_arguments():
         program(b, b=b, a=a)
 
 
+def test_many_keyword_arguments_that_are_only_looked_up_come_in_any_order():
+    given = dict(zip("abcdefgh", torch.randn(8), strict=True))
+    program = fusewright.compile(lambda **rest: rest["a"] - rest.get("h"), (), given)
+    assert_same(program(**dict(reversed(given.items()))), given["a"] - given["h"])
+
+
+def writes_into_a_view(x):
+    x = x.clone()
+    x[hits(x)].add_(1)
+    return x
+
+
+def reads_a_view_later(x):
+    x = x.clone()
+    chosen = x[hits(x)]
+    x.zero_()
+    return chosen.sum()
+
+
 def hits(x):
     return (x[:, 0] > 0).nonzero().squeeze()
 
@@ -188,8 +216,10 @@ def test_a_call_that_meets_another_rank_makes_its_updates_once():
         lambda x: x[hits(x)][..., 0],
         lambda x: (v := x[hits(x)]).sum() / v.shape[0],
         lambda x: torch.cond(x.sum() < 99, lambda x: x[hits(x)][..., 0].sum(), lambda x: x.sum(), (x,)),
+        writes_into_a_view,
+        reads_a_view_later,
     ],
-    ids=["dim", "ellipsis", "shape", "branch"],
+    ids=["dim", "ellipsis", "shape", "branch", "written view", "stale view"],
 )
 def test_a_rank_from_data_that_python_relied_on_is_a_condition(fn, tmp_path):
     for program in copies(fusewright.compile(fn, (with_hits(3),)), tmp_path):

@@ -19,6 +19,7 @@ import numpy as np, torch
 total, calls, settings = torch.zeros(2), 0, {"step": 0, "mean": torch.zeros(2)}
 recent, own_random, own_numpy = collections.deque(maxlen=3), random.Random(0), np.random.default_rng(0)
 is_ready, phase, registered = False, 'a', set()
+seen, array, numbers = set(), np.zeros(1), iter(range(99))
 other = types.ModuleType("other")
 other.total = torch.zeros(2)
 
@@ -77,6 +78,9 @@ CAPTURED = {
     "set-up": "assert is_ready or not registered; registered.add(1); is_ready = True; return x * 2",
     "unread note": "phase = phase + 'a'; return x * 2",
     "import": "import this_lazy_module as lazy; return x * lazy.TABLE['scale']",
+    "unread set": "seen.add(x * 2); return x * 2",
+    "ignored draw": "draw = random.uniform(0, 1), np.random.random(); return x if x is None and draw[0] else x * 2",
+    "seeded draw": "return x * random.Random(3).random() * np.random.default_rng(3).random()",
     "memoised": "return x * table(2)",
     "closure of the call": "step = closure(x); return step(x) + step(x)",
 }
@@ -84,6 +88,10 @@ REFUSED = {
     "counter": ("calls += 1; return x * calls", "changes calls"),
     "flag": ("was, is_ready = is_ready, True; return x * 2 if was else x", "changes is_ready"),
     "late text": ("phase = phase + 'a'; return x * 2 if len(phase) > 9 else x", "changes phase"),
+    "set": ("seen.add(len(seen)); return x * len(seen)", "changes seen"),
+    "array": ("array[0] += 1; return x * float(array[0] > 50)", "changes array"),
+    "rare draw": ("return x * 2 if random.random() > 1e-9 else x", "Python's `random`"),
+    "imported from numpy": ("from numpy.random import rand; return x * rand()", "NumPy"),
     "late effect": ("calls += 1; return x * 2 if calls < 100 else x", "changes calls"),
     "nonlocal": ("return counting(x)", "changes start"),
     "entry": ("settings['step'] += 1; return x * min(settings['step'] // 50, 1)", r"changes settings\['step'\]"),
@@ -106,7 +114,7 @@ def test_state_is_captured_and_the_users_variables_are_left_alone(name, tmp_path
     example = torch.tensor([0.5, 2.0])
     program = fusewright.compile(model, (example,))
     assert_same(example, torch.tensor([0.5, 2.0]))
-    assert "made" not in model.forward.__globals__
+    assert "made" not in model.forward.__globals__ and not model.forward.__globals__["seen"]
     for x in torch.randn(4, 2):
         expected = reference(x.clone())
         assert_same(program(x.clone()), expected)
@@ -131,6 +139,18 @@ def test_other_state_is_refused_and_left_as_it_was(name):
         return model(x)
 
     assert_same(seeded(after_compile), seeded(lambda: reference(x)))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        *((each, "`random`") for each in ("random.Random()", "random.SystemRandom()", "np.random.default_rng()")),
+        ("types.SimpleNamespace(random=lambda: next(numbers))", "the iterator numbers"),
+    ],
+)
+def test_a_source_that_cannot_be_put_back_is_refused(source, message):
+    with pytest.raises(fusewright.FusewrightError, match=message):
+        fusewright.compile(fresh(f"return x * {source}.random()"), (torch.ones(2),))
 
 
 def test_a_failed_capture_leaves_no_fake_tensor():

@@ -153,8 +153,11 @@ def test_a_model_is_traced_once_if_no_size_that_it_asks_about_can_be_one(monkeyp
         lambda x: x.sum(0) / max(x.shape[0], 1),
         lambda x: x.sum(0) + (x.shape == (0, 3)),
         lambda x: torch.cond(x.sum() < 99, lambda x: x.sum(0) + (1 if x.shape[0] > 0 else 2), lambda x: x.sum(0), (x,)),
+        lambda x: torch.ones(x[:1].shape),
+        lambda x: x.sum(0) + x[-1:].shape[0] + x.diff(dim=0).size(0),
+        lambda x: x.sum(0) + abs(x.shape[0] - 1),
     ],
-    ids=["truth", "numel", "max", "shape", "branch"],
+    ids=["truth", "numel", "max", "shape", "branch", "first row", "parts", "abs"],
 )
 def test_no_rows(fn, dim):
     program = fusewright.compile(fn, (torch.ones(4, 3),), dynamic_shapes=({0: dim},))
@@ -205,11 +208,12 @@ def test_what_is_left_is_refused_by_name_wherever_the_program_goes(fn, cause, tm
 
 
 def test_past_the_limit_of_traces_sizes_are_refused(monkeypatch):
-    monkeypatch.setattr(cases, "MOST_FURTHER_TRACES", 2)
+    monkeypatch.setattr(cases, "MOST_FURTHER_TRACES", 4)
     fn = OBSERVING["every dimension"]
-    program = fusewright.compile(fn, (torch.randn(5, 7, 2),), dynamic_shapes=BOTH)
-    assert_same(program(x := torch.randn(1, 3, 2)), fn(x))
-    with pytest.raises(fusewright.FusewrightError, match="limit of 2 further traces"):
+    program = fusewright.compile(fn, (torch.randn(5, 7, 2),), dynamic_shapes=(dict.fromkeys(range(3), Dim.AUTO),))
+    for x in (torch.randn(1, 3, 2), torch.randn(2, 3, 1), torch.randn(1, 1, 1)):
+        assert_same(program(x), fn(x))
+    with pytest.raises(fusewright.FusewrightError, match="limit of 4 further traces"):
         program(torch.randn(1, 1, 2))
 
 

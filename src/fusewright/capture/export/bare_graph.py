@@ -72,8 +72,8 @@ def _copy_body(source: fx.Graph, graph: fx.Graph, copies: dict[fx.Node, fx.Node]
                 copies[node].target = grouped_mm
             origin = origin_of(node)
             copies[node].meta = {}
-            spell_out_default_dtype(node, copies)
             note_line(copies[node], origin.file, origin.line)
+            spell_out_default_dtype(node, copies)
     return fx.map_arg(source.output_node().args[0], copies.__getitem__)
 
 

@@ -14,7 +14,8 @@ from fusewright.capture.export.bare_graph import bare_graph, inside_autocast
 from fusewright.capture.export.cases import trace_cases
 from fusewright.capture.export.export import Request, Trace, export, present_autocast, signature_of
 from fusewright.capture.export.failures import capture_error
-from fusewright.capture.export.observed.later_calls import check_later_calls, check_set_up
+from fusewright.capture.export.observed.contiguity import binding_layout_reads
+from fusewright.capture.export.observed.later_calls import check_later_calls, check_random_draws, check_set_up
 from fusewright.capture.export.observed.orders import KEYWORDS, Path, ordered_mappings
 from fusewright.capture.export.observed.ranks import settle_ranks_from_data
 from fusewright.capture.export.snapshot import snapshot
@@ -80,13 +81,15 @@ def _from_python(request: Request) -> Model:
     ordered: dict[Path, list[Any]] = {}
     checked: set[str] = set()
     for trace in traces:
+        if trace.findings.drew_random_numbers:
+            check_random_draws(trace)
         if not checked.issuperset(trace.findings.lost):
             check_later_calls(trace)
             checked.update(trace.findings.lost)
         ordered |= ordered_mappings(trace)
     for case in cases:
         settle_ranks_from_data(case.traces)
-    reads = (replace(read, leaf=order.index(read.leaf)) for trace in traces for read in trace.findings.layout_reads)
+    reads = (replace(read, leaf=order.index(read.leaf)) for trace in traces for read in binding_layout_reads(trace))
     signature = replace(
         signature,
         parameters=_parameters(first.program, names, ordered)[0],

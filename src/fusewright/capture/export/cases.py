@@ -116,7 +116,10 @@ class _Search:
     def _wanted(self) -> Iterator[Symbols]:
         typical = typical_sizes(self._signature)
         regions = [Region({}, each.conditions) for each in self._traces]
-        for symbols in uncovered(self._signature, regions) if regions[0].conditions else ():
+        samples = list(uncovered(self._signature, regions)) if regions[0].conditions else []
+        # There may be too many to trace them all. One size of 1, and all of them at once, are the commonest calls.
+        most = max((len(_small(each)) for each in samples), default=0)
+        for symbols in sorted(samples, key=lambda each: (0 in each.values(), 1 < len(_small(each)) < most)):
             is_large = any(value > max(_LARGEST_TRACED, 2 * typical[name]) for name, value in symbols.items())
             if not is_large and not self._has_failed(symbols):
                 if any(each.fails_only_by_small_sizes(symbols) for each in self._traces):

@@ -1,5 +1,6 @@
 """Writes the default dtype into a graph, since the process that compiles or calls it may have another."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,20 +11,21 @@ from fusewright.ir.program import leaves
 from fusewright.program.aliasing import aten, packet_of
 from fusewright.support import torch_private
 
-_COMPARING = "eq ne lt le gt ge less less_equal greater greater_equal not_equal"
+_COMPARING = "eq ne lt le gt ge less less_equal greater greater_equal not_equal isin bucketize searchsorted"
 _COMPARISONS = {getattr(aten, name) for name in _COMPARING.split()}
-# These compute in floats from integers, as many pointwise ops do, but lack that tag.
-_UNTAGGED = """
-    arccos arccosh arcsin arcsinh arctan arctan2 arctanh clip divide floor_divide ldexp logsumexp multiply rsub
-    subtract true_divide
-"""
-_ALSO_PROMOTE = _COMPARISONS | {getattr(aten, name) for name in _UNTAGGED.split()}
+# These are pointwise, but lack that tag.
+_UNTAGGED = {
+    getattr(aten, name) for name in ("clip", "divide", "floor_divide", "multiply", "rsub", "subtract", "true_divide")
+}
+_IS_WIDENED = "is_widened"
 _FLOATS = (float, complex, torch.SymFloat)
 
 
-def spell_out_default_dtype(node: fx.Node, copies: Mapping[fx.Node, fx.Node]) -> None:
+def spell_out_default_dtype(node: fx.Node, copies: dict[fx.Node, fx.Node]) -> None:
     """Changes the copy of a traced node so that it gives the same dtype and values under any default."""
-    result = node.meta.get("val")
+    if node.target is operator.getitem and node.all_input_nodes:
+        _narrow_if_widened(node, copies)
+    result = next(iter(leaves(node.meta.get("val"))), None)
     if not isinstance(node.target, torch_private.OpOverload) or not isinstance(result, torch.Tensor):
         return
     copy = copies[node]
@@ -42,18 +44,31 @@ def spell_out_default_dtype(node: fx.Node, copies: Mapping[fx.Node, fx.Node]) ->
                 _cast_operands(node, copies, torch.get_default_dtype())
         elif packet_of(node) is aten.where:
             _choose_among_tensors(copy, operands, result)
-        elif _promotes(node):
-            _cast_operands(node, copies, result.dtype.to_real())
+        elif node.target.namespace == "aten" and not any(each.is_quantized for each in tensors):
+            if _promotes_first(node):
+                _cast_operands(node, copies, result.dtype.to_real())
+            else:
+                # It may add integers before it divides them, which is as exact in float64.
+                _cast_operands(node, copies, torch.float64)
+                copy.meta[_IS_WIDENED] = True
+    _narrow_if_widened(node, copies)
+
+
+def _promotes_first(node: fx.Node) -> bool:
+    op: Any = node.target
+    is_pointwise = torch.Tag.pointwise in op.tags or op.name().startswith(("aten::special_", "aten::fft_", "aten::arc"))
+    return bool(is_pointwise or packet_of(node) in _UNTAGGED)
+
+
+def _narrow_if_widened(node: fx.Node, copies: dict[fx.Node, fx.Node]) -> None:
+    copy, result = copies[node], node.meta.get("val")
+    source = copy.all_input_nodes[0] if node.target is operator.getitem else copy
+    if source.meta.get(_IS_WIDENED) and isinstance(result, torch.Tensor):
+        copies[node] = copy.graph.call_function(aten._to_copy.default, (copy,), {"dtype": result.dtype})
 
 
 def _is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _promotes(node: fx.Node) -> bool:
-    op: Any = node.target
-    is_pointwise = torch.Tag.pointwise in op.tags or op.name().startswith(("aten::special_", "aten::fft_"))
-    return bool(op.namespace == "aten" and (is_pointwise or packet_of(node) in _ALSO_PROMOTE))
 
 
 def _cast_operands(node: fx.Node, copies: Mapping[fx.Node, fx.Node], dtype: torch.dtype) -> None:

@@ -1,7 +1,7 @@
 """Tells whether two traces of a model gave the same graph. If they did, either graph will do for both."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -32,13 +32,18 @@ def same_graph(
     translations: tuple[Translation, Translation] = (_unchanged, _unchanged),
     *,
     compares_shapes: bool = True,
+    also_ignored: Collection[Any] = (),
 ) -> bool:
     """Whether both have the same ops on the same operands, and nest their results alike.
 
     Arithmetic on sizes is compared by its value, which is sound only while shapes are the same.
     """
     steps = [
-        list(_Steps(translate, compares_shapes=compares_shapes).of(trace.program.graph_module, _inputs(trace)))
+        list(
+            _Steps(translate, _MAY_DO_NOTHING.union(also_ignored), compares_shapes=compares_shapes).of(
+                trace.program.graph_module, _inputs(trace)
+            )
+        )
         for trace, translate in zip((first, second), translations, strict=True)
     ]
     return steps[0] == steps[1] and same_nesting(first.findings.results, second.findings.results)
@@ -82,8 +87,9 @@ def _is_from_sizes(node: fx.Node) -> bool:
 class _Steps:
     """Writes a graph as a list that can be compared."""
 
-    def __init__(self, translate: Translation, *, compares_shapes: bool) -> None:
+    def __init__(self, translate: Translation, ignored: Collection[Any], *, compares_shapes: bool) -> None:
         self._translate = translate
+        self._ignored = ignored
         self._compares_shapes = compares_shapes
 
     def of(self, module: fx.GraphModule, inputs: Iterator[object] | None = None) -> Iterator[object]:
@@ -134,6 +140,6 @@ class _Steps:
     def _does_nothing(self, node: fx.Node) -> bool:
         if RESHAPED in (node.meta.get("stack_trace") or "") and node.all_input_nodes:
             return True
-        if packet_of(node) not in _MAY_DO_NOTHING or node.target is aten.view.dtype:
+        if packet_of(node) not in self._ignored or node.target is aten.view.dtype:
             return False
         return self._shape(node.meta.get("val")) == self._shape(node.all_input_nodes[0].meta.get("val"))

@@ -46,7 +46,7 @@ class Request:
     nest: Callable[[Sequence[Any]], Call] | None = None
     rearrange: Callable[[Call], Call] | None = None
     hidden: Collection[str] = ()
-    watcher: type[Watcher] = Watcher
+    watcher: Callable[..., Watcher] = Watcher
 
 
 @dataclass
@@ -61,7 +61,9 @@ class Findings:
     assumptions: list[Assumption] = field(default_factory=list)
     layout_reads: list[LayoutRead] = field(default_factory=list)  # by the position of the leaf in the call
     ranks: list[object] = field(default_factory=list)
+    contiguity_questions: list[int] = field(default_factory=list)
     squeezes_data: bool = False
+    drew_random_numbers: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,23 +101,27 @@ def _run(request: Request, call: Call, findings: Findings, saved: SavedTensors) 
     watcher = request.watcher(_run.__code__, follows_example=request.nest is not None)
     state = PythonState(request.model, saved, request.hidden)
     leaves: list[Any] = []
+    in_bodies: dict[str, None] = {}
     try:
         with (
             # Export would have each size in the body of a loop or branch be dynamic, and so never 0 or 1.
             torch_private.dynamo_config.patch(assume_static_by_default=True),
             in_autocast(request.autocast),
             fx_traceback.preserve_node_meta(),
-            noting_questions(findings.questions),
+            noting_questions(findings.questions, in_bodies),
             watcher,
             state.running(),
         ):
             results = request.model(*args, **kwargs)
         findings.results = tree_of(results, leaves)
-        if state.drew_random_numbers:
+        if iterators := state.used_iterators:
             raise CaptureError(
-                "cannot capture the model: it draws from Python's `random` or from NumPy's, and a graph would keep "
-                "that one draw. Use torch.rand and its like, or pass the number in as a tensor"
+                f"cannot capture the model: it uses the iterator {iterators[0]}, and a graph would keep what that gave "
+                "once. Count in a tensor (register_buffer), or pass the values in"
             )
+        if state.still_visible:
+            raise CaptureError(f"{min(state.still_visible)} cannot be hidden from the model")
+        findings.drew_random_numbers = state.drew_random_numbers
         findings.set_up = state.set_up()
         findings.lost = state.write_in_place(watcher.read, leaves, arguments)
     finally:
@@ -129,6 +135,11 @@ def _run(request: Request, call: Call, findings: Findings, saved: SavedTensors) 
     findings.suppressed_guards = _take_guards_against_one()
     findings.assumptions = watcher.assumptions
     findings.layout_reads = watcher.layout_reads(inputs)
+    findings.contiguity_questions = [] if in_bodies else watcher.contiguity_questions(inputs)
+    tensors = [leaf for leaf, node in enumerate(inputs) if node is not None]
+    findings.layout_reads += [
+        LayoutRead(leaf, query, " in a branch or loop") for query in in_bodies for leaf in tensors
+    ]
     findings.ranks = watcher.ranks
     findings.squeezes_data = watcher.squeezes_data
     return tuple(leaves)

@@ -19,7 +19,10 @@ _ON_THE_HOST: dict[str, Any] = {"dtype": torch.int64, "device": torch.device("cp
 
 @dataclass(frozen=True)
 class Assumption:
-    """A trace is right only if the condition `holds`, which rules out a `size` of 1. `call` says who relied on that."""
+    """A trace is right only if the condition `holds`, which rules out a `size` of 1. `call` says who relied on that.
+
+    It is None if only a size of 0 is ruled out, which PyTorch's symbols cannot say.
+    """
 
     holds: Any
     size: Any

@@ -8,10 +8,13 @@ import torch
 from torch.fx import traceback as fx_traceback
 
 from fusewright.capture.export.observed.state import tensors_in
-from fusewright.capture.export.observed.watcher import Watcher
+from fusewright.capture.export.observed.watcher import Watcher, name_of
+from fusewright.support import torch_private
 
 # Marks the ops that only find or change the shape that Python sees. A comparison of graphs passes over them.
 RESHAPED = "<reshaped>"
+# An int selects a view where a tensor selects a copy. Among the ranks, this says that the model could tell.
+_SHARES_MEMORY = "shares memory"
 
 
 @contextlib.contextmanager
@@ -30,6 +33,7 @@ class DroppingWatcher(Watcher):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._affected: dict[int, torch.Tensor] = {}  # by id, all that comes of such a squeeze
+        self._views: dict[int, tuple[torch.Tensor, int]] = {}  # for each that an int selects, its base and version
 
     def squeezed(self, result: torch.Tensor, dropped_shape: Sequence[Any]) -> torch.Tensor:
         result = _reshaped(result, dropped_shape)
@@ -39,8 +43,14 @@ class DroppingWatcher(Watcher):
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not any(id(each) in self._affected for each in tensors_in([args, *kwargs.values()])):
             return super().call(function, args, kwargs)
+        for operand in tensors_in([args, *kwargs.values()]):
+            base, version = self._views.get(id(operand), (None, None))
+            if base is not None and torch_private.version(base) != version:
+                self.ranks.append(_SHARES_MEMORY)
         is_indexing = function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
         result = self._index(function, *args) if is_indexing else super().call(function, args, kwargs)
+        if args and id(args[0]) in self._views and name_of(function).endswith("_") and result is args[0]:
+            self.ranks.append((_SHARES_MEMORY, id(result)))
         self._affected |= {id(each): each for each in tensors_in(result)}
         return result
 
@@ -53,10 +63,14 @@ class DroppingWatcher(Watcher):
         if not any(map(self._is_number, parts)):
             return super().call(function, (tensor, index, *values), {})
         vectors = tuple(_reshaped(each, [1]) if self._is_number(each) else each for each in parts)
+        # What `x[index] += y` writes into the view, it then stores anyway.
+        self.ranks[:] = [each for each in self.ranks if each not in [(_SHARES_MEMORY, id(value)) for value in values]]
         values = tuple(_reshaped(each, []) if id(each) in self._affected else each for each in values)
         result = super().call(function, (tensor, vectors, *values), {})
         if result is None:
             return None
         with _marked():
             selected = tensor[tuple(0 if self._is_number(each) else each for each in parts)]
-        return _reshaped(result, selected.shape)
+        view = _reshaped(result, selected.shape)
+        self._views[id(view)] = tensor, torch_private.version(tensor)
+        return view

@@ -64,7 +64,11 @@ class GuardedTrace:
             return
         # Only the graph shows what the bodies of loops and branches do.
         for each in (*trace.findings.assumptions, *assumptions_in(trace.program.graph_module)):
-            if isinstance(each.holds, torch.SymBool) and not torch_private.statically_known_true(each.holds):
+            if each.holds is None:
+                size = shape_env.replace(torch_private.expression_of(each.size))
+                if size.free_symbols <= self.terms.keys():
+                    self.add(size.xreplace(self.terms) > 0, f"There {each.call} may have another shape")
+            elif isinstance(each.holds, torch.SymBool) and not torch_private.statically_known_true(each.holds):
                 reason = f"There {each.call} has another answer"
                 self.require(
                     shape_env.replace(torch_private.expression_of(each.holds)),

@@ -6,6 +6,8 @@ import types
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 ABSENT: Any = object()
 
 
@@ -53,6 +55,31 @@ class Items(Holder):
         elif keys:
             self.owner.clear()
             self.owner.extend(self.original.values())
+
+
+class Contents(Holder):
+    """A set, an array or a bytearray, whose one entry is a copy of all that it holds."""
+
+    def entries(self) -> dict[Any, Any]:
+        return {None: tuple(self.owner) if isinstance(self.owner, set) else self.owner.copy()}
+
+    def name_of(self, key: Any) -> str:
+        return self.path
+
+    def put(self, key: Any, value: Any) -> None:
+        if isinstance(self.owner, set):
+            self.owner.clear()
+            self.owner.update(value)
+        else:
+            self.owner[... if isinstance(self.owner, np.ndarray) else slice(None)] = value
+
+    def changes(self) -> dict[Any, tuple[Any, Any]]:
+        old = self.original[None]
+        if isinstance(self.owner, set):
+            is_same = {*map(id, old)} == {*map(id, self.owner)}
+        else:
+            is_same = np.asarray(old).tobytes() == np.asarray(self.owner).tobytes()
+        return {} if is_same else {None: (old, self.entries()[None])}
 
 
 class Attributes(Holder):
@@ -125,3 +152,4 @@ class Cells(Holder):
 
 
 SEQUENCES = (list, collections.deque)
+CONTENTS = (set, np.ndarray, bytearray)

@@ -12,10 +12,18 @@ import torch
 
 from fusewright.capture.export.equivalence import same_graph
 from fusewright.capture.export.export import Call, Request, Trace, as_inference, export, in_autocast, own_copies
-from fusewright.capture.export.observed.state import PythonState, preserved
+from fusewright.capture.export.observed.state import RANDOM_DRAWS, PythonState, preserved
 from fusewright.program.trees import tree_of
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
+
+
+def check_random_draws(trace: Trace) -> None:
+    if not _never_reads(trace, [RANDOM_DRAWS]):
+        raise CaptureError(
+            "cannot capture the model: it uses a number from Python's `random` or from NumPy's, and a graph would keep "
+            "that one draw. Use torch.rand and its like, or pass the number in as a tensor"
+        )
 
 
 def check_set_up(trace: Trace) -> None:
@@ -32,7 +40,8 @@ def check_set_up(trace: Trace) -> None:
 
 def _never_reads(trace: Trace, names: Collection[str]) -> bool:
     with contextlib.suppress(Exception):
-        return same_graph(trace, export(replace(trace.request, hidden=names)))
+        other = export(replace(trace.request, hidden=names))
+        return same_graph(trace, other) and not (RANDOM_DRAWS in names and other.findings.drew_random_numbers)
     return False
 
 

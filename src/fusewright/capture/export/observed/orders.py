@@ -6,12 +6,15 @@ free. So are the others, if every order is traced and gives the same graph.
 
 import collections
 import contextlib
+import dis
 import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from fusewright.capture.export.equivalence import same_graph
 from fusewright.capture.export.export import Call, Trace, export, signature_of
@@ -50,6 +53,25 @@ def _rebuilt(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) ->
     return change(path, value) if isinstance(value, Mapping) else value
 
 
+def _only_looks_up_keywords(model: Any) -> bool:
+    """Whether its code uses `**kwargs` only as `kwargs["name"]`, or by `get` and `pop`. That dict cannot be watched."""
+    is_module = isinstance(model, torch.nn.Module)
+    code = getattr(model.forward if is_module else model, "__code__", None)
+    if code is None or not code.co_flags & inspect.CO_VARKEYWORDS or (is_module and torch_private.has_hooks(model)):
+        return False
+    name = inspect.getargs(code).varkw
+    steps = list(dis.get_instructions(code))
+    for at, step in enumerate(steps):
+        is_variable = "FAST" in step.opname or step.opcode in dis.hasfree
+        if is_variable and name in (step.argval if isinstance(step.argval, tuple) else [step.argval]):
+            first, second = [*steps[at + 1 : at + 3], step, step][:2]
+            is_subscript = first.opname == "LOAD_CONST" and (second.opname == "BINARY_SUBSCR" or second.argrepr == "[]")
+            is_lookup = first.opname in ("LOAD_METHOD", "LOAD_ATTR") and first.argval in ("get", "pop")
+            if step.opname not in ("LOAD_FAST", "LOAD_FAST_BORROW") or not (is_subscript or is_lookup):
+                return False
+    return "locals" not in code.co_names
+
+
 def _free_keys(trace: Trace) -> dict[Path, list[Any]]:
     """The keys whose order a call may change, for each mapping that has several."""
     request = trace.request
@@ -63,6 +85,8 @@ def _free_keys(trace: Trace) -> dict[Path, list[Any]]:
     _rebuilt((tuple(args), dict(kwargs)), note)
     named = signature_of(request.model).parameters
     found[KEYWORDS] = [key for key in kwargs if key not in named or named[key].kind is inspect.Parameter.VAR_KEYWORD]
+    if _only_looks_up_keywords(request.model):
+        del found[KEYWORDS]
     return {path: keys for path, keys in found.items() if len(keys) > 1}
 
 

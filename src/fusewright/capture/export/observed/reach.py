@@ -8,29 +8,31 @@ import inspect
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from fusewright.capture.export.observed.holders import (
+    CONTENTS,
     SEQUENCES,
     Attributes,
     Cells,
+    Contents,
     Globals,
     Holder,
     Items,
     ModuleAttributes,
     Named,
 )
+from fusewright.capture.export.observed.randomness import GENERATORS, Randomness
 from fusewright.support import torch_private
 
 _MODULE_TABLES = ("_buffers", "_parameters", "_modules")
 _MODULE_BOOKKEEPING = {*vars(torch.nn.Module())} - {*_MODULE_TABLES}
 _LIBRARIES = {"torch", "fusewright", "numpy", "sympy", "mpmath", *sys.stdlib_module_names} - {"__main__"}
 _MEMOISED = type(functools.cache(len))
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
 Found = list[tuple[str, Any]]
 
@@ -64,9 +66,18 @@ def _is_importing(frame: types.FrameType | None) -> bool:
 
 
 class Reach:
-    """Each holder and each tensor is handed to a callback as it is found, before the model can have changed it."""
+    """Each holder and each tensor is handed to a callback as it is found, before the model can have changed it.
 
-    def __init__(self, on_holder: Callable[[Holder], None], on_tensor: Callable[[torch.Tensor], None]) -> None:
+    A variable gets a holder if the code assigns to it, or if it is among the `also_held`.
+    """
+
+    def __init__(
+        self,
+        on_holder: Callable[[Holder], None],
+        on_tensor: Callable[[torch.Tensor], None],
+        also_held: Collection[str] = (),
+    ) -> None:
+        self._also_held = frozenset(also_held)
         self._on_holder = on_holder
         self._on_tensor = on_tensor
         self._seen: dict[object, object] = {}  # by id, with the object kept so that its id stays its own
@@ -75,7 +86,8 @@ class Reach:
         self.mentioned: set[object] = (
             set()
         )  # the names and constants in the code that ran, and the ids of its variables
-        self.generators: dict[Any, Any] = {}  # of random numbers, each with the state that it was found in
+        self.randomness = Randomness(_is_library)
+        self.iterators: dict[str, object] = {}  # by path
         self.memoised: list[Any] = []
 
     def add(self, path: str, root: Any) -> None:
@@ -105,8 +117,16 @@ class Reach:
             return self._hold(Items(path, value, is_own=False))
         if issubclass(kind, tuple):
             return [(f"{path}[{at}]", each) for at, each in enumerate(value)]
-        if issubclass(kind, _GENERATORS):
-            self.generators[value] = state_of(value)
+        if issubclass(kind, CONTENTS):
+            # What cannot be written need not be copied, and a mapped file may be far too large for that.
+            is_fixed = isinstance(value, np.memmap) or (isinstance(value, np.ndarray) and not value.flags.writeable)
+            if not is_fixed:
+                self._hold(Contents(path, value, is_own=False))
+            return [(path, each) for each in value] if isinstance(value, set) else []
+        if issubclass(kind, GENERATORS):
+            self.randomness.add(value)
+        elif issubclass(kind, Iterator) and kind.__module__ in ("builtins", "itertools"):
+            self.iterators[path] = value
         elif kind is _MEMOISED:
             self.memoised.append(value)
         elif inspect.ismethod(value) or kind is types.BuiltinMethodType or kind is type(np.random.rand):
@@ -126,7 +146,7 @@ class Reach:
         found = [(f"a default of {function.__name__}", each) for each in defaults]
         found += self._hold(Attributes(path or function.__name__, function.__dict__, is_own=True))
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        assigned = _assigned(function.__code__, "DEREF")
+        assigned = _assigned(function.__code__, "DEREF") | self._also_held
         new = {name: cell for name, cell in cells.items() if name in assigned and self._is_new(id(cell), cell)}
         variables = self._hold(Cells(new))
         return found + [(name, value) for name, value in variables if self._is_new((name, id(value)), value)]
@@ -154,10 +174,13 @@ class Reach:
         """Looks at each function as it starts. No walk from the model could tell which ones will run."""
         debugger = sys.gettrace()
         enter = torch.compiler.disable(self._enter)
+        note_random = torch.compiler.disable(self.randomness.note_call)
 
         def on_call(frame: types.FrameType, event: Any, argument: object) -> Any:
-            is_library = str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
-            if not is_library and (frame.f_code not in self._ran or frame.f_code.co_freevars):
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package == "random":
+                note_random(frame)
+            elif package not in _LIBRARIES and (frame.f_code not in self._ran or frame.f_code.co_freevars):
                 enter(frame)
             if debugger is None:
                 return None
@@ -186,8 +209,8 @@ class Reach:
         self._defined_meanwhile.update(each for each in _with_nested(code) if each is not code)
         self.mentioned.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
         variables = frame.f_globals
-        assigned = [name for name in _assigned(code, "GLOBAL") if self._is_new((id(variables), name), variables)]
-        self._hold(Globals(variables, assigned))
+        held = _assigned(code, "GLOBAL") | self._also_held.intersection(code.co_names)
+        self._hold(Globals(variables, [name for name in held if self._is_new((id(variables), name), variables)]))
         for name in code.co_names:
             if name in variables and self._is_new((id(variables), name, "value"), variables):
                 self.mentioned.add(id(variables[name]))
@@ -197,12 +220,12 @@ class Reach:
             receiver = frame.f_locals.get(code.co_varnames[0])
             for cls in (receiver if isinstance(receiver, type) else type(receiver)).__mro__:
                 self._add_members(cls.__name__, cls, code)
-        if "random" in code.co_names:
+        if not {"random", "numpy.random"}.isdisjoint(code.co_names):
             self._add_members("random", random, code)
 
     def _add_closure(self, frame: types.FrameType) -> None:
         code = frame.f_code
-        if code not in self._ran and not _assigned(code, "DEREF").isdisjoint(code.co_freevars):
+        if code not in self._ran and not (_assigned(code, "DEREF") | self._also_held).isdisjoint(code.co_freevars):
             # A frame does not lead to its function, which has the cells.
             for function in filter(inspect.isfunction, gc.get_referrers(code)):
                 self.add("", function)
@@ -216,7 +239,7 @@ class Reach:
     def _add_members(self, path: str, owner: object, code: types.CodeType) -> None:
         """Holds those attributes of a class or Python module that the code names."""
         if owner is random or owner is np.random:
-            self.add("random", (random.random, np.random.rand))
+            self.add("random", (random.getstate, np.random.get_state))
         elif issubclass(type(owner), type | types.ModuleType):
             module = owner.__module__ if isinstance(owner, type) else vars(owner).get("__name__")
             if not _is_library(module):
@@ -224,23 +247,6 @@ class Reach:
                 for name, value in self._hold(Named(path, owner, names)):
                     self.mentioned.add(id(value))
                     self.add(name, value)
-
-
-def state_of(generator: Any) -> Any:
-    if isinstance(generator, random.SystemRandom):
-        return None
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    return generator.get_state() if isinstance(generator, np.random.RandomState) else generator.bit_generator.state
-
-
-def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    else:
-        generator.bit_generator.state = state
 
 
 @contextlib.contextmanager

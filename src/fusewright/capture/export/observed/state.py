@@ -2,16 +2,18 @@
 
 import contextlib
 import gc
-import pickle
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from fusewright.capture.export.observed.holders import Holder, Items, ModuleAttributes
-from fusewright.capture.export.observed.reach import Reach, set_state, state_of
+from fusewright.capture.export.observed.holders import Contents, Holder, Items, ModuleAttributes
+from fusewright.capture.export.observed.reach import Reach
 from fusewright.support import torch_private
+
+# As a hidden name, it stands for the numbers that the model draws.
+RANDOM_DRAWS = "<random>"
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
@@ -58,7 +60,7 @@ class _WriteOnly:
     def _read(self, *_: object) -> NoReturn:
         raise TypeError("it is read")
 
-    __add__ = __sub__ = __mul__ = __mod__ = append = extend = _updated
+    __add__ = __sub__ = __mul__ = __mod__ = append = extend = add = _updated
     __bool__ = __eq__ = __hash__ = _read
 
     def __radd__(self, other: object) -> Any:
@@ -103,25 +105,31 @@ class PythonState:
     def __init__(self, model: object, saved: SavedTensors, hidden: Collection[str] = ()) -> None:
         self._saved = saved
         self._hidden = hidden
+        self.still_visible = {*hidden} - {RANDOM_DRAWS}
         self._holders: list[Holder] = []
         self._times_held = Counter[int]()
-        self._reach = Reach(self._add_holder, self._add_tensor)
+        self._reach = Reach(self._add_holder, self._add_tensor, hidden)
         self._reach.add("self" if isinstance(model, torch.nn.Module) else "", model)
 
     def _add_holder(self, holder: Holder) -> None:
         self._holders.append(holder)
         for key in holder.original if self._hidden else ():
-            if holder.name_of(key) in self._hidden:
+            if holder.name_of(key) in self._hidden and not isinstance(holder, Contents):
                 holder.is_own = True
                 holder.put(key, _WriteOnly())
+                self.still_visible.discard(holder.name_of(key))
 
     def _add_tensor(self, tensor: torch.Tensor) -> None:
         self._times_held[id(tensor)] += 1
         self._saved.add(tensor)
 
-    def running(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
         """Surrounds a call of the model, to find what its code reaches."""
-        return self._reach.following_calls()
+        with self._reach.following_calls(), contextlib.ExitStack() as patches:
+            if RANDOM_DRAWS in self._hidden:
+                patches.enter_context(self._reach.randomness.replaced_by(_WriteOnly()))
+            yield
 
     def changes(self) -> Iterator[Change]:
         return (each for each in self._all_changes() if not each.is_set_up)
@@ -134,7 +142,7 @@ class PythonState:
         """Whatever has nothing to do with tensors or with the model's code is left out: it is another thread's."""
         mentioned = self._reach.mentioned
         for holder in self._holders:
-            is_named = id(holder.owner) in mentioned or holder.path.rpartition(".")[2].partition("[")[0] in mentioned
+            is_named = self._is_named(holder.path, holder.owner)
             for key, (old, new) in holder.changes().items():
                 has_tensors = any(True for _ in tensors_in([old, new, *holder.original.values()]))
                 if holder.is_own or has_tensors or is_named or key in mentioned:
@@ -142,11 +150,16 @@ class PythonState:
 
     @property
     def drew_random_numbers(self) -> bool:
-        return bool(self._used_generators())
+        return self._reach.randomness.was_used
 
-    def _used_generators(self) -> dict[Any, Any]:
-        found = self._reach.generators.items()
-        return {each: state for each, state in found if pickle.dumps(state_of(each)) != pickle.dumps(state)}
+    @property
+    def used_iterators(self) -> list[str]:
+        """Those from before the call that its code names. Nothing shows how far one has got, or can put it back."""
+        return [path for path, each in self._reach.iterators.items() if self._is_named(path, each)]
+
+    def _is_named(self, path: str, value: object) -> bool:
+        mentioned = self._reach.mentioned
+        return id(value) in mentioned or path.rpartition(".")[2].partition("[")[0] in mentioned
 
     def write_in_place(self, read: Collection[int], results: list[Any], arguments: Sequence[Any]) -> list[str]:
         """Turns assignments to tensors that were `read` into updates of them. Names the changes that are not such."""
@@ -180,8 +193,7 @@ class PythonState:
     def restore(self) -> None:
         """Undoes all but the updates of tensors, which `SavedTensors` does."""
         self.undo()
-        for generator, state in self._used_generators().items():
-            set_state(generator, state)
+        self._reach.randomness.restore()
         for function in self._reach.memoised:
             held = [[*each.values()] if isinstance(each, dict) else each for each in gc.get_referents(function)]
             if any(isinstance(each, torch_private.FakeTensor) for each in tensors_in(held)):

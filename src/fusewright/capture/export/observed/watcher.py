@@ -20,11 +20,12 @@ from fusewright.program.unfused import RANK_FROM_DATA
 from fusewright.support import torch_private
 
 _SHOW_RANK = ("dim", "ndimension", "ndim", "shape", "size", "__len__", "stride", "dim_order")
+_CLAMPING = ("__getitem__", "slice", "diff", "split", "chunk", "tensor_split")
 
 
 @dataclass(frozen=True)
 class _Query:
-    node: fx.Node
+    node: fx.Node | None
     name: str
     place: str
 
@@ -48,6 +49,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
         self.assumptions: list[Assumption] = []
         self.ranks: list[object] = []  # each answer that showed the rank of a tensor
         self.squeezes_data = False
+        self._clamped: list[Assumption] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or func in (torch.sym_max, torch.sym_min):
@@ -61,7 +63,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
         line = self._users_line()
         fx_traceback.set_stack_trace([f'File "{line[0]}", line {line[1]}'] if line else [])
         place = f" at {line[0]}:{line[1]}" if line else ""
-        name = _name_of(function)
+        name = name_of(function)
         if name in SQUEEZES:
             return self._squeeze(function, args, kwargs, place)
         if function is torch.Tensor.contiguous and isinstance(args[0], torch_private.FakeTensor):
@@ -72,6 +74,11 @@ class Watcher(torch.overrides.TorchFunctionMode):
         if args and isinstance(tensor := args[0], torch.Tensor):
             if name in _SHOW_RANK:
                 self.ranks.append(tensor.dim() if len(operands) == 1 else str(result))
+            if name in (*_SHOW_RANK, "numel"):
+                self.assumptions += self._clamped
+                self._clamped.clear()
+            if name in _CLAMPING:
+                self._note_clamped(tensor, operands[1:], result, f"{name.strip('_')}{place}")
             if name in QUERIES:
                 self._note_query(tensor, name, place)
         return result
@@ -119,24 +126,43 @@ class Watcher(torch.overrides.TorchFunctionMode):
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self._call(function, args, kwargs)
 
+    def _note_clamped(self, tensor: torch.Tensor, others: Sequence[Any], result: object, call: str) -> None:
+        """The shape of a part is traced as if the whole had an element. That matters once Python reads a shape."""
+        indices = [each for each in _flat(others) if isinstance(each, slice)]
+        if call.startswith("getitem") and all(each.start is None and each.stop is None for each in indices):
+            return
+        kept = {str(size) for each in tensors_in(result) for size in each.shape}
+        cut = (size for size in tensor.shape if isinstance(size, torch.SymInt) and str(size) not in kept)
+        self._clamped += [Assumption(None, size, call) for size in cut]
+
     def _note_query(self, tensor: torch.Tensor, name: str, place: str) -> None:
         """The answer is traced as if each dynamic size were above 1, and for the strides of the example."""
         dynamic = (size for size in tensor.shape if isinstance(size, torch.SymInt))
         self.assumptions += [Assumption(size > 1, size, f"{name}{place}") for size in dynamic]
-        if (node := torch_private.traced_node(tensor)) is not None:
-            self._queries.append(_Query(node, name, place))
+        self._queries.append(_Query(torch_private.traced_node(tensor), name, place))
+
+    def contiguity_questions(self, inputs: Sequence[fx.Node | None]) -> list[int]:
+        """Which calls of `is_contiguous`, by number, have an answer that may follow from these inputs' strides."""
+        asked = [each.node for each in self._queries if each.name == "is_contiguous"]
+        return [
+            at for at, node in enumerate(asked) if node and not strides_come_from(node.graph, [node]).isdisjoint(inputs)
+        ]
 
     def layout_reads(self, inputs: Sequence[fx.Node | None]) -> list[LayoutRead]:
         """The first question of each kind whose answer may follow from the strides of each of these inputs."""
         reads: dict[tuple[int, str], LayoutRead] = {}
         for query in self._queries:
-            sources = strides_come_from(query.node.graph, [query.node])
+            sources = strides_come_from(query.node.graph, [query.node]) if query.node else ()
             for leaf in (leaf for leaf, node in enumerate(inputs) if node in sources):
                 reads.setdefault((leaf, query.name), LayoutRead(leaf, query.name, query.place))
         return list(reads.values())
 
 
-def _name_of(function: Any) -> str:
+def _flat(operands: Sequence[Any]) -> list[Any]:
+    return [part for each in operands for part in (each if isinstance(each, tuple) else [each])]
+
+
+def name_of(function: Any) -> str:
     """The name of a function, method, property or ATen op."""
     if getattr(function, "namespace", "aten") != "aten":
         return ""

@@ -14,6 +14,7 @@ import torch
 
 from fusewright.capture.export.observed.watcher import Watcher
 from fusewright.capture.export.squeezes import SQUEEZES, squeezed_dims
+from fusewright.program.layouts import QUERIES
 from fusewright.support import torch_private
 
 # For each method of SymInt, the sympy function that it stands for.
@@ -58,15 +59,15 @@ def _is_the_models() -> bool:
     if sys.gettrace() is None:  # PyTorch is working on an op
         return False
     frame: FrameType | None = sys._getframe(2)
-    while frame and frame.f_globals.get("__name__") in (*torch_private.SIZE_RELAYS, Watcher.__module__):
+    while frame and frame.f_globals.get("__name__") in (*torch_private.SIZE_RELAYS, Watcher.__module__, __name__):
         frame = frame.f_back
     module = str(frame and frame.f_globals.get("__name__"))
     return not module.startswith(("torch.", "fusewright.")) or module.startswith(torch_private.MODEL_MODULES)
 
 
 @contextlib.contextmanager
-def noting_questions(questions: list[Question]) -> Iterator[None]:
-    """Notes those of the model's own Python."""
+def noting_questions(questions: list[Question], layout_queries: dict[str, None]) -> Iterator[None]:
+    """Notes those of the model's own Python, and which questions about strides the bodies of its branches ask."""
 
     def noting(name: str) -> Callable[[Any, Any], Any]:
         original = getattr(torch.SymInt, name)
@@ -95,5 +96,15 @@ def noting_questions(questions: list[Question]) -> Iterator[None]:
                     questions.append(Question(shape_env, "Ne", expression, torch_private.expression_of(1), True))
         return torch_private.run_dynamo_node(tracer, node, args, kwargs, module)
 
-    with mock.patch.multiple(torch.SymInt, **methods), torch_private.replacing("run_dynamo_node", run_in_body):
+    def call_in_body(tensor: Any, translator: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name in QUERIES:
+            layout_queries[name] = None
+            questions.append(Question(None, "Ne", None, 1, True))
+        return torch_private.call_dynamo_method(tensor, translator, name, *args, **kwargs)
+
+    with (
+        mock.patch.multiple(torch.SymInt, **methods, __abs__=lambda size: torch.sym_max(size, -size)),
+        torch_private.replacing("run_dynamo_node", run_in_body),
+        torch_private.replacing("call_dynamo_method", call_in_body),
+    ):
         yield
