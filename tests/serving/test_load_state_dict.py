@@ -18,6 +18,7 @@ from served_models import Listener, Tagger, assert_same
 from torch import nn
 
 import fusewright
+from fusewright.program.weights import WeightFacts
 from fusewright.serving.program import instance_of
 from fusewright.support.errors import WeightError
 
@@ -379,3 +380,60 @@ def test_weights_that_are_read_in_a_region_are_observed():
     program = fusewright.compile(Regions().eval(), (TOKENS,), quantize="int8")
     program.load_state_dict(new.state_dict())
     assert relative_error(program(TOKENS), new(TOKENS)) < 0.04
+
+
+def test_keys_that_a_hook_renames():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    old, new = (nn.Sequential(checkpoint_wrapper(nn.Linear(8, 8))).eval() for _ in range(2))
+    program = fusewright.compile(old, (x := torch.randn(2, 8),))
+    assert program.load_state_dict(new.state_dict()) == ([], [])
+    torch.testing.assert_close(program(x), new(x))
+
+
+def transposed_by_hooks():
+    def flip(module, state, prefix, *_):
+        state[f"{prefix}weight"] = state[f"{prefix}weight"].t()
+
+    model = nn.Linear(8, 8)
+    model.register_state_dict_post_hook(flip)
+    model.register_load_state_dict_pre_hook(flip)
+    return model
+
+
+class Caching(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.doubled = self.weight.detach() * 2
+        self.register_load_state_dict_post_hook(lambda self, _: setattr(self, "doubled", self.weight.detach() * 2))
+
+    def forward(self, x):
+        return x @ self.doubled
+
+
+class WithExtraState(nn.Linear):
+    def get_extra_state(self):
+        return 2.0
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (transposed_by_hooks, "hook of the model's stands between weight"),
+        (Caching, "hook of the model's stands between doubled"),
+        (lambda: WithExtraState(8, 8), "keys that the model does not: _extra_state"),
+    ],
+)
+def test_what_only_the_models_python_could_load_is_refused(make, message):
+    program = fusewright.compile(make(), (torch.ones(2, 8),))
+    with pytest.raises(fusewright.FusewrightError, match=message):
+        program.load_state_dict(make().state_dict())
+
+
+def test_a_released_archive_refuses_a_dict_that_has_none_of_its_weights(monkeypatch):
+    layer = nn.Linear(8, 8)
+    program = fusewright.compile(lambda x: layer(x), (torch.ones(2, 8),))
+    # As after a migration.
+    monkeypatch.setattr(program._instance.model.weights, "facts", WeightFacts())
+    with pytest.raises(fusewright.FusewrightError, match="none of the program's weights"):
+        program.load_state_dict(layer.state_dict())

@@ -52,6 +52,8 @@ class WeightFacts:
     overlapping: Collection[str] = ()
     # Those that a module held as buffers or plain attributes, and so are not learnt.
     tables: Collection[str] = ()
+    # Those that the model's own hooks change on their way to or from a state dict, or may make anew after one.
+    set_by_hooks: Collection[str] = ()
     # Rounded weights whose layers get the caller's inputs as they come, in any units.
     on_raw_inputs: Collection[str] = ()
     # Rounded weights from whose results a later op may subtract an offset.

@@ -45,6 +45,11 @@ def with_state_dict(model: Model, state: Any, calibration: Iterator[Any] | None,
     if not isinstance(state, Mapping):
         raise TypeError(f"load_state_dict takes a dict of tensors, not {type(state).__name__}")
     old = model.weights
+    if hooked := sorted(old.facts.set_by_hooks):
+        raise WeightError(
+            f"a hook of the model's stands between {_listed(hooked)} and its state dict, and a program cannot run "
+            "that. Load the state dict into the model, and compile it again"
+        )
     decoded = decoded_weights(model)
     if calibration is not None and not decoded:
         raise OptionError("calibration serves only quantize, and the program has no rounded weight")
@@ -55,6 +60,8 @@ def with_state_dict(model: Model, state: Any, calibration: Iterator[Any] | None,
     keys = _incompatible_keys(old.facts, state, keys_of)
     if strict:
         _refuse_incompatible(old.facts, keys, decoded)
+        if state and slots and not any(keys_of.values()) and old.facts.keys is None:
+            raise WeightError(f"the state dict has none of the program's weights, which are {_listed(list(slots))}")
     given = {name: _checked(state, own, slots[name]) for name, own in keys_of.items() if own}
 
     borrowed = old.lent()
@@ -83,11 +90,7 @@ def _incompatible_keys(
     expected = set(facts.keys)
     missing = [key for name in absent for key in facts.all_names(name) if key in expected]
     known = expected.union(*keys_of.values())
-    return IncompatibleKeys(missing, [key for key in state if key not in known and not _is_extra_state(key)])
-
-
-def _is_extra_state(key: object) -> bool:
-    return str(key).rpartition(".")[2] == "_extra_state"
+    return IncompatibleKeys(missing, [key for key in state if key not in known])
 
 
 def _refuse_incompatible(facts: WeightFacts, keys: IncompatibleKeys, rounded: Collection[str]) -> None:
@@ -103,6 +106,10 @@ def _refuse_incompatible(facts: WeightFacts, keys: IncompatibleKeys, rounded: Co
         advice = "With strict=False, the rest is loaded"
         if facts.keys is not None and not facts.keys:
             advice = "Weights have their names only if a module, or a method of one, is what was compiled"
+        elif views := [name for name in missing if name in facts.overlapping]:
+            advice = (
+                f"The model's {views[0]} shares memory with another weight, but the program's is a copy, so give it too"
+            )
         raise WeightError(f"the state dict {', and '.join(faults)}. {advice}")
 
 

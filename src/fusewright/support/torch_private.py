@@ -9,7 +9,7 @@ import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -235,6 +235,18 @@ def expression_of(number: Any) -> Any:
     import sympy
 
     return sympy.sympify(number) if isinstance(number, int) else number.node.expr
+
+
+class StateDictHooks(NamedTuple):
+    on_saving: bool
+    after_loading: bool
+
+
+def state_dict_hooks(root: torch.nn.Module) -> StateDictHooks:
+    """Which kinds of hook a module or any of its children has."""
+    modules = list(root.modules())
+    on_saving = any(each._state_dict_hooks for each in modules)
+    return StateDictHooks(on_saving, any(each._load_state_dict_post_hooks for each in modules))
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -18,7 +18,7 @@ from fusewright.capture.export.observed.contiguity import binding_layout_reads
 from fusewright.capture.export.observed.later_calls import check_later_calls, check_random_draws, check_set_up
 from fusewright.capture.export.observed.orders import KEYWORDS, Path, ordered_mappings
 from fusewright.capture.export.observed.ranks import settle_ranks_from_data
-from fusewright.capture.export.snapshot import snapshot
+from fusewright.capture.export.snapshot import snapshot, through_hooks
 from fusewright.capture.export.symbols import arguments_of, exported_conditions, read_slots
 from fusewright.capture.passes.quantised_elsewhere import as_plain_aten
 from fusewright.capture.passes.unfold import writes_through_unfold
@@ -97,7 +97,10 @@ def _from_python(request: Request) -> Model:
         layout_reads=list(dict.fromkeys(reads)),
         ordered_keywords=ordered.get(KEYWORDS, []),
     )
-    return _model(signature, order, {case.traces[0].program: case.conditions for case in cases}, is_wrapped=True)
+    model = _model(signature, order, {case.traces[0].program: case.conditions for case in cases}, is_wrapped=True)
+    if request.module is not None:
+        model.weights.facts = through_hooks(model.weights.facts, request.module)
+    return model
 
 
 def _first_trace(request: Request) -> Trace:

@@ -48,6 +48,12 @@ class Request:
     hidden: Collection[str] = ()
     watcher: Callable[..., Watcher] = Watcher
 
+    @property
+    def module(self) -> torch.nn.Module | None:
+        """The model, or the one that it is a method of."""
+        owner = getattr(self.model, "__self__", self.model)
+        return owner if isinstance(owner, torch.nn.Module) else None
+
 
 @dataclass
 class Findings:
@@ -81,8 +87,7 @@ class _Flattened(torch.nn.Module):
     def __init__(self, request: Request, findings: Findings, saved: SavedTensors) -> None:
         super().__init__()
         # A bound method's module must be a child, for its parameters to be known by name.
-        owner = getattr(request.model, "__self__", request.model)
-        self.add_module(ROOT, owner if isinstance(owner, torch.nn.Module) else None)
+        self.add_module(ROOT, request.module)
 
         def forward(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
             return _run(request, (args, kwargs), findings, saved)

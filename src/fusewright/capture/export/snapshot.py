@@ -1,6 +1,7 @@
 """Takes the weights of a model from its ExportedProgram."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -63,6 +64,30 @@ def snapshot(
         tables=sorted(slots.keys() - parameters - closed_over),
     )
     return Weights(slots, copies, facts, borrowed), weight_of
+
+
+def through_hooks(facts: WeightFacts, module: torch.nn.Module) -> WeightFacts:
+    """The facts as they are once the module's hooks have had their say. Export reads its tensors without those."""
+    hooks = torch_private.state_dict_hooks(module)
+    if not hooks.on_saving and not hooks.after_loading:
+        return facts
+    held = {
+        **dict(module.named_parameters(remove_duplicate=False)),
+        **dict(module.named_buffers(remove_duplicate=False)),
+    }
+    stored: dict[object, list[str]] = {}
+    for key, tensor in module.state_dict().items():
+        if _obstacle(tensor) is None:
+            stored.setdefault(_identity(tensor), []).append(key)
+    own = {name: tensor for name, tensor in held.items() if name in (facts.keys or ()) and _obstacle(tensor) is None}
+    keys_of = {name: stored.get(_identity(tensor), []) for name, tensor in own.items()}
+    # A hook that runs after loading may clear or fill any tensor that the state dict does not have.
+    changed = [name for name, keys in keys_of.items() if not keys]
+    changed += [name for name in facts.tables if hooks.after_loading and name not in own]
+    renamed = {name: keys for name, keys in keys_of.items() if keys and name not in keys}
+    keys = [key for name in facts.keys or () for key in renamed.get(name, [name])]
+    tied = {name: [*facts.all_names(name), *keys] for name, keys in renamed.items()}
+    return replace(facts, keys=keys, tied={**facts.tied, **tied}, set_by_hooks=changed)
 
 
 def _tied_names(tensors: Mapping[str, torch.Tensor], first_names: Mapping[object, str]) -> dict[str, list[str]]:
