@@ -81,7 +81,7 @@ def branching(test):
     """A model that reverses its logits where `test` holds of the rows, the new tokens and all tokens."""
 
     def hook(_, args, kwargs, result):
-        if test(*kwargs["input_ids"].shape, kwargs["attention_mask"].shape[1]):
+        if test(*kwargs["input_ids"].shape, kwargs.get("attention_mask", kwargs["input_ids"]).shape[1]):
             result.logits = result.logits.flip(-1)
 
     model = llama()
@@ -97,14 +97,24 @@ def branching(test):
         pytest.param(lambda rows, new, length: length - new > 50, id="long-past"),
         pytest.param(lambda rows, new, length: new > 50, id="long-prompt"),
         pytest.param(lambda rows, new, length: new == 1, id="decoding"),
-        pytest.param(lambda rows, new, length: length == 1, id="first-token"),
-        pytest.param(lambda rows, new, length: rows == 1, id="one-row"),
         pytest.param(lambda rows, new, length: rows > 2, id="many-rows"),
     ],
 )
 def test_a_branch_on_a_size_that_a_call_can_have_is_refused(test):
     with pytest.raises(FusewrightError, match=r"depends on a length|other logits"):
         Generator.compile(branching(test), max_length=64, batch_size=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "test", [lambda rows, new, length: length == 1, lambda rows, new, length: rows == 1], ids=["first-token", "one-row"]
+)
+def test_a_branch_on_a_size_of_one_is_followed(test):
+    model = branching(test)
+    generator = Generator.compile(model, max_length=16, batch_size=3)
+    for prompt in (torch.randint(1, WORDS, shape) for shape in [(1, 1), (1, 5), (2, 1), (3, 4)]):
+        options = {"attention_mask": torch.ones_like(prompt), "max_length": 9, "use_cache": False}
+        assert torch.equal(generator.generate(prompt, **options), model.generate(prompt, **options))
 
 
 @pytest.mark.slow

@@ -112,4 +112,6 @@ def test_only_callables():
 
 def test_every_counter_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "debugging.md").read_text()
-    assert [key for key in fusewright.stats() if f"| `{key}` |" not in page] == []
+    first_cells = (line.split("|")[1] for line in page.splitlines() if line.startswith("| `"))
+    documented = {name.strip(" `") for cell in first_cells for name in cell.split(",")}
+    assert [key for key in fusewright.stats() if key not in documented] == []

@@ -13,14 +13,15 @@ from fusewright.ir.algebra.index import Symbol
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.planning import CompiledVersion
 from fusewright.program.model import Model
-from fusewright.program.plan import WeightStore
 from fusewright.program.signature import Signature
 from fusewright.program.sizes import all_of, symbol, symbols_in
 from fusewright.runtime import library
 from fusewright.runtime.cpython.accept import Acceptance
 from fusewright.runtime.cpython.entries import Form
 from fusewright.runtime.interpreter import Watcher
+from fusewright.runtime.threads import fork_safe
 from fusewright.serving.other_ranks import may_meet_other_rank
+from fusewright.serving.packed import PackedWeights
 
 State = Mapping[str, torch.Tensor]
 
@@ -29,7 +30,7 @@ class Executable:
     """A version's code, loaded and bound to weights. A program's clones share it, and each binds its own state."""
 
     def __init__(
-        self, model: Model, compiled: CompiledVersion, weights: WeightStore, *, is_native: bool = True
+        self, model: Model, compiled: CompiledVersion, weights: PackedWeights, *, is_native: bool = True
     ) -> None:
         """Loads a version. Unless it `is_native`, its host program is interpreted, which saves compiling that."""
         plan = compiled.plan
@@ -84,14 +85,16 @@ class Executable:
         )
         return Acceptance(margin, values) if is_simple else None
 
-    def with_weights(self, weights: WeightStore) -> "Executable":
+    def with_weights(self, weights: PackedWeights) -> "Executable":
         """The same code, bound to other weights."""
         other = copy.copy(self)
         other._bound = self._bind(weights)
         return other
 
-    def _bind(self, weights: WeightStore) -> list[Any]:
-        return self.plan.bind(weights, self._loaded.folder(self.plan.freezing.folding))
+    def _bind(self, weights: PackedWeights) -> list[Any]:
+        bound = self.plan.bind(weights, self._loaded.folder(self.plan.freezing.folding))
+        with fork_safe():
+            return weights.shared(bound)
 
     def _with_state(self, state: State) -> list[Any]:
         return [state[self._state[at]] if at in self._state else each for at, each in enumerate(self._bound)]

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from fusewright.capture.export.bare_graph import bare_graph, inside_autocast
 from fusewright.capture.export.cases import trace_cases
-from fusewright.capture.export.export import Request, Trace, export, present_autocast, signature_of
+from fusewright.capture.export.export import Request, Trace, export, plain_program, present_autocast, signature_of
 from fusewright.capture.export.failures import capture_error
 from fusewright.capture.export.observed.contiguity import binding_layout_reads
 from fusewright.capture.export.observed.later_calls import check_later_calls, check_random_draws, check_set_up
@@ -20,9 +20,6 @@ from fusewright.capture.export.observed.orders import KEYWORDS, Path, ordered_ma
 from fusewright.capture.export.observed.ranks import settle_ranks_from_data
 from fusewright.capture.export.snapshot import snapshot, through_hooks
 from fusewright.capture.export.symbols import arguments_of, exported_conditions, read_slots
-from fusewright.capture.passes.quantised_elsewhere import as_plain_aten
-from fusewright.capture.passes.unfold import writes_through_unfold
-from fusewright.capture.passes.unfused import refuse_streams
 from fusewright.program.model import Case, Model
 from fusewright.program.signature import Signature
 from fusewright.program.sizes import Condition
@@ -49,7 +46,7 @@ def capture(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic
 
 def _from_exported(source: ExportedProgram) -> Model:
     """A model with no Python to ask, which does what its own `module()` does."""
-    program = as_plain_aten(source)
+    program = plain_program(source)
     if program.graph_signature.input_tokens:  # decomposing threads these through the ops that have effects
         program = torch_private.remove_effect_tokens(program)
     names = source.module_call_graph[0].signature.forward_arg_names or ()
@@ -162,10 +159,6 @@ def _model(
     is_wrapped: bool,
 ) -> Model:
     """Joins the cases' `programs`, each given with its conditions. `is_wrapped` is as for `snapshot`."""
-    for program in programs:
-        refuse_streams(program.graph_module)
-        if writes_through_unfold(program.graph_module):
-            raise CaptureError("the model writes through Tensor.unfold, which tracing gets wrong; write through slices")
     first = next(iter(programs))
     weights, weight_of = snapshot(first, _inputs_of_all(list(programs)), is_wrapped)
     cases = []

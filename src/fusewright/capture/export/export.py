@@ -15,6 +15,8 @@ from fusewright.capture.export.observed.watcher import Watcher
 from fusewright.capture.export.observed.zeros import Question, noting_questions
 from fusewright.capture.export.squeezes import Assumption
 from fusewright.capture.passes.quantised_elsewhere import as_plain_aten
+from fusewright.capture.passes.unfold import writes_through_unfold
+from fusewright.capture.passes.unfused import refuse_streams
 from fusewright.capture.tracing.corrections import tracing_as_eager
 from fusewright.gpu.device import streams
 from fusewright.program.layouts import LayoutRead
@@ -203,7 +205,15 @@ def export(request: Request) -> Trace:
         args, kwargs = own_copies((request.args, request.kwargs))
         with tracing_as_eager(), quietly(), without_printed_graph():
             program = torch.export.export(flattened, args, kwargs, dynamic_shapes=shapes, strict=False)
-    return Trace(request, as_plain_aten(program), findings)
+    return Trace(request, plain_program(program), findings)
+
+
+def plain_program(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Refuses what tracing gets wrong, and then replaces other libraries' quantised ops and tensors by ATen's."""
+    refuse_streams(program.graph_module)
+    if writes_through_unfold(program.graph_module):
+        raise CaptureError("the model writes through Tensor.unfold, which tracing gets wrong; write through slices")
+    return as_plain_aten(program)
 
 
 def own_copies(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
