@@ -1,6 +1,6 @@
 """Turns a traced version of a model into a plan and its kernels, for a Program and for a built library alike."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from fusewright import loader, pipeline
@@ -40,13 +40,14 @@ def plan_of(traced: Traced, state: Collection[int], compilation: Compilation) ->
     return VersionPlan(compilation.host, compilation.freezing, kernel_names, traced.region, mutated, traced.names)
 
 
-def compile_version(
+def start_version(
     model: Model, traced: Traced, state: Collection[int], target: AnyTarget, schedules: Schedules
-) -> CompiledVersion:
-    """A version for one target, with machine code that this process can load."""
+) -> Callable[[], CompiledVersion]:
+    """Compiles a version for one target, as far as its source. The function that it gives makes the machine code."""
     compilation = compilation_of(model, traced, state, target, schedules)
     code = loader.kernel_code(compilation)
     on_gpu = loader.gpu_kernels(compilation)
     if on_gpu is not None:
         on_gpu = {each.handle.name: precompiled(each, on_gpu[each.handle.name]) for each in compilation.gpu_kernels}
-    return CompiledVersion(plan_of(traced, state, compilation), code.produce() if code.names else b"", on_gpu)
+    plan = plan_of(traced, state, compilation)
+    return lambda: CompiledVersion(plan, code.produce() if code.names else b"", on_gpu)

@@ -113,8 +113,8 @@ def test_a_branch_on_a_size_of_one_is_followed(test):
     model = branching(test)
     generator = Generator.compile(model, max_length=16, batch_size=3)
     for prompt in (torch.randint(1, WORDS, shape) for shape in [(1, 1), (1, 5), (2, 1), (3, 4)]):
-        options = {"attention_mask": torch.ones_like(prompt), "max_length": 9, "use_cache": False}
-        assert torch.equal(generator.generate(prompt, **options), model.generate(prompt, **options))
+        options = {"attention_mask": torch.ones_like(prompt), "max_length": 9}
+        assert torch.equal(generator.generate(prompt, **options), model.generate(prompt, **options, use_cache=False))
 
 
 @pytest.mark.slow

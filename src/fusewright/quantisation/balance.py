@@ -4,6 +4,7 @@ After the rotation, a product's rounding error is proportional to `|x * factors|
 where each factor is the square root of its channel's size in the weights over its size in the activations.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from fusewright.quantisation.reference import hadamard
 
 # Channels are correlated in blocks of so many, so that the statistics grow no faster than the depth.
 BLOCK = 4 * GROUP
+_LEAST_FLOAT32_SUM = 1e-20
 _ELEMENTS_AT_ONCE = 1 << 18
 _WIDEST_RANGE = 2.0**12
 _WIDEST_RANGE_OF_UNITS = 2.0**40
@@ -63,7 +65,11 @@ def channel_squares(matrix: Tensor) -> Tensor:
     """The sum of squares for each k."""
     total = torch.zeros(matrix.shape[-1], dtype=torch.float64, device="cpu")
     for piece in in_pieces(matrix, elements=_ELEMENTS_AT_ONCE // 2):
-        total += piece.to(torch.float64, copy=True).square_().flatten(0, -2).sum(0)
+        squares = piece.to(torch.float32, copy=True).square_().flatten(0, -2).sum(0)
+        # float32 is twice as quick, and serves unless the squares leave its range.
+        if not _LEAST_FLOAT32_SUM < squares.max() < math.inf:
+            squares = piece.to(torch.float64, copy=True).square_().flatten(0, -2).sum(0)
+        total += squares
     return total
 
 

@@ -36,6 +36,12 @@ def give_back(storage: torch.UntypedStorage) -> None:
         ctypes.pythonapi.madvise(start, ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
+def trim_heap() -> None:
+    """Returns the free pages of malloc's heap, of which tracing and rounding leave hundreds of megabytes."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def storages_side_by_side(sizes: Sequence[int]) -> list[torch.UntypedStorage]:
     """Storages of the given sizes in bytes, all in one block, so that small ones get huge pages too.
 

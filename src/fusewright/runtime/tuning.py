@@ -46,7 +46,7 @@ class Schedules:
         self, winners: Mapping[str, str] | None = None, *, tunes: bool = False, most_threads: int | None = None
     ) -> None:
         self.winners = dict(winners or {})
-        self._tunes = tunes
+        self.tunes = tunes
         self._most_threads = most_threads
 
     def choose(self, contraction: Contraction, target: Target) -> ProductSchedule:
@@ -58,7 +58,7 @@ class Schedules:
         return next((each for each in known if str(each) == winner), known[0])
 
     def tune(self, contractions: Iterable[Contraction], target: Target, trace: Trace) -> None:
-        if not (self._tunes and target.runs_here):
+        if not (self.tunes and target.runs_here):
             return
         distinct = {_key(each, target): each for each in contractions}
         pending = [(key, each) for key, each in distinct.items() if key not in self.winners and can_time(each)]

@@ -21,6 +21,7 @@ from fusewright.program.model import Case, Model
 from fusewright.program.signature import FixedSlot, TensorSlot, made_up
 from fusewright.program.sizes import Symbols
 from fusewright.program.weights import WeightFacts, Weights, laid_out, room_for_codes
+from fusewright.runtime.pages import trim_heap
 from fusewright.serving.calibration import calibration_trials, checked_call
 from fusewright.support.errors import ArgumentError, WeightError
 from fusewright.support.options import Quantize
@@ -38,6 +39,8 @@ def quantised(
     trials = _TracedCalls(model, plan, traced).trials(examples, calibration)
     room = room_for_parts(_rounded_slots(model.weights.slots, names, plan), names)
     rounded = round_weights(plan, lambda at: model.weights[names[at]], trials, room=room)
+
+    trim_heap()
 
     layouts = {at: node.meta["val"] for at, node in enumerate(traced.graph.graph.find_nodes(op="placeholder"))}
     cases = []

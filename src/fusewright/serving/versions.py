@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from fusewright.capture.export.enumeration import Enumeration, gap_at
@@ -9,7 +10,7 @@ from fusewright.capture.export.retrace import Traced
 from fusewright.host.ir import CallAten, HostProgram
 from fusewright.ir.buffer import Opaque
 from fusewright.ir.origin import Origin
-from fusewright.planning import CompiledVersion, compile_version
+from fusewright.planning import CompiledVersion, start_version
 from fusewright.program.model import Model
 from fusewright.program.plan import VersionPlan
 from fusewright.program.regions import Region
@@ -126,16 +127,38 @@ def _imports_dynamo(instruction: object) -> bool:
     return is_op and getattr(function, "namespace", None) != "aten"
 
 
+def _started(
+    assembler: ThreadPoolExecutor,
+    model: Model,
+    traced: Traced,
+    state: Sequence[int],
+    target: AnyTarget,
+    schedules: Schedules,
+) -> Future[CompiledVersion]:
+    try:
+        future = assembler.submit(start_version(model, traced, state, target, schedules))
+    except CompileError as error:
+        future = Future()
+        future.set_exception(error)
+    if schedules.tunes:  # the next version's timings need the cores
+        wait([future])
+    return future
+
+
 def build(model: Model, target: AnyTarget, schedules: Schedules, first: Traced | None = None) -> Executables:
     """Compiles each version of a model. `first` is its trace at the example's sizes, if that has been made."""
     found = Enumeration(model, first)
-    state = found.state
     gap = found.gap
-    versions = [compile_version(model, found.versions[0], state, target, schedules)]
-    for traced in found.versions[1:]:
+    versions = []
+    # LLVM lets go of the GIL, so it assembles one version while Python lowers the next.
+    with ThreadPoolExecutor(1) as assembler:
+        started = [_started(assembler, model, each, found.state, target, schedules) for each in found.versions]
+    for number, future in enumerate(started):
         try:
-            versions.append(compile_version(model, traced, state, target, schedules))
+            versions.append(future.result())
         except CompileError as error:
+            if number == 0:
+                raise
             # A fault at sizes that may never come must not cost the user those that do.
             gap = gap or f"no version was compiled for some sizes, because the compiler failed there: {error}"
     return Executables(model, target, versions, gap, schedules.winners)

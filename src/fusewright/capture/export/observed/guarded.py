@@ -53,7 +53,10 @@ class GuardedTrace:
         def is_small(condition: Condition) -> bool:
             size = self.small_sizes.get(condition)
             has_small_size = size is not None and evaluate(size, symbols) <= 1
-            return has_small_size or any(symbols[name] <= 1 for name in condition.names)
+            small = [name for name in condition.names if symbols[name] <= 1]
+            # A relation between sizes, such as `count <= length`, may fail there just as it does at 2.
+            is_about_small = len(condition.names) == 1 or condition.holds(symbols | dict.fromkeys(small, 2))
+            return has_small_size or (bool(small) and is_about_small)
 
         return all(is_small(each) for each in self.conditions if not each.holds(symbols))
 
