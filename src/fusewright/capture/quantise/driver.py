@@ -17,7 +17,10 @@ from fusewright.capture.quantise.trials import Trials
 from fusewright.ir.printer import dtype_name
 from fusewright.quantisation.reference import QuantisedTensors
 from fusewright.quantisation.summary import WeightReport
+from fusewright.runtime.pages import trim_heap
 from fusewright.support.progress import with_progress
+
+_LARGE_GROUP = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,8 @@ def round_weights(
             if needs_noise and any(each.format for each in group):
                 observer.run_on_noise(trials.made_up)
                 needs_noise = False
+            if sum(math.prod(each.use.matrix.sizes) for each in group) >= _LARGE_GROUP:
+                trim_heap()  # rounding it is when memory peaks
             weights = zip(group, rounder.round_group(group), strict=True)
             result = RoundedGroup([_moved(weight, choice, room or {}) for choice, weight in weights])
             if shared is not None:
