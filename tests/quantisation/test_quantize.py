@@ -328,3 +328,10 @@ def test_a_trial_multiplies_half_types_in_float32_where_the_cpu_cannot(monkeypat
     assert not trials.is_slow_product(torch.ops.aten.addmm.default, (bias, x, weight.T), {"alpha": 2})
     wanted = torch.addmm(bias.float(), x.float(), weight.T.float()).to(dtype)
     torch.testing.assert_close(trials.widened_product(bias, x, weight.T), wanted)
+
+
+def test_codes_that_are_moved_a_part_at_a_time_arrive_whole(monkeypatch):
+    model, x = nn.Linear(512, 200), torch.randn(3, 512)
+    expected = fusewright.compile(model, (x,), quantize="int8")(x)
+    monkeypatch.setattr("fusewright.capture.quantise.driver._MOVED_AT_ONCE", 20_000)
+    assert torch.equal(fusewright.compile(model, (x,), quantize="int8")(x), expected)

@@ -17,10 +17,11 @@ from fusewright.capture.quantise.trials import Trials
 from fusewright.ir.printer import dtype_name
 from fusewright.quantisation.reference import QuantisedTensors
 from fusewright.quantisation.summary import WeightReport
-from fusewright.runtime.pages import trim_heap
+from fusewright.runtime.pages import give_back, trim_heap
 from fusewright.support.progress import with_progress
 
 _LARGE_GROUP = 1 << 26
+_MOVED_AT_ONCE = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,17 @@ def _moved(weight: RoundedWeight, choice: Choice, room: Mapping[Part, Tensor]) -
     stored = weight.stored
     if not isinstance(stored, QuantisedTensors) or weight.format != choice.format or (choice.position, "") not in room:
         return weight
-    codes = room[choice.position, ""].copy_(stored.codes)
+    codes = _move(stored.codes, room[choice.position, ""])
     scales = room[choice.position, "scales"].copy_(stored.scales)
     return replace(weight, stored=replace(stored, codes=codes, scales=scales))
+
+
+def _move(codes: Tensor, room: Tensor) -> Tensor:
+    """Fills the room a part at a time, and gives up each part of the codes, so that no large table is held twice."""
+    if codes.nbytes <= _MOVED_AT_ONCE or not codes.is_contiguous():
+        return room.copy_(codes)
+    for source, target in zip(*(each.view(-1).split(_MOVED_AT_ONCE) for each in (codes, room)), strict=True):
+        target.copy_(source)
+        start = int(source.storage_offset())
+        give_back(source.untyped_storage()[start : start + len(source)])
+    return room
