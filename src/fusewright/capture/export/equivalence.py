@@ -138,7 +138,7 @@ class _Steps:
         return [self._number(size) for size in example.shape] if isinstance(example, torch.Tensor) else None
 
     def _does_nothing(self, node: fx.Node) -> bool:
-        if RESHAPED in (node.meta.get("stack_trace") or "") and node.all_input_nodes:
+        if RESHAPED in node.meta.get("custom", ()) and node.all_input_nodes:
             return True
         if packet_of(node) not in self._ignored or node.target is aten.view.dtype:
             return False

@@ -1,7 +1,6 @@
 """Shows a model's Python what it would see if each size from data that it squeezes were 1."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,21 +11,14 @@ from fusewright.capture.export.observed.watcher import Watcher, name_of
 from fusewright.support import torch_private
 
 # Marks the ops that only find or change the shape that Python sees. A comparison of graphs passes over them.
-RESHAPED = "<reshaped>"
+RESHAPED = "fusewright_reshaped"
 # An int selects a view where a tensor selects a copy. Among the ranks, this says that the model could tell.
 _SHARES_MEMORY = "shares memory"
 
 
-@contextlib.contextmanager
-def _marked() -> Iterator[None]:
-    fx_traceback.set_stack_trace([RESHAPED])
-    yield
-    fx_traceback.set_stack_trace([])
-
-
-@_marked()
 def _reshaped(tensor: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
-    return tensor.new_empty(shape)
+    with fx_traceback.annotate({RESHAPED: True}):
+        return tensor.new_empty(shape)
 
 
 class DroppingWatcher(Watcher):
@@ -69,7 +61,7 @@ class DroppingWatcher(Watcher):
         result = super().call(function, (tensor, vectors, *values), {})
         if result is None:
             return None
-        with _marked():
+        with fx_traceback.annotate({RESHAPED: True}):
             selected = tensor[tuple(0 if self._is_number(each) else each for each in parts)]
         view = _reshaped(result, selected.shape)
         self._views[id(view)] = tensor, torch_private.version(tensor)

@@ -86,7 +86,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
     def _users_line(self) -> tuple[str, int] | None:
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code is not self._root:
-            if not frame.f_code.co_filename.startswith(LIBRARY_FILES):
+            if not frame.f_code.co_filename.startswith((*LIBRARY_FILES, "<frozen ")):
                 return frame.f_code.co_filename, frame.f_lineno
             frame = frame.f_back
         return None
