@@ -36,6 +36,7 @@ NAMES = {
     "run_dynamo_node": "torch._dynamo.utils:run_node",
     "remove_effect_tokens": "torch.export._remove_effect_tokens_pass:_remove_effect_tokens",
     "call_dynamo_method": "torch._dynamo.variables.tensor:TensorVariable.call_method",
+    "divide_rounding_down": "torch._meta_registrations:div_rtn",
     "dynamo_counters": "torch._dynamo.utils:counters",
     "dynamo_config": "torch._dynamo:config",
     "FloatRestart": "torch._dynamo.exc:TensorifyScalarRestartAnalysis",

@@ -8,6 +8,7 @@ about other strides, and `updates.py` about updates in place.
 
 import contextlib
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -65,6 +66,8 @@ def tracing_as_eager() -> Iterator[None]:
         stack.enter_context(_dense_upstream_gradients())
         stack.enter_context(strides_as_eager())
         stack.enter_context(clamping_slice_bounds())
+        # PyTorch 2.11's own guards on the remainder, which would tie a pooled length to the example's parity.
+        stack.enter_context(torch_private.replacing("divide_rounding_down", operator.floordiv))
         stack.enter_context(updates_as_eager())
         stack.enter_context(_correcting_functionalisation())
         stack.enter_context(torch_private.replacing("clone_example", _clone_as_fake))
