@@ -32,3 +32,16 @@ def bfloat16_products_are_generated():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fusewright.lowering.rules.contractions._bfloat16_instructions", list)
         yield
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """Has tuning's last candidate always win. Lists each winner as it is found."""
+    winners = []
+
+    def seconds_per_call(contraction, schedules, *_):
+        winners.append(str(schedules[-1]))
+        return [1.0] * (len(schedules) - 1) + [0.5]
+
+    monkeypatch.setattr("fusewright.runtime.tuning.seconds_per_call", seconds_per_call)
+    return winners

@@ -24,19 +24,6 @@ def empty_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
 
 
-@pytest.fixture
-def winners(monkeypatch):
-    """The last candidate always wins. Lists each winner as it is found."""
-    found = []
-
-    def seconds_per_call(_contraction, schedules, *_):
-        found.append(str(schedules[-1]))
-        return [1.0] * (len(schedules) - 1) + [0.5]
-
-    monkeypatch.setattr(tuning, "seconds_per_call", seconds_per_call)
-    return found
-
-
 def schedules_of(program):
     return {found for kernel in program.report.kernels for found in re.findall(r"schedule: (.*)", kernel.source)}
 
@@ -87,7 +74,7 @@ def test_products_are_really_timed(name, monkeypatch):
     torch.testing.assert_close(tuned(x), fusewright.compile(model, x, quantize=name)(x), **exactly)
 
 
-def test_projections_that_share_a_launch_share_a_schedule(winners):
+def test_projections_that_share_a_launch_share_a_schedule(timed):
     model = Decoder().requires_grad_(False)
     tokens = torch.randint(300, (150,))
     tuned = fusewright.compile(model, tokens, quantize="int4", tune=True)
@@ -96,21 +83,21 @@ def test_projections_that_share_a_launch_share_a_schedule(winners):
     assert torch.equal(tuned(tokens), plain(tokens))
 
 
-def test_one_format_does_not_take_anothers_timing_from_the_cache(winners):
+def test_one_format_does_not_take_anothers_timing_from_the_cache(timed):
     model = nn.Linear(128, 64).requires_grad_(False)
     for name in ("int8", "int4", "int8"):
         fusewright.compile(model, torch.randn(50, 128), quantize=name, tune=True)
-    assert len(winners) == 2
+    assert len(timed) == 2
 
 
-def test_winners_reach_archives_and_built_libraries(winners, monkeypatch, tmp_path):
+def test_winners_reach_archives_and_built_libraries(timed, monkeypatch, tmp_path):
     model = two_layers()
     x = torch.randn(101, 100)
     plain = fusewright.compile(model, x, quantize="int8")
     fusewright.compile(model, x, quantize="int8", tune=True).save(tmp_path / "tuned.fw")
     monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path / "elsewhere"))
     recompiled = fusewright.load(tmp_path / "tuned.fw", recompile=True)
-    assert schedules_of(recompiled) == {*winners} != schedules_of(plain)
+    assert schedules_of(recompiled) == {*timed} != schedules_of(plain)
     assert torch.equal(recompiled(x), plain(x))
 
     emitted = set()
@@ -122,7 +109,7 @@ def test_winners_reach_archives_and_built_libraries(winners, monkeypatch, tmp_pa
     loaded = fusewright.load(tmp_path / "tuned.fw")
     monkeypatch.setattr(codegen, "emit_product", recording)
     library = built(loaded, tmp_path / "library")
-    assert emitted >= {*winners}
+    assert emitted >= {*timed}
     assert_close(library.load()(arrays(x)), plain(x), rtol=1e-5, atol=1e-5)
 
 

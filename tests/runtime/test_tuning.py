@@ -19,19 +19,6 @@ def empty_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
 
 
-@pytest.fixture
-def timed(monkeypatch):
-    """The last candidate always wins. Lists each winner as it is found."""
-    winners = []
-
-    def seconds_per_call(contraction, schedules, *_):
-        winners.append(str(schedules[-1]))
-        return [1.0] * (len(schedules) - 1) + [0.5]
-
-    monkeypatch.setattr(tuning, "seconds_per_call", seconds_per_call)
-    return winners
-
-
 def schedules_of(program):
     return [found for kernel in program.report.kernels for found in re.findall(r"schedule: (.*)", kernel.source)]
 

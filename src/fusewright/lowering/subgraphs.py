@@ -13,7 +13,7 @@ from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.control import load_integer
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Value, leaves, map_leaves
-from fusewright.ir.safety.checks import SizeCheck
+from fusewright.ir.safety.checks import SizeCheck, escaped
 from fusewright.lowering.control import CONTROL_RULES, Block, Condition, ControlLowering, nodes_in, scalar_buffer
 from fusewright.lowering.nodes import example_of, origin_of
 from fusewright.lowering.rules.attention.flex import lower_flex_attention
@@ -133,7 +133,7 @@ class Subgraphs:
             margin = self._sizes.margin(example)
             return NotImplemented if margin is None else Condition(margin)
         if node.target is aten._assert_scalar.default and isinstance(args[0], Condition):
-            message = args[1].replace("{", "{{").replace("}", "}}")
+            message = escaped(args[1])
             self._block.checks.append(SizeCheck(args[0].margin, message, (), origin_of(node)))
             return None
         if is_native and node.target is aten._local_scalar_dense.default and isinstance(example, torch.SymInt):

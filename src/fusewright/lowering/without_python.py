@@ -15,7 +15,7 @@ from fusewright.ir.control import load_integer
 from fusewright.ir.expr import Expr, apply
 from fusewright.ir.ops import Op
 from fusewright.ir.program import map_leaves
-from fusewright.ir.safety.checks import SizeCheck
+from fusewright.ir.safety.checks import SizeCheck, escaped
 from fusewright.lowering.control import Block, scalar_buffer
 from fusewright.lowering.nodes import example_of, origin_of
 from fusewright.lowering.sizes import Sizes
@@ -60,7 +60,7 @@ class Numbers:
         if node.target is aten._assert_async.msg and isinstance(args[0], Strided) and args[0].numel == 1:
             holds = Symbol(f"{node.name}.holds", 0, 1)
             self._load(holds, node, read(args[0], [0] * args[0].rank, torch.bool))
-            message = args[1].replace("{", "{{").replace("}", "}}")
+            message = escaped(args[1])
             self._block.checks.append(SizeCheck(holds - 1, message, (), origin_of(node)))
             return None
         if node.target is aten.scalar_tensor.default and isinstance(args[0], Real) and example.is_floating_point():

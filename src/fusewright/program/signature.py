@@ -74,6 +74,13 @@ class FixedSlot:
 Slot = TensorSlot | IntegerSlot | FixedSlot
 
 
+def sizes_in(slot: Slot) -> Sequence[Index]:
+    """The sizes of a tensor's slot, or the one that an integer's stands for."""
+    if isinstance(slot, TensorSlot):
+        return slot.sizes
+    return [slot.size] if isinstance(slot, IntegerSlot) else []
+
+
 def made_up(slot: Slot, symbols: Symbols, value: int) -> Any:
     """An argument that fits the slot at these sizes. A tensor is filled with `value`."""
     if isinstance(slot, FixedSlot | IntegerSlot):

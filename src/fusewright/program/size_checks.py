@@ -2,14 +2,14 @@
 
 import functools
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, IndexOp, Symbol
 from fusewright.ir.origin import Origin
-from fusewright.ir.safety.checks import SizeCheck
+from fusewright.ir.safety.checks import SizeCheck, escaped
 from fusewright.program import sizes
 from fusewright.program.sizes import Condition, DimNames, Symbols, evaluate, names_in
 from fusewright.support.errors import ArgumentError
@@ -53,10 +53,6 @@ class Source(NamedTuple):
 
     position: int
     value: Index
-
-
-def _escaped(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")
 
 
 class SizeChecks:
@@ -136,14 +132,14 @@ class SizeChecks:
         if isinstance(given.size, int):
             expected = f"{given.size} (dynamic_shapes lets a size vary)"
         elif learns is None:
-            expected = "{}, to go with " + _escaped(" and ".join(map(self.place_of, sorted(names))))
+            expected = "{}, to go with " + escaped(" and ".join(map(self.place_of, sorted(names))))
             values.insert(0, given.size)
         else:
             margin = sizes.all_of([margin, self._range(learns)])
             expected = str(self._dimensions[learns])
             if given.size != sizes.symbol(learns):
                 expected = f"{self._spelt(given.size)} for some {self._spelt(sizes.symbol(learns))} that is {expected}"
-        message = f"{_escaped(given.place)} must be {expected}, but got {{}}"
+        message = f"{escaped(given.place)} must be {expected}, but got {{}}"
         if given.dim is not None:
             message += f", with shape [{', '.join(['{}'] * len(shape))}]"
             values += shape
@@ -153,20 +149,19 @@ class SizeChecks:
 
     @functools.cached_property
     def _condition_checks(self) -> list[SizeCheck]:
-        return list(self._checks_of_conditions())
+        return list(map(self._condition_check, self._conditions))
 
-    def _checks_of_conditions(self) -> Iterator[SizeCheck]:
-        for condition in self._conditions:
-            text = textwrap.shorten(sizes.renamed(condition.text, self._dim_names), _LONGEST_SHOWN, placeholder=" ...")
-            ending = f". {condition.reason}" if condition.reason else ""
-            start = f"the model was captured for sizes with {text}, but got "
-            yield self.naming_symbols(condition.margin, start, sorted(condition.names), ending)
+    def _condition_check(self, condition: Condition) -> SizeCheck:
+        text = textwrap.shorten(sizes.renamed(condition.text, self._dim_names), _LONGEST_SHOWN, placeholder=" ...")
+        ending = f". {condition.reason}" if condition.reason else ""
+        start = f"the model was captured for sizes with {text}, but got "
+        return self.naming_symbols(condition.margin, start, sorted(condition.names), ending)
 
     def naming_symbols(self, margin: Index, start: str, names: Sequence[str], ending: str = "") -> SizeCheck:
         """A check whose message gives the values of some symbols, and where each came from."""
         symbols = tuple(map(sizes.symbol, names))
-        values = (f"{self._spelt(each)} = {{}} ({_escaped(self.place_of(each.name))})" for each in symbols)
-        return SizeCheck(margin, _escaped(start) + ", ".join(values) + _escaped(ending), symbols, _ARGUMENTS)
+        values = (f"{self._spelt(each)} = {{}} ({escaped(self.place_of(each.name))})" for each in symbols)
+        return SizeCheck(margin, escaped(start) + ", ".join(values) + escaped(ending), symbols, _ARGUMENTS)
 
     def place_of(self, name: str) -> str:
         """The size that a symbol is learnt from, as an error names it."""

@@ -189,6 +189,10 @@ class Condition:
         return bool(evaluate(self.margin, symbols) >= 0)
 
     @property
+    def always_holds(self) -> bool:
+        return isinstance(self.margin, int) and self.margin >= 0
+
+    @property
     def names(self) -> frozenset[str]:
         return names_in(self.margin)
 

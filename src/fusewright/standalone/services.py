@@ -23,7 +23,7 @@ from fusewright.ir.ops import Fault
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, values_in
 from fusewright.ir.program import Value as HostValue
-from fusewright.ir.safety.checks import SizeCheck
+from fusewright.ir.safety.checks import SizeCheck, escaped
 from fusewright.llvm.builder import Builder, Function, Variable
 from fusewright.llvm.ssa import F64, I8, I32, I64, PTR, Value
 from fusewright.llvm.target import Target
@@ -257,7 +257,7 @@ class _CServices(Services):
     def fail_checks(self, checks: Sequence[SizeCheck]) -> None:
         for check in checks:
             with self.builder.when(self.size(check.margin) < 0):
-                origin = str(check.origin).replace("{", "{{").replace("}", "}}")
+                origin = escaped(str(check.origin))
                 self._fail(pattern_of(f"{check.message}, in {origin}", len(check.values)), check.values)
 
     def fail_launch(self, launches: Sequence[Launch], fault: Value) -> None:

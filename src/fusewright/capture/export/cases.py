@@ -24,7 +24,7 @@ from fusewright.capture.export.symbols import (
 from fusewright.ir.algebra.index import Index, Symbol
 from fusewright.program import limits
 from fusewright.program.regions import Region, typical_sizes, uncovered
-from fusewright.program.signature import IntegerSlot, Signature, Slot, TensorSlot, made_up
+from fusewright.program.signature import IntegerSlot, Signature, Slot, TensorSlot, made_up, sizes_in
 from fusewright.program.sizes import Condition, Symbols, all_hold, evaluate, names_in
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
@@ -168,10 +168,9 @@ class _Search:
         """The model's arguments. It tells the trace what the first knew: which sizes are equal, and their ranges."""
         known: dict[Index, Any] = {}
         for slot, leaf in zip(self._slots, leaves, strict=True):
-            declared = (
-                slot.sizes if isinstance(slot, TensorSlot) else [slot.size] if isinstance(slot, IntegerSlot) else []
-            )
-            for size, found in zip(declared, leaf.shape if isinstance(slot, TensorSlot) else [leaf], strict=False):
+            for size, found in zip(
+                sizes_in(slot), leaf.shape if isinstance(slot, TensorSlot) else [leaf], strict=False
+            ):
                 if isinstance(found, torch.SymInt):
                     torch_private.check(found == known.setdefault(size, found))
                     dimension = self._signature.dimensions[size.name] if isinstance(size, Symbol) else None

@@ -40,7 +40,7 @@ def condition_from(text: str, reason: str = "") -> Condition:
 def conditions_from(texts: Iterable[str]) -> list[Condition]:
     """Leaves out those that always hold."""
     conditions = map(condition_from, dict.fromkeys(texts))
-    return [each for each in conditions if not isinstance(each.margin, int) or each.margin < 0]
+    return [each for each in conditions if not each.always_holds]
 
 
 def arguments_of(program: ExportedProgram) -> list[fx.Node]:

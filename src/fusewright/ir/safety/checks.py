@@ -29,6 +29,11 @@ class SizeCheck:
         return self.margin, frozenset(self.symbols)
 
 
+def escaped(text: str) -> str:
+    """Text for a check's message, whose own braces are then no places for values."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
 def all_of(margins: Iterable[Index]) -> Index:
     """A margin that passes if each of these does."""
     return functools.reduce(arith.minimum, list(margins) or [0])

@@ -8,7 +8,7 @@ from typing import TypeVar
 from fusewright.ir.algebra.index import Index
 from fusewright.program import formulas, limits
 from fusewright.program.layouts import IN_GRAPH, QUERIES
-from fusewright.program.signature import IntegerSlot, Signature, TensorSlot
+from fusewright.program.signature import Signature, TensorSlot, sizes_in
 from fusewright.program.size_checks import Dimension
 from fusewright.program.sizes import Condition, evaluate, names_in, spelt
 from fusewright.program.trees import Tree
@@ -95,9 +95,7 @@ def _check_sizes(signature: Signature) -> None:
     examples = signature.examples
     at_examples: dict[Index, int] = {}
     for slot in signature.slots:
-        for size in (
-            slot.sizes if isinstance(slot, TensorSlot) else [slot.size] if isinstance(slot, IntegerSlot) else []
-        ):
+        for size in sizes_in(slot):
             if size not in at_examples:
                 _check_names(spelt(size), size, signature)
                 at_examples[size] = evaluate(size, examples)

@@ -45,7 +45,7 @@ class GuardedTrace:
     def add(self, relation: Any, reason: str = "") -> Condition:
         """Adds a sympy relation over the signature's symbols."""
         condition = condition_from(text_of(relation), reason)
-        if condition not in self.conditions and not (isinstance(condition.margin, int) and condition.margin >= 0):
+        if condition not in self.conditions and not condition.always_holds:
             self.conditions.append(condition)
         return condition
 
