@@ -4,8 +4,6 @@ Each query and each key draws 32 random bits. A weight is kept or dropped by a h
 backward works out again. `capture/tracing/attention_dropout.py` puts the operators in a graph.
 """
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,12 +13,11 @@ from fusewright.ir import expr
 from fusewright.ir.buffer import Strided
 from fusewright.ir.ops import Op
 from fusewright.ir.routines.attention import ScoreFormulas
+from fusewright.lowering.rules.attention import unfused
 from fusewright.lowering.rules.attention.operands import Heads
 from fusewright.lowering.rules.attention.scaled import attend, attend_backward
 from fusewright.lowering.table import Lowering, read, rule
 
-# Chris Wellons's "lowbias32", whose last step changes only bits that are too low to matter here.
-_HASH_STEPS = ((16, 0x7FEB352D), (15, 0x846CA68B - 2**32))
 _SETTINGS = "Tensor? mask, Tensor query_bits, Tensor key_bits, float chance, bool is_causal, float scale"
 
 _library = torch.library.Library("fusewright", "FRAGMENT")
@@ -33,17 +30,10 @@ dropout_attention: Any = torch.ops.fusewright.dropout_attention.default
 _backward: Any = torch.ops.fusewright.dropout_attention_backward.default
 
 
-def _is_kept(bits: Any, chance: float, shift_right: Callable[[Any, int], Any]) -> Any:
-    """For int32 tensors and expressions alike."""
-    for distance, factor in _HASH_STEPS:
-        bits = (bits ^ (shift_right(bits, distance) & (1 << 32 - distance) - 1)) * factor
-    return bits >= min(round(chance * 2**32), 2**32 - 1) - 2**31
-
-
 def _formulas(heads: Heads, query_bits: Strided, key_bits: Strided, chance: float) -> ScoreFormulas:
     axes, (batch, head, query, key) = heads.score_axes()
     bits = read(query_bits, [batch, head, query]) + read(key_bits, [batch, head, key])
-    is_kept = _is_kept(bits, chance, lambda each, distance: expr.apply(Op.SHIFT_RIGHT, each, distance))
+    is_kept = unfused.is_kept(bits, chance, lambda each, distance: expr.apply(Op.SHIFT_RIGHT, each, distance))
     return ScoreFormulas(axes, factor=expr.where(is_kept, expr.const(1 / (1 - chance), torch.float32), 0))
 
 
@@ -60,35 +50,18 @@ def _backward_rule(op: Lowering, grad: Strided, result: Strided, log_sum_exp: St
     attend_backward(op, grad, query, key, value, result, log_sum_exp, 0, is_causal, mask, scale, formulas)
 
 
-def _weights(query: Tensor, key: Tensor, *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """For a graph that runs unfused: the softmax, what dropout multiplies it by, and the log-sum-exp."""
+def _unfused_settings(*settings: Any) -> unfused.Settings:
     mask, query_bits, key_bits, chance, is_causal, scale = settings
-    scores = query.float() @ _for_each_head(key, query).mT * scale + (0 if mask is None else mask)
-    if is_causal:
-        scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
-    logs = scores.logsumexp(-1, keepdim=True)
-    logs = logs.masked_fill(logs == -math.inf, 0)
-    is_kept = _is_kept(query_bits.unsqueeze(-1) + key_bits.unsqueeze(-2), chance, torch.bitwise_right_shift)
-    return (scores - logs).exp(), is_kept.float() / (1 - chance), logs.squeeze(-1)
-
-
-def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
-    return shared.float().repeat_interleave(query.shape[1] // shared.shape[1], 1)
+    return unfused.Settings(mask, None, 0, scale, is_causal, True, query_bits, key_bits, chance)
 
 
 def _forward_in_eager(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
-    weights, factors, logs = _weights(query, key, *settings)
-    return ((weights * factors) @ _for_each_head(value, query)).to(query.dtype), logs
+    return unfused.forward(query, key, value, _unfused_settings(*settings))
 
 
 def _backward_in_eager(grad: Tensor, result: Tensor, _: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     query, key, value, *settings = arguments
-    (weights, factors, _), grad = _weights(query, key, *settings), grad.float()
-    mean_grad = (grad * result).sum(-1, keepdim=True)
-    of_scores = weights * (grad @ _for_each_head(value, query).mT * factors - mean_grad) * settings[-1]
-    shared = (of_scores.mT @ query.float(), (weights * factors).mT @ grad)
-    grads = of_scores @ _for_each_head(key, query), *(each.unflatten(1, (key.shape[1], -1)).sum(2) for each in shared)
-    return tuple(each.to(query.dtype) for each in grads)
+    return unfused.backward(grad, result, query, key, value, _unfused_settings(*settings))
 
 
 def _forward_shapes(query: Tensor, _: Tensor, value: Tensor, *__: Any) -> tuple[Tensor, Tensor]:

@@ -23,19 +23,23 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default, 
 
 @dataclass(frozen=True)
 class WrittenOut:
-    """The parts of `softmax(mask(query @ keys * scale + bias)) @ value`, as graph nodes."""
+    """The parts of `softmax(mask(query @ keys * scale + sum(biases))) @ value`, as graph nodes.
+
+    `query` and `keys` are the operands of the first `bmm`. Each bias, and the mask, broadcasts to the softmax's shape.
+    """
 
     softmax: fx.Node
-    products: fx.Node
+    query: fx.Node
+    keys: fx.Node
     scale: float = 1.0
-    bias: fx.Node | None = None
+    biases: tuple[fx.Node, ...] = ()
     mask: fx.Node | None = None
     hides_where: bool = True
     fill: float = 0.0
 
     @property
     def operands(self) -> list[Any]:
-        return [*self.products.args, self.bias, self.mask]
+        return [self.query, self.keys, self.mask, *self.biases]
 
 
 def _shape(node: fx.Node) -> list[str]:
@@ -77,7 +81,7 @@ def match_written_out(node: fx.Node) -> WrittenOut | None:
     shape = _shape(softmax)
     if softmax.args[1] not in (-1, len(shape) - 1):
         return None
-    found, scores = WrittenOut(softmax, softmax), softmax.args[0]
+    found, scores = WrittenOut(softmax, softmax, softmax), softmax.args[0]
 
     def is_step(*targets: Any) -> bool:
         return _is_private(scores) and scores.target in targets and not scores.kwargs
@@ -93,19 +97,20 @@ def match_written_out(node: fx.Node) -> WrittenOut | None:
                 )
                 break
     if is_step(aten.add.Tensor) and isinstance(scores.args[1], fx.Node):
-        found, scores = replace(found, bias=scores.args[1]), scores.args[0]
+        found, scores = replace(found, biases=(scores.args[1],)), scores.args[0]
     if is_step(aten.mul.Tensor, aten.div.Tensor) and (factor := _constant(scores.args[1])):
         found, scores = replace(found, scale=factor if scores.target is aten.mul.Tensor else 1 / factor), scores.args[0]
     products = _through_reshapes(scores)
     if not _is_private(products) or products.target is not aten.bmm.default or _shape(scores) != shape:
         return None
-    return replace(found, products=products)
+    return replace(found, query=products.args[0], keys=products.args[1])
 
 
 def lower_written_out(
     op: Lowering, found: WrittenOut, scores: tuple[Index, ...], value: Strided, *operands: Any
 ) -> None:
-    query, keys, bias, mask = operands
+    query, keys, mask, *biases = operands
+    bias = biases[0] if biases else None
     require(all(each is None or isinstance(each, Strided) for each in operands), "an operand is not a plain tensor")
     require_elements(*query.sizes, *value.sizes)
     result = float_result(op, op.result)
