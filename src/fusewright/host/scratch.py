@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from fusewright.host.ir import HostProgram, Launch
 from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.ceilings import ceiling
 from fusewright.ir.algebra.index import Index, Symbol, symbols
 from fusewright.ir.handle import WORK_PER_THREAD, KernelHandle
 
@@ -17,7 +18,8 @@ _LARGEST_COMMON_PITCH = 4 << 20
 class Scratch:
     """How much scratch a program's launches need, and how it is divided.
 
-    If some kernel's need depends on data, nothing `is_planned`, and launches take scratch as they come.
+    A need that depends on data counts at its bound. If one has none that is worth reserving, nothing `is_planned`, and
+    launches take scratch as they come.
     """
 
     def __init__(self, program: HostProgram) -> None:
@@ -39,7 +41,9 @@ class Scratch:
         most_work: dict[Index, Index] = {}
         for kernel in dict.fromkeys(launch.kernel for launch in launches):
             if (pitch := self.pitch(kernel)) != 0:
-                most_work[pitch] = arith.maximum(most_work.get(pitch, 0), kernel.work)
+                most = ceiling(pitch, self._known) if self.is_planned else pitch
+                assert most is not None
+                most_work[most] = arith.maximum(most_work.get(most, 0), kernel.work)
         needs = [pitch * self._shares(work) for pitch, work in most_work.items()]
         return functools.reduce(arith.maximum, needs or [0])
 

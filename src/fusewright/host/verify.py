@@ -24,6 +24,7 @@ from fusewright.host.ir import (
 from fusewright.host.passes.memory import ALIGNMENT
 from fusewright.host.passes.waits import Hazards
 from fusewright.host.printer import instruction_text
+from fusewright.host.reserve import Reserves
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.program import Value, values_in
 from fusewright.support.errors import VerificationError
@@ -78,6 +79,7 @@ def _verify_body(body: Block) -> None:
 
 def _verify_memory(program: HostProgram) -> None:
     owner = Owners(program)
+    reserves = Reserves(program)
     borrowed: set[Value] = {*(() if program.owns_inputs else program.inputs), *program.constants}
     views: set[Value] = set()
     live: dict[Value, range | None] = dict.fromkeys(program.inputs if program.owns_inputs else ())
@@ -99,7 +101,9 @@ def _verify_memory(program: HostProgram) -> None:
         for value in acquires(instruction):
             if value in live or value in freed or value in borrowed:
                 raise VerificationError(f"{value.name} is allocated twice")
-            live[value] = _arena_range(program, instruction, live) if isinstance(instruction, Allocate) else None
+            live[value] = (
+                _arena_range(program, instruction, live, reserves) if isinstance(instruction, Allocate) else None
+            )
         if isinstance(instruction, View):
             views.add(instruction.result)
         elif isinstance(instruction, Allocate) and instruction.replaces is not None:
@@ -122,12 +126,16 @@ def _verify_memory(program: HostProgram) -> None:
         raise VerificationError(f"leak of {', '.join(sorted(value.name for value in leaked))}")
 
 
-def _arena_range(program: HostProgram, allocate: Allocate, live: dict[Value, range | None]) -> range | None:
+def _arena_range(
+    program: HostProgram, allocate: Allocate, live: dict[Value, range | None], reserves: Reserves
+) -> range | None:
     if allocate.offset is None:
         return None
     name = allocate.buffer.name
     start = hint(allocate.offset)
-    own = range(start, start + hint(allocate.buffer.nbytes))
+    if (nbytes := reserves(allocate.buffer.nbytes)) is None:
+        raise VerificationError(f"{name} lies in the arena, but its size has no bound")
+    own = range(start, start + hint(nbytes))
     if start % ALIGNMENT or own.stop > hint(program.arena_bytes):
         raise VerificationError(f"{name} is misaligned or ends beyond the arena")
     for value, other in live.items():

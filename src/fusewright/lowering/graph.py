@@ -20,6 +20,7 @@ from fusewright.ir.safety.checks import SizeCheck
 from fusewright.lowering.control import Block, Condition
 from fusewright.lowering.dtypes import require_eager_dtypes
 from fusewright.lowering.layout import Layouts
+from fusewright.lowering.learning import LEARNING_RULES, Learning
 from fusewright.lowering.nodes import example_of, origin_of
 from fusewright.lowering.preconditions import checks_for
 from fusewright.lowering.repeated_ops import RuleResults
@@ -293,19 +294,27 @@ class _GraphLowering:
         check(op, ())
         schema = torch_private.schema(op)
         is_list = isinstance(example, list | tuple)
-        results: list[Buffer | None] = []
-        for number, part in enumerate(example if is_list else [example]):
-            name = f"{node.name}[{number}]" if is_list else node.name
-            results.append(None if part is None else self._sizes.buffer_for(name, part))
-            if (buffer := results[-1]) is not None and not schema.is_mutable:
-                self._check_layout(buffer, part)
-                self._generated.add(buffer)
-                results[-1] = self._layouts.choose(buffer, node, (args, kwargs), origin_of(node))
+
+        def make_results(sizes: Sizes) -> list[Buffer | None]:
+            results: list[Buffer | None] = []
+            for number, part in enumerate(example if is_list else [example]):
+                name = f"{node.name}[{number}]" if is_list else node.name
+                results.append(None if part is None else sizes.buffer_for(name, part))
+                if (buffer := results[-1]) is not None and not schema.is_mutable:
+                    self._check_layout(buffer, part)
+                    self._generated.add(buffer)
+                    results[-1] = self._layouts.choose(buffer, node, (args, kwargs), origin_of(node))
+            return results
+
+        lowering: Lowering
+        if lower_op in LEARNING_RULES:
+            lowering = Learning(node.name, origin_of(node), self._products, example, self._sizes, make_results)
+        else:
+            lowering = Lowering(node.name, origin_of(node), make_results(self._sizes), self._products)
         positional, named = _in_schema_order(op, args, kwargs)
         require_eager_dtypes(op, args, kwargs)
-        first = next((buffer.whole for buffer in results if buffer is not None), None)
+        first = next((buffer.whole for buffer in lowering.results if buffer is not None), None)
         size_checks = checks_for(op, first, positional, named, origin_of(node)) if first else []
-        lowering = Lowering(node.name, origin_of(node), results, self._products)
         if torch.Tag.nondeterministic_seeded in op.tags:
             seed = self._seeds.draw(lowering.origin, example) if seed is None else seed
             # Each iteration of a loop draws other numbers.
@@ -318,15 +327,19 @@ class _GraphLowering:
                 lower_written_out(lowering, found, scores, args[1], *self._resolve(found.operands))
             elif node in self._written_back and op in REGION_RULES:
                 self._rules.apply(REGION_RULES[op], lowering, positional, named)
+            elif isinstance(lowering, Learning):
+                lower_op(lowering, *positional, **named)
             else:
                 self._rules.apply(lower_op, lowering, positional, named)
         size_checks += [SizeCheck(size - 1, _NO_CODE_FOR_EMPTY, (), lowering.origin) for size in dict.fromkeys(assumed)]
         check(op, lowering.steps)
         self._steps += lowering.steps
-        self._size_checks += size_checks
+        self._size_checks += [*size_checks, *lowering.checks]
+        if isinstance(lowering, Learning):
+            self._sizes.adopt(lowering.sizes)
         if schema.is_mutable:
             return args[0]
-        views = [buffer and buffer.whole for buffer in results]
+        views = [buffer and buffer.whole for buffer in lowering.results]
         return views if is_list else views[0]
 
     def _check_layout(self, buffer: Buffer, example: torch.Tensor) -> None:

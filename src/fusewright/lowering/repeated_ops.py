@@ -8,6 +8,7 @@ from fusewright.ir.alike import OnceForAlike
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.program import Step, values_in
 from fusewright.ir.routines.quantised import QuantisedMatrix
+from fusewright.ir.safety.checks import SizeCheck
 from fusewright.lowering.table import Lowering, Products
 
 # What `Products` knows of one buffer.
@@ -28,14 +29,15 @@ class RuleResults:
         products = op.products
         results = [each for each in op.results if each is not None]
 
-        def run_rule() -> tuple[tuple[Step, ...], tuple[_Facts, ...]]:
+        def run_rule() -> tuple[tuple[Step, ...], tuple[SizeCheck, ...], tuple[_Facts, ...]]:
             rule(op, *args, **kwargs)
-            return tuple(op.steps), tuple(_facts_of(each, products) for each in results)
+            return tuple(op.steps), tuple(op.checks), tuple(_facts_of(each, products) for each in results)
 
         known = [_facts_of(each, products) for each in values_in((args, kwargs)) if isinstance(each, Buffer)]
         given = args, kwargs, known, op.results, op.seed, op.origin
-        steps, learnt = self._by_rule[rule].result(given, run_rule, name=op.name)
+        steps, checks, learnt = self._by_rule[rule].result(given, run_rule, name=op.name)
         op.steps[:] = steps
+        op.checks[:] = checks
         for result, (quantised, widened) in zip(results, learnt, strict=True):
             if quantised is not None:
                 products.quantised[result] = quantised

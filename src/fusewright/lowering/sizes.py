@@ -15,7 +15,11 @@ from fusewright.ir.safety.checks import all_of, any_of, equal
 from fusewright.lowering.table import require
 from fusewright.support import torch_private
 
-_HINT_WHEN_UNKNOWN = 1024
+HINT_WHEN_UNKNOWN = 1024
+# A hint of 0 would hide the order of strides, and one of 1 marks a size that broadcasts.
+LEAST_HINT_FROM_DATA = 2
+# Any higher bound is that of a dtype or a precaution, and says nothing of the usual size.
+_HIGHEST_TELLING_BOUND = 1 << 24
 _FOLDS: dict[str, Callable[[Index, Index], Index]] = {
     "Add": lambda left, right: left + right,
     "Mul": lambda left, right: left * right,
@@ -46,6 +50,17 @@ _CONNECTIVES: dict[str, Any] = {
 }
 
 
+def _hint(size: torch.SymInt) -> int:
+    expression, shape_env, example = torch_private.symbolic_parts(size)
+    if example is not None:
+        return int(example)
+    expected = torch_private.expected_value(size)
+    if expected is None:
+        upper = shape_env.bound_sympy(expression).upper
+        expected = int(upper) if upper <= _HIGHEST_TELLING_BOUND else HINT_WHEN_UNKNOWN
+    return max(expected, LEAST_HINT_FROM_DATA)
+
+
 class Sizes:
     """The symbols whose values the program has learnt so far."""
 
@@ -59,6 +74,9 @@ class Sizes:
         inner._known = dict(self._known)
         inner._numbers = self._numbers
         return inner
+
+    def adopt(self, nested: "Sizes") -> None:
+        self._known.update(nested._known)
 
     def assume(self, size: torch.SymInt, index: Index) -> None:
         self._known[torch_private.symbolic_parts(size)[0]] = index
@@ -91,15 +109,21 @@ class Sizes:
             name, example.dtype, self.find_all(example.shape), self.find_all(example.stride()), example.device
         )
 
+    @staticmethod
+    def least(size: torch.SymInt) -> int | None:
+        """The least value that tracing has taken a size to have."""
+        expression, shape_env, _ = torch_private.symbolic_parts(size)
+        lower = shape_env.bound_sympy(expression).lower
+        return int(lower) if type(lower).__name__ in ("Integer", "Zero", "One") else None
+
     def learn(self, size: torch.SymInt, *, is_extent: bool) -> Symbol:
         """A new symbol for the whole of `size`, whatever its form."""
-        expression, shape_env, example = torch_private.symbolic_parts(size)
-        lower = shape_env.bound_sympy(expression).lower
-        low = int(lower) if type(lower).__name__ in ("Integer", "Zero", "One") else None
+        expression = torch_private.expression_of(size)
+        low = self.least(size)
         if is_extent:
             low = max(low or 0, 0)
         name = str(expression) if expression.is_Symbol else f"size{next(self._numbers)}"
-        symbol = Symbol(name, low, _HINT_WHEN_UNKNOWN if example is None else int(example))
+        symbol = Symbol(name, low, _hint(size))
         self._known[expression] = symbol
         return symbol
 

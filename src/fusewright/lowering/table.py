@@ -23,6 +23,7 @@ from fusewright.ir.expr import HALF_TYPES, Expr, Number
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Definition, Step
 from fusewright.ir.routines.quantised import QuantisedMatrix
+from fusewright.ir.safety.checks import SizeCheck
 from fusewright.support import torch_private
 
 aten: Any = torch.ops.aten
@@ -174,6 +175,7 @@ class Lowering:
         self.results = results
         self.products = products or Products()
         self.steps: list[Step] = []
+        self.checks: list[SizeCheck] = []  # what the host is to test of the sizes
         self._temporaries = 0
         self.seed: Expr | None = None  # given to random ops: an int64 that no other op or call has
 

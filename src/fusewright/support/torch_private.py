@@ -64,6 +64,7 @@ NAMES = {
     "suggest_memory_format": "torch._prims_common:suggest_memory_format",
     "elementwise_order": "torch._prims_common:compute_elementwise_output_logical_to_physical_perm",
     "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
+    "constrain_size": "torch.fx.experimental.symbolic_shapes:_constrain_range_for_size",
     "TracingContext": "torch._guards:TracingContext",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
@@ -229,6 +230,29 @@ def impl_address(tensor: Any) -> int:
 def symbolic_parts(number: Any) -> tuple[Any, Any, int | None]:
     """A SymInt's sympy expression, its shape environment and its example value."""
     return number.node.expr, number.node.shape_env, number.node.hint
+
+
+def size_from_data(fake: Any, *, least: int, most: Any) -> Any:
+    """A new size for the result of an op on a fake tensor, which is expected to be near `most`.
+
+    Unlike `new_dynamic_size`, this works whether or not Dynamo is set to capture such ops.
+    """
+    shape_env = fake.fake_mode.shape_env
+    size = shape_env.create_unbacked_symint()
+    symbol = size.node.expr
+    __getattr__("constrain_size")(size, min=least, max=max(most, least) if isinstance(most, int) else None)
+    if (expected := expected_value(most)) is not None:
+        shape_env.var_to_hint_override[symbol] = expected
+    return size
+
+
+def expected_value(size: Any) -> int | None:
+    """A size's value in the example. For one from data it is the hint that tracing was given, if there is any."""
+    if isinstance(size, int):
+        return size
+    expression, shape_env, example = symbolic_parts(size)
+    found = shape_env.var_to_hint_override.get(expression) if example is None else example
+    return None if found is None else int(found)
 
 
 def expression_of(number: Any) -> Any:

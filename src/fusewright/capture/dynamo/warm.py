@@ -125,7 +125,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | Any:
         match value:
             case Symbol():
-                return Symbol, (value.name, value.low, value.hint)
+                return Symbol, (value.name, value.low, value.hint, value.high)
             case Compound():
                 return Compound.of, (value.function, value.left, value.right)
             case Polynomial():

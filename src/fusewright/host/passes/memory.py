@@ -1,12 +1,13 @@
 """Packs intermediates into one arena.
 
 Places are stacked using typical sizes. Each offset is then written as the highest end among the
-places below that are alive at the same time, which holds for every value of the symbols.
+places below that are alive at the same time, which holds for every value of the symbols. A size from data
+counts at its bound.
 """
 
 import bisect
 import functools
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from fusewright.host.ir import (
@@ -21,9 +22,10 @@ from fusewright.host.ir import (
     uses,
     walk,
 )
+from fusewright.host.reserve import Reserves
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.bounds import nonnegative
-from fusewright.ir.algebra.index import Compound, Index, IndexOp, Symbol, atoms, hint, product, symbols
+from fusewright.ir.algebra.bounds import less_equal, nonnegative
+from fusewright.ir.algebra.index import Compound, Index, IndexOp, atoms, hint
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.program import Value
 
@@ -45,25 +47,9 @@ class _Place:
         return hint(self.size)
 
 
-def _most_bytes(buffer: Buffer, known: Set[Symbol]) -> Index:
-    """The bytes to plan for a buffer. A size such as `min(n, limit)`, with `n` from data, counts at its limit."""
-    if symbols(buffer.nbytes) <= known or not buffer.is_dense or not all(map(nonnegative, buffer.sizes)):
-        return buffer.nbytes
-
-    def limit(size: Index) -> Index:
-        is_limited = isinstance(size, Compound) and size.function is IndexOp.MIN and not symbols(size) <= known
-        sides = (size.left, size.right) if is_limited and isinstance(size, Compound) else ()
-        return next((side for side in sides if symbols(side) <= known), size)
-
-    return product(map(limit, buffer.sizes)) * buffer.dtype.itemsize
-
-
-def _known_at_entry(program: HostProgram) -> set[Symbol]:
-    return {binding.symbol for binding in program.bindings}
-
-
 def plan_memory(program: HostProgram) -> HostProgram:
-    places = _places(program)
+    reserves = Reserves(program)
+    places = _places(program, reserves)
     _link_neighbours(places)
     orders: list[Callable[[_Place], object]] = [
         lambda place: -place.typical,
@@ -91,7 +77,8 @@ def plan_memory(program: HostProgram) -> HostProgram:
     program = program.mapped(lambda each: planned.get(each.buffer, each) if isinstance(each, Allocate) else each)
     needs = (each.kernel.scratch_bytes for each in program.instructions if isinstance(each, Launch))
     in_bodies = (each.kernel.scratch_bytes for each in _in_bodies(program) if isinstance(each, Launch))
-    scratch = _highest([*needs, *(arith.maximum(each, 0) for each in in_bodies)])
+    all_needs = [*needs, *(arith.maximum(each, 0) for each in in_bodies)]
+    scratch = _highest(each if (most := reserves(each)) is None else most for each in all_needs)
     arena = _highest(end for place, end in ends.items() if place not in covered)
     return replace(program, arena_bytes=arena, scratch_bytes=scratch)
 
@@ -117,17 +104,16 @@ def _needs_checks(size: Index) -> bool:
     """Whether it could be negative, or divide by zero, for some sizes."""
     divisions = (IndexOp.FLOOR_DIV, IndexOp.MOD)
     divisors = (each.right for each in atoms(size) if isinstance(each, Compound) and each.function in divisions)
-    return not nonnegative(size) or not all(isinstance(each, int) for each in divisors)
+    return not nonnegative(size) or not all(less_equal(1, each) for each in divisors)
 
 
-def _places(program: HostProgram) -> list[_Place]:
+def _places(program: HostProgram, reserves: Reserves) -> list[_Place]:
     owner = Owners(program)
-    known = _known_at_entry(program)
     freed_at: dict[Value, int] = {}
     last_use: dict[Value, int] = {}
     # The arena is laid out before a body's checks run, and whether or not they ever do.
     allocated = (each.buffer for each in _in_bodies(program) if isinstance(each, Allocate))
-    kept_out: set[Value] = {buffer for buffer in allocated if _needs_checks(_most_bytes(buffer, known))}
+    kept_out: set[Value] = {buffer for buffer in allocated if _needs_checks(reserves(buffer.nbytes) or 0)}
     for number, instruction in enumerate(program.walk()):
         last_use.update(dict.fromkeys(map(owner, uses(instruction)), number))
         if isinstance(instruction, Deallocate):
@@ -138,8 +124,8 @@ def _places(program: HostProgram) -> list[_Place]:
     for number, instruction in enumerate(program.walk()):
         if isinstance(instruction, Allocate):
             buffer = instruction.buffer
-            nbytes = _most_bytes(instruction.buffer, known)
-            if buffer in freed_at and buffer not in kept_out and symbols(nbytes) <= known:
+            nbytes = reserves(buffer.nbytes)
+            if buffer in freed_at and buffer not in kept_out and nbytes is not None:
                 place_of[buffer] = _Place(arith.round_up(nbytes, ALIGNMENT), number, freed_at[buffer], [buffer])
         elif isinstance(instruction, Launch):
             for source, output in instruction.overwritable:
@@ -180,10 +166,10 @@ def live_bytes(program: HostProgram, alignment: int = 1) -> Iterator[Index]:
     """The arena bytes that are alive after each allocation."""
     sizes: dict[Value, Index] = {}
     live: Index = 0
-    known = _known_at_entry(program)
+    reserves = Reserves(program)
     for instruction in program.walk():
         if isinstance(instruction, Allocate) and instruction.is_in_arena:
-            sizes[instruction.buffer] = arith.round_up(_most_bytes(instruction.buffer, known), alignment)
+            sizes[instruction.buffer] = arith.round_up(reserves(instruction.buffer.nbytes) or 0, alignment)
             live += sizes[instruction.buffer] - (sizes.pop(instruction.replaces) if instruction.replaces else 0)
             yield live
         elif isinstance(instruction, Deallocate):

@@ -124,14 +124,18 @@ class Atom(Symbolic):
 
 
 class Symbol(Atom):
-    """An integer known only at run time: at least `low` if that is given, and likely near `hint`."""
+    """An integer known only at run time: at least `low` if that is given, and likely near `hint`.
 
-    __slots__ = ("low", "name")
+    One from data may be at most `high`. Only the planning of memory relies on that, and no proof.
+    """
 
-    def __init__(self, name: str, low: int | None, hint: int) -> None:
+    __slots__ = ("high", "low", "name")
+
+    def __init__(self, name: str, low: int | None, hint: int, high: Index | None = None) -> None:
         super().__init__(NO_VARIABLES, hint)
         self.name = name
         self.low = low
+        self.high = high
 
 
 class Var(Atom):

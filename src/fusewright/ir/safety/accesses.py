@@ -19,6 +19,7 @@ from fusewright.ir.expr import Expr
 from fusewright.ir.ops import Op
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, Definition, LoopProgram, Step, leaves
+from fusewright.ir.routines.compaction import Compaction
 from fusewright.ir.routines.views import OnViews
 from fusewright.ir.safety.checks import SizeCheck, any_of, equal
 
@@ -34,7 +35,7 @@ def check_accesses(program: LoopProgram) -> LoopProgram:
     """Adds the checks that are needed after those that the program has, whose messages say more."""
     checks: dict[object, SizeCheck] = {}
     # Every proof and simplification relies on the symbols' least values, so those come first.
-    for check in (*_least_values(program), *program.checks, *needed_checks(program)):
+    for check in (*_ranges_of_symbols(program), *program.checks, *needed_checks(program)):
         checks.setdefault(check.key, check)
     return replace(program, checks=tuple(checks.values()))
 
@@ -46,10 +47,10 @@ def needed_checks(program: LoopProgram) -> list[SizeCheck]:
         prover.step(step)
     prover.origin = _RESULT
     prover.views(program.outputs)
-    return [*_least_values(program), *prover.unproved]
+    return [*_ranges_of_symbols(program), *prover.unproved]
 
 
-def _least_values(program: LoopProgram) -> Iterator[SizeCheck]:
+def _ranges_of_symbols(program: LoopProgram) -> Iterator[SizeCheck]:
     def check(bindings: Iterable[Binding], origin: Origin) -> Iterator[SizeCheck]:
         for binding in bindings:
             symbol = binding.symbol
@@ -57,6 +58,9 @@ def _least_values(program: LoopProgram) -> Iterator[SizeCheck]:
             if symbol.low is not None and (is_integer or symbol.low > 0):
                 message = f"the graph was traced for a size or integer of at least {symbol.low}, but got {{}}"
                 yield SizeCheck(symbol - symbol.low, message, (symbol,), origin)
+            if symbol.high is not None:
+                message = "the data gives a size of {}, but it can be at most {}"
+                yield SizeCheck(symbol.high - symbol, message, (symbol, symbol.high), origin)
 
     yield from check(program.bindings, Origin("the arguments"))
     for step in program.steps:
@@ -98,13 +102,16 @@ class _Prover:
         else:
             for view, shape in step.shapes:
                 self._operand(view, shape)
+            self.views([step.flags, step.positions] if isinstance(step, Compaction) else [])
             self._expressions(step.expressions if isinstance(step, OnViews) else [])
 
     def _require(self, margin: Index, message: str, *values: Index, within: Iterable[Index] = ()) -> None:
         """`margin >= 0` must hold, unless one of the loops that it lies `within` has no iterations."""
         extents = tuple(within)
         if self._is_new("margin", margin, extents, values) and not self._nest(extents).proves(margin):
-            margin = any_of([margin, *(-extent for extent in extents if not nonnegative(extent - 1))])
+            # An extent may depend on an outer loop, which the host knows nothing of.
+            longest = (self._nest(extents).interval(extent).high for extent in extents)
+            margin = any_of([margin, *(-extent for extent in longest if not nonnegative(extent - 1))])
             if not nonnegative(margin):
                 self.unproved.append(SizeCheck(margin, message, values, self.origin))
 
@@ -122,7 +129,7 @@ class _Prover:
             self._limit(self._span(buffer) * buffer.dtype.itemsize)
 
     def _definition(self, definition: Definition) -> None:
-        self._limit(arith.points(definition.axes + definition.reduced))
+        self._limit(self._nest(()).interval(arith.points(definition.axes + definition.reduced)).high)
         self._access(definition.buffer, definition.index)
         if definition.last_index != definition.index:
             self._access(definition.buffer, definition.last_index)

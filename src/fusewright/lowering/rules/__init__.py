@@ -7,6 +7,7 @@ from fusewright.lowering.rules import (  # noqa: F401
     collectives,
     contractions,
     convolution,
+    counted,
     creation,
     distances,
     experts,

@@ -54,7 +54,7 @@ def write_plan(plan: VersionPlan) -> list[Any]:
 def _parts(value: Any) -> list[Any]:
     match value:
         case Symbol():
-            return [value.name, value.low, value.hint]
+            return [value.name, value.low, value.hint, value.high]
         case Condition():
             return [value.text]
         case Compound():
