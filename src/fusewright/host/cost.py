@@ -9,6 +9,7 @@ from fusewright.ir.algebra.index import Index, Var, product, variables
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.kernel import Kernel, Stage, largest_points
 from fusewright.ir.ops import Op
+from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.contraction import ContractionKernel, MergedKernel
 from fusewright.ir.steps import AnyKernel
 
@@ -42,10 +43,10 @@ def _count(kernel: AnyKernel) -> tuple[Index, _Touches]:
         return flops + 2 * product_.batch * product_.rows * product_.columns * product_.terms, touches
     views: dict[str, Strided] = getattr(kernel, "views", {})
     touches = [(view.buffer, _view_bytes(view)) for view in views.values()]
-    if "query" not in views:
+    if not isinstance(kernel, Attention | AttentionBackward):
         return 0, touches
     # Masked tiles count, as is usual for attention. Its backward makes five such products for these two.
-    scores = product(views["query"].sizes[:-1]) * views["key"].sizes[-2]
+    scores = kernel.keys_of_all_heads * kernel.longest[0]
     flops = 2 * scores * (views["query"].sizes[-1] + views["value"].sizes[-1])
     return flops if len(kernel.outputs) <= 2 else arith.floor_div(5 * flops, 2), touches
 

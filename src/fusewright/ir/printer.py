@@ -157,7 +157,9 @@ class Printer:
             flags += ", in runs of keys" if kernel.splits_keys else ""
             return [f"attention(scale={kernel.scale!r}, fill={kernel.fill!r}, {flags}):", *self._operands(kernel)]
         if isinstance(kernel, AttentionBackward):
-            return [f"attention_backward(scale={kernel.scale!r}, causal={kernel.is_causal}):", *self._operands(kernel)]
+            flags = f"causal={kernel.is_causal}" + ("" if kernel.hidden is None else f", fill={kernel.fill!r}")
+            flags += "" if kernel.zeroes_masked_rows else ", masked rows are NaN"
+            return [f"attention_backward(scale={kernel.scale!r}, {flags}):", *self._operands(kernel)]
         if isinstance(kernel, Selection):
             flags = f"sorted={kernel.is_sorted}" if kernel.is_topk else f"stable_from={kernel.stable_from}"
             name = "topk" if kernel.is_topk else "sort"
@@ -171,7 +173,11 @@ class Printer:
 
     def _operands(self, kernel: Attention | AttentionBackward | Selection | Compaction) -> list[str]:
         lines = [f"{name} = {self.view(view)}" for name, view in kernel.views.items()]
-        if not isinstance(kernel, Selection | Compaction) and (formulas := kernel.formulas) is not None:
+        if isinstance(kernel, Selection | Compaction):
+            return indent(lines)
+        if kernel.is_packed:
+            lines.append(f"most_rows = [{self.indices(kernel.longest)}]")
+        if (formulas := kernel.formulas) is not None:
             named = [Statement(Buffer(name, each.dtype, (), ()), 0, each) for name, each in formulas.by_name.items()]
             lines += [f"{', '.join(formulas.by_name)}:", *indent(self.stage(Stage(formulas.axes, tuple(named))))]
         return indent(lines)

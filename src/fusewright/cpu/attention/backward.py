@@ -18,7 +18,7 @@ from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.transpose import WIDEST_BLOCK
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index
+from fusewright.ir.algebra.index import Index, product
 from fusewright.ir.buffer import Strided
 from fusewright.ir.formats import FLOAT32
 from fusewright.ir.routines.attention import AttentionBackward
@@ -28,6 +28,7 @@ from fusewright.llvm.target import Target
 
 _KEYS_PER_BLOCK = 64
 _QUERIES_PER_BLOCK = 72
+_ROWS_THAT_COST_AS_MUCH_AS_A_TASK = 8  # as loading and storing its operands
 
 
 def emit_attention_backward(name: str, attention: AttentionBackward, target: Target) -> tuple[Function, Index]:
@@ -43,7 +44,7 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         super().__init__(frame, attention)
         target = frame.builder.target
         depth = attention.key.sizes[-1]
-        self._choose_tiles(attention.key.sizes[-2])
+        self._choose_tiles(attention.longest[1])
         self._depth_tile = tile_for(target, FLOAT32, depth)
         # Each of these holds one tile for every `width` keys of the block, with a line for each step of the depth.
         self._lines = arith.maximum(depth, attention.value.sizes[-1]) + WIDEST_BLOCK
@@ -61,12 +62,14 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         values = self._values
         attention = self._attention
         parts = values.index(attention.grad_query.sizes[0])
-        queries = values.index(attention.grad_query.sizes[-2])
-        keys = values.index(attention.key.sizes[-2])
+        cost = product(each.sizes[-2] + _ROWS_THAT_COST_AS_MUCH_AS_A_TASK for each in (attention.query, attention.key))
         with (
-            builder.loop(*self._frame.share(values.index(self._head.extent) * parts)) as task,
+            self._each_run_of_tasks(attention.grad_query.sizes[0], cost) as run,
+            builder.loop(*run) as task,
             values.at({self._head: task // parts}),
         ):
+            queries = values.index(attention.query.sizes[-2])
+            keys = values.index(attention.key.sizes[-2])
             part = task % parts
             view = attention.grad_query
             own = self._at(Strided(view.buffer, view.sizes[1:], view.strides[1:], view.offset))
@@ -135,27 +138,36 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         with builder.loop(0, count) as row:
             p_line, ds_line = (self._line(tile, row) for tile in (self._p, self._ds))
             products, dp = (builder.load(self._wide, line) for line in (p_line, ds_line))
-            p = self._probabilities(products, queries[0] + row, keys)
+            masks = self._mask_lines(queries[0] + row, keys)
+            p = self._probabilities(self._masked(products, masks), queries[0] + row, keys)
             mean = builder.load(F32, self._at(attention.mean_grad, queries[0] + row))
             kept = p
             if attention.formulas is not None and attention.formulas.factor is not None:
                 factor = self._evaluate(attention.formulas.factor, queries[0] + row, keys[0], self._lanes(-1, keys[1]))
                 kept, dp = p * factor, dp * factor
             ds = p * (dp - mean) * attention.scale
+            if "hidden" in masks:
+                ds = builder.select(masks["hidden"].ne(0), 0, ds)
             builder.store(kept, p_line)
             builder.store(ds, ds_line)
             builder.store(ds, self._ds_rows.advance(F32, (row + blind) * _KEYS_PER_BLOCK + column))
         self._add_columns(attention.grad, queries, self._p, self._dv.advance(F32, start))
         self._add_columns(attention.query, queries, self._ds, self._dk.advance(F32, start))
 
-    def _probabilities(self, products: Value, query: Value, keys: Span) -> Value:
+    def _mask_lines(self, query: Value, keys: Span) -> dict[str, Value]:
+        builder = self._builder
+        width = self._tile.nr
+        is_even = arith.is_multiple(self._attention.key.sizes[-2], width)
+        present = None if is_even or not self._masks else builder.first_lanes(keys[1], width)
+        return {
+            name: builder.load(self._wide, self._at(view, query, keys[0]), present)
+            for name, view in self._masks.items()
+        }
+
+    def _probabilities(self, scores: Value, query: Value, keys: Span) -> Value:
         builder = self._builder
         attention = self._attention
         width = self._tile.nr
-        scores = products * attention.scale
-        if attention.bias is not None:
-            mask = None if arith.is_multiple(attention.key.sizes[-2], width) else builder.first_lanes(keys[1], width)
-            scores += builder.load(self._wide, self._at(attention.bias, query, keys[0]), mask)
         seen = builder.min(keys[1], query + 1 - keys[0]) if attention.is_causal else keys[1]
         shift = self._shift(builder.load(F32, self._at(attention.log_sum_exp, query)))
         is_seen = builder.vector(I32, range(width)) < seen.to(I32)

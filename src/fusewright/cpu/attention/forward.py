@@ -31,11 +31,12 @@ from fusewright.llvm.target import Target
 
 _KEYS_PER_BLOCK = 96
 _VECTORS_OF_WEIGHTS_AT_ONCE = 8
+_KEYS_THAT_COST_AS_MUCH_AS_A_TILE = 12  # as starting and storing it
 
 
 def emit_attention(name: str, attention: Attention, target: Target) -> tuple[Function, Index]:
     """Gives the kernel, and the bytes of scratch that each of its threads needs."""
-    kind = SingleQuery if attention.query.sizes[-2] == 1 and attention.formulas is None else _QueryTiles
+    kind = SingleQuery if attention.longest[0] == 1 and attention.formulas is None else _QueryTiles
     emitter = kind(KernelFrame(name, attention, target), attention)
     return emitter.run(), emitter.scratch_bytes
 
@@ -69,16 +70,17 @@ class _Rows(NamedTuple):
 class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
     def __init__(self, frame: KernelFrame, attention: Attention) -> None:
         super().__init__(frame, attention)
-        queries = attention.query.sizes[-2]
+        attention = self._attention
+        most_queries = attention.longest[0]
         target = frame.builder.target
-        self._choose_tiles(queries)
+        self._choose_tiles(most_queries)
         tile = self._full_tile
         self._padded_depth = arith.round_up(attention.value.sizes[-1], WIDEST_BLOCK)
         self._state_lines = (attention.query.sizes[-1] + WIDEST_BLOCK, self._padded_depth + WIDEST_BLOCK, 1, 1)
         state = sum(self._state_lines) * tile.nr
-        self._tiles_per_head = arith.ceil_div(queries, tile.nr)
+        self._tiles_per_head = arith.ceil_div(attention.query.sizes[-2], tile.nr)
         self._most_tiles = max(target.l2_bytes // 2 // (4 * typical(state)), 1)
-        self._states = self._reserve(state * arith.minimum(self._most_tiles, self._tiles_per_head))
+        self._states = self._reserve(state * arith.minimum(self._most_tiles, arith.ceil_div(most_queries, tile.nr)))
         self._scores = self._reserve((_KEYS_PER_BLOCK + WIDEST_BLOCK) * tile.nr)
         self._rows = self._reserve(self._padded_depth * max(tile.nr, WIDEST_BLOCK))
         self._keys, self._value_rows = (self._dense(each) for each in (attention.key, attention.value))
@@ -102,10 +104,15 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         return _Rows(load, lambda _: copy, pitch)
 
     def run(self) -> Function:
+        cost = self._attention.key.sizes[-2] + _KEYS_THAT_COST_AS_MUCH_AS_A_TILE
+        with self._each_run_of_tasks(self._tiles_per_head, cost) as (start, stop):
+            self._run_tasks(start, stop)
+        return self._frame.finish()
+
+    def _run_tasks(self, start: Value, stop: Value) -> None:
         builder = self._builder
         values = self._values
         per_head = values.index(self._tiles_per_head)
-        start, stop = self._frame.share(values.index(self._head.extent) * per_head)
         task = builder.variable(start)
         with (
             builder.when(start < stop),
@@ -121,7 +128,6 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
             count = (left + groups - 1) // groups
             self._attend((first, count))
             task.value = task.value + count
-        return self._frame.finish()
 
     def _each_tile(self, group: Span, emit: Callable[[_Queries], None]) -> None:
         """Loops over a group, with code for each width that a tile may have."""

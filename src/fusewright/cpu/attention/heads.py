@@ -1,10 +1,12 @@
 """What the emitters of attention and of its gradients share: heads, scratch and tiles."""
 
 import math
-from collections.abc import Callable
-from typing import ClassVar, Generic, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import ClassVar, Generic
 
 from fusewright.cpu import dtypes, elementwise
+from fusewright.cpu.attention.sequences import Pass, Sequences
 from fusewright.cpu.expressions import Lanes
 from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, outer_products, zeros
@@ -19,25 +21,44 @@ from fusewright.ir.buffer import Strided
 from fusewright.ir.expr import Expr
 from fusewright.ir.formats import FLOAT32
 from fusewright.ir.ops import Op
-from fusewright.ir.routines.attention import Attention, AttentionBackward
+from fusewright.ir.routines.attention import MASKS, Attention
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import BOOL, F32, Type, Value
 
 Span = tuple[Value, Value]  # the first and how many
-Pass = TypeVar("Pass", Attention, AttentionBackward)
+# Wider tiles would leave many lanes idle on the short sequences that are worth packing.
+_MOST_LANES_WHEN_PACKED = 32
 
 
 class HeadEmitter(Generic[Pass]):
     _LOWEST_EXPONENT: ClassVar[int]  # of a weight that is kept
-    _attention: Pass
+    _attention: Pass  # if it is packed, the current sequence's part
+    _sequences: Sequences[Pass] | None
 
     def __init__(self, frame: KernelFrame, attention: Pass) -> None:
         self._frame = frame
         self._builder = frame.builder
         self._values = frame.values
-        self._attention = attention
+        self._sequences = Sequences(frame, attention) if attention.is_packed else None
+        self._attention = attention if self._sequences is None else self._sequences.current
         self._head: Var = Var(product(attention.query.sizes[:-2]))
         self.scratch_bytes: Index = 0
+
+    @contextmanager
+    def _each_run_of_tasks(self, per_head: Index, cost: Index, *, together: int = 1) -> Iterator[tuple[Value, Value]]:
+        """Gives the start and the stop of each run of this thread's tasks. A dense batch has one run.
+
+        So many heads `together` have `per_head` tasks, which are numbered as if all sequences had as many. The `cost`
+        of a task only has to compare well with that of another sequence's.
+        """
+        index = self._values.index
+        if self._sequences is None:
+            yield self._frame.share(index(arith.floor_div(self._head.extent, together)) * index(per_head))
+            return
+        tasks = arith.floor_div(product(self._attention.query.sizes[1:-2]), together) * per_head
+        with self._sequences.each_share(tasks, cost) as (sequence, start, stop):
+            before = sequence * index(tasks)
+            yield before + start, before + stop
 
     def _reserve(self, floats: Index) -> Value:
         start = self._frame.scratch.advance(F32, self._values.index(self.scratch_bytes) // 4)
@@ -59,10 +80,6 @@ class HeadEmitter(Generic[Pass]):
         """What to subtract from scores. While all are masked it must not be infinite too."""
         return self._builder.select(largest.eq(-math.inf), 0, largest)
 
-
-class ForwardEmitter(HeadEmitter[Attention]):
-    _LOWEST_EXPONENT = -100
-
     def _masked(self, products: Value, masks: dict[str, Value]) -> Value:
         scores = products * self._attention.scale
         if "bias" in masks:
@@ -73,7 +90,11 @@ class ForwardEmitter(HeadEmitter[Attention]):
 
     @property
     def _masks(self) -> dict[str, Strided]:
-        return {name: view for name, view in self._attention.views.items() if name in ("bias", "hidden")}
+        return {name: view for name, view in self._attention.views.items() if name in MASKS}
+
+
+class ForwardEmitter(HeadEmitter[Attention]):
+    _LOWEST_EXPONENT = -100
 
     def _finish(self, largest: Value, total: Value) -> tuple[Value, Value]:
         """The factor that normalises a row, and its log-sum-exp."""
@@ -93,8 +114,11 @@ class TileEmitter(HeadEmitter[Pass]):
     def _choose_tiles(self, length: Index) -> None:
         """Picks the tiles for the axis in the lanes. Its end may fill few of them, and then gets a narrower one."""
         target = self._builder.target
+        is_packed = self._attention.is_packed
+        if is_packed:
+            length = min(length, _MOST_LANES_WHEN_PACKED) if isinstance(length, int) else _MOST_LANES_WHEN_PACKED
         self._tile = self._full_tile = tile_for(target, FLOAT32, length)
-        left = length % self._tile.nr if isinstance(length, int) else 1
+        left = length % self._tile.nr if isinstance(length, int) and not is_packed else 1
         self._last_tile = tile_for(target, FLOAT32, left) if left else self._tile
 
     def _each_width(self, count: Value, emit: Callable[[], None]) -> None:
@@ -118,6 +142,9 @@ class TileEmitter(HeadEmitter[Pass]):
         head: list[Value] = [
             values.index(each) for each in arith.unflatten(self._head, self._attention.query.sizes[:-2])
         ]
+        if self._sequences is not None:
+            first_query, first_key = map(values.index, self._sequences.first_rows)
+            query, key = first_query + query, first_key + key
         with values.at(dict(zip(formulas.axes, (*head, query, key), strict=True)), lanes):
             if formulas.score is not None and scores is not None:
                 values.known[expr.load(formulas.score, 0)] = scores
@@ -128,7 +155,7 @@ class TileEmitter(HeadEmitter[Pass]):
         assert self._attention.formulas is not None
         var = self._attention.formulas.axes[axis]
         width = self._tile.nr
-        is_even = arith.is_multiple(var.extent, width)
+        is_even = arith.is_multiple(var.extent, width) and not self._attention.is_packed
         return Lanes(var, width, None if is_even else self._builder.first_lanes(count, width))
 
     def _line(self, tile: Value, number: Value) -> Value:
@@ -199,7 +226,7 @@ class TileEmitter(HeadEmitter[Pass]):
         builder = self._builder
         bias = self._attention.bias
         vector = self._tile.vector
-        if bias is None:
+        if bias is None or self._attention.hidden is not None:
             return builder.constant(BOOL, True)
         seen = builder.variable(builder.constant(BOOL.times(vector.lanes), False))
         with (

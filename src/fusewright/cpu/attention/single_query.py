@@ -24,6 +24,7 @@ _MOST_HEADS_TOGETHER = 4
 # Values are summed in blocks that stay in the L1 cache from one part of their columns to the next.
 _KEYS_PER_BLOCK = 32
 _BYTES_AHEAD = 2048
+_KEYS_THAT_COST_AS_MUCH_AS_A_TASK = 8  # as starting and storing it
 
 
 class SingleQuery(ForwardEmitter):
@@ -41,14 +42,15 @@ class SingleQuery(ForwardEmitter):
         # So many vectors of sums for each head leave a quarter of the registers free.
         self._vectors = min(1 << (target.registers * 3 // 4 // self._together).bit_length() - 1, self._vector.lanes)
         self._wide = F32.times(min(self._vectors, 4) * self._vector.lanes)
-        self._scores = [self._reserve(key.sizes[-2] + self._vector.lanes) for _ in range(self._together)]
+        self._scores = [self._reserve(attention.longest[1] + self._vector.lanes) for _ in range(self._together)]
         self._sums = [self._reserve(value.sizes[-1] + self._wide.lanes) for _ in range(self._together)]
 
     def run(self) -> Function:
         builder = self._builder
-        values = self._values
         attention = self._attention
-        with builder.loop(*self._frame.share(values.index(self._head.extent) // self._together)) as task:
+        queries = attention.query.sizes[-2]  # a packed sequence may have none
+        cost = attention.key.sizes[-2] + _KEYS_THAT_COST_AS_MUCH_AS_A_TASK
+        with self._each_run_of_tasks(queries, cost, together=self._together) as run, builder.loop(*run) as task:
             self._first_head = task * self._together
             with self._member(0):
                 keys = self._own_keys()

@@ -5,13 +5,19 @@ from typing import Self
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, Symbol, Var
+from fusewright.ir.algebra.index import Index, Symbol, Var, product
 from fusewright.ir.axes import indices_in
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.expr import Expr
 from fusewright.ir.origin import Origin
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.routines.views import OnViews, Shapes, ViewChange, symbols_of
+
+# The views that have a row for each query, those that have one for each key, and those with an entry for each score.
+ROWS_OF_QUERIES = ("query", "grad_query", "result", "grad", "log_sum_exp", "mean_grad")
+ROWS_OF_KEYS = ("key", "grad_key", "value", "grad_value")
+MASKS = ("bias", "hidden")
+_OFFSETS = ("query_offsets", "key_offsets")
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,33 @@ class ScoreFormulas:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _AttentionPass(OnViews):
+    """With offsets, its sequences are *packed*: the b-th of the first dimension owns rows `offsets[b:b + 2]`.
+
+    Views of rows then hold the rows of all sequences, and are broadcast along that dimension. Formulas count those
+    rows, but masks and `is_causal` count from the start of a sequence. Rows that no sequence owns become zeros.
+    """
+
     formulas: ScoreFormulas | None = None
+    query_offsets: Strided | None = None
+    key_offsets: Strided | None = None
+    most_rows: tuple[Index, Index] | None = None  # a packed sequence is cut off at so many queries and so many keys
+
+    @property
+    def is_packed(self) -> bool:
+        return self.most_rows is not None
+
+    @property
+    def longest(self) -> tuple[Index, Index]:
+        """The most queries and the most keys that one sequence has."""
+        return self.most_rows or (self.views["query"].sizes[-2], self.views["key"].sizes[-2])
+
+    @property
+    def keys_of_all_heads(self) -> Index:
+        return product(self.views["key"].sizes[1 if self.is_packed else 0 : -1])
+
+    @property
+    def may_be_empty(self) -> bool:
+        return self.is_packed
 
     @property
     def expressions(self) -> list[Expr]:
@@ -50,7 +82,7 @@ class _AttentionPass(OnViews):
 
     @property
     def symbols(self) -> tuple[Symbol, ...]:
-        return symbols_of(self.views.values(), indices_in(self.expressions))
+        return symbols_of(self.views.values(), [*indices_in(self.expressions), *self.longest])
 
     def with_views(self, change: ViewChange) -> Self:
         if self.formulas is None:
@@ -74,11 +106,14 @@ class _AttentionPass(OnViews):
             **dict.fromkeys(("key", "grad_key"), (keys, depth)),
             **dict.fromkeys(("value", "grad_value"), (keys, width)),
             **dict.fromkeys(("result", "grad"), (queries, width)),
-            **dict.fromkeys(("bias", "hidden"), (queries, keys)),
+            **dict.fromkeys(MASKS, self.longest),
             **dict.fromkeys(("log_sum_exp", "mean_grad"), (queries, 1)),
         }
         parts = {name: view.sizes[:1] if name == "grad_query" else () for name, view in views.items()}
-        return [(view, (*parts[name], *heads, *matrices[name])) for name, view in views.items()]
+        return [
+            (view, (heads[0] + 1,) if name in _OFFSETS else (*parts[name], *heads, *matrices[name]))
+            for name, view in views.items()
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +123,7 @@ class Attention(_AttentionPass):
     Every view has the same leading dimensions, and is adjacent or broadcast along its last.
     """
 
-    READ = ("query", "key", "value", "bias", "hidden")
+    READ = ("query", "key", "value", *MASKS, *_OFFSETS)
     WRITTEN = ("result", "log_sum_exp")
 
     result: Strided
@@ -109,7 +144,7 @@ class Attention(_AttentionPass):
 
     @property
     def work(self) -> Index:
-        work = self.key.numel * (self.query.sizes[-2] + 4)
+        work = self.keys_of_all_heads * self.key.sizes[-1] * (self.longest[0] + 4)
         return arith.floor_div(work, self.key.sizes[-4]) if self.splits_keys else work
 
 
@@ -124,10 +159,10 @@ class AttentionBackward(_AttentionPass):
 
     Views are as those of `Attention`; `log_sum_exp` and `mean_grad` have one column. `grad_query` has one more
     dimension, in front, of parts that add up to it. A part is the share of some of the keys, so that a few heads
-    still give enough independent tasks. No written view is broadcast.
+    still give enough independent tasks. No two heads write the same element.
     """
 
-    READ = ("grad", "query", "key", "value", "log_sum_exp", "mean_grad", "bias")
+    READ = ("grad", "query", "key", "value", "log_sum_exp", "mean_grad", *MASKS, *_OFFSETS)
     WRITTEN = ("grad_query", "grad_key", "grad_value")
 
     grad_query: Strided
@@ -142,8 +177,11 @@ class AttentionBackward(_AttentionPass):
     scale: float
     origins: tuple[Origin, ...]
     bias: Strided | None = None
+    hidden: Strided | None = None
+    fill: float = 0.0
     is_causal: bool = False
+    zeroes_masked_rows: bool = True
 
     @property
     def work(self) -> Index:
-        return self.key.numel * (self.query.sizes[-2] + 4) * 2
+        return self.keys_of_all_heads * self.key.sizes[-1] * (self.longest[0] + 4) * 2

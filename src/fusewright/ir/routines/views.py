@@ -39,6 +39,11 @@ class OnViews:
         return []
 
     @property
+    def may_be_empty(self) -> bool:
+        """Whether its kernel takes operands that have no elements."""
+        return False
+
+    @property
     def inputs(self) -> tuple[Buffer, ...]:
         return buffers_of(getattr(self, name) for name in self.READ)
 

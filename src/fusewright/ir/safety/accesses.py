@@ -101,7 +101,7 @@ class _Prover:
             self.views((step.args, step.kwargs))
         else:
             for view, shape in step.shapes:
-                self._operand(view, shape)
+                self._operand(view, shape, may_be_empty=isinstance(step, OnViews) and step.may_be_empty)
             self.views([step.flags, step.positions] if isinstance(step, Compaction) else [])
             self._expressions(step.expressions if isinstance(step, OnViews) else [])
 
@@ -196,12 +196,13 @@ class _Prover:
         if 0 not in view.sizes:
             self._access(view.buffer, view.offset + sum(steps), view.sizes)
 
-    def _operand(self, view: Strided, shape: tuple[Index, ...]) -> None:
-        """Checks an operand of a hand-written schedule, which walks `shape` with its strides and expects some work."""
+    def _operand(self, view: Strided, shape: tuple[Index, ...], *, may_be_empty: bool) -> None:
+        """Checks an operand of a hand-written schedule, which walks `shape` with its strides."""
         for size, walked in zip(view.sizes, shape, strict=True):
-            if self._is_new("operand", size, walked):
+            if self._is_new("operand", size, walked, may_be_empty):
                 self._require(equal(size, walked), "the sizes {} and {} must be equal", size, walked)
-                self._require(size - 1, "an operand is empty")
+                if not may_be_empty:
+                    self._require(size - 1, "an operand is empty")
         self._view(view)
 
 

@@ -30,7 +30,8 @@ dropout_attention: Any = torch.ops.fusewright.dropout_attention.default
 _backward: Any = torch.ops.fusewright.dropout_attention_backward.default
 
 
-def _formulas(heads: Heads, query_bits: Strided, key_bits: Strided, chance: float) -> ScoreFormulas:
+def dropout_formulas(heads: Heads, query_bits: Strided, key_bits: Strided, chance: float) -> ScoreFormulas:
+    """The bits are `[batch, head, row]`, or `[head, row]` if the rows are packed."""
     axes, (batch, head, query, key) = heads.score_axes()
     bits = read(query_bits, [batch, head, query]) + read(key_bits, [batch, head, key])
     is_kept = unfused.is_kept(bits, chance, lambda each, distance: expr.apply(Op.SHIFT_RIGHT, each, distance))
@@ -40,14 +41,15 @@ def _formulas(heads: Heads, query_bits: Strided, key_bits: Strided, chance: floa
 @rule(dropout_attention)
 def _forward_rule(op: Lowering, query: Strided, key: Strided, value: Strided, *settings: Any) -> None:
     (mask, *noise, is_causal, scale), heads = settings, Heads(op, query, key, value, 0)
-    attend(op, heads, query, key, value, is_causal, mask, scale, _formulas(heads, *noise))
+    attend(op, heads, query, key, value, is_causal, mask, scale, dropout_formulas(heads, *noise))
 
 
 @rule(_backward)
 def _backward_rule(op: Lowering, grad: Strided, result: Strided, log_sum_exp: Strided, *arguments: Any) -> None:
     query, key, value, mask, *noise, is_causal, scale = arguments
-    formulas = _formulas(Heads(op, query, key, value, 0), *noise)
-    attend_backward(op, grad, query, key, value, result, log_sum_exp, 0, is_causal, mask, scale, formulas)
+    heads = Heads(op, query, key, value, 0)
+    formulas = dropout_formulas(heads, *noise)
+    attend_backward(op, heads, grad, query, key, value, result, log_sum_exp, is_causal, mask, scale, formulas)
 
 
 def _unfused_settings(*settings: Any) -> unfused.Settings:

@@ -5,9 +5,10 @@
     offsets     [B + 1]          bias, hidden  [B or 1, H or 1, most_queries or 1, most_keys]
 
 Entry `[b, h, i, j]` of a mask is for the i-th query and the j-th key of sequence `b`, and `is_causal` compares the same
-i and j. A query with no keys is a fully masked row. Rows that no sequence owns may be given any value.
+i and j. A query with no keys is a fully masked row. Rows that no sequence owns are zeros.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.ir.buffer import Strided
 from fusewright.lowering.rules.attention import unfused
+from fusewright.lowering.rules.attention.dropout import dropout_formulas
+from fusewright.lowering.rules.attention.operands import PackedHeads
+from fusewright.lowering.rules.attention.scaled import attend, attend_backward
+from fusewright.lowering.table import Lowering, read, require, rule
 
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, SymInt most_queries, "
@@ -31,6 +37,47 @@ _library.define(
 )
 ragged_attention: Any = torch.ops.fusewright.ragged_attention.default
 ragged_attention_backward: Any = torch.ops.fusewright.ragged_attention_backward.default
+
+
+@rule(ragged_attention)
+def _forward_rule(op: Lowering, query: Strided, key: Strided, value: Strided, *arguments: Any) -> None:
+    heads, settings = _for_the_kernel(op, query, key, value, *arguments)
+    attend(op, heads, query, key, value, **settings)
+
+
+@rule(ragged_attention_backward)
+def _backward_rule(op: Lowering, grad: Strided, result: Strided, log_sum_exp: Strided, *arguments: Any) -> None:
+    query, key, value = arguments[:3]
+    heads, settings = _for_the_kernel(op, *arguments)
+    attend_backward(op, heads, grad, query, key, value, result, log_sum_exp, **settings)
+
+
+def _for_the_kernel(
+    op: Lowering, query: Strided, key: Strided, value: Strided, *arguments: Any
+) -> tuple[PackedHeads, dict[str, Any]]:
+    query_offsets, key_offsets, most_queries, most_keys, *rest = arguments
+    bias, hidden, fill, scale, is_causal, zeroes_masked_rows, query_bits, key_bits, chance = rest
+    heads = PackedHeads(op, query, key, value, (query_offsets, key_offsets), (most_queries, most_keys))
+    require(hidden is None or hidden.dtype == torch.bool, "what is hidden is not given by a boolean mask")
+    formulas = None
+    if query_bits is not None and key_bits is not None:
+        require(query_bits.dtype == key_bits.dtype == torch.int32 and chance < 1, "its dropout is irregular")
+        formulas = dropout_formulas(heads, _by_head(op, query_bits), _by_head(op, key_bits), chance)
+    return heads, {
+        "is_causal": is_causal,
+        "mask": bias,
+        "scale": scale,
+        "formulas": formulas,
+        "hidden": hidden and heads.per_score(hidden),
+        "fill": fill,
+        "zeroes_masked_rows": zeroes_masked_rows,
+    }
+
+
+def _by_head(op: Lowering, bits: Strided) -> Strided:
+    """A copy in which the rows of one head are adjacent, as the lanes of a kernel read them."""
+    transposed = bits.permute([1, 0])
+    return op.define(op.temporary(bits.dtype, transposed.sizes), functools.partial(read, transposed))
 
 
 def _rows_of_sequences(offsets: Tensor, rows: int, most: int) -> Iterator[slice]:

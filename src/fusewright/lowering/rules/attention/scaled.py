@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -57,9 +58,13 @@ def attend(
     formulas: ScoreFormulas | None = None,
     *,
     is_partial: bool = False,
+    zeroes_masked_rows: bool = True,
+    **fields: Any,
 ) -> None:
-    """Defines the result and the log-sum-exp."""
-    result, is_single = float_result(op, op.result), query.sizes[2] == 1 and formulas is None
+    """Defines the result and the log-sum-exp. `fields` are further ones of `Attention`."""
+    result = float_result(op, op.result)
+    queries, keys = heads.longest
+    is_single = queries == 1 and formulas is None
     attention = Attention(
         heads.grouped(result),
         heads.grouped(query),
@@ -69,14 +74,16 @@ def attend(
         (op.origin,),
         bias=heads.bias(mask),
         is_causal=is_causal,
-        zeroes_masked_rows=True,
+        zeroes_masked_rows=zeroes_masked_rows,
         log_sum_exp=heads.per_query(op.nth_result(1).whole),
         is_partial=is_partial,
         formulas=formulas,
+        **heads.packing,
+        **fields,
     )
     has_few_tasks = hint(product(heads.sizes[:2])) < _ENOUGH_TASKS
-    is_long = not isinstance(key.sizes[2], int) or key.sizes[2] >= _FEWEST_KEYS_PER_PART
-    if is_single and has_few_tasks and is_long and not (is_causal or is_partial):
+    is_long = not isinstance(keys, int) or keys >= _FEWEST_KEYS_PER_PART
+    if is_single and has_few_tasks and is_long and not (is_causal or is_partial or attention.is_packed):
         _attend_in_runs(op, heads, attention)
         return
     op.steps.append(attention)
@@ -136,7 +143,7 @@ def _add_up(op: Lowering, result: Buffer, terms: Strided) -> None:
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward)
-def attend_backward(
+def _scaled_dot_product_backward(
     op: Lowering,
     grad: Strided,
     query: Strided,
@@ -148,18 +155,39 @@ def attend_backward(
     is_causal: bool,
     attn_mask: Strided | None,
     scale: float | None,
-    formulas: ScoreFormulas | None = None,
 ) -> None:
-    heads, wide = Heads(op, query, key, value, dropout), torch.float32
-    require(grad.sizes == result.sizes == (*query.sizes[:3], value.sizes[3]), "the gradient has another shape")
-    require(log_sum_exp.sizes == query.sizes[:3], "the log-sum-exp has another shape")
-    mean_grad = op.reduce(Combine.SUM, wide, grad, [3], lambda at: read(grad, at, wide) * read(result, at, wide))
-    parts = max(min(_ENOUGH_TASKS // hint(product(heads.sizes)), hint(key.sizes[2]) // _FEWEST_KEYS_PER_PART), 1)
+    heads = Heads(op, query, key, value, dropout)
+    attend_backward(op, heads, grad, query, key, value, result, log_sum_exp, is_causal, attn_mask, scale)
+
+
+def attend_backward(
+    op: Lowering,
+    heads: Heads,
+    grad: Strided,
+    query: Strided,
+    key: Strided,
+    value: Strided,
+    result: Strided,
+    log_sum_exp: Strided,
+    is_causal: bool,
+    mask: Strided | None,
+    scale: float | None,
+    formulas: ScoreFormulas | None = None,
+    **fields: Any,
+) -> None:
+    """Defines the gradients of the query, the key and the value. `fields` are further ones of `AttentionBackward`."""
+    wide = torch.float32
+    columns = [grad.rank - 1]
+    require(grad.sizes == result.sizes == (*query.sizes[:-1], value.sizes[-1]), "the gradient has another shape")
+    require(log_sum_exp.sizes == query.sizes[:-1], "the log-sum-exp has another shape")
+    mean_grad = op.reduce(Combine.SUM, wide, grad, columns, lambda at: read(grad, at, wide) * read(result, at, wide))
+    whole_heads = max(hint(product(heads.sizes)), 1)
+    parts = max(min(_ENOUGH_TASKS // whole_heads, hint(heads.longest[1]) // _FEWEST_KEYS_PER_PART), 1)
     terms = [_partial_results(op, op.nth_result(n), count) for n, count in enumerate([parts, *heads.sizes[2:] * 2])]
     attention = AttentionBackward(
-        split(terms[0], 2, heads.sizes[1:]),
-        grad_key=terms[1].permute(_GROUP_AFTER_HEAD),
-        grad_value=terms[2].permute(_GROUP_AFTER_HEAD),
+        split(heads.batched(terms[0]), 2, heads.sizes[1:]),
+        grad_key=heads.batched(terms[1]).permute(_GROUP_AFTER_HEAD),
+        grad_value=heads.batched(terms[2]).permute(_GROUP_AFTER_HEAD),
         grad=heads.grouped(grad),
         query=heads.grouped(query),
         key=heads.repeated(key),
@@ -168,9 +196,11 @@ def attend_backward(
         mean_grad=heads.grouped(mean_grad),
         scale=heads.scale(scale),
         origins=(op.origin,),
-        bias=heads.bias(attn_mask),
+        bias=heads.bias(mask),
         is_causal=is_causal,
         formulas=formulas,
+        **heads.packing,
+        **fields,
     )
     op.steps.append(attention)
     for number, each in enumerate(terms):

@@ -1,0 +1,140 @@
+"""Generated attention on packed rows, against the operators' eager implementations."""
+
+import itertools
+import math
+import random
+
+import pytest
+import torch
+from contraction_checks import RUNNABLE_TARGETS
+
+import fusewright
+from fusewright.lowering.rules.attention import ragged_attention, ragged_attention_backward
+
+LOWEST = torch.finfo(torch.float32).min
+
+
+def offsets_of(lengths, first=0):
+    return torch.tensor([*itertools.accumulate(lengths, initial=first)], dtype=torch.int64)
+
+
+def projected(queries, keys, heads=4, shared=4, depth=24, width=24, dtype=torch.float32):
+    """A query, a key, a value and a gradient. The first three are slices of wider rows, as of one fused product."""
+    sizes = heads * depth, shared * depth, shared * width
+    query, key, value = torch.randn(max(queries, keys), sum(sizes), dtype=dtype).split(sizes, 1)
+    return [
+        query[:queries].unflatten(1, (heads, depth)),
+        key[:keys].unflatten(1, (shared, depth)),
+        value[:keys].unflatten(1, (shared, width)),
+        torch.randn(queries, heads, width, dtype=dtype),
+    ]
+
+
+def attention(most_queries, most_keys, *, fill=0.0, is_causal=False, zeroes=True, chance=0.0, has_gradients=True):
+    def fn(query, key, value, grad, query_offsets, key_offsets, bias=None, hidden=None, query_bits=None, key_bits=None):
+        settings = bias, hidden, fill, 0.25, is_causal, zeroes, query_bits, key_bits, chance
+        arguments = query, key, value, query_offsets, key_offsets, most_queries, most_keys, *settings
+        results = ragged_attention(*arguments)
+        return (*results, *ragged_attention_backward(grad, *results, *arguments)) if has_gradients else results
+
+    return fn
+
+
+def generated(fn, *args, dynamic=False):
+    assert not fusewright.explain(fn, *args).fallbacks
+    return torch.compile(fn, backend="fusewright", dynamic=dynamic, fullgraph=True)
+
+
+def assert_same(got, want):
+    tolerance = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[want[0].dtype]
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def check(fn, *args):
+    assert_same(generated(fn, *args)(*args), fn(*args))
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_sequences_of_every_kind_of_length(target, is_causal, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
+    offsets = offsets_of([5, 0, 1, 16, 17, 8, 0, 97, 33, 200, 64], first=3)
+    check(attention(200, 200, is_causal=is_causal), *projected(450, 450, shared=2), offsets, offsets)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_settings(seed):
+    rng = random.Random(seed)
+    batch, shared, group = rng.randint(1, 5), rng.randint(1, 3), rng.choice([1, 1, 2, 3])
+    heads = shared * group
+    most_queries, most_keys = rng.choice([1, 7, 40, 130]), rng.choice([1, 9, 70, 130])
+    rows = batch * most_queries, batch * most_keys
+    dtype = rng.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])
+    operands = projected(*rows, heads, shared, rng.choice([3, 16, 40]), rng.choice([5, 32]), dtype)
+
+    def mask_shape():
+        return *(rng.choice([1, size]) for size in (batch, heads, most_queries)), most_keys
+
+    bias = torch.randn(mask_shape(), dtype=dtype) if rng.random() < 0.6 else None
+    hidden = torch.rand(mask_shape()) < 0.3 if rng.random() < 0.4 else None
+    has_dropout = rng.random() < 0.4
+    bits = [torch.randint(-(2**31), 2**31, (n, heads), dtype=torch.int32) if has_dropout else None for n in rows]
+    fill = rng.choice([-math.inf, -3.0])
+    fn = attention(most_queries, most_keys, fill=fill, is_causal=rng.random() < 0.4, chance=0.25)
+    compiled = None
+    for _ in range(6):
+        offsets = [offsets_of(rng.randint(0, most + 2) for _ in range(batch)) for most in (most_queries, most_keys)]
+        args = *operands, *offsets, bias, hidden, *bits
+        compiled = compiled or generated(fn, *args)
+        assert_same(compiled(*args), fn(*args))
+
+
+@pytest.mark.parametrize("most_queries", [1, 20])
+def test_any_offsets_are_clamped_as_in_eager(most_queries):
+    fn = attention(most_queries, 20, has_gradients=False)
+    with_gradients = attention(most_queries, 20)
+    operands = projected(50, 60, heads=8, shared=8, depth=64, width=64)
+    example = *operands, offsets_of([1] * 5), offsets_of([1] * 5)
+    compiled, compiled_with_gradients = (generated(each, *example) for each in (fn, with_gradients))
+    rng = random.Random(0)
+    choices = [-(2**63), -7, 2**31, 2**63 - 1, *range(0, 70, 3)]
+    for _ in range(40):
+        offsets = [torch.tensor(rng.choices(choices, k=6)) for _ in range(2)]
+        assert_same(compiled(*operands, *offsets), fn(*operands, *offsets))
+        # A row of two sequences has the log-sum-exp of only one, so gradients are eager's only for offsets in order.
+        assert_same(compiled_with_gradients(*operands, *offsets)[:2], fn(*operands, *offsets))
+        offsets = [each.sort().values for each in offsets]
+        assert_same(compiled_with_gradients(*operands, *offsets), with_gradients(*operands, *offsets))
+
+
+@pytest.mark.parametrize(("queries", "keys", "batch"), [(0, 6, 2), (6, 0, 2), (0, 0, 2), (6, 6, 0)])
+def test_no_rows_or_no_sequences(queries, keys, batch):
+    offsets = offsets_of([3] * batch).int()
+    check(attention(3, 3), *projected(queries, keys), offsets, offsets)
+
+
+def test_symbolic_sizes():
+    def fn(query, key, value, grad, offsets, bias):
+        return attention(*bias.shape[2:], is_causal=True)(query, key, value, grad, offsets, offsets, bias)
+
+    compiled = None
+    for lengths in ([9, 4, 11], [150, 2], [3, 0, 5, 2, 2]):
+        bias = torch.randn(len(lengths), 1, max(lengths), max(lengths))
+        args = *(each.contiguous() for each in projected(sum(lengths), sum(lengths))), offsets_of(lengths), bias
+        compiled = compiled or generated(fn, *args, dynamic=True)
+        assert_same(compiled(*args), fn(*args))
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    offsets = offsets_of([120, 3, 0, 40, 7, 7, 90])
+    args = *projected(300, 300), offsets, offsets
+    compiled = generated(attention(128, 128), *args)
+    before = torch.get_num_threads()
+    results = []
+    try:
+        for threads in (1, 3, 7):
+            torch.set_num_threads(threads)
+            results.append(compiled(*args))
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
