@@ -42,6 +42,7 @@ bench: $(INSTALLED)-bench
 
 fuzz: $(INSTALLED)
 	cd tests && ../$(BIN)/python -m random_programs --count 1000 --jobs $(JOBS)
+	cd tests && ../$(BIN)/python -m random_programs.tokens --count 300 --jobs $(JOBS)
 
 conformance: $(INSTALLED)
 	cd tests && ../$(BIN)/python -m conformance --jobs $(JOBS)

@@ -1,19 +1,16 @@
 import argparse
 import sys
 
-from long_runs import add_options, journal_for, prepare_process
+from long_runs import journal_for, prepare_process
 
 from random_programs.generate import Program
 from random_programs.kinds import FAMILY, kind_of
-from random_programs.run import check_seeds, summary
+from random_programs.run import add_seed_options, check_seeds, summary
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m random_programs", description="Compare programs with eager.")
-    parser.add_argument("--start", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--show", type=int, metavar="SEED", help="run nothing, and print this seed's program")
-    add_options(parser, "random_programs")
+    add_seed_options(parser)
     options = parser.parse_args()
     if options.show is not None:
         print(Program(options.show, kind_of(options.show)))

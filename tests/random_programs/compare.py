@@ -19,7 +19,7 @@ from random_programs.routes import compile_together
 RAISES = "raises"
 NON_FINITE, DIFFERENTIATED, WEIGHTS = "had NaN or infinity in an input", "had gradients", "had frozen weights"
 ANSWERED = "calls of a Program at other sizes gave eager's answer"
-REFUSED = "calls of a Program raised, as eager does"
+REFUSED = "calls raised, as eager does"
 OUT_OF_RANGE = "calls of a Program were outside the sizes that export captured, and said so"
 
 
@@ -36,7 +36,7 @@ class Verdict:
 
 
 @contextlib.contextmanager
-def _compiling_for(target):
+def compiling_for(target):
     target = target if find_target(target).runs_here else "host"
     with mock.patch.dict(os.environ, FUSEWRIGHT_TARGET=target), warnings.catch_warnings(), guarded():
         warnings.simplefilter("ignore")
@@ -68,8 +68,10 @@ def _judge_error(error, oracle, is_other_size, verdict, label):
         verdict.failure[f"{label} {RAISES}"] = raised(error)
 
 
-def _judge_run(programs, compiled, run, verdicts, label):
-    oracles, is_other_size = [Oracle(program, run) for program in programs], programs[0].is_served and run > 0
+def judge_run(programs, compiled, run, verdicts, label, oracle_type=Oracle):
+    """Adds to each program's verdict what one call of `compiled` shows."""
+    oracles = [oracle_type(program, run) for program in programs]
+    is_other_size = programs[0].is_served and programs[0].dynamic and run > 0
     try:
         calls = _calls(programs, compiled, run)
     except Exception as error:
@@ -90,16 +92,16 @@ def _judge_run(programs, compiled, run, verdicts, label):
 def judge(programs, backend="fusewright", *, through_dynamo=False):
     """A verdict on each of some programs of one kind, which are compiled as one graph because that costs far less."""
     first, verdicts = programs[0], [Verdict() for _ in programs]
-    with _compiling_for(first.target), compiled_graphs() as graphs:
+    with compiling_for(first.target), compiled_graphs() as graphs:
         try:
             compiled = compile_together(programs, backend, through_dynamo=through_dynamo)
         except Exception as error:
             return [Verdict({f"compiling {RAISES}": raised(error)}) for _ in programs]
         compiled_ahead = len(graphs)
         for run in first.runs:
-            _judge_run(programs, compiled, run, verdicts, f"run {run}")
+            judge_run(programs, compiled, run, verdicts, f"run {run}")
         if first.is_served and first.dynamic:
-            _judge_run(programs, compiled, 0, verdicts, "run 0 after the others")
+            judge_run(programs, compiled, 0, verdicts, "run 0 after the others")
     for program, verdict in zip(programs, verdicts, strict=True):
         if first.is_served and len(graphs) > compiled_ahead:
             verdict.failure["a call"] = Difference("compiled a further version", None)

@@ -55,15 +55,43 @@ def _namespace():
     return {"torch": torch, "F": torch.nn.functional, "math": math}
 
 
-class Program:
+class Source:
+    """The text of a function, drawn from a seed: its `inputs` by name, its `lines` and its `outputs`."""
+
+    def __init__(self, seed, kind):
+        self.seed, self.random, self.kind = seed, random.Random(seed), kind
+        self.dynamic, self.is_served = kind.dynamic, kind.route in SERVED
+        self.target = ("host", "avx2", "host", "sse2")[seed // FAMILY % 4]
+        self.inputs, self.lines, self.outputs, self.weights = {}, [], [], []
+
+    def pick(self, *choices):
+        return self.random.choice(choices)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    @property
+    def definition(self):
+        body = [*self.lines, f"return {', '.join(self.outputs)},"]
+        return f"def program({', '.join(self.inputs)}):\n" + "".join(f"    {line}\n" for line in body)
+
+    def function(self):
+        scope = _namespace()
+        exec(self.definition, scope)
+        return scope["program"]
+
+    @property
+    def heading(self):
+        weights = f", weights {' '.join(self.weights)}" if self.weights else ""
+        return f"# seed {self.seed}: {self.kind}{weights}, FUSEWRIGHT_TARGET={self.target}\n"
+
+
+class Program(Source):
     def __init__(self, seed, kind=None):
         """With no `kind` it goes through the backend, and is dynamic if it is the last of its family."""
-        self.seed, self.random = seed, random.Random(seed)
-        self.kind = kind or Kind(dynamic=seed % FAMILY == FAMILY - 1)
-        self.dynamic, self.is_served = self.kind.dynamic, self.kind.route in SERVED
-        self.target = ("host", "avx2", "host", "sse2")[seed // FAMILY % 4]
+        super().__init__(seed, kind or Kind(dynamic=seed % FAMILY == FAMILY - 1))
         self.runs = range(1 if not self.dynamic else _UNEVEN_RUN + 1 if self.is_served else SURE_RUNS)
-        self.inputs, self.lines, self.errors, self._mutates = {}, [], {}, False
+        self.errors, self._mutates = {}, False
         self._scopes = {run: _namespace() for run in self.runs}  # of the runs that eager has not refused
         others = FLOATS if self.kind.non_finite or self.kind.route == GRADIENTS else DTYPES
         self._dtype = self.pick(torch.float32, torch.float32, self.pick(*FLOATS), self.pick(*others))
@@ -106,12 +134,6 @@ class Program:
         constant = [name for name, each in self.inputs.items() if not each.varying_dims]
         weights = [name for name in constant if self.chance(0.3 if name == "x0" else 0.8)]
         return weights[len(weights) == len(self.inputs) :]
-
-    def pick(self, *choices):
-        return self.random.choice(choices)
-
-    def chance(self, probability):
-        return self.random.random() < probability
 
     def tensor(self, name):
         return self._scopes[0][name]
@@ -306,18 +328,7 @@ class Program:
         exec("\n".join(self.lines), scope)
         return scope
 
-    @property
-    def definition(self):
-        body = [*self.lines, f"return {', '.join(self.outputs)},"]
-        return f"def program({', '.join(self.inputs)}):\n" + "".join(f"    {line}\n" for line in body)
-
-    def function(self):
-        scope = _namespace()
-        exec(self.definition, scope)
-        return scope["program"]
-
     def __str__(self):
         calls = (", ".join(f"make_tensor{each.arguments(run)}" for each in self.inputs.values()) for run in self.runs)
-        weights = f", weights {' '.join(self.weights)}" if self.weights else ""
-        heading = f"# seed {self.seed}: {self.kind}{weights}, FUSEWRIGHT_TARGET={self.target}\n"
-        return heading + self.definition + "".join(f"program({call})  # run {run}\n" for run, call in enumerate(calls))
+        runs = "".join(f"program({call})  # run {run}\n" for run, call in enumerate(calls))
+        return self.heading + self.definition + runs

@@ -112,9 +112,12 @@ class Oracle:
         try:
             self._eager = self._call(self._backward)
         except Exception as error:
-            if run < SURE_RUNS:
+            if not self._may_refuse():
                 raise
             self.refusal = error
+
+    def _may_refuse(self):
+        return self._run >= SURE_RUNS
 
     def _call(self, watching_backward):
         inputs = self._program.arguments(self._run)
@@ -138,7 +141,7 @@ class Oracle:
 
     def differences(self, call):
         with torch.no_grad():
-            found = {**self._inputs(call), **self._layouts(call)}
+            found = {**self._needs_of_gradients(call), **self._inputs(call), **self._layouts(call)}
         return {**self._results(call), **found}
 
     def _results(self, call):
@@ -155,10 +158,11 @@ class Oracle:
                     found[place] = Difference(why, got, atol)
                 else:
                     self.remarks.add(ACCURATE)
-        needed, wanted = ([each.requires_grad for each in seen.outputs] for seen in (call, self._eager))
-        if needed != wanted:
-            found["requires_grad"] = Difference(f"is {needed}, not {wanted}", needed)
         return found
+
+    def _needs_of_gradients(self, call):
+        needed, wanted = ([each.requires_grad for each in seen.outputs] for seen in (call, self._eager))
+        return {} if needed == wanted else {"requires_grad": Difference(f"is {needed}, not {wanted}", needed)}
 
     def _inputs(self, call):
         pairs = zip(self._program.inputs, map(_storage, call.inputs), map(_storage, self._eager.inputs), strict=True)

@@ -47,7 +47,7 @@ def _through_dynamo(programs, backend, options):
 def _without_dynamo(programs, backend, options):
     """Hands the backend a graph of one call, for AOTAutograd to trace. With static sizes Dynamo would add only time."""
 
-    def compile_and_call(*inputs):
+    def compile_for(inputs):
         graph = fx.Graph()
         call = graph.call_function(_joined(programs), tuple(graph.placeholder(f"x{at}") for at in range(len(inputs))))
         count = sum(len(program.outputs) for program in programs)
@@ -57,10 +57,16 @@ def _without_dynamo(programs, backend, options):
         _fakes = [mode.from_tensor(each, static_shapes=True) for each in inputs]
         with tracing(TracingContext(mode)):
             compiler, extras = torch._dynamo.lookup_backend(backend), {"options": options} if options else {}
-            compiled = compiler(fx.GraphModule({}, graph), list(inputs), **extras)
-        return compiled(*inputs)
+            return compiler(fx.GraphModule({}, graph), list(inputs), **extras)
 
-    return compile_and_call
+    compiled = []
+
+    def compile_once_and_call(*inputs):
+        if not compiled:
+            compiled.append(compile_for(inputs))
+        return compiled[0](*inputs)
+
+    return compile_once_and_call
 
 
 class _Model(torch.nn.Module):

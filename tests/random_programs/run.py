@@ -3,7 +3,7 @@
 from collections import Counter
 
 from differences import describe, is_same_failure
-from long_runs import FAILED, NOT_COMPILED, OUTCOMES, PASSED, SHARED
+from long_runs import FAILED, NOT_COMPILED, OUTCOMES, PASSED, SHARED, add_options
 
 from random_programs.compare import judge
 from random_programs.generate import Program
@@ -12,6 +12,13 @@ from random_programs.known_faults import known_fault
 
 # Indexing by a 0-d tensor reads its value. Users meet a graph break there, which cannot happen without Dynamo.
 _NEEDS_GRAPH_BREAK = "GuardOnDataDependentSymNode"
+
+
+def add_seed_options(parser):
+    parser.add_argument("--start", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--show", type=int, metavar="SEED", help="run nothing, and print this seed's program")
+    add_options(parser, "random_programs")
 
 
 def _blame(programs, failures, journal, preface=""):
