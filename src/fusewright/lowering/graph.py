@@ -323,7 +323,7 @@ class _GraphLowering:
         with nullcontext(list[Index]()) if self._products.has_aten else assuming_elements() as assumed:
             if (found := match_written_out(node)) is not None:
                 # The steps before it are lowered as usual, and then found dead.
-                scores = self._values[found.softmax].sizes
+                scores = self._values[found.scores].sizes
                 lower_written_out(lowering, found, scores, args[1], *self._resolve(found.operands))
             elif node in self._written_back and op in REGION_RULES:
                 self._rules.apply(REGION_RULES[op], lowering, positional, named)

@@ -105,6 +105,47 @@ def test_written_out_attention_stores_no_scores(form):
     assert fusewright.explain(fn, *args).arena_bytes < 2 * 4 * 300 * 400 * 4 // 3
 
 
+def flat(x):
+    return x.flatten(0, 1)
+
+
+# Each takes a query and a key, a bias for each head, and a bias and a boolean mask for each sequence.
+SCORES_OF_MODELS = {
+    "two biases": lambda q, k, by_head, bias, keep: q @ k.mT / 4 + by_head + bias,
+    "bias first": lambda q, k, by_head, bias, keep: by_head + (q @ k.mT * 0.5 / 3),
+    "flat bias": lambda q, k, by_head, bias, keep: (
+        (flat(q) @ flat(k).mT + flat(by_head + bias)).view(2, 4, 30, 40).masked_fill(~keep, -1e9)
+    ),
+    "flat softmax": lambda q, k, by_head, bias, keep: flat((flat(q) @ flat(k).mT).view(2, 4, 30, 40) + bias),
+    "baddbmm": lambda q, k, by_head, bias, keep: (
+        torch.baddbmm(by_head[:, :1].repeat(2, 1, 1), flat(q), flat(k).mT, alpha=0.3).view(2, 4, 30, 40) + bias
+    ),
+    "baddbmm that ignores its addend": lambda q, k, by_head, bias, keep: torch.baddbmm(
+        bias[0] * torch.nan, flat(q), flat(k).mT, alpha=0.3, beta=0
+    ),
+}
+LOOKALIKES = {
+    "scaled bias": lambda q, k, by_head, bias, keep: (q @ k.mT + by_head) / 4,
+    "weighted addend": lambda q, k, by_head, bias, keep: torch.baddbmm(bias[0], flat(q), flat(k).mT, beta=2),
+    "scaled baddbmm": lambda q, k, by_head, bias, keep: torch.baddbmm(bias[0], flat(q), flat(k).mT) / 2,
+    "bias after the mask": lambda q, k, by_head, bias, keep: (q @ k.mT).masked_fill(~keep, -2) + by_head,
+    "broadcast scores": lambda q, k, by_head, bias, keep: q[:, :1] @ k[:, :1].mT + by_head,
+    "two groupings": lambda q, k, by_head, bias, keep: (q @ k.mT + bias).view(4, 2, 30, 40) + by_head[:, None],
+}
+
+
+@pytest.mark.parametrize("form", [*SCORES_OF_MODELS, *LOOKALIKES])
+def test_written_out_attention_of_real_models(form):
+    def fn(q, k, v, *terms):
+        weights = (SCORES_OF_MODELS | LOOKALIKES)[form](q, k, *terms).softmax(-1)
+        return weights.view(8, 30, 40) @ flat(v)
+
+    args = *operands(30, 40), torch.randn(4, 30, 40), torch.randn(2, 1, 1, 40), torch.rand(2, 1, 1, 40) > 0.3
+    check(fn, *args)
+    has_attention = any("attention(" in kernel.source for kernel in fusewright.explain(fn, *args).kernels)
+    assert has_attention == (form in SCORES_OF_MODELS)
+
+
 def test_scores_that_are_returned_are_still_right():
     def fn(q, k, v):
         weights = (q @ k.mT).softmax(-1)

@@ -13,7 +13,7 @@ from fusewright.ir.algebra.index import Index, Var, hint
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.expr import Expr
 from fusewright.ir.safety.checks import SizeCheck
-from fusewright.lowering.table import Lowering, math_type, read, require, require_elements
+from fusewright.lowering.table import Body, Lowering, math_type, read, require, require_elements
 
 _OFFSET_TYPES = (torch.int32, torch.int64)
 
@@ -22,9 +22,22 @@ def adjacent_floats(op: Lowering, x: Strided, convert: Callable[[Expr], Expr] | 
     """`x` as float32 that is adjacent along the last dimension. What is broadcast elsewhere stays so."""
     if convert is None and x.dtype == torch.float32 and (x.strides[-1] == 1 or x.sizes[-1] == 1):
         return x
-    sizes = [*(1 if stride == 0 else size for size, stride in zip(x.sizes[:-1], x.strides, strict=False)), x.sizes[-1]]
-    copy = op.define(op.temporary(torch.float32, sizes), lambda at: convert(read(x, at)) if convert else read(x, at))
-    return broadcast(copy, x.sizes)
+    return _computed_from(op, [x], lambda at: convert(read(x, at)) if convert else read(x, at))
+
+
+def adjacent_sum(op: Lowering, terms: list[Strided]) -> Strided:
+    """The same for the sum of some views of one shape."""
+    if len(terms) == 1:
+        return adjacent_floats(op, terms[0])
+    return _computed_from(
+        op, terms, lambda at: functools.reduce(Expr.__add__, (read(each, at, torch.float32) for each in terms))
+    )
+
+
+def _computed_from(op: Lowering, sources: list[Strided], body: Body) -> Strided:
+    *leading, last = whole = sources[0].sizes
+    sizes = [1 if all(each.strides[dim] == 0 for each in sources) else size for dim, size in enumerate(leading)]
+    return broadcast(op.define(op.temporary(torch.float32, [*sizes, last]), body), whole)
 
 
 def broadcast(x: Strided, sizes: tuple[Index, ...]) -> Strided:

@@ -11,6 +11,7 @@ from fusewright.ir.buffer import Strided
 from fusewright.ir.routines.attention import Attention
 from fusewright.lowering.rules.attention.operands import (
     adjacent_floats,
+    adjacent_sum,
     broadcast,
     copy_result,
     float_result,
@@ -19,27 +20,36 @@ from fusewright.lowering.rules.attention.operands import (
 from fusewright.lowering.table import Lowering, aten, require, require_elements
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default, aten.clone.default, aten.alias.default)
+_PRODUCTS = (aten.mul.Tensor, aten.mul.Scalar)
+_QUOTIENTS = (aten.div.Tensor, aten.div.Scalar)
+_FLAT_RANK = 3  # that of the operands of `bmm`
 
 
 @dataclass(frozen=True)
 class WrittenOut:
     """The parts of `softmax(mask(query @ keys * scale + sum(biases))) @ value`, as graph nodes.
 
-    `query` and `keys` are the operands of the first `bmm`. Each bias, and the mask, broadcasts to the softmax's shape.
+    The value is the second operand of the `bmm` that was matched. All products have one batch dimension, of size N.
     """
 
-    softmax: fx.Node
-    query: fx.Node
-    keys: fx.Node
+    softmax: fx.Node  # `_softmax`, or `_safe_softmax`, which gives zeros for a fully masked row
+    # A step of the form [..., queries, keys], whose first sizes multiply to N. It is the softmax unless that is flat.
+    scores: fx.Node
+    query: fx.Node  # [N, queries, depth]
+    keys: fx.Node  # [N, depth, keys]
     scale: float = 1.0
-    biases: tuple[fx.Node, ...] = ()
-    mask: fx.Node | None = None
-    hides_where: bool = True
-    fill: float = 0.0
+    biases: tuple[fx.Node, ...] = ()  # each broadcasts to the shape of `scores`, unless it `is_flat`
+    mask: fx.Node | None = None  # boolean, and shaped as a bias is
+    hides_where: bool = True  # the value of the mask at which a score is replaced
+    fill: float = 0.0  # what it is replaced by
 
     @property
     def operands(self) -> list[Any]:
         return [self.query, self.keys, self.mask, *self.biases]
+
+    def is_flat(self, term: fx.Node) -> bool:
+        """Whether a bias or the mask has the one batch dimension N, where `scores` may have several."""
+        return _shape(term)[:-2] == _shape(self.query)[:-2]
 
 
 def _shape(node: fx.Node) -> list[str]:
@@ -73,59 +83,95 @@ def _constant(node: Any) -> float | None:
     return float(node) if isinstance(node, int | float) else None
 
 
+def _is_step(node: Any, *targets: Any) -> bool:
+    return _is_private(node) and node.target in targets and not node.kwargs
+
+
 def match_written_out(node: fx.Node) -> WrittenOut | None:
     """The attention that a `bmm` completes, if nothing else reads its scores."""
     softmax: Any = _through_reshapes(node.args[0]) if node.target is aten.bmm.default else None
     if not _is_private(softmax) or softmax.target not in (aten._softmax.default, aten._safe_softmax.default):
         return None
-    shape = _shape(softmax)
-    if softmax.args[1] not in (-1, len(shape) - 1):
+    if softmax.args[1] not in (-1, len(_shape(softmax)) - 1):
         return None
-    found, scores = WrittenOut(softmax, softmax, softmax), softmax.args[0]
+    found = WrittenOut(softmax, scores=softmax, query=softmax, keys=softmax)
+    return _match_masked(found, _through_reshapes(softmax.args[0]))
 
-    def is_step(*targets: Any) -> bool:
-        return _is_private(scores) and scores.target in targets and not scores.kwargs
 
-    if is_step(aten.masked_fill.Scalar) and (fill := _constant(scores.args[2])) is not None:
-        found, scores = replace(found, mask=scores.args[1], fill=fill), scores.args[0]
-    elif is_step(aten.where.self):
-        for side, other in ((1, 2), (2, 1)):
-            if (fill := _constant(scores.args[side])) is not None:
-                found, scores = (
-                    replace(found, mask=scores.args[0], fill=fill, hides_where=side == 1),
-                    scores.args[other],
-                )
-                break
-    if is_step(aten.add.Tensor) and isinstance(scores.args[1], fx.Node):
-        found, scores = replace(found, biases=(scores.args[1],)), scores.args[0]
-    if is_step(aten.mul.Tensor, aten.div.Tensor) and (factor := _constant(scores.args[1])):
-        found, scores = replace(found, scale=factor if scores.target is aten.mul.Tensor else 1 / factor), scores.args[0]
-    products = _through_reshapes(scores)
-    if not _is_private(products) or products.target is not aten.bmm.default or _shape(scores) != shape:
+def _match_masked(found: WrittenOut, step: Any) -> WrittenOut | None:
+    """This and the next two each take the steps of one kind, from the softmax back towards the first product."""
+    if _is_step(step, aten.masked_fill.Scalar) and (fill := _constant(step.args[2])) is not None:
+        return _match_before(replace(found, mask=step.args[1], fill=fill), step, step.args[0])
+    for side, other in ((1, 2), (2, 1)) if _is_step(step, aten.where.self) else ():
+        if (fill := _constant(step.args[side])) is not None:
+            masked = replace(found, mask=step.args[0], fill=fill, hides_where=side == 1)
+            return _match_before(masked, step, step.args[other])
+    return _match_biased(found, step)
+
+
+def _match_biased(found: WrittenOut, step: Any) -> WrittenOut | None:
+    if _is_step(step, aten.add.Tensor):
+        for earlier, bias in (step.args, step.args[::-1]):
+            is_tensor = isinstance(bias, fx.Node) and isinstance(bias.meta.get("val"), torch.Tensor)
+            if is_tensor and (whole := _match_before(replace(found, biases=(bias, *found.biases)), step, earlier)):
+                return whole
         return None
-    return replace(found, query=products.args[0], keys=products.args[1])
+    if _is_private(step) and step.target is aten.baddbmm.default:
+        bias, query, keys = step.args
+        factor, weight = (_constant(step.kwargs.get(name, 1)) for name in ("alpha", "beta"))
+        if not factor or weight not in (0, 1):
+            return None
+        return replace(found, query=query, keys=keys, scale=factor, biases=((bias,) if weight else ()) + found.biases)
+    return _match_scaled(found, step)
+
+
+def _match_scaled(found: WrittenOut, step: Any) -> WrittenOut | None:
+    while _is_step(step, *_PRODUCTS, *_QUOTIENTS) and (factor := _constant(step.args[1])):
+        found = replace(found, scale=found.scale * factor if step.target in _PRODUCTS else found.scale / factor)
+        step = _through_reshapes(step.args[0])
+    return replace(found, query=step.args[0], keys=step.args[1]) if _is_step(step, aten.bmm.default) else None
+
+
+def _match_before(found: WrittenOut, step: fx.Node, earlier: Any) -> WrittenOut | None:
+    """Goes on from a step that applies a bias or the mask to the `earlier` scores, which it must not broadcast."""
+    if not _is_private(earlier) or _shape(earlier) != _shape(step):
+        return None
+    if len(_shape(found.scores)) == _FLAT_RANK:
+        found = replace(found, scores=step) if len(_shape(step)) > _FLAT_RANK else found
+    elif len(_shape(step)) > _FLAT_RANK and _shape(step) != _shape(found.scores):
+        return None
+    return _match_biased(found, _through_reshapes(earlier))
 
 
 def lower_written_out(
     op: Lowering, found: WrittenOut, scores: tuple[Index, ...], value: Strided, *operands: Any
 ) -> None:
+    """`scores` are the sizes of `found.scores`, and `operands` the values of `found.operands`."""
     query, keys, mask, *biases = operands
-    bias = biases[0] if biases else None
     require(all(each is None or isinstance(each, Strided) for each in operands), "an operand is not a plain tensor")
     require_elements(*query.sizes, *value.sizes)
+
+    def per_score(node: fx.Node, term: Strided) -> Strided:
+        if found.is_flat(node):
+            return split(broadcast(term, (query.sizes[0], *scores[-2:])), 0, scores[:-2])
+        return broadcast(term, scores)
+
     result = float_result(op, op.result)
     views = (result, *(adjacent_floats(op, each) for each in (query, keys.permute([0, 2, 1]), value)))
-    result_view, query, key, value = (split(view, 0, scores[:-2]) for view in views)
+    hidden = None
+    if found.mask is not None:
+        hidden = adjacent_floats(op, per_score(found.mask, mask), lambda set_: set_.eq(found.hides_where))
+    result_view, query_view, key_view, value_view = (split(view, 0, scores[:-2]) for view in views)
     op.steps.append(
         Attention(
             result_view,
-            query,
-            key,
-            value,
+            query_view,
+            key_view,
+            value_view,
             found.scale,
             (op.origin,),
-            bias=bias and adjacent_floats(op, broadcast(bias, scores)),
-            hidden=mask and adjacent_floats(op, broadcast(mask, scores), lambda set_: set_.eq(found.hides_where)),
+            bias=adjacent_sum(op, list(map(per_score, found.biases, biases))) if biases else None,
+            hidden=hidden,
             fill=found.fill,
             zeroes_masked_rows=found.softmax.target is aten._safe_softmax.default,
         )
