@@ -10,6 +10,7 @@ import torch
 from fusewright.capture.passes.caches import attention_with_checked_sizes
 from fusewright.capture.passes.core_decompositions import core_decompositions
 from fusewright.capture.passes.foreach import foreach_decompositions
+from fusewright.capture.passes.fused_layers import FUSED_LAYER_DECOMPOSITIONS
 from fusewright.capture.passes.random import RANDOM_DECOMPOSITIONS
 from fusewright.capture.passes.resizing import resizing_decompositions
 from fusewright.capture.passes.training import training_decompositions
@@ -89,6 +90,7 @@ def decompositions() -> dict[Any, Any]:
         **foreach_decompositions(),
         **resizing_decompositions(),
         **RANDOM_DECOMPOSITIONS,
+        **FUSED_LAYER_DECOMPOSITIONS,
         **{op: functools.partial(_batch_norm_in_eager_layout, op) for op in _BATCH_NORMS},
         **{op: functools.partial(_scatter_into_own_elements, op) for op in _SCATTERS_INTO_VIEWS},
         aten._scaled_dot_product_flash_attention_for_cpu.default: attention_with_checked_sizes,
