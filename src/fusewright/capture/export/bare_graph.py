@@ -13,6 +13,7 @@ from fusewright.capture.export.default_dtype import spell_out_default_dtype
 from fusewright.ir.program import leaves
 from fusewright.lowering.nodes import origin_of
 from fusewright.lowering.rules.experts import TRANSFORMERS_GROUPED_MM, grouped_mm
+from fusewright.lowering.rules.vision.operators import own_operator
 from fusewright.program.aliasing import aten
 from fusewright.program.model import note_line
 from fusewright.support.errors import CaptureError
@@ -68,13 +69,19 @@ def _copy_body(source: fx.Graph, graph: fx.Graph, copies: dict[fx.Node, fx.Node]
     for node in source.nodes:
         if node.op not in ("placeholder", "output"):
             copies[node] = graph.node_copy(node, copies.__getitem__)
-            if str(node.target) == TRANSFORMERS_GROUPED_MM:
-                copies[node].target = grouped_mm
+            copies[node].target = _without_its_library(node)
             origin = origin_of(node)
             copies[node].meta = {}
             note_line(copies[node], origin.file, origin.line)
             spell_out_default_dtype(node, copies)
     return fx.map_arg(source.output_node().args[0], copies.__getitem__)
+
+
+def _without_its_library(node: fx.Node) -> Any:
+    """A node's target, or Fusewright's own operator in the place of another library's, which a load would need."""
+    if str(node.target) == TRANSFORMERS_GROUPED_MM:
+        return grouped_mm
+    return own_operator(node) or node.target
 
 
 def _with_subgraphs(graph: fx.Graph, owner: torch.nn.Module) -> fx.GraphModule:

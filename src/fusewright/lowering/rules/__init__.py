@@ -23,4 +23,5 @@ from fusewright.lowering.rules import (  # noqa: F401
     reductions,
     scans,
     scatter,
+    vision,
 )
