@@ -82,7 +82,8 @@ def _gradients(ctx, grad):
 
 
 def _kept_like(boxes, *_):
-    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+    """Like torchvision's, it wrongly says that two boxes are always kept."""
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(min=2), dtype=torch.int64)
 
 
 def _batched_nms(boxes, scores, idxs, iou_threshold):

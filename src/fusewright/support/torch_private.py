@@ -119,6 +119,7 @@ NAMES = {
     "describe_updated_views": "torch._higher_order_ops.auto_functionalize:write_view_information_to_args",
     "view_as_slice": "torch._higher_order_ops.auto_functionalize:try_use_slice",
     "base_of": "torch._higher_order_ops.auto_functionalize:get_base",
+    "new_size_of_fake": "torch._library.fake_impl:FakeImplCtx.new_dynamic_size",
     "describe_kernels": "torch:_C._dispatch_dump",
     "all_operator_names": "torch:_C._dispatch_get_all_op_names",
     "init_logs": "torch._logging._internal:_init_logs",
@@ -192,6 +193,11 @@ def import_dynamo() -> None:
 def schema(op: Any) -> Any:
     """An operator's schema, or None for any other callable."""
     return getattr(op, "_schema", None)
+
+
+def operator_of_fake(context: Any) -> Any:
+    """The custom op whose fake kernel `torch.library.get_ctx` gave this context to."""
+    return context._op
 
 
 def storage_id(storage: Any) -> int:

@@ -18,6 +18,7 @@ from fusewright.capture.passes.quantised_elsewhere import as_plain_aten
 from fusewright.capture.passes.unfold import writes_through_unfold
 from fusewright.capture.passes.unfused import refuse_streams
 from fusewright.capture.tracing.corrections import tracing_as_eager
+from fusewright.capture.tracing.nms import nms_for_any_count
 from fusewright.gpu.device import streams
 from fusewright.program.layouts import LayoutRead
 from fusewright.program.trees import Tree, tree_of
@@ -203,7 +204,7 @@ def export(request: Request) -> Trace:
             shapes = shapes.dynamic_shapes(flattened, request.args, request.kwargs)
         # Export would take a tensor that is passed twice for one input.
         args, kwargs = own_copies((request.args, request.kwargs))
-        with tracing_as_eager(), quietly(), without_printed_graph():
+        with tracing_as_eager(), nms_for_any_count(), quietly(), without_printed_graph():
             program = torch.export.export(flattened, args, kwargs, dynamic_shapes=shapes, strict=False)
     return Trace(request, plain_program(program), findings)
 

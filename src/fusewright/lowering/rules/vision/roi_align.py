@@ -33,7 +33,7 @@ _TYPICAL_SAMPLES = 2
 
 @dataclass(frozen=True)
 class _Regions:
-    """Each row of `rois` is (image, x1, y1, x2, y2). `images` is the shape of the batch, and `bins` that of a result."""
+    """Each row of `rois` is (image, x1, y1, x2, y2). `images` is the shape of the batch, and `bins` that of a crop."""
 
     rois: Strided
     images: Sequence[Index]
