@@ -253,4 +253,9 @@ def loads(roots: Iterable[Expr]) -> list[tuple[Buffer, Index]]:
 
 
 def can_fault(roots: Iterable[Expr]) -> bool:
-    return any(node.op is Op.NONZERO_DIVISOR or (node.children and not node.args) for node in walk(roots))
+    return any(node.op is Op.NONZERO_DIVISOR or _has_users_index(node) for node in walk(roots))
+
+
+def _has_users_index(node: Expr) -> bool:
+    has_lookups = node.children and not node.args
+    return bool(has_lookups) and any(isinstance(atom, Lookup) and not atom.is_own for atom in atoms(node.index))

@@ -49,7 +49,7 @@ class Rewriter:
             unchanged = left == atom.left and right == atom.right
             return atom if unchanged else arith.BUILDERS[atom.function](left, right)
         if isinstance(atom, Lookup):
-            return lookup(self.expr(atom.value), atom.bound)
+            return lookup(self.expr(atom.value), atom.bound, is_own=atom.is_own)
         if isinstance(atom, Var) and (extent := self.index(atom.extent)) != atom.extent:
             return Var(extent)
         return atom
@@ -81,7 +81,7 @@ class Rewriter:
         return expr.apply(node.op, *map(self.expr, node.args))
 
 
-def lookup(value: Expr, bound: Index) -> Index:
+def lookup(value: Expr, bound: Index, *, is_own: bool = False) -> Index:
     """An index from an int64 value, checked at run time unless it is provably in `range(bound)`."""
     known = int(value.number) if value.op is Op.CONST else value.index if value.op is Op.INDEX else None
-    return known if known is not None and within(known, bound) else Lookup.of(value, bound)
+    return known if known is not None and within(known, bound) else Lookup.of(value, bound, is_own)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -21,7 +21,7 @@ from fusewright.lowering.control import Block, Condition
 from fusewright.lowering.dtypes import require_eager_dtypes
 from fusewright.lowering.layout import Layouts
 from fusewright.lowering.learning import LEARNING_RULES, Learning
-from fusewright.lowering.nodes import example_of, origin_of
+from fusewright.lowering.nodes import example_of, in_schema_order, origin_of
 from fusewright.lowering.preconditions import checks_for
 from fusewright.lowering.repeated_ops import RuleResults
 from fusewright.lowering.rules.attention.written_out import lower_written_out, match_written_out
@@ -70,19 +70,6 @@ def lower(
     every_device = {"cpu": lambda op, steps: None, **(checks or {})}
     whole = WholeGraph(every_device, Products(multiplies_bfloat16, has_aten), is_for_cpu=not checks)
     return _GraphLowering(module, whole, Sizes(), Block()).run()
-
-
-def _in_schema_order(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """An op's arguments with defaults filled in, and only keyword-only ones by name."""
-    positional = list(args)
-    named = dict(kwargs)
-    for argument in torch_private.schema(op).arguments[len(args) :]:
-        given = named.pop(argument.name, argument.default_value)
-        if argument.kwarg_only:
-            named[argument.name] = given
-        else:
-            positional.append(given)
-    return positional, named
 
 
 def _is_only_returned(node: fx.Node) -> bool:
@@ -232,7 +219,7 @@ class _GraphLowering:
             source = self._as_in_eager(args[0])
             views = map_leaves(lambda example: self._view(node, source, example), example_of(node))
             if isinstance(first := next(leaves(views), None), Strided):
-                arguments = _in_schema_order(node.target, (source, *args[1:]), kwargs)
+                arguments = in_schema_order(node.target, (source, *args[1:]), kwargs)
                 self._size_checks += checks_for(node.target, first, *arguments, origin_of(node))
             return views
         if (replay := unwrap_replay(node, args)) is not None:
@@ -311,7 +298,7 @@ class _GraphLowering:
             lowering = Learning(node.name, origin_of(node), self._products, example, self._sizes, make_results)
         else:
             lowering = Lowering(node.name, origin_of(node), make_results(self._sizes), self._products)
-        positional, named = _in_schema_order(op, args, kwargs)
+        positional, named = in_schema_order(op, args, kwargs)
         require_eager_dtypes(op, args, kwargs)
         first = next((buffer.whole for buffer in lowering.results if buffer is not None), None)
         size_checks = checks_for(op, first, positional, named, origin_of(node)) if first else []

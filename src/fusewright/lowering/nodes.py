@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,19 @@ def _origin_at(name: str, stack_trace: str) -> Origin:
 
 def example_of(node: fx.Node) -> Any:
     return node.meta.get("val")
+
+
+def in_schema_order(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """An op's arguments with defaults filled in, and only keyword-only ones by name."""
+    positional = list(args)
+    named = dict(kwargs)
+    for argument in torch_private.schema(op).arguments[len(args) :]:
+        given = named.pop(argument.name, argument.default_value)
+        if argument.kwarg_only:
+            named[argument.name] = given
+        else:
+            positional.append(given)
+    return positional, named
 
 
 def add_call(

@@ -191,19 +191,23 @@ class Compound(Atom):
 
 
 class Lookup(Atom):
-    """An index computed from data. One outside `range(bound)` is reported and replaced by 0."""
+    """An index computed from data. One outside `range(bound)` is reported and replaced by 0.
 
-    __slots__ = ("bound", "value")
-    _interned: ClassVar[WeakValueDictionary[tuple[Expr, Index], Lookup]] = WeakValueDictionary()
+    With `is_own`, the compiler made the value and not the user, so there is no error to look for where none is read.
+    """
 
-    def __init__(self, value: Expr, bound: Index) -> None:
+    __slots__ = ("bound", "is_own", "value")
+    _interned: ClassVar[WeakValueDictionary[tuple[Expr, Index, bool], Lookup]] = WeakValueDictionary()
+
+    def __init__(self, value: Expr, bound: Index, is_own: bool) -> None:
         super().__init__(value.variables, length=1 + value.length)
         self.value = value
         self.bound = bound
+        self.is_own = is_own
 
     @classmethod
-    def of(cls, value: Expr, bound: Index) -> Lookup:
-        key = (value, bound)
+    def of(cls, value: Expr, bound: Index, is_own: bool) -> Lookup:
+        key = (value, bound, is_own)
         return cls._interned.get(key) or cls._interned.setdefault(key, cls(*key))
 
 
