@@ -50,7 +50,8 @@ def _arguments(node: fx.Node, accepts: Any) -> list[fx.Node]:
     return found
 
 
-def _written(node: fx.Node, module: fx.GraphModule) -> list[fx.Node]:
+def written_by(node: fx.Node, module: fx.GraphModule) -> list[fx.Node]:
+    """The arguments that a call may write into."""
     if torch_private.schema(node.target) is not None:
         return _arguments(node, lambda alias: alias.is_write)
     held = (getattr(module, str(each.target), None) for each in node.all_input_nodes if each.op == "get_attr")
@@ -67,7 +68,7 @@ class Aliases:
         for node in calls:
             for group in {self.group(source) for source in _sources(node)}:
                 self._links[group] = node
-        self.written = {self.group(each) for node in calls for each in _written(node, module)}
+        self.written = {self.group(each) for node in calls for each in written_by(node, module)}
 
     def group(self, node: fx.Node) -> fx.Node:
         path = []

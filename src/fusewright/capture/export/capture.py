@@ -13,8 +13,10 @@ from torch.export import ExportedProgram
 from fusewright.capture.export.bare_graph import bare_graph, inside_autocast
 from fusewright.capture.export.cases import trace_cases
 from fusewright.capture.export.export import Request, Trace, export, plain_program, present_autocast, signature_of
-from fusewright.capture.export.failures import capture_error
+from fusewright.capture.export.failures import ASKS_ABOUT_DATA, capture_error
 from fusewright.capture.export.observed.contiguity import binding_layout_reads
+from fusewright.capture.export.observed.early_exits import check_early_exits
+from fusewright.capture.export.observed.emptiness import AnsweringWatcher
 from fusewright.capture.export.observed.later_calls import check_later_calls, check_random_draws, check_set_up
 from fusewright.capture.export.observed.orders import KEYWORDS, Path, ordered_mappings
 from fusewright.capture.export.observed.ranks import settle_ranks_from_data
@@ -78,6 +80,7 @@ def _from_python(request: Request) -> Model:
     ordered: dict[Path, list[Any]] = {}
     checked: set[str] = set()
     for trace in traces:
+        check_early_exits(trace)
         if trace.findings.drew_random_numbers:
             check_random_draws(trace)
         if not checked.issuperset(trace.findings.lost):
@@ -101,15 +104,22 @@ def _from_python(request: Request) -> Model:
 
 
 def _first_trace(request: Request) -> Trace:
-    """Some models can be exported only in PyTorch's usual way, which overlooks branches on whether a size is 1."""
+    """Some models can be exported only in PyTorch's usual way, which overlooks branches on whether a size is 1.
+
+    Only one that asks about a size from data is given answers, since listening for that slows tracing.
+    """
     try:
         return export(request)
     except CaptureError:
         raise
     except Exception as error:
-        if request.dynamic_shapes is None or not request.is_exact:
+        if ASKS_ABOUT_DATA in str(error) and request.watcher is not AnsweringWatcher:
+            request = replace(request, watcher=AnsweringWatcher)
+        elif request.dynamic_shapes is not None and request.is_exact:
+            request = replace(request, is_exact=False)
+        else:
             raise capture_error(error) from error
-    return _first_trace(replace(request, is_exact=False))
+    return _first_trace(request)
 
 
 def _marked(tree: Tree, ordered: Collection[Path], path: Path = ()) -> Tree:

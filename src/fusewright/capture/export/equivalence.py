@@ -41,7 +41,7 @@ def same_graph(
     steps = [
         list(
             _Steps(translate, _MAY_DO_NOTHING.union(also_ignored), compares_shapes=compares_shapes).of(
-                trace.program.graph_module, _inputs(trace)
+                trace.program.graph_module, inputs_of(trace)
             )
         )
         for trace, translate in zip((first, second), translations, strict=True)
@@ -56,7 +56,7 @@ def same_nesting(first: Tree, second: Tree) -> bool:
     return outline(first) == outline(second)
 
 
-def _inputs(trace: Trace) -> Iterator[object]:
+def inputs_of(trace: Trace) -> Iterator[object]:
     """What each input of the graph stands for."""
     program = trace.program
     held = program.state_dict | program.constants
@@ -71,6 +71,11 @@ def _inputs(trace: Trace) -> Iterator[object]:
             yield tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         else:
             yield spec.target
+
+
+def contents_of(module: fx.GraphModule, node: fx.Node) -> object:
+    """What the constant or the subgraph that a `get_attr` fetches is compared by."""
+    return _Steps(_unchanged, (), compares_shapes=True).attribute(module, node)
 
 
 def _values_of(tensor: Any) -> object:
@@ -102,8 +107,7 @@ class _Steps:
                 if isinstance(example, int | torch.SymInt) and not isinstance(example, bool):
                     names[node] = self._number(example)
             elif node.op == "get_attr":
-                held = operator.attrgetter(str(node.target))(module)
-                names[node] = list(self.of(held)) if isinstance(held, fx.GraphModule) else self._constant(held)
+                names[node] = self.attribute(module, node)
             elif isinstance(example, _SYMBOLIC) and _is_from_sizes(node):
                 names[node] = self._number(example)
             elif self._does_nothing(node):
@@ -116,7 +120,10 @@ class _Steps:
                 names[node] = ("step", count)
                 count += 1
 
-    def _constant(self, held: object) -> object:
+    def attribute(self, module: fx.GraphModule, node: fx.Node) -> object:
+        held = operator.attrgetter(str(node.target))(module)
+        if isinstance(held, fx.GraphModule):
+            return list(self.of(held))
         return _values_of(held) if isinstance(held, torch.Tensor) else repr(held)
 
     def _operand(self, value: Any, names: dict[fx.Node, object]) -> Any:

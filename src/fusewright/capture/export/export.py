@@ -11,7 +11,7 @@ from torch.fx import traceback as fx_traceback
 
 from fusewright.capture.export.failures import quietly, without_printed_graph
 from fusewright.capture.export.observed.state import Change, PythonState, SavedTensors, preserved
-from fusewright.capture.export.observed.watcher import Watcher
+from fusewright.capture.export.observed.watcher import Emptiness, Watcher
 from fusewright.capture.export.observed.zeros import Question, noting_questions
 from fusewright.capture.export.squeezes import Assumption
 from fusewright.capture.passes.quantised_elsewhere import as_plain_aten
@@ -72,6 +72,8 @@ class Findings:
     ranks: list[object] = field(default_factory=list)
     contiguity_questions: list[int] = field(default_factory=list)
     squeezes_data: bool = False
+    answers: list[Emptiness] = field(default_factory=list)
+    guards: list[Any] = field(default_factory=list)
     drew_random_numbers: bool = False
 
 
@@ -117,6 +119,7 @@ def _run(request: Request, call: Call, findings: Findings, saved: SavedTensors) 
             in_autocast(request.autocast),
             fx_traceback.preserve_node_meta(),
             noting_questions(findings.questions, in_bodies),
+            watcher.answering(),
             watcher,
             state.running(),
         ):
@@ -140,6 +143,7 @@ def _run(request: Request, call: Call, findings: Findings, saved: SavedTensors) 
                 f"cannot capture the model: its {path} is a {type(leaf).__name__}. Return tensors in tuples, lists, "
                 "dicts or dataclasses instead (for a Hugging Face cache, pass use_cache=False or return its tensors)"
             )
+    findings.guards = [each.expr for each in _guards()]
     findings.suppressed_guards = _take_guards_against_one()
     findings.assumptions = watcher.assumptions
     findings.layout_reads = watcher.layout_reads(inputs)
@@ -148,14 +152,19 @@ def _run(request: Request, call: Call, findings: Findings, saved: SavedTensors) 
     findings.layout_reads += [
         LayoutRead(leaf, query, " in a branch or loop") for query in in_bodies for leaf in tensors
     ]
+    findings.answers = watcher.answers
     findings.ranks = watcher.ranks
     findings.squeezes_data = watcher.squeezes_data
     return tuple(leaves)
 
 
+def _guards() -> Any:
+    return torch_private.TracingContext.get().fake_mode.shape_env.guards
+
+
 def _take_guards_against_one() -> list[Any]:
     """Export fails if a guard rules out a size of 0 or 1 that a `Dim` allows. Such sizes get a trace of their own."""
-    guards = torch_private.TracingContext.get().fake_mode.shape_env.guards
+    guards = _guards()
     taken = [each for each in guards if type(each.expr).__name__ == "Unequality" and {0, 1} & {*each.expr.args}]
     guards[:] = [each for each in guards if each not in taken]
     return [each.expr for each in taken]

@@ -17,8 +17,9 @@ from fusewright.support.errors import CaptureError
 
 _PACKAGE = Path(__file__).parents[2]
 LIBRARY_FILES = tuple(f"{folder}{os.sep}" for folder in (torch.__path__[0], _PACKAGE / "capture", _PACKAGE / "program"))
+ASKS_ABOUT_DATA = "data-dependent"
 _ADVICE = {
-    "data-dependent": "Python control flow depends on a tensor's values. Write it with torch.where or torch.cond",
+    ASKS_ABOUT_DATA: "Python control flow depends on a tensor's values. Write it with torch.where or torch.cond",
     "constraints violated": "The model does not allow the sizes in dynamic_shapes. Narrow them, or use Dim.AUTO",
     "dynamic_shapes": "Give dynamic_shapes one entry per argument, nested as the argument is",
     "unsupported input type": "Pass tensors and Python scalars in tuples, lists, dicts or registered dataclasses",

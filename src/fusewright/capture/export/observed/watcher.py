@@ -1,5 +1,6 @@
 """Sees each call that a model makes of PyTorch while it is traced, and notes what its graph will not show."""
 
+import contextlib
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,15 @@ class _Query:
     place: str
 
 
+@dataclass(frozen=True)
+class Emptiness:
+    """The answer that a model was given to whether some sizes from data are all 0. They are sympy symbols."""
+
+    sizes: frozenset[Any]
+    is_empty: bool
+    place: str
+
+
 class Watcher(torch.overrides.TorchFunctionMode):
     """Notes what the model asks, and each op's line. Export by itself notes only frames called `forward`.
 
@@ -49,7 +59,12 @@ class Watcher(torch.overrides.TorchFunctionMode):
         self.assumptions: list[Assumption] = []
         self.ranks: list[object] = []  # each answer that showed the rank of a tensor
         self.squeezes_data = False
+        self.answers: list[Emptiness] = []
         self._clamped: list[Assumption] = []
+
+    def answering(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the model's call. By default no question about a size from data has an answer."""
+        return contextlib.nullcontext()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or func in (torch.sym_max, torch.sym_min):
@@ -62,7 +77,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
         self.read.update(map(id, tensors_in(operands)))
         line = self._users_line()
         fx_traceback.set_stack_trace([f'File "{line[0]}", line {line[1]}'] if line else [])
-        place = f" at {line[0]}:{line[1]}" if line else ""
+        place = _place_of(line)
         name = name_of(function)
         if name in SQUEEZES:
             return self._squeeze(function, args, kwargs, place)
@@ -82,6 +97,9 @@ class Watcher(torch.overrides.TorchFunctionMode):
             if name in QUERIES:
                 self._note_query(tensor, name, place)
         return result
+
+    def users_place(self) -> str:
+        return _place_of(self._users_line())
 
     def _users_line(self) -> tuple[str, int] | None:
         frame: FrameType | None = sys._getframe()
@@ -156,6 +174,10 @@ class Watcher(torch.overrides.TorchFunctionMode):
             for leaf in (leaf for leaf, node in enumerate(inputs) if node in sources):
                 reads.setdefault((leaf, query.name), LayoutRead(leaf, query.name, query.place))
         return list(reads.values())
+
+
+def _place_of(line: tuple[str, int] | None) -> str:
+    return f" at {line[0]}:{line[1]}" if line else ""
 
 
 def _flat(operands: Sequence[Any]) -> list[Any]:

@@ -54,7 +54,7 @@ class Question(NamedTuple):
         return relation if self.answer else sympy.Not(relation)
 
 
-def _is_the_models() -> bool:
+def is_the_models() -> bool:
     """Whether the model asked. What an op asks is asked again when a version is traced for empty tensors."""
     if sys.gettrace() is None:  # PyTorch is working on an op
         return False
@@ -74,7 +74,7 @@ def noting_questions(questions: list[Question], layout_queries: dict[str, None])
 
         def method(left: Any, right: Any) -> Any:
             answer = original(left, right)
-            if answer is not NotImplemented and isinstance(right, int | torch.SymInt) and _is_the_models():
+            if answer is not NotImplemented and isinstance(right, int | torch.SymInt) and is_the_models():
                 expressions = map(torch_private.expression_of, (left, right, answer))
                 question = Question(torch_private.symbolic_parts(left)[1], _METHODS[name], *expressions)
                 is_open = question.answer.is_Relational or type(question.answer).__name__ == question.function
