@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import Type, Value
+from fusewright.llvm.target import Target
 
 # A destination must have room for rows and columns up to the next multiple of this.
 WIDEST_BLOCK = 16
@@ -24,6 +25,11 @@ def transposed(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
+def block_size(target: Target, element: Type) -> int:
+    """The side of the square that is transposed at once. Half of the registers hold it."""
+    return max(min(target.lanes(element.bits), target.registers // 2, WIDEST_BLOCK), 2)
+
+
 def emit_transpose(
     builder: Builder,
     element: Type,
@@ -39,7 +45,7 @@ def emit_transpose(
     If it `prefetches`, each block asks for the one in the next columns.
     """
     rows, columns = shape
-    size = max(min(builder.target.lanes(element.bits), builder.target.registers // 2, WIDEST_BLOCK), 2)
+    size = block_size(builder.target, element)
     line = element.times(size)
     staging = builder.stack(line, size)
     with builder.loop(0, columns, size) as column, builder.loop(0, rows, size) as row:

@@ -113,6 +113,58 @@ def test_no_rows_or_no_sequences(queries, keys, batch):
     check(attention(3, 3), *projected(queries, keys), offsets, offsets)
 
 
+def masks_of_every_pattern(length, lowest):
+    """Biases that hide nothing, that are causal, and that differ from one of those in a single entry."""
+    causal = torch.full((length, length), lowest).triu(1)
+    masks = torch.stack([torch.zeros_like(causal)] * 3 + [causal] * 5)
+    masks[1, 30, 2] = masks[2, 0, 33] = masks[4, 33, 33] = masks[5, 17, 0] = lowest
+    masks[6, 32, 33] = 0
+    masks[7, 3, 20] = -2
+    return masks[:, None]
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_biases_that_hide_nothing_or_are_causal_and_lookalikes(target, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
+    fn = attention(110, 110)
+    compiled = None
+    for lowest, lengths in itertools.product([-math.inf, LOWEST], [(34, 34), (110, 101), (40, 110), (1, 2)]):
+        offsets = [offsets_of([each] * 8) for each in lengths]
+        args = *projected(880, 880, heads=2, shared=1), *offsets, masks_of_every_pattern(110, lowest)
+        compiled = compiled or generated(fn, *args)
+        assert_same(compiled(*args), fn(*args))
+
+
+@pytest.mark.parametrize(("fill", "is_causal"), [(-math.inf, False), (-3.0, False), (0.0, False), (LOWEST, True)])
+def test_the_same_patterns_of_hidden_scores(fill, is_causal):
+    offsets = offsets_of([34] * 8)
+    hidden = masks_of_every_pattern(40, -1.0) != 0
+    check(attention(40, 40, fill=fill, is_causal=is_causal), *projected(272, 272), offsets, offsets, None, hidden)
+
+
+def test_a_causal_bias_still_spreads_what_is_not_finite():
+    query, key, value, grad = projected(240, 240)
+    key[110, 1, 3] = torch.nan
+    value[239, 2, 23] = torch.inf
+    offsets = offsets_of([120, 120])
+    bias = torch.full((1, 1, 120, 120), -math.inf).triu(1)
+    check(attention(120, 120, has_gradients=False), query, key, value, grad, offsets, offsets, bias)
+
+
+@pytest.mark.parametrize("heads", [1, 8])  # the keys of a single head are cut into parts
+def test_rows_that_a_softmax_finds_fully_masked(heads):
+    fn = attention(20, 600, fill=-1e9, zeroes=False)
+    operands = *projected(40, 640, heads, heads), offsets_of([20, 9, 5]), offsets_of([600, 40, 0])
+    compiled = None
+    for lowest in (LOWEST, -math.inf):
+        bias = torch.randn(3, 1, 20, 600)
+        hidden = torch.zeros(3, 1, 20, 600, dtype=torch.bool)
+        bias[0, 0, 3] = lowest
+        hidden[1, 0, 8] = True
+        compiled = compiled or generated(fn, *operands, bias, hidden)
+        assert_same(compiled(*operands, bias, hidden), fn(*operands, bias, hidden))
+
+
 def test_symbolic_sizes():
     def fn(query, key, value, grad, offsets, bias):
         return attention(*bias.shape[2:], is_causal=True)(query, key, value, grad, offsets, offsets, bias)

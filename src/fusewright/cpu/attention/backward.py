@@ -9,7 +9,8 @@ so Q, dO and masks are read in place, and only a block of K and V is transposed.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from fusewright.cpu.attention.heads import Span, TileEmitter
 from fusewright.cpu.families import family_of
@@ -23,11 +24,12 @@ from fusewright.ir.buffer import Strided
 from fusewright.ir.formats import FLOAT32
 from fusewright.ir.routines.attention import AttentionBackward
 from fusewright.llvm.builder import Function
-from fusewright.llvm.ssa import F32, I32, Value
+from fusewright.llvm.ssa import BOOL, F32, I32, I64, Value
 from fusewright.llvm.target import Target
 
 _KEYS_PER_BLOCK = 64
 _QUERIES_PER_BLOCK = 72
+_LOWEST_PRECISE_LOG = -256.0
 _ROWS_THAT_COST_AS_MUCH_AS_A_TASK = 8  # as loading and storing its operands
 
 
@@ -56,6 +58,9 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         scores = (_QUERIES_PER_BLOCK + WIDEST_BLOCK) * _KEYS_PER_BLOCK
         # The first two start as Q @ K.T and dP, for one tile of keys. The last holds dS for the whole block.
         self._p, self._ds, self._ds_rows = (self._reserve(scores) for _ in range(3))
+        # For `_each_round`: what each row's weights are multiplied by.
+        self._factors = None if attention.zeroes_masked_rows else self._reserve(attention.longest[0])
+        self._is_coarse = self._only_adds_up = frame.builder.constant(BOOL, False)
 
     def run(self) -> Function:
         builder = self._builder
@@ -63,29 +68,62 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         attention = self._attention
         parts = values.index(attention.grad_query.sizes[0])
         cost = product(each.sizes[-2] + _ROWS_THAT_COST_AS_MUCH_AS_A_TASK for each in (attention.query, attention.key))
-        with (
-            self._each_run_of_tasks(attention.grad_query.sizes[0], cost) as run,
-            builder.loop(*run) as task,
-            values.at({self._head: task // parts}),
-        ):
-            queries = values.index(attention.query.sizes[-2])
-            keys = values.index(attention.key.sizes[-2])
-            part = task % parts
-            view = attention.grad_query
-            own = self._at(Strided(view.buffer, view.sizes[1:], view.strides[1:], view.offset))
-            grad_query = own.advance(F32, part * values.index(view.strides[0]))
-            with builder.loop(0, queries) as row:
-                self._copy_row(None, grad_query.advance(F32, row * values.index(view.strides[-2])), view.sizes[-1])
-            with builder.loop(part * _KEYS_PER_BLOCK, keys, parts * _KEYS_PER_BLOCK) as key:
-                block = key, builder.min(keys - key, _KEYS_PER_BLOCK)
-                self._load_block(block)
-                with builder.loop(key if attention.is_causal else 0, queries, _QUERIES_PER_BLOCK) as first:
-                    rows = first, builder.min(queries - first, _QUERIES_PER_BLOCK)
-                    with builder.when(self._is_visible(rows, block)):
-                        self._each_tile(block, lambda tile, at: self._tile_gradients(rows, tile, at, tile[0] - key))
-                        self._add_to_dq(grad_query, rows, block[1])
-                self._each_tile(block, self._store_tile)
+        with self._each_run_of_tasks(attention.grad_query.sizes[0], cost) as (start, stop):
+            self._pattern = self._pattern_of(start // parts)
+            with builder.loop(start, stop) as task, values.at({self._head: task // parts}):
+                view = attention.grad_query
+                own = self._at(Strided(view.buffer, view.sizes[1:], view.strides[1:], view.offset))
+                grad_query = own.advance(F32, task % parts * values.index(view.strides[0]))
+                with self._each_round():
+                    self._run_task(grad_query, task % parts, parts)
         return self._frame.finish()
+
+    @contextmanager
+    def _each_round(self) -> Iterator[None]:
+        """Runs a task once, or twice if a log-sum-exp does not give its row's weights.
+
+        That of a row which is all masked by a large number has rounded away how many keys there are. ATen's fused
+        backward has that fault, but a softmax's has not. So for a softmax, a first round only adds up the weights.
+        """
+        builder = self._builder
+        if self._factors is None:
+            yield
+            return
+        queries = self._values.index(self._attention.query.sizes[-2])
+        is_coarse = builder.variable(builder.constant(BOOL, False))
+        with builder.loop(0, queries) as row:
+            log_sum_exp = builder.load(F32, self._at(self._attention.log_sum_exp, row))
+            is_coarse.value = is_coarse.value | (log_sum_exp < _LOWEST_PRECISE_LOG)
+        self._is_coarse = is_coarse.value
+        with builder.loop(0, queries) as row:
+            builder.store((~self._is_coarse).to(F32), self._factors.advance(F32, row))
+        with builder.loop((~self._is_coarse).to(I64), 2) as number:
+            self._only_adds_up = number.eq(0)
+            yield
+            with builder.when(self._only_adds_up), builder.loop(0, queries) as row:
+                place = self._factors.advance(F32, row)
+                builder.store(1 / builder.load(F32, place), place)
+
+    def _run_task(self, grad_query: Value, part: Value, parts: Value) -> None:
+        builder = self._builder
+        index = self._values.index
+        view = self._attention.grad_query
+        queries = index(view.sizes[-2])
+        keys = index(self._attention.key.sizes[-2])
+        with builder.loop(0, queries) as row:
+            self._copy_row(None, grad_query.advance(F32, row * index(view.strides[-2])), view.sizes[-1])
+        start = builder.select(self._only_adds_up, 0, part) * _KEYS_PER_BLOCK
+        step = builder.select(self._only_adds_up, 1, parts) * _KEYS_PER_BLOCK
+        with builder.loop(start, keys, step) as key:
+            block = key, builder.min(keys - key, _KEYS_PER_BLOCK)
+            self._load_block(block)
+            with builder.loop(self._if_causal(key, 0), queries, _QUERIES_PER_BLOCK) as first:
+                rows = first, builder.min(queries - first, _QUERIES_PER_BLOCK)
+                with builder.when(self._is_visible(rows, block) | self._is_coarse):
+                    self._each_tile(block, lambda tile, at: self._tile_gradients(rows, tile, at, tile[0] - key))
+                    self._add_to_dq(grad_query, rows, block[1])
+            with builder.when(~self._only_adds_up):
+                self._each_tile(block, self._store_tile)
 
     def _each_tile(self, block: Span, emit: Callable[[Span, Value], None]) -> None:
         """Emits `emit(a tile's keys, where that tile starts in each array of them)`."""
@@ -106,13 +144,9 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                 (attention.key, self._key_tiles, self._dk),
                 (attention.value, self._value_tiles, self._dv),
             ):
-                tile = tiles.advance(F32, start)
-                shape = (index(view.sizes[-1]), keys[1])
-                self._copy_row(None, sums.advance(F32, start), self._lines * self._tile.nr)
-                with builder.when(keys[1] < self._tile.nr):
-                    self._copy_row(None, tile, self._lines * self._tile.nr)  # stale subnormals would be slow
-                pitch = builder.integer(self._tile.nr)
-                self._transpose(self._at(view, keys[0]), index(view.strides[-2]), shape, tile, pitch)
+                self._rows_to_lanes(view, keys, tiles.advance(F32, start))
+                lines = arith.round_up(view.sizes[-1], WIDEST_BLOCK)
+                self._copy_row(None, sums.advance(F32, start), lines * self._tile.nr)
 
         self._each_tile(block, load_tile)
         depth = attention.key.sizes[-1]
@@ -127,7 +161,7 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         builder = self._builder
         attention = self._attention
         # Queries that come before the tile's first key see none of it.
-        blind = builder.min(builder.max(keys[0] - queries[0], 0), queries[1]) if attention.is_causal else 0
+        blind = self._if_causal(builder.min(builder.max(keys[0] - queries[0], 0), queries[1]), 0)
         with builder.loop(0, blind) as row:
             builder.store(builder.constant(self._wide, 0), self._ds_rows.advance(F32, row * _KEYS_PER_BLOCK + column))
         first = queries[0] + blind
@@ -168,10 +202,16 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         builder = self._builder
         attention = self._attention
         width = self._tile.nr
-        seen = builder.min(keys[1], query + 1 - keys[0]) if attention.is_causal else keys[1]
+        seen = self._if_causal(builder.min(keys[1], query + 1 - keys[0]), keys[1])
         shift = self._shift(builder.load(F32, self._at(attention.log_sum_exp, query)))
         is_seen = builder.vector(I32, range(width)) < seen.to(I32)
-        return builder.select(is_seen, self._weights(scores - shift), 0)
+        weights = builder.select(is_seen, self._weights(scores - shift), 0)
+        if self._factors is None:
+            return weights
+        place = self._factors.advance(F32, query)
+        with builder.when(self._only_adds_up, rarely=True):
+            builder.store(builder.load(F32, place) + builder.fold(weights, Value.__add__), place)
+        return weights * builder.load(F32, place)
 
     def _prefetcher(
         self, start: Value, view: Strided, height: int, column: Callable[[Value], Value]
@@ -243,13 +283,5 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                     builder.store(builder.load(wide, place, mask) + total.value, place, mask)
 
     def _store_tile(self, keys: Span, start: Value) -> None:
-        builder = self._builder
-        index = self._values.index
-        attention = self._attention
-        first, count = keys
-        width = builder.integer(self._tile.nr)
-        pitch = index(self._pitch)
-        for view, sums in ((attention.grad_key, self._dk), (attention.grad_value, self._dv)):
-            self._transpose(sums.advance(F32, start), width, (count, index(view.sizes[-1])), self._key_rows, pitch)
-            with builder.loop(0, count) as row:
-                self._copy_row(self._key_rows.advance(F32, row * pitch), self._at(view, first + row), view.sizes[-1])
+        for view, sums in ((self._attention.grad_key, self._dk), (self._attention.grad_value, self._dv)):
+            self._lanes_to_rows(sums.advance(F32, start), view, keys)

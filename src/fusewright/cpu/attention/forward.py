@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from fusewright.cpu.attention.heads import ForwardEmitter, Span, TileEmitter
 from fusewright.cpu.attention.lookahead import Lookahead
+from fusewright.cpu.attention.patterns import Pattern
 from fusewright.cpu.attention.single_query import SingleQuery
 from fusewright.cpu.families import family_of
 from fusewright.cpu.loops.emit import KernelFrame
@@ -25,7 +26,7 @@ from fusewright.ir.algebra.index import Index, typical
 from fusewright.ir.buffer import Strided
 from fusewright.ir.expr import Expr
 from fusewright.ir.routines.attention import Attention
-from fusewright.llvm.builder import Function
+from fusewright.llvm.builder import Function, Variable
 from fusewright.llvm.ssa import BOOL, F32, I32, Value
 from fusewright.llvm.target import Target
 
@@ -82,7 +83,6 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         self._most_tiles = max(target.l2_bytes // 2 // (4 * typical(state)), 1)
         self._states = self._reserve(state * arith.minimum(self._most_tiles, arith.ceil_div(most_queries, tile.nr)))
         self._scores = self._reserve((_KEYS_PER_BLOCK + WIDEST_BLOCK) * tile.nr)
-        self._rows = self._reserve(self._padded_depth * max(tile.nr, WIDEST_BLOCK))
         self._keys, self._value_rows = (self._dense(each) for each in (attention.key, attention.value))
         per_query = [name for name, view in self._masks.items() if view.strides[-2] != 0]
         self._mask_tiles = {name: self._reserve(_KEYS_PER_BLOCK * tile.nr) for name in per_query}
@@ -114,6 +114,7 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         values = self._values
         per_head = values.index(self._tiles_per_head)
         task = builder.variable(start)
+        pattern = self._pattern_of(start // per_head)
         with (
             builder.when(start < stop),
             builder.repeat(lambda: task.value < stop),
@@ -126,8 +127,19 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
             left = builder.min(per_head - first, stop - task.value)
             groups = (left + (self._most_tiles - 1)) // self._most_tiles
             count = (left + groups - 1) // groups
+            self._pattern = self._unless_it_hides_nan(pattern)
             self._attend((first, count))
             task.value = task.value + count
+
+    def _unless_it_hides_nan(self, pattern: Pattern) -> Pattern:
+        """A causal mask, unlike the flag, lets a NaN or infinity of this head's reach the queries before it."""
+        builder = self._builder
+        if not self._may_have_pattern:
+            return pattern
+        is_spoilt = builder.variable(builder.constant(BOOL, False))
+        with builder.when(pattern.is_causal):
+            is_spoilt.value = ~self._are_finite((builder.integer(0), self._values.index(self._attention.key.sizes[-2])))
+        return Pattern(*map(functools.partial(builder.select, is_spoilt.value), self._stated_pattern, pattern))
 
     def _each_tile(self, group: Span, emit: Callable[[_Queries], None]) -> None:
         """Loops over a group, with code for each width that a tile may have."""
@@ -137,7 +149,7 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         width = self._full_tile.nr
         with builder.loop(0, group[1]) as number:
             tile = group[0] + number
-            if attention.is_causal:
+            if self._may_be_causal:
                 # Later tiles are longer, so they come first, last, second, and so on, and each pair is equal work.
                 tile = builder.select((tile & 1).eq(0), tile >> 1, index(self._tiles_per_head) - 1 - (tile >> 1))
             span = tile * width, builder.min(index(attention.query.sizes[-2]) - tile * width, width)
@@ -156,7 +168,7 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
 
             def add_block(queries: _Queries) -> None:
                 first, count = queries.span
-                seen = builder.min(length, first + count - key) if attention.is_causal else length
+                seen = self._if_causal(builder.min(length, first + count - key), length)
                 with builder.when(seen > 0), builder.when(self._matters(queries.span, (key, seen))):
                     with builder.when(~is_loaded.value):
                         self._keys.load((key, length))
@@ -170,14 +182,8 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
     def _start(self, queries: _Queries) -> None:
         builder = self._builder
         index = self._values.index
-        query = self._attention.query
-        first, count = queries.span
-        pitch = builder.integer(self._tile.nr)
-        depth = index(query.sizes[-1])
         zero = builder.constant(self._wide, 0)
-        with builder.when(count < pitch), builder.loop(0, depth) as number:
-            builder.store(zero, self._line(queries.transposed, number))  # stale subnormals would be slow
-        self._transpose(self._at(query, first), index(query.strides[-2]), (depth, count), queries.transposed, pitch)
+        self._rows_to_lanes(self._attention.query, queries.span, queries.transposed)
         with builder.loop(0, index(self._padded_depth)) as number:
             builder.store(zero, self._line(queries.sums, number))
         builder.store(builder.constant(self._wide, -math.inf), queries.largest)
@@ -224,24 +230,31 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         """
         builder = self._builder
         attention = self._attention
-        vector = self._tile.vector
         if attention.formulas is not None and attention.formulas.matters is not None:
             return self._holds_anywhere(attention.formulas.matters, queries, keys)
         if attention.bias is None or attention.hidden is not None:
             return builder.constant(BOOL, True)
-        matters = builder.variable(self._is_visible(queries, keys) | keys[0].eq(0))
+        matters = builder.variable(~self._pattern.needs_masks | keys[0].eq(0))
         with builder.when(~matters.value):
-            not_finite = builder.variable(builder.constant(BOOL.times(vector.lanes), False))
-            for view in (attention.key, attention.value):
-                depth = self._values.index(view.sizes[-1])
-                with builder.loop(0, keys[1]) as row, builder.loop(0, depth, vector.lanes) as at:
-                    is_even = arith.is_multiple(view.sizes[-1], vector.lanes)
-                    mask = None if is_even else builder.first_lanes(depth - at, vector.lanes)
-                    not_finite.value = not_finite.value | (
-                        builder.load(vector, self._at(view, keys[0] + row, at), mask) * 0
-                    ).ne(0)
-            matters.value = builder.any(not_finite.value)
+            matters.value = self._is_visible(queries, keys)
+        with builder.when(~matters.value):
+            matters.value = ~self._are_finite(keys)
         return matters.value
+
+    def _are_finite(self, keys: Span) -> Value:
+        """Whether these keys and their values are."""
+        builder = self._builder
+        vector = self._tile.vector
+        # A finite number times 0 has no bit set but its sign.
+        bits = builder.variable(builder.constant(I32.times(vector.lanes), 0))
+        for view in (self._attention.key, self._attention.value):
+            depth = self._values.extent(view.sizes[-1])
+            with builder.loop(0, keys[1]) as row, builder.loop(0, depth, vector.lanes) as at:
+                is_even = arith.is_multiple(view.sizes[-1], vector.lanes)
+                mask = None if is_even else builder.first_lanes(builder.integer(depth) - at, vector.lanes)
+                part = builder.load(vector, self._at(view, keys[0] + row, at), mask)
+                bits.value = bits.value | (part * 0).bitcast(I32)
+        return ~builder.any((bits.value << 1).ne(0))
 
     def _holds_anywhere(self, formula: Expr, queries: Span, keys: Span) -> Value:
         builder = self._builder
@@ -274,39 +287,49 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         def prefetch(view: Strided, row: Value, k: Value) -> None:
             builder.prefetch(self._at(view, row, key + (k * eighths >> 3)), level=2)
 
-        for name in self._mask_tiles if family_of(builder.target).prefetches_masks else ():
+        for name in (
+            self._mask_tiles if family_of(builder.target).prefetches_masks and not self._may_have_pattern else ()
+        ):
             for at in range(-(-tile.nr * tile.mr // _KEYS_PER_BLOCK)):
                 yield functools.partial(prefetch, self._masks[name], first + done * tile.nr // _KEYS_PER_BLOCK + at)
 
     def _mask_scores(self, queries: Span, keys: Span, previous: Value) -> Value:
         """Turns products into scores, and returns the largest so far. A NaN is left for `exp` to spread."""
         builder = self._builder
+        largest = builder.variable(previous)
+        is_causal = self._attention.is_causal
+        needs_masks = self._pattern.needs_masks
+        with builder.when(needs_masks):
+            for name, tile in self._mask_tiles.items():
+                self._rows_to_lanes(self._masks[name], queries, tile, keys)
+            self._score_lines(queries, keys, largest, self._masks, is_causal=is_causal)
+        for is_so in sorted({is_causal, True}) if self._may_have_pattern else ():
+            with builder.when(~needs_masks & self._pattern.is_causal.eq(is_so)):
+                self._score_lines(queries, keys, largest, {}, is_causal=is_so)
+        return largest.value
+
+    def _score_lines(
+        self, queries: Span, keys: Span, largest: Variable, views: dict[str, Strided], *, is_causal: bool
+    ) -> None:
+        builder = self._builder
         first, count = queries
         key, length = keys
-        for name, tile in self._mask_tiles.items():
-            view = self._masks[name]
-            pitch = builder.integer(self._tile.nr)
-            self._transpose(
-                self._at(view, first, key), self._values.index(view.strides[-2]), (length, count), tile, pitch
-            )
-        largest = builder.variable(previous)
         with builder.loop(0, length) as number:
             masks = {
                 name: builder.load(self._wide, self._line(self._mask_tiles[name], number))
                 if name in self._mask_tiles
                 else builder.load(F32, self._at(view, 0, key + number))
-                for name, view in self._masks.items()
+                for name, view in views.items()
             }
             place = self._line(self._scores, number)
             scores = self._masked(builder.load(self._wide, place), masks)
             if (formulas := self._attention.formulas) is not None and formulas.modified is not None:
                 scores = self._evaluate(formulas.modified, first, key + number, self._lanes(-2, count), scores)
-            if self._attention.is_causal:
+            if is_causal:
                 ahead = builder.max(key + number - first, 0).to(I32)
                 scores = builder.select(builder.vector(I32, range(self._tile.nr)) < ahead, -math.inf, scores)
             builder.store(scores, place)
             largest.value = builder.max(scores, largest.value)
-        return largest.value
 
     def _multiply_values(self, queries: _Queries, keys: Span, decay: Value) -> None:
         builder = self._builder
@@ -326,25 +349,13 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
 
     def _store(self, queries: _Queries) -> None:
         builder = self._builder
-        index = self._values.index
         attention = self._attention
-        vector = self._tile.vector
         first, count = queries.span
-        depth = index(attention.value.sizes[-1])
-        pitch = index(self._padded_depth)
-        factor, log_sum_exp = self._finish(*(builder.load(self._wide, at) for at in (queries.largest, queries.total)))
-        with builder.loop(0, depth) as number:
-            place = self._line(queries.sums, number)
-            builder.store(builder.load(self._wide, place) * factor, place)
-        self._transpose(queries.sums, builder.integer(self._tile.nr), (count, depth), self._rows, pitch)
-        is_even = arith.is_multiple(attention.value.sizes[-1], vector.lanes)
-        with builder.loop(0, count) as row, builder.loop(0, depth, vector.lanes) as at:
-            mask = None if is_even else builder.first_lanes(depth - at, vector.lanes)
-            part = builder.load(vector, self._rows.advance(F32, row * pitch + at))
-            builder.store(part, self._at(attention.result, first + row, at), mask)
+        factors, logs = self._finish(*(builder.load(self._wide, at) for at in (queries.largest, queries.total)))
+        builder.store(factors, queries.total)
+        self._lanes_to_rows(queries.sums, attention.result, queries.span, queries.total)
         if attention.log_sum_exp is not None:
-            builder.store(log_sum_exp, self._rows)
+            builder.store(logs, queries.largest)
             with builder.loop(0, count) as row:
-                builder.store(
-                    builder.load(F32, self._rows.advance(F32, row)), self._at(attention.log_sum_exp, first + row)
-                )
+                log = builder.load(F32, queries.largest.advance(F32, row))
+                builder.store(log, self._at(attention.log_sum_exp, first + row))

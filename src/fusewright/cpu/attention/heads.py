@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import ClassVar, Generic
 
 from fusewright.cpu import dtypes, elementwise
+from fusewright.cpu.attention.patterns import Pattern, find_pattern, may_have_pattern
 from fusewright.cpu.attention.sequences import Pass, Sequences
 from fusewright.cpu.expressions import Lanes
 from fusewright.cpu.families import family_of
@@ -13,7 +14,7 @@ from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, o
 from fusewright.cpu.gemm.microkernels import Tile, tile_for
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.math import exp_nonpositive
-from fusewright.cpu.transpose import emit_transpose
+from fusewright.cpu.transpose import block_size, transposed
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, product
@@ -21,7 +22,7 @@ from fusewright.ir.buffer import Strided
 from fusewright.ir.expr import Expr
 from fusewright.ir.formats import FLOAT32
 from fusewright.ir.ops import Op
-from fusewright.ir.routines.attention import MASKS, Attention
+from fusewright.ir.routines.attention import Attention
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import BOOL, F32, Type, Value
 
@@ -41,6 +42,7 @@ class HeadEmitter(Generic[Pass]):
         self._values = frame.values
         self._sequences = Sequences(frame, attention) if attention.is_packed else None
         self._attention = attention if self._sequences is None else self._sequences.current
+        self._masks = self._attention.masks
         self._head: Var = Var(product(attention.query.sizes[:-2]))
         self.scratch_bytes: Index = 0
 
@@ -88,10 +90,6 @@ class HeadEmitter(Generic[Pass]):
             self._builder.select(masks["hidden"].ne(0), self._attention.fill, scores) if "hidden" in masks else scores
         )
 
-    @property
-    def _masks(self) -> dict[str, Strided]:
-        return {name: view for name, view in self._attention.views.items() if name in MASKS}
-
 
 class ForwardEmitter(HeadEmitter[Attention]):
     _LOWEST_EXPONENT = -100
@@ -110,6 +108,25 @@ class TileEmitter(HeadEmitter[Pass]):
     _tile: Tile  # the one that code is being emitted for
     _full_tile: Tile
     _last_tile: Tile
+
+    def __init__(self, frame: KernelFrame, attention: Pass) -> None:
+        super().__init__(frame, attention)
+        self._may_have_pattern = may_have_pattern(attention)
+        self._may_be_causal = attention.is_causal or self._may_have_pattern
+        self._stated_pattern = Pattern(*(self._builder.constant(BOOL, each) for each in (True, attention.is_causal)))
+        self._pattern = self._stated_pattern
+
+    def _pattern_of(self, head: Value) -> Pattern:
+        """That of the current sequence, which this is a head of."""
+        if not self._may_have_pattern:
+            return self._stated_pattern
+        with self._values.at({self._head: head}):
+            return find_pattern(self._values, self._attention, self._at)
+
+    def _if_causal(self, causal: Value, otherwise: Value | int) -> Value:
+        if not self._may_be_causal:
+            return self._builder.integer(otherwise)
+        return self._builder.select(self._pattern.is_causal, causal, otherwise)
 
     def _choose_tiles(self, length: Index) -> None:
         """Picks the tiles for the axis in the lanes. Its end may fill few of them, and then gets a narrower one."""
@@ -161,11 +178,59 @@ class TileEmitter(HeadEmitter[Pass]):
     def _line(self, tile: Value, number: Value) -> Value:
         return tile.advance(F32, number * self._tile.nr)
 
-    def _transpose(self, source: Value, stride: Value, shape: tuple[Value, Value], into: Value, pitch: Value) -> None:
-        def store(row: Value, column: Value, values: Value) -> None:
-            self._builder.store(values, into.advance(F32, row * pitch + column))
+    def _each_square(self, columns: Value | Index, emit: Callable[[Value, Value | None], None]) -> None:
+        """Calls `emit(first column, mask)` along rows, for a square's side at a time."""
+        builder = self._builder
+        size = self._square.lanes
+        stop = columns if isinstance(columns, Value) else self._values.index(columns)
+        whole = stop & -size
+        with builder.loop(0, whole, size) as column:
+            emit(column, None)
+        if isinstance(columns, Value) or not arith.is_multiple(columns, size):
+            with builder.when(whole < stop):
+                emit(whole, builder.first_lanes(stop - whole, size))
 
-        emit_transpose(self._builder, F32, source, stride, shape, store)
+    @property
+    def _square(self) -> Type:
+        """A row of what is transposed at once."""
+        return F32.times(block_size(self._builder.target, F32))
+
+    def _rows_of_square(self, view: Strided, rows: Span, lane: Value, column: Value | int = 0) -> list[Value]:
+        """Addresses of the rows from the `lane`-th on. Any beyond the last are the last again."""
+        numbers = (self._builder.min(lane + at, rows[1] - 1) for at in range(self._square.lanes))
+        return [self._at(view, rows[0] + each, column) for each in numbers]
+
+    def _rows_to_lanes(self, view: Strided, rows: Span, tile: Value, columns: Span | None = None) -> None:
+        """Transposes rows into a tile, with a line for each column. It fills idle lanes too: stale ones may be slow."""
+        builder = self._builder
+        first_column, width = columns or (0, view.sizes[-1])
+        with builder.loop(0, self._tile.nr, self._square.lanes) as lane:
+            starts = self._rows_of_square(view, rows, lane, first_column)
+
+            def move(column: Value, mask: Value | None) -> None:
+                square = [builder.load(self._square, start.advance(F32, column), mask) for start in starts]
+                for at, line in enumerate(transposed(square)):
+                    builder.store(line, self._line(tile, column + at).advance(F32, lane))
+
+            self._each_square(width, move)
+
+    def _lanes_to_rows(self, tile: Value, view: Strided, rows: Span, factors: Value | None = None) -> None:
+        """The reverse, which multiplies each lane by one of the `factors` in memory."""
+        builder = self._builder
+        with builder.loop(0, rows[1], self._square.lanes) as lane:
+            starts = self._rows_of_square(view, rows, lane)
+
+            def move(column: Value, mask: Value | None) -> None:
+                lines = (self._line(tile, column + at).advance(F32, lane) for at in range(len(starts)))
+                square = [builder.load(self._square, line) for line in lines]
+                if factors is not None:
+                    factor = builder.load(self._square, factors.advance(F32, lane))
+                    square = [each * factor for each in square]
+                # Backwards, so that the last row overwrites the idle lanes that share its place.
+                for start, part in reversed(list(zip(starts, transposed(square), strict=True))):
+                    builder.store(part, start.advance(F32, column), mask)
+
+            self._each_square(view.sizes[-1], move)
 
     def _products(
         self,

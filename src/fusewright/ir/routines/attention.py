@@ -58,6 +58,10 @@ class _AttentionPass(OnViews):
         return self.most_rows is not None
 
     @property
+    def masks(self) -> dict[str, Strided]:
+        return {name: view for name, view in self.views.items() if name in MASKS}
+
+    @property
     def longest(self) -> tuple[Index, Index]:
         """The most queries and the most keys that one sequence has."""
         return self.most_rows or (self.views["query"].sizes[-2], self.views["key"].sizes[-2])
