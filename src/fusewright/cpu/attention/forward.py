@@ -287,9 +287,8 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         def prefetch(view: Strided, row: Value, k: Value) -> None:
             builder.prefetch(self._at(view, row, key + (k * eighths >> 3)), level=2)
 
-        for name in (
-            self._mask_tiles if family_of(builder.target).prefetches_masks and not self._may_have_pattern else ()
-        ):
+        is_worth_it = family_of(builder.target).prefetches_masks and not self._may_have_pattern
+        for name in self._mask_tiles if is_worth_it else ():
             for at in range(-(-tile.nr * tile.mr // _KEYS_PER_BLOCK)):
                 yield functools.partial(prefetch, self._masks[name], first + done * tile.nr // _KEYS_PER_BLOCK + at)
 

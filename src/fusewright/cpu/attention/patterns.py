@@ -25,11 +25,8 @@ class Pattern(NamedTuple):
 def may_have_pattern(attention: Attention | AttentionBackward) -> bool:
     """Whether looking is worth it. A mask of keys alone costs nothing to apply, and one for each head is not shared."""
     masks = attention.masks.values()
-    are_shared = all(
-        size == 1 or stride == 0
-        for mask in masks
-        for size, stride in zip(mask.sizes[1:-2], mask.strides[1:-2], strict=True)
-    )
+    of_heads = [each for mask in masks for each in zip(mask.sizes[1:-2], mask.strides[1:-2], strict=True)]
+    are_shared = all(size == 1 or stride == 0 for size, stride in of_heads)
     return attention.is_packed and are_shared and any(mask.strides[-2] != 0 for mask in masks)
 
 
