@@ -41,10 +41,15 @@ def _session(path, threads, is_optimised=False):
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
 
-def onnxruntime_call(path, arrays, threads, is_optimised=False):
+def onnxruntime_calls(path, batches, threads, is_optimised=False):
+    """A call of one session for each of `batches`, which are lists of arrays."""
     session = _session(path, threads, is_optimised)
-    feed = {entry.name: array for entry, array in zip(session.get_inputs(), arrays, strict=True)}
-    return partial(session.run, [entry.name for entry in session.get_outputs()], feed)
+    inputs, outputs = ([entry.name for entry in each] for each in (session.get_inputs(), session.get_outputs()))
+    return [partial(session.run, outputs, dict(zip(inputs, arrays, strict=True))) for arrays in batches]
+
+
+def onnxruntime_call(path, arrays, threads, is_optimised=False):
+    return onnxruntime_calls(path, [arrays], threads, is_optimised)[0]
 
 
 def onnxruntime_bound_call(path, arrays, threads):
@@ -65,13 +70,22 @@ def onnxruntime_bound_call(path, arrays, threads):
     return call
 
 
-def openvino_call(model, arrays, threads):
-    """`model` is the path of an ONNX file, or an `openvino.Model`."""
+def openvino_calls(model, batches, threads):
+    """`model` is the path of a file, or an `openvino.Model`. It is compiled once for all `batches`."""
     config = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
         # Left alone, OpenVINO computes in bfloat16 wherever the CPU can.
         "INFERENCE_PRECISION_HINT": "f32",
     }
-    request = import_openvino().Core().compile_model(model, "CPU", config).create_infer_request()
-    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()
+    compiled = import_openvino().Core().compile_model(model, "CPU", config)
+
+    def call_with(arrays):
+        request = compiled.create_infer_request()
+        return lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()
+
+    return list(map(call_with, batches))
+
+
+def openvino_call(model, arrays, threads):
+    return openvino_calls(model, [arrays], threads)[0]

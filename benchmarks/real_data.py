@@ -1,6 +1,8 @@
 """Text and photographs that come with Python and with scikit-image. No choice in Fusewright was tuned on them."""
 
+import functools
 import json
+import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -17,11 +19,42 @@ def prose():
     return "\n\n".join(dict.fromkeys(" ".join(each.split()) for each in plain))
 
 
-def passages(repository, count, length):
-    """So many consecutive runs of its tokens."""
+def sentences():
+    """That text, cut after each full stop that a capital follows."""
+    return re.split(r"(?<=\.) (?=[A-Z])|\n\n", prose())
+
+
+def sentence_batches(repository, count, size, *, by_length=False):
+    """All the sentences are cut into batches, and `count` of those are taken at even steps."""
+    texts = sentences()
+    if by_length:
+        texts.sort(key=lambda text: len(_tokenizer(repository).tokenize(text)))
+    starts = (int(len(texts) // size * (number + 0.5) / count) * size for number in range(count))
+    batches = (_padded(repository, texts[start : start + size]) for start in starts)
+    return [(each.input_ids, each.attention_mask) for each in batches]
+
+
+def query_and_passages(repository, count, most_tokens):
+    """The tokens, mask and segments of one question, paired with each of the first `count` paragraphs."""
+    question = "What happens when an assertion fails?"
+    pairs = _padded(repository, [question] * count, prose().split("\n\n")[:count], max_length=most_tokens)
+    return pairs.input_ids, pairs.attention_mask, pairs.token_type_ids
+
+
+def _padded(repository, *texts, **options):
+    return _tokenizer(repository)(*texts, padding=True, truncation=True, return_tensors="pt", **options)
+
+
+@functools.cache
+def _tokenizer(repository):
     from transformers import AutoTokenizer
 
-    tokens = AutoTokenizer.from_pretrained(repository)(prose(), add_special_tokens=False, verbose=False).input_ids
+    return AutoTokenizer.from_pretrained(repository)
+
+
+def passages(repository, count, length):
+    """So many consecutive runs of its tokens."""
+    tokens = _tokenizer(repository)(prose(), add_special_tokens=False, verbose=False).input_ids
     return torch.tensor(tokens[: count * length]).view(count, length)
 
 

@@ -11,7 +11,7 @@ import torch
 
 from fusewright.llvm.target import host_target
 
-PACKAGES = ("fusewright", "torch", "llvmlite", "transformers", "onnxruntime", "openvino")
+PACKAGES = ("fusewright", "torch", "llvmlite", "transformers", "onnxruntime", "openvino", "ctranslate2")
 MIB = 2**20
 TIMES, SHARE = "{:.2f}x", "{:.0%}"
 

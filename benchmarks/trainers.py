@@ -31,6 +31,21 @@ class SmallLlama(nn.Module):
         return self.model(input_ids=tokens, labels=tokens).loss
 
 
+class FineTunedLlama(SmallLlama):
+    """The same on 8 padded examples of 16 to 256 tokens. The first half of each is a prompt, which has no loss."""
+
+    def batch(self, generator):
+        tokens = torch.cat([SmallLlama.batch(self, generator)[0] for _ in range(2)])
+        lengths = torch.linspace(256, 16, 8).long()[torch.randperm(8, generator=generator), None]
+        positions = torch.arange(256)
+        is_real = positions < lengths
+        labels = tokens.masked_fill(~is_real | (positions < lengths // 2), -100)
+        return tokens * is_real, is_real.long(), labels
+
+    def forward(self, tokens, mask, labels):
+        return self.model(input_ids=tokens, attention_mask=mask, labels=labels).loss
+
+
 class MiniLMClassifier(nn.Module):
     """Pretrained MiniLM-L6 that learns which range 8 padded sentences of up to 128 tokens draw their tokens from."""
 
@@ -90,9 +105,9 @@ TASKS = {"llama": SmallLlama, "minilm": MiniLMClassifier, "cnn": SmallSegmenter}
 class Trainer:
     """A model and its AdamW, both compiled by the contender. Every trainer of a task sees the same batches."""
 
-    def __init__(self, contender, task):
+    def __init__(self, contender, model_class):
         torch.manual_seed(0)
-        self.model, self._generator = TASKS[task](), torch.Generator().manual_seed(0)
+        self.model, self._generator = model_class(), torch.Generator().manual_seed(0)
         self._optimizer = torch.optim.AdamW(self.model.parameters(), self.model.learning_rate)
         self._loss, self._update = self.model, self._optimizer.step
         if contender != "eager":

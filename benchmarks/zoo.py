@@ -43,6 +43,19 @@ class TextEncoder(_Wrapper):
         return self.model(input_ids=tokens, attention_mask=mask).last_hidden_state
 
 
+class SentenceEncoder(TextEncoder):
+    """The mean of each sentence's real tokens, as sentence-transformers takes it."""
+
+    def forward(self, tokens, mask):
+        weights = mask.unsqueeze(-1).float()
+        return (super().forward(tokens, mask) * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+
+
+class Reranker(_Wrapper):
+    def forward(self, tokens, mask, segments):
+        return self.model(input_ids=tokens, attention_mask=mask, token_type_ids=segments).logits
+
+
 class Prefill(_Wrapper):
     def forward(self, tokens):
         return self.model(input_ids=tokens, use_cache=False).logits

@@ -63,7 +63,7 @@ def programs():
         torch.compile(function, backend="fusewright", dynamic=False)(*args).sum().backward()
 
     def train(task):
-        trainer = trainers.Trainer("fusewright", task)
+        trainer = trainers.Trainer("fusewright", trainers.TASKS[task])
         for _ in range(trainers.STEPS_TO_COMPILE):
             trainer.step()
 

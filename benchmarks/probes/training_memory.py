@@ -10,14 +10,14 @@ import torch
 import fusewright
 from benchmarks.probes.process import send
 from benchmarks.probes.server import peak_resident_bytes, resident_bytes
-from benchmarks.trainers import STEPS_TO_COMPILE, Trainer
+from benchmarks.trainers import STEPS_TO_COMPILE, TASKS, Trainer
 
 STEPS = 4
 
 
 def main(contender, task, threads):
     torch.set_num_threads(int(threads))
-    trainer = Trainer(contender, task)
+    trainer = Trainer(contender, TASKS[task])
     for _ in range(STEPS_TO_COMPILE):
         trainer.step()
     # Whatever a pool or the allocator kept from those steps must count again.

@@ -9,7 +9,7 @@ import fusewright
 from benchmarks import real_data
 from benchmarks.harness import speedup, take_turns
 from benchmarks.onnx_files import onnx_file
-from benchmarks.quantised_peers import int8_call
+from benchmarks.quantised_peers import int8_calls
 from benchmarks.report import SHARE, TIMES, durations, show
 from benchmarks.zoo import TextEncoder, image_classifier
 
@@ -38,6 +38,14 @@ CHECKED_IMAGES = 50
 LARGEST_ERROR = 1.0
 
 
+def checked_errors(case, results, expected):
+    """The relative norm of each contender's difference from float32."""
+    errors = {name: float((each - expected).norm() / expected.norm()) for name, each in results.items()}
+    if wrong := [name for name, error in errors.items() if not error < LARGEST_ERROR]:
+        raise AssertionError(f"{wrong} disagree with eager on {case}: {errors}")
+    return errors
+
+
 def _measure(case, model, calibration, checked, entrants, settings, *, is_transformer):
     """Seconds per call, and for the `checked` calls the error and the top-1 agreement. Only the peers calibrate."""
     args = tuple(each.clone() for each in checked[0])
@@ -46,7 +54,7 @@ def _measure(case, model, calibration, checked, entrants, settings, *, is_transf
     calls = {
         name: partial(fusewright.compile(model, args, quantize="int8" if name == OURS else None), *args)
         if name in (FLOAT32, OURS)
-        else int8_call(name, onnx_file(case, model, args), arrays, samples, is_transformer=is_transformer)
+        else int8_calls(name, onnx_file(case, model, args), [arrays], samples, is_transformer=is_transformer)[0]
         for name in entrants
     }
     results = {name: [] for name in calls}
@@ -57,9 +65,7 @@ def _measure(case, model, calibration, checked, entrants, settings, *, is_transf
             results[name].append(torch.as_tensor(tree_leaves(calls[name]())[0]).clone())
     results = {name: torch.cat(each) for name, each in results.items()}
     expected = torch.cat([model(*each) for each in checked])
-    errors = {name: float((each - expected).norm() / expected.norm()) for name, each in results.items()}
-    if wrong := [name for name, error in errors.items() if not error < LARGEST_ERROR]:
-        raise AssertionError(f"{wrong} disagree with eager on {case}: {errors}")
+    errors = checked_errors(case, results, expected)
     agreeing = {name: float((each.argmax(-1) == expected.argmax(-1)).float().mean()) for name, each in results.items()}
     return take_turns(calls, settings, SECONDS_PER_MODEL, separate_pools=True), errors, agreeing
 

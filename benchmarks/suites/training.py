@@ -22,14 +22,19 @@ def _warm_up(trainer):
     return first
 
 
-def _step_time(task, entrants, settings, report):
-    reference = Trainer("eager", task)
-    trainers = {name: Trainer(name, task) for name in entrants}
+def step_times(model_class, entrants, settings):
+    """Seconds per step for each entrant, once its loss and gradients have been checked."""
+    reference = Trainer("eager", model_class)
+    trainers = {name: Trainer(name, model_class) for name in entrants}
     expected = _warm_up(reference)
     for name, trainer in trainers.items():
         check_outputs(name, _warm_up(trainer), expected)
     # The next loss checks the optimizer too.
-    times = race({name: each.step for name, each in trainers.items()}, reference.step(), settings, SECONDS_PER_TASK)
+    return race({name: each.step for name, each in trainers.items()}, reference.step(), settings, SECONDS_PER_TASK)
+
+
+def _step_time(task, entrants, settings, report):
+    times = step_times(TASKS[task], entrants, settings)
     gain = speedup(times, "fusewright", ["eager", "inductor"])
     report.row("Training step", task, {**durations(times, entrants), "speed-up": show(gain, TIMES)})
     report.target(
@@ -56,7 +61,8 @@ def _nudged(trainer):
 def _loss_curve(task, entrants, _, report):
     if "fusewright" not in entrants:
         return
-    trainers = Trainer("eager", task), Trainer("fusewright", task), _nudged(Trainer("eager", task))
+    model_class = TASKS[task]
+    trainers = Trainer("eager", model_class), Trainer("fusewright", model_class), _nudged(Trainer("eager", model_class))
     eagers, ours, nudged = (torch.stack([trainer.step() for _ in range(CURVE_STEPS)]) for trainer in trainers)
     gap, own_gap = (((curve - eagers).abs().max() / eagers[0]).item() for curve in (ours, nudged))
     losses = {"first loss": eagers[0], "eager's last": eagers[-1], "fusewright's last": ours[-1]}
