@@ -37,7 +37,7 @@ def is_kept(bits: Any, chance: float, shift_right: Callable[[Any, int], Any]) ->
 
 def forward(query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
     """The result and the log-sum-exp."""
-    weights, logs = _softmax(query, key, settings)
+    weights, logs = _softmax(_scores(query, key, settings), settings)
     result = (weights * _dropout_factors(settings)) @ _for_each_head(value, query)
     if not settings.zeroes_masked_rows and key.shape[-2] == 0:
         result.fill_(math.nan)
@@ -48,7 +48,11 @@ def backward(
     grad: Tensor, result: Tensor, query: Tensor, key: Tensor, value: Tensor, settings: Settings
 ) -> tuple[Tensor, ...]:
     """The gradients of the query, the key and the value."""
-    weights, _ = _softmax(query, key, settings)
+    scores = _scores(query, key, settings)
+    weights, logs = _softmax(scores, settings)
+    if settings.zeroes_masked_rows and settings.query_bits is None:
+        # As in ATen's fused backward, where a row that is all masked by a large number gets weights of 1.
+        weights = (scores - logs.unsqueeze(-1)).exp()
     factors = _dropout_factors(settings)
     grad = grad.float()
     mean_grad = (grad * result).sum(-1, keepdim=True)
@@ -61,7 +65,7 @@ def backward(
     return tuple(each.to(query.dtype) for each in (of_query, *shared))
 
 
-def _softmax(query: Tensor, key: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+def _scores(query: Tensor, key: Tensor, settings: Settings) -> Tensor:
     scores = query.float() @ _for_each_head(key, query).mT * settings.scale
     if settings.bias is not None:
         scores = scores + settings.bias.float()
@@ -69,6 +73,10 @@ def _softmax(query: Tensor, key: Tensor, settings: Settings) -> tuple[Tensor, Te
         scores = scores.masked_fill(settings.hidden, settings.fill)
     if settings.is_causal:
         scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+    return scores
+
+
+def _softmax(scores: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
     weights = scores.softmax(-1)
     logs = scores.logsumexp(-1)
     if not settings.zeroes_masked_rows:
