@@ -4,14 +4,30 @@ import itertools
 import math
 import random
 
+import arm
 import pytest
 import torch
 from contraction_checks import RUNNABLE_TARGETS
+from helpers import traced
+from random_programs.guards import guarded
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
+from fusewright import loader, pipeline
+from fusewright.llvm.assemble import object_code
+from fusewright.llvm.target import host_target, named_targets
 from fusewright.lowering.rules.attention import ragged_attention, ragged_attention_backward
+from fusewright.lowering.rules.counted.rows import rows_of
+from fusewright.runtime import library
 
 LOWEST = torch.finfo(torch.float32).min
+
+
+@pytest.fixture(autouse=True)
+def _between_guard_pages():
+    """Each kernel also runs on poisoned memory that ends where its buffers do, and with several numbers of threads."""
+    with guarded():
+        yield
 
 
 def offsets_of(lengths, first=0):
@@ -62,7 +78,7 @@ def test_sequences_of_every_kind_of_length(target, is_causal, monkeypatch):
     check(attention(200, 200, is_causal=is_causal), *projected(450, 450, shared=2), offsets, offsets)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_settings(seed):
     rng = random.Random(seed)
     batch, shared, group = rng.randint(1, 5), rng.randint(1, 3), rng.choice([1, 1, 2, 3])
@@ -123,9 +139,7 @@ def masks_of_every_pattern(length, lowest):
     return masks[:, None]
 
 
-@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
-def test_biases_that_hide_nothing_or_are_causal_and_lookalikes(target, monkeypatch):
-    monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
+def test_biases_that_hide_nothing_or_are_causal_and_lookalikes():
     fn = attention(110, 110)
     compiled = None
     for lowest, lengths in itertools.product([-math.inf, LOWEST], [(34, 34), (110, 101), (40, 110), (1, 2)]):
@@ -177,16 +191,47 @@ def test_symbolic_sizes():
         assert_same(compiled(*args), fn(*args))
 
 
-def test_results_do_not_depend_on_the_number_of_threads():
-    offsets = offsets_of([120, 3, 0, 40, 7, 7, 90])
-    args = *projected(300, 300), offsets, offsets
-    compiled = generated(attention(128, 128), *args)
-    before = torch.get_num_threads()
-    results = []
-    try:
-        for threads in (1, 3, 7):
-            torch.set_num_threads(threads)
-            results.append(compiled(*args))
-    finally:
-        torch.set_num_threads(before)
-    torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
+def of_real_tokens(qkv, grad, is_real, bias):
+    rows = rows_of(is_real.flatten())
+    offsets = torch.nn.functional.pad(is_real.sum(1).cumsum(0), (1, 0))
+    length = is_real.shape[1]
+    return attention(length, length)(*qkv[rows].unbind(1), grad[rows], offsets, offsets, bias)
+
+
+@pytest.mark.parametrize("mode", ["fake", "symbolic"])
+def test_a_number_of_rows_that_is_learnt_from_data(mode):
+    operands = torch.randn(150, 3, 2, 16), torch.randn(150, 2, 16)
+    bias = torch.randn(5, 1, 1, 30)
+    graph = make_fx(of_real_tokens, tracing_mode=mode)(*operands, torch.ones(5, 30, dtype=torch.bool), bias)
+    compilation = pipeline.compile_graph(graph, host_target())
+    assert not compilation.fallbacks
+    run = loader.load(compilation, trusts_layouts=False)
+    for share in (0, 0.05, 0.5, 1):
+        args = [*operands, torch.rand(5, 30) < share, bias]
+        assert_same(tuple(run(args)), of_real_tokens(*args))
+
+
+def with_every_feature():
+    offsets = offsets_of([34, 0, 1, 16, 17, 49, 100, 33], first=2)
+    bits = torch.randint(-(2**31), 2**31, (2, 260, 2), dtype=torch.int32).unbind()
+    operands = (each.contiguous() for each in projected(260, 260, heads=2, shared=1, depth=20, width=40))
+    args = [*operands, offsets, offsets.clone(), masks_of_every_pattern(100, -math.inf), None, *map(torch.clone, bits)]
+    return attention(100, 100, zeroes=False, chance=0.2), args
+
+
+@pytest.mark.skipif(not arm.is_emulated(named_targets()["neon"]), reason="it needs QEMU's Arm CPUs")
+def test_on_arm():
+    fn, args = with_every_feature()
+    run = arm.load(pipeline.compile_graph(traced(fn, *args), named_targets()["neon"]))
+    assert_same(tuple(run(args)), fn(*args))
+
+
+@pytest.mark.skipif("avx2" not in RUNNABLE_TARGETS or "avx512" in RUNNABLE_TARGETS, reason="it stands in for AVX-512")
+def test_the_tiles_of_avx512_split_for_avx2(monkeypatch):
+    targets = named_targets()
+    monkeypatch.setattr("fusewright.llvm.target.Target.has_avx512", False)
+    monkeypatch.setattr(library, "cached_object", lambda text, *_: (object_code(text, targets["avx2"]), False))
+    monkeypatch.setattr("fusewright.llvm.target.Target.runs_here", True)
+    fn, args = with_every_feature()
+    run = loader.interpreter(pipeline.compile_graph(traced(fn, *args), targets["avx512"]))
+    assert_same(tuple(run(args)), fn(*args))

@@ -23,7 +23,7 @@ from fusewright.ir.algebra.index import Index, product
 from fusewright.ir.buffer import Strided
 from fusewright.ir.formats import FLOAT32
 from fusewright.ir.routines.attention import AttentionBackward
-from fusewright.llvm.builder import Function
+from fusewright.llvm.builder import CACHE_LINE, Function
 from fusewright.llvm.ssa import BOOL, F32, I32, I64, Value
 from fusewright.llvm.target import Target
 
@@ -283,5 +283,10 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                     builder.store(builder.load(wide, place, mask) + total.value, place, mask)
 
     def _store_tile(self, keys: Span, start: Value) -> None:
+        builder = self._builder
         for view, sums in ((self._attention.grad_key, self._dk), (self._attention.grad_value, self._dv)):
+            # Stores that go to each row in turn would wait for one line after another.
+            row_bytes = self._values.extent(view.sizes[-1] * 4)
+            with builder.loop(0, keys[1]) as row, builder.loop(0, row_bytes, CACHE_LINE) as offset:
+                builder.prefetch(self._at(view, keys[0] + row), offset, level=2)
             self._lanes_to_rows(sums.advance(F32, start), view, keys)
