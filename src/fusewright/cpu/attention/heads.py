@@ -45,6 +45,11 @@ class HeadEmitter(Generic[Pass]):
         self._masks = self._attention.masks
         self._head: Var = Var(product(attention.query.sizes[:-2]))
         self.scratch_bytes: Index = 0
+        self._may_have_pattern: bool = may_have_pattern(attention)
+        self._may_be_causal: bool = attention.is_causal or self._may_have_pattern
+        stated = (frame.builder.constant(BOOL, each) for each in (True, attention.is_causal))
+        self._stated_pattern = Pattern(*stated)
+        self._pattern = self._stated_pattern  # of the current head
 
     @contextmanager
     def _each_run_of_tasks(self, per_head: Index, cost: Index, *, together: int = 1) -> Iterator[tuple[Value, Value]]:
@@ -108,13 +113,6 @@ class TileEmitter(HeadEmitter[Pass]):
     _tile: Tile  # the one that code is being emitted for
     _full_tile: Tile
     _last_tile: Tile
-
-    def __init__(self, frame: KernelFrame, attention: Pass) -> None:
-        super().__init__(frame, attention)
-        self._may_have_pattern = may_have_pattern(attention)
-        self._may_be_causal = attention.is_causal or self._may_have_pattern
-        self._stated_pattern = Pattern(*(self._builder.constant(BOOL, each) for each in (True, attention.is_causal)))
-        self._pattern = self._stated_pattern
 
     def _pattern_of(self, head: Value) -> Pattern:
         """That of the current sequence, which this is a head of."""

@@ -22,14 +22,14 @@ _TYPICAL_LENGTH = 64
 
 
 class _Side(NamedTuple):
-    """The queries or the keys. `first` and `count` stand for the rows of the current sequence."""
+    """The queries or the keys. `first` and `length` stand for the rows of the current sequence."""
 
     names: tuple[str, ...]
     offsets: Strided
     rows: Index
     most: Index
     first: Symbol
-    count: Symbol
+    length: Symbol
 
 
 class Sequences(Generic[Pass]):
@@ -55,10 +55,10 @@ class Sequences(Generic[Pass]):
 
     def _own_part(self, name: str, view: Strided) -> Strided:
         if name in MASKS:
-            return replace(view, sizes=(*view.sizes[:-2], *(side.count for side in self._sides)))
+            return replace(view, sizes=(*view.sizes[:-2], *(side.length for side in self._sides)))
         for side in self._sides:
             if name in side.names:
-                sizes = (*view.sizes[:-2], side.count, view.sizes[-1])
+                sizes = (*view.sizes[:-2], side.length, view.sizes[-1])
                 return replace(view, sizes=sizes, offset=view.offset + side.first * view.strides[-2])
         return view
 
@@ -96,7 +96,7 @@ class Sequences(Generic[Pass]):
             for side in self._sides:
                 first, stop = (self._offset(side, number + at) for at in (0, 1))
                 values.known[side.first] = first
-                values.known[side.count] = builder.max(builder.min(stop - first, values.index(side.most)), 0)
+                values.known[side.length] = builder.max(builder.min(stop - first, values.index(side.most)), 0)
             yield number
 
     def _offset(self, side: _Side, number: Value) -> Value:
@@ -136,7 +136,7 @@ class Sequences(Generic[Pass]):
 
         with self._each_sequence():
             zero_up_to(index(side.first))
-            covered.value = builder.max(covered.value, index(side.first + side.count))
+            covered.value = builder.max(covered.value, index(side.first + side.length))
         zero_up_to(index(side.rows))
 
     def _zero_row(self, view: Strided, row: Value) -> None:
@@ -144,8 +144,8 @@ class Sequences(Generic[Pass]):
         builder = self._builder
         values = self._values
         batch = view.rank - self._whole.query.rank
-        sizes = [1 if dim == batch else size for dim, size in enumerate(view.sizes[:-2])]
-        head = Var(product(sizes))
+        sizes: list[Index] = [1 if dim == batch else size for dim, size in enumerate(view.sizes[:-2])]
+        head: Var = Var(product(sizes))
         width = view.sizes[-1]
         vector = F32.times(1 if width == 1 else builder.target.lanes(F32.bits))
         with builder.loop(0, values.extent(head.extent)) as number, values.at({head: number}):
@@ -159,5 +159,5 @@ class Sequences(Generic[Pass]):
 
 def _side(names: tuple[str, ...], offsets: Strided, packed: Strided, most: Index) -> _Side:
     first = Symbol(f"first_{names[0]}", 0, 0)
-    count = Symbol(f"{names[0]}_count", 0, _TYPICAL_LENGTH)
-    return _Side(names, offsets, packed.sizes[-2], most, first, count)
+    length = Symbol(f"{names[0]}_length", 0, _TYPICAL_LENGTH)
+    return _Side(names, offsets, packed.sizes[-2], most, first, length)
