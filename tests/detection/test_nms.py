@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from torch.export import Dim
-from vision_ops import batched_nms, ops, random_boxes
+from vision_ops import batched_nms, ops, random_boxes, torchvision
 
 import fusewright
 from fusewright.lowering.rules.vision import operators
@@ -73,6 +73,17 @@ def test_batched_nms_by_both_of_torchvisions_methods():
             # Boxes so far below 0 stay among those of another class when a few are moved apart.
             args = boxes - 15, scores, torch.randint(most_classes, (count,))
             assert program(*args).tolist() == keep(*args).tolist()
+
+
+@pytest.mark.skipif(torchvision is None, reason="the stand-ins know nothing of autocast")
+def test_batched_nms_under_autocast():
+    def keep(boxes, scores, classes):
+        is_likely = scores > 0.3
+        return batched_nms(boxes[is_likely], scores[is_likely], classes[is_likely], 0.3)
+
+    args = random_boxes(90).bfloat16(), torch.rand(90).bfloat16(), torch.randint(3, (90,))
+    with torch.autocast("cpu"):
+        assert torch.equal(fusewright.compile(keep, args)(*args), keep(*args))
 
 
 def test_groups_op_by_op():

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.ir.expr import HALF_TYPES
 from fusewright.lowering.rules.vision import operators
 from fusewright.support import torch_private
 
@@ -22,11 +23,16 @@ from fusewright.support import torch_private
 _MOST_MOVED_APART = 1000
 
 
+def _as_nms_takes(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in HALF_TYPES and torch.is_autocast_enabled(x.device.type) else x
+
+
 def _without_branches(
     original: Callable[..., Tensor], boxes: Tensor, scores: Tensor, classes: Tensor, threshold: float
 ) -> Tensor:
     """Both of torchvision's methods in one, since their answers differ by rounding and in the order of ties."""
-    if not operators.are_covered(boxes, scores) or torch_private.statically_known_true(boxes.numel() == 0):
+    is_covered = operators.are_covered(_as_nms_takes(boxes), _as_nms_takes(scores))
+    if not is_covered or torch_private.statically_known_true(boxes.numel() == 0):
         return original(boxes, scores, classes, threshold)
     operators.check_boxes(boxes, scores, classes)
     are_few = torch.scalar_tensor(boxes.shape[0], dtype=torch.int64, device="cpu") <= _MOST_MOVED_APART
@@ -36,7 +42,7 @@ def _without_branches(
 
     by_score = scores.argsort(stable=True, descending=True)
     order = by_score[groups[by_score].argsort(stable=True)]
-    is_kept = operators.unsuppressed(moved[order], groups[order], threshold)
+    is_kept = operators.unsuppressed(_as_nms_takes(moved[order]), groups[order], threshold)
     kept = torch.zeros_like(is_kept).scatter(0, order, is_kept).nonzero()[:, 0]
 
     kept_scores = scores[kept]
