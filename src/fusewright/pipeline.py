@@ -10,6 +10,7 @@ from torch import fx
 
 from fusewright.cpu.codegen import CodeGenerator, KernelSource
 from fusewright.cpu.gemm.microkernels import multiplies_bfloat16
+from fusewright.demand import NOTES, Note, Skipping, skip_unread_rows
 from fusewright.fusion.dead_code import remove_dead
 from fusewright.fusion.epilogue import merge_projections
 from fusewright.fusion.freeze import Frozen, split_frozen
@@ -68,6 +69,7 @@ class Compilation:
     freezing: Freezing | None
     placement: Placement | None
     gpu_kernels: list[TritonSource]
+    notes: tuple[Note, ...]
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Lowered:
     fallbacks: list[Call]
     placement: Placement
     trace: Trace
+    notes: tuple[Note, ...]
 
 
 @collecting_rarely()
@@ -104,6 +107,7 @@ def lower_graph(module: fx.GraphModule, target: AnyTarget | None, frozen: Collec
     """
     trace = Trace()
     placement = place(module, target if isinstance(target, GpuTarget) else None)
+    module, notes = _rewrite(module, frozen, placement, trace)
     program = _to_loops(module, None if target is None else _cpu_of(target), placement, trace)
     fallbacks = [step for block in blocks(program) for step in block.steps if isinstance(step, Call) and step.reason]
     for call in fallbacks:
@@ -111,9 +115,9 @@ def lower_graph(module: fx.GraphModule, target: AnyTarget | None, frozen: Collec
     program = in_every_block(program, lambda block: _choose_what_is_stored(block, placement, trace))
     program = in_every_block(program, _read_narrow_operands)
     if frozen is None:
-        return Lowered(program, None, fallbacks, placement, trace)
+        return Lowered(program, None, fallbacks, placement, trace, notes)
     parts = split_frozen(program, frozen)
-    return Lowered(parts.main, parts, fallbacks, placement, trace)
+    return Lowered(parts.main, parts, fallbacks, placement, trace, notes)
 
 
 def compile_lowered(
@@ -146,7 +150,7 @@ def compile_lowered(
 
     for source in llvm.sources:
         trace.record(f"{source.handle.name}.s", None, lambda source=source: assembly(source.text, cpu))  # type: ignore[misc]
-    return Compilation(cpu, host, llvm.sources, lowered.fallbacks, freezing, on_gpu, triton.sources)
+    return Compilation(cpu, host, llvm.sources, lowered.fallbacks, freezing, on_gpu, triton.sources, lowered.notes)
 
 
 def compile_folding(lowered: Lowered) -> Compilation:
@@ -159,13 +163,28 @@ def _cpu_of(target: AnyTarget) -> Target:
     return target if isinstance(target, Target) else host_target()
 
 
-def _to_loops(module: fx.GraphModule, cpu: Target | None, placement: Placement, trace: Trace) -> LoopProgram:
-    trace.record("graph.py", None, lambda: module.print_readable(print_output=False, include_stride=True))
+def _rewrite(module: fx.GraphModule, frozen: Collection[int] | None, placement: Placement, trace: Trace) -> Skipping:
+    trace.record("graph.py", None, lambda: _text_of(module))
     with torch_private.disable_current_modes():
         annotate_replays(module.graph)
         for each in module.modules():
             if isinstance(each, fx.GraphModule):
                 share_repeated_heads(each.graph)
+        # The two halves of a training graph were rewritten as one.
+        if NOTES in module.meta or placement.device_types:
+            return Skipping(module, module.meta.get(NOTES, ()))
+        skipping = skip_unread_rows(module, frozen or ())
+    if skipping.module is not module:
+        trace.record("graph_packed.py", None, lambda: _text_of(skipping.module))
+    return skipping
+
+
+def _text_of(module: fx.GraphModule) -> str:
+    return module.print_readable(print_output=False, include_stride=True)
+
+
+def _to_loops(module: fx.GraphModule, cpu: Target | None, placement: Placement, trace: Trace) -> LoopProgram:
+    with torch_private.disable_current_modes():
         is_native = cpu is not None and multiplies_bfloat16(cpu)
         program = lower(module, placement.checks, multiplies_bfloat16=is_native, has_aten=cpu is not None)
     program = in_every_block(program, check_accesses)

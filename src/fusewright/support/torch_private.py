@@ -428,6 +428,14 @@ def donate_no_buffers(facts: Any) -> None:
     (facts.bw_donated_idxs or []).clear()
 
 
+def with_graph(module: Any, graph: Any) -> Any:
+    """A graph module like this one, with another graph of the same inputs and results."""
+    graph.set_codegen(module.graph._codegen)
+    changed = __getattr__("LazyGraphModule")(module, graph)
+    changed.meta = dict(module.meta)
+    return changed
+
+
 def is_of_backward(node: Any) -> bool:
     """Whether a node of the joint graph of forward and backward comes from backward."""
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")

@@ -7,6 +7,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusewright.capture.passes.saved_images import save_channels_last
+from fusewright.demand import NOTES, skip_unread_rows
 from fusewright.ir.program import leaves
 from fusewright.lowering.nodes import add_call
 from fusewright.lowering.table import aten
@@ -20,6 +21,7 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     They then pass through the arena one layer at a time, and a transformer saves a third less.
     """
     _widen_log_sums(joint.graph)
+    joint, notes = skip_unread_rows(joint)
     may_change = _inputs_that_may_change(joint.graph)
     _save_reads_of_changing_inputs(joint.graph, may_change)
     with (
@@ -29,6 +31,8 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         forward, backward = torch_private.min_cut_partition(joint, *args, **kwargs)
     _save_copies_of_inputs(forward, kwargs["num_fwd_outputs"], may_change)
     save_channels_last(forward, backward, kwargs["num_fwd_outputs"])
+    forward.meta[NOTES] = notes
+    backward.meta[NOTES] = ()
     return forward, backward
 
 

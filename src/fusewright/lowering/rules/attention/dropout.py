@@ -27,7 +27,7 @@ _library.define(
     f"Tensor query, Tensor key, Tensor value, {_SETTINGS}) -> (Tensor, Tensor, Tensor)"
 )
 dropout_attention: Any = torch.ops.fusewright.dropout_attention.default
-_backward: Any = torch.ops.fusewright.dropout_attention_backward.default
+dropout_attention_backward: Any = torch.ops.fusewright.dropout_attention_backward.default
 
 
 def dropout_formulas(heads: Heads, query_bits: Strided, key_bits: Strided, chance: float) -> ScoreFormulas:
@@ -44,7 +44,7 @@ def _forward_rule(op: Lowering, query: Strided, key: Strided, value: Strided, *s
     attend(op, heads, query, key, value, is_causal, mask, scale, dropout_formulas(heads, *noise))
 
 
-@rule(_backward)
+@rule(dropout_attention_backward)
 def _backward_rule(op: Lowering, grad: Strided, result: Strided, log_sum_exp: Strided, *arguments: Any) -> None:
     query, key, value, mask, *noise, is_causal, scale = arguments
     heads = Heads(op, query, key, value, 0)
@@ -77,7 +77,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 6
+    return *dropout_attention_backward(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 6
 
 
 _library.impl("dropout_attention", _forward_in_eager, "CPU")

@@ -1,0 +1,167 @@
+"""The backward analysis. A value's *demand* is a region outside which no result depends on it.
+
+Outside its demand, a value may hold anything, even NaN. So an op that only multiplies such elements by zero must be
+given zeros in their place, and one that is known to be zero there must be set to zero.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from fusewright.demand import regions
+from fusewright.demand.attention import SAVED, Attention, Attentions, Tokens
+from fusewright.demand.facts import PRODUCTS, Facts, arguments_of, dtype_of, is_tensor, reads_values
+from fusewright.demand.flows import INDEXING, SPLITS, Flows, Link, is_view, ops
+from fusewright.demand.masks import Masks
+from fusewright.demand.products import product_of, projected
+from fusewright.demand.regions import Region
+from fusewright.demand.support import MASKED_FILLS, Supports
+from fusewright.lowering.table import aten
+
+_READ_AT_INDICES = ops("index.Tensor _unsafe_index.Tensor index_select gather")
+_NLL_LOSSES = ops("nll_loss_forward nll_loss2d_forward")
+
+
+class Read(NamedTuple):
+    """The part of an operand that an op depends on. Outside `cleared`, argument `number` must hold `fill`."""
+
+    operand: fx.Node
+    region: Region
+    cleared: Region = {}  # noqa: RUF012
+    number: int = 0
+    fill: float = 0
+
+
+@dataclass
+class Work:
+    """What is needed of a node. It is computed in `computed`, and must be set to zero outside `cleared`."""
+
+    demand: Region
+    computed: Region
+    cleared: Region = field(default_factory=dict)
+    reads: list[Read] = field(default_factory=list)
+    queries: Tokens | None = None
+    keys: Tokens | None = None
+
+
+class Analysis:
+    """`work` has an entry for each node that is not early, in reverse order."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.flows = Flows(facts)
+        self.masks = Masks(facts, self.flows)
+        self.attentions = Attentions(facts, self.flows, self.masks)
+        self.supports = Supports(facts, self.flows, self.masks, self.attentions)
+        self.work: dict[fx.Node, Work] = {}
+        demands: dict[fx.Node, Region] = {}
+        for node in reversed(facts.nodes):
+            is_bypassed = node.target in SPLITS and node not in demands
+            if node in facts.early or node in self.attentions.inner or is_bypassed:
+                continue
+            work = self.work[node] = self._work(node, demands.get(node, {}))
+            for read in work.reads:
+                demands[read.operand] = regions.union(demands.get(read.operand, read.region), read.region)
+
+    def _work(self, node: fx.Node, demand: Region) -> Work:
+        work = Work(demand, demand)
+        if node in self.attentions.fused:
+            self._attend(self.attentions.fused[node], work)
+            return work
+        if not is_view(node) and node.op == "call_function" and node.all_input_nodes:
+            work.computed = regions.intersection(demand, self.supports.of(node))
+            work.cleared = {axes: rows for axes, rows in work.computed.items() if demand.get(axes) != rows}
+        work.reads = self._reads(node, work) if node.op == "call_function" else []
+        if reads_values(node) and not (work.reads and is_view(node)):
+            partly_read = {read.operand for read in work.reads}
+            work.reads += [Read(each, {}) for each in node.all_input_nodes if each not in partly_read]
+        return work
+
+    def _reads(self, node: Any, work: Work) -> list[Read]:
+        """An operand that is left out is read whole."""
+        op = node.target
+        computed = work.computed
+        if op in PRODUCTS:
+            return self._multiply(node, computed)
+        if op in _NLL_LOSSES:
+            return [Read(node.args[0], self._labelled(node))]
+        if op is aten.masked_select.default and self.facts.is_sized(*node.args):
+            is_alike = len(self.facts.shape(node.args[1])) <= len(shape := self.facts.shape(node.args[0]))
+            link = self.flows.broadcast_link(node.args[1], shape) if is_alike else None
+            return [Read(node.args[0], self.masks.where(node.args[1], node, link))]
+        if op is aten.index_put.default and not arguments_of(node)["accumulate"]:
+            return [Read(node.args[0], self.masks.chosen(node, inverted=True)), Read(node.args[2], {})]
+        flow = self.flows.of(node)
+        reads = [Read(link.operand, link.pull(computed)) for link in (flow.links if flow else ())]
+        # An index is checked in every row.
+        whole_index = [Read(node.args[2], {})] if op in INDEXING else []
+        if op in _READ_AT_INDICES:
+            along = reads[0].region if reads else {}
+            return [Read(node.args[0], regions.intersection(along, self.masks.indexed(node))), *whole_index]
+        if node in self.attentions.softmaxes:
+            visible = dict([self.attentions.softmaxes[node]])
+            work.cleared = {}
+            return [Read(node.args[0], regions.intersection(visible, reads[0].region), visible, fill=-math.inf)]
+        if flow is not None and (op is aten.where.self or op in MASKED_FILLS):
+            return self._select(node, work)
+        return reads + whole_index
+
+    def _select(self, node: Any, work: Work) -> list[Read]:
+        reads = []
+        for number, operand in enumerate(node.args):
+            if is_tensor(operand) and (link := self.flows.broadcast_link(operand, self.facts.shape(node))):
+                is_mask = number == (0 if node.target is aten.where.self else 1)
+                # Scores are read where the softmax says, which is the same for all layers.
+                selected = {} if is_mask or regions.has_pairs(work.computed) else self.supports.selected(node, number)
+                reads.append(Read(operand, link.pull(regions.intersection(work.computed, selected))))
+                work.cleared = {axes: rows for axes, rows in work.cleared.items() if selected.get(axes) != rows}
+        return reads
+
+    def _labelled(self, node: fx.Node) -> Region:
+        """The scores whose label is not ignored."""
+        given = arguments_of(node)
+        scores, labels, ignored = given["self"], given["target"], given["ignore_index"]
+        if not self.facts.is_sized(scores, labels) or not isinstance(ignored, int) or not dtype_of(labels).is_signed:
+            return {}
+        shape = self.facts.shape(scores)
+        dims = [dim for dim in range(len(shape)) if dim != 1]
+        if len(shape) < 2 or self.facts.shape(labels) != tuple(shape[dim] for dim in dims):
+            return {}
+        return self.masks.where(labels, node, Link(labels, {dim: own for own, dim in enumerate(dims)}), value=ignored)
+
+    def _multiply(self, node: Any, computed: Region) -> list[Read]:
+        if (product := product_of(node, self.facts)) is None:
+            return []
+        space = of_result = product.result.push(computed)
+        for link in (product.left, product.right):
+            space = regions.intersection(space, link.push(self.supports.of(link.operand)))
+        reads = []
+        for number, link in enumerate((product.left, product.right), len(node.args) - 2):
+            region = projected(space, link, self.attentions)
+            unread = link.pull(of_result)
+            cleared = {axes: rows for axes, rows in region.items() if unread.get(axes) != rows}
+            reads.append(Read(link.operand, region, cleared, number))
+        if len(node.args) == 3 and self.facts.is_sized(node.args[0]):
+            bias = self.flows.broadcast_link(node.args[0], self.facts.shape(node))
+            reads.append(Read(node.args[0], bias.pull(computed) if bias else {}))
+        return reads
+
+    def _attend(self, attention: Attention, work: Work) -> None:
+        found = self.attentions
+        work.queries = (
+            self.supports.graded_queries(attention) if attention.saved else found.queries(attention, work.demand)
+        )
+        work.keys = found.keys(attention, work.queries)
+        written_out = {"query": attention.query, "key": attention.key, "value": attention.value}
+        for number, (name, operand) in enumerate(
+            (written_out if attention.inner else arguments_of(attention.node)).items()
+        ):
+            if name in ("key", "value", "key_bits"):
+                region = found.region(attention, operand, work.keys, is_key=name == "key")
+                work.reads.append(Read(operand, region, region, number))
+            elif name in ("query", "query_bits", *SAVED):
+                # Forward, a query affects only its own result.
+                region = found.region(attention, operand, work.queries)
+                work.reads.append(Read(operand, region, region if attention.saved else {}, number))
