@@ -125,7 +125,7 @@ class Attentions:
                 attention.axes(self._facts.shape(attention.query), queries._replace(is_shared=False)),
             )
         seen = self.seen(attention.visible, rows)
-        found = seen and Tokens(seen, attention.visible.sizes[0] == 1)
+        found = None if seen is None else Tokens(seen, attention.visible.sizes[0] == 1)
         return found if self.region(attention, attention.value, found) else None
 
     def seen(self, visible: Visible, queries: Rows | None) -> Rows | None:
@@ -206,10 +206,10 @@ class Attentions:
         axes = reshaped(whole(sizes, (0, 2, 3)), sizes, shape)
         if (steps := self._steps(listed, sizes)) is None or not axes:
             return None
-        source = scores
+        source: Any = scores
         while source.target not in PRODUCTS and source.target in _MODERATE | ops("mul.Scalar div.Scalar"):
             source = source.args[0]
-        stream = self._stream(*source.args[-2:], sizes) if source.target in PRODUCTS else None
+        stream = self._stream(source.args[-2], source.args[-1], sizes) if source.target in PRODUCTS else None
         zeroes = node.target is aten._safe_softmax.default
         visible = Visible(node, self._simplified(steps), sizes, stream, False, zeroes, self._is_moderate(scores))
         return Part(axes, visible) if self._hides_keys(visible) else None

@@ -42,7 +42,7 @@ class Builder:
     def __init__(self, facts: Facts, fake_mode: Any) -> None:
         self.graph = fx.Graph()
         self.cause: fx.Node = facts.nodes[0]
-        self._inherited = _INHERITED
+        self._inherited: Sequence[str] = _INHERITED
         self._facts = facts
         self._fake_mode = fake_mode
         self._made: list[fx.Node] = []

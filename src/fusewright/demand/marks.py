@@ -151,7 +151,8 @@ class Marks:
             case Visible(sizes=sizes):
                 return build.expand(self._visible(rows), (sizes[0], *sizes[2:]))
             case Keys(visible=Visible(sizes=sizes)):
-                queries = rows.queries and build.reshape(self.flags(rows.queries), (sizes[0], 1, sizes[2]))
+                shape = sizes[0], 1, sizes[2]
+                queries = None if rows.queries is None else build.reshape(self.flags(rows.queries), shape)
                 return build.expand(self._seen(self._visible(rows.visible), queries), (sizes[0], 1, sizes[3]))
         assert isinstance(rows, Closure)
         return self._closure(rows)

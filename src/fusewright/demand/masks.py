@@ -68,7 +68,7 @@ class Masks:
         """The same rows in terms of the earliest node, so that each use of a mask gives one formula."""
         node: Any = rows.mask
         flow = self._flows.of(node)
-        source = node.args[0] if flow and len(flow.links) == 1 else None
+        source: Any = node.args[0] if flow and len(flow.links) == 1 else None
         axes = flow.links[0].operand_axes(rows.axes) if flow and source else None
         if axes is not None and self.is_usable(source):
             earlier = functools.partial(Where, rows.cause, source, axes)

@@ -27,7 +27,7 @@ class Product(NamedTuple):
 def product_of(node: fx.Node, facts: Facts) -> Product | None:
     left, right = node.args[-2:]
     assert isinstance(left, fx.Node) and isinstance(right, fx.Node)
-    if not facts.is_sized(node, left, right):
+    if not facts.is_sized(node, *node.all_input_nodes):
         return None
     shapes = [facts.shape(each) for each in (left, right, node)]
     if shapes[0][:-1] != shapes[2][:-1] or shapes[1] != (*shapes[2][:-2], shapes[0][-1], shapes[2][-1]):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from fusewright.demand.attention import Attention, Tokens
 from fusewright.demand.axes import Shape, quotient, without
 from fusewright.demand.builder import Builder
 from fusewright.demand.facts import Facts, dtype_of
-from fusewright.demand.marks import Marks
+from fusewright.demand.forms import Forms
 from fusewright.demand.regions import Part
 from fusewright.demand.rows import Masking, Strip, Window
 from fusewright.ir.algebra.index import Index, product
@@ -29,15 +28,11 @@ class Sequences(NamedTuple):
 
 
 class Ragged:
-    """`packed` gives the packed form of a node of the old graph."""
-
-    def __init__(
-        self, facts: Facts, builder: Builder, marks: Marks, packed: Callable[[fx.Node, Part], fx.Node]
-    ) -> None:
+    def __init__(self, facts: Facts, builder: Builder, forms: Forms) -> None:
         self._facts = facts
         self._builder = builder
-        self._marks = marks
-        self._packed = packed
+        self._forms = forms
+        self._marks = forms.marks
         self._sequences = functools.cache(self._find_sequences)
         self._masks = functools.cache(self._find_masks)
 
@@ -82,7 +77,7 @@ class Ragged:
         build = self._builder
         shape = self._facts.shape(node)
         sequences = attention.visible.sizes[0]
-        packed = self._packed(node, Part(attention.axes(shape, tokens, is_key=is_key), tokens.rows))
+        packed = self._forms.packed(node, Part(attention.axes(shape, tokens, is_key=is_key), tokens.rows))
         width = (shape[1 if is_key else 2],) if attention.inner else shape[3:]
         heads = quotient(shape[0], sequences) if attention.inner else shape[1]
         count = build.sizes(packed)[0]

@@ -143,7 +143,7 @@ class Analysis:
             unread = link.pull(of_result)
             cleared = {axes: rows for axes, rows in region.items() if unread.get(axes) != rows}
             reads.append(Read(link.operand, region, cleared, number))
-        if len(node.args) == 3 and self.facts.is_sized(node.args[0]):
+        if len(node.args) == 3:
             bias = self.flows.broadcast_link(node.args[0], self.facts.shape(node))
             reads.append(Read(node.args[0], bias.pull(computed) if bias else {}))
         return reads
