@@ -28,6 +28,7 @@ from fusewright.demand.rows import (
     Visible,
     Where,
     Window,
+    WithEmpty,
     are_pairs,
 )
 from fusewright.lowering.rules.packed_rows import take_rows
@@ -119,7 +120,7 @@ class Marks:
         """Whether each row is in a set. An empty set gets the first, so no op needs a case for having none."""
         build = self._builder
         flags = build.reshape(self._members(rows), (rows.total,))
-        if isinstance(rows, Strip | Indexed | Recast | Either | Closure) or are_pairs(rows):
+        if isinstance(rows, Strip | WithEmpty | Indexed | Recast | Either | Closure) or are_pairs(rows):
             return flags
         is_first = build.pointwise(aten.eq.Scalar, build.arange(rows.total), 0, dtype=torch.bool)
         return self._or(flags, self._and(is_first, self._not(self._any(flags, 0))))
@@ -127,6 +128,10 @@ class Marks:
     def _members(self, rows: Rows) -> fx.Node:
         build = self._builder
         match rows:
+            case WithEmpty(rows=Where(axes=axes)):
+                flags = build.reshape(self._members(rows.rows), sizes_of(axes))
+                last = max(range(len(axes)), key=lambda at: axes[at].dim)
+                return self._or(flags, self._not(self._any(flags, last)))
             case Where():
                 mask = self._rows_first(self._early(rows.mask), rows.axes)
                 mask = build.first_along(mask, range(len(rows.axes), len(build.sizes(mask))))

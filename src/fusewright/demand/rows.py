@@ -80,6 +80,27 @@ class Where(Rows):
 
 
 @dataclass(frozen=True)
+class WithEmpty(Rows):
+    """The rows of a mask, and all those of each sequence that has none. Sequences lie along its last dimension.
+
+    Zero times the NaN of a sequence that is all padding is NaN in eager, so a product with a mask must compute it.
+    """
+
+    rows: Where
+
+    @property
+    def total(self) -> Index:
+        return self.rows.total
+
+    @property
+    def sources(self) -> tuple[Rows, ...]:
+        return (self.rows,)
+
+    def contains(self, other: Rows) -> bool:
+        return super().contains(other) or self.rows.contains(other)
+
+
+@dataclass(frozen=True)
 class Strip(Rows):
     """The positions that a slice takes."""
 

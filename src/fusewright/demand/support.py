@@ -17,7 +17,7 @@ from fusewright.demand.flows import Flows, is_view, ops
 from fusewright.demand.masks import Masks
 from fusewright.demand.products import product_of, projected
 from fusewright.demand.regions import Region
-from fusewright.demand.rows import Visible
+from fusewright.demand.rows import Visible, Where, WithEmpty
 from fusewright.lowering.table import aten
 
 SUMS = ops("sum.dim_IntList mean.dim")
@@ -113,7 +113,8 @@ class Supports:
         if not is_tensor(factor) or not self._may_lose_signs or self._flows.of(node) is None:
             return {}
         if self._masks.is_factor_mask(factor, node):
-            return self._masks.where(factor, node, self._flows.broadcast_link(factor, self._facts.shape(node)))
+            kept = self._masks.where(factor, node, self._flows.broadcast_link(factor, self._facts.shape(node)))
+            return {axes: WithEmpty(node, rows) for axes, rows in kept.items() if isinstance(rows, Where)}
         passed = self._passed(node, factor)
         return {
             axes: rows for axes, rows in passed.items() if isinstance(rows, Visible) or self._keeps_zeros(factor, other)
