@@ -31,7 +31,7 @@ from fusewright.demand.rows import (
     WithEmpty,
     are_pairs,
 )
-from fusewright.lowering.rules.packed_rows import take_rows
+from fusewright.lowering.rules.counted.packed_rows import take_rows
 from fusewright.lowering.table import aten, math_type
 
 # A product would have to come near the largest float32 to make up for a penalty that is this much below another.

@@ -16,7 +16,6 @@ from fusewright.lowering.rules import (  # noqa: F401
     movement,
     norms,
     ordering,
-    packed_rows,
     pointwise,
     quantised,
     random,
