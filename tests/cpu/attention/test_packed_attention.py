@@ -179,6 +179,16 @@ def test_rows_that_a_softmax_finds_fully_masked(heads):
         assert_same(compiled(*operands, bias, hidden), fn(*operands, bias, hidden))
 
 
+@pytest.mark.parametrize("has_dropout", [False, True])
+def test_rows_that_scaled_dot_product_attention_finds_fully_masked(has_dropout):
+    bias = torch.randn(2, 1, 20, 20)
+    bias[0, 0, 3] = LOWEST
+    bias[0, 0, 4] = -math.inf
+    bits = torch.randint(-(2**31), 2**31, (2, 29, 4), dtype=torch.int32) if has_dropout else ()
+    offsets = offsets_of([20, 9])
+    check(attention(20, 20, chance=0.25), *projected(29, 29), offsets, offsets, bias, None, *bits)
+
+
 def test_symbolic_sizes():
     def fn(query, key, value, grad, offsets, bias):
         return attention(*bias.shape[2:], is_causal=True)(query, key, value, grad, offsets, offsets, bias)

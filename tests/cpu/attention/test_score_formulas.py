@@ -98,7 +98,8 @@ def test_an_index_outside_a_captured_tensor_is_an_error():
 @pytest.mark.parametrize(("shared", "is_causal", "is_masked"), [(4, False, True), (2, True, False)])
 def test_dropout_and_its_gradients_follow_the_written_out_form(shared, is_causal, is_masked):
     tensors, upstream = operands(shared), torch.randn(BATCH, HEADS, QUERIES, 24)
-    mask = torch.randn(BATCH, 1, QUERIES, KEYS).expand(-1, HEADS, -1, -1) if is_masked else None
+    mask = torch.randn(BATCH, 1, QUERIES, KEYS).index_fill(2, torch.tensor(3), torch.finfo(torch.float32).min)
+    mask = mask.expand(-1, HEADS, -1, -1) if is_masked else None
     bits = [torch.randint(-(2**31), 2**31, (BATCH, HEADS, length), dtype=torch.int32) for length in (QUERIES, KEYS)]
 
     def attention(query, key, value):

@@ -58,8 +58,10 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         scores = (_QUERIES_PER_BLOCK + WIDEST_BLOCK) * _KEYS_PER_BLOCK
         # The first two start as Q @ K.T and dP, for one tile of keys. The last holds dS for the whole block.
         self._p, self._ds, self._ds_rows = (self._reserve(scores) for _ in range(3))
+        # With dropout too, ATen writes attention out with a softmax.
+        is_softmax = not attention.zeroes_masked_rows or attention.formulas is not None
         # For `_each_round`: what each row's weights are multiplied by.
-        self._factors = None if attention.zeroes_masked_rows else self._reserve(attention.longest[0])
+        self._factors = self._reserve(attention.longest[0]) if is_softmax and self._masks else None
         self._is_coarse = self._only_adds_up = frame.builder.constant(BOOL, False)
 
     def run(self) -> Function:
@@ -102,7 +104,7 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
             yield
             with builder.when(self._only_adds_up), builder.loop(0, queries) as row:
                 place = self._factors.advance(F32, row)
-                builder.store(1 / builder.load(F32, place), place)
+                builder.store(1 / self._divisor(builder.load(F32, place)), place)
 
     def _run_task(self, grad_query: Value, part: Value, parts: Value) -> None:
         builder = self._builder

@@ -87,6 +87,10 @@ class HeadEmitter(Generic[Pass]):
         """What to subtract from scores. While all are masked it must not be infinite too."""
         return self._builder.select(largest.eq(-math.inf), 0, largest)
 
+    def _divisor(self, total: Value) -> Value:
+        """What a row's weights are divided by, given their sum. That of a fully masked row is 0."""
+        return self._builder.select(total.eq(0), 1, total) if self._attention.zeroes_masked_rows else total
+
     def _masked(self, products: Value, masks: dict[str, Value]) -> Value:
         scores = products * self._attention.scale
         if "bias" in masks:
@@ -101,8 +105,7 @@ class ForwardEmitter(HeadEmitter[Attention]):
 
     def _finish(self, largest: Value, total: Value) -> tuple[Value, Value]:
         """The factor that normalises a row, and its log-sum-exp."""
-        if self._attention.zeroes_masked_rows:
-            total = self._builder.select(total.eq(0), 1, total)
+        total = self._divisor(total)
         shift = largest if self._attention.is_partial else self._shift(largest)
         return 1 / total, shift + elementwise.apply(Op.LOG, [total])
 
