@@ -34,7 +34,8 @@ from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import Var, hint
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.kernel import Kernel, Statement
-from fusewright.ir.routines.contraction import ContractionKernel
+from fusewright.ir.routines.contraction import Contraction, ContractionKernel
+from fusewright.ir.routines.views import OnViews
 from fusewright.ir.steps import AnyKernel
 from fusewright.llvm.builder import CACHE_LINE, Builder, Function
 from fusewright.llvm.ssa import I8, I32, I64, PTR, U64, Value
@@ -59,6 +60,10 @@ class KernelFrame:
         self._arguments = arguments
         self._argument_count = len(buffers) + len(kernel.symbols)
         self.shares_scratch = False
+        routine = kernel.contraction if isinstance(kernel, ContractionKernel) else kernel
+        if isinstance(routine, Contraction | OnViews) and not less_equal(1, routine.written_elements):
+            with builder.when(self.values.index(routine.written_elements) < 1, rarely=True):
+                builder.leave(builder.constant(I32, 0))
 
     def take_sharing_word(self) -> Value:
         """Makes this a kernel that shares its scratch, and gives the further argument that `KernelHandle` describes."""

@@ -79,6 +79,11 @@ class Contraction:
         return product(self.tap_sizes) * self.depth * self.format.group
 
     @property
+    def written_elements(self) -> Index:
+        """As for a step on views."""
+        return self.result.numel
+
+    @property
     def rhs_bytes(self) -> Index:
         return self.rhs_format.nbytes(self.rhs)
 

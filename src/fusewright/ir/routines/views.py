@@ -34,6 +34,11 @@ class OnViews:
         return {name: getattr(self, name) for name in self.WRITTEN + self.READ if getattr(self, name) is not None}
 
     @property
+    def written_elements(self) -> Index:
+        """With none, the kernel returns at once. Only then may an operand be empty."""
+        return sum(view.numel for name, view in self.views.items() if name in self.WRITTEN)
+
+    @property
     def expressions(self) -> list[Expr]:
         """The expressions that it evaluates besides reading its views."""
         return []
