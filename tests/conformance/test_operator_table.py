@@ -16,7 +16,6 @@ EXAMPLES = {
     "avg_pool2d_backward.default": "x[..., :2, :2], x, [2, 2], [2, 2], [0, 0], False, True, None",
     "embedding_dense_backward.default": "x[0, 0], i, 5, -1, False",
     "index_put.default": "x, [i], v, True",
-    "masked_scatter.default": "x, x > 0, x",
     "native_dropout.default": "x, 0.0, True",
     "native_group_norm_backward.default": "x, x, v[:, None] * 1, v[:, None] * 2, v, 4, 4, 16, 1, [True] * 3",
     "native_layer_norm_backward.default": "x, x, [4], x[..., :1].clone(), x[..., 1:2].clone(), v, v, [True] * 3",

@@ -24,7 +24,7 @@ def only_kernels(x, weight, rows):
 def with_aten(x, weight, rows):
     hidden = (x @ weight / 16).tanh()
     values, order = torch.ops.aten.kthvalue(hidden[:, 1:], 2, dim=-1, keepdim=True)
-    chosen = (hidden[rows] > 0).nonzero()
+    chosen = torch.cat([hidden[rows].relu().cfloat().nonzero(), (hidden[rows] > 0).nonzero()])
     spectrum = torch.fft.rfft(hidden * values, norm="ortho")
     return (chosen * 2).float().softmax(1), hidden[:, 1:].gather(1, order), spectrum.abs() @ weight.t()[:36], spectrum
 

@@ -56,7 +56,7 @@ FALLBACKS = {
     "meta": (lambda x: (x.to("meta") + 1).sum(0), "meta"),
     "custom": (lambda x: reverse(x + 1) * 2, "reverse"),
     "random": (lambda x: x * torch.randperm(7) + torch.poisson(x.abs()), "randperm"),
-    "nonzero": (lambda x: (x[x > 0] * 2).softmax(0) + x.nonzero().sum(), "nonzero"),
+    "nonzero": (lambda x: (x[x > 0] * 2).softmax(0) + x.relu().cfloat().nonzero().sum(), "nonzero"),
     "item": (lambda x: x * (x > 0).sum().item() + x.max().item(), "_local_scalar_dense"),
     "bits": (lambda x: ((x + 1).view(torch.int32) >> 23) + 1, "reinterprets"),
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from fusewright.cpu.attention.backward import emit_attention_backward
 from fusewright.cpu.attention.forward import emit_attention
-from fusewright.cpu.compaction import emit_compaction
+from fusewright.cpu.compaction import emit_listing
 from fusewright.cpu.loops.emit import emit_kernel
 from fusewright.cpu.loops.schedule import schedule
 from fusewright.cpu.loops.tree import variant_lines
@@ -22,7 +22,7 @@ from fusewright.ir.ordered import Ordered
 from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.printer import Printer, dtype_name
 from fusewright.ir.routines.attention import Attention, AttentionBackward
-from fusewright.ir.routines.compaction import Compaction
+from fusewright.ir.routines.compaction import Listing
 from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel
 from fusewright.ir.routines.selection import Selection
 from fusewright.ir.steps import AnyKernel
@@ -122,8 +122,8 @@ class CodeGenerator:
             elif isinstance(kernel, Selection):
                 function, scratch = emit_selection(name, kernel, self._target)
                 work = kernel.work
-            elif isinstance(kernel, Compaction):
-                function = emit_compaction(name, kernel, self._target)
+            elif isinstance(kernel, Listing):
+                function = emit_listing(name, kernel, self._target)
                 work = kernel.work
                 scratch = 0
             elif isinstance(kernel, Ordered):

@@ -6,6 +6,8 @@ it. So these are the very algorithms that eager gets from GNU's C++ library, whi
     topk of few (64 k <= n)   keep the best k in a heap, and then sort the heap
     any other topk            introselect puts the kth in its place, and introsort orders those before it
     sort                      introsort, which is stable if it breaks ties by position
+
+Every stable sort gives the same order, so a long one is by radix instead.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,6 +17,7 @@ import torch
 
 from fusewright.cpu import dtypes
 from fusewright.cpu.loops.emit import KernelFrame
+from fusewright.cpu.radix import PAIR, sort_by_radix
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
@@ -24,7 +27,6 @@ from fusewright.llvm.builder import CACHE_LINE, Builder, Function
 from fusewright.llvm.ssa import BOOL, F64, I64, Value
 from fusewright.llvm.target import Target
 
-_PAIR = I64.times(2)
 _PAIR_BYTES = 16
 _FEW_OF_MANY = 64
 # Shorter ranges are left to insertion.
@@ -32,6 +34,7 @@ _LONGEST_UNSELECTED = 3
 _LONGEST_UNSORTED = 16
 # Each pending range has used up one more level, and there are at most twice as many of those as a length has bits.
 _MOST_PENDING = 130
+_SHORTEST_BY_RADIX = 1024
 _LARGEST = 2**63 - 1
 
 
@@ -46,6 +49,8 @@ def emit_selection(name: str, selection: Selection, target: Target) -> tuple[Fun
     wanted = positions.sizes[-1]
     is_stable = None if selection.stable_from is None else values.index(length) >= selection.stable_from
     pairs = _Pairs(builder, frame.scratch, is_stable)
+    radix_from = max(selection.stable_from or 0, _SHORTEST_BY_RADIX)
+    may_take_radix = selection.stable_from is not None and not less_equal(length + 1, radix_from)
     row = Var(product(source.sizes[:-1]))
     column = Var(length)
     point = [*arith.unflatten(row, source.sizes[:-1]), column]
@@ -62,14 +67,20 @@ def emit_selection(name: str, selection: Selection, target: Target) -> tuple[Fun
             with builder.when(is_few):
                 pairs.keep_best_in_heap(zero, k, n)
                 pairs.sort_heap(zero, k)
-        with builder.when(~is_few):
+        ordered = builder.variable(frame.scratch)
+        is_by_radix = builder.constant(BOOL, False)
+        if may_take_radix:
+            is_by_radix = n >= radix_from
+            with builder.when(is_by_radix):
+                ordered.value = sort_by_radix(builder, frame.scratch, frame.scratch.advance(I64, n * 2), n)
+        with builder.when(~is_few & ~is_by_radix):
             if selection.is_topk:
                 pairs.select(k - 1, n)
             if selection.is_sorted:
                 pairs.sort(k - 1 if selection.is_topk else n)
         with builder.loop(0, k) as at, values.at({column: at}):
-            values.store(positions.buffer, positions.address(point), pairs[at].lane(1))
-    return frame.finish(), arith.round_up(length * _PAIR_BYTES, CACHE_LINE)
+            values.store(positions.buffer, positions.address(point), _Pairs(builder, ordered.value, None)[at].lane(1))
+    return frame.finish(), arith.round_up(length * _PAIR_BYTES * (2 if may_take_radix else 1), CACHE_LINE)
 
 
 def _key(value: Value, dtype: torch.dtype) -> Value:
@@ -91,7 +102,7 @@ class _Pairs:
         self._is_stable = is_stable
 
     def __getitem__(self, at: Value) -> Value:
-        return self._builder.load(_PAIR, self._memory.advance(I64, at * 2))
+        return self._builder.load(PAIR, self._memory.advance(I64, at * 2))
 
     def __setitem__(self, at: Value, pair: Value) -> None:
         self._builder.store(pair, self._memory.advance(I64, at * 2))

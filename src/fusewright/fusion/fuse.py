@@ -16,7 +16,7 @@ from fusewright.ir.collective import gives_arrivals
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
 from fusewright.ir.routines.attention import Attention, AttentionBackward
-from fusewright.ir.routines.compaction import Compaction
+from fusewright.ir.routines.compaction import Listing
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.ir.routines.selection import Selection
 from fusewright.ir.steps import FusedStep
@@ -25,7 +25,7 @@ from fusewright.support.trace import Trace
 # How far back to look for a sibling or to move a kernel. It bounds the work per definition.
 _REACH = 8
 
-_Content: TypeAlias = Group | Attention | AttentionBackward | Selection | Compaction | Ordered | Call
+_Content: TypeAlias = Group | Attention | AttentionBackward | Selection | Listing | Ordered | Call
 
 
 @dataclass(eq=False)

@@ -1,6 +1,6 @@
 """Decides how much memory is set aside, when a call begins, for something whose size comes from data."""
 
-from fusewright.host.ir import HostProgram, used_values
+from fusewright.host.ir import Allocate, HostProgram, used_values
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.ceilings import ceiling
 from fusewright.ir.algebra.index import Index, Symbol, evaluate, hint, symbols
@@ -27,6 +27,12 @@ class Reserves:
         if nbytes not in self._planned:
             self._planned[nbytes] = nbytes if symbols(nbytes) <= self.known else self._bound(nbytes)
         return self._planned[nbytes]
+
+    def taken_by(self, allocation: Allocate) -> Index:
+        """The bytes of a buffer's place in the arena, or else of its own storage."""
+        nbytes = allocation.buffer.nbytes
+        most = self(nbytes) if allocation.is_in_arena else None
+        return nbytes if most is None else most
 
     def _bound(self, nbytes: Index) -> Index | None:
         most = ceiling(nbytes, self.known)

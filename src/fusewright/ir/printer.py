@@ -16,7 +16,7 @@ from fusewright.ir.ops import Op
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call, Definition, Marker, Step
 from fusewright.ir.routines.attention import Attention, AttentionBackward
-from fusewright.ir.routines.compaction import Compaction
+from fusewright.ir.routines.compaction import Listing
 from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel
 from fusewright.ir.routines.operands import Decoded, Quantised, Reinterpreted
 from fusewright.ir.routines.selection import Selection
@@ -164,16 +164,16 @@ class Printer:
             flags = f"sorted={kernel.is_sorted}" if kernel.is_topk else f"stable_from={kernel.stable_from}"
             name = "topk" if kernel.is_topk else "sort"
             return [f"{name}(descending={kernel.descending}, {flags}):", *self._operands(kernel)]
-        if isinstance(kernel, Compaction):
-            return ["compaction:", *self._operands(kernel)]
+        if isinstance(kernel, Listing):
+            return [f"{type(kernel).__name__.lower()}:", *self._operands(kernel)]
         if isinstance(kernel, Ordered):
             stage = Stage(kernel.reduced, (Statement(kernel.buffer, kernel.index, kernel.value, kernel.combine),))
             return self.nest(kernel.axes, lambda: [f"{type(kernel).__name__.lower()}:", *indent(self.stage(stage))])
         return self.nest(kernel.rows, lambda: [line for stage in kernel.stages for line in self.stage(stage)])
 
-    def _operands(self, kernel: Attention | AttentionBackward | Selection | Compaction) -> list[str]:
+    def _operands(self, kernel: Attention | AttentionBackward | Selection | Listing) -> list[str]:
         lines = [f"{name} = {self.view(view)}" for name, view in kernel.views.items()]
-        if isinstance(kernel, Selection | Compaction):
+        if isinstance(kernel, Selection | Listing):
             return indent(lines)
         if kernel.is_packed:
             lines.append(f"most_rows = [{self.indices(kernel.longest)}]")

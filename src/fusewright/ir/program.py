@@ -17,7 +17,7 @@ from fusewright.ir.expr import Expr
 from fusewright.ir.origin import Origin
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.routines.attention import Attention, AttentionBackward
-from fusewright.ir.routines.compaction import Compaction
+from fusewright.ir.routines.compaction import Listing
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.ir.routines.selection import Selection
 from fusewright.ir.safety.checks import SizeCheck
@@ -157,7 +157,7 @@ class Call:
         return [*values_in(self.results), *self.mutates]
 
 
-Step: TypeAlias = Definition | Contraction | Attention | AttentionBackward | Selection | Compaction | Call
+Step: TypeAlias = Definition | Contraction | Attention | AttentionBackward | Selection | Listing | Call
 
 
 def is_pointwise(step: Step | None) -> bool:

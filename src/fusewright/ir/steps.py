@@ -6,11 +6,11 @@ from fusewright.ir.kernel import Kernel
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call
 from fusewright.ir.routines.attention import Attention, AttentionBackward
-from fusewright.ir.routines.compaction import Compaction
+from fusewright.ir.routines.compaction import Listing
 from fusewright.ir.routines.contraction import ContractionKernel, MergedKernel
 from fusewright.ir.routines.selection import Selection
 
 AnyKernel: TypeAlias = (
-    Kernel | ContractionKernel | MergedKernel | Attention | AttentionBackward | Selection | Compaction | Ordered
+    Kernel | ContractionKernel | MergedKernel | Attention | AttentionBackward | Selection | Listing | Ordered
 )
 FusedStep: TypeAlias = AnyKernel | Call

@@ -3,26 +3,24 @@
 import functools
 import operator
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import fx
 
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, Symbol, Symbolic
+from fusewright.ir.algebra.index import Index, Symbol, Symbolic, symbols
 from fusewright.ir.buffer import Buffer, Opaque, Strided, may_overlap
 from fusewright.ir.expr import Expr, apply
 from fusewright.ir.ops import Op
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, LoopProgram, Value, leaves, map_leaves, values_in
-from fusewright.ir.safety.checks import SizeCheck
 from fusewright.lowering.control import Block, Condition
 from fusewright.lowering.dtypes import require_eager_dtypes
 from fusewright.lowering.layout import Layouts
 from fusewright.lowering.learning import LEARNING_RULES, Learning
 from fusewright.lowering.nodes import example_of, in_schema_order, origin_of
-from fusewright.lowering.preconditions import checks_for
+from fusewright.lowering.preconditions import checks_for, checks_of_rank
 from fusewright.lowering.repeated_ops import RuleResults
 from fusewright.lowering.rules.attention.written_out import lower_written_out, match_written_out
 from fusewright.lowering.rules.slice_updates import REGION_RULES, copies_of_mutated_inputs
@@ -70,6 +68,13 @@ def lower(
     every_device = {"cpu": lambda op, steps: None, **(checks or {})}
     whole = WholeGraph(every_device, Products(multiplies_bfloat16, has_aten), is_for_cpu=not checks)
     return _GraphLowering(module, whole, Sizes(), Block()).run()
+
+
+def _is_empty_with(count: Index, size: Index) -> bool:
+    """Whether `count` is 0 whenever `size` is."""
+    if isinstance(size, Symbol):
+        return arith.substitute(count, {size: 0}) == 0
+    return arith.exact_quotient(count, size) is not None
 
 
 def _is_only_returned(node: fx.Node) -> bool:
@@ -221,6 +226,7 @@ class _GraphLowering:
             if isinstance(first := next(leaves(views), None), Strided):
                 arguments = in_schema_order(node.target, (source, *args[1:]), kwargs)
                 self._size_checks += checks_for(node.target, first, *arguments, origin_of(node))
+                self._size_checks += checks_of_rank(node.target, args, self._sizes.from_data, origin_of(node))
             return views
         if (replay := unwrap_replay(node, args)) is not None:
             return self._replay(node, replay, kwargs)
@@ -306,8 +312,7 @@ class _GraphLowering:
             seed = self._seeds.draw(lowering.origin, example) if seed is None else seed
             # Each iteration of a loop draws other numbers.
             lowering.seed = functools.reduce(functools.partial(apply, Op.RANDOM_BITS), self._block.iterations, seed)
-        # Without ATen, it is better to refuse the rare call that has an empty dimension than to refuse them all.
-        with nullcontext(list[Index]()) if self._products.has_aten else assuming_elements() as assumed:
+        with assuming_elements(functools.partial(self._may_assume_elements, lowering)):
             if (found := match_written_out(node)) is not None:
                 # The steps before it are lowered as usual, and then found dead.
                 scores = self._values[found.scores].sizes
@@ -318,7 +323,6 @@ class _GraphLowering:
                 lower_op(lowering, *positional, **named)
             else:
                 self._rules.apply(lower_op, lowering, positional, named)
-        size_checks += [SizeCheck(size - 1, _NO_CODE_FOR_EMPTY, (), lowering.origin) for size in dict.fromkeys(assumed)]
         check(op, lowering.steps)
         self._steps += lowering.steps
         self._size_checks += [*size_checks, *lowering.checks]
@@ -328,6 +332,17 @@ class _GraphLowering:
             return args[0]
         views = [buffer and buffer.whole for buffer in lowering.results]
         return views if is_list else views[0]
+
+    def _may_assume_elements(self, op: Lowering, size: Index) -> bool:
+        """Whether a rule may take a size to be at least 1. It may if there is otherwise nothing to compute."""
+        counted = symbols(size) & (op.sizes if isinstance(op, Learning) else self._sizes).from_data
+        results = [each for each in op.results if each is not None]
+        if counted and results and all(_is_empty_with(each.numel, size) for each in results):
+            return True
+        # Without ATen, it is better to refuse the rare call that has an empty dimension than to refuse them all.
+        if not self._products.has_aten:
+            op.demand(size - 1, _NO_CODE_FOR_EMPTY)
+        return not self._products.has_aten
 
     def _check_layout(self, buffer: Buffer, example: torch.Tensor) -> None:
         require(buffer.is_dense or not may_overlap(buffer.sizes, buffer.strides), "elements of its result overlap")

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from fusewright.ir.algebra.index import Index, Symbol
+import torch
+
+from fusewright.ir.algebra.index import Index, Symbol, symbols
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.control import load_integer
+from fusewright.ir.expr import Expr
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import leaves
-from fusewright.ir.safety.checks import SizeCheck, equal
+from fusewright.ir.safety.checks import equal, escaped
 from fusewright.lowering.sizes import HINT_WHEN_UNKNOWN, LEAST_HINT_FROM_DATA, Sizes
 from fusewright.lowering.table import Lowering, Products, Rule, require
 
@@ -35,8 +38,14 @@ def learn(op: Lowering, count: Strided, *, most: Index | None, least: int = 0, h
     return symbol
 
 
+def demand_of_data(op: Lowering, holds: Expr, message: str) -> None:
+    """Has the call fail before any later step runs, unless a bool that depends on no loop is true."""
+    truth = op.define(op.temporary(torch.int64, ()), lambda _: holds)
+    op.demand(learn(op, truth, most=None) - 1, escaped(message))
+
+
 class Learning(Lowering):
-    """Collects the steps of an op whose results exist only once `size_results` has been called.
+    """Collects the steps of an op whose results exist only once `size_results` or `make_results` has been called.
 
     `sizes` has what it learns, which the graph adopts unless the rule declines.
     """
@@ -78,9 +87,13 @@ class Learning(Lowering):
             least = max(least, self.sizes.least(traced) or 0) if known is None else least
             count = learn(self, count, most=most, least=least, hint=hint)
         if known is None:
+            self.sizes.from_data.update(symbols(count))
             self.sizes.assume(traced, count)
-        elif known != count:
-            message = "the data gives a size of {}, where the graph needs {}"
-            self.checks.append(SizeCheck(equal(count, known), message, (count, known), self.origin))
-        self.results = self._make_results(self.sizes)
+        else:
+            self.demand(equal(count, known), "the data gives a size of {}, where the graph needs {}", (count, known))
+        self.make_results()
         return count if known is None else known
+
+    def make_results(self) -> None:
+        """Makes the results, all of whose sizes are known by now."""
+        self.results = self._make_results(self.sizes)

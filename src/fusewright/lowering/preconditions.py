@@ -4,14 +4,14 @@ A demand that is never met leaves the op to ATen, which raises eager's own error
 a check on the host. Memory is safe without these (`ir/safety/`), but an op that eager refuses would get an answer.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import nonnegative
-from fusewright.ir.algebra.index import Index, hint
+from fusewright.ir.algebra.index import Index, Symbol, hint, symbols
 from fusewright.ir.buffer import Strided
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import leaves
@@ -19,6 +19,8 @@ from fusewright.ir.safety.checks import SizeCheck, all_of, any_of, equal
 from fusewright.lowering.table import aten, from_start, overloads, replaced, require, wrap_dim
 
 Shape = Sequence[Index]
+# In the error of a graph that was traced for a rank which this call does not have.
+RANK_FROM_DATA = "meets a size that depends on data and is 1"
 
 
 class Demand(NamedTuple):
@@ -56,6 +58,17 @@ def checks_for(
         if not nonnegative(margin):
             checks.append(SizeCheck(margin, message, values, origin))
     return checks
+
+
+def checks_of_rank(op: Any, args: Sequence[Any], from_data: Set[Symbol], origin: Origin) -> list[SizeCheck]:
+    """Tracing takes it that `squeeze` keeps a size from data, and all that follows is traced for that rank."""
+    if getattr(op, "overloadpacket", None) is not aten.squeeze:
+        return []
+    x, *named = args
+    sizes = [x.sizes[dim] for dim in leaves(named)] if named and x.rank else x.sizes
+    message = f"squeeze {RANK_FROM_DATA}. Name only dimensions that are always 1, as in nonzero().squeeze(1)"
+    margins = (-1 - equal(size, 1) for size in sizes if not from_data.isdisjoint(symbols(size)))
+    return [SizeCheck(margin, message, (), origin) for margin in margins if not nonnegative(margin)]
 
 
 def _spelt(shape: Shape) -> str:

@@ -11,6 +11,7 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import Index, Symbol, product
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.safety.accesses import LARGEST_SIZE
 from fusewright.ir.safety.checks import all_of, any_of, equal
 from fusewright.lowering.table import require
 from fusewright.support import torch_private
@@ -20,6 +21,7 @@ HINT_WHEN_UNKNOWN = 1024
 LEAST_HINT_FROM_DATA = 2
 # Any higher bound is that of a dtype or a precaution, and says nothing of the usual size.
 _HIGHEST_TELLING_BOUND = 1 << 24
+_INT64 = torch.iinfo(torch.int64)
 _FOLDS: dict[str, Callable[[Index, Index], Index]] = {
     "Add": lambda left, right: left + right,
     "Mul": lambda left, right: left * right,
@@ -32,14 +34,25 @@ _DIVISIONS: dict[str, Callable[[Index, Index], Index]] = {
     "Mod": arith.mod,
     "PythonMod": arith.mod,
 }
+
+
+def _at_most(left: Index, right: Index) -> Index:
+    """The margin of `left <= right`. Tracing asserts bounds near the ends of int64 and beyond, which would overflow."""
+    if isinstance(right, int) and right > LARGEST_SIZE:
+        return 0 if right >= _INT64.max else right - arith.maximum(left, 0)
+    if isinstance(left, int) and left < -LARGEST_SIZE:
+        return 0 if left <= _INT64.min else arith.minimum(right, 0) - left
+    return right - left
+
+
 # Each gives a margin, as for a `SizeCheck`.
 _RELATIONS: dict[str, Callable[..., Index]] = {
     "Equality": equal,
     "Unequality": lambda left, right: -1 - equal(left, right),
-    "LessThan": lambda left, right: right - left,
-    "StrictLessThan": lambda left, right: right - left - 1,
-    "GreaterThan": lambda left, right: left - right,
-    "StrictGreaterThan": lambda left, right: left - right - 1,
+    "LessThan": _at_most,
+    "StrictLessThan": lambda left, right: -1 - _at_most(right, left),
+    "GreaterThan": lambda left, right: _at_most(right, left),
+    "StrictGreaterThan": lambda left, right: -1 - _at_most(left, right),
 }
 _CONNECTIVES: dict[str, Any] = {
     "And": lambda *margins: all_of(margins),
@@ -67,12 +80,14 @@ class Sizes:
     def __init__(self) -> None:
         self._known: dict[Any, Index] = {}
         self._numbers = itertools.count()
+        self.from_data: set[Symbol] = set()
 
     def nested(self) -> "Sizes":
         """A copy for a body, since what is learnt there is not known after it."""
         inner = Sizes()
         inner._known = dict(self._known)
         inner._numbers = self._numbers
+        inner.from_data = self.from_data
         return inner
 
     def adopt(self, nested: "Sizes") -> None:
@@ -118,13 +133,15 @@ class Sizes:
 
     def learn(self, size: torch.SymInt, *, is_extent: bool) -> Symbol:
         """A new symbol for the whole of `size`, whatever its form."""
-        expression = torch_private.expression_of(size)
+        expression, _, example = torch_private.symbolic_parts(size)
         low = self.least(size)
         if is_extent:
             low = max(low or 0, 0)
         name = str(expression) if expression.is_Symbol else f"size{next(self._numbers)}"
         symbol = Symbol(name, low, _hint(size))
         self._known[expression] = symbol
+        if example is None:
+            self.from_data.add(symbol)
         return symbol
 
     def _convert(self, expression: Any) -> Index | None:

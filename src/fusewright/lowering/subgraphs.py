@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.ir.algebra.index import Index, Symbolic
+from fusewright.ir.algebra.bounds import nonnegative
+from fusewright.ir.algebra.index import Index, Symbolic, symbols
 from fusewright.ir.buffer import Buffer, Opaque, Strided
 from fusewright.ir.control import load_integer
 from fusewright.ir.origin import Origin
@@ -129,12 +130,17 @@ class Subgraphs:
         is_in_body = self._block.is_body
         # Where Python is at hand, it raises eager's own errors.
         is_native = is_in_body or not self._whole.products.has_aten
-        if isinstance(example, torch.SymBool) and _only_steers(node, is_in_body=is_in_body, is_native=is_native):
-            margin = self._sizes.margin(example)
-            return NotImplemented if margin is None else Condition(margin)
+        if isinstance(example, torch.SymBool) and (margin := self._sizes.margin(example)) is not None:
+            # What tracing asserts of a size from data is nothing that eager has a message for.
+            is_asserted_natively = is_native or nonnegative(margin) or bool(symbols(margin) & self._sizes.from_data)
+            if _only_steers(node, is_in_body=is_in_body, is_native=is_asserted_natively):
+                return Condition(margin)
+        if node.target is aten._assert_scalar.default and args[0] is True:
+            return None
         if node.target is aten._assert_scalar.default and isinstance(args[0], Condition):
             message = escaped(args[1])
-            self._block.checks.append(SizeCheck(args[0].margin, message, (), origin_of(node)))
+            if not nonnegative(args[0].margin):
+                self._block.checks.append(SizeCheck(args[0].margin, message, (), origin_of(node)))
             return None
         if is_native and node.target is aten._local_scalar_dense.default and isinstance(example, torch.SymInt):
             if isinstance(args[0], Strided) and args[0].numel == 1:

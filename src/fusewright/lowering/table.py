@@ -51,27 +51,29 @@ def require(condition: object, reason: str) -> None:
         raise Unsupported(reason)
 
 
-_assumed_filled: ContextVar[list[Index] | None] = ContextVar("assumed_filled", default=None)
+# Says whether the rule that is running may take a size to be at least 1.
+_may_assume_elements: ContextVar[Callable[[Index], bool]] = ContextVar("may_assume_elements", default=lambda _: False)
 
 
 def require_elements(*sizes: Index) -> None:
     """Declines an op if one of these sizes may be 0, except under `assuming_elements`."""
-    doubtful = [size for size in sizes if not less_equal(1, size)]
-    if (assumed := _assumed_filled.get()) is not None and all(hint(size) > 0 for size in doubtful):
-        assumed += doubtful
-    else:
-        require(not doubtful, "a dimension that it reads may be empty")
+    may_assume = _may_assume_elements.get()
+    for size in sizes:
+        require(less_equal(1, size) or (hint(size) > 0 and may_assume(size)), "a dimension that it reads may be empty")
+
+
+def may_be_empty(*sizes: Index) -> bool:
+    return not all(less_equal(1, size) for size in sizes)
 
 
 @contextmanager
-def assuming_elements() -> Iterator[list[Index]]:
-    """Lets rules take it that sizes like the example's are not 0. It collects those, for the caller to check."""
-    assumed: list[Index] = []
-    token = _assumed_filled.set(assumed)
+def assuming_elements(may_assume: Callable[[Index], bool]) -> Iterator[None]:
+    """Lets rules take it that a size is not 0, if that holds in the example and `may_assume` allows it."""
+    token = _may_assume_elements.set(may_assume)
     try:
-        yield assumed
+        yield
     finally:
-        _assumed_filled.reset(token)
+        _may_assume_elements.reset(token)
 
 
 def overloads(*ops: Any) -> Iterator[Any]:
@@ -191,6 +193,12 @@ class Lowering:
         buffer = self.results[number]
         assert buffer is not None
         return buffer
+
+    def demand(self, margin: Index, message: str, values: tuple[Index, ...] = ()) -> None:
+        """Has the call fail, as eager's would, unless `margin >= 0`. If that never holds, ATen is left to say so."""
+        require(not isinstance(margin, int) or margin >= 0, "eager refuses these sizes")
+        if not less_equal(0, margin):
+            self.checks.append(SizeCheck(margin, message, values, self.origin))
 
     def part(self, name: str, *results: Buffer) -> Lowering:
         """A collector for steps that are kept apart, such as a body's. By default it has the op's own results."""

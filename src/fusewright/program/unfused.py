@@ -7,15 +7,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusewright.lowering.preconditions import RANK_FROM_DATA
 from fusewright.program.aliasing import aten
 from fusewright.program.interpreter import Deferred, GraphInterpreter
 from fusewright.program.model import Case, Model
 from fusewright.program.weights import laid_out
 from fusewright.support import torch_private
 from fusewright.support.errors import FusewrightError, SizeError
-
-# In the error of a graph that was traced for a rank which this call does not have.
-RANK_FROM_DATA = "meets a size that depends on data and is 1"
 
 
 class UnfusedRun(GraphInterpreter):

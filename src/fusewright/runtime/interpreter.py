@@ -25,6 +25,7 @@ from fusewright.host.ir import (
     While,
     learns,
 )
+from fusewright.host.reserve import Reserves
 from fusewright.host.scratch import THREADS, Scratch
 from fusewright.ir.algebra.index import Index, Symbol, Symbolic, evaluate
 from fusewright.ir.buffer import Buffer, Opaque, Strided
@@ -61,7 +62,9 @@ class Interpreter:
         self.trusts_layouts = trusts_layouts
         # Worked out once, because a call must not spend its time on index algebra.
         self.is_flat = not any(isinstance(each, Control) for each in program.instructions)
-        self.nbytes = {each.buffer: each.buffer.nbytes for each in program.walk() if isinstance(each, Allocate)}
+        reserves = Reserves(program)
+        allocations = (each for each in program.walk() if isinstance(each, Allocate))
+        self.nbytes = {each.buffer: reserves.taken_by(each) for each in allocations}
         self.learns_sizes = not self.is_flat or any(map(learns, program.walk()))
         scratch = Scratch(program)
         launches = (each for each in program.walk() if isinstance(each, Launch))

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from fusewright.host.ir import CallAten, HostProgram
-from fusewright.program.unfused import RANK_FROM_DATA
+from fusewright.lowering.preconditions import RANK_FROM_DATA
 
 
 def may_meet_other_rank(host: HostProgram) -> bool:
-    """Whether the program has one of the checks from `capture/export/squeezes.py`."""
+    """Whether the program has a check for that, from lowering or from `capture/export/squeezes.py`."""
     texts: list[object] = []
     for instruction in host.walk():
         texts += instruction.args if isinstance(instruction, CallAten) else ()

@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 import torch
 
 from fusewright.host.ir import HostProgram, View
-from fusewright.ir.algebra.index import Index, Symbolic
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.ceilings import ceiling
+from fusewright.ir.algebra.index import Atom, Index, Symbol, Symbolic, by_rank, symbols
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.printer import Printer
 from fusewright.program.signature import FixedSlot, IntegerSlot, Signature, TensorSlot
@@ -41,6 +43,7 @@ class Port:
     order: Sequence[int] = ()
     is_updated: bool = False
     fixed_layout: str = ""  # the error for other strides than those of `order`, if the model can tell them apart
+    notes: Sequence[str] = ()  # on the sizes from data that it is the first to have
 
     def __post_init__(self) -> None:
         if self.dtype not in DLPACK_CODES:
@@ -76,7 +79,8 @@ def results_of(signature: Signature, versions: Sequence[tuple[HostProgram, Mappi
     Each version comes with the signature's name for each of its symbols. The first is the most general.
     """
     ports = []
-    names = versions[0][1]
+    general, names = versions[0]
+    spelling = _Spelling(signature, general, names)
     for name, *each in zip(
         signature.results.paths("result"), *(returned_by(host) for host, _ in versions), strict=True
     ):
@@ -94,9 +98,35 @@ def results_of(signature: Signature, versions: Sequence[tuple[HostProgram, Mappi
         if all(other.rank == first.rank for other in each):
             by_dim = zip(*(other.sizes for other in each), strict=True)
             shape = [sizes[0] if len({*sizes}) == 1 and isinstance(sizes[0], int) else VARIES for sizes in by_dim]
-        sizes = (signature.spelt(renamed(Printer(str).index(size), names)) for size in first.sizes)
-        ports.append(Port(name, f"{str(first.dtype).removeprefix('torch.')}[{', '.join(sizes)}]", first.dtype, shape))
+        text = f"{str(first.dtype).removeprefix('torch.')}[{', '.join(map(spelling.of, first.sizes))}]"
+        ports.append(Port(name, text, first.dtype, shape, notes=spelling.new_notes()))
     return ports
+
+
+class _Spelling:
+    """Writes a version's sizes in the user's own names. Those that only the call can tell are #1, #2 and so on."""
+
+    def __init__(self, signature: Signature, program: HostProgram, names: Mapping[str, str]) -> None:
+        self._signature = signature
+        self._names = names
+        self._known = {binding.symbol for binding in program.bindings}
+        self._stand_ins: dict[Atom, Index] = {}
+        self._notes: list[str] = []
+
+    def of(self, size: Index) -> str:
+        for symbol in sorted(symbols(size) - self._known - self._stand_ins.keys(), key=by_rank):
+            name = f"#{len(self._stand_ins) + 1}"
+            self._stand_ins[symbol] = Symbol(name, symbol.low, symbol.hint)
+            most = ceiling(symbol, self._known)
+            limit = "" if most is None else f", and is at most {self.of(most)}"
+            self._notes.append(f"{name} is found in the call{limit}")
+        text = Printer(str).index(arith.substitute(size, self._stand_ins))
+        return self._signature.spelt(renamed(text, self._names))
+
+    def new_notes(self) -> list[str]:
+        """A sentence on each such size that has been written since the last time."""
+        notes, self._notes = self._notes, []
+        return notes
 
 
 def nesting_of(signature: Signature, program: HostProgram) -> str:

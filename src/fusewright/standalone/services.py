@@ -201,7 +201,9 @@ class _CServices(Services):
         builder = self.builder
         slot = self._slots.setdefault(buffer, self.slot_count)
         request = builder.integer(slot), self.size(buffer.nbytes)
-        if (number := self._fills.get(buffer, -1)) in self._declared:
+        if (number := self._fills.get(buffer)) is not None:
+            if number not in self._declared:  # its size has come from data
+                self._declare(number)
             result: Any = self._results[number]
             made = builder.call("fw_place_result", PTR, *self._with_call(number), self._words(result.strides), *request)
         else:

@@ -38,6 +38,8 @@ def spell_out_default_dtype(node: fx.Node, copies: dict[fx.Node, fx.Node]) -> No
         return
     if any(map(_is_inexact, tensors)) or any(isinstance(each, torch.dtype) for each in operands):
         return
+    if packet_of(node) is aten.bincount:  # it takes no floats, and sums integer weights in float64 under any default
+        return
     with copy.graph.inserting_before(copy):
         if not _is_inexact(result):
             if packet_of(node) in _COMPARISONS and any(isinstance(each, _FLOATS) for each in operands):

@@ -9,7 +9,7 @@ from torch import fx
 
 from fusewright.capture.export.export import as_inference
 from fusewright.capture.export.functionalise import functionalise
-from fusewright.capture.export.squeezes import assumptions_in, check_sizes_from_data
+from fusewright.capture.export.squeezes import assumptions_in
 from fusewright.capture.export.symbols import condition_from, text_of
 from fusewright.capture.passes.opaque import hide_quantised_tensors
 from fusewright.lowering.nodes import add_call
@@ -99,7 +99,6 @@ def _trace(model: Model, examples: Symbols, fixed: set[str]) -> Traced:
         if at >= model.passed and (name := model.inputs[at - model.passed]) in model.weights.facts.overlapping:
             raise CaptureError(f"the model updates {name}, which shares memory with another of its tensors; clone one")
     _copy_held_results(graph, model.passed)
-    check_sizes_from_data(graph)
     squeezed = (torch_private.symbolic_parts(each.holds)[0] for each in assumptions_in(graph))
     assumed = [*(guard.expr for guard in inputs.mode.shape_env.guards), *squeezed]
     guards = [in_signature_terms(each, inputs.names) for each in assumed]

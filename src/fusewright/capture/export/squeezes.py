@@ -9,8 +9,8 @@ from torch import fx
 
 from fusewright.ir.program import leaves
 from fusewright.lowering.nodes import origin_of
+from fusewright.lowering.preconditions import RANK_FROM_DATA
 from fusewright.program.aliasing import aten
-from fusewright.program.unfused import RANK_FROM_DATA
 from fusewright.support import torch_private
 
 SQUEEZES = ("squeeze", "squeeze_", "squeeze_copy")

@@ -25,9 +25,13 @@ _MOST_CANDIDATES = 32
 
 
 def _masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> Any:
-    """Gives the nth chosen element the nth of the source. A source that is too short gives a bad index."""
+    """Gives the nth chosen element the nth of the source. A source that is too short gives a bad index.
+
+    The CPU has a rule instead, for which the host learns how many are chosen.
+    """
     if (
-        mask.dtype != torch.bool
+        x.device.type == "cpu"
+        or mask.dtype != torch.bool
         or source.dtype != x.dtype
         or not torch_private.statically_known_true(source.numel() > 0)
     ):

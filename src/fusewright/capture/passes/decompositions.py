@@ -77,6 +77,18 @@ def _group_norm_backward(decomposition: Any, grad: torch.Tensor, x: torch.Tensor
     return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))
 
 
+def _unique_slices(op: Any, x: torch.Tensor, dim: int | None, *options: bool) -> Any:
+    """Compares slices as rows and moves the result back, as eager does. Tracing takes that to be contiguous."""
+    if dim is None or dim == 0 or x.device.type != "cpu" or not -x.dim() <= dim < x.dim():
+        return NotImplemented
+    rows, *others = op(x.movedim(dim, 0), 0, *options)
+    return rows.movedim(0, dim), *others
+
+
+def _unique_consecutive(x: torch.Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
+    return _unique_slices(lambda rows, first: aten.unique_consecutive.default(rows, inverse, counts, first), x, dim)
+
+
 @functools.cache
 def decompositions() -> dict[Any, Any]:
     """The whole table that tracing is given: for each op, the function that rewrites it."""
@@ -94,5 +106,7 @@ def decompositions() -> dict[Any, Any]:
         **{op: functools.partial(_batch_norm_in_eager_layout, op) for op in _BATCH_NORMS},
         **{op: functools.partial(_scatter_into_own_elements, op) for op in _SCATTERS_INTO_VIEWS},
         aten._scaled_dot_product_flash_attention_for_cpu.default: attention_with_checked_sizes,
+        aten.unique_dim.default: functools.partial(_unique_slices, aten.unique_dim.default),
+        aten.unique_consecutive.default: _unique_consecutive,
         aten.roll.default: _roll_in_eager_layout,
     }

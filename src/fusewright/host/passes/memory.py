@@ -169,7 +169,7 @@ def live_bytes(program: HostProgram, alignment: int = 1) -> Iterator[Index]:
     reserves = Reserves(program)
     for instruction in program.walk():
         if isinstance(instruction, Allocate) and instruction.is_in_arena:
-            sizes[instruction.buffer] = arith.round_up(reserves(instruction.buffer.nbytes) or 0, alignment)
+            sizes[instruction.buffer] = arith.round_up(reserves.taken_by(instruction), alignment)
             live += sizes[instruction.buffer] - (sizes.pop(instruction.replaces) if instruction.replaces else 0)
             yield live
         elif isinstance(instruction, Deallocate):

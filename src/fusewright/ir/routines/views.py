@@ -35,7 +35,7 @@ class OnViews:
 
     @property
     def written_elements(self) -> Index:
-        """With none, the kernel returns at once. Only then may an operand be empty."""
+        """With none, the kernel returns at once."""
         return sum(view.numel for name, view in self.views.items() if name in self.WRITTEN)
 
     @property

@@ -19,7 +19,6 @@ from fusewright.ir.expr import Expr
 from fusewright.ir.ops import Op
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, Definition, LoopProgram, Step, leaves
-from fusewright.ir.routines.compaction import Compaction
 from fusewright.ir.routines.views import OnViews
 from fusewright.ir.safety.checks import SizeCheck, any_of, equal
 
@@ -57,6 +56,8 @@ def _ranges_of_symbols(program: LoopProgram) -> Iterator[SizeCheck]:
             is_integer = binding.size_of is None and binding.stride_of is None
             if symbol.low is not None and (is_integer or symbol.low > 0):
                 message = f"the graph was traced for a size or integer of at least {symbol.low}, but got {{}}"
+                if is_integer and isinstance(binding.value, Buffer):
+                    message = f"the data gives a size or integer of {{}}, but what follows needs at least {symbol.low}"
                 yield SizeCheck(symbol - symbol.low, message, (symbol,), origin)
             if symbol.high is not None:
                 message = "the data gives a size of {}, but it can be at most {}"
@@ -100,9 +101,10 @@ class _Prover:
         elif isinstance(step, Call):
             self.views((step.args, step.kwargs))
         else:
+            # A schedule needs elements in every operand, unless it is made for any, or has nothing to write.
+            written = 0 if isinstance(step, OnViews) and step.may_be_empty else step.written_elements
             for view, shape in step.shapes:
-                self._operand(view, shape, may_be_empty=isinstance(step, OnViews) and step.may_be_empty)
-            self.views([step.flags, step.positions] if isinstance(step, Compaction) else [])
+                self._operand(view, shape, written)
             self._expressions(step.expressions if isinstance(step, OnViews) else [])
 
     def _require(self, margin: Index, message: str, *values: Index, within: Iterable[Index] = ()) -> None:
@@ -196,13 +198,13 @@ class _Prover:
         if 0 not in view.sizes:
             self._access(view.buffer, view.offset + sum(steps), view.sizes)
 
-    def _operand(self, view: Strided, shape: tuple[Index, ...], *, may_be_empty: bool) -> None:
+    def _operand(self, view: Strided, shape: tuple[Index, ...], written: Index) -> None:
         """Checks an operand of a hand-written schedule, which walks `shape` with its strides."""
         for size, walked in zip(view.sizes, shape, strict=True):
-            if self._is_new("operand", size, walked, may_be_empty):
+            if self._is_new("operand", size, walked, written):
                 self._require(equal(size, walked), "the sizes {} and {} must be equal", size, walked)
-                if not may_be_empty:
-                    self._require(size - 1, "an operand is empty")
+                if written != 0:
+                    self._require(size - 1, "an operand is empty", within=[written])
         self._view(view)
 
 

@@ -7,7 +7,6 @@ from fusewright.lowering.rules import (  # noqa: F401
     collectives,
     contractions,
     convolution,
-    counted,
     creation,
     distances,
     experts,
@@ -25,3 +24,4 @@ from fusewright.lowering.rules import (  # noqa: F401
     scatter,
     vision,
 )
+from fusewright.lowering.rules.counted import masks, repeats, rows, unique  # noqa: F401

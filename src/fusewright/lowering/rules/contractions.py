@@ -8,17 +8,32 @@ import torch
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, hint, product, typical
+from fusewright.ir.algebra.index import Index, Symbolic, hint, product, typical
 from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
+from fusewright.ir.control import for_loop
 from fusewright.ir.expr import BYTE_TYPES, Expr
 from fusewright.ir.formats import BFLOAT16, FORMATS, NumberFormat
 from fusewright.ir.ops import Op
 from fusewright.ir.routines.contraction import Contraction, PaddedAxis
+from fusewright.ir.safety.checks import equal
 from fusewright.lowering.pixels import recoded
 from fusewright.lowering.quantised_products import contract_quantised
 from fusewright.lowering.rules.movement import read_or
-from fusewright.lowering.table import Lowering, Point, Scalar, aten, math_type, read, require, require_elements, rule
+from fusewright.lowering.table import (
+    Lowering,
+    Point,
+    Scalar,
+    assuming_elements,
+    aten,
+    math_type,
+    may_be_empty,
+    read,
+    replaced,
+    require,
+    require_elements,
+    rule,
+)
 
 _MOST_WIDENED_ROWS = 8
 _LONGEST_TINY_SIDE = 4
@@ -129,7 +144,24 @@ def matrix_product(op: Lowering, a: Strided, b: Strided) -> Strided:
             return op.define(sums.buffer, functools.partial(_chain_of_products, a, b))
         if _has_few_results_of_long_sums(a, b):
             return _in_parts(op, sums, a, b)
+    if isinstance(a.sizes[-1], Symbolic) and may_be_empty(a.sizes[-1]):
+        return _with_any_depth(op, sums, a, b)
     contract(op, _as_batch(sums), _as_batch(a), _as_batch(b).permute([0, 2, 1]))
+    return sums
+
+
+def _with_any_depth(op: Lowering, sums: Strided, a: Strided, b: Strided) -> Strided:
+    """A product whose sums may have no terms: zeros, which are replaced if there are any."""
+    depth = a.sizes[-1]
+    sides = depth, b.sizes[-2]
+    op.demand(equal(*sides), "matrices of {} columns and {} rows cannot be multiplied", sides)
+    op.define(sums.buffer, lambda _: expr.const(0, sums.dtype))
+    body = op.part(f"terms{len(op.steps)}")
+    at_least_one = arith.maximum(depth, 1)
+    a, b = (replace(x, sizes=tuple(replaced(x.sizes, x.rank + dim, at_least_one))) for x, dim in ((a, -1), (b, -2)))
+    with assuming_elements(lambda size: size in sums.sizes):
+        body.update(sums, functools.partial(read, matrix_product(body, a, b)))
+    op.steps.append(for_loop(arith.minimum(depth, 1), body.steps, op.origin))
     return sums
 
 

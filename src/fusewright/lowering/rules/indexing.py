@@ -1,5 +1,7 @@
 """Reads at positions that come from data. Each position is checked when the kernel runs."""
 
+from collections.abc import Callable
+
 import torch
 
 from fusewright.ir import expr
@@ -9,16 +11,20 @@ from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr, where
 from fusewright.ir.rewrite import lookup
+from fusewright.ir.safety.checks import equal
+from fusewright.lowering.learning import Learning, learns_size
+from fusewright.lowering.preconditions import same_shape
+from fusewright.lowering.rules.counted.chosen import Chosen
 from fusewright.lowering.rules.quantised import decoded_rows
 from fusewright.lowering.table import (
     Lowering,
     Point,
     aten,
     math_type,
+    may_be_empty,
     read,
     replaced,
     require,
-    require_elements,
     rule,
     wrap_dim,
 )
@@ -35,7 +41,9 @@ def position(indices: Strided, point: Point, size: Index, *, wraps: bool = False
 
 def require_positions(indices: list[Strided], *sizes: Index) -> None:
     require(all(each.dtype in (torch.int32, torch.int64) for each in indices), "an index is a mask")
-    require_elements(*sizes)
+    # The host refuses an index into a dimension that turns out to be empty.
+    is_refused = 0 in sizes and not any(may_be_empty(*each.sizes) for each in indices)
+    require(not is_refused, "eager refuses an index into an empty dimension")
 
 
 def _require_indexable(op: Lowering, indices: list[Strided], *sizes: Index) -> None:
@@ -81,42 +89,82 @@ def _take(op: Lowering, x: Strided, indices: Strided) -> None:
 
 
 class Indexing:
-    """The shape of `x[indices]`: its `sizes`, and the `dims` among them that the indices' common shape takes."""
+    """The shape of `x[indices]`: its `sizes`, and the `dims` among them that the indices' common shape takes.
 
-    def __init__(self, x: Strided, indices: list[Strided | None]) -> None:
+    A mask stands for the list of its true positions. `count` is given it and the common shape's last dimension, and
+    makes the length of that list a size.
+    """
+
+    def __init__(
+        self, op: Lowering, x: Strided, indices: list[Strided | None], count: Callable[[Chosen, int], Index]
+    ) -> None:
         self._x = x
-        self._by_dim = {dim: each for dim, each in enumerate(indices) if each is not None}
-        dims = list(self._by_dim)
-        given = list(self._by_dim.values())
-        require(given, "there is no index")
-        require_positions(given, *(x.sizes[dim] for dim in dims))
-        rank = max(each.rank for each in given)
+        # Each index under the dimensions that it picks from.
+        self._by_dims: dict[range, Strided] = {}
+        dim = 0
+        for each in indices:
+            spanned = range(dim, dim + (each.rank if each is not None and is_mask(each) else 1))
+            self._by_dims |= {} if each is None else {spanned: each}
+            dim = spanned.stop
+        dims = [dim for spanned in self._by_dims for dim in spanned]
+        require(dims, "there is no index")
+        require(all(self._by_dims) and dim <= x.rank, "a mask has no dimensions, or too many")
+        rank = max(1 if is_mask(each) else each.rank for each in self._by_dims.values())
+        # The common shape replaces the indexed dimensions if those are adjacent, and otherwise leads.
+        start = dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0
+        self.dims = range(start, start + rank)
+        self._listed = {spanned for spanned, each in self._by_dims.items() if is_mask(each)}
+        for spanned, each in self._by_dims.items():
+            if spanned in self._listed:
+                self._by_dims[spanned] = self._positions(op, each, spanned, count)
+            else:
+                require_positions([each], x.sizes[spanned.start])
         common: list[Index] = []
+        given = self._by_dims.values()
         for sizes in zip(*((*[1] * (rank - each.rank), *each.sizes) for each in given), strict=True):
             # A symbolic size that was traced as 1 broadcasts.
             lengths = {size for size in sizes if hint(size) != 1} or {max(sizes, key=lambda size: size != 1)}
             require(len(lengths) == 1, "the indices may differ in shape")
             common.append(lengths.pop())
-        # The common shape replaces the indexed dimensions if those are adjacent, and otherwise leads.
-        start = dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0
         others = [size for dim, size in enumerate(x.sizes) if dim not in dims]
-        self.dims = range(start, start + rank)
         self.sizes = (*others[:start], *common, *others[start:])
+
+    def _positions(self, op: Lowering, mask: Strided, spanned: range, count: Callable[[Chosen, int], Index]) -> Strided:
+        op.demand(*same_shape("the mask", mask.sizes, self._x.sizes[spanned.start : spanned.stop]))
+        chosen = Chosen(op, mask.sizes, lambda at: read(mask, at, torch.bool))
+        length = count(chosen, self.dims[-1])
+        others = (each for dims, each in self._by_dims.items() if not is_mask(each) and each.rank)
+        common = next((each.sizes[-1] for each in others if hint(each.sizes[-1]) != 1), length)
+        op.demand(equal(length, common), "a mask chooses {} elements, but another index has {}", (length, common))
+        return chosen.positions(common)
 
     def coordinates(self, point: Point) -> Point:
         """The element of `x` at a point of the indexed shape."""
         start, stop = self.dims.start, self.dims.stop
+        picked: dict[int, Index] = {}
+        for spanned, each in self._by_dims.items():
+            sizes = self._x.sizes[spanned.start : spanned.stop]
+            if spanned in self._listed:
+                found = lookup(read(each, point[start:stop]), product(sizes), is_own=True)
+                picked.update(zip(spanned, arith.unflatten(found, sizes), strict=True))
+            else:
+                picked[spanned.start] = position(each, point[start:stop], sizes[0], wraps=True)
         others = iter(point[:start] + point[stop:])
-        return [
-            position(self._by_dim[dim], point[start:stop], size, wraps=True) if dim in self._by_dim else next(others)
-            for dim, size in enumerate(self._x.sizes)
-        ]
+        return [picked[dim] if dim in picked else next(others) for dim in range(self._x.rank)]
+
+
+def is_mask(index: Strided) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
 
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
-def _index(op: Lowering, x: Strided, indices: list[Strided | None]) -> None:
-    indexing = Indexing(x, indices)
-    _require_indexable(op, [each for each in indices if each is not None])
+@learns_size
+def _index(op: Learning, x: Strided, indices: list[Strided | None]) -> None:
+    indexing = Indexing(op, x, indices, lambda chosen, dim: chosen.size_results(op, dim))
+    if not op.results:
+        op.make_results()
+    if positions := [each for each in indices if each is not None and not is_mask(each)]:
+        _require_indexable(op, positions)
     op.define(op.result, lambda point: read(x, indexing.coordinates(point)))
 
 
@@ -127,7 +175,7 @@ def _nll_loss(
     class_dim = min(scores.rank - 1, 1)
     dtype = math_type(scores.dtype)
     require(target.rank == scores.rank - 1 > 0, "an unbatched loss")
-    require_elements(product(scores.sizes))
+    require(0 not in scores.sizes, "a dimension that it reads is empty")
 
     def weighted(point: Point, *, with_score: bool) -> Expr:
         label = read(target, point, torch.int64)

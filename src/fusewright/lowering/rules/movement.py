@@ -1,7 +1,8 @@
 """Ops that move elements about.
 
 A read that only some points need is clamped into range and then selected, so no load is ever out
-of bounds. Schedules cut loops where such conditions change, and the clamps fold away.
+of bounds. Schedules cut loops where such conditions change, and the clamps fold away. An operand that may be empty has
+no element to clamp to, so it is copied into its place instead.
 """
 
 import functools
@@ -20,6 +21,7 @@ from fusewright.lowering.table import (
     aten,
     from_start,
     is_small,
+    may_be_empty,
     read,
     read_checked,
     replaced,
@@ -47,6 +49,13 @@ def _select_part(op: Lowering, parts: Sequence[Strided], dim: int, point: Point)
     return value
 
 
+def write_part(op: Lowering, source: Strided, dim: int, first: Index, step: Index = 1) -> None:
+    """Overwrites a slice of the result. Unlike a selection, this reads nothing of a source that is empty."""
+    whole = op.result.whole
+    strides = tuple(replaced(whole.strides, dim, whole.strides[dim] * step))
+    op.update(Strided(op.result, source.sizes, strides, first * whole.strides[dim]), functools.partial(read, source))
+
+
 def _join(op: Lowering, parts: Sequence[Strided], dim: int) -> Strided:
     sizes = replaced(op.result.sizes, dim, sum(part.sizes[dim] for part in parts))
     joined = op.temporary(op.result.dtype, sizes, op.result.whole)
@@ -57,7 +66,11 @@ def _join(op: Lowering, parts: Sequence[Strided], dim: int) -> Strided:
 def _cat(op: Lowering, tensors: list[Strided], dim: int) -> None:
     dim = wrap_dim(dim, len(op.result.sizes))
     parts = [tensor for tensor in tensors if 0 not in tensor.sizes]
-    require_elements(*(part.sizes[dim] for part in parts))
+    if may_be_empty(*(part.sizes[dim] for part in parts)):
+        op.define(op.result, lambda _: expr.const(0, op.result.dtype))
+        for number, part in enumerate(parts):
+            write_part(op, part, dim, sum(each.sizes[dim] for each in parts[:number]))
+        return
     while len(parts) > _MOST_PARTS_AT_ONCE:
         starts = range(0, len(parts), _MOST_PARTS_AT_ONCE)
         parts = [_join(op, parts[start : start + _MOST_PARTS_AT_ONCE], dim) for start in starts]
@@ -92,8 +105,18 @@ def _constant_pad(op: Lowering, x: Strided, padding: list[Index], value: Scalar)
     if 0 in x.sizes or not x.rank:
         op.define(op.result, lambda point: fill if x.rank else read(x, point))
         return
-    require_elements(*x.sizes[x.rank - len(padding) // 2 :])
-    op.define(op.result, lambda point: read_or(x, _unpadded(point, padding), fill))
+    if not may_be_empty(*x.sizes[x.rank - len(padding) // 2 :]):
+        op.define(op.result, lambda point: read_or(x, _unpadded(point, padding), fill))
+        return
+    whole = op.define(op.result, lambda _: fill)
+    # A negative width cuts elements off, so only part of `x` may be kept.
+    shifts = _unpadded([0] * x.rank, padding)
+    skipped = [arith.maximum(shift, 0) for shift in shifts]
+    ends = [arith.minimum(size, room + shift) for size, room, shift in zip(x.sizes, whole.sizes, shifts, strict=True)]
+    kept = tuple(arith.maximum(end - first, 0) for first, end in zip(skipped, ends, strict=True))
+    source = Strided(x.buffer, kept, x.strides, x.offset + arith.dot(skipped, x.strides))
+    start = arith.dot([arith.maximum(-shift, 0) for shift in shifts], whole.strides)
+    op.update(Strided(op.result, kept, whole.strides, start), functools.partial(read, source))
 
 
 def _reflect(at: Index, size: Index) -> Index:
@@ -102,7 +125,8 @@ def _reflect(at: Index, size: Index) -> Index:
 
 
 def _edge_pad(fold: Callable[[Index, Index], Index], op: Lowering, x: Strided, padding: list[Index]) -> None:
-    require_elements(*x.sizes[x.rank - len(padding) // 2 :])
+    for size in x.sizes[x.rank - len(padding) // 2 :]:
+        op.demand(size - 1, "an empty dimension has no edge to pad with")
     op.define(op.result, lambda point: read(x, list(map(fold, _unpadded(point, padding), x.sizes))))
 
 
@@ -172,9 +196,12 @@ def _slice_scatter(
         op.define(op.result, lambda point: read(base, point))
         return
     require(source.rank == base.rank, "the source is broadcast")
-    require_elements(source.sizes[dim])
     first = slice_start(start, base.sizes[dim])
     step = step if is_small(step) else arith.minimum(step, base.sizes[dim])
+    if may_be_empty(source.sizes[dim]):
+        op.define(op.result, functools.partial(read, base))
+        write_part(op, source, dim, first, step)
+        return
 
     def body(point: Point) -> Expr:
         along = point[dim] - first

@@ -6,17 +6,21 @@ from typing import Any
 import torch
 
 from fusewright.ir import expr
+from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
+from fusewright.ir.control import for_loop
 from fusewright.ir.expr import Expr, apply, where
 from fusewright.ir.ops import Op
 from fusewright.ir.rewrite import lookup
 from fusewright.ir.routines.selection import Selection
+from fusewright.lowering.preconditions import same_shape
 from fusewright.lowering.rules.pointwise import common_type, is_nan, promoted
 from fusewright.lowering.table import (
     Lowering,
+    Operand,
     Point,
     aten,
     math_type,
@@ -31,7 +35,9 @@ from fusewright.lowering.table import (
 # Comparing every element with every other needs no branch, but its work is quadratic.
 _MOST_COMPARED = 64
 # Eager sorts a vector of so many integers by radix, which is stable.
-_RADIX_FROM = 1 << 15
+STABLE_FROM = 1 << 15
+# A search of rows whose length is symbolic is a loop, each pass of which halves the ranges so often.
+_HALVINGS_PER_PASS = 4
 
 
 @rule(aten.sort.stable, aten.sort.default)
@@ -42,7 +48,7 @@ def _sort(op: Lowering, x: Strided, dim: int, descending: bool, stable: bool | N
         _sort_by_ranks(op, x, dim, descending)
     else:
         may_take_radix = x.rank == 1 and not (descending or x.dtype.is_floating_point or x.dtype == torch.bool)
-        radix_from = _RADIX_FROM if may_take_radix else None
+        radix_from = STABLE_FROM if may_take_radix else None
         _select(op, x, dim, descending=descending, stable_from=0 if stable else radix_from)
 
 
@@ -83,34 +89,59 @@ def _sort_by_ranks(op: Lowering, x: Strided, dim: int, descending: bool) -> None
     op.define(op.nth_result(1), functools.partial(read, positions))
 
 
-@rule(aten.searchsorted.Tensor)
+@rule(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def _search(
-    op: Lowering, rows: Strided, keys: Strided, right: bool, side: str | None = None, sorter: object = None, **_: bool
+    op: Lowering,
+    rows: Strided,
+    keys: Operand,
+    right: bool,
+    side: str | None = None,
+    sorter: Strided | None = None,
+    **_: bool,
 ) -> None:
     """Searches sorted rows by eager's own bisection, so that rows with NaN or out of order give its answers too."""
-    require(sorter is None and rows.rank, "the rows are sorted indirectly")
+    require(rows.rank == 1 or (rows.rank and isinstance(keys, Strided)), "eager refuses these ranks")
     require(side in (None, "right") or (side == "left" and not right), "eager refuses the side")
     length = rows.sizes[-1]
     dtype = common_type(rows, keys)
-    require(isinstance(length, int) and length and dtype != torch.bool, "the rows have no fixed length, or are bools")
-    assert isinstance(length, int)
+    require(dtype != torch.bool, "eager refuses bools")
+    if sorter is not None:
+        rows = _in_order_of(op, rows, sorter)
+    found = op.result.whole
 
-    def halved(start: Strided, end: Strided, which: int, point: Point) -> Expr:
-        low, high = read(start, point), read(end, point)
+    def halved(ends: list[Strided], which: int, point: Point) -> Expr:
+        low, high = (read(end, point) for end in ends)
         middle = apply(Op.SHIFT_RIGHT, low + high, 1)
-        probe = promoted(rows, [*point[:-1], lookup(apply(Op.MINIMUM, middle, length - 1), length)], dtype)
+        probed = lookup(apply(Op.MINIMUM, middle, expr.of_index(length - 1)), length)
+        probe = promoted(rows, [*point[:-1], probed], dtype)
         key = promoted(keys, point, dtype)
         is_below = ~(probe > key if right or side == "right" else probe >= key) & (low < high)
         return where(is_below, high, middle) if which else where(is_below, middle + 1, low)
 
-    start = op.compute(torch.int64, keys, lambda _: expr.of_index(0))
-    end = op.compute(torch.int64, keys, lambda _: expr.of_index(length))
-    for _step in range(length.bit_length()):
-        start, end = [op.compute(torch.int64, keys, functools.partial(halved, start, end, which)) for which in range(2)]
-    op.define(op.result, functools.partial(read, start))
+    def narrowed(steps: Lowering, ends: list[Strided], halvings: int) -> list[Strided]:
+        for _halving in range(halvings):
+            ends = [steps.compute(torch.int64, found, functools.partial(halved, ends, which)) for which in range(2)]
+        return ends
+
+    ends = [op.compute(torch.int64, found, functools.partial(read, end, dtype=torch.int64)) for end in (0, length)]
+    if isinstance(length, int):
+        ends = narrowed(op, ends, length.bit_length())
+    else:
+        body = op.part("halvings")
+        for end, narrower in zip(ends, narrowed(body, ends, _HALVINGS_PER_PASS), strict=True):
+            body.update(end, functools.partial(read, narrower))
+        passes = sum(arith.minimum(arith.floor_div(length, 1 << bit), 1) for bit in range(0, 62, _HALVINGS_PER_PASS))
+        op.steps.append(for_loop(passes, body.steps, op.origin))
+    op.define(op.result, functools.partial(read, ends[0]))
 
 
-@rule(aten.bucketize.Tensor)
-def _bucketize(op: Lowering, keys: Strided, boundaries: Strided, right: bool, **_: bool) -> None:
+def _in_order_of(op: Lowering, rows: Strided, sorter: Strided) -> Strided:
+    require(sorter.dtype == torch.int64, "eager refuses the sorter's dtype")
+    op.demand(*same_shape("the sorter", sorter.sizes, rows.sizes))
+    return op.compute(rows.dtype, rows, lambda at: read(rows, [*at[:-1], lookup(read(sorter, at), rows.sizes[-1])]))
+
+
+@rule(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def _bucketize(op: Lowering, keys: Operand, boundaries: Strided, right: bool, **_: bool) -> None:
     require(boundaries.rank == 1, "eager refuses the boundaries")
     _search(op, boundaries, keys, right)

@@ -22,9 +22,9 @@ from fusewright.lowering.table import (
     Scalar,
     aten,
     math_type,
+    may_be_empty,
     read,
     require,
-    require_elements,
     rule,
     wrap_dim,
 )
@@ -57,8 +57,14 @@ def total(op: Lowering, x: Strided, dims: Sequence[int], dtype: torch.dtype, bod
     return functools.partial(read, op.reduce(Combine.SUM, dtype, x, dims, body))
 
 
+def _demand_elements(op: Lowering, x: Strided, dims: Sequence[int]) -> None:
+    """For a reduction that has no identity."""
+    for dim in dims:
+        op.demand(x.sizes[dim] - 1, f"expected reduction dim {dim} to have non-zero size")
+
+
 def _extreme(op: Lowering, combine: Combine, x: Strided, dims: Sequence[int]) -> Body:
-    require_elements(*(x.sizes[dim] for dim in dims))
+    _demand_elements(op, x, dims)
     return functools.partial(read, op.reduce(combine, math_type(x.dtype), x, dims, functools.partial(read, x)))
 
 
@@ -138,10 +144,11 @@ def moments(op: Lowering, x: Strided, dims: Sequence[int]) -> tuple[Body, Body]:
     """The mean and the sum of squared deviations from it, in float64.
 
     Sums of deviations from a pivot near the data do not cancel. float64 has digits to spare for
-    narrower data, so any element will do and one pass is enough; float64 data pivots on its mean.
+    narrower data, so any element will do and one pass is enough; float64 data pivots on its mean, and so does data
+    that may have no element.
     """
-    require_elements(*(x.sizes[dim] for dim in dims))
     wide = torch.float64
+    pivots_on_mean = x.dtype == wide or may_be_empty(*(x.sizes[dim] for dim in dims))
     elements = count(x, dims, wide)
     summed = total(op, x, dims, wide, functools.partial(read, x))
 
@@ -150,7 +157,7 @@ def moments(op: Lowering, x: Strided, dims: Sequence[int]) -> tuple[Body, Body]:
 
     def deviation(point: Point) -> Expr:
         first = [0 if dim in dims else at for dim, at in enumerate(point)]
-        return read(x, point, wide) - (mean(point) if x.dtype == wide else read(x, first, wide))
+        return read(x, point, wide) - (mean(point) if pivots_on_mean else read(x, first, wide))
 
     linear = total(op, x, dims, wide, deviation)
     square = total(op, x, dims, wide, lambda point: deviation(point) * deviation(point))
@@ -198,7 +205,8 @@ def _vector_norm(op: Lowering, x: Strided, order: float, dims: Dims, _: bool, dt
     require(isinstance(order, int | float), "the order is not a constant")
     dims = reduced_dims(x, dims)
     wide = math_type(op.result.dtype)
-    require_elements(*(x.sizes[dim] for dim in dims))
+    if order < 0 or order == math.inf:
+        _demand_elements(op, x, dims)
     # The norm of one element is its magnitude, even where its power would overflow.
     norm = Norm(order if order == 0 or any(x.sizes[dim] != 1 for dim in dims) else 1)
     found = op.reduce(norm.combine, wide, x, dims, lambda point: norm.term(read(x, point, wide)))
@@ -206,11 +214,11 @@ def _vector_norm(op: Lowering, x: Strided, order: float, dims: Dims, _: bool, dt
 
 
 @rule(aten.logsumexp.default)
-def _logsumexp(op: Lowering, x: Strided, dims: Dims, _: bool) -> None:
+def _logsumexp(op: Lowering, x: Strided, dims: Dims, keepdim: bool) -> None:
     require(x.dtype.is_floating_point, "an integer input")
     dims = reduced_dims(x, dims)
     dtype = math_type(x.dtype)
-    largest = _extreme(op, Combine.MAX, x, dims)
+    _, largest = _shifted(op, x, dims)
 
     def shift(point: Point) -> Expr:
         return where(apply(Op.ABS, largest(point)).eq(math.inf), 0, largest(point))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from fusewright.ir import expr
+from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import Index, Var
 from fusewright.ir.buffer import Buffer, Strided, memory_order
@@ -20,7 +21,9 @@ from fusewright.ir.expr import Expr, apply, where
 from fusewright.ir.ops import Op
 from fusewright.ir.ordered import Scatter
 from fusewright.ir.rewrite import lookup
-from fusewright.lowering.rules.indexing import Indexing, position, require_positions
+from fusewright.ir.safety.checks import any_of, equal
+from fusewright.lowering.preconditions import same_shape
+from fusewright.lowering.rules.indexing import Indexing, is_mask, position, require_positions
 from fusewright.lowering.rules.pointwise import plus, times
 from fusewright.lowering.table import (
     Body,
@@ -212,27 +215,34 @@ def _index_fill(op: Lowering, x: Strided, dim: int, indices: Strided, value: Ope
 @rule(aten.index_put.default, aten._unsafe_index_put.default)
 def _index_put(op: Lowering, x: Strided, indices: list[Strided | None], values: Strided, accumulate: bool) -> None:
     given = {dim: each for dim, each in enumerate(indices) if each is not None}
-    body = _source(values, x.dtype)
-    if len(given) == 1 and values.numel == 1 and values.rank <= 1 and given[min(given)].dtype == torch.bool:
+    source = _source(values, x.dtype)
+    if len(given) == 1 and values.numel == 1 and values.rank <= 1 and is_mask(given[min(given)]):
         _put_where(op, x, *given.popitem(), values, accumulate)
         return
-    indexing = Indexing(x, indices)
+    indexing = Indexing(op, x, indices, lambda chosen, _: chosen.learn_count())
     sizes = indexing.sizes
     require(values.rank <= len(sizes), "the values have more dimensions than their places")
-    pairs = zip(reversed(values.sizes), reversed(sizes), strict=False)
-    require(all(own in (1, size) for own, size in pairs), "the values may not fit their places")
+    fitted = list(zip(values.sizes, sizes[len(sizes) - values.rank :], strict=True))
+    for own, size in fitted:
+        op.demand(any_of([equal(own, size), equal(own, 1)]), "{} values cannot be broadcast to {} places", (own, size))
+
+    def body(point: Point) -> Expr:
+        """Whether a size is 1, and so broadcasts, may be known only in the call."""
+        places = zip(point[len(sizes) - values.rank :], fitted, strict=True)
+        return source([at if own in (1, size) else arith.minimum(at, own - 1) for at, (own, size) in places])
+
     require(0 not in sizes or any(0 in each.sizes for each in given.values()), "eager checks unused indices")
     _overwrite(op, x, Places(sizes, indexing.dims, indexing.coordinates), body, Combine.SUM if accumulate else None)
 
 
 def _put_where(op: Lowering, x: Strided, dim: int, mask: Strided, value: Strided, accumulate: bool) -> None:
     """Lowers `x[mask] = number` as a selection. It has as many places as data says, but needs no list of them."""
-    require(mask.sizes == x.sizes[dim : dim + mask.rank], "the mask has another shape")
+    op.demand(*same_shape("the mask", mask.sizes, x.sizes[dim : dim + mask.rank]))
 
     def body(point: Point) -> Expr:
         old = read(x, point, math_type(x.dtype))
         new = read(value, [0], math_type(x.dtype))
-        return where(read(mask, point[dim : dim + mask.rank]), plus(old, new) if accumulate else new, old)
+        return where(read(mask, point[dim : dim + mask.rank], torch.bool), plus(old, new) if accumulate else new, old)
 
     op.define(op.result, body)
 

@@ -11,6 +11,7 @@ from torch import fx
 
 from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Strided
+from fusewright.lowering.rules.movement import write_part
 from fusewright.lowering.table import RULES, Lowering, aten, from_start, read, replaced, slice_start, wrap_dim
 
 
@@ -29,9 +30,8 @@ def copies_of_mutated_inputs(graph: fx.Graph) -> set[fx.Node]:
 def _overwrite(op: Lowering, base: Strided, source: Strided, dim: int, first: Index, step: Index) -> None:
     # The source may be a view of the base, and must then be read before any of it is written.
     values = op.compute(base.dtype, source, functools.partial(read, source))
-    whole = op.define(op.result, functools.partial(read, base))
-    strides = tuple(replaced(whole.strides, dim, whole.strides[dim] * step))
-    op.update(Strided(op.result, source.sizes, strides, first * whole.strides[dim]), functools.partial(read, values))
+    op.define(op.result, functools.partial(read, base))
+    write_part(op, values, dim, first, step)
 
 
 def _slice_scatter(

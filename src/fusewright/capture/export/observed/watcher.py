@@ -15,9 +15,9 @@ from fusewright.capture.export.failures import LIBRARY_FILES
 from fusewright.capture.export.observed.reach import not_following
 from fusewright.capture.export.observed.state import tensors_in
 from fusewright.capture.export.squeezes import SQUEEZES, Assumption, is_from_data, squeezed_dims
+from fusewright.lowering.preconditions import RANK_FROM_DATA
 from fusewright.program.aliasing import aten
 from fusewright.program.layouts import QUERIES, LayoutRead, strides_come_from
-from fusewright.program.unfused import RANK_FROM_DATA
 from fusewright.support import torch_private
 
 _SHOW_RANK = ("dim", "ndimension", "ndim", "shape", "size", "__len__", "stride", "dim_order")

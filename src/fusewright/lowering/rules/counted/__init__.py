@@ -1,3 +1,1 @@
 """The ops that count something in their data, which may then be the size of their result."""
-
-from fusewright.lowering.rules.counted import rows  # noqa: F401

@@ -1,12 +1,12 @@
 """Stream compaction: numbers the points of a shape at which a predicate holds, in row-major order.
 
-predicate    0 1 1 0 1
-rank         0 0 1 2 2      how many are chosen before each point
-positions    1 2 4          count = 3
+predicate        0 1 1 0 1
+running count    0 1 2 2 3
+positions        1 2 4          count = 3
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -18,7 +18,9 @@ from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr
 from fusewright.ir.ordered import Scan
 from fusewright.ir.program import Definition
+from fusewright.ir.rewrite import lookup
 from fusewright.ir.routines.compaction import BLOCK, Compaction, count_blocks
+from fusewright.lowering.learning import Learning, learn
 from fusewright.lowering.table import Body, Lowering, Point, read, require
 
 
@@ -60,14 +62,25 @@ class Chosen:
     def _running_count(self) -> Strided:
         return running_sum(self._op, self.most, functools.partial(read, self._flat))
 
-    def rank(self, point: Point) -> Expr:
-        """How many chosen points come before this one."""
-        up_to_here = read(self._running_count, [arith.flatten(point, self.flags.sizes)])
-        return up_to_here - read(self.flags, point, torch.int64)
+    def running_count(self, point: Point) -> Expr:
+        """How many points are chosen up to and including this one."""
+        return read(self._running_count, [arith.flatten(point, self.flags.sizes)])
+
+    def learn_count(self) -> Index:
+        return 0 if self.most == 0 else learn(self._op, self.count, most=self.most)
+
+    def size_results(self, op: Learning, dim: int = 0) -> Index:
+        """Makes the op's results, with the count as dimension `dim` of the first."""
+        return op.size_results(0 if self.most == 0 else self.count, most=self.most, dim=dim)
 
     def positions(self, size: Index) -> Strided:
         """The row-major positions of the first `size` chosen points. Those beyond `count` are 0."""
         return self.write_positions(self._op.temporary(torch.int64, [size]))
+
+    def points(self, size: Index) -> Callable[[Index], Point]:
+        """Gives the coordinates of the nth chosen point, for `n < size`."""
+        positions = self.positions(size)
+        return lambda n: arith.unflatten(lookup(read(positions, [n]), self.most, is_own=True), self.flags.sizes)
 
     def write_positions(self, buffer: Buffer) -> Strided:
         """Fills a dense int64 buffer with `positions`."""
