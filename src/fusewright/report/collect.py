@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fusewright.cpu.codegen import KernelSource
+from fusewright.demand.notes import PaddingRead, Skipped
 from fusewright.gpu.codegen.generator import TritonSource
 from fusewright.gpu.codegen.variants import typical_variant
 from fusewright.gpu.device.binaries import binaries
 from fusewright.gpu.targets import INTERPRETER, target_of
 from fusewright.llvm.assemble import object_code
 from fusewright.pipeline import Compilation
-from fusewright.report.report import Fallback, KernelReport, Report
+from fusewright.report.report import Fallback, KernelReport, Report, Rows
 from fusewright.report.timeline import timeline_of
+from fusewright.report.wording import counted
 
 
 def _binaries(graph: Compilation) -> list[bytes]:
@@ -29,6 +31,19 @@ def _binaries(graph: Compilation) -> list[bytes]:
     return code + [binary.code for binary in binaries(jobs)]
 
 
+def _skipped(note: Skipped) -> Rows:
+    rows = "padding and other rows that a mask hides" if note.is_masked else "rows that are not read"
+    return Rows(note.products, f"{rows} are skipped in {counted(note.products, 'matrix product')}", note.origin)
+
+
+def _not_skipped(note: PaddingRead) -> Rows:
+    if note.is_result:
+        cause = "this result shows padded positions. Multiplying the result by the mask"
+    else:
+        cause = "this op reads padded positions. Multiplying the model's result by the mask before it"
+    return Rows(0, f"padding is computed, because {cause} would allow it to be skipped", note.origin)
+
+
 def report_on(graphs: Sequence[Compilation]) -> Report:
     kernels: list[KernelReport] = []
     timelines = []
@@ -44,6 +59,7 @@ def report_on(graphs: Sequence[Compilation]) -> Report:
             text = source.text
             ops = tuple(dict.fromkeys(origin.op for origin in source.origins))
             kernels.append(KernelReport(name, text, binary, ops, source.origins, launches[numbers[name]]))
+    notes = [note for graph in graphs for note in graph.notes]
     return Report(
         kernels,
         [Fallback(call.origin.op, call.reason or "", call.origin) for graph in graphs for call in graph.fallbacks],
@@ -51,4 +67,6 @@ def report_on(graphs: Sequence[Compilation]) -> Report:
         max((timeline.arena_bytes for timeline in timelines), default=0),
         max((timeline.peak_live_bytes for timeline in timelines), default=0),
         tuple(timelines),
+        skipped=[_skipped(note) for note in notes if isinstance(note, Skipped)],
+        not_skipped=[_not_skipped(note) for note in notes if isinstance(note, PaddingRead)],
     )

@@ -47,6 +47,18 @@ class GraphBreak:
 
 
 @dataclass(frozen=True)
+class Rows:
+    """Rows that so many matrix products leave out, because of the op at `origin`.
+
+    If they are none, it is padding that is computed because that op reads it.
+    """
+
+    products: int
+    description: str
+    origin: Origin
+
+
+@dataclass(frozen=True)
 class Report:
     """The kernels, fallbacks and memory of all graphs of a program.
 
@@ -61,6 +73,8 @@ class Report:
     _timelines: tuple[Timeline, ...] = field(default=(), repr=False)
     graph_breaks: list[GraphBreak] = field(default_factory=list)
     weights: list[WeightReport] = field(default_factory=list)  # those that `quantize` covers
+    skipped: list[Rows] = field(default_factory=list)
+    not_skipped: list[Rows] = field(default_factory=list)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Writes the report as one page that needs no other file and no network."""
@@ -97,5 +111,6 @@ class Report:
         lines += [f"  {kernel.name}: {', '.join(kernel.ops)}" for kernel in self.kernels]
         lines += dict.fromkeys(f"  ATen runs {each.origin}: {each.reason}" for each in self.fallbacks)
         lines += [f"  {each.origin}: {each.reason}" for each in self.graph_breaks]
+        lines += [f"  {each.origin}: {each.description}" for each in (*self.skipped, *self.not_skipped)]
         lines += [f"  {each}" for each in self.weights]
         return "\n".join(lines)

@@ -25,12 +25,15 @@ def tables(report: Report) -> Group:
     breaks = _table("Graph break and why")
     for each in report.graph_breaks:
         breaks.add_row(Text(each.reason), Text(places([each.origin])))
+    rows = _table("Rows that are skipped, or not, and why")
+    for note in (*report.skipped, *report.not_skipped):
+        rows.add_row(_subject(note.origin.op, note.description), Text(places([note.origin])))
     numbers = (Column(name, justify="right") for name in ("Size", "Error"))
     weights = Table(Column("Weight", overflow="fold"), "Format", *numbers, **_STYLE)
     for weight in report.weights:
         name = Text.assemble(weight.name, (f"\nkept wide: {weight.reason}" if weight.reason else "", "dim"))
         weights.add_row(name, *map(Text, (weight.format, size_text(weight.bytes), f"{weight.error:.2%}")))
-    filled = (Group("", table) for table in (kernels, fallbacks, breaks, weights) if table.row_count)
+    filled = (Group("", table) for table in (kernels, fallbacks, breaks, rows, weights) if table.row_count)
     return Group(Text(report._headline, style="bold"), *filled)
 
 
@@ -40,7 +43,10 @@ def _table(subject: str, *counts: str) -> Table:
     return Table(*columns, **_STYLE)
 
 
-def _row(name: str, detail: str, count: int, origins: Iterable[Origin]) -> tuple[Text, ...]:
+def _subject(name: str, detail: str) -> Text:
     # A plain string would be read as markup.
-    subject = Text.assemble((name, "cyan"), "\n", (detail, "dim"))
-    return subject, Text(f"{count:,}"), Text(places(origins, separator="\n"))
+    return Text.assemble((name, "cyan"), "\n", (detail, "dim"))
+
+
+def _row(name: str, detail: str, count: int, origins: Iterable[Origin]) -> tuple[Text, ...]:
+    return _subject(name, detail), Text(f"{count:,}"), Text(places(origins, separator="\n"))
