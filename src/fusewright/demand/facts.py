@@ -78,6 +78,7 @@ class Facts:
 
     def __init__(self, module: fx.GraphModule, frozen: Collection[int]) -> None:
         self.module = module
+        self.has_frozen_inputs = bool(frozen)
         self.nodes: list[fx.Node] = list(module.graph.nodes)
         self.early: set[fx.Node] = set()
         self.from_data: set[fx.Node] = set()

@@ -22,6 +22,7 @@ from fusewright.lowering.rules.attention.dropout import dropout_attention
 from fusewright.lowering.table import RULES, aten
 
 
+@functools.cache
 def ops(names: str) -> frozenset[Any]:
     """The overloads with these names. One with no dot is the default."""
     return frozenset(operator.attrgetter(name if "." in name else f"{name}.default")(aten) for name in names.split())

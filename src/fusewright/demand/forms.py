@@ -6,9 +6,10 @@ from torch import fx
 
 from fusewright.demand.axes import Shape, dims_of, without
 from fusewright.demand.builder import Builder
-from fusewright.demand.facts import FILLS, Facts, arguments_of, dtype_of, is_tensor, reads_values, with_sources
-from fusewright.demand.flows import INDEXING, PERMUTES, Flow, Flows, Link, Reshape, Slice, is_pointwise, is_view
+from fusewright.demand.facts import FILLS, arguments_of, dtype_of, is_tensor, reads_values, with_sources
+from fusewright.demand.flows import INDEXING, PERMUTES, Flow, Link, Reshape, Slice, is_pointwise, is_view
 from fusewright.demand.marks import Marks
+from fusewright.demand.reads import Analysis
 from fusewright.demand.regions import Part, Region
 from fusewright.ir.program import leaves, map_leaves
 from fusewright.lowering.nodes import example_of
@@ -19,10 +20,10 @@ from fusewright.support import torch_private
 class Forms:
     """Early nodes and views are made when they are first wanted. Any other is given, in one form, in its turn."""
 
-    def __init__(self, facts: Facts, flows: Flows, builder: Builder) -> None:
-        self.marks = Marks(builder, self.whole)
-        self._facts = facts
-        self._flows = flows
+    def __init__(self, analysis: Analysis, builder: Builder) -> None:
+        self.marks = Marks(builder, self.whole, analysis.scores.peak)
+        self._facts = analysis.facts
+        self._flows = analysis.flows
         self._builder = builder
         self._whole: dict[fx.Node, fx.Node] = dict(builder.inputs)
         self._packed: dict[tuple[fx.Node, Part], fx.Node] = {}

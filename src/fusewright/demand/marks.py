@@ -14,8 +14,11 @@ from torch import fx
 from fusewright.demand.axes import Axes, Shape, factors, sizes_of, without
 from fusewright.demand.builder import Builder
 from fusewright.demand.facts import dtype_of
+from fusewright.demand.peaks import Formula, evaluate
 from fusewright.demand.regions import Part
 from fusewright.demand.rows import (
+    HIDING_PENALTY,
+    UNDERFLOW,
     Closure,
     Either,
     Indexed,
@@ -34,15 +37,17 @@ from fusewright.demand.rows import (
 from fusewright.lowering.rules.counted.packed_rows import take_rows
 from fusewright.lowering.table import aten, math_type
 
-# A product would have to come near the largest float32 to make up for a penalty that is this much below another.
-_HIDING_PENALTY = 1e38
+# Two scores may lie twice their bound apart. The rest is room for rounding, and for the rounding of a large bias.
+_BOUNDS_APART = 2.5
+_ROUNDING = 2**-6
 
 
 class Marks:
-    """`early` gives the new graph's copy of an early node."""
+    """`early` gives the new graph's copy of an early node. `peak` bounds the scores of attention."""
 
-    def __init__(self, builder: Builder, early: Callable[[fx.Node], fx.Node]) -> None:
+    def __init__(self, builder: Builder, early: Callable[[fx.Node], fx.Node], peak: Formula) -> None:
         self._builder = builder
+        self._peak = functools.cache(lambda: evaluate(peak, builder, early, {}))
         self._early = early
         self.flags = self._once(self._flags)
         self.positions = self._once(self._positions)
@@ -236,10 +241,15 @@ class Marks:
         hidden = build.pointwise(aten.eq.Scalar, penalty, -math.inf, dtype=torch.bool)
         if not rows.zeroes_masked_rows:
             hidden = self._and(hidden, build.pointwise(aten.gt.Scalar, best, -math.inf, dtype=torch.bool))
-        if not rows.is_moderate:
-            return hidden
         gap = build.pointwise(aten.sub.Tensor, best, penalty)
-        return self._or(hidden, build.pointwise(aten.ge.Scalar, gap, _HIDING_PENALTY, dtype=torch.bool))
+        if rows.is_moderate:
+            hidden = self._or(hidden, build.pointwise(aten.ge.Scalar, gap, HIDING_PENALTY, dtype=torch.bool))
+        if rows.is_bounded:
+            apart = build.pointwise(aten.mul.Tensor, build.cast(self._peak(), dtype), _BOUNDS_APART)
+            rounding = build.pointwise(aten.mul.Tensor, build.pointwise(aten.abs.default, best), _ROUNDING)
+            needed = build.pointwise(aten.add.Tensor, rounding, build.pointwise(aten.add.Tensor, apart, UNDERFLOW))
+            hidden = self._or(hidden, build.pointwise(aten.gt.Tensor, gap, needed, dtype=torch.bool))
+        return hidden
 
     def _and(self, one: fx.Node, other: fx.Node) -> fx.Node:
         return self._builder.pointwise(aten.bitwise_and.Tensor, one, other)

@@ -52,7 +52,7 @@ class Packer:
         self._products = products
         self._sets: set[Rows] = {part.rows for part in products.values()}
         self._builder = Builder(self._facts, fake_mode)
-        self._forms = Forms(self._facts, analysis.flows, self._builder)
+        self._forms = Forms(analysis, self._builder)
         self._ragged = Ragged(self._facts, self._builder, self._forms)
         # For each packed op that has several results, those.
         self._results: dict[fx.Node, list[tuple[Part, fx.Node]]] = {}

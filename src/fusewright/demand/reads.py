@@ -17,6 +17,7 @@ from fusewright.demand.flows import INDEXING, SPLITS, Flows, Link, is_view, ops
 from fusewright.demand.masks import Masks
 from fusewright.demand.products import product_of, projected
 from fusewright.demand.regions import Region
+from fusewright.demand.scores import Scores
 from fusewright.demand.support import MASKED_FILLS, Supports
 from fusewright.lowering.table import aten
 
@@ -53,7 +54,8 @@ class Analysis:
         self.facts = facts
         self.flows = Flows(facts)
         self.masks = Masks(facts, self.flows)
-        self.attentions = Attentions(facts, self.flows, self.masks)
+        self.scores = Scores(facts, self.flows, self.masks)
+        self.attentions = Attentions(facts, self.scores)
         self.supports = Supports(facts, self.flows, self.masks, self.attentions)
         self.work: dict[fx.Node, Work] = {}
         demands: dict[fx.Node, Region] = {}

@@ -15,6 +15,10 @@ from fusewright.ir.algebra.index import Index, product, typical
 
 # Nothing tells how much a mask will keep. It is taken to keep more than a slice or an index does.
 _SHARE_OF_A_MASK = 0.5
+# A product would have to come near the largest float32 to make up for a penalty that is this much below another.
+HIDING_PENALTY = 1e38
+# A score that is this much below another gets a weight of exactly 0, even in float64.
+UNDERFLOW = 750
 
 
 class Window(NamedTuple):
@@ -216,9 +220,9 @@ class Masking(NamedTuple):
 
     mask: fx.Node
     shape: Shape
-    varies: tuple[bool, ...]
     fill: float | None = None
     hides_where: bool = True
+    varies: tuple[bool, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -227,6 +231,7 @@ class Visible(Rows):
 
     `sizes` counts sequences, heads, queries and keys. `stream` is set in self-attention, and is the same for all layers
     of a stack. With `is_moderate`, the scores are products, which a huge finite penalty hides as infinity does.
+    With `is_bounded`, `peaks.py` has a bound on them, so that a smaller penalty may do.
     """
 
     steps: tuple[Masking, ...]
@@ -235,6 +240,11 @@ class Visible(Rows):
     is_causal: bool
     zeroes_masked_rows: bool
     is_moderate: bool
+    is_bounded: bool
+
+    @property
+    def hides_keys(self) -> bool:
+        return self.is_causal or any(step.varies[3] for step in self.steps)
 
     @property
     def total(self) -> Index:
