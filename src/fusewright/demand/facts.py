@@ -14,7 +14,7 @@ from fusewright.ir.algebra.index import Atom, Compound, Index, Symbol
 from fusewright.ir.program import leaves
 from fusewright.lowering.nodes import example_of, in_schema_order
 from fusewright.lowering.sizes import Sizes
-from fusewright.lowering.table import RULES, aten
+from fusewright.lowering.table import aten
 from fusewright.quantisation.operator import dequantize, widen
 from fusewright.support import torch_private
 
@@ -142,7 +142,7 @@ class Facts:
         if node.target in (operator.getitem, dequantize, widen):
             return True
         op: Any = node.target
-        if getattr(op, "namespace", None) not in ("aten", "prims") or op in _COSTLY or not (op in RULES or op.is_view):
+        if getattr(op, "namespace", None) not in ("aten", "prims") or op in _COSTLY:
             return False
         is_pure = torch.Tag.nondeterministic_seeded not in op.tags and not torch_private.schema(op).is_mutable
         return is_pure and self.layout_of(next(leaves(example))) is not None

@@ -37,11 +37,9 @@ def _skipped(note: Skipped) -> Rows:
 
 
 def _not_skipped(note: PaddingRead) -> Rows:
-    if note.is_result:
-        cause = "this result shows padded positions. Multiplying the result by the mask"
-    else:
-        cause = "this op reads padded positions. Multiplying the model's result by the mask before it"
-    return Rows(0, f"padding is computed, because {cause} would allow it to be skipped", note.origin)
+    cause = "this result shows padded positions" if note.is_result else "this op reads padded positions"
+    remedy = "multiplying the result by the mask" + ("" if note.is_result else ", before this op,")
+    return Rows(0, f"padding is computed because {cause}; {remedy} would allow it to be skipped", note.origin)
 
 
 def report_on(graphs: Sequence[Compilation]) -> Report:
