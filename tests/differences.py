@@ -42,6 +42,9 @@ def raised(error):
     if isinstance(error, CaptureError) and error.__cause__:
         error = error.__cause__
     kind, text = type(error).__name__, str(error).strip()
+    if assertion := re.match(r"Runtime assertion failed for .* on node '\w+'", text):
+        # Tracing wrote it, and it is the same whether Python or generated code tests it.
+        kind, text = "RuntimeError", assertion[0]
     first_line = re.sub(r"\b(0x[0-9a-f]+|[su]\d+)\b", "", text.partition("\n")[0])  # addresses and symbols vary
     return Difference(f"{kind}: {' '.join(text.split())[:400]}", (kind, first_line))
 

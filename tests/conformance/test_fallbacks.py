@@ -34,7 +34,6 @@ def several_outputs(x):
 
 def data_dependent_sizes(x):
     found = x.sin().relu().cfloat().nonzero()
-    # PyTorch 2.11 traces the counts with the dtype of the input.
     distinct, counts = x.round().long().unique(return_counts=True)
     return found.flip(0) * 2, x[x > 0].softmax(0), (distinct * counts).sum()
 

@@ -39,7 +39,8 @@ GENERATED = {
         torch.bucketize(0.5, x[m, 0].sort()[0]); torch.searchsorted(i[m].sort()[0], 2, right=True)
     """,
     "reductions": """
-        x[m].sum(0); x[m].mean(); x[m].amax(1); x[m].detach().var(0); x[m].norm(); x[m].softmax(0); (x[m] > 0).any()
+        x[m].sum(0); x[m].mean(); x[m].amax(1); x[m].detach().var(0); x[m].norm(dim=1); x[m].softmax(0)
+        (x[m] > 0).any(); x[m].std(1)
         (x[m] > 0).all(0); x[m].cumsum(0); F.cross_entropy(x[m], i[m]); F.layer_norm(x[m], (5,)); x[m] - x[m].mean(0)
     """,
     "products": """
@@ -48,6 +49,7 @@ GENERATED = {
     """,
     "movement": """
         torch.cat([x[m], x, x[~m]]); torch.cat([x[m], x[m]], 1); F.pad(x[m], (1, -1, 2, 0)); x[m][1:] * 2; x[m][:2]
+        x[m][-2:] * 2; x[M][1:] - x[M][:-1]; x[m][1:8:3] * 2
         x[m].flip(0); m.nonzero().squeeze(1); x[M].sort(); x[m].topk(2, 1); x[m][x[m, 0].argsort()[:3]]
         x[m].slice_scatter(x[m][1:] * 2, 0, 1); x.index_add(0, m.nonzero()[:, 0], x[m]); F.embedding(i[m], w)
     """,
@@ -139,6 +141,7 @@ def test_those_of_a_fixed_size_need_no_setting():
         ("x[m][0] * 2", 0, "out of bounds|at least 1"),
         ("x[m][i]", 0, "empty dimension"),
         ("x[M].topk(2)", None, "2"),
+        ("x[m][1:] + w[:, :5]", 1, "u0|length 8"),
         ("x[m] + x[~m]", 0.5, "u0|size"),
         ("x.index_put((m,), x[:2])", 1, "2 values cannot be broadcast to 9 places"),
         ("x.masked_scatter(M, w)", 1, "chooses 45 elements, but the source has 30"),
@@ -165,6 +168,13 @@ def test_a_size_beyond_any_memory_is_an_error(case):
 def test_one_value_from_data_is_broadcast_to_every_place():
     function = function_of("x.index_put((x > 0,), x[M])")
     assert_as_eager(compiled(function)(*arguments(9, None)), function(*arguments(9, None)))
+
+
+def test_a_program_selects_more_elements_than_a_broadcast_input_has():
+    function = function_of("x[0].masked_select(M); M.unique_consecutive(dim=-1)[0] * 2")
+    program = fusewright.compile(function, arguments(9, 0.5))
+    for args in calls(9):
+        assert_as_eager(program(*args), function(*args))
 
 
 def test_a_squeeze_that_would_change_the_traced_rank_is_an_error_that_says_what_to_write():

@@ -15,6 +15,7 @@ from fusewright.ir.expr import Expr, apply
 from fusewright.ir.ops import Op
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Binding, Call, LoopProgram, Value, leaves, map_leaves, values_in
+from fusewright.ir.safety.checks import SizeCheck, equal
 from fusewright.lowering.control import Block, Condition
 from fusewright.lowering.dtypes import require_eager_dtypes
 from fusewright.lowering.layout import Layouts
@@ -42,6 +43,7 @@ from fusewright.lowering.table import (
     assuming_elements,
     aten,
     require,
+    slice_range,
 )
 from fusewright.lowering.whole_graph import Coverage, WholeGraph, obstacle_in
 from fusewright.lowering.without_python import Numbers, Real
@@ -263,6 +265,8 @@ class _GraphLowering:
             require(source.buffer in self._generated, "it addresses storage that Fusewright does not own")
         if node.target is aten.select.int and self._sizes.find(example.storage_offset()) is None:
             self._place_row(node, source, example.storage_offset(), viewed.storage_offset())
+        if node.target is aten.slice.Tensor:
+            self._place_slice(node, source, example, viewed.storage_offset())
         (shift,) = self._sizes.find_all([example.storage_offset() - viewed.storage_offset()])
         sizes = self._sizes.find_all(example.shape)
         strides = self._sizes.find_all(example.stride())
@@ -273,6 +277,24 @@ class _GraphLowering:
         _, dim, index = self._resolve(tuple(node.args))
         if (start := self._sizes.find(base)) is not None and isinstance(index, int | Symbolic):
             self._sizes.assume(offset, start + arith.mod(index, source.sizes[dim]) * source.strides[dim])
+
+    def _place_slice(self, node: fx.Node, source: Strided, example: Any, base: Any) -> None:
+        """Finds the length and offset that tracing makes up for a slice, where it cannot compare bounds and sizes."""
+        (_, dim, *bounds), _ = in_schema_order(node.target, self._resolve(tuple(node.args)), self._resolve(node.kwargs))
+        traced = example.shape[dim], example.storage_offset()
+        is_counted = not self._sizes.from_data.isdisjoint(symbols(source.sizes[dim]))
+        has_fixed_bounds = not any(isinstance(each, Symbolic) for each in bounds)
+        if None not in map(self._sizes.find, traced) and not (is_counted and has_fixed_bounds):
+            return
+        first, length = slice_range(source.sizes[dim], *bounds)
+        (start,) = self._sizes.find_all([base])
+        for made_up, found in zip(traced, (length, start + first * source.strides[dim]), strict=True):
+            if self._sizes.find(made_up) is None:
+                self._sizes.assume(made_up, found)
+        # Tracing may have gone on to take a length that it made up as equal to another.
+        (taken,) = self._sizes.find_all(traced[:1])
+        message = "a slice has length {}, where the graph needs {}"
+        self._size_checks.append(SizeCheck(equal(length, taken), message, (length, taken), origin_of(node)))
 
     def _apply_rule(
         self, node: fx.Node, op: Any, example: Any, args: Any, kwargs: Any, seed: Expr | None = None

@@ -16,7 +16,7 @@ from fusewright.ir.buffer import Strided
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import leaves
 from fusewright.ir.safety.checks import SizeCheck, all_of, any_of, equal
-from fusewright.lowering.table import aten, from_start, overloads, replaced, require, wrap_dim
+from fusewright.lowering.table import aten, overloads, replaced, require, slice_range, wrap_dim
 
 Shape = Sequence[Index]
 # In the error of a graph that was traced for a rank which this call does not have.
@@ -121,16 +121,8 @@ def _slice_scatter(
     _: Strided, base: Strided, source: Strided, dim: int, start: Index | None, end: Index | None, step: Index
 ) -> Demands:
     require(base.rank, "eager refuses a tensor with no dimensions")
-    size = base.sizes[dim]
-
-    def clamped(index: Index) -> Index:
-        # `x[a:]` arrives with the largest int64 as its end, which the host could not add to.
-        is_beyond = isinstance(index, int) and index >= 2**62
-        return size if is_beyond else arith.minimum(arith.maximum(from_start(index, size), 0), size)
-
     yield Demand(step - 1, "the step must be positive, but is {}", (step,))
-    reach = arith.maximum(clamped(size if end is None else end) - clamped(start or 0), 0)
-    length = arith.floor_div(reach - 1, step) + 1
+    _first, length = slice_range(base.sizes[dim], start, end, step)
     yield same_shape("the source", source.sizes, replaced(base.sizes, wrap_dim(dim, base.rank), length))
 
 

@@ -153,6 +153,19 @@ def slice_start(start: Index | None, size: Index) -> Index:
     return arith.maximum(from_start(start or 0, size), 0)
 
 
+def slice_range(size: Index, start: Index | None, end: Index | None, step: Index) -> tuple[Index, Index]:
+    """Where any slice begins, and how many elements it has."""
+
+    def clamped(index: Index) -> Index:
+        # `x[a:]` arrives with the largest int64 as its end, which the host could not add to.
+        is_beyond = isinstance(index, int) and index >= 2**62
+        return size if is_beyond else arith.minimum(arith.maximum(from_start(index, size), 0), size)
+
+    first = clamped(start or 0)
+    reach = arith.maximum(clamped(size if end is None else end) - first, 0)
+    return first, arith.floor_div(reach - 1, step) + 1
+
+
 @dataclass
 class Products:
     """What the rules for products know of a whole graph.

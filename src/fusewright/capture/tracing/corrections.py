@@ -17,6 +17,7 @@ import torch
 
 from fusewright.capture.passes.resizing import MODES, ignores_batch_stride, is_one_image_of_bytes, layout_of_result
 from fusewright.capture.tracing.attention_dropout import attention_with_fused_dropout
+from fusewright.capture.tracing.counted import counted_results_as_eager
 from fusewright.capture.tracing.encoder_padding import encoders_as_eager
 from fusewright.capture.tracing.overrides import find_overrides
 from fusewright.capture.tracing.recurrent import recurrent_layers_as_loops
@@ -66,6 +67,7 @@ def tracing_as_eager() -> Iterator[None]:
         stack.enter_context(_dense_upstream_gradients())
         stack.enter_context(strides_as_eager())
         stack.enter_context(clamping_slice_bounds())
+        stack.enter_context(counted_results_as_eager())
         # PyTorch 2.11's own guards on the remainder, which would tie a pooled length to the example's parity.
         stack.enter_context(torch_private.replacing("divide_rounding_down", operator.floordiv))
         stack.enter_context(updates_as_eager())

@@ -16,7 +16,8 @@ def clamping_slice_bounds() -> contextlib.AbstractContextManager[object]:
     place_of = torch_private.place_of_slice_bound
 
     def clamped(size: Any, bound: Any) -> Any:
-        if (place := place_of(size, bound)) is not None:
+        # With a size from data, Dynamo has made one up already, and tracing again must make up the same.
+        if (place := place_of(size, bound)) is not None or torch_private.has_sizes_from_data((size, bound)):
             return place
         if torch_private.statically_known_true(bound >= 0):
             return torch.sym_min(bound, size)
