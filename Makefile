@@ -29,10 +29,11 @@ test-quick: lint $(QEMU)
 test-slow: $(QEMU)
 	$(PYTEST) -m slow
 
-# These two test other releases of PyTorch, each in a venv of its own. The first looks for newer packages at every run.
+# These two test other releases of PyTorch, each in a venv of its own. The first looks for newer packages at every run,
+# and adds torchvision, which does not import beside every build of the pinned PyTorch.
 test-newest:
 	rm -f .venv-newest/.installed
-	$(MAKE) pytest VENV=.venv-newest PINS="--upgrade --upgrade-strategy eager"
+	$(MAKE) pytest VENV=.venv-newest PINS="--upgrade --upgrade-strategy eager torchvision"
 
 test-oldest:
 	$(MAKE) pytest VENV=.venv-oldest PINS="'torch==2.11.*'"

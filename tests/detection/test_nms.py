@@ -14,7 +14,7 @@ from fusewright.lowering.rules.vision import operators
 def for_any_count(function, *example):
     count = Dim("count")
     program = fusewright.compile(function, example, dynamic_shapes=[{0: count}] * len(example))
-    assert not [each for each in program.report.fallbacks if not each.op.startswith("aten.")]
+    assert not program.report.fallbacks
     return program
 
 
