@@ -47,11 +47,23 @@ def skips_an_update(x):
     return result
 
 
+def asks_of_masks(x):
+    first, second = x[0] > 0, x[1] > 0
+    return x[0, first] * 2 if first.any() else x[0, :0], x[1, :0] if second.sum() < 1 else x[1, second]
+
+
+def normalises(x):
+    rows = x[x[:, 0] > 0]
+    return torch.nn.functional.batch_norm(rows, x[0], x[1].abs(), bias=x[2], eps=0.1)
+
+
 def counts(x):
     return x.new_ones(len(x[x > 0]))
 
 
-@pytest.mark.parametrize("model", [returns_nothing, skips_rows, asks_twice, skips_an_update, counts])
+@pytest.mark.parametrize(
+    "model", [returns_nothing, skips_rows, asks_twice, skips_an_update, asks_of_masks, normalises, counts]
+)
 def test_a_shortcut_is_taken(model):
     length = builtins.len
     x = torch.rand(4, 3) + 0.1
@@ -112,6 +124,21 @@ def test_a_branch_that_differs_only_where_two_tensors_are_empty_is_refused():
         fusewright.compile(model, (torch.randn(2, 3),))
 
 
-def test_a_question_about_another_size_has_no_answer():
+def asks_of_a_mask_that_has_changed(x):
+    mask = x > 0
+    was_any = mask.any()
+    mask.logical_not_()
+    return x[mask] if was_any else x[:0]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x if len(x[x > 0]) > 1 else -x,
+        lambda x: x if (x > 0).sum() > 1 else -x,
+        asks_of_a_mask_that_has_changed,
+    ],
+)
+def test_any_other_question_has_no_answer(model):
     with pytest.raises(CaptureError, match="control flow depends on a tensor's values"):
-        fusewright.compile(lambda x: x if len(x[x > 0]) > 1 else -x, (torch.randn(4),))
+        fusewright.compile(model, (torch.randn(4),))

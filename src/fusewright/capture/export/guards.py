@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from fusewright.capture.export.squeezes import sizes_from_data
 from fusewright.ir.program import leaves
 from fusewright.program.aliasing import CONVOLUTIONS, PRODUCTS, Aliases, aten, packet_of
 from fusewright.program.layouts import RESHAPES, strides_come_from, with_strides_read
@@ -66,6 +67,10 @@ def call_for_export(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any
     if function is F.max_pool1d and _has_dynamic_size(args[0].shape[-1:]):
         # Without indices, it would fix the length.
         return F.max_pool1d_with_indices(*args, **kwargs)[0]
+    if function is F.batch_norm and not kwargs["training"] and sizes_from_data(args[0]):
+        # It would ask whether the batch is empty.
+        affine = kwargs["weight"], kwargs["bias"]
+        return aten._native_batch_norm_legit_no_training(args[0], *affine, *args[1:], 0.0, kwargs["eps"])[0]
     if isinstance(function, torch_private.HigherOrderOperator):
         # A body cannot be traced with a real tensor, such as a global that it uses. A view of that is a fake one.
         args = torch_private.tree_map_only(torch.Tensor, _as_fake, args)

@@ -29,11 +29,17 @@ class Assumption:
     call: str
 
 
-def is_from_data(size: Any) -> bool:
-    """Whether a size depends on data, and may be 1."""
+def sizes_from_data(value: Any) -> frozenset[Any]:
+    """The symbols that stand for data, in a number or in the shape of a tensor."""
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-    return bool(free_unbacked_symbols(size)) and not torch_private.statically_known_true(size != 1)
+    is_traced = isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+    return frozenset(free_unbacked_symbols(value) if is_traced else ())
+
+
+def is_from_data(size: Any) -> bool:
+    """Whether a size depends on data, and may be 1."""
+    return bool(sizes_from_data(size)) and not torch_private.statically_known_true(size != 1)
 
 
 def squeezed_dims(operands: Sequence[Any]) -> list[int]:

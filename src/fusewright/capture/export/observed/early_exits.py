@@ -17,7 +17,8 @@ from torch import fx
 from fusewright.capture.export.equivalence import contents_of, inputs_of, same_nesting
 from fusewright.capture.export.export import Trace, export
 from fusewright.capture.export.failures import first_line_of
-from fusewright.capture.export.observed.emptiness import AnsweringWatcher, sizes_from_data
+from fusewright.capture.export.observed.emptiness import AnsweringWatcher
+from fusewright.capture.export.squeezes import sizes_from_data
 from fusewright.ir.program import leaves, map_leaves
 from fusewright.lowering.nodes import origin_of
 from fusewright.program.aliasing import Aliases, aten, packet_of, written_by

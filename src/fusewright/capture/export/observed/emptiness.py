@@ -7,6 +7,7 @@ Tracing is told nothing of the answer, so the graph that follows also has a mean
 import builtins
 import contextlib
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -15,15 +16,11 @@ import torch
 
 from fusewright.capture.export.observed.watcher import Emptiness, Watcher, name_of
 from fusewright.capture.export.observed.zeros import is_the_models
+from fusewright.capture.export.squeezes import sizes_from_data
 from fusewright.ir.program import leaves
 from fusewright.support import torch_private
 
-
-def sizes_from_data(value: Any) -> frozenset[Any]:
-    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-
-    is_traced = isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
-    return frozenset(free_unbacked_symbols(value) if is_traced else ())
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 def _truth_if_empty(condition: Any) -> bool | None:
@@ -39,12 +36,29 @@ def _truth_if_empty(condition: Any) -> bool | None:
     return bool(if_empty) if all(each is ~if_empty for each in if_filled) else None
 
 
+class _Count:
+    """A tensor of one element whose `truth` follows from how many elements of `mask` are set."""
+
+    def __init__(
+        self, mask: torch.Tensor, tensor: torch.Tensor, truth: Callable[[Any], Any] | None = None, is_sum: bool = False
+    ) -> None:
+        self.mask = mask
+        self.truth = truth or (lambda count: count > 0)
+        self.is_sum = is_sum
+        self._versions = [(each, torch_private.version(each)) for each in (mask, tensor)]
+
+    @property
+    def is_unchanged(self) -> bool:
+        return all(torch_private.version(each) == version for each, version in self._versions)
+
+
 class AnsweringWatcher(Watcher):
     """Says of each new question that the sizes are not empty, unless its number is among `taken_as_empty`."""
 
     def __init__(self, *args: Any, taken_as_empty: frozenset[int] = frozenset(), **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._taken_as_empty = taken_as_empty
+        self._counts: dict[int, _Count] = {}  # by the id of the tensor
 
     @contextlib.contextmanager
     def answering(self) -> Iterator[None]:
@@ -57,9 +71,11 @@ class AnsweringWatcher(Watcher):
         with mock.patch.object(torch.SymBool, "__bool__", truth), mock.patch.object(builtins, "len", _length(len)):
             yield
 
-    def _answer(self, condition: torch.SymBool) -> bool | None:
+    def _answer(self, condition: torch.SymBool | bool) -> bool | None:
         import sympy
 
+        if isinstance(condition, bool):
+            return condition
         question, shape_env, _ = torch_private.symbolic_parts(condition)
         sizes = sizes_from_data(condition)
         is_known = any(map(torch_private.statically_known_true, (condition, torch.sym_not(condition))))
@@ -87,15 +103,37 @@ class AnsweringWatcher(Watcher):
         return _truth_if_empty(torch_private.expression_of(x.numel() > 0)) is False
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Has the commonest ops that refuse an empty tensor take one, where only the graph would give them one."""
         name = name_of(function)
+        count = self._counts.get(id(args[0])) if args else None
+        if name == "__bool__" and count is not None and count.is_unchanged:
+            # Tracing gives this the very size that it gives to whatever the mask selects.
+            if (answer := self._answer(count.truth(count.mask.nonzero().shape[0]))) is not None:
+                return answer
+        result = super().call(function, self._taking_empty_tensors(name, args, kwargs), kwargs)
+        if not kwargs and (found := _count_from(name, args, count, result)) is not None:
+            self._counts[id(result)] = found
+        return result
+
+    def _taking_empty_tensors(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        """Has the commonest ops that refuse an empty tensor take one, where only the graph would give them one."""
         if name in ("max", "min", "reshape", "view") and args and not kwargs and self._was_said_filled(args[0]):
             x, *others = args
             if name in ("reshape", "view"):
-                args = x, *_without_wildcard(x, others)
-            elif not others:
-                args = (_with_a_loser(x, is_lowest=name == "max"),)
-        return super().call(function, args, kwargs)
+                return x, *_without_wildcard(x, others)
+            if not others:
+                return (_with_a_loser(x, is_lowest=name == "max"),)
+        return args
+
+
+def _count_from(name: str, args: Sequence[Any], operand: _Count | None, result: Any) -> _Count | None:
+    """What a call's result says of a mask, if it is `mask.any()`, `mask.sum()` or a comparison of that sum."""
+    if name in ("any", "sum") and len(args) == 1 and args[0].dtype == torch.bool and args[0].dim():
+        return _Count(args[0], result, is_sum=name == "sum")
+    comparison = name.strip("_") if name.startswith("__") else name
+    if operand is not None and operand.is_sum and operand.is_unchanged and comparison in _COMPARISONS:
+        if type(args[1]) is int:
+            return _Count(operand.mask, result, truth=lambda count: getattr(operator, comparison)(count, args[1]))
+    return None
 
 
 def _length(original: Callable[[Any], int]) -> Callable[[Any], Any]:
