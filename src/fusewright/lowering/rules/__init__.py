@@ -24,4 +24,4 @@ from fusewright.lowering.rules import (  # noqa: F401
     scatter,
     vision,
 )
-from fusewright.lowering.rules.counted import masks, repeats, rows, unique  # noqa: F401
+from fusewright.lowering.rules.counted import masks, packed_rows, repeats, rows, unique  # noqa: F401
