@@ -1,5 +1,6 @@
 """Finds attention in each of its forms, and which keys its queries see."""
 
+import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from fusewright.demand.axes import Axes, Axis, Shape, merged, quotient
 from fusewright.demand.facts import Facts, arguments_of, dtype_of, is_tensor, with_sources
 from fusewright.demand.flows import ATTENTIONS
 from fusewright.demand.regions import Region
-from fusewright.demand.rows import Closure, Keys, Masking, Rows, Visible
+from fusewright.demand.rows import Closure, Keys, Masking, Rows, Visible, Where
 from fusewright.demand.scores import SOFTMAXES, Scores
 from fusewright.lowering.rules.attention.dropout import dropout_attention_backward
 from fusewright.lowering.rules.attention.written_out import match_written_out
@@ -121,6 +122,25 @@ class Attentions:
         if queries is None or (isinstance(queries, Closure) and queries.layers == layers):
             return queries
         return Closure(visible.cause, layers, queries)
+
+    def widened(self, rows: Rows, mask: Where) -> Rows:
+        """The rows of a pooling's mask, and what they see if it is also the mask of a stack.
+
+        Those are then likely to be the same rows, and the last layer can share its kernels with the others.
+        """
+        for stack, sources in self._masks_of_stacks.items():
+            layers = tuple(self._stacks[stack])
+            if mask.mask in sources and mask.total == layers[0].sizes[0] * layers[0].sizes[2]:
+                return Closure(rows.cause, layers, rows)
+        return rows
+
+    @functools.cached_property
+    def _masks_of_stacks(self) -> dict[object, set[fx.Node]]:
+        found: dict[object, set[fx.Node]] = {stack: set() for stack in self._stacks}
+        for stack, sources in found.items():
+            for step in (step for visible in self._stacks[stack] for step in visible.steps):
+                sources.update(with_sources(step.mask, sources.__contains__))
+        return found
 
     def _called(self, node: fx.Node) -> Attention | None:
         if node.target not in ATTENTIONS + _BACKWARD:

@@ -61,7 +61,8 @@ class Supports:
         is_where = node.target is aten.where.self
         mask = node.args[0 if is_where else 1]
         link = self._flows.broadcast_link(mask, self._facts.shape(node))
-        return self._masks.where(mask, node, link, equals=operand == (2 if is_where else 0))
+        found = self._masks.where(mask, node, link, equals=operand == (2 if is_where else 0))
+        return {axes: self._attentions.widened(rows, rows) for axes, rows in found.items() if isinstance(rows, Where)}
 
     def _find(self, node: Any) -> Region:
         op = node.target
@@ -114,7 +115,8 @@ class Supports:
             return {}
         if self._masks.is_factor_mask(factor, node):
             kept = self._masks.where(factor, node, self._flows.broadcast_link(factor, self._facts.shape(node)))
-            return {axes: WithEmpty(node, rows) for axes, rows in kept.items() if isinstance(rows, Where)}
+            masks = ((axes, rows) for axes, rows in kept.items() if isinstance(rows, Where))
+            return {axes: self._attentions.widened(WithEmpty(node, rows), rows) for axes, rows in masks}
         passed = self._passed(node, factor)
         return {
             axes: rows for axes, rows in passed.items() if isinstance(rows, Visible) or self._keeps_zeros(factor, other)
