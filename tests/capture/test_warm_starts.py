@@ -41,6 +41,17 @@ def test_training_with_its_backward_and_its_updates_of_buffers(restart, dynamic)
         assert bool(restart.traces) == (start == 0)
 
 
+def test_training_with_a_size_from_data(restart):
+    def function(x, weight):
+        return (x[x[:, 0] > 0] @ weight).tanh().sum()
+
+    weight = torch.randn(4, 3, requires_grad=True)
+    for start, x in enumerate([torch.randn(9, 4), -torch.rand(9, 4), torch.rand(9, 4)]):
+        losses = restart(function, fullgraph=True)(x, weight), function(x, weight)
+        torch.testing.assert_close(*((loss, torch.autograd.grad(loss, weight)) for loss in losses))
+        assert bool(restart.traces) == (start == 0)
+
+
 def test_a_loaded_backward_takes_batched_gradients_and_tangents(restart):
     def function(x):
         return x.sin() * x

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from built import arrays, assert_close, built, compile_c, run_example
+from programs import on_arm
 from torch import nn
 from torch.export import Dim
 
@@ -66,6 +67,17 @@ def test_the_c_example_writes_them(made):
     example = compile_c(made[2])
     for sizes in ((7, 3), (7, 0)):
         done, results = run_example(example, arguments(*sizes))
+        assert done.returncode == 0, done.stderr
+        assert_close(tuple(results), made[0](*arguments(*sizes)))
+
+
+@pytest.mark.slow
+def test_arm_gives_them_too(made, tmp_path):
+    runner = on_arm("cortex-a53")
+    made[1].build(tmp_path, "linux-aarch64")
+    example = compile_c(tmp_path, target="linux-aarch64")
+    for sizes in ((7, 0), (20_000, 9_000)):
+        done, results = run_example(example, arguments(*sizes), runner)
         assert done.returncode == 0, done.stderr
         assert_close(tuple(results), made[0](*arguments(*sizes)))
 
