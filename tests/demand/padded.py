@@ -137,7 +137,10 @@ class Rewritten:
     def __init__(self, model):
         self._model = model
         self._work = 0
-        self.call = torch.compile(model, backend=lambda *given: capture(*given, self._rewrite), dynamic=False)
+        self.call = self.compile(model)
+
+    def compile(self, model):
+        return torch.compile(model, backend=lambda *given: capture(*given, self._rewrite), dynamic=False)
 
     def _rewrite(self, graph, *_):
         graph = graph if NOTES in graph.meta else skip_unread_rows(graph).module

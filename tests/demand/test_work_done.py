@@ -212,3 +212,27 @@ def test_pytorchs_own_encoder_skips_padding(batch_first, is_training):
     compiled = Rewritten(model)
     with torch.set_grad_enabled(is_training):
         assert compiled.work(x, masks()["left"]) / compiled.work(x, odd_masks()["full"]) == 0.5
+
+
+class LossOutside(nn.Module):
+    """Only the encoder is compiled, so its graph cannot tell which rows the loss will use."""
+
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, ids, mask, used):
+        return self.encoder(ids, mask) * used[..., None]
+
+
+@pytest.mark.parametrize("name", ["by name", "filled with -inf"])
+def test_backward_skips_the_rows_that_are_given_no_gradient(name):
+    encoder = Encoder(ATTENTIONS[name], lambda x, mask: x)
+    compiled = Rewritten(LossOutside(encoder))
+    inner = compiled.compile(encoder)
+    compiled.call = lambda ids, mask, used: inner(ids, mask) * used[..., None]
+    mask = masks()["scattered"]
+    assert compiled.share_of_work(words(), mask, mask) == pytest.approx(1 / 3 + 2 / 3 * 0.5)
+    assert compiled.share_of_work(words(), mask, torch.ones_like(mask)) == 1
+    for used in (*masks().values(), *odd_masks().values()):
+        compiled.work(words(), mask, used)

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fusewright.demand.facts import PRODUCTS, Facts
-from fusewright.demand.notes import Note, notes_on
+from fusewright.demand.notes import Note, computed_padding, notes_on
 from fusewright.demand.packing import Packer, packed_products
 from fusewright.demand.reads import Analysis
 from fusewright.ir.program import leaves
@@ -38,9 +38,13 @@ def skip_unread_rows(module: fx.GraphModule, frozen: Collection[int] = ()) -> Sk
     fake_mode = getattr(first and example_of(first), "fake_mode", None)
     if fake_mode is None or fake_mode.shape_env is None or not all(map(_is_supported, module.graph.nodes)):
         return Skipping(module)
-    analysis = Analysis(Facts(module, frozen))
+    facts = Facts(module, frozen)
+    analysis = Analysis(facts)
+    if (padding := computed_padding(analysis)) and facts.gradients:
+        # The results show every token. But backward can still leave out those that the loss did not use.
+        analysis = Analysis(facts, padding.tokens)
     products = packed_products(analysis)
-    notes = notes_on(analysis, products)
+    notes = notes_on(analysis, products, padding)
     if not products:
         return Skipping(module, notes)
     with fake_mode.shape_env.suppress_guards(), fake_mode.shape_env.ignore_fresh_unbacked_symbols():

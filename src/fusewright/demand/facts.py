@@ -145,7 +145,9 @@ class Facts:
         if getattr(op, "namespace", None) not in ("aten", "prims") or op in _COSTLY:
             return False
         is_pure = torch.Tag.nondeterministic_seeded not in op.tags and not torch_private.schema(op).is_mutable
-        return is_pure and self.layout_of(next(leaves(example))) is not None
+        first: Any = next(leaves(example), None)
+        is_empty = torch_private.is_plain(first) and reads_values(node) and self.index(first.numel()) == 0
+        return is_pure and (self.is_sized(node) or is_empty)
 
     def _before_views(self, node: Any) -> fx.Node:
         while getattr(node.target, "is_view", False) or node.target in (aten.clone.default, aten._unsafe_view.default):

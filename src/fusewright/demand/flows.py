@@ -144,6 +144,14 @@ def _renumbered(dims: Iterable[int]) -> dict[int, int]:
     return {dim: number for number, dim in enumerate(dims)}
 
 
+def operands_of(node: fx.Node) -> list[fx.Node]:
+    """The tensors that an op takes, but for empty ones that it joins to others, as a cache that is new does."""
+    tensors = list(filter(is_tensor, node.all_input_nodes))
+    if node.target is not aten.cat.default:
+        return tensors
+    return [each for each in tensors if not any(isinstance(n, int) and n == 0 for n in example_of(each).shape)]
+
+
 def is_view(node: Any) -> bool:
     return (node.args[0] if node.target is operator.getitem else node).target in _VIEWS
 
@@ -164,12 +172,12 @@ class Flows:
 
     def _find(self, node: fx.Node) -> Flow | None:
         facts = self._facts
-        if node.op != "call_function" or not facts.is_sized(node, *filter(is_tensor, node.all_input_nodes)):
+        if node.op != "call_function" or not facts.is_sized(node, *operands_of(node)):
             return None
         if node.target is operator.getitem:
             return self._part_of_results(node)
         if (describe := _DESCRIPTIONS.get(node.target)) is not None:
-            is_scalar = not facts.shape(node.all_input_nodes[0]) and node.target not in RESHAPES | ops("expand")
+            is_scalar = not facts.shape(operands_of(node)[0]) and node.target not in RESHAPES | ops("expand")
             return None if is_scalar else describe(self, node, arguments_of(node))
         return self._broadcast(node) if is_pointwise(node) else None
 
@@ -199,7 +207,7 @@ class Flows:
 
     def _broadcast(self, node: fx.Node, _: object = None) -> Flow | None:
         shape = self._facts.shape(node)
-        operands = list(filter(is_tensor, node.all_input_nodes))
+        operands = operands_of(node)
         links = [link for each in operands if (link := self.broadcast_link(each, shape))]
         return Flow(range(len(shape)), links) if len(links) == len(operands) else None
 
@@ -251,6 +259,8 @@ class Flows:
         is_dropped = len(part) < len(whole)
         dims = _same(others) if not is_dropped else _renumbered(others) if is_placed else dict(enumerate(others))
         length = 1 if is_dropped else part[dim]
+        if length == whole[dim] and product(whole) == product(part):  # as `x[:, :]` gives
+            return Reshape(operand, dims, self._facts.shape(operand), self._facts.shape(node))
         if start is not None and less_equal(start, -1):
             start = arith.maximum(start + whole[dim], 0)
         if start is None or not isinstance(step, int) or not less_equal(0, start):
@@ -267,9 +277,10 @@ class Flows:
         return Flow(list(link.dims), [link], named)
 
     def _slice_scatter(self, node: fx.Node, given: dict[str, Any]) -> Flow:
-        (dim,), named = self._working_dims(given, len(self._facts.shape(node)))
+        rank = len(self._facts.shape(node))
+        (dim,), named = self._working_dims(given, rank)
         link = self._slice_link(node, given["src"], dim, self._start(given), given.get("step", 1), is_placed=True)
-        return Flow(list(link.dims), [Link(given["self"], _same(range(len(link.dims) + 1))), link], named)
+        return Flow(_others(rank, [dim]), [Link(given["self"], _same(range(rank))), link], named)
 
     def _join(self, node: fx.Node, given: dict[str, Any]) -> Flow | None:
         shape = self._facts.shape(node)
@@ -277,10 +288,10 @@ class Flows:
         kept = _others(len(shape), [dim])
         links = []
         start: Index = 0
-        for operand in given["tensors"]:
+        for operand in filter(self._facts.is_sized, given["tensors"]):
             own = list(self._facts.shape(operand))
             length = 1 if node.target is aten.stack.default else own.pop(dim)
-            if own != [shape[each] for each in kept]:
+            if own != [shape[each] for each in kept] or dtype_of(operand) != dtype_of(node):
                 return None
             links.append(self._slice_link(node, operand, dim, start, 1, is_placed=True))
             start += length

@@ -115,6 +115,8 @@ class Forms:
         given = arguments_of(node) | flow.dims
         given.pop("memory_format", None)
         links = {link.operand: link for link in flow.links}
+        if "tensors" in given:
+            given["tensors"] = [link.operand for link in flow.links]
 
         def operand(each: Any) -> Any:
             if not isinstance(each, fx.Node):

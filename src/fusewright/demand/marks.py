@@ -5,6 +5,7 @@ rows divided out. So `[batch, heads, length, width]`, packed by tokens, is `[tok
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 
@@ -21,6 +22,7 @@ from fusewright.demand.rows import (
     UNDERFLOW,
     Closure,
     Either,
+    Graded,
     Indexed,
     Keys,
     Masking,
@@ -34,6 +36,7 @@ from fusewright.demand.rows import (
     WithEmpty,
     are_pairs,
 )
+from fusewright.ir.algebra.index import product
 from fusewright.lowering.rules.counted.packed_rows import take_rows
 from fusewright.lowering.table import aten, math_type
 
@@ -143,6 +146,8 @@ class Marks:
                 return build.pointwise(
                     aten.eq.Scalar if rows.equals else aten.ne.Scalar, mask, rows.value, dtype=torch.bool
                 )
+            case Graded():
+                return functools.reduce(self._or, itertools.starmap(self._nonzero_rows, rows.gradients))
             case Strip():
                 return self._placed(build.full((1, rows.window.length, 1), True, torch.bool), rows.window)
             case Indexed():
@@ -166,6 +171,12 @@ class Marks:
                 return build.expand(self._seen(self._visible(rows.visible), queries), (sizes[0], 1, sizes[3]))
         assert isinstance(rows, Closure)
         return self._closure(rows)
+
+    def _nonzero_rows(self, node: fx.Node, axes: Axes) -> fx.Node:
+        build = self._builder
+        flags = build.pointwise(aten.ne.Scalar, self._rows_first(self._early(node), axes), 0, dtype=torch.bool)
+        sizes = build.sizes(flags)
+        return self._any(build.reshape(flags, (product(sizes[: len(axes)]), product(sizes[len(axes) :]))), 1)
 
     def _placed(self, flags: fx.Node, window: Window) -> fx.Node:
         outer, _, inner = self._builder.sizes(flags)

@@ -3,26 +3,34 @@
 import operator
 from collections import Counter
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
 
 from torch import fx
 
 from fusewright.demand.attention import Tokens
-from fusewright.demand.axes import Axes, dims_of, grouped, merged
+from fusewright.demand.axes import Axes, Shape, dims_of, grouped, merged
 from fusewright.demand.facts import PRODUCTS
 from fusewright.demand.products import product_of
 from fusewright.demand.reads import Analysis
 from fusewright.demand.regions import Part
-from fusewright.demand.rows import Visible
+from fusewright.demand.rows import Rows, Visible
 from fusewright.ir.origin import Origin
 from fusewright.lowering.nodes import origin_of
 
 
+class Reason(Enum):
+    MASKED = auto()
+    UNREAD = auto()
+    NO_GRADIENT = auto()
+
+
 @dataclass(frozen=True)
 class Skipped:
-    """So many matrix products leave out rows, because of the op at `origin`. With `is_masked`, a mask says which."""
+    """So many matrix products leave out rows, because of the op at `origin`."""
 
     products: int
-    is_masked: bool
+    reason: Reason
     origin: Origin
 
 
@@ -37,17 +45,32 @@ class PaddingRead:
 Note = Skipped | PaddingRead
 
 
-def notes_on(analysis: Analysis, products: dict[fx.Node, Part]) -> tuple[Note, ...]:
-    counts = Counter((part.rows.is_masked, origin_of(part.rows.cause)) for part in products.values())
-    notes: list[Note] = [Skipped(count, *reason) for reason, count in counts.items()]
-    for node in analysis.work:
-        if (axes := _padded_queries(analysis, node)) and (found := _reader(analysis, node, axes)):
-            return (*notes, found)
-    return tuple(notes)
+class Padding(NamedTuple):
+    """Self-attention that has a mask for padding, and yet computes all tokens. They lie along `axes` of its result."""
+
+    node: fx.Node
+    axes: Axes
+    tokens: Shape
 
 
-def _padded_queries(analysis: Analysis, node: fx.Node) -> Axes | None:
-    """Where the tokens lie in the result of self-attention that has a mask for padding, and yet computes them all."""
+def computed_padding(analysis: Analysis) -> Padding | None:
+    """The last in the graph."""
+    return next(filter(None, (_padding_of(analysis, node) for node in analysis.work)), None)
+
+
+def notes_on(analysis: Analysis, products: dict[fx.Node, Part], padding: Padding | None) -> tuple[Note, ...]:
+    read = padding and _reader(analysis, padding.node, padding.axes)
+
+    def reason_for(rows: Rows) -> tuple[Reason, Origin]:
+        if rows.is_from_gradients:
+            return Reason.NO_GRADIENT, read.origin if read else origin_of(rows.cause)
+        return Reason.MASKED if rows.is_masked else Reason.UNREAD, origin_of(rows.cause)
+
+    counts = Counter(reason_for(part.rows) for part in products.values())
+    return *(Skipped(count, *reason) for reason, count in counts.items()), *([read] if read else [])
+
+
+def _padding_of(analysis: Analysis, node: fx.Node) -> Padding | None:
     attention = analysis.attentions.fused.get(node)
     softmax = analysis.attentions.softmaxes.get(node)
     visible = attention.visible if attention else softmax and softmax.rows
@@ -56,28 +79,20 @@ def _padded_queries(analysis: Analysis, node: fx.Node) -> Axes | None:
     by_sequence = [step for step in visible.steps if step.varies[3] and (step.varies[0] or visible.sizes[0] == 1)]
     if not any(step.mask in analysis.facts.from_data for step in by_sequence):
         return None
+    tokens = visible.sizes[0], visible.sizes[2]
     if attention is not None:
-        queries = analysis.work[node].queries
-        return None if queries else attention.axes(analysis.facts.shape(node), Tokens(visible, False))
+        axes = attention.axes(analysis.facts.shape(node), Tokens(visible, False))
+        return None if analysis.work[node].queries else Padding(node, axes, tokens)
     assert softmax is not None
-    groups = grouped(softmax.axes, (visible.sizes[0], *visible.sizes[2:]))
+    groups = grouped(softmax.axes, (*tokens, visible.sizes[3]))
     is_skipped = any(rows != visible for rows in analysis.work[node].demand.values())
-    return None if groups is None or is_skipped else merged(groups[0] + groups[1])
+    return None if groups is None or is_skipped else Padding(node, merged(groups[0] + groups[1]), tokens)
 
 
 def _reader(analysis: Analysis, node: fx.Node, axes: Axes) -> PaddingRead | None:
     """Follows rows forward, while all of them are read, to the op that combines or returns them."""
     while True:
-        readers = (
-            user
-            for user in node.users
-            for read in (analysis.work[user].reads if user in analysis.work else ())
-            if read.operand is node
-            and all(
-                isinstance(rows, Visible) or dims_of(own).isdisjoint(dims_of(axes)) for own, rows in read.region.items()
-            )
-        )
-        if (user := next(readers, None)) is None:
+        if (user := next((user for user in node.users if _reads_all(analysis, user, node, axes)), None)) is None:
             return None
         if user.op == "output":
             return PaddingRead(
@@ -86,6 +101,16 @@ def _reader(analysis: Analysis, node: fx.Node, axes: Axes) -> PaddingRead | None
         if not (onward := _in_result(analysis, node, user, axes)):
             return PaddingRead(origin_of(user), is_result=False)
         node, axes = user, onward
+
+
+def _reads_all(analysis: Analysis, user: fx.Node, operand: fx.Node, axes: Axes) -> bool:
+    if user not in analysis.work or user in analysis.facts.gradients:
+        return False
+    regions = (read.region for read in analysis.work[user].reads if read.operand is operand)
+    return any(
+        all(isinstance(rows, Visible) or dims_of(own).isdisjoint(dims_of(axes)) for own, rows in region.items())
+        for region in regions
+    )
 
 
 def _in_result(analysis: Analysis, operand: fx.Node, user: fx.Node, axes: Axes) -> Axes | None:

@@ -12,8 +12,9 @@ from torch import fx
 
 from fusewright.demand import regions
 from fusewright.demand.attention import SAVED, Attention, Attentions, Tokens
+from fusewright.demand.axes import Shape
 from fusewright.demand.facts import PRODUCTS, Facts, arguments_of, dtype_of, is_tensor, reads_values
-from fusewright.demand.flows import INDEXING, SPLITS, Flows, Link, is_view, ops
+from fusewright.demand.flows import INDEXING, Flows, Link, is_view, ops
 from fusewright.demand.masks import Masks
 from fusewright.demand.products import product_of, projected
 from fusewright.demand.regions import Region
@@ -48,24 +49,30 @@ class Work:
 
 
 class Analysis:
-    """`work` has an entry for each node that is not early, in reverse order."""
+    """`work` has an entry for each node that is not early, in reverse order.
 
-    def __init__(self, facts: Facts) -> None:
+    `tokens` gives the sequences and their length, if backward is to look for those that are given no gradient.
+    """
+
+    def __init__(self, facts: Facts, tokens: Shape | None = None) -> None:
         self.facts = facts
         self.flows = Flows(facts)
         self.masks = Masks(facts, self.flows)
         self.scores = Scores(facts, self.flows, self.masks)
         self.attentions = Attentions(facts, self.scores)
-        self.supports = Supports(facts, self.flows, self.masks, self.attentions)
+        self.supports = Supports(facts, self.flows, self.masks, self.attentions, tokens)
         self.work: dict[fx.Node, Work] = {}
         demands: dict[fx.Node, Region] = {}
         for node in reversed(facts.nodes):
-            is_bypassed = node.target in SPLITS and node not in demands
+            is_bypassed = is_view(node) and node not in demands
             if node in facts.early or node in self.attentions.inner or is_bypassed:
                 continue
             work = self.work[node] = self._work(node, demands.get(node, {}))
             for read in work.reads:
-                demands[read.operand] = regions.union(demands.get(read.operand, read.region), read.region)
+                region = read.region
+                if read.operand not in facts.gradients:  # forward cannot know which rows backward will need
+                    region = {axes: rows for axes, rows in region.items() if not rows.is_from_gradients}
+                demands[read.operand] = regions.union(demands.get(read.operand, region), region)
 
     def _work(self, node: fx.Node, demand: Region) -> Work:
         work = Work(demand, demand)
@@ -96,7 +103,9 @@ class Analysis:
         if op is aten.index_put.default and not arguments_of(node)["accumulate"]:
             return [Read(node.args[0], self.masks.chosen(node, inverted=True)), Read(node.args[2], {})]
         flow = self.flows.of(node)
-        reads = [Read(link.operand, link.pull(computed)) for link in (flow.links if flow else ())]
+        reads = [
+            Read(link.operand, projected(computed, link, self.attentions)) for link in (flow.links if flow else ())
+        ]
         # An index is checked in every row.
         whole_index = [Read(node.args[2], {})] if op in INDEXING else []
         if op in _READ_AT_INDICES:

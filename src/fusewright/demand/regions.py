@@ -87,8 +87,6 @@ def intersection(first: Region, second: Region) -> Region:
 
 def out_of_slice(region: Region, dim: int, window: Window, cause: fx.Node, *, is_last: bool) -> Region:
     """A region of a slice along `dim`, as one of the whole tensor."""
-    if window.length == window.size:
-        return region
     found = region_of(_shifted(Part(*each), dim, window, into_slice=False) for each in region.items())
     # Slices of the last dimension take features, as rotary embeddings do, and not rows.
     if not is_last and not any(dim in dims_of(axes) for axes in found):
@@ -98,8 +96,6 @@ def out_of_slice(region: Region, dim: int, window: Window, cause: fx.Node, *, is
 
 def into_slice(region: Region, dim: int, window: Window) -> Region:
     """A region of a tensor, as one of its slice along `dim`."""
-    if window.length == window.size:
-        return region
     return region_of(_shifted(Part(*each), dim, window, into_slice=True) for each in region.items())
 
 

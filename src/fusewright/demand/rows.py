@@ -60,6 +60,11 @@ class Rows:
         """Whether a mask decides it, and not only slices and indices."""
         return any(each.is_masked for each in self.sources)
 
+    @property
+    def is_from_gradients(self) -> bool:
+        """Whether it is known only in backward."""
+        return any(each.is_from_gradients for each in self.sources)
+
     def contains(self, other: Rows) -> bool:
         """Whether it holds all of the other's rows, whatever the data is."""
         return self == other or (isinstance(other, Either) and all(map(self.contains, other.parts)))
@@ -102,6 +107,25 @@ class WithEmpty(Rows):
 
     def contains(self, other: Rows) -> bool:
         return super().contains(other) or self.rows.contains(other)
+
+
+@dataclass(frozen=True)
+class Graded(Rows):
+    """The tokens at which any of the gradients that backward is given is not zero. Each comes with its axes."""
+
+    gradients: tuple[tuple[fx.Node, Axes], ...]
+
+    @property
+    def total(self) -> Index:
+        return product(sizes_of(self.gradients[0][1]))
+
+    @property
+    def is_masked(self) -> bool:
+        return True
+
+    @property
+    def is_from_gradients(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)

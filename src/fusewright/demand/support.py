@@ -12,12 +12,14 @@ from torch import fx
 
 from fusewright.demand import regions
 from fusewright.demand.attention import Attention, Attentions, Tokens
+from fusewright.demand.axes import Shape, whole
 from fusewright.demand.facts import Facts, arguments_of, is_tensor
-from fusewright.demand.flows import Flows, is_view, ops
+from fusewright.demand.flows import Flows, is_view, operands_of, ops
 from fusewright.demand.masks import Masks
 from fusewright.demand.products import product_of, projected
 from fusewright.demand.regions import Region
-from fusewright.demand.rows import Visible, Where, WithEmpty
+from fusewright.demand.rows import Graded, Visible, Where, WithEmpty
+from fusewright.ir.algebra.index import Index
 from fusewright.lowering.table import aten
 
 SUMS = ops("sum.dim_IntList mean.dim")
@@ -34,12 +36,12 @@ _SEE_SIGNED_ZEROS = (aten.atan2, aten.copysign, aten.signbit)
 
 
 class Supports:
-    def __init__(self, facts: Facts, flows: Flows, masks: Masks, attentions: Attentions) -> None:
+    def __init__(self, facts: Facts, flows: Flows, masks: Masks, attentions: Attentions, tokens: Shape | None) -> None:
         self._facts = facts
         self._flows = flows
         self._masks = masks
         self._attentions = attentions
-        self._found: dict[fx.Node, Region] = {}
+        self._found: dict[fx.Node, Region] = {} if tokens is None else self._of_given_gradients(*tokens)
         late = [node for node in facts.nodes if node.op == "call_function" and node not in facts.early]
         self._may_lose_signs = not any(
             getattr(node.target, "overloadpacket", None) in _SEE_SIGNED_ZEROS or node.target is aten.view.dtype
@@ -48,6 +50,17 @@ class Supports:
         for node in late:
             if is_tensor(node) and facts.is_sized(node) and (region := self._find(node)):
                 self._found[node] = region
+
+    def _of_given_gradients(self, sequences: Index, length: Index) -> dict[fx.Node, Region]:
+        found = []
+        for node in self._facts.nodes:
+            if node.op == "placeholder" and node in self._facts.gradients and self._facts.is_sized(node):
+                shape = self._facts.shape(node)
+                if shape[:1] == (sequences * length,):
+                    found.append((node, whole(shape, [0])))
+                elif shape[:1] == (sequences,) and length in shape[1:]:
+                    found.append((node, whole(shape, [0, shape.index(length, 1)])))
+        return {node: {axes: Graded(found[0][0], tuple(found))} for node, axes in found}
 
     def of(self, node: Any) -> Region:
         return self._found.get(node, {}) if isinstance(node, fx.Node) else {}
@@ -81,7 +94,7 @@ class Supports:
         if op in _LINEAR_IN_FIRST:
             return self._passed(node, node.args[0])
         if op in _ADDITIVE:
-            operands = node.args[0] if op in ops("cat stack") else node.args[:2]
+            operands = operands_of(node) if op in ops("cat stack") else node.args[:2]
             return self._any_of(node, operands)
         if op is aten.constant_pad_nd.default and arguments_of(node)["value"] == 0:
             return self._passed(node, node.args[0])

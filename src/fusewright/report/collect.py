@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fusewright.cpu.codegen import KernelSource
-from fusewright.demand.notes import PaddingRead, Skipped
+from fusewright.demand.notes import PaddingRead, Reason, Skipped
 from fusewright.gpu.codegen.generator import TritonSource
 from fusewright.gpu.codegen.variants import typical_variant
 from fusewright.gpu.device.binaries import binaries
@@ -14,6 +14,12 @@ from fusewright.pipeline import Compilation
 from fusewright.report.report import Fallback, KernelReport, Report, Rows
 from fusewright.report.timeline import timeline_of
 from fusewright.report.wording import counted
+
+_SKIPPED_ROWS = {
+    Reason.MASKED: "padding and other rows that a mask hides",
+    Reason.UNREAD: "rows that are not read",
+    Reason.NO_GRADIENT: "in backward, rows whose gradient is zero",
+}
 
 
 def _binaries(graph: Compilation) -> list[bytes]:
@@ -32,8 +38,8 @@ def _binaries(graph: Compilation) -> list[bytes]:
 
 
 def _skipped(note: Skipped) -> Rows:
-    rows = "padding and other rows that a mask hides" if note.is_masked else "rows that are not read"
-    return Rows(note.products, f"{rows} are skipped in {counted(note.products, 'matrix product')}", note.origin)
+    products = counted(note.products, "matrix product")
+    return Rows(note.products, f"{_SKIPPED_ROWS[note.reason]} are skipped in {products}", note.origin)
 
 
 def _not_skipped(note: PaddingRead) -> Rows:
