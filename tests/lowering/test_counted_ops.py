@@ -24,6 +24,7 @@ GENERATED = {
         x.index_put((m,), x[m] * 2); x.index_put((M,), x[M].flip(0)); x.index_put((m,), w[:, 0])
         x.index_put((M,), x[M], accumulate=True); x.index_put((m, i[m]), x[m, 0]); x.index_put((M,), x[i < 0, 0].sum())
         x.masked_scatter(M, x[M] * 2); x.t().masked_scatter(M.t(), x * 2); x.masked_scatter(m[:, None], x[m])
+        x[0, 0].masked_scatter(m[0], x)
     """,
     "unique": """
         i[m].unique(return_inverse=True, return_counts=True); M.unique(return_inverse=True, return_counts=True)

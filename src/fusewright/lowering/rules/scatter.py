@@ -62,7 +62,8 @@ class Places:
         at = self.coordinates(point)
         reduced = tuple(axis for dim, axis in by_dim.items() if dim in self.colliding)
         in_memory_order = (at[dim] for dim in memory_order(target.sizes, target.strides))
-        axes = tuple(axis for axis in in_memory_order if isinstance(axis, Var) and axis not in reduced)
+        direct = [axis for axis in in_memory_order if isinstance(axis, Var) and axis not in reduced]
+        axes = (*(axis for axis in by_dim.values() if axis not in (*direct, *reduced)), *direct)
         index = _with_a_dimension(target.whole).address(at)
         if combine is not None and target.dtype == torch.bool:
             combine = _ON_BOOLS.get(combine, combine)
@@ -232,7 +233,9 @@ def _index_put(op: Lowering, x: Strided, indices: list[Strided | None], values: 
         return source([at if own in (1, size) else arith.minimum(at, own - 1) for at, (own, size) in places])
 
     require(0 not in sizes or any(0 in each.sizes for each in given.values()), "eager checks unused indices")
-    _overwrite(op, x, Places(sizes, indexing.dims, indexing.coordinates), body, Combine.SUM if accumulate else None)
+    # One mask chooses no place twice, so threads can share its places.
+    colliding = () if [*map(is_mask, given.values())] == [True] else indexing.dims
+    _overwrite(op, x, Places(sizes, colliding, indexing.coordinates), body, Combine.SUM if accumulate else None)
 
 
 def _put_where(op: Lowering, x: Strided, dim: int, mask: Strided, value: Strided, accumulate: bool) -> None:

@@ -7,14 +7,14 @@ import torch
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, Var, hint, product
+from fusewright.ir.algebra.index import Index, hint, product
 from fusewright.ir.buffer import Strided
 from fusewright.ir.expr import Expr, where
-from fusewright.ir.ordered import Scatter
 from fusewright.ir.rewrite import lookup
 from fusewright.lowering.learning import Learning, learns_size
 from fusewright.lowering.preconditions import expands_to
 from fusewright.lowering.rules.counted.chosen import Chosen
+from fusewright.lowering.rules.scatter import Places
 from fusewright.lowering.table import Lowering, Point, aten, read, require, rule
 
 
@@ -88,9 +88,9 @@ def _masked_scatter(op: Lowering, x: Strided, mask: Strided, source: Strided) ->
     op.demand(source.numel - count, "the mask chooses {} elements, but the source has {}", (count, source.numel))
     op.define(op.result, functools.partial(read, x))
     if 0 not in (chosen.most, source.numel):
-        n = Var(count)
-        place = op.result.whole.address(chosen.points(count)(n))
-        op.steps.append(Scatter(op.result, (n,), place, read(source, arith.unflatten(n, source.sizes)), (op.origin,)))
+        point_of = chosen.points(count)
+        places = Places([count], (), lambda at: point_of(at[0]) or [0])
+        places.write(op, op.result, lambda at: read(source, arith.unflatten(at[0], source.sizes)))
 
 
 @rule(aten.masked_scatter_backward.default)

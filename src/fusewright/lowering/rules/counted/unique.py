@@ -102,7 +102,7 @@ def _by_sorting(op: Lowering, items: Strided, count_of: Callable[[Chosen], Index
 
     runs = _runs(op, op.compute(items.dtype, items, lambda at: read(items, origin_of(at))), count_of)
     inverse = op.compute(torch.int64, order, lambda _: expr.of_index(0))
-    Places([length], [0], origin_of).write(op, inverse.buffer, runs.inverse)
+    Places([length], (), origin_of).write(op, inverse.buffer, runs.inverse)
     return runs._replace(inverse=functools.partial(read, inverse))
 
 
