@@ -189,14 +189,15 @@ def test_a_report_says_what_is_skipped(tmp_path):
         assert "rows that are not read are skipped in 3 matrix products" in text
 
 
-@pytest.mark.parametrize("name", ["by name", "filled with -inf", "capped scores"])
+@pytest.mark.parametrize("name", ["by name", "capped scores"])
 @pytest.mark.parametrize(
     ("pool", "op"), [(lambda x, mask: x.mean(1), "aten.mean.dim"), (lambda x, mask: x.tanh(), "aten.tanh.default")]
 )
-@torch.no_grad()
-def test_a_report_names_the_op_that_reads_padding(name, pool, op):
-    report = fusewright.explain(Encoder(ATTENTIONS[name], pool), words(), masks()["right"])
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_report_names_the_op_that_reads_padding(name, pool, op, has_gradients):
+    with torch.set_grad_enabled(has_gradients):
+        report = fusewright.explain(Encoder(ATTENTIONS[name], pool), words(), masks()["right"])
     (reader,) = report.not_skipped
     assert (reader.origin.op, reader.origin.file, reader.origin.line) == (op, __file__, pool.__code__.co_firstlineno)
-    assert not report.skipped
+    assert all("in backward" in each.description for each in report.skipped)
     assert "multiplying the result by the mask" in str(report)

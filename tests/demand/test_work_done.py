@@ -236,3 +236,15 @@ def test_backward_skips_the_rows_that_are_given_no_gradient(name):
     assert compiled.share_of_work(words(), mask, torch.ones_like(mask)) == 1
     for used in (*masks().values(), *odd_masks().values()):
         compiled.work(words(), mask, used)
+
+
+@torch.no_grad()
+def test_written_out_attention_on_inputs_stays_whole_before_packed_rows():
+    class Attends(nn.Linear):
+        def forward(self, x, mask):
+            heads = x.unflatten(2, (2, -1)).transpose(1, 2)
+            attended = filled(-math.inf)(heads, heads * 2, heads * 3, mask)
+            return mean(super().forward(attended.transpose(1, 2).flatten(2)), mask)
+
+    x = torch.randn(BATCH, LENGTH, WIDTH)
+    assert Rewritten(Attends(WIDTH, WIDTH)).share_of_work(x, masks()["left"]) == 0.5

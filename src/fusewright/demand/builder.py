@@ -122,19 +122,20 @@ class Builder:
     def _numbers(self, indices: Sequence[Index]) -> list[Any]:
         return [each if isinstance(each, int) else example_of(self.size(each)) for each in indices]
 
-    def _example(self, layout: Layout, dtype: torch.dtype, offset: Index = 0, owner: Any = None) -> torch.Tensor:
-        """A fake tensor in the memory of `owner`, or else in its own. Copying one is far quicker than making one."""
-        if (layout, dtype, offset) not in self._examples:
-            sizes, strides, (start,) = map(self._numbers, (*layout, [offset]))
-            with self._fake_mode:
-                if owner is None:
-                    made = torch.empty_strided(sizes, strides, dtype=dtype, device=_CPU)
-                else:
-                    made = owner.as_strided(sizes, strides, start)
-            self._examples[layout, dtype, offset] = made
-            return made
-        copied: torch.Tensor = torch_private.fake_in_other_memory(self._examples[layout, dtype, offset], owner)
-        return copied
+    def _example(self, layout: Layout, dtype: torch.dtype) -> Any:
+        """Each has memory of its own. With symbolic sizes, to copy one is far quicker than to make one."""
+        if (layout, dtype) in self._examples:
+            return torch_private.fake_in_other_memory(self._examples[layout, dtype])
+        made = torch_private.fake_laid_out(self._fake_mode, dtype, *map(self._numbers, layout))
+        return self._examples.setdefault((layout, dtype), made)
+
+    def _example_of_view(self, source: Any, layout: Layout, shift: Index) -> Any:
+        key = layout, source.dtype, str(source.storage_offset()), shift
+        if key in self._examples:
+            return torch_private.fake_in_other_memory(self._examples[key], source)
+        sizes, strides, (offset,) = map(self._numbers, (*layout, [shift]))
+        made = torch_private.fake_view(source, sizes, strides, source.storage_offset() + offset)
+        return self._examples.setdefault(key, made)
 
     def call(self, op: Any, args: Sequence[Any], sizes: Shape, dtype: torch.dtype, /, **named: Any) -> fx.Node:
         """An op with one contiguous result."""
@@ -209,14 +210,7 @@ class Builder:
         return self._laid_out(aten.copy.default, (empty, x), {}, layout, dtype_of(x))
 
     def _view(self, op: Any, x: fx.Node, args: Sequence[Any], layout: Layout, shift: Index = 0) -> fx.Node:
-        source = example_of(x)
-        if (start := self._facts.index(source.storage_offset())) is not None:
-            example = self._example(layout, source.dtype, start + shift, source)
-        else:
-            sizes, strides, (offset,) = map(self._numbers, (*layout, [shift]))
-            with self._fake_mode:
-                example = source.as_strided(sizes, strides, source.storage_offset() + offset)
-        node = self._add(op, (x, *args), {}, example)
+        node = self._add(op, (x, *args), {}, self._example_of_view(example_of(x), layout, shift))
         self._layouts[node] = layout
         return node
 

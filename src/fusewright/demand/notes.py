@@ -91,16 +91,18 @@ def _padding_of(analysis: Analysis, node: fx.Node) -> Padding | None:
 
 def _reader(analysis: Analysis, node: fx.Node, axes: Axes) -> PaddingRead | None:
     """Follows rows forward, while all of them are read, to the op that combines or returns them."""
-    while True:
-        if (user := next((user for user in node.users if _reads_all(analysis, user, node, axes)), None)) is None:
-            return None
-        if user.op == "output":
-            return PaddingRead(
-                origin_of(node.all_input_nodes[0] if node.target is operator.getitem else node), is_result=True
-            )
-        if not (onward := _in_result(analysis, node, user, axes)):
-            return PaddingRead(origin_of(user), is_result=False)
-        node, axes = user, onward
+    reached = {node: axes}
+    for user in analysis.facts.nodes:
+        for operand in (each for each in user.all_input_nodes if each in reached):
+            if not _reads_all(analysis, user, operand, reached[operand]):
+                continue
+            if user.op == "output":
+                giver = operand.all_input_nodes[0] if operand.target is operator.getitem else operand
+                return PaddingRead(origin_of(giver), is_result=True)
+            if not (onward := _in_result(analysis, operand, user, reached[operand])):
+                return PaddingRead(origin_of(user), is_result=False)
+            reached[user] = onward
+    return None
 
 
 def _reads_all(analysis: Analysis, user: fx.Node, operand: fx.Node, axes: Axes) -> bool:

@@ -79,7 +79,7 @@ class Packer:
             self._inexact.add(node)
 
     def _write_whole(self, node: fx.Node, work: Work, reads_inexact: bool) -> None:
-        cleared = {read.number: self._read(read) for read in work.reads if read.cleared}
+        cleared = {read.number: self._read(read) for read in work.reads if read.cleared and reads_inexact}
         copy = self._builder.copy(node, self._forms.whole)
         for number, operand in cleared.items():
             copy.update_arg(number, operand)

@@ -224,6 +224,21 @@ def fake_in_other_memory(like: Any, owner: Any = None) -> Any:
     return copy
 
 
+def fake_laid_out(mode: Any, dtype: torch.dtype, sizes: Any, strides: Any) -> Any:
+    """A new fake tensor on the CPU, made without a trip through the mode's dispatch in Python."""
+    with __getattr__("as_meta_tensors")(mode):
+        meta = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
+        return __getattr__("FakeTensor")(mode, meta, torch.device("cpu"))
+
+
+def fake_view(source: Any, sizes: Any, strides: Any, offset: Any) -> Any:
+    """The same for `as_strided`."""
+    device = source.device
+    with __getattr__("as_meta_tensors")(source.fake_mode):
+        meta = source.as_strided(sizes, strides, offset)
+        return __getattr__("FakeTensor")(source.fake_mode, meta, device)
+
+
 def is_plain(value: object) -> bool:
     """Whether it is a strided tensor of no subclass, or the fake one that stands for such a tensor."""
     if type(value) not in (torch.Tensor, torch.nn.Parameter) and type(value) is not __getattr__("FakeTensor"):
