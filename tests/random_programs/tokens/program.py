@@ -17,9 +17,9 @@ _NAME = re.compile(r"\b[xwv]\d+\b")
 _RUNS = 7
 _LOOKALIKE_CHANCE = 0.1  # at each place that could have one, so that few programs have two
 _ROUTES = {BACKEND: 45, GRADIENTS: 20, FREEZE: 8, PROGRAM: 22, ARCHIVE: 5}
-_ROUTES_WITHOUT_CODE = {BACKEND: 85, GRADIENTS: 15}
+_ROUTES_WITHOUT_CODE = {BACKEND: 90, GRADIENTS: 10}
 # Tracing with symbols costs ten times as much.
-_DYNAMIC_SHARE, _DYNAMIC_SHARE_WITHOUT_CODE = 0.15, 0.02
+_DYNAMIC_SHARE, _DYNAMIC_SHARE_WITHOUT_CODE = 0.15, 0.01
 
 
 def kind_of(seed, *, generates_code):
@@ -67,13 +67,15 @@ class TokenProgram(Source):
 
     def _draw_steps(self):
         tokens = self.new_tokens(self.batch)
-        steps = [self.pick(*layers.ROW_WISE) for _ in range(self.pick(0, 1, 1, 2))]
+        # Rows are skipped only where that saves a product some work.
+        steps = [self.pick(layers.linear, layers.feed_forward)]
+        steps += [self.pick(*layers.ROW_WISE) for _ in range(self.pick(0, 1, 1, 2))]
         steps += [layers.self_attention] * self.pick(0, 1, 1, 1, 1, 1, 2)
         steps += [layers.cross_attention] * self.chance(0.1)
         steps += [layers.across_tokens] * self.misleads(2.5)
         self.random.shuffle(steps)
         history = []
-        for step in steps or [layers.feed_forward]:
+        for step in steps:
             if self.chance(0.04):
                 tokens = self._with_other_length(tokens)
             tokens = self.then(tokens, step)

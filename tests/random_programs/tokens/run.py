@@ -1,22 +1,26 @@
 """Checks programs on tokens, each compiled once and called with all its masks."""
 
+from unittest import mock
+
 from differences import compiled_graphs, describe, is_same_failure, raised
 from long_runs import FAILED, NOT_COMPILED, PASSED
 
+from fusewright import demand
 from random_programs.compare import RAISES, Verdict, compiling_for, judge_run
 from random_programs.routes import compile_together
 from random_programs.tokens.oracle import TokenOracle
 from random_programs.tokens.program import TokenProgram, kind_of
-from random_programs.tokens.without_code import backend_without_code
+from random_programs.tokens.without_code import compile_without_code
 
-LOOKALIKE = "had a lookalike"
+SKIPPED = "had rows skipped"
+LOOKALIKE, SKIPPED_BESIDE_LOOKALIKE = "had a lookalike", "had a lookalike, and rows skipped too"
 
 
-def _judge_with(program, backend):
+def _judge_with(program, compile_program):
     verdict = Verdict()
     with compiling_for(program.target):
         try:
-            compiled = compile_together([program], backend, through_dynamo=False)
+            compiled = compile_program()
         except Exception as error:
             return Verdict({f"compiling {RAISES}": raised(error)})
         for run in program.runs:
@@ -24,11 +28,19 @@ def _judge_with(program, backend):
     return verdict
 
 
+def _judge_backend(program, backend):
+    return _judge_with(program, lambda: compile_together([program], backend, through_dynamo=False))
+
+
 def judge(program, *, generates_code):
-    with compiled_graphs() as graphs:
-        verdict = _judge_with(program, "fusewright" if generates_code else backend_without_code(graphs))
+    with compiled_graphs() as graphs, mock.patch.object(demand, "Packer", wraps=demand.Packer) as packer:
+        if generates_code:
+            verdict = _judge_backend(program, "fusewright")
+        else:
+            verdict = _judge_with(program, lambda: compile_without_code(program, graphs))
     verdict.was_compiled = bool(graphs)
-    verdict.remarks += [LOOKALIKE] * program.has_lookalike
+    verdict.remarks += [SKIPPED] * packer.called + [LOOKALIKE] * program.has_lookalike
+    verdict.remarks += [SKIPPED_BESIDE_LOOKALIKE] * (packer.called and program.has_lookalike)
     return verdict
 
 
@@ -49,5 +61,5 @@ def check_seeds(seeds, journal, *, generates_code):
         note = f"{describe(verdict.failure)}\n{program}"
         journal.record(keys, FAILED, note)
         with journal.blaming():
-            if is_same_failure(verdict.failure, _judge_with(program, "aot_eager").failure):
+            if is_same_failure(verdict.failure, _judge_backend(program, "aot_eager").failure):
                 journal.record(keys, FAILED, f"PyTorch fails alike without us: {note}")

@@ -14,11 +14,13 @@ from random_programs.tokens.program import TokenProgram
 PLAN = Run(RIGHT), Run(LEFT), Run(ODD), Run(EMPTY_OR_FULL), Run(RIGHT, has_bad_index=True)
 
 
-@pytest.mark.parametrize(("seeds", "generates_code"), [(range(40), False), (range(40, 52), True)])
+@pytest.mark.parametrize(("seeds", "generates_code"), [(range(100), False), (range(100, 112), True)])
 def test_random_programs_on_tokens_match_eager(seeds, generates_code):
     journal = Journal()
     run.check_seeds(seeds, journal, generates_code=generates_code)
-    assert len(journal.with_status(PASSED)) == len(seeds), journal.summary()
+    passes = journal.with_status(PASSED)
+    assert len(passes) == len(seeds), journal.summary()
+    assert sum(run.SKIPPED in remarks for remarks in passes.values()) >= len(seeds) / 3
 
 
 def failures(expression, impostor, route=BACKEND):
@@ -33,7 +35,7 @@ def failures(expression, impostor, route=BACKEND):
     program.lines = [f"v0 = {impostor}"]
     compiled = program.function()
     program.lines = [f"v0 = {expression}"]
-    with mock.patch.object(run, "compile_together", lambda *_, **__: compiled):
+    with mock.patch.object(run, "compile_without_code", lambda *_: compiled):
         return list(run.judge(program, generates_code=False).failure)
 
 
