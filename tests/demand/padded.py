@@ -71,6 +71,10 @@ ATTENTIONS = {
     "-10000 added": added(-1e4),
     "position bias": written_out(lambda scores, mask: scores + _distances(scores) + (1.0 - mask) * LOWEST),
     "capped scores": written_out(lambda scores, mask: (scores.tanh() * 5).masked_fill(mask == 0, LOWEST)),
+    "subtracted": written_out(lambda scores, mask: scores - 1e9 * (1.0 - mask)),
+    "integers added": written_out(lambda scores, mask: scores + (1 - mask) * -10000),
+    "scaled later": written_out(lambda scores, mask: scores.masked_fill(mask == 0, LOWEST) / 4),
+    "chosen": written_out(lambda scores, mask: torch.where(mask.bool(), scores, torch.full_like(scores, -math.inf))),
     "pairs masked": written_out(lambda scores, mask: scores.masked_fill(mask * mask.mT == 0, LOWEST)),
 }
 
@@ -82,6 +86,11 @@ def mean(x, mask):
 POOLINGS = {
     "mean": mean,
     "maximum": lambda x, mask: x.masked_fill(mask[..., None] == 0, -1e9).amax(1),
+    "product": lambda x, mask: torch.einsum("btd,bt->bd", x, mask.float()),
+    "repeated": lambda x, mask: (x * mask[..., None].repeat(1, 1, WIDTH)).sum(1),
+    "infinity added": lambda x, mask: (x + torch.where(mask.bool(), 0, -math.inf)[..., None]).amax(1),
+    "assigned": lambda x, mask: x.index_put([mask == 0], torch.tensor(-1e9)).amax(1),
+    "scored": lambda x, mask: F.cross_entropy(x.mT, mask, reduction="none") * mask,
     "masked": lambda x, mask: x * mask[..., None],
     "selected": lambda x, mask: torch.where(mask[..., None].bool(), x, 1.0),
     "weighted": lambda x, mask: (x[..., :1].masked_fill(mask[..., None] == 0, -math.inf).softmax(1) * x).sum(1),

@@ -201,3 +201,45 @@ def test_a_report_names_the_op_that_reads_padding(name, pool, op, has_gradients)
     assert (reader.origin.op, reader.origin.file, reader.origin.line) == (op, __file__, pool.__code__.co_firstlineno)
     assert all("in backward" in each.description for each in report.skipped)
     assert "multiplying the result by the mask" in str(report)
+
+
+@torch.no_grad()
+def test_padding_is_skipped_before_a_slice_that_may_be_empty(tmp_path):
+    model = Encoder(pool=lambda x, mask: mean(x[:, 1:], mask[:, 1:])).eval()
+    program = fusewright.compile(model, (words(), masks()["right"]), dynamic_shapes=DYNAMIC)
+    assert skipped_products(program.report) == 8
+    library = built(program, tmp_path).Model()
+    for length in (1, 2, LENGTH):
+        args = words()[:, :length].contiguous(), masks()["scattered"][:, :length].contiguous()
+        torch.testing.assert_close(program(*args), model(*args))
+        assert_close(library(*arrays(args)), model(*args))
+
+
+@pytest.mark.parametrize(
+    ("pool", "op"),
+    [
+        (lambda x, at: x[torch.arange(BATCH), at], "aten.index"),
+        (lambda x, at: x.gather(1, at[:, None, None].expand(-1, 1, WIDTH)), "aten.gather"),
+    ],
+)
+@torch.no_grad()
+def test_a_bad_index_that_chooses_rows_is_reported_for_the_users_op(pool, op):
+    layer = nn.Linear(WIDTH, WIDTH)
+    compiled = torch.compile(lambda x, at: pool(layer(x), at), backend="fusewright")
+    with pytest.raises(IndexError, match=op):
+        compiled(torch.randn(BATCH, LENGTH, WIDTH), torch.full((BATCH,), LENGTH))
+
+
+def test_compiled_autograd_and_batched_gradients_take_packed_rows():
+    model = Encoder()
+    args = words(), masks()["left"]
+    weight = model.layers[0].out.weight
+    slopes = torch.randn(2, BATCH, WIDTH)
+    compiled = torch.compile(model, backend="fusewright")
+    got, wanted = (
+        torch.autograd.grad(each(*args), weight, slopes, is_grads_batched=True) for each in (compiled, model)
+    )
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="fusewright")):
+        compiled(*args).backward(slopes[0])
+    torch.testing.assert_close(weight.grad, wanted[0][0], rtol=1e-4, atol=1e-4)

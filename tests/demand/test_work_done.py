@@ -86,6 +86,7 @@ ONE_ROW_IN_THE_LAST_LAYER = (1 + 3 / 8) / 2, 5 / 16 / LENGTH
         lambda x, mask: x.unbind(1)[0] * 2,
         lambda x, mask: x[torch.arange(BATCH), mask.sum(1) - 1],
         lambda x, mask: x.gather(1, (mask.sum(1) - 1)[:, None, None].expand(-1, 1, WIDTH)),
+        lambda x, mask: x.take_along_dim((mask.sum(1) - 1)[:, None, None], 1),
         lambda x, mask: x.flatten(0, 1).index_select(0, torch.arange(BATCH) * LENGTH + 1),
     ],
 )
@@ -105,6 +106,8 @@ def test_the_last_layer_computes_only_the_token_that_is_read(pool, has_gradients
     [
         lambda x, mask: x,
         lambda x, mask: x.mean(1),
+        lambda x, mask: (1 / (x * mask[..., None])).clamp(-5, 5),
+        lambda x, mask: x[:, 0].as_strided((BATCH, 2, WIDTH), (LENGTH * WIDTH, WIDTH, 1)) * 2,
         lambda x, mask: mean(x.cumsum(1), mask),
         lambda x, mask: mean(x.flip(1), mask),
         lambda x, mask: mean(x, mask) + x.sum(1),
@@ -248,3 +251,12 @@ def test_written_out_attention_on_inputs_stays_whole_before_packed_rows():
 
     x = torch.randn(BATCH, LENGTH, WIDTH)
     assert Rewritten(Attends(WIDTH, WIDTH)).share_of_work(x, masks()["left"]) == 0.5
+
+
+@torch.no_grad()
+def test_a_mask_may_be_made_of_parts_that_repeat_out_of_step():
+    def pool(x, mask):
+        in_threes, in_twos = (mask[:count, 5:6].expand(count, BATCH // count).flatten() for count in (2, 3))
+        return x * (in_threes + in_twos)[:, None, None]
+
+    assert Rewritten(Encoder(pool=pool)).share_of_work(words(), masks()["right"]) < 1

@@ -146,7 +146,7 @@ class Attentions:
         if node.target not in ATTENTIONS + _BACKWARD:
             return None
         given = arguments_of(node)
-        if given.get("dropout_p") or not self._facts.is_sized(node, *filter(is_tensor, node.all_input_nodes)):
+        if given.get("dropout_p") or not self._facts.has_elements(node, *filter(is_tensor, node.all_input_nodes)):
             return None
         query, key, value = (given[name] for name in ("query", "key", "value"))
         shapes = [self._facts.shape(each) for each in (query, key, value)]
@@ -165,7 +165,7 @@ class Attentions:
 
     def _written_out(self, node: Any) -> Attention | None:
         found = match_written_out(node) if node.target is aten.bmm.default else None
-        if found is None or not self._facts.is_sized(node, found.scores, found.query, found.keys, node.args[1]):
+        if found is None or not self._facts.has_elements(node, found.scores, found.query, found.keys, node.args[1]):
             return None
         shape = self._facts.shape(found.scores)
         flat = (self._facts.shape(node)[0], *shape[-2:])

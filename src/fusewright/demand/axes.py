@@ -79,7 +79,10 @@ def refined(axes: Axes, by: Axes) -> Axes | None:
             elif not divides(cut, axis.step) and not divides(axis.end, cut):
                 return None
         outermost_first = sorted(cuts, key=lambda cut: sum(divides(cut, other) for other in cuts))
-        found += [Axis(axis.dim, low, quotient(high, low)) for high, low in itertools.pairwise(outermost_first)]
+        for high, low in itertools.pairwise(outermost_first):
+            if (size := exact_quotient(high, low)) is None:
+                return None
+            found.append(Axis(axis.dim, low, size))
     return tuple(found)
 
 

@@ -245,7 +245,7 @@ class Builder:
         shift = start * strides[dim]
         sizes[dim] = length
         strides[dim] *= step
-        arguments = dim, start, start + (length - 1) * step + 1, step
+        arguments = dim, start, start + length * step, step
         return self._view(aten.slice.Tensor, x, arguments, Layout(tuple(sizes), tuple(strides)), shift)
 
     def first_along(self, x: fx.Node, dims: Sequence[int]) -> fx.Node:

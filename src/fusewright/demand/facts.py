@@ -19,8 +19,10 @@ from fusewright.quantisation.operator import dequantize, widen
 from fusewright.support import torch_private
 
 PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
-# These take only the sizes or the dtype of their first argument. Each has the value that it fills in.
-FILLS = {
+# These take only the sizes or the dtype of their first argument. Each has the value that it fills in, if fixed.
+FILLS: dict[Any, int | None] = {
+    aten.full_like.default: None,
+    aten.new_full.default: None,
     aten.new_zeros.default: 0,
     aten.zeros_like.default: 0,
     aten.new_ones.default: 1,
@@ -28,6 +30,7 @@ FILLS = {
     aten.new_empty.default: 0,
     aten.empty_like.default: 0,
 }
+_READ_SIZES = (aten.sym_size.int, aten.sym_numel.default, aten._assert_tensor_metadata.default)
 _COSTLY = (*PRODUCTS, aten.convolution.default, aten._int_mm.default)
 
 
@@ -53,9 +56,15 @@ def dtype_of(node: fx.Node) -> torch.dtype:
     return dtype
 
 
+def fill_of(node: fx.Node) -> float | None:
+    """The number that one of `FILLS` gives, or None for any other node."""
+    found = arguments_of(node).get("fill_value", FILLS[node.target]) if node.target in FILLS else None
+    return found if isinstance(found, int | float) else None
+
+
 def reads_values(node: fx.Node) -> bool:
     """Whether it reads the elements of its operands, and not only their sizes or dtypes."""
-    return node.target not in (*FILLS, aten.sym_size.int, aten.sym_numel.default, aten._assert_tensor_metadata.default)
+    return node.target not in _READ_SIZES and fill_of(node) is None
 
 
 def with_sources(node: fx.Node, is_done: Callable[[fx.Node], bool]) -> list[fx.Node]:
@@ -180,17 +189,21 @@ class Facts:
             tuple(found for found in map(self.index, each) if found is not None)
             for each in (example.shape, example.stride())
         )
-        is_known = len(sizes) == len(strides) == example.dim() and all(less_equal(1, size) for size in sizes)
+        is_known = len(sizes) == len(strides) == example.dim() and 0 not in sizes
         return Layout(sizes, strides) if is_known else None
 
     def layout(self, node: fx.Node) -> Layout | None:
-        """That of a node's first result. None if a size comes from data or may be 0: such a node is left as it is."""
+        """That of a node's first result. None if a size comes from data or is 0: such a node is left as it is."""
         if node not in self._layouts:
             self._layouts[node] = self.layout_of(next(leaves(example_of(node)), None))
         return self._layouts[node]
 
     def is_sized(self, *nodes: fx.Node) -> bool:
         return all(self.layout(node) is not None for node in nodes)
+
+    def has_elements(self, *nodes: fx.Node) -> bool:
+        """Whether none can be empty. Demand passes through one that can, such as `x[:, 1:]`, but it is not packed."""
+        return self.is_sized(*nodes) and all(less_equal(1, size) for node in nodes for size in self.shape(node))
 
     def shape(self, node: fx.Node) -> Shape:
         layout = self.layout(node)
@@ -208,8 +221,11 @@ class Facts:
     def constant(self, value: Any) -> float | None:
         """The number that an argument is, or that fills it."""
         while isinstance(value, fx.Node):
-            if value.target in FILLS or value.target is aten.zeros.default:
-                return FILLS.get(value.target, 0)
+            if value.target is aten.zeros.default:
+                return 0
+            if value.target in FILLS:
+                fill = fill_of(value)
+                return fill if fill == 0 or dtype_of(value).is_floating_point else None
             if value.target in (
                 aten.expand.default,
                 aten.view.default,

@@ -35,12 +35,15 @@ SPLITS = ops("split.Tensor split_with_sizes unsafe_split.Tensor unbind.int")
 # They hold no values of their own, so each is made in whichever form a reader wants.
 _VIEWS = RESHAPES | PERMUTES | SLICES | SPLITS | ops("expand")
 ATTENTIONS = (aten._scaled_dot_product_flash_attention_for_cpu.default, dropout_attention)
+LOSSES = ops("nll_loss_forward nll_loss2d_forward")
 # Each takes an `index` from data, which must be checked in every row.
 INDEXING = ops("gather scatter_add scatter.src scatter.value")
 
-_POINTWISE = ops("_to_copy hardswish masked_fill.Tensor rsub.Tensor true_divide.Scalar native_dropout copy")
+_POINTWISE = ops(
+    "_to_copy hardswish masked_fill.Tensor rsub.Tensor true_divide.Scalar native_dropout copy _prelu_kernel"
+)
 # A zero divisor in any row raises.
-_DIVISIONS = (aten.div, aten.remainder, aten.fmod)
+DIVISIONS = (aten.div, aten.remainder, aten.fmod)
 _REDUCTIONS = ops(
     "sum.dim_IntList mean.dim amax amin any.dim any.dims all.dim all.dims argmax argmin max.dim min.dim logsumexp "
     "linalg_vector_norm prod.dim_int var.correction std.correction var_mean.correction std_mean.correction"
@@ -162,7 +165,7 @@ def is_pointwise(node: fx.Node) -> bool:
         return True
     if op not in RULES or torch.Tag.pointwise not in op.tags or op in RESHAPES:
         return False
-    return op.overloadpacket not in _DIVISIONS or dtype_of(node).is_floating_point
+    return op.overloadpacket not in DIVISIONS or dtype_of(node).is_floating_point
 
 
 class Flows:
@@ -179,12 +182,16 @@ class Flows:
         if (describe := _DESCRIPTIONS.get(node.target)) is not None:
             is_scalar = not facts.shape(operands_of(node)[0]) and node.target not in RESHAPES | ops("expand")
             return None if is_scalar else describe(self, node, arguments_of(node))
-        return self._broadcast(node) if is_pointwise(node) else None
+        is_expanded_mask = node.target is aten.repeat.default and node in facts.early
+        return self.broadcast(node) if is_pointwise(node) or is_expanded_mask else None
 
     def _part_of_results(self, node: Any) -> Flow | None:
         """All the results of an op agree in the dimensions that it keeps."""
         if node.args[0].target in SPLITS:
             return self._part_of_split(node, *node.args)
+        if node.args[0].target in LOSSES:
+            rows = range(len(self._facts.shape(node)))
+            return Flow(rows, [Link(node.args[0], _same(rows))])
         flow = Flow(range(3), []) if node.args[0].target in ATTENTIONS else self.of(node.args[0])
         return flow and Flow(flow.kept, [Link(node.args[0], _same(flow.kept))])
 
@@ -205,7 +212,7 @@ class Flows:
         dims = {dim + added: dim for dim, size in enumerate(own) if size == shape[dim + added]}
         return Link(operand, dims) if all(size == 1 or dim + added in dims for dim, size in enumerate(own)) else None
 
-    def _broadcast(self, node: fx.Node, _: object = None) -> Flow | None:
+    def broadcast(self, node: fx.Node, _: object = None) -> Flow | None:
         shape = self._facts.shape(node)
         operands = operands_of(node)
         links = [link for each in operands if (link := self.broadcast_link(each, shape))]
@@ -315,7 +322,7 @@ _DESCRIPTIONS: dict[Any, Callable[[Flows, fx.Node, dict[str, Any]], Flow | None]
         (SLICES, Flows._slice),
         (_REDUCTIONS, Flows._reduction),
         (_ALONG | INDEXING, Flows._along),
-        (ops("expand"), Flows._broadcast),
+        (ops("expand"), Flows.broadcast),
         (ops("native_layer_norm _fused_rms_norm"), Flows._norm),
         (ops("slice_scatter select_scatter"), Flows._slice_scatter),
         (ops("cat stack"), Flows._join),

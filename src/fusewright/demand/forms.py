@@ -6,7 +6,7 @@ from torch import fx
 
 from fusewright.demand.axes import Shape, dims_of, without
 from fusewright.demand.builder import Builder
-from fusewright.demand.facts import FILLS, arguments_of, dtype_of, is_tensor, reads_values, with_sources
+from fusewright.demand.facts import arguments_of, dtype_of, fill_of, is_tensor, reads_values, with_sources
 from fusewright.demand.flows import INDEXING, PERMUTES, Flow, Link, Reshape, Slice, is_pointwise, is_view
 from fusewright.demand.marks import Marks
 from fusewright.demand.reads import Analysis
@@ -55,8 +55,8 @@ class Forms:
             return build.copy(node, self.whole)
         # It would unpack a tensor only to learn its sizes.
         with build.on_behalf_of(node):
-            if node.target in FILLS:
-                return self.laid_out_as(node, build.full(self._facts.shape(node), FILLS[node.target], dtype_of(node)))
+            if (fill := fill_of(node)) is not None:
+                return self.laid_out_as(node, build.full(self._facts.shape(node), fill, dtype_of(node)))
             size: fx.Node = build.size(self._facts.index(node))
             return size
 

@@ -36,7 +36,7 @@ from fusewright.demand.rows import (
     WithEmpty,
     are_pairs,
 )
-from fusewright.ir.algebra.index import product
+from fusewright.ir.algebra.index import Index, product
 from fusewright.lowering.rules.counted.packed_rows import take_rows
 from fusewright.lowering.table import aten, math_type
 
@@ -181,21 +181,25 @@ class Marks:
     def _placed(self, flags: fx.Node, window: Window) -> fx.Node:
         outer, _, inner = self._builder.sizes(flags)
         sizes = outer, window.size, inner
-        stop = window.start + (window.length - 1) * window.step + 1
+        stop = window.start + window.length * window.step
         arguments = self._builder.full(sizes, False, torch.bool), flags, 1, window.start, stop, window.step
         return self._builder.call(aten.slice_scatter.default, arguments, sizes, torch.bool)
 
     def _indexed(self, rows: Indexed) -> fx.Node:
         build = self._builder
         none = build.full(rows.shape, False, torch.bool)
-        indices = list(map(self._early, rows.indices))
+        given = list(map(self._early, rows.indices))
+        # A bad index is left for the user's own op to report.
         if rows.dim is None:
-            return build.call(
-                aten.index_put.default, (none, indices, build.full((), True, torch.bool)), rows.shape, torch.bool
-            )
+            indices = [self._clamped(index, -size, size - 1) for index, size in zip(given, rows.shape, strict=True)]
+            arguments = none, indices, build.full((), True, torch.bool)
+            return build.call(aten.index_put.default, arguments, rows.shape, torch.bool)
         alike = [dim for dim, size in enumerate(rows.shape) if size == 1 and dim != rows.dim]
-        index = build.cast(build.first_along(indices[0], alike), torch.int64)
+        index = self._clamped(build.first_along(given[0], alike), 0, rows.shape[rows.dim] - 1)
         return build.call(aten.scatter.value, (none, rows.dim, index, True), rows.shape, torch.bool)
+
+    def _clamped(self, index: fx.Node, least: Index, most: Index) -> fx.Node:
+        return self._builder.pointwise(aten.clamp.default, self._builder.cast(index, torch.int64), least, most)
 
     def _closure(self, rows: Closure) -> fx.Node:
         """The queries and what they see. In a sequence where those see yet others, it is all that any query sees."""
@@ -224,7 +228,7 @@ class Marks:
     def _find_visible(self, rows: Visible) -> fx.Node:
         """It is `[sequences, queries, keys]`, or has a size of 1 where it does not vary."""
         build = self._builder
-        steps = [(self.on_scores(step, rows.sizes), step.fill) for step in rows.steps]
+        steps = [self._scaled(step, rows) for step in rows.steps]
         if rows.is_causal:
             queries = build.reshape(build.arange(rows.sizes[2]), (1, 1, rows.sizes[2], 1))
             steps.append(
@@ -238,6 +242,15 @@ class Marks:
         sizes = build.sizes(visible)
         return build.reshape(visible, (sizes[0], *sizes[2:]))
 
+    def _scaled(self, step: Masking, rows: Visible) -> tuple[fx.Node, float | None]:
+        """A mask and its fill, or a bias and None, as they reach the softmax."""
+        build = self._builder
+        mask = self.on_scores(step, rows.sizes)
+        if step.fill is not None:
+            return mask, step.fill * step.factor
+        bias = build.cast(mask, math_type(dtype_of(rows.cause)))
+        return (bias if step.factor == 1 else build.pointwise(aten.mul.Tensor, bias, step.factor)), None
+
     def _hidden_by_penalties(self, rows: Visible, steps: list[tuple[fx.Node, float | None]]) -> fx.Node:
         """A key is hidden by how far its penalty lies below the query's best. So if all are masked, none is hidden."""
         build = self._builder
@@ -245,7 +258,7 @@ class Marks:
         penalty = build.full((1, 1, 1, 1), 0, dtype)
         for mask, fill in steps:
             if fill is None:
-                penalty = build.pointwise(aten.add.Tensor, penalty, build.cast(mask, dtype))
+                penalty = build.pointwise(aten.add.Tensor, penalty, mask)
             else:
                 penalty = build.pointwise(aten.where.self, mask, build.full((), fill, dtype), penalty)
         best = build.reduce(aten.amax.default, penalty, [3])

@@ -8,7 +8,7 @@ from torch import fx
 
 from fusewright.demand.axes import Axes, dims_of, merged, refined, whole
 from fusewright.demand.facts import Facts, arguments_of, dtype_of, is_tensor, with_sources
-from fusewright.demand.flows import PERMUTES, RESHAPES, Flows, Link, is_pointwise, ops
+from fusewright.demand.flows import DIVISIONS, PERMUTES, RESHAPES, Flows, Link, is_pointwise, operands_of, ops
 from fusewright.demand.regions import Region, region_of
 from fusewright.demand.rows import Indexed, Where
 from fusewright.ir.algebra.index import product, typical
@@ -19,7 +19,7 @@ INDEXED = {
     **dict.fromkeys(ops("index.Tensor _unsafe_index.Tensor index_put _unsafe_index_put"), "indices"),
     **dict.fromkeys(ops("index_select index_add gather scatter_add scatter.src"), "index"),
 }
-_REARRANGES = RESHAPES | PERMUTES | ops("expand")
+_REARRANGES = RESHAPES | PERMUTES | ops("expand repeat")
 _ARITHMETIC = (aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.where, aten.masked_fill, aten._to_copy)
 
 
@@ -46,6 +46,8 @@ class Masks:
         assert layout is not None
         stored = whole(layout.sizes, (dim for dim, stride in enumerate(layout.strides) if stride != 0))
         flow = self._flows.of(node) if node.target in _REARRANGES or is_pointwise(node) else None
+        if getattr(node.target, "overloadpacket", None) in DIVISIONS:
+            flow = self._flows.broadcast(node) if self._facts.is_sized(*operands_of(node)) else None
         if flow is None or not all(self.is_usable(link.operand) for link in flow.links):
             return stored
         of_operands = [link.result_axes(self.varying(link.operand)) for link in flow.links]
@@ -57,7 +59,7 @@ class Masks:
             return stored
         return merged(sorted(distinct, key=lambda axis: (axis.dim, -typical(axis.step))))
 
-    def where(self, mask: Any, reader: fx.Node, link: Link | None, *, value: int = 0, equals: bool = False) -> Region:
+    def where(self, mask: Any, reader: fx.Node, link: Link | None, *, value: float = 0, equals: bool = False) -> Region:
         """Where a mask differs from `value`, or equals it. `link` places it in the tensor that the region is of."""
         if link is None or not self.is_usable(mask) or mask not in self._facts.from_data:
             return {}
@@ -85,14 +87,19 @@ class Masks:
         """Whether a factor is likely to be a mask, and not a weight or a scale. That decides speed alone."""
         if not self.is_usable(node):
             return False
+        if self.is_from_integers(node):
+            return True
         rank = len(self._facts.shape(reader))
         dims = {dim + rank - len(self._facts.shape(node)) for dim in dims_of(self.varying(node))}
-        if node in self._from_integers:
-            return True
         is_per_token = (rank == 2 and len(dims) == 2) or (bool(dims - {0}) and rank - 1 not in dims)
         while node.target in _REARRANGES or node.target is aten._to_copy.default:
             node = node.args[0]
         return is_per_token and node.op == "placeholder"
+
+    def is_from_integers(self, node: fx.Node) -> bool:
+        """Whether an early node is integers or truth values, or simple arithmetic on those."""
+        self.varying(node)
+        return node in self._from_integers
 
     def _is_from_integers(self, node: fx.Node) -> bool:
         if not dtype_of(node).is_floating_point:
@@ -104,7 +111,7 @@ class Masks:
     def indexed(self, node: fx.Node) -> Region:
         """The part of its first operand that one of `INDEXED` reads or writes."""
         given = arguments_of(node)
-        if not self._facts.is_sized(given["self"]):
+        if not self._facts.has_elements(given["self"]):
             return {}
         if "index" in given and node.target not in ops("index_select index_add"):
             return self._gathered(node, given)
@@ -117,6 +124,8 @@ class Masks:
             return {}
         if any(dtype_of(index) in (torch.bool, torch.uint8) for index in indices.values()):
             return self.chosen(node)
+        if not self._facts.has_elements(*indices.values()):
+            return {}
         shapes = [self._facts.shape(index) for index in indices.values()]
         ranks = range(1, max(map(len, shapes)) + 1)
         count = product([max((each[-at] for each in shapes if len(each) >= at), key=typical) for at in ranks])
@@ -144,7 +153,9 @@ class Masks:
     def _gathered(self, node: fx.Node, given: dict[str, Any]) -> Region:
         index = given["index"]
         shape = self._facts.shape(given["self"])
-        if not self.is_usable(index) or not shape or len(own := self._facts.shape(index)) != len(shape):
+        if not self.is_usable(index) or not self._facts.has_elements(index):
+            return {}
+        if not shape or len(own := self._facts.shape(index)) != len(shape):
             return {}
         dim = given["dim"] % len(shape)
         dims = sorted({dim} | dims_of(self.varying(index)))

@@ -10,7 +10,7 @@ from fusewright.demand import regions
 from fusewright.demand.axes import Axes, dims_of, moved
 from fusewright.demand.builder import Builder
 from fusewright.demand.facts import PRODUCTS, dtype_of, is_tensor
-from fusewright.demand.flows import is_view
+from fusewright.demand.flows import is_view, operands_of
 from fusewright.demand.forms import Forms
 from fusewright.demand.products import product_of
 from fusewright.demand.ragged import Ragged
@@ -33,7 +33,7 @@ def packed_products(analysis: Analysis) -> dict[fx.Node, Part]:
             or not product_of(node, facts)
         ):
             continue
-        weight = facts.layout(work.reads[1].operand)
+        weight = facts.layout(work.reads[1].operand) if facts.has_elements(*node.all_input_nodes) else None
         if weight is None or node in analysis.attentions.fused or regions.has_pairs(work.computed):
             continue
         is_batched = len(weight.sizes) == 3
@@ -125,6 +125,8 @@ class Packer:
         # Scores lie between two products that take them whole.
         is_scores = regions.has_pairs(work.computed) or node in self._analysis.attentions.softmaxes
         if not work.computed or is_scores or is_view(node) or (flow := self._analysis.flows.of(node)) is None:
+            return []
+        if not self._facts.has_elements(node, *operands_of(node)):
             return []
         part = self._choose((axes, rows) for axes, rows in work.computed.items() if flow.keeps(axes))
         return [] if part is None else [(part, each) for each in self._forms.row_by_row(node, flow, part)]

@@ -67,14 +67,14 @@ class Peaks:
             return None
         return _product(_product(first.peak, second.peak), abs(scale) * width)
 
-    def of(self, node: fx.Node) -> Formula | None:
+    def of(self, node: fx.Node, scale: float) -> Formula | None:
         bound = self._bound(node, 0)
-        return None if bound is None else bound.peak
+        return None if bound is None else _product(bound.peak, scale)
 
     def _bound(self, value: Any, depth: int) -> Bound | None:
         if not isinstance(value, fx.Node):
             return Bound(abs(float(value))) if isinstance(value, int | float) else None
-        if depth > _DEEPEST or not is_tensor(value) or not self._facts.is_sized(value):
+        if depth > _DEEPEST or not is_tensor(value) or not self._facts.has_elements(value):
             return None
         if value not in self._bounds:
             is_early = value in self._facts.early

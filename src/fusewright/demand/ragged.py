@@ -123,7 +123,7 @@ class Ragged:
             masks = [(self._gathered(step, sizes, query_places, key_places), step.fill) for step in steps]
             if is_causal:
                 masks.append((build.pointwise(aten.gt.Tensor, key_places, query_places, dtype=torch.bool), -math.inf))
-            biases = [mask for mask, fill in masks if fill is None]
+            biases = [build.cast(mask, torch.float32) for mask, fill in masks if fill is None]
             bias = functools.reduce(functools.partial(build.pointwise, aten.add.Tensor), biases) if biases else None
         hidden, fill = next(((mask, fill) for mask, fill in masks if fill is not None), (None, 0.0))
         return bias, hidden, fill

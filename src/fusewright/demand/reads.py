@@ -14,7 +14,7 @@ from fusewright.demand import regions
 from fusewright.demand.attention import SAVED, Attention, Attentions, Tokens
 from fusewright.demand.axes import Shape
 from fusewright.demand.facts import PRODUCTS, Facts, arguments_of, dtype_of, is_tensor, reads_values
-from fusewright.demand.flows import INDEXING, Flows, Link, is_view, ops
+from fusewright.demand.flows import INDEXING, LOSSES, Flows, Link, is_view, ops
 from fusewright.demand.masks import Masks
 from fusewright.demand.products import product_of, projected
 from fusewright.demand.regions import Region
@@ -23,7 +23,7 @@ from fusewright.demand.support import MASKED_FILLS, Supports
 from fusewright.lowering.table import aten
 
 _READ_AT_INDICES = ops("index.Tensor _unsafe_index.Tensor index_select gather")
-_NLL_LOSSES = ops("nll_loss_forward nll_loss2d_forward")
+_READ_STORAGE = ops("as_strided as_strided_copy as_strided_scatter")
 
 
 class Read(NamedTuple):
@@ -94,8 +94,12 @@ class Analysis:
         computed = work.computed
         if op in PRODUCTS:
             return self._multiply(node, computed)
-        if op in _NLL_LOSSES:
-            return [Read(node.args[0], self._labelled(node))]
+        if op in LOSSES:
+            return [Read(node.args[0], self._labelled(node, computed))]
+        if op in _READ_STORAGE:
+            return [Read(each, {}) for each in _with_bases(node.args[0])]
+        if op is aten.mv.default and self.facts.is_sized(node, node.args[0]):
+            return [Read(node.args[0], computed)]
         if op is aten.masked_select.default and self.facts.is_sized(*node.args):
             is_alike = len(self.facts.shape(node.args[1])) <= len(shape := self.facts.shape(node.args[0]))
             link = self.flows.broadcast_link(node.args[1], shape) if is_alike else None
@@ -103,9 +107,8 @@ class Analysis:
         if op is aten.index_put.default and not arguments_of(node)["accumulate"]:
             return [Read(node.args[0], self.masks.chosen(node, inverted=True)), Read(node.args[2], {})]
         flow = self.flows.of(node)
-        reads = [
-            Read(link.operand, projected(computed, link, self.attentions)) for link in (flow.links if flow else ())
-        ]
+        links = flow.links if flow else []
+        reads = [Read(link.operand, projected(computed, link, self.attentions)) for link in links]
         # An index is checked in every row.
         whole_index = [Read(node.args[2], {})] if op in INDEXING else []
         if op in _READ_AT_INDICES:
@@ -117,6 +120,8 @@ class Analysis:
             return [Read(node.args[0], regions.intersection(visible, reads[0].region), visible, fill=-math.inf)]
         if flow is not None and (op is aten.where.self or op in MASKED_FILLS):
             return self._select(node, work)
+        if op is aten.add.Tensor and len(links) == 2 and not node.kwargs and not regions.has_pairs(computed):
+            return self._add(node, links, computed) or reads
         return reads + whole_index
 
     def _select(self, node: Any, work: Work) -> list[Read]:
@@ -130,8 +135,20 @@ class Analysis:
                 work.cleared = {axes: rows for axes, rows in work.cleared.items() if selected.get(axes) != rows}
         return reads
 
-    def _labelled(self, node: fx.Node) -> Region:
-        """The scores whose label is not ignored."""
+    def _add(self, node: Any, links: list[Link], computed: Region) -> list[Read]:
+        """Whatever is added to minus infinity is lost, as before a maximum."""
+        for number, (addend, bias) in enumerate((links, links[::-1])):
+            source = _with_bases(bias.operand)[-1]
+            is_selection = source.target in (aten.where.self, *MASKED_FILLS) and source in self.facts.early
+            if is_selection and -math.inf in map(self.facts.constant, source.args):
+                finite = self.masks.where(bias.operand, node, bias, value=-math.inf)
+                region = regions.intersection(computed, finite)
+                cleared = {axes: rows for axes, rows in region.items() if computed.get(axes) != rows}
+                return [Read(addend.operand, addend.pull(region), addend.pull(cleared), number)]
+        return []
+
+    def _labelled(self, node: fx.Node, of_losses: Region) -> Region:
+        """The scores whose loss is read, and whose label is not ignored."""
         given = arguments_of(node)
         scores, labels, ignored = given["self"], given["target"], given["ignore_index"]
         if not self.facts.is_sized(scores, labels) or not isinstance(ignored, int) or not dtype_of(labels).is_signed:
@@ -140,14 +157,15 @@ class Analysis:
         dims = [dim for dim in range(len(shape)) if dim != 1]
         if len(shape) < 2 or self.facts.shape(labels) != tuple(shape[dim] for dim in dims):
             return {}
-        return self.masks.where(labels, node, Link(labels, {dim: own for own, dim in enumerate(dims)}), value=ignored)
+        link = Link(labels, {dim: own for own, dim in enumerate(dims)})
+        return regions.intersection(link.push(of_losses), self.masks.where(labels, node, link, value=ignored))
 
     def _multiply(self, node: Any, computed: Region) -> list[Read]:
         if (product := product_of(node, self.facts)) is None:
             return []
         space = of_result = product.result.push(computed)
         for link in (product.left, product.right):
-            space = regions.intersection(space, link.push(self.supports.of(link.operand)))
+            space = regions.intersection(space, self.supports.of_operand(link))
         reads = []
         for number, link in enumerate((product.left, product.right), len(node.args) - 2):
             region = projected(space, link, self.attentions)
@@ -176,3 +194,11 @@ class Analysis:
                 # Forward, a query affects only its own result.
                 region = found.region(attention, operand, work.queries)
                 work.reads.append(Read(operand, region, region if attention.saved else {}, number))
+
+
+def _with_bases(view: fx.Node) -> list[fx.Node]:
+    """A view, and each that it was taken of, back to the tensor whose storage it is."""
+    chain = [view]
+    while is_view(chain[-1]) or getattr(chain[-1].target, "is_view", False):
+        chain.append(chain[-1].all_input_nodes[0])
+    return chain

@@ -8,6 +8,7 @@ from torch import fx
 
 from fusewright.demand.axes import Axes, Axis, dims_of, merged, refined, sizes_of
 from fusewright.demand.rows import Recast, Rows, Shifted, Strip, Window, are_pairs, either
+from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import product
 
 # The elements that lie in every one of these sets of rows. So the empty region is the whole tensor, and it is always
@@ -89,7 +90,7 @@ def out_of_slice(region: Region, dim: int, window: Window, cause: fx.Node, *, is
     """A region of a slice along `dim`, as one of the whole tensor."""
     found = region_of(_shifted(Part(*each), dim, window, into_slice=False) for each in region.items())
     # Slices of the last dimension take features, as rotary embeddings do, and not rows.
-    if not is_last and not any(dim in dims_of(axes) for axes in found):
+    if not is_last and less_equal(1, window.length) and not any(dim in dims_of(axes) for axes in found):
         found |= region_of([((Axis(dim, 1, window.size),), Strip(cause, window))])
     return found
 

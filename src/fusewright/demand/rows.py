@@ -76,7 +76,7 @@ class Where(Rows):
 
     mask: fx.Node
     axes: Axes
-    value: int
+    value: float
     equals: bool
 
     @property
@@ -239,7 +239,7 @@ class Either(Rows):
 class Masking(NamedTuple):
     """A step on scores of `shape`. It adds `mask`, or puts `fill` wherever that equals `hides_where`.
 
-    `varies` says whether it differs between sequences, heads, queries and keys.
+    `varies` says whether it differs between sequences, heads, queries and keys. Later steps multiply it by `factor`.
     """
 
     mask: fx.Node
@@ -247,6 +247,7 @@ class Masking(NamedTuple):
     fill: float | None = None
     hides_where: bool = True
     varies: tuple[bool, ...] = ()
+    factor: float = 1
 
 
 @dataclass(frozen=True)

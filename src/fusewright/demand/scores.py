@@ -23,6 +23,7 @@ _MODERATE_IN_BOTH = ops("add.Tensor sub.Tensor mul.Tensor mul.Scalar")
 _MODERATE = (
     _MODERATE_IN_BOTH | RESHAPES | PERMUTES | ops("_to_copy expand slice.Tensor gather tanh div.Tensor div.Scalar")
 )
+_SCALINGS = ops("mul.Tensor mul.Scalar div.Tensor div.Scalar")
 _DEEPEST_SCORES = 16
 _LARGEST_MODERATE_FACTOR = 2**32
 # With fewer tokens than this, to measure weights in each call would cost more than it saves.
@@ -41,10 +42,10 @@ class Scores:
 
     def of_softmax(self, node: Any) -> Part | None:
         """What a softmax sees, and along which axes of its own."""
-        if node in self._facts.early or not self._facts.is_sized(node) or not (shape := self._facts.shape(node)):
+        if node in self._facts.early or not self._facts.has_elements(node) or not (shape := self._facts.shape(node)):
             return None
         dim = node.args[1] % len(shape)
-        listed, scores = self._steps_before(node.args[0])
+        listed, scores, scale = self._steps_before(node.args[0])
         if not listed or product(shape[dim + 1 :]) != 1:
             return None
         has_queries = dim == len(shape) - 1 > 1
@@ -56,27 +57,39 @@ class Scores:
         while source.target in _MODERATE and is_tensor(source.args[0]):
             source = source.args[0]
         stream = self.stream(source.args[-2], source.args[-1], sizes) if source.target in PRODUCTS else None
-        is_bounded = self.needs_bound(steps, sizes) and self.bounded_by(self.peaks.of(scores))
+        is_bounded = self.needs_bound(steps, sizes) and self.bounded_by(self.peaks.of(scores, scale))
         zeroes = node.target is aten._safe_softmax.default
         visible = Visible(
             node, self.simplified(steps), sizes, stream, False, zeroes, self._is_moderate(scores), is_bounded
         )
         return Part(axes, visible) if visible.hides_keys else None
 
-    def _steps_before(self, scores: Any) -> tuple[list[Masking], fx.Node]:
-        """The masks and biases that lead up to a softmax, in order, and the scores that they start from."""
+    def _steps_before(self, scores: Any) -> tuple[list[Masking], fx.Node, float]:
+        """The masks and biases that lead up to a softmax, in order, the scores before them, and their scale."""
         steps: list[Masking] = []
+        scale = 1.0
         while scores not in self._facts.early and self._flows.of(scores) is not None:
             step, source = self._step(scores)
-            is_widened = scores.target is aten._to_copy.default and dtype_of(scores) == math_type(dtype_of(source))
-            is_step = self._masks.is_usable(step.mask) if step else scores.target in RESHAPES or is_widened
+            factor = self._factor(scores)
+            is_step = self._masks.is_usable(step.mask) if step else factor is not None
             if not is_step or not is_tensor(source):
                 break
             if product(self._facts.shape(source)) != product(self._facts.shape(scores)):
                 break
-            steps += [step] if step else []
+            steps += [step._replace(factor=step.factor * scale)] if step else []
+            scale *= factor or 1
             scores = source
-        return steps[::-1], scores
+        return steps[::-1], scores, scale
+
+    def _factor(self, node: Any) -> float | None:
+        """What a node that only scales or reshapes scores multiplies them by, if that is moderate and positive."""
+        is_widened = node.target is aten._to_copy.default and dtype_of(node) == math_type(dtype_of(node.args[0]))
+        if node.target in RESHAPES or is_widened:
+            return 1
+        number = self._facts.constant(node.args[1]) if node.target in _SCALINGS else None
+        if number is None or not 1 / _LARGEST_MODERATE_FACTOR < number < _LARGEST_MODERATE_FACTOR:
+            return None
+        return number if node.target.overloadpacket is aten.mul else 1 / number
 
     def _step(self, node: Any) -> tuple[Masking | None, Any]:
         """The mask that a node applies, if any, and the scores that it applies it to."""
@@ -84,6 +97,8 @@ class Scores:
         if node.target is aten.add.Tensor and not node.kwargs:
             bias, source = node.args if self._masks.is_usable(node.args[0]) else node.args[::-1]
             return Masking(bias, shape), source
+        if node.target is aten.sub.Tensor and not node.kwargs:
+            return Masking(node.args[1], shape, factor=-1), node.args[0]
         if node.target in ops("masked_fill.Scalar masked_fill.Tensor"):
             if (fill := self._facts.constant(node.args[2])) is not None:
                 return Masking(node.args[1], shape, fill), node.args[0]
@@ -121,7 +136,7 @@ class Scores:
         found = []
         for step in steps:
             link = self._flows.broadcast_link(step.mask, step.shape) if self._masks.is_usable(step.mask) else None
-            if link is None or (step.fill is None) != dtype_of(step.mask).is_floating_point:
+            if link is None or (step.fill is not None and dtype_of(step.mask) != torch.bool):
                 return None
             axes = reshaped(link.result_axes(self._masks.varying(step.mask)) or (), step.shape, sizes)
             varies = tuple(size != 1 and (axes is None or dim in dims_of(axes)) for dim, size in enumerate(sizes))
@@ -136,7 +151,7 @@ class Scores:
             while bias.target is aten.expand.default:
                 bias = bias.args[0]
             values = [self._facts.constant(each) for each in bias.args[1:]] if bias.target is aten.where.self else []
-            if step.fill is None and values in ([0, -math.inf], [-math.inf, 0]):
+            if step.fill is None and step.factor > 0 and values in ([0, -math.inf], [-math.inf, 0]):
                 found.append(
                     Masking(self._facts.twin(bias.args[0]), step.shape, -math.inf, values[0] != 0, step.varies)
                 )
@@ -158,7 +173,7 @@ class Scores:
             numbers = [step.fill, *(self._facts.constant(each) for node in sources for each in node.args)]
             # In half precision the lowest number is such a penalty.
             limit = math.inf if dtype_of(step.mask) == torch.float16 else HIDING_PENALTY
-            if any(each is not None and UNDERFLOW < -each < limit for each in numbers):
+            if any(each is not None and UNDERFLOW < abs(each * step.factor) < limit for each in numbers):
                 return True
             is_given = all(node.op == "placeholder" or node.target in RESHAPES | ops("expand") for node in sources)
             if sources and is_given and step.mask in self._facts.from_data:

@@ -14,7 +14,7 @@ from fusewright.demand import regions
 from fusewright.demand.attention import Attention, Attentions, Tokens
 from fusewright.demand.axes import Shape, whole
 from fusewright.demand.facts import Facts, arguments_of, is_tensor
-from fusewright.demand.flows import Flows, is_view, operands_of, ops
+from fusewright.demand.flows import Flows, Link, is_pointwise, is_view, operands_of, ops
 from fusewright.demand.masks import Masks
 from fusewright.demand.products import product_of, projected
 from fusewright.demand.regions import Region
@@ -31,8 +31,19 @@ _LINEAR_IN_FIRST = SUMS | ops(
 # Each gives zero where all its operands are zero.
 _ADDITIVE = ops("add.Tensor sub.Tensor cat stack slice_scatter select_scatter")
 _SCATTERS = ops("index_put _unsafe_index_put index_add scatter_add scatter.src")
-# A negative number times zero is -0.0, which these tell from 0.0.
-_SEE_SIGNED_ZEROS = (aten.atan2, aten.copysign, aten.signbit)
+# A negative number times zero is -0.0. These tell that from 0.0, in the arguments with these numbers.
+_SEE_SIGNED_ZEROS = {
+    aten.atan2: (0, 1),
+    aten.copysign: (1,),
+    aten.signbit: (0,),
+    aten.div: (1,),
+    aten.floor_divide: (1,),
+    aten.addcdiv: (2,),
+    aten.reciprocal: (0,),
+    aten.rsqrt: (0,),
+    aten.pow: (0,),
+}
+_FORGET_SIGNED_ZEROS = ops("abs exp sigmoid cos")
 
 
 class Supports:
@@ -43,18 +54,17 @@ class Supports:
         self._attentions = attentions
         self._found: dict[fx.Node, Region] = {} if tokens is None else self._of_given_gradients(*tokens)
         late = [node for node in facts.nodes if node.op == "call_function" and node not in facts.early]
-        self._may_lose_signs = not any(
-            getattr(node.target, "overloadpacket", None) in _SEE_SIGNED_ZEROS or node.target is aten.view.dtype
-            for node in late
-        )
+        signed = _with_telling_signs(late)
         for node in late:
+            if node in signed:
+                continue
             if is_tensor(node) and facts.is_sized(node) and (region := self._find(node)):
                 self._found[node] = region
 
     def _of_given_gradients(self, sequences: Index, length: Index) -> dict[fx.Node, Region]:
         found = []
         for node in self._facts.nodes:
-            if node.op == "placeholder" and node in self._facts.gradients and self._facts.is_sized(node):
+            if node.op == "placeholder" and node in self._facts.gradients and self._facts.has_elements(node):
                 shape = self._facts.shape(node)
                 if shape[:1] == (sequences * length,):
                     found.append((node, whole(shape, [0])))
@@ -88,6 +98,8 @@ class Supports:
         if op in _SCATTERS and self._facts.constant(node.args[0]) == 0:
             along = self._passed(node, node.args[3]) if op in ops("scatter_add scatter.src") else {}
             return regions.intersection(self._masks.indexed(node), along)
+        if op is aten.index_put.default and self._facts.constant(node.args[2]) == 0 and not any(node.args[3:]):
+            return regions.intersection(self.of(node.args[0]), self._masks.chosen(node, inverted=True))
         if is_view(node):
             flow = self._flows.of(node)
             return flow.links[0].push(self.of(flow.links[0].operand)) if flow else {}
@@ -124,12 +136,10 @@ class Supports:
         return operand in self._facts.gradients or (isinstance(factor, int | float) and math.isfinite(factor))
 
     def _factor(self, node: fx.Node, factor: Any, other: Any) -> Region:
-        if not is_tensor(factor) or not self._may_lose_signs or self._flows.of(node) is None:
+        if not is_tensor(factor) or self._flows.of(node) is None:
             return {}
         if self._masks.is_factor_mask(factor, node):
-            kept = self._masks.where(factor, node, self._flows.broadcast_link(factor, self._facts.shape(node)))
-            masks = ((axes, rows) for axes, rows in kept.items() if isinstance(rows, Where))
-            return {axes: self._attentions.widened(WithEmpty(node, rows), rows) for axes, rows in masks}
+            return self._multiplied_by(factor, node, self._flows.broadcast_link(factor, self._facts.shape(node)))
         passed = self._passed(node, factor)
         return {
             axes: rows for axes, rows in passed.items() if isinstance(rows, Visible) or self._keeps_zeros(factor, other)
@@ -145,14 +155,21 @@ class Supports:
             return regions.intersection(found, self.selected(node, nonzero[0]))
         return found
 
+    def of_operand(self, link: Link) -> Region:
+        """The part of a product's space outside which an operand is zero. That may be a mask, which then pools."""
+        operand = link.operand
+        if not self._masks.is_usable(operand) or not self._masks.is_from_integers(operand):
+            return link.push(self.of(operand))
+        return self._multiplied_by(operand, next(iter(operand.users)), link)
+
+    def _multiplied_by(self, mask: fx.Node, reader: fx.Node, link: Link | None) -> Region:
+        kept = ((axes, rows) for axes, rows in self._masks.where(mask, reader, link).items() if isinstance(rows, Where))
+        return {axes: self._attentions.widened(WithEmpty(reader, rows), rows) for axes, rows in kept}
+
     def _product(self, node: fx.Node) -> Region:
-        if (
-            node in self._attentions.fused
-            or not self._may_lose_signs
-            or (product := product_of(node, self._facts)) is None
-        ):
+        if node in self._attentions.fused or (product := product_of(node, self._facts)) is None:
             return {}
-        space = regions.intersection(*(link.push(self.of(link.operand)) for link in (product.left, product.right)))
+        space = regions.intersection(self.of_operand(product.left), self.of_operand(product.right))
         return projected(space, product.result, self._attentions)
 
     def _part_of_results(self, results: fx.Node, number: int) -> Region:
@@ -165,3 +182,20 @@ class Supports:
         if number == 0:
             return self._attentions.region(backward, backward.query, queries)
         return self._attentions.region(backward, backward.value, self._attentions.keys(backward, queries))
+
+
+def _with_telling_signs(nodes: list[Any]) -> set[fx.Node]:
+    """The values in which the sign of a zero may show in a result, as in `1 / (x * mask)`."""
+    found: set[Any] = set()
+    for node in reversed(nodes):
+        packet = getattr(node.target, "overloadpacket", None)
+        number = node.args[1] if len(node.args) > 1 and isinstance(node.args[1], int | float) else None
+        is_even_power = packet is aten.pow and number is not None and number % 2 == 0
+        forgets = node.target in _FORGET_SIGNED_ZEROS or is_even_power or (packet in (aten.add, aten.sub) and number)
+        if node.target is aten.view.dtype:
+            found.add(node.args[0])
+        if packet is not aten.pow or not (is_even_power or (number is not None and number >= 0)):
+            found.update(node.args[at] for at in _SEE_SIGNED_ZEROS.get(packet, ()) if at < len(node.args))
+        if node in found and not forgets and (is_view(node) or is_pointwise(node) or node.target in _ADDITIVE):
+            found.update(node.all_input_nodes)
+    return found
