@@ -143,13 +143,14 @@ def with_gradients(call, model, *args):
 class Rewritten:
     """A model as Fusewright traces and rewrites it, run through ATen so that its work can be counted."""
 
-    def __init__(self, model):
+    def __init__(self, model, *, dynamic=False):
         self._model = model
+        self._dynamic = dynamic
         self._work = 0
         self.call = self.compile(model)
 
     def compile(self, model):
-        return torch.compile(model, backend=lambda *given: capture(*given, self._rewrite), dynamic=False)
+        return torch.compile(model, backend=lambda *given: capture(*given, self._rewrite), dynamic=self._dynamic)
 
     def _rewrite(self, graph, *_):
         graph = graph if NOTES in graph.meta else skip_unread_rows(graph).module

@@ -243,3 +243,15 @@ def test_compiled_autograd_and_batched_gradients_take_packed_rows():
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="fusewright")):
         compiled(*args).backward(slopes[0])
     torch.testing.assert_close(weight.grad, wanted[0][0], rtol=1e-4, atol=1e-4)
+
+
+def test_a_loss_is_generated_when_its_labels_have_sizes_of_their_own():
+    class Tagger(nn.Linear):
+        def forward(self, x, labels):
+            return F.cross_entropy(super().forward(x).flatten(0, 1), labels.flatten())
+
+    model = Tagger(WIDTH, WORDS)
+    compiled = torch.compile(model, backend="fusewright")
+    for sizes in ((BATCH, LENGTH), (4, 20), (8, 28)):
+        args = torch.randn(*sizes, WIDTH), words(*sizes).masked_fill(masks(*sizes)["left"] == 0, -100)
+        torch.testing.assert_close(with_gradients(compiled, model, *args), with_gradients(model, model, *args))

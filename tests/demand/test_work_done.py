@@ -260,3 +260,19 @@ def test_a_mask_may_be_made_of_parts_that_repeat_out_of_step():
         return x * (in_threes + in_twos)[:, None, None]
 
     assert Rewritten(Encoder(pool=pool)).share_of_work(words(), masks()["right"]) < 1
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda logits, labels: F.cross_entropy(logits.flatten(0, 1), labels.flatten()),
+        lambda logits, labels: (logits.logsumexp(-1).flatten() * (labels.flatten() != -100)).sum(),
+    ],
+)
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_labels_whose_sizes_only_a_guard_ties_to_the_logits_still_skip_rows(loss, has_gradients):
+    compiled = Rewritten(LanguageModel(loss), dynamic=None)
+    with torch.set_grad_enabled(has_gradients):
+        for sizes in ((BATCH, LENGTH), (4, 20), (8, 28)):
+            ids, mask = words(*sizes), masks(*sizes)["right"]
+            assert compiled.share_of_work(ids, mask, ids.masked_fill(mask == 0, -100)) == 0.5

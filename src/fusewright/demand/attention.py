@@ -196,7 +196,8 @@ class Attentions:
         scores = self._scores
         is_bounded = scores.needs_bound(steps, sizes) and scores.bounded_by(scores.peaks.of_scores(query, key, scale))
         stream = scores.stream(query, key, sizes)
-        return Visible(cause, scores.simplified(steps), sizes, stream, is_causal, zeroes, True, is_bounded)
+        kind = {"is_causal": is_causal, "zeroes_masked_rows": zeroes, "is_moderate": True, "is_bounded": is_bounded}
+        return Visible(cause, scores.simplified(steps), sizes, stream, **kind)
 
 
 def _stack_of(visible: Visible) -> object:

@@ -1,5 +1,6 @@
 """What the analysis knows of each node before it starts."""
 
+import itertools
 import operator
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from torch import fx
 from fusewright.demand.axes import Shape
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
-from fusewright.ir.algebra.index import Atom, Compound, Index, Symbol
+from fusewright.ir.algebra.index import Compound, Index, Symbol, hint
 from fusewright.ir.program import leaves
 from fusewright.lowering.nodes import example_of, in_schema_order
 from fusewright.lowering.sizes import Sizes
@@ -31,6 +32,7 @@ FILLS: dict[Any, int | None] = {
     aten.empty_like.default: 0,
 }
 _READ_SIZES = (aten.sym_size.int, aten.sym_numel.default, aten._assert_tensor_metadata.default)
+_TAKE_LABELS = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default, aten.gather.default)
 _COSTLY = (*PRODUCTS, aten.convolution.default, aten._int_mm.default)
 
 
@@ -95,7 +97,7 @@ class Facts:
         # The input that each symbol is read off, and the op that reads it, with its dimension.
         self.symbols: dict[Symbol, tuple[fx.Node, Any, int]] = {}
         self._sizes = Sizes()
-        self._equal_sizes: dict[Atom, Index] = {}
+        self._equal_sizes: dict[Index, Index] = {}
         self._layouts: dict[fx.Node, Layout | None] = {}
         self._twins: dict[fx.Node, fx.Node] = {}
         self._first_twins: dict[object, fx.Node] = {}
@@ -141,7 +143,7 @@ class Facts:
             self._streams[node] = self.stream(late[0])
         elif node.target in PRODUCTS:
             self._streams[node] = self._before_views(node.args[-2])
-        if torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        if torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target in _TAKE_LABELS:
             self._note_equal_sizes(node)
 
     def _may_be_early(self, node: fx.Node) -> bool:
@@ -164,15 +166,21 @@ class Facts:
         return self.twin(node)
 
     def _note_equal_sizes(self, node: fx.Node) -> None:
-        """A table that is sliced to `n` rows has `min(n, limit)`. Adding it to `n` rows shows the two to be equal."""
-        shapes = [example_of(each).shape for each in node.all_input_nodes if is_tensor(each)]
-        for pair in zip(*map(reversed, shapes[:2]), strict=False) if len(shapes) > 1 else ():
-            if all(isinstance(size, torch.SymInt) for size in pair):
-                one, other = map(self._sizes.find, pair)
-                for compound, simple in ((one, other), (other, one)):
-                    if isinstance(compound, Compound) and simple in (compound.left, compound.right):
-                        if compound.hint == getattr(simple, "hint", None) != 1:
-                            self._equal_sizes[compound] = simple
+        """Operands may agree in a size only by a guard, as do flattened labels, or a table sliced to `min(n, limit)`.
+
+        One formula then stands for both: that of the operand that is not early, or else the shorter.
+        """
+        operands = sorted(filter(is_tensor, node.all_input_nodes), key=self.early.__contains__)
+        sizes = [size for each in operands for size in example_of(each).shape if isinstance(size, torch.SymInt)]
+        distinct = {index: size for size in sizes if (index := self.index(size)) is not None}
+        for kept, replaced in itertools.combinations(
+            sorted(distinct, key=lambda index: isinstance(index, Compound)), 2
+        ):
+            is_new = kept not in self._equal_sizes and replaced not in self._equal_sizes
+            if is_new and hint(kept) == hint(replaced):
+                if torch_private.statically_known_true(distinct[kept] == distinct[replaced]):
+                    self._equal_sizes[replaced] = kept
+                    self._layouts.clear()
 
     def index(self, number: Any) -> Index | None:
         """An integer argument or size in terms of the inputs' sizes, or None if it comes from data."""
@@ -180,7 +188,8 @@ class Facts:
         found = self._sizes.find(number) if isinstance(number, int | torch.SymInt) else None
         if found is None or isinstance(found, int) or not self._equal_sizes:
             return found
-        return arith.substitute(found, self._equal_sizes)
+        found = arith.replace_atoms(found, lambda atom: self._equal_sizes.get(atom, atom))
+        return self._equal_sizes.get(found, found)
 
     def layout_of(self, example: Any) -> Layout | None:
         if not torch_private.is_plain(example) or example.is_complex():

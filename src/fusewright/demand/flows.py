@@ -19,7 +19,7 @@ from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import Index, product
 from fusewright.lowering.nodes import example_of
 from fusewright.lowering.rules.attention.dropout import dropout_attention
-from fusewright.lowering.table import RULES, aten
+from fusewright.lowering.table import aten
 
 
 @functools.cache
@@ -39,8 +39,10 @@ LOSSES = ops("nll_loss_forward nll_loss2d_forward")
 # Each takes an `index` from data, which must be checked in every row.
 INDEXING = ops("gather scatter_add scatter.src scatter.value")
 
+# These lack PyTorch's tag.
 _POINTWISE = ops(
-    "_to_copy hardswish masked_fill.Tensor rsub.Tensor true_divide.Scalar native_dropout copy _prelu_kernel"
+    "_to_copy hardswish masked_fill.Tensor rsub.Tensor true_divide.Scalar native_dropout copy _prelu_kernel "
+    "mish_backward"
 )
 # A zero divisor in any row raises.
 DIVISIONS = (aten.div, aten.remainder, aten.fmod)
@@ -163,7 +165,7 @@ def is_pointwise(node: fx.Node) -> bool:
     op: Any = node.target
     if op in _POINTWISE:
         return True
-    if op not in RULES or torch.Tag.pointwise not in op.tags or op in RESHAPES:
+    if getattr(op, "namespace", None) not in ("aten", "prims") or torch.Tag.pointwise not in op.tags or op in RESHAPES:
         return False
     return op.overloadpacket not in DIVISIONS or dtype_of(node).is_floating_point
 

@@ -14,11 +14,6 @@ from fusewright.demand.rows import Indexed, Where
 from fusewright.ir.algebra.index import product, typical
 from fusewright.lowering.table import aten
 
-# For each op that reads or adds at indices, the name of its argument that has them.
-INDEXED = {
-    **dict.fromkeys(ops("index.Tensor _unsafe_index.Tensor index_put _unsafe_index_put"), "indices"),
-    **dict.fromkeys(ops("index_select index_add gather scatter_add scatter.src"), "index"),
-}
 _REARRANGES = RESHAPES | PERMUTES | ops("expand repeat")
 _ARITHMETIC = (aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.where, aten.masked_fill, aten._to_copy)
 
@@ -109,7 +104,7 @@ class Masks:
         return is_simple and not self._from_integers.isdisjoint(node.all_input_nodes)
 
     def indexed(self, node: fx.Node) -> Region:
-        """The part of its first operand that one of `INDEXED` reads or writes."""
+        """The part of its first operand that an op such as `index`, `gather` or `scatter_add` reads or writes."""
         given = arguments_of(node)
         if not self._facts.has_elements(given["self"]):
             return {}

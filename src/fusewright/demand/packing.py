@@ -15,7 +15,7 @@ from fusewright.demand.forms import Forms
 from fusewright.demand.products import product_of
 from fusewright.demand.ragged import Ragged
 from fusewright.demand.reads import Analysis, Read, Work
-from fusewright.demand.regions import Part
+from fusewright.demand.regions import Part, Region
 from fusewright.demand.rows import Rows
 from fusewright.ir.algebra.index import product
 from fusewright.lowering.table import aten
@@ -83,10 +83,11 @@ class Packer:
         copy = self._builder.copy(node, self._forms.whole)
         for number, operand in cleared.items():
             copy.update_arg(number, operand)
-        self._give(node, work if reads_inexact else Work({}, {}), copy)
+        self._give(node, work.cleared if reads_inexact else {}, copy)
 
-    def _give(self, node: fx.Node, work: Work, value: fx.Node, part: Part | None = None) -> None:
-        cleared = self._forms.cleared(value, node, work.cleared, part)
+    def _give(self, node: fx.Node, kept: Region, value: fx.Node, part: Part | None = None) -> None:
+        """Records a node's value, whole or packed, after setting it to zero outside a region."""
+        cleared = self._forms.cleared(value, node, kept, part)
         is_new = part is None and cleared is not value
         self._forms.give(node, self._forms.laid_out_as(node, cleared) if is_new else cleared, part)
 
@@ -99,20 +100,21 @@ class Packer:
     def _write_packed(self, node: Any, work: Work, reads_inexact: bool) -> bool:
         """Writes a node in terms of packed rows, if it has such a form."""
         if node.target is operator.getitem:
-            results = self._results.get(node.args[0], [])[node.args[1] :][:1]
+            source, number = node.args
+            results = [self._results[source][number]] if source in self._results else []
         elif (attention := self._analysis.attentions.fused.get(node)) is not None:
             is_ragged = reads_inexact and attention.has_ragged_form and (work.queries or work.keys)
             results = self._ragged.attend(attention, work.queries, work.keys) if is_ragged else []
         elif node in self._products:
             results = [(self._products[node], self._multiply_rows(node, work, self._products[node]))]
         elif (total := self._multiply_along_rows(node, work) or self._sum_along_rows(node)) is not None:
-            self._give(node, work, self._forms.laid_out_as(node, total))
+            self._give(node, work.cleared, self._forms.laid_out_as(node, total))
             return True
         else:
             results = self._row_by_row(node, work)
         if results and is_tensor(node):
             part, packed = results[0]
-            self._give(node, work, packed, part)
+            self._give(node, work.cleared, packed, part)
         elif results:
             self._results[node] = results
         return bool(results)

@@ -27,7 +27,10 @@ _READ_STORAGE = ops("as_strided as_strided_copy as_strided_scatter")
 
 
 class Read(NamedTuple):
-    """The part of an operand that an op depends on. Outside `cleared`, argument `number` must hold `fill`."""
+    """The part of an operand that an op depends on. Outside `cleared`, argument `number` must hold `fill`.
+
+    Written-out attention has no such arguments. It is packed whenever one would need clearing.
+    """
 
     operand: fx.Node
     region: Region

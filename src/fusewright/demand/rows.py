@@ -5,7 +5,7 @@ A set is a flat vector of truth values. Equal formulas are equal objects, so eac
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple
 
 from torch import fx
@@ -262,6 +262,7 @@ class Visible(Rows):
     steps: tuple[Masking, ...]
     sizes: Shape
     stream: fx.Node | None
+    _: KW_ONLY
     is_causal: bool
     zeroes_masked_rows: bool
     is_moderate: bool

@@ -58,9 +58,15 @@ class Scores:
             source = source.args[0]
         stream = self.stream(source.args[-2], source.args[-1], sizes) if source.target in PRODUCTS else None
         is_bounded = self.needs_bound(steps, sizes) and self.bounded_by(self.peaks.of(scores, scale))
-        zeroes = node.target is aten._safe_softmax.default
         visible = Visible(
-            node, self.simplified(steps), sizes, stream, False, zeroes, self._is_moderate(scores), is_bounded
+            node,
+            self.simplified(steps),
+            sizes,
+            stream,
+            is_causal=False,
+            zeroes_masked_rows=node.target is aten._safe_softmax.default,
+            is_moderate=self._is_moderate(scores),
+            is_bounded=is_bounded,
         )
         return Part(axes, visible) if visible.hides_keys else None
 

@@ -26,7 +26,8 @@ SUMS = ops("sum.dim_IntList mean.dim")
 MASKED_FILLS = ops("masked_fill.Scalar masked_fill.Tensor")
 # Each gives zero where its first operand is zero.
 _LINEAR_IN_FIRST = SUMS | ops(
-    "neg _to_copy gelu_backward silu_backward tanh_backward sigmoid_backward threshold_backward cumsum"
+    "neg _to_copy gelu_backward silu_backward tanh_backward sigmoid_backward threshold_backward mish_backward "
+    "cumsum flip roll index_select"
 )
 # Each gives zero where all its operands are zero.
 _ADDITIVE = ops("add.Tensor sub.Tensor cat stack slice_scatter select_scatter")
