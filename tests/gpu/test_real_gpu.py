@@ -95,7 +95,7 @@ def test_random_programs(family, monkeypatch):
         if _eager_runs_on_gpu(program := generate.Program(seed, kind_of(seed))):
             program.runs = [run for run in program.runs if oracle.Oracle(program, run).refusal is None]
             graphs.setdefault(program.dynamic, []).append(program)
-    monkeypatch.setattr(random_compare, "_compiling_for", lambda target: contextlib.nullcontext())
+    monkeypatch.setattr(random_compare, "compiling_for", lambda target: contextlib.nullcontext())
     monkeypatch.setattr(random_compare, "compile_together", partial(on_gpu, random_compare.compile_together))
     monkeypatch.setattr(random_compare, "_calls", calls)
     failures = []

@@ -25,7 +25,7 @@ def test_semantics(place, name):
 @pytest.mark.parametrize(("place", "first"), placed(range(0, 12 * FAMILY, FAMILY), 1, on_gpu=3))
 def test_random_programs(place, first, monkeypatch):
     """All but the last of a family are one graph. The last has dynamic sizes."""
-    monkeypatch.setattr(random_compare, "_compiling_for", lambda target: contextlib.nullcontext())
+    monkeypatch.setattr(random_compare, "compiling_for", lambda target: contextlib.nullcontext())
     *static, dynamic = map(Program, range(first, first + FAMILY))
     with through_triton(place):
         random_compare.check_together(static)
