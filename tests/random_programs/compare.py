@@ -38,7 +38,8 @@ class Verdict:
 @contextlib.contextmanager
 def compiling_for(target):
     target = target if find_target(target).runs_here else "host"
-    with mock.patch.dict(os.environ, FUSEWRIGHT_TARGET=target), warnings.catch_warnings(), guarded():
+    whole_graphs = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+    with mock.patch.dict(os.environ, FUSEWRIGHT_TARGET=target), whole_graphs, warnings.catch_warnings(), guarded():
         warnings.simplefilter("ignore")
         yield
 

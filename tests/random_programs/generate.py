@@ -104,7 +104,8 @@ class Program(Source):
                 if len(self.lines) < wanted:
                     self._try_step()
         read = {name for line in self.lines for name in _NAME.findall(line.partition(" = ")[2])}
-        self.outputs = [name for name in self.values if name not in read or self.chance(0.15)] or self.values[-1:]
+        self.outputs += [name for name in self.values if name not in read or self.chance(0.15)]
+        self.outputs = self.outputs or self.values[-1:]
         used = set(_NAME.findall(" ".join(self.lines + self.outputs)))
         self.inputs = {name: each for name, each in self.inputs.items() if name in used}
         self.weights = self._draw_weights() if self.is_served or self.kind.route == FREEZE else []
@@ -237,7 +238,7 @@ class Program(Source):
                 self._differentiate(self.values if step.is_statement else [name])
             if not step.is_statement:
                 self.errors[name] = self._checked_error(name, step, operands)
-                self.values.append(name)
+                (self.outputs if step.has_size_from_data else self.values).append(name)
         except (*_REFUSALS, _UndefinedError):
             self._scopes = scopes
             if step is not None and step.is_statement:
@@ -298,6 +299,8 @@ class Program(Source):
         scope = self._scopes[int(self.dynamic)]
         if sum(scope[name].numel() for name in operands) < 1000:
             return 0
+        if step.reads_data:  # it cannot be run on meta tensors, but makes few elements of each that it is given
+            return 4 * math.prod(torch.broadcast_shapes(*(scope[name].shape for name in operands)))
         return eval(step.source, _namespace() | {name: scope[name].to("meta") for name in operands}).numel()
 
     def _replay(self):

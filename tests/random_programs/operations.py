@@ -23,6 +23,8 @@ class Step:
     scale: float = 0  # what `ulps` is relative to, where that exceeds the result
     rounds: bool = True
     is_statement: bool = False
+    reads_data: bool = False  # to learn some size, perhaps that of a value within the step
+    has_size_from_data: bool = False  # later steps would ask what it is, so the value is only returned
 
 
 def operation(weight):
@@ -254,6 +256,51 @@ def ordering(p, x):
         Step(f"{x}.sort({dim}, {descending})[0]", 1, rounds=False),
         Step(f"{x}.topk({p.pick(1, 2, 3)}, {dim}, {descending})[0]", 1, rounds=False),
     )
+
+
+@operation(3)
+def counting(p, x):
+    """Ops whose results have sizes that depend on data. Half of the steps go on to a size that does not."""
+    if not p.is_finite(x) or not p.tensor(x).dim():  # where `unique` puts a NaN is not specified
+        return None
+    y, dim, threshold = p.partner(x, exact=True), p.dim(x), p.pick(0, 0, 2, -100, 100)
+    everywhere = f"({y}.expand_as({x}) > {threshold})"
+    rows = f"({y}.expand_as({x}).unsqueeze(-1).flatten(1)[:, 0] > {threshold})"
+    counts = f"({x}.clamp(0, 100).long() % {p.pick(2, 4, 50)}).flatten()"
+    repeats = f"((torch.arange({x}.shape[{dim}]) + ({y} > 0).sum()) % 3)"
+    if p.chance(0.5):
+        source = p.pick(
+            f"{x}.nonzero()",
+            f"{everywhere}.nonzero(as_tuple=True)[-1]",
+            f"{x}[{everywhere}]",
+            f"{x}[{everywhere}].abs() + 1",
+            f"{x}[{rows}]",
+            f"{x}.movedim(0, -1)[..., {rows}]",
+            f"{x}.masked_select({y} > {threshold})",
+            f"{x}.unique()",
+            f"{x}.unique(return_counts=True)[1]",
+            # Each column takes several launches, and guarding those is slow.
+            f"{x}.unsqueeze(-1).flatten(1)[:, :8].unique(dim=0)",
+            f"{x}.unique_consecutive()",
+            f"{x}.repeat_interleave({repeats}, {dim})",
+            f"{counts}.bincount(minlength={p.pick(0, 3)})",
+        )
+        return Step(source, reads_data=True, has_size_from_data=True)
+    source = p.pick(
+        f"({x}[{everywhere}] > 1).sum()",
+        f"({x}[{rows}] > 1).sum(0)",
+        f"{everywhere}.nonzero().sum(0)",
+        f"{x}.index_put([{everywhere}], -{x}[{everywhere}])",
+        f"{x}.index_put([{rows}], {x}[{rows}].flip(0))",
+        f"{x}.masked_scatter({everywhere}, {x}.masked_select({everywhere}).abs())",
+        f"{x}.nonzero_static(size={p.pick(1, 5, 40)})",
+        f"{x}.unique(return_inverse=True)[1]",
+        f"({x}.repeat_interleave({repeats}, {dim}) > 0).sum({dim})",
+        f"({counts}.bincount() % 5).sum()",
+        f"torch.searchsorted({x}.sort()[0].contiguous(), {x}.contiguous(), right={p.chance(0.5)})",
+        f"torch.searchsorted({x}.flatten().sort()[0], {y}.to({x}.dtype).contiguous())",
+    )
+    return Step(source, reads_data=True)
 
 
 @operation(2)
