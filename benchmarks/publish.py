@@ -27,8 +27,10 @@ HEADLINES = (
     "Pretrained models, served",
     "Small programs, served",
     "Pretrained models in int8, served",
+    "Padded batches, served",
     "Decoding, int8 and int4",
     "A training step",
+    "Fine-tuning on padded examples",
     "Cold first call",
 )
 

@@ -70,6 +70,7 @@ ATTENTIONS = {
     "the lowest float added": added(LOWEST),
     "-10000 added": added(-1e4),
     "position bias": written_out(lambda scores, mask: scores + _distances(scores) + (1.0 - mask) * LOWEST),
+    "position bias and -10000": written_out(lambda scores, mask: scores + _distances(scores) / 3 + (1.0 - mask) * -1e4),
     "capped scores": written_out(lambda scores, mask: (scores.tanh() * 5).masked_fill(mask == 0, LOWEST)),
     "subtracted": written_out(lambda scores, mask: scores - 1e9 * (1.0 - mask)),
     "integers added": written_out(lambda scores, mask: scores + (1 - mask) * -10000),

@@ -255,3 +255,10 @@ def test_a_loss_is_generated_when_its_labels_have_sizes_of_their_own():
     for sizes in ((BATCH, LENGTH), (4, 20), (8, 28)):
         args = torch.randn(*sizes, WIDTH), words(*sizes).masked_fill(masks(*sizes)["left"] == 0, -100)
         torch.testing.assert_close(with_gradients(compiled, model, *args), with_gradients(model, model, *args))
+
+
+@torch.no_grad()
+def test_a_row_that_is_all_penalised_is_rounded_as_in_eager():
+    attend = ATTENTIONS["position bias and -10000"]
+    args = *torch.randn(3, 2, 2, 5, 4), torch.zeros(2, 5)
+    torch.testing.assert_close(torch.compile(attend, backend="fusewright")(*args), attend(*args))

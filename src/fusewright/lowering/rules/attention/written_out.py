@@ -22,6 +22,10 @@ from fusewright.lowering.table import Lowering, aten, require, require_elements
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default, aten.clone.default, aten.alias.default)
 _PRODUCTS = (aten.mul.Tensor, aten.mul.Scalar)
 _QUOTIENTS = (aten.div.Tensor, aten.div.Scalar)
+_MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+_TAKE_A_PENALTY = (*_PRODUCTS, aten.masked_fill.Scalar, aten.masked_fill.Tensor, aten.where.self)
+_COARSE = 1e2, 1e12
+_STEPS_TO_A_PENALTY = 8
 _FLAT_RANK = 3  # that of the operands of `bmm`
 
 
@@ -95,7 +99,20 @@ def match_written_out(node: fx.Node) -> WrittenOut | None:
     if softmax.args[1] not in (-1, len(_shape(softmax)) - 1):
         return None
     found = WrittenOut(softmax, scores=softmax, query=softmax, keys=softmax)
-    return _match_masked(found, _through_reshapes(softmax.args[0]))
+    whole = _match_masked(found, _through_reshapes(softmax.args[0]))
+    # The kernel adds the biases to each other first. A row that is all penalised would then be rounded otherwise.
+    return None if whole and len(whole.biases) > 1 and any(map(_has_coarse_penalty, whole.biases)) else whole
+
+
+def _has_coarse_penalty(bias: fx.Node) -> bool:
+    """Whether a bias is made with a number such as -10000, which rounds a score coarsely but does not absorb it."""
+    level = [bias]
+    for _ in range(_STEPS_TO_A_PENALTY):
+        numbers = [_constant(each) for node in level if node.target in _TAKE_A_PENALTY for each in node.args]
+        if any(number is not None and _COARSE[0] < abs(number) < _COARSE[1] for number in numbers):
+            return True
+        level = list({source: None for node in level if node.target not in _MATMULS for source in node.all_input_nodes})
+    return False
 
 
 def _match_masked(found: WrittenOut, step: Any) -> WrittenOut | None:
