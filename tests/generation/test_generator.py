@@ -16,7 +16,8 @@ from typer.testing import CliRunner
 import fusewright
 from fusewright.cli.main import app
 from fusewright.cpu.gemm.microkernels import multiplies_bfloat16
-from fusewright.generation import Generator, compiling
+from fusewright.generation import Generator
+from fusewright.generation.tracing import compiling
 from fusewright.llvm.target import host_target
 from fusewright.serving.instance import Instance
 

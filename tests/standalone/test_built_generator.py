@@ -11,7 +11,8 @@ from programs import under_valgrind
 from typer.testing import CliRunner
 
 from fusewright.cli.main import app
-from fusewright.generation import Generator, compiling
+from fusewright.generation import Generator
+from fusewright.generation.tracing import compiling
 
 WORDS, ROOM = 97, 48
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from fusewright.generation import stored
 from fusewright.generation.conversations import MASK, POSITIONS, TOKENS, Conversation, Conversations, Text
-from fusewright.generation.prompts import checked_text
-from fusewright.generation.sampling import Processor, Sampler
-from fusewright.generation.settings import Settings, settings_from
-from fusewright.generation.stopping import Criterion, Stopping, length_given_in
+from fusewright.generation.search.prompts import checked_text
+from fusewright.generation.search.sampling import Processor, Sampler
+from fusewright.generation.search.settings import Settings, settings_from
+from fusewright.generation.search.stopping import Criterion, Stopping, length_given_in
 from fusewright.program.sizes import spelt
 from fusewright.report.report import Report
 from fusewright.serving import files as archive
@@ -121,7 +121,7 @@ class Generator:
                 raise OptionError(f"{name} must be a positive integer, not {count!r}")
         check_threads(threads)
         check_quantize(quantize)
-        from fusewright.generation.compiling import compile_step  # which imports transformers
+        from fusewright.generation.tracing.compiling import compile_step  # which imports transformers
 
         return cls(*compile_step(model, max_length, batch_size, quantize, threads))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusewright.generation.conversations import MASK, POSITIONS, TOKENS, Text
-from fusewright.generation.settings import Settings
+from fusewright.generation.search.settings import Settings
 from fusewright.support.errors import ArgumentError
 
 

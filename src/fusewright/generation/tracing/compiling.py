@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.export import Dim
 
-from fusewright.generation.settings import entries_of
+from fusewright.generation.search.settings import entries_of
 from fusewright.program import formulas
 from fusewright.program.model import Model
 from fusewright.program.regions import Region, uncovered
@@ -31,7 +31,7 @@ def compile_step(
 ) -> tuple[Program, dict[str, Any]]:
     """The program, and the facts that a Generator needs besides."""
     _check_transformers()
-    from fusewright.generation.step import CachedModel  # which imports what an older transformers lacks
+    from fusewright.generation.tracing.step import CachedModel  # which imports what an older transformers lacks
 
     with tracing.held, torch.inference_mode(False), plain_inference():
         cached = CachedModel(model, max_length)

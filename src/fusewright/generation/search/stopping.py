@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fusewright.generation.given import is_of_class
-from fusewright.generation.settings import Settings
+from fusewright.generation.search.given import is_of_class
+from fusewright.generation.search.settings import Settings
 
 Criterion = Callable[[Tensor, Any], Any]
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils, masking_utils, modeling_utils
 
-from fusewright.generation.rescaling import first_frequencies, refuse_rescaling
+from fusewright.generation.tracing.rescaling import first_frequencies, refuse_rescaling
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
 

@@ -1,0 +1,1 @@
+"""Runs the searches of all callers as one batch, on a cache in blocks."""

@@ -1,0 +1,1 @@
+"""Chooses the tokens of one call of `generate`. It knows the model only by the logits that it asks for."""
