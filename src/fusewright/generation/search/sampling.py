@@ -1,7 +1,8 @@
 """Chooses each next token as transformers does, so that one seed draws the same tokens in both."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -10,86 +11,169 @@ from torch import Tensor
 
 from fusewright.generation.search.given import is_of_class
 from fusewright.generation.search.settings import Settings
+from fusewright.support.errors import ArgumentError
 
 Processor = Callable[[Tensor, Tensor], Tensor]
+Texts = NDArray[np.int64]
+Scores = NDArray[np.float32]
+_Stage = Callable[[Texts, Scores], None]
 
 
 class Sampler:
-    """Chooses the tokens of one call. `mask` is its prompt's, and `processors` are the caller's."""
+    """Chooses the tokens of one call.
 
-    def __init__(self, settings: Settings, mask: Tensor, processors: Sequence[Processor]) -> None:
+    `mask` is that of the prompts, with a row for each; for an encoder-decoder, those are the decoder's. `processors`
+    are the caller's. `limit` is the Generator's `max_length`, which bears on where `forced_eos_token_id` comes.
+    """
+
+    def __init__(
+        self, settings: Settings, mask: Tensor | Texts, processors: Sequence[Processor], limit: int = sys.maxsize
+    ) -> None:
         self._settings = settings
-        self._shortest = settings.shortest(mask.shape[1])
-        self._padding = mask.argmax(1, keepdim=True)
-        self._processors = _merged(self._built_ins(), processors)
+        self._prompt = mask.shape[1]
+        self._longest = settings.asked_length(self._prompt, limit)
+        self._padding = (np.asarray(mask) != 0).argmax(1)
+        built_ins = self._built_ins()
+        replacing = {name: next((each for each in processors if is_of_class(each, name)), None) for name in built_ins}
+        used = [each for each in replacing.values() if each is not None]
+        self._stages = [own if (given := replacing[name]) is None else _stage(given) for name, own in built_ins.items()]
+        for each in processors:
+            if each not in used:
+                used.append(each)
+                self._stages.append(_stage(each))
+        # As in transformers, these come after all that a caller gives, and none of them is ever replaced.
+        if settings.do_sample:
+            self._stages.append(self._warp)
+        if settings.renormalize_logits:
+            self._stages.append(_normalise)
 
-    def _built_ins(self) -> dict[str, Processor]:
+    @property
+    def changes_scores(self) -> bool:
+        """Whether `scores` can give anything but the logits."""
+        return bool(self._stages)
+
+    def scores(self, tokens: Texts, logits: Tensor | Scores) -> Tensor:
+        """The scores that the next token of each text is chosen by. Leaves the tokens and the logits as they are.
+
+        There are `Settings.rows_per_prompt` rows for each prompt. Beam search passes log-probabilities.
+        """
+        scores = np.array(np.asarray(logits), np.float32, order="C")
+        for stage in self._stages:
+            stage(tokens, scores)
+        return torch.from_numpy(scores)
+
+    def choose(self, scores: Tensor | Scores, generator: torch.Generator | None = None) -> list[int]:
+        """A token for each row. Sampling draws from the `generator`, or else from torch's default one."""
+        if self._settings.do_sample:
+            weights = torch.tensor(np.asarray(scores), device="cpu").softmax(-1)
+            return torch.multinomial(weights, 1, generator=generator).squeeze(1).tolist()
+        return list(np.asarray(scores).argmax(1).tolist())
+
+    def _built_ins(self) -> dict[str, _Stage]:
         """The processors that the settings ask for, in transformers' order and by the names of its classes."""
         settings = self._settings
-        built_ins: dict[str, Processor] = {}
-        if settings.repetition_penalty != 1:
-            built_ins["RepetitionPenaltyLogitsProcessor"] = self._penalised
-        # transformers makes both of these for `min_new_tokens`, so it holds unless both are replaced.
-        if settings.eos_token_id and self._shortest:
-            built_ins["MinLengthLogitsProcessor"] = self._without_early_end
-        if settings.eos_token_id and settings.min_new_tokens:
-            built_ins["MinNewTokensLengthLogitsProcessor"] = self._without_early_end
-        return built_ins
+        ends = settings.eos_token_id
+        shortest = settings.shortest(self._prompt)
+        begin = self._prompt + (self._prompt == 1 and settings.forced_bos_token_id is not None)
+        first = () if settings.forced_bos_token_id is None else (settings.forced_bos_token_id,)
+        last = settings.forced_eos_token_id
+        not_first = settings.begin_suppress_tokens
+        stages: dict[str, tuple[object, _Stage]] = {
+            "RepetitionPenaltyLogitsProcessor": (settings.repetition_penalty != 1, self._penalise),
+            "NoRepeatNGramLogitsProcessor": (settings.no_repeat_ngram_size, self._ban_repeats),
+            "NoBadWordsLogitsProcessor": (settings.bad_words_ids, self._ban_words),
+            "MinLengthLogitsProcessor": (ends and shortest, _banning(ends, range(shortest))),
+            "MinNewTokensLengthLogitsProcessor": (ends and settings.min_new_tokens, _banning(ends, range(shortest))),
+            "PrefixConstrainedLogitsProcessor": (settings.prefix_allowed_tokens_fn is not None, self._constrain),
+            "ForcedBOSTokenLogitsProcessor": (first, _forcing(first, 1)),
+            "ForcedEOSTokenLogitsProcessor": (last, _forcing(last, self._longest - 1)),
+            "SuppressTokensLogitsProcessor": (
+                settings.suppress_tokens,
+                _banning(settings.suppress_tokens, range(sys.maxsize)),
+            ),
+            "SuppressTokensAtBeginLogitsProcessor": (not_first, _banning(not_first, range(begin, begin + 1))),
+        }
+        return {name: stage for name, (is_asked, stage) in stages.items() if is_asked}
 
-    def scores(self, tokens: NDArray[np.int64], logits: Tensor) -> Tensor:
-        """The scores that the next token is chosen by. Leaves the tokens and the logits as they are."""
-        scores = logits
-        if self._processors:
-            # A caller's processor may write into either.
-            said = torch.from_numpy(tokens.copy())
-            scores = logits.clone()
-            for processor in self._processors:
-                scores = processor(said, scores)
-        # As in transformers, these come after all that a caller gives, and none of them is ever replaced.
-        return self._likeliest(scores / self._settings.temperature) if self._settings.do_sample else scores
+    def _penalise(self, tokens: Texts, scores: Scores) -> None:
+        penalty = np.float32(self._settings.repetition_penalty)
+        for number, (text, row) in enumerate(zip(tokens, scores, strict=True)):
+            said = text[self._padding[number * len(self._padding) // len(tokens)] :]
+            said = said[(said >= 0) & (said < len(row))]
+            row[said] = np.where(row[said] < 0, row[said] * penalty, row[said] / penalty)
 
-    def choose(self, scores: Tensor) -> list[int]:
-        if self._settings.do_sample:
-            return torch.multinomial(scores.softmax(-1), 1).squeeze(1).tolist()
-        return list(scores.numpy().argmax(1).tolist())  # NumPy's is vectorised
+    def _ban_repeats(self, tokens: Texts, scores: Scores) -> None:
+        size = self._settings.no_repeat_ngram_size
+        if tokens.shape[1] < size:
+            return
+        for text, row in zip(tokens, scores, strict=True):
+            windows = np.lib.stride_tricks.sliding_window_view(text, size)
+            banned = windows[(windows[:, :-1] == text[len(text) + 1 - size :]).all(1), -1]
+            row[banned[(banned >= 0) & (banned < len(row))]] = -math.inf
 
-    def _penalised(self, tokens: Tensor, scores: Tensor) -> Tensor:
-        """Applies the repetition penalty. The padding on the left does not count as said."""
-        words = scores.shape[1]
-        penalty = self._settings.repetition_penalty
-        said = tokens.clamp(max=words).masked_fill(torch.arange(tokens.shape[1], device="cpu") < self._padding, words)
-        wider = torch.nn.functional.pad(scores, (0, 1))
-        own = wider.gather(1, said)
-        return wider.scatter_(1, said, torch.where(own < 0, own * penalty, own / penalty))[:, :words]
+    def _ban_words(self, tokens: Texts, scores: Scores) -> None:
+        for *start, last in self._settings.bad_words_ids:
+            if max((*start, last)) >= scores.shape[1]:
+                raise ArgumentError(f"bad_words_ids has a token beyond the model's {scores.shape[1]}")
+            if len(start) <= tokens.shape[1] and (start or last not in self._settings.eos_token_id):
+                scores[(tokens[:, tokens.shape[1] - len(start) :] == start).all(1), last] = -math.inf
 
-    def _without_early_end(self, tokens: Tensor, scores: Tensor) -> Tensor:
-        if tokens.shape[1] >= self._shortest:
-            return scores
-        scores = scores.clone()
-        scores[:, [each for each in self._settings.eos_token_id if each < scores.shape[1]]] = -math.inf
-        return scores
+    def _constrain(self, tokens: Texts, scores: Scores) -> None:
+        """Keeps what `prefix_allowed_tokens_fn` allows. Where a prompt has nothing else left, that wins."""
+        allowed_after = self._settings.prefix_allowed_tokens_fn
+        assert allowed_after is not None
+        group = self._settings.rows_per_prompt
+        bias = np.full_like(scores, -math.inf)
+        for row, text in enumerate(tokens):
+            allowed = np.asarray(allowed_after(row // group, torch.from_numpy(text.copy())))
+            if not allowed.size:
+                raise ArgumentError(f"prefix_allowed_tokens_fn allows no token for prompt {row // group}")
+            bias[row, allowed] = 0
+        scores += bias
+        for first in range(0, len(scores), group):
+            rows = slice(first, first + group)
+            if scores[rows].max() == -math.inf:
+                scores[rows] = bias[rows]
 
-    def _likeliest(self, scores: Tensor) -> Tensor:
-        """Top-k, and then top-p, which sorts only what top-k has left."""
-        top_k = self._settings.top_k
-        top_p = self._settings.top_p
-        count = scores.shape[1]
-        if 0 < top_k < count:
-            is_dropped = scores < scores.topk(top_k).values[:, -1:]
-            scores = scores.masked_fill(is_dropped, -math.inf)
-            count = count - int(is_dropped.sum(1).min())
-        if top_p < 1:
-            rising, words = scores.sort() if count == scores.shape[1] else (x.flip(1) for x in scores.topk(count))
-            is_dropped = rising.softmax(-1).cumsum(-1) <= 1 - top_p
-            is_dropped[:, -1] = False
-            scores = scores.scatter(1, words, rising.masked_fill(is_dropped, -math.inf))
-        return scores
+    def _warp(self, tokens: Texts, scores: Scores) -> None:
+        settings = self._settings
+        fewest = 1 if settings.num_beams == 1 else max(len(settings.eos_token_id), 1) + 1
+        scores /= np.float32(settings.temperature)
+        for row in scores:
+            if 0 < (top_k := settings.top_k and max(settings.top_k, fewest)) < len(row):
+                row[row < np.partition(row, -top_k)[-top_k]] = -math.inf
+            if settings.top_p < 1 or settings.min_p:
+                left = np.flatnonzero(row > -math.inf)
+                rising = left[row[left].argsort(kind="stable")]
+                weights = np.exp(row[rising] - row.max(), dtype=np.float64)
+                is_dropped = (weights.cumsum() <= (1 - settings.top_p) * weights.sum()) | (weights < settings.min_p)
+                row[rising[:-fewest][is_dropped[:-fewest]]] = -math.inf
 
 
-def _merged(built_ins: Mapping[str, Processor], given: Sequence[Processor]) -> list[Processor]:
-    """The first given processor of a built-in's class takes its place. The others follow, each of them once."""
-    merged = [next((each for each in given if is_of_class(each, name)), own) for name, own in built_ins.items()]
-    for each in given:
-        if each not in merged:
-            merged.append(each)
-    return merged
+def _stage(processor: Processor) -> _Stage:
+    def stage(tokens: Texts, scores: Scores) -> None:
+        scores[:] = processor(torch.from_numpy(tokens.copy()), torch.from_numpy(scores.copy())).numpy(force=True)
+
+    return stage
+
+
+def _banning(banned: Sequence[int], lengths: range) -> _Stage:
+    def stage(tokens: Texts, scores: Scores) -> None:
+        if tokens.shape[1] in lengths:
+            scores[:, [each for each in banned if each < scores.shape[1]]] = -math.inf
+
+    return stage
+
+
+def _forcing(forced: Sequence[int], length: int) -> _Stage:
+    def stage(tokens: Texts, scores: Scores) -> None:
+        if tokens.shape[1] == length:
+            scores[:] = -math.inf
+            scores[:, list(forced)] = 0
+
+    return stage
+
+
+def _normalise(tokens: Texts, scores: Scores) -> None:
+    scores -= scores.max(1, keepdims=True)
+    scores -= np.log(np.exp(scores).sum(1, keepdims=True))

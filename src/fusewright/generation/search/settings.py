@@ -2,68 +2,119 @@
 
 import math
 import numbers
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
 
-import torch
+from torch import Tensor
 
+from fusewright.generation.search.domains import (
+    TOKEN,
+    Domain,
+    Flag,
+    Function,
+    Number,
+    Phrases,
+    Strings,
+    Tokens,
+    integers,
+)
 from fusewright.support.errors import ArgumentError
 
 # What transformers does unless it is told otherwise. Nothing else is supported for these.
 _ONLY_VALUES: dict[str, object] = {
-    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "guidance_scale"), 1),
-    **dict.fromkeys(("length_penalty", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "diversity_penalty"), 0),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "min_p"), 0),
-    **dict.fromkeys(("early_stopping", "output_attentions", "output_hidden_states", "synced_gpus"), False),
-    **dict.fromkeys(("remove_invalid_values", "renormalize_logits", "token_healing"), False),
+    **dict.fromkeys(("num_beam_groups", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "diversity_penalty", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("output_attentions", "output_hidden_states", "synced_gpus"), False),
+    **dict.fromkeys(("remove_invalid_values", "token_healing"), False),
     "use_cache": True,
 }
 # In a config, these say how transformers is to do the work, or serve what a Generator never does.
 _NO_EFFECT = frozenset(
     {
         *("transformers_version", "_from_model_config", "use_cache", "cache_implementation", "max_cache_len"),
-        *("compile_config", "disable_compile", "prefill_chunk_size", "bos_token_id", "decoder_start_token_id"),
+        *("compile_config", "disable_compile", "prefill_chunk_size"),
     }
 )
-_DEFAULT_NEW_TOKENS = 20
+DEFAULT_NEW_TOKENS = 20
+
+
+def _setting(default: Any, domain: Domain) -> Any:
+    return field(default=default, metadata={"domain": domain})
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Each means what it does in transformers' `GenerationConfig`."""
+    """The table of settings, each with its default and its domain. They mean what they do in transformers."""
 
-    max_new_tokens: int | None = None
-    max_length: int | None = None
-    min_new_tokens: int | None = None
-    min_length: int = 0
-    max_time: float = math.inf
-    eos_token_id: tuple[int, ...] = ()
-    pad_token_id: int | None = None
-    do_sample: bool = False
-    temperature: float = 1.0
-    top_k: int = 50
-    top_p: float = 1.0
-    repetition_penalty: float = 1.0
-    return_dict_in_generate: bool = False
-    output_scores: bool = False
-    output_logits: bool = False
+    # Where a text starts and ends.
+    max_new_tokens: int | None = _setting(None, integers(1))
+    max_length: int | None = _setting(None, integers(0))
+    min_new_tokens: int | None = _setting(None, integers(0))
+    min_length: int = _setting(0, integers(0))
+    max_time: float = _setting(math.inf, Number(0))
+    stop_strings: tuple[str, ...] = _setting((), Strings())
+    eos_token_id: tuple[int, ...] = _setting((), Tokens())
+    pad_token_id: int | None = _setting(None, integers())
+    bos_token_id: int | None = _setting(None, integers())
+    decoder_start_token_id: int | None = _setting(None, integers())
+
+    # The search.
+    num_beams: int = _setting(1, integers(1))
+    num_return_sequences: int = _setting(1, integers(1))
+    length_penalty: float = _setting(1.0, Number())
+    early_stopping: bool | Literal["never"] = _setting(False, Flag(("never",)))
+    prompt_lookup_num_tokens: int | None = _setting(None, integers(0))  # None adapts the length, and 0 drafts nothing
+
+    # Logits processors.
+    repetition_penalty: float = _setting(1.0, Number(0, excludes_least=True))
+    no_repeat_ngram_size: int = _setting(0, integers(0))
+    bad_words_ids: tuple[tuple[int, ...], ...] = _setting((), Phrases())
+    prefix_allowed_tokens_fn: Callable[[int, Tensor], Any] | None = _setting(None, Function())  # noqa: RUF009
+    forced_bos_token_id: int | None = _setting(None, TOKEN)
+    forced_eos_token_id: tuple[int, ...] = _setting((), Tokens())
+    suppress_tokens: tuple[int, ...] = _setting((), Tokens())
+    begin_suppress_tokens: tuple[int, ...] = _setting((), Tokens())
+    renormalize_logits: bool = _setting(False, Flag())
+
+    # Sampling.
+    do_sample: bool = _setting(False, Flag())
+    seed: int | None = _setting(None, integers(0, 2**64 - 1))  # None draws from torch's default generator
+    temperature: float = _setting(1.0, Number(0))
+    top_k: int = _setting(50, integers(0))
+    top_p: float = _setting(1.0, Number(0, 1))
+    min_p: float = _setting(0.0, Number(0, 1))
+
+    # The result.
+    return_dict_in_generate: bool = _setting(False, Flag())
+    output_scores: bool = _setting(False, Flag())
+    output_logits: bool = _setting(False, Flag())
+
+    @property
+    def rows_per_prompt(self) -> int:
+        """How many texts go on from each prompt: its beams, or its samples."""
+        return max(self.num_beams, self.num_return_sequences)
+
+    def asked_length(self, prompt: int, limit: int) -> int:
+        """The length at which these settings end a text. Only the default gives way to the `limit`."""
+        if self.max_new_tokens is not None:
+            return prompt + self.max_new_tokens
+        if self.max_length is not None:
+            return self.max_length
+        return max(min(prompt + DEFAULT_NEW_TOKENS, limit), prompt + 1)
 
     def longest(self, prompt: int, limit: int, stop_at: int | None) -> int:
         """How many tokens the text may reach. Raises unless they fit the `limit`. `stop_at` replaces the settings."""
+        length = self.asked_length(prompt, limit)
         if stop_at is not None:
             # A criterion is first asked after one token.
             length = max(stop_at, prompt + 1)
             asked = f"MaxLengthCriteria({stop_at})"
         elif self.max_new_tokens is not None:
-            length = prompt + self.max_new_tokens
             asked = f"max_new_tokens={self.max_new_tokens}"
         elif self.max_length is not None:
-            length = self.max_length
             asked = f"max_length={self.max_length}"
         else:
-            length = max(min(prompt + _DEFAULT_NEW_TOKENS, limit), prompt + 1)
             asked = "one new token"
         if length > limit:
             raise ArgumentError(
@@ -78,6 +129,9 @@ class Settings:
         return self.min_length if self.min_new_tokens is None else prompt + self.min_new_tokens
 
 
+DOMAINS: dict[str, Domain] = {each.name: each.metadata["domain"] for each in fields(Settings)}
+
+
 def entries_of(config: Any) -> dict[str, Any]:
     """What a `GenerationConfig` sets of that which transformers knows, and which can change a token."""
     if not hasattr(config, "to_dict"):
@@ -87,44 +141,27 @@ def entries_of(config: Any) -> dict[str, Any]:
 
 
 def settings_from(defaults: Mapping[str, Any], config: Any, arguments: Mapping[str, Any]) -> Settings:
-    own = {each.name for each in fields(Settings)}
     given = {**defaults, **({} if config is None else entries_of(config)), **arguments}
     for name, value in given.items():
         is_harmless = value is None or (isinstance(value, numbers.Real) and value == _ONLY_VALUES.get(name))
-        if name not in own and not is_harmless:
+        if name not in DOMAINS and not is_harmless:
             advice = "" if name in arguments else f", which the generation config sets; pass {name}=None to go without"
             shown = f"{name}={value!r}" if isinstance(value, numbers.Real | str) else name
             raise ArgumentError(f"generate does not support {shown}{advice}")
     if "top_k" in given and given["top_k"] is None:
         given["top_k"] = 0
-    settings = Settings(
-        **{name: _checked(name, value) for name, value in given.items() if name in own and value is not None}
-    )
-    if settings.do_sample and settings.temperature == 0:
-        raise ArgumentError("temperature must be above 0 for sampling; for the likeliest tokens, pass do_sample=False")
+    own = {name: value for name, value in given.items() if name in DOMAINS and value is not None}
+    settings = Settings(**{name: DOMAINS[name].checked(name, value) for name, value in own.items()})
+    _check_together(settings)
     return settings
 
 
-def _checked(name: str, value: Any) -> Any:
-    value = value.tolist() if isinstance(value, torch.Tensor) else value
-    if name == "eos_token_id":
-        return tuple(_number(name, each, int, 0) for each in (value if isinstance(value, list | tuple) else [value]))
-    if isinstance(getattr(Settings, name), bool):
-        if value not in (True, False):
-            raise ArgumentError(f"{name} must be True or False, but got {value!r}")
-        return bool(value)
-    if isinstance(getattr(Settings, name), float):
-        least = math.ulp(0) if name == "repetition_penalty" else 0
-        return _number(name, value, float, least, 1 if name == "top_p" else math.inf)
-    return _number(name, value, int, {"max_new_tokens": 1, "pad_token_id": -math.inf}.get(name, 0))
-
-
-def _number(name: str, value: Any, kind: type, least: float, most: float = math.inf) -> Any:
-    is_number = isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool)
-    if not is_number or not least <= value <= most:
-        lower = "" if least == -math.inf else " above 0" if 0 < least < 1 else f" of at least {least}"
-        upper = "" if most == math.inf else f" and at most {most}"
+def _check_together(settings: Settings) -> None:
+    if settings.do_sample and settings.temperature == 0:
+        raise ArgumentError("temperature must be above 0 for sampling; for the likeliest tokens, pass do_sample=False")
+    is_plain_sampling = settings.do_sample and settings.num_beams == 1
+    if settings.num_return_sequences > settings.num_beams and not is_plain_sampling:
         raise ArgumentError(
-            f"{name} must be {'an integer' if kind is int else 'a number'}{lower}{upper}, but got {value!r}"
+            f"num_return_sequences={settings.num_return_sequences} needs as many beams, but num_beams is "
+            f"{settings.num_beams}; raise num_beams, or pass do_sample=True and num_beams=1"
         )
-    return kind(value)
