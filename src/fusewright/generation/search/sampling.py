@@ -1,5 +1,9 @@
-"""Chooses each next token as transformers does, so that one seed draws the same tokens in both."""
+"""Chooses each next token as transformers does, so that one seed draws the same tokens in both.
 
+The work is done by `kernels/`. This puts the caller's own processors between theirs, and finds the random numbers.
+"""
+
+import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -10,13 +14,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fusewright.generation.search.given import is_of_class
+from fusewright.generation.search.kernels import functions, twister
+from fusewright.generation.search.kernels.drawing import NO_DISTRIBUTION
+from fusewright.generation.search.kernels.values import LARGEST, Packed
 from fusewright.generation.search.settings import Settings
 from fusewright.support.errors import ArgumentError
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 Texts = NDArray[np.int64]
 Scores = NDArray[np.float32]
-_Stage = Callable[[Texts, Scores], None]
+
+# How `torch.Generator.get_state` starts. Checkpoints hold it, so it does not change. `left` counts from 1.
+_GENERATOR_STATE = np.dtype(
+    [("seed", "u8"), ("left", "i4"), ("is_seeded", "i4"), ("used", "u8"), ("words", "u8", twister.WORDS)]
+)
 
 
 class Sampler:
@@ -31,21 +42,12 @@ class Sampler:
     ) -> None:
         self._settings = settings
         self._prompt = mask.shape[1]
-        self._longest = settings.asked_length(self._prompt, limit)
-        self._padding = (np.asarray(mask) != 0).argmax(1)
-        built_ins = self._built_ins()
-        replacing = {name: next((each for each in processors if is_of_class(each, name)), None) for name in built_ins}
-        used = [each for each in replacing.values() if each is not None]
-        self._stages = [own if (given := replacing[name]) is None else _stage(given) for name, own in built_ins.items()]
-        for each in processors:
-            if each not in used:
-                used.append(each)
-                self._stages.append(_stage(each))
-        # As in transformers, these come after all that a caller gives, and none of them is ever replaced.
-        if settings.do_sample:
-            self._stages.append(self._warp)
-        if settings.renormalize_logits:
-            self._stages.append(_normalise)
+        self._longest = min(settings.asked_length(self._prompt, limit), int(LARGEST))
+        self._padding = (np.asarray(mask) != 0).argmax(1).tolist()
+        # Beam search needs a token to go on with that is no end token.
+        self._fewest = 1 if settings.num_beams == 1 else max(len(settings.eos_token_id), 1) + 1
+        self._stages = _stages_for(settings, self._prompt, processors)
+        self._room = np.empty(0, np.float32)
 
     @property
     def changes_scores(self) -> bool:
@@ -59,121 +61,136 @@ class Sampler:
         """
         scores = np.array(np.asarray(logits), np.float32, order="C")
         for stage in self._stages:
-            stage(tokens, scores)
+            if isinstance(stage, int):
+                self._run_built_ins(stage, tokens, scores)
+            else:
+                scores = _processed_by(stage, tokens, scores)
         return torch.from_numpy(scores)
 
     def choose(self, scores: Tensor | Scores, generator: torch.Generator | None = None) -> list[int]:
         """A token for each row. Sampling draws from the `generator`, or else from torch's default one."""
-        if self._settings.do_sample:
-            weights = torch.tensor(np.asarray(scores), device="cpu").softmax(-1)
-            return torch.multinomial(weights, 1, generator=generator).squeeze(1).tolist()
-        return list(np.asarray(scores).argmax(1).tolist())
+        rows = np.ascontiguousarray(np.asarray(scores), np.float32)
+        if not self._settings.do_sample:
+            return list(rows.argmax(1).tolist())
+        words = rows.shape[1]
+        noise = self._room_for(words).view(np.int64)
+        chosen = []
+        for row in rows:
+            self._fill(noise, generator)
+            chosen.append(self._jitted.draw(row.ctypes.data, words, noise.ctypes.data))
+        if min(chosen) < 0:
+            raise ArgumentError(NO_DISTRIBUTION)
+        return chosen
 
-    def _built_ins(self) -> dict[str, _Stage]:
-        """The processors that the settings ask for, in transformers' order and by the names of its classes."""
-        settings = self._settings
-        ends = settings.eos_token_id
-        shortest = settings.shortest(self._prompt)
-        begin = self._prompt + (self._prompt == 1 and settings.forced_bos_token_id is not None)
-        first = () if settings.forced_bos_token_id is None else (settings.forced_bos_token_id,)
-        last = settings.forced_eos_token_id
-        not_first = settings.begin_suppress_tokens
-        stages: dict[str, tuple[object, _Stage]] = {
-            "RepetitionPenaltyLogitsProcessor": (settings.repetition_penalty != 1, self._penalise),
-            "NoRepeatNGramLogitsProcessor": (settings.no_repeat_ngram_size, self._ban_repeats),
-            "NoBadWordsLogitsProcessor": (settings.bad_words_ids, self._ban_words),
-            "MinLengthLogitsProcessor": (ends and shortest, _banning(ends, range(shortest))),
-            "MinNewTokensLengthLogitsProcessor": (ends and settings.min_new_tokens, _banning(ends, range(shortest))),
-            "PrefixConstrainedLogitsProcessor": (settings.prefix_allowed_tokens_fn is not None, self._constrain),
-            "ForcedBOSTokenLogitsProcessor": (first, _forcing(first, 1)),
-            "ForcedEOSTokenLogitsProcessor": (last, _forcing(last, self._longest - 1)),
-            "SuppressTokensLogitsProcessor": (
-                settings.suppress_tokens,
-                _banning(settings.suppress_tokens, range(sys.maxsize)),
-            ),
-            "SuppressTokensAtBeginLogitsProcessor": (not_first, _banning(not_first, range(begin, begin + 1))),
-        }
-        return {name: stage for name, (is_asked, stage) in stages.items() if is_asked}
+    @functools.cached_property
+    def _jitted(self) -> functions.Jitted:
+        return functions.jitted()
 
-    def _penalise(self, tokens: Texts, scores: Scores) -> None:
-        penalty = np.float32(self._settings.repetition_penalty)
-        for number, (text, row) in enumerate(zip(tokens, scores, strict=True)):
-            said = text[self._padding[number * len(self._padding) // len(tokens)] :]
-            said = said[(said >= 0) & (said < len(row))]
-            row[said] = np.where(row[said] < 0, row[said] * penalty, row[said] / penalty)
+    @functools.cached_property
+    def _packed(self) -> Packed:
+        return Packed(self._settings)
 
-    def _ban_repeats(self, tokens: Texts, scores: Scores) -> None:
-        size = self._settings.no_repeat_ngram_size
-        if tokens.shape[1] < size:
+    def _room_for(self, words: int) -> Scores:
+        if len(self._room) != functions.ROOM_PER_WORD * words:
+            self._room = np.empty(functions.ROOM_PER_WORD * words, np.float32)
+        return self._room
+
+    def _run_built_ins(self, stages: int, tokens: Texts, scores: Scores) -> None:
+        rows, words = scores.shape
+        room = self._room_for(words).ctypes.data
+        for number, (text, row) in enumerate(zip(np.ascontiguousarray(tokens, np.int64), scores, strict=True)):
+            padding = self._padding[number * len(self._padding) // rows]
+            lengths = len(text), padding, self._prompt, self._longest
+            complaint = self._jitted.process(
+                stages, self._packed.address, row.ctypes.data, words, room, text.ctypes.data, *lengths, self._fewest
+            )
+            if complaint:
+                raise ArgumentError(complaint.decode())
+
+    def _fill(self, noise: NDArray[np.int64], generator: torch.Generator | None) -> None:
+        """Draws the bits that `torch.multinomial` would, and leaves the generator as that would."""
+        if generator is None or generator is torch.default_generator:
+            # Other threads draw from it too, so its state cannot be taken out and put back.
+            torch.from_numpy(noise).random_()
             return
-        for text, row in zip(tokens, scores, strict=True):
-            windows = np.lib.stride_tricks.sliding_window_view(text, size)
-            banned = windows[(windows[:, :-1] == text[len(text) + 1 - size :]).all(1), -1]
-            row[banned[(banned >= 0) & (banned < len(row))]] = -math.inf
-
-    def _ban_words(self, tokens: Texts, scores: Scores) -> None:
-        for *start, last in self._settings.bad_words_ids:
-            if max((*start, last)) >= scores.shape[1]:
-                raise ArgumentError(f"bad_words_ids has a token beyond the model's {scores.shape[1]}")
-            if len(start) <= tokens.shape[1] and (start or last not in self._settings.eos_token_id):
-                scores[(tokens[:, tokens.shape[1] - len(start) :] == start).all(1), last] = -math.inf
-
-    def _constrain(self, tokens: Texts, scores: Scores) -> None:
-        """Keeps what `prefix_allowed_tokens_fn` allows. Where a prompt has nothing else left, that wins."""
-        allowed_after = self._settings.prefix_allowed_tokens_fn
-        assert allowed_after is not None
-        group = self._settings.rows_per_prompt
-        bias = np.full_like(scores, -math.inf)
-        for row, text in enumerate(tokens):
-            allowed = np.asarray(allowed_after(row // group, torch.from_numpy(text.copy())))
-            if not allowed.size:
-                raise ArgumentError(f"prefix_allowed_tokens_fn allows no token for prompt {row // group}")
-            bias[row, allowed] = 0
-        scores += bias
-        for first in range(0, len(scores), group):
-            rows = slice(first, first + group)
-            if scores[rows].max() == -math.inf:
-                scores[rows] = bias[rows]
-
-    def _warp(self, tokens: Texts, scores: Scores) -> None:
-        settings = self._settings
-        fewest = 1 if settings.num_beams == 1 else max(len(settings.eos_token_id), 1) + 1
-        scores /= np.float32(settings.temperature)
-        for row in scores:
-            if 0 < (top_k := settings.top_k and max(settings.top_k, fewest)) < len(row):
-                row[row < np.partition(row, -top_k)[-top_k]] = -math.inf
-            if settings.top_p < 1 or settings.min_p:
-                left = np.flatnonzero(row > -math.inf)
-                rising = left[row[left].argsort(kind="stable")]
-                weights = np.exp(row[rising] - row.max(), dtype=np.float64)
-                is_dropped = (weights.cumsum() <= (1 - settings.top_p) * weights.sum()) | (weights < settings.min_p)
-                row[rising[:-fewest][is_dropped[:-fewest]]] = -math.inf
+        stored = generator.get_state()
+        fields = stored.numpy()[: _GENERATOR_STATE.itemsize].view(_GENERATOR_STATE)[0]
+        state = np.empty(twister.WORDS + 1, np.uint32)
+        state[:-1] = fields["words"]
+        state[-1] = twister.WORDS + 1 - fields["left"]
+        self._jitted.fill_noise(state.ctypes.data, noise.ctypes.data, len(noise))
+        fields["words"] = state[:-1]
+        fields["used"] = state[-1]
+        fields["left"] = twister.WORDS + 1 - state[-1]
+        generator.set_state(stored)
 
 
-def _stage(processor: Processor) -> _Stage:
-    def stage(tokens: Texts, scores: Scores) -> None:
-        scores[:] = processor(torch.from_numpy(tokens.copy()), torch.from_numpy(scores.copy())).numpy(force=True)
+def _stages_for(settings: Settings, prompt: int, given: Sequence[Processor]) -> list[Processor | int]:
+    """The processors in the order that they run. Built-in ones that follow each other are one number, of their bits.
 
-    return stage
+    The first given processor of a built-in's class takes its place. The others follow, each of them once.
+    """
+    stages: list[Processor | int] = []
+
+    def add_built_in(stage: functions.Stage) -> None:
+        bit = functions.BITS[stage.setting]
+        if stage.emit is None:
+            stages.append(functools.partial(_keep_allowed, settings))
+        elif stages and isinstance(stages[-1], int):
+            stages[-1] |= bit
+        else:
+            stages.append(bit)
+
+    for stage in functions.CONSTRAINTS:
+        if _is_asked(stage.setting, settings, prompt):
+            replacement = next((each for each in given if is_of_class(each, stage.kind)), None)
+            if replacement is None:
+                add_built_in(stage)
+            else:
+                stages.append(replacement)
+    for each in given:
+        if each not in stages:
+            stages.append(each)
+    for stage in functions.WARPERS:
+        if _is_asked(stage.setting, settings, prompt):
+            add_built_in(stage)
+    return stages
 
 
-def _banning(banned: Sequence[int], lengths: range) -> _Stage:
-    def stage(tokens: Texts, scores: Scores) -> None:
-        if tokens.shape[1] in lengths:
-            scores[:, [each for each in banned if each < scores.shape[1]]] = -math.inf
-
-    return stage
-
-
-def _forcing(forced: Sequence[int], length: int) -> _Stage:
-    def stage(tokens: Texts, scores: Scores) -> None:
-        if tokens.shape[1] == length:
-            scores[:] = -math.inf
-            scores[:, list(forced)] = 0
-
-    return stage
+def _is_asked(name: str, settings: Settings, prompt: int) -> bool:
+    """Whether transformers makes the processor of this setting. For `min_new_tokens` it also makes `min_length`'s."""
+    if name == "min_length":
+        return bool(settings.eos_token_id and settings.shortest(prompt))
+    if name == "min_new_tokens":
+        return bool(settings.eos_token_id and settings.min_new_tokens)
+    return bool(getattr(settings, name) != getattr(Settings, name))
 
 
-def _normalise(tokens: Texts, scores: Scores) -> None:
-    scores -= scores.max(1, keepdims=True)
-    scores -= np.log(np.exp(scores).sum(1, keepdims=True))
+def _processed_by(processor: Processor, tokens: Texts, scores: Scores) -> Scores:
+    """Runs a processor in Python. It may write into its arguments, and keep them or its result."""
+    result = processor(torch.from_numpy(tokens.copy()), torch.from_numpy(scores))
+    if not isinstance(result, Tensor) or result.shape != scores.shape:
+        came = f"shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
+        raise ArgumentError(f"a logits processor must return scores of shape {list(scores.shape)}, but gave {came}")
+    return np.array(result.float().numpy(force=True), order="C")
+
+
+def _keep_allowed(settings: Settings, tokens: Tensor, scores: Tensor) -> Tensor:
+    """Keeps what `prefix_allowed_tokens_fn` allows. If that leaves a prompt no token, it overrules the earlier bans."""
+    assert settings.prefix_allowed_tokens_fn is not None
+    group = settings.rows_per_prompt
+    words = scores.shape[1]
+    bias = np.full(scores.shape, -math.inf, np.float32)
+    for row, text in enumerate(tokens):
+        allowed = np.asarray(settings.prefix_allowed_tokens_fn(row // group, text))
+        if not allowed.size:
+            raise ArgumentError(f"prefix_allowed_tokens_fn allows no token for prompt {row // group}")
+        if allowed.dtype.kind not in "iu" or allowed.min() < 0 or allowed.max() >= words:
+            raise ArgumentError(f"prefix_allowed_tokens_fn must return a list of tokens from 0 to {words - 1}")
+        bias[row, allowed] = 0
+    kept = scores.numpy() + bias
+    for first in range(0, len(kept), group):
+        rows = slice(first, first + group)
+        if kept[rows].max() == -math.inf:
+            kept[rows] = bias[rows]
+    return torch.from_numpy(kept)
