@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from fusewright.cpu.attention.backward import emit_attention_backward
 from fusewright.cpu.attention.forward import emit_attention
+from fusewright.cpu.attention.paged import emit_paged
 from fusewright.cpu.compaction import emit_listing
 from fusewright.cpu.loops.emit import emit_kernel
 from fusewright.cpu.loops.schedule import schedule
@@ -24,6 +25,7 @@ from fusewright.ir.printer import Printer, dtype_name
 from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.compaction import Listing
 from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel
+from fusewright.ir.routines.paged import Paged
 from fusewright.ir.routines.selection import Selection
 from fusewright.ir.steps import AnyKernel
 from fusewright.llvm.builder import Function, module_text
@@ -118,6 +120,9 @@ class CodeGenerator:
                 work = kernel.work
             elif isinstance(kernel, AttentionBackward):
                 function, scratch = emit_attention_backward(name, kernel, self._target)
+                work = kernel.work
+            elif isinstance(kernel, Paged):
+                function, scratch = emit_paged(name, kernel, self._target)
                 work = kernel.work
             elif isinstance(kernel, Selection):
                 function, scratch = emit_selection(name, kernel, self._target)

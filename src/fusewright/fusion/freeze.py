@@ -14,7 +14,7 @@ from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.control import ControlFlow, blocks, with_new_bodies
 from fusewright.ir.expr import BYTE_TYPES, can_fault
 from fusewright.ir.formats import NumberFormat
-from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
+from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, updated_by, values_in
 from fusewright.ir.routines.contraction import Contraction
 
 # Folding may make a result larger than what it is made from, but not without limit.
@@ -48,11 +48,9 @@ def split_frozen(program: LoopProgram, positions: Collection[int]) -> Frozen:
     needs_own_storage: set[Value] = set(values_in(program.outputs))
     changing: set[Value] = set()
     for step in (step for block in blocks(program) for step in block.steps):
+        changing.update(updated_by(step))
         if isinstance(step, Call):
-            changing.update(step.mutates)
             needs_own_storage.update(step.reads if step.may_keep_arguments and type(step) is Call else ())
-        elif isinstance(step, Definition) and step.is_update:
-            changing.add(step.buffer)
     weights = [program.inputs[at] for at in sorted(positions) if program.inputs[at] not in changing]
     known: set[Value] = {*weights, *program.constants}
     pinned = needs_own_storage | changing

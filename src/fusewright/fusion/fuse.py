@@ -18,6 +18,7 @@ from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, va
 from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.compaction import Listing
 from fusewright.ir.routines.contraction import Contraction
+from fusewright.ir.routines.paged import Paged
 from fusewright.ir.routines.selection import Selection
 from fusewright.ir.steps import FusedStep
 from fusewright.support.trace import Trace
@@ -25,7 +26,7 @@ from fusewright.support.trace import Trace
 # How far back to look for a sibling or to move a kernel. It bounds the work per definition.
 _REACH = 8
 
-_Content: TypeAlias = Group | Attention | AttentionBackward | Selection | Listing | Ordered | Call
+_Content: TypeAlias = Group | Attention | AttentionBackward | Selection | Listing | Paged | Ordered | Call
 
 
 @dataclass(eq=False)

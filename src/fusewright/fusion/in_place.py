@@ -13,13 +13,13 @@ from fusewright.ir import expr
 from fusewright.ir.algebra.index import Index, variables
 from fusewright.ir.axes import counted_axes, from_position
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, is_pointwise, values_in
+from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, is_pointwise, updated_by, values_in
 from fusewright.ir.rewrite import Rewriter
 from fusewright.support.trace import Trace
 
 
 def write_in_place(program: LoopProgram, trace: Trace) -> LoopProgram:
-    if not any(isinstance(step, Definition) and step.is_update for step in program.steps):
+    if not any(_is_kernel_update(step) for step in program.steps):
         return program
     forwarder = _Forwarder(program)
     count = -1
@@ -30,6 +30,10 @@ def write_in_place(program: LoopProgram, trace: Trace) -> LoopProgram:
     for obstacle in filter(None, obstacles):
         trace.record("fusion.txt", "fusion", obstacle.__str__)
     return replace(program, steps=tuple(forwarder.steps.values()))
+
+
+def _is_kernel_update(step: Step) -> bool:
+    return not isinstance(step, Call) and bool(updated_by(step))
 
 
 def _copied(step: Step | None) -> Buffer | None:
@@ -91,7 +95,7 @@ class _Forwarder:
     def _is_worth_moving(self, source: Buffer, copy: Definition) -> bool:
         """Whether moving saves a copy. What only pointwise loops touch stays in registers, and fuses better."""
         writers = [self.steps[number] for number in self._writers[source]]
-        if not writers or not all(isinstance(step, Definition) for step in writers):
+        if not writers or not all(isinstance(step, Definition) or _is_kernel_update(step) for step in writers):
             return False
         first = self.steps[min(self._writers[source])]
         if len(writers) > 1:

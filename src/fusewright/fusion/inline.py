@@ -26,7 +26,7 @@ from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.expr import Expr
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.origin import Origin, merge_origins
-from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
+from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, updated_by, values_in
 from fusewright.ir.rewrite import Rewriter
 from fusewright.support.trace import Trace
 
@@ -126,16 +126,13 @@ class _Inliner:
             if isinstance(step, Definition):
                 for buffer, index in step.loads:
                     self._uses[buffer].append((number, step, index))
-                updated = step.writes if step.is_update else []
             elif isinstance(step, Call):
                 (self._needs_own_storage if step.may_keep_arguments else self._in_memory).update(step.reads)
                 self._read_by_aten.update(step.reads)
                 self._maybe_unaligned.update(values_in(step.results) if step.may_keep_arguments else ())
-                updated = list(step.mutates)
             else:
                 self._in_memory.update(step.reads)
-                updated = []
-            for value in updated:
+            for value in updated_by(step):
                 self._updates[value].append(number)
         self._needs_own_storage.update(self._updates)
         self._inlined: dict[Buffer, Definition] = {}

@@ -12,14 +12,13 @@ from fusewright.ir.algebra.index import variables
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.expr import BYTE_TYPES, HALF_TYPES
 from fusewright.ir.ops import Op
-from fusewright.ir.program import Call, Definition, LoopProgram, Step, is_pointwise
+from fusewright.ir.program import Definition, LoopProgram, Step, is_pointwise, updated_by
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.ir.routines.operands import PLAIN, Reinterpreted
 
 
 def read_narrow_operands(program: LoopProgram) -> LoopProgram:
-    changing = {value for step in program.steps if isinstance(step, Call) for value in step.mutates}
-    changing |= {step.buffer for step in program.steps if isinstance(step, Definition) and step.is_update}
+    changing = {value for step in program.steps for value in updated_by(step)}
     copies = {
         step.buffer: step
         for step in program.steps

@@ -11,7 +11,7 @@ from typing import Any
 from fusewright.ir.algebra.index import Index, Symbol
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.origin import Origin
-from fusewright.ir.program import Binding, Call, Definition, LoopProgram, Marker, Step, Value, values_in
+from fusewright.ir.program import Binding, Call, LoopProgram, Marker, Step, updated_by, values_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +62,8 @@ def load_integer(symbol: Symbol, source: Strided, origin: Origin) -> Call:
 
 def _owning(marker: Marker, selector: object, bodies: Sequence[Sequence[Step]], origin: Origin) -> ControlFlow:
     steps = [step for body in bodies for step in body]
-    updated = dict.fromkeys(value for step in steps for value in _updates(step))
-    made = {value for step in steps for value in step.writes if value not in _updates(step)}
+    updated = dict.fromkeys(value for step in steps for value in updated_by(step))
+    made = {value for step in steps for value in step.writes if value not in updated_by(step)}
     inputs = tuple(
         each for each in {value: None for step in steps for value in step.reads} | updated if each not in made
     )
@@ -78,12 +78,6 @@ def _owning(marker: Marker, selector: object, bodies: Sequence[Sequence[Step]], 
         may_keep_arguments=True,
         bodies=tuple(LoopProgram(inputs, (), tuple(body), ()) for body in bodies),
     )
-
-
-def _updates(step: Step) -> Sequence[Value]:
-    if isinstance(step, Call):
-        return step.mutates
-    return step.writes if isinstance(step, Definition) and step.is_update else ()
 
 
 def blocks(program: LoopProgram) -> Iterator[LoopProgram]:

@@ -19,6 +19,7 @@ from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.compaction import Listing
 from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel
 from fusewright.ir.routines.operands import Decoded, Quantised, Reinterpreted
+from fusewright.ir.routines.paged import Paged
 from fusewright.ir.routines.selection import Selection
 from fusewright.ir.steps import AnyKernel, FusedStep
 
@@ -166,14 +167,16 @@ class Printer:
             return [f"{name}(descending={kernel.descending}, {flags}):", *self._operands(kernel)]
         if isinstance(kernel, Listing):
             return [f"{type(kernel).__name__.lower()}:", *self._operands(kernel)]
+        if isinstance(kernel, Paged):
+            return [f"{type(kernel).__name__.lower()}({kernel.settings}):", *self._operands(kernel)]
         if isinstance(kernel, Ordered):
             stage = Stage(kernel.reduced, (Statement(kernel.buffer, kernel.index, kernel.value, kernel.combine),))
             return self.nest(kernel.axes, lambda: [f"{type(kernel).__name__.lower()}:", *indent(self.stage(stage))])
         return self.nest(kernel.rows, lambda: [line for stage in kernel.stages for line in self.stage(stage)])
 
-    def _operands(self, kernel: Attention | AttentionBackward | Selection | Listing) -> list[str]:
+    def _operands(self, kernel: Attention | AttentionBackward | Selection | Listing | Paged) -> list[str]:
         lines = [f"{name} = {self.view(view)}" for name, view in kernel.views.items()]
-        if isinstance(kernel, Selection | Listing):
+        if isinstance(kernel, Selection | Listing | Paged):
             return indent(lines)
         if kernel.is_packed:
             lines.append(f"most_rows = [{self.indices(kernel.longest)}]")

@@ -19,6 +19,7 @@ from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.compaction import Listing
 from fusewright.ir.routines.contraction import Contraction
+from fusewright.ir.routines.paged import Paged
 from fusewright.ir.routines.selection import Selection
 from fusewright.ir.safety.checks import SizeCheck
 
@@ -157,7 +158,14 @@ class Call:
         return [*values_in(self.results), *self.mutates]
 
 
-Step: TypeAlias = Definition | Contraction | Attention | AttentionBackward | Selection | Listing | Call
+Step: TypeAlias = Definition | Contraction | Attention | AttentionBackward | Selection | Listing | Paged | Call
+
+
+def updated_by(step: Step) -> list[Value]:
+    """The values that a step changes after they were defined."""
+    if isinstance(step, Call):
+        return list(step.mutates)
+    return step.writes if getattr(step, "is_update", False) else []
 
 
 def is_pointwise(step: Step | None) -> bool:

@@ -8,9 +8,10 @@ from fusewright.ir.program import Call
 from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.compaction import Listing
 from fusewright.ir.routines.contraction import ContractionKernel, MergedKernel
+from fusewright.ir.routines.paged import Paged
 from fusewright.ir.routines.selection import Selection
 
 AnyKernel: TypeAlias = (
-    Kernel | ContractionKernel | MergedKernel | Attention | AttentionBackward | Selection | Listing | Ordered
+    Kernel | ContractionKernel | MergedKernel | Attention | AttentionBackward | Selection | Listing | Paged | Ordered
 )
 FusedStep: TypeAlias = AnyKernel | Call

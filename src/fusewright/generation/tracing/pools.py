@@ -1,6 +1,7 @@
 """One layer's part of the cache: its tensors, and how keys and values are written to them and read.
 
-A *slot* is `block * BLOCK + place in the block`. All of this is traced into the step.
+A *slot* is `block * BLOCK + place in the block`. All of this is traced into the step. `ir/routines/paged.py` has the
+layout in memory.
 """
 
 from collections.abc import Sequence
@@ -9,8 +10,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fusewright.generation.contract import BLOCK
+from fusewright.ir.routines.paged import MASK_PADDING, PageLayout
+from fusewright.lowering.rules.attention.paged import paged_attention, paged_gather, paged_store
 from fusewright.support.options import Quantize
+
+# The codes of keys and of values. Keys have outliers, and their error goes through an exponential.
+_CODES: dict[Quantize, tuple[torch.dtype, torch.dtype]] = {
+    "int8": (torch.int16, torch.int8),
+    "int4": (torch.int16, torch.int8),
+}
+_FINEST_CODES = (torch.int16, torch.int16)
 
 
 @dataclass(frozen=True)
@@ -23,10 +32,16 @@ class PoolFormat:
     dtype: torch.dtype
     quantize: Quantize = None
 
+    @property
+    def layout(self) -> PageLayout:
+        if self.quantize is None:
+            return PageLayout(self.key_width, self.value_width, self.dtype, self.dtype)
+        codes = _CODES.get(self.quantize, _FINEST_CODES) if isinstance(self.quantize, str) else _FINEST_CODES
+        return PageLayout(self.key_width, self.value_width, *codes)
+
     def empty(self, blocks: int) -> list[Tensor]:
         """The tensors of a pool, as zeros. Each is contiguous, and its first dimension is the blocks."""
-        widths = (self.key_width, self.value_width)
-        return [torch.zeros(blocks, BLOCK, self.heads, width, dtype=self.dtype) for width in widths]
+        return [torch.zeros(blocks, self.heads, self.layout.nbytes, dtype=torch.uint8)]
 
 
 class Visible:
@@ -34,22 +49,29 @@ class Visible:
 
     def __init__(self, mask: Tensor) -> None:
         self.mask = mask
+        length = mask.shape[1]
+        places = torch.arange(length)
+        # The kernel visits only the places from a query's start to its stop.
+        self.starts = torch.where(mask, places, torch.iinfo(torch.int64).max).amin(1)
+        self.stops = torch.where(mask, places + 1, 0).amax(1)
+        self.padded = torch.nn.functional.pad(mask, (0, MASK_PADDING))
 
 
 class Pool:
+    """The tensors that `PoolFormat.empty` made. Slots that were never written may hold any bytes."""
+
     def __init__(self, form: PoolFormat, tensors: Sequence[Tensor]) -> None:
         self.form = form
-        self._tensors = tensors
+        (self._pages,) = tensors
 
     def store(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        """Writes `[token, head, width]` to `slots[token]`."""
-        for held, new in zip(self._tensors, (keys, values), strict=True):
-            held.index_put_((slots // BLOCK, slots % BLOCK), new)
+        """Writes `[token, head, width]` to `slots[token]`. A slot outside the pool, such as -1, stores nothing."""
+        self._pages.copy_(paged_store(self._pages, slots, keys, values, *self.form.layout))
 
     def gather(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """Copies of the keys and values at `slots[token]`, as `[token, head, width]` in the model's dtype."""
-        keys, values = (held[slots // BLOCK, slots % BLOCK] for held in self._tensors)
-        return keys, values
+        """Copies of the keys and values at `slots`, as `[*slots.shape, head, width]` in the model's dtype."""
+        keys, values = paged_gather(self._pages, slots.flatten(), self.form.dtype, *self.form.layout)
+        return keys.unflatten(0, slots.shape), values.unflatten(0, slots.shape)
 
     def attend(
         self,
@@ -68,17 +90,6 @@ class Pool:
         A score is scaled, capped by `softcap * tanh(score / softcap)`, and then gets `bias[head or 1, token, place]`.
         `sinks[head]` is the score of one more key, whose value is zero. A query that sees no key gives zeros.
         """
-        places = torch.arange(visible.mask.shape[1])
-        blocks = tables[texts[:, None], (places // BLOCK).clamp(max=tables.shape[1] - 1)]
-        group = query.shape[1] // self.form.heads
-        keys, values = (
-            each.repeat_interleave(group, 2).float() for each in self.gather(blocks * BLOCK + places % BLOCK)
-        )
-        scores = (query[:, None].float() * keys).sum(-1) * scale
-        scores = scores if softcap is None else softcap * (scores / softcap).tanh()
-        scores = scores if bias is None else scores + bias.permute(1, 2, 0)
-        scores = scores.masked_fill(~visible.mask[..., None], -torch.inf)
-        total = scores.logsumexp(1, keepdim=True)
-        total = total if sinks is None else total.logaddexp(sinks.float())
-        weighted = (scores - total).exp()[..., None] * values
-        return weighted.masked_fill(~visible.mask[..., None, None], 0).sum(1).to(query.dtype)
+        places = texts, tables, visible.padded, visible.starts, visible.stops
+        result: Tensor = paged_attention(query, self._pages, *places, bias, sinks, scale, softcap, *self.form.layout)
+        return result

@@ -125,7 +125,10 @@ _ATEN_FAMILIES = ("fft_", "special_")
 _PACKED_OVERLOAD = "data"
 
 _OTHERS = {
-    "fusewright": {"dequantize", "widen", "grouped_mm", "nms", "roi_align", "unsuppressed"},
+    "fusewright": {
+        *("dequantize", "widen", "grouped_mm", "nms", "roi_align", "unsuppressed"),
+        *("paged_attention", "paged_gather", "paged_store"),
+    },
     "prims": {"broadcast_in_dim", "convert_element_type", "iota"},
     "higher_order": {
         *("cond", "while_loop", "scan", "associative_scan", "map_impl", "flex_attention", "out_dtype"),
