@@ -98,6 +98,10 @@ def tiny(kind):
     return model.eval(), EagerEngine(model)
 
 
+def drawn_from(choices, draw):
+    return {name: value for name, values in choices.items() if (value := draw.choice(values)) is not None}
+
+
 class Stream:
     def __init__(self):
         self.parts = []

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import transformers
-from eager_engine import WORDS, Stream, tiny
+from eager_engine import WORDS, Stream, drawn_from, tiny
 
 import fusewright
 from fusewright.generation.reads import Prompt
@@ -39,10 +39,6 @@ def random_inputs(kind, draw):
         inputs["decoder_input_ids"] = torch.tensor([[draw.choice([0, 9]), draw.randrange(WORDS)] for _ in range(rows)])
         inputs["decoder_attention_mask"] = torch.ones(rows, 2, dtype=torch.int64)
     return inputs
-
-
-def drawn_from(choices, draw):
-    return {name: value for name, values in choices.items() if (value := draw.choice(values)) is not None}
 
 
 def assert_same(kind, seed, arguments):

@@ -69,10 +69,7 @@ def started_prompts(
     facts: Mapping[str, Any], settings: Settings, sources: Sequence[Source], input_ids: Any, attention_mask: Any
 ) -> Prompts:
     """The prompts of an encoder-decoder: its start token, and then the decoder's `input_ids` if there are any."""
-    start = settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id
-    if start is None:
-        raise ArgumentError("an encoder-decoder needs decoder_start_token_id or bos_token_id, and neither is set")
-    check_known("decoder_start_token_id", [start], facts["vocabulary"])
+    start = start_token(facts, settings)
     starts = np.full((len(sources), 1), start, np.int64)
     tokens = starts if input_ids is None else checked_tokens("decoder_input_ids", input_ids, facts["vocabulary"])
     if len(tokens) != len(sources):
@@ -82,6 +79,14 @@ def started_prompts(
         tokens = np.hstack([starts, tokens])
         mask = np.hstack([np.ones_like(starts, bool), mask])
     return Prompts(tokens, mask, sources)
+
+
+def start_token(facts: Mapping[str, Any], settings: Settings) -> int:
+    start = settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id
+    if start is None:
+        raise ArgumentError("an encoder-decoder needs decoder_start_token_id or bos_token_id, and neither is set")
+    check_known("decoder_start_token_id", [start], facts["vocabulary"])
+    return start
 
 
 def checked_tokens(name: str, given: Any, vocabulary: int) -> Tokens:
