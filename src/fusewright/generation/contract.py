@@ -5,7 +5,8 @@
     tokens   int64 [rows, count, column]   the new tokens of some texts, with the columns of `Column`
     tables   int64 [texts, blocks]         the blocks that hold each text's keys and values, in order
     mask     bool  [texts, length]         True at each place of a text that is not padding, the new ones included
-    wanted   int64 [logits]                the tokens whose logits are wanted, counted through `rows` and `count`
+    wanted   int64 [logits]                the tokens whose logits are wanted, counted through `rows` and `count`; with
+                                           `states`, each must be the last of its row
     cache    tensors [block, ...]          updated in place; they may start with any bytes
     states   tensors [slot, ...]           of recurrent layers, likewise; a token at place 0 starts from zeros
     sources                                only for an encoder-decoder; see `Sources`
@@ -22,6 +23,8 @@ from torch import Tensor
 
 BLOCK = 16  # tokens
 LEAST_SIZE = 2
+MOST_TEXTS = 256  # in one step
+FIRST_CACHE_ARGUMENT = 4  # among the flattened ones
 
 
 class Column(enum.IntEnum):

@@ -1,103 +1,134 @@
-"""Compiles a transformers model's step into a Program, with a version of its own for decoding."""
+"""Compiles a transformers model's step into a Program, by the best method that the model allows."""
 
-from dataclasses import replace
+import functools
+import logging
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.export import Dim
 
+from fusewright.capture.export.failures import first_line_of
+from fusewright.generation.contract import Layout
+from fusewright.generation.engine.cache import Cache
+from fusewright.generation.search.call import facts_of
 from fusewright.generation.search.settings import entries_of
-from fusewright.program import formulas
-from fusewright.program.model import Model
-from fusewright.program.regions import Region, uncovered
-from fusewright.program.signature import Signature
-from fusewright.program.size_checks import Dimension
-from fusewright.program.sizes import spelt
+from fusewright.generation.tracing import trials
+from fusewright.generation.tracing.attention import IMPLEMENTATIONS, intercepting
+from fusewright.generation.tracing.model import LanguageModel
+from fusewright.generation.tracing.rescaling import Rescaling
+from fusewright.generation.tracing.sizes import example_call, with_decoding
+from fusewright.generation.tracing.step import Method, Stepper
 from fusewright.serving.instance import plain_inference, tracing
 from fusewright.serving.program import Program, compile_with
-from fusewright.support.errors import ArgumentError, CaptureError, FusewrightError
+from fusewright.support.errors import CaptureError
 from fusewright.support.options import Quantize
 
-# A prompt is read so many tokens at a time, which bounds the memory for its activations.
+# A step reads so many tokens at most, which bounds its memory, and how long a prompt stalls other texts.
 CHUNK = 256
-_TYPICAL_CHUNK = 128
-# Export takes no size for dynamic whose range is narrower.
-_LEAST_ROOM = 4
-_OLDEST_TRANSFORMERS = 5
+# Recurrent layers scan in chunks of their own, with a loop in Python. This is their size unless the config has one.
+_SCANNED_CHUNK = 64
+
+_log = logging.getLogger(__name__)
 
 
 def compile_step(
-    model: Any, max_length: int, batch_size: int, quantize: Quantize, threads: int | None
+    module: Any, limits: Mapping[str, Any], quantize: Quantize, threads: int | None
 ) -> tuple[Program, dict[str, Any]]:
-    """The program, and the facts that a Generator needs besides."""
-    _check_transformers()
-    from fusewright.generation.tracing.step import CachedModel  # which imports what an older transformers lacks
-
-    with tracing.held, torch.inference_mode(False), plain_inference():
-        cached = CachedModel(model, max_length)
-        room = max(cached.limit, _LEAST_ROOM)
-        count = min(_TYPICAL_CHUNK, room // 2)
-        rows = min(batch_size, 2)
-        length = min(2 * count + 1, room - 1)
-        tokens, positions, _ = cached.some_text(rows, count)
-        mask = torch.ones(rows, length, dtype=torch.bool)
-        # With a spare place, the filled part is never the whole, which tracing would take for a special case.
-        cache = cached.empty_cache(rows, room + 1)
-        by_row = {0: Dim.DYNAMIC(min=1, max=max(batch_size, _LEAST_ROOM))} if batch_size > 1 else {}
-        new, whole = ({**by_row, 1: Dim.DYNAMIC(min=1, max=most)} for most in (min(CHUNK, room), room))
-        with cached.for_inference():
-            cached.check_step()
-            cached.check_late_position()
-            arguments = (tokens, positions, mask, cache)
-            sizes = (new, new, whole, [by_row] * len(cache))
-            program = compile_with(
-                cached.step(),
-                arguments,
-                {},
-                sizes,
-                threads,
-                quantize,
-                adjust=lambda captured: _with_decoding(captured, cached.limit, batch_size),
-                has_real_example=False,
-            )
-    facts = {"max_length": cached.limit, "batch_size": batch_size, "chunk": CHUNK, "vocabulary": cached.vocabulary}
-    return program, facts | {"config": entries_of(model.generation_config)}
+    """The program, and the facts that a Generator needs besides. `limits` are the first of those."""
+    model = LanguageModel(module)
+    rescaling = Rescaling(model.base, limits["max_length"])
+    with (
+        tracing.held,
+        torch.inference_mode(False),
+        plain_inference(),
+        model.without_dropout(),
+        rescaling.held(),
+        intercepting(),
+    ):
+        model.learn_cache()
+        facts = {
+            **limits,
+            **facts_of(model.base),
+            "vocabulary": model.vocabulary,
+            "config": entries_of(module.generation_config),
+            "takes_positions": model.takes_positions,
+            "rescales_after": rescaling.switch,
+            "rereads": rescaling.switch is not None and _rereads(model, rescaling.switch),
+            "source": _facts_of_source(model, limits["max_length"]) if model.has_encoder else None,
+        }
+        *preferred, last = _methods(model)
+        for method in preferred:
+            try:
+                return _compile(Stepper(model, method, rescaling), facts, quantize, threads)
+            except CaptureError as error:
+                _log.info("%s does not suit %s: %s", method, model.name, error)
+        return _compile(Stepper(model, last, rescaling), facts, quantize, threads)
 
 
-def _check_transformers() -> None:
-    from transformers import __version__ as version
-
-    if int(version.partition(".")[0]) < _OLDEST_TRANSFORMERS:
-        raise FusewrightError(
-            f"Generator.compile needs transformers {_OLDEST_TRANSFORMERS} or later, but this is transformers "
-            f"{version}; upgrade it with `pip install --upgrade transformers`"
-        )
-
-
-def _check_sizes(signature: Signature, limit: int, batch_size: int) -> None:
-    """A model that branches on a size was captured for one side only. It is better told now than in a chat.
-
-    This samples the sizes that calls can have. Each step also checks its own.
-    """
-    tokens: Any = signature.slots[0]
-    mask: Any = signature.slots[2]
-    rows, count, length = map(spelt, (*tokens.sizes, mask.sizes[1]))
-    most = {rows: batch_size, count: min(CHUNK, limit), length: limit}
-    ranges = {name: (1, most[name]) for name in signature.dimensions}
-    dimensions = {name: Dimension(1, most[name], min(each, most[name])) for name, each in signature.examples.items()}
-    calls = replace(signature, dimensions=dimensions, conditions=[formulas.condition(f"{count} <= {length}")])
-    for sizes in uncovered(calls, [Region(ranges, signature.conditions)]):
-        try:
-            signature.size_checks.check_conditions(sizes)
-        except ArgumentError as error:
-            raise CaptureError(
-                f"cannot capture the model, since what it does depends on a length or on the number of rows: {error}"
-            ) from None
+def _methods(model: LanguageModel) -> Iterator[Method]:
+    """The fastest first. The last ones read a prompt a token at a time, which only a recurrence is worth."""
+    config = model.base.config.get_text_config(decoder=True)
+    chunks = [CHUNK]
+    if any(any(each is not None for each in getattr(layer, "recurrent_states", {}).values()) for layer in model.layers):
+        names = ("chunk_size", "mamba_chunk_size")
+        scanned = next(filter(None, (getattr(config, each, None) for each in names)), _SCANNED_CHUNK)
+        # A chunk that is full is a special case of its own.
+        chunks = [min(CHUNK, scanned - 1), 1]
+    if config._attn_implementation in IMPLEMENTATIONS:
+        for chunk in chunks:
+            for shows_length in (True, False):
+                yield Method(Layout.ROWS if model.states else Layout.PACKED, chunk, shows_length)
+    for chunk in chunks:
+        yield Method(Layout.SINGLE, chunk)
 
 
-def _with_decoding(model: Model, limit: int, batch_size: int) -> Model:
-    """A full batch gets tiles of its own height. Fewer rows share a version."""
-    tokens: Any = model.signature.slots[0]
-    _check_sizes(model.signature, limit, batch_size)
-    rows, count = map(spelt, tokens.sizes)
-    return replace(model, specialised=[{count: 1, rows: batch_size}, {count: 1}] if batch_size > 1 else [{count: 1}])
+def _compile(
+    stepper: Stepper, facts: dict[str, Any], quantize: Quantize, threads: int | None
+) -> tuple[Program, dict[str, Any]]:
+    model = stepper.model
+    facts = facts | {"layout": stepper.method.layout.value, "chunk": stepper.method.chunk}
+    try:
+        stepper.find_pools(*trials.one_text(model, 1, 1), trials.stored_source(model))
+        facts["max_length"] = trials.most_positions(stepper, facts["max_length"])
+        trials.check_logits(stepper, facts)
+        trials.check_late_position(stepper, facts["max_length"])
+    except CaptureError:
+        raise
+    except Exception as error:
+        raise CaptureError(f"{model.name} fails with a Generator's cache: {first_line_of(error)}") from error
+    stepper.set_quantize(quantize)
+    of_blocks, of_states = trials.entries_of(stepper)
+    Cache(of_blocks, of_states, facts)  # refuses too small a budget before the long work
+    facts |= {"cache_tensors": len(of_blocks), "state_tensors": len(of_states)}
+    arguments, shapes = example_call(facts, *trials.empty_cache(stepper, 1), model.base.dtype)
+    flat_shapes = [*shapes[:4], *(each for group in shapes[4:] for each in group)]
+    adjust = functools.partial(with_decoding, facts=facts, shapes=flat_shapes)
+    program = compile_with(
+        stepper.function(), arguments, {}, shapes, threads, quantize, adjust=adjust, has_real_example=False
+    )
+    return program, facts
+
+
+def _rereads(model: LanguageModel, switch: int) -> bool:
+    """Whether the model has `generate` drop its cache when a text passes the switch, as Phi-3 does."""
+    token = torch.zeros(1, 1, dtype=torch.int64)
+    cache = model.new_cache()
+    model.logits(token, token, torch.ones_like(token), cache, None)
+    name = model.cache_name
+    inputs = model.base.prepare_inputs_for_generation(token.expand(1, switch + 1), **{name: cache})
+    return inputs.get(name) is None
+
+
+def _facts_of_source(model: LanguageModel, max_length: int) -> dict[str, Any]:
+    if model.reads_features:
+        results = model.source_layers[0].keys.shape[2]
+        return {"kind": "features", "shape": list(model.some_source(1).shape[1:]), "results": results}
+    config = model.base.get_encoder().config
+    names = ("max_encoder_position_embeddings", "max_position_embeddings")
+    trained = next(filter(None, (getattr(config, each, None) for each in names)), max_length)
+    try:
+        if trained < max_length:
+            model.encode_all(model.some_source(max_length))
+    except (IndexError, RuntimeError):
+        max_length = trained
+    return {"kind": "tokens", "max_length": max_length, "vocabulary": model.source_vocabulary}

@@ -1,0 +1,199 @@
+"""Runs the searches of any number of threads as one batch.
+
+A call that is alone runs its own steps, since each hand-over between threads would cost it a few percent. Calls that
+overlap hand their searches to a worker thread, which lives until they end. So no Ctrl-C falls on work that calls share.
+A caller's own code, be it a streamer or a logits processor, always runs on that caller's thread.
+"""
+
+import functools
+import itertools
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from fusewright.generation.engine.batch import Batch
+from fusewright.generation.engine.requests import Relay, Request
+from fusewright.generation.engine.runner import Runner
+from fusewright.generation.reads import Search
+from fusewright.serving.instance import plain_inference
+
+# For so many seconds a step waits for callers that are choosing their tokens, lest each get only every other step.
+_PATIENCE = 0.002
+
+
+class Engine:
+    _all: ClassVar["weakref.WeakSet[Engine]"] = weakref.WeakSet()
+
+    def __init__(self, runner: Runner, facts: Mapping[str, Any]) -> None:
+        self._runner = runner
+        self._facts = facts
+        self._ages = itertools.count()
+        self._start_afresh()
+        self._all.add(self)
+
+    def _start_afresh(self) -> None:
+        self._joining = threading.Lock()  # guards the next two
+        self._calls: set[Request] = set()
+        self._worker: threading.Thread | None = None
+        self._inbox = queue.SimpleQueue[Request]()  # those that have new reads, or are over
+        self._stepping = threading.Lock()  # guards the batch
+        self._batch: Batch | None = None
+        # These are the worker's own: the requests that it was handed, and until when it waits for some of them.
+        self._served: set[Request] = set()
+        self._awaited: dict[Request, float] = {}
+
+    @classmethod
+    def forget_other_threads(cls) -> None:
+        """A forked child has none of them."""
+        for engine in cls._all:
+            if engine._calls:
+                engine._start_afresh()
+
+    def run(self, make_search: Callable[[Any], Search[Any]], streamer: Any, *, runs_user_code: bool) -> Any:
+        """Runs the search that `make_search(streamer)` gives, and returns its result."""
+        request = Request(self._facts, next(self._ages), runs_user_code=runs_user_code)
+        request.search = make_search(None if streamer is None else Relay(streamer, request.errands))
+        try:
+            with self._joining:
+                self._calls.add(request)
+            with plain_inference():
+                request.advance()
+                self._run_alone(request)
+                self._run_with_others(request)
+        finally:
+            self._leave(request)
+        request.run_errands()
+        return request.outcome()
+
+    def _run_alone(self, request: Request) -> None:
+        """Returns once the request is over, or is no longer alone."""
+
+        def step(batch: Batch) -> None:
+            batch.submit(request)
+            batch.step()
+
+        while not request.is_over:
+            request.run_errands()
+            if not self._if_alone(step):
+                return
+            if not request.unanswered and not request.is_over:
+                request.advance()
+
+    def _if_alone(self, work: Callable[[Batch], None]) -> bool:
+        """Works on the batch on a caller's thread, unless others have a part in it."""
+        if self._worker is not None:
+            return False
+        with self._stepping:
+            if self._worker is not None or len(self._calls) > 1:
+                return False
+            batch = self._batch or Batch(self._runner, self._facts)
+            # If a Ctrl-C leaves it half changed, the next call starts with a new one.
+            self._batch = None
+            work(batch)
+            self._batch = batch
+        return True
+
+    def _run_with_others(self, request: Request) -> None:
+        if not request.is_over:
+            self._post(request)
+        while not request.is_over:
+            request.errands.get()()
+
+    def _leave(self, request: Request) -> None:
+        """Frees a request's place, which takes at most the rest of a step."""
+        request.is_over = True
+        try:
+            if not request.has_left.is_set() and not self._if_alone(lambda batch: batch.end(request)):
+                self._post(request)
+                request.has_left.wait()
+        finally:
+            with self._joining:
+                self._calls.discard(request)
+
+    def _post(self, request: Request) -> None:
+        with self._joining:
+            self._inbox.put(request)
+            if self._worker is None or not self._worker.is_alive():
+                self._worker = threading.Thread(target=self._work, name="fusewright-generation", daemon=True)
+                self._worker.start()
+
+    def _work(self) -> None:
+        torch.get_num_threads()  # gives a new thread the number that the process has set
+        with self._stepping, plain_inference():
+            while self._is_needed():
+                try:
+                    self._batch = self._batch or Batch(self._runner, self._facts)
+                    self._take_turn(self._batch)
+                except Exception as error:
+                    self._give_up(error)
+
+    def _is_needed(self) -> bool:
+        with self._joining:
+            if self._worker is threading.current_thread() and not self._served and self._inbox.empty():
+                self._worker = None
+            return self._worker is threading.current_thread()
+
+    def _take_turn(self, batch: Batch) -> None:
+        while (request := self._next_posted(batch)) is not None:
+            self._served.add(request)
+            self._awaited.pop(request, None)
+            self._attend_to(batch, request)
+        for request in batch.step() if self._served and batch.has_work else ():
+            # One that was alone until now has yet to hand itself over.
+            if request in self._served:
+                self._attend_to(batch, request)
+
+    def _next_posted(self, batch: Batch) -> Request | None:
+        if not self._inbox.empty() or (self._served and not batch.has_work):
+            return self._inbox.get()
+        patience = max(self._awaited.values(), default=0) - time.monotonic()
+        try:
+            return self._inbox.get(timeout=patience) if patience > 0 else None
+        except queue.Empty:
+            return None
+
+    def _attend_to(self, batch: Batch, request: Request) -> None:
+        if not request.is_over and request.reads is None and not request.unanswered:
+            if request.runs_user_code:
+                self._awaited[request] = time.monotonic() + _PATIENCE
+                request.errands.put(functools.partial(self._advance_for_worker, request))
+                return
+            request.advance()
+        if request.is_over:
+            batch.end(request)
+            self._dismiss(request)
+        else:
+            batch.submit(request)
+
+    def _advance_for_worker(self, request: Request) -> None:
+        request.advance()
+        if not request.is_over:
+            self._post(request)
+
+    def _dismiss(self, request: Request) -> None:
+        self._served.discard(request)
+        self._awaited.pop(request, None)
+        request.has_left.set()
+        request.errands.put(lambda: None)  # wakes its caller
+
+    def _give_up(self, error: Exception) -> None:
+        """Hands a failure that is no one request's, such as a lack of memory for the cache, to all who wait."""
+        self._batch = None
+        with self._joining:
+            waiting = {*self._calls, *self._served}
+            while not self._inbox.empty():
+                waiting.add(self._inbox.get())
+        for request in waiting:
+            if not request.is_over:
+                request.fail(error)
+            self._dismiss(request)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Engine.forget_other_threads)
