@@ -9,6 +9,7 @@ from eager_engine import WORDS, Stream, drawn_from, tiny
 
 import fusewright
 from fusewright.generation.reads import Prompt
+from fusewright.generation.search.beams.shortlist import Shortlist
 from fusewright.generation.search.call import prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:transformers")
@@ -224,3 +225,24 @@ def test_a_bad_call_is_refused_when_it_is_prepared(kind, arguments, cause):
     arguments = {"inputs": torch.tensor([[4, 8]]), "attention_mask": None} | arguments
     with pytest.raises(fusewright.FusewrightError, match=cause):
         prepare(tiny(kind)[1].facts, arguments.pop("inputs"), arguments.pop("attention_mask"), arguments)
+
+
+@pytest.mark.parametrize("words", [1, 15, 16, 50, 32128])
+def test_the_shortlist_of_beams_is_a_top_k_of_a_log_softmax(words):
+    torch.manual_seed(words)
+    count = min(8, 2 * words)
+    shortlist = Shortlist(count, words)
+    for order in (torch.clone, lambda rows: rows.sort().values):
+        logits = order(torch.randn(4, words) * 5 + 100)
+        logits[:, 1::7] = -torch.inf
+        scores = -torch.rand(4) * torch.tensor([1, 1, 30, 1])
+        wanted = (logits.log_softmax(1) + scores[:, None]).flatten().topk(count)
+        normalised = torch.empty(4, words).numpy()
+        for row, out in zip(logits.numpy(), normalised, strict=True):
+            shortlist.log_softmax(row, out)
+        for rows, are_logits in ((logits.numpy(), True), (normalised, False)):
+            for origin, row in enumerate(rows):
+                shortlist.offer(origin, scores.numpy()[origin], row, are_logits)
+            sums, places = shortlist.take()
+            assert places == wanted.indices.tolist()
+            torch.testing.assert_close(torch.tensor(sums), wanted.values)

@@ -51,7 +51,7 @@ def prepare(
     else:
         prompts = decoder_prompts(facts, settings, inputs, attention_mask)
     job = Job(facts, settings, prompts, callbacks)
-    return Call(functools.partial(_search, job), streamer, _runs_user_code(settings, callbacks))
+    return Call(functools.partial(_search, job), streamer, callbacks.run_with(settings))
 
 
 def _transcription(facts: Mapping[str, Any], audio: Audio, arguments: dict[str, Any]) -> Call:
@@ -62,7 +62,7 @@ def _transcription(facts: Mapping[str, Any], audio: Audio, arguments: dict[str, 
     transcription = Transcription(facts, settings, options, callbacks, audio)
     # A prompt that grows with the text so far may leave too little room, which shows only then.
     may_raise = options.conditions and audio.is_long
-    return Call(transcription.search, streamer, may_raise or _runs_user_code(settings, callbacks))
+    return Call(transcription.search, streamer, may_raise or callbacks.run_with(settings))
 
 
 def _shared_arguments(facts: Mapping[str, Any], arguments: dict[str, Any]) -> tuple[Settings, Callbacks, Any]:
@@ -76,11 +76,6 @@ def _shared_arguments(facts: Mapping[str, Any], arguments: dict[str, Any]) -> tu
     _check_streamer(streamer, settings)
     strings = StopStrings(settings.stop_strings, tokenizer) if settings.stop_strings else None
     return settings, Callbacks(processors, criteria, strings), streamer
-
-
-def _runs_user_code(settings: Settings, callbacks: Callbacks) -> bool:
-    has_callbacks = bool(callbacks.processors or callbacks.criteria or callbacks.stop_strings)
-    return has_callbacks or settings.prefix_allowed_tokens_fn is not None
 
 
 def _search(job: Job, streamer: Any) -> Search[Any]:

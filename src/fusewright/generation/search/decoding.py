@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from fusewright.generation.reads import Search
-from fusewright.generation.search.beams import search_beams
+from fusewright.generation.search.beams.search import search_beams
 from fusewright.generation.search.job import Job
 from fusewright.generation.search.plain import decode
 from fusewright.generation.search.results import Generated

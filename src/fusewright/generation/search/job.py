@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusewright.generation.search.given import is_of_class
-from fusewright.generation.search.inputs import Prompts
+from fusewright.generation.search.inputs import Mask, Prompts
 from fusewright.generation.search.sampling import Processor, Sampler
 from fusewright.generation.search.settings import Settings
 from fusewright.generation.search.stop_strings import StopStrings
@@ -25,6 +25,11 @@ class Callbacks:
     processors: Sequence[Processor] = ()
     criteria: Sequence[Criterion] = ()
     stop_strings: StopStrings | None = None
+
+    def run_with(self, settings: Settings) -> bool:
+        """Whether a search runs any of the caller's code, which the settings may hold too."""
+        has_any = bool(self.processors or self.criteria or self.stop_strings)
+        return has_any or settings.prefix_allowed_tokens_fn is not None
 
     def has_criterion(self, name: str) -> bool:
         """Whether one is of that class of transformers, and so replaces what the settings would stop at."""
@@ -46,7 +51,11 @@ class Job:
         lengths: list[Any] = [each for each in callbacks.criteria if is_of_class(each, "MaxLengthCriteria")]
         stop_at = min((each.max_length for each in lengths), default=None)
         self.longest = settings.longest(self.prompt_length, facts["max_length"], stop_at)
-        self.sampler = Sampler(settings, prompts.mask.astype("int64"), callbacks.processors, facts["max_length"])
+        self.sampler = self.sampler_for(prompts.mask)
+
+    def sampler_for(self, mask: Mask) -> Sampler:
+        """A sampler for the prompts that have these rows of the mask."""
+        return Sampler(self.settings, mask.astype("int64"), self.callbacks.processors, self.facts["max_length"])
 
 
 def random_generator(settings: Settings) -> torch.Generator | None:

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 # The lengths of the endings that are looked up, the longest first.
 _ENDINGS = (4, 2, 1)
-# How often a guess is right, by the length of its match. The last stands for all longer ones.
-_PRIOR = (0.0, 0.2, 0.35, 0.5, 0.6, 0.65, 0.7, 0.75, 0.85)
+# How often a guess is right, by the length of its match, in a small chat model's answers. The last is for all longer.
+_PRIOR = (0.0, 0.15, 0.4, 0.6, 0.7, 0.8, 0.8, 0.8, 0.85, 0.85, 0.85, 0.85, 0.95)
 _LONGEST_MATCH = len(_PRIOR) - 1
-_PRIOR_WEIGHT = 6.0  # in guesses
-_MEMORY = 0.97  # what remains of a guess's weight after each later one of its length
+_PRIOR_WEIGHT = 16.0  # in guesses
+_MEMORY = 0.98  # what remains of a guess's weight after each later one of its length
 # A token is drafted if it is kept at least this often. Checking it costs 0.1 to 0.15 of a step.
-_LEAST_CHANCE = 0.2
+_LEAST_CHANCE = 0.25
 LONGEST_DRAFT = 16
 # Stands between a source and its decoder's text, and equals no token.
 _GAP = -1
