@@ -145,6 +145,38 @@ def test_temperature_fallback_and_silence_give_what_transformers_does():
         assert found[0] == found[1], (seed, arguments)
 
 
+def test_each_row_of_a_batch_skips_and_remembers_its_own_windows():
+    _, engine = whisper()
+    features = features_of(0, 3, 161)
+    arguments = {"condition_on_prev_tokens": True, "max_new_tokens": 8, "return_segments": True}
+    silence = {"logprob_threshold": -0.7, "no_speech_threshold": 0.002}
+
+    def texts(features, **more):
+        result = engine.generate(features, torch.ones(len(features), 161), **arguments, **more)
+        return [[(each["start"].item(), each["tokens"].tolist()) for each in row] for row in result["segments"]]
+
+    together = texts(features, **silence)
+    assert together == [texts(row[None], **silence)[0] for row in features]
+    assert any(together) and together != texts(features)
+
+
+def test_a_processor_is_told_where_the_text_of_each_window_begins():
+    processor = transformers.SuppressTokensAtBeginLogitsProcessor([30, 31, 32], begin_index=0)
+    arguments = {"logits_processor": [processor], "return_timestamps": True, "condition_on_prev_tokens": True}
+    assert assert_same(0, features_of(0, 1, 101), arguments)[0, 0] == 33
+
+
+def test_an_encoder_of_features_that_is_not_whispers_generates_as_any_other():
+    model, engine = whisper()
+    facts = {name: value for name, value in engine.facts.items() if name != "whisper"}
+    engine = copy.copy(engine)
+    engine.facts = facts
+    features = features_of(0, 2, WINDOW)
+    assert torch.equal(engine.generate(features), transformers.GenerationMixin.generate(model, features))
+    with pytest.raises(fusewright.FusewrightError, match=r"must have shape \[4, 40\]"):
+        engine.generate(features[..., 1:])
+
+
 def test_a_config_without_the_entries_still_generates_as_whisper():
     assert_same(0, features_of(0, 2, WINDOW), {}, has_entries=False)
 
