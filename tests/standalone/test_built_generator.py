@@ -1,6 +1,8 @@
 """A built Generator against transformers, from Python and from C."""
 
-import collections
+import random
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -55,17 +57,43 @@ def test_greedy_tokens_are_those_of_transformers_as_a_chat_goes_on_and_back(chat
         assert streamed == wanted[0, length:].tolist()
 
 
-def test_sampling_has_the_distribution_of_transformers_and_follows_its_seed(chat):
-    prompt, settings = (
-        prompt_of(4),
-        {"do_sample": True, "temperature": 2.0, "top_k": 9, "top_p": 0.7, "max_new_tokens": 1},
-    )
-    scores = chat[0].generate(prompt, **settings, return_dict_in_generate=True, output_scores=True).scores[0][0]
-    draws = [int(chat[3].generate(prompt[0].numpy(), seed=seed % 2000, **settings)[-1]) for seed in range(2020)]
-    counts, chances = collections.Counter(draws), scores.softmax(0)
-    assert set(counts) == set(chances.nonzero().flatten().tolist()) and 2 < len(counts) < 9
-    assert all(abs(count / len(draws) - chances[token]) < 0.04 for token, count in counts.items())
-    assert draws[:20] == draws[2000:]
+def random_settings(rng):
+    def tokens(most):
+        return [rng.randrange(3, WORDS) for _ in range(rng.randint(1, most))]
+
+    choices = {
+        "repetition_penalty": rng.choice([0.6, 1.0, 1.4]),
+        "no_repeat_ngram_size": rng.randint(1, 3),
+        "bad_words_ids": [tokens(2) for _ in range(40)],
+        "eos_token_id": tokens(9),
+        "min_new_tokens": rng.randint(0, 5),
+        "forced_bos_token_id": 1,
+        "forced_eos_token_id": rng.choice([2, [0, 2]]),
+        "suppress_tokens": tokens(30),
+        "begin_suppress_tokens": tokens(50),
+    }
+    if rng.random() < 0.6:
+        cuts = {"temperature": rng.choice([0.7, 3.0]), "top_k": rng.choice([0, 4, 20]), "top_p": 0.8, "min_p": 0.1}
+        choices |= cuts
+    chosen = {name: value for name, value in choices.items() if rng.random() < 0.4}
+    return {**chosen, "do_sample": "top_k" in choices, "max_new_tokens": rng.randint(5, 16)}
+
+
+def test_random_settings_give_the_tokens_of_transformers_from_the_same_seed(chat):
+    for seed in range(60):
+        rng = random.Random(seed)
+        settings = random_settings(rng)
+        prompt = torch.tensor([rng.choices(range(3, WORDS), k=rng.choice([1, 3, 12]))])
+        torch.manual_seed(seed)
+        wanted = chat[0].generate(prompt, **settings).tolist()
+        assert chat[3].generate(prompt.numpy(), seed=seed, **settings).tolist() == wanted, (seed, settings)
+    assert chat[1].generate(prompt, seed=seed, **settings).tolist() == wanted
+
+
+def test_none_keeps_a_number_as_it_was_built_and_turns_off_what_names_tokens(chat):
+    prompt = prompt_of(9)
+    got = chat[3].generate(prompt.numpy(), repetition_penalty=None, eos_token_id=None, stop_strings=None)
+    assert np.array_equal(got, chat[0].generate(prompt, eos_token_id=None))
 
 
 def test_sampling_differs_from_process_to_process_unless_the_model_or_the_call_is_seeded(chat, tmp_path):
@@ -122,7 +150,23 @@ def test_a_callback_can_stop_generation_or_raise(chat):
         ([], {}, "at least one token"),
         ([WORDS], {}, "the vocabulary has only 97"),
         ([5], {"top_p": 1.5}, "top_p must be a number of at least 0 and at most 1, but got 1.5"),
-        ([5], {"num_beams": 2}, "does not support num_beams"),
+        ([5], {"num_beams": 2}, "does not support num_beams other than 1 .pass num_beams=1"),
+        ([5], {"stop_strings": ["a"]}, "does not support stop_strings.*stop from on_token"),
+        ([5], {"max_new_token": 2}, "does not support max_new_token"),
+        ([5], {"max_new_tokens": 0}, "max_new_tokens must be an integer of at least 1, but got 0"),
+        ([5], {"max_new_tokens": 2**63}, "but the Generator's max_length is 48"),
+        ([5, 6], {"max_length": 2}, "max_length=2 leaves room for none"),
+        ([5], {"top_k": 1.5}, "top_k must be an integer of at least 0, but got 1.5"),
+        ([5], {"top_k": [1, 2]}, "top_k must be an integer of at least 0, but got 2 values"),
+        ([5], {"min_p": float("nan")}, "min_p must be a number"),
+        ([5], {"repetition_penalty": 0}, "repetition_penalty must be a number above 0"),
+        ([5], {"do_sample": True, "temperature": 0}, "above 0 for sampling"),
+        ([5], {"suppress_tokens": [3, -1]}, "suppress_tokens must be an integer of at least 0, but got -1"),
+        ([5], {"bad_words_ids": [3, 4]}, "bad_words_ids must be a list of lists"),
+        ([5], {"bad_words_ids": [[3], []]}, "none of them empty"),
+        ([5], {"forced_bos_token_id": 2**62}, "forced_bos_token_id has a token that is not in the model's vocabulary"),
+        ([5], {"do_sample": True, "suppress_tokens": range(WORDS)}, "no token to sample"),
+        ([5], {"decoder_input_ids": [5]}, "has no encoder"),
     ],
 )
 def test_bad_input_is_refused_by_name(chat, prompt, settings, message):
@@ -131,7 +175,7 @@ def test_bad_input_is_refused_by_name(chat, prompt, settings, message):
 
 
 def test_a_setting_that_the_library_cannot_follow_stops_the_build(chat, tmp_path):
-    for setting in ({"num_beams": 2}, {"max_time": 1.0}):
+    for setting in ({"num_beams": 2}, {"max_time": 1.0}, {"stop_strings": "."}, {"prefix_allowed_tokens_fn": max}):
         with pytest.raises(ValueError, match=f"does not support {next(iter(setting))}"):
             chat[1].build(tmp_path, **setting)
 
@@ -142,3 +186,17 @@ def test_the_c_example_prints_each_token_and_leaks_nothing(chat):
     wanted = chat[0].generate(prompt, max_new_tokens=12).numpy()
     assert (done.returncode, done.stderr) == (0, "") and np.array_equal(whole, wanted)
     assert list(map(int, done.stdout.split())) == wanted[0, 11:].tolist()
+
+
+def test_a_program_with_the_first_released_declarations_still_generates(chat):
+    source = Path(__file__).with_name("released_generation.c")
+    done = subprocess.run(
+        [*under_valgrind(), compile_c(chat[2], source, output="released")], capture_output=True, text=True, timeout=300
+    )
+    settings = {"max_new_tokens": 12, "min_new_tokens": 9, "eos_token_id": [7, 8], "repetition_penalty": 1.5}
+    torch.manual_seed(3)
+    wanted = chat[0].generate(
+        torch.tensor([[5, 9, 4]]), do_sample=True, top_k=9, top_p=0.9, temperature=2.0, **settings
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert list(map(int, done.stdout.split())) == wanted[0, 3:].tolist()

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fusewright.generation import stored
+from fusewright.generation.building import language_model_of
 from fusewright.generation.engine.compiled import engine_of
 from fusewright.generation.engine.engine import Engine
 from fusewright.generation.search.call import prepare
-from fusewright.generation.search.settings import Settings, settings_from
 from fusewright.report.report import Report
 from fusewright.serving import files as archive
 from fusewright.serving.instance import Instance, Lock
 from fusewright.serving.library import build_library
 from fusewright.serving.program import FilePath, Program, check_threads, compile, instance_of, program_in
 from fusewright.serving.state_dict import IncompatibleKeys
-from fusewright.support.errors import ArchiveError, ArgumentError, FusewrightError, OptionError
+from fusewright.support.errors import ArchiveError, FusewrightError, OptionError
 from fusewright.support.options import Quantize, check_quantize
 
 _FACTS = "generation.json"
@@ -108,14 +108,7 @@ class Generator:
 
     def build(self, out: FilePath, target: str | None = None, name: str = "model", **settings: Any) -> None:
         """Writes a library as a Program does, with a C function that generates. `settings` replace the config's."""
-        try:
-            chosen = settings_from(self._facts["config"], None, settings)
-        except ArgumentError as error:
-            raise ArgumentError(f"{error} (settings are arguments of Generator.build, in Python)") from None
-        for unsupported in ("max_time", "return_dict_in_generate", "output_scores", "output_logits"):
-            if unsupported in settings and getattr(chosen, unsupported) != getattr(Settings, unsupported):
-                raise ArgumentError(f"a built library does not support {unsupported}")
-        build_library(self._instance, out, target, name, {**self._facts, "settings": chosen})
+        build_library(self._instance, out, target, name, language_model_of(self._facts, settings))
 
     @classmethod
     def load(

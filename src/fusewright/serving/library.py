@@ -1,12 +1,11 @@
 """Hands a program to `standalone/`, to be built into a library."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from fusewright.serving.instance import Instance, plain_inference, tracing
+from fusewright.standalone.language_model import LanguageModel
 
 
 def build_library(
@@ -14,7 +13,7 @@ def build_library(
     out: str | os.PathLike[str],
     target: str | None,
     name: str,
-    language_model: Mapping[str, Any] | None = None,
+    language_model: LanguageModel | None = None,
 ) -> None:
     """Writes a library for the weights that the instance has now."""
     from fusewright.standalone.build import Destination, Source, build  # which a program that only runs never needs

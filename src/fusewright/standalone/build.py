@@ -20,6 +20,7 @@ from fusewright.program.model import Model
 from fusewright.program.plan import VersionPlan
 from fusewright.runtime.tuning import Schedules
 from fusewright.standalone import checksum, interface, linker, size_checks
+from fusewright.standalone.language_model import LanguageModel, c_double
 from fusewright.standalone.layout import Layout
 from fusewright.standalone.platforms import Platform, Variant, find_platform, variants_of
 from fusewright.standalone.reuse import Built, builder_version, built_once
@@ -64,15 +65,12 @@ class Destination:
 
 @dataclass(frozen=True)
 class Source:
-    """What a library is built from. `winners` are the schedules that tuning found.
-
-    `language_model` has the fields of `fw_language_model`, for a Generator's program.
-    """
+    """What a library is built from. `winners` are the schedules that tuning found."""
 
     model: Model
     winners: Mapping[str, str]
     threads: int | None
-    language_model: Mapping[str, Any] | None = None
+    language_model: LanguageModel | None = None  # for a Generator's step
 
 
 def build(source: Source, to: Destination) -> None:
@@ -125,14 +123,14 @@ def _build_library(source: Source, to: Destination, variants: Sequence[Variant])
         f"{to.name}.py": module.replace('NAME = "model"', f'NAME = "{to.name}"'),
         "example.c": _rendered("example.c", facts),
     }
-    # The library has only the settings that come of the generation config, which also holds such things as a version.
-    generation = {key: value for key, value in (source.language_model or {}).items() if key != "config"}
-    interface_text = [texts[f"{to.name}.h"], facts["nesting"], repr(facts["arguments"]), repr(generation)]
+    interface_text = [texts[f"{to.name}.h"], facts["nesting"], repr(facts["arguments"]), repr(source.language_model)]
     identity = _identity(interface_text, versions, layout)
     files = {name: text.encode() for name, text in texts.items()}
     inputs = {f"{name}.o": code for name, code in objects.items()}
     inputs["program.c"] = _rendered("program.c", facts | {"identity": identity}).encode()
     inputs[f"{to.name}.h"] = files[f"{to.name}.h"]
+    if source.language_model is not None:
+        inputs["language-model.h"] = _rendered("language-model.h", facts).encode()
     files |= linker.link(to.name, inputs, to.where, generates=source.language_model is not None)
     return Built(files, identity, [each.binder() for each in versions], gap)
 
@@ -190,6 +188,10 @@ def _compile(
     objects[size_checks.NAME] = _object_of(
         size_checks.choose_version(source.model.signature, regions, plainest.target), plainest
     )
+    if source.language_model is not None:
+        choosing = source.language_model.functions(plainest.target)
+        text = module_text(choosing, exported=[each.name for each in choosing])
+        objects["fw_choosing"] = object_code(text, plainest.target)
     tables = []
     for variant in variants:
         trial = variant.base and trial_function(f"fw_trial_{variant.identifier}", variant.target)
@@ -210,9 +212,13 @@ def _interface(source: Source, plans: Sequence[VersionPlan]) -> dict[str, Any]:
     signature = source.model.signature
     general = plans[len(source.model.specialised)]
     updated = [at for each in plans for at in each.mutated]
+    arguments = interface.arguments_of(signature, updated)
+    encoder = source.language_model and source.language_model.encoder
     return {
         "signature": signature,
-        "arguments": interface.arguments_of(signature, updated),
+        "arguments": arguments,
+        "least_shapes": interface.least_shapes(signature),
+        "encoder_input": encoder and interface.encoder_input(encoder, arguments),
         "results": interface.results_of(signature, [(each.host, each.names) for each in (general, *plans)]),
         "nesting": interface.nesting_of(signature, general.host),
     }
@@ -231,5 +237,6 @@ def _rendered(template: str, facts: Mapping[str, Any]) -> str:
         keep_trailing_newline=True,
     )
     templates.filters |= {"c_string": c_string, "comment": lambda text: c_string(str(text))[1:-1].replace("*/", "* /")}
+    templates.filters["c_double"] = c_double
     templates.globals["dlpack_codes"] = interface.DLPACK_CODES
     return templates.get_template(f"{template}.jinja").render(facts)

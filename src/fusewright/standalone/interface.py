@@ -16,6 +16,7 @@ from fusewright.ir.printer import Printer
 from fusewright.program.signature import FixedSlot, IntegerSlot, Signature, TensorSlot
 from fusewright.program.sizes import renamed
 from fusewright.program.trees import Tree
+from fusewright.standalone.language_model import Encoder
 from fusewright.support.errors import BuildError
 
 Returned: TypeAlias = Strided | Index | bool | float
@@ -71,6 +72,26 @@ def arguments_of(signature: Signature, updated: Sequence[int]) -> list[Port]:
         elif isinstance(slot, IntegerSlot):
             ports.append(Port(name, str(slot), torch.int64, []))
     return ports
+
+
+def least_shapes(signature: Signature) -> list[list[int]]:
+    """For each tensor argument, each size that is fixed, and the least of each that is a symbol."""
+
+    def least(size: Index) -> int:
+        if isinstance(size, Symbol):
+            return signature.dimensions[size.name].low
+        return size if isinstance(size, int) else 0
+
+    return [[least(size) for size in slot.sizes] for slot in signature.slots if isinstance(slot, TensorSlot)]
+
+
+def encoder_input(encoder: Encoder, arguments: Sequence[Port]) -> Port:
+    """Describes the source of a request, which is one row of the step's `inputs`."""
+    if encoder.shape is None:
+        return Port("the source", f"int64[1 to {encoder.most_results} tokens]", torch.int64, [VARIES])
+    *_, inputs, _input_mask, _kept = arguments
+    text = f"{str(inputs.dtype).removeprefix('torch.')}{list(encoder.shape)}"
+    return Port("the source", text, inputs.dtype, encoder.shape)
 
 
 def results_of(signature: Signature, versions: Sequence[tuple[HostProgram, Mapping[str, str]]]) -> list[Port]:

@@ -14,7 +14,7 @@ from fusewright.support.errors import BuildError
 RUNTIME = Path(__file__).with_name("c")
 _EVERY_LIBRARY = ("call", "cpu", "errors", "model", "pool", "services", "tensors", "weights")
 _FOR_SYSTEM = {"linux": ("posix", "cgroup"), "macos": ("posix",), "windows": ("windows", "processor_groups")}
-_LANGUAGE_MODELS = ("generate", "sampling")
+_LANGUAGE_MODELS = ("generate", "settings", "step")
 # The runtime must start on any CPU of its family, if only to say that it needs a newer one.
 _COMPILING = ("-std=gnu11", "-O2", "-mcpu=baseline", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing")
 _WINDOWS_C_LIBRARY = ("environment", "heap", "math", "private", "stdio", "string", "utility")
@@ -48,7 +48,7 @@ def _link_in(folder: Path, name: str, inputs: Sequence[str], where: Platform, ge
     sources = [*(RUNTIME / f"{part}.c" for part in parts), *(Path(each) for each in inputs if each.endswith(".c"))]
 
     def compile_source(source: Path) -> None:
-        zig_cc(where, "-c", *_COMPILING, "-I", RUNTIME, source, "-o", f"{source.stem}.o", folder=folder)
+        zig_cc(where, "-c", *_COMPILING, "-I", RUNTIME, "-iquote", ".", source, "-o", f"{source.stem}.o", folder=folder)
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(compile_source, sources))

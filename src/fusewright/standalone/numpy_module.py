@@ -23,7 +23,7 @@ _ABI_VERSION = 1
 _CPU = 1
 _KINDS = "iuf?Vcb"  # NumPy's letter for each of DLPack's codes
 _BFLOAT = 4
-_NO_SEED = 2**64 - 1
+_END_OF_PHRASE = -1
 _Tree = dict[str, Any]
 
 
@@ -72,9 +72,10 @@ _Description = _structure(
     "fw_description", argument_count=c_size_t, arguments=POINTER(_Info), result_count=c_size_t, results=POINTER(_Info),
     nesting=c_char_p,
 )  # fmt: skip
-_Generation = _structure(
-    "fw_generation", max_new_tokens=c_int64, min_new_tokens=c_int64, eos_token_ids=_Words, eos_token_count=c_size_t,
-    do_sample=c_int32, top_k=c_int64, top_p=c_double, temperature=c_double, repetition_penalty=c_double, seed=c_uint64,
+_Setting = _structure("fw_setting", name=c_char_p, values=POINTER(c_double), count=c_size_t)
+_Request = _structure(
+    "fw_request", source=POINTER(_Tensor), prompt=_Words, prompt_length=c_size_t, settings=POINTER(_Setting),
+    setting_count=c_size_t, seed=POINTER(c_uint64),
 )  # fmt: skip
 _Callback = ctypes.CFUNCTYPE(ctypes.c_int, c_int64, c_void_p)
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
@@ -83,8 +84,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "open": (c_int32, c_char_p, c_int32, POINTER(c_void_p)),
     "run": (c_int32, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t),
     "run_into": (c_int32, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t),
-    "default_generation": (POINTER(_Generation),),
-    "generate": (c_int32, c_void_p, c_void_p, c_size_t, POINTER(_Generation), _Callback, c_void_p),
+    "describe_source": (POINTER(_Info),),
+    "generate_from": (c_int32, c_void_p, POINTER(_Request), _Callback, c_void_p),
     "reset": (c_int32, c_void_p),
     "seed": (c_int32, c_void_p, c_uint64),
     "interrupt": (None, c_void_p),
@@ -241,7 +242,43 @@ def _seed_bits(seed: Any) -> int:
     """Any integer as a seed that the library takes."""
     if not isinstance(seed, int | np.integer):
         raise ArgumentError(f"seed must be an integer, not {seed!r}")
-    return int(seed) % _NO_SEED
+    return int(seed) % 2**64
+
+
+def _setting(name: str, value: Any) -> Any:
+    """A setting as the numbers that the library takes. The library knows which settings there are, and checks them."""
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    several = [] if value is None else list(value) if isinstance(value, list | tuple | range) else [value]
+    if name == "bad_words_ids":
+        if not all(isinstance(each, list | tuple) and _END_OF_PHRASE not in each for each in several):
+            raise ArgumentError(f"{name} must be a list of lists of tokens, but got {value!r}")
+        several = [token for phrase in several for token in (*phrase, _END_OF_PHRASE)]
+    try:
+        return _Setting(name.encode(), (c_double * len(several))(*several), len(several))
+    except (TypeError, OverflowError):
+        advice = "; it has no tokenizer, so stop from on_token" if name == "stop_strings" else ""
+        raise ArgumentError(f"a built library does not support {name}={value!r}{advice}") from None
+
+
+def _one_row(name: str, value: Any) -> Any:
+    given = np.asarray(value)
+    if (given.size and given.dtype.kind not in "iu") or given.shape[:-1] not in ((), (1,)) or not given.ndim:
+        raise ArgumentError(f"{name} must be one row of integers, but got {given.dtype}{list(given.shape)}")
+    return given.astype(np.int64).ravel()
+
+
+def _source(value: Any, info: Any) -> Any:
+    """An encoder's input as a DLTensor. It may come as a batch of one."""
+    if _KINDS[info.dtype.code] == "i":
+        array = _one_row("the source", value)
+    else:
+        array = np.asarray(value)
+        array = array[0] if array.ndim == info.ndim + 1 and len(array) == 1 else array
+        if array.dtype.kind == "f":
+            array = array.astype(np.float32 if info.dtype.code == _BFLOAT else f"f{info.dtype.bits // 8}", copy=False)
+    tensor = _Tensor()
+    tensor.array = _describe(tensor, array, info, is_written=False)
+    return tensor
 
 
 class Model:
@@ -309,21 +346,39 @@ class Model:
         self._library.call("run_into", self._open(), arguments, len(arguments), results, len(results))
         return outputs
 
-    def generate(self, prompt: Any, on_token: Callable[[int], object] | None = None, **settings: Any) -> Any:
+    def generate(
+        self,
+        prompt: Any,
+        on_token: Callable[[int], object] | None = None,
+        *,
+        decoder_input_ids: Any = None,
+        seed: int | None = None,
+        **settings: Any,
+    ) -> Any:
         """Continues one row of tokens with a language model, and returns the whole row.
 
-        `on_token` gets each new token, and stops generation by returning True. The settings are `eos_token_id`,
-        `max_length`, `min_length` and the numbers in the header's `fw_generation`.
-        Without a `seed`, sampling draws from the model's own random numbers.
+        For an encoder-decoder, `prompt` is the encoder's tokens or features, and the row is the decoder's.
+        `on_token` gets each token that was not given, and stops generation by returning True. The header lists the
+        settings. Without a `seed`, sampling draws from the model's own random numbers.
         """
-        if "generate" not in self._library.functions:
+        if "generate_from" not in self._library.functions:
             raise Error("only a library that was built from a Generator can generate")
-        given = np.asarray(prompt)
-        if (given.size and given.dtype.kind not in "iu") or given.shape[:-1] not in ((), (1,)) or not given.ndim:
-            raise ArgumentError(f"the prompt must be one row of integers, but got {given.dtype}{list(given.shape)}")
-        tokens = np.ascontiguousarray(given, np.int64)
-        chosen = self._generation(settings, given.size)
-        text = tokens.ravel().tolist()
+        request = _Request(setting_count=len(settings))
+        named = [_setting(name, value) for name, value in settings.items()]
+        request.settings = (_Setting * len(named))(*named)
+        if seed is not None:
+            request.seed = ctypes.pointer(c_uint64(_seed_bits(seed)))
+        if encoder := self._library.functions["describe_source"]():
+            request.source = ctypes.pointer(_source(prompt, encoder.contents))
+            tokens = _one_row("decoder_input_ids", [] if decoder_input_ids is None else decoder_input_ids)
+        elif decoder_input_ids is None:
+            tokens = _one_row("the prompt", prompt)
+        else:
+            raise ArgumentError("the model has no encoder, so it takes no decoder_input_ids")
+        request.prompt = tokens.ctypes.data_as(_Words)
+        request.prompt_length = len(tokens)
+        is_batch = np.ndim(prompt) > (encoder.contents.ndim if encoder else 1)
+        text = tokens.tolist()
         errors = list[BaseException]()
 
         def take(token: int, _: object) -> bool:
@@ -335,40 +390,10 @@ class Model:
                 errors.append(error)
                 return True
 
-        self._library.call("generate", self._open(), tokens.ctypes.data, tokens.size, chosen, _Callback(take), None)
+        self._library.call("generate_from", self._open(), request, _Callback(take), None)
         if errors:
             raise errors[0]
-        return np.array(text, np.int64).reshape(*given.shape[:-1], -1)
-
-    def _generation(self, settings: Mapping[str, Any], prompt_length: int) -> Any:
-        chosen = _Generation.from_buffer_copy(self._library.functions["default_generation"]().contents)
-        for name, value in settings.items():
-            if name == "pad_token_id" or (name in ("num_beams", "use_cache") and value == 1):
-                continue  # with one row, none of these changes a token
-            if name in ("max_length", "min_length"):
-                own = name.replace("length", "new_tokens")
-                if value is not None and settings.get(own) is None:
-                    if name == "max_length" and value <= prompt_length:
-                        raise ArgumentError(f"the prompt has {prompt_length} tokens, so {name}={value} leaves no room")
-                    setattr(chosen, own, max(value - prompt_length, 0))
-            elif name == "seed" and value is not None:
-                chosen.seed = _seed_bits(value)
-            elif name == "top_k" and value is None:
-                chosen.top_k = 0
-            elif name == "eos_token_id":
-                ends = [] if value is None else np.ravel(value).tolist()
-                chosen.eos_token_ids = (c_int64 * len(ends))(*ends)
-                chosen.eos_token_count = len(ends)
-            elif name not in dict(_Generation._fields_) or name.startswith("eos"):
-                raise ArgumentError(f"generate does not support {name}")
-            elif name == "max_new_tokens" and value == 0:
-                raise ArgumentError("max_new_tokens must be an integer of at least 1, but got 0")
-            elif value is not None:
-                try:
-                    setattr(chosen, name, value)
-                except TypeError as error:
-                    raise ArgumentError(f"{name} cannot be {value!r}: {error}") from None
-        return chosen
+        return np.array([text] if is_batch else text, np.int64)
 
     @property
     def instruction_set(self) -> str:

@@ -22,7 +22,7 @@ from fusewright.generation.search.domains import (
 from fusewright.support.errors import ArgumentError
 
 # What transformers does unless it is told otherwise. Nothing else is supported for these.
-_ONLY_VALUES: dict[str, object] = {
+ONLY_VALUES: dict[str, float] = {
     **dict.fromkeys(("num_beam_groups", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("encoder_no_repeat_ngram_size", "diversity_penalty", "epsilon_cutoff", "eta_cutoff"), 0),
     **dict.fromkeys(("output_attentions", "output_hidden_states", "synced_gpus"), False),
@@ -143,7 +143,7 @@ def entries_of(config: Any) -> dict[str, Any]:
 def settings_from(defaults: Mapping[str, Any], config: Any, arguments: Mapping[str, Any]) -> Settings:
     given = {**defaults, **({} if config is None else entries_of(config)), **arguments}
     for name, value in given.items():
-        is_harmless = value is None or (isinstance(value, numbers.Real) and value == _ONLY_VALUES.get(name))
+        is_harmless = value is None or (isinstance(value, numbers.Real) and value == ONLY_VALUES.get(name))
         if name not in DOMAINS and not is_harmless:
             advice = "" if name in arguments else f", which the generation config sets; pass {name}=None to go without"
             shown = f"{name}={value!r}" if isinstance(value, numbers.Real | str) else name

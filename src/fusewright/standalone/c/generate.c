@@ -1,186 +1,180 @@
-/* Generates text with a program that is a language model's step, as generation/step.py defines that:
- *
- *     step(tokens, positions, mask, cache...) -> logits
- */
+/* Generates text: checks a request, and then reads and chooses tokens in turn. */
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
-#include "runtime.h"
+#include "generate.h"
 
-enum { TOKENS, POSITIONS, MASK, FIRST_CACHE };
-#define CACHE_RANK 4
-#define DEFAULT_NEW_TOKENS 20
+static const fw_language_model *const facts = &fw_the_language_model;
 
-/* The head of one block, which holds all that it points to. The cache has the keys and values of `text[:known]`. */
+/* One call, whose request has passed its checks. */
 typedef struct {
-  int64_t known, *text, *tokens, *positions;
-  uint8_t *mask;
-  float *logits;
-  fw_candidate *candidates;
-  DLTensor *arguments;
-  int64_t (*shapes)[CACHE_RANK];
-} conversation;
+  fw_model *model;
+  const fw_request *request;
+  fw_token_callback on_token;
+  void *context;
+  fw_settings settings;
+  int64_t prompt_length; /* with the start tokens, if the library supplies them */
+  int64_t longest;
+  uint32_t noise_state[FW_NOISE_STATE_WORDS];
+} generation;
 
-typedef struct { uintptr_t start; size_t used; } block;
-
-static void *take(block *from, size_t nbytes) {
-  void *taken = (void *)(from->start + from->used);
-  from->used += (nbytes + FW_CACHE_LINE - 1) / FW_CACHE_LINE * FW_CACHE_LINE;
-  return taken;
-}
-
-/* Lays out a conversation in its block, and returns the block's size. With NULL, it only measures. */
-static size_t lay_out_conversation(conversation *into) {
-  const fw_description *about = &fw_the_program.description;
-  size_t length = (size_t)fw_the_language_model.max_length;
-  size_t logits = (size_t)fw_the_language_model.logit_count;
-  block from = {(uintptr_t)into, 0};
-  take(&from, sizeof *into);
-  conversation made = {0};
-  made.text = take(&from, length * sizeof *made.text);
-  made.tokens = take(&from, length * sizeof *made.tokens);
-  made.positions = take(&from, length * sizeof *made.positions);
-  made.mask = take(&from, length);
-  made.logits = take(&from, logits * sizeof *made.logits);
-  made.candidates = take(&from, (logits + length) * sizeof *made.candidates);
-  made.arguments = take(&from, about->argument_count * sizeof *made.arguments);
-  made.shapes = take(&from, about->argument_count * sizeof *made.shapes);
-  for (size_t at = 0, nbytes; at < about->argument_count; at++) {
-    const fw_tensor_info *info = &about->arguments[at];
-    int64_t shape[CACHE_RANK] = {1}; /* one row */
-    for (int32_t dim = 1; dim < info->ndim; dim++) shape[dim] = info->shape[dim];
-    void *data = at >= FIRST_CACHE && fw_count_bytes(info->dtype, info->ndim, shape, &nbytes) ? take(&from, nbytes) : NULL;
-    if (into)
-      made.arguments[at] = (DLTensor){data, {kDLCPU, 0}, info->ndim, info->dtype, memcpy(made.shapes[at], shape, sizeof shape), NULL, 0};
-  }
-  if (!into) return from.used;
-  for (size_t at = 0; at < length; at++) {
-    made.positions[at] = (int64_t)at;
-    made.mask[at] = true;
-  }
-  *into = made;
-  return from.used;
-}
-
-/* Takes in the part of the text that the cache lacks, and leaves the logits of the next token. */
-static fw_status read_text(fw_model *model, conversation *own, int64_t length) {
-  const fw_language_model *facts = &fw_the_language_model;
-  DLTensor logits = {own->logits, {kDLCPU, 0}, 2, {kDLFloat, 32, 1}, (int64_t[]){1, facts->logit_count}, NULL, 0};
-  DLTensor *arguments = own->arguments;
-  while (own->known < length) {
-    int64_t start = own->known;
-    int64_t count = length - start < facts->chunk ? length - start : facts->chunk;
-    /* A model may have more logits than embeddings. */
-    for (int64_t at = 0; at < count; at++) own->tokens[at] = own->text[start + at] % facts->vocabulary;
-    arguments[TOKENS].data = own->tokens;
-    arguments[TOKENS].shape[1] = count;
-    arguments[POSITIONS].data = own->positions + start;
-    arguments[POSITIONS].shape[1] = count;
-    arguments[MASK].data = own->mask;
-    arguments[MASK].shape[1] = start + count;
-    fw_status status = fw_run(model, arguments, fw_the_program.description.argument_count, &logits, NULL, 1);
-    if (status) return status;
-    own->known += count;
-  }
-  return FW_OK;
-}
-
-static fw_status refuse_setting(const char *name, const char *wanted, double got) {
-  return fw_fail(FW_BAD_ARGUMENT, "%s must be %s, but got %g", name, wanted, got);
-}
-
-static fw_status check_settings(const fw_generation *settings) {
-  if (settings->max_new_tokens < 0) return refuse_setting("max_new_tokens", "an integer of at least 1", (double)settings->max_new_tokens);
-  if (settings->min_new_tokens < -1) return refuse_setting("min_new_tokens", "an integer of at least 0", (double)settings->min_new_tokens);
-  if (settings->top_k < 0) return refuse_setting("top_k", "an integer of at least 0", (double)settings->top_k);
-  if (!(settings->top_p >= 0 && settings->top_p <= 1)) return refuse_setting("top_p", "a number of at least 0 and at most 1", settings->top_p);
-  if (!(settings->repetition_penalty > 0)) return refuse_setting("repetition_penalty", "a number above 0", settings->repetition_penalty);
-  if (settings->do_sample && !(settings->temperature > 0)) return refuse_setting("temperature", "above 0 for sampling", settings->temperature);
-  if (settings->eos_token_count && !settings->eos_token_ids) return fw_fail(FW_BAD_ARGUMENT, "eos_token_ids is a null pointer");
-  for (size_t at = 0; at < settings->eos_token_count; at++)
-    if (settings->eos_token_ids[at] < 0) return refuse_setting("eos_token_id", "an integer of at least 0", (double)settings->eos_token_ids[at]);
-  return FW_OK;
-}
-
-/* How many tokens the text may reach, as `Settings.longest` has it. */
-static fw_status find_longest(uint64_t prompt, const fw_generation *settings, int64_t *longest) {
-  const fw_language_model *facts = &fw_the_language_model;
-  uint64_t limit = (uint64_t)facts->max_length;
-  uint64_t new_tokens = (uint64_t)settings->max_new_tokens;
-  if (!new_tokens) new_tokens = (uint64_t)facts->defaults.max_new_tokens;
-  if (!new_tokens && facts->config_max_length && (uint64_t)facts->config_max_length <= prompt)
-    return fw_fail(FW_BAD_ARGUMENT, "the prompt has %llu tokens, so max_length=%lld leaves room for none; set max_new_tokens",
-                   (unsigned long long)prompt, (long long)facts->config_max_length);
-  if (!new_tokens && facts->config_max_length) new_tokens = (uint64_t)facts->config_max_length - prompt;
-  if (!new_tokens) new_tokens = prompt >= limit ? 1 : limit - prompt < DEFAULT_NEW_TOKENS ? limit - prompt : DEFAULT_NEW_TOKENS;
-  if (prompt > limit || new_tokens > limit - prompt)
-    return fw_fail(FW_BAD_ARGUMENT,
-                   "a prompt of %llu tokens with max_new_tokens=%llu needs room for %llu, but the Generator's max_length is "
-                   "%llu; shorten the prompt, lower max_new_tokens, or compile with a larger max_length",
-                   (unsigned long long)prompt, (unsigned long long)new_tokens, (unsigned long long)(prompt + new_tokens),
-                   (unsigned long long)limit);
-  *longest = (int64_t)(prompt + new_tokens);
-  return FW_OK;
+static fw_status check_token(const char *name, int64_t token, int64_t vocabulary) {
+  if (token >= 0 && token < vocabulary) return FW_OK;
+  return fw_fail(FW_BAD_INDEX, "%s has the token %lld, but the vocabulary has only %lld", name, (long long)token, (long long)vocabulary);
 }
 
 static fw_status check_prompt(const int64_t *prompt, size_t length) {
-  if (!length) return fw_fail(FW_BAD_ARGUMENT, "the prompt must have at least one token");
+  const fw_encoder *encoder = facts->encoder;
+  if (!length) return encoder ? FW_OK : fw_fail(FW_BAD_ARGUMENT, "the prompt must have at least one token");
   if (!prompt) return fw_fail(FW_BAD_ARGUMENT, "the prompt is a null pointer");
-  for (size_t at = 0; at < length; at++)
-    if (prompt[at] < 0 || prompt[at] >= fw_the_language_model.vocabulary)
-      return fw_fail(FW_BAD_INDEX, "the prompt has the token %lld, but the vocabulary has only %lld", (long long)prompt[at],
-                     (long long)fw_the_language_model.vocabulary);
+  if (encoder && encoder->needs_start && *prompt != (int64_t)*encoder->start.values)
+    return fw_fail(FW_BAD_ARGUMENT, "the decoder's prompt must begin with its start token, %.15g", *encoder->start.values);
+  fw_status status = FW_OK;
+  for (size_t at = 0; !status && at < length; at++) status = check_token("the prompt", prompt[at], facts->vocabulary);
+  return status;
+}
+
+static fw_status check_source_tokens(const DLTensor *source) {
+  const fw_encoder *encoder = facts->encoder;
+  int64_t length = source->shape[0];
+  if (length < 1 || length > encoder->most_results)
+    return fw_fail(FW_BAD_ARGUMENT, "the source has %lld tokens, but the Generator's encoder takes from 1 to %lld",
+                   (long long)length, (long long)encoder->most_results);
+  fw_status status = FW_OK;
+  for (int64_t at = 0, token; !status && at < length; at++) {
+    memcpy(&token, fw_data(source) + at * (source->strides ? *source->strides : 1) * (int64_t)sizeof token, sizeof token);
+    status = check_token("the source", token, encoder->vocabulary);
+  }
+  return status;
+}
+
+static fw_status check_source(const DLTensor *source) {
+  if (!facts->encoder) return source ? fw_fail(FW_BAD_ARGUMENT, "the model has no encoder, so it takes no source") : FW_OK;
+  const fw_tensor_info *info = &facts->encoder->info;
+  if (!source) return fw_fail(FW_BAD_ARGUMENT, "the model has an encoder, so a request needs a source: %s", info->text);
+  fw_status status = fw_check_tensor(info->name, source, info->dtype, info->ndim);
+  if (status) return status;
+  if (facts->encoder->takes_tokens) return check_source_tokens(source);
+  for (int32_t dim = 0; dim < info->ndim; dim++)
+    if (source->shape[dim] != info->shape[dim])
+      return fw_fail(FW_BAD_ARGUMENT, "the source must be %s, but has shape %s", info->text, fw_shape_text(source->ndim, source->shape).text);
   return FW_OK;
 }
 
-static bool is_end(int64_t token, const fw_generation *settings) {
-  for (size_t at = 0; at < settings->eos_token_count; at++)
-    if (settings->eos_token_ids[at] == token) return true;
+static bool is_among(int64_t token, fw_values tokens) {
+  for (size_t at = 0; at < tokens.count; at++)
+    if (tokens.values[at] == (double)token) return true;
   return false;
 }
 
-static fw_status go_on(fw_model *model, const int64_t *prompt, int64_t length, int64_t longest,
-                       const fw_generation *settings, fw_token_callback on_token, void *context) {
-  const fw_language_model *facts = &fw_the_language_model;
-  conversation *own = model->conversation;
-  /* The last token is always read, since its logits are needed. */
-  int64_t shared = 0;
-  while (shared < own->known && shared < length - 1 && own->text[shared] == prompt[shared]) shared++;
-  own->known = shared;
-  memcpy(own->text, prompt, (size_t)length * sizeof *prompt);
+static int64_t likeliest_language(const float *logits) {
+  fw_values languages = facts->encoder->languages;
+  int64_t best = 0;
+  float highest = -INFINITY;
+  for (size_t at = 0; at < languages.count; at++) {
+    int64_t token = (int64_t)languages.values[at];
+    if (token < facts->logit_count && logits[token] > highest) highest = logits[best = token];
+  }
+  return best;
+}
 
-  int64_t fewest = settings->min_new_tokens < 0 ? facts->defaults.min_new_tokens : settings->min_new_tokens;
-  uint64_t random_state = settings->seed == FW_NO_SEED ? fw_model_random(model) : settings->seed;
+/* Chooses the token after text[:length], whose logits the conversation has. */
+static fw_status choose(generation *call, int64_t length, int64_t *token) {
+  fw_conversation *own = call->model->conversation;
+  int64_t words = facts->logit_count;
+  const char *complaint = fw_process(FW_STAGES, &call->settings, own->logits, words, own->room, own->text, length, 0,
+                                     call->prompt_length, call->longest, 1);
+  if (complaint) return fw_fail(FW_BAD_INDEX, "%s", complaint);
+  if (*call->settings.do_sample.values) {
+    int64_t *noise = (int64_t *)own->room;
+    fw_fill_noise(call->noise_state, noise, words);
+    *token = fw_draw(own->logits, words, noise);
+  } else {
+    *token = fw_likeliest(own->logits, words);
+  }
+  return *token < 0 ? fw_fail(FW_BAD_ARGUMENT, FW_NO_DISTRIBUTION) : FW_OK;
+}
+
+static fw_status go_on(generation *call) {
+  fw_model *model = call->model;
+  fw_conversation *own = model->conversation;
+  const fw_request *request = call->request;
   uint64_t interrupts = model->interrupts;
-  for (int64_t made = 0; length < longest; length++, made++) {
-    fw_status status = read_text(model, own, length);
-    if (status) return status;
-    if (model->interrupts != interrupts) return fw_fail(FW_INTERRUPTED, "the call was interrupted");
-    bool may_end = fewest < 0 ? length >= facts->config_min_length : made >= fewest;
-    int64_t token = fw_choose_token(own->logits, own->text, length, may_end, settings, &random_state, own->candidates);
-    own->text[length] = token;
-    if (on_token(token, context) || is_end(token, settings)) break;
+  if (*call->settings.do_sample.values) {
+    uint64_t seed = request->seed ? *request->seed : facts->defaults.seed;
+    fw_seed_noise(call->noise_state, seed == FW_NO_SEED && !request->seed ? fw_model_random(model) : seed);
+  }
+  fw_start_text(own, request->source, request->prompt, (int64_t)request->prompt_length);
+  for (int64_t length = (int64_t)request->prompt_length; length < call->longest; length++) {
+    bool is_start = length < call->prompt_length;
+    int64_t *token = &own->text[length];
+    if (is_start) *token = (int64_t)facts->encoder->start.values[length];
+    if (!is_start || *token == FW_LANGUAGE) {
+      fw_status status = fw_read_text(model, length, call->prompt_length);
+      if (!status && model->interrupts != interrupts) status = fw_fail(FW_INTERRUPTED, "the call was interrupted");
+      if (!status && is_start) *token = likeliest_language(own->logits);
+      if (!status && !is_start) status = choose(call, length, token);
+      if (status) return status;
+    }
+    if (call->on_token(*token, call->context) || (!is_start && is_among(*token, call->settings.eos_token_id))) break;
   }
   return FW_OK;
 }
 
-fw_status fw_generate(fw_model *model, const int64_t *prompt, size_t prompt_length, const fw_generation *settings,
-                      fw_token_callback on_token, void *context) {
-  int64_t longest = 0;
-  settings = settings ? settings : &fw_the_language_model.defaults;
+fw_status fw_generate_from(fw_model *model, const fw_request *request, fw_token_callback on_token, void *context) {
   fw_status status = fw_check_model(model);
-  if (!status && !on_token) status = fw_fail(FW_BAD_ARGUMENT, "the callback is a null pointer");
-  /* The count is -1 if the graph gives it another value in some version. */
-  if (!status && fw_the_language_model.logit_count < 1) status = fw_fail(FW_BAD_SIZES, "the model has no fixed number of logits");
-  if (!status) status = check_settings(settings);
-  if (!status) status = find_longest(prompt_length, settings, &longest);
-  if (!status) status = check_prompt(prompt, prompt_length);
   if (status) return status;
+  if (!request) return fw_fail(FW_BAD_ARGUMENT, "the request is a null pointer");
+  if (!on_token) return fw_fail(FW_BAD_ARGUMENT, "the callback is a null pointer");
+  /* The count is -1 if the graph gives it another value in some version. */
+  if (facts->logit_count < 1) return fw_fail(FW_BAD_SIZES, "the model has no fixed number of logits");
+  generation call = {.model = model, .request = request, .on_token = on_token, .context = context};
+  size_t prompt_length = request->prompt_length || !facts->encoder ? request->prompt_length : facts->encoder->start.count;
+  status = fw_choose_settings(request, &call.settings);
+  if (!status) status = fw_find_longest(&call.settings, prompt_length, &call.longest);
+  if (!status) status = check_prompt(request->prompt, request->prompt_length);
+  if (!status) status = check_source(request->source);
+  if (status) return status;
+  call.prompt_length = (int64_t)prompt_length;
   fw_lock(&model->conversation_lock);
-  size_t nbytes = model->conversation ? 0 : lay_out_conversation(NULL);
-  if (nbytes && (model->conversation = fw_aligned_alloc(nbytes))) lay_out_conversation(model->conversation);
-  status = model->conversation ? go_on(model, prompt, (int64_t)prompt_length, longest, settings, on_token, context)
-                               : fw_fail_memory(nbytes);
+  status = fw_open_conversation(model);
+  if (!status) status = go_on(&call);
   fw_unlock(&model->conversation_lock);
+  return status;
+}
+
+/* Makes a request of the short form of a call. */
+fw_status fw_generate(fw_model *model, const int64_t *prompt, size_t prompt_length, const fw_generation *given,
+                      fw_token_callback on_token, void *context) {
+  given = given ? given : &facts->defaults;
+  if (facts->encoder && !facts->encoder->takes_tokens)
+    return fw_fail(FW_BAD_ARGUMENT, "the model's source is %s, which only generate_from takes", facts->encoder->info.text);
+  size_t end_count = given->eos_token_count;
+  if (end_count && !given->eos_token_ids) return fw_fail(FW_BAD_ARGUMENT, "eos_token_ids is a null pointer");
+  double *ends = calloc(end_count ? end_count : 1, sizeof *ends);
+  if (!ends) return fw_fail_memory(end_count * sizeof *ends);
+  for (size_t at = 0; at < end_count; at++) ends[at] = (double)given->eos_token_ids[at];
+  const fw_setting settings[] = {
+      {"max_new_tokens", (double[]){(double)given->max_new_tokens}, given->max_new_tokens != 0},
+      {"min_new_tokens", (double[]){(double)given->min_new_tokens}, given->min_new_tokens != -1},
+      {"eos_token_id", ends, end_count},
+      {"do_sample", (double[]){given->do_sample != 0}, 1},
+      {"top_k", (double[]){(double)given->top_k}, 1},
+      {"top_p", &given->top_p, 1},
+      {"temperature", &given->temperature, 1},
+      {"repetition_penalty", &given->repetition_penalty, 1},
+  };
+  fw_request request = {.settings = settings, .setting_count = sizeof settings / sizeof *settings};
+  request.seed = given->seed == FW_NO_SEED ? NULL : &given->seed;
+  DLTensor source = {(void *)prompt, {kDLCPU, 0}, 1, {kDLInt, 64, 1}, (int64_t[]){(int64_t)prompt_length}, NULL, 0};
+  if (facts->encoder) {
+    request.source = &source;
+  } else {
+    request.prompt = prompt;
+    request.prompt_length = prompt_length;
+  }
+  fw_status status = fw_generate_from(model, &request, on_token, context);
+  free(ends);
   return status;
 }

@@ -65,7 +65,8 @@ typedef struct {
 
 #define FW_NO_SEED UINT64_MAX
 
-/* How a language model chooses tokens. Each field means what it does in transformers' GenerationConfig. */
+/* The commonest settings of a language model. Each field means what it does in transformers' GenerationConfig.
+ * Programs copy it, so it never grows: a request takes any setting by name. */
 typedef struct {
   int64_t max_new_tokens; /* or 0 for what the model's generation config says */
   int64_t min_new_tokens; /* or -1 for what it says */

@@ -159,22 +159,6 @@ void fw_close(fw_model *model);
 fw_status fw_run(fw_model *model, const DLTensor *arguments, size_t argument_count, const DLTensor *given,
                  DLManagedTensor **made, size_t result_count);
 
-/* generate.c, which only a language model's library has */
-typedef struct {
-  int64_t max_length, chunk, vocabulary, logit_count;
-  int64_t config_max_length, config_min_length; /* 0 where the generation config sets none */
-  fw_generation defaults;
-} fw_language_model;
-
-extern const fw_language_model fw_the_language_model;
-fw_status fw_generate(fw_model *model, const int64_t *prompt, size_t prompt_length, const fw_generation *settings,
-                      fw_token_callback on_token, void *context);
-
-/* sampling.c */
-typedef struct { float score; int32_t token; } fw_candidate;
-int64_t fw_choose_token(float *logits, const int64_t *text, int64_t length, bool may_end,
-                        const fw_generation *settings, uint64_t *random_state, fw_candidate *room);
-
 /* SplitMix64. */
 #define FW_RANDOM_STEP 0x9E3779B97F4A7C15u
 static inline uint64_t fw_next_random(uint64_t *state) {
