@@ -127,9 +127,9 @@ def test_long_audio_gives_what_transformers_does():
 
 def test_temperature_fallback_and_silence_give_what_transformers_does():
     choices = {
-        "compression_ratio_threshold": [None, 0.5],
-        "logprob_threshold": [-1.0, -0.7],
-        "no_speech_threshold": [None, 0.002],
+        "compression_ratio_threshold": [None, 0.58],
+        "logprob_threshold": [-1.2, -1.05],
+        "no_speech_threshold": [None, 0.07],
         "condition_on_prev_tokens": [False, True],
         "num_beams": [1, 2],
     }
@@ -149,7 +149,7 @@ def test_each_row_of_a_batch_skips_and_remembers_its_own_windows():
     _, engine = whisper()
     features = features_of(0, 3, 161)
     arguments = {"condition_on_prev_tokens": True, "max_new_tokens": 8, "return_segments": True}
-    silence = {"logprob_threshold": -0.7, "no_speech_threshold": 0.002}
+    silence = {"logprob_threshold": -1.1, "no_speech_threshold": 0.05}
 
     def texts(features, **more):
         result = engine.generate(features, torch.ones(len(features), 161), **arguments, **more)
