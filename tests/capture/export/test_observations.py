@@ -226,3 +226,15 @@ def test_a_rank_from_data_that_python_relied_on_is_a_condition(fn, tmp_path):
         with pytest.raises(fusewright.FusewrightError, match=r"squeeze at .*test_observations.py:\d+ meets a size"):
             program(with_hits(1))
         assert_same(program(x := with_hits(2)), fn(x))
+
+
+def test_a_dict_that_makes_its_values_at_each_look_up_is_left_as_it_was():
+    class Makers(collections.OrderedDict):
+        def __getitem__(self, key):
+            return super().__getitem__(key)()
+
+    makers = Makers(relu=torch.nn.ReLU)
+    x = torch.randn(4)
+    program = fusewright.compile(lambda x: makers["relu"](x), (x,))
+    assert torch.equal(program(x), x.relu())
+    assert dict.__getitem__(makers, "relu") is torch.nn.ReLU

@@ -21,7 +21,8 @@ class Holder:
         self.original = self.entries()
 
     def entries(self) -> dict[Any, Any]:
-        return dict(self.owner)
+        # A subclass may make a new value at each look-up, as transformers' table of activations does.
+        return dict(dict.items(self.owner))
 
     def name_of(self, key: Any) -> str:
         return f"{self.path}[{key!r}]"
