@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from built import compile_c, module_in, run_example
-from programs import under_valgrind
+from programs import on_arm, under_valgrind
 from typer.testing import CliRunner
 
 from fusewright.cli.main import app
@@ -200,3 +200,24 @@ def test_a_program_with_the_first_released_declarations_still_generates(chat):
     )
     assert (done.returncode, done.stderr) == (0, "")
     assert list(map(int, done.stdout.split())) == wanted[0, 3:].tolist()
+
+
+@pytest.mark.parametrize("target", [None, pytest.param("linux-aarch64", marks=pytest.mark.slow)])
+def test_c_makes_requests_and_has_bad_ones_refused(chat, tmp_path, target):
+    before = on_arm("cortex-a53") if target else under_valgrind()
+    chat[1].build(tmp_path, target)
+    program = compile_c(tmp_path, Path(__file__).with_name("request_check.c"), target=target)
+    done = subprocess.run([*before, program], capture_output=True, text=True, timeout=300)
+    torch.manual_seed(8)
+    settings = {"do_sample": True, "temperature": 3.0, "top_p": 0.9, "min_p": 0.1, "bad_words_ids": [[4, 7]]}
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (
+        list(map(int, done.stdout.split())) == chat[0].generate(torch.tensor([[5, 9, 4]]), **settings)[0, 3:].tolist()
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "file"), [("windows-x86_64", "libmodel.dll"), ("macos-aarch64", "libmodel.dylib")])
+def test_it_links_for_other_systems(chat, tmp_path, target, file):
+    chat[1].build(tmp_path, target)
+    assert b"model_generate_from" in (tmp_path / file).read_bytes()
