@@ -23,6 +23,7 @@ from fusewright.ir.safety.accesses import check_accesses
 from fusewright.ir.verify import verify_accesses
 from fusewright.llvm.target import host_target
 from fusewright.lowering.graph import lower
+from fusewright.lowering.rules.attention import ragged_attention
 from fusewright.lowering.table import RULES, aten, read
 from fusewright.support.errors import SizeError, VerificationError
 
@@ -89,6 +90,19 @@ def test_a_sound_access_does_not_vouch_for_one_that_is_nearly_like_it():
         compilation = pipeline.compile_graph(graph, host_target())
     with pytest.raises(SizeError, match=r"whose memory holds 5, in aten\.neg"):
         loader.interpreter(compilation)([x])
+
+
+def test_rows_that_no_sequence_owns_are_proved_in_bounds():
+    """With no sequence the views are empty, but the kernel still zeroes every row."""
+
+    def attend(x, offsets):
+        return ragged_attention(x, x, x, offsets, offsets, 3, 3, None, None, 0.0, 1.0, False, True, None, None, 0.0)
+
+    program = lower(traced(attend, torch.ones(6, 2, 8), torch.zeros(1, dtype=torch.int64)))
+    (step,) = program.steps
+    assert not check_accesses(program).checks
+    shifted = replace(step, result=replace(step.result, offset=1))
+    assert check_accesses(replace(program, steps=[shifted])).checks
 
 
 def test_a_faulty_rule_is_stopped_when_weights_are_folded():

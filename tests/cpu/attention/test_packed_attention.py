@@ -124,9 +124,10 @@ def test_any_offsets_are_clamped_as_in_eager(most_queries):
 
 
 @pytest.mark.parametrize(("queries", "keys", "batch"), [(0, 6, 2), (6, 0, 2), (0, 0, 2), (6, 6, 0)])
-def test_no_rows_or_no_sequences(queries, keys, batch):
+@pytest.mark.parametrize("most_queries", [0, 1, 3])
+def test_no_rows_or_no_sequences(queries, keys, batch, most_queries):
     offsets = offsets_of([3] * batch).int()
-    check(attention(3, 3), *projected(queries, keys), offsets, offsets)
+    check(attention(most_queries, 3), *projected(queries, keys), offsets, offsets)
 
 
 def masks_of_every_pattern(length, lowest):

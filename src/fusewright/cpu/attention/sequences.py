@@ -122,9 +122,7 @@ class Sequences(Generic[Pass]):
     def _zero_unowned_rows(self, side: _Side) -> None:
         builder = self._builder
         index = self._values.index
-        written = [
-            view for name, view in self._whole.views.items() if name in self._whole.WRITTEN and name in side.names
-        ]
+        written = [view for name, view in self._whole.written_views.items() if name in side.names]
         if not written:
             return
         covered = builder.variable(builder.integer(0))
@@ -143,8 +141,7 @@ class Sequences(Generic[Pass]):
         """In every head."""
         builder = self._builder
         values = self._values
-        batch = view.rank - self._whole.query.rank
-        sizes: list[Index] = [1 if dim == batch else size for dim, size in enumerate(view.sizes[:-2])]
+        sizes: tuple[Index, ...] = view.sizes[:-2]
         head: Var = Var(product(sizes))
         width = view.sizes[-1]
         vector = F32.times(1 if width == 1 else builder.target.lanes(F32.bits))

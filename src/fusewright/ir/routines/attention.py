@@ -75,6 +75,17 @@ class _AttentionPass(OnViews):
         return self.is_packed
 
     @property
+    def written_views(self) -> dict[str, Strided]:
+        """Packed rows are written even if there is no sequence, so here they are those of exactly one."""
+
+        def of_one_sequence(view: Strided) -> Strided:
+            batch = view.rank - self.views["query"].rank
+            return replace(view, sizes=(*view.sizes[:batch], 1, *view.sizes[batch + 1 :]))
+
+        written = super().written_views
+        return {name: of_one_sequence(view) for name, view in written.items()} if self.is_packed else written
+
+    @property
     def expressions(self) -> list[Expr]:
         return [] if self.formulas is None else list(self.formulas.by_name.values())
 

@@ -34,9 +34,14 @@ class OnViews:
         return {name: getattr(self, name) for name in self.WRITTEN + self.READ if getattr(self, name) is not None}
 
     @property
+    def written_views(self) -> dict[str, Strided]:
+        """What the kernel writes, even if it has no task to run."""
+        return {name: view for name, view in self.views.items() if name in self.WRITTEN}
+
+    @property
     def written_elements(self) -> Index:
         """With none, the kernel returns at once."""
-        return sum(view.numel for name, view in self.views.items() if name in self.WRITTEN)
+        return sum(view.numel for view in self.written_views.values())
 
     @property
     def expressions(self) -> list[Expr]:

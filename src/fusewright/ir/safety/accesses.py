@@ -105,7 +105,10 @@ class _Prover:
             written = 0 if isinstance(step, OnViews) and step.may_be_empty else step.written_elements
             for view, shape in step.shapes:
                 self._operand(view, shape, written)
-            self._expressions(step.expressions if isinstance(step, OnViews) else [])
+            if isinstance(step, OnViews):
+                for view in step.written_views.values():
+                    self._view(view)
+                self._expressions(step.expressions)
 
     def _require(self, margin: Index, message: str, *values: Index, within: Iterable[Index] = ()) -> None:
         """`margin >= 0` must hold, unless one of the loops that it lies `within` has no iterations."""
