@@ -10,6 +10,8 @@ import fusewright
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*quantized tensor creation")
 WEIGHT = torch.linspace(-0.3, 0.3, 64).view(8, 8)
+PICKED = torch.tensor([4, 1])
+LABELS = torch.tensor([-100, 3, -100, 0, 7])
 
 
 def jagged(*lengths, **options):
@@ -25,6 +27,9 @@ JAGGED = {
     "linear": lambda x: F.linear(x, WEIGHT).tanh(),
     "made inside": lambda x: torch.nested.nested_tensor_from_jagged(x.values().cos(), x.offsets()) * x,
     "attention": attention,
+    "some rows read": lambda x: F.linear(x, WEIGHT).values()[PICKED],
+    "a loss": lambda x: F.cross_entropy(F.linear(x, WEIGHT).tanh().values(), LABELS),
+    "beside skipped rows": lambda x: x * F.cross_entropy(F.linear(x.values(), WEIGHT), LABELS),
 }
 
 
@@ -52,6 +57,12 @@ def test_a_jagged_op_whose_derivative_cannot_be_traced_runs_forward(reduce):
 
     x = jagged(2, 3, requires_grad=True)
     assert_close(compiled(total)(x), total(x))
+
+
+def test_a_fault_of_the_compilers_is_not_blamed_on_jagged_tensors(monkeypatch):
+    monkeypatch.setattr("fusewright.capture.passes.saving.skip_unread_rows", lambda joint: 1 / 0)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(JAGGED["linear"])(jagged(2, 3, requires_grad=True))
 
 
 def test_jagged_values_are_fused():

@@ -126,7 +126,10 @@ class Facts:
                         self._learn(number, node, op, dim)
 
     def _learn(self, number: object, node: fx.Node, op: Any, dim: int) -> None:
-        if isinstance(number, torch.SymInt) and self._sizes.find(number) is None:
+        # The ragged size of a jagged tensor is no number, and no plain tensor has it.
+        if not isinstance(number, torch.SymInt) or torch_private.is_nested_int(number):
+            return
+        if self._sizes.find(number) is None:
             self.symbols[self._sizes.learn(number, is_extent=op is not None)] = node, op, dim
 
     def _read_call(self, node: fx.Node) -> None:

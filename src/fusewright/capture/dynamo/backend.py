@@ -30,6 +30,7 @@ from fusewright.runtime.frozen import Runner
 from fusewright.runtime.tuning import Schedules
 from fusewright.support import autograd_wrappers, torch_frames, torch_private
 from fusewright.support.collector import collecting_rarely
+from fusewright.support.errors import CompileError
 from fusewright.support.options import parse_options
 from fusewright.targets import find_target
 
@@ -162,7 +163,7 @@ def _compiled(
         return _for_the_minifier(compile_whole(compile_traced), module)
     except Exception as error:
         # Many ops on jagged tensors lack a derivative that can be traced. Eager minds only if backward runs.
-        if traced or isinstance(error, torch_private.TorchDynamoException):
+        if traced or isinstance(error, CompileError | torch_private.TorchDynamoException):
             raise
         report(origin_of(jagged), f"PyTorch cannot trace its jagged tensors ({error}), so its whole graph runs unfused")
         return module.forward

@@ -12,6 +12,7 @@ from fusewright.ir.program import leaves
 from fusewright.lowering.nodes import add_call
 from fusewright.lowering.table import aten
 from fusewright.support import torch_private
+from fusewright.support.errors import CompileError
 from fusewright.support.torch_private import storage_of
 
 
@@ -21,7 +22,11 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     They then pass through the arena one layer at a time, and a transformer saves a third less.
     """
     _widen_log_sums(joint.graph)
-    joint, notes = skip_unread_rows(joint)
+    try:
+        joint, notes = skip_unread_rows(joint)
+    except Exception as error:
+        # It runs inside AOTAutograd, where a fault of ours would pass for something that PyTorch cannot trace.
+        raise CompileError(f"cannot find the rows that training may skip: {error!r}") from error
     may_change = _inputs_that_may_change(joint.graph)
     _save_reads_of_changing_inputs(joint.graph, may_change)
     with (
@@ -29,7 +34,7 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         torch_private.replacing("choose_saved_values", _choose_saved_values),
     ):
         forward, backward = torch_private.min_cut_partition(joint, *args, **kwargs)
-    _save_copies_of_inputs(forward, kwargs["num_fwd_outputs"], may_change)
+    _save_copies_of_inputs(forward, kwargs["num_fwd_outputs"], may_change - _offsets_of_gradients(backward.graph))
     save_channels_last(forward, backward, kwargs["num_fwd_outputs"])
     forward.meta[NOTES] = notes
     backward.meta[NOTES] = ()
@@ -90,6 +95,15 @@ def _inputs_that_may_change(graph: fx.Graph) -> set[int | None]:
     readers = (node for node in graph.nodes if torch_private.is_of_backward(node) or "recompute" in node.meta)
     read_by_eager = _storages(*(source for node in readers if node.op != "output" for source in node.all_input_nodes))
     return (_storages(*graph.find_nodes(op="placeholder")) - read_by_eager) | _overwritten(graph)
+
+
+def _offsets_of_gradients(backward: fx.Graph) -> set[int | None]:
+    """The storages of the integers that backward returns, which are the offsets and lengths of jagged gradients.
+
+    PyTorch tells ragged sizes apart by the identity of those tensors, so a copy would not do.
+    """
+    returned = ((node, node.meta.get("val")) for node in backward.output_node().all_input_nodes)
+    return _storages(*(node for node, value in returned if getattr(value, "dtype", None) in (torch.int32, torch.int64)))
 
 
 def _save_copies_of_inputs(forward: fx.GraphModule, results: int, may_change: set[int | None]) -> None:
