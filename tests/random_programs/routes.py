@@ -40,8 +40,8 @@ def _through_dynamo(programs, backend, options):
     torch.compiler.reset()
     if not others:
         return torch.compile(first.function(), backend=backend, dynamic=first.dynamic, options=options)
-    calls = torch.compiler.allow_in_graph(_joined(programs))
-    return torch.compile(lambda *x: calls(*x), backend=backend, dynamic=first.dynamic, fullgraph=True, options=options)
+    # Dynamo must see each op: it refuses an opaque call that makes a size from data and does not return it.
+    return torch.compile(_joined(programs), backend=backend, dynamic=first.dynamic, fullgraph=True, options=options)
 
 
 def _without_dynamo(programs, backend, options):

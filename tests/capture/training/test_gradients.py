@@ -5,6 +5,8 @@ import transformers
 from torch.utils.checkpoint import checkpoint
 
 from fusewright import pipeline
+from fusewright.host.ir import Allocate
+from fusewright.ir.algebra import arith
 
 
 @pytest.fixture
@@ -118,9 +120,10 @@ def test_a_language_models_step_is_all_generated(name, graphs):
     model, tokens = MODELS[name](), torch.randint(500, (2, 80))
     mask = (torch.arange(80) < torch.tensor([[80], [9]])).long()
     check_gradients(lambda: [model(tokens, mask, labels=tokens).loss], list(model.parameters()), graphs)
-    forward = graphs[0].host
-    logits = [each for each in forward.instructions if getattr(getattr(each, "buffer", None), "numel", 0) == 160 * 500]
-    assert len(logits) == 1
+    # Forward stores one value with a column for each word, in any shape, and only the rows of it that have a label.
+    sizes = [each.buffer.numel for each in graphs[0].host.instructions if isinstance(each, Allocate)]
+    (logits,) = [size for size in sizes if arith.is_multiple(size, SMALL["vocab_size"])]
+    assert not isinstance(logits, int)
 
 
 def block(x, w):
