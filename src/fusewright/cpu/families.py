@@ -18,7 +18,7 @@ class Family:
     most_dot_rows: int  # up to so many rows, dot products with a live B in place beat packing it
     most_streams: int  # data that comes from memory and is used once is read as up to so many runs side by side
     prefetches_panels: bool  # a micro-panel that is not in the L1 cache, line by line
-    prefetches_codes_in_order: bool  # quantised weights, even where whole lines are read one after another
+    prefetches_codes_in_order: bool  # int8 weights, even for one row, which reads whole lines one after another
     # Attention.
     prefetches_next_head: bool  # of a short sequence
     prefetches_masks: bool  # the next tile of each

@@ -162,16 +162,18 @@ class TileFrame:
         emit: Callable[[int], None],
         rows: Index | None = None,
         middle: int | None = None,
+        exact_up_to: int = 1,
     ) -> None:
         """Emits a tile for each height that the last of all `rows` may need. Rows beyond the end repeat the last.
 
-        `middle` is the height for a tile that is not full, if the caller knows best.
+        `middle` is the height for a tile that is not full, if the caller knows best. If the rows vary, each height
+        up to `exact_up_to` has a tile too.
         """
         rows = self.contraction.rows if rows is None else rows
         if isinstance(rows, int):
             heights = sorted({min(rows, tallest), middle or rows % tallest} - {0})
         else:
-            heights = sorted({1, middle or tallest // 2, tallest})
+            heights = sorted({*range(1, min(exact_up_to, tallest) + 1), middle or tallest // 2, tallest})
         for lower, height in zip([0, *heights], heights, strict=False):
             fits = rows_left > lower if height == heights[-1] else (rows_left > lower) & (rows_left <= height)
             with self.builder.when(fits):

@@ -62,13 +62,21 @@ def _starting_at(group: Group, starts: list[Value]) -> list[list[Variable]]:
 
 def _in_quarters(group: Group, step: Step, widen: Callable[[Value], Value]) -> Sums:
     """Sums each quarter in 16 bits. That wraps round, but is right again once the zero point is taken off."""
-    halves = []
-    for half in (0, 1):
-        negated = (group.word(record, QUARTER_SUMS_WORD + half).bitcast(I16) for record in group.records)
-        sums = _starting_at(group, [each * group.weights.zero_point for each in negated])
-        _sum_half(group, half, sums, step)
-        halves.append([[widen(total.value) for total in row] for row in sums])
-    return [[a + b for a, b in zip(*rows, strict=True)] for rows in zip(*halves, strict=True)]
+
+    def sum_of(*halves: int) -> list[list[Value]]:
+        starts = []
+        for record in group.records:
+            first, *others = (group.word(record, QUARTER_SUMS_WORD + half).bitcast(I16) for half in halves)
+            starts.append(sum(others, first) * group.weights.zero_point)
+        sums = _starting_at(group, starts)
+        for half in halves:
+            _sum_half(group, half, sums, step)
+        return [[widen(total.value) for total in row] for row in sums]
+
+    if group.weights.bits == 4:
+        # Two quarters fit as well: they are 16 pairs, each of at most 8 * 128.
+        return sum_of(0, 1)
+    return [[a + b for a, b in zip(*rows, strict=True)] for rows in zip(sum_of(0), sum_of(1), strict=True)]
 
 
 def _in_words(group: Group, step: Step, taken_off: int = 0) -> Sums:

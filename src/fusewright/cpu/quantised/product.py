@@ -1,14 +1,18 @@
 """Emits a quantised product with its epilogue.
 
 for each task: MC rows, times NR columns of the weights, which are read in place
-    for each MR of the rows:
-        for each group of the depth:
-            the micro-kernel sums it in integers, and `sums += those * the row's scale * the column's scale`
+    for each stack of tiles, each of MR rows:
+        for each group of the depth, whose weights stay in the L1 cache:
+            for each tile of the stack:
+                the micro-kernel sums it in integers, and `sums += those * the row's scale * the column's scale`
         the epilogue
+
+So a batch of a few rows reads its weights once, at an even pace, and multiplies while the next ones arrive.
 """
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 from fusewright.cpu import dtypes
 from fusewright.cpu.families import family_of
@@ -23,12 +27,14 @@ from fusewright.ir.routines.contraction import ContractionKernel
 from fusewright.ir.routines.operands import Quantised
 from fusewright.ir.routines.quantised import PANEL, RECORD_WORDS, SCALE_WORD, STEPS, WORD_BYTES
 from fusewright.llvm.builder import CACHE_LINE
-from fusewright.llvm.ssa import F32, I8, Value
+from fusewright.llvm.ssa import F32, I8, PTR, Value
 from fusewright.llvm.target import Target
 
-# How far ahead of their use the weights are asked into the L1 cache: from the L2 cache, and from memory.
-_BYTES_AHEAD_IN_CACHE = 512
-_BYTES_AHEAD_IN_MEMORY = 2048
+_ROWS_PER_STACK = 48
+# Up to so many rows, as in a batch that decodes, each number has a tile of its own.
+_EXACT_HEIGHTS = 6
+# How far ahead of their use the weights of each panel are asked into the L1 cache.
+_BYTES_AHEAD = 4096
 
 
 def emit_quantised(name: str, kernel: ContractionKernel, schedule: QuantisedSchedule, target: Target) -> Emitted:
@@ -42,33 +48,101 @@ def emit_quantised(name: str, kernel: ContractionKernel, schedule: QuantisedSche
     return tiles.finish(rows)
 
 
+class _Tile(NamedTuple):
+    """One tile's part in one group. Groups are counted through all panels, as they lie in memory."""
+
+    row: Value  # in its stack
+    record: Value  # how far the group lies from the start of a row, in words
+    group: Value  # in the task's first panel
+    wanted: Value  # the codes that it starts to prefetch, likewise
+    share: Value  # how many bytes of each panel it prefetches
+
+
 class _QuantisedFrame(TileFrame):
     def __init__(self, frame: KernelFrame, kernel: ContractionKernel, schedule: QuantisedSchedule) -> None:
         target = frame.builder.target
-        micro_kernel = schedule.kernel
         super().__init__(frame, kernel, F32.times(target.lanes(32)), schedule.mr, schedule.nr)
         assert isinstance(kernel.contraction.rhs_format, Quantised)
         self._stored = kernel.contraction.rhs_format
-        self._micro_kernel = micro_kernel
-        self._tuned_bytes_ahead = schedule.bytes_ahead
-        self._sums = self.reserve(self.mr * self.nr)
+        self._micro_kernel = schedule.kernel
         self._groups = hint(self._stored.codes.sizes[1])
         self._group_bytes = self._stored.weights.lines * LINE_BYTES
         self._panel_bytes = self._groups * self._group_bytes
-        self._pass_width = min(micro_kernel.vectors * self.vector.lanes, self.nr)
+        self._scale_type = dtypes.memory_type(self._stored.weights.scale)
+        self._pass_width = min(schedule.kernel.vectors * self.vector.lanes, self.nr)
         rows = self.contraction.rows
-        self._typical_tiles = max(-(-min(hint(rows), schedule.mc) // self.mr), 2)
+        # One row reads 8-bit codes as two plain streams, which the hardware may follow best by itself.
+        is_followed = rows == 1 and self._stored.weights.bits == 8 and not family_of(target).prefetches_codes_in_order
+        self._prefetches_codes = not is_followed if schedule.bytes_ahead is None else schedule.bytes_ahead > 0
+        self._groups_ahead = min(-(-(schedule.bytes_ahead or _BYTES_AHEAD) // self._group_bytes), self._groups)
+        most_rows = min(rows, _ROWS_PER_STACK) if isinstance(rows, int) else _ROWS_PER_STACK
+        self._stack_rows = max(-(-most_rows // self.mr), 1) * self.mr
+        self._sums = self.reserve(self._stack_rows * self.nr)
+        self._starts = frame.builder.stack(PTR, self._stack_rows)
 
     def multiply(self, block: RhsBlock, first: Value, stop: Value) -> None:
         builder = self.builder
-        mr = self.mr
-        tiles = (stop - first + (mr - 1)) // mr
-        with builder.loop(0, tiles) as number:
-            row = first + number * mr
-            count = (tiles, number)
-            self.prefetch_epilogue(block, row)
-            self.each_height(stop - row, mr, functools.partial(self._each_width, block, (row, stop), count))
-            self.epilogue(block, row, builder.min(row + mr, stop), self._sums)
+        with builder.loop(first, stop, self._stack_rows) as top:
+            bottom = builder.min(top + self._stack_rows, stop)
+            tiles = (bottom - top + (self.mr - 1)) // self.mr
+            with builder.loop(top, bottom, self.mr) as row:
+                self.prefetch_epilogue(block, row)
+            # A tile may be taller than the rows that are left. It then repeats the last.
+            with builder.loop(0, tiles * self.mr) as row:
+                start = self.a(block.batch, builder.min(top + row, bottom - 1), builder.integer(0))
+                builder.store(start, self._starts.advance(PTR, row))
+                builder.store(builder.constant(F32.times(self.nr), 0), self._sums.advance(F32, row * self.nr))
+            self._multiply_stack(block, bottom - top, tiles, is_last=bottom.eq(stop))
+            self.epilogue(block, top, bottom, self._sums)
+
+    def _multiply_stack(self, block: RhsBlock, rows: Value, tiles: Value, is_last: Value) -> None:
+        builder = self.builder
+        values = self.values
+        contraction = self.contraction
+        tap_axis = Var(product(contraction.tap_sizes))
+        depth = hint(contraction.depth)
+        tap_strides = contraction.lhs.strides[1 + len(contraction.row_sizes) : -1]
+        first_group = block.column // PANEL * self._groups
+        # After the last group comes the first again, or that of the next task.
+        wrap = builder.select(is_last, builder.integer(self.nr // PANEL * self._groups), 0) - self._groups
+        share = (tiles + (self._group_bytes - 1)) // tiles
+        with builder.loop(0, block.taps) as tap, values.at({tap_axis: tap}):
+            tap_offset = values.index(arith.dot(arith.unflatten(tap_axis, contraction.tap_sizes), tap_strides))
+            with builder.loop(0, depth) as k:
+                group = tap * depth + k
+                ahead = group + self._groups_ahead
+                ahead = first_group + builder.select(ahead < self._groups, ahead, ahead + wrap)
+                for panel in range(self.nr // PANEL):
+                    builder.prefetch(self._scales(ahead + panel * self._groups))
+                with builder.loop(0, tiles) as number:
+                    tile = _Tile(
+                        row=number * self.mr,
+                        record=tap_offset + k * RECORD_WORDS,
+                        group=first_group + group,
+                        wanted=self._codes(ahead).advance(I8, number * share),
+                        share=share,
+                    )
+                    emit = functools.partial(self._each_width, block, tile)
+                    self.each_height(rows - tile.row, self.mr, emit, exact_up_to=_EXACT_HEIGHTS)
+
+    def _starts_of(self, row: Value, height: int) -> list[Value]:
+        """Where each row of a tile starts. Rows that lie equally far apart need only one register."""
+        builder = self.builder
+        contraction = self.contraction
+        is_full = isinstance(contraction.rows, int) or height <= _EXACT_HEIGHTS
+        if is_full and len(contraction.row_sizes) == 1:
+            first = builder.load(PTR, self._starts.advance(PTR, row))
+            pitch = self.values.extent(contraction.lhs.strides[1])
+            return [first.advance(F32, pitch * at) for at in range(height)]
+        return [builder.load(PTR, self._starts.advance(PTR, row + at)) for at in range(height)]
+
+    def _codes(self, group: Value) -> Value:
+        codes = self._stored.codes
+        return self.values.address(codes.buffer, codes.offset).advance(I8, group * self._group_bytes)
+
+    def _scales(self, group: Value) -> Value:
+        scales = self._stored.scales
+        return self.values.address(scales.buffer, scales.offset).advance(self._scale_type, group * PANEL)
 
     def _width_for(self, height: int) -> int:
         """The columns of one pass. Few rows leave registers for whole lines, which are then read in their order."""
@@ -76,131 +150,64 @@ class _QuantisedFrame(TileFrame):
         vectors = 1 << max(kernel.mr * kernel.vectors // height, 1).bit_length() - 1
         return min(max(vectors * self.vector.lanes, self._pass_width), self.nr)
 
-    def _each_width(self, block: RhsBlock, rows: tuple[Value, Value], count: tuple[Value, Value], height: int) -> None:
+    def _each_width(self, block: RhsBlock, tile: _Tile, height: int) -> None:
         """Emits a tile for each width that a pass may have, since none may reach past the last panel."""
         columns = hint(self.contraction.columns)
         width = self._width_for(height)
         if width <= PANEL or not 0 < columns % width <= PANEL:
-            self._tile(block, rows, count, height, width)
+            self._each_pass(block, tile, height, width)
             return
         if columns > width:
             with self.builder.when(block.width > PANEL):
-                self._tile(block, rows, count, height, width)
+                self._each_pass(block, tile, height, width)
         with self.builder.when(block.width <= PANEL):
-            self._tile(block, rows, count, height, PANEL)
+            self._each_pass(block, tile, height, PANEL)
 
-    def _tile(
-        self, block: RhsBlock, rows: tuple[Value, Value], count: tuple[Value, Value], height: int, width: int
-    ) -> None:
-        builder = self.builder
-        values = self.values
-        contraction = self.contraction
-        first, stop = rows
-        starts = [self.a(block.batch, builder.min(first + at, stop - 1), builder.integer(0)) for at in range(height)]
-        builder.store(builder.constant(F32.times(height * self.nr), 0), self._sums)
-        tap_axis = Var(product(contraction.tap_sizes))
-        depth = hint(contraction.depth)
-        tap_strides = contraction.lhs.strides[1 + len(contraction.row_sizes) : -1]
-        panel = block.column // PANEL
-        prefetch_next = self._next_task(block, *count, height)
-        passes = block.width if self._width_for(height) < self.nr else 1
-        stored = dtypes.memory_type(self._stored.weights.scale)
-        scales = values.address(self._stored.scales.buffer, self._stored.scales.offset)
-        weights = self._codes(panel), scales.advance(stored, panel * (self._groups * PANEL))
-
-        with builder.loop(0, block.taps) as tap, values.at({tap_axis: tap}):
-            tap_offset = values.index(arith.dot(arith.unflatten(tap_axis, contraction.tap_sizes), tap_strides))
-            with builder.loop(0, depth) as k, builder.loop(0, passes, width) as offset:
-                records = [start.advance(F32, tap_offset + k * RECORD_WORDS) for start in starts]
-                self._add_group(weights, records, tap * depth + k, offset, width, prefetch_next)
+    def _each_pass(self, block: RhsBlock, tile: _Tile, height: int, width: int) -> None:
+        records = [start.advance(F32, tile.record) for start in self._starts_of(tile.row, height)]
+        prefetch = self._prefetcher(tile, self.nr // width)
+        has_passes = self._width_for(height) < self.nr
+        with self.builder.loop(0, block.width if has_passes else 1, width) as offset:
+            self._add_group(tile, records, offset, width, prefetch)
 
     def _add_group(
-        self,
-        weights: tuple[Value, Value],
-        records: list[Value],
-        group: Value,
-        offset: Value,
-        width: int,
-        prefetch_next: Callable[[], None],
+        self, tile: _Tile, records: list[Value], offset: Value, width: int, prefetch: Callable[[Value, int], None]
     ) -> None:
-        """Adds a group to `width` columns from `offset` in the tile, whose first codes and scales are at `weights`."""
+        """Adds a group to `width` columns from `offset` in the tile."""
         builder = self.builder
         lanes = self.vector.lanes
-        stored = dtypes.memory_type(self._stored.weights.scale)
-        in_panels = (offset >> PANEL.bit_length() - 1) * self._groups + group
+        weights = self._stored.weights
+        group = tile.group + (offset >> PANEL.bit_length() - 1) * self._groups
         column = offset & PANEL - 1
-        codes = weights[0].advance(I8, in_panels * self._group_bytes + column * WORD_BYTES)
-        scales = weights[1].advance(stored, in_panels * PANEL + column)
+        codes = self._codes(group).advance(I8, column * WORD_BYTES)
+        scales = self._scales(group).advance(self._scale_type, column)
         places = [divmod(at, PANEL) for at in range(0, width, lanes)]
         columns = [codes.advance(I8, panel * self._panel_bytes + at * WORD_BYTES) for panel, at in places]
-        column_scales = [scales.advance(stored, panel * self._groups * PANEL + at) for panel, at in places]
-        for each in column_scales[:: PANEL // lanes]:
-            builder.prefetch(each, 2 * CACHE_LINE)
+        column_scales = [scales.advance(self._scale_type, panel * self._groups * PANEL + at) for panel, at in places]
 
-        prefetch = self._prefetcher(columns, len(records), prefetch_next)
-        products = self._micro_kernel.multiply(Group(builder, self._stored.weights, records, columns, prefetch))
-        loaded = [builder.load(stored.times(lanes), each) for each in column_scales]
-        by_column = [dtypes.from_memory(each, self._stored.weights.scale) for each in loaded]
+        products = self._micro_kernel.multiply(Group(builder, weights, records, columns, prefetch))
+        loaded = [builder.load(self._scale_type.times(lanes), each) for each in column_scales]
+        by_column = [dtypes.from_memory(each, weights.scale) for each in loaded]
+        sums = self._sums.advance(F32, tile.row * self.nr + offset)
         for row, (record, vectors) in enumerate(zip(records, products, strict=True)):
             by_row = builder.load(F32, record.advance(F32, SCALE_WORD))
             for number, (integers, scale) in enumerate(zip(vectors, by_column, strict=True)):
-                place = self._sums.advance(F32, offset + (row * self.nr + number * lanes))
+                place = sums.advance(F32, row * self.nr + number * lanes)
                 builder.store(builder.fma(integers.to(F32) * scale, by_row, builder.load(self.vector, place)), place)
 
-    def _codes(self, panel: Value) -> Value:
-        codes = self._stored.codes
-        return self.values.address(codes.buffer, codes.offset).advance(I8, panel * self._panel_bytes)
-
-    def _next_task(self, block: RhsBlock, tiles: Value, tile: Value, height: int) -> Callable[[], None]:
-        """Gives what a tile calls at each step, to prefetch its share of the next task's weights."""
+    def _prefetcher(self, tile: _Tile, passes: int) -> Callable[[Value, int], None]:
+        """Spreads a tile's share of a later group over its steps. Each half of the steps asks for one panel's."""
         builder = self.builder
-        rows = self.contraction.rows
-        if height == 1 or (isinstance(rows, int) and rows <= self.mr):
-            return lambda: None
-        task_bytes = self.nr // PANEL * self._panel_bytes
-        steps = self._groups * (self.nr // self._width_for(height)) * STEPS
-        lines = -(-task_bytes // (steps * self._typical_tiles * CACHE_LINE))
-        requests = tiles * (steps * lines)
-        spacing = builder.select(tiles > 1, builder.min((requests + (task_bytes - 1)) // requests, CACHE_LINE), 0)
-        next_task = self._codes((block.column + self.nr) // PANEL)
-        wanted = builder.variable(next_task.advance(I8, tile * (steps * lines) * spacing))
+        if not self._prefetches_codes:
+            return lambda _step, _half: None
+        steps = passes * STEPS // 2
+        lines = -(-self._group_bytes // (steps * CACHE_LINE))
+        spacing = (tile.share + (steps - 1)) >> steps.bit_length() - 1
+        wanted = [builder.variable(tile.wanted.advance(I8, half * self._panel_bytes)) for half in (0, 1)]
 
-        def prefetch() -> None:
-            for _ in range(lines):
-                builder.prefetch(wanted.value, level=2)
-                wanted.value = wanted.value.advance(I8, spacing)
-
-        return prefetch
-
-    def _bytes_ahead(self, height: int) -> int:
-        """How far ahead of their use a tile prefetches its weights, or 0. A lone tile reads them from memory."""
-        if self._tuned_bytes_ahead is not None:
-            return self._tuned_bytes_ahead
-        target = self.builder.target
-        rows = self.contraction.rows
-        is_alone = rows <= self.mr if isinstance(rows, int) else height < self.mr
-        if family_of(target).prefetches_codes_in_order:
-            is_fetched = is_alone or self.nr // PANEL * self._panel_bytes > target.l1_bytes // 2
-        else:
-            is_fetched = is_alone and self._width_for(height) < PANEL
-        if not is_fetched:
-            return 0
-        return _BYTES_AHEAD_IN_MEMORY if is_alone else _BYTES_AHEAD_IN_CACHE
-
-    def _prefetcher(
-        self, columns: list[Value], height: int, others: Callable[[], None]
-    ) -> Callable[[Value, int], None]:
-        """Asks for the task's own weights just ahead of their use."""
-        builder = self.builder
-        lines = self._stored.weights.lines
-        streams = columns[:: max(CACHE_LINE * 8 // builder.target.vector_bits, 1)]
-        ahead = self._bytes_ahead(height)
-
-        def prefetch(step: Value, half: int) -> None:
-            others()
-            # With 4 bits both halves read the same lines, so each asks for some of the streams.
-            own, line = (streams, step + half * STEPS // 2) if lines == STEPS else (streams[half::2], step)
-            for start in own if ahead else ():
-                builder.prefetch(start.advance(I8, line * LINE_BYTES), ahead)
+        def prefetch(_: Value, half: int) -> None:
+            for line in range(lines):
+                builder.prefetch(wanted[half].value, line * CACHE_LINE)
+            wanted[half].value = wanted[half].value.advance(I8, spacing)
 
         return prefetch

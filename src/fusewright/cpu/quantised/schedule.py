@@ -17,7 +17,7 @@ from fusewright.llvm.target import Target
 _LARGEST_DEFAULT_MC = 96
 _FEWEST_TILES = 4
 _TUNED_TILES_PER_BLOCK = (4, 8, 16, 32, 64)
-_TUNED_BYTES_AHEAD = (0, 512, 2048, 4096)
+_TUNED_BYTES_AHEAD = (0, 2048, 4096, 8192)
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class QuantisedSchedule:
     mr: int
     nr: int
     mc: int
-    # How far ahead weights are prefetched, or 0 for not at all. With None, each height of tile decides.
+    # How far ahead weights are prefetched, or 0 for not at all. With None, the emitter decides.
     bytes_ahead: int | None = None
 
     def __str__(self) -> str:
