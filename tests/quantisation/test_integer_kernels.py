@@ -11,12 +11,13 @@ from helpers import traced
 from quantised_checks import RUNNABLE, rounded
 from random_programs.guards import guarded
 
+import fusewright
 from fusewright import loader, pipeline
 from fusewright.cpu import first_use
 from fusewright.cpu.gemm import microkernels as float_table
 from fusewright.cpu.quantised import schedule, trials
 from fusewright.cpu.quantised.microkernels import INTEGER_KERNELS, PORTABLE
-from fusewright.ir.routines.quantised import INT8, WEIGHT_FORMATS
+from fusewright.ir.routines.quantised import INT4, INT8, WEIGHT_FORMATS
 from fusewright.llvm.assemble import assembly
 from fusewright.llvm.target import named_targets
 from fusewright.quantisation.operator import dequantize
@@ -55,6 +56,31 @@ def assert_as_reference(got, wanted):
 def test_a_product_is_the_references(target, name, rows, depth, columns):
     tensors, x = rounded(torch.randn(columns, depth), name), torch.randn(rows, depth) * torch.rand(rows, 1)
     assert_as_reference(multiplied(target, tensors, x, columns), tensors.linear(x[:, None], columns))
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("name", WEIGHT_FORMATS)
+def test_a_row_has_the_same_bits_among_any_number_of_others(target, name, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
+    layer, x = torch.nn.Linear(192, 96), torch.randn(110, 192)
+    rows = torch.export.Dim("rows", min=2)
+    with guarded():
+        program = fusewright.compile(layer, x, dynamic_shapes=({0: rows},), quantize=lambda _: name)
+        assert [each.format for each in program.report.weights] == [name]
+        whole = program(x)
+        for count in (*range(2, 14), 47, 48, 49, 97):
+            assert torch.equal(program(x[-count:].clone()), whole[-count:])
+        assert torch.equal(fusewright.compile(layer, x[:1], quantize=lambda _: name)(x[:1]), whole[:1])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_whole_group_of_int4_does_not_wrap(target):
+    """Every code is at an end of its range, and every pair of activations is as large as its norm allows."""
+    signs = torch.cat([torch.randn(30, 64).sign(), torch.ones(1, 64), -torch.ones(1, 64)])
+    parts = in_panels((signs * 8).clamp(max=7)[:, None], torch.ones(32, 1, 1), INT4)
+    tensors = QuantisedTensors(INT4, *(each.contiguous() for each in parts), torch.ones(64))
+    x = rotate(torch.cat([signs, -signs]))
+    torch.testing.assert_close(multiplied(target, tensors, x, 32), tensors.linear(x[:, None], 32))
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -82,6 +82,10 @@ class _QuantisedFrame(TileFrame):
 
     def multiply(self, block: RhsBlock, first: Value, stop: Value) -> None:
         builder = self.builder
+        if self.contraction.rows == 1:
+            # Constants let LLVM drop all that concerns stacks from the loops of decoding.
+            first = builder.integer(0)
+            stop = builder.integer(1)
         with builder.loop(first, stop, self._stack_rows) as top:
             bottom = builder.min(top + self._stack_rows, stop)
             tiles = (bottom - top + (self.mr - 1)) // self.mr
@@ -111,7 +115,9 @@ class _QuantisedFrame(TileFrame):
             with builder.loop(0, depth) as k:
                 group = tap * depth + k
                 ahead = group + self._groups_ahead
-                ahead = first_group + builder.select(ahead < self._groups, ahead, ahead + wrap)
+                if self._prefetches_codes:
+                    ahead = builder.select(ahead < self._groups, ahead, ahead + wrap)
+                ahead = first_group + ahead
                 for panel in range(self.nr // PANEL):
                     builder.prefetch(self._scales(ahead + panel * self._groups))
                 with builder.loop(0, tiles) as number:
