@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fusewright.generation import stored
+from fusewright.generation import migration, stored
 from fusewright.generation.building import language_model_of
 from fusewright.generation.engine.compiled import engine_of
 from fusewright.generation.engine.engine import Engine
@@ -14,7 +14,7 @@ from fusewright.report.report import Report
 from fusewright.serving import files as archive
 from fusewright.serving.instance import Instance, Lock
 from fusewright.serving.library import build_library
-from fusewright.serving.program import FilePath, Program, check_threads, compile, instance_of, program_in
+from fusewright.serving.program import FilePath, Program, check_threads, compile, instance_of, program_in, rewritten
 from fusewright.serving.state_dict import IncompatibleKeys
 from fusewright.support.errors import ArchiveError, FusewrightError, OptionError
 from fusewright.support.options import Quantize, check_quantize
@@ -51,6 +51,9 @@ class Generator:
     """
 
     def __init__(self, program: Program, facts: Mapping[str, Any]) -> None:
+        if migration.is_old(facts):  # from a pickle
+            program = rewritten(program, migration.migrated_model)
+            facts = migration.migrated_facts(facts, instance_of(program).model)
         self._current = _Current.of(program, facts)
         self._facts = facts
         self._loading = Lock()
@@ -120,7 +123,10 @@ class Generator:
                 raise ArchiveError(f"{path} holds a Program and no Generator; open it with fusewright.load")
             with reader.decoding(_FACTS):
                 stored.check_facts(facts)
-            program = program_in(reader, recompile, threads, trust)
+            is_old = migration.is_old(facts)
+            program = program_in(reader, recompile, threads, trust, migration.migrated_model if is_old else None)
+            if is_old:
+                facts = migration.migrated_facts(facts, instance_of(program).model)
             with reader.decoding(_FACTS):
                 stored.check_step(instance_of(program), facts)
         return cls(program, facts)

@@ -13,7 +13,7 @@ import contextlib
 import io
 import weakref
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -39,6 +39,8 @@ _PLAN = "code/plan.json"
 _IS_FOREIGN = "foreign"
 # Those that were loaded or saved before. Checking a graph imports much of PyTorch, which a server may never need.
 _known_to_load: weakref.WeakSet[Model] = weakref.WeakSet()
+# Makes another model of the one that was read. That is then compiled, whatever code is stored.
+Rewrite = Callable[[Model], Model]
 
 
 class Loaded(NamedTuple):
@@ -104,11 +106,11 @@ def opened(path: Any) -> Iterator[Reader]:
         yield Reader(file, str(path))
 
 
-def load(reader: Reader, target: AnyTarget, *, recompile: bool, trust: bool) -> Loaded:
+def load(reader: Reader, target: AnyTarget, *, recompile: bool, trust: bool, rewrite: Rewrite | None = None) -> Loaded:
     """Reads an archive. With `trust`, nothing is asked of where the archive came from."""
     is_own = trust or seal.is_sealed(reader.manifest)
     is_trusted = trust or (is_own and not reader.manifest.get(_IS_FOREIGN))
-    return _load(reader, target, uses_code=is_own and not recompile, is_trusted=is_trusted)
+    return _load(reader, target, uses_code=is_own and not recompile, is_trusted=is_trusted, rewrite=rewrite)
 
 
 def load_pickled(content: bytes, target: AnyTarget) -> Loaded:
@@ -117,15 +119,20 @@ def load_pickled(content: bytes, target: AnyTarget) -> Loaded:
     return _load(reader, target, uses_code=True, is_trusted=not reader.manifest.get(_IS_FOREIGN))
 
 
-def _load(reader: Reader, target: AnyTarget, *, uses_code: bool, is_trusted: bool) -> Loaded:
+def _load(
+    reader: Reader, target: AnyTarget, *, uses_code: bool, is_trusted: bool, rewrite: Rewrite | None = None
+) -> Loaded:
     with reader.decoding("its manifest"):
         threads = reader.manifest["threads"]
         if threads is not None and (type(threads) is not int or threads < 1):
             raise ValueError(f"threads is {threads!r}")
         winners = expect(reader.manifest.get("schedules", {}), dict, "schedules")
     model = stored_model.read_model(reader, is_trusted=is_trusted)
+    if rewrite is not None:
+        with reader.decoding(GRAPH), tracing.held:
+            model = rewrite(model)
     _known_to_load.add(model)
-    if not uses_code or reader.code_tag != _code_tag(target):
+    if not uses_code or rewrite is not None or reader.code_tag != _code_tag(target):
         with _compiling(reader, model), tracing.held, fork_safe():
             return Loaded(build(model, target, Schedules(winners)), threads)
     stored = reader.read_json(_PLAN)

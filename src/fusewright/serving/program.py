@@ -241,6 +241,7 @@ def _compile_again(
     calls: Iterator[Any] | None,
     *,
     tune: bool,
+    rewrite: archive.Rewrite = lambda same: same,
 ) -> Program:
     """Compiles a Program. It keeps its sizes, and its threads and tuned schedules unless they are asked for."""
     if dynamic_shapes is not None:
@@ -253,9 +254,13 @@ def _compile_again(
     threads = threads or source.threads
     schedules = Schedules(tunes=True, most_threads=threads) if tune else Schedules(source.executables.winners)
     with tracing.held, fork_safe(), collecting_rarely(), contextlib.nullcontext() if model.is_trusted else contained():
-        return _program_of(
-            replace(model, weights=weights), find_target(), schedules, threads, quantize, calls, examples
-        )
+        model = rewrite(replace(model, weights=weights))
+        return _program_of(model, find_target(), schedules, threads, quantize, calls, examples)
+
+
+def rewritten(program: Program, rewrite: archive.Rewrite) -> Program:
+    """Compiles what `rewrite` makes of a program's model."""
+    return _compile_again(program._instance, (), {}, None, None, None, None, tune=False, rewrite=rewrite)
 
 
 def _program_of(
@@ -286,11 +291,13 @@ def load(path: FilePath, recompile: bool = False, *, threads: int | None = None,
         return program_in(reader, recompile, threads, trust)
 
 
-def program_in(reader: Reader, recompile: bool, threads: int | None, trust: bool) -> Program:
+def program_in(
+    reader: Reader, recompile: bool, threads: int | None, trust: bool, rewrite: archive.Rewrite | None = None
+) -> Program:
     """Loads the program in an archive that is open."""
     check_threads(threads)
     # A string from a configuration file, such as "false", must not count as consent.
     if not isinstance(trust, bool):
         raise OptionError(f"trust takes True or False, not {trust!r}")
-    executables, saved_threads = archive.load(reader, find_target(), recompile=recompile, trust=trust)
+    executables, saved_threads = archive.load(reader, find_target(), recompile=recompile, trust=trust, rewrite=rewrite)
     return Program(Instance(executables, threads or saved_threads, None))

@@ -16,7 +16,7 @@ class Batch:
     def __init__(self, runner: Runner, facts: Mapping[str, Any]) -> None:
         self._runner = runner
         memory = Memory(runner.cache.blocks, runner.cache.states)
-        self._scheduler = Scheduler(memory, Layout(facts["layout"]), facts["chunk"])
+        self._scheduler = Scheduler(memory, Layout(facts["layout"]), facts["chunk"], facts.get("reads_drafts", True))
         self._requests: set[Request] = set()
 
     @property

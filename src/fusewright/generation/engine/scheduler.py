@@ -37,10 +37,11 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, memory: Memory, layout: Layout, chunk: int) -> None:
+    def __init__(self, memory: Memory, layout: Layout, chunk: int, reads_drafts: bool = True) -> None:
         self._memory = memory
         self._layout = layout
         self._chunk = chunk
+        self._reads_drafts = reads_drafts and memory.can_wind_back
         # These are ordered sets. A text is pending from when it gets tokens until its logits are known.
         self._texts: dict[Text, None] = {}
         self._pending: dict[Text, None] = {}
@@ -114,7 +115,7 @@ class Scheduler:
 
     def _fill(self, candidates: Sequence[Text]) -> Step:
         step = Step()
-        longest_draft = max(_DRAFT_TOKENS // len(candidates), 1) if self._memory.can_wind_back else 0
+        longest_draft = max(_DRAFT_TOKENS // len(candidates), 1) if self._reads_drafts else 0
         admits = True
         for text in candidates:
             if not self._has_place(step, text) or not (text.is_placed or admits) or not self._can_encode(step, text):
