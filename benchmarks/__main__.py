@@ -19,7 +19,6 @@ from benchmarks.suites import (
     footprint,
     fusion,
     generation,
-    generator,
     machine,
     matmul,
     models,
@@ -34,6 +33,7 @@ from benchmarks.suites import (
     untuned,
     warm,
 )
+from benchmarks.suites.engine import generator, lookup, soak, speech, translation, users
 from fusewright.llvm.target import host_target
 
 SUITES = {
@@ -59,6 +59,11 @@ SUITES = {
     "few_rows": few_rows,
     "generation": generation,
     "generator": generator,
+    "users": users,
+    "lookup": lookup,
+    "soak": soak,
+    "translation": translation,
+    "speech": speech,
     "recurrent": recurrent,
     "bodies": bodies,
     "distributed": distributed,

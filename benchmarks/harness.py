@@ -3,7 +3,7 @@
 import ctypes
 import gc
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from statistics import median
 
@@ -17,6 +17,8 @@ TOLERANCE = 1e-4
 BATCH_SECONDS = 5e-4
 # A call this long gains nothing measurable from the caches that an earlier call leaves.
 SELF_WARMING_SECONDS = 0.05
+FINALISTS = 2
+SCREENING_SECONDS = 0.7
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -31,6 +33,10 @@ class Settings:
 
     def entrants(self, names):
         return [name for name in names if self.contenders is None or name in self.contenders]
+
+    def with_rounds(self, rounds):
+        """A suite's own default, for calls that are long."""
+        return replace(self, rounds=self.rounds or rounds)
 
 
 def check_outputs(contender, actual, expected):
@@ -116,6 +122,17 @@ def take_turns(calls, settings, seconds, separate_pools=False):
     finally:
         gc.enable()
     return {name: median(times) for name, times in turns.items()}
+
+
+def finalists(calls, *, warms=False):
+    """The fastest few of one peer's settings, which are too many for all to take turns. `warms` first calls each."""
+    if warms:
+        for call in calls.values():
+            call()
+    if len(calls) <= FINALISTS:
+        return calls
+    times = {name: _median_over(SCREENING_SECONDS, call, 1) for name, call in calls.items()}
+    return {name: calls[name] for name in sorted(calls, key=times.get)[:FINALISTS]}
 
 
 def speedup(times, ours, peers):

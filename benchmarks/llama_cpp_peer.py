@@ -1,6 +1,8 @@
 """Writes a transformers model as GGUF, and has llama.cpp quantise and run it. It is given no vocabulary."""
 
 import ctypes
+import itertools
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -62,20 +64,46 @@ def quantise(source, destination, kind):
         raise RuntimeError(f"llama.cpp cannot make {kind} of {source}")
 
 
-class Context:
-    """One sequence of up to `length` tokens."""
+class Tuning(NamedTuple):
+    """The settings of a context that its speed depends on."""
 
-    def __init__(self, path, length, *, flash_attention=None):
+    has_flash_attention: bool
+    cache: str  # the type of the keys and values
+    is_unified: bool  # whether all sequences lie in one cache
+
+    def __str__(self):
+        return ", ".join([self.cache, *["flash"] * self.has_flash_attention, *["unified"] * self.is_unified])
+
+
+def tunings(sequences):
+    choices = (False, True), ("F16", "BF16", "Q8_0"), (False, True) if sequences > 1 else (False,)
+    return list(itertools.starmap(Tuning, itertools.product(*choices)))
+
+
+class Context:
+    """So many `sequences`, each of up to `length` tokens."""
+
+    def __init__(self, path, length, *, sequences=1, tuning=None):
+        import gguf
+
         self._llama = llama_cpp = _import_llama_cpp()
         llama_cpp.llama_backend_init()
         self._model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx = settings.n_batch = length
+        settings.n_ctx = settings.n_batch = sequences * length
+        settings.n_seq_max = sequences
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
-        if flash_attention is not None:
-            settings.flash_attn_type = int(flash_attention)
+        if tuning is not None:
+            settings.flash_attn_type = int(tuning.has_flash_attention)
+            settings.kv_unified = tuning.is_unified
+            settings.type_k = gguf.GGMLQuantizationType[tuning.cache]
+            # Only flash attention reads quantised values.
+            if tuning.has_flash_attention or tuning.cache != "Q8_0":
+                settings.type_v = settings.type_k
         self._context = llama_cpp.llama_init_from_model(self._model, settings)
-        self._batch = llama_cpp.llama_batch_init(length, 0, 1)
+        if not self._context:
+            raise RuntimeError(f"llama.cpp cannot make a context with {tuning}")
+        self._batch = llama_cpp.llama_batch_init(sequences * length, 0, 1)
         self._words = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
 
     def __enter__(self):
@@ -87,16 +115,33 @@ class Context:
         self._llama.llama_model_free(self._model)
 
     def read(self, tokens, start, *, every_position=False):
-        """Forgets all from `start` on, and reads the tokens there. The logits last until the next call."""
-        llama_cpp, batch = self._llama, self._batch
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), 0, start, -1)
-        batch.n_tokens = len(tokens)
-        for at, token in enumerate(tokens):
-            batch.token[at], batch.pos[at], batch.n_seq_id[at] = token, start + at, 1
-            batch.seq_id[at][0], batch.logits[at] = 0, every_position or at == len(tokens) - 1
+        """Reads tokens of the first sequence."""
+        return self.read_each({0: (tokens, start)}, every_position=every_position)
+
+    def read_each(self, pieces, *, every_position=False):
+        """Reads one batch, which has tokens and their start for each of some sequences, by number.
+
+        A sequence first forgets all from that start on. The logits last until the next call.
+        """
+        llama_cpp = self._llama
+        batch = self._batch
+        memory = llama_cpp.llama_get_memory(self._context)
+        at = 0
+        for sequence, (tokens, start) in pieces.items():
+            if llama_cpp.llama_memory_seq_pos_max(memory, sequence) >= start:
+                llama_cpp.llama_memory_seq_rm(memory, sequence, start, -1)
+            for place, token in enumerate(tokens, start):
+                batch.token[at] = token
+                batch.pos[at] = place
+                batch.n_seq_id[at] = 1
+                batch.seq_id[at][0] = sequence
+                batch.logits[at] = every_position
+                at += 1
+            batch.logits[at - 1] = True
+        batch.n_tokens = at
         if llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError("llama.cpp cannot read the tokens")
-        rows = len(tokens) if every_position else 1
+        rows = at if every_position else len(pieces)
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (rows, self._words))
 
 

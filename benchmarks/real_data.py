@@ -1,15 +1,22 @@
-"""Text and photographs that come with Python and with scikit-image. No choice in Fusewright was tuned on them."""
+"""Text, photographs and speech from Python, scikit-image and Debian. No choice in Fusewright was tuned on them."""
 
 import functools
 import json
 import re
+import subprocess
+import wave
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import numpy as np
 import torch
+
+from benchmarks.onnx_files import cached
 
 _PHOTOGRAPHS = ("astronaut", "coffee", "chelsea", "rocket", "stereo_motorcycle")
 _SHORTEST_PARAGRAPH = 300
+_SPEECH_PACKAGE = "pocketsphinx-testdata"
+SAMPLE_RATE = 16000
 
 
 def prose():
@@ -28,7 +35,7 @@ def sentence_batches(repository, count, size, *, by_length=False):
     """All the sentences are cut into batches, and `count` of those are taken at even steps."""
     texts = sentences()
     if by_length:
-        texts.sort(key=lambda text: len(_tokenizer(repository).tokenize(text)))
+        texts.sort(key=lambda text: len(tokenizer(repository).tokenize(text)))
     starts = (int(len(texts) // size * (number + 0.5) / count) * size for number in range(count))
     batches = (_padded(repository, texts[start : start + size]) for start in starts)
     return [(each.input_ids, each.attention_mask) for each in batches]
@@ -42,11 +49,11 @@ def query_and_passages(repository, count, most_tokens):
 
 
 def _padded(repository, *texts, **options):
-    return _tokenizer(repository)(*texts, padding=True, truncation=True, return_tensors="pt", **options)
+    return tokenizer(repository)(*texts, padding=True, truncation=True, return_tensors="pt", **options)
 
 
 @functools.cache
-def _tokenizer(repository):
+def tokenizer(repository):
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(repository)
@@ -54,8 +61,29 @@ def _tokenizer(repository):
 
 def passages(repository, count, length):
     """So many consecutive runs of its tokens."""
-    tokens = _tokenizer(repository)(prose(), add_special_tokens=False, verbose=False).input_ids
+    tokens = tokenizer(repository)(prose(), add_special_tokens=False, verbose=False).input_ids
     return torch.tensor(tokens[: count * length]).view(count, length)
+
+
+def chat_prompt(repository, question):
+    messages = [{"role": "user", "content": question}]
+    return (
+        tokenizer(repository).apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").input_ids
+    )
+
+
+def speech():
+    """The samples of 25 seconds of LibriVox's reading of Sense and Sensibility, from CMU Sphinx's test data."""
+
+    def fetch(path):
+        subprocess.run(["apt-get", "-qq", "download", _SPEECH_PACKAGE], cwd=path.parent, check=True)
+        subprocess.run(["dpkg-deb", "--extract", *path.parent.glob("*.deb"), path], check=True)
+
+    clips = []
+    for path in sorted(cached(_SPEECH_PACKAGE, None, [], fetch).rglob("librivox/*.wav")):
+        with wave.open(str(path)) as file:
+            clips.append(np.frombuffer(file.readframes(file.getnframes()), "<i2"))
+    return np.concatenate(clips).astype(np.float32) / 2**15
 
 
 def crops(repository, count):

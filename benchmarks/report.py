@@ -11,7 +11,16 @@ import torch
 
 from fusewright.llvm.target import host_target
 
-PACKAGES = ("fusewright", "torch", "llvmlite", "transformers", "onnxruntime", "openvino", "ctranslate2")
+PACKAGES = (
+    "fusewright",
+    "torch",
+    "llvmlite",
+    "transformers",
+    "onnxruntime",
+    "openvino",
+    "ctranslate2",
+    "llama-cpp-python",
+)
 MIB = 2**20
 TIMES, SHARE = "{:.2f}x", "{:.0%}"
 
