@@ -235,7 +235,7 @@ class _Rewriter:
         cache = inputs[_OLD_FIRST_CACHE_ARGUMENT:first_weight]
         stand_ins = [graph.placeholder(each.name) for each in cache]
         copies |= zip(cache, stand_ins, strict=True)
-        graph.output(graph.graph_copy(old.graph, copies))  # type: ignore[arg-type]
+        graph.output(graph.graph_copy(old.graph, copies))
         for stand_in in stand_ins:
             _read_rows_from(arguments[0], stand_in)
         pools = iter(leaves[FIRST_CACHE_ARGUMENT:])
@@ -245,7 +245,7 @@ class _Rewriter:
         for stand_in in stand_ins:
             graph.erase_node(stand_in)
         try:
-            graph.lint()  # type: ignore[no-untyped-call]
+            graph.lint()
         except RuntimeError:
             raise ValueError(f"{_NOT_A_STEP}: it reads a layer's keys before it has written its values") from None
         return fx.GraphModule(old, graph)
