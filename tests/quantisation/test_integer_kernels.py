@@ -70,7 +70,8 @@ def test_a_row_has_the_same_bits_among_any_number_of_others(target, name, monkey
         whole = program(x)
         for count in (*range(2, 14), 47, 48, 49, 97):
             assert torch.equal(program(x[-count:].clone()), whole[-count:])
-        assert torch.equal(fusewright.compile(layer, x[:1], quantize=lambda _: name)(x[:1]), whole[:1])
+    tensors = rounded(layer.weight.detach(), name)
+    assert torch.equal(multiplied(target, tensors, x[:1], 96), multiplied(target, tensors, x, 96)[:1])
 
 
 @pytest.mark.parametrize("target", TARGETS)
