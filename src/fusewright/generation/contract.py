@@ -6,7 +6,7 @@
     tables   int64 [texts, blocks]         the blocks that hold each text's keys and values, in order
     mask     bool  [texts, length]         True at each place of a text that is not padding, the new ones included
     wanted   int64 [logits]                the tokens whose logits are wanted, counted through `rows` and `count`; with
-                                           `states`, each must be the last of its row
+                                           `states`, exactly the last of each row
     cache    tensors [block, ...]          updated in place; they may start with any bytes
     states   tensors [slot, ...]           of recurrent layers, likewise; a token at place 0 starts from zeros
     sources                                only for an encoder-decoder; see `Sources`

@@ -95,7 +95,7 @@ def _arguments(signature: Signature, facts: Mapping[str, Any]) -> list[_Argument
         ("tokens", torch.int64, [rows, count, len(Column)]),
         ("tables", torch.int64, [texts, ("blocks of a text", LEAST_SIZE, _LARGEST_COUNT)]),
         ("a mask", torch.bool, [texts, ("tokens", least_length, max(limit, least_length))]),
-        ("the wanted tokens", torch.int64, [("wanted tokens", 1, most_wanted)]),
+        ("the wanted tokens", torch.int64, [rows if facts["state_tensors"] else ("wanted tokens", 1, most_wanted)]),
     ]
     for kind, name in (("blocks", "cache_tensors"), ("states", "state_tensors")):
         for slot in signature.slots[len(arguments) :][: facts[name]]:

@@ -45,11 +45,9 @@ class Batch:
             return self._find_culprit(step, error)
         self._scheduler.finish(step)
         answered = []
-        row = 0
-        for text, _, _, wanted in step.pieces:
+        for (text, _, _, wanted), own in zip(step.pieces, logits, strict=True):
             if wanted:
-                text.logits = logits[row : row + wanted]
-                row += wanted
+                text.logits = own
                 text.request.unanswered -= 1
                 if not text.request.unanswered:
                     answered.append(text.request)

@@ -3,6 +3,7 @@
 Each step flushes the CPU's caches, so it pays to do little here.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from fusewright.generation.contract import BLOCK, LEAST_SIZE, Layout
 from fusewright.generation.engine.cache import Cache
-from fusewright.generation.engine.scheduler import Step
+from fusewright.generation.engine.scheduler import Piece, Step
 from fusewright.generation.engine.texts import Encoding
 from fusewright.generation.reads import Logits
 
@@ -36,11 +37,16 @@ class Runner:
         self._features = features
         self._nothing_to_encode: list[Tensor] | None = None
 
-    def run(self, step: Step) -> Logits:
-        """A row for each token whose logits are wanted, in order."""
+    def run(self, step: Step) -> list[Logits]:
+        """The logits that each piece wants."""
         if step.block_copies or step.state_copies:
             self.cache.copy(step.block_copies, step.state_copies)
-        return self._function(self.arguments(step)).numpy()
+        logits = self._function(self.arguments(step)).numpy()
+        stops = itertools.accumulate(map(self._rows_of_logits, step.pieces))
+        return [logits[stop - piece.wanted : stop] for piece, stop in zip(step.pieces, stops, strict=True)]
+
+    def _rows_of_logits(self, piece: Piece) -> int:
+        return 1 if self.cache.states else piece.wanted
 
     def arguments(self, step: Step) -> list[Tensor]:
         sources = list(dict.fromkeys(each.text.source for each in step.pieces if each.text.source is not None))
@@ -56,13 +62,14 @@ class Runner:
         vocabulary = self._vocabulary
         rows: list[tuple[int, ...]] = []
         wanted: list[int] = []
-        for number, (text, start, stop, count) in enumerate(step.pieces):
+        for number, piece in enumerate(step.pieces):
+            text, start, stop, count = piece
             state = text.state or 0
             source = 0 if text.source is None else sources.index(text.source)
             tokens = (*text.tokens[start:stop], *text.draft[: max(count - 1, 0)])
             for place, (token, position, _, is_rescaled) in enumerate(tokens, start):
                 rows.append((token % vocabulary, position, place, number, state, source, is_rescaled))
-            wanted += range(len(rows) - count, len(rows))
+            wanted += range(len(rows) - self._rows_of_logits(piece), len(rows))
         table = np.array(rows, np.int64).reshape(1 if self._is_packed else len(step.pieces), -1, len(rows[0]))
         return table, np.array(wanted or [len(rows) - 1], np.int64)
 

@@ -60,8 +60,11 @@ class Tokens:
         """Where the keys of each token go, counted through the rows."""
         return slots_at(self.own.tables, self.own.owners, self.places).flatten()
 
-    def padded_mask(self) -> Tensor:
-        """`[rows, length]`, as transformers has a mask: each row ends with its last token, after any padding."""
-        length = self.own.length
-        places = self.places[:, -1:] + torch.arange(1 - length, 1)
-        return self.own.mask[self.own.owners[:, -1:], places.clamp(min=0)] & (places >= 0)
+    def new_mask(self) -> Tensor:
+        """`[rows, count]`: which of the new tokens are not padding."""
+        return self.own.mask[self.own.owners, self.places]
+
+    def whole_mask(self) -> Tensor:
+        """`[rows, length]`, which ends with the new tokens, as in transformers. A shorter row starts with True."""
+        places = self.places[:, -1:] + torch.arange(1 - self.own.length, 1)
+        return self.own.mask[self.own.owners[:, -1:], places.clamp(min=0)] | (places < 0)

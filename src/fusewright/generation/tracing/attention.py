@@ -174,7 +174,8 @@ class PagedAttention:
         for known_key, known_value, pool in self._stored:
             if known_key is key and known_value is value:
                 return pool, tokens.own
-        keys, values = (each.new if isinstance(each, Cached) else each for each in (key, value))
+        keys: Any = key.new if isinstance(key, Cached) else key
+        values: Any = value.new if isinstance(value, Cached) else value
         if any(each.shape[0] != tokens.ids.shape[0] or each.shape[2] != tokens.ids.shape[1] for each in (keys, values)):
             raise CaptureError("its attention has other keys than one for each token")
         pool = self._next_pool(format_of(keys, values))
@@ -190,7 +191,7 @@ class PagedAttention:
         if mask is not None:
             raise CaptureError("it changes the masks that transformers makes")
         is_own = side is self._tokens.own
-        function = masking_utils.causal_mask_function if is_own else masking_utils.bidirectional_mask_function
+        function: Any = masking_utils.causal_mask_function if is_own else masking_utils.bidirectional_mask_function
         self._masks.append((None, side, Visible(self._seen(side, function).flatten(0, 2))))
         return self._masks[-1][2]
 

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -28,12 +28,14 @@ CHUNK = 256
 # Recurrent layers scan in chunks of their own, with a loop in Python. This is their size unless the config has one.
 _SCANNED_CHUNK = 64
 
+Facts = dict[str, Any]
+
 _log = logging.getLogger(__name__)
 
 
 def compile_step(
     module: Any, limits: Mapping[str, Any], quantize: Quantize, threads: int | None
-) -> tuple[Program, dict[str, Any]]:
+) -> tuple[Program, Facts]:
     """The program, and the facts that a Generator needs besides. `limits` are the first of those."""
     model = LanguageModel(module)
     rescaling = Rescaling(model.base, limits["max_length"])
@@ -45,7 +47,7 @@ def compile_step(
         rescaling.held(),
         intercepting(),
     ):
-        model.learn_cache()
+        model.learn_cache(limits["max_length"])
         facts = {
             **limits,
             **facts_of(model.base),
@@ -56,20 +58,33 @@ def compile_step(
             "rereads": rescaling.switch is not None and _rereads(model, rescaling.switch),
             "source": _facts_of_source(model, limits["max_length"]) if model.has_encoder else None,
         }
-        *preferred, last = _methods(model)
-        for method in preferred:
-            try:
-                return _compile(Stepper(model, method, rescaling), facts, quantize, threads)
-            except CaptureError as error:
-                _log.info("%s does not suit %s: %s", method, model.name, error)
-        return _compile(Stepper(model, last, rescaling), facts, quantize, threads)
+        return _by_best_method(model, rescaling, facts, functools.partial(_compile, quantize=quantize, threads=threads))
+
+
+def _by_best_method(
+    model: LanguageModel, rescaling: Rescaling, facts: Facts, compile: Callable[[Stepper, Facts], tuple[Program, Facts]]
+) -> tuple[Program, Facts]:
+    """If none works, the error is the last one's, which asks the least of the model."""
+    untraceable: set[tuple[Layout, int]] = set()
+    for method in _methods(model):
+        if (method.layout, method.chunk) in untraceable:
+            continue
+        stepper = Stepper(model, method, rescaling)
+        try:
+            own = _tried(stepper, facts)
+            untraceable.add((method.layout, method.chunk))  # unless it returns
+            return compile(stepper, own)
+        except CaptureError as error:
+            _log.info("%s does not suit %s: %s", method, model.name, error)
+            refusal = error
+    raise refusal
 
 
 def _methods(model: LanguageModel) -> Iterator[Method]:
     """The fastest first. The last ones read a prompt a token at a time, which only a recurrence is worth."""
     config = model.base.config.get_text_config(decoder=True)
     chunks = [CHUNK]
-    if any(any(each is not None for each in getattr(layer, "recurrent_states", {}).values()) for layer in model.layers):
+    if "recurrent_states" in model.kinds_of_states:
         names = ("chunk_size", "mamba_chunk_size")
         scanned = next(filter(None, (getattr(config, each, None) for each in names)), _SCANNED_CHUNK)
         # A chunk that is full is a special case of its own.
@@ -82,25 +97,30 @@ def _methods(model: LanguageModel) -> Iterator[Method]:
         yield Method(Layout.SINGLE, chunk)
 
 
-def _compile(
-    stepper: Stepper, facts: dict[str, Any], quantize: Quantize, threads: int | None
-) -> tuple[Program, dict[str, Any]]:
+def _tried(stepper: Stepper, facts: Facts) -> Facts:
+    """Runs a method in eager, and adds the facts that follow from it."""
     model = stepper.model
     facts = facts | {"layout": stepper.method.layout.value, "chunk": stepper.method.chunk}
     try:
-        stepper.find_pools(*trials.one_text(model, 1, 1), trials.stored_source(model))
+        stepper.find_pools(trials.one_text(model, 1, 1), trials.stored_source(model))
         facts["max_length"] = trials.most_positions(stepper, facts["max_length"])
         trials.check_logits(stepper, facts)
+        if "recurrent_states" in model.kinds_of_states:
+            trials.check_states_are_read(stepper)
         trials.check_late_position(stepper, facts["max_length"])
     except CaptureError:
         raise
     except Exception as error:
         raise CaptureError(f"{model.name} fails with a Generator's cache: {first_line_of(error)}") from error
+    return facts
+
+
+def _compile(stepper: Stepper, facts: Facts, quantize: Quantize, threads: int | None) -> tuple[Program, Facts]:
     stepper.set_quantize(quantize)
     of_blocks, of_states = trials.entries_of(stepper)
     Cache(of_blocks, of_states, facts)  # refuses too small a budget before the long work
     facts |= {"cache_tensors": len(of_blocks), "state_tensors": len(of_states)}
-    arguments, shapes = example_call(facts, *trials.empty_cache(stepper, 1), model.base.dtype)
+    arguments, shapes = example_call(facts, *trials.empty_cache(stepper, 1), stepper.model.base.dtype)
     flat_shapes = [*shapes[:4], *(each for group in shapes[4:] for each in group)]
     adjust = functools.partial(with_decoding, facts=facts, shapes=flat_shapes)
     program = compile_with(
@@ -123,7 +143,7 @@ def _facts_of_source(model: LanguageModel, max_length: int) -> dict[str, Any]:
     if model.reads_features:
         results = model.source_layers[0].keys.shape[2]
         return {"kind": "features", "shape": list(model.some_source(1).shape[1:]), "results": results}
-    config = model.base.get_encoder().config
+    config = getattr(model.base.get_encoder(), "config", model.base.config)
     names = ("max_encoder_position_embeddings", "max_position_embeddings")
     trained = next(filter(None, (getattr(config, each, None) for each in names)), max_length)
     try:

@@ -21,10 +21,12 @@ from fusewright.support.errors import CaptureError
 KNOWN_CLASSES = frozenset(
     {
         *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
+        *("DynamicCompressedLayer", "DynamicSlidingWindowCompressedLayer"),
         *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
     }
 )
-_KINDS_OF_STATE = ("conv_states", "recurrent_states")
+# The last two are of sparse attention: what its indexer keeps of each group of tokens, and the group that is not full.
+_KINDS_OF_STATE = ("conv_states", "recurrent_states", "compressed_states", "compression_tails")
 Update = Callable[[Tensor, Tensor], tuple[Any, Any]]
 
 
@@ -32,12 +34,12 @@ def has_keys(layer: Any) -> bool:
     return getattr(layer, "keys", None) is not None
 
 
-def places_of_states(layers: Sequence[Any]) -> Iterator[tuple[dict[int, Tensor], int]]:
-    """For each convolution's or recurrence's state: the dict that holds it, and its key there."""
+def places_of_states(layers: Sequence[Any]) -> Iterator[tuple[str, dict[Any, Tensor], Any]]:
+    """For each state: its kind, the dict that holds it, and its key there."""
     for layer in layers:
         for kind in _KINDS_OF_STATE:
             held = getattr(layer, kind, {})
-            yield from ((held, number) for number, each in held.items() if each is not None)
+            yield from ((kind, held, key) for key, each in held.items() if each is not None)
 
 
 def copy_of(own: Any, update: Update, past: Any, mask_sizes: tuple[Any, Any]) -> Any:
@@ -53,8 +55,15 @@ def copy_of(own: Any, update: Update, past: Any, mask_sizes: tuple[Any, Any]) ->
         layer.keys, layer.values = update(keys, values)
         return layer.keys, layer.values
 
+    def compress(states: Tensor, counts: Tensor, new: Any, group_size: int = 1, *args: Any, **options: Any) -> Tensor:
+        """The state has room for the longest text, and the model is shown the part that is filled."""
+        whole: Tensor = type(own).update_compressed_states(layer, states, counts, new, group_size, *args, **options)
+        return whole[:, : (counts.shape[1] + group_size - 2) // group_size]
+
     if has_keys(own):
         layer.update = update_and_show
+    layer.is_initialized = has_keys(own)
+    layer.update_compressed_states = compress
     layer.get_seq_length = lambda: past
     layer.get_mask_sizes = lambda _: mask_sizes
     return layer
@@ -123,10 +132,10 @@ def storing_layer(own: Any, pool: Pool, slots: Tensor) -> Any:
 def load_states(layers: Sequence[Any], states: Sequence[Tensor], tokens: Tokens) -> None:
     """Gives each row its state. A text that has none starts from zeros, as if padding had come before it."""
     is_new = tokens.places[:, 0] == 0
-    for (held, number), pool in zip(places_of_states(layers), states, strict=True):
-        held[number] = pool[tokens.states[:, 0]].masked_fill(is_new.view(-1, *[1] * (pool.dim() - 1)), 0)
+    for (_, held, key), pool in zip(places_of_states(layers), states, strict=True):
+        held[key] = pool[tokens.states[:, 0]].masked_fill(is_new.view(-1, *[1] * (pool.dim() - 1)), 0)
 
 
 def store_states(layers: Sequence[Any], states: Sequence[Tensor], tokens: Tokens) -> None:
-    for (held, number), pool in zip(places_of_states(layers), states, strict=True):
-        pool.index_copy_(0, tokens.states[:, 0], held[number].to(pool.dtype))
+    for (_, held, key), pool in zip(places_of_states(layers), states, strict=True):
+        pool.index_copy_(0, tokens.states[:, 0], held[key].to(pool.dtype))

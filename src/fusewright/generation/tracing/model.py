@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils, modeling_utils
 
+from fusewright.generation.contract import LEAST_SIZE
 from fusewright.generation.tracing import layers
 from fusewright.support.errors import CaptureError
 
@@ -22,29 +23,30 @@ class LanguageModel:
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self.base = base = _without_adapters(module)
+        base = _without_adapters(module)
         if not isinstance(base, modeling_utils.PreTrainedModel) or not base.can_generate():
             raise TypeError(
                 f"Generator.compile takes a transformers model that can generate, not {type(module).__name__}"
             )
         if base.device.type != "cpu":
             raise CaptureError(f"a Generator runs on the CPU, but the model is on {base.device}")
+        self.base: Any = base
         self.name = type(base).__name__
         self.has_encoder = bool(base.config.is_encoder_decoder)
         self._parameters = inspect.signature(base.forward).parameters
         self._prefix = "decoder_" if self.has_encoder else ""
         self.takes_positions = f"{self._prefix}position_ids" in self._parameters
-        self.cache_name = next((each for each in _NAMES_OF_CACHES if each in self._parameters), None)
-        decoder: Any = base.get_decoder() if self.has_encoder else base
+        self.cache_name = next((each for each in _NAMES_OF_CACHES if each in self._parameters), "")
+        decoder = self.base.get_decoder() if self.has_encoder else base
         self.vocabulary = _rows_of_embedding(decoder) or base.config.get_text_config(decoder=True).vocab_size
         self._encoded: Any = None
         self.layers: list[Any] = []
         self.source_layers: list[Any] = []
         self.source_results = 0, base.dtype  # their width and dtype
 
-    def learn_cache(self) -> None:
+    def learn_cache(self, max_length: int) -> None:
         """Reads one token, and keeps the layers of the cache that the model filled."""
-        if self.cache_name is None:
+        if not self.cache_name:
             raise CaptureError(f"a Generator needs a model that keeps its past in a Cache, but {self.name} takes none")
         own = self.new_cache()
         if odd := {type(each).__name__ for each in own.layers} - layers.KNOWN_CLASSES:
@@ -52,21 +54,25 @@ class LanguageModel:
                 f"a Generator caches keys, values and recurrent states, but {self.name} needs a {min(odd)}"
             )
         cache: Any = own
-        source = None
+        inputs = self.some_source(_TRIAL_SOURCE) if self.has_encoder else None
         if self.has_encoder:
             cache = cache_utils.EncoderDecoderCache(own, cache_utils.DynamicCache())
-            source = self.encode_all(self.some_source(_TRIAL_SOURCE))
-            self.source_results = source[0].shape[2], source[0].dtype
             self.source_layers = cache.cross_attention_cache.layers
         token = torch.zeros(1, 1, dtype=torch.int64)
         try:
+            source = None if inputs is None else self.encode_all(inputs)
             self.logits(token, token, torch.ones_like(token), cache, source)
         except Exception as error:
             raise CaptureError(
                 f"a Generator needs a model that keeps its past in a DynamicCache, but {self.name} fails with one: "
                 f"{type(error).__name__}: {error}"
             ) from error
+        if source is not None:
+            self.source_results = source[0].shape[2], source[0].dtype
         self.layers = own.layers
+        for kind, states, key in layers.places_of_states(self.layers):
+            if kind == "compressed_states":
+                states[key] = states[key].new_zeros(1, max_length + LEAST_SIZE, *states[key].shape[2:])
         held = [each.keys for each in (*self.layers, *self.source_layers) if layers.has_keys(each)]
         if not (held or self.states) or any(each.dim() != 4 for each in held):
             raise CaptureError(f"a Generator needs a model that keeps its past in a Cache, as {self.name} does not")
@@ -77,11 +83,15 @@ class LanguageModel:
     @property
     def states(self) -> list[Tensor]:
         """Those of its convolutions and recurrences, for one row."""
-        return [held[number] for held, number in layers.places_of_states(self.layers)]
+        return [held[key] for _, held, key in layers.places_of_states(self.layers)]
+
+    @property
+    def kinds_of_states(self) -> list[str]:
+        return [kind for kind, _, _ in layers.places_of_states(self.layers)]
 
     @property
     def reads_features(self) -> bool:
-        return self.base.main_input_name != "input_ids"
+        return bool(self.base.main_input_name != "input_ids")
 
     def some_source(self, length: int) -> Tensor:
         """An input of the encoder: so many tokens, or features of the only size that it takes."""
@@ -102,8 +112,8 @@ class LanguageModel:
     def source_vocabulary(self) -> int:
         return int(_rows_of_embedding(self.base.get_encoder()) or _rows_of_embedding(self.base))
 
-    def encode(self, inputs: Tensor, mask: Tensor | None) -> Tensor:
-        arguments = {self.base.main_input_name: inputs, "attention_mask": None if self.reads_features else mask}
+    def encode(self, inputs: Tensor, mask: Tensor) -> Tensor:
+        arguments = {self.base.main_input_name: inputs, "attention_mask": None if self.reads_features else mask.long()}
         encoded = self.base.get_encoder()(**arguments, return_dict=True)
         if self._encoded is None:
             self._encoded = type(encoded)
@@ -127,11 +137,11 @@ class LanguageModel:
         """`[rows, kept, word]`, for these of the new tokens or for the last. `source` is results and their mask."""
         prefix = self._prefix
         arguments: dict[Any, Any] = {f"{prefix}input_ids": ids, self.cache_name: cache, "use_cache": cache is not None}
-        optional = {f"{prefix}attention_mask": mask, f"{prefix}position_ids": positions}
+        optional = {f"{prefix}attention_mask": mask.long(), f"{prefix}position_ids": positions}
         arguments |= {name: each for name, each in optional.items() if name in self._parameters}
         if source is not None:
             arguments["encoder_outputs"] = self._encoded(last_hidden_state=source[0])
-            arguments["attention_mask"] = None if self.reads_features else source[1]
+            arguments["attention_mask"] = None if self.reads_features else source[1].long()
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = 1 if kept is None else kept
             return self.module(**arguments, return_dict=True).logits.float()  # type: ignore[no-any-return]

@@ -23,6 +23,9 @@ class Past:
         rows, count = self._places.shape
         if rows != 1 or other.numel() != count:
             self._refuse()
+        # Anything else, such as a count of tokens, might carry something of one text over to the next.
+        if not torch.compiler.is_exporting() and not torch.equal(other.flatten().long(), torch.arange(count)):
+            self._refuse()
         return other + (self._places[0] - torch.arange(count)).view(other.shape)
 
     __radd__ = __add__

@@ -47,7 +47,8 @@ def example_call(
     most_count = facts["chunk"] if layout == Layout.PACKED else min(facts["chunk"], limit)
     typical_count = min(_TYPICAL_CHUNK, most_count // 2, limit // 2)
     texts = _size(LEAST_SIZE, LEAST_SIZE if is_single else MOST_TEXTS, 3)
-    rows = _size(1, MOST_TEXTS if layout == Layout.ROWS else 1, 2)
+    most_rows = MOST_TEXTS if layout == Layout.ROWS else 1
+    rows = _size(1, most_rows, 2)
     length = _size(least_length, limit, min(max(2 * typical_count + 1, _TYPICAL_CHUNK + 1), limit - 1))
     blocks = _size(LEAST_SIZE, None, blocks_for(2 * _TYPICAL_CHUNK + 1))
     pool = _size(LEAST_SIZE, None, 5)
@@ -55,7 +56,7 @@ def example_call(
         _tensor(torch.int64, rows, _size(1, most_count, typical_count), len(Column)),
         _tensor(torch.int64, texts, blocks),
         _tensor(torch.bool, texts, length),
-        _tensor(torch.int64, _size(1, max(MOST_TEXTS, most_count), 8)),
+        _tensor(torch.int64, rows if states else _size(1, most_count, min(8, typical_count))),
     ]
     groups = [[_tensor(each.dtype, pool, *each.shape[1:]) for each in kind] for kind in (cache, states)]
     groups.append([])
@@ -110,8 +111,10 @@ def _check_sizes(model: Model, facts: Mapping[str, Any], shapes: list[dict[int, 
             if name not in signature.dimensions:
                 raise CaptureError("cannot capture the model, since it ties the sizes of a step to one another")
             dimensions[name] = Dimension(hint.min, hint.max, signature.examples[name])
-    count, length = spelt(slots[0].sizes[1]), spelt(slots[2].sizes[1])
-    reachable = [] if facts["layout"] == Layout.PACKED else [formulas.condition(f"{count} <= {length}")]
+    rows, count, length, wanted = map(spelt, (*slots[0].sizes[:2], slots[2].sizes[1], slots[3].sizes[0]))
+    reachable = [formulas.condition(f"{wanted} <= {rows} * {count}")]
+    if facts["layout"] != Layout.PACKED:
+        reachable.append(formulas.condition(f"{count} <= {length}"))
     steps = replace(signature, dimensions=dimensions, conditions=reachable)
     ranges = {name: (each.low, each.high or NO_LIMIT) for name, each in signature.dimensions.items()}
     for sizes in uncovered(steps, [Region(ranges, signature.conditions)]):

@@ -48,8 +48,9 @@ class Stepper:
         self._own_pools: list[int] = []  # in the order in which the model asks for them
         self._widths: list[int] = []  # how many tensors each pool has
 
-    def find_pools(self, tokens: Tensor, tables: Tensor, mask: Tensor, wanted: Tensor, source: Any) -> None:
+    def find_pools(self, arguments: Sequence[Tensor], source: Sequence[Tensor]) -> None:
         """Runs a step on pools that are made as the model asks for them."""
+        tokens, tables, mask, wanted = arguments
         shared = len(self.forms)
 
         def new_pool(form: PoolFormat) -> Pool:
@@ -91,6 +92,7 @@ class Stepper:
                     torch_private.check(each.shape[0] == alike[0].shape[0])
             if self.method.layout is not Layout.PACKED:
                 torch_private.check(tokens.shape[1] <= mask.shape[1])
+            torch_private.check(wanted.shape[0] == tokens.shape[0] if states else wanted.shape[0] <= tokens.shape[1])
             pools = self.pools(cache)
             if sources and (given := Sources(*sources)).kept.shape[0] > 1:
                 self._encode(given, pools)
@@ -140,11 +142,19 @@ class Stepper:
             stack.enter_context(replacing(*functions))
             stack.enter_context(self._rescaling.choosing_by(tokens.is_rescaled))
             kept = None if states else wanted
-            logits = model.logits(tokens.ids, tokens.positions, tokens.padded_mask(), cache, source, kept)
+            logits = model.logits(tokens.ids, tokens.positions, self._mask_for_model(tokens), cache, source, kept)
         if method.is_paged and attention.stores < sum(map(layers.has_keys, own)):
             raise CaptureError("it computes attention by itself")
         layers.store_states(own, states, tokens)
-        return logits[:, 0][wanted // tokens.ids.shape[1]] if states else logits[0]
+        return logits[:, 0] if states else logits[0]
+
+    def _mask_for_model(self, tokens: Tokens) -> Tensor:
+        if not any(map(layers.has_keys, self.model.layers)):
+            return tokens.new_mask()
+        if self.method.layout is Layout.PACKED:
+            # No one row is true of all texts. Attention has masks of its own, which hide the padding.
+            return torch.ones(1, tokens.own.length, dtype=torch.bool)
+        return tokens.whole_mask()
 
     def _with_sources(self, cache: Any, tokens: Tokens, pools: Sequence[Pool]) -> tuple[Any, Any]:
         """The whole cache, and what stands for the encoder's results and their mask."""

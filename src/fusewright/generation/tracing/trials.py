@@ -18,7 +18,7 @@ from fusewright.generation.tracing.step import Stepper
 from fusewright.support.errors import CaptureError
 
 # Prompts of these lengths are read together, in chunks, and then each gets one more token.
-_PROMPTS = (4, 1, 3)
+_PROMPTS = (5, 1, 3)
 _CHUNK = 3
 LONGEST_TRIAL = max(_PROMPTS) + 1
 # As a share of the largest logit or key. Far above rounding, and far below what a misplaced key does.
@@ -138,6 +138,18 @@ def check_late_position(stepper: Stepper, limit: int) -> None:
             "positions rescale with the length, so a Generator cannot cache them; compile with a smaller max_length, "
             "or use torch.compile"
         )
+
+
+def check_states_are_read(stepper: Stepper) -> None:
+    """Refuses chunks if the model starts each one's scan from zeros, as Mamba does, however small the error."""
+    model = stepper.model
+    cache, states = empty_cache(stepper)
+    recurrent = [each for each, kind in zip(states, model.kinds_of_states, strict=True) if kind == "recurrent_states"]
+    for each in recurrent:
+        each.fill_(torch.nan)
+    stepper.function()(*one_text(model, min(_CHUNK, stepper.method.chunk), 1), cache, states, stored_source(model))
+    if not all(each[0].isnan().any() for each in recurrent):
+        raise CaptureError(f"{model.name} does not go on from its recurrent state")
 
 
 def _differs(model: LanguageModel, got: Tensor, wanted: Tensor) -> bool:
