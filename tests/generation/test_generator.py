@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from generation.tiny_models import tiny_model
 from helpers import run_python
 from typer.testing import CliRunner
 
@@ -101,6 +102,9 @@ SETTINGS = [
     {"eos_token_id": torch.arange(10, 60), "min_length": 14, "pad_token_id": None},
     {"repetition_penalty": 1.7},
     {"do_sample": True},
+    {"num_beams": 3, "num_return_sequences": 2, "eos_token_id": list(range(10, 20)), "length_penalty": 0.5},
+    {"do_sample": True, "min_p": 0.1, "no_repeat_ngram_size": 2, "num_return_sequences": 2},
+    {"prefix_allowed_tokens_fn": lambda row, _: [9 + row, 20, 30], "bad_words_ids": [[20, 30]]},
     {"do_sample": True, "temperature": 3.0, "top_k": 7, "top_p": 0.8, "repetition_penalty": 1.2},
     {"do_sample": True, "top_k": 0, "top_p": 0.6, "temperature": 2.0},
     {"do_sample": True, "top_k": None, "temperature": 5.0, "num_beams": 1, "use_cache": True},
@@ -185,15 +189,16 @@ def reads(monkeypatch):
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_chats_that_take_turns_each_read_only_what_is_new(kind, reads):
     (model, generator), instructions = compiled(kind), torch.arange(90, 96)[None]
-    chats = [instructions] * 3
+    chats = [instructions] * 6
+    plain = {"max_new_tokens": 4, "prompt_lookup_num_tokens": 0}
     for turn in range(3):
         for number, chat in enumerate(chats):
-            prompt = torch.cat([chat, torch.full((1, 5), 1 + number + 3 * turn)], 1)
+            prompt = torch.cat([chat, torch.full((1, 5), 1 + number + 6 * turn)], 1)
             reads.clear()
-            chats[number] = generator.generate(prompt, max_new_tokens=4)
+            chats[number] = generator.generate(prompt, **plain)
             assert torch.equal(chats[number], model.generate(prompt, max_new_tokens=4))
             assert reads == ([6] if turn else [5] if number else [8, 3]) + [1, 1, 1]
-    assert torch.equal(generator.generate(prompt, max_new_tokens=4), chats[-1]) and reads[-4:] == [1] * 4
+    assert torch.equal(generator.generate(prompt, **plain), chats[-1]) and reads[-4:] == [1] * 4
 
 
 def test_the_same_tokens_under_another_mask_are_another_conversation():
@@ -219,12 +224,39 @@ def test_a_call_that_is_interrupted_leaves_a_true_cache():
     assert torch.equal(generator.generate(prompt), model.generate(prompt))
 
 
-def test_threads_do_not_mix_their_conversations():
-    model, generator = compiled("llama")
-    prompts = [torch.cat([torch.ones(1, 5, dtype=torch.int64), prompt_of(at % 7 + 1)], 1) for at in range(24)]
+@pytest.mark.parametrize("is_tight", [False, True])
+def test_threads_share_steps_and_each_gets_the_answer_that_it_would_alone(is_tight, reads):
+    (model, generator), draw = compiled("llama"), random.Random(0)
+    if is_tight:
+        generator = Generator(generator._program, generator._facts | {"cache_bytes": 40960})
+    kinds = [{}, {"do_sample": True}, {"num_beams": 3}, {"logits_processor": [Reversal()]}]
+    calls = [
+        (
+            torch.cat([torch.ones(1, draw.choice([5, 20]), dtype=torch.int64), prompt_of(at % 7 + 1)], 1),
+            kinds[at % 4],
+            at,
+        )
+        for at in range(24)
+    ]
+
+    def answer(prompt, settings, seed):
+        return generator.generate(prompt, **settings, seed=seed, prompt_lookup_num_tokens=0)
+
     with ThreadPoolExecutor(6) as pool:
-        answers = list(pool.map(generator.generate, prompts))
-    assert all(torch.equal(answer, model.generate(prompt)) for answer, prompt in zip(answers, prompts, strict=True))
+        answers = list(pool.map(answer, *zip(*calls, strict=True)))
+    assert len(reads) < len(calls) * 20 or is_tight
+    for got, (prompt, settings, seed) in zip(answers, calls, strict=True):
+        torch.manual_seed(seed)
+        assert torch.equal(got, model.generate(prompt, **settings))
+
+
+def test_an_answer_that_repeats_its_prompt_takes_few_steps(reads):
+    (model, generator), prompt = compiled("llama"), torch.arange(10, 40)[None]
+    quote = {"prefix_allowed_tokens_fn": lambda _, seen: [10 + len(seen) - 30], "max_new_tokens": 28}
+    options = {"return_dict_in_generate": True, "output_logits": True}
+    got, wanted = (each.generate(prompt, **quote, **options) for each in (generator, model))
+    torch.testing.assert_close(got.logits, wanted.logits, atol=2e-4, rtol=1e-4)
+    assert len(reads) < 20
 
 
 @pytest.mark.parametrize(
@@ -234,10 +266,9 @@ def test_threads_do_not_mix_their_conversations():
         ({"input_ids": torch.ones(1, 64, dtype=torch.int64)}, "needs room for 65"),
         ({"stopping_criteria": [transformers.MaxLengthCriteria(65)]}, r"MaxLengthCriteria\(65\) needs room for 65"),
         ({"max_length": 4}, "leaves room for none"),
-        ({"num_beams": 2}, "does not support num_beams=2"),
-        ({"bad_words_ids": [[3]]}, "does not support bad_words_ids"),
+        ({"num_beam_groups": 2}, "does not support num_beam_groups=2"),
         ({"max_new_token": 3}, "does not support max_new_token=3"),
-        ({"generation_config": transformers.GenerationConfig(num_beams=3)}, "pass num_beams=None"),
+        ({"generation_config": transformers.GenerationConfig(guidance_scale=3.0)}, "pass guidance_scale=None"),
         ({"top_p": 1.5}, "top_p must be a number of at least 0 and at most 1"),
         ({"max_new_tokens": 0}, "max_new_tokens must be an integer of at least 1"),
         ({"repetition_penalty": 0}, "above 0"),
@@ -264,14 +295,12 @@ def test_learnt_positions_limit_the_length_and_the_whole_of_it_can_be_used():
 def test_models_that_do_not_fit_are_refused_by_their_cause():
     with pytest.raises(TypeError, match="transformers model that can generate, not Linear"):
         Generator.compile(torch.nn.Linear(2, 2))
-    with pytest.raises(fusewright.FusewrightError, match="only keys and values"):
-        Generator.compile(make_model("mamba", hidden_size=8, num_hidden_layers=1))
-    with pytest.raises(fusewright.FusewrightError, match="has an encoder"):
-        Generator.compile(
-            transformers.T5ForConditionalGeneration(
-                transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1)
-            )
-        )
+    with pytest.raises(fusewright.FusewrightError, match="keeps its past in a Cache, but RwkvForCausalLM takes none"):
+        Generator.compile(tiny_model("causal", "rwkv"))
+    with pytest.raises(
+        fusewright.FusewrightError, match=r"cache_bytes is 1,000, but one text of 64 tokens needs 40,960"
+    ):
+        Generator.compile(make_model("llama"), max_length=64, cache_bytes=1000)
     model = make_model("llama")
     model.model.norm.register_forward_hook(lambda _, inputs, result: result + inputs[0].sum(1, keepdim=True))
     with pytest.raises(fusewright.FusewrightError, match="other logits"):

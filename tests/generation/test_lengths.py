@@ -47,7 +47,23 @@ RESCALING = {
 }
 
 
-@pytest.mark.parametrize("kind", RESCALING)
+@pytest.mark.parametrize(
+    "kind", ["phi3", *(pytest.param(each, marks=pytest.mark.slow) for each in ("llama-longrope", "nested-config"))]
+)
+def test_long_rope_gives_the_logits_of_transformers_on_both_sides_of_its_switch(kind):
+    model, text = RESCALING[kind](), prompt_of(SWITCH + 3, 2)
+    generator = Generator.compile(model, max_length=3 * SWITCH, batch_size=2)
+    mask = torch.ones_like(text)
+    mask[1, :9] = 0
+    options = {"max_new_tokens": 8, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    # They have a common start, whose keys differ on the two sides.
+    calls = [{"input_ids": text[:1, :length]} for length in (3, SWITCH + 1, SWITCH - 3, SWITCH)]
+    for call in [*calls, {"input_ids": text, "attention_mask": mask}]:
+        got, wanted = generator.generate(**call, **options), model.generate(**call, **options)
+        torch.testing.assert_close(got.logits, wanted.logits, atol=5e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama-dynamic", "one-layer-type-dynamic"])
 def test_positions_that_rescale_within_max_length_are_refused(kind):
     with pytest.raises(FusewrightError, match=f"rescales its positions .* over {SWITCH} tokens.*max_length={SWITCH} "):
         Generator.compile(RESCALING[kind](), max_length=SWITCH + 2)
@@ -97,7 +113,6 @@ def branching(test):
         pytest.param(lambda rows, new, length: length - new > 50, id="long-past"),
         pytest.param(lambda rows, new, length: new > 50, id="long-prompt"),
         pytest.param(lambda rows, new, length: new == 1, id="decoding"),
-        pytest.param(lambda rows, new, length: rows > 2, id="many-rows"),
     ],
 )
 def test_a_branch_on_a_size_that_a_call_can_have_is_refused(test):
@@ -106,11 +121,8 @@ def test_a_branch_on_a_size_that_a_call_can_have_is_refused(test):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "test", [lambda rows, new, length: length == 1, lambda rows, new, length: rows == 1], ids=["first-token", "one-row"]
-)
-def test_a_branch_on_a_size_of_one_is_followed(test):
-    model = branching(test)
+def test_a_branch_on_a_size_of_one_is_followed():
+    model = branching(lambda rows, new, length: length == 1)
     generator = Generator.compile(model, max_length=16, batch_size=3)
     for prompt in (torch.randint(1, WORDS, shape) for shape in [(1, 1), (1, 5), (2, 1), (3, 4)]):
         options = {"attention_mask": torch.ones_like(prompt), "max_length": 9}

@@ -85,12 +85,16 @@ class Engine:
             if not request.unanswered and not request.is_over:
                 request.advance()
 
+    @property
+    def _has_company(self) -> bool:
+        return self._worker is not None or len(self._calls) > 1
+
     def _if_alone(self, work: Callable[[Batch], None]) -> bool:
         """Works on the batch on a caller's thread, unless others have a part in it."""
-        if self._worker is not None:
+        if self._has_company:
             return False
         with self._stepping:
-            if self._worker is not None or len(self._calls) > 1:
+            if self._has_company:
                 return False
             batch = self._batch or Batch(self._runner, self._facts)
             # If a Ctrl-C leaves it half changed, the next call starts with a new one.
