@@ -221,3 +221,8 @@ def test_c_makes_requests_and_has_bad_ones_refused(chat, tmp_path, target):
 def test_it_links_for_other_systems(chat, tmp_path, target, file):
     chat[1].build(tmp_path, target)
     assert b"model_generate_from" in (tmp_path / file).read_bytes()
+
+
+def test_a_generator_from_an_archive_of_version_2_builds(tmp_path):
+    Generator.load(Path(__file__).parents[1] / "generation" / "version2.fw").build(tmp_path)
+    assert module_in(tmp_path).load().generate([5, 9, 2]).tolist() == [5, 9, 2, 21, 6, 13, 0, 6, 18, 7, 4]

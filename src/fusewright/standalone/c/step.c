@@ -4,17 +4,23 @@
  *
  * The text has the first blocks of the cache, in order, and the first slot of the states. Its source has the blocks
  * after those.
+ *
+ * A Generator from an archive of version 2 has an older step, whose cache is one text's, with no blocks:
+ *
+ *     step(tokens, positions, mask, cache...) -> logits
  */
 #include <string.h>
 
 #include "generate.h"
 
 enum { TOKENS, TABLES, MASK, WANTED, FIRST_CACHE };
+enum { POSITIONS = TABLES, FIRST_OLD_CACHE = WANTED };
 enum { SOURCE_TABLES, SOURCE_MASK, INPUTS, INPUT_MASK, KEPT };
 enum { KEPT_RESULT, KEPT_PLACE, KEPT_COLUMNS };
 
 static const fw_language_model *const facts = &fw_the_language_model;
 
+static bool is_old_step(void) { return fw_the_program.description.arguments[TOKENS].ndim == 2; }
 static int64_t blocks_for(int64_t tokens) { return (tokens + FW_BLOCK - 1) / FW_BLOCK; }
 static int64_t first_source_block(void) { return blocks_for(facts->max_length); }
 static size_t first_state(void) { return FIRST_CACHE + facts->cache_tensors; }
@@ -41,8 +47,13 @@ static void *zeroed(DLTensor *arguments, size_t at, int64_t first, int64_t secon
 static void resize_to_largest(DLTensor *arguments) {
   int64_t results = facts->encoder ? facts->encoder->most_results : 0;
   resize(arguments, TOKENS, 1, facts->chunk);
-  resize(arguments, TABLES, 1, blocks_for(facts->max_length));
   resize(arguments, MASK, 1, facts->max_length);
+  if (is_old_step()) {
+    resize(arguments, POSITIONS, 1, facts->chunk);
+    for (size_t at = FIRST_OLD_CACHE; at < fw_the_program.description.argument_count; at++) resize(arguments, at, 1, 0);
+    return;
+  }
+  resize(arguments, TABLES, 1, blocks_for(facts->max_length));
   resize(arguments, WANTED, 1, 0);
   for (size_t at = FIRST_CACHE; at < first_state(); at++) resize(arguments, at, first_source_block() + blocks_for(results), 0);
   for (size_t at = first_state(); at < first_source(); at++) resize(arguments, at, 1, 0);
@@ -146,18 +157,38 @@ void fw_start_text(fw_conversation *own, const DLTensor *source, const int64_t *
   if (source) start_source(own, source);
 }
 
-static fw_status read_chunk(fw_model *model, fw_conversation *own, int64_t count) {
+/* A model may have more logits than embeddings. */
+static int64_t token_at(const fw_conversation *own, int64_t place) { return own->text[place] % facts->vocabulary; }
+
+/* Writes the arguments for the next `count` tokens. */
+static void describe_chunk(fw_conversation *own, int64_t count) {
   DLTensor *arguments = own->arguments;
   int64_t (*tokens)[FW_COLUMNS] = zeroed(arguments, TOKENS, 1, count);
   for (int64_t at = 0; at < count; at++) {
     int64_t place = own->known + at;
-    tokens[at][FW_COLUMN_TOKEN] = own->text[place] % facts->vocabulary; /* there may be more logits than embeddings */
+    tokens[at][FW_COLUMN_TOKEN] = token_at(own, place);
     tokens[at][FW_COLUMN_POSITION] = place;
     tokens[at][FW_COLUMN_PLACE] = place;
     tokens[at][FW_COLUMN_IS_RESCALED] = own->is_all_rescaled || place >= facts->rescales_after;
   }
   describe_blocks(arguments, TABLES, 0, own->known + count);
   *(int64_t *)zeroed(arguments, WANTED, 1, 0) = count - 1;
+}
+
+static void describe_chunk_for_old_step(fw_conversation *own, int64_t count) {
+  int64_t *tokens = zeroed(own->arguments, TOKENS, 1, count);
+  int64_t *positions = zeroed(own->arguments, POSITIONS, 1, count);
+  for (int64_t at = 0; at < count; at++) {
+    tokens[at] = token_at(own, own->known + at);
+    positions[at] = own->known + at;
+  }
+  memset(zeroed(own->arguments, MASK, 1, own->known + count), true, (size_t)(own->known + count));
+}
+
+static fw_status read_chunk(fw_model *model, fw_conversation *own, int64_t count) {
+  DLTensor *arguments = own->arguments;
+  if (is_old_step()) describe_chunk_for_old_step(own, count);
+  else describe_chunk(own, count);
   DLTensor logits = {own->logits, {kDLCPU, 0}, 2, {kDLFloat, 32, 1}, (int64_t[]){1, facts->logit_count}, NULL, 0};
   fw_status status = fw_run(model, arguments, fw_the_program.description.argument_count, &logits, NULL, 1);
   /* A step that failed may have changed some of the states. */
