@@ -248,7 +248,7 @@ def _seed_bits(seed: Any) -> int:
 def _setting(name: str, value: Any) -> Any:
     """A setting as the numbers that the library takes. The library knows which settings there are, and checks them."""
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    several = [] if value is None else list(value) if isinstance(value, list | tuple | range) else [value]
+    several: list[Any] = [] if value is None else list(value) if isinstance(value, list | tuple | range) else [value]
     if name == "bad_words_ids":
         if not all(isinstance(each, list | tuple) and _END_OF_PHRASE not in each for each in several):
             raise ArgumentError(f"{name} must be a list of lists of tokens, but got {value!r}")
