@@ -181,6 +181,23 @@ def test_random_settings(seed):
     check(random_case(seed), named_targets()[RUNNABLE_TARGETS[seed % len(RUNNABLE_TARGETS)]])
 
 
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+@pytest.mark.parametrize("slope", [-1.0, 0.02, 1.0])
+def test_scores_that_keep_rising_or_falling(target, slope):
+    case = make_case(PoolFormat(6, 8, 8, torch.float32), 1, [(400, 3), (70, 1)], bias_heads=1)
+    case.bias += slope * torch.arange(400)
+    assert_close(generated(case, named_targets()[target])(case), case.expected(), 2e-4)
+
+
+@pytest.mark.parametrize("wrong", ["pages", "slots", "keys", "query", "texts", "mask", "bias", "sinks"])
+def test_sizes_that_disagree_are_refused(wrong):
+    case = make_case(PoolFormat(2, 8, 8, torch.float32), 2, MIXED[:3], bias_heads=1, has_sinks=True)
+    right = getattr(case, wrong)
+    case = replace(case, **{wrong: right[..., :-1] if wrong in ("pages", "bias") else right[:-1]})
+    with pytest.raises((ValueError, RuntimeError), match=r"needs|must be equal|are used of|size"):
+        generated(case)(case)
+
+
 def dynamic_program(case, **options):
     tokens, new = (torch.export.Dim(name, min=1) for name in ("tokens", "new"))
     texts, columns, length, blocks = (
@@ -205,6 +222,7 @@ def dynamic_program(case, **options):
 )
 def test_a_query_has_the_same_bits_in_any_company(form, group, settings):
     case = make_case(form, group, MIXED, **settings)
+    case.query *= 3  # so that later chunks change some shifts
     whole = generated(case)(case)
     for tokens in ([0], [20], [58], [*range(9, 31)], [61, 3, 57, 4]):
         part = case.only(tokens, int(case.mask[tokens].nonzero()[:, 1].max()) + 1 + len(tokens) % 2 * 200)

@@ -33,6 +33,8 @@ _MOST_ROWS = 48
 # Tokens of a strip all visit the keys of its last, so a longer one wastes more under a causal mask.
 _MOST_TOKENS = 24
 _LOWEST_EXPONENT = -80  # of a weight that is kept; times a scale, a smaller one could be subnormal, and so slow
+# A score may exceed its row's shift by so much. The shift then seldom changes after the first chunk.
+_LARGEST_EXCESS = 4.0
 _LINE = F32.times(BLOCK)
 
 
@@ -69,7 +71,7 @@ class _PagedEmitter:
         self._scores = self._reserve((most_rows + TALLEST_TILE) * CHUNK)
         self._sums = self._reserve((most_rows + TALLEST_TILE) * self._width + BLOCK)
         self._totals = self._reserve(most_rows * BLOCK)
-        self._largest = self._reserve(most_rows)
+        self._shifts = self._reserve(most_rows)
         self._tiles = PagedTiles(frame.builder, attention.layout, self._scores, self._sums, self._group, most_rows)
 
     def _reserve(self, floats: int) -> Value:
@@ -144,7 +146,7 @@ class _PagedEmitter:
             builder.store(zeros, self._sums.advance(F32, at))
         with builder.loop(0, rows) as row:
             builder.store(zeros, self._totals.advance(F32, row * BLOCK))
-            builder.store(builder.constant(F32, -math.inf), self._largest.advance(F32, row))
+            builder.store(builder.constant(F32, -math.inf), self._shifts.advance(F32, row))
 
     def _chunk(self, task: Task, start: Value, first: Value, stop: Value) -> Chunk:
         """The chunk from block `start` of a part whose blocks `first` to `stop` matter. Others repeat those."""
@@ -186,7 +188,7 @@ class _PagedEmitter:
         return builder.concatenate(flags)
 
     def _softmax(self, task: Task, chunk: Chunk) -> None:
-        """Turns products into weights, and brings what each row has summed so far to their scale."""
+        """Turns products into weights."""
         builder = self._builder
         attention = self._attention
         key_scales = self._scales(chunk, attention.layout.keys)
@@ -194,29 +196,39 @@ class _PagedEmitter:
         factors = attention.scale if key_scales is None else key_scales * attention.scale
 
         def weigh(row: _Row) -> None:
-            visible = self._visible(chunk, row.token)
             line = self._scores.advance(F32, row.number * CHUNK)
             scores = self._modified(builder.load(F32.times(CHUNK), line) * factors, chunk, row)
-            scores = builder.select(visible, scores, -math.inf)
-            previous = builder.load(F32, self._largest.advance(F32, row.number))
-            largest = builder.max(builder.fold(scores, builder.max), previous)
-            builder.store(largest, self._largest.advance(F32, row.number))
-            shift = builder.select(largest.eq(-math.inf), 0, largest)
-            weights = exp_nonpositive(scores - shift, _LOWEST_EXPONENT)
-            decay = exp_nonpositive((previous - shift).splat(builder.target.lanes(32)), _LOWEST_EXPONENT).lane(0)
-            decay = builder.select(largest.eq(previous), 1, decay)
+            scores = builder.select(self._visible(chunk, row.token), scores, -math.inf)
+            weights = exp_nonpositive(scores - self._shift(row, scores), _LOWEST_EXPONENT)
             total = self._totals.advance(F32, row.number * BLOCK)
-            added = builder.fold(weights, Value.__add__, BLOCK)
-            builder.store(builder.fma(builder.load(_LINE, total), decay, added), total)
-            builder.store(weights if value_scales is None else builder.select(visible, weights * value_scales, 0), line)
+            builder.store(builder.load(_LINE, total) + builder.fold(weights, Value.__add__, BLOCK), total)
+            if value_scales is not None:
+                weights = builder.select(scores.eq(-math.inf), 0, weights * value_scales)
+            builder.store(weights, line)
+
+        self._each_row(task, weigh)
+
+    def _shift(self, row: _Row, scores: Value) -> Value:
+        """What to take off a row's scores: the largest so far, or nearly. A new one shrinks what the row has summed."""
+        builder = self._builder
+        place = self._shifts.advance(F32, row.number)
+        previous = builder.load(F32, place)
+        shift = builder.variable(previous)
+        largest = builder.fold(scores, builder.max, builder.target.lanes(32))
+        with builder.when(builder.any(largest > previous + _LARGEST_EXCESS)):
+            shift.value = builder.fold(largest, builder.max)
+            builder.store(shift.value, place)
+            decay = exp_nonpositive((previous - shift.value).splat(largest.type.lanes), _LOWEST_EXPONENT).lane(0)
+            total = self._totals.advance(F32, row.number * BLOCK)
+            builder.store(builder.load(_LINE, total) * decay, total)
 
             def shrink(column: Value, count: int) -> None:
                 sums = self._sums_of(row, column)
                 builder.store(builder.load(F32.times(count), sums) * decay, sums)
 
             each_piece(builder, self._width, CHUNK, shrink)
-
-        self._each_row(task, weigh)
+        # While all scores are hidden it must not be infinite too.
+        return builder.select(shift.value.eq(-math.inf), 0, shift.value)
 
     def _modified(self, scores: Value, chunk: Chunk, row: _Row) -> Value:
         builder = self._builder
@@ -250,8 +262,8 @@ class _PagedEmitter:
             if attention.statistics is None:
                 factor = 1 / builder.select(total.eq(0), 1, total)
             else:
-                largest = builder.load(F32, self._largest.advance(F32, row.number))
-                builder.store(largest, address(self._frame, attention.statistics, *where, 0))
+                shift = builder.load(F32, self._shifts.advance(F32, row.number))
+                builder.store(shift, address(self._frame, attention.statistics, *where, 0))
                 builder.store(total, address(self._frame, attention.statistics, *where, 1))
 
             def copy(column: Value, count: int) -> None:

@@ -16,6 +16,7 @@ from fusewright.llvm.ssa import Value
 # How far ahead of its use B is asked into the L1 cache from the L2 cache.
 _BYTES_AHEAD_IN_CACHE = 1024
 _MOST_EVENED_ROWS = 128
+_LANES_THAT_OUTRUN_THE_CACHES = 64
 
 
 def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value) -> None:
@@ -136,9 +137,11 @@ def _micro_kernel(
     is_one_pass = count.typical == 1 and contraction.packed is not None
     is_usual = height == tile.mr or (count.typical == 2 and height == _height_of_evened_tiles(gemm))
     steps = family_of(builder.target).unrolled_steps if is_usual and count.typical > 1 else 1
-    # A very small tile has too few sums, so it makes each in several parts.
+    # A very small tile has too few sums, so it makes each in several parts. A wide one keeps up with the caches as it
+    # is, and so rounds one row as it would among others.
+    is_slow = is_thin and vectors * tile.vector.lanes < _LANES_THAT_OUTRUN_THE_CACHES
     parts = next(
-        each for each in (4, 2, 1) if each == 1 or (is_thin and each * height * vectors <= SUMS_THAT_HIDE_LATENCY)
+        each for each in (4, 2, 1) if each == 1 or (is_slow and each * height * vectors <= SUMS_THAT_HIDE_LATENCY)
     )
     other_sums = [zeros(builder, tile.vector, height, vectors) for _ in range(parts - 1)]
     steps = max(steps, parts)

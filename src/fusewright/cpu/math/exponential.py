@@ -87,7 +87,7 @@ def exp(x: Value) -> Value:
 def exp_nonpositive(x: Value, lowest: int) -> Value:
     """A cheaper exp for x <= 0 or NaN, as in softmax, which is zero where it would be well below 2^lowest.
 
-    Its relative error grows slowly as the result vanishes.
+    Its relative error grows slowly as the result vanishes. It is as good for x a few units above 0.
     """
     if avx512.applies(x):
         return _exp_by_table(x.builder.select(x < lowest * LN2, -math.inf, x), exact=False)

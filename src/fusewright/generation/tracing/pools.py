@@ -14,12 +14,9 @@ from fusewright.ir.routines.paged import MASK_PADDING, PageLayout
 from fusewright.lowering.rules.attention.paged import paged_attention, paged_gather, paged_store
 from fusewright.support.options import Quantize
 
-# The codes of keys and of values. Keys have outliers, and their error goes through an exponential.
-_CODES: dict[Quantize, tuple[torch.dtype, torch.dtype]] = {
-    "int8": (torch.int16, torch.int8),
-    "int4": (torch.int16, torch.int8),
-}
-_FINEST_CODES = (torch.int16, torch.int16)
+# Some models' keys have channels far larger than the others, and a key's error goes through an exponential.
+_KEY_CODES = torch.int16
+_FORMATS_WITH_INT8_VALUES = ("int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -36,8 +33,8 @@ class PoolFormat:
     def layout(self) -> PageLayout:
         if self.quantize is None:
             return PageLayout(self.key_width, self.value_width, self.dtype, self.dtype)
-        codes = _CODES.get(self.quantize, _FINEST_CODES) if isinstance(self.quantize, str) else _FINEST_CODES
-        return PageLayout(self.key_width, self.value_width, *codes)
+        value_codes = torch.int8 if self.quantize in _FORMATS_WITH_INT8_VALUES else torch.int16
+        return PageLayout(self.key_width, self.value_width, _KEY_CODES, value_codes)
 
     def empty(self, blocks: int) -> list[Tensor]:
         """The tensors of a pool, as zeros. Each is contiguous, and its first dimension is the blocks."""
