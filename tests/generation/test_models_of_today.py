@@ -15,6 +15,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from fusewright import FusewrightError
 from fusewright.generation import Generator
+from fusewright.generation.tracing.scans import unit_lower_inverse
 
 
 def slow(*values):
@@ -134,3 +135,10 @@ def test_an_eager_attention_that_does_more_than_its_arguments_say_is_left_to_the
     model = tiny_model("causal", "llama")
     model.set_attn_implementation("eager")
     assert Generator.compile(model, max_length=32)._facts["layout"] == "single"
+
+
+@pytest.mark.parametrize("size", [1, 2, 5, 64])
+def test_the_inverse_that_stands_in_for_a_solver_gives_its_answers(size):
+    matrix, right = torch.randn(2, 3, size, size, dtype=torch.float64) / 3
+    wanted = torch.linalg.solve_triangular(matrix, right, upper=False, unitriangular=True)
+    torch.testing.assert_close(unit_lower_inverse(matrix) @ right, wanted)

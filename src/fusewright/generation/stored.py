@@ -90,7 +90,7 @@ def _arguments(signature: Signature, facts: Mapping[str, Any]) -> list[_Argument
     rows = "rows", 1, MOST_TEXTS if layout == Layout.ROWS else 1
     count = "new tokens", 1, facts["chunk"] if layout == Layout.PACKED else min(facts["chunk"], limit)
     texts = "texts", LEAST_SIZE, most_texts
-    most_wanted = max(rows[2], count[2] if facts.get("reads_drafts", True) else 1)
+    most_wanted = count[2] if facts.get("reads_drafts", True) else 1
     arguments: list[_Argument] = [
         ("tokens", torch.int64, [rows, count, len(Column)]),
         ("tables", torch.int64, [texts, ("blocks of a text", LEAST_SIZE, _LARGEST_COUNT)]),

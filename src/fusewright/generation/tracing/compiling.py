@@ -16,6 +16,7 @@ from fusewright.generation.tracing import trials
 from fusewright.generation.tracing.attention import IMPLEMENTATIONS, intercepting
 from fusewright.generation.tracing.model import LanguageModel
 from fusewright.generation.tracing.rescaling import Rescaling
+from fusewright.generation.tracing.scans import quick_scans
 from fusewright.generation.tracing.sizes import example_call, with_decoding
 from fusewright.generation.tracing.step import Method, Stepper
 from fusewright.serving.instance import plain_inference, tracing
@@ -123,9 +124,9 @@ def _compile(stepper: Stepper, facts: Facts, quantize: Quantize, threads: int | 
     arguments, shapes = example_call(facts, *trials.empty_cache(stepper, 1), stepper.model.base.dtype)
     flat_shapes = [*shapes[:4], *(each for group in shapes[4:] for each in group)]
     adjust = functools.partial(with_decoding, facts=facts, shapes=flat_shapes)
-    program = compile_with(
-        stepper.function(), arguments, {}, shapes, threads, quantize, adjust=adjust, has_real_example=False
-    )
+    with quick_scans(stepper.model.base):
+        step = stepper.function()
+        program = compile_with(step, arguments, {}, shapes, threads, quantize, adjust=adjust, has_real_example=False)
     return program, facts
 
 
