@@ -82,7 +82,7 @@ def _by_best_method(
 
 
 def _methods(model: LanguageModel) -> Iterator[Method]:
-    """The fastest first. The last ones read a prompt a token at a time, which only a recurrence is worth."""
+    """The fastest first. The last ones read a prompt a token at a time, if it has states."""
     config = model.base.config.get_text_config(decoder=True)
     chunks = [CHUNK]
     if "recurrent_states" in model.kinds_of_states:
@@ -90,6 +90,8 @@ def _methods(model: LanguageModel) -> Iterator[Method]:
         scanned = next(filter(None, (getattr(config, each, None) for each in names)), _SCANNED_CHUNK)
         # A chunk that is full is a special case of its own.
         chunks = [min(CHUNK, scanned - 1), 1]
+    if "compressed_states" in model.kinds_of_states:
+        chunks = [1]  # sparse attention cannot be traced for a dynamic number of queries
     if config._attn_implementation in IMPLEMENTATIONS:
         for chunk in chunks:
             for shows_length in (True, False):

@@ -45,9 +45,10 @@ def quick_scans(model: nn.Module) -> Iterator[None]:
 def _unrolls_its_solver(source: Any) -> bool:
     if not hasattr(source, _ASKS_IF_EXPORTING):
         return False
-    functions = (inspect.unwrap(each) for each in vars(source).values() if inspect.isfunction(each))
-    codes = (each.__code__ for each in functions if inspect.isfunction(each))
-    return any({"solve_triangular", _ASKS_IF_EXPORTING} <= {*each.co_names} for each in codes)
+    # Its functions are hidden inside wrappers that may fetch kernels.
+    with contextlib.suppress(OSError):
+        return "solve_triangular" in inspect.getsource(source)
+    return False
 
 
 def unit_lower_inverse(matrix: Tensor) -> Tensor:
