@@ -30,15 +30,6 @@ _KEPT_BY_NONE = (
     *("max_new_tokens", "max_length", "min_new_tokens", "min_length"),
     *("do_sample", "temperature", "top_p", "repetition_penalty"),
 )
-# An archive of version 2 has none of these, so whatever it says of them has not been checked.
-_FACTS_OF_VERSION_2 = {
-    "whisper": None,
-    "source": None,
-    "cache_tensors": 0,
-    "state_tensors": 0,
-    "rescales_after": None,
-    "rereads": False,
-}
 _CONSTANTS: dict[str, int | str] = {
     "BLOCK": contract.BLOCK,
     "LEAST_SIZE": contract.LEAST_SIZE,
@@ -54,8 +45,6 @@ _CONSTANTS: dict[str, int | str] = {
 
 def language_model_of(facts: Mapping[str, Any], arguments: Mapping[str, Any]) -> LanguageModel:
     """`arguments` are the settings that were given to `Generator.build`."""
-    if "layout" not in facts:
-        facts = {**facts, **_FACTS_OF_VERSION_2}
     encoder: Encoder | None
     try:
         if facts.get("whisper") is not None:

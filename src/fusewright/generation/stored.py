@@ -15,7 +15,7 @@ from fusewright.ir.buffer import Strided
 from fusewright.program.signature import Signature, Slot, TensorSlot
 from fusewright.serving.instance import Instance
 
-# A library holds tokens in 32 bits, and multiplies these counts by the sizes of its elements.
+# A library multiplies these counts by the sizes of its elements.
 _LARGEST_COUNT = 2**31 - 1
 
 

@@ -4,23 +4,17 @@
  *
  * The text has the first blocks of the cache, in order, and the first slot of the states. Its source has the blocks
  * after those.
- *
- * A Generator from an archive of version 2 has an older step, whose cache is one text's, with no blocks:
- *
- *     step(tokens, positions, mask, cache...) -> logits
  */
 #include <string.h>
 
 #include "generate.h"
 
 enum { TOKENS, TABLES, MASK, WANTED, FIRST_CACHE };
-enum { POSITIONS = TABLES, FIRST_OLD_CACHE = WANTED };
 enum { SOURCE_TABLES, SOURCE_MASK, INPUTS, INPUT_MASK, KEPT };
 enum { KEPT_RESULT, KEPT_PLACE, KEPT_COLUMNS };
 
 static const fw_language_model *const facts = &fw_the_language_model;
 
-static bool is_old_step(void) { return fw_the_program.description.arguments[TOKENS].ndim == 2; }
 static int64_t blocks_for(int64_t tokens) { return (tokens + FW_BLOCK - 1) / FW_BLOCK; }
 static int64_t first_source_block(void) { return blocks_for(facts->max_length); }
 static size_t first_state(void) { return FIRST_CACHE + facts->cache_tensors; }
@@ -48,11 +42,6 @@ static void resize_to_largest(DLTensor *arguments) {
   int64_t results = facts->encoder ? facts->encoder->most_results : 0;
   resize(arguments, TOKENS, 1, facts->chunk);
   resize(arguments, MASK, 1, facts->max_length);
-  if (is_old_step()) {
-    resize(arguments, POSITIONS, 1, facts->chunk);
-    for (size_t at = FIRST_OLD_CACHE; at < fw_the_program.description.argument_count; at++) resize(arguments, at, 1, 0);
-    return;
-  }
   resize(arguments, TABLES, 1, blocks_for(facts->max_length));
   resize(arguments, WANTED, 1, 0);
   for (size_t at = FIRST_CACHE; at < first_state(); at++) resize(arguments, at, first_source_block() + blocks_for(results), 0);
@@ -175,20 +164,9 @@ static void describe_chunk(fw_conversation *own, int64_t count) {
   *(int64_t *)zeroed(arguments, WANTED, 1, 0) = count - 1;
 }
 
-static void describe_chunk_for_old_step(fw_conversation *own, int64_t count) {
-  int64_t *tokens = zeroed(own->arguments, TOKENS, 1, count);
-  int64_t *positions = zeroed(own->arguments, POSITIONS, 1, count);
-  for (int64_t at = 0; at < count; at++) {
-    tokens[at] = token_at(own, own->known + at);
-    positions[at] = own->known + at;
-  }
-  memset(zeroed(own->arguments, MASK, 1, own->known + count), true, (size_t)(own->known + count));
-}
-
 static fw_status read_chunk(fw_model *model, fw_conversation *own, int64_t count) {
   DLTensor *arguments = own->arguments;
-  if (is_old_step()) describe_chunk_for_old_step(own, count);
-  else describe_chunk(own, count);
+  describe_chunk(own, count);
   DLTensor logits = {own->logits, {kDLCPU, 0}, 2, {kDLFloat, 32, 1}, (int64_t[]){1, facts->logit_count}, NULL, 0};
   fw_status status = fw_run(model, arguments, fw_the_program.description.argument_count, &logits, NULL, 1);
   /* A step that failed may have changed some of the states. */
