@@ -12,9 +12,15 @@ import torch
 
 from benchmarks.onnx_files import cached
 from benchmarks.probes.process import receive, start_probe
+from fusewright.llvm.target import host_target
 
 # It chooses its library of products once in a process, by the CPU's maker unless it is told.
 LIBRARIES = {"oneDNN": {"CT2_USE_MKL": "0"}, "MKL": {"CT2_USE_MKL": "1", "CT2_PACKED_GEMM": "1"}}
+
+
+def _libraries(precision):
+    """On AMD, MKL's int8 takes many times as long as oneDNN's, and trying it would be most of a run."""
+    return ["oneDNN"] if precision == "int8" and host_target().cpu.startswith("znver") else list(LIBRARIES)
 
 
 def _converted(repository):
@@ -63,7 +69,7 @@ class Servers(contextlib.ExitStack):
         for workers in {1, threads if rows > 1 else 1}:
             model = _converted(repository), precision, workers, threads // workers
             own = options | {"max_batch_size": math.ceil(rows / workers)}
-            for library in LIBRARIES:
+            for library in _libraries(precision):
                 name = library if workers == 1 else f"{library}, {workers} workers"
                 calls[name] = self._call(library, "translate", model, batches, own)
         return calls
@@ -73,7 +79,9 @@ class Servers(contextlib.ExitStack):
         file = Path(self.enter_context(tempfile.TemporaryDirectory())) / "features.npy"
         np.save(file, features.contiguous().numpy())
         model = _converted(repository), precision, 1, torch.get_num_threads()
-        return {library: self._call(library, "transcribe", model, str(file), start) for library in LIBRARIES}
+        return {
+            library: self._call(library, "transcribe", model, str(file), start) for library in _libraries(precision)
+        }
 
     def _call(self, library, *message):
         return functools.partial(self._ask, library, json.dumps(message))

@@ -17,7 +17,9 @@ TOLERANCE = 1e-4
 BATCH_SECONDS = 5e-4
 # A call this long gains nothing measurable from the caches that an earlier call leaves.
 SELF_WARMING_SECONDS = 0.05
+# A peer's runner-up is timed too, unless it took this many times as long as its best settings.
 FINALISTS = 2
+FINALISTS_SPREAD = 1.3
 SCREENING_SECONDS = 0.7
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -129,10 +131,11 @@ def finalists(calls, *, warms=False):
     if warms:
         for call in calls.values():
             call()
-    if len(calls) <= FINALISTS:
+    if len(calls) < 2:
         return calls
     times = {name: _median_over(SCREENING_SECONDS, call, 1) for name, call in calls.items()}
-    return {name: calls[name] for name in sorted(calls, key=times.get)[:FINALISTS]}
+    fastest = sorted(calls, key=times.get)[:FINALISTS]
+    return {name: calls[name] for name in fastest if times[name] <= FINALISTS_SPREAD * times[fastest[0]]}
 
 
 def speedup(times, ours, peers):
