@@ -31,6 +31,8 @@ def calls(model):
 
 def answers(model, given):
     settings = {"max_new_tokens": 8, "do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
+    # BlenderBot's config sets this, and a Generator refuses it by name whatever the model is.
+    settings["encoder_no_repeat_ngram_size"] = 0
     return [model.generate(**each, **settings, output_logits=True) for each in given]
 
 

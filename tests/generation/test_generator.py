@@ -18,9 +18,9 @@ import fusewright
 from fusewright.cli.main import app
 from fusewright.cpu.gemm.microkernels import multiplies_bfloat16
 from fusewright.generation import Generator
+from fusewright.generation.engine.runner import Runner
 from fusewright.generation.tracing import compiling
 from fusewright.llvm.target import host_target
-from fusewright.serving.instance import Instance
 
 WORDS = 97
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -181,8 +181,8 @@ def test_a_streamer_hears_the_prompt_each_token_and_the_end():
 @pytest.fixture
 def reads(monkeypatch):
     """How many tokens each step takes in."""
-    counts, run = [], Instance.run_trusted
-    monkeypatch.setattr(Instance, "run_trusted", lambda *args: counts.append(args[1][0].shape[1]) or run(*args))
+    counts, run = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda self, step: counts.append(step.tokens) or run(self, step))
     return counts
 
 

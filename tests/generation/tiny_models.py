@@ -48,7 +48,7 @@ _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _ROPE = {"rope_type": "default", "rope_theta": 100.0}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
 _QWEN4_EXP = _INDEXER | {"indexer_compress_ratio": 2, "hc_lowrank": 8, "output_gate_type": "sigmoid"}
-_DOTS3 = {"shared_experts_intermediate_size": 16}
+_DOTS3 = {"shared_experts_intermediate_size": 16, "per_layer_config": None}
 _CHANGES = {
     **dict.fromkeys(("axk1", "deepseek_v3", "longcat_flash", "sarvam_mla", "youtu"), _LATENT),
     **{each: {"head_dim": 16} for each in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
@@ -64,7 +64,7 @@ _CHANGES = {
         "layer_types": ["sliding_attention", "full_attention", "full_attention"],
     },
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
-    "dots3_note_text": _DOTS3,
+    **dict.fromkeys(("dots3_note", "dots3_note_text"), _DOTS3),
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma4_assistant": {"text_config": {"hidden_size_per_layer_input": 0}},
     "granitemoehybrid": _HYBRID,

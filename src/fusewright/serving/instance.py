@@ -99,11 +99,11 @@ class Instance:
     def run_leaves(self, *leaves: Any) -> list[Any]:
         return self.run(leaves, *self.prepare(leaves))
 
-    def run_trusted(self, leaves: list[Any], symbols: Symbols) -> list[Any]:
-        """Runs a call whose maker has seen to it that each argument is plain, as traced, in range, and apart."""
+    def trusted_runner(self, symbols: Symbols) -> Callable[[list[Any]], list[Any]]:
+        """For calls of these sizes, whose maker sees that each argument is plain, as traced, in range and apart."""
         self._signature.size_checks.check_conditions(symbols)
-        with self.exclusive():
-            return self._runners[self.executables.find(symbols)](leaves)
+        runner = self._runners[self.executables.find(symbols)]
+        return self._guarded(runner, is_pure=True) if self.state else runner
 
     def run(
         self, leaves: Sequence[Any], executable: Executable, arguments: list[Any], *given: tuple[Any, ...]

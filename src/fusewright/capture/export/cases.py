@@ -85,7 +85,10 @@ class _Search:
         for name, dimension in signature.dimensions.items():
             below = signature.examples | {name: dimension.low - 1}
             is_narrowed = dimension.low > floor and not all_hold(guarded.conditions, below)
-            if name not in signature.dim_names and is_narrowed and guarded.fails_only_by_small_sizes(below):
+            # Another size may have to be no larger than this one.
+            smallest = {other: max(each.low, 1) for other, each in signature.dimensions.items()}
+            samples = below, smallest | {name: dimension.low - 1}
+            if name not in signature.dim_names and is_narrowed and any(map(guarded.fails_only_by_small_sizes, samples)):
                 dimensions[name] = replace(dimension, low=floor)
                 if any(all_hold(guarded.conditions, below | {name: each}) for each in range(floor, dimension.low)):
                     guarded.conditions.append(condition_from(f"{name} >= {dimension.low}"))

@@ -1,6 +1,6 @@
 """Makes an engine of a compiled step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -23,10 +23,9 @@ def engine_of(instance: Instance, facts: Mapping[str, Any]) -> Engine:
         if isinstance(size, Symbol)
     }
 
-    def run(arguments: list[Tensor]) -> Tensor:
-        symbols = {name: arguments[at].size(dim) for name, (at, dim) in places.items()}
-        logits: Tensor = instance.run_trusted(arguments, symbols)[0]
-        return logits
+    def bind(arguments: list[Tensor]) -> Callable[[], Tensor]:
+        run = instance.trusted_runner({name: arguments[at].size(dim) for name, (at, dim) in places.items()})
+        return lambda: run(arguments.copy())[0]
 
     blocks = facts["cache_tensors"]
     held = slots[FIRST_CACHE_ARGUMENT:][: blocks + facts["state_tensors"]]
@@ -34,4 +33,4 @@ def engine_of(instance: Instance, facts: Mapping[str, Any]) -> Engine:
     cache = Cache(entries[:blocks], entries[blocks:], facts)
     reads_features = facts["source"] is not None and facts["source"]["kind"] == "features"
     features = Sources(*slots[-len(Sources._fields) :]).inputs.dtype if reads_features else None
-    return Engine(Runner(run, cache, facts, features), facts)
+    return Engine(Runner(bind, cache, facts, features), facts)

@@ -39,6 +39,11 @@ def format_of(keys: Any, values: Any) -> PoolFormat:
     return PoolFormat(int(keys.shape[1]), int(keys.shape[3]), int(values.shape[3]), keys.dtype)
 
 
+def check_new_keys(tokens: Tokens, *keys_and_values: Tensor) -> None:
+    if any((each.shape[0], each.shape[2]) != tuple(tokens.ids.shape) for each in keys_and_values):
+        raise CaptureError("a Generator caches one key for each token, but the model makes another number of them")
+
+
 class Cached:
     """Stands for all the keys or values of a layer. A model may ask their shape, and pass them to attention.
 
@@ -176,8 +181,7 @@ class PagedAttention:
                 return pool, tokens.own
         keys: Any = key.new if isinstance(key, Cached) else key
         values: Any = value.new if isinstance(value, Cached) else value
-        if any(each.shape[0] != tokens.ids.shape[0] or each.shape[2] != tokens.ids.shape[1] for each in (keys, values)):
-            raise CaptureError("its attention has other keys than one for each token")
+        check_new_keys(tokens, keys, values)
         pool = self._next_pool(format_of(keys, values))
         pool.store(self._slots, by_token(keys), by_token(values))
         self._stored.append((key, value, pool))

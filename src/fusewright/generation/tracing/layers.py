@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusewright.generation.tracing.arguments import Side, Tokens
-from fusewright.generation.tracing.attention import Cached, by_token, format_of
+from fusewright.generation.tracing.attention import Cached, by_token, check_new_keys, format_of
 from fusewright.generation.tracing.past import Past
 from fusewright.generation.tracing.pools import Pool, PoolFormat
 from fusewright.support.errors import CaptureError
@@ -89,6 +89,7 @@ def dense_layer(own: Any, tokens: Tokens, next_pool: Callable[[PoolFormat], Pool
     first = 0 if window is None else torch.sym_max(length - count - window + 1, 0)
 
     def update(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        check_new_keys(tokens, keys, values)
         pool = next_pool(format_of(keys, values))
         pool.store(tokens.slots(), by_token(keys), by_token(values))
         slots = tokens.own.all_slots()

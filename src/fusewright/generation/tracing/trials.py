@@ -1,7 +1,7 @@
 """Runs a step in eager, to refuse a method that does not suit a model, and to learn how long a text may be."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -106,14 +106,14 @@ def _engine(stepper: Stepper, facts: Mapping[str, Any]) -> Engine:
     of_blocks, of_states = entries_of(stepper)
     step = stepper.function()
 
-    def run(arguments: list[Tensor]) -> Tensor:
+    def bind(arguments: list[Tensor]) -> Callable[[], Tensor]:
         tokens, tables, mask, wanted, *others = arguments
         cache = others[: len(of_blocks)]
         states = others[len(cache) :][: len(of_states)]
-        return step(tokens, tables, mask, wanted, cache, states, others[len(cache) + len(states) :])
+        return functools.partial(step, tokens, tables, mask, wanted, cache, states, others[len(cache) + len(states) :])
 
     features = stepper.model.base.dtype if source and source["kind"] == "features" else None
-    return Engine(Runner(run, Cache(of_blocks, of_states, facts), facts, features), facts)
+    return Engine(Runner(bind, Cache(of_blocks, of_states, facts), facts, features), facts)
 
 
 def check_late_position(stepper: Stepper, limit: int) -> None:
