@@ -22,7 +22,7 @@ SECONDS_PER_CASE = 10
 ROUNDS = 5
 
 
-def _on_threads(generator, threads, prompts):
+def _on_threads(generator, prompts):
     """The answers, each from a thread of its own. No prompt is in the cache."""
     generator = chat.with_empty_cache(generator)
     start = time.perf_counter()
@@ -33,7 +33,11 @@ def _on_threads(generator, threads, prompts):
         return tokens[0, PROMPT:].tolist()
 
     # A single user calls from the main thread, and so has PyTorch's own team of threads.
-    return list((threads.map if len(prompts) > 1 else map)(answer, range(len(prompts))))
+    if len(prompts) == 1:
+        return [answer(0)]
+    # The threads end with the call. Teams that they left behind would make OpenMP spin less for llama.cpp too.
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        return list(threads.map(answer, range(len(prompts))))
 
 
 def _in_llama(context, prompts):
@@ -57,17 +61,16 @@ def _measure(name, has_peer, settings):
     generator = chat.generator(name)
     prompts = real_data.passages(chat.MODEL, USERS, PROMPT).tolist()
     with contextlib.ExitStack() as stack:
-        threads = stack.enter_context(ThreadPoolExecutor(USERS))
         peers = {}
         for each in llama_cpp_peer.tunings(USERS) if has_peer else ():
             context = llama_cpp_peer.Context(chat.gguf_file(name), PROMPT + NEW_TOKENS, sequences=USERS, tuning=each)
             peers[each] = partial(_in_llama, stack.enter_context(context), prompts)
         peers = finalists(peers)
-        calls = peers | {OURS: partial(_on_threads, generator, threads, prompts)}
+        calls = peers | {OURS: partial(_on_threads, generator, prompts)}
         for contender, call in calls.items():
             for prompt, answer in zip(prompts, call(), strict=True):
                 chat.check_answer(contender, prompt, answer)
-        calls[ALONE] = partial(_on_threads, generator, threads, prompts[:1])
+        calls[ALONE] = partial(_on_threads, generator, prompts[:1])
         return take_turns(calls, settings.with_rounds(ROUNDS), SECONDS_PER_CASE), list(peers)
 
 
