@@ -245,3 +245,14 @@ def test_an_exported_program_does_what_its_own_module_does(fn):
     program = fusewright.compile(exported)
     for x in (torch.randn(rows, 3, 2) for rows in (1, 2, 5)):
         assert_same(program(x), exported.module()(x))
+
+
+def test_a_size_that_bounds_another_is_traced_at_one_too():
+    def fn(x, picked):
+        torch._check(picked.shape[0] <= x.shape[0])
+        return x[picked] * (2 if x.shape[0] > 1 else 3)
+
+    sizes = {0: Dim.DYNAMIC(min=1, max=16)}
+    program = fusewright.compile(fn, (torch.randn(8), torch.arange(4)), dynamic_shapes=(sizes, sizes))
+    for call in [(torch.randn(1), torch.arange(1)), (torch.randn(5), torch.arange(2))]:
+        assert torch.equal(program(*call), fn(*call))
