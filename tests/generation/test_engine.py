@@ -1,5 +1,7 @@
 """The engine with no model: a runner that only checks that each text finds its own tokens in its blocks."""
 
+import functools
+import gc
 import os
 import random
 import threading
@@ -302,3 +304,14 @@ def test_a_child_that_was_forked_during_a_step_can_generate():
                 os._exit(1)
         may_go_on.set()
         assert future.result(WAIT) and os.waitpid(child, 0)[1] == 0
+
+
+def test_the_worker_ends_with_its_engine():
+    engine, runner = make()
+    meeting = Meeting(engine, runner, functools.partial(generate, engine, [2], 5))
+    assert generate(engine, [1], 60) and meeting.result()
+    thread = engine._worker._thread
+    meeting.pool.shutdown()
+    runner.before_step = None
+    del engine, meeting
+    wait_until(lambda: gc.collect() >= 0 and not thread.is_alive())

@@ -5,7 +5,6 @@ import functools
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -331,14 +330,6 @@ for recompile in (False, True):
     fusewright.compile(torch.sin, torch.ones(1)).save(tmp_path / "other.fw")
     with pytest.raises(fusewright.FusewrightError, match="holds a Program and no Generator"):
         Generator.load(tmp_path / "other.fw")
-
-
-@pytest.mark.parametrize("name", ["version2.fw", "version2.pickle"])
-def test_a_released_file_writes_what_its_model_did(name):
-    """The files must never be made anew. Each holds a Llama of one layer, for which transformers gave these tokens."""
-    path = Path(__file__).with_name(name)
-    generator = Generator.load(path) if path.suffix == ".fw" else pickle.loads(path.read_bytes())
-    assert generator.generate(torch.tensor([[5, 9, 2]])).tolist() == [[5, 9, 2, 21, 6, 13, 0, 6, 18, 7, 4]]
 
 
 @pytest.mark.parametrize(

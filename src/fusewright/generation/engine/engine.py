@@ -1,7 +1,7 @@
 """Runs the searches of any number of threads as one batch.
 
 A call that is alone runs its own steps, since each hand-over between threads would cost it a few percent. Calls that
-overlap hand their searches to a worker thread, which lives until they end. So no Ctrl-C falls on work that calls share.
+overlap hand their searches to a worker thread, which serves them until they end. So no Ctrl-C falls on work that calls share.
 A caller's own code, be it a streamer or a logits processor, always runs on that caller's thread.
 """
 
@@ -27,6 +27,27 @@ from fusewright.serving.instance import plain_inference
 _PATIENCE = 0.002
 
 
+class _Worker:
+    """A thread that starts when it is first needed, and ends with its owner. Each new one would get a new heap."""
+
+    def __init__(self) -> None:
+        self._jobs = queue.SimpleQueue[Callable[[], None] | None]()
+        self._thread: threading.Thread | None = None
+        weakref.finalize(self, self._jobs.put, None).atexit = False
+
+    def run(self, job: Callable[[], None]) -> None:
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.Thread(target=_run_jobs, args=(self._jobs,), name="fusewright", daemon=True)
+            self._thread.start()
+        self._jobs.put(job)
+
+
+def _run_jobs(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    while (job := jobs.get()) is not None:
+        job()
+        del job  # or it would keep its engine alive
+
+
 class Engine:
     _all: ClassVar["weakref.WeakSet[Engine]"] = weakref.WeakSet()
 
@@ -40,7 +61,8 @@ class Engine:
     def _start_afresh(self) -> None:
         self._joining = threading.Lock()  # guards the next two
         self._calls: set[Request] = set()
-        self._worker: threading.Thread | None = None
+        self._is_working = False  # whether the worker has the batch
+        self._worker = _Worker()
         self._inbox = queue.SimpleQueue[Request]()  # those that have new reads, or are over
         self._stepping = threading.Lock()  # guards the batch
         self._batch: Batch | None = None
@@ -52,7 +74,8 @@ class Engine:
     def forget_other_threads(cls) -> None:
         """A forked child has none of them."""
         for engine in cls._all:
-            if engine._calls:
+            engine._worker = _Worker()
+            if engine._calls or engine._is_working:
                 engine._start_afresh()
 
     def run(self, make_search: Callable[[Any], Search[Any]], streamer: Any, *, runs_user_code: bool) -> Any:
@@ -87,7 +110,7 @@ class Engine:
 
     @property
     def _has_company(self) -> bool:
-        return self._worker is not None or len(self._calls) > 1
+        return self._is_working or len(self._calls) > 1
 
     def _if_alone(self, work: Callable[[Batch], None]) -> bool:
         """Works on the batch on a caller's thread, unless others have a part in it."""
@@ -123,12 +146,14 @@ class Engine:
     def _post(self, request: Request) -> None:
         with self._joining:
             self._inbox.put(request)
-            if self._worker is None or not self._worker.is_alive():
-                self._worker = threading.Thread(target=self._work, name="fusewright-generation", daemon=True)
-                self._worker.start()
+            if not self._is_working:
+                self._worker.run(functools.partial(self._work, torch.get_num_threads()))
+                self._is_working = True
 
-    def _work(self) -> None:
-        torch.get_num_threads()  # gives a new thread the number that the process has set
+    def _work(self, threads: int) -> None:
+        # Each thread has a setting of its own, and this one outlives the caller's changes.
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
         with self._stepping, plain_inference():
             while self._is_needed():
                 try:
@@ -139,9 +164,8 @@ class Engine:
 
     def _is_needed(self) -> bool:
         with self._joining:
-            if self._worker is threading.current_thread() and not self._served and self._inbox.empty():
-                self._worker = None
-            return self._worker is threading.current_thread()
+            self._is_working = bool(self._served) or not self._inbox.empty()
+            return self._is_working
 
     def _take_turn(self, batch: Batch) -> None:
         while (request := self._next_posted(batch)) is not None:
