@@ -99,11 +99,12 @@ class Instance:
     def run_leaves(self, *leaves: Any) -> list[Any]:
         return self.run(leaves, *self.prepare(leaves))
 
-    def trusted_runner(self, symbols: Symbols) -> Callable[[list[Any]], list[Any]]:
+    def trusted_runner(self, symbols: Symbols) -> tuple[Executable, Callable[..., list[Any]]]:
         """For calls of these sizes, whose maker sees that each argument is plain, as traced, in range and apart."""
         self._signature.size_checks.check_conditions(symbols)
-        runner = self._runners[self.executables.find(symbols)]
-        return self._guarded(runner, is_pure=True) if self.state else runner
+        executable = self.executables.find(symbols)
+        runner = self._runners[executable]
+        return executable, self._guarded(runner, is_pure=True) if self.state else runner
 
     def run(
         self, leaves: Sequence[Any], executable: Executable, arguments: list[Any], *given: tuple[Any, ...]

@@ -1,7 +1,7 @@
 """Runs the searches of any number of threads as one batch.
 
 A call that is alone runs its own steps, since each hand-over between threads would cost it a few percent. Calls that
-overlap hand their searches to a worker thread, which serves them until they end. So no Ctrl-C falls on work that calls share.
+overlap hand their searches to a worker thread. So no Ctrl-C falls on work that calls share.
 A caller's own code, be it a streamer or a logits processor, always runs on that caller's thread.
 """
 

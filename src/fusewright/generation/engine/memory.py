@@ -30,7 +30,7 @@ class Memory:
     def make_room(self, text: Text, length: int) -> bool:
         """Has a text own all that it must write to, to hold `length` tokens. If that is not free, it takes nothing."""
         if text.is_placed:
-            return self._grow(text, length)
+            return self._owns_its_room(text, length) or self._grow(text, length)
         self._start_from_earlier_text(text)
         self._hold(text)
         if self._grow(text, length):
@@ -95,6 +95,12 @@ class Memory:
             text.read = longest.read
             text.blocks = longest.blocks.copy()
             text.state = longest.state
+
+    def _owns_its_room(self, text: Text, length: int) -> bool:
+        """A quick test for most steps of decoding, which stay within a block."""
+        at = text.read // BLOCK
+        is_within = at < len(text.blocks) and length <= (at + 1) * BLOCK
+        return is_within and not self._blocks.is_shared(text.blocks[at]) and not self._needs_state(text)
 
     def _grow(self, text: Text, length: int) -> bool:
         while not self._has_room(text, length):
