@@ -1,9 +1,12 @@
 """The engine with no model: a runner that only checks that each text finds its own tokens in its blocks."""
 
+import contextlib
 import functools
 import gc
+import itertools
 import os
 import random
+import sys
 import threading
 import time
 import types
@@ -130,6 +133,7 @@ def random_search(seed, has_source):
 
 
 def assert_holds_only_what_it_may_forget(engine, runner):
+    wait_until(lambda: not engine._is_working)
     memory = engine._batch._scheduler._memory
     while memory._forget_one():
         pass
@@ -315,3 +319,91 @@ def test_the_worker_ends_with_its_engine():
     runner.before_step = None
     del engine, meeting
     wait_until(lambda: gc.collect() >= 0 and not thread.is_alive())
+
+
+def test_a_source_is_encoded_once_for_prompts_of_several_rounds():
+    engine, runner = make(has_source=True)
+    encodings = []
+    runner.before_step = lambda step: encodings.extend(step.encodings)
+    source = Source(torch.arange(5))
+
+    def search(_):
+        for tokens in ([1], [1, 2, 3], [1, 2]):
+            assert (yield [Prompt(tokens, None, source)]) == [[answer(tokens, source.inputs)]]
+
+    engine.run(search, None, runs_user_code=False)
+    assert len(encodings) == 1
+
+
+def test_a_newcomer_waits_for_the_cache_of_a_call_with_a_slow_processor(monkeypatch):
+    monkeypatch.setattr("fusewright.generation.engine.engine._LONGEST_WAIT_FOR_ROOM", WAIT)
+    engine, runner = make(blocks=5)
+    slow = {"each_token": lambda _: time.sleep(0.005)}
+    meeting = Meeting(engine, runner, lambda: generate(engine, [2] * 50, 10, **slow))
+    assert generate(engine, [1] * 50, 10, **slow) and meeting.result()
+    assert sum(map(sum, runner.steps)) == 2 * 59
+
+
+def test_beside_a_processor_a_streamer_hears_each_token_at_once():
+    engine, _ = make()
+    heard = []
+
+    def search(streamer):
+        yield [Prompt([1])]
+        streamer.put(5)
+        return list(heard)
+
+    assert engine.run(search, types.SimpleNamespace(put=heard.append), runs_user_code=True) == [5]
+
+
+def test_a_call_that_fills_every_step_lets_a_newcomer_in():
+    engine, runner = make(chunk=8)
+    is_done = threading.Event()
+
+    def crowd(_):
+        yield [Prompt([1])]
+        yield [Continuation(0, [1])] * 8
+        for _ in range(200):
+            if is_done.is_set():
+                return True
+            time.sleep(0.001)
+            yield [Continuation(at, [1]) for at in range(8)]
+
+    meeting = Meeting(engine, runner, lambda: generate(engine, [2] * 3, 2) and is_done.set())
+    assert engine.run(crowd, None, runs_user_code=False)
+    meeting.result()
+
+
+@pytest.mark.parametrize("has_company", [False, True])
+def test_a_ctrl_c_at_any_line_leaves_the_others_running_and_nothing_behind(has_company):
+    engine, runner = make()
+    must_stop = threading.Event()
+
+    def company():
+        while has_company and not must_stop.is_set():
+            generate(engine, [3] * 9, 4)
+        return True
+
+    def interrupting(calls):
+        def profile(frame, event, _):
+            # Python takes a signal as a function starts, and after one of C's has returned.
+            if event in ("call", "c_return") and "generation/engine" in frame.f_code.co_filename:
+                # In a generator that is being closed, Python would only print it.
+                if frame.f_code.co_name != "<genexpr>" and next(calls) == 0:
+                    raise KeyboardInterrupt
+
+        return profile
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(company)
+        try:
+            for before in range(250):
+                sys.setprofile(interrupting(itertools.count(before, -1)))
+                with contextlib.suppress(KeyboardInterrupt):
+                    generate(engine, [1] * 9, 2)
+                sys.setprofile(None)
+        finally:
+            must_stop.set()
+        assert other.result(WAIT)
+    assert generate(engine, [1] * 9, 2)
+    assert_holds_only_what_it_may_forget(engine, runner)

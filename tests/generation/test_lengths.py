@@ -58,9 +58,13 @@ def test_long_rope_gives_the_logits_of_transformers_on_both_sides_of_its_switch(
     options = {"max_new_tokens": 8, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
     # They have a common start, whose keys differ on the two sides.
     calls = [{"input_ids": text[:1, :length]} for length in (3, SWITCH + 1, SWITCH - 3, SWITCH)]
+    # In this one the longer row ends at once, and the other must still switch when that one would have.
+    short = {"input_ids": text[:, 5:], "attention_mask": mask[:, 5:]}
+    short["eos_token_id"] = int(model.generate(**short, max_new_tokens=1, do_sample=False)[0, -1])
     for call in [*calls, {"input_ids": text, "attention_mask": mask}]:
         got, wanted = generator.generate(**call, **options), model.generate(**call, **options)
         torch.testing.assert_close(got.logits, wanted.logits, atol=5e-4, rtol=1e-4)
+    assert torch.equal(*(each.generate(**short, max_new_tokens=16, do_sample=False) for each in (generator, model)))
 
 
 @pytest.mark.parametrize("kind", ["llama-dynamic", "one-layer-type-dynamic"])

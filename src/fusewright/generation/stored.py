@@ -30,8 +30,10 @@ def check_facts(facts: Any) -> None:
     _check_counts(facts, *(name for name in ("rescales_after",) if facts[name] is not None))
     _check_counts(facts, *(name for name in ("cache_bytes",) if facts[name] is not None), most=2**62)
     Layout(facts["layout"])
-    if not isinstance(facts["takes_positions"], bool) or not isinstance(facts["rereads"], bool):
-        raise ValueError("it does not describe a Generator: takes_positions and rereads must be true or false")
+    flags = {name: facts[name] for name in ("takes_positions", "rereads")}
+    for name, flag in (flags | {"reads_drafts": facts.get("reads_drafts", True)}).items():
+        if not isinstance(flag, bool):
+            raise ValueError(f"it does not describe a Generator: {name} must be true or false")
     match facts["source"]:
         case None:
             pass

@@ -34,9 +34,13 @@ class Batch:
             self._requests.remove(request)
             request.end(self._scheduler)
 
-    def step(self) -> list[Request]:
-        """Runs a step, and returns the requests that now have all their logits, or have failed."""
-        return self._run(self._scheduler.next_step())
+    def step(self, *, insists: bool = True) -> list[Request] | None:
+        """Runs a step, and returns the requests that now have all their logits, or have failed.
+
+        Unless it `insists`, it returns None rather than take the memory of an older request.
+        """
+        step = self._scheduler.next_step(insists=insists)
+        return self._run(step) if step.pieces else None
 
     def _run(self, step: Step) -> list[Request]:
         try:

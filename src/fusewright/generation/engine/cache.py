@@ -15,7 +15,8 @@ from fusewright.generation.engine.memory import Copies
 from fusewright.generation.engine.texts import blocks_for
 from fusewright.support.errors import AllocationError, OptionError
 
-# By default there is room for so many texts of the greatest length, unless that takes more than so many bytes.
+# By default there is room for so many texts of the greatest length, unless that takes more than so many bytes,
+# and always for the rows of one call.
 _DEFAULT_TEXTS = 8
 _MOST_DEFAULT_BYTES = 4 << 30
 # A text's state is kept when it ends, beside that of the text that goes on from it.
@@ -70,7 +71,7 @@ class Cache:
         least = for_one * block_bytes + _STATES_PER_TEXT * state_bytes
         budget = facts["cache_bytes"]
         if budget is None:
-            budget = max(min(max(_DEFAULT_TEXTS, facts["batch_size"]) * least, _MOST_DEFAULT_BYTES), least)
+            budget = max(min(_DEFAULT_TEXTS * least, _MOST_DEFAULT_BYTES), facts["batch_size"] * least)
         if budget < least:
             raise OptionError(
                 f"cache_bytes is {budget:,}, but one text of {facts['max_length']} tokens needs {least:,}; "

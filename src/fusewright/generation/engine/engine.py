@@ -25,6 +25,8 @@ from fusewright.serving.instance import plain_inference
 
 # For so many seconds a step waits for callers that are choosing their tokens, lest each get only every other step.
 _PATIENCE = 0.002
+# For so many seconds a call waits for the cache of an older one that is in its caller's code, which may await it.
+_LONGEST_WAIT_FOR_ROOM = 1.0
 
 
 class _Worker:
@@ -46,6 +48,7 @@ def _run_jobs(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
     while (job := jobs.get()) is not None:
         job()
         del job  # or it would keep its engine alive
+    jobs.put(None)  # a start that was interrupted may have left a second thread
 
 
 class Engine:
@@ -64,7 +67,7 @@ class Engine:
         self._is_working = False  # whether the worker has the batch
         self._worker = _Worker()
         self._inbox = queue.SimpleQueue[Request]()  # those that have new reads, or are over
-        self._stepping = threading.Lock()  # guards the batch
+        self._stepping = threading.Lock()  # held by a caller while it has the batch
         self._batch: Batch | None = None
         # These are the worker's own: the requests that it was handed, and until when it waits for some of them.
         self._served: set[Request] = set()
@@ -81,7 +84,16 @@ class Engine:
     def run(self, make_search: Callable[[Any], Search[Any]], streamer: Any, *, runs_user_code: bool) -> Any:
         """Runs the search that `make_search(streamer)` gives, and returns its result."""
         request = Request(self._facts, next(self._ages), runs_user_code=runs_user_code)
-        request.search = make_search(None if streamer is None else Relay(streamer, request.errands))
+        is_relayed = streamer is not None and not runs_user_code
+        request.search = make_search(Relay(streamer, request.errands) if is_relayed else streamer)
+        try:
+            self._see_through(request)
+        finally:
+            self._leave(request)  # again, in case a Ctrl-C fell on the first time
+        request.run_errands()
+        return request.outcome()
+
+    def _see_through(self, request: Request) -> None:
         try:
             with self._joining:
                 self._calls.add(request)
@@ -91,15 +103,14 @@ class Engine:
                 self._run_with_others(request)
         finally:
             self._leave(request)
-        request.run_errands()
-        return request.outcome()
 
     def _run_alone(self, request: Request) -> None:
         """Returns once the request is over, or is no longer alone."""
 
         def step(batch: Batch) -> None:
             batch.submit(request)
-            batch.step()
+            if batch.has_work:
+                batch.step()
 
         while not request.is_over:
             request.run_errands()
@@ -135,13 +146,12 @@ class Engine:
     def _leave(self, request: Request) -> None:
         """Frees a request's place, which takes at most the rest of a step."""
         request.is_over = True
-        try:
-            if not request.has_left.is_set() and not self._if_alone(lambda batch: batch.end(request)):
-                self._post(request)
-                request.has_left.wait()
-        finally:
-            with self._joining:
-                self._calls.discard(request)
+        if not request.has_left and not self._if_alone(lambda batch: batch.end(request)):
+            self._post(request)
+            request.dismissals.get()
+        request.has_left = True
+        with self._joining:
+            self._calls.discard(request)
 
     def _post(self, request: Request) -> None:
         with self._joining:
@@ -154,8 +164,10 @@ class Engine:
         # Each thread has a setting of its own, and this one outlives the caller's changes.
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
-        with self._stepping, plain_inference():
+        with plain_inference():
             while self._is_needed():
+                with self._stepping:
+                    pass  # a caller that was alone has ended its step, and now knows that it has company
                 try:
                     self._batch = self._batch or Batch(self._runner, self._facts)
                     self._take_turn(self._batch)
@@ -169,13 +181,23 @@ class Engine:
 
     def _take_turn(self, batch: Batch) -> None:
         while (request := self._next_posted(batch)) is not None:
-            self._served.add(request)
-            self._awaited.pop(request, None)
-            self._attend_to(batch, request)
-        for request in batch.step() if self._served and batch.has_work else ():
+            self._receive(batch, request)
+        if not self._served or not batch.has_work:
+            return
+        if (answered := batch.step(insists=False)) is None:
+            try:
+                self._receive(batch, self._inbox.get(timeout=_LONGEST_WAIT_FOR_ROOM))
+            except queue.Empty:
+                answered = batch.step()
+        for request in answered or ():
             # One that was alone until now has yet to hand itself over.
             if request in self._served:
                 self._attend_to(batch, request)
+
+    def _receive(self, batch: Batch, request: Request) -> None:
+        self._served.add(request)
+        self._awaited.pop(request, None)
+        self._attend_to(batch, request)
 
     def _next_posted(self, batch: Batch) -> Request | None:
         if not self._inbox.empty() or (self._served and not batch.has_work):
@@ -207,7 +229,8 @@ class Engine:
     def _dismiss(self, request: Request) -> None:
         self._served.discard(request)
         self._awaited.pop(request, None)
-        request.has_left.set()
+        request.has_left = True
+        request.dismissals.put(None)
         request.errands.put(lambda: None)  # wakes its caller
 
     def _give_up(self, error: Exception) -> None:

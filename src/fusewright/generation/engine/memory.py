@@ -32,7 +32,7 @@ class Memory:
         if text.is_placed:
             return self._owns_its_room(text, length) or self._grow(text, length)
         self._start_from_earlier_text(text)
-        self._hold(text)
+        self.hold(text)
         if self._grow(text, length):
             return True
         self.release(text)
@@ -41,7 +41,7 @@ class Memory:
     def fork(self, text: Text) -> Text:
         other = dataclasses.replace(text, tokens=text.tokens.copy(), blocks=text.blocks.copy())
         if text.is_placed:
-            self._hold(other)
+            self.hold(other)
         return other
 
     def remember(self, text: Text, *, has_ended: bool) -> None:
@@ -54,7 +54,7 @@ class Memory:
             self._prefixes.remember(text.tokens[: length if has_ended else length - length % BLOCK], text.blocks)
         elif has_ended:
             kept = Text(None, 0, text.tokens[:length], read=length, blocks=text.blocks.copy(), state=text.state)
-            self._hold(kept)
+            self.hold(kept)
             self._ended.append(kept)
 
     def release(self, text: Text) -> None:
@@ -75,7 +75,8 @@ class Memory:
         text.state = None
         text.read = 0
 
-    def _hold(self, text: Text) -> None:
+    def hold(self, text: Text) -> None:
+        """Counts a text among the holders of all that it names."""
         text.is_placed = True
         self._blocks.hold(text.blocks)
         if self._states is not None and text.state is not None:

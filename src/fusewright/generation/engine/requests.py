@@ -2,7 +2,6 @@
 
 import collections
 import queue
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -24,13 +23,16 @@ class Request:
         self.texts: list[Text] = []
         self.unanswered = 0
         self.is_over = False
-        self.has_left = threading.Event()
+        self.has_left = False
+        # Not an Event, whose lock a Ctrl-C can leave held.
+        self.dismissals = queue.SimpleQueue[None]()
         self._result: Any = None
         self._error: Exception | None = None
         self._facts = facts
         self._age = age
         self._encodings: dict[Source, Encoding] = {}
         self._is_rescaled = False
+        self._positions_of_ended = 0
 
     def advance(self) -> None:
         """Runs the search up to its next reads, or to its end."""
@@ -48,9 +50,12 @@ class Request:
         self.is_over = True
 
     def outcome(self) -> Any:
-        if self._error is not None:
-            raise self._error
-        return self._result
+        try:
+            if self._error is not None:
+                raise self._error
+            return self._result
+        finally:
+            self._error = None  # its traceback refers to this request, and to the cache
 
     def run_errands(self) -> None:
         while not self.errands.empty():
@@ -65,7 +70,7 @@ class Request:
         uses = collections.Counter(each.text for each in reads if isinstance(each, Continuation))
         # A beam that has lost is not worth a place among the prefixes.
         has_forks = len(uses) < uses.total()
-        must_reread = self._passes_switch(reads)
+        must_reread = self._passes_switch(reads, [text for at, text in enumerate(before) if at not in uses])
         self.texts = []
         for read in reads:
             if isinstance(read, Prompt):
@@ -92,13 +97,17 @@ class Request:
             scheduler.end(text)
         self.texts = []
 
-    def _passes_switch(self, reads: Sequence[Read]) -> bool:
+    def _passes_switch(self, reads: Sequence[Read], ended: Sequence[Text]) -> bool:
         """Follows LongRoPE, which goes by a call's longest row. True if all must now be read again, as in Phi-3."""
         switch = self._facts["rescales_after"]
-        if switch is None or self._is_rescaled:
+        if switch is None:
             return False
-        self._is_rescaled = any(self._positions_after(each) > switch for each in reads)
-        return self._is_rescaled and self._facts["rereads"]
+        # In transformers, a row that has ended goes on with padding.
+        if most := max([self._positions_of_ended, *(each.tokens[-1][1] + 1 for each in ended)]):
+            self._positions_of_ended = most + 1
+        was_rescaled = self._is_rescaled
+        self._is_rescaled = max(self._positions_of_ended, *map(self._positions_after, reads)) > switch
+        return self._is_rescaled and not was_rescaled and self._facts["rereads"]
 
     def _positions_after(self, read: Read) -> int:
         if isinstance(read, Prompt):

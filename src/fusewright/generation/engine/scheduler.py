@@ -56,6 +56,9 @@ class Scheduler:
         """Takes a text that is new, or has new tokens."""
         self._texts[text] = None
         self._pending[text] = None
+        # Or the source would be let go with the texts of the round before, and be encoded again.
+        if not text.is_placed and text.source is not None and text.source.is_done:
+            self._memory.hold(text)
 
     def fork(self, text: Text) -> Text:
         return self._memory.fork(text)
@@ -71,13 +74,16 @@ class Scheduler:
         """Forgets what has been read of a text."""
         self._memory.release(text)
 
-    def next_step(self, only: Iterable[Text] | None = None) -> Step:
-        """A step of some pending texts, or of `only` these. It is never empty."""
+    def next_step(self, only: Iterable[Text] | None = None, *, insists: bool = True) -> Step:
+        """A step of some pending texts, or of `only` these. Unless it `insists`, it may find no room for any."""
         pending = sorted(self._pending if only is None else only, key=lambda text: text.age)
+        oldest = pending[0]
         step = self._fill(self._candidates(pending))
-        # Those that could not have room may be all that were offered. Then the oldest goes on, at anyone's cost.
-        while not step.pieces and not (step := self._fill(pending[:1])).pieces:
-            self._preempt(max((each for each in self._placed() if each is not pending[0]), key=lambda each: each.age))
+        while not step.pieces and not (step := self._fill([oldest])).pieces:
+            victim = max((each for each in self._placed() if each is not oldest), key=lambda each: each.age)
+            if victim.age < oldest.age and not insists:
+                break
+            self._preempt(victim)
         memory = self._memory
         step.block_copies, memory.block_copies = memory.block_copies, []
         step.state_copies, memory.state_copies = memory.state_copies, []
@@ -86,7 +92,7 @@ class Scheduler:
     def finish(self, step: Step) -> None:
         """Takes note that a step has run."""
         self._steps += 1
-        self._has_read_prompt = step.tokens > len(step.pieces) and self._layout is not Layout.PACKED
+        self._has_read_prompt = any(each.stop - each.start > each.wanted or not each.start for each in step.pieces)
         for encoding in step.encodings:
             encoding.is_done = True
         for text, start, stop, wanted in step.pieces:
@@ -106,10 +112,10 @@ class Scheduler:
         """The texts that may share the next step, in the order in which they are served."""
         decoding = [each for each in pending if self._decodes(each)]
         reading = [each for each in pending if not self._decodes(each)]
-        if self._layout is Layout.PACKED:
+        if self._layout is Layout.PACKED and len(decoding) < self._chunk:
             return decoding + reading
-        # Here a prompt has a step to itself, so prompts and decoding take turns.
-        if self._layout is Layout.SINGLE:
+        # Not all can share a step, so prompts take turns with the texts that decode, and those with each other.
+        if self._layout is Layout.SINGLE or len(decoding) > MOST_TEXTS:
             decoding.sort(key=lambda text: text.last_step)
         return decoding + reading if self._has_read_prompt else reading + decoding
 

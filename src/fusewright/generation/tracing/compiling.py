@@ -108,6 +108,8 @@ def _tried(stepper: Stepper, facts: Facts) -> Facts:
         stepper.find_pools(trials.one_text(model, 1, 1), trials.stored_source(model))
         facts["max_length"] = trials.most_positions(stepper, facts["max_length"])
         trials.check_logits(stepper, facts)
+        if stepper.method.layout is Layout.PACKED:
+            trials.check_tokens_stand_alone(stepper)
         if "recurrent_states" in model.kinds_of_states:
             trials.check_states_are_read(stepper)
         trials.check_late_position(stepper, facts["max_length"])

@@ -78,7 +78,8 @@ def paged_layer(own: Any, tokens: Tokens, *, shows_length: bool) -> Any:
             return new
         return tuple(Cached((*each.shape[:2], length, each.shape[3]), each.dtype, new=each) for each in new)
 
-    return copy_of(own, update, Past(tokens.places), (length, 0))
+    # Masks ignore this size. One beyond the new tokens spares transformers from asking whether it must pad up to it.
+    return copy_of(own, update, Past(tokens.places), (length + tokens.ids.shape[1], 0))
 
 
 def dense_layer(own: Any, tokens: Tokens, next_pool: Callable[[PoolFormat], Pool]) -> Any:

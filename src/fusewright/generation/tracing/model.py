@@ -30,7 +30,7 @@ class LanguageModel:
             )
         if base.device.type != "cpu":
             raise CaptureError(f"a Generator runs on the CPU, but the model is on {base.device}")
-        self.base: Any = base
+        self.base: Any = _without_adapters(module)
         self.name = type(base).__name__
         self.has_encoder = bool(base.config.is_encoder_decoder)
         self._parameters = inspect.signature(base.forward).parameters

@@ -140,6 +140,18 @@ def check_late_position(stepper: Stepper, limit: int) -> None:
         )
 
 
+def check_tokens_stand_alone(stepper: Stepper) -> None:
+    """Refuses to pack a model in which a token's place in its step matters, as when an expert takes only so many."""
+    model = stepper.model
+    tokens, tables, mask, _ = one_text(model, 1)
+    count = stepper.method.chunk
+    ends = torch.tensor([0, count - 1])
+    arguments = tokens.repeat(1, count, 1), tables, mask.repeat(1, LEAST_SIZE), ends
+    first, last = stepper.function()(*arguments, *empty_cache(stepper), stored_source(model))
+    if _differs(model, last, first):
+        raise CaptureError(f"in {model.name}, the tokens of a step affect each other outside attention")
+
+
 def check_states_are_read(stepper: Stepper) -> None:
     """Refuses chunks if the model starts each one's scan from zeros, as Mamba does, however small the error."""
     model = stepper.model
