@@ -23,14 +23,14 @@ class LanguageModel:
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        base = _without_adapters(module)
+        self.base: Any = _without_adapters(module)
+        base = self.base
         if not isinstance(base, modeling_utils.PreTrainedModel) or not base.can_generate():
             raise TypeError(
                 f"Generator.compile takes a transformers model that can generate, not {type(module).__name__}"
             )
         if base.device.type != "cpu":
             raise CaptureError(f"a Generator runs on the CPU, but the model is on {base.device}")
-        self.base: Any = _without_adapters(module)
         self.name = type(base).__name__
         self.has_encoder = bool(base.config.is_encoder_decoder)
         self._parameters = inspect.signature(base.forward).parameters
