@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from generation.tiny_models import tiny_model
 from test_generator import CONFIGS, WORDS, make_model, prompt_of
 
 from fusewright import FusewrightError
@@ -139,3 +140,8 @@ def test_a_branch_that_no_call_can_reach_is_no_obstacle():
     options = {"attention_mask": torch.ones_like(prompt), "max_length": 16}
     got = Generator.compile(model, max_length=16).generate(prompt, **options)
     assert torch.equal(got, llama().generate(prompt, **options))
+
+
+def test_a_window_that_only_the_cache_knows_of_is_refused():
+    with pytest.raises(FusewrightError, match=r"only 5 tokens when it decodes.*max_length=5 "):
+        Generator.compile(tiny_model("causal", "moshi"), max_length=6)

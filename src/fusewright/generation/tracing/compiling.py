@@ -49,6 +49,7 @@ def compile_step(
         intercepting(),
     ):
         model.learn_cache(limits["max_length"])
+        trials.check_windows(model, limits["max_length"])
         facts = {
             **limits,
             **facts_of(model.base),

@@ -62,6 +62,7 @@ def copy_of(own: Any, update: Update, past: Any, mask_sizes: tuple[Any, Any]) ->
 
     if has_keys(own):
         layer.update = update_and_show
+        layer.keys = layer.values = torch.empty(0)
     layer.is_initialized = has_keys(own)
     layer.update_compressed_states = compress
     layer.get_seq_length = lambda: past

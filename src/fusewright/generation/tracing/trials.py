@@ -1,5 +1,6 @@
 """Runs a step in eager, to refuse a method that does not suit a model, and to learn how long a text may be."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from fusewright.generation.engine.engine import Engine
 from fusewright.generation.engine.runner import Runner
 from fusewright.generation.engine.texts import blocks_for
 from fusewright.generation.reads import Continuation, Logits, Prompt, Search, Source
+from fusewright.generation.tracing.attention import dense_attention, replacing
 from fusewright.generation.tracing.model import LanguageModel
 from fusewright.generation.tracing.step import Stepper
 from fusewright.support.errors import CaptureError
@@ -89,7 +91,10 @@ def check_logits(stepper: Stepper, facts: Mapping[str, Any]) -> None:
             source = None if inputs is None else encode(inputs)
             wanted = model.logits(ids, torch.arange(length)[None], torch.ones_like(ids), None, source)
             if _differs(model, torch.tensor(own), wanted[0]):
-                raise CaptureError(f"{model.name} gives other logits with a Generator's cache than with none")
+                raise CaptureError(
+                    f"{model.name} gives other logits with a Generator's cache than with none, as one does that keeps "
+                    "state outside its cache"
+                )
 
 
 def _search(texts: Sequence[Tensor], inputs: Sequence[Tensor | None]) -> Search[list[tuple[Logits, Logits]]]:
@@ -138,6 +143,31 @@ def check_late_position(stepper: Stepper, limit: int) -> None:
             "positions rescale with the length, so a Generator cannot cache them; compile with a smaller max_length, "
             "or use torch.compile"
         )
+
+
+def check_windows(model: LanguageModel, max_length: int) -> None:
+    """Refuses a model whose cache drops keys that its masks show. Its answers depend on how a text is cut."""
+    functions = []
+
+    def record(own: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        functions.append(options["mask_function"])
+        return own(*args, **options)
+
+    windows = {getattr(each, "sliding_window", None) or max_length for each in model.layers}
+    if (window := min(windows, default=max_length)) >= max_length:
+        return
+    ids = some_text(model, 1)[None]
+    source = model.encode_all(model.some_source(_CHUNK)) if model.has_encoder else None
+    with replacing(dense_attention, record):
+        model.logits(ids, torch.zeros_like(ids), torch.ones_like(ids), None, source)
+    zero = torch.zeros(1, 1, 1, 1, dtype=torch.int64)
+    # A mask that looks its tokens up cannot be asked about one beyond this text.
+    with contextlib.suppress(IndexError):
+        if functions and all(each(zero, zero, zero + window, zero) for each in functions):
+            raise CaptureError(
+                f"{model.name} attends to a whole prompt, but to only {window} tokens when it decodes, so a Generator "
+                f"cannot share its keys; compile with max_length={window} or less, or use torch.compile"
+            )
 
 
 def check_tokens_stand_alone(stepper: Stepper) -> None:
