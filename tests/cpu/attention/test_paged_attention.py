@@ -136,10 +136,16 @@ def assert_close(got, want, tolerance=None):
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
+def tolerance_of(case):
+    """With int8 values a kernel may round queries and weights to int16, which eager does not."""
+    is_rounded = case.form.layout.value_type == torch.int8 and case.form.dtype == torch.float32
+    return 3e-3 if is_rounded and case.form.key_width % BLOCK == 0 else None
+
+
 def check(case, target=None):
     eager = case.step(**case.arguments)
     with guarded():
-        assert_close(generated(case, target)(case), eager)
+        assert_close(generated(case, target)(case), eager, tolerance_of(case))
     assert_close(eager, case.expected(), None if case.form.quantize is None else 0.1)
 
 
@@ -154,6 +160,30 @@ def test_the_engine_and_the_kernels_have_one_size_of_block():
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_decoding_beside_prompts(target, quantize):
     check(make_case(PoolFormat(3, 64, 64, torch.float32, quantize), 3, MIXED), named_targets()[target])
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+@pytest.mark.parametrize("widths", [(16, 48), (80, 16), (256, 112)])
+def test_rounded_queries_and_weights_err_far_less_than_int8_values(target, widths):
+    case = make_case(PoolFormat(2, *widths, torch.float32, "int8"), 4, MIXED, window=100)
+    case.query *= 3 / math.sqrt(widths[0])
+    case.keys[..., 5] += 100
+    eager = case.step(**case.arguments)
+    with guarded():
+        got = generated(case, named_targets()[target])(case)
+    assert (got - eager).norm() < 0.1 * (eager - case.expected()).norm()
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_extreme_queries_do_not_overflow_their_codes(target):
+    case = make_case(PoolFormat(1, 64, 64, torch.float32, "int8"), 1, [(70, 8)])
+    case.keys = torch.randn(70, 1, 1).sign().expand_as(case.keys).clone()
+    case.values = case.keys.clone()
+    case.query = torch.tensor([1, -1, 0, 1e-35, 1e6, 0, 1, 1]).view(8, 1, 1).expand_as(case.query).clone()
+    case.query[5:, 0, 9] = torch.tensor([4, math.nan, math.inf])
+    got = generated(case, named_targets()[target])(case)
+    assert_close(got[:6], case.expected()[:6], 1e-4)
+    assert got[6:].isnan().all()
 
 
 def random_case(seed):
@@ -233,7 +263,7 @@ def test_a_query_has_the_same_bits_in_any_company(form, group, settings):
 @pytest.mark.parametrize("spoilt", ["keys", "values"])
 @pytest.mark.parametrize("number", [math.nan, math.inf])
 def test_what_is_not_finite_reaches_only_those_who_see_it(quantize, spoilt, number):
-    case = make_case(PoolFormat(2, 8, 8, torch.float32, quantize), 2, [(90, 30)], holes=0.2)
+    case = make_case(PoolFormat(2, 16, 16, torch.float32, quantize), 2, [(90, 30)], holes=0.2)
     run = generated(case)
     case.query[:, :, 3].abs_()
     clean = run(case)
@@ -241,20 +271,20 @@ def test_what_is_not_finite_reaches_only_those_who_see_it(quantize, spoilt, numb
     sees = case.mask[:, 70]
     for result in (run(case), case.step(**case.arguments)):
         assert not result[sees].isfinite().all(2).any()
-        assert_close(result[~sees], clean[~sees])
+        assert_close(result[~sees], clean[~sees], tolerance_of(case))
     assert torch.equal(run(case)[~sees], clean[~sees])
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
 def test_any_indices_stay_within_the_pool(quantize):
-    case = make_case(PoolFormat(2, 8, 8, torch.float32, quantize), 2, MIXED)
+    case = make_case(PoolFormat(2, 16, 16, torch.float32, quantize), 2, MIXED)
     case.pages.zero_()
     for indices in (case.slots, case.texts, case.tables):
         wild = torch.tensor([-(2**63), -17, -1, 5, 2**31, 2**63 - 1])[torch.randint(6, indices.shape)]
         indices.copy_(wild.where(torch.rand(indices.shape) < 0.3, indices))
     case.mask = torch.rand(len(case.texts), 400) < 0.5  # longer than the tables
     with guarded():
-        assert_close(generated(case)(case), case.step(**case.arguments))
+        assert_close(generated(case)(case), case.step(**case.arguments), tolerance_of(case))
 
 
 @pytest.mark.parametrize("form", [PoolFormat(2, 5, 70, torch.float16), PoolFormat(2, 64, 24, torch.float32, "int8")])
@@ -291,7 +321,7 @@ def test_one_program_serves_all_sizes_and_is_saved(tmp_path):
     loaded = fusewright.load(tmp_path / "step.fw", recompile=True)
     for spans in ([(40, 1), (2, 0)], [(1, 1), (17, 0)], [(200, 60), (3, 1)]):
         case = make_case(form, 2, spans, bias_heads=1)
-        assert_close(loaded(**case.arguments), case.step(**case.arguments))
+        assert_close(loaded(**case.arguments), case.step(**case.arguments), tolerance_of(case))
 
 
 def test_the_pool_is_not_copied():

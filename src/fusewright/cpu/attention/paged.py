@@ -17,6 +17,7 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from fusewright.cpu import elementwise
+from fusewright.cpu.attention.paged_codes import CodedTiles, multiplies_codes
 from fusewright.cpu.attention.paged_tiles import CHUNK, CHUNK_BLOCKS, TALLEST_TILE, Chunk, PagedTiles
 from fusewright.cpu.attention.pages import address, each_piece, emit_gather, emit_store, load_index
 from fusewright.cpu.attention.strips import Task, each_task
@@ -72,7 +73,9 @@ class _PagedEmitter:
         self._sums = self._reserve((most_rows + TALLEST_TILE) * self._width + BLOCK)
         self._totals = self._reserve(most_rows * BLOCK)
         self._shifts = self._reserve(most_rows)
-        self._tiles = PagedTiles(frame.builder, attention.layout, self._scores, self._sums, self._group, most_rows)
+        self._queries = self._reserve(most_rows * attention.layout.key_width)
+        tiles = CodedTiles if multiplies_codes(attention.layout, frame.builder.target) else PagedTiles
+        self._tiles = tiles(frame.builder, attention.layout, self._scores, self._sums, self._group, most_rows)
 
     def _reserve(self, floats: int) -> Value:
         start = self._frame.scratch.advance(I8, self.scratch_bytes)
@@ -121,9 +124,10 @@ class _PagedEmitter:
             return (block + (self._parts - 1) - task.part) // self._parts
 
         def query(number: Value) -> Value:
-            row = self._row(task, builder.min(number, rows - 1))
+            row = self._row(task, number)
             return address(self._frame, self._attention.query, row.token, row.head)
 
+        queries = self._tiles.prepare_queries(rows, query, self._queries)
         first = blocks_before(strip.start // BLOCK)
         stop = blocks_before((strip.stop + (BLOCK - 1)) // BLOCK)
         has_keys = (first < stop) & (strip.start < strip.stop)
@@ -131,7 +135,7 @@ class _PagedEmitter:
             chunk = self._chunk(task, start, first, stop)
             with builder.when(start <= first):
                 self._tiles.prefetch_keys(chunk)
-            self._tiles.multiply_keys(chunk, rows, query)
+            self._tiles.multiply_keys(chunk, rows, queries)
             self._softmax(task, chunk)
             with nullcontext() if is_careful is None else builder.when(~is_careful):
                 self._tiles.multiply_values(chunk, rows)
@@ -188,18 +192,30 @@ class _PagedEmitter:
         return builder.concatenate(flags)
 
     def _softmax(self, task: Task, chunk: Chunk) -> None:
-        """Turns products into weights."""
+        """Turns products into weights. In two short loops, the CPU overlaps more rows than in one."""
         builder = self._builder
         attention = self._attention
         key_scales = self._scales(chunk, attention.layout.keys)
         value_scales = self._scales(chunk, attention.layout.values)
         factors = attention.scale if key_scales is None else key_scales * attention.scale
 
+        with builder.loop(0, task.strip.tokens) as number:
+            token = task.strip.first_token + number
+            visible = self._visible(chunk, token)
+            with builder.loop(0, self._group) as member:
+                row = _Row(number * self._group + member, token, task.head * self._group + member)
+                line = self._scores.advance(F32, row.number * CHUNK)
+                scores = self._modified(builder.load(F32.times(CHUNK), line) * factors, chunk, row)
+                scores = builder.select(visible, scores, -math.inf)
+                builder.store(scores, line)
+                self._update_shift(row, scores)
+
         def weigh(row: _Row) -> None:
             line = self._scores.advance(F32, row.number * CHUNK)
-            scores = self._modified(builder.load(F32.times(CHUNK), line) * factors, chunk, row)
-            scores = builder.select(self._visible(chunk, row.token), scores, -math.inf)
-            weights = exp_nonpositive(scores - self._shift(row, scores), _LOWEST_EXPONENT)
+            scores = builder.load(F32.times(CHUNK), line)
+            shift = builder.load(F32, self._shifts.advance(F32, row.number))
+            # While all scores are hidden the shift must not be infinite too.
+            weights = exp_nonpositive(scores - builder.select(shift.eq(-math.inf), 0, shift), _LOWEST_EXPONENT)
             total = self._totals.advance(F32, row.number * BLOCK)
             builder.store(builder.load(_LINE, total) + builder.fold(weights, Value.__add__, BLOCK), total)
             if value_scales is not None:
@@ -208,27 +224,25 @@ class _PagedEmitter:
 
         self._each_row(task, weigh)
 
-    def _shift(self, row: _Row, scores: Value) -> Value:
-        """What to take off a row's scores: the largest so far, or nearly. A new one shrinks what the row has summed."""
+    def _update_shift(self, row: _Row, scores: Value) -> None:
+        """A shift is taken off a row's scores: the largest so far, or nearly. A new one shrinks what it has summed."""
         builder = self._builder
         place = self._shifts.advance(F32, row.number)
         previous = builder.load(F32, place)
-        shift = builder.variable(previous)
         largest = builder.fold(scores, builder.max, builder.target.lanes(32))
         with builder.when(builder.any(largest > previous + _LARGEST_EXCESS)):
-            shift.value = builder.fold(largest, builder.max)
-            builder.store(shift.value, place)
-            decay = exp_nonpositive((previous - shift.value).splat(largest.type.lanes), _LOWEST_EXPONENT).lane(0)
-            total = self._totals.advance(F32, row.number * BLOCK)
-            builder.store(builder.load(_LINE, total) * decay, total)
+            shift = builder.fold(largest, builder.max)
+            builder.store(shift, place)
+            with builder.when(previous > -math.inf):
+                decay = exp_nonpositive((previous - shift).splat(largest.type.lanes), _LOWEST_EXPONENT).lane(0)
+                total = self._totals.advance(F32, row.number * BLOCK)
+                builder.store(builder.load(_LINE, total) * decay, total)
 
-            def shrink(column: Value, count: int) -> None:
-                sums = self._sums_of(row, column)
-                builder.store(builder.load(F32.times(count), sums) * decay, sums)
+                def shrink(column: Value, count: int) -> None:
+                    sums = self._sums_of(row, column)
+                    builder.store(builder.load(F32.times(count), sums) * decay, sums)
 
-            each_piece(builder, self._width, CHUNK, shrink)
-        # While all scores are hidden it must not be infinite too.
-        return builder.select(shift.value.eq(-math.inf), 0, shift.value)
+                each_piece(builder, self._width, CHUNK, shrink)
 
     def _modified(self, scores: Value, chunk: Chunk, row: _Row) -> Value:
         builder = self._builder

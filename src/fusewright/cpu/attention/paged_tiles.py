@@ -21,6 +21,9 @@ CHUNK = CHUNK_BLOCKS * BLOCK
 TALLEST_TILE = 6
 _MOST_PREFETCHES_AT_ONCE = 16
 
+# Gives the address of a row's query.
+Queries = Callable[[Value], Value]
+
 
 class Chunk(NamedTuple):
     """Some blocks of one head. Only those from `first` to before `stop` matter, but all may be read."""
@@ -35,6 +38,10 @@ class Chunk(NamedTuple):
 
     def page(self, number: Value | int) -> Value:
         return self.pages.builder.load(PTR, self.pages.advance(PTR, number))
+
+    def next_page(self, number: Value) -> Value:
+        """The page that takes its place in the next chunk."""
+        return self.page(number + CHUNK_BLOCKS)
 
     def tokens_of(self, number: Value) -> tuple[Value, Value, Value]:
         """A block's place, and the start and the stop of those of its tokens that may be seen."""
@@ -98,12 +105,16 @@ class PagedTiles:
         with builder.loop(chunk.first, chunk.stop) as number, builder.loop(0, self._keys.stop, CACHE_LINE) as offset:
             builder.prefetch(chunk.page(number), offset)
 
-    def multiply_keys(self, chunk: Chunk, rows: Value, query: Callable[[Value], Value]) -> None:
-        """Sets the scores. `query` gives the address of a row's."""
+    def prepare_queries(self, rows: Value, query: Queries, room: Value) -> Queries:
+        """A task's queries as `multiply_keys` takes them. `room` has a float for each element."""
+        return query
+
+    def multiply_keys(self, chunk: Chunk, rows: Value, query: Queries) -> None:
+        """Sets the scores."""
         builder = self._builder
 
         def tile(row: Value, height: int) -> None:
-            queries = [query(row + at) for at in range(height)]
+            queries = [query(builder.min(row + at, rows - 1)) for at in range(height)]
             width = self._tile_width(height)
             is_full = chunk.stop - chunk.first >= CHUNK_BLOCKS - 1 if width > BLOCK else None
             if is_full is not None:
@@ -117,10 +128,16 @@ class PagedTiles:
 
     def _key_tile(self, chunk: Chunk, row: Value, queries: list[Value], block: Value, key: Value, width: int) -> None:
         """The scores of `width` keys, from a `key` of a `block`."""
+        pages = [chunk.page(block + at) for at in range(-(-width // BLOCK))]
+        corner = self._scores.advance(F32, row * CHUNK + block * BLOCK + key)
+        for down, totals in enumerate(self._key_products(queries, pages, key, width)):
+            for across, total in enumerate(totals):
+                self._builder.store(total, corner.advance(F32, down * CHUNK + across * self._lanes))
+
+    def _key_products(self, queries: list[Value], pages: list[Value], key: Value, width: int) -> list[list[Value]]:
         builder = self._builder
         keys = self._keys
         lanes = self._lanes
-        pages = [chunk.page(block + at) for at in range(-(-width // BLOCK))]
         starts = [(pages[at // BLOCK].advance(I8, keys.elements), key + at % BLOCK) for at in range(0, width, lanes)]
 
         def line(k: Value) -> list[Value]:
@@ -130,10 +147,7 @@ class PagedTiles:
         steps = family_of(builder.target).unrolled_steps
         unrolling = Unrolling(steps, prefetch=self._prefetcher(pages, self._values, keys.width, steps))
         outer_products(builder, self._kernel, sums, queries, 1, keys.width, line, unrolling)
-        corner = self._scores.advance(F32, row * CHUNK + block * BLOCK + key)
-        for down, totals in enumerate(sums):
-            for across, total in enumerate(totals):
-                builder.store(total.value, corner.advance(F32, down * CHUNK + across * lanes))
+        return [[total.value for total in row] for row in sums]
 
     def multiply_values(self, chunk: Chunk, rows: Value) -> None:
         """Adds the weighted values to the sums."""
@@ -163,7 +177,7 @@ class PagedTiles:
             def line(k: Value) -> list[Value]:
                 return [load_floats(start, values.dtype, origin + k * values.width + at, lanes) for at in across]
 
-            unrolling = Unrolling(prefetch=self._prefetcher([chunk.page(block + CHUNK_BLOCKS)], self._keys, BLOCK, 1))
+            unrolling = Unrolling(prefetch=self._prefetcher([chunk.next_page(block)], self._keys, BLOCK, 1))
             factors = [weights.advance(F32, down * CHUNK) for down in range(height)]
             outer_products(builder, self._kernel, sums, factors, 1, stop - first, line, unrolling)
         for totals, line_places in zip(sums, places, strict=True):
