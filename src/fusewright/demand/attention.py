@@ -20,8 +20,9 @@ from fusewright.lowering.rules.attention.dropout import dropout_attention_backwa
 from fusewright.lowering.rules.attention.written_out import match_written_out
 from fusewright.lowering.table import aten, math_type
 
-# What the backward ops call the gradient, the result and the log-sum-exp.
-SAVED = ("grad", "grad_out", "result", "out", "log_sum_exp", "logsumexp")
+# What the backward ops call the log-sum-exp, and with it the gradient and the result.
+LOG_SUM_EXP = ("log_sum_exp", "logsumexp")
+SAVED = ("grad", "grad_out", "result", "out", *LOG_SUM_EXP)
 _BACKWARD = (aten._scaled_dot_product_flash_attention_for_cpu_backward.default, dropout_attention_backward)
 
 

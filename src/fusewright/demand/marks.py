@@ -138,8 +138,9 @@ class Marks:
         match rows:
             case WithEmpty(rows=Where(axes=axes)):
                 flags = build.reshape(self._members(rows.rows), sizes_of(axes))
-                last = max(range(len(axes)), key=lambda at: axes[at].dim)
-                return self._or(flags, self._not(self._any(flags, last)))
+                in_order = sorted(range(len(axes)), key=lambda at: axes[at].dim)
+                empty = [self._not(self._any(flags, at)) for at in in_order[1:] or in_order]
+                return functools.reduce(self._or, empty, flags)
             case Where():
                 mask = self._rows_first(self._early(rows.mask), rows.axes)
                 mask = build.first_along(mask, range(len(rows.axes), len(build.sizes(mask))))

@@ -93,7 +93,8 @@ class Packer:
 
     def _read(self, read: Read, part: Part | None = None) -> fx.Node:
         value = self._forms.whole(read.operand) if part is None else self._forms.packed(read.operand, part)
-        if read.operand not in self._inexact:
+        # Zeros only stand in for values that may be wrong. Any other fill makes up for those of another operand too.
+        if read.operand not in self._inexact and read.fill == 0:
             return value
         return self._forms.cleared(value, read.operand, read.cleared, part, read.fill)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fusewright.demand import regions
-from fusewright.demand.attention import SAVED, Attention, Attentions, Tokens
+from fusewright.demand.attention import LOG_SUM_EXP, SAVED, Attention, Attentions, Tokens
 from fusewright.demand.axes import Shape
 from fusewright.demand.facts import PRODUCTS, Facts, arguments_of, dtype_of, is_tensor, reads_values
 from fusewright.demand.flows import INDEXING, LOSSES, Flows, Link, is_view, ops
@@ -167,8 +167,8 @@ class Analysis:
         if (product := product_of(node, self.facts)) is None:
             return []
         space = of_result = product.result.push(computed)
-        for link in (product.left, product.right):
-            space = regions.intersection(space, self.supports.of_operand(link))
+        for support in self.supports.of_operands(node, product):
+            space = regions.intersection(space, support)
         reads = []
         for number, link in enumerate((product.left, product.right), len(node.args) - 2):
             region = projected(space, link, self.attentions)
@@ -196,7 +196,9 @@ class Analysis:
             elif name in ("query", "query_bits", *SAVED):
                 # Forward, a query affects only its own result.
                 region = found.region(attention, operand, work.queries)
-                work.reads.append(Read(operand, region, region if attention.saved else {}, number))
+                # Backward takes `exp(score - log_sum_exp)`, which for a skipped query must be 0, whatever its score.
+                fill = math.inf if name in LOG_SUM_EXP else 0
+                work.reads.append(Read(operand, region, region if attention.saved else {}, number, fill))
 
 
 def _with_bases(view: fx.Node) -> list[fx.Node]:

@@ -65,6 +65,11 @@ class Rows:
         """Whether it is known only in backward."""
         return any(each.is_from_gradients for each in self.sources)
 
+    @property
+    def has_empty_sequences(self) -> bool:
+        """Whether it holds the sequences that are all padding, in which eager may have NaN."""
+        return isinstance(self, WithEmpty | Visible) or any(each.has_empty_sequences for each in self.sources)
+
     def contains(self, other: Rows) -> bool:
         """Whether it holds all of the other's rows, whatever the data is."""
         return self == other or (isinstance(other, Either) and all(map(self.contains, other.parts)))
@@ -90,8 +95,9 @@ class Where(Rows):
 
 @dataclass(frozen=True)
 class WithEmpty(Rows):
-    """The rows of a mask, and all those of each sequence that has none. Sequences lie along its last dimension.
+    """The rows of a mask, and all those of each sequence that has none.
 
+    Sequences may lie along any of its axes but the first, since a mask may differ between heads or features too.
     Zero times the NaN of a sequence that is all padding is NaN in eager, so a product with a mask must compute it.
     """
 

@@ -16,7 +16,7 @@ from fusewright.demand.axes import Shape, whole
 from fusewright.demand.facts import Facts, arguments_of, is_tensor
 from fusewright.demand.flows import Flows, Link, is_pointwise, is_view, operands_of, ops
 from fusewright.demand.masks import Masks
-from fusewright.demand.products import product_of, projected
+from fusewright.demand.products import Product, product_of, projected
 from fusewright.demand.regions import Region
 from fusewright.demand.rows import Graded, Visible, Where, WithEmpty
 from fusewright.ir.algebra.index import Index
@@ -156,7 +156,20 @@ class Supports:
             return regions.intersection(found, self.selected(node, nonzero[0]))
         return found
 
-    def of_operand(self, link: Link) -> Region:
+    def of_operands(self, node: fx.Node, product: Product) -> list[Region]:
+        """For each operand, the part of a product's space outside which to count on its being zero.
+
+        In forward, the other may be the NaN weights of a sequence that is all padding, and zeros do not hide those.
+        """
+        found = []
+        for link, other in ((product.left, product.right), (product.right, product.left)):
+            support = self._of_operand(link)
+            if node not in self._facts.gradients and other.operand not in self._facts.early:
+                support = {axes: rows for axes, rows in support.items() if rows.has_empty_sequences}
+            found.append(support)
+        return found
+
+    def _of_operand(self, link: Link) -> Region:
         """The part of a product's space outside which an operand is zero. That may be a mask, which then pools."""
         operand = link.operand
         if not self._masks.is_usable(operand) or not self._masks.is_from_integers(operand):
@@ -170,7 +183,7 @@ class Supports:
     def _product(self, node: fx.Node) -> Region:
         if node in self._attentions.fused or (product := product_of(node, self._facts)) is None:
             return {}
-        space = regions.intersection(self.of_operand(product.left), self.of_operand(product.right))
+        space = regions.intersection(*self.of_operands(node, product))
         return projected(space, product.result, self._attentions)
 
     def _part_of_results(self, results: fx.Node, number: int) -> Region:
