@@ -369,7 +369,7 @@ def test_a_rounded_weight_that_claims_other_sizes_is_refused(rounded, seed, tmp_
 
 @pytest.mark.parametrize(
     "change",
-    [{"max_length": 999}, {"batch_size": 9}, {"max_length": 2**61}, {"vocabulary": 2**64}, {"chunk": "1;"}],
+    [{"max_length": 999}, {"batch_size": 0}, {"max_length": 2**61}, {"vocabulary": 2**64}, {"chunk": "1;"}],
     ids=str,
 )
 def test_a_generator_whose_facts_exceed_its_graph_is_refused(change, tmp_path):
@@ -379,22 +379,38 @@ def test_a_generator_whose_facts_exceed_its_graph_is_refused(change, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("dtypes", "finish", "message"),
+    ("tables", "mask", "finish", "changes", "message"),
     [
-        ((torch.int64, torch.int64, torch.float64), torch.Tensor.float, "passes a mask"),
-        ((torch.int64, torch.int8, torch.bool), torch.Tensor.float, "passes positions"),
-        ((torch.int64, torch.int64, torch.bool), torch.Tensor.half, "float32 logits"),
-        ((torch.int64, torch.int64, torch.bool), lambda x: x.float()[:, :0], "float32 logits"),
+        (torch.int64, torch.float64, torch.Tensor.float, {}, "passes a mask"),
+        (torch.int8, torch.bool, torch.Tensor.float, {}, "passes tables"),
+        (torch.int64, torch.bool, torch.Tensor.half, {}, "float32 logits"),
+        (torch.int64, torch.bool, lambda x: x.float()[:, :0], {}, "float32 logits"),
+        (torch.int64, torch.bool, torch.Tensor.float, {"max_length": 17}, "from 1 to 17 tokens"),
+        (torch.int64, torch.bool, torch.Tensor.float, {"layout": "packed"}, "from 2 to 256 texts"),
+        (torch.int64, torch.bool, torch.Tensor.float, {"cache_tensors": 2}, "fewer tensors than its cache has"),
+        (torch.int64, torch.bool, torch.Tensor.float, {"layout": None}, "Generator of version 2"),
     ],
-    ids=range(4),
+    ids=range(8),
 )
-def test_a_generator_whose_graph_is_no_step_is_refused(dtypes, finish, message, tmp_path):
-    new, whole = ({1: Dim(name, min=1, max=16)} for name in ("new", "whole"))
-    arguments = [torch.ones(1, length, dtype=dtype) for length, dtype in zip((3, 3, 5), dtypes, strict=True)]
-    program = fusewright.compile(
-        lambda *each: finish(sum(x.sum(1, keepdim=True) for x in each)), arguments, dynamic_shapes=((new, new, whole),)
-    )
-    facts = {"max_length": 16, "batch_size": 1, "chunk": 16, "vocabulary": 9, "config": {}}
+def test_a_generator_whose_graph_is_no_step_is_refused(tables, mask, finish, changes, message, tmp_path):
+    new, whole, wanted = (Dim(name, min=1, max=16) for name in ("new", "whole", "wanted"))
+    arguments = {
+        torch.ones(1, 3, 7, dtype=torch.int64): {1: new},
+        torch.ones(2, 4, dtype=tables): {1: Dim("blocks", min=2)},
+        torch.ones(2, 5, dtype=mask): {1: whole},
+        torch.ones(2, dtype=torch.int64): {0: wanted},
+        torch.ones(6, 8): {0: Dim("pool", min=2)},
+    }
+    sizes = (tuple(arguments.values()),)
+    program = fusewright.compile(lambda *each: finish(each[3][:, None] + 1), [*arguments], dynamic_shapes=sizes)
+    facts = {
+        **{"max_length": 16, "batch_size": 1, "chunk": 16, "vocabulary": 9, "config": {}, "layout": "single"},
+        **{"cache_tensors": 1, "state_tensors": 0, "takes_positions": True, "rereads": False},
+        **dict.fromkeys(("cache_bytes", "rescales_after", "source")),
+        **changes,
+    }
+    if facts["layout"] is None:
+        del facts["layout"]
     path = foreign(program, tmp_path / "step.fw")
     with pytest.raises(fusewright.FusewrightError, match=message):
         Generator.load(rewritten(path, path, contents={"generation.json": json.dumps(facts).encode()}))

@@ -189,8 +189,8 @@ def check_states_are_read(stepper: Stepper) -> None:
     recurrent = [each for each, kind in zip(states, model.kinds_of_states, strict=True) if kind == "recurrent_states"]
     for each in recurrent:
         each.fill_(torch.nan)
-    stepper.function()(*one_text(model, min(_CHUNK, stepper.method.chunk), 1), cache, states, stored_source(model))
-    if not all(each[0].isnan().any() for each in recurrent):
+    arguments = one_text(model, min(_CHUNK, stepper.method.chunk), 1)
+    if not stepper.function()(*arguments, cache, states, stored_source(model)).isnan().any():
         raise CaptureError(f"{model.name} does not go on from its recurrent state")
 
 
