@@ -220,3 +220,13 @@ def test_long_random_inputs_on_several_threads():
             torch.testing.assert_close(fast(*args), function(*args), rtol=0, atol=0)
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("row_dims", [0, 1, 2])
+def test_rows_are_taken_alike_in_eager_and_in_generated_code(row_dims):
+    def take(x, positions):
+        return torch.ops.fusewright.take_rows(x, positions, row_dims)
+
+    x, positions = torch.randn(2, 3), torch.zeros(4, dtype=torch.int64)
+    assert take(x, positions).shape == (4, *x.shape[row_dims:])
+    assert torch.equal(torch.compile(take, backend="fusewright", fullgraph=True)(x, positions), take(x, positions))

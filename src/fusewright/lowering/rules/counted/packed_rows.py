@@ -30,7 +30,7 @@ def _take_rows(op: Lowering, x: Strided, positions: Strided, row_dims: int) -> N
 
 
 def _in_eager(x: Tensor, positions: Tensor, row_dims: int) -> Tensor:
-    return x.flatten(0, row_dims - 1)[positions].contiguous()
+    return x.reshape(x.shape[:row_dims].numel(), *x.shape[row_dims:])[positions].contiguous()
 
 
 _library.impl("take_rows", _in_eager, "CPU")
