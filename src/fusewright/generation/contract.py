@@ -21,7 +21,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-BLOCK = 16  # tokens
+from fusewright.ir.routines import paged
+
+BLOCK = paged.BLOCK  # tokens
 LEAST_SIZE = 2
 MOST_TEXTS = 256  # in one step
 FIRST_CACHE_ARGUMENT = 4  # among the flattened ones

@@ -21,7 +21,7 @@ from torch import Tensor
 class Source:
     """One input of an encoder. It is encoded once for as long as some text of each round has this very object."""
 
-    inputs: Tensor  # tokens [length], or features of the shape that the encoder takes
+    inputs: Tensor  # tokens [length] with no padding at their end, or features of the shape that the encoder takes
     mask: Sequence[bool] | None = None  # of the tokens; False for padding
 
 

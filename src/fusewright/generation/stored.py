@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fusewright.generation import migration
 from fusewright.generation.contract import FIRST_CACHE_ARGUMENT, LEAST_SIZE, MOST_TEXTS, Column, Layout
 from fusewright.ir.algebra.index import Index, Symbol
 from fusewright.ir.buffer import Strided
@@ -24,7 +25,7 @@ def check_facts(facts: Any) -> None:
     if not isinstance(facts, dict) or not isinstance(facts.get("config"), dict):
         raise ValueError("it does not describe a Generator")
     _check_counts(facts, "max_length", "batch_size", "chunk", "vocabulary")
-    if "layout" not in facts:  # of version 2
+    if migration.is_old(facts):
         return
     _check_counts(facts, "cache_tensors", "state_tensors", least=0)
     _check_counts(facts, *(name for name in ("rescales_after",) if facts[name] is not None))

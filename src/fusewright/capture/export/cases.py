@@ -82,11 +82,11 @@ class _Search:
         )
         floor = min((each.min or 0 for each in hints), default=0)
         dimensions = dict(signature.dimensions)
+        smallest = {name: max(each.low, 1) for name, each in dimensions.items()}
         for name, dimension in signature.dimensions.items():
             below = signature.examples | {name: dimension.low - 1}
             is_narrowed = dimension.low > floor and not all_hold(guarded.conditions, below)
             # Another size may have to be no larger than this one.
-            smallest = {other: max(each.low, 1) for other, each in signature.dimensions.items()}
             samples = below, smallest | {name: dimension.low - 1}
             if name not in signature.dim_names and is_narrowed and any(map(guarded.fails_only_by_small_sizes, samples)):
                 dimensions[name] = replace(dimension, low=floor)

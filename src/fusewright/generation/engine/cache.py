@@ -41,7 +41,6 @@ class _Stacks:
     """Tensors whose first dimension is `count`. Alike ones share memory, so that a copy takes few calls."""
 
     def __init__(self, entries: Sequence[Entry], count: int) -> None:
-        self.tensors: list[Tensor] = []
         self._bytes = []
         layers = {}
         for entry, number in collections.Counter(entries).items():

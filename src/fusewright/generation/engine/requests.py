@@ -127,14 +127,9 @@ class Request:
 
     def _encoding_of(self, source: Source) -> Encoding:
         if source not in self._encodings:
-            about = self._facts["source"]
-            inputs = source.inputs
-            mask = [True] * about.get("results", len(inputs)) if source.mask is None else list(source.mask)
-            if about["kind"] == "tokens" and any(mask):
-                length = len(mask) - mask[::-1].index(True)
-                inputs = inputs[:length]
-                mask = mask[:length]
-            self._encodings[source] = Encoding(inputs, np.array(mask, np.bool_))
+            results = self._facts["source"].get("results", len(source.inputs))
+            mask = np.ones(results, np.bool_) if source.mask is None else np.array(source.mask, np.bool_)
+            self._encodings[source] = Encoding(source.inputs, mask)
         return self._encodings[source]
 
     def _extend(self, text: Text, read: Continuation) -> None:

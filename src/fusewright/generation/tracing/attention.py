@@ -126,7 +126,6 @@ class PagedAttention:
     """The attention of one step. `next_pool` gives the pool for each new pair of keys and values, in order."""
 
     def __init__(self, tokens: Tokens, next_pool: Callable[[PoolFormat], Pool], *, probes: bool) -> None:
-        self.stores = 0
         self._tokens = tokens
         self._next_pool = next_pool
         self._probes = probes
@@ -134,9 +133,13 @@ class PagedAttention:
         self._stored: list[tuple[Any, Any, Pool]] = []
         self._masks: list[tuple[Tensor | None, Side, Visible]] = []
 
+    @property
+    def stores(self) -> int:
+        return len(self._stored)
+
     def make_mask(self, own: Callable[..., Any], *, mask_function: Any, **options: Any) -> Tensor:
         tokens = self._tokens
-        is_cross = tokens.source is not None and mask_function is masking_utils.bidirectional_mask_function
+        is_cross = mask_function is masking_utils.bidirectional_mask_function
         side = tokens.source if tokens.source is not None and is_cross else tokens.own
         seen = self._seen(side, mask_function)
         dtype = options["dtype"]
@@ -185,7 +188,6 @@ class PagedAttention:
         pool = self._next_pool(format_of(keys, values))
         pool.store(self._slots, by_token(keys), by_token(values))
         self._stored.append((key, value, pool))
-        self.stores += 1
         return pool, tokens.own
 
     def _visible(self, mask: Tensor | None, side: Side) -> Visible:

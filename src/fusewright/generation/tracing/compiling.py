@@ -14,7 +14,7 @@ from fusewright.generation.search.call import facts_of
 from fusewright.generation.search.settings import entries_of
 from fusewright.generation.tracing import trials
 from fusewright.generation.tracing.attention import IMPLEMENTATIONS, intercepting
-from fusewright.generation.tracing.model import LanguageModel
+from fusewright.generation.tracing.model import LanguageModel, first_set
 from fusewright.generation.tracing.rescaling import Rescaling
 from fusewright.generation.tracing.scans import quick_scans
 from fusewright.generation.tracing.sizes import example_call, with_decoding
@@ -88,7 +88,7 @@ def _methods(model: LanguageModel) -> Iterator[Method]:
     chunks = [CHUNK]
     if "recurrent_states" in model.kinds_of_states:
         names = ("chunk_size", "mamba_chunk_size")
-        scanned = next(filter(None, (getattr(config, each, None) for each in names)), _SCANNED_CHUNK)
+        scanned = first_set(config, names, _SCANNED_CHUNK)
         # A chunk that is full is a special case of its own.
         chunks = [min(CHUNK, scanned - 1), 1]
     if "compressed_states" in model.kinds_of_states:
@@ -151,7 +151,7 @@ def _facts_of_source(model: LanguageModel, max_length: int) -> dict[str, Any]:
         return {"kind": "features", "shape": list(model.some_source(1).shape[1:]), "results": results}
     config = getattr(model.base.get_encoder(), "config", model.base.config)
     names = ("max_encoder_position_embeddings", "max_position_embeddings")
-    trained = next(filter(None, (getattr(config, each, None) for each in names)), max_length)
+    trained = first_set(config, names, max_length)
     try:
         if trained < max_length:
             model.encode_all(model.some_source(max_length))

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -197,3 +197,8 @@ def _without_adapters(module: Any) -> Any:
             "the prompt or looks for tokens in it; use torch.compile"
         )
     return module.get_base_model()
+
+
+def first_set(config: Any, names: Sequence[str], default: int) -> int:
+    """The first of these entries that a config has, since architectures have several names for one size."""
+    return next(filter(None, (getattr(config, each, None) for each in names)), default)

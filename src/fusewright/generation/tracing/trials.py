@@ -15,7 +15,7 @@ from fusewright.generation.engine.runner import Runner
 from fusewright.generation.engine.texts import blocks_for
 from fusewright.generation.reads import Continuation, Logits, Prompt, Search, Source
 from fusewright.generation.tracing.attention import dense_attention, replacing
-from fusewright.generation.tracing.model import LanguageModel
+from fusewright.generation.tracing.model import LanguageModel, first_set
 from fusewright.generation.tracing.step import Stepper
 from fusewright.support.errors import CaptureError
 
@@ -64,7 +64,7 @@ def most_positions(stepper: Stepper, max_length: int) -> int:
     model = stepper.model
     config = model.base.config.get_text_config(decoder=True)
     names = ("max_target_positions", "max_position_embeddings", "max_seq_len")
-    trained = next(filter(None, (getattr(config, each, None) for each in names)), max_length)
+    trained = first_set(config, names, max_length)
     try:
         if 0 < trained < max_length:
             stepper.function()(*one_text(model, 1, max_length - 1), *empty_cache(stepper), stored_source(model))
