@@ -44,6 +44,16 @@ def recompiled(generator: "Generator", **options: Any) -> "Generator":
     return Generator(compile(generator._program, **options), generator._facts)
 
 
+def facts_in(generator: "Generator") -> Mapping[str, Any]:
+    """What a search needs to know of a Generator's model."""
+    return generator._facts
+
+
+def engine_in(generator: "Generator") -> Engine:
+    """The engine that runs a Generator's searches, for one that `generate` does not have."""
+    return generator._current.engine
+
+
 class Generator:
     """A language model, compiled for generating text. `Generator.compile` and `Generator.load` make one.
 

@@ -3,6 +3,7 @@
 A call that is alone runs its own steps, since each hand-over between threads would cost it a few percent. Calls that
 overlap hand their searches to a worker thread. So no Ctrl-C falls on work that calls share.
 A caller's own code, be it a streamer or a logits processor, always runs on that caller's thread.
+A search that is started, as a server's are, has no thread that waits for it, and runs wholly on the worker.
 """
 
 import functools
@@ -92,6 +93,21 @@ class Engine:
             self._leave(request)  # again, in case a Ctrl-C fell on the first time
         request.run_errands()
         return request.outcome()
+
+    def start(self, search: Search[Any], on_end: Callable[[Any, Exception | None], None]) -> Callable[[], None]:
+        """Hands a search to the worker, and returns a function that cancels it. Neither waits.
+
+        The worker calls `on_end` once, with the result and the error. A search that was cancelled has neither.
+        """
+        request = Request(self._facts, next(self._ages), runs_user_code=False, on_end=on_end)
+        request.search = search
+        self._post(request)
+        return functools.partial(self._cancel, request)
+
+    def _cancel(self, request: Request) -> None:
+        if not request.is_over:
+            request.is_over = True
+            self._post(request)
 
     def _see_through(self, request: Request) -> None:
         try:
@@ -232,6 +248,7 @@ class Engine:
         request.has_left = True
         request.dismissals.put(None)
         request.errands.put(lambda: None)  # wakes its caller
+        request.report_end()
 
     def _give_up(self, error: Exception) -> None:
         """Hands a failure that is no one request's, such as a lack of memory for the cache, to all who wait."""

@@ -15,8 +15,16 @@ from fusewright.generation.reads import Continuation, Logits, Prompt, Read, Sear
 class Request:
     """Only the thread that runs steps calls `submit` and `end`. The caller's thread runs what `errands` has."""
 
-    def __init__(self, facts: Mapping[str, Any], age: int, *, runs_user_code: bool) -> None:
+    def __init__(
+        self,
+        facts: Mapping[str, Any],
+        age: int,
+        *,
+        runs_user_code: bool,
+        on_end: Callable[[Any, Exception | None], None] | None = None,
+    ) -> None:
         self.runs_user_code = runs_user_code
+        self._on_end = on_end
         self.errands = queue.SimpleQueue[Callable[[], object]]()
         self.search: Search[Any]
         self.reads: Sequence[Read] | None = None  # those that are yet to be submitted
@@ -56,6 +64,16 @@ class Request:
             return self._result
         finally:
             self._error = None  # its traceback refers to this request, and to the cache
+
+    def report_end(self) -> None:
+        """Tells whoever started the search how it ended, once. What it held goes at once, with no wait for the GC."""
+        if (on_end := self._on_end) is None:
+            return
+        error = self._error
+        self._on_end = None
+        self._error = None
+        self.search.close()
+        on_end(self._result, error)
 
     def run_errands(self) -> None:
         while not self.errands.empty():

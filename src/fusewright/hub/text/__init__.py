@@ -1,0 +1,1 @@
+"""What lies between text and a Generator's tokens: templates, detokenising, stop strings, tools and grammars."""
