@@ -1,0 +1,1 @@
+"""From a model's name or object to a task."""
