@@ -1,6 +1,6 @@
 """Why a task refuses a request. It does so before any work, so that a server can still choose its status."""
 
-from fusewright.support.errors import ArgumentError
+from fusewright.support.errors import ArgumentError, FusewrightError
 
 
 class RequestError(ArgumentError):
@@ -14,3 +14,7 @@ class RequestError(ArgumentError):
 
 class TooLargeError(RequestError):
     """A field is past a stated limit."""
+
+
+class BusyError(FusewrightError):
+    """The queue is full, and the same request may succeed later."""

@@ -1,8 +1,8 @@
 """A captured model: all that a program is compiled from, and all that an archive must hold."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import fx
@@ -53,6 +53,7 @@ class Model:
     # Each fixes some symbols, and gets a version of its own that is tried before the general one.
     specialised: Sequence[Symbols] = ()
     is_trusted: bool = True  # unless it came from someone else's archive
+    files: Mapping[str, bytes] = field(default_factory=dict)  # such as a tokenizer; nothing compiled reads them
 
     @functools.cached_property
     def inputs(self) -> list[str]:

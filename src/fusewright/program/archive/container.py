@@ -154,6 +154,9 @@ class Reader:
         with self._zipped.open(member) as file:
             return file.read(member.file_size)
 
+    def size_of(self, name: str) -> int:
+        return self._zipped.getinfo(name).file_size
+
     def read(self, name: str) -> bytes:
         with self.decoding(name):
             content = self._member(name)

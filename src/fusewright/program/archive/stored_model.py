@@ -1,4 +1,4 @@
-"""The members of an archive that hold its model: `graph.json` and the shards of weights."""
+"""The members of an archive that hold its model: `graph.json`, the shards of weights, and its files."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from fusewright.program.archive import graph_json, migrations, stored_tensors, untrusted
+from fusewright.program.archive import graph_json, migrations, model_files, stored_tensors, untrusted
 from fusewright.program.archive.consistency import expect
 from fusewright.program.archive.container import GRAPH, Reader, Writer, json_bytes, parse_json, refusing
 from fusewright.program.archive.weight_facts import read_weight_facts
@@ -30,6 +30,7 @@ def write_model(writer: Writer, model: Model, check: Callable[[Model], None] | N
             signature = graph_json.read_signature(data, may_import=False)
             check(Model(signature, model.weights, _read_cases(text, data, signature, is_trusted=True)))
     writer.add(GRAPH, text)
+    model_files.write_files(writer, model.files)
     shards = list[str]()
     for shard in _shards(model.weights):
         shards.append(f"weights/{len(shards):04}.safetensors")
@@ -43,6 +44,7 @@ def read_model(reader: Reader, *, is_trusted: bool) -> Model:
         shards = expect(reader.manifest["weights"], list, "weights")
         if len(set(shards)) != len(shards):
             raise ValueError("a shard is listed twice")
+    files = model_files.read_files(reader)
     text = reader.read(GRAPH)
     with reader.decoding(GRAPH):
         data = migrations.upgraded(parse_json(text), reader.manifest["version"])
@@ -62,7 +64,7 @@ def read_model(reader: Reader, *, is_trusted: bool) -> Model:
         if not is_trusted:
             with fork_safe():
                 untrusted.check_codes(weights)
-    return Model(signature, weights, cases, rounded, specialised, is_trusted)
+    return Model(signature, weights, cases, rounded, specialised, is_trusted, files)
 
 
 def _read_cases(text: bytes, data: graph_json.Json, signature: Signature, *, is_trusted: bool) -> list[Case]:

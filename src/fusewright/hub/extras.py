@@ -1,0 +1,16 @@
+"""Imports what only an extra installs."""
+
+import importlib
+from typing import Any
+
+from fusewright.support.errors import FusewrightError
+
+
+def require(module: str, extra: str = "hub") -> Any:
+    """The module, or an error that says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise FusewrightError(
+            f"this needs {error.name}, which is not installed; get it with `pip install 'fusewright[{extra}]'`"
+        ) from None

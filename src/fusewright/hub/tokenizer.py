@@ -1,0 +1,43 @@
+"""A tokenizer as files in an archive. Reading them back takes `tokenizers` alone, which imports in no time."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fusewright.hub.extras import require
+from fusewright.program.archive.container import json_bytes, parse_json
+from fusewright.support.errors import FusewrightError
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"  # special tokens by role, and the like
+CHAT_TEMPLATE = "chat_template.jinja"
+# These tell of the machine that compiled, or name code.
+_NOT_KEPT = ("auto_map", "name_or_path", "is_local", "local_files_only")
+
+
+def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+    """The files of one of transformers' tokenizers, with its chat template if it has one."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise FusewrightError(
+            f"{type(tokenizer).__name__} is written in Python, and an archive holds only a tokenizer that is data "
+            f"({TOKENIZER}). fusewright.hub.optimize and Generator.compile take the model without it"
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        paths = (Path(folder, name) for name in (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE))
+        files = {path.name: path.read_bytes() for path in paths if path.exists()}
+    config = parse_json(files[TOKENIZER_CONFIG])
+    kept = {key: value for key, value in config.items() if key not in _NOT_KEPT and not key.endswith("_file")}
+    return files | {TOKENIZER_CONFIG: json_bytes(kept)}
+
+
+def load_tokenizer(files: Mapping[str, bytes]) -> "Tokenizer":
+    """A new tokenizer, which neither pads nor truncates, whatever it was last told to do."""
+    tokenizer: Tokenizer = require("tokenizers").Tokenizer.from_buffer(files[TOKENIZER])
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
