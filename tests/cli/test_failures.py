@@ -57,8 +57,8 @@ def test_what_a_file_lacks_is_named(old, new, causes, tmp_path):
 )
 def test_a_missing_input_gets_the_blame(words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    result = command(*words.split(), "some-org/some-model")
-    assert result.stderr == "fusewright: some-org/some-model: No such file; the input does not exist\n"
+    result = command(*words.split(), "some-folder/model.fw")
+    assert result.stderr == "fusewright: some-folder/model.fw: No such file; the input does not exist\n"
     assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
 
 

@@ -1,17 +1,14 @@
 """The `fusewright` command."""
 
-import contextlib
 import importlib.metadata
 import io
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.segment import Segment, Segments
 from rich.table import Table
 
@@ -19,19 +16,21 @@ import fusewright
 from fusewright.cli import programs
 from fusewright.cli.demo import run_demo
 from fusewright.cli.exported import read_exported
-from fusewright.cli.messages import explained, inert
+from fusewright.cli.messages import inert
+from fusewright.cli.terminal import Kind, Quantize, Threads, Trust, logged_step, plain_console, step
+from fusewright.hub.pretrained import Pretrained
+from fusewright.hub.tasks import registry
+from fusewright.hub.tasks.task import Options
 from fusewright.report.wording import size_text
+from fusewright.serving.program import check_threads
 from fusewright.standalone.build import Destination
 from fusewright.standalone.platforms import PLATFORMS
+from fusewright.support.errors import OptionError
 from fusewright.support.options import check_quantize
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 Archive = Annotated[Path, typer.Argument(metavar="MODEL.fw", help="An archive.", show_default=False)]
-Threads = Annotated[int | None, typer.Option(help="The most threads that a call may use.", show_default=False)]
 Recompile = Annotated[bool, typer.Option("--recompile", help="Ignore the machine code in the archive.")]
-Trust = Annotated[
-    bool, typer.Option("--trust", help="Treat someone else's archive as your own, which lets it run any code.")
-]
 
 
 def _show_version(is_asked: bool) -> None:
@@ -55,45 +54,77 @@ def commands(
 @app.command()
 def demo() -> None:
     """Compile a small built-in transformer, check it against eager PyTorch, and time both."""
-    with _step("Compiling"):
+    with step("Compiling"):
         rows = run_demo()
     _print_facts(rows)
 
 
 @app.command("compile")
 def compile_command(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A file from torch.export.save, or an archive.")],
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A model's name on the Hugging Face hub, its folder, a file from torch.export.save, or an archive.",
+        ),
+    ],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="Defaults to MODEL.fw, or for an archive, a name such as MODEL.int8.fw."),
     ] = None,
     threads: Threads = None,
-    quantize: Annotated[
-        str | None,
-        typer.Option(metavar="FORMAT", help="Round the weights to int8, int4 or bfloat16.", show_default=False),
-    ] = None,
+    quantize: Quantize = None,
+    task: Kind = None,
     tune: Annotated[
         bool, typer.Option("--tune", help="Time several schedules of each matmul and convolution.")
     ] = False,
     trust: Trust = False,
 ) -> None:
-    """Compile an exported model to an archive, or an archive again.
+    """Compile a pretrained or exported model to an archive, or an archive again.
 
+    A pretrained model is checked against eager PyTorch, and its own code is never run.
     PyTorch unpickles parts of a .pt2 file, so it must be one you trust. Someone else's archive is checked.
     """
     start = time.perf_counter()
-    with _step(f"Reading {model}"):
-        programs.check_input(model)
+    options = Options(quantize, threads, tune)
+    with step("", spins=False):
         check_quantize(quantize)
-        is_archive = programs.is_archive(model)
-        output = output or model.with_suffix(f".{quantize or 'compiled'}.fw" if is_archive else ".fw")
-        programs.check_destination(output, model)
-        source = programs.load_either(model, recompile=False, trust=trust) if is_archive else read_exported(model)
-    with _step("Compiling", spins=not (tune or quantize)):  # those have progress bars of their own
-        program = programs.compile_either(source, threads=threads, quantize=quantize, tune=tune)
-    with _step(f"Writing {output}"):
-        program.save(output)
+        check_threads(threads)
+        if task is not None:
+            registry.check_kind(task)
+        if registry.is_file(model):
+            output = _compile_file(Path(model), output, task, options, trust=trust)
+        else:
+            output = _compile_pretrained(Pretrained(model), output, task, options)
     typer.echo(f"Wrote {output} ({size_text(output.stat().st_size)}) in {time.perf_counter() - start:.1f} s")
+
+
+def _compile_file(model: Path, output: Path | None, kind: str | None, options: Options, *, trust: bool) -> Path:
+    with step(f"Reading {model}"):
+        programs.check_input(model)
+        is_archive = programs.is_archive(model)
+        if kind is not None and not is_archive:
+            raise OptionError(f"--task is for a pretrained model, and {model} is an exported one")
+        output = output or model.with_suffix(f".{options.quantize or 'compiled'}.fw" if is_archive else ".fw")
+        programs.check_destination(output, model)
+        source = registry.load_either(model, trust=trust) if is_archive else read_exported(model)
+        if kind is not None:
+            registry.task_in(source, model, kind)  # type: ignore[arg-type]
+    with step("Compiling", spins=not (options.tune or options.quantize)):  # those have progress bars of their own
+        program = registry.compile_either(source, **options._asdict())
+    with step(f"Writing {output}"):
+        program.save(output)
+    return output
+
+
+def _compile_pretrained(source: Pretrained, output: Path | None, kind: str | None, options: Options) -> Path:
+    output = output or Path(f"{source.name.rpartition('/')[2]}.fw")
+    programs.check_destination(output)
+    task = registry.compile_task(source, kind, options, logged_step)
+    with logged_step(f"Writing {output}"):
+        task.save(output)
+    typer.echo(f"Compiled for {task.kind}. On a few trial inputs, it differs from eager by {task.error:.2g} (relative)")
+    return output
 
 
 @app.command()
@@ -111,10 +142,10 @@ def build(
 ) -> None:
     """Build an archive into a library with a C interface, which runs without PyTorch. No code in the archive is run."""
     start = time.perf_counter()
-    with _step("Building", spins=False):  # it has a progress bar of its own
+    with step("Building", spins=False):  # it has a progress bar of its own
         programs.check_input(archive)
         to = Destination.of(output, target, programs.name_for(archive) if name is None else name)
-        programs.load_either(archive, recompile=True, trust=trust).build(output, target, to.name)
+        registry.load_either(archive, recompile=True, trust=trust).build(output, target, to.name)
     library, weights = (size_text((output / each).stat().st_size) for each in (to.library, f"{to.name}.weights"))
     seconds = time.perf_counter() - start
     typer.echo(f"Wrote {output / to.library} ({library}) and its weights ({weights}) in {seconds:.1f} s")
@@ -127,7 +158,7 @@ def inspect(
     trust: Trust = False,
 ) -> None:
     """Show an archive's arguments, kernels, fallbacks and memory. No code in the archive is run."""
-    with _step(f"Compiling the graph in {archive}"):
+    with step(f"Compiling the graph in {archive}"):
         programs.check_input(archive)
         if html is not None:
             programs.check_destination(html, archive)
@@ -155,10 +186,10 @@ def bench(
     trust: Trust = False,
 ) -> None:
     """Time an archive on made-up inputs."""
-    with _step(f"Loading {archive}"):
+    with step(f"Loading {archive}"):
         programs.check_input(archive)
         program = fusewright.load(archive, recompile, threads=threads, trust=trust)
-    with _step("Measuring"):
+    with step("Measuring"):
         facts, arguments = programs.measure(program, size or [], seconds)
         timings = program.clone().profile(**arguments) if profile else None
     _print_facts(facts)
@@ -166,13 +197,9 @@ def bench(
         _print("", timings)
 
 
-def _console(*, stderr: bool = False) -> Console:
-    return Console(highlight=False, markup=False, emoji=False, stderr=stderr)
-
-
 def _print(*parts: object) -> None:
     """Prints tables whose text may come from an archive, and so must not be able to command the terminal."""
-    console = _console()
+    console = plain_console()
     for part in parts:
         rendered = console.render(part)  # type: ignore[arg-type]
         console.print(Segments(Segment(inert(each.text), each.style) for each in rendered), end="")
@@ -185,22 +212,6 @@ def _print_facts(facts: Mapping[str, str]) -> None:
     for label, text in facts.items():
         table.add_row(label, text)
     _print(table)
-
-
-@contextlib.contextmanager
-def _step(description: str, *, spins: bool = True) -> Iterator[None]:
-    """Shows progress on a terminal, and ends the command with the cause, and no traceback, if the step fails."""
-    console = _console(stderr=True)
-    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False))
-    try:
-        with Progress(
-            *columns, TimeElapsedColumn(), console=console, transient=True, disable=not (spins and console.is_terminal)
-        ) as progress:
-            progress.add_task(description)
-            yield
-    except Exception as error:
-        typer.echo(f"fusewright: {inert(explained(error))}", err=True)
-        raise typer.Exit(1) from error
 
 
 def main() -> None:

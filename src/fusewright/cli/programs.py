@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fusewright.generation.generator import Generator, holds_generator, recompiled
+from fusewright.hub.tasks.task import stored_facts
 from fusewright.program.archive.container import GRAPH
 from fusewright.program.signature import Signature, TensorSlot, made_up
 from fusewright.program.sizes import Symbols, evaluate
@@ -22,7 +22,7 @@ from fusewright.report.profile import duration
 from fusewright.report.wording import counted, size_text
 from fusewright.runtime import threads
 from fusewright.serving import files as archive
-from fusewright.serving.program import Program, compile, instance_of, load
+from fusewright.serving.program import Program, instance_of
 from fusewright.support.errors import ArgumentError, FusewrightError, KernelIndexError
 from fusewright.targets import find_target
 
@@ -36,11 +36,11 @@ def check_input(path: Path) -> None:
     path.open("rb").close()
 
 
-def check_destination(path: Path, source: Path) -> None:
+def check_destination(path: Path, source: Path | None = None) -> None:
     """Refuses a place that a result cannot be written to, before any long work is done."""
     if path.is_dir() or not path.parent.is_dir():
         raise FusewrightError(f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "no such folder"))
-    if path.exists() and path.samefile(source):
+    if source is not None and path.exists() and path.samefile(source):
         raise FusewrightError(f"cannot write {path}: it is the input")
 
 
@@ -58,16 +58,6 @@ def is_archive(path: Path) -> bool:
         return GRAPH in zipped.namelist()
 
 
-def load_either(path: Path, *, recompile: bool, trust: bool) -> Program | Generator:
-    """The Program or the Generator that an archive holds."""
-    return (Generator.load if holds_generator(path) else load)(path, recompile, trust=trust)
-
-
-def compile_either(source: Any, **options: Any) -> Program | Generator:
-    """Compiles what `fusewright.compile` takes, or a Generator."""
-    return recompiled(source, **options) if isinstance(source, Generator) else compile(source, **options)
-
-
 def describe(program: Program, path: Path, *, trust: bool) -> dict[str, str]:
     instance = instance_of(program)
     signature = instance.model.signature
@@ -80,6 +70,8 @@ def describe(program: Program, path: Path, *, trust: bool) -> dict[str, str]:
         about_file = archive.describe(reader, find_target(), trust=trust)
     facts = {
         **about_file,
+        **_about_task(program),
+        "Files": ", ".join(f"{name} ({size_text(len(content))})" for name, content in instance.model.files.items()),
         "Arguments": "\n".join(f"{name}: {slot}" for name, slot in zip(signature.names, signature.slots, strict=True)),
         "Dynamic sizes": "\n".join([*sizes, *(signature.spelt(each.text) for each in signature.conditions)]),
         "Results": ", ".join(signature.results.paths("result")),
@@ -88,6 +80,11 @@ def describe(program: Program, path: Path, *, trust: bool) -> dict[str, str]:
         "Threads": f"at most {instance.threads}" if instance.threads else "",
     }
     return {label: text for label, text in facts.items() if text}
+
+
+def _about_task(program: Program) -> dict[str, str]:
+    facts = stored_facts(program)
+    return {"Task": str(facts.get("task")), "Model": str(facts.get("name"))} if isinstance(facts, dict) else {}
 
 
 def _symbols(signature: Signature, assignments: Sequence[str]) -> tuple[Symbols, dict[str, str]]:

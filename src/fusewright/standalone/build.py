@@ -76,6 +76,7 @@ class Source:
 def build(source: Source, to: Destination) -> None:
     if (elsewhere := next((each for each in source.model.devices if each.type != "cpu"), None)) is not None:
         raise BuildError(f"a built library runs on the CPU, but the program has tensors on {elsewhere}")
+    _check_no_neighbour(source.model.files, to)
     variants = variants_of(to.where)
     targets = [(each.target.identity, each.features) for each in variants]
     settings = to.where, to.name, targets, source.threads, source.language_model, sorted(source.winners.items())
@@ -85,15 +86,26 @@ def build(source: Source, to: Destination) -> None:
     _install(built, source.model, to)
 
 
+def _check_no_neighbour(files: Mapping[str, bytes], to: Destination) -> None:
+    """A model's files keep the names that tokenizers look for, so those of two models cannot share a folder."""
+    neighbours = [each.stem for each in to.folder.glob("*.weights") if each.stem != to.name]
+    for name, content in files.items():
+        if neighbours and (to.folder / name).exists() and not _holds(to.folder / name, content):
+            raise BuildError(
+                f"cannot build into {to.folder}: its {name} may belong to {neighbours[0]}; choose another folder"
+            )
+
+
 def _install(built: Built, model: Model, to: Destination) -> None:
     """Writes the weights, and each other file that is not there as it should be."""
     to.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=to.folder, prefix=".building-") as temporary:
         work = Path(temporary)
-        changed = [name for name, content in built.files.items() if not _holds(to.folder / name, content)]
+        files = {**model.files, **built.files}
+        changed = [name for name, content in files.items() if not _holds(to.folder / name, content)]
         for name in changed:
             with open(work / name, "wb", opener=_open_executable if name == to.library else None) as file:
-                file.write(built.files[name])
+                file.write(files[name])
         weights = f"{to.name}.weights"
         write_weights(work / weights, model, built.binders, built.identity)
         for name in (*changed, weights):

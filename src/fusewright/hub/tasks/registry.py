@@ -1,6 +1,5 @@
 """The tasks by name, and the function that opens a hub name, a folder or an archive as one."""
 
-import contextlib
 import importlib
 import os
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from fusewright.generation.generator import Generator, holds_generator, recompiled
 from fusewright.hub.pretrained import Pretrained
 from fusewright.hub.tasks.inferring import infer_kind
-from fusewright.hub.tasks.task import FACTS, Options, Progress, Task, stored_facts
+from fusewright.hub.tasks.task import FACTS, Options, Progress, Task, silently, stored_facts
 from fusewright.program.archive.container import first_line
 from fusewright.serving import program
 from fusewright.serving.program import FilePath, Program
@@ -37,7 +36,7 @@ def load(
     quantize: Quantize = None,
     threads: int | None = None,
     trust: bool = False,
-    progress: Progress = contextlib.nullcontext,
+    progress: Progress = silently,
 ) -> Any:
     """The task in an archive, or that of a model on the hub or in a folder, which is compiled and checked.
 
@@ -53,7 +52,7 @@ def load(
         found = task_in(compiled, source, task)
     if quantize is None:
         return found
-    with progress("Compiling"):
+    with progress("Compiling", spins=False):
         return task_in(compile_either(compiled, quantize=quantize), source)
 
 
@@ -68,7 +67,7 @@ def is_file(source: FilePath) -> bool:
 
 def compile_task(source: Pretrained, kind: str | None, options: Options, progress: Progress) -> Task[Any]:
     if kind is None:
-        with progress(f"Reading {source.location}"):
+        with progress(f"Reading {source.location}", spins=False):
             kind = infer_kind(source)
     return task_class(kind).compile(source, options, progress)
 

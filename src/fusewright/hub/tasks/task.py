@@ -8,8 +8,8 @@ So a task is only ever made of what an archive holds, and what was checked is wh
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from torch import Tensor
 
@@ -23,8 +23,16 @@ from fusewright.support.options import Quantize
 
 FACTS = "task.json"
 Compiled = TypeVar("Compiled", Program, Generator)
-# Surrounds a long step, of which it is told in a few words.
-Progress = Callable[[str], contextlib.AbstractContextManager[object]]
+
+
+class Progress(Protocol):
+    """Surrounds a long step. One that has progress bars of its own wants no spinner."""
+
+    def __call__(self, description: str, *, spins: bool = True) -> contextlib.AbstractContextManager[None]: ...
+
+
+def silently(description: str, *, spins: bool = True) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
 
 
 class Options(NamedTuple):
@@ -88,11 +96,11 @@ class Task(abc.ABC, Generic[Compiled]):
         """
 
     @classmethod
-    def compile(cls, source: Pretrained, options: Options, progress: Progress = contextlib.nullcontext) -> Self:
+    def compile(cls, source: Pretrained, options: Options, progress: Progress = silently) -> Self:
         """Compiles a pretrained model, and refuses the result unless it agrees with eager."""
-        with progress(f"Loading {source.location} for {cls.kind}"):
+        with progress(f"Loading {source.location} for {cls.kind}", spins=False):
             eager = cls.load_eager(source)
-        with progress("Compiling"):
+        with progress("Compiling", spins=not (options.quantize or options.tune)):
             compiled, files, settings = cls.compile_parts(eager, options)
             facts = {"task": cls.kind, "name": source.name, "settings": settings}
             model_of(compiled).files = {**files, FACTS: json_bytes(facts)}
@@ -105,5 +113,5 @@ class Task(abc.ABC, Generic[Compiled]):
         """Writes an archive with the task's files, which `fusewright.load` or `Generator.load` opens too."""
         self.compiled.save(path)
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Ends any thread that the task has started, once its work is done."""
