@@ -17,6 +17,7 @@ from fusewright.cli import programs
 from fusewright.cli.demo import run_demo
 from fusewright.cli.exported import read_exported
 from fusewright.cli.messages import inert
+from fusewright.cli.serve import serve
 from fusewright.cli.terminal import Kind, Quantize, Threads, Trust, logged_step, plain_console, step
 from fusewright.hub.pretrained import Pretrained
 from fusewright.hub.tasks import registry
@@ -125,6 +126,9 @@ def _compile_pretrained(source: Pretrained, output: Path | None, kind: str | Non
         task.save(output)
     typer.echo(f"Compiled for {task.kind}. On a few trial inputs, it differs from eager by {task.error:.2g} (relative)")
     return output
+
+
+app.command()(serve)
 
 
 @app.command()
