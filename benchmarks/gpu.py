@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import time
 from functools import partial
 from importlib.metadata import version
 
@@ -12,20 +11,19 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import fusewright
-from benchmarks import publish
+from benchmarks import gpu_models, publish
 from benchmarks.__main__ import positive
 from benchmarks.compilers import prepare_calls
 from benchmarks.fusion_programs import SIZES
-from benchmarks.harness import Settings, race, speedup
+from benchmarks.harness import Settings, race, speedup, take_turns
 from benchmarks.report import SHARE, TIMES, Report, describe_hardware, durations, show
 from benchmarks.suites.fusion import CASES, CONTENDERS
 from fusewright.capture.dynamo.backend import backend
 
 # Calls are queued this many at a time, as in a model, so that one wait for the GPU does not set their cost.
 QUEUED = 20
+QUEUED_STEPS = 4
 COPY_BYTES = 256 << 20
-# No case starts later than this, so that the whole run fits in ten minutes.
-DEADLINE_SECONDS = 510
 
 
 class Block(nn.Module):
@@ -83,13 +81,10 @@ def copy_bandwidth(settings, device):
     return 2 * COPY_BYTES / timed({"copy": copy}, source, settings, QUEUED)["copy"]
 
 
-def run_fusion(settings, report, device, deadline):
+def run_fusion(settings, report, device):
     bandwidth, entrants, gains, shares = copy_bandwidth(settings, device), settings.entrants(CONTENDERS), {}, {}
     cases = sorted(settings.cases(CASES), key=lambda case: -SIZES.index(case.partition("/")[2]))
     for case in cases:
-        if time.monotonic() > deadline:
-            print(f"Out of time, so not measured: {', '.join(cases[cases.index(case) :])}")
-            break
         (function, make_inputs, _), shape = CASES[case]
         with torch.device(device):
             args = make_inputs(*shape)
@@ -105,8 +100,22 @@ def run_fusion(settings, report, device, deadline):
     report.worst_target("Share of copy bandwidth at large sizes", shares, SHARE, at_least=0.85)
 
 
+def run_models(settings, report, device):
+    entrants = settings.entrants(CONTENDERS)
+    gains = {}
+    for case in settings.cases(gpu_models.CASES):
+        torch.compiler.reset()
+        calls = gpu_models.checked_calls(case, entrants, device)
+        waiting = {name: partial(finished, call, QUEUED_STEPS) for name, call in calls.items()}
+        times = {name: seconds / QUEUED_STEPS for name, seconds in take_turns(waiting, settings, 1.5).items()}
+        gains[case] = speedup(times, "fusewright", ["inductor"])
+        cells = {**durations(times, entrants), "speed-up": show(gains[case], TIMES)}
+        report.row("Models under bfloat16 autocast", case, cells)
+    report.compare("Models under bfloat16 autocast", "Inductor", gains)
+    report.mean_target("Models against Inductor", gains, at_least=1.1)
+
+
 def main():
-    deadline = time.monotonic() + DEADLINE_SECONDS
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--only", default="", metavar="SUBSTRING", help="run the cases whose name has this")
     parser.add_argument("--rounds", type=positive, metavar="N", help="turns that each contender gets")
@@ -120,7 +129,7 @@ def main():
         torch._dynamo.register_backend(backend, name="fusewright")
     commit = publish.checkout_commit()
     name = torch.cuda.get_device_name()
-    conditions = f"PyTorch {torch.__version__}, Triton {version('triton')}, float32"
+    conditions = f"PyTorch {torch.__version__}, Triton {version('triton')}"
     hardware = f"{name}, beside {describe_hardware()}"
     print(f"{hardware}\n{conditions}")
     settings = Settings(arguments.only, None, arguments.rounds)
@@ -129,7 +138,8 @@ def main():
     try:
         with torch.no_grad():
             run_program(settings, report, "cuda")
-            run_fusion(settings, report, "cuda", deadline)
+            run_fusion(settings, report, "cuda")
+            run_models(settings, report, "cuda")
     finally:
         print(f"\n{report.markdown()}")
     if arguments.publish:

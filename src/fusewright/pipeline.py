@@ -23,6 +23,7 @@ from fusewright.fusion.sparse_sums import scatter_into_addends
 from fusewright.fusion.split import split_reductions
 from fusewright.gpu.codegen.generator import TritonGenerator, TritonSource
 from fusewright.gpu.early_checks import check_indices_first
+from fusewright.gpu.library_operands import prepare_operands
 from fusewright.gpu.placement import Placement, place, with_one_arena, without_overwriting
 from fusewright.gpu.targets import GpuTarget
 from fusewright.host.build import build_host
@@ -170,6 +171,7 @@ def _rewrite(module: fx.GraphModule, frozen: Collection[int] | None, placement: 
         for each in module.modules():
             if isinstance(each, fx.GraphModule):
                 share_repeated_heads(each.graph)
+                prepare_operands(each.graph, placement.covers)
         # The two halves of a training graph were rewritten as one.
         if NOTES in module.meta or placement.device_types:
             return Skipping(module, module.meta.get(NOTES, ()))
@@ -203,7 +205,7 @@ def _choose_what_is_stored(program: LoopProgram, placement: Placement, trace: Tr
     program = inline(program, trace, placement.prices)
     program = remove_dead(program)
     program = gather_updates(program)
-    program = split_reductions(program, placement.terms_per_part)
+    program = split_reductions(program, placement.parts)
     verify_loops(program)
     return program
 

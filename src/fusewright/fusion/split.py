@@ -1,7 +1,7 @@
 """Splits a long reduction with few results into partial ones, so that threads can share it."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
@@ -18,20 +18,30 @@ _SHORTEST_PART = 64
 _FEWEST_BANDS = 4
 
 
-def terms_for_threads(definition: Definition) -> int | None:
-    """About how many terms each part should have, or None for a definition that is better left whole."""
+@dataclass(frozen=True)
+class Parts:
+    """How to cut a reduction: into parts of about so many `terms`.
+
+    A cut between steps of the outermost axis needs no division, but may leave longer parts. That suits a few threads,
+    while for the thousands of a GPU they `must_be_short`.
+    """
+
+    terms: int
+    must_be_short: bool = False
+
+
+def parts_for_threads(definition: Definition) -> Parts | None:
+    """The parts for a CPU, or None for a definition that is better left whole."""
     if definition.combine is None or not _lacks_rows(definition):
         return None
-    return _ELEMENTS_PER_PART // hint(arith.points(definition.axes))
+    return Parts(_ELEMENTS_PER_PART // hint(arith.points(definition.axes)))
 
 
-def split_reductions(
-    program: LoopProgram, terms_per_part: Callable[[Definition], int | None] = terms_for_threads
-) -> LoopProgram:
+def split_reductions(program: LoopProgram, parts_of: Callable[[Definition], Parts | None]) -> LoopProgram:
     steps: list[Step] = []
     for step in program.steps:
-        if type(step) is Definition and (terms := terms_per_part(step)) is not None:
-            steps += _split(step, terms)
+        if type(step) is Definition and (parts := parts_of(step)) is not None:
+            steps += _split(step, parts)
         else:
             steps.append(step)
     return replace(program, steps=tuple(steps))
@@ -76,15 +86,17 @@ def suits_bands(columns: int, height: int) -> bool:
     return height >= _FEWEST_BANDS * _SHORTEST_PART and columns * height >= WORTH_SHARING
 
 
-def _split(definition: Definition, terms: int) -> list[Step]:
+def _split(definition: Definition, parts: Parts) -> list[Step]:
     ordered = in_memory_order(definition)
     buffer = definition.buffer
     # Cutting the outermost axis alone needs no division, but it must be long enough, which a symbol may not be.
     extent = ordered[0].extent
     is_one_run = len(joined(ordered, indices_in([definition.value]))[0]) == 1
-    cut = ordered if typical(extent) < ENOUGH_ROWS or (symbols(extent) and is_one_run) else ordered[:1]
+    is_too_coarse = parts.must_be_short and hint(arith.points(ordered[1:])) > 2 * parts.terms
+    cuts_all = is_too_coarse or typical(extent) < ENOUGH_ROWS or (symbols(extent) and is_one_run)
+    cut = ordered if cuts_all else ordered[:1]
     others = max(hint(arith.points(ordered[len(cut) :])), 1)
-    length = 1 << (max(terms // others, _SHORTEST_PART if others == 1 else 1).bit_length() - 1)
+    length = 1 << (max(parts.terms // others, _SHORTEST_PART if others == 1 else 1).bit_length() - 1)
     part, within = blocks_of(arith.points(cut), length)
     inside: tuple[Var, ...] = (within,) if length > 1 else ()
     value = Rewriter(from_position(cut, part * length + sum(inside))).expr(definition.value)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fusewright.fusion.inline import Prices
+from fusewright.fusion.split import Parts
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, coefficient, hint
 from fusewright.ir.combine import Combine
@@ -60,8 +61,8 @@ def _adjacent_bytes(definition: Definition, axes: Sequence[Var]) -> int:
     return sum(hint(buffer.nbytes) for buffer, index in loads if any(coefficient(index, axis) == 1 for axis in axes))
 
 
-def terms_per_part(definition: Definition) -> int | None:
-    """The length of the parts to cut a reduction into, if whole it would leave most of the GPU idle."""
+def parts(definition: Definition) -> Parts | None:
+    """The parts to cut a reduction into, if whole it would leave most of the GPU idle."""
     if isinstance(definition, Ordered):
         return None
     results = hint(arith.points(definition.axes))
@@ -76,4 +77,4 @@ def terms_per_part(definition: Definition) -> int | None:
         is_long = terms > 2 * LONGEST_HELD_ROW
     if not is_long or not 0 < programs < ENOUGH_PROGRAMS:
         return None
-    return max(terms * programs // (4 * ENOUGH_PROGRAMS), shortest)
+    return Parts(max(terms * programs // (4 * ENOUGH_PROGRAMS), shortest), must_be_short=True)

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from fusewright.fusion.inline import Prices
-from fusewright.fusion.split import terms_for_threads
+from fusewright.fusion.split import Parts, parts_for_threads
 from fusewright.gpu import coverage, targets, toolchain
 from fusewright.gpu.targets import GpuTarget, target_of
 from fusewright.host.ir import Allocate, HostProgram, Launch
@@ -32,10 +32,10 @@ class Placement:
     def covers(self, device: torch.device) -> bool:
         return device.type in self.device_types
 
-    def terms_per_part(self, definition: Definition) -> int | None:
+    def parts(self, definition: Definition) -> Parts | None:
         if self.covers(definition.buffer.device):
-            return coverage.terms_per_part(definition)
-        return terms_for_threads(definition)
+            return coverage.parts(definition)
+        return parts_for_threads(definition)
 
     def prices(self, device: torch.device) -> Prices:
         return coverage.PRICES if self.covers(device) else Prices()

@@ -68,7 +68,7 @@ def lower(
 ) -> LoopProgram:
     """Turns a graph into a loop program, with code for the CPU and for the types of device in `checks`."""
     every_device = {"cpu": lambda op, steps: None, **(checks or {})}
-    whole = WholeGraph(every_device, Products(multiplies_bfloat16, has_aten), is_for_cpu=not checks)
+    whole = WholeGraph(every_device, Products(multiplies_bfloat16, has_aten, is_for_cpu=not checks))
     return _GraphLowering(module, whole, Sizes(), Block()).run()
 
 

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import fx
 
 from fusewright.ir.algebra.index import Index, hint, product
@@ -19,6 +20,7 @@ from fusewright.lowering.table import Lowering, aten, read
 
 # In the metadata of a node, it starts the layout as a convolution does.
 STAYS_CHANNELS_LAST = "fusewright_stays_channels_last"
+CHANNELS_LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
 # A convolution with no more terms than this takes less time than transposing its result back would.
 MOST_TERMS_IN_EAGERS_LAYOUT = 16
 

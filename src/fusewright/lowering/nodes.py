@@ -59,7 +59,7 @@ def add_call(
     with before.graph.inserting_before(before):
         node = before.graph.call_function(op, args, dict(kwargs))
     examples, named = fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
-    source: Any = next(iter(leaves(args[0].meta["val"])))
+    source: Any = next(each for each in leaves(args[0].meta["val"]) if each is not None)
     with source.fake_mode:
         node.meta = {**meta, "val": op(*examples, **named)}
     return node

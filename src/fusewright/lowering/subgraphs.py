@@ -83,7 +83,7 @@ class Subgraphs:
         return symbol
 
     def lower(self, node: fx.Node, name: str, args: Any) -> list[object]:
-        require(self._whole.is_for_cpu, "an op with subgraphs is generated only for the CPU")
+        require(self._whole.products.is_for_cpu, "an op with subgraphs is generated only for the CPU")
         require(not any(node.kwargs.values()), "it updates its arguments")
         held: dict[Any, Any] = self._whole.constants
         args = map_leaves(lambda each: held[each] if _is_graph(held, each) else each, args)

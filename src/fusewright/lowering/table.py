@@ -168,13 +168,14 @@ def slice_range(size: Index, start: Index | None, end: Index | None, step: Index
 
 @dataclass
 class Products:
-    """What the rules for products know of a whole graph.
+    """What rules know of a whole graph, which is mostly about its products.
 
     `quantised` and `widened` lead from each float weight that `quantize` has put there to what it is made from.
     """
 
     multiplies_bfloat16: bool = False  # whether the target has instructions for that
     has_aten: bool = True  # a built library does not, so there a slower kernel is better than none
+    is_for_cpu: bool = True  # whether no tensor goes through Triton
     quantised: dict[Buffer, QuantisedMatrix] = field(default_factory=dict)
     widened: dict[Buffer, Strided] = field(default_factory=dict)
 

@@ -25,7 +25,6 @@ Coverage = Callable[[Any, Sequence[Step]], None]
 class WholeGraph:
     checks: Mapping[str, Coverage]
     products: Products
-    is_for_cpu: bool
     constants: dict[Value, object] = field(default_factory=dict)
     seeds: Seeds = field(default_factory=Seeds)
 

@@ -13,15 +13,17 @@ import torch
 from torch import fx
 
 from fusewright.ir.program import leaves
-from fusewright.lowering.layout import STAYS_CHANNELS_LAST
+from fusewright.lowering.layout import CHANNELS_LAST_FORMATS, STAYS_CHANNELS_LAST
 from fusewright.lowering.nodes import add_call
 from fusewright.lowering.table import RULES, aten
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # Fewer channels would leave the lanes empty.
 _FEWEST_CHANNELS = 16
-# ATen may take a bfloat16 convolution, and wants eager's layout.
-_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bool, torch.int64)
+# By type of device. ATen takes a CPU's bfloat16 convolution, or a GPU's float64 one, in eager's layout.
+_DTYPES = {
+    "cpu": (torch.float32, torch.float64, torch.float16, torch.bool, torch.int64),
+    "cuda": (torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.int64),
+}
 
 
 def save_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, results: int) -> None:
@@ -37,7 +39,7 @@ def save_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, result
     for node in output.args[0][results:]:
         if node in images and node.name in placeholders and _gains(node.meta["val"]):
             users = list(node.users)
-            layout = _CHANNELS_LAST[node.meta["val"].dim()]
+            layout = CHANNELS_LAST_FORMATS[node.meta["val"].dim()]
             saved = add_call(aten.clone.default, (node,), {"memory_format": layout}, before=node.next, meta=node.meta)
             output.replace_input_with(node, saved)
             _restore_for(users, node, saved, before=saved.next)
@@ -58,12 +60,14 @@ def _restore_for(users: list[fx.Node], old: fx.Node, saved: fx.Node, *, before: 
 
 
 def _gains(example: object) -> bool:
-    if not isinstance(example, torch.Tensor) or example.dim() not in _CHANNELS_LAST or example.dtype not in _DTYPES:
+    if not isinstance(example, torch.Tensor) or example.dim() not in CHANNELS_LAST_FORMATS:
+        return False
+    if example.dtype not in _DTYPES.get(example.device.type, ()):
         return False
     channels = example.shape[1]
     has_pixels = any(not isinstance(side, int) or side > 1 for side in example.shape[2:])
     is_wide = isinstance(channels, int) and channels >= _FEWEST_CHANNELS
-    return is_wide and has_pixels and example.is_cpu and example.is_contiguous()
+    return is_wide and has_pixels and example.is_contiguous()
 
 
 def _ranks(node: fx.Node) -> set[int]:

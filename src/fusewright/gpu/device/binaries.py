@@ -3,8 +3,10 @@
 import hashlib
 import json
 import linecache
+import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +25,7 @@ from fusewright.support.errors import CompileError
 from fusewright.support.shared_lock import lock
 from fusewright.support.version import compiler_version
 
-# Triton's interpreter patches the language for the whole process, and its compiler calls `ast.parse`, which can fail
+# Triton's interpreter patches the language for the whole process, and its front end calls `ast.parse`, which can fail
 # in two threads at once.
 language_lock = threading.RLock()
 
@@ -39,8 +41,11 @@ class Binary:
 
 
 def binaries(jobs: Sequence[Job]) -> list[Binary]:
-    with language_lock:
+    """Compiles the jobs side by side. Most of the time goes to Triton's passes and to ptxas, which need no GIL."""
+    if len(jobs) < 2:
         return list(map(_binary, jobs))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(_binary, jobs))
 
 
 def cache_key(job: Job, *others: object) -> bytes:
@@ -98,9 +103,17 @@ def compile_with_triton(job: Job) -> Any:
     }
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False
-    with defined(function, {"jit": triton.JITFunction, "tl": tl, "libdevice": libdevice}) as kernel:
+    with language_lock, defined(function, {"jit": triton.JITFunction, "tl": tl, "libdevice": libdevice}) as kernel:
         source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, hints)
-        return triton.compile(source, GPUTarget(target.backend, target.architecture, target.warp_size), options)
+        source.hash()  # it parses the kernel, and remembers the result
+    front_end = source.make_ir
+
+    def make_ir(*arguments: object) -> object:
+        with language_lock, _readable(function):
+            return front_end(*arguments)
+
+    source.make_ir = make_ir
+    return triton.compile(source, GPUTarget(target.backend, target.architecture, target.warp_size), options)
 
 
 def triton_type(dtype: torch.dtype) -> str:
@@ -111,12 +124,19 @@ def triton_type(dtype: torch.dtype) -> str:
 
 @contextmanager
 def defined(function: TritonFunction, names: Mapping[str, object]) -> Iterator[Any]:
-    """Runs a kernel's source among `names`. Triton reads it back through `inspect`, which asks `linecache`."""
-    path = f"<fusewright {hashlib.sha256(function.text.encode()).hexdigest()[:16]}>"
-    linecache.cache[path] = (len(function.text), None, function.text.splitlines(keepends=True), path)
-    try:
+    """Runs a kernel's source among `names`, and gives the kernel."""
+    with _readable(function) as path:
         scope = {"__name__": "fusewright_kernel", **names}
         exec(compile(function.text, path, "exec"), scope)
         yield scope[function.name]
+
+
+@contextmanager
+def _readable(function: TritonFunction) -> Iterator[str]:
+    """Gives a kernel's source a path. Triton reads it back through `inspect`, which asks `linecache`."""
+    path = f"<fusewright {hashlib.sha256(function.text.encode()).hexdigest()[:16]}>"
+    linecache.cache[path] = (len(function.text), None, function.text.splitlines(keepends=True), path)
+    try:
+        yield path
     finally:
         linecache.cache.pop(path, None)

@@ -17,14 +17,20 @@ from fusewright.lowering.rules.reductions import count, total
 from fusewright.lowering.table import Lowering, Point, aten, math_type, read, require, require_elements, reshaped, rule
 
 _FEWEST_PIXELS_BY_CHANNEL = 32
+_WORTH_SAMPLING = 1 << 20
+_SAMPLED_ONE_IN = 16
 
 
-def _mean_and_variance(op: Lowering, x: Strided, dims: Sequence[int]) -> tuple[Strided, Strided]:
+def _mean_and_variance(
+    op: Lowering, x: Strided, dims: Sequence[int], sample: Strided | None = None
+) -> tuple[Strided, Strided]:
+    """The moments of `x`, from its deviations from a rough mean: that of `sample`, or else of all of it."""
+    sample = sample or x
     require_elements(*(x.sizes[dim] for dim in dims))
     dtype = math_type(x.dtype)
     elements = count(x, dims, dtype)
-    summed = op.reduce(Combine.SUM, dtype, x, dims, functools.partial(read, x))
-    rough = op.compute(dtype, summed, lambda point: read(summed, point) / elements)
+    summed = op.reduce(Combine.SUM, dtype, sample, dims, functools.partial(read, sample))
+    rough = op.compute(dtype, summed, lambda point: read(summed, point) / count(sample, dims, dtype))
 
     def deviation(point: Point) -> Expr:
         return read(x, point, dtype) - read(rough, point)
@@ -115,7 +121,7 @@ def _has_interleaved_groups(op: Lowering, x: Strided, groups: int) -> bool:
     A pass over one group would use a little of each cache line that it fetches.
     """
     is_large = typical(product(x.sizes[2:])) >= _FEWEST_PIXELS_BY_CHANNEL
-    return op.device.type == "cpu" and groups > 1 and x.strides[1] == 1 and is_large
+    return groups > 1 and x.strides[1] == 1 and is_large
 
 
 def _group_norm_by_channels(
@@ -189,10 +195,22 @@ def _batch_norm_training(
     _normalise_batch(op, x, weight, bias, eps)
 
 
+def _sample_of_batch(op: Lowering, x: Strided) -> Strided | None:
+    """The first few images of a large batch on a GPU, whose mean saves a pass over the rest.
+
+    The mean of one part in n is within the root of n standard deviations of the whole's, whatever the data. So the
+    variance loses at most a factor of n in precision, and next to nothing if the batch is shuffled.
+    """
+    batch, *others = x.sizes
+    if op.products.is_for_cpu or not isinstance(batch, int) or typical(product(x.sizes)) < _WORTH_SAMPLING:
+        return None
+    return Strided(x.buffer, (-(-batch // _SAMPLED_ONE_IN), *others), x.strides, x.offset)
+
+
 def _normalise_batch(
     op: Lowering, x: Strided, weight: Strided | None, bias: Strided | None, eps: float
 ) -> tuple[Strided, Strided]:
-    mean, variance = map(_per_channel, _mean_and_variance(op, x, [0, *range(2, x.rank)]))
+    mean, variance = map(_per_channel, _mean_and_variance(op, x, [0, *range(2, x.rank)], _sample_of_batch(op, x)))
     inverse = _inverse_deviation(op, variance, eps)
     _normalise_channels(op, x, weight, bias, mean, inverse)
     _save(op, op.nth_result(1), mean)

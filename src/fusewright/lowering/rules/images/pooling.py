@@ -227,8 +227,32 @@ def _max_pool_backward(rank: int, op: Lowering, grad: Strided, x: Strided, *othe
     places.write(op, op.result, functools.partial(read, grad), Combine.SUM)
 
 
-rule(aten.max_pool2d_with_indices_backward, aten.adaptive_max_pool2d_backward)(functools.partial(_max_pool_backward, 2))
-rule(aten.max_pool3d_with_indices_backward, aten.adaptive_max_pool3d_backward)(functools.partial(_max_pool_backward, 3))
+def _windowed_max_pool_backward(rank: int, op: Lowering, grad: Strided, x: Strided, *geometry: Any) -> None:
+    """On a GPU each input gathers from the few windows that cover it, which needs no atomics and fuses."""
+    window = _Window.of(rank, *geometry[:4])
+    indices = geometry[-1]
+    spans = [(size - 1) * gap + 1 for size, gap in zip(window.sizes, window.dilation, strict=True)]
+    overlaps = list(map(arith.ceil_div, spans, window.strides))
+    if op.products.is_for_cpu or hint(product(overlaps)) > LARGEST_UNROLLED_WINDOW:
+        _max_pool_backward(rank, op, grad, x, indices)
+        return
+    require_elements(*grad.sizes[-rank:])
+    dtype = math_type(x.dtype)
+
+    def tap(point: Point, back: Point) -> Expr:
+        steps = zip(point[-rank:], window.padding, window.strides, back, strict=True)
+        output = point[:-rank] + [arith.floor_div(at + pad, stride) - count for at, pad, stride, count in steps]
+        chosen = read_or(indices, output, expr.const(-1, indices.dtype))
+        is_chosen = chosen.eq(expr.of_index(arith.flatten(point[-rank:], x.sizes[-rank:])))
+        return where(is_chosen, read_or(grad, output, expr.const(0, dtype)), 0)
+
+    op.define(op.result, op.pool(Combine.SUM, dtype, op.result, overlaps, tap))
+
+
+rule(aten.max_pool2d_with_indices_backward)(functools.partial(_windowed_max_pool_backward, 2))
+rule(aten.max_pool3d_with_indices_backward)(functools.partial(_windowed_max_pool_backward, 3))
+rule(aten.adaptive_max_pool2d_backward)(functools.partial(_max_pool_backward, 2))
+rule(aten.adaptive_max_pool3d_backward)(functools.partial(_max_pool_backward, 3))
 rule(aten.avg_pool2d_backward)(functools.partial(_average_pool_backward, 2))
 rule(aten.avg_pool3d_backward)(functools.partial(_average_pool_backward, 3))
 rule(aten._adaptive_avg_pool2d_backward)(functools.partial(_adaptive_average_pool_backward, 2))
