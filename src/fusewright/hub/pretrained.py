@@ -2,6 +2,7 @@
 
 import functools
 import os
+import posixpath
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,15 @@ from fusewright.support.errors import FusewrightError
 
 # Left unsaid, `trust_remote_code` asks at the terminal.
 AS_DATA = {"trust_remote_code": False}
-_OWN_ATTENTIONS = (None, "eager", "sdpa")
+# What `from_pretrained` is told, so that the model's files cannot say otherwise. A config may name a repository of
+# kernels as an implementation, which transformers would fetch and import.
+MODEL_OPTIONS = {
+    **AS_DATA,
+    "weights_only": True,
+    "dtype": torch.float32,
+    "attn_implementation": None,
+    "experts_implementation": None,
+}
 
 
 class Pretrained:
@@ -28,39 +37,39 @@ class Pretrained:
         """What to call the model: its name on the hub, or its folder's."""
         return Path(self.location).resolve().name if self.is_folder else self.location
 
-    def read_json(self, name: str) -> Any:
-        """One of its files, or None if it has none of that name."""
-        path = require("transformers.utils").cached_file(
-            self.location, name, _raise_exceptions_for_missing_entries=False
-        )
-        if path is None:
-            return None
+    def read_json(self, name: str, *, is_needed: bool = False) -> Any:
+        """One of its files, or None if it has none of that name and none is needed."""
+        find = require("transformers.utils").cached_file
         try:
-            return parse_json(Path(path).read_bytes())
+            path = find(self.location, name, _raise_exceptions_for_missing_entries=is_needed)
+        except OSError as error:
+            what = f"has no {name}" if self.is_folder else "is no file or folder, and the hub gives no such model"
+            raise FusewrightError(f"{self.location} {what}") from error
+        try:
+            return None if path is None else parse_json(Path(path).read_bytes())
         except ValueError as error:
             raise FusewrightError(f"cannot read {name} of {self.location} ({first_line(error)})") from error
 
     @functools.cached_property
     def config(self) -> Any:
+        return self.config_in("")
+
+    def config_in(self, subfolder: str) -> Any:
+        """The config of a model of transformers, if that can be loaded with no code but the library's."""
         transformers = require("transformers")
-        entries = self.read_json("config.json")
-        if not isinstance(entries, dict):
-            raise FusewrightError(f"{self.location} is no model of transformers: it has no config.json")
+        entries = self.read_json(posixpath.join(subfolder, "config.json"), is_needed=True)
         if "auto_map" in entries and entries.get("model_type") not in transformers.CONFIG_MAPPING:
             raise FusewrightError(f"{self.location} needs code of its own, and Fusewright never runs a model's code")
-        return transformers.AutoConfig.from_pretrained(self.location, **AS_DATA)
-
-    @property
-    def model_options(self) -> dict[str, Any]:
-        """What `from_pretrained` is told, so that the model's files cannot say otherwise."""
-        # A config may name a repository of kernels as its attention, which transformers would fetch and import.
-        return {**AS_DATA, "weights_only": True, "dtype": torch.float32, "attn_implementation": None}
+        # Those loaders fetch kernels from the hub, or unpickle classes of their own.
+        if entries.get("quantization_config"):
+            raise FusewrightError(f"{self.location} is already quantised; give the original model, and --quantize")
+        return transformers.AutoConfig.from_pretrained(self.location, subfolder=subfolder, **AS_DATA)
 
     def model(self, auto_class: str) -> Any:
         """The model in float32, as the class of transformers with this name loads it: "AutoModelForCausalLM", say."""
         loader = getattr(require("transformers"), auto_class)
         model, notes = loader.from_pretrained(
-            self.location, config=self.config, output_loading_info=True, **self.model_options
+            self.location, config=self.config, output_loading_info=True, **MODEL_OPTIONS
         )
         if missing := sorted(notes["missing_keys"]):
             raise FusewrightError(
@@ -73,3 +82,7 @@ class Pretrained:
 
     def feature_extractor(self) -> Any:
         return require("transformers").AutoFeatureExtractor.from_pretrained(self.location, **AS_DATA)
+
+    def image_processor(self) -> Any:
+        """The one that works with pillow, and so needs no torchvision."""
+        return require("transformers").AutoImageProcessor.from_pretrained(self.location, backend="pil", **AS_DATA)

@@ -16,12 +16,14 @@ from torch import Tensor
 from fusewright.generation.generator import Generator
 from fusewright.hub.pretrained import Pretrained
 from fusewright.hub.tasks.agreement import check_agreement
+from fusewright.program.archive.consistency import expect
 from fusewright.program.archive.container import json_bytes, parse_json
 from fusewright.program.model import Model
 from fusewright.serving.program import FilePath, Program, instance_of
 from fusewright.support.options import Quantize
 
 FACTS = "task.json"
+Value = TypeVar("Value")
 Compiled = TypeVar("Compiled", Program, Generator)
 
 
@@ -78,6 +80,11 @@ class Task(abc.ABC, Generic[Compiled]):
         self.name = str(facts["name"])
         self.settings: Mapping[str, Any] = dict(facts["settings"])
         self.error: float | None = None  # how far from eager it was found to be, if it was compiled just now
+
+    def setting(self, name: str, kind: type[Value]) -> Value:
+        """One of the settings, which must be of this type."""
+        value: Value = expect(self.settings[name], kind, name)
+        return value
 
     @classmethod
     @abc.abstractmethod
