@@ -14,6 +14,7 @@ from rich.table import Table
 
 import fusewright
 from fusewright.cli import programs
+from fusewright.cli.chat import chat
 from fusewright.cli.demo import run_demo
 from fusewright.cli.exported import read_exported
 from fusewright.cli.messages import inert
@@ -128,6 +129,7 @@ def _compile_pretrained(source: Pretrained, output: Path | None, kind: str | Non
     return output
 
 
+app.command()(chat)
 app.command()(serve)
 
 

@@ -22,8 +22,8 @@ from fusewright.support.errors import ArgumentError
 class Call:
     """A call of `generate` whose arguments are good."""
 
-    # Takes what stands in for the streamer, or None. The search's result is that of `generate`.
-    search: Callable[[Any], Search[Any]]
+    # Takes what stands in for the streamer, or None, and Whisper's takes more. Its result is that of `generate`.
+    search: Callable[..., Search[Any]]
     streamer: Any
     # Whether the search may be slow or raise, and so must be advanced on the caller's thread.
     runs_user_code: bool

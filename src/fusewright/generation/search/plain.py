@@ -1,7 +1,7 @@
 """Greedy decoding and sampling: each row takes one token after another, and never looks back."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,16 +13,31 @@ from fusewright.generation.search.lookup import LONGEST_DRAFT, Lookup
 from fusewright.generation.search.results import Generated, Record
 
 
+class Rows(Protocol):
+    """The texts of a job, which choose their own tokens and say when they end."""
+
+    live: list[int]  # the rows that need logits
+    length: int
+
+    def extend(self, logits: Sequence[Logits]) -> list[int]:
+        """Adds a token to each row, by the logits of the live ones, and gives those tokens."""
+
+
 def decode(job: Job, streamer: Any, generator: torch.Generator | None) -> Search[Generated]:
     rows = _Rows(job, streamer, generator)
+    yield from extend_rows(job, rows)
+    return rows.finish()
+
+
+def extend_rows(job: Job, rows: Rows) -> Search[None]:
+    """Brings logits to the rows until none is live."""
     if len(rows.live) == 1 and job.settings.prompt_lookup_num_tokens != 0:
         yield from _with_drafts(job, rows)
     else:
         yield from _in_step(job, rows)
-    return rows.finish()
 
 
-def _in_step(job: Job, rows: "_Rows") -> Search[None]:
+def _in_step(job: Job, rows: Rows) -> Search[None]:
     """Takes one token for each row in each round. A prompt is read once, and forks into its samples."""
     logits = yield job.prompts.reads()
     texts = {row: row // job.settings.num_return_sequences for row in rows.live}
@@ -35,7 +50,7 @@ def _in_step(job: Job, rows: "_Rows") -> Search[None]:
         texts = {row: text for text, row in enumerate(rows.live)}
 
 
-def _with_drafts(job: Job, rows: "_Rows") -> Search[None]:
+def _with_drafts(job: Job, rows: Rows) -> Search[None]:
     """Decodes a single row. A draft only brings logits early: the tokens are chosen one by one, as without it."""
     (prompt,) = job.prompts.reads()
     (logits,) = yield [prompt]
@@ -88,7 +103,6 @@ class _Rows:
             streamer.put(self._so_far())
 
     def extend(self, logits: Sequence[Logits]) -> list[int]:
-        """Adds a token to each row, by the logits of the live ones, and gives those tokens."""
         if self._takes_likeliest:
             chosen = [self._padding] * len(self._tokens)
             for row, each in zip(self.live, logits, strict=True):

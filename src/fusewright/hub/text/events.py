@@ -46,9 +46,9 @@ class Segment(NamedTuple):
     tokens: Sequence[int]
     seek: int  # where its window starts, in hundredths of a second
     temperature: float
-    avg_logprob: float
+    avg_logprob: float | None  # this and `no_speech_prob` are found only for a request with timestamps
     compression_ratio: float
-    no_speech_prob: float
+    no_speech_prob: float | None  # None from a model that has no token for that
 
 
 class Finished(NamedTuple):

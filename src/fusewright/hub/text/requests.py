@@ -1,6 +1,6 @@
 """What can be asked of a task that writes text. The fields are named as in OpenAI's protocol, and mean the same.
 
-A task's `prepare` checks the values, and raises a `RequestError` whose `param` is the protocol's name for the wrong one.
+A task checks the values, and raises a `RequestError` whose `param` is the protocol's name for the wrong one.
 """
 
 from collections.abc import Mapping, Sequence

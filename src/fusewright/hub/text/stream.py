@@ -3,9 +3,9 @@
 import logging
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Protocol
 
-from fusewright.generation.engine.engine import Engine
 from fusewright.generation.reads import Search
 from fusewright.hub.text.events import Event, Failed, Finished
 
@@ -16,15 +16,21 @@ Writer = Callable[[Listener], Search[Finished]]
 _log = logging.getLogger("fusewright.hub")
 
 
+class Runner(Protocol):
+    """Runs searches in the background, as a Generator's engine does."""
+
+    def start(self, search: Search[Any], on_end: Callable[[Any, Exception | None], None]) -> Callable[[], None]: ...
+
+
 class Stream:
     """Nothing runs until it is started, or iterated over. That can be done once.
 
     `prompt_tokens` counts the tokens that it will read, where that is known ahead.
     """
 
-    def __init__(self, engine: Engine, writers: Sequence[Writer], prompt_tokens: int) -> None:
+    def __init__(self, runner: Runner, writers: Sequence[Writer], prompt_tokens: int) -> None:
         self.prompt_tokens = prompt_tokens
-        self._engine = engine
+        self._runner = runner
         self._writers = writers
         self._cancels: list[Callable[[], None]] = []
         self._is_cancelled = False
@@ -47,7 +53,7 @@ class Stream:
                 raise RuntimeError("a stream can be started only once")
             self._listener = listener
             for writer in writers:
-                self._cancels.append(self._engine.start(writer(self._tell), self._note_end))
+                self._cancels.append(self._runner.start(writer(self._tell), self._note_end))
 
     def cancel(self) -> None:
         """Frees its place in the batch within a step, from any thread and without waiting. It has no last event."""
@@ -58,7 +64,7 @@ class Stream:
                 cancel()
             self._cancels = []
 
-    def __iter__(self) -> Iterator[Event]:
+    def __iter__(self) -> Generator[Event, None, None]:
         """Waits for each event up to `Finished`, and raises in place of `Failed`. To leave early is to cancel."""
         events = queue.SimpleQueue[Event]()
         try:

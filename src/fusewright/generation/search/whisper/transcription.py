@@ -1,8 +1,8 @@
 """Follows each row of audio from window to window, and puts its transcript together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -72,6 +72,14 @@ class _Track:
     segments: list[dict[str, Any]] = field(default_factory=list)
 
 
+class Heard(NamedTuple):
+    """A window that has been decoded."""
+
+    window: Window
+    frame: int  # where it starts
+    segments: list[dict[str, Any]]
+
+
 class Transcription:
     """One call of Whisper's `generate`. Raises for what is wrong with it, as far as that is known before it runs."""
 
@@ -98,7 +106,8 @@ class Transcription:
         track = self._track(0, next(iter(options.detectable), self._languages[0]))
         WindowDecoder(*self._decoder_arguments).check([self._window(track)])
 
-    def search(self, streamer: Any) -> Search[Any]:
+    def search(self, streamer: Any, take: Callable[[Heard], None] | None = None) -> Search[Any]:
+        """`take` is handed each window's segments in place of the result, so that long audio holds no more memory."""
         decoder = WindowDecoder(*self._decoder_arguments)
         generator = random_generator(self._settings)
         languages = (yield from self._detect_languages()) if self._options.detectable else self._languages
@@ -110,7 +119,11 @@ class Transcription:
             if self._returns_window:
                 return _stacked([each.result for each in windows])
             for track, window in zip(unfinished, windows, strict=True):
+                frame = track.frame
                 self._advance(track, window, decoder.returns_dicts)
+                if take is not None:
+                    take(Heard(window, frame, track.segments))
+                    track.segments = []
         return self._result(tracks)
 
     def _detect_languages(self) -> Search[Sequence[int | None]]:

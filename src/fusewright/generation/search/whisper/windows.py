@@ -31,6 +31,9 @@ class Window:
     result: Mapping[str, Any] | None = None  # this row's part of what the search returned
     temperature: float = 0.0
     is_silent: bool = False
+    # These are found only if a threshold needs them.
+    no_speech_probability: float | None = None
+    mean_log_probability: float | None = None
 
 
 class WindowDecoder:
@@ -58,7 +61,7 @@ class WindowDecoder:
         """Fills in the windows."""
         prompts = self._prompts(windows)
         self._settings = self._with_room_for(prompts)
-        silent = yield from self._may_be_silent(windows)
+        yield from self._listen_for_silence(windows)
         pending = list(range(len(windows)))
         for temperature in self._options.temperatures:
             self._settings = replace(self._settings, do_sample=temperature > 0, temperature=temperature or 1.0)
@@ -73,7 +76,7 @@ class WindowDecoder:
                 window.result = _row_of(result, at)
                 window.offset = prompts.tokens.shape[1]
                 window.temperature = temperature
-                if not self._accept(window, window.result, silent[row]):
+                if not self._accept(window, window.result):
                     failed.append(row)
             pending = failed
             if not pending:
@@ -105,16 +108,16 @@ class WindowDecoder:
             processors.insert(0, TimestampRules(options.no_timestamps, end, options.latest_first_timestamp, length))
         return Job(self._facts, settings, prompts, replace(self._callbacks, processors=processors))
 
-    def _may_be_silent(self, windows: Sequence[Window]) -> Search[list[bool]]:
+    def _listen_for_silence(self, windows: Sequence[Window]) -> Search[None]:
         """Asks how likely the token for no speech is, right after the start token."""
-        threshold = self._options.no_speech_threshold
-        if threshold is None or not self._options.no_timestamps:
-            return [False] * len(windows)
+        if self._options.no_speech_threshold is None or not self._options.no_timestamps:
+            return
         no_speech = self._options.no_timestamps - 1
         logits = yield [Prompt(each.previous + each.controls[:1], None, each.source) for each in windows]
-        return [bool(torch.from_numpy(each[0].copy()).softmax(0)[no_speech] > threshold) for each in logits]
+        for window, each in zip(windows, logits, strict=True):
+            window.no_speech_probability = float(torch.from_numpy(each[0].copy()).softmax(0)[no_speech])
 
-    def _accept(self, window: Window, result: Mapping[str, Any], may_be_silent: bool) -> bool:
+    def _accept(self, window: Window, result: Mapping[str, Any]) -> bool:
         """Takes a window's text out of its result, and says whether it will do."""
         options = self._options
         ends = self._settings.eos_token_id
@@ -123,9 +126,12 @@ class WindowDecoder:
         if text[-1:] == [padding]:
             del text[len(text) - text.count(padding) + (padding in ends) :]
         window.text = text[:-1] if text and text[-1] in ends else text
-        least = options.logprob_threshold
-        is_unsure = least is not None and _mean_log_probability(result["scores"], text, window.temperature) < least
-        window.is_silent = is_unsure and may_be_silent
+        is_unsure = False
+        if options.logprob_threshold is not None:
+            window.mean_log_probability = _mean_log_probability(result["scores"], text, window.temperature)
+            is_unsure = window.mean_log_probability < options.logprob_threshold
+        if is_unsure and window.no_speech_probability is not None and options.no_speech_threshold is not None:
+            window.is_silent = window.no_speech_probability > options.no_speech_threshold
         most = options.compression_ratio_threshold
         repeats = most is not None and _compression_ratio(text, self._facts["vocabulary"]) > most
         return window.is_silent or not (is_unsure or repeats)

@@ -1,0 +1,158 @@
+"""Keeps an answer to a JSON schema, or to the form of tool calls, by llguidance's masks of tokens."""
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusewright.hub.errors import RequestError
+from fusewright.hub.extras import require
+from fusewright.hub.text.requests import Json, Tool
+from fusewright.hub.text.tool_formats import ID, ID_PATTERN, ToolFormat
+from fusewright.hub.text.vocabulary import Vocabulary, any_of
+
+# With free white space, a small model may write nothing else. These replace any options in the schema itself.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LONGEST_ERROR = 300
+_PLACE_IN_GRAMMAR = re.compile(r"^at \d+\(\d+\): ")
+_PLAIN_KEYWORDS = frozenset({"type", "properties", "required", "title", "description", "$defs", "$schema"})
+
+
+class Constraint:
+    """Follows one answer through a grammar. `param` is the field of the request that the grammar comes from."""
+
+    def __init__(self, matcher: Any, grammars: "Grammars", param: str) -> None:
+        self._matcher = matcher
+        self._grammars = grammars
+        self._param = param
+        self._check()
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy(), self._grammars, self._param)
+
+    def allowed(self) -> NDArray[np.uint8]:
+        """For each token, 0 unless it may come next."""
+        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        self._check()
+        return mask
+
+    def add(self, token: int) -> bool:
+        """Takes a token that was allowed, and says whether nothing can follow it."""
+        self._matcher.consume_token(token)
+        self._check()
+        return bool(self._matcher.is_stopped())
+
+    def after(self, text: str) -> "Constraint | None":
+        """A copy that has taken this text, or None if the grammar does not allow it."""
+        copy = self.copy()
+        tokens = self._grammars.tokens_of(text)
+        return copy if copy._matcher.try_consume_tokens(tokens) == len(tokens) else None
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            reason = _PLACE_IN_GRAMMAR.sub("", self._matcher.get_error().partition("\n")[0])[:_LONGEST_ERROR]
+            raise RequestError(f"cannot keep to the schema in {self._param}: {reason}", self._param)
+
+
+class Grammars:
+    """Compiles grammars for one model, which has `words` logits and these `ends`."""
+
+    def __init__(self, vocabulary: Vocabulary, words: int, ends: Sequence[int]) -> None:
+        self._vocabulary = vocabulary
+        self._words = words
+        self._ends = ends
+
+    def for_schema(self, schema: Json) -> Constraint:
+        return self._compiled(f"start: {_rule_of(schema)}", "response_format")
+
+    def for_calls(self, tools: Sequence[Tool], form: ToolFormat, *, several: bool, or_else: Json | None) -> Constraint:
+        """Calls of any of the tools. With `or_else`, an answer in that schema will do too."""
+        self._tokenizer("tools")
+        more = f"({self._literal(form.separator)} call)*" if several and form.separator is not None else ""
+        start = f"start: {self._literal(form.opening)} call {more} {self._literal(form.closing)}"
+        heads = (f"{self._literal(each.name + form.middle)} arguments{at}" for at, each in enumerate(tools))
+        rules = [start if or_else is None else f"{start} | answer", f"call: {' | '.join(heads)}"]
+        rules += [f"arguments{at}: {self._arguments_of(each)}" for at, each in enumerate(tools)]
+        if or_else is not None:
+            self.for_schema(or_else)  # so that its fault is not put down to the tools
+            rules.append(f"answer: {_rule_of(or_else)}")
+        return self._compiled("\n".join(rules), "tools")
+
+    def tokens_of(self, text: str) -> list[int]:
+        tokenizer = self._tokenizer("tools")
+        tokens = []
+        for part in self._parts(text):
+            tokens += [self._special[part]] if part in self._special else tokenizer.greedy_tokenize(part)
+        return tokens
+
+    def _arguments_of(self, tool: Tool) -> str:
+        """A tool that is not strict gets as much of its schema as can be kept to."""
+        schema = {"type": "object", **(tool.parameters or {})}
+        if schema["type"] != "object":
+            raise RequestError(f"the parameters of {tool.name} must be an object", "tools")
+        properties = schema.get("properties", {})
+        required = schema.get("required", [])
+        is_plain = schema.keys() <= _PLAIN_KEYWORDS and isinstance(properties, dict) and isinstance(required, list)
+        if is_plain and (properties or not tool.parameters or "properties" in schema):
+            # A function takes no arguments but its own, whatever JSON Schema allows by default.
+            schema["additionalProperties"] = any(
+                not isinstance(each, str) or each not in properties for each in required
+            )
+        if tool.strict:
+            return _rule_of(schema)
+        rule = _rule_of(schema, lenient=True, coerce_one_of=True)
+        has_failed, _ = _llguidance().LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+        return _rule_of({"type": "object"}) if has_failed else rule
+
+    def _literal(self, text: str) -> str:
+        """A part of a format in Lark's syntax, where a special token is no text."""
+        terms = {name: f"<[{token}]>" for name, token in self._special.items()} | {ID: f"/{ID_PATTERN}/"}
+        return " ".join(terms.get(each) or json.dumps(each, ensure_ascii=False) for each in self._parts(text))
+
+    def _parts(self, text: str) -> list[str]:
+        return [each for each in self._splitter.split(text) if each]
+
+    @functools.cached_property
+    def _splitter(self) -> re.Pattern[str]:
+        return re.compile(f"({any_of([ID, *self._special])})")
+
+    @functools.cached_property
+    def _special(self) -> dict[str, int]:
+        is_special = self._tokenizer("tools").is_special_token
+        return {name: token for token, name in self._vocabulary.added.items() if is_special(token)}
+
+    def _compiled(self, grammar: str, param: str) -> Constraint:
+        library = _llguidance()
+        limits = library.LLParserLimits(verbose_errors=False)
+        constraint = Constraint(
+            library.LLMatcher(self._tokenizer(param), grammar, log_level=0, limits=limits), self, param
+        )
+        constraint.allowed()  # the first mask is the slowest, and may show that the grammar is too complex
+        return constraint
+
+    def _tokenizer(self, param: str) -> Any:
+        try:
+            return self._prepared
+        except ValueError as error:
+            raise RequestError(f"{param} is not supported with this model's tokenizer ({error})", param) from error
+
+    @functools.cached_property
+    def _prepared(self) -> Any:
+        """It takes a good part of a second, so it waits for the first grammar."""
+        tokenizer = self._vocabulary.tokenizer
+        if not self._ends:
+            raise ValueError("it has no end token")
+        words = max(self._words, tokenizer.get_vocab_size())
+        return _llguidance().LLTokenizer(tokenizer.to_str(), n_vocab=words, eos_token=list(self._ends))
+
+
+def _llguidance() -> Any:
+    return require("llguidance", "serve")
+
+
+def _rule_of(schema: Json, **options: bool) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _SPACING | options})
