@@ -59,7 +59,7 @@ def invalid(param: str, problem: str) -> ApiError:
 
 
 def _refusal(problems: Sequence[ErrorDetails], given: Mapping[str, Any]) -> ApiError:
-    """Tells of the first wrong field. Each choice of a union has a problem, and the deepest is the one that was meant."""
+    """Tells of the first wrong field. Each choice of a union has a problem, and the deepest was the one meant."""
     field = problems[0]["loc"][:1]
     problem = max((each for each in problems if each["loc"][:1] == field), key=_depth)
     param = _path(problem, given)[:_LONGEST_NAME]

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from starlette.responses import Response
 
+from fusewright.hub.errors import RequestError
 from fusewright.hub.text import requests
 from fusewright.hub.text.events import Choice, Delta, Logprob, ToolCallDelta
 from fusewright.hub.text.requests import Json
@@ -150,7 +151,8 @@ class ChatAnswer(Answer):
     def __init__(self, body: ChatBody, model: str) -> None:
         super().__init__(body, model)
         self._has_logprobs = body.logprobs
-        self._begun: set[int] = set()  # the choices whose role has been sent
+        self._opening = {"role": "assistant", "content": None if body.tools else ""}
+        self._opened = 0  # how many choices have had it
         if body.service_tier is not None:
             self.frame["service_tier"] = "default"
         if body.metadata is not None and not body.stream:
@@ -165,24 +167,26 @@ class ChatAnswer(Answer):
         return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": choice.finish_reason}
 
     def chunk_choices(self, delta: Delta) -> Iterator[Json]:
-        def choice(change: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
-            return {"index": delta.choice, "delta": change, "logprobs": logprobs, "finish_reason": finish_reason}
-
-        if delta.choice not in self._begun:
-            self._begun.add(delta.choice)
-            yield choice({"role": "assistant", "content": None if delta.tool_calls else ""})
+        # OpenAI's client needs choices to open in their order, whichever has text first.
+        while self._opened <= delta.choice:
+            yield _change(self._opened, self._opening)
+            self._opened += 1
         if delta.text or delta.logprobs:
-            yield choice({"content": delta.text}, self._logprobs(delta.logprobs))
+            yield _change(delta.choice, {"content": delta.text or None}, self._logprobs(delta.logprobs))
         for part in delta.tool_calls:
-            yield choice({"tool_calls": [_call_delta(part)]})
+            yield _change(delta.choice, {"tool_calls": [_call_delta(part)]})
         if delta.finish_reason is not None:
-            yield choice({}, finish_reason=delta.finish_reason)
+            yield _change(delta.choice, {}, finish_reason=delta.finish_reason)
 
     def _logprobs(self, tokens: Sequence[Logprob]) -> Json | None:
         if not self._has_logprobs:
             return None
         content = [{**_logprob(each), "top_logprobs": list(map(_logprob, each.top))} for each in tokens]
         return {"content": content, "refusal": None}
+
+
+def _change(index: int, delta: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
 
 
 def _logprob(token: Logprob) -> Json:
@@ -202,4 +206,9 @@ def _call_delta(part: ToolCallDelta) -> Json:
 async def chat(call: Call) -> Response:
     body = call.checked(ChatBody.from_json(call.exchange.body))
     prepare = functools.partial(call.task.chat, body.for_task())
-    return await ChatAnswer(body, call.model).respond(prepare, call.exchange)
+    try:
+        return await ChatAnswer(body, call.model).respond(prepare, call.exchange)
+    except RequestError as error:
+        if error.param == "max_tokens" and body.max_tokens is None:
+            error.param = "max_completion_tokens"  # the task knows the two as one
+        raise

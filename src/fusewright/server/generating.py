@@ -122,11 +122,13 @@ class Answer(abc.ABC):
         """The choice of each chunk that tells this."""
 
     async def respond(self, prepare: Callable[[], Stream], exchange: Exchange) -> Response:
-        """`prepare` gets a thread, since a long prompt or a schema would hold up every other client."""
+        """Work that grows with a prompt or an answer gets a thread, lest it hold up every other client."""
         feed = Feed(await asyncio.to_thread(prepare), exchange)
         if self._is_streamed:
             return feed.response(self._chunks)
-        events, finished = await feed.whole()
+        return await asyncio.to_thread(self._whole, *await feed.whole())
+
+    def _whole(self, events: list[Event], finished: Finished) -> Response:
         choices = [self.whole_choice(*each) for each in enumerate(choices_of(events))]
         return wire.json_response({**self.frame, "choices": choices, "usage": _usage(finished)})
 
