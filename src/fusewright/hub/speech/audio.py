@@ -47,7 +47,7 @@ def decode_audio(content: bytes, rate: int) -> Samples:
 
 
 def _packets(av: Any, content: bytes) -> Iterator[Any]:
-    with av.open(io.BytesIO(content), "r", options=_OPTIONS, metadata_errors="ignore") as container:
+    with av.open(io.BytesIO(content), "r", options=_OPTIONS) as container:
         if not container.streams.audio or container.streams.audio[0].codec_context is None:
             raise RequestError("file holds no sound that can be decoded", "file")
         yield from container.demux(audio=0)

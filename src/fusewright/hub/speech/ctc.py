@@ -70,7 +70,7 @@ class Ctc:
             letters[token : token + 1] = [""]
         letters[tokenizer.word_delimiter_token_id] = " "
         settings = {"rate": rate, "stride": model.config.inputs_to_logits_ratio, "normalises": extractor.do_normalize}
-        samples = Dim("samples", min=int(_LEAST_SECONDS * rate), max=_WINDOW_SECONDS * rate)
+        samples = Dim.DYNAMIC(min=int(_LEAST_SECONDS * rate), max=_WINDOW_SECONDS * rate)
         example = torch.from_numpy(trial_sound(rate))[None]
         program = compile(_Logits(model).eval(), (example,), dynamic_shapes=[{1: samples}], **options._asdict())
         return Parts(program, {}, settings | {"letters": letters})

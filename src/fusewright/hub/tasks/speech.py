@@ -31,6 +31,8 @@ class Speech(Task[Any]):
 
     @classmethod
     def load_eager(cls, source: Pretrained) -> Eager:
+        # Or wav2vec 2.0 would want a weight for masking, which only training uses and its checkpoints lack.
+        source.config.update({"mask_time_prob": 0.0, "mask_feature_prob": 0.0})
         model = source.model("AutoModelForSpeechSeq2Seq" if source.config.is_encoder_decoder else "AutoModelForCTC")
         return Eager(model, source.tokenizer(), source.feature_extractor())
 

@@ -2,7 +2,7 @@
 
     opening NAME middle ARGUMENTS (separator NAME middle ARGUMENTS)* closing
 
-That fits each template that writes the arguments as JSON: those of Hermes and Qwen, Llama, Mistral, DeepSeek, Granite.
+That fits each template that writes the arguments as JSON: those of Hermes and Qwen, Llama, Mistral and Granite.
 Any other model is told of the tools in its system message, and writes calls in the format of Hermes.
 """
 
@@ -11,7 +11,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fusewright.hub.errors import RequestError
@@ -72,18 +72,26 @@ class Dialect:
     format: ToolFormat = HERMES
     knows_tools: bool = False
     takes_system: bool = True
-    parses_arguments: bool = True  # whether it takes them as an object, and not as a string
+    fills_tools: bool = False  # whether it fails on a tool with no description or no parameters
     shortens_ids: bool = False  # Mistral's templates refuse any but nine letters and digits
 
     def inputs(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Chat, list[Json] | None]:
         """The template's `messages` and `tools`."""
-        described = [_described(each) for each in tools]
+        described = [self._described(each) for each in tools]
         if self.knows_tools:
             return [self._as_given(each) for each in messages], described or None
         return self._in_words(messages, described), None
 
     def id_for(self, given: str) -> str:
         return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9] if self.shortens_ids else given
+
+    def _described(self, tool: Tool) -> Json:
+        function: dict[str, Any] = {"name": tool.name}
+        if tool.description is not None or self.fills_tools:
+            function["description"] = tool.description or ""
+        if tool.parameters is not None or self.fills_tools:
+            function["parameters"] = tool.parameters or {"type": "object", "properties": {}}
+        return {"type": "function", "function": function}
 
     def _as_given(self, message: Message) -> dict[str, Any]:
         entries = plain_message(message)
@@ -94,7 +102,7 @@ class Dialect:
         return entries
 
     def _call(self, call: ToolCall) -> Json:
-        arguments = json.loads(call.arguments or "{}") if self.parses_arguments else call.arguments
+        arguments = json.loads(call.arguments or "{}")
         return {"id": self.id_for(call.id), "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
     def _in_words(self, messages: Sequence[Message], tools: Sequence[Json]) -> Chat:
@@ -124,37 +132,29 @@ def plain_message(message: Message) -> dict[str, Any]:
     return entries if message.name is None else entries | {"name": message.name}
 
 
-def _described(tool: Tool) -> Json:
-    entries = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    function = {key: value for key, value in entries.items() if value is not None}
-    return {"type": "function", "function": function}
-
-
 def learn_dialect(render: Render, end_tokens: Sequence[str]) -> Dialect:
     """`end_tokens` are the texts of the tokens that end an answer."""
+    tools = [Tool(each.name) for each in _PROBES]
 
-    def attempt(dialect: Dialect, *messages: Message) -> str:
-        tools = [Tool(each.name, "A probe.", {"type": "object", "properties": {}}) for each in _PROBES]
+    def attempt(dialect: Dialect, *answers: Message) -> str:
         try:
-            return render(*dialect.inputs(messages, tools))
+            return render(*dialect.inputs([Message("user", "Hello"), *answers], tools))
         except RequestError:
             return ""
 
-    question = Message("user", "Hello")
-    for shortens_ids, parses_arguments in itertools.product((False, True), (True, False)):
-        trial = Dialect(knows_tools=True, parses_arguments=parses_arguments, shortens_ids=shortens_ids)
-        before, is_shown, after = attempt(trial, question, Message("assistant", _PROBED_TEXT)).partition(_PROBED_TEXT)
-        if not is_shown or _PROBES[0].name not in before:
-            break
-        turns = []
-        for calls in (_PROBES[:1], _PROBES):
-            text = attempt(trial, question, Message("assistant", tool_calls=calls))
-            turn = text.removeprefix(before.rstrip()) if text.startswith(before.rstrip()) else ""
-            turn = re.split(any_of(end_tokens), turn.removesuffix(after))[0].strip()
-            turns.append(re.sub(any_of(trial.id_for(each.id) for each in calls), ID, turn))
-        if (found := _format_of(*turns)) is not None:
-            return Dialect(found, True, parses_arguments=parses_arguments, shortens_ids=shortens_ids)
-    return Dialect(takes_system=_PROBES[0].name in attempt(Dialect(), question))
+    native = Dialect(knows_tools=True, fills_tools=not attempt(Dialect(knows_tools=True)))
+    before, is_shown, after = attempt(native, Message("assistant", _PROBED_TEXT)).partition(_PROBED_TEXT)
+    before = before.rstrip()
+    native = replace(native, shortens_ids=not attempt(native, Message("assistant", tool_calls=_PROBES[:1])))
+    turns = []
+    for calls in (_PROBES[:1], _PROBES):
+        text = attempt(native, Message("assistant", tool_calls=calls))
+        turn = text.removeprefix(before).removesuffix(after) if text.startswith(before) else ""
+        turn = re.split(any_of(end_tokens), turn)[0].strip()
+        turns.append(re.sub(any_of(native.id_for(each.id) for each in calls), ID, turn))
+    if is_shown and tools[0].name in before and (found := _format_of(*turns)) is not None:
+        return replace(native, format=found)
+    return Dialect(takes_system=tools[0].name in attempt(Dialect()))
 
 
 def _format_of(one_call: str, two_calls: str) -> ToolFormat | None:
@@ -162,6 +162,8 @@ def _format_of(one_call: str, two_calls: str) -> ToolFormat | None:
     if (single := re.fullmatch(f"(.+?){first}(.*)", one_call, re.DOTALL)) is None:
         return None
     opening, middle, closing = single.groups()
+    if any(_PROBES[0].name in each for each in single.groups()):
+        return None
     # Calls are recognised by how they begin, up to their arguments if there is no marker.
     if ID in opening or (ID in middle and not _MARKER.match(opening)):
         return None
