@@ -34,6 +34,11 @@ class Lock:
         self.held = threading.RLock()
         self._all.add(self)
 
+    @property
+    def is_mine(self) -> bool:
+        """Whether this thread holds it."""
+        return bool(self.held._is_owned())  # type: ignore[attr-defined]
+
     @classmethod
     def renew_all(cls) -> None:
         for lock in cls._all:

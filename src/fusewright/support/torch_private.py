@@ -107,6 +107,7 @@ NAMES = {
     "resolve_process_group": "torch.distributed.distributed_c10d:_resolve_process_group",
     "allowing_side_effects": "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer",
     "CheckpointFrame": "torch.utils.checkpoint:_CheckpointFrame",
+    "count_dispatch_modes": "torch:_C._len_torch_dispatch_stack",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
     "is_fwd_grad_enabled": "torch:_C._is_fwd_grad_enabled",
     "disable_torch_function": "torch:_C.DisableTorchFunction",
@@ -297,9 +298,19 @@ def state_dict_hooks(root: torch.nn.Module) -> StateDictHooks:
     return StateDictHooks(on_saving, any(each._load_state_dict_post_hooks for each in modules))
 
 
+def forward_hooks(module: torch.nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    """The module's own tables of the hooks that run before its `forward`, and after."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether anything but its `forward` sees the arguments of a call."""
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    return any(forward_hooks(module))
+
+
+def has_global_hooks() -> bool:
+    """Whether anything sees the arguments of every module's calls."""
+    return bool(torch.nn.modules.module._global_forward_pre_hooks or torch.nn.modules.module._global_forward_hooks)
 
 
 def traced_node(tensor: torch.Tensor) -> Any:

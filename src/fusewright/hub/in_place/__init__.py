@@ -1,0 +1,1 @@
+"""`optimize`: puts compiled code behind the methods of a model, which stays the model that it was."""
