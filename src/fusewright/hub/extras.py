@@ -6,11 +6,15 @@ from typing import Any
 from fusewright.support.errors import FusewrightError
 
 
+class MissingExtraError(FusewrightError):
+    """A package that an extra installs is not there."""
+
+
 def require(module: str, extra: str = "hub") -> Any:
     """The module, or an error that says how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise FusewrightError(
+        raise MissingExtraError(
             f"this needs {error.name}, which is not installed; get it with `pip install 'fusewright[{extra}]'`"
         ) from None

@@ -1,7 +1,7 @@
 """Merges concurrent requests into one batch, on a thread of its own.
 
 Nothing waits for a batch to fill: what arrives while one runs is the next. A batch takes an input from each request in
-turn until it has its share of work, so a small request waits for about two batches, however large the others are.
+turn until it has its share of work, so a small request waits for one input of each other, however many they have.
 """
 
 import collections
@@ -72,7 +72,7 @@ class Merger(Generic[Input, Result]):
             if load[what] > most:
                 raise TooLargeError(f"{param} has {load[what]:,} {what}, and the limit is {most:,}", param)
         future = Future[Answer]()
-        future.add_done_callback(self._forget)
+        future.add_done_callback(self._note_end)
         with self._lock:
             # A request must leave as much room as it takes, so large ones cannot shut out small ones.
             if any(self._load[what] + 2 * load[what] > most for what, most in _MOST_IN_THE_QUEUE.items()):
@@ -90,7 +90,13 @@ class Merger(Generic[Input, Result]):
 
     def _forget(self, future: Future[Any]) -> None:
         with self._lock:
-            self._load.subtract(self._requests.pop(future).load)
+            if (request := self._requests.pop(future, None)) is not None:
+                self._load.subtract(request.load)
+
+    def _note_end(self, future: Future[Any]) -> None:
+        if future.cancelled():
+            self._forget(future)
+            future.set_running_or_notify_cancel()  # without which `concurrent.futures.wait` would go on waiting
 
     def _work(self) -> None:
         while batch := self._next_batch():
@@ -124,17 +130,26 @@ class Merger(Generic[Input, Result]):
             request = share.request
             request.results.extend(itertools.islice(remaining, len(share.inputs)))
             if len(request.results) == len(request.inputs):
-                _settle(future, _outcome(request.finish, request.results))
+                self._settle(future, _outcome(request.finish, request.results))
 
     def _isolate(self, batch: _Batch, error: Exception) -> None:
         """Runs each half of a batch that failed, until the request at fault is alone."""
         futures = list(batch)
         if len(futures) == 1:
-            _settle(futures[0], error)
+            self._settle(futures[0], error)
             return
         middle = len(futures) // 2
         for half in (futures[:middle], futures[middle:]):
             self._answer({each: batch[each] for each in half})
+
+    def _settle(self, future: Future[Any], outcome: object) -> None:
+        # If it is being cancelled just now, that thread may forget it too late for the next batch.
+        self._forget(future)
+        with contextlib.suppress(InvalidStateError):
+            if isinstance(outcome, Exception):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome)
 
 
 def _outcome(function: Callable[[list[Any]], Answer], argument: list[Any]) -> Answer | Exception:
@@ -145,11 +160,3 @@ def _outcome(function: Callable[[list[Any]], Answer], argument: list[Any]) -> An
         return error
     except BaseException as error:  # as which a panic in a tokenizer arrives
         return FusewrightError(f"{type(error).__name__}: {error}")
-
-
-def _settle(future: Future[Any], outcome: object) -> None:
-    with contextlib.suppress(InvalidStateError):  # it was cancelled meanwhile
-        if isinstance(outcome, Exception):
-            future.set_exception(outcome)
-        else:
-            future.set_result(outcome)

@@ -31,4 +31,5 @@ def _error(got: Tensor, expected: Tensor) -> Tensor:
     # A token that both rule out has a logit of minus infinity.
     is_compared = ~(expected.isinf() & (got == expected))
     difference = (got.double() - expected.double())[is_compared]
-    return difference.norm() / expected.double()[is_compared].norm().clamp(min=_TINY)
+    error: Tensor = difference.norm() / expected.double()[is_compared].norm().clamp(min=_TINY)
+    return error

@@ -74,8 +74,8 @@ def compile_encoder(
     names += ["token_type_ids"] if "token_type_ids" in tokenizer.model_input_names else []
     names += ["prompt_length"] if takes_prompt_length else []
     # A classifier on a decoder finds the last token by the config's padding.
-    configs = (each.config for each in head.modules() if hasattr(each, "get_input_embeddings"))
-    stated = getattr(next(configs).get_text_config(), "pad_token_id", None), tokenizer.pad_token_id
+    config: Any = next(each.config for each in head.modules() if hasattr(each, "get_input_embeddings"))
+    stated = getattr(config.get_text_config(), "pad_token_id", None), tokenizer.pad_token_id
     padding = next((each for each in stated if each is not None and each >= 0), 0)
     rows = RowMaker(files, max_length, tokenizer.truncation_side).rows(texts)
     batches = _ignores_padding(head.eval(), rows, names, padding)

@@ -20,7 +20,7 @@ _SENTENCE_MODELS = {"SentenceTransformer": "embedding", "CrossEncoder": "reranki
 
 
 def infer_kind(source: Pretrained) -> str:
-    if (family := sentence_family(source)) is not None:
+    if (family := _sentence_family(source)) is not None:
         if family not in _SENTENCE_MODELS:
             raise FusewrightError(f"{source.location} is a {family}, for which Fusewright has no task")
         return _SENTENCE_MODELS[family]
@@ -34,7 +34,7 @@ def infer_kind(source: Pretrained) -> str:
     return "reranking" if kind == "text-classification" and config.num_labels == 1 else kind
 
 
-def sentence_family(source: Pretrained) -> str | None:
+def _sentence_family(source: Pretrained) -> str | None:
     """The class of sentence-transformers that saved the model, if one did."""
     if source.read_json("modules.json") is None:
         return None
@@ -47,5 +47,7 @@ def _kind_of(architecture: str) -> str | None:
     for table, kind in _TABLES.items():
         for names in getattr(tables, table).values():
             if architecture in ((names,) if isinstance(names, str) else names):
-                return kind
+                # The last table has the bare models for sound and pictures too.
+                is_for_text = getattr(require("transformers"), architecture).main_input_name == "input_ids"
+                return kind if is_for_text or kind != "embedding" else None
     return None

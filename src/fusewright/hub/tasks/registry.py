@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from fusewright.generation.generator import Generator, holds_generator, recompiled
+from fusewright.hub.extras import MissingExtraError
 from fusewright.hub.pretrained import Pretrained
 from fusewright.hub.tasks.inferring import infer_kind
 from fusewright.hub.tasks.task import FACTS, Options, Progress, Task, silently, stored_facts
 from fusewright.program.archive.container import first_line
 from fusewright.serving import program
 from fusewright.serving.program import FilePath, Program
-from fusewright.support.errors import ArchiveError, FusewrightError, OptionError
+from fusewright.support.errors import ArchiveError, OptionError
 from fusewright.support.options import Quantize, check_quantize
 
 # Each task's module and class. Only the one that is used is imported.
@@ -45,6 +46,8 @@ def load(
     """
     check_quantize(quantize)
     program.check_threads(threads)
+    if task is not None:
+        check_kind(task)
     if not is_file(source):
         return compile_task(Pretrained(source), task, Options(quantize, threads), progress)
     with progress(f"Loading {source}"):
@@ -110,9 +113,9 @@ def task_in(compiled: Program | Generator, path: FilePath, kind: str | None = No
         if not isinstance(compiled, found.compiled_class):
             raise ValueError(f"{found.kind} takes a {found.compiled_class.__name__}")
         return found(compiled)
-    except MemoryError:
+    except (MemoryError, KeyboardInterrupt, SystemExit):
         raise
-    except Exception as error:
-        if isinstance(error, FusewrightError) and not isinstance(error, OptionError):
+    except BaseException as error:  # `tokenizers` panics on some files, which is no Exception
+        if isinstance(error, ArchiveError | MissingExtraError):
             raise
         raise ArchiveError(f"{path} has a {FACTS} or other files that do not fit ({first_line(error)})") from error

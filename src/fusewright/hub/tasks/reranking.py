@@ -10,7 +10,6 @@ from torch import Tensor
 from fusewright.hub.pretrained import Pretrained
 from fusewright.hub.tasks import samples
 from fusewright.hub.tasks.encoder import Answer, Floats, Head, MergingEncoder, compile_encoder
-from fusewright.hub.tasks.inferring import sentence_family
 from fusewright.hub.tasks.rows import check_sizes, checked_text, listed
 from fusewright.hub.tasks.sentence_models import load_sentence_model, prompts_of
 from fusewright.hub.tasks.task import Options, Parts
@@ -46,10 +45,6 @@ class Reranking(MergingEncoder):
 
     @classmethod
     def load_eager(cls, source: Pretrained) -> Any:
-        # CrossEncoder would give such a model a head of random weights.
-        is_trained = any(each.endswith("ForSequenceClassification") for each in source.config.architectures or ())
-        if not is_trained and sentence_family(source) != "CrossEncoder":
-            raise FusewrightError(f"{source.location} was not trained for reranking: it has no head that scores")
         model = load_sentence_model(source, "CrossEncoder")
         if model.num_labels != 1:
             raise FusewrightError(

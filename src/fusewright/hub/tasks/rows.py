@@ -86,5 +86,5 @@ class RowMaker:
                 part.truncate(kept + 1, direction=self._side)
                 part.truncate(kept, direction=self._side)
             room -= len(part)
-        joined: Encoding = self.tokenizer.post_process(*parts)
+        joined: Encoding = self.tokenizer.post_process(parts[0], parts[1] if len(parts) == 2 else None)
         return joined

@@ -25,17 +25,21 @@ _OTHER_TOKENS = ("processing_kwargs", "query_length", "document_length", "query_
 def load_sentence_model(source: Pretrained, family: str) -> Any:
     """The model as a `SentenceTransformer` or a `CrossEncoder`, which is what `family` names."""
     library = require("sentence_transformers")
-    for module in source.read_json("modules.json") or [
-        {"type": "sentence_transformers.models.Transformer", "path": ""}
-    ]:
+    modules = source.read_json("modules.json") or [{"type": "sentence_transformers.models.Transformer", "path": ""}]
+    for module in modules:
         _check_module(source, module)
     _check_activation(source, source.read_json("config_sentence_transformers.json") or {}, "activation_fn")
-    model = getattr(library, family)(source.location, device="cpu", model_kwargs=dict(MODEL_OPTIONS), **AS_DATA)
+    with source.refusing_pickled_code():
+        model = getattr(library, family)(source.location, device="cpu", model_kwargs=dict(MODEL_OPTIONS), **AS_DATA)
     if list(model[0].modality_config) != ["text"]:
         raise FusewrightError(
             f"{source.location} reads its input through a chat template, or takes more than text, and no task does "
             "that for such a model. fusewright.hub.optimize takes it"
         )
+    # The library gives random values to weights that are missing, and does not say which. A pooler is seldom read.
+    inner = model[0].model
+    reads_pooler = "pooler_output" in (model[0].modality_config["text"]["method_output_name"] or ())
+    source.trained(type(inner), inner.config, modules[0]["path"], unused=() if reads_pooler else ("pooler.",))
     return model.eval()
 
 
