@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Awaitable, Callable
 
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from fusewright.hub.text.events import Delta, Event, Failed, Finished
+from fusewright.hub.text.events import Event, Failed, Finished
 from fusewright.hub.text.stream import Stream
 from fusewright.server import wire
 from fusewright.server.errors import api_error
@@ -17,6 +18,26 @@ from fusewright.server.gate import Exchange
 # text, a stream is written at multiples of this, which lets one wake serve all streams.
 _TICK_SECONDS = 0.04
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no", **wire.NO_SNIFFING}
+
+
+class _EventStream(Response):
+    """Ends the response in the same write as its last event, at which OpenAI's clients stop reading.
+
+    Otherwise they could not use the connection again. `next_part` gives some bytes, and whether they are the last.
+    """
+
+    media_type = "text/event-stream"
+
+    def __init__(self, next_part: Callable[[], Awaitable[tuple[bytes, bool]]]) -> None:
+        self.init_headers(_STREAM_HEADERS)
+        self._next_part = next_part
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        is_last = False
+        while not is_last:
+            part, is_last = await self._next_part()
+            await send({"type": "http.response.body", "body": part, "more_body": not is_last})
 
 
 class Feed:
@@ -40,25 +61,25 @@ class Feed:
 
     def response(self, encode: Callable[[list[Event]], bytes]) -> Response:
         """Server-sent events, which `encode` makes of each few of the stream's."""
-        return StreamingResponse(self._encoded(encode), headers=_STREAM_HEADERS, media_type="text/event-stream")
-
-    async def _encoded(self, encode: Callable[[list[Event]], bytes]) -> AsyncIterator[bytes]:
         has_begun = False
-        try:
-            while True:
-                await self._wait(has_begun)
+
+        async def next_part() -> tuple[bytes, bool]:
+            nonlocal has_begun
+            await self._wait(has_begun)
+            try:
                 events = self._take()
-                if not has_begun and any(not isinstance(each, Delta) or any(each[1:]) for each in events):
-                    has_begun = True
-                    self._exchange.metrics.first_token_seconds.observe(time.perf_counter() - self._exchange.start)
-                yield encode(events)
-                if isinstance(events[-1], Finished):
-                    return
-        except Exception as error:
-            # The status has been sent, so the protocol puts the error in the stream.
-            failure = api_error(error)
-            self._exchange.status = failure.status
-            yield wire.event(failure.content())
+                part = encode(events)
+            except Exception as error:
+                # The status has been sent, so the protocol puts the error in the stream.
+                failure = api_error(error)
+                self._exchange.status = failure.status
+                return wire.event(failure.content()), True
+            if not has_begun:
+                has_begun = True
+                self._exchange.metrics.first_token_seconds.observe(time.perf_counter() - self._exchange.start)
+            return part, isinstance(events[-1], Finished)
+
+        return _EventStream(next_part)
 
     async def _wait(self, waits_for_tick: bool) -> None:
         if waits_for_tick:

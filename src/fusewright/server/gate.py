@@ -27,12 +27,10 @@ class Exchange:
         self.start = time.perf_counter()
         self.body = b""
         self.status = CLIENT_LEFT  # until an answer is complete
-        self.has_answered = False
         self._receive = receive
         self._send = send
         self._patience_seconds = patience_seconds
         self._sent_status = 0
-        self._is_body_read = False
         self._cancels: list[Callable[[], object]] = []
         # It expires when the client leaves, which cancels whatever the route is waiting for.
         self._presence = asyncio.timeout(None)
@@ -41,6 +39,10 @@ class Exchange:
     def of(cls, request: Request) -> Self:
         exchange: Self = request.scope[_SCOPE_KEY]
         return exchange
+
+    @property
+    def has_answered(self) -> bool:
+        return bool(self._sent_status)
 
     def at_end(self, cancel: Callable[[], object]) -> None:
         """Has `cancel` called however the request ends, so that no work outlives it."""
@@ -67,7 +69,7 @@ class Exchange:
         watcher = asyncio.create_task(self._watch())
         try:
             async with self._presence:
-                await app(scope | {_SCOPE_KEY: self}, self._replay, self.send)
+                await app(scope | {_SCOPE_KEY: self}, self._replay, self._answer)
         except TimeoutError:
             if not self._presence.expired():
                 raise
@@ -77,14 +79,12 @@ class Exchange:
                 cancel()
             self._cancels.clear()
 
-    async def send(self, message: Message) -> None:
+    async def _answer(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self.has_answered = True
             self._sent_status = message["status"]
-        elif not message.get("more_body") and self.status == CLIENT_LEFT:
-            self.status = self._sent_status
-        if not message.get("more_body"):
             return await self._send(message)
+        if not message.get("more_body") and self.status == CLIENT_LEFT:
+            self.status = self._sent_status
         try:
             async with asyncio.timeout(self._patience_seconds):
                 await self._send(message)
@@ -97,10 +97,7 @@ class Exchange:
         self._presence.reschedule(0)
 
     async def _replay(self) -> Message:
-        """Gives a route the body. A route need not hear that the client has left, since that cancels it."""
-        if self._is_body_read:
-            await asyncio.Event().wait()
-        self._is_body_read = True
+        """Gives a route the body. None listens for the client to leave, since that cancels it."""
         return {"type": "http.request", "body": self.body}
 
 
