@@ -21,8 +21,9 @@ def run_example(name, *arguments, folder, launcher=(), typed=""):
     return done.stdout
 
 
-def test_each_example_has_a_test_here():
-    assert [each.name for each in EXAMPLES.glob("*.py") if f"test_{each.stem}" not in globals()] == []
+def test_each_example_has_a_test():
+    tested = {*globals(), *(each.stem for each in Path(__file__).parent.glob("server/*.py"))}
+    assert [each.name for each in EXAMPLES.glob("*.py") if f"test_{each.stem}" not in tested] == []
 
 
 @pytest.mark.slow

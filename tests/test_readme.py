@@ -1,6 +1,7 @@
 """Follows the README as a new user would: each code block in order, in a copy of the clone, with a new venv."""
 
 import os
+import shlex
 import shutil
 import site
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 from programs import program
+from server import harness
 
 import fusewright
 
@@ -20,6 +22,9 @@ ROOT = Path(__file__).parents[1]
 BLOCKS = [each for each in MarkdownIt().parse((ROOT / "README.md").read_text()) if each.type in ("fence", "code_block")]
 # `make test` would start this test again. It is what CI runs, so here make only resolves it.
 WITHOUT_RECURSION = 'make() { if [ "$1" = test ]; then command make --dry-run "$@"; else command make "$@"; fi; }\n'
+# The two blocks that open the README come before the one that installs. One lacks a model, and the other never ends.
+COMPILE_LINE, SERVE_LINE, *LATER_BLOCKS = BLOCKS
+ANY_MODEL = "import torch\nmodel = torch.nn.Linear(2, 3)\n"
 
 
 @pytest.fixture
@@ -36,7 +41,7 @@ def clone(tmp_path):
     return tmp_path
 
 
-def run_block(block, clone):
+def run_block(block, clone, before="", after=""):
     """Returns what the block prints. Each has a process of its own, so only files pass between them."""
     commands = {"python": [clone / ".venv/bin/python", "-c"], "sh": ["sh", "-ec"]}
     where = f"the block at line {block.map[0] + 1} of the README"
@@ -46,7 +51,7 @@ def run_block(block, clone):
     # These would lead to the source tree and to the venv of the make that started the tests.
     environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "MAKEFLAGS")}
     environment["PATH"] = f"{clone / '.venv/bin'}{os.pathsep}{os.environ['PATH']}"
-    text = WITHOUT_RECURSION + block.content if block.info == "sh" else block.content
+    text = WITHOUT_RECURSION + block.content if block.info == "sh" else before + block.content + after
     command = [*commands[block.info], text]
     done = subprocess.run(command, cwd=clone, env=environment, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, f"{where} failed:\n{done.stdout}\n{done.stderr}"
@@ -55,11 +60,22 @@ def run_block(block, clone):
 
 @pytest.mark.slow
 def test_every_block_runs_as_it_stands(clone):
-    printed = "".join(run_block(block, clone) for block in BLOCKS)
+    printed = "".join(run_block(block, clone) for block in LATER_BLOCKS)
+    run_block(COMPILE_LINE, clone, ANY_MODEL, "torch.testing.assert_close(fast(torch.ones(2)), model(torch.ones(2)))")
     assert "matches eager" in printed
     assert "The capital of France is Paris" in printed
     given, result = (torch.from_numpy(np.load(clone / "out" / name)) for name in ("input.npy", "result0.npy"))
     torch.testing.assert_close(result, fusewright.load(clone / "model.fw")(given))
+
+
+@pytest.mark.slow
+def test_the_line_that_serves_answers_openais_client():
+    name, verb, model, *options = shlex.split(SERVE_LINE.content)
+    assert (name, verb) == ("fusewright", "serve")
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    with harness.command(model, *options) as (_, site):
+        answer = site.client.chat.completions.create(model=model, messages=messages, temperature=0, max_tokens=20)
+    assert "Paris" in answer.choices[0].message.content
 
 
 def test_ci_runs_the_command_that_the_readme_gives():

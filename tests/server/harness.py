@@ -23,7 +23,7 @@ LOOPBACK = "127.0.0.1"
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 # Only a test that is failing waits this long.
-PATIENCE = 120
+PATIENCE = 300
 
 
 class Reply(NamedTuple):
