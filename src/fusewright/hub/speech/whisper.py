@@ -58,7 +58,7 @@ class Whisper:
         return Parts(generator, files, spectrogram_settings(extractor) | {"first_control": tokenizer.eos_token_id})
 
     def compare(self, eager: Eager) -> Iterator[tuple[Tensor, Tensor]]:
-        sound = trial_sound(self._spectrogram.rate)
+        sound = trial_sound(self._spectrogram.rate)[: eager.extractor.n_samples]
         features = torch.from_numpy(self._spectrogram(sound))
         (expected,) = eager.extractor(sound, sampling_rate=self._spectrogram.rate, return_tensors="pt").input_features
         if features.shape != expected.shape or not features.allclose(expected, atol=_FEATURES_TOLERANCE):
@@ -136,7 +136,7 @@ class Whisper:
                 tokens = each["tokens"].tolist()
                 text = "".join(detokeniser.add(token) for token in tokens if token < self._first_control)
                 text += detokeniser.finish()
-                start = round(float(each["start"]), 2)
+                start = max(round(float(each["start"]), 2), 0.0)
                 # What starts after the end was heard in the padding.
                 if text and start < duration:
                     segment = Segment(

@@ -41,13 +41,11 @@ class Seq2Seq(TextGeneration):
     def _template_source(self) -> str:
         if (own := super()._template_source()) is not None:
             return own
+        # The tokenizer puts the same special tokens round any text.
         example = self.vocabulary.tokenizer.encode("a")
-        names = [
-            name if is_special else None
-            for name, is_special in zip(example.tokens, example.special_tokens_mask, strict=True)
-        ]
-        before = json.dumps("".join(names[: names.index(None)]))
-        after = json.dumps("".join(filter(None, names[names.index(None) :])))
+        text = [at for at, is_special in enumerate(example.special_tokens_mask) if not is_special]
+        before = json.dumps("".join(example.tokens[: text[0]]))
+        after = json.dumps("".join(example.tokens[text[-1] + 1 :]))
         return f"{{{{ {before} ~ messages | map(attribute='content') | join('\\n') ~ {after} }}}}"
 
     def _search_arguments(self, sampling: Sampling, *, has_grammar: bool) -> dict[str, Any]:

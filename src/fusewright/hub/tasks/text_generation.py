@@ -88,6 +88,7 @@ class TextGeneration(Task[Generator]):
             yield paired_logits(self.compiled, eager.model, self._trial_tokens(eager, text))
 
     def close(self) -> None:
+        self._grammars.close()
         if self._template is not None:
             self._template.close()
 

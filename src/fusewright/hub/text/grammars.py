@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from fusewright.hub.errors import RequestError
 from fusewright.hub.extras import require
 from fusewright.hub.text.requests import Json, Tool
+from fusewright.hub.text.sandbox import Sandbox, SandboxError
 from fusewright.hub.text.tool_formats import ID, ID_PATTERN, ToolFormat
 from fusewright.hub.text.vocabulary import Vocabulary, any_of
 
@@ -54,8 +55,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = _PLACE_IN_GRAMMAR.sub("", self._matcher.get_error().partition("\n")[0])[:_LONGEST_ERROR]
-            raise RequestError(f"cannot keep to the schema in {self._param}: {reason}", self._param)
+            raise _refusal(self._matcher.get_error(), self._param)
 
 
 class Grammars:
@@ -66,47 +66,60 @@ class Grammars:
         self._words = words
         self._ends = ends
 
+    def close(self) -> None:
+        if "_sandbox" in vars(self):
+            self._sandbox.close()
+
     def for_schema(self, schema: Json) -> Constraint:
-        return self._compiled(f"start: {_rule_of(schema)}", "response_format")
+        return self._compiled(f"start: {self._answer_rule(schema)}", "response_format")
 
     def for_calls(self, tools: Sequence[Tool], form: ToolFormat, *, several: bool, or_else: Json | None) -> Constraint:
         """Calls of any of the tools. With `or_else`, an answer in that schema will do too."""
-        self._tokenizer("tools")
         more = f"({self._literal(form.separator)} call)*" if several and form.separator is not None else ""
         start = f"start: {self._literal(form.opening)} call {more} {self._literal(form.closing)}"
         heads = (f"{self._literal(each.name + form.middle)} arguments{at}" for at, each in enumerate(tools))
         rules = [start if or_else is None else f"{start} | answer", f"call: {' | '.join(heads)}"]
-        rules += [f"arguments{at}: {self._arguments_of(each)}" for at, each in enumerate(tools)]
+        rules += [f"arguments{at}: {each}" for at, each in enumerate(self._argument_rules(tools))]
         if or_else is not None:
-            self.for_schema(or_else)  # so that its fault is not put down to the tools
-            rules.append(f"answer: {_rule_of(or_else)}")
+            rules.append(f"answer: {self._answer_rule(or_else)}")
         return self._compiled("\n".join(rules), "tools")
 
     def tokens_of(self, text: str) -> list[int]:
         tokenizer = self._tokenizer("tools")
-        tokens = []
+        tokens: list[int] = []
         for part in self._parts(text):
             tokens += [self._special[part]] if part in self._special else tokenizer.greedy_tokenize(part)
         return tokens
 
-    def _arguments_of(self, tool: Tool) -> str:
+    def _answer_rule(self, schema: Json) -> str:
+        rule = _rule_of(schema)
+        (error,) = self._errors_of([rule], "response_format")
+        if error:
+            raise _refusal(error, "response_format")
+        return rule
+
+    def _argument_rules(self, tools: Sequence[Tool]) -> list[str]:
         """A tool that is not strict gets as much of its schema as can be kept to."""
-        schema = {"type": "object", **(tool.parameters or {})}
-        if schema["type"] != "object":
-            raise RequestError(f"the parameters of {tool.name} must be an object", "tools")
-        properties = schema.get("properties", {})
-        required = schema.get("required", [])
-        is_plain = schema.keys() <= _PLAIN_KEYWORDS and isinstance(properties, dict) and isinstance(required, list)
-        if is_plain and (properties or not tool.parameters or "properties" in schema):
-            # A function takes no arguments but its own, whatever JSON Schema allows by default.
-            schema["additionalProperties"] = any(
-                not isinstance(each, str) or each not in properties for each in required
-            )
-        if tool.strict:
-            return _rule_of(schema)
-        rule = _rule_of(schema, lenient=True, coerce_one_of=True)
-        has_failed, _ = _llguidance().LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
-        return _rule_of({"type": "object"}) if has_failed else rule
+        rules = [_rule_of(_arguments_of(each), is_lenient=not each.strict) for each in tools]
+        for at, error in enumerate(self._errors_of(rules, "tools")):
+            if error and tools[at].strict:
+                raise _refusal(error, "tools")
+            if error:
+                rules[at] = _rule_of({"type": "object"})
+        return rules
+
+    def _errors_of(self, rules: Sequence[str], param: str) -> list[str]:
+        """Compiles each where that can do no harm. Only one that passes may be compiled in this process."""
+        self._tokenizer(param)
+        try:
+            return list(self._sandbox.run("try_grammars", [f"start: {each}" for each in rules]))
+        except SandboxError as error:
+            raise _refusal(f"it is too complex: {error}", param) from None
+
+    @functools.cached_property
+    def _sandbox(self) -> Sandbox:
+        """Not the template's, or a slow schema would hold up plain chats."""
+        return Sandbox()
 
     def _literal(self, text: str) -> str:
         """A part of a format in Lark's syntax, where a special token is no text."""
@@ -154,5 +167,26 @@ def _llguidance() -> Any:
     return require("llguidance", "serve")
 
 
-def _rule_of(schema: Json, **options: bool) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _SPACING | options})
+def _refusal(error: str, param: str) -> RequestError:
+    reason = _PLACE_IN_GRAMMAR.sub("", error.partition("\n")[0])[:_LONGEST_ERROR]
+    reason = reason.replace("NoExtensionBias", "nothing that the model can write fits it")
+    return RequestError(f"cannot keep to the schema in {param}: {reason}", param)
+
+
+def _rule_of(schema: Json, *, is_lenient: bool = False) -> str:
+    return "%json " + json.dumps(
+        {**schema, "x-guidance": _SPACING | {"lenient": is_lenient, "coerce_one_of": is_lenient}}
+    )
+
+
+def _arguments_of(tool: Tool) -> Json:
+    """A function that lists its arguments takes no others, whatever JSON Schema allows by default."""
+    schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+    if schema["type"] != "object":
+        raise RequestError(f"the parameters of {tool.name} must be an object", "tools")
+    properties: Any = schema.get("properties")
+    required = schema.get("required", [])
+    is_plain = schema.keys() <= _PLAIN_KEYWORDS and isinstance(properties, dict) and isinstance(required, list)
+    if is_plain and all(isinstance(each, str) and each in properties for each in required):
+        schema["additionalProperties"] = False
+    return schema

@@ -1,4 +1,4 @@
-"""Renders a chat template, which may be a stranger's, in a process with limits on its time, memory and output."""
+"""Works on a stranger's chat template or schema in another process, which has limits on its time and memory."""
 
 import contextlib
 import json
@@ -7,22 +7,21 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fusewright.hub.errors import RequestError
-
 SECONDS = 3
-MOST_BYTES = 1 << 30
-MOST_ADDED_CHARACTERS = 1 << 20
+
+
+class SandboxError(Exception):
+    """A job has failed, or has passed a limit."""
 
 
 class _Process:
-    def __init__(self, source: str) -> None:
+    def __init__(self) -> None:
         # In a session of its own, it is spared the signals that a terminal sends. It ends when its input does.
         self._child = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("renderer.py")],
+            [sys.executable, "-P", Path(__file__).with_name("sandboxed.py"), str(SECONDS)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -30,8 +29,6 @@ class _Process:
         )
         self.parent = os.getpid()
         self.end = weakref.finalize(self, _end, self._child, self.parent)
-        limits = {"seconds": SECONDS, "bytes": MOST_BYTES, "characters": MOST_ADDED_CHARACTERS}
-        self._unsent = json.dumps({"source": source, **limits}) + "\n"
 
     @property
     def is_usable(self) -> bool:
@@ -42,9 +39,8 @@ class _Process:
         assert self._child.stdin is not None and self._child.stdout is not None
         try:
             with contextlib.suppress(BrokenPipeError):
-                self._child.stdin.write(f"{self._unsent}{line}\n".encode())
+                self._child.stdin.write(f"{line}\n".encode())
                 self._child.stdin.flush()
-            self._unsent = ""
             return self._child.stdout.readline()
         except BaseException:
             self.end()  # or its answer would be taken for that to the next question
@@ -58,26 +54,26 @@ def _end(child: subprocess.Popen[bytes], parent: int) -> None:
 
 
 class Sandbox:
-    """A template, for any number of threads. Its process starts at once, and again after a template has ended it."""
+    """Runs the jobs of `sandboxed.py` one at a time. Its process starts at once, and again after a job has ended it."""
 
-    def __init__(self, source: str) -> None:
-        self._source = source
-        self._process = _Process(source)
+    def __init__(self) -> None:
+        self._process = _Process()
         self._asking = threading.Lock()
 
-    def render(self, variables: Mapping[str, Any]) -> str:
-        line = json.dumps(variables)
+    def run(self, job: str, *arguments: Any) -> Any:
+        line = json.dumps([job, arguments])
         with self._asking:
             if not self._process.is_usable:
-                self._process = _Process(self._source)
+                self._process.end()
+                self._process = _Process()
             reply = self._process.ask(line)
             if not reply.endswith(b"\n"):
                 self._process.end()
-                raise RequestError(f"the model's chat template did not finish within {SECONDS} seconds", "messages")
+                raise SandboxError(f"it did not finish within its limits of memory and of {SECONDS} seconds")
         answer = json.loads(reply)
         if "error" in answer:
-            raise RequestError(f"the model's chat template fails on these messages: {answer['error']}", "messages")
-        return str(answer["text"])
+            raise SandboxError(answer["error"])
+        return answer["result"]
 
     def close(self) -> None:
         with self._asking:

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fusewright.hub.errors import RequestError
 from fusewright.hub.text.control_tokens import ControlTokens
 from fusewright.hub.text.requests import Json, Message, Tool
-from fusewright.hub.text.sandbox import Sandbox
+from fusewright.hub.text.sandbox import Sandbox, SandboxError
 from fusewright.hub.text.tool_formats import Chat, Dialect, learn_dialect, plain_message
 from fusewright.hub.text.vocabulary import Vocabulary
 
@@ -15,7 +16,8 @@ class ChatTemplate:
     """`variables` are the special tokens by their roles, such as `bos_token`. `ends` are the tokens that end a turn."""
 
     def __init__(self, source: str, variables: Mapping[str, Any], vocabulary: Vocabulary, ends: Sequence[int]) -> None:
-        self._sandbox = Sandbox(source)
+        self._sandbox = Sandbox()
+        self._source = source
         self._variables = variables
         self._control_tokens = ControlTokens(vocabulary, source)
         self._ends = [vocabulary.added[each] for each in ends if each in vocabulary.added]
@@ -37,4 +39,7 @@ class ChatTemplate:
 
     def _render(self, messages: Chat, tools: list[Json] | None, *, prompts: bool = False) -> str:
         given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompts}
-        return self._sandbox.render({**self._variables, **given})
+        try:
+            return str(self._sandbox.run("render", self._source, {**self._variables, **given}))
+        except SandboxError as error:
+            raise RequestError(f"the model's chat template fails on these messages: {error}", "messages") from None

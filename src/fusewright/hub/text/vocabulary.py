@@ -58,7 +58,7 @@ class Vocabulary:
             # Unlike `encode`, this lets go of the GIL, which the running batch needs.
             (encoding,) = self.tokenizer.encode_batch([text[:size]], add_special_tokens=adds_special)
             if size >= len(text):
-                return encoding  # type: ignore[no-any-return]
+                return encoding
             if len(encoding) > most + _TOKENS_AT_A_CUT:
                 raise context_error(f"the model takes at most {most} tokens, and {param} has more", param)
             size *= 2
