@@ -18,6 +18,7 @@ from fusewright.hub.tasks import load
 from fusewright.hub.tasks.agreement import check_agreement
 
 TEXTS = ["", *texts(40)]
+BART_SIZES = {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 
 
@@ -97,6 +98,18 @@ def test_a_bad_request_is_refused_before_it_is_queued(embedders, inputs, options
     assert refusal.value.param == param
 
 
+def test_a_text_with_no_tokens_fails_alone(tmp_path):
+    folder = saved(tmp_path, "GPT2LMHeadModel")
+    vocabulary = {chr(33 + at): at for at in range(80)} | {"<|endoftext|>": 80}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[], pad_token="<|endoftext|>").save_pretrained(folder)
+    task = load(folder, "embedding")
+    before, empty, after = (task.submit([each]) for each in ("cab", "", "a"))
+    task.close()
+    assert isinstance(empty.exception(), RequestError)
+    got = [before.result().values[0], after.result().values[0]]
+    assert_allclose(got, SentenceTransformer(folder).encode(["cab", "a"], batch_size=1), **CLOSE)
+
+
 def test_a_weighted_mean_in_the_models_own_dimensions(tmp_path):
     folder = sentence_model(tmp_path, Pooling(64, "weightedmean"), truncate_dim=10)
     task, eager = load(folder), SentenceTransformer(folder)
@@ -129,6 +142,8 @@ def assert_same_labels(got, expected):
     ("name", "settings"),
     [
         ("BertForSequenceClassification", {}),
+        # It takes only batches whose rows have equally many separators.
+        ("BartForSequenceClassification", {"eos_token_id": 3, "pad_token_id": 0, **BART_SIZES}),
         # Padding changes what the first gives, and the second cannot tell where a padded text ends.
         ("ConvBertForSequenceClassification", {"embedding_size": 64, "problem_type": "multi_label_classification"}),
         ("GPT2ForSequenceClassification", {"problem_type": "regression"}),
@@ -138,9 +153,9 @@ def test_each_text_is_classified_as_if_alone(tmp_path, name, settings):
     folder = saved(tmp_path, name, num_labels=3, **settings)
     task, eager = load(folder), transformers.pipeline("text-classification", folder)
     assert_same_labels(task.classify(TEXTS), eager(TEXTS, top_k=None, truncation=True))
-    assert_same_labels([task.classify("the cat", top_k=2)], eager(["the cat"], top_k=2))
+    assert_same_labels([task.classify("", top_k=2)], eager([""], top_k=2))
     assert_same_labels(task.classify([("a cat", "sat")]), eager([{"text": "a cat", "text_pair": "sat"}], top_k=None))
-    assert task.settings["batches"] == name.startswith("Bert")
+    assert task.settings["batches"] == name.startswith("B")
 
 
 def assert_same_entities(got, expected, key):

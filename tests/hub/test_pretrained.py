@@ -26,6 +26,7 @@ from fusewright.hub.tasks.registry import task_class
         (transformers.T5Config(), "T5ForConditionalGeneration", "seq2seq"),
         (transformers.BartConfig(), "BartForConditionalGeneration", "seq2seq"),
         (transformers.WhisperConfig(), "WhisperForConditionalGeneration", "speech-to-text"),
+        (transformers.T5Config(), "T5EncoderModel", "embedding"),
         (transformers.BertConfig(), "BertModel", "embedding"),
         (transformers.BertConfig(), "BertForMaskedLM", "embedding"),
         (transformers.BertConfig(num_labels=1), "BertForSequenceClassification", "reranking"),

@@ -3,6 +3,7 @@
 The head is compiled too, and no result shows a padded position. That is all it takes for padding to be skipped.
 """
 
+import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.export import Dim
 
 from fusewright.hub import sizes
 from fusewright.hub.errors import RequestError
@@ -23,11 +25,13 @@ from fusewright.serving.program import Program, compile, instance_of
 
 Floats = NDArray[np.float32]
 # For a model that states no length, or one that no CPU would get through.
-LONGEST = 32768
+_LONGEST = 32768
 # With padding, for which a call's memory is planned although it is not computed.
 _TOKENS_IN_A_CALL = 4096
 # An encoding takes some hundred bytes for each token, so a corpus is not tokenised whole.
 TEXTS_AT_ONCE = 512
+# An encoder-decoder shifts its input by a token, and tracing takes what is left to be at least two.
+_LEAST_SHIFTED_LENGTH = 3
 _PADDING_TOLERANCE = 1e-4
 
 
@@ -58,6 +62,44 @@ class Head(nn.Module):
         return logits
 
 
+class Layout(NamedTuple):
+    """How rows become a program's arguments."""
+
+    padding: int  # the token
+    batches: bool = True  # whether rows can share a call
+    least_length: int = 1  # with padding
+    # BART and T5 classify by the last of this token, and take only batches whose rows have it equally often.
+    counted_token: int = -1
+
+    def arguments(self, rows: Sequence[Row], names: Sequence[str]) -> dict[str, Tensor]:
+        """Padding is on the right, where it moves no token's position."""
+        lengths = np.array([len(each.ids) for each in rows])
+        is_real = np.arange(max(lengths.max(), self.least_length)) < lengths[:, None]
+        ids = np.full(is_real.shape, self.padding, np.int64)
+        ids[is_real] = [token for each in rows for token in each.ids]
+        type_ids = np.zeros_like(ids)
+        type_ids[is_real] = [kind for each in rows for kind in each.type_ids]
+        arrays = {
+            "input_ids": ids,
+            "attention_mask": is_real.astype(np.int64),
+            "token_type_ids": type_ids,
+            "prompt_length": np.array([each.prompt_length for each in rows], np.int64),
+        }
+        return {name: torch.from_numpy(arrays[name]) for name in names}
+
+    def calls(self, rows: Sequence[Row]) -> Iterator[list[int]]:
+        """Which rows go together: those of like length, as many as a call may hold."""
+        groups = collections.defaultdict[int, list[int]](list)
+        for at in sorted(range(len(rows)), key=lambda at: -len(rows[at].ids)):
+            groups[rows[at].ids.count(self.counted_token)].append(at)
+        for order in groups.values():
+            start = 0
+            while start < len(order):
+                count = max(1, _TOKENS_IN_A_CALL // len(rows[order[start]].ids)) if self.batches else 1
+                yield order[start : start + count]
+                start += count
+
+
 def compile_encoder(
     head: Head,
     tokenizer: Any,
@@ -68,53 +110,42 @@ def compile_encoder(
     takes_prompt_length: bool = False,
 ) -> Parts:
     """Compiles a head for any batch, and any length that the model and its tokenizer allow, on the example `texts`."""
-    max_length = min(tokenizer.model_max_length, sizes.most_tokens(head) or LONGEST, LONGEST)
+    max_length = min(tokenizer.model_max_length, sizes.most_tokens(head) or _LONGEST, _LONGEST)
     files = tokenizer_files(tokenizer)
     names = ["input_ids", "attention_mask"]
     names += ["token_type_ids"] if "token_type_ids" in tokenizer.model_input_names else []
     names += ["prompt_length"] if takes_prompt_length else []
-    # A classifier on a decoder finds the last token by the config's padding.
-    config: Any = next(each.config for each in head.modules() if hasattr(each, "get_input_embeddings"))
-    stated = getattr(config.get_text_config(), "pad_token_id", None), tokenizer.pad_token_id
-    padding = next((each for each in stated if each is not None and each >= 0), 0)
     rows = RowMaker(files, max_length, tokenizer.truncation_side).rows(texts)
-    batches = _ignores_padding(head.eval(), rows, names, padding)
-    example = padded(rows if batches else rows[:1], names, padding)
-    shapes = sizes.dynamic_shapes(head, example, max_length)
-    if not batches:
-        shapes = {name: {at: dim for at, dim in (dims or {}).items() if at} for name, dims in shapes.items()}
+    layout = _layout_of(head.eval(), tokenizer, rows, names)
+    example = layout.arguments(rows if layout.batches else rows[:1], names)
+    batch = Dim(sizes.BATCH, min=1) if layout.batches else None
+    dims = batch, Dim(sizes.LENGTH, min=layout.least_length, max=max_length)
+    shapes = {name: dims[: each.dim()] for name, each in example.items()}
     program = compile(head, (), example, shapes, **options._asdict())
-    own = {"max_length": max_length, "truncation_side": tokenizer.truncation_side, "padding": padding}
-    return Parts(program, files, {**own, "batches": batches, **settings})
+    own = {"max_length": max_length, "truncation_side": tokenizer.truncation_side, **layout._asdict()}
+    return Parts(program, files, {**own, **settings})
+
+
+def _layout_of(head: Head, tokenizer: Any, rows: Sequence[Row], names: Sequence[str]) -> Layout:
+    config: Any = next(each.config for each in head.modules() if hasattr(each, "get_input_embeddings"))
+    # A classifier on a decoder finds the last token by the config's padding.
+    stated = getattr(config.get_text_config(), "pad_token_id", None), tokenizer.pad_token_id
+    layout = Layout(padding=next((each for each in stated if each is not None and each >= 0), 0))
+    if config.is_encoder_decoder:
+        return layout._replace(least_length=_LEAST_SHIFTED_LENGTH, counted_token=config.eos_token_id)
+    return layout._replace(batches=_ignores_padding(head, layout, rows, names))
 
 
 @torch.no_grad()
-def _ignores_padding(head: Head, rows: Sequence[Row], names: Sequence[str], padding: int) -> bool:
+def _ignores_padding(head: Head, layout: Layout, rows: Sequence[Row], names: Sequence[str]) -> bool:
     """Whether texts can share a batch. FNet mixes padding in, and a GPT-2 that has no token for it raises."""
     shortest = min(rows, key=lambda each: len(each.ids))
-    alone = head(**padded([shortest], names, padding))[0].reshape(-1)
+    alone = head(**layout.arguments([shortest], names))[0].reshape(-1)
     try:
-        among_others = head(**padded([shortest, *rows], names, padding))[0].reshape(-1)[: len(alone)]
+        among_others = head(**layout.arguments([shortest, *rows], names))[0].reshape(-1)[: len(alone)]
     except ValueError:
         return False
     return bool((among_others - alone).norm() <= _PADDING_TOLERANCE * alone.norm())
-
-
-def padded(rows: Sequence[Row], names: Sequence[str], padding: int) -> dict[str, Tensor]:
-    """The arguments of these names. Padding is on the right, where it moves no token's position."""
-    lengths = np.array([len(each.ids) for each in rows])
-    is_real = np.arange(lengths.max()) < lengths[:, None]
-    ids = np.full(is_real.shape, padding, np.int64)
-    ids[is_real] = [token for each in rows for token in each.ids]
-    type_ids = np.zeros_like(ids)
-    type_ids[is_real] = [kind for each in rows for kind in each.type_ids]
-    arrays = {
-        "input_ids": ids,
-        "attention_mask": is_real.astype(np.int64),
-        "token_type_ids": type_ids,
-        "prompt_length": np.array([each.prompt_length for each in rows], np.int64),
-    }
-    return {name: torch.from_numpy(arrays[name]) for name in names}
 
 
 class Encoder(Task[Program]):
@@ -126,13 +157,12 @@ class Encoder(Task[Program]):
         super().__init__(compiled)
         self.max_length = self.setting("max_length", int)
         self._maker = RowMaker(self.files, self.max_length, self.setting("truncation_side", str))
-        self._padding = self.setting("padding", int)
-        self._tokens_in_a_call = _TOKENS_IN_A_CALL if self.setting("batches", bool) else 0
+        self._layout = Layout(*(self.setting(name, kind) for name, kind in Layout.__annotations__.items()))
         self._names = list(instance_of(compiled).model.signature.parameters)
-        if self.max_length > LONGEST:
-            raise ValueError(f"max_length is over {LONGEST}")
+        if not self._layout.least_length <= self.max_length <= _LONGEST:
+            raise ValueError(f"max_length is under the least length, or over {_LONGEST}")
         # A call shows that the program takes what this task gives it.
-        self._result_shape = self._run([Row([self._padding] * 2, [0, 0])])[0].shape
+        self._result_shape = self._run(self._maker.rows([samples.QUERY, samples.SENTENCES[-1]]))[0].shape
 
     def _rows(self, inputs: Sequence[Any]) -> list[Row]:
         return self._maker.rows(inputs)
@@ -146,22 +176,13 @@ class Encoder(Task[Program]):
 
     def _run(self, rows: Sequence[Row]) -> list[Floats]:
         """Each row's result."""
+        if not all(each.ids for each in rows):
+            raise RequestError("a text is empty, and this model has no token to put in its place", "input")
         results: dict[int, Floats] = {}
-        for call in self._calls(rows):
-            arguments = padded([rows[at] for at in call], self._names, self._padding)
+        for call in self._layout.calls(rows):
+            arguments = self._layout.arguments([rows[at] for at in call], self._names)
             results.update(zip(call, self.compiled(**arguments).numpy(), strict=True))
         return [results[at] for at in range(len(rows))]
-
-    def _calls(self, rows: Sequence[Row]) -> Iterator[list[int]]:
-        """Which rows go together: those of like length, as many as a call may hold."""
-        order = sorted(range(len(rows)), key=lambda at: -len(rows[at].ids))
-        if order and not rows[order[-1]].ids:
-            raise RequestError("a text is empty, and this model has no token to put in its place", "input")
-        start = 0
-        while start < len(order):
-            count = max(1, self._tokens_in_a_call // len(rows[order[start]].ids))
-            yield order[start : start + count]
-            start += count
 
 
 class MergingEncoder(Encoder):

@@ -14,6 +14,7 @@ _TABLES = {
     "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES": "token-classification",
     "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES": "image-classification",
     "MODEL_FOR_MASKED_LM_MAPPING_NAMES": "embedding",
+    "MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES": "embedding",
     "MODEL_MAPPING_NAMES": "embedding",
 }
 _SENTENCE_MODELS = {"SentenceTransformer": "embedding", "CrossEncoder": "reranking"}
