@@ -15,6 +15,7 @@ from benchmarks.suites import (
     cores,
     distributed,
     divergence,
+    encode,
     few_rows,
     footprint,
     fusion,
@@ -34,6 +35,7 @@ from benchmarks.suites import (
     warm,
 )
 from benchmarks.suites.engine import generator, lookup, soak, speech, translation, users
+from benchmarks.suites.http import chatting, embedding, soaking, starting
 from fusewright.llvm.target import host_target
 
 SUITES = {
@@ -55,6 +57,7 @@ SUITES = {
     "untuned": untuned,
     "quantised": quantised,
     "padding": padding,
+    "encode": encode,
     "divergence": divergence,
     "few_rows": few_rows,
     "generation": generation,
@@ -64,6 +67,10 @@ SUITES = {
     "soak": soak,
     "translation": translation,
     "speech": speech,
+    "http_chat": chatting,
+    "http_embeddings": embedding,
+    "http_start": starting,
+    "http_soak": soaking,
     "recurrent": recurrent,
     "bodies": bodies,
     "distributed": distributed,

@@ -8,7 +8,7 @@ import functools
 import importlib
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -525,6 +525,11 @@ def contents(tensor: Any) -> tuple[int, int, int]:
 def version(tensor: Any) -> int:
     """How many in-place changes PyTorch has counted. It counts none for an inference tensor."""
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def versions(tensors: Iterable[Any]) -> Iterator[int]:
+    """`version` of many tensors, with no Python for each. None of them may be an inference tensor."""
+    return map(operator.attrgetter("_version"), tensors)
 
 
 def plain_tensors_in(value: Any) -> list[torch.Tensor]:

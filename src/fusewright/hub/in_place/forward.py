@@ -1,11 +1,13 @@
 """Stands in for `forward` of a transformers model. The caller sees all of its result, padded positions too."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
 
 from fusewright.hub import sizes
+from fusewright.hub.extras import require
 from fusewright.hub.in_place.programs import ProgramMethod
 from fusewright.hub.in_place.replacement import Arguments, NotCompiledError
 
@@ -57,7 +59,8 @@ class Forward(ProgramMethod):
         arguments: Arguments = {"input_ids": ones.clone(), "attention_mask": ones}
         if isinstance(end := getattr(config, "eos_token_id", None), int):
             arguments["input_ids"][:, -1] = end  # BART classifies by it
-        if "token_type_ids" in self.parameters and getattr(config, "type_vocab_size", 0) > 1:
+        tokenizer = require("transformers").TOKENIZER_MAPPING.get(type(config), None)
+        if "token_type_ids" in inspect.getattr_static(tokenizer, "model_input_names", ()):
             arguments["token_type_ids"] = torch.zeros_like(ones)
         if "use_cache" in self.parameters and type(model).__name__.endswith("ForSequenceClassification"):
             arguments["use_cache"] = False

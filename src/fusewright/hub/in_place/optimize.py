@@ -5,10 +5,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from fusewright.hub.in_place.encoding import replace_encode
 from fusewright.hub.in_place.forward import Forward
 from fusewright.hub.in_place.generate import Generate
 from fusewright.hub.in_place.replacement import CompiledMethod, restore
-from fusewright.hub.in_place.sentences import SentenceForward, replace_encode
+from fusewright.hub.in_place.sentences import SentenceForward
 from fusewright.support import torch_private
 from fusewright.support.options import Quantize, check_quantize
 

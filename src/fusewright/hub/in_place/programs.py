@@ -14,6 +14,7 @@ from fusewright.capture.export.failures import first_line_of
 from fusewright.hub import sizes
 from fusewright.hub.in_place.replacement import Arguments, CompiledMethod, NotCompiledError
 from fusewright.hub.in_place.results import Builder, builder_of, leaves_of
+from fusewright.hub.in_place.snapshot import Snapshot
 from fusewright.serving.program import Program, compile_with
 from fusewright.support import torch_private
 from fusewright.support.errors import ArgumentError, CaptureError
@@ -75,15 +76,15 @@ class ProgramMethod(CompiledMethod[Compiled]):
     # The kind of a made-up call, until a real one has come.
     _guessed: Kind | None = None
 
-    def run(self, function: Function, arguments: Arguments) -> Any:
-        """What `function(model, arguments)` gives."""
+    def run(self, function: Function, arguments: Arguments, latest: Snapshot | None = None) -> Any:
+        """What `function(model, arguments)` gives. `latest` is as for `catch_up`."""
         kind, tensors = _split(function, arguments)
         if torch.is_grad_enabled():
             if self.snapshot().needs_gradients() or any(each.requires_grad for each in tensors.values()):
                 raise NotCompiledError("gradients are being recorded; use torch.no_grad()")
         if torch_private.is_in_transform() or torch_private.is_in_dual_level():
             raise NotCompiledError("it is called in a transform of torch.func")
-        self.catch_up()
+        self.catch_up(latest)
         guessed, self._guessed = self._guessed, None
         if guessed not in (None, kind):
             self.code.pop(guessed, None)  # with its copy of the weights

@@ -135,9 +135,9 @@ class CompiledMethod(Replacement, Generic[Code]):
             latest = self._latest = Snapshot(self.model)
         return latest
 
-    def catch_up(self) -> None:
-        """Makes the code fit the model as it is now. Raises if no code can stand in for that."""
-        latest = self.snapshot()
+    def catch_up(self, latest: Snapshot | None = None) -> None:
+        """Makes the code fit the model, as it is now or as it just was. Raises if no code can stand in for that."""
+        latest = latest or self.snapshot()
         if latest.obstacle is not None:
             raise NotCompiledError(latest.obstacle)
         if torch_private.has_global_hooks():

@@ -9,7 +9,7 @@ import enum
 import itertools
 import operator
 import types
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,14 +50,17 @@ class Snapshot:
     def __init__(self, model: nn.Module) -> None:
         self.tensors: list[Tensor] = []
         self.obstacle: str | None = None
-        self._dicts: list[dict[Any, Any]] = []
-        self._collections: list[Collection[Any]] = []
+        self._watched: list[Collection[Any]] = []  # lists, sets and the values of dicts, which all follow changes
         self._numbers: dict[int, int] = {}
         self._root = model
-        self._saved = {id(each) for each in model.state_dict(keep_vars=True).values()}
-        self._marks: list[_Mark] = []
-        self.structure = self._describe(model)
-        self.weights = [each.value for each in self._marks]
+        self._registered = set(map(id, model.modules()))
+        description = self._describe(model)
+        saved = {id(each) for each in model.state_dict(keep_vars=True).values()}
+        self._weights = _Marks([each for each in self.tensors if id(each) in saved])
+        # A state dict does not bring new values for these, so they count as structure.
+        self._others = _Marks([each for each in self.tensors if id(each) not in saved])
+        self.structure = description, self._others.value
+        self.weights = self._weights.value
         # This also keeps alive whatever `structure` knows by its id.
         self._items = self._present_items()
 
@@ -67,13 +70,13 @@ class Snapshot:
         except RuntimeError:  # another thread is changing one of the dicts
             return False
         is_same = len(items) == len(self._items) and all(map(operator.is_, items, self._items))
-        return is_same and all(map(_Mark.is_current, self._marks))
+        return is_same and self._weights.is_current() and self._others.is_current()
 
     def needs_gradients(self) -> bool:
         return any(each.requires_grad for each in self.tensors)
 
     def _present_items(self) -> list[Any]:
-        return list(itertools.chain(*map(dict.values, self._dicts), *self._collections))
+        return list(itertools.chain.from_iterable(self._watched))
 
     def _describe(self, value: Any) -> Hashable:
         if isinstance(value, _VALUES):
@@ -99,60 +102,64 @@ class Snapshot:
 
     def _describe_container(self, container: dict[Any, Any] | list[Any] | set[Any]) -> Hashable:
         if isinstance(container, dict):
-            self._dicts.append(container)
+            self._watched.append(container.values())
             return tuple((key, self._describe(each)) for key, each in container.items())
-        self._collections.append(container)
+        self._watched.append(container)
         parts = map(self._describe, container)
         return frozenset(parts) if isinstance(container, set) else tuple(parts)
 
     def _describe_attributes(self, owner: object, ignored: Collection[str]) -> Hashable:
         attributes = vars(owner)
-        self._dicts.append(attributes)
+        self._watched.append(attributes.values())
         names = sorted(name for name, each in attributes.items() if not isinstance(each, StandIn))
         return type(owner), *((name, self._describe(attributes[name])) for name in names if name not in ignored)
 
     def _describe_module(self, module: nn.Module) -> Hashable:
         tables = torch_private.forward_hooks(module)
-        self._dicts += tables
+        self._watched += [each.values() for each in tables]
         hooks = (hook for table in tables for hook in table.values())
         # The root's hooks run round its `forward`, compiled or not.
         if module is not self._root and any(getattr(each, "__module__", None) != _RECORDING_HOOKS for each in hooks):
             self.obstacle = self.obstacle or f"a {type(module).__name__} in it has a forward hook"
+        attributes = self._describe_attributes(module, _OF_PYTORCH | _BOOKKEEPING)
+        if id(module) not in self._registered:  # `eval` does not reach it, so it is compiled in the mode that it has
+            return attributes, module.training
         if module.training:
             self.obstacle = self.obstacle or "it is in training mode; call eval()"
-        return self._describe_attributes(module, _OF_PYTORCH | _BOOKKEEPING)
+        return attributes
 
     def _describe_tensor(self, tensor: Tensor) -> Hashable:
-        marks = [_Mark(tensor, each) for each in torch_private.plain_tensors_in(tensor)]
         self.tensors.append(tensor)
-        self._marks += marks
-        # A state dict does not bring the values of any other.
-        values = () if id(tensor) in self._saved else tuple(each.value for each in marks)
-        return type(tensor), tensor.dtype, tensor.device, tensor.shape, values
+        return type(tensor), tensor.dtype, tensor.device, tensor.shape
 
 
-class _Mark:
-    """Shows an update of a tensor, or of the subclass that owns it, without reading all of it.
+class _Marks:
+    """Shows an update of some tensors without reading all of them.
 
     PyTorch does not count writes through `.data` or NumPy, or a fused optimizer's. So this also keeps all the values
     of a vector, and a few of any larger tensor.
     """
 
-    def __init__(self, owner: Tensor, tensor: Tensor) -> None:
-        self._owner = owner
-        self._tensor = tensor
-        # While it is held, new values cannot come to lie at the same address.
-        self._storage = tensor.untyped_storage()
-        self._sampled = _sampled_memory(tensor)
-        self.value = self._stamp(), self._sampled.tobytes()
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._plain = [inner for each in tensors for inner in torch_private.plain_tensors_in(each)]
+        subclasses = [each for each in tensors if not torch_private.is_plain(each)]
+        self._counted = [each for each in (*self._plain, *subclasses) if not each.is_inference()]
+        # While these are held, new values cannot come to lie at the same address.
+        self._storages = [each.untyped_storage() for each in self._plain]
+        self._sampled = list(map(_sampled_memory, self._plain))
+        self._stamps = self._present_stamps()
+        self._samples = self._present_samples()
+        self.value = self._stamps, self._samples
 
-    def _stamp(self) -> Hashable:
-        stamp = torch_private.contents(self._tensor)
-        return stamp if self._owner is self._tensor else (stamp, torch_private.version(self._owner))
+    def _present_stamps(self) -> tuple[int, ...]:
+        return *map(Tensor.data_ptr, self._plain), *torch_private.versions(self._counted)
+
+    def _present_samples(self) -> tuple[bytes, ...]:
+        return tuple(map(np.ndarray.tobytes, self._sampled))
 
     def is_current(self) -> bool:
-        # The stamp has the address, so the samples are read only if they are still there.
-        return self._stamp() == self.value[0] and self._sampled.tobytes() == self.value[1]
+        # The stamps have the addresses, so the samples are read only if they are still there.
+        return self._present_stamps() == self._stamps and self._present_samples() == self._samples
 
 
 def _sampled_memory(tensor: Tensor) -> Any:
@@ -161,6 +168,6 @@ def _sampled_memory(tensor: Tensor) -> Any:
         return np.empty(0)
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     memory = (ctypes.c_char * (span * tensor.itemsize)).from_address(tensor.data_ptr())
-    elements = np.frombuffer(memory, f"V{tensor.itemsize}")
+    elements = np.frombuffer(memory, f"u{min(tensor.itemsize, 8)}")
     # An odd step does not keep to one column.
     return elements if tensor.dim() < 2 else elements[:: (span // _SAMPLES) | 1]
