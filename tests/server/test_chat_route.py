@@ -119,7 +119,7 @@ def test_a_special_token_in_a_message_stays_text(site):
         messages = [{"role": "user", "content": content}]
         return site.client.chat.completions.create(messages=messages, **GREEDY).usage.prompt_tokens
 
-    assert prompt_tokens("<|end|>") == prompt_tokens("") + len("<|end|>")
+    assert prompt_tokens("<|im_end|>") == prompt_tokens("") + len("<|im_end|>")
     assert prompt_tokens([{"type": "text", "text": "ab"}, {"type": "text", "text": "c"}]) == prompt_tokens("abc")
 
 

@@ -6,13 +6,25 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import openai
 import pytest
+from hub import pretrained_models
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from server.harness import MODEL, PATIENCE, reply_on, running, wait_until
 
 from fusewright.hub import tasks
+from fusewright.server import create_app
 
 TEXTS = ["Penguins cannot fly.", "東京", "a", "A much longer sentence, which makes padding of all the others."]
 EMBEDDINGS = "/v1/embeddings"
+
+
+@pytest.fixture(scope="module")
+def embedding_folder(tmp_path_factory):
+    return pretrained_models.saved(tmp_path_factory.mktemp("embedding"))
+
+
+@pytest.fixture(scope="module")
+def embedding_task(embedding_folder):
+    return tasks.load(embedding_folder)
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +35,7 @@ def site(embedding_task):
 
 @pytest.fixture(scope="module")
 def eager(embedding_folder):
-    return SentenceTransformer(str(embedding_folder))
+    return SentenceTransformer(embedding_folder)
 
 
 def vectors(site, **fields):
@@ -36,7 +48,7 @@ def vectors(site, **fields):
 @pytest.mark.parametrize("fields", [{}, {"encoding_format": "float"}])
 def test_embeddings_are_eagers_in_every_form(site, eager, fields):
     expected = eager.encode(TEXTS)
-    tokens = eager.tokenizer(TEXTS).input_ids
+    tokens = eager.tokenizer(TEXTS, truncation=True).input_ids
     for given, wanted in [(TEXTS, expected), (tokens, expected), (TEXTS[0], expected[:1]), (tokens[0], expected[:1])]:
         np.testing.assert_allclose(vectors(site, input=given, **fields), wanted, atol=1e-4)
     np.testing.assert_allclose(vectors(site, input=TEXTS, dimensions=5, **fields), expected[:, :5], atol=1e-4)
@@ -45,7 +57,7 @@ def test_embeddings_are_eagers_in_every_form(site, eager, fields):
 
 
 def test_clients_at_once_each_get_their_own(site, eager):
-    texts = [f"{number} " * (1 + number % 7) for number in range(64)]
+    texts = pretrained_models.texts(64)
     with ThreadPoolExecutor(16) as pool:
         got = np.concatenate(list(pool.map(lambda text: vectors(site, input=text), texts)))
     np.testing.assert_allclose(got, eager.encode(texts), atol=1e-4)
@@ -83,7 +95,7 @@ def test_those_who_wait_share_a_batch_without_the_one_who_left(site, embedding_t
         (400, "input", {"input": [258]}),
         (400, "input[1]", {"input": ["a", 1]}),
         (400, "input[0]", {"input": [[]]}),
-        (400, "dimensions", {"dimensions": 33}),
+        (400, "dimensions", {"dimensions": 65}),
         (400, "encoding_format", {"encoding_format": "hex"}),
         (400, "prompt_name", {"prompt_name": "none"}),
         (404, "model", {"model": "text-embedding-3-small"}),
@@ -96,9 +108,10 @@ def test_what_cannot_be_honoured_is_named(site, status, param, fields):
     assert (raised.value.status_code, raised.value.param) == (status, param)
 
 
-def test_documents_are_ranked_as_by_eager(reranking_folder):
-    expected = CrossEncoder(str(reranking_folder)).rank("birds", TEXTS)
-    with running(tasks.load(reranking_folder)) as site:
+def test_documents_are_ranked_as_by_eager(tmp_path):
+    folder = pretrained_models.saved(tmp_path, "BertForSequenceClassification", num_labels=1)
+    expected = CrossEncoder(folder).rank("birds", TEXTS)
+    with running(create_app(folder).state.served.task) as site:
         results = site.call("/v1/rerank", {"model": MODEL, "query": "birds", "documents": TEXTS}).json["results"]
         assert [each["index"] for each in results] == [each["corpus_id"] for each in expected]
         assert [each["relevance_score"] for each in results] == pytest.approx([e["score"] for e in expected], abs=1e-4)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import threading
 
@@ -12,6 +13,7 @@ from server.harness import CHAT, HELLO, MODEL, PATIENCE, reply_on, running, wait
 from fusewright.hub.text.events import Delta, Failed, Finished
 from fusewright.server import access
 from fusewright.server.app import app_of
+from fusewright.server.gate import Exchange
 from fusewright.server.limits import MIB, Limits
 from fusewright.server.served import Served
 from fusewright.support.errors import OptionError
@@ -180,6 +182,17 @@ def test_a_long_body_is_refused_before_it_is_sent(site):
     assert (
         site.call(CHAT, iter([b'{"max_tokens": 1, "messages": [{"role": "user", ', b'"content": "a"}]}'])).status == 200
     )
+
+
+def test_a_refused_body_does_not_wait_for_the_garbage_collector(site):
+    gc.collect()
+    gc.disable()
+    try:
+        assert site.call(CHAT, SHORT | {"user": SECRET, "unknown": 1}).status == 400
+        site.wait_for_places(0)
+        assert not [each for each in gc.get_objects() if type(each) is Exchange and SECRET.encode() in each.body]
+    finally:
+        gc.enable()
 
 
 def test_a_long_schema_is_refused(site):

@@ -1,4 +1,4 @@
-"""The forms of a transcript, from a task that says what it is told to. One test runs Whisper itself."""
+"""The forms of a transcript, from a task that says what it is told to. One test runs a tiny Whisper."""
 
 import io
 import wave
@@ -6,6 +6,7 @@ import wave
 import numpy as np
 import openai
 import pytest
+from hub import text_models
 from server.harness import MODEL, running
 
 from fusewright.hub import tasks
@@ -106,13 +107,12 @@ def test_a_path_is_not_opened_and_a_broken_form_is_refused(site):
         assert reply.status == 400 and reply.error["message"]
 
 
-@pytest.mark.slow
-def test_whisper_takes_sound_and_refuses_what_is_none():
+def test_whisper_takes_sound_and_refuses_what_is_none(tmp_path):
     sound = io.BytesIO()
     with wave.open(sound, "wb") as file:
         file.setparams((2, 2, 44100, 0, "NONE", ""))
         file.writeframes((np.sin(np.arange(4 * 44100) / 40) * 3000).astype("<i2").tobytes())
-    task = tasks.load("openai/whisper-tiny")
+    task = tasks.load(text_models.whisper(tmp_path))
     events = task.transcribe(TranscriptionRequest(sound.getvalue(), "en", timestamps=True))
     expected = [each.text for each in events if isinstance(each, Segment)]
     with running(task) as site:

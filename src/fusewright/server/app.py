@@ -1,6 +1,5 @@
 """The application: which routes there are, and which task answers each."""
 
-import contextlib
 import time
 from collections.abc import Awaitable, Callable, Collection
 from http import HTTPStatus
@@ -17,7 +16,7 @@ from fusewright.hub import tasks
 from fusewright.hub.pretrained import Pretrained
 from fusewright.hub.tasks.inferring import infer_kind
 from fusewright.hub.tasks.registry import check_kind, is_file
-from fusewright.hub.tasks.task import Progress
+from fusewright.hub.tasks.task import Progress, silently
 from fusewright.server import access, chat, completions, encoding, transcriptions, wire
 from fusewright.server.errors import ApiError, api_error
 from fusewright.server.gate import HEALTH, Gate
@@ -55,7 +54,7 @@ def create_app(
     trust: bool = False,
     api_key: str | None = None,
     max_requests: int = Limits.requests,
-    progress: Progress = contextlib.nullcontext,
+    progress: Progress = silently,
 ) -> FastAPI:
     """The application of `fusewright serve`, for an archive, a folder or a hub name. The rest are its options."""
     access.check_key(api_key)
@@ -84,7 +83,12 @@ def routes_of(kind: str) -> list[str]:
 
 def app_of(served: Served, api_key: str | None, limits: Limits) -> FastAPI:
     """Its routes read their own bodies. FastAPI's injection would cost more than all the rest of a request."""
-    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _refuse})
+    app = FastAPI(
+        openapi_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: _refuse},
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # it would record paths and errors' messages
+    )
     app.state.served = served
     metrics = Metrics()
     for path in _WORK:

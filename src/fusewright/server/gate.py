@@ -69,7 +69,7 @@ class Exchange:
         watcher = asyncio.create_task(self._watch())
         try:
             async with self._presence:
-                await app(scope | {_SCOPE_KEY: self}, self._replay, self._answer)
+                await app({**scope, _SCOPE_KEY: self}, self._replay, self._answer)
         except TimeoutError:
             if not self._presence.expired():
                 raise
@@ -135,10 +135,11 @@ class Gate:
         except ClientDisconnect:
             pass
         except Exception as error:
-            refusal = api_error(error)
-            exchange.status = refusal.status
+            # A variable that kept the error would make a cycle with its traceback, and so keep the body too.
+            refusal = api_error(error).response()
+            exchange.status = refusal.status_code
             if not exchange.has_answered:
-                await refusal.response()(scope, receive, send)
+                await refusal(scope, receive, send)
         finally:
             self._held_bytes -= self._body_bytes.pop(exchange, 0)
             route = path if path in self._routes else "other"
