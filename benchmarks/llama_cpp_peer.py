@@ -1,7 +1,8 @@
-"""Writes a transformers model as GGUF, and has llama.cpp quantise and run it. It is given no vocabulary."""
+"""Writes a transformers model as GGUF, and has llama.cpp quantise and run it."""
 
 import ctypes
 import itertools
+import json
 from typing import NamedTuple
 
 import numpy as np
@@ -21,13 +22,34 @@ def _with_interleaved_halves(weight, heads):
     return weight.view(heads, 2, -1, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
 
 
-def write_gguf(model, path):
-    """For Llama and GPT-2, in float32."""
+def _add_tokenizer(writer, tokenizer):
+    """For SmolLM's, which llama.cpp knows by that name."""
+    import gguf
+
+    tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    added = tokenizer.added_tokens_decoder
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType["CONTROL" if each in added else "NORMAL"] for each in range(len(tokens))])
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    writer.add_token_merges([" ".join(each) for each in merges])
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(tokenizer.chat_template)
+
+
+def write_gguf(model, path, tokenizer=None):
+    """For Llama and GPT-2, in float32. Only a server needs the tokenizer."""
     import gguf
 
     config, is_llama = model.config, model.config.model_type == "llama"
     writer = gguf.GGUFWriter(path, config.model_type)
-    writer.add_tokenizer_model("none")
+    if tokenizer is None:
+        writer.add_tokenizer_model("none")
+    else:
+        _add_tokenizer(writer, tokenizer)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)

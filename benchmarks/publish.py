@@ -30,6 +30,7 @@ HEADLINES = (
     "Padded batches, served",
     "Decoding, int8 and int4",
     "Eight users, int8 and int4",
+    "Chat over HTTP, int8 and int4",
     "Translation, float32 and int8",
     "Speech recognition, float32 and int8",
     "A training step",

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from benchmarks import llama_cpp_peer
+from benchmarks import llama_cpp_peer, real_data
 from benchmarks.onnx_files import cached
 from fusewright.generation import Generator
 from fusewright.generation.contract import FIRST_CACHE_ARGUMENT
@@ -47,10 +47,10 @@ def block_bytes(compiled):
 def gguf_file(name):
     def write(path):
         original = path.with_name("float32.gguf")
-        llama_cpp_peer.write_gguf(model(), original)
+        llama_cpp_peer.write_gguf(model(), original, real_data.tokenizer(MODEL))
         llama_cpp_peer.quantise(original, path, FORMATS[name])
 
-    return cached(f"{FORMATS[name]}.gguf", MODEL, ["gguf", "llama-cpp-python", "transformers"], write)
+    return cached(f"chat-{FORMATS[name]}.gguf", MODEL, ["gguf", "llama-cpp-python", "transformers"], write)
 
 
 def check_answer(contender, prompt, answer):

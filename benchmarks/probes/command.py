@@ -1,0 +1,5 @@
+"""The `fusewright` command, as its script runs it."""
+
+from fusewright.cli.main import main
+
+main()
