@@ -52,6 +52,7 @@ from fusewright.runtime.frozen import Freezing, plan_freezing
 from fusewright.runtime.tuning import Schedules
 from fusewright.support import torch_private
 from fusewright.support.collector import collecting_rarely
+from fusewright.support.precision import HIGHEST, Precision
 from fusewright.support.trace import Trace
 from fusewright.targets import AnyTarget
 
@@ -94,14 +95,17 @@ def compile_graph(
     narrow_weights: bool = True,
     owns_inputs: bool = False,
     schedules: Schedules | None = None,
+    precision: Precision = HIGHEST,
 ) -> Compilation:
     """Runs every pass, for one target."""
-    lowered = lower_graph(module, target, frozen)
+    lowered = lower_graph(module, target, frozen, precision)
     cpu = _cpu_of(target)
     return compile_lowered(lowered, cpu, narrow_weights=narrow_weights, owns_inputs=owns_inputs, schedules=schedules)
 
 
-def lower_graph(module: fx.GraphModule, target: AnyTarget | None, frozen: Collection[int] | None) -> Lowered:
+def lower_graph(
+    module: fx.GraphModule, target: AnyTarget | None, frozen: Collection[int] | None, precision: Precision = HIGHEST
+) -> Lowered:
     """Runs the passes that no schedule affects. With no target, the result suits any CPU and counts on no ATen.
 
     `frozen` lists the inputs that will not change, and is None if nothing is to be folded.
@@ -109,7 +113,7 @@ def lower_graph(module: fx.GraphModule, target: AnyTarget | None, frozen: Collec
     trace = Trace()
     placement = place(module, target if isinstance(target, GpuTarget) else None)
     module, notes = _rewrite(module, frozen, placement, trace)
-    program = _to_loops(module, None if target is None else _cpu_of(target), placement, trace)
+    program = _to_loops(module, None if target is None else _cpu_of(target), placement, precision, trace)
     fallbacks = [step for block in blocks(program) for step in block.steps if isinstance(step, Call) and step.reason]
     for call in fallbacks:
         trace.record_fallback(call.origin, call.reason)
@@ -185,10 +189,14 @@ def _text_of(module: fx.GraphModule) -> str:
     return module.print_readable(print_output=False, include_stride=True)
 
 
-def _to_loops(module: fx.GraphModule, cpu: Target | None, placement: Placement, trace: Trace) -> LoopProgram:
+def _to_loops(
+    module: fx.GraphModule, cpu: Target | None, placement: Placement, precision: Precision, trace: Trace
+) -> LoopProgram:
     with torch_private.disable_current_modes():
         is_native = cpu is not None and multiplies_bfloat16(cpu)
-        program = lower(module, placement.checks, multiplies_bfloat16=is_native, has_aten=cpu is not None)
+        program = lower(
+            module, placement.checks, multiplies_bfloat16=is_native, has_aten=cpu is not None, precision=precision
+        )
     program = in_every_block(program, check_accesses)
     for block in blocks(program):
         verify_loops(block)

@@ -30,7 +30,8 @@ def frozen_inputs(model: Model, state: Collection[int]) -> list[int]:
 def compilation_of(
     model: Model, traced: Traced, state: Collection[int], target: AnyTarget, schedules: Schedules
 ) -> Compilation:
-    return pipeline.compile_graph(traced.graph, target, frozen_inputs(model, state), schedules=schedules)
+    frozen = frozen_inputs(model, state)
+    return pipeline.compile_graph(traced.graph, target, frozen, schedules=schedules, precision=model.precision)
 
 
 def plan_of(traced: Traced, state: Collection[int], compilation: Compilation) -> VersionPlan:

@@ -61,6 +61,8 @@ BFLOAT16 = NumberFormat("bfloat16", torch.bfloat16, torch.float32, k_step=2)
 # The right operand is int8 in both. Instructions take one operand unsigned, so beside int8 it is raised by 128.
 UINT8 = NumberFormat("uint8", torch.uint8, torch.int32, k_step=4)
 INT8 = NumberFormat("int8", torch.int8, torch.int32, k_step=4, rhs_offset=128)
+# What a kernel rounds float32 operands to, if the precision allows. No buffer holds it.
+INT16 = NumberFormat("int16", torch.int16, torch.int32, k_step=2)
 # The activations that a quantised weight is multiplied by. `routines/quantised.py` draws their records.
 ROUNDED_INT8 = NumberFormat(
     "rounded-int8", torch.int8, torch.float32, k_step=WORD_BYTES, group=GROUP, record_words=RECORD_WORDS

@@ -121,7 +121,7 @@ class Printer:
         # A rounded format follows from that of the weights.
         is_named = contraction.format.k_step > 1 and not contraction.format.is_rounded
         in_words = f", {contraction.format.name}" if is_named else ""
-        return f"contract({self._lhs(contraction)}, {rhs}{in_words})"
+        return f"contract({self._lhs(contraction)}, {rhs}{in_words}{', may round' * contraction.may_round})"
 
     def _rhs(self, contraction: Contraction) -> str:
         rhs = contraction.rhs

@@ -49,6 +49,7 @@ from fusewright.lowering.whole_graph import Coverage, WholeGraph, obstacle_in
 from fusewright.lowering.without_python import Numbers, Real
 from fusewright.support import torch_dispatcher, torch_private
 from fusewright.support.errors import CompileError
+from fusewright.support.precision import HIGHEST, Precision
 from fusewright.support.torch_private import storage_of
 
 _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
@@ -65,10 +66,12 @@ def lower(
     *,
     multiplies_bfloat16: bool = False,
     has_aten: bool = True,
+    precision: Precision = HIGHEST,
 ) -> LoopProgram:
     """Turns a graph into a loop program, with code for the CPU and for the types of device in `checks`."""
     every_device = {"cpu": lambda op, steps: None, **(checks or {})}
-    whole = WholeGraph(every_device, Products(multiplies_bfloat16, has_aten, is_for_cpu=not checks))
+    products = Products(multiplies_bfloat16, has_aten, is_for_cpu=not checks, precision=precision)
+    whole = WholeGraph(every_device, products)
     return _GraphLowering(module, whole, Sizes(), Block()).run()
 
 

@@ -25,6 +25,7 @@ from fusewright.ir.program import Definition, Step
 from fusewright.ir.routines.quantised import QuantisedMatrix
 from fusewright.ir.safety.checks import SizeCheck
 from fusewright.support import torch_private
+from fusewright.support.precision import HIGHEST, Precision
 
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
@@ -176,6 +177,7 @@ class Products:
     multiplies_bfloat16: bool = False  # whether the target has instructions for that
     has_aten: bool = True  # a built library does not, so there a slower kernel is better than none
     is_for_cpu: bool = True  # whether no tensor goes through Triton
+    precision: Precision = HIGHEST
     quantised: dict[Buffer, QuantisedMatrix] = field(default_factory=dict)
     widened: dict[Buffer, Strided] = field(default_factory=dict)
 

@@ -13,6 +13,7 @@ from fusewright.program.signature import FixedSlot, Signature, TensorSlot
 from fusewright.program.sizes import Condition, Symbols, all_hold
 from fusewright.program.weights import Weights
 from fusewright.quantisation.summary import WeightReport
+from fusewright.support.precision import HIGHEST, Precision
 
 
 @dataclass(eq=False)
@@ -54,6 +55,7 @@ class Model:
     specialised: Sequence[Symbols] = ()
     is_trusted: bool = True  # unless it came from someone else's archive
     files: Mapping[str, bytes] = field(default_factory=dict)  # such as a tokenizer; nothing compiled reads them
+    precision: Precision = HIGHEST  # as it was set when the model was captured
 
     @functools.cached_property
     def inputs(self) -> list[str]:

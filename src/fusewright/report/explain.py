@@ -17,6 +17,7 @@ from fusewright.report.breaks import collecting_graph_breaks
 from fusewright.report.collect import report_on
 from fusewright.report.report import Fallback, Report
 from fusewright.support import torch_private
+from fusewright.support.precision import Precision
 from fusewright.targets import find_target
 
 
@@ -42,7 +43,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **
     unfused: list[Fallback] = []
 
     def compile_aten(graph: fx.GraphModule, *_: object) -> Compiled:
-        graphs.append(pipeline.compile_graph(graph, chosen))
+        graphs.append(pipeline.compile_graph(graph, chosen, precision=Precision.in_force()))
         return Compiled(lambda inputs: graph(*inputs))
 
     def note_unfused(origin: Origin, reason: str) -> None:

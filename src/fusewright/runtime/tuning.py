@@ -30,7 +30,7 @@ def _key(contraction: Contraction, target: Target) -> str:
     printer = Printer(lambda _: "")
     indices = [*lhs.sizes, *lhs.strides, *rhs.sizes, *(() if contraction.packed else rhs.strides)]
     operands = [contraction.format.name, "packed" if contraction.packed else rhs.dtype, printer.indices(indices)]
-    operands += filter(None, [contraction.rhs_format.schedule_kind])
+    operands += filter(None, [contraction.rhs_format.schedule_kind, "may round" * contraction.may_round])
     operands += [f"stride {axis.stride}, dilation {axis.dilation}" for axis in contraction.border]
     machine = [target.triple, target.cpu, sorted(target.features), target.l2_bytes]
     return hashlib.sha256(repr([operands, list(map(hint, indices)), machine]).encode()).hexdigest()[:32]

@@ -29,7 +29,7 @@ class Version:
     def __init__(self, model: Model, traced: Traced, state: Collection[int], first: Target, schedules: Schedules):
         self._graph = traced.graph
         self._schedules = schedules
-        self._lowered = pipeline.lower_graph(traced.graph, None, planning.frozen_inputs(model, state))
+        self._lowered = pipeline.lower_graph(traced.graph, None, planning.frozen_inputs(model, state), model.precision)
         self._folding = pipeline.compile_folding(self._lowered)
         self._first = self._compile(first)
         self.plan = planning.plan_of(traced, state, self._first)
@@ -61,7 +61,7 @@ class Version:
     @property
     def multiplies_integers(self) -> bool:
         steps = (step for block in blocks(self._lowered.program) for step in block.steps)
-        return any(isinstance(step, Contraction) and step.multiplies_integers for step in steps)
+        return any(isinstance(step, Contraction) and (step.multiplies_integers or step.may_round) for step in steps)
 
     @property
     def needs_pytorch(self) -> dict[Origin, str]:

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from fusewright.support import torch_private
+from fusewright.support.precision import Precision
 
 
 def is_traced_within(tracer: Any, kind: Any) -> bool:
@@ -53,6 +54,18 @@ def guard_dual_level() -> None:
     from torch._dynamo.source import GlobalStateSource
 
     install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
+
+
+def guard_precision(precision: Precision) -> None:
+    """Has Dynamo compile the frame that it is tracing again if it is called at another precision."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    def float32_precision(builder: Any, guard: Any) -> None:
+        code = [f"___float32_precision() == {tuple(precision)}"]
+        builder.add_python_lambda_leaf_guard_to_root(code, code, {"___float32_precision": Precision.in_force})
+
+    install_guard(GlobalStateSource().make_guard(float32_precision))
 
 
 def may_skip_frame() -> bool:
@@ -105,7 +118,7 @@ def tracing_settings() -> list[object]:
         backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
         (backends.mkldnn.enabled, backends.mha.get_fastpath_enabled(), backends.opt_einsum.enabled),
         (torch.is_inference_mode_enabled(), torch.is_anomaly_enabled(), torch._C._is_view_replay_enabled()),
-        (torch.get_float32_matmul_precision(), backends.cpu.get_cpu_capability(), torch.compiler.config.cache_key_tag),
+        (Precision.in_force(), backends.cpu.get_cpu_capability(), torch.compiler.config.cache_key_tag),
     ]
 
 

@@ -32,6 +32,7 @@ from fusewright.support import autograd_wrappers, torch_frames, torch_private
 from fusewright.support.collector import collecting_rarely
 from fusewright.support.errors import CompileError
 from fusewright.support.options import parse_options
+from fusewright.support.precision import HIGHEST, Precision
 from fusewright.targets import find_target
 
 
@@ -63,6 +64,11 @@ def backend(
             "torch.inference_mode(), lie in shared memory or are gathered by FSDP",
             stacklevel=1,
         )
+    # Backward is compiled later, and keeps the precision that its forward had.
+    precision = Precision.in_force()
+    if precision != HIGHEST and torch_private.TracingContext.try_get() is not None:
+        # Dynamo itself guards only the setting for CUDA, which is enough to notice a change from the default.
+        torch_frames.guard_precision(precision)
     autotunes = (mode or "").startswith("max-autotune")
 
     def compile_aten(graph: fx.GraphModule, is_forward: bool, weights: Mapping[int, Weight] | None) -> Compiled:
@@ -85,6 +91,7 @@ def backend(
             narrow_weights=chosen.narrow_weights,
             owns_inputs=not is_forward,
             schedules=Schedules(tunes=autotunes),
+            precision=precision,
         )
         host = compilation.host
         # Dynamo guards the layout of a forward graph's inputs. Nothing guards those of a backward graph.

@@ -28,6 +28,7 @@ from fusewright.program.sizes import Condition
 from fusewright.program.trees import Tree, tree_of_spec
 from fusewright.support import torch_private
 from fusewright.support.errors import CaptureError
+from fusewright.support.precision import Precision
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -176,7 +177,7 @@ def _model(
         arguments = arguments_of(program)
         graph = bare_graph(program, [arguments[at] for at in order], list(weights.slots), weight_of)
         cases.append(Case.of(graph, conditions))
-    return Model(signature, weights, cases).with_layouts_read_by_ops()
+    return Model(signature, weights, cases, precision=Precision.in_force()).with_layouts_read_by_ops()
 
 
 def _inputs_of_all(programs: Sequence[ExportedProgram]) -> dict[fx.Node, Any]:

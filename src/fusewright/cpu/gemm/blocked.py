@@ -3,14 +3,15 @@
 import functools
 import itertools
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, outer_products, zeros
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
+from fusewright.cpu.int16.product import Int16Product
 from fusewright.cpu.streams import bytes_ahead_of_each, streams_for
-from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Var, hint, product, typical
+from fusewright.ir.algebra.index import hint, typical
 from fusewright.llvm.ssa import Value
 
 # How far ahead of its use B is asked into the L1 cache from the L2 cache.
@@ -19,7 +20,8 @@ _MOST_EVENED_ROWS = 128
 _LANES_THAT_OUTRUN_THE_CACHES = 64
 
 
-def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value) -> None:
+def multiply_blocked(gemm: GemmFrame, int16: Int16Product | None, whole: RhsBlock, first: Value, stop: Value) -> None:
+    """Emits a task. With `int16`, floats multiply only the tiles that it leaves."""
     builder = gemm.builder
     tile = gemm.tile
     # An example with the few rows of a thin product says nothing of the calls that come here.
@@ -28,6 +30,8 @@ def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value
     lowest = _height_of_evened_tiles(gemm)
     with gemm.each_depth_block(whole) as block:
         panel = gemm.b.widened(block)
+        if int16 is not None:
+            int16.round_panel(block, panel)
         is_last = (block.k + block.depth).eq(whole.depth) & builder.integer(block.tap + block.taps).eq(whole.taps)
         tiles = (stop - first + (tile.mr - 1)) // tile.mr
         with builder.loop(0, tiles) as number:
@@ -42,15 +46,15 @@ def multiply_blocked(gemm: GemmFrame, whole: RhsBlock, first: Value, stop: Value
             sums = gemm.sums.advance(gemm.element, (row - first) * tile.nr) if gemm.splits_depth else gemm.sums
             with builder.when(is_last):
                 gemm.prefetch_epilogue(block, row)
-            multiply = functools.partial(
-                _micro_kernel, gemm, block, panel, (row, end), sums, TileCount(number, tiles, typical_tiles)
-            )
-            gemm.each_height(
-                end - row,
-                tile.mr,
-                lambda height: gemm.each_width(block, functools.partial(multiply, height)),
-                middle=lowest,
-            )
+            count = TileCount(number, tiles, typical_tiles)
+            multiply = functools.partial(_micro_kernel, gemm, block, panel, (row, end), sums, count)
+            with nullcontext() if int16 is None else builder.when(~int16.try_tile(block, end - row, sums, count)):
+                gemm.each_height(
+                    end - row,
+                    tile.mr,
+                    lambda height: gemm.each_width(block, functools.partial(multiply, height)),
+                    middle=lowest,
+                )
             with builder.when(is_last):
                 gemm.epilogue(block, row, end, sums)
 
@@ -60,7 +64,8 @@ def _height_of_evened_tiles(gemm: GemmFrame) -> int | None:
     tile = gemm.tile
     rows = gemm.contraction.rows
     lowest = SUMS_THAT_HIDE_LATENCY // tile.vectors
-    if gemm.packed_a is not None or not tile.mr / 2 < lowest < tile.mr:
+    # Rounded rows are tested a tile at a time, so their tiles must not depend on where a thread's part ends.
+    if gemm.packed_a is not None or gemm.schedule.is_int16 or not tile.mr / 2 < lowest < tile.mr:
         return None
     if not isinstance(rows, int):
         return lowest
@@ -89,29 +94,12 @@ def _lhs_rows(
     gemm: GemmFrame, block: RhsBlock, rows: tuple[Value, Value], number: Value, height: int
 ) -> tuple[Callable[[Value], list[Value]], Value | int]:
     """For a tap, where each row of a tile has the block's first term; and how far on its next term is."""
-    contraction = gemm.contraction
-    zero_pixel = gemm.zero_pixel
     first, stop = rows
     if gemm.packed_a is not None:
         packed = gemm.packed_a.starts(gemm.prepared_rows, number, block.k, height)
         return lambda _: packed, gemm.tile.mr
     own = [gemm.builder.min(first + at, stop - 1) for at in range(height)]
-    starts = [gemm.a(block.batch, row, block.k) for row in own]
-    corners = [] if zero_pixel is None else [zero_pixel.window_corner(row) for row in own]
-    tap_axis = Var(product(contraction.tap_sizes))
-    tap_strides = contraction.lhs.strides[1 + len(contraction.row_sizes) : -1]
-
-    def rows_at(tap: Value) -> list[Value]:
-        with gemm.values.at({tap_axis: tap}):
-            offset = gemm.values.index(arith.dot(arith.unflatten(tap_axis, contraction.tap_sizes), tap_strides))
-        addresses = [start.advance(gemm.element, offset) for start in starts]
-        if zero_pixel is None:
-            return addresses
-        within = zero_pixel.within_window(tap)
-        places = (list(map(Value.__add__, corner, within)) for corner in corners)
-        return list(map(zero_pixel.unless_inside, addresses, places))
-
-    return rows_at, gemm.values.extent(contraction.lhs.strides[-1])
+    return gemm.rows_of_a(block, own), gemm.values.extent(gemm.contraction.lhs.strides[-1])
 
 
 def _micro_kernel(

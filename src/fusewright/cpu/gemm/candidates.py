@@ -18,8 +18,9 @@ from fusewright.cpu.gemm.schedule import (
     may_pack_a,
     thin_method,
 )
+from fusewright.cpu.int16.choice import GROUP_LENGTHS, admits_int16
 from fusewright.ir.algebra.bounds import less_equal
-from fusewright.ir.algebra.index import Index, evaluate, hint, symbols, typical
+from fusewright.ir.algebra.index import Index, evaluate, hint, product, symbols, typical
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.target import Target
 
@@ -49,7 +50,7 @@ def candidates(contraction: Contraction, target: Target) -> list[GemmSchedule]:
     if hint(contraction.rows) <= default.thin_rows:
         timed = [default, replace(default, thin_rows=0)]
     else:
-        best_of_each_form = {(each.is_winograd, each.packs_a): each for each in reversed(ranked)}
+        best_of_each_form = {(each.is_winograd, each.is_int16, each.packs_a): each for each in reversed(ranked)}
         timed = [*ranked[:_MOST_TIMED], *best_of_each_form.values()]
     timed += [_ranked(contraction, each, target)[0] for each in _other_tiles(contraction, default, target)]
     return list(dict.fromkeys(timed))
@@ -99,6 +100,7 @@ def schedules(contraction: Contraction, tile: Tile, target: Target) -> list[Gemm
     found = [
         *_direct(contraction, tile, target),
         *(_winograd(contraction, tile) if admits_winograd(contraction) else ()),
+        *(_in_int16(contraction, tile, target) if admits_int16(contraction, target) else ()),
     ]
     return list(dict.fromkeys(found))
 
@@ -130,6 +132,20 @@ def _direct(contraction: Contraction, tile: Tile, target: Target) -> Iterator[Ge
     for (kc, tc), mc, packs_a in itertools.product(blocks, heights, {False, may_pack_a(contraction)}):
         if not packs_a or _has_room_to_pack_a(contraction, tile, mc):
             yield GemmSchedule(tile, kc, tc, min(mc, rows) if isinstance(rows, int) else mc, packs_a, thin, thin_rows)
+
+
+def _in_int16(contraction: Contraction, tile: Tile, target: Target) -> Iterator[GemmSchedule]:
+    """The schedules that round. All the terms of MC rows stay in scratch, at two bytes each."""
+    rows = contraction.rows
+    thin, thin_rows = thin_method(contraction, tile, target)
+    for length, mc in itertools.product(GROUP_LENGTHS, _MCS):
+        kc, tc = depth_blocks(contraction, length)
+        mc = min(mc, rows) if isinstance(rows, int) else mc
+        has_room = 2 * mc * hint(contraction.terms) <= _MOST_BYTES_OF_A
+        is_bounded = mc <= _LOW_MC_OF_ANY_DEPTH or not symbols(contraction.terms)
+        is_short = kc * (tc or hint(product(contraction.tap_sizes))) <= LONGEST_SUM
+        if has_room and is_bounded and is_short and not tile.kernel.is_narrow:
+            yield GemmSchedule(tile, kc, tc, mc, False, thin, thin_rows, is_int16=True)
 
 
 def _winograd(contraction: Contraction, tile: Tile) -> Iterator[GemmSchedule]:

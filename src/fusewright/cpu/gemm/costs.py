@@ -12,6 +12,7 @@ from collections.abc import Callable
 from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.events import Events
 from fusewright.cpu.gemm.schedule import WINOGRAD_POSITIONS, GemmSchedule
+from fusewright.cpu.int16.choice import time_of_a_word
 from fusewright.ir.algebra.index import Index, product
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.builder import CACHE_LINE
@@ -23,6 +24,10 @@ _PAGES_IN_THE_TLB = 64
 _ROWS_THAT_HIDE_B = 100
 # The L3 cache is shared with every other core.
 _OWN_PART_OF_L3 = 5
+# In the time of multiply-adds: rounding a vector of floats, and testing and scaling a vector of sums.
+_ROUNDING_OF_A = 12
+_ROUNDING_OF_B = 8
+_FINISHING_A_SUM = 12
 
 
 def prices_for(target: Target) -> Events:
@@ -51,6 +56,8 @@ def count_events(
     counter = _Counter(contraction, schedule, target, size)
     if schedule.is_winograd:
         counter.count_winograd()
+    elif schedule.is_int16:
+        counter.count_int16()
     else:
         counter.count_direct()
     if contraction.packed is None:
@@ -130,6 +137,20 @@ class _Counter:
         beyond_l3 = _ramp(self._b_bytes * _OWN_PART_OF_L3 / self._target.l3_bytes, 0.5, 1.25)
         events.lines_of_b_from_memory = b_lines * (self._blocks - 1) * beyond_l3
 
+    def count_int16(self) -> None:
+        """Counts as for floats of half the size, and adds the work that only integers need."""
+        events = self.events
+        tile = self._schedule.tile
+        terms = self._depth * self._taps
+        self._panel_bytes /= 2
+        self.count_direct()
+        events.multiply_adds *= (time_of_a_word(self._target) or 2) / 2
+        events.multiply_adds += events.stored_sums * _FINISHING_A_SUM
+        events.multiply_adds += self._blocks * self._panels * tile.vectors * terms * _ROUNDING_OF_B
+        # Two threads that share a block both round it.
+        events.multiply_adds += self._rows * terms / tile.vector.lanes * max(2 / self._blocks, 1) * _ROUNDING_OF_A
+        events.lines_of_b_from_l2 /= 2
+
     def _count_reads_of_a(self) -> None:
         """Counts the traffic of A, whose block of rows is read again for each micro-panel of B."""
         events = self.events
@@ -137,9 +158,9 @@ class _Counter:
         a = self._contraction.lhs
         terms = self._depth * self._taps
         step = self._stride_bytes(a.strides[-1])
-        is_scattered = step >= CACHE_LINE and not schedule.packs_a
-        block_bytes = self._height * terms * self._itemsize
-        if self._taps > 1 and not is_scattered:
+        is_scattered = step >= CACHE_LINE and not schedule.packs_a and not schedule.is_int16
+        block_bytes = self._height * terms * (2 if schedule.is_int16 else self._itemsize)
+        if self._taps > 1 and not is_scattered and not schedule.is_int16:
             # Windows overlap, and those of a block reach a little beyond its own pixels.
             image_bytes = self._size(self._contraction.image.buffer.span) * self._itemsize
             block_bytes = min(block_bytes, 1.3 * image_bytes / self._blocks)

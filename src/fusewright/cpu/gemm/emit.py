@@ -10,6 +10,7 @@ from fusewright.cpu.gemm.schedule import GemmSchedule, ThinMethod
 from fusewright.cpu.gemm.thin import multiply_by_axpy, multiply_by_dots
 from fusewright.cpu.gemm.tiles import Emitted
 from fusewright.cpu.gemm.winograd import Winograd
+from fusewright.cpu.int16.product import Int16Product
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.routines.contraction import ContractionKernel
@@ -38,7 +39,8 @@ def emit_contraction(name: str, kernel: ContractionKernel, schedule: GemmSchedul
     def blocked() -> None:
         if gemm.packed_a is not None:
             gemm.pack_rows(gemm.packed_a)
-        gemm.each_task(functools.partial(multiply_blocked, gemm), rows, schedule.tile.mr, schedule.mc)
+        int16 = Int16Product(gemm) if schedule.is_int16 else None
+        gemm.each_task(functools.partial(multiply_blocked, gemm, int16), rows, schedule.tile.mr, schedule.mc)
 
     if schedule.is_winograd:
         winograd = Winograd(gemm)
@@ -52,7 +54,8 @@ def emit_contraction(name: str, kernel: ContractionKernel, schedule: GemmSchedul
     else:
         is_thin = frame.values.index(rows) <= schedule.thin_rows
         # A thin product prepares nothing.
-        with frame.builder.when(is_thin & (frame.take_sharing_word() >= 0) if schedule.packs_a else is_thin):
+        prepares = schedule.packs_a or schedule.is_int16
+        with frame.builder.when(is_thin & (frame.take_sharing_word() >= 0) if prepares else is_thin):
             thin()
         with frame.builder.when(~is_thin):
             blocked()

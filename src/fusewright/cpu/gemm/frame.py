@@ -1,6 +1,6 @@
 """What every method of multiplying floats or words shares: micro-panels of B, and the blocks of the depth."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from fusewright.cpu.gemm.tiles import TileFrame
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
-from fusewright.ir.algebra.index import hint
+from fusewright.ir.algebra.index import Var, hint, product
 from fusewright.ir.routines.contraction import ContractionKernel
 from fusewright.llvm.builder import CACHE_LINE, Variable
 from fusewright.llvm.ssa import Value
@@ -59,6 +59,33 @@ class GemmFrame(TileFrame):
         room = self.reserve(0)
         self.scratch_bytes += packed_a.scratch_bytes
         self.prepare_rows(room, packed_a.place_of, pack)
+
+    def rows_of_a(self, block: RhsBlock, rows: Sequence[Value]) -> Callable[[Value], list[Value]]:
+        """A function from a tap to where each of these rows has the block's first term."""
+        contraction = self.contraction
+        zero_pixel = self.zero_pixel
+        starts = [self.a(block.batch, row, block.k) for row in rows]
+        corners = [] if zero_pixel is None else [zero_pixel.window_corner(row) for row in rows]
+        tap_axis = Var(product(contraction.tap_sizes))
+        tap_strides = contraction.lhs.strides[1 + len(contraction.row_sizes) : -1]
+
+        def rows_at(tap: Value) -> list[Value]:
+            with self.values.at({tap_axis: tap}):
+                offset = self.values.index(arith.dot(arith.unflatten(tap_axis, contraction.tap_sizes), tap_strides))
+            addresses = [start.advance(self.element, offset) for start in starts]
+            if zero_pixel is None:
+                return addresses
+            within = zero_pixel.within_window(tap)
+            places = (list(map(Value.__add__, corner, within)) for corner in corners)
+            return list(map(zero_pixel.unless_inside, addresses, places))
+
+        return rows_at
+
+    def whole_depth(self, batch: Value) -> RhsBlock:
+        """All the terms of a matrix of the batch, for work on A, which has no columns."""
+        zero = self.builder.integer(0)
+        taps = self.values.extent(product(self.contraction.tap_sizes))
+        return RhsBlock(batch, zero, zero, zero, self.values.index(self.contraction.depth), 0, taps)
 
     @contextmanager
     def each_depth_block(self, whole: RhsBlock) -> Iterator[RhsBlock]:

@@ -136,10 +136,10 @@ def _packed_dot_products(
     if not isinstance(stop, int) or whole != stop:
         with builder.when(builder.integer(whole) < stop):
             accumulate(builder.integer(whole), builder.first_lanes(builder.integer(stop) - whole, vector.lanes))
-    return _lane_sums([total.value for row_sums in sums for total in row_sums])
+    return lane_sums([total.value for row_sums in sums for total in row_sums])
 
 
-def _lane_sums(vectors: list[Value]) -> list[Value]:
+def lane_sums(vectors: list[Value]) -> list[Value]:
     """Each vector's sum, packed in order into as few vectors as hold them."""
     lanes = vectors[0].type.lanes
     for _ in range(lanes.bit_length() - 1):

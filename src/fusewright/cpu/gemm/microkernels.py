@@ -11,7 +11,7 @@ from fusewright.cpu import dtypes
 from fusewright.cpu.first_use import Trial, is_trusted, sample_numbers
 from fusewright.cpu.gemm import words
 from fusewright.ir.algebra.index import Index
-from fusewright.ir.formats import BFLOAT16, FLOAT32, FLOAT64, INT8, UINT8, NumberFormat
+from fusewright.ir.formats import BFLOAT16, FLOAT32, FLOAT64, INT8, INT16, UINT8, NumberFormat
 from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import Type, Value
 from fusewright.llvm.target import AVX2, AVX512, Target
@@ -96,6 +96,13 @@ MICRO_KERNELS += [
         ("portable", _ANY, 128, _SPLIT_FOR_16_REGISTERS, words.one_by_one, True),
     ]
     for numbers in (UINT8, INT8)
+]
+# For `cpu/int16/`, which takes the tiles of float32.
+MICRO_KERNELS += [
+    MicroKernel("avx512-vnni-int16", AVX512 | {"avx512vnni"}, 512, INT16, _FOR_32_REGISTERS, words.by_vpdpwssd),
+    MicroKernel("avx-vnni-int16", AVX2 | {"avxvnni"}, 256, INT16, _FOR_16_REGISTERS, words.by_vpdpwssd, False),
+    MicroKernel("avx2-int16", AVX2, 256, INT16, _FOR_16_REGISTERS, words.by_pmaddwd),
+    MicroKernel("portable-int16", _ANY, 128, INT16, _FOR_16_REGISTERS, words.by_two_multiplies),
 ]
 
 

@@ -29,7 +29,7 @@ class GemmSchedule:
     A call with up to `thin_rows` rows takes the `thin` method in place of blocking.
 
     A micro-panel holds KC terms of each of `tc` taps, or of all taps if that is None. With `is_winograd`, MC counts
-    squares of four pixels.
+    squares of four pixels. With `is_int16`, each micro-panel is a group of rounded terms.
     """
 
     tile: Tile
@@ -40,6 +40,7 @@ class GemmSchedule:
     thin: ThinMethod
     thin_rows: int
     is_winograd: bool = False
+    is_int16: bool = False
 
     @property
     def nr(self) -> int:
@@ -49,6 +50,7 @@ class GemmSchedule:
         blocks = f"{self.tile.kernel.name}, MR {self.tile.mr}, NR {self.tile.nr}, KC {self.kc}"
         blocks += f" of {self.tc} taps" if self.tc else ""
         blocks += f", MC {self.mc}" + ", A packed" * self.packs_a + ", Winograd" * self.is_winograd
+        blocks += ", in int16" * self.is_int16
         return blocks + (f"; up to {self.thin_rows} rows by {self.thin}" if self.thin_rows else "")
 
 

@@ -1,4 +1,4 @@
-"""Multiply-adds of words that hold several terms: four bytes, exactly for all values, or two bfloat16."""
+"""Multiply-adds of words that hold several terms: four bytes, exactly for all values, two int16 or two bfloat16."""
 
 from fusewright.ir.formats import NumberFormat
 from fusewright.llvm.builder import Builder
@@ -49,6 +49,19 @@ def by_shorts(numbers: NumberFormat, builder: Builder, a: Value, b: Value, sums:
 
 def one_by_one(numbers: NumberFormat, builder: Builder, a: Value, b: Value, sums: Value) -> Value:
     return sum((add_halves(first * second) for first, second in as_shorts(*_unsigned_and_signed(numbers, a, b))), sums)
+
+
+def by_vpdpwssd(builder: Builder, a: Value, b: Value, sums: Value) -> Value:
+    name = f"llvm.x86.avx512.vpdpwssd.{builder.target.vector_bits}"
+    return builder.call(name, sums.type, sums, b.bitcast(I16), a.bitcast(I16))
+
+
+def by_pmaddwd(builder: Builder, a: Value, b: Value, sums: Value) -> Value:
+    return sums + pmaddwd(b.bitcast(I16), a.bitcast(I16))
+
+
+def by_two_multiplies(builder: Builder, a: Value, b: Value, sums: Value) -> Value:
+    return sums + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
 
 
 def by_vdpbf16ps(builder: Builder, a: Value, b: Value, sums: Value) -> Value:

@@ -48,6 +48,7 @@ class Contraction:
     rhs_format: OperandFormat = PLAIN
     packed: Buffer | None = None
     border: tuple[PaddedAxis, ...] = ()
+    may_round: bool = False  # whether an error like TF32's will do
 
     @property
     def batch(self) -> Index:

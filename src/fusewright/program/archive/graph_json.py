@@ -26,6 +26,7 @@ from fusewright.program.trees import Tree
 from fusewright.quantisation.summary import WeightReport
 from fusewright.support import torch_private
 from fusewright.support.errors import ArchiveError
+from fusewright.support.precision import Precision
 
 Json = dict[str, Any]
 _KINDS = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL", "KEYWORD_ONLY", "VAR_KEYWORD")
@@ -49,6 +50,7 @@ def write_model(model: Model) -> Json:
         "weight_facts": write_weight_facts(model.weights.facts),
         "rounded": [dataclasses.asdict(each) for each in model.rounded],
         "specialised": list(model.specialised),
+        "precision": model.precision._asdict(),
         "graph": _write_case(model.cases[0]),
         "further_graphs": list(map(_write_case, model.cases[1:])),
     }
@@ -164,6 +166,11 @@ def read_specialised(data: Json, signature: Signature) -> list[Symbols]:
         if expect(value, int, "a specialised size") not in signature.dimensions[name]:
             raise ValueError(f"{name} cannot be {value}")
     return entries
+
+
+def read_precision(data: Json) -> Precision:
+    allowed = expect(data.get("precision", {}), dict, "precision")
+    return Precision(*(expect(allowed.get(name, False), bool, name) for name in Precision._fields))
 
 
 def _write_size(size: Index) -> int | str:

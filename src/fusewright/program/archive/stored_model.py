@@ -56,6 +56,7 @@ def read_model(reader: Reader, *, is_trusted: bool) -> Model:
         facts = read_weight_facts(data["weight_facts"])
         rounded = graph_json.read_rounded(data)
         specialised = graph_json.read_specialised(data, signature)
+        precision = graph_json.read_precision(data)
     for device in {slot.device for slot in slots.values() if slot.device.type == "cuda"}:
         if (device.index or 0) >= torch.cuda.device_count():
             raise ArchiveError(f"{reader.label} has weights on {device}, and this process has no such GPU")
@@ -64,7 +65,7 @@ def read_model(reader: Reader, *, is_trusted: bool) -> Model:
         if not is_trusted:
             with fork_safe():
                 untrusted.check_codes(weights)
-    return Model(signature, weights, cases, rounded, specialised, is_trusted, files)
+    return Model(signature, weights, cases, rounded, specialised, is_trusted, files, precision)
 
 
 def _read_cases(text: bytes, data: graph_json.Json, signature: Signature, *, is_trusted: bool) -> list[Case]:
