@@ -172,4 +172,7 @@ def test_a_ctc_model_spells_as_in_transformers(tmp_path, monkeypatch):
     text, segments, _ = transcribed(task, samples)
     assert text.split() == "".join(letters).split()
     assert len(segments) > 5 and segments[-1].end > 74
+    heard = []
+    task.transcribe(TranscriptionRequest(audio_file(samples))).start(heard.append)
     task.close()
+    assert heard[:-1] == segments

@@ -197,6 +197,11 @@ def test_several_prompts_have_their_choices_in_order(task, model):
     assert events[-1] == Finished(sum(map(len, prompts)), 36)
 
 
+def test_an_echo_has_nothing_that_the_tokenizer_added(task):
+    answers = choices_of(task.complete(CompletionRequest(["", "a</s>b", [1, 2]], Sampling(0), echo=True)))
+    assert [each.text for each in answers] == ["", "a</s>b", "<s></s>"]
+
+
 def test_an_answer_ends_with_the_context(task):
     events = list(task.complete(CompletionRequest([[70] * (CONTEXT - 5)], Sampling(logit_bias=NO_END))))
     assert (events[-2].finish_reason, events[-1].completion_tokens) == ("length", 5)

@@ -54,7 +54,7 @@ def chat(
     conversation = Conversation(task, system, Sampling(max_tokens, temperature, seed=seed))
     if not task.has_chat_template:
         _note("This model has no chat template, so each line is a prompt of its own.")
-    with contextlib.closing(task), step("", spins=False):
+    with contextlib.closing(task), step("", spins=False), contextlib.suppress(BrokenPipeError):
         for line in _typed_lines():
             if line == "/exit":
                 break

@@ -156,25 +156,34 @@ class _Worker:
 
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(1, "fusewright")
+        self._running: set[object] = set()
 
     def start(self, search: Search[Any], on_end: Callable[[Any, Exception | None], None]) -> Callable[[], None]:
         is_cancelled = threading.Event()
 
+        def end(result: Any, error: Exception | None) -> None:
+            self._running.discard(search)
+            on_end(result, error)
+
         def advance() -> None:
             if is_cancelled.is_set():
                 search.close()
-                on_end(None, None)
+                end(None, None)
                 return
             try:
                 next(search)
                 self._executor.submit(advance)
             except StopIteration as stop:
-                on_end(stop.value, None)
+                end(stop.value, None)
             except Exception as error:
-                on_end(None, error)
+                end(None, error)
 
+        self._running.add(search)
         self._executor.submit(advance)
         return is_cancelled.set
 
     def close(self) -> None:
+        """Waits for the searches first, since each turn submits the next."""
+        while self._running:
+            self._executor.submit(lambda: None).result()
         self._executor.shutdown()

@@ -1,5 +1,6 @@
 """Speech to text, with Whisper or with a model that has a CTC head."""
 
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,9 @@ from fusewright.hub.text.requests import TranscriptionRequest
 from fusewright.hub.text.stream import Stream
 from fusewright.serving.program import Program
 
+# Decoding the longest audio takes about 400 MB, however small its file is.
+_DECODED_AT_ONCE = 4
+
 
 class Speech(Task[Any]):
     kind = "speech-to-text"
@@ -24,6 +28,7 @@ class Speech(Task[Any]):
 
     def __init__(self, compiled: Generator | Program) -> None:
         super().__init__(compiled)
+        self._decoding = threading.BoundedSemaphore(_DECODED_AT_ONCE)
         is_whisper = isinstance(compiled, Generator)
         self._recogniser = (
             Whisper(self.compiled, self.files, self.settings) if is_whisper else Ctc(self.compiled, self.settings)
@@ -46,7 +51,8 @@ class Speech(Task[Any]):
     def transcribe(self, request: TranscriptionRequest) -> Stream:
         """Decodes the audio, and raises what is wrong with the request. The stream's events are its segments."""
         check_value("temperature", request.temperature, Number(0, 1))
-        return self._recogniser.transcribe(request)
+        with self._decoding:
+            return self._recogniser.transcribe(request)
 
     def close(self) -> None:
         self._recogniser.close()

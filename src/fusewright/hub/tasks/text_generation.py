@@ -121,10 +121,19 @@ class TextGeneration(Task[Generator]):
         prompts = [self._prompt_tokens(each) for each in request.prompts]
         jobs = [self._job(each, sampling, "prompt", has_grammar=request.schema is not None) for each in prompts]
         grammar = self._grammar_of(request.schema)
-        continues = self.facts["source"] is None
         orders = [
-            Order(job, sampling, self.vocabulary, prompt, at * sampling.n, continues, request.echo, grammar)
-            for at, (job, prompt) in enumerate(zip(jobs, prompts, strict=True))
+            Order(
+                job,
+                sampling,
+                self.vocabulary,
+                prompt,
+                first_choice=at * sampling.n,
+                continues=self.facts["source"] is None,
+                echo=request.echo,
+                typed=given if isinstance(given, str) else None,
+                grammar=grammar,
+            )
+            for at, (job, prompt, given) in enumerate(zip(jobs, prompts, request.prompts, strict=True))
         ]
         return self._stream(orders)
 

@@ -45,6 +45,7 @@ class Order:
     first_choice: int = 0
     continues: bool = False  # whether the answer goes on from the prompt's text, and so keeps its first space
     echo: bool = False
+    typed: str | None = None  # the prompt as it was given, without what the tokenizer adds
     grammar: Constraint | None = None
     calls: Calls | None = None
 
@@ -89,7 +90,7 @@ def _echo(order: Order, answers: Sequence["_Answer"]) -> Search[None]:
                 pending.extend(logits)
             entries.append(logprob_of(order.vocabulary, token, detokeniser.previous, pending.popleft(), count))
         text.append(detokeniser.add(token))
-    whole = "".join(text) + detokeniser.finish()
+    whole = "".join(text) + detokeniser.finish() if order.typed is None else order.typed
     for answer in answers:
         answer.echo(whole, entries)
 

@@ -17,6 +17,7 @@ class Chooser:
     def __init__(self, job: Job, sampling: Sampling, generator: torch.Generator | None) -> None:
         self.constraint: Constraint | None = None
         self._sampler = job.sampler
+        self._words = job.vocabulary
         self._sampling = sampling
         self._generator = generator
         self._takes_likeliest = not (job.sampler.changes_scores or job.settings.do_sample)
@@ -31,8 +32,9 @@ class Chooser:
             self._bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
 
     def choose(self, logits: Logits) -> int:
+        logits = logits[: self._words]  # a model may have more logits than tokens that it can read, or fewer
         if self._bias is not None:
-            logits = logits[: len(self._bias)] + self._bias[: len(logits)]
+            logits = logits + self._bias[: len(logits)]
         if self.constraint is not None:
             logits = np.where(self.constraint.allowed()[: len(logits)], logits, np.float32(-math.inf))
         if self._takes_likeliest:

@@ -1,8 +1,8 @@
 """Tokenises a rendered chat so that only its template can write a control token, such as the end of a turn.
 
-Which characters came from users is found by rendering twice. The second time, each character that could open a control
-token has a stand-in in their texts. So a token stays text even if the template joins it from pieces. A chat in which
-nobody typed one gets the tokenizer's own tokens.
+Which characters came from users is found by rendering twice. The second time, the first sign of each control token,
+such as `<`, has a stand-in all through their texts. So a token stays text even if the template joins it from
+pieces. A chat in which nobody typed one gets the tokenizer's own tokens.
 """
 
 import collections
@@ -19,6 +19,8 @@ from fusewright.hub.text.vocabulary import Vocabulary, any_of
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+# A stand-in for a letter would also change the roles and keys that a template looks for.
+_SIGN = re.compile(r"[^\w\s]")
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
 
 
@@ -30,9 +32,9 @@ class ControlTokens:
         self._names = {
             token: name
             for token, name in vocabulary.added.items()
-            if name.strip() and (token in vocabulary.special or (len(name) > 1 and name in template))
+            if name.strip() and (token in vocabulary.special or (name in template and _SIGN.search(name)))
         }
-        self._openers = sorted({each[0] for each in self._names.values()})
+        self._openers = sorted({(_SIGN.search(each) or each)[0] for each in self._names.values()})
         self._any = re.compile(any_of(self._names.values()))
 
     def encode(self, render: Callable[[Any], str], given: Any, most: int) -> list[int]:
