@@ -1,5 +1,6 @@
 """The `fusewright` command."""
 
+import contextlib
 import importlib.metadata
 import io
 import sys
@@ -85,6 +86,7 @@ def compile_command(
     """Compile a pretrained or exported model to an archive, or an archive again.
 
     A pretrained model is checked against eager PyTorch, and its own code is never run.
+
     PyTorch unpickles parts of a .pt2 file, so it must be one you trust. Someone else's archive is checked.
     """
     start = time.perf_counter()
@@ -111,7 +113,7 @@ def _compile_file(model: Path, output: Path | None, kind: str | None, options: O
         programs.check_destination(output, model)
         source = registry.load_either(model, trust=trust) if is_archive else read_exported(model)
         if kind is not None:
-            registry.task_in(source, model, kind)  # type: ignore[arg-type]
+            registry.task_in(source, model, kind).close()  # type: ignore[arg-type]
     with step("Compiling", spins=not (options.tune or options.quantize)):  # those have progress bars of their own
         program = registry.compile_either(source, **options._asdict())
     with step(f"Writing {output}"):
@@ -123,9 +125,9 @@ def _compile_pretrained(source: Pretrained, output: Path | None, kind: str | Non
     output = output or Path(f"{source.name.rpartition('/')[2]}.fw")
     programs.check_destination(output)
     task = registry.compile_task(source, kind, options, logged_step)
-    with logged_step(f"Writing {output}"):
+    with contextlib.closing(task), logged_step(f"Writing {output}"):
         task.save(output)
-    typer.echo(f"Compiled for {task.kind}. On a few trial inputs, it differs from eager by {task.error:.2g} (relative)")
+    typer.echo(f"Compiled for {task.kind}. On a few trial inputs, its relative error from eager is {task.error:.2g}")
     return output
 
 

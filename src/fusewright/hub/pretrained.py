@@ -32,7 +32,7 @@ class Pretrained:
     """A hub name or a folder. Each part is fetched when it is first asked for."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self.location = os.fspath(location)
+        self.location = os.fspath(location) or os.curdir
         self.is_folder = Path(self.location).is_dir()
 
     @property

@@ -55,6 +55,7 @@ def load(
         found = task_in(compiled, source, task)
     if quantize is None:
         return found
+    found.close()
     with progress("Compiling", spins=False):
         return task_in(compile_either(compiled, quantize=quantize), source)
 

@@ -121,4 +121,4 @@ class Task(abc.ABC, Generic[Compiled]):
         self.compiled.save(path)
 
     def close(self) -> None:
-        """Ends any thread that the task has started, once its work is done."""
+        """Ends any thread or process that the task has started, once its work is done."""
