@@ -166,6 +166,7 @@ def test_files_that_do_not_fit_are_the_archives_fault(archive, tmp_path):
     "entries",
     [
         {"image_processor_type": "os.system"},
+        {"image_processor_type": "OneFormerImageProcessor"},
         {"size": {"height": 10**6, "width": 8}},
         {"size": 10**6},
         {"crop_pct": 1e-9},

@@ -99,9 +99,11 @@ def _pixels(processor: Any, images: Sequence[Any]) -> Tensor:
 def _processor_of(config: Mapping[str, Any]) -> Any:
     """The config may be a stranger's. It chooses among transformers' own processors, and names nothing to import."""
     table = require("transformers.models.auto.image_processing_auto").IMAGE_PROCESSOR_MAPPING_NAMES
-    known = {each["pil"] for each in table.values() if "pil" in each}
+    # Some of those for other tasks open or fetch a file that their config names.
+    classifiers = require("transformers.models.auto.modeling_auto").MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    known = {table.get(each, {}).get("pil") for each in classifiers}
     if (name := f"{config['image_processor_type']}Pil") not in known:
-        raise ValueError(f"transformers has no {name}")
+        raise ValueError(f"transformers has no {name} for classifiers")
     for key, value in config.items():
         sides = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
         if "size" in key and any(isinstance(each, int | float) and each > _LONGEST_SIDE for each in sides):
