@@ -56,3 +56,43 @@ def test_a_program_at_any_size_and_thread_count(stored):
         alone, shared = at_thread_counts(lambda x=x: program(x), (1, 7))
         torch.testing.assert_close(alone, model(x))
         assert torch.equal(alone, shared)
+
+
+@pytest.fixture
+def high():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+def by_large_squares(x, weight, bias):
+    report = fusewright.explain(layer, x, weight, bias)
+    assert any("Winograd 4 x 4" in kernel.source for kernel in report.kernels)
+    return torch.compile(layer, backend="fusewright", dynamic=False)(x, weight, bias)
+
+
+def test_large_squares_are_not_the_default():
+    assert not any(
+        "4 x 4" in kernel.source for kernel in fusewright.explain(layer, *operands(1, 64, 32, 32, 64)).kernels
+    )
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+@pytest.mark.parametrize("shape", [(1, 64, 32, 32, 64), (3, 37, 29, 30, 70), (1, 150, 31, 35, 41)], ids=str)
+def test_large_squares(high, shape, target, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
+    x, weight, bias = operands(*shape)
+    x[0, 3, 4, 5], x[0, 9, 20, 11], x[0, 0, -1, -1] = torch.inf, torch.nan, -torch.inf
+    alone, shared = at_thread_counts(lambda: by_large_squares(x, weight, bias), (1, 7))
+    wanted = layer(x.double(), weight.double(), bias.double()).float()
+    torch.testing.assert_close(alone, wanted, rtol=0, atol=1e-5 * weight[0].norm().item(), equal_nan=True)
+    torch.testing.assert_close(alone, shared, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("size", [1e2, 1e4, 1e9])
+def test_a_huge_pixel_spoils_no_result_outside_its_window(high, size):
+    x, weight, bias = operands(1, 64, 32, 32, 64)
+    x[0, 5, 2::5, 3::7] = size
+    got = by_large_squares(x, weight, bias)
+    terms = layer(x.double().square(), weight.double().square(), None).sqrt()
+    assert ((got - layer(x.double(), weight.double(), bias.double())).abs() <= 3e-4 * terms).all()

@@ -9,7 +9,6 @@ from fusewright.cpu.gemm.costs import cycles
 from fusewright.cpu.gemm.inner_loops import LONGEST_SUM
 from fusewright.cpu.gemm.microkernels import Tile, tile_for
 from fusewright.cpu.gemm.schedule import (
-    WINOGRAD_POSITIONS,
     GemmSchedule,
     ThinMethod,
     admits_winograd,
@@ -17,6 +16,7 @@ from fusewright.cpu.gemm.schedule import (
     even_kc,
     may_pack_a,
     thin_method,
+    winograd_positions,
 )
 from fusewright.cpu.int16.choice import GROUP_LENGTHS, admits_int16
 from fusewright.ir.algebra.bounds import less_equal
@@ -25,7 +25,7 @@ from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.target import Target
 
 _MCS = (768, 384, 192, 96, 48)
-_WINOGRAD_MCS = (132, 66, 36)
+_WINOGRAD_MCS = {2: (132, 66, 36), 4: (66, 36, 18)}  # by the side of a square
 _WINOGRAD_KCS = (128, 64, 32)
 # The model counts one matrix, but then a block of every matrix has to stay in cache.
 _MCS_OF_INTERLEAVED_BATCH = (192, 96)
@@ -50,7 +50,7 @@ def candidates(contraction: Contraction, target: Target) -> list[GemmSchedule]:
     if hint(contraction.rows) <= default.thin_rows:
         timed = [default, replace(default, thin_rows=0)]
     else:
-        best_of_each_form = {(each.is_winograd, each.is_int16, each.packs_a): each for each in reversed(ranked)}
+        best_of_each_form = {(each.square, each.is_int16, each.packs_a): each for each in reversed(ranked)}
         timed = [*ranked[:_MOST_TIMED], *best_of_each_form.values()]
     timed += [_ranked(contraction, each, target)[0] for each in _other_tiles(contraction, default, target)]
     return list(dict.fromkeys(timed))
@@ -151,7 +151,10 @@ def _in_int16(contraction: Contraction, tile: Tile, target: Target) -> Iterator[
 def _winograd(contraction: Contraction, tile: Tile) -> Iterator[GemmSchedule]:
     """Winograd's schedules. Live weights get low blocks: a tall one gains little, and adds to training's memory."""
     room = 0 if contraction.packed is None else _MOST_BYTES_OF_A
-    for longest, mc in itertools.product(_WINOGRAD_KCS, _WINOGRAD_MCS):
-        if mc <= _LOW_MC or WINOGRAD_POSITIONS * _bytes_of_a(contraction, mc) <= room:
-            kc = even_kc(contraction.depth, longest)
-            yield GemmSchedule(tile, kc, None, mc, False, ThinMethod.DOT, 0, is_winograd=True)
+    # The larger square has three times the error of a direct sum, which only a lower precision allows.
+    for square in (2, 4) if contraction.may_round else (2,):
+        for longest, mc in itertools.product(_WINOGRAD_KCS, _WINOGRAD_MCS[square]):
+            is_low = mc * winograd_positions(square) <= _LOW_MC * winograd_positions(2)
+            if is_low or winograd_positions(square) * _bytes_of_a(contraction, mc) <= room:
+                kc = even_kc(contraction.depth, longest)
+                yield GemmSchedule(tile, kc, None, mc, False, ThinMethod.DOT, 0, square)

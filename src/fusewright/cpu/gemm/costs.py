@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.events import Events
-from fusewright.cpu.gemm.schedule import WINOGRAD_POSITIONS, GemmSchedule
+from fusewright.cpu.gemm.schedule import GemmSchedule, winograd_positions
 from fusewright.cpu.int16.choice import time_of_a_word
 from fusewright.ir.algebra.index import Index, product
 from fusewright.ir.routines.contraction import Contraction
@@ -79,7 +79,7 @@ class _Counter:
         self._rows = max(size(contraction.rows), 1)
         if schedule.is_winograd:
             images, height, width = map(size, contraction.row_sizes)
-            self._rows = max(images * _ceil_div(height, 2) * _ceil_div(width, 2), 1)
+            self._rows = max(images * _ceil_div(height, schedule.square) * _ceil_div(width, schedule.square), 1)
         self._depth = max(size(contraction.depth), 1)
         self._taps = max(size(product(contraction.tap_sizes)), 1)
         columns = max(size(contraction.columns), 1)
@@ -185,14 +185,16 @@ class _Counter:
         events = self.events
         tile = self._schedule.tile
         kc = self._schedule.kc
-        positions = WINOGRAD_POSITIONS
+        positions = winograd_positions(self._schedule.square)
         vectors = self._panels * tile.vectors
         events.multiply_adds = positions * max(self._rows, tile.mr) * vectors * self._depth
         events.stored_sums = positions * self._tiles * self._depth_blocks * tile.mr * tile.vectors
         refetched = self._leaves_l1(kc * (tile.nr + tile.mr) * self._itemsize)
         events.lines_of_b_from_l2 = positions * self._tiles * self._depth * self._line_bytes / CACHE_LINE * refetched
-        events.transformed_weights = self._blocks * vectors * self._depth
-        events.transformed_squares = self._rows * vectors
+        # The prices are those of the smaller square.
+        size = positions / winograd_positions(2)
+        events.transformed_weights = self._blocks * vectors * self._depth * size
+        events.transformed_squares = self._rows * vectors * size**1.5
         held = positions * (self._height * (self._depth + tile.nr) + kc * tile.nr) * self._itemsize
         moved = positions * self._rows * (self._panels + 1) * self._depth * self._itemsize / CACHE_LINE
         events.far_transformed_lines = moved * self._leaves_l2(held + 2 * self._panel_bytes)

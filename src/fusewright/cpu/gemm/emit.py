@@ -9,9 +9,9 @@ from fusewright.cpu.gemm.rhs_panels import RhsBlock
 from fusewright.cpu.gemm.schedule import GemmSchedule, ThinMethod
 from fusewright.cpu.gemm.thin import multiply_by_axpy, multiply_by_dots
 from fusewright.cpu.gemm.tiles import Emitted
-from fusewright.cpu.gemm.winograd import Winograd
 from fusewright.cpu.int16.product import Int16Product
 from fusewright.cpu.loops.emit import KernelFrame
+from fusewright.cpu.winograd.emit import Winograd
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.routines.contraction import ContractionKernel
 from fusewright.llvm.ssa import Value

@@ -9,7 +9,6 @@ from fusewright.ir.algebra.index import Index, hint, product, typical
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.target import Target
 
-WINOGRAD_POSITIONS = 16
 _KC_UNIT = 16
 _MOST_TAPS_KEPT_WHOLE = 32
 
@@ -28,8 +27,9 @@ class GemmSchedule:
 
     A call with up to `thin_rows` rows takes the `thin` method in place of blocking.
 
-    A micro-panel holds KC terms of each of `tc` taps, or of all taps if that is None. With `is_winograd`, MC counts
-    squares of four pixels. With `is_int16`, each micro-panel is a group of rounded terms.
+    A micro-panel holds KC terms of each of `tc` taps, or of all taps if that is None. If `square` is not 0,
+    Winograd's method makes squares of pixels with that side, and MC counts those.
+    With `is_int16`, each micro-panel is a group of rounded terms.
     """
 
     tile: Tile
@@ -39,19 +39,28 @@ class GemmSchedule:
     packs_a: bool
     thin: ThinMethod
     thin_rows: int
-    is_winograd: bool = False
+    square: int = 0
     is_int16: bool = False
 
     @property
     def nr(self) -> int:
         return self.tile.nr
 
+    @property
+    def is_winograd(self) -> bool:
+        return self.square > 0
+
     def __str__(self) -> str:
         blocks = f"{self.tile.kernel.name}, MR {self.tile.mr}, NR {self.tile.nr}, KC {self.kc}"
         blocks += f" of {self.tc} taps" if self.tc else ""
         blocks += f", MC {self.mc}" + ", A packed" * self.packs_a + ", Winograd" * self.is_winograd
-        blocks += ", in int16" * self.is_int16
+        blocks += f" {self.square} x {self.square}" * (self.square > 2) + ", in int16" * self.is_int16
         return blocks + (f"; up to {self.thin_rows} rows by {self.thin}" if self.thin_rows else "")
+
+
+def winograd_positions(square: int) -> int:
+    """How many products make a square of results with this side."""
+    return (square + 2) ** 2
 
 
 def depth_blocks(contraction: Contraction, lines: int) -> tuple[int, int | None]:

@@ -1,19 +1,18 @@
-"""A 3 x 3 convolution by Winograd's F(2x2, 3x3), which makes a square of four pixels from 16 products instead of 36.
+"""A 3 x 3 convolution by squares of results: 2 x 2 from 16 products in place of 36, or 4 x 4 from 36 in place of 144.
 
-    V = B' d B    of the 4 x 4 pixels d under a square          B' d = (d0 - d2, d1 + d2, d2 - d1, d1 - d3)
-    U = G g G'    of the 3 x 3 weights g                        G g  = (g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2)
-    M = V @ U     over the channels, at each of 16 positions
-    Y = A' M A    the 2 x 2 results                             A' m = (m0 + m1 + m2, m1 - m2 - m3)
+    V = B' d B    of the pixels d under a square
+    U = G g G'    of the 3 x 3 weights g
+    M = V @ U     over the channels, at each of the 16 or 36 positions
+    Y = A' M A    the results
 
 All of these live in a thread's scratch. Weights are transformed as they are used, so they are stored and packed just as
 for the direct form, and are no larger.
 
 The differences would turn an infinity into NaN. A square with a result that is not finite is therefore summed again
-directly, which gives eager's special values.
+directly, which gives eager's special values. So is a square of 4 x 4 in which some results dwarf many others.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -22,41 +21,26 @@ from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, zeros
 from fusewright.cpu.gemm.prepared_rows import RowRun
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
-from fusewright.cpu.gemm.schedule import WINOGRAD_POSITIONS
+from fusewright.cpu.gemm.schedule import winograd_positions
+from fusewright.cpu.winograd.transforms import ALGORITHMS, both_ways
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, hint, product, typical
 from fusewright.llvm.builder import CACHE_LINE
-from fusewright.llvm.ssa import BOOL, I8, Value
+from fusewright.llvm.ssa import BOOL, I8, I32, U32, Value
 
 _TAPS = 9
-_PIXELS = list(itertools.product(range(2), repeat=2))
-
-
-def _of_inputs(d: Sequence[Value]) -> list[Value]:
-    return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
-
-
-def _of_weights(g: Sequence[Value]) -> list[Value]:
-    fma = g[0].builder.fma
-    ends = (g[0] + g[2]) * 0.5
-    return [g[0], fma(g[1], 0.5, ends), fma(g[1], -0.5, ends), g[2]]
-
-
-def _of_products(m: Sequence[Value]) -> list[Value]:
-    return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
-
-
-def _both_ways(transform: Callable[[Sequence[Value]], list[Value]], rows: list[list[Value]]) -> list[Value]:
-    """Transforms down the columns and then along the rows. The result is flattened row by row."""
-    columns = [transform(column) for column in zip(*rows, strict=True)]
-    return [each for row in zip(*columns, strict=True) for each in transform(row)]
+# The direct sum takes a square's pixels as tiles of this many rows.
+_PIXELS_AT_ONCE = 4
+# A result this many times smaller than the largest of its square has about TF32's error. Chance makes one in 150 so.
+_WIDEST_RANGE = 256
+_SMALL_ONE_IN = 10
 
 
 class Winograd:
     """Emits the tasks of such a convolution.
 
     Scratch holds `V[KC block][position][square][k]`, `U[position][k][NR]` and `M[position][square][NR]`.
-    Y takes the place of M's first four positions.
+    Y takes the place of M's first positions.
     """
 
     def __init__(self, gemm: GemmFrame) -> None:
@@ -64,21 +48,24 @@ class Winograd:
         self._builder = gemm.builder
         self._tile = gemm.tile
         self._element = gemm.element
+        self._side = gemm.schedule.square
+        self._algorithm = ALGORITHMS[self._side]
+        self._positions = winograd_positions(self._side)
         images, *sides = gemm.contraction.row_sizes
-        self._grid = (images, *(arith.ceil_div(side, 2) for side in sides))
+        self._grid = (images, *(arith.ceil_div(side, self._side) for side in sides))
         self.squares = product(self._grid)
         most = hint(arith.round_up(gemm.schedule.mc, gemm.tile.mr))
         kc = gemm.schedule.kc
         nr = gemm.tile.nr
         self._square_pitch = hint(arith.round_up(kc, gemm.tile.vector.lanes))
-        # A spare cache line keeps the sixteen positions out of each other's sets.
+        # A spare cache line keeps the positions out of each other's sets.
         spare = CACHE_LINE * 8 // gemm.element.bits
         self._v_pitch = most * self._square_pitch + spare
         self._u_pitch = kc * nr + spare
         self._m_pitch = most * nr + spare
-        v = gemm.reserve(-(-hint(gemm.contraction.depth) // kc) * WINOGRAD_POSITIONS * self._v_pitch)
-        self._u = gemm.reserve(WINOGRAD_POSITIONS * self._u_pitch)
-        self._m = gemm.reserve(WINOGRAD_POSITIONS * self._m_pitch)
+        v = gemm.reserve(-(-hint(gemm.contraction.depth) // kc) * self._positions * self._v_pitch)
+        self._u = gemm.reserve(self._positions * self._u_pitch)
+        self._m = gemm.reserve(self._positions * self._m_pitch)
         self._needs_direct_sum = gemm.reserve(most)  # a byte for each square
         gemm.prepare_rows(
             v, lambda room, square: room.advance(gemm.element, square * self._square_pitch), self._prepare
@@ -91,12 +78,12 @@ class Winograd:
         with gemm.each_depth_block(whole) as block:
             self._transform_weights(block, gemm.b.widened(block))
             self._multiply_positions(block, stop - first)
-        any_not_finite = builder.variable(builder.constant(BOOL, False))
+        any_unfit = builder.variable(builder.constant(BOOL, False))
         with builder.loop(0, stop - first) as number:
-            is_not_finite = self._transform_products(number, whole.width)
-            builder.store(is_not_finite.to(I8), self._needs_direct_sum.advance(I8, number))
-            any_not_finite.value = any_not_finite.value | is_not_finite
-        with builder.when(any_not_finite.value, rarely=True), gemm.each_depth_block(whole) as block:
+            is_unfit = self._transform_products(first + number, number, whole.width)
+            builder.store(is_unfit.to(I8), self._needs_direct_sum.advance(I8, number))
+            any_unfit.value = any_unfit.value | is_unfit
+        with builder.when(any_unfit.value, rarely=True), gemm.each_depth_block(whole) as block:
             panel = gemm.b.widened(block)
             with (
                 builder.loop(0, stop - first) as number,
@@ -116,10 +103,10 @@ class Winograd:
         axis = Var(self.squares)
         with values.at({axis: square}):
             image, down, across = map(values.index, arith.unflatten(axis, self._grid))
-        return image, down * 2, across * 2
+        return image, down * self._side, across * self._side
 
     def _input_reader(self, batch: Value, square: Value) -> Callable[[Value | int, Value | int], Value]:
-        """Gives the address of a pixel under a square. Of an odd side, the last is repeated for results not kept."""
+        """Gives the address of a pixel under a square. Past the end, the last is repeated for results not kept."""
         gemm = self._gemm
         builder = self._builder
         a = self._gemm.contraction.lhs
@@ -129,7 +116,7 @@ class Winograd:
         start = gemm.a(batch, zero, zero).advance(self._element, image * index(a.strides[1]))
 
         def inside(dim: int, at: Value) -> Value:
-            return at if arith.is_multiple(a.sizes[dim], 2) else builder.min(at, index(a.sizes[dim] + 1))
+            return at if arith.is_multiple(a.sizes[dim], self._side) else builder.min(at, index(a.sizes[dim] + 1))
 
         def pixel(down: Value | int, across: Value | int) -> Value:
             place = inside(2, top + down), inside(3, left + across)
@@ -139,7 +126,7 @@ class Winograd:
         return pixel
 
     def _v_at(self, v: Value, k: Value, position: Value | int, number: Value) -> Value:
-        block_start = k // self._gemm.schedule.kc * (WINOGRAD_POSITIONS * self._v_pitch)
+        block_start = k // self._gemm.schedule.kc * (self._positions * self._v_pitch)
         return v.advance(self._element, block_start + position * self._v_pitch + number * self._square_pitch)
 
     def _m_at(self, position: Value | int, number: Value) -> Value:
@@ -152,7 +139,8 @@ class Winograd:
         kc = self._gemm.schedule.kc
         pixel = self._input_reader(batch, square)
         depth = hint(self._gemm.contraction.depth)
-        pixels = [[pixel(down, across) for across in range(4)] for down in range(4)]
+        under = range(self._side + 2)
+        pixels = [[pixel(down, across) for across in under] for down in under]
         with (
             builder.loop(0, depth, kc) as start,
             builder.loop(start, builder.min(start + kc, depth), vector.lanes) as k,
@@ -160,7 +148,7 @@ class Winograd:
             mask = builder.first_lanes(depth - k, vector.lanes) if depth % vector.lanes else None
             d = [[builder.load(vector, each.advance(element, k), mask) for each in row] for row in pixels]
             into = self._v_at(v, start, 0, number).advance(element, k - start)
-            for position, value in enumerate(_both_ways(_of_inputs, d)):
+            for position, value in enumerate(both_ways(self._algorithm.of_inputs, d)):
                 builder.store(value, into.advance(element, position * self._v_pitch))
 
     def _transform_weights(self, block: RhsBlock, panel: MicroPanel) -> None:
@@ -169,7 +157,7 @@ class Winograd:
         tile = self._tile
         with builder.loop(0, block.depth * tile.nr, tile.vector.lanes) as at:
             taps = [self._gemm.b.vector(panel, builder.integer(tap), at) for tap in range(_TAPS)]
-            for position, value in enumerate(_both_ways(_of_weights, [taps[:3], taps[3:6], taps[6:]])):
+            for position, value in enumerate(both_ways(self._algorithm.of_weights, [taps[:3], taps[3:6], taps[6:]])):
                 builder.store(value, self._u.advance(element, at + position * self._u_pitch))
 
     def _multiply_positions(self, block: RhsBlock, count: Value) -> None:
@@ -180,7 +168,7 @@ class Winograd:
         tiles = (count + (tile.mr - 1)) // tile.mr
         steps = family_of(builder.target).unrolled_steps
         typical_tiles = -(-min(typical(self.squares), gemm.schedule.mc) // tile.mr)
-        with builder.loop(0, WINOGRAD_POSITIONS) as position, builder.loop(0, tiles) as number:
+        with builder.loop(0, self._positions) as position, builder.loop(0, tiles) as number:
             first = number * tile.mr
             start = self._u.advance(element, position * self._u_pitch)
             weights = MicroPanel(start, block.depth, gemm.sum_dtype, tile.nr)
@@ -205,51 +193,88 @@ class Winograd:
             tap = self._builder.min(position, _TAPS - 1)
             return b.prefetch_next_depth(replace(block, tap=tap, taps=1), tiles, steps).prefetch
         of_all = TileCount(
-            position * tiles.total + tiles.number, tiles.total * WINOGRAD_POSITIONS, tiles.typical * WINOGRAD_POSITIONS
+            position * tiles.total + tiles.number, tiles.total * self._positions, tiles.typical * self._positions
         )
         stream = b.prefetch_stream(block, of_all, steps * _TAPS)
         return lambda k: stream.prefetch(k * _TAPS)
 
-    def _transform_products(self, number: Value, width: Value) -> Value:
-        """Makes Y of M, and returns whether any result is not finite. Columns beyond `width` hold anything."""
+    def _transform_products(self, square: Value, number: Value, width: Value) -> Value:
+        """Makes Y of M, and returns whether it must be summed directly. Columns beyond `width` hold anything."""
         builder = self._builder
         element = self._element
         vector = self._tile.vector
+        span = self._side + 2
+        are_kept = [self._is_kept(square, builder.integer(at)) for at in range(self._side**2)]
         not_finite = builder.variable(builder.constant(BOOL.times(vector.lanes), False))
+        small = builder.variable(builder.constant(I32.times(vector.lanes), 0))
         with builder.loop(0, self._tile.nr, vector.lanes) as at:
-            places = [self._m_at(position, number).advance(element, at) for position in range(WINOGRAD_POSITIONS)]
-            m = [
-                [builder.load(vector, each) for each in places[row : row + 4]]
-                for row in range(0, WINOGRAD_POSITIONS, 4)
-            ]
-            y = _both_ways(_of_products, m)
+            places = [self._m_at(position, number).advance(element, at) for position in range(self._positions)]
+            m = [builder.load(vector, each) for each in places]
+            y = both_ways(self._algorithm.of_products, [m[row : row + span] for row in range(0, len(m), span)])
             for value, place in zip(y, places, strict=False):
                 builder.store(value, place)
-            is_not_finite = (((y[0] + y[1]) + (y[2] + y[3])) * 0).ne(0)
-            not_finite.value = not_finite.value | (is_not_finite & builder.first_lanes(width - at, vector.lanes))
-        return builder.any(not_finite.value)
+            is_present = builder.first_lanes(width - at, vector.lanes)
+            not_finite.value |= (_in_pairs(Value.__add__, y) * 0).ne(0) & is_present
+            if not self._algorithm.is_local:
+                small.value += builder.select(is_present, _count_of_small(y, are_kept), 0)
+        if self._algorithm.is_local:
+            return builder.any(not_finite.value)
+        has_wide_range = builder.fold(small.value, Value.__add__) * _SMALL_ONE_IN > width.to(I32) * self._side**2
+        return builder.any(not_finite.value) | has_wide_range
+
+    def _pixel_of(self, position: Value) -> tuple[Value, Value]:
+        """How far down and across a square its result at this position lies."""
+        return position >> self._side.bit_length() - 1, position & self._side - 1
+
+    def _is_kept(self, square: Value, position: Value) -> Value:
+        """Whether a result of a square lies in the image."""
+        is_kept = self._builder.constant(BOOL, True)
+        _, *corner = self._corner(square)
+        sides = self._gemm.contraction.row_sizes[1:]
+        for start, offset, side in zip(corner, self._pixel_of(position), sides, strict=True):
+            if not arith.is_multiple(side, self._side):
+                is_kept &= start + offset < self._gemm.values.index(side)
+        return is_kept
 
     def _sum_directly(self, block: RhsBlock, panel: MicroPanel, square: Value, number: Value) -> None:
         builder = self._builder
         gemm = self._gemm
         tile = self._tile
         pixel = self._input_reader(block.batch, square)
-        sums = zeros(builder, tile.vector, len(_PIXELS), tile.vectors)
-        with builder.loop(0, block.taps) as tap:
-            rows = [
-                pixel(tap // 3 + down, tap % 3 + across).advance(self._element, block.k) for down, across in _PIXELS
-            ]
-            outer_products(builder, tile.kernel, sums, rows, 1, block.depth, functools.partial(gemm.b.line, panel, tap))
-        for position, row in enumerate(sums):
-            gemm.store_sums(block, [row], self._m_at(position, number))
+        with builder.loop(0, self._side**2, _PIXELS_AT_ONCE) as first:
+            pixels = [self._pixel_of(first + at) for at in range(_PIXELS_AT_ONCE)]
+            sums = zeros(builder, tile.vector, _PIXELS_AT_ONCE, tile.vectors)
+            with builder.loop(0, block.taps) as tap:
+                starts = (pixel(tap // 3 + down, tap % 3 + across) for down, across in pixels)
+                rows = [each.advance(self._element, block.k) for each in starts]
+                line = functools.partial(gemm.b.line, panel, tap)
+                outer_products(builder, tile.kernel, sums, rows, 1, block.depth, line)
+            for at, row in enumerate(sums):
+                gemm.store_sums(block, [row], self._m_at(first + at, number))
 
     def _finish(self, whole: RhsBlock, square: Value, number: Value) -> None:
         builder = self._builder
         gemm = self._gemm
         image, top, left = self._corner(square)
         height, width = map(gemm.values.index, gemm.contraction.row_sizes[1:])
-        with builder.loop(0, len(_PIXELS)) as position:
-            down, across = top + (position >> 1), left + (position & 1)
-            with builder.when((down < height) & (across < width)):
-                row = (image * height + down) * width + across
+        with builder.loop(0, self._side**2) as position:
+            down, across = self._pixel_of(position)
+            with builder.when(self._is_kept(square, position)):
+                row = (image * height + top + down) * width + left + across
                 gemm.epilogue(whole, row, row + 1, self._m_at(position, number))
+
+
+def _in_pairs(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
+    """Combines a power of two of values as a tree, so that few steps wait for each other."""
+    while len(values) > 1:
+        values = list(map(combine, values[::2], values[1::2]))
+    return values[0]
+
+
+def _count_of_small(results: Sequence[Value], are_kept: Sequence[Value]) -> Value:
+    """In each lane, how many of the results that are kept are too far below the largest to have their digits."""
+    builder = results[0].builder
+    magnitudes = [builder.intrinsic("fabs", each) for each in results]
+    least = _in_pairs(builder.max, magnitudes) * (1 / _WIDEST_RANGE)
+    are_small = (each < builder.select(is_kept, least, 0) for each, is_kept in zip(magnitudes, are_kept, strict=True))
+    return _in_pairs(Value.__add__, [each.to(U32).to(I32) for each in are_small])
