@@ -201,6 +201,13 @@ def test_a_long_schema_is_refused(site):
     assert (reply.status, reply.error["param"]) == (413, "response_format")
 
 
+def test_a_long_list_of_messages_or_parts_is_refused(site):
+    parts = [{"role": "user", "content": [{"type": "text", "text": ""}] * 4097}]
+    for messages, param in [(HELLO * 4097, "messages"), (parts, "messages[0].content")]:
+        reply = site.call(CHAT, {"messages": messages})
+        assert (reply.status, reply.error["param"]) == (413, param)
+
+
 def test_headers_without_end_are_refused(site):
     with pytest.raises(ConnectionError):
         site.begin(CHAT, b"", "X-Long: " + "a" * 64 * MIB)

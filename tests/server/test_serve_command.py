@@ -39,6 +39,15 @@ def test_a_signal_lets_requests_finish_and_nothing_is_logged(chat_archive, monke
         assert process.returncode == 0
 
 
+def test_a_second_ctrl_c_does_not_wait(chat_archive):
+    with command(chat_archive) as (process, site), site.begin(CHAT, b"", length=9):
+        site.wait_for_places(1)
+        process.send_signal(signal.SIGINT)
+        wait_until(lambda: _is_refused(site.port))
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate()[1] and process.returncode == 130
+
+
 def _failure(*arguments):
     result = CliRunner().invoke(app, ["serve", *map(str, arguments)])
     assert result.exit_code == 1 and "Traceback" not in result.output

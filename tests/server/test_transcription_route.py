@@ -2,12 +2,13 @@
 
 import io
 import wave
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
 import pytest
 from hub import text_models
-from server.harness import MODEL, running
+from server.harness import MODEL, running, wait_until
 
 from fusewright.hub import tasks
 from fusewright.hub.text.events import Finished, Segment
@@ -95,6 +96,20 @@ def test_what_cannot_be_honoured_is_named(site, param, fields):
     with pytest.raises(openai.BadRequestError) as raised:
         transcript(site, **fields)
     assert raised.value.param == param
+
+
+def test_a_recording_waits_undecoded_for_its_turn():
+    task = Scripted()
+    listeners = []
+    task.start = listeners.append
+    with running(task, recordings=1) as site, ThreadPoolExecutor() as pool:
+        answers = [pool.submit(transcript, site, file=("a.wav", b"a")) for _ in range(2)]
+        site.wait_for_places(2)
+        wait_until(lambda: listeners)
+        assert site.call("/health").status == 200 and len(listeners) == 1
+        listeners[0](Finished(0, 0))
+        wait_until(lambda: listeners[1:])[0](Finished(0, 0))
+        assert [each.result().text for each in answers] == ["", ""]
 
 
 def test_a_path_is_not_opened_and_a_broken_form_is_refused(site):

@@ -1,5 +1,6 @@
 """The application: which routes there are, and which task answers each."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection
 from http import HTTPStatus
@@ -90,6 +91,7 @@ def app_of(served: Served, api_key: str | None, limits: Limits) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False},  # it would record paths and errors' messages
     )
     app.state.served = served
+    app.state.recordings = asyncio.Semaphore(limits.recordings)
     metrics = Metrics()
     for path in _WORK:
         app.add_route(path, _working(served, path), ["POST"])

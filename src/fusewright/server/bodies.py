@@ -14,6 +14,10 @@ _LONGEST_NAME = 200  # characters of a client's own name for a field that an err
 # The first wrong item is enough, and a million of them would each make an error.
 Items = Annotated[list[_Item], Field(fail_fast=True)]
 Some = Annotated[list[_Item], Field(fail_fast=True, min_length=1)]
+# An object costs a hundred times as much to check as a number or a string does.
+_MOST_OBJECTS = 4096
+Objects = Annotated[list[_Item], Field(fail_fast=True, max_length=_MOST_OBJECTS)]
+SomeObjects = Annotated[list[_Item], Field(fail_fast=True, min_length=1, max_length=_MOST_OBJECTS)]
 Token = Annotated[int, Field(ge=0, lt=2**31)]
 
 
@@ -68,12 +72,15 @@ def _refusal(problems: Sequence[ErrorDetails], given: Mapping[str, Any]) -> ApiE
             return ApiError(HTTPStatus.BAD_REQUEST, f"'{param}' is required.", param, "missing_required_parameter")
         case "extra_forbidden":
             return ApiError(HTTPStatus.BAD_REQUEST, f"'{param}' is not supported.", param, "unsupported_parameter")
+        case "too_long":
+            message = f"'{param}' is too long: {problem['msg']}."
+            return ApiError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message, param, "array_above_max_length")
     return invalid(param, problem["msg"][:1].lower() + problem["msg"][1:_LONGEST_NAME])
 
 
-def _depth(problem: ErrorDetails) -> tuple[bool, int]:
+def _depth(problem: ErrorDetails) -> tuple[bool, bool, int]:
     """An object of the wrong `type` has wrong fields too, but its type is the cause."""
-    return problem["loc"][-1] == "type", len(problem["loc"])
+    return problem["type"] == "too_long", problem["loc"][-1] == "type", len(problem["loc"])
 
 
 def _path(problem: ErrorDetails, given: Any) -> str:

@@ -1,6 +1,5 @@
 """`/v1/chat/completions`."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
@@ -11,7 +10,7 @@ from fusewright.hub.errors import RequestError
 from fusewright.hub.text import requests
 from fusewright.hub.text.events import Choice, Delta, Logprob, ToolCallDelta
 from fusewright.hub.text.requests import Json
-from fusewright.server.bodies import Fields, Items, Some, invalid
+from fusewright.server.bodies import Fields, Objects, Some, SomeObjects, invalid
 from fusewright.server.generating import Answer, Count, GenerationBody
 from fusewright.server.served import Call
 
@@ -37,9 +36,9 @@ class ToolCall(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[TextPart] | None = None
+    content: str | Objects[TextPart] | None = None
     name: str | None = None
-    tool_calls: Items[ToolCall] = Field(default_factory=list)
+    tool_calls: Objects[ToolCall] = Field(default_factory=list)
     tool_call_id: str | None = None
     refusal: str | None = None
     # An answer has these, and is often sent back as it is. They say nothing that its content does not.
@@ -82,7 +81,7 @@ class Tool(Fields):
 
 class AllowedTools(Fields):
     mode: Literal["auto", "required"]
-    tools: Some[Tool]
+    tools: SomeObjects[Tool]
 
 
 class ToolChoice(Fields):
@@ -92,11 +91,11 @@ class ToolChoice(Fields):
 
 
 class ChatBody(GenerationBody):
-    messages: Some[Message]
+    messages: SomeObjects[Message]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
-    tools: Items[Tool] = Field(default_factory=list)
+    tools: Objects[Tool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     # These say who is asking, and change no answer.
@@ -204,10 +203,9 @@ def _call_delta(part: ToolCallDelta) -> Json:
 
 
 async def chat(call: Call) -> Response:
-    body = call.checked(ChatBody.from_json(call.exchange.body))
-    prepare = functools.partial(call.task.chat, body.for_task())
+    body = await call.json(ChatBody)
     try:
-        return await ChatAnswer(body, call.model).respond(prepare, call.exchange)
+        return await ChatAnswer(body, call.model).respond(lambda: call.task.chat(body.for_task()), call.exchange)
     except RequestError as error:
         if error.param == "max_tokens" and body.max_tokens is None:
             error.param = "max_completion_tokens"  # the task knows the two as one

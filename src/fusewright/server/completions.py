@@ -1,6 +1,5 @@
 """`/v1/completions`."""
 
-import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
@@ -72,6 +71,5 @@ def _likeliest(token: Logprob) -> Json | None:
 
 
 async def complete(call: Call) -> Response:
-    body = call.checked(CompletionBody.from_json(call.exchange.body))
-    prepare = functools.partial(call.task.complete, body.for_task())
-    return await CompletionAnswer(body, call.model).respond(prepare, call.exchange)
+    body = await call.json(CompletionBody)
+    return await CompletionAnswer(body, call.model).respond(lambda: call.task.complete(body.for_task()), call.exchange)

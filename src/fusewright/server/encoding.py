@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from fusewright.hub.text.requests import Json
 from fusewright.server import wire
-from fusewright.server.bodies import Body, Fields, Some, Texts, each_text
+from fusewright.server.bodies import Body, Fields, SomeObjects, Texts, each_text
 from fusewright.server.served import Call
 
 
@@ -30,7 +30,7 @@ class RerankBody(Body):
     """OpenAI has no such route, so this is the form that Cohere and Jina share."""
 
     query: str
-    documents: Some[str | Document]
+    documents: SomeObjects[str | Document]
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = False
 
@@ -43,7 +43,7 @@ async def _outcome(call: Call, work: Future[Any]) -> tuple[Any, Json]:
 
 
 async def embed(call: Call) -> Response:
-    body = call.checked(EmbeddingBody.from_json(call.exchange.body))
+    body = await call.json(EmbeddingBody)
     work = call.task.submit(each_text(body.input), prompt_name=body.prompt_name, dimensions=body.dimensions)
     vectors, usage = await _outcome(call, work)
     if body.encoding_format == "base64":
@@ -55,7 +55,7 @@ async def embed(call: Call) -> Response:
 
 
 async def rerank(call: Call) -> Response:
-    body = call.checked(RerankBody.from_json(call.exchange.body))
+    body = await call.json(RerankBody)
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     scores, usage = await _outcome(call, call.task.submit(body.query, texts))
     results = []

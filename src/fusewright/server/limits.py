@@ -11,5 +11,6 @@ class Limits:
     json_bytes: int = 4 * MIB
     upload_bytes: int = 25 * MIB
     held_bytes: int = 256 * MIB  # in the bodies of all requests together
+    recordings: int = 16  # that are decoded at once. One may be a hundred times as large as its upload.
     # A client has this long to send its body, and to make room for each part of its answer.
     patience_seconds: float = 60.0

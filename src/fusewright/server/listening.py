@@ -1,9 +1,11 @@
 """Runs the application on uvicorn."""
 
 import gc
+import os
 import signal
 import socket
 from collections.abc import Callable
+from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -36,6 +38,13 @@ class _Protocol(HttpToolsProtocol):
         super().on_message_complete()
 
 
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        if self.force_exit:  # at a second Ctrl-C, where uvicorn would print a traceback for each request
+            os._exit(128 + sig)
+
+
 def listener_at(address: str, port: int) -> socket.socket:
     """Takes the port at once, so that one in use is no surprise after a long compile. Early clients wait their turn."""
     listener = socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
@@ -62,7 +71,7 @@ def server_of(app: ASGIApp) -> uvicorn.Server:
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_DRAINING_SECONDS,
     )
-    return uvicorn.Server(config)
+    return _Server(config)
 
 
 def run(app: ASGIApp, listener: socket.socket, announce: Callable[[], None]) -> None:
@@ -72,6 +81,6 @@ def run(app: ASGIApp, listener: socket.socket, announce: Callable[[], None]) -> 
     server = server_of(app)
     # uvicorn raises the signal again when it has finished, which would make a clean end look like a kill.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, server.handle_exit)
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     announce()
     server.run([listener])

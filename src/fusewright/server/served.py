@@ -1,5 +1,6 @@
 """What a route is given: a request, and the one model that the server has."""
 
+import asyncio
 from collections.abc import Collection
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +12,8 @@ from fusewright.server.errors import ApiError
 from fusewright.server.gate import Exchange
 
 _Body = TypeVar("_Body", bound=Body)
+# Checking a longer body could take milliseconds, during which no other client would be served.
+_MOST_BYTES_ON_THE_LOOP = 32 * 1024
 
 
 class Served(NamedTuple):
@@ -32,6 +35,12 @@ class Call:
         self.request = request
         self.exchange = Exchange.of(request)
         self._served = served
+
+    async def json(self, kind: type[_Body]) -> _Body:
+        body = self.exchange.body
+        if len(body) <= _MOST_BYTES_ON_THE_LOOP:
+            return self.checked(kind.from_json(body))
+        return self.checked(await asyncio.to_thread(kind.from_json, body))
 
     def checked(self, body: _Body) -> _Body:
         """The body, unless it asks for another model."""

@@ -134,7 +134,11 @@ def _whole(response_format: str, segments: Sequence[Segment], finished: Finished
 
 async def transcribe(call: Call) -> Response:
     body = call.checked(TranscriptionBody.from_fields(await _fields(call.request)))
-    feed = Feed(await asyncio.to_thread(call.task.transcribe, body.for_task()), call.exchange)
+    request = body.for_task()
+    recordings = call.request.app.state.recordings
+    await recordings.acquire()
+    call.exchange.at_end(recordings.release)
+    feed = Feed(await asyncio.to_thread(call.task.transcribe, request), call.exchange)
     if body.stream:
         return feed.response(_Transcript().events)
     events, finished = await feed.whole()
