@@ -20,10 +20,11 @@ BACKENDS = ("onnx", "openvino")
 CONTENDERS = (PYTORCH, *BACKENDS, OURS)
 PRECISIONS = ("float32", "int8")
 # How many calls are timed, and the sentences in each. `encode` sorts only those of one call.
-WORK = {"256-sentences": (1, 256), "32-sentences": (4, 32), "1-sentence": (32, 1)}
+WORK = {"256-sentences": (1, 256), "32-sentences": (2, 32), "1-sentence": (32, 1)}
 BATCH_SIZE = 32  # the default
 CALIBRATION = 64
-SECONDS_PER_CASE = 12
+ROUNDS = 5
+SECONDS_PER_CASE = 10
 
 
 def _groups(calls, size):
@@ -106,6 +107,7 @@ def run(settings, report):
     from huggingface_hub import snapshot_download
 
     folder = snapshot_download(MINILM, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    settings = settings.with_rounds(ROUNDS)
     speedups = {}
     for precision in PRECISIONS:
         speedups |= _measure_precision(precision, folder, settings, report)

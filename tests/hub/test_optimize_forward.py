@@ -99,6 +99,18 @@ def test_pipelines_of_tokens_and_their_padded_positions(task, name):
         check(pair, **typed(4, 11))
 
 
+@pytest.mark.slow
+def test_zero_shot_with_bart_which_cannot_be_traced_for_every_length():
+    layers = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    settings = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in layers.items()}
+    pair = with_twin(tiny("BartForSequenceClassification", pad_token_id=0, eos_token_id=3, **settings))
+    words = tokenizer(model_input_names=["input_ids", "attention_mask"])
+    pipes = [transformers.pipeline("zero-shot-classification", model=each, tokenizer=words) for each in pair]
+    with compiled():
+        for rows in (1, 3):
+            check(pipes, ["cat", "on the mat"], ["cat", "the mat"], hypothesis_template="{}", batch_size=rows)
+
+
 def test_images_of_any_size():
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic")
     pair = with_twin(transformers.ResNetForImageClassification(config).eval())
@@ -207,6 +219,29 @@ def test_hooks_see_each_call(pair):
         assert pair[0].classifier in seen
     with pair[0].register_forward_hook(lambda *call: call[2].logits), compiled():
         assert_same(pair[0](**inputs), expected)
+
+
+def test_a_hook_that_is_there_at_first_and_wrappers_that_come_later_are_not_compiled_in():
+    model, eager = tiny(CLASSIFIER), tiny(CLASSIFIER)
+    with model.classifier.register_forward_hook(lambda *call: call[2] + 1), reported("forward hook"):
+        optimize(model)
+    for each in (model, eager):
+        each.forward = lambda inner=each.forward, **inputs: inner(**inputs).logits * 2
+    with compiled(compiles=1):
+        check((model, eager), **typed(3, 7))
+
+
+@pytest.mark.slow
+def test_new_weights_reach_a_patched_layer():
+    pair = tiny(CLASSIFIER), tiny(CLASSIFIER)
+    for each in pair:
+        each.classifier.forward = lambda states, inner=each.classifier.forward: inner(states) * 2
+    optimize(pair[0])
+    with compiled(compiles=1):
+        check(pair, **typed(3, 7))
+        for each in pair:
+            each.classifier.weight.neg_()
+        check(pair, **typed(3, 7))
 
 
 def test_saving_and_copies(pair, tmp_path):

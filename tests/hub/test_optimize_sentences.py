@@ -52,7 +52,7 @@ def test_encode_needs_no_further_compile(pair):
 
 def test_each_output_value_and_direct_calls(pair):
     with compiled(compiles=1):
-        check(pair, "encode", texts(9), output_value="token_embeddings")
+        check(pair, "encode", texts(9), output_value="token_embeddings", truncate_dim=8)
         check(pair, "encode", texts(9), None, None, 4, False, "token_embeddings")
     assert skips_padding(pair[0])
     # These show padded positions.

@@ -6,7 +6,7 @@
 transformers gives an input the same name in every model, so the name says what its dimensions are.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -37,8 +37,8 @@ def most_tokens(model: torch.nn.Module) -> int | None:
 
     `model` is one of transformers, or any module that holds one.
     """
-    configs = (each.config for each in model.modules() if hasattr(getattr(each, "config", None), "get_text_config"))
-    config = next((each.get_text_config() for each in configs), None)
+    configs: Iterator[Any] = (getattr(each, "config", None) for each in model.modules())
+    config = next((each.get_text_config() for each in configs if hasattr(each, "get_text_config")), None)
     stated = (getattr(config, name, None) for name in _NAMES_OF_POSITIONS)
     positions = next((each for each in stated if isinstance(each, int) and each > 0), None)
     if positions is None:

@@ -18,9 +18,10 @@ from fusewright.support.errors import CaptureError
 _PACKAGE = Path(__file__).parents[2]
 LIBRARY_FILES = tuple(f"{folder}{os.sep}" for folder in (torch.__path__[0], _PACKAGE / "capture", _PACKAGE / "program"))
 ASKS_ABOUT_DATA = "data-dependent"
+REFUSES_SIZES = "constraints violated"
 _ADVICE = {
     ASKS_ABOUT_DATA: "Python control flow depends on a tensor's values. Write it with torch.where or torch.cond",
-    "constraints violated": "The model does not allow the sizes in dynamic_shapes. Narrow them, or use Dim.AUTO",
+    REFUSES_SIZES: "The model does not allow the sizes in dynamic_shapes. Narrow them, or use Dim.AUTO",
     "dynamic_shapes": "Give dynamic_shapes one entry per argument, nested as the argument is",
     "unsupported input type": "Pass tensors and Python scalars in tuples, lists, dicts or registered dataclasses",
     "fake tensor in the exported": "Update a buffer itself, as in `self.n += 1`, and not its `.data`",

@@ -1,6 +1,5 @@
 """Stands in for `forward` of a transformers model. The caller sees all of its result, padded positions too."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -23,14 +22,8 @@ def _forward(model: Any, arguments: Arguments) -> Any:
 
 
 class Forward(ProgramMethod):
-    @functools.cached_property
-    def _positional(self) -> list[str]:
-        return [name for name, each in self.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
-
     def _answer(self, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        arguments = dict(zip(self._positional, args, strict=False)) | kwargs
-        if len(arguments) != len(args) + len(kwargs):
-            raise NotCompiledError("its positional arguments have no names")
+        arguments = self.by_name(args, kwargs)
         if arguments.get("output_attentions"):
             raise NotCompiledError("the call asks for attentions")
         return self.run(_forward, {name: each for name, each in arguments.items() if not self._is_default(name, each)})

@@ -1,6 +1,5 @@
 """Stands in for `generate` of a transformers model, with a Generator."""
 
-import functools
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,7 +13,6 @@ from fusewright.generation.search.call import facts_of, prepare
 from fusewright.generation.search.settings import DEFAULT_NEW_TOKENS, entries_of
 from fusewright.hub import sizes
 from fusewright.hub.in_place.replacement import Arguments, CompiledMethod, NotCompiledError
-from fusewright.hub.in_place.snapshot import StandIn
 from fusewright.support import torch_private
 from fusewright.support.errors import ArgumentError
 
@@ -44,12 +42,9 @@ class Generate(CompiledMethod[Compiled]):
         self._check_search()
         if present_autocast():
             raise NotCompiledError("it is called under autocast")
-        if torch_private.has_hooks(self.model):
-            raise NotCompiledError("it has a forward hook")
-        names = [name for name, each in self.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
-        arguments = dict(zip(names, args, strict=False)) | kwargs
-        if len(arguments) != len(args) + len(kwargs) or "seed" in arguments:
-            raise NotCompiledError("transformers has no such arguments")
+        arguments = self.by_name(args, kwargs)
+        if "seed" in arguments:
+            raise NotCompiledError("only a Generator takes a seed")
         self.catch_up()
         try:
             config = entries_of(self.model.generation_config)
@@ -69,28 +64,27 @@ class Generate(CompiledMethod[Compiled]):
     def _check_search(self) -> None:
         """Raises if the model generates in a way of its own, as one with a tuned prompt does."""
         model = self.model
+        if torch_private.has_hooks(model):
+            raise NotCompiledError("it has a forward hook")
         if self.previous is not None:
             raise NotCompiledError("its generate had already been replaced")
         for name in _SEARCHING:
             if getattr(type(model), name).__module__ not in _KNOWN_SEARCHES:
                 raise NotCompiledError(f"it has its own {name}")
         for name, each in vars(model).items():
-            is_other = callable(each) and not isinstance(each, StandIn) and hasattr(type(model), name)
-            if is_other and name != "forward" and getattr(each, "__func__", None) is not getattr(type(model), name):
+            hides_method = callable(each) and hasattr(type(model), name) and name not in ("forward", "generate")
+            if hides_method and getattr(each, "__func__", None) is not getattr(type(model), name):
                 raise NotCompiledError(f"its {name} has been replaced")
-
-    @functools.cached_property
-    def _longest(self) -> int:
-        return sizes.most_tokens(self.model) or _LONGEST_UNSTATED
 
     def _generator(self, needed: int) -> Generator:
         """One with room for so many tokens, or for as many as the model has positions."""
-        if needed > self._longest + DEFAULT_NEW_TOKENS:
-            raise NotCompiledError(f"the text could grow beyond {self._longest} tokens")
+        longest = sizes.most_tokens(self.model) or _LONGEST_UNSTATED
+        if needed > longest + DEFAULT_NEW_TOKENS:
+            raise NotCompiledError(f"the text could grow beyond {longest} tokens")
         length = _FIRST_LENGTH
         while length < needed:
             length *= _GROWTH
-        length = min(length, self._longest)
+        length = min(length, longest)
 
         def make(twin: Any) -> Compiled:
             return Compiled(Generator.compile(twin, length, quantize=self.quantize), length)

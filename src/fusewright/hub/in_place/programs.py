@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from fusewright.capture.export.export import in_autocast, own_copies, present_autocast
-from fusewright.capture.export.failures import first_line_of
+from fusewright.capture.export.failures import REFUSES_SIZES, first_line_of
 from fusewright.hub import sizes
 from fusewright.hub.in_place.replacement import Arguments, CompiledMethod, NotCompiledError
 from fusewright.hub.in_place.results import Builder, builder_of, leaves_of
@@ -22,10 +22,12 @@ from fusewright.support.errors import ArgumentError, CaptureError
 # Runs a model on arguments. Equal functions share code.
 Function = Callable[[Any, Arguments], Any]
 Tensors = dict[str, Tensor]
+Shapes = dict[str, Any]
 
 _FIXED = (type(None), bool, int, float, str)
 _MOST_ROWS_OF_EXAMPLE = 8
-_LEAST_DYNAMIC_SIZE = 2
+# Tracing takes a size of 1 to be fixed, also in a slice that leaves one out.
+_LEAST_DYNAMIC_SIZE = 3
 
 
 class Kind(NamedTuple):
@@ -123,8 +125,21 @@ class ProgramMethod(CompiledMethod[Compiled]):
                 raise _RefusedError(f"compiling it failed: {first_line_of(error)}") from error
             flat = _Flat(twin, kind, len(leaves_of(result)))
             example, shapes, fixed_sizes = _example(twin, tensors, self.code.get(kind))
-            program = compile_with(flat, (example,), {}, (shapes,), None, self.quantize, has_real_example=not is_guess)
+            program = self._program(flat, example, shapes, is_guess)
         return Compiled(program, builder_of(result), fixed_sizes)
+
+    def _program(self, flat: _Flat, example: Tensors, shapes: Shapes, is_guess: bool) -> Program:
+        """For all sizes in the `shapes`, or else for those that tracing finds, as BART's from three tokens up."""
+
+        def compile_for(dims: Shapes) -> Program:
+            return compile_with(flat, (example,), {}, (dims,), None, self.quantize, has_real_example=not is_guess)
+
+        try:
+            return compile_for(shapes)
+        except CaptureError as error:
+            if REFUSES_SIZES not in str(error).lower():
+                raise
+        return compile_for({name: _with_open_ranges(dims) for name, dims in shapes.items()})
 
     def _load_weights(self, code: Compiled) -> None:
         code.program.load_state_dict(self.model.state_dict(prefix="model."))
@@ -146,19 +161,25 @@ def _split(function: Function, arguments: Arguments) -> tuple[Kind, Tensors]:
             what = "an empty tensor" if torch_private.is_plain(value) else f"a {type(value).__name__}"
             raise NotCompiledError(f"{name} is {what}")
     described = tuple((name, each.dtype, each.device, each.dim()) for name, each in tensors.items())
-    settings = torch.get_default_dtype(), torch.backends.mkldnn.matmul.fp32_precision
+    # Unlike `get_float32_matmul_precision`, this does not raise once PyTorch's newer switches have been used.
+    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    settings = torch.get_default_dtype(), precision
     return Kind(function, described, tuple(fixed), tuple(present_autocast().items()), settings), tensors
+
+
+def _with_open_ranges(dims: Mapping[int, Any]) -> dict[int, Any]:
+    return {at: Dim.DYNAMIC if isinstance(each, Dim) else each for at, each in dims.items()}
 
 
 def _example(
     model: nn.Module, tensors: Tensors, earlier: Compiled | None
-) -> tuple[Tensors, dict[str, Any], dict[tuple[str, int], int]]:
+) -> tuple[Tensors, Shapes, dict[tuple[str, int], int]]:
     """An example that is like this call, its dynamic shapes, and the sizes that those leave fixed.
 
     A size whose meaning is not known, such as an image's height, is fixed until a call has another.
     """
     axes = sizes.named_axes(tensors)
-    shapes: dict[str, Any] = sizes.dynamic_shapes(model, tensors)
+    shapes: Shapes = sizes.dynamic_shapes(model, tensors)
     example = {}
     fixed_sizes = {}
     for name, tensor in tensors.items():

@@ -13,7 +13,7 @@ import torch
 
 from fusewright.capture.export.failures import first_line_of
 from fusewright.hub.in_place import turns
-from fusewright.hub.in_place.snapshot import Snapshot, StandIn
+from fusewright.hub.in_place.snapshot import Snapshot, StandIn, is_of_library
 from fusewright.serving.instance import Lock
 from fusewright.support import torch_private
 from fusewright.support.errors import FusewrightError, OptionError, WeightError
@@ -24,7 +24,6 @@ MOST_KINDS = 8
 # A model that changes itself in each call would otherwise be compiled in each.
 MOST_CHANGES = 8
 _MOST_WARNINGS = 32
-_LIBRARIES = ("fusewright", "torch", "transformers", "sentence_transformers", "peft")
 
 Code = TypeVar("Code")
 Arguments = dict[str, Any]
@@ -120,6 +119,13 @@ class CompiledMethod(Replacement, Generic[Code]):
             self.report(reason)
         return result
 
+    def by_name(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+        names = (name for name, each in self.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD)
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        if len(arguments) != len(args) + len(kwargs):
+            raise NotCompiledError("its positional arguments have no names")
+        return arguments
+
     def report(self, reason: str) -> None:
         """Logs each call that eager answers, and warns of the first for each reason."""
         message = f"{type(self.model).__name__}.{self.name} runs without Fusewright, because {reason}"
@@ -138,10 +144,9 @@ class CompiledMethod(Replacement, Generic[Code]):
     def catch_up(self, latest: Snapshot | None = None) -> None:
         """Makes the code fit the model, as it is now or as it just was. Raises if no code can stand in for that."""
         latest = latest or self.snapshot()
-        if latest.obstacle is not None:
-            raise NotCompiledError(latest.obstacle)
-        if torch_private.has_global_hooks():
-            raise NotCompiledError("a global forward hook is registered")
+        if latest.is_training:
+            raise NotCompiledError("it is in training mode; call eval()")
+        _check_hooks(latest)
         if latest is not self._basis:
             with self._lock.held:
                 self._follow(self.snapshot())
@@ -157,7 +162,7 @@ class CompiledMethod(Replacement, Generic[Code]):
                 try:
                     self._load_weights(code)
                 except FusewrightError:  # such as hooks that change a state dict
-                    del self.code[kind]
+                    self.code.pop(kind, None)
         self._basis = latest
 
     def compile(self, kind: Hashable, make: Callable[[Any], Code], is_enough: Callable[[Code], bool]) -> Code:
@@ -166,20 +171,22 @@ class CompiledMethod(Replacement, Generic[Code]):
         with turns.compiling_turn() as is_alone, self._lock.held:
             if not is_alone:
                 raise NotCompiledError("it cannot be compiled until another thread's eager call has ended")
+            _check_hooks(self.snapshot())
             self._follow(self.snapshot())
-            if kind in self.code and is_enough(self.code[kind]):
-                return self.code[kind]  # another thread's
+            if (code := self.code.get(kind)) is not None and is_enough(code):
+                return code  # another thread's
             self._check_worth_trying(kind)
             try:
                 with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
-                    self.code[kind] = make(self._twin())
+                    code = make(self._twin())
             except (NotCompiledError, OptionError, WeightError):
                 raise
             except Exception as error:
                 _log.debug("compiling failed", exc_info=True)
                 self._failures[kind] = f"compiling it failed: {first_line_of(error)}"
                 raise NotCompiledError(self._failures[kind]) from error
-            return self.code[kind]
+            self.code[kind] = code
+            return code
 
     def _check_worth_trying(self, kind: Hashable) -> None:
         if (failure := self._failures.get(kind)) is not None:
@@ -192,16 +199,27 @@ class CompiledMethod(Replacement, Generic[Code]):
     def _twin(self) -> Any:
         """A copy of the model for inference, with the same weights. Tracing alters it, so the user's is left alone."""
         shared = {id(each): each for each in self.snapshot().tensors}
-        twin = copy.deepcopy(self.model, shared)
+        twin, previous = copy.deepcopy((self.model, self.previous), shared)
         restore(twin)
+        # Whatever has since been put round this method runs round the compiled code, and must not be in it as well.
+        vars(twin).pop(self.name, None)
+        if previous is not None:
+            setattr(twin, self.name, previous)
         return twin.eval()
+
+
+def _check_hooks(snapshot: Snapshot) -> None:
+    if snapshot.hooked is not None:
+        raise NotCompiledError(f"a {type(snapshot.hooked).__name__} in it has a forward hook")
+    if torch_private.has_global_hooks():
+        raise NotCompiledError("a global forward hook is registered")
 
 
 def _level_of_caller() -> int:
     """The `stacklevel`, for this function's caller, of the user's own line."""
     level = 1
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    while frame.f_back is not None and is_of_library(frame.f_globals):
         frame = frame.f_back
         level += 1
     return level

@@ -30,7 +30,7 @@ def _parts(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
     if _is_cache(value):
-        return vars(value)
+        return dict(vars(value))
     raise CaptureError(f"its result holds a {type(value).__name__}")
 
 

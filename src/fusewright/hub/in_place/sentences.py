@@ -1,6 +1,7 @@
 """Stands in for `forward` of a model of sentence-transformers, which is compiled whole, pooling included."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +16,9 @@ from fusewright.hub.in_place.replacement import Arguments, NotCompiledError
 from fusewright.support.errors import CaptureError
 
 _TOKENS = "token_embeddings"
+_SENTENCE = "sentence_embedding"
 _MASK = "attention_mask"
 _PROMPT_LENGTH = "prompt_length"
-_EXCLUDE_PROMPT = "_exclude_prompt_from_mask"
 _TEXTS = (
     "The harbour was quiet before dawn, and the first boats went out with their lamps still lit.",
     "How long does it take to boil an egg?",
@@ -43,7 +44,9 @@ class _NewFeatures:
         new = {name: each for name, each in features.items() if name not in given or each is not given[name]}
         if self.output == _TOKENS:
             real = features[_MASK].bool()[..., None]
-            return {name: new[name] for name in new.keys() & {_MASK}} | {_TOKENS: features[_TOKENS].where(real, 0)}
+            # `truncate_dim` cuts the sentence's embedding, whatever is asked for.
+            others = {name: each for name, each in new.items() if name in (_MASK, _SENTENCE)}
+            return others | {_TOKENS: features[_TOKENS].where(real, 0)}
         return new if self.output is None else {self.output: features[self.output]}
 
 
@@ -52,15 +55,16 @@ def _taking_any_prompt(model: Any, features: Arguments) -> Iterator[None]:
     """Lets pooling leave out a prompt whose length is a tensor. Its own code branches on that, and on the mask."""
     length = features.get(_PROMPT_LENGTH)
 
-    def without_prompt(mask: Tensor, _: int) -> Tensor:
+    def without_prompt(prompt: Tensor, mask: Tensor, _: int) -> Tensor:
         padding = mask.to(torch.int32).argmax(1, keepdim=True)
-        return mask * (torch.arange(mask.size(1), device=mask.device) >= padding + length)
+        return mask * (torch.arange(mask.size(1), device=mask.device) >= padding + prompt)
 
     with contextlib.ExitStack() as patches:
         if isinstance(length, Tensor):
             features[_PROMPT_LENGTH] = 1
+            exclude = functools.partial(without_prompt, length)
             for pooling in _without_prompts(model):
-                patches.enter_context(mock.patch.object(pooling, _EXCLUDE_PROMPT, without_prompt))
+                patches.enter_context(mock.patch.object(pooling, "_exclude_prompt_from_mask", exclude))
         yield
 
 

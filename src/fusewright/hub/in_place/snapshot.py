@@ -9,7 +9,7 @@ import enum
 import itertools
 import operator
 import types
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,40 +22,54 @@ _VALUES = (type(None), bool, int, str, bytes, enum.Enum, torch.dtype, torch.devi
 # What PyTorch keeps in each module, apart from its tensors and children.
 _OF_PYTORCH = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
 # The libraries set these as a model is called or saved, and no `forward` depends on them.
-_BOOKKEEPING = frozenset(
-    {
-        *("_output_capturing_hooks_installed", "_is_hf_initialized", "generation_config", "name_or_path"),
-        *("_name_or_path", "architectures", "transformers_version", "dtype", "_commit_hash"),
-        *("_prompt_length_mapping", "_method_signature_cache", "_model_card_vars", "_model_card_text", "_model_config"),
-        *("prompts", "default_prompt_name", "truncate_dim", "_similarity_fn_name", "_similarity"),
-        "_similarity_pairwise",
-    }
-)
+_OF_CONFIGS = {"_name_or_path", "architectures", "transformers_version", "dtype", "_commit_hash"}
+_OF_MODULES = {
+    *_OF_PYTORCH,
+    *("_output_capturing_hooks_installed", "_is_hf_initialized", "generation_config", "name_or_path"),
+    *("_prompt_length_mapping", "_method_signature_cache", "_model_card_vars", "_model_card_text", "_model_config"),
+}
+# sentence-transformers reads these before or after its `forward`.
+_OF_ROOTS = {
+    *_OF_MODULES,
+    *("prompts", "default_prompt_name", "truncate_dim", "activation_fn"),
+    *("_similarity_fn_name", "_similarity", "_similarity_pairwise"),
+}
 # transformers leaves these hooks behind once it has been asked for attentions. In other calls they do nothing.
 _RECORDING_HOOKS = "transformers.utils.output_capturing"
+_LIBRARIES = ("fusewright", "torch", "transformers", "sentence_transformers", "peft")
 _SAMPLES = 16
+
+
+def is_of_library(namespace: dict[str, Any]) -> bool:
+    """Whether these globals are a module's that is not the user's own."""
+    return namespace.get("__name__", "").partition(".")[0] in _LIBRARIES
 
 
 class StandIn:
     """An attribute that `optimize` has added, and which is no part of the model."""
 
+    previous: Callable[..., Any] | None  # the attribute that it took the place of
+
 
 class Snapshot:
     """A model at one moment.
 
-    Code for one `structure` serves a model with an equal one, once it has the `weights`. `obstacle` says why no
-    compiled code can stand in for the model, if none can.
+    Code for one `structure` serves a model with an equal one, once it has the `weights`. `hooked` is a module inside it
+    that has a forward hook.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.tensors: list[Tensor] = []
-        self.obstacle: str | None = None
+        self.hooked: nn.Module | None = None
+        self.is_training = False
+        self._has_users_function = False
         self._watched: list[Collection[Any]] = []  # lists, sets and the values of dicts, which all follow changes
         self._numbers: dict[int, int] = {}
         self._root = model
         self._registered = set(map(id, model.modules()))
         description = self._describe(model)
-        saved = {id(each) for each in model.state_dict(keep_vars=True).values()}
+        # Such a function may reach weights by itself, and compiled code then does not know their names.
+        saved = () if self._has_users_function else set(map(id, model.state_dict(keep_vars=True).values()))
         self._weights = _Marks([each for each in self.tensors if id(each) in saved])
         # A state dict does not bring new values for these, so they count as structure.
         self._others = _Marks([each for each in self.tensors if id(each) not in saved])
@@ -80,11 +94,15 @@ class Snapshot:
 
     def _describe(self, value: Any) -> Hashable:
         if isinstance(value, _VALUES):
-            return type(value), value
+            return type(value).__name__, value
         if isinstance(value, float):
             return repr(value)  # NaN differs from itself
         if isinstance(value, tuple):
             return tuple(map(self._describe, value))
+        if isinstance(value, StandIn):
+            return self._describe(value.previous)
+        if isinstance(value, types.FunctionType):
+            self._has_users_function |= not is_of_library(value.__globals__)
         if isinstance(value, types.MethodType):
             return id(value.__func__), id(value.__self__)
         if isinstance(value, Tensor | nn.Module):
@@ -97,7 +115,7 @@ class Snapshot:
             return self._describe_container(value)
         # Of other objects, only the configs of transformers and of peft are changed in place to change a model.
         if hasattr(type(value), "get_text_config") or hasattr(type(value), "peft_type"):
-            return self._describe_attributes(value, _BOOKKEEPING)
+            return self._describe_attributes(value, _OF_CONFIGS)
         return "object", id(value)
 
     def _describe_container(self, container: dict[Any, Any] | list[Any] | set[Any]) -> Hashable:
@@ -111,8 +129,8 @@ class Snapshot:
     def _describe_attributes(self, owner: object, ignored: Collection[str]) -> Hashable:
         attributes = vars(owner)
         self._watched.append(attributes.values())
-        names = sorted(name for name, each in attributes.items() if not isinstance(each, StandIn))
-        return type(owner), *((name, self._describe(attributes[name])) for name in names if name not in ignored)
+        names = sorted(name for name in attributes if name not in ignored)
+        return type(owner), *((name, self._describe(attributes[name])) for name in names)
 
     def _describe_module(self, module: nn.Module) -> Hashable:
         tables = torch_private.forward_hooks(module)
@@ -120,12 +138,11 @@ class Snapshot:
         hooks = (hook for table in tables for hook in table.values())
         # The root's hooks run round its `forward`, compiled or not.
         if module is not self._root and any(getattr(each, "__module__", None) != _RECORDING_HOOKS for each in hooks):
-            self.obstacle = self.obstacle or f"a {type(module).__name__} in it has a forward hook"
-        attributes = self._describe_attributes(module, _OF_PYTORCH | _BOOKKEEPING)
+            self.hooked = module
+        attributes = self._describe_attributes(module, _OF_ROOTS if module is self._root else _OF_MODULES)
         if id(module) not in self._registered:  # `eval` does not reach it, so it is compiled in the mode that it has
             return attributes, module.training
-        if module.training:
-            self.obstacle = self.obstacle or "it is in training mode; call eval()"
+        self.is_training |= module.training
         return attributes
 
     def _describe_tensor(self, tensor: Tensor) -> Hashable:
@@ -168,6 +185,6 @@ def _sampled_memory(tensor: Tensor) -> Any:
         return np.empty(0)
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     memory = (ctypes.c_char * (span * tensor.itemsize)).from_address(tensor.data_ptr())
-    elements = np.frombuffer(memory, f"u{min(tensor.itemsize, 8)}")
+    elements = np.frombuffer(memoryview(memory), f"u{min(tensor.itemsize, 8)}")
     # An odd step does not keep to one column.
     return elements if tensor.dim() < 2 else elements[:: (span // _SAMPLES) | 1]

@@ -33,14 +33,16 @@ if hasattr(os, "register_at_fork"):
 def is_watched() -> bool:
     """Whether something on this thread traces or intercepts a model's ops, and so must be shown them."""
     modes = (each for each in torch_private.function_modes() if type(each).__name__ != "DeviceContext")
-    return bool(tracing.is_mine or torch_private.count_dispatch_modes() or torch.jit.is_tracing() or any(modes))
+    is_compiling = _turns.compiler == threading.get_ident() or tracing.is_mine
+    is_scripting = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    return bool(is_compiling or is_scripting or torch_private.count_dispatch_modes() or any(modes))
 
 
 @contextlib.contextmanager
 def eager_turn() -> Iterator[bool]:
     """Any number of threads may have one. It gives whether this is the thread's outermost."""
     me = threading.get_ident()
-    if me in _turns.in_eager or me == _turns.compiler:
+    if me in _turns.in_eager:
         yield False
         return
     with _turns.changed:
