@@ -157,5 +157,29 @@ def test_an_adapter_is_refused(folder):
 
 def test_a_missing_extra_is_named(original, monkeypatch):
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
-    with pytest.raises(FusewrightError, match=r"sentence_transformers.*fusewright\[hub\]"):
+    with pytest.raises(FusewrightError, match=r"sentence_transformers.*pip install '\.\[hub\]'"):
         load(original)
+
+
+@pytest.mark.parametrize("task", ["embedding", "text-classification"])
+def test_a_model_that_was_saved_without_its_tokenizer_is_refused(tmp_path, task):
+    saved(tmp_path, "BertForSequenceClassification")
+    for path in tmp_path.glob("tokenizer*"):
+        path.unlink()
+    with pytest.raises(FusewrightError, match="has no tokenizer"):
+        load(tmp_path, task)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "task", "message"),
+    [
+        ("generation_config.json", '{"eos_token_id": [2,', "text-generation", "cannot read generation_config.json"),
+        ("modules.json", "{}", None, "cannot read modules.json"),
+        ("model.safetensors", "version https://git-lfs", "text-generation", "cannot load the weights of"),
+        ("1_Pooling/config.json", "{}", None, "cannot load the modules of"),
+    ],
+)
+def test_a_damaged_file_is_an_error(folder, file, content, task, message):
+    (folder / file).write_text(content)
+    with pytest.raises(FusewrightError, match=message):
+        load(folder, task)

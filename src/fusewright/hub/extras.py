@@ -16,5 +16,5 @@ def require(module: str, extra: str = "hub") -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise MissingExtraError(
-            f"this needs {error.name}, which is not installed; get it with `pip install 'fusewright[{extra}]'`"
+            f"this needs {error.name}, which is not installed; run `pip install '.[{extra}]'` in a clone of Fusewright"
         ) from None

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fusewright.hub.extras import require
+from fusewright.program.archive.consistency import expect
 from fusewright.program.archive.container import first_line, parse_json
 from fusewright.support.errors import FusewrightError
 
@@ -26,6 +27,16 @@ MODEL_OPTIONS = {
     "attn_implementation": None,
     "experts_implementation": None,
 }
+# Where the libraries can neither fetch one of these nor find it cached, they go on with defaults, as if the model had
+# none. So these are fetched first, by the hub's list of the model's files.
+_SETTINGS = [
+    *("config.json", "adapter_config.json", "generation_config.json", "preprocessor_config.json"),
+    *("processor_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("added_tokens.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json", "[0-9]*_*/*.json"),
+]
+# What a tokenizer of any class may be read from.
+_ANY_VOCABULARY = ("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model")
 
 
 class Pretrained:
@@ -40,17 +51,34 @@ class Pretrained:
         """What to call the model: its name on the hub, or its folder's."""
         return Path(self.location).resolve().name if self.is_folder else self.location
 
-    def read_json(self, name: str, *, is_needed: bool = False) -> Any:
-        """One of its files, or None if it has none of that name. With `is_needed`, the hub's refusal is an error."""
-        find = require("transformers.utils").cached_file
+    @functools.cached_property
+    def _folder(self) -> Path:
+        """Where its settings are: its own folder, or one in the hub's cache that has all of `_SETTINGS` that exist."""
+        if self.is_folder:
+            return Path(self.location)
+        hub = require("huggingface_hub")
         try:
-            path = find(self.location, name, _raise_exceptions_for_missing_entries=is_needed)
-        except OSError as error:
-            what = "has no" if self.is_folder else "is no file or folder here, and the hub did not give its"
-            raise FusewrightError(f"{self.location} {what} {name}") from error
+            folder = hub.snapshot_download(self.location, allow_patterns=_SETTINGS)
+        except Exception as error:  # the client lets through those of its HTTP library
+            message = f"{self.location} is no file or folder here, and the hub did not give its files"
+            raise FusewrightError(message) from error
+        # Where the hub fails, the client gives what is cached, and checks that only if it has the list of files.
+        if not hub.is_offline_mode():
+            try:
+                hub.get_cached_repo_tree(self.location)
+            except hub.errors.CachedRepoTreeNotFoundError:
+                raise FusewrightError(
+                    f"the hub did not list the files of {self.location}, so those in its cache may not be all; "
+                    "try again, or set HF_HUB_OFFLINE=1 to use them as they are"
+                ) from None
+        return Path(folder)
+
+    def read_json(self, name: str, kind: type = dict) -> Any:
+        """One of its settings files, which must hold a `kind`, or None if it has none of that name."""
+        path = self._folder / name
         try:
-            return None if path is None else parse_json(Path(path).read_bytes())
-        except ValueError as error:
+            return expect(parse_json(path.read_bytes()), kind, "its content") if path.exists() else None
+        except (TypeError, ValueError) as error:
             raise FusewrightError(f"cannot read {name} of {self.location} ({first_line(error)})") from error
 
     @functools.cached_property
@@ -63,23 +91,24 @@ class Pretrained:
         # Its base is another model, whose files would be loaded unseen.
         if self.read_json(posixpath.join(subfolder, "adapter_config.json")) is not None:
             raise FusewrightError(f"{self.location} is an adapter; merge it into its base model, and save that")
-        entries = self.read_json(posixpath.join(subfolder, "config.json"), is_needed=True)
-        if not isinstance(entries, dict):
+        entries = self.read_json(posixpath.join(subfolder, "config.json"))
+        if entries is None:
             raise FusewrightError(f"{self.location} is no model of transformers: it has no config.json")
         if "auto_map" in entries and entries.get("model_type") not in transformers.CONFIG_MAPPING:
             raise FusewrightError(f"{self.location} needs code of its own, and Fusewright never runs a model's code")
         # Those loaders fetch kernels from the hub, or unpickle classes of their own.
         if entries.get("quantization_config"):
             raise FusewrightError(f"{self.location} is already quantised; give the original model, and --quantize")
-        return transformers.AutoConfig.from_pretrained(self.location, subfolder=subfolder, **AS_DATA)
+        return self._part("config", "AutoConfig", subfolder=subfolder)
 
     def model(self, auto_class: str) -> Any:
         """The model in float32, as the class of transformers with this name loads it: "AutoModelForCausalLM", say."""
+        self.read_json("generation_config.json")  # transformers takes a damaged one for none
         return self.trained(getattr(require("transformers"), auto_class), self.config)
 
     def trained(self, loader: Any, config: Any, subfolder: str = "", unused: tuple[str, ...] = ()) -> Any:
         """What a class loads, unless it would make up weights. Those that start as in `unused` may be missing."""
-        with self.refusing_pickled_code():
+        with self.loading("weights"):
             model, notes = loader.from_pretrained(
                 self.location, config=config, subfolder=subfolder, output_loading_info=True, **MODEL_OPTIONS
             )
@@ -90,21 +119,36 @@ class Pretrained:
         return model.eval()
 
     @contextlib.contextmanager
-    def refusing_pickled_code(self) -> Iterator[None]:
-        """Surrounds the loading of weights. PyTorch's own refusal advises to turn its check off."""
+    def loading(self, what: str) -> Iterator[None]:
+        """Surrounds a library's loader, whose errors say neither which model nor which part of it is at fault."""
         try:
             yield
-        except pickle.UnpicklingError:
+        except pickle.UnpicklingError:  # PyTorch's own refusal advises to turn its check off
             raise FusewrightError(
                 f"{self.location} has a pickled checkpoint that is damaged, or that could run code"
             ) from None
+        except Exception as error:
+            raise FusewrightError(f"cannot load the {what} of {self.location} ({first_line(error)})") from error
 
     def tokenizer(self) -> Any:
-        return require("transformers").AutoTokenizer.from_pretrained(self.location, **AS_DATA)
+        tokenizer = self._part("tokenizer", "AutoTokenizer")
+        self.check_vocabulary(tokenizer)
+        return tokenizer
+
+    def check_vocabulary(self, tokenizer: Any, subfolder: str = "") -> None:
+        """With no files for it, transformers makes a tokenizer to which every word is unknown."""
+        names = [*tokenizer.vocab_files_names.values()]
+        if names and not any((self._folder / subfolder / each).exists() for each in (*names, *_ANY_VOCABULARY)):
+            raise FusewrightError(f"{self.location} has no tokenizer; save the model's own there with save_pretrained")
 
     def feature_extractor(self) -> Any:
-        return require("transformers").AutoFeatureExtractor.from_pretrained(self.location, **AS_DATA)
+        return self._part("feature extractor", "AutoFeatureExtractor")
 
     def image_processor(self) -> Any:
         """The one that works with pillow, and so needs no torchvision."""
-        return require("transformers").AutoImageProcessor.from_pretrained(self.location, backend="pil", **AS_DATA)
+        return self._part("image processor", "AutoImageProcessor", backend="pil")
+
+    def _part(self, what: str, auto_class: str, **options: Any) -> Any:
+        transformers = require("transformers")
+        with self.loading(what):
+            return getattr(transformers, auto_class).from_pretrained(self.location, **options, **AS_DATA)

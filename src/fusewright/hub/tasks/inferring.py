@@ -37,7 +37,7 @@ def infer_kind(source: Pretrained) -> str:
 
 def _sentence_family(source: Pretrained) -> str | None:
     """The class of sentence-transformers that saved the model, if one did."""
-    if source.read_json("modules.json") is None:
+    if source.read_json("modules.json", list) is None:
         return None
     config = source.read_json("config_sentence_transformers.json") or {}
     return str(config.get("model_type", "SentenceTransformer"))

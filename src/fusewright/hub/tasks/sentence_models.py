@@ -15,6 +15,7 @@ from fusewright.hub.pretrained import AS_DATA, MODEL_OPTIONS, Pretrained
 from fusewright.support.errors import FusewrightError
 
 _MODULES = ("Transformer", "Pooling", "WeightedLayerPooling", "Dense", "LayerNorm", "Dropout", "Normalize")
+_BARE_MODEL = {"type": "sentence_transformers.models.Transformer", "path": ""}
 _MODULE = re.compile(r"sentence_transformers(?:\.[a-z][a-z_]*)+\.(\w+)")
 _ACTIVATION = re.compile(r"torch\.nn(?:\.modules\.[a-z]+)?\.([A-Z]\w*)")
 # Entries of a Transformer's config that are handed to a loader as they are, or that change how a text is tokenised.
@@ -25,17 +26,18 @@ _OTHER_TOKENS = ("processing_kwargs", "query_length", "document_length", "query_
 def load_sentence_model(source: Pretrained, family: str) -> Any:
     """The model as a `SentenceTransformer` or a `CrossEncoder`, which is what `family` names."""
     library = require("sentence_transformers")
-    modules = source.read_json("modules.json") or [{"type": "sentence_transformers.models.Transformer", "path": ""}]
+    modules = source.read_json("modules.json", list) or [_BARE_MODEL]
     for module in modules:
         _check_module(source, module)
     _check_activation(source, source.read_json("config_sentence_transformers.json") or {}, "activation_fn")
-    with source.refusing_pickled_code():
+    with source.loading("modules"):
         model = getattr(library, family)(source.location, device="cpu", model_kwargs=dict(MODEL_OPTIONS), **AS_DATA)
     if list(model[0].modality_config) != ["text"]:
         raise FusewrightError(
             f"{source.location} reads its input through a chat template, or takes more than text, and no task does "
             "that for such a model. fusewright.hub.optimize takes it"
         )
+    source.check_vocabulary(model.tokenizer, modules[0]["path"])
     # The library gives random values to weights that are missing, and does not say which. A pooler is seldom read.
     inner = model[0].model
     reads_pooler = "pooler_output" in (model[0].modality_config["text"]["method_output_name"] or ())
