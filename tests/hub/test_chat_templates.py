@@ -1,6 +1,7 @@
 """Chat templates: transformers' tokens, control tokens that stay text, and the limits of the sandbox."""
 
 import contextlib
+import copy
 import random
 import sys
 
@@ -124,3 +125,13 @@ def test_a_template_is_kept_within_limits_and_serves_the_next_request(monkeypatc
 def test_half_of_a_surrogate_pair_is_refused():
     with template(CHATML) as ours, pytest.raises(RequestError, match="not valid Unicode"):
         ours.encode([Message("user", "\ud800")], [], 999)
+
+
+@pytest.mark.parametrize("tools", [[], [Tool("find", "Finds.")]], ids=["default", "tool_use"])
+def test_a_model_with_a_template_for_tools_uses_it_for_them(tools):
+    words = copy.deepcopy(tokenizer())
+    words.chat_template = {"default": f"\n {CHATML}\n  ", "tool_use": f"\n{WITH_TOOLS}\n\n"}
+    described = [{"type": "function", "function": {"name": "find", "description": "Finds."}}] if tools else None
+    expected = words.apply_chat_template([{"role": "user", "content": "cat"}], described, add_generation_prompt=True)
+    with template(tokenizer_files(words)["chat_template.jinja"].decode()) as ours:
+        assert ours.encode([Message("user", "cat")], tools, 999) == expected["input_ids"]

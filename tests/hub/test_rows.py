@@ -1,5 +1,7 @@
 """A stored tokenizer gives the tokens that transformers gives."""
 
+from unittest.mock import Mock
+
 import pretrained_models
 import pytest
 import transformers
@@ -53,3 +55,13 @@ def test_a_long_pair_does_not_make_every_combination_of_what_is_cut():
 def test_a_tokenizer_that_is_only_python_is_refused():
     with pytest.raises(FusewrightError, match="ByT5Tokenizer is written in Python"):
         tokenizer_files(transformers.ByT5Tokenizer())
+
+
+def test_long_texts_are_not_all_tokenised_before_any_is_cut(monkeypatch):
+    maker = RowMaker(tokenizer_files(pretrained_models.tokenizer()), 24, "right")
+    pairs = [("cat " * 100, each) for each in texts(30)]
+    expected = maker.rows(pairs)
+    monkeypatch.setattr("fusewright.hub.tasks.rows._CHARACTERS_AT_ONCE", 1000)
+    maker.tokenizer = Mock(wraps=maker.tokenizer)
+    assert maker.rows(pairs) == expected
+    assert max(len("".join(each.args[0])) for each in maker.tokenizer.encode_batch_fast.call_args_list) < 1400

@@ -189,6 +189,26 @@ def test_stop_strings_are_left_out_with_their_tokens(task, script, stop, text, r
     assert "".join(each.token for each in answer.logprobs) == text
 
 
+def test_the_stop_strings_of_the_config_hold_where_a_request_has_none(task, script, monkeypatch):
+    monkeypatch.setitem(task.facts["config"], "stop_strings", ["at s"])
+    stopping = with_template(task, CHATML)
+    for stop, text in [((), "the c"), (["sat"], "the cat ")]:
+        script("the cat sat")
+        assert only_choice(chat(stopping, stop=stop)).text == text
+
+
+@pytest.mark.parametrize("message", [{"role": "user", "content": "a"}, Message("user", 1), Message("user", ["a"])])
+def test_a_message_of_the_wrong_type_is_refused(task, message):
+    with pytest.raises(RequestError, match="messages must"):
+        task.chat(ChatRequest([message]))
+
+
+@pytest.mark.parametrize("prompts", ["the cat", [5, 6]])
+def test_a_prompt_that_is_not_in_a_list_is_refused(task, prompts):
+    with pytest.raises(RequestError, match="prompts must be a list"):
+        task.complete(CompletionRequest(prompts))
+
+
 def test_several_prompts_have_their_choices_in_order(task, model):
     prompts = [tokenizer()("the dog")["input_ids"], PROMPT]
     events = list(task.complete(CompletionRequest(["the dog", PROMPT], Sampling(9, 0, n=2))))

@@ -18,3 +18,18 @@ class TooLargeError(RequestError):
 
 class BusyError(FusewrightError):
     """The queue is full, and the same request may succeed later."""
+
+
+def context_error(message: str, param: str) -> RequestError:
+    return RequestError(message, param, "context_length_exceeded")
+
+
+def checked_text(text: object, param: str) -> str:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    if not isinstance(text, str):
+        raise RequestError(f"{param} must be text, not {type(text).__name__}", param)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError(f"{param} is not valid Unicode: it has half of a surrogate pair", param) from None
+    return text

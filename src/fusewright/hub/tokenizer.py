@@ -30,9 +30,18 @@ def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
         tokenizer.save_pretrained(folder)
         paths = (Path(folder, name) for name in (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE))
         files = {path.name: path.read_bytes() for path in paths if path.exists()}
+    if isinstance(tokenizer.chat_template, dict) and {"default", "tool_use"} <= tokenizer.chat_template.keys():
+        files[CHAT_TEMPLATE] = _either_template(tokenizer.chat_template).encode()
     config = parse_json(files[TOKENIZER_CONFIG])
     kept = {key: value for key, value in config.items() if key not in _NOT_KEPT and not key.endswith("_file")}
     return files | {TOKENIZER_CONFIG: json_bytes(kept)}
+
+
+def _either_template(templates: Mapping[str, str]) -> str:
+    """One template that chooses as transformers does, for a model that has another for chats with tools."""
+    # Jinja drops the last newline of a template and the first after a tag. A plus keeps the spaces before a tag.
+    with_tools, without = (templates[name].removesuffix("\n") for name in ("tool_use", "default"))
+    return f"{{% if tools is not none %}}\n{with_tools}{{%+ else %}}\n{without}{{%+ endif %}}"
 
 
 def load_tokenizer(files: Mapping[str, bytes]) -> "Tokenizer":

@@ -14,7 +14,7 @@ from fusewright.generation.reads import Search
 from fusewright.generation.search.call import Call, prepare
 from fusewright.generation.search.whisper.options import options_from, whisper_facts
 from fusewright.generation.search.whisper.transcription import Heard
-from fusewright.hub.errors import RequestError
+from fusewright.hub.errors import RequestError, checked_text
 from fusewright.hub.speech.audio import decode_audio
 from fusewright.hub.speech.features import Spectrogram, spectrogram_settings
 from fusewright.hub.speech.recogniser import Eager, compression_ratio, trial_sound
@@ -23,7 +23,7 @@ from fusewright.hub.tasks.task import Options, Parts
 from fusewright.hub.text.events import Finished, Segment
 from fusewright.hub.text.requests import TranscriptionRequest
 from fusewright.hub.text.stream import Listener, Stream
-from fusewright.hub.text.vocabulary import Detokeniser, Vocabulary, check_unicode
+from fusewright.hub.text.vocabulary import Detokeniser, Vocabulary
 from fusewright.hub.tokenizer import tokenizer_files
 from fusewright.support.errors import ArgumentError, CompileError, FusewrightError
 
@@ -110,7 +110,7 @@ class Whisper:
 
     def _prompt(self, text: str) -> list[int]:
         """As in OpenAI's service, only its last tokens count: those that fill half of the decoder."""
-        check_unicode(text, "prompt")
+        checked_text(text, "prompt")
         marker = self._own.get("prev_sot_token_id") or self._vocabulary.tokenizer.token_to_id("<|startofprev|>")
         if marker is None:
             raise RequestError("this model takes no prompt", "prompt")

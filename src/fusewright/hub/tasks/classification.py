@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.hub.errors import checked_text
 from fusewright.hub.pretrained import Pretrained
 from fusewright.hub.tasks import samples
 from fusewright.hub.tasks.encoder import Encoder, Head, compile_encoder
 from fusewright.hub.tasks.labels import Labels, check_top_k, label_settings
-from fusewright.hub.tasks.rows import Text, checked_text, listed
+from fusewright.hub.tasks.rows import Text, listed
 from fusewright.hub.tasks.task import Options, Parts
 from fusewright.serving.program import Program
 

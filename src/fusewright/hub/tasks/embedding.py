@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusewright.hub.errors import RequestError
+from fusewright.hub.errors import RequestError, checked_text, context_error
 from fusewright.hub.pretrained import Pretrained
 from fusewright.hub.tasks import samples
 from fusewright.hub.tasks.encoder import Answer, Floats, Head, MergingEncoder, compile_encoder
-from fusewright.hub.tasks.rows import Row, check_sizes, checked_text, listed
+from fusewright.hub.tasks.rows import Row, check_sizes, listed
 from fusewright.hub.tasks.sentence_models import load_sentence_model, prompts_of
 from fusewright.hub.tasks.task import Options, Parts
 from fusewright.serving.program import Program
@@ -150,7 +150,7 @@ class Embedding(MergingEncoder):
     def _row_of(self, ids: Sequence[Any]) -> Row:
         if len(ids) > self.max_length:
             message = f"input has {len(ids):,} token ids, and the model reads at most {self.max_length:,}"
-            raise RequestError(message, "input", "context_length_exceeded")
+            raise context_error(message, "input")
         if not ids or not all(type(each) is int and 0 <= each < self._vocabulary for each in ids):
             raise RequestError(f"input must be text, or token ids from 0 to {self._vocabulary - 1}", "input")
         return Row(tuple(ids), [0] * len(ids))

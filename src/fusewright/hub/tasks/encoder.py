@@ -28,7 +28,7 @@ Floats = NDArray[np.float32]
 _LONGEST = 32768
 # With padding, for which a call's memory is planned although it is not computed.
 _TOKENS_IN_A_CALL = 4096
-# An encoding takes some hundred bytes for each token, so a corpus is not tokenised whole.
+# A row takes far more memory than its text, so a corpus is not tokenised whole.
 TEXTS_AT_ONCE = 512
 # An encoder-decoder shifts its input by a token, and tracing takes what is left to be at least two.
 _LEAST_SHIFTED_LENGTH = 3

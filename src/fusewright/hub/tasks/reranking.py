@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusewright.hub.errors import checked_text
 from fusewright.hub.pretrained import Pretrained
 from fusewright.hub.tasks import samples
 from fusewright.hub.tasks.encoder import Answer, Floats, Head, MergingEncoder, compile_encoder
-from fusewright.hub.tasks.rows import check_sizes, checked_text, listed
+from fusewright.hub.tasks.rows import check_sizes, listed
 from fusewright.hub.tasks.sentence_models import load_sentence_model, prompts_of
 from fusewright.hub.tasks.task import Options, Parts
 from fusewright.serving.program import Program

@@ -1,6 +1,6 @@
 """Turns texts into rows of tokens, as transformers' tokenizers do when they truncate."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusewright.hub.errors import RequestError, TooLargeError
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 Text = str | tuple[str, str]  # a pair is read as one row
 # Of one text in a request. All of it is tokenised, however little is read, and other requests wait meanwhile.
 _MOST_CHARACTERS = 200_000
+# An encoding takes some hundred bytes for each token until it is cut, and a long query comes again with each document.
+_CHARACTERS_AT_ONCE = 1 << 20
 
 
 class Row(NamedTuple):
@@ -27,16 +29,6 @@ def listed(inputs: Any, param: str) -> list[Any]:
     if isinstance(inputs, bytes | Mapping) or not isinstance(inputs, Iterable):
         raise RequestError(f"{param} must be a text or a list of them, not {type(inputs).__name__}", param)
     return list(inputs)
-
-
-def checked_text(text: object, param: str) -> str:
-    if not isinstance(text, str):
-        raise RequestError(f"{param} must be text, not {type(text).__name__}", param)
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise RequestError(f"{param} has half of a surrogate pair, which is no character", param) from None
-    return text
 
 
 def check_sizes(sizes: Sequence[int], param: str) -> None:
@@ -61,8 +53,7 @@ class RowMaker:
             raise ValueError(f"texts cannot be cut on the {side} to {max_length} tokens")
 
     def rows(self, texts: Sequence[Text]) -> list[Row]:
-        parts = [part for each in texts for part in ((each,) if isinstance(each, str) else each)]
-        encodings = iter(self.tokenizer.encode_batch_fast(parts, add_special_tokens=False))
+        encodings = self._encodings(part for each in texts for part in ((each,) if isinstance(each, str) else each))
         groups = ([next(encodings) for _ in range(1 if isinstance(each, str) else 2)] for each in texts)
         return [Row(each.ids, each.type_ids) for each in map(self._joined, groups)]
 
@@ -72,6 +63,18 @@ class RowMaker:
         encoding.truncate(self._room(is_pair=False))
         first = self.tokenizer.post_process(encoding)
         return [first, *first.overflowing]
+
+    def _encodings(self, texts: Iterable[str]) -> Iterator["Encoding"]:
+        batch: list[str] = []
+        size = 0
+        for text in texts:
+            batch.append(text)
+            size += len(text)
+            if size >= _CHARACTERS_AT_ONCE:
+                yield from self.tokenizer.encode_batch_fast(batch, add_special_tokens=False)
+                batch = []
+                size = 0
+        yield from self.tokenizer.encode_batch_fast(batch, add_special_tokens=False)
 
     def _room(self, *, is_pair: bool) -> int:
         return self._max_length - int(self.tokenizer.num_special_tokens_to_add(is_pair))

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusewright.hub.errors import checked_text
 from fusewright.hub.pretrained import Pretrained
 from fusewright.hub.tasks import samples
 from fusewright.hub.tasks.classification import eager_logits
 from fusewright.hub.tasks.encoder import TEXTS_AT_ONCE, Encoder, Floats, Head, compile_encoder
 from fusewright.hub.tasks.labels import Labels, label_settings
-from fusewright.hub.tasks.rows import Row, checked_text, listed
+from fusewright.hub.tasks.rows import Row, listed
 from fusewright.hub.tasks.task import Options, Parts
 from fusewright.serving.program import Program
 

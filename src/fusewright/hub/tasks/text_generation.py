@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +14,7 @@ from fusewright.generation.search.domains import Tokens
 from fusewright.generation.search.inputs import Prompts, decoder_prompts
 from fusewright.generation.search.job import Callbacks, Job
 from fusewright.generation.search.settings import Settings, settings_from
-from fusewright.hub.errors import RequestError
+from fusewright.hub.errors import RequestError, context_error
 from fusewright.hub.pretrained import Pretrained
 from fusewright.hub.sizes import most_tokens
 from fusewright.hub.tasks.generating import LEAST_TEMPERATURE, compile_generator, paired_logits
@@ -25,7 +25,7 @@ from fusewright.hub.text.grammars import Constraint, Grammars
 from fusewright.hub.text.requests import ChatRequest, CompletionRequest, Json, NamedTool, Sampling
 from fusewright.hub.text.stream import Stream
 from fusewright.hub.text.templates import ChatTemplate
-from fusewright.hub.text.vocabulary import Vocabulary, context_error
+from fusewright.hub.text.vocabulary import Vocabulary
 from fusewright.hub.tokenizer import CHAT_TEMPLATE, tokenizer_files
 from fusewright.support.errors import CompileError
 
@@ -61,6 +61,7 @@ class TextGeneration(Task[Generator]):
         self.has_chat_template = CHAT_TEMPLATE in self.files
         self._ends: Sequence[int] = Tokens().checked("end_tokens", self.settings["end_tokens"])
         checks.check_tokens("end_tokens", self._ends, self.facts["vocabulary"])
+        self._stop_strings = [each for each in settings_from(self.facts["config"], None, {}).stop_strings if each]
         self._grammars = Grammars(self.vocabulary, self.facts["vocabulary"], self._ends)
         self._template = None
         if (source := self._template_source()) is not None:
@@ -100,8 +101,7 @@ class TextGeneration(Task[Generator]):
         """The assistant's next message."""
         if self._template is None:
             raise RequestError(f"{self.name} has no chat template, so it can only complete a text", "messages")
-        sampling = request.sampling
-        checks.check_sampling(sampling, self.facts["vocabulary"])
+        sampling = self._sampling_of(request)
         checks.check_chat(request, self.most_prompt_tokens)
         if sampling.max_tokens == 0:
             raise RequestError("max_tokens must be at least 1", "max_tokens")
@@ -114,9 +114,10 @@ class TextGeneration(Task[Generator]):
 
     def complete(self, request: CompletionRequest) -> Stream:
         """What comes after each prompt. A special token that is typed in one is that token."""
-        sampling = request.sampling
-        checks.check_sampling(sampling, self.facts["vocabulary"])
-        if isinstance(request.prompts, str) or not 0 < len(request.prompts) * sampling.n <= checks.MOST_CHOICES:
+        sampling = self._sampling_of(request)
+        if isinstance(request.prompts, str) or not all(isinstance(each, Sized) for each in request.prompts):
+            raise RequestError("prompts must be a list, of texts or of lists of tokens", "prompt")
+        if not 0 < len(request.prompts) * sampling.n <= checks.MOST_CHOICES:
             raise RequestError(f"the number of prompts times n must be from 1 to {checks.MOST_CHOICES}", "prompt")
         prompts = [self._prompt_tokens(each) for each in request.prompts]
         jobs = [self._job(each, sampling, "prompt", has_grammar=request.schema is not None) for each in prompts]
@@ -136,6 +137,12 @@ class TextGeneration(Task[Generator]):
             for at, (job, prompt, given) in enumerate(zip(jobs, prompts, request.prompts, strict=True))
         ]
         return self._stream(orders)
+
+    def _sampling_of(self, request: ChatRequest | CompletionRequest) -> Sampling:
+        """The config's stop strings hold where a request has none, unless they could cut its JSON short."""
+        sampling = request.sampling
+        checks.check_sampling(sampling, self.facts["vocabulary"])
+        return sampling if sampling.stop or request.schema is not None else replace(sampling, stop=self._stop_strings)
 
     def _template_source(self) -> str | None:
         return self.files[CHAT_TEMPLATE].decode() if self.has_chat_template else None

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fusewright.generation.search.domains import Domain, Number, integers
-from fusewright.hub.errors import RequestError, TooLargeError
+from fusewright.hub.errors import RequestError, TooLargeError, checked_text, context_error
 from fusewright.hub.text.requests import ChatRequest, Json, Message, NamedTool, Sampling
-from fusewright.hub.text.vocabulary import check_unicode, context_error
 from fusewright.support.errors import ArgumentError
 
 MOST_CHOICES = 128  # of all prompts of a request
@@ -64,7 +63,7 @@ def check_tokens(param: str, tokens: Sequence[int], words: int) -> None:
 
 
 def check_characters(param: str, texts: Iterable[str], most_tokens: int) -> None:
-    if sum(map(len, texts)) > most_tokens * _MOST_CHARACTERS_PER_TOKEN:
+    if sum(len(checked_text(each, param)) for each in texts) > most_tokens * _MOST_CHARACTERS_PER_TOKEN:
         raise context_error(f"the model takes at most {most_tokens} tokens, and {param} is far longer", param)
 
 
@@ -76,7 +75,7 @@ def check_schemas(param: str, schemas: Sequence[Json]) -> None:
         raise RequestError(f"the schema in {param} is not JSON", param) from None
     if len(text) > LONGEST_SCHEMAS:
         raise TooLargeError(f"{param} may have up to {LONGEST_SCHEMAS:,} characters of JSON schema", param)
-    check_unicode(text, param)
+    checked_text(text, param)
 
 
 def _check_depth(param: str, value: Any) -> None:
@@ -92,8 +91,8 @@ def _check_depth(param: str, value: Any) -> None:
 
 def check_chat(request: ChatRequest, most_tokens: int) -> None:
     messages = request.messages
-    if not messages:
-        raise RequestError("messages must hold at least one message", "messages")
+    if not messages or not all(isinstance(each, Message) for each in messages):
+        raise RequestError("messages must hold at least one message, and each must be a Message", "messages")
     if len(messages) + sum(len(each.tool_calls) for each in messages) > most_tokens:
         raise context_error(f"the model takes at most {most_tokens} tokens, and there are more messages", "messages")
     texts = [text for each in messages for text in (each.content, each.name, each.tool_call_id) if text]

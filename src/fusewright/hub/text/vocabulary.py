@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from fusewright.hub.errors import RequestError
+from fusewright.hub.errors import checked_text, context_error
 from fusewright.hub.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
@@ -20,18 +20,6 @@ _BYTE_OF = {chr(each): each for each in _VISIBLE_BYTES} | {chr(256 + at): each f
 _CHARACTERS_PER_TOKEN = 8
 # Cutting a text changes no more than its last few tokens.
 _TOKENS_AT_A_CUT = 64
-
-
-def context_error(message: str, param: str) -> RequestError:
-    return RequestError(message, param, "context_length_exceeded")
-
-
-def check_unicode(text: str, param: str) -> None:
-    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise RequestError(f"{param} is not valid Unicode", param) from None
 
 
 def any_of(texts: Iterable[str]) -> str:
@@ -52,7 +40,7 @@ class Vocabulary:
 
     def encode(self, text: str, most: int, param: str, *, adds_special: bool = False) -> "Encoding":
         """The tokens of a text. One that is far longer than `most` is refused before all of it is read."""
-        check_unicode(text, param)
+        checked_text(text, param)
         size = most * _CHARACTERS_PER_TOKEN
         while True:
             # Unlike `encode`, this lets go of the GIL, which the running batch needs.
