@@ -26,6 +26,7 @@ PARTS = 5
 CLIENTS = 16
 PLACES = 14  # fewer than the clients, so that some get a 429
 GOOD_REQUESTS = 48
+FILLER_TOKENS = 256
 SCHEMA = {"type": "object", "properties": {"topic": {"type": "string", "maxLength": 20}}, "required": ["topic"]}
 
 
@@ -39,6 +40,7 @@ class Load(NamedTuple):
     valid: dict  # a body
     refused: list[dict]  # changes to it
     longest_stay: float  # of a client that leaves, in seconds
+    cached_tokens: int = 0  # more than its cache holds
 
 
 def _chat_request(number, sentence):
@@ -75,7 +77,7 @@ LOADS = {
         servers.chat_body("Hello", 8),
         [
             {"messages": []},
-            {"messages": [{"role": "user", "content": "word " * 3000}]},
+            {"messages": [{"role": "user", "content": "word " * 10_000}]},
             {"temperature": "hot"},
             {"audio": {}},
             {"n": 10**6},
@@ -83,6 +85,7 @@ LOADS = {
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "nothing"}}}},
         ],
         0.3,
+        cached_tokens=70_000,
     ),
     "minilm-float32": Load(
         servers.EMBEDDER,
@@ -111,6 +114,14 @@ def _bad_requests(load):
     ]
 
 
+async def _fill_cache(port, tokens):
+    """Its memory is touched only as it fills, which would look like a leak."""
+    for number in range(tokens // FILLER_TOKENS):
+        body = {"prompt": [100 + number] * FILLER_TOKENS, "max_tokens": 1}
+        if (await client.ask(port, client.request("/v1/completions", body))).status != 200:
+            raise AssertionError("the server refused a prompt that was to fill its cache")
+
+
 async def _one_client(port, load, known, bad, chance, counts, until):
     while time.perf_counter() < until:
         request, expected = chance.choice(known)
@@ -137,6 +148,7 @@ async def _soak(server, load, seconds):
     """The count of each outcome, and the resident bytes in a lull after each part."""
     import psutil
 
+    await _fill_cache(server.port, load.cached_tokens)
     requests = [load.good(*each) for each in enumerate(real_data.sentences()[:GOOD_REQUESTS])]
     known = [(each, load.read(await client.ask(server.port, each))) for each in requests]
     bad = _bad_requests(load)
