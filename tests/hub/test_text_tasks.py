@@ -443,6 +443,13 @@ def test_the_command_chats_from_an_archive_without_transformers(archive, model):
     assert result.stdout == f"{inert(text_of(generated(model, max_new_tokens=2)))}\n" * 2
 
 
+@pytest.mark.parametrize("options", [[], ["--task", "reranking"]])
+def test_a_model_that_cannot_chat_is_refused_before_it_is_loaded(tmp_path, options):
+    transformers.BertConfig(architectures=["BertModel"]).save_pretrained(tmp_path)
+    result = CliRunner().invoke(app, ["chat", str(tmp_path), *options])
+    assert result.exit_code == 1 and "cannot chat" in result.stderr
+
+
 def test_the_model_cannot_command_the_terminal(archive, script):
     script("a\x1b[2J\x9b\r\x07b")
     result = CliRunner().invoke(app, ["chat", archive], input="hello\n")

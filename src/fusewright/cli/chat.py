@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fusewright.cli.messages import inert
-from fusewright.cli.terminal import Quantize, Threads, Trust, logged_step, step
+from fusewright.cli.terminal import Kind, Quantize, Threads, Trust, logged_step, step
 from fusewright.hub.errors import RequestError
-from fusewright.hub.tasks import load
+from fusewright.hub.pretrained import Pretrained
+from fusewright.hub.tasks.inferring import infer_kind
+from fusewright.hub.tasks.registry import is_file, load, task_class
 from fusewright.hub.text.events import Delta
 from fusewright.hub.text.requests import ChatRequest, CompletionRequest, Message, Sampling
 from fusewright.support.errors import FusewrightError
@@ -34,22 +36,26 @@ def chat(
     ] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.", show_default=False)] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampled answers repeatable.", show_default=False)] = None,
+    kind: Kind = None,
     quantize: Quantize = None,
     threads: Threads = None,
     trust: Trust = False,
 ) -> None:
     """Talk with a language model. Ctrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D leaves."""
-    from fusewright.hub.tasks.text_generation import TextGeneration
     from fusewright.hub.text.checks import check_sampling
 
     with step("", spins=False):
         check_sampling(Sampling(max_tokens, temperature, seed=seed), words=0)
-        task = load(model, quantize=quantize, threads=threads, trust=trust, progress=logged_step)
-        if not isinstance(task, TextGeneration):
-            raise FusewrightError(f"{model} is a model for {task.kind}, which cannot chat")
+        if kind is None and not is_file(model):
+            with logged_step(f"Reading {model}", spins=False):
+                kind = infer_kind(Pretrained(model))
+        if kind is not None:  # before a compile that may take minutes
+            _check_can_chat(model, kind)
+        task = load(model, kind, quantize=quantize, threads=threads, trust=trust, progress=logged_step)
+        _check_can_chat(model, task.kind)
         if system is not None and not task.has_chat_template:
             raise FusewrightError(f"--system needs a chat template, and {model} has none")
-    if temperature is None and task.kind == TextGeneration.kind and not task.facts["config"].get("do_sample"):
+    if temperature is None and task.kind == "text-generation" and not task.facts["config"].get("do_sample"):
         temperature = 0
     conversation = Conversation(task, system, Sampling(max_tokens, temperature, seed=seed))
     if not task.has_chat_template:
@@ -62,6 +68,11 @@ def chat(
                 conversation.turns = []
             elif line:
                 conversation.answer(line)
+
+
+def _check_can_chat(model: str, kind: str) -> None:
+    if not hasattr(task_class(kind), "chat"):
+        raise FusewrightError(f"{model} is a model for {kind}, which cannot chat")
 
 
 def _typed_lines() -> Iterator[str]:
