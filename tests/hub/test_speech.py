@@ -70,6 +70,11 @@ def test_what_is_not_sound_is_refused(content):
     assert refusal.value.param == "file"
 
 
+def test_a_path_is_not_taken_for_a_file():
+    with pytest.raises(RequestError, match="bytes of a file, not str"):
+        decode_audio("talk.mp3", 16_000)
+
+
 def test_a_playlist_opens_no_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "own.wav").write_bytes(audio_file(noise(0.1)))
@@ -135,6 +140,14 @@ def test_whisper_transcribes_as_in_transformers(listeners, seconds, fields):
     assert all(0 <= each.start <= each.end <= seconds for each in segments)
     if fields:
         assert all(each.avg_logprob < 0 <= each.no_speech_prob <= 1 for each in segments)
+
+
+def test_the_files_are_those_of_the_processor(listeners, tmp_path):
+    task, _, processor = listeners
+    for name, content in task.files.items():
+        (tmp_path / name).write_bytes(content)
+    stored = transformers.WhisperProcessor.from_pretrained(tmp_path)
+    assert stored.feature_extractor.to_dict() == processor.feature_extractor.to_dict()
 
 
 def test_a_prompt_stays_text_and_only_its_end_counts(listeners):

@@ -1,4 +1,4 @@
-"""A tokenizer as files in an archive. Reading them back takes `tokenizers` alone, which imports in no time."""
+"""A tokenizer or processor as files of a task. A tokenizer is read back by `tokenizers`, which imports at once."""
 
 import tempfile
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"  # special tokens by role, and the like
 CHAT_TEMPLATE = "chat_template.jinja"
+PROCESSOR = "preprocessor_config.json"  # of pictures or sound
 # These tell of the machine that compiled, or name code.
 _NOT_KEPT = ("auto_map", "name_or_path", "is_local", "local_files_only")
 
@@ -32,9 +33,17 @@ def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
         files = {path.name: path.read_bytes() for path in paths if path.exists()}
     if isinstance(tokenizer.chat_template, dict) and {"default", "tool_use"} <= tokenizer.chat_template.keys():
         files[CHAT_TEMPLATE] = _either_template(tokenizer.chat_template).encode()
-    config = parse_json(files[TOKENIZER_CONFIG])
-    kept = {key: value for key, value in config.items() if key not in _NOT_KEPT and not key.endswith("_file")}
-    return files | {TOKENIZER_CONFIG: json_bytes(kept)}
+    return files | {TOKENIZER_CONFIG: _portable(files[TOKENIZER_CONFIG])}
+
+
+def processor_files(processor: Any) -> dict[str, bytes]:
+    """The file of one of transformers' image processors or feature extractors."""
+    return {PROCESSOR: _portable(processor.to_json_string().encode())}
+
+
+def _portable(config: bytes) -> bytes:
+    entries = parse_json(config).items()
+    return json_bytes({key: value for key, value in entries if key not in _NOT_KEPT and not key.endswith("_file")})
 
 
 def _either_template(templates: Mapping[str, str]) -> str:

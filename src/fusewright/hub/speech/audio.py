@@ -29,6 +29,8 @@ _OPTIONS = {
 
 def decode_audio(content: bytes, rate: int) -> Samples:
     """The mean of its channels, at `rate` samples a second."""
+    if not isinstance(content, bytes | bytearray | memoryview):
+        raise RequestError(f"the audio must be the bytes of a file, not {type(content).__name__}", "file")
     av = require("av", "serve")
     try:
         _check_packets(av, content)

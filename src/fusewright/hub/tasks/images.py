@@ -15,10 +15,10 @@ from fusewright.hub.extras import require
 from fusewright.hub.pretrained import Pretrained
 from fusewright.hub.tasks.labels import Labels, check_top_k, label_settings
 from fusewright.hub.tasks.task import Options, Parts, Task
-from fusewright.program.archive.container import first_line, json_bytes, parse_json
+from fusewright.hub.tokenizer import PROCESSOR, processor_files
+from fusewright.program.archive.container import first_line, parse_json
 from fusewright.serving.program import Program, compile
 
-PROCESSOR = "preprocessor_config.json"
 _IMAGES_IN_A_CALL = 8
 # Resizing the shorter side of a sliver would make the longer one huge.
 _MOST_ASPECT_RATIO = 200
@@ -62,9 +62,7 @@ class ImageClassification(Task[Program]):
         model, processor = eager
         example = {"pixel_values": _pixels(processor, _sample_images())}
         program = compile(_Logits(model), (), example, sizes.dynamic_shapes(model, example), **options._asdict())
-        config = parse_json(processor.to_json_string().encode())
-        config.pop("auto_map", None)
-        return Parts(program, {PROCESSOR: json_bytes(config)}, label_settings(model.config))
+        return Parts(program, processor_files(processor), label_settings(model.config))
 
     @torch.no_grad()
     def compare(self, eager: Any) -> Iterator[tuple[Tensor, Tensor]]:

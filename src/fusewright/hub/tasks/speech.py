@@ -16,6 +16,7 @@ from fusewright.hub.tasks.task import Options, Parts, Task
 from fusewright.hub.text.checks import check_value
 from fusewright.hub.text.requests import TranscriptionRequest
 from fusewright.hub.text.stream import Stream
+from fusewright.hub.tokenizer import processor_files
 from fusewright.serving.program import Program
 
 # Decoding the longest audio takes about 400 MB, however small its file is.
@@ -43,7 +44,9 @@ class Speech(Task[Any]):
 
     @classmethod
     def compile_parts(cls, eager: Eager, options: Options) -> Parts:
-        return (Whisper if eager.model.config.is_encoder_decoder else Ctc).compile_parts(eager, options)
+        parts = (Whisper if eager.model.config.is_encoder_decoder else Ctc).compile_parts(eager, options)
+        # The task needs only its settings, but whoever calls a built library must make its features.
+        return parts._replace(files={**parts.files, **processor_files(eager.extractor)})
 
     def compare(self, eager: Eager) -> Iterator[tuple[Tensor, Tensor]]:
         return self._recogniser.compare(eager)
