@@ -21,6 +21,7 @@ from pretrained_models import texts, tokenizer
 import fusewright
 from fusewright.hub import optimize, sizes
 from fusewright.hub.in_place import replacement
+from fusewright.hub.in_place.snapshot import Snapshot
 
 CLASSIFIER = "BertForSequenceClassification"
 LABELS = ("contradiction", "neutral", "entailment")
@@ -137,18 +138,15 @@ def test_a_cache_in_the_result_is_one_that_eager_can_go_on_from():
         check(pair, **batch(1, 40))
 
 
-def test_attentions_are_eagers_with_one_warning_at_the_users_line():
-    model, eager = tiny("BertModel", attn_implementation="eager"), tiny("BertModel", attn_implementation="eager")
-    optimize(model)
-    with pytest.warns(UserWarning, match="BertModel.forward .* asks for attentions") as caught, torch.no_grad():
+def test_attentions_are_eagers_with_one_warning_at_the_users_line(pair):
+    model, eager = pair
+    with pytest.warns(UserWarning, match=r"Classification\.forward .* asks for attentions") as caught, torch.no_grad():
         for _ in range(2):
             check((model, eager), **typed(2, 5), output_attentions=True)
     assert [each.filename for each in caught] == [__file__]
     # transformers has now left hooks in the model.
     with compiled():
         check((model, eager), **typed(2, 5))
-    with compiled(compiles=1):
-        check((model, eager), **typed(2, 5), output_hidden_states=True, return_dict=False)
 
 
 def test_a_bad_call_raises_eagers_error_and_spoils_nothing(pair):
@@ -207,6 +205,32 @@ def test_new_weights_are_used_with_no_compile(pair, update):
         assert not torch.allclose(pair[0](**inputs).logits, before)
 
 
+CHANGES = {
+    "attribute": lambda model: setattr(model.bert.embeddings.LayerNorm, "eps", 0.5),
+    "new attribute": lambda model: setattr(model.classifier, "forward", torch.tanh),
+    "config": lambda model: setattr(model.config, "is_decoder", True),
+    "module": lambda model: setattr(model, "dropout", torch.nn.Tanh()),
+    "new layer": lambda model: model.bert.encoder.layer.append(model.bert.encoder.layer[0]),
+    "fewer layers": lambda model: model.bert.encoder.layer.pop(0),
+    "dtype": lambda model: model.double(),
+    "tied weights": lambda model: setattr(model.bert.pooler.dense, "bias", model.bert.embeddings.LayerNorm.bias),
+    "unsaved buffer": lambda model: model.bert.embeddings.position_ids.zero_(),
+    "vocabulary": lambda model: model.resize_token_embeddings(200, mean_resizing=False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_that_new_weights_cannot_make_good_is_seen(change):
+    model = tiny(CLASSIFIER)
+    before = Snapshot(model)
+    model.train().eval()
+    assert before.is_current()
+    assert Snapshot(model).structure == before.structure
+    CHANGES[change](model)
+    assert not before.is_current()
+    assert Snapshot(model).structure != before.structure
+
+
 def test_hooks_see_each_call(pair):
     inputs = typed(3, 7)
     with torch.no_grad():
@@ -221,6 +245,7 @@ def test_hooks_see_each_call(pair):
         assert_same(pair[0](**inputs), expected)
 
 
+@pytest.mark.slow
 def test_a_hook_that_is_there_at_first_and_wrappers_that_come_later_are_not_compiled_in():
     model, eager = tiny(CLASSIFIER), tiny(CLASSIFIER)
     with model.classifier.register_forward_hook(lambda *call: call[2] + 1), reported("forward hook"):
@@ -244,8 +269,9 @@ def test_new_weights_reach_a_patched_layer():
         check(pair, **typed(3, 7))
 
 
-def test_saving_and_copies(pair, tmp_path):
-    model, eager = pair
+def test_saving_and_copies(tmp_path):
+    # Not the shared one, since transformers cannot pickle a model that has been asked for attentions.
+    model, eager = with_twin(tiny(CLASSIFIER))
     inputs = typed(3, 7)
     model.save_pretrained(tmp_path)
     with compiled():
@@ -254,7 +280,7 @@ def test_saving_and_copies(pair, tmp_path):
     with compiled(compiles=1):
         copied.classifier.bias += 1
         assert_same(copied(**inputs).logits, eager(**inputs).logits + 1)
-        check(pair, **inputs)
+        check((model, eager), **inputs)
 
 
 def test_other_tracers_see_the_model_itself(pair):

@@ -104,6 +104,18 @@ def test_every_pooling_leaves_out_any_prompt_with_one_compile(tmp_path, side):
             check(pair, "encode", texts(9), prompt=prompt)
 
 
+@pytest.mark.slow
+def test_routes(tmp_path):
+    shared = loaded(tmp_path, modules.Pooling(64))[0]
+    router = modules.Router.for_query_document(
+        [modules.Pooling(64, "cls")], [modules.Pooling(64, include_prompt=False), modules.Normalize()]
+    )
+    pair = with_twin(SentenceTransformer(modules=[shared, router], prompts=PROMPTS, device="cpu"))
+    with compiled(compiles=2):
+        for method in ("encode", "encode_query", "encode_document"):
+            check(pair, method, texts(5))
+
+
 class Branching(torch.nn.Module):
     def forward(self, features):
         sign = 1 if features["sentence_embedding"][0, 0] > 0 else -1

@@ -72,12 +72,12 @@ def _stages(module: Any) -> Iterator[Any]:
     """The modules that pass features on, in a model and in each of its routes."""
     for child in module.children():
         yield child
-        for route in getattr(child, "sub_modules", {}).values():
+        for route in dict(child.named_children()).get("sub_modules", {}).values():
             yield from _stages(route)
 
 
 def _without_prompts(model: Any) -> list[Any]:
-    return [each for each in _stages(model) if not getattr(each, "include_prompt", True)]
+    return [each for each in _stages(model) if not vars(each).get("include_prompt", True)]
 
 
 class SentenceForward(ProgramMethod):
@@ -116,8 +116,10 @@ class SentenceForward(ProgramMethod):
     def _arguments(self, features: MutableMapping[str, Any]) -> Arguments:
         """The features, such that one Program serves every prompt. Of the library's modules, only pooling reads it."""
         arguments = dict(features)
-        if self._has_only_own_stages() and isinstance(length := arguments.get(_PROMPT_LENGTH, 0), int):
+        leaves_out_prompts = bool(_without_prompts(self.model))
+        matters = leaves_out_prompts or _PROMPT_LENGTH in arguments
+        if matters and self._has_only_own_stages() and isinstance(length := arguments.get(_PROMPT_LENGTH, 0), int):
             arguments.pop(_PROMPT_LENGTH, None)
-            if _without_prompts(self.model):
+            if leaves_out_prompts:
                 arguments[_PROMPT_LENGTH] = torch.tensor(length, device=self.model.device)
         return arguments

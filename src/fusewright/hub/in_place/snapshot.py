@@ -63,7 +63,7 @@ class Snapshot:
         self.hooked: nn.Module | None = None
         self.is_training = False
         self._has_users_function = False
-        self._watched: list[Collection[Any]] = []  # lists, sets and the values of dicts, which all follow changes
+        self._watch = _Watch()
         self._numbers: dict[int, int] = {}
         self._root = model
         self._registered = set(map(id, model.modules()))
@@ -75,22 +75,12 @@ class Snapshot:
         self._others = _Marks([each for each in self.tensors if id(each) not in saved])
         self.structure = description, self._others.value
         self.weights = self._weights.value
-        # This also keeps alive whatever `structure` knows by its id.
-        self._items = self._present_items()
 
     def is_current(self) -> bool:
-        try:
-            items = self._present_items()
-        except RuntimeError:  # another thread is changing one of the dicts
-            return False
-        is_same = len(items) == len(self._items) and all(map(operator.is_, items, self._items))
-        return is_same and self._weights.is_current() and self._others.is_current()
+        return self._watch.is_current() and self._weights.is_current() and self._others.is_current()
 
     def needs_gradients(self) -> bool:
         return any(each.requires_grad for each in self.tensors)
-
-    def _present_items(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(self._watched))
 
     def _describe(self, value: Any) -> Hashable:
         if isinstance(value, _VALUES):
@@ -116,25 +106,26 @@ class Snapshot:
         # Of other objects, only the configs of transformers and of peft are changed in place to change a model.
         if hasattr(type(value), "get_text_config") or hasattr(type(value), "peft_type"):
             return self._describe_attributes(value, _OF_CONFIGS)
-        return "object", id(value)
+        return "object", id(value)  # which no other can take, since the watch holds it
 
     def _describe_container(self, container: dict[Any, Any] | list[Any] | set[Any]) -> Hashable:
+        self._watch.add_container(container)
         if isinstance(container, dict):
-            self._watched.append(container.values())
             return tuple((key, self._describe(each)) for key, each in container.items())
-        self._watched.append(container)
         parts = map(self._describe, container)
         return frozenset(parts) if isinstance(container, set) else tuple(parts)
 
     def _describe_attributes(self, owner: object, ignored: Collection[str]) -> Hashable:
         attributes = vars(owner)
-        self._watched.append(attributes.values())
         names = sorted(name for name in attributes if name not in ignored)
+        self._watch.add_attributes(attributes, names)
         return type(owner), *((name, self._describe(attributes[name])) for name in names)
 
     def _describe_module(self, module: nn.Module) -> Hashable:
         tables = torch_private.forward_hooks(module)
-        self._watched += [each.values() for each in tables]
+        for table in tables:
+            self._watch.add_container(table)
+        self._watch.add_attributes(vars(module), ["training"])
         hooks = (hook for table in tables for hook in table.values())
         # The root's hooks run round its `forward`, compiled or not.
         if module is not self._root and any(getattr(each, "__module__", None) != _RECORDING_HOOKS for each in hooks):
@@ -148,6 +139,48 @@ class Snapshot:
     def _describe_tensor(self, tensor: Tensor) -> Hashable:
         self.tensors.append(tensor)
         return type(tensor), tensor.dtype, tensor.device, tensor.shape
+
+
+class _Watch:
+    """Shows that a container or an attribute holds another object. It keeps alive those that they held."""
+
+    def __init__(self) -> None:
+        self._sized: list[Collection[Any]] = []
+        self._sizes: list[int] = []
+        self._filled: list[Collection[Any]] = []
+        self._items: list[Any] = []
+        self._namespaces: list[dict[str, Any]] = []
+        self._names: list[str] = []
+        self._attributes: list[Any] = []
+
+    def add_container(self, container: Collection[Any]) -> None:
+        self._add_size(container)
+        if container:
+            items = container.values() if isinstance(container, dict) else container
+            self._filled.append(items)
+            self._items += items
+
+    def add_attributes(self, namespace: dict[str, Any], names: Sequence[str]) -> None:
+        self._add_size(namespace)
+        self._namespaces += [namespace] * len(names)
+        self._names += names
+        self._attributes += [namespace[name] for name in names]
+
+    def _add_size(self, container: Collection[Any]) -> None:
+        self._sized.append(container)
+        self._sizes.append(len(container))
+
+    def is_current(self) -> bool:
+        items = itertools.chain.from_iterable(self._filled)
+        attributes = map(operator.getitem, self._namespaces, self._names)
+        try:
+            return (
+                list(map(len, self._sized)) == self._sizes
+                and all(map(operator.is_, items, self._items))
+                and all(map(operator.is_, attributes, self._attributes))
+            )
+        except (KeyError, RuntimeError):  # an attribute is gone, or another thread is changing a dict
+            return False
 
 
 class _Marks:
