@@ -33,7 +33,9 @@ class Round(NamedTuple):
 def _questions(number):
     """Those of one round. No other round has them, so no cache holds more than the template's opening."""
     passages = real_data.passages(chat.MODEL, (number + 1) * USERS, PROMPT)[-USERS:]
-    return [f"Write a long essay about this: {each}" for each in real_data.tokenizer(chat.MODEL).batch_decode(passages)]
+    # llama.cpp cuts two spaces before a digit otherwise than transformers does.
+    texts = (each.strip() for each in real_data.tokenizer(chat.MODEL).batch_decode(passages))
+    return [f"Write a long essay about this: {each}" for each in texts]
 
 
 def _over_http(port, questions, most_tokens=NEW_TOKENS):
