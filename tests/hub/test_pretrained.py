@@ -71,6 +71,7 @@ AUTO_MAP = {"AutoConfig": "theirs.Thing", "AutoModel": "theirs.Thing"}
     ("file", "entries", "message"),
     [
         ("config.json", {"model_type": "theirs", "auto_map": AUTO_MAP}, "never runs"),
+        ("config.json", {"pretrained_cfg": {}}, "a model of timm"),
         ("config.json", {"quantization_config": {"quant_method": "mxfp4"}}, "already quantised"),
         ("config.json", {"sbert_ce_default_activation_function": "torch.utils.collect_env.main"}, "activation"),
         ("config.json", {"sentence_transformers": {"activation_fn": "theirs.Thing"}}, "activation"),

@@ -492,3 +492,13 @@ def test_a_real_model_chats_as_in_transformers():
     expected = model.generate(**prompt, max_new_tokens=16)[0, prompt["input_ids"].shape[1] :]
     answer = only_choice(chat(load(name), messages=[Message(**question)], max_tokens=16, temperature=0))
     assert answer.text == words.decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.slow
+def test_t5_on_the_hub_translates_as_in_transformers():
+    name = "google-t5/t5-small"
+    prompt = "translate English to German: The house is wonderful."
+    words = transformers.AutoTokenizer.from_pretrained(name)
+    (tokens,) = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).generate(**words(prompt, return_tensors="pt"))
+    expected = words.decode(tokens, skip_special_tokens=True)
+    assert only_choice(load(name).complete(CompletionRequest([prompt]))).text == expected

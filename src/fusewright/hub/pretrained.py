@@ -96,6 +96,8 @@ class Pretrained:
             raise FusewrightError(f"{self.location} is no model of transformers: it has no config.json")
         if "auto_map" in entries and entries.get("model_type") not in transformers.CONFIG_MAPPING:
             raise FusewrightError(f"{self.location} needs code of its own, and Fusewright never runs a model's code")
+        if "pretrained_cfg" in entries or entries.get("model_type") == "timm_wrapper":
+            raise FusewrightError(f"{self.location} is a model of timm, which is no task; fusewright.compile takes one")
         # Those loaders fetch kernels from the hub, or unpickle classes of their own.
         if entries.get("quantization_config"):
             raise FusewrightError(f"{self.location} is already quantised; give the original model, and --quantize")
@@ -128,7 +130,7 @@ class Pretrained:
                 f"{self.location} has a pickled checkpoint that is damaged, or that could run code"
             ) from None
         except Exception as error:
-            raise FusewrightError(f"cannot load the {what} of {self.location} ({first_line(error)})") from error
+            raise FusewrightError(f"cannot load the {what} of {self.location}: {str(error).strip()}") from error
 
     def tokenizer(self) -> Any:
         tokenizer = self._part("tokenizer", "AutoTokenizer")
