@@ -15,6 +15,7 @@ from fusewright.hub import sizes
 from fusewright.hub.in_place.replacement import Arguments, CompiledMethod, NotCompiledError
 from fusewright.support import torch_private
 from fusewright.support.errors import ArgumentError
+from fusewright.support.precision import Precision
 
 # The cache is in proportion to the longest text, so that starts small and grows when a call needs it to.
 _FIRST_LENGTH = 2048
@@ -92,9 +93,10 @@ class Generate(CompiledMethod[Compiled]):
         def has_room(compiled: Compiled) -> bool:
             return compiled.asked_length >= length or compiled.generator.max_length < compiled.asked_length
 
-        compiled = self.code.get(None)
+        kind = Precision.in_force()
+        compiled = self.code.get(kind)
         if compiled is None or not has_room(compiled):
-            compiled = self.compile(None, make, has_room)
+            compiled = self.compile(kind, make, has_room)
         return compiled.generator
 
     def _load_weights(self, code: Compiled) -> None:

@@ -18,6 +18,7 @@ from fusewright.hub.in_place.snapshot import Snapshot
 from fusewright.serving.program import Program, compile_with
 from fusewright.support import torch_private
 from fusewright.support.errors import ArgumentError, CaptureError
+from fusewright.support.precision import Precision
 
 # Runs a model on arguments. Equal functions share code.
 Function = Callable[[Any, Arguments], Any]
@@ -161,9 +162,7 @@ def _split(function: Function, arguments: Arguments) -> tuple[Kind, Tensors]:
             what = "an empty tensor" if torch_private.is_plain(value) else f"a {type(value).__name__}"
             raise NotCompiledError(f"{name} is {what}")
     described = tuple((name, each.dtype, each.device, each.dim()) for name, each in tensors.items())
-    # Unlike `get_float32_matmul_precision`, this does not raise once PyTorch's newer switches have been used.
-    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-    settings = torch.get_default_dtype(), precision
+    settings = torch.get_default_dtype(), Precision.in_force()
     return Kind(function, described, tuple(fixed), tuple(present_autocast().items()), settings), tensors
 
 
