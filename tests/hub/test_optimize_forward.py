@@ -20,7 +20,7 @@ from pretrained_models import texts, tokenizer
 
 import fusewright
 from fusewright.hub import optimize, sizes
-from fusewright.hub.in_place import replacement
+from fusewright.hub.in_place import data_writes, replacement
 from fusewright.hub.in_place.snapshot import Snapshot
 
 CLASSIFIER = "BertForSequenceClassification"
@@ -187,6 +187,8 @@ UPDATES = {
     "in place": lambda model: model.classifier.weight[1, 5:6].add_(3),
     "through data": lambda model: model.bert.pooler.dense.weight.data.mul_(0.5),
     "one element of a vector through data": lambda model: model.bert.pooler.dense.bias.data[7:8].fill_(2),
+    "one element of a matrix through data": lambda model: model.bert.pooler.dense.weight.data[3, 5:6].add_(4),
+    "one element through data and numpy": lambda model: model.bert.pooler.dense.weight.data.numpy()[2, 7:8].fill(3),
     "through numpy": lambda model: model.classifier.weight.detach().numpy().fill(0.1),
     "new data": lambda model: setattr(model.classifier.weight, "data", -model.classifier.weight),
     "new parameter": _replace,
@@ -203,6 +205,25 @@ def test_new_weights_are_used_with_no_compile(pair, update):
             UPDATES[update](each)
         check(pair, **inputs)
         assert not torch.allclose(pair[0](**inputs).logits, before)
+
+
+def test_a_parameter_is_hashed_only_while_its_data_is_held(pair):
+    inputs = typed(3, 7)
+    with compiled():
+        rows = [each.bert.pooler.dense.weight.data[3] for each in pair]
+        for at in range(3):
+            check(pair, **inputs)
+            for row in rows:
+                row[at + 4] += 2
+        del rows, row
+        check(pair, **inputs)
+    assert not data_writes._exposed
+
+
+def test_dynamo_still_traces_the_data_of_a_parameter(pair):
+    weight = pair[0].classifier.weight
+    x = torch.ones(weight.shape[1])
+    assert torch.equal(torch.compile(lambda x: weight.data @ x, backend="eager", fullgraph=True)(x), weight @ x)
 
 
 CHANGES = {

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fusewright.hub.in_place import data_writes
 from fusewright.support import torch_private
 
 _VALUES = (type(None), bool, int, str, bytes, enum.Enum, torch.dtype, torch.device)
@@ -186,8 +187,8 @@ class _Watch:
 class _Marks:
     """Shows an update of some tensors without reading all of them.
 
-    PyTorch does not count writes through `.data` or NumPy, or a fused optimizer's. So this also keeps all the values
-    of a vector, and a few of any larger tensor.
+    PyTorch does not count writes through `.data` or NumPy, or a fused optimizer's. So this counts a parameter's through
+    `.data`, and keeps all the values of a vector and a few of any larger tensor.
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -197,12 +198,15 @@ class _Marks:
         # While these are held, new values cannot come to lie at the same address.
         self._storages = [each.untyped_storage() for each in self._plain]
         self._sampled = list(map(_sampled_memory, self._plain))
+        self._writes = [data_writes.writes_to(each) for each in self._plain if each.dim() > 1]
         self._stamps = self._present_stamps()
         self._samples = self._present_samples()
         self.value = self._stamps, self._samples
 
     def _present_stamps(self) -> tuple[int, ...]:
-        return *map(Tensor.data_ptr, self._plain), *torch_private.versions(self._counted)
+        data_writes.settle()
+        counts = [each.count for each in self._writes]
+        return *map(Tensor.data_ptr, self._plain), *torch_private.versions(self._counted), *counts
 
     def _present_samples(self) -> tuple[bytes, ...]:
         return tuple(map(np.ndarray.tobytes, self._sampled))
