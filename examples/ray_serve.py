@@ -1,6 +1,6 @@
 """Serves one archive from several replicas on Ray Serve, and keeps each conversation on one of them.
 
-    pip install 'fusewright[serve]' 'ray[serve]'
+    pip install '.[serve]' 'ray[serve]'
     fusewright compile HuggingFaceTB/SmolLM2-135M-Instruct --quantize int8 -o chat.fw
     python examples/ray_serve.py chat.fw --replicas 2 --threads 1
 

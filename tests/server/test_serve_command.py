@@ -72,4 +72,4 @@ def test_what_cannot_be_served_is_refused_before_a_compile(tmp_path):
 def test_a_missing_extra_is_named():
     script = "import sys; sys.modules['uvicorn'] = None; from fusewright.cli.main import main; main()"
     done = subprocess.run([sys.executable, "-c", script, "serve", "missing.fw"], capture_output=True, text=True)
-    assert done.returncode == 1 and "pip install 'fusewright[serve]'" in done.stderr
+    assert done.returncode == 1 and "[serve]" in done.stderr
