@@ -9,7 +9,7 @@ import torch
 import transformers
 from optimised import assert_same, batch, compiled, reported, tiny, with_twin
 from pretrained_models import VOCABULARY, tokenizer
-from text_models import speller, whisper
+from text_models import speller, summariser, whisper
 
 from fusewright.hub import optimize
 from fusewright.hub.in_place import generate
@@ -67,6 +67,19 @@ def test_what_a_generator_cannot_do_is_eagers(pair):
     assert len(seen) == 4
     with pytest.raises(ValueError, match="seed"):
         pair[0].generate(**PROMPTS, seed=1)
+
+
+def test_a_call_in_eager_does_not_compile_its_steps(pair):
+    with reported("use_cache=False"):
+        check(pair, **PROMPTS, use_cache=False, max_new_tokens=4)
+    assert not pair[0].forward.code
+
+
+def test_a_summary_has_its_own_room_after_the_longest_article(tmp_path):
+    pair = with_twin(transformers.AutoModelForSeq2SeqLM.from_pretrained(summariser(tmp_path)))
+    article = torch.randint(5, 30, (1, 48), generator=torch.Generator().manual_seed(0))
+    with compiled():
+        check(pair, article, max_new_tokens=40)
 
 
 def test_a_streamers_error_ends_the_call_and_eager_does_not_repeat_it(pair):

@@ -12,7 +12,7 @@ from fusewright.generation.generator import Generator, engine_in, facts_in
 from fusewright.generation.search.call import facts_of, prepare
 from fusewright.generation.search.settings import DEFAULT_NEW_TOKENS, entries_of
 from fusewright.hub import sizes
-from fusewright.hub.in_place.replacement import Arguments, CompiledMethod, NotCompiledError
+from fusewright.hub.in_place.replacement import Arguments, CompiledMethod, NotCompiledError, wholly_in_eager
 from fusewright.support import torch_private
 from fusewright.support.errors import ArgumentError
 from fusewright.support.precision import Precision
@@ -32,6 +32,11 @@ class Compiled(NamedTuple):
 
 
 class Generate(CompiledMethod[Compiled]):
+    def _in_eager(self, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        """Otherwise a step that is given no cache would compile `forward`, and use its quantised weights."""
+        with wholly_in_eager(self.model):
+            return super()._in_eager(args, kwargs)
+
     def compile_ahead(self) -> None:
         try:
             self._check_search()
@@ -53,7 +58,7 @@ class Generate(CompiledMethod[Compiled]):
             settings = config | ({} if given is None else entries_of(given)) | arguments
             if settings.get("return_dict_in_generate"):
                 raise NotCompiledError("return_dict_in_generate asks for transformers' own cache")
-            generator = self._generator(_length_of(settings))
+            generator = self._generator(_length_of(settings, self.model.config.is_encoder_decoder))
             # Rows beyond the cache only wait their turn, and the config may have changed.
             facts = {**facts_in(generator), **facts_of(self.model), "config": config, "batch_size": sys.maxsize}
             call = prepare(facts, None, arguments.pop("attention_mask", None), arguments)
@@ -103,10 +108,20 @@ class Generate(CompiledMethod[Compiled]):
         code.generator.load_state_dict(self.model.state_dict())
 
 
-def _length_of(settings: Mapping[str, Any]) -> int:
+def _length_of(settings: Mapping[str, Any], has_encoder: bool) -> int:
     """The most tokens that a call's text or its encoder may have."""
-    given = (settings.get(name) for name in ("inputs", "input_ids", "decoder_input_ids"))
-    prompt = max((each.size(1) for each in given if isinstance(each, Tensor) and each.dim() == 2), default=1)
+    given = max(_tokens_in(settings.get(name)) for name in ("inputs", "input_ids"))
+    if not has_encoder:
+        return _grown(given, settings)
+    # A start token may be put before the decoder's own.
+    return max(given, _grown(1 + _tokens_in(settings.get("decoder_input_ids")), settings))
+
+
+def _tokens_in(rows: object) -> int:
+    return rows.size(1) if isinstance(rows, Tensor) and rows.dim() == 2 else 1
+
+
+def _grown(prompt: int, settings: Mapping[str, Any]) -> int:
     if isinstance(new := settings.get("max_new_tokens"), int):
         return prompt + new
     if isinstance(whole := settings.get("max_length"), int):

@@ -1,12 +1,14 @@
 """What stands in for a method of a model: it answers from compiled code where that is right, and otherwise in eager."""
 
+import contextlib
+import contextvars
 import copy
 import functools
 import inspect
 import logging
 import sys
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
 import torch
@@ -29,6 +31,7 @@ Code = TypeVar("Code")
 Arguments = dict[str, Any]
 
 _log = logging.getLogger("fusewright.hub")
+_eager_model: contextvars.ContextVar[Any] = contextvars.ContextVar("eager_model", default=None)
 
 
 class NotCompiledError(FusewrightError):
@@ -80,6 +83,16 @@ def restore(root: torch.nn.Module) -> None:
                     setattr(module, name, each.previous)
 
 
+@contextlib.contextmanager
+def wholly_in_eager(model: Any) -> Iterator[None]:
+    """On this thread, all methods of the model are its own."""
+    token = _eager_model.set(model)
+    try:
+        yield
+    finally:
+        _eager_model.reset(token)
+
+
 class CompiledMethod(Replacement, Generic[Code]):
     """Keeps the code for each kind of call, in step with the model."""
 
@@ -106,18 +119,21 @@ class CompiledMethod(Replacement, Generic[Code]):
         raise NotImplementedError
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or turns.is_watched():
+        if torch.compiler.is_dynamo_compiling() or turns.is_watched() or _eager_model.get() is self.model:
             return self.__wrapped__(*args, **kwargs)
         try:
             return self._answer(args, kwargs)
         except NotCompiledError as error:
             reason = str(error)
         with turns.eager_turn() as is_outermost:
-            result = self.__wrapped__(*args, **kwargs)
+            result = self._in_eager(args, kwargs)
         # Only now, since a call that eager refuses too needs no more than eager's error.
         if is_outermost:
             self.report(reason)
         return result
+
+    def _in_eager(self, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        return self.__wrapped__(*args, **kwargs)
 
     def by_name(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
         names = (name for name, each in self.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD)
