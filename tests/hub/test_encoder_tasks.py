@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from numpy.testing import assert_allclose
-from pretrained_models import MAX_LENGTH, SIZES, edit_json, saved, sentence_model, texts
+from pretrained_models import MAX_LENGTH, SIZES, edit_json, saved, sentence_model, texts, tokenizer
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling
 
@@ -231,3 +231,16 @@ def test_reranking_on_the_hub():
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
     expected = CrossEncoder(name).predict([("Who met?", each) for each in REAL])
     assert_allclose(load(name).score("Who met?", REAL), expected, **CLOSE)
+
+
+def test_a_token_beyond_the_models_table_is_the_requests_fault(tmp_path):
+    folder = saved(tmp_path)
+    words = tokenizer()
+    words.add_tokens(["zzyzx"])
+    words.save_pretrained(folder)
+    task = load(folder)
+    bad, good = task.submit(["the zzyzx"]), task.submit(["the cat"])
+    with pytest.raises(RequestError, match="no embedding"):
+        bad.result()
+    assert_allclose(good.result().values, task.embed(["the cat"]), **CLOSE)
+    task.close()

@@ -22,6 +22,7 @@ from fusewright.hub.tasks.rows import Row, RowMaker, Text
 from fusewright.hub.tasks.task import Options, Parts, Task
 from fusewright.hub.tokenizer import tokenizer_files
 from fusewright.serving.program import Program, compile, instance_of
+from fusewright.support.errors import KernelIndexError
 
 Floats = NDArray[np.float32]
 # For a model that states no length, or one that no CPU would get through.
@@ -181,7 +182,11 @@ class Encoder(Task[Program]):
         results: dict[int, Floats] = {}
         for call in self._layout.calls(rows):
             arguments = self._layout.arguments([rows[at] for at in call], self._names)
-            results.update(zip(call, self.compiled(**arguments).numpy(), strict=True))
+            try:
+                results.update(zip(call, self.compiled(**arguments).numpy(), strict=True))
+            except KernelIndexError as error:  # rows are cut to the model's positions, so only a token can be at fault
+                message = "a text has a token that the tokenizer knows, but that the model has no embedding for"
+                raise RequestError(message, "input") from error
         return [results[at] for at in range(len(rows))]
 
 
