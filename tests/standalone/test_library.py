@@ -343,7 +343,7 @@ def test_every_op_that_needs_pytorch_is_listed_with_its_line_and_no_file_is_touc
     ("options", "message"),
     [
         ({"name": "my-model"}, "name must be a letter"),
-        ({"name": "m"}, "taken by the system"),
+        ({"name": "m"}, "taken by the system.* --name"),
         ({"target": "linux-riscv64"}, "known ones are linux-x86_64, linux-aarch64"),
         ({"out": __file__}, "it is a file"),
     ],

@@ -50,7 +50,9 @@ class Destination:
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
             raise OptionError(f"name must be a letter and then letters, digits or underscores, as in C, not {name!r}")
         if name in _TAKEN_NAMES or keyword.iskeyword(name):
-            raise OptionError(f"the name {name!r} is taken by the system or by Python; choose another")
+            raise OptionError(
+                f"the name {name!r} is taken by the system or by Python; choose another with --name or name="
+            )
         where = find_platform(target)
         folder = Path(out)
         if folder.exists() and not folder.is_dir():
