@@ -404,6 +404,13 @@ def test_the_limit_of_tokens_is_the_models_own(name):
         model(torch.full((1, longest + 1), 5))
 
 
+def test_n_positions_is_a_limit_only_where_the_model_reads_it():
+    t5 = transformers.T5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, n_positions=16)
+    assert sizes.most_tokens(transformers.T5Model(t5)) is None
+    gpt2 = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2, n_positions=16)
+    assert sizes.most_tokens(transformers.GPT2Model(gpt2)) == 16
+
+
 def test_importing_optimize_needs_no_extra():
     code = "import sys; from fusewright.hub import optimize; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

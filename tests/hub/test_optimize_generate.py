@@ -75,6 +75,13 @@ def test_a_call_in_eager_does_not_compile_its_steps(pair):
     assert not pair[0].forward.code
 
 
+def test_a_call_with_a_static_cache_costs_no_compile(pair):
+    with reported("cache_implementation"):
+        check(pair, **PROMPTS, cache_implementation="static", max_new_tokens=4)
+    with compiled():
+        check(pair, **PROMPTS, max_new_tokens=4)
+
+
 def test_a_summary_has_its_own_room_after_the_longest_article(tmp_path):
     pair = with_twin(transformers.AutoModelForSeq2SeqLM.from_pretrained(summariser(tmp_path)))
     article = torch.randint(5, 30, (1, 48), generator=torch.Generator().manual_seed(0))

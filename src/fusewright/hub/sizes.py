@@ -29,7 +29,8 @@ _OF_EACH_TOKEN = (
     "bbox",
 )
 _DECODER = "decoder_"
-_NAMES_OF_POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len")
+# A config whose `n_positions` is a limit also gives it under the first of these. In T5's, it is one that nothing reads.
+_NAMES_OF_POSITIONS = ("max_position_embeddings", "max_seq_len")
 
 
 def most_tokens(model: torch.nn.Module) -> int | None:

@@ -28,6 +28,7 @@ _OF_MODULES = {
     *_OF_PYTORCH,
     *("_output_capturing_hooks_installed", "_is_hf_initialized", "generation_config", "name_or_path"),
     *("_prompt_length_mapping", "_method_signature_cache", "_model_card_vars", "_model_card_text", "_model_config"),
+    "_previous_max_cache_length",
 }
 # sentence-transformers reads these before or after its `forward`.
 _OF_ROOTS = {
