@@ -7,6 +7,7 @@ for as long as something may still write through what it gave.
 
 import ctypes
 import functools
+import inspect
 import threading
 import weakref
 import zlib
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from fusewright.support import torch_private
 
-_OWN_DATA = vars(torch._C.TensorBase)["data"]
+_OWN_DATA = inspect.getattr_static(Tensor, "data")
 _lock = threading.RLock()
 
 
