@@ -55,3 +55,13 @@ def run_python(source, **environment):
     )
     assert finished.returncode == 0, finished.stderr
     return finished
+
+
+def decoded(tokenizer, tokens):
+    """A byte-level tokenizer's text, less a last character that the limit of tokens fell within."""
+    text = tokenizer.decode(tokens, skip_special_tokens=True)
+    # The bytes 0x80 and 0xA0, of which one goes on with any open character. After a whole one, each is a new mark.
+    following = tokenizer.convert_tokens_to_ids(["Ģ", "ł"])
+    longer = (tokenizer.decode([*tokens, each], skip_special_tokens=True) for each in following)
+    is_cut = tokens[-1] != tokenizer.eos_token_id and any(len(each) == len(text) for each in longer)
+    return text[:-1] if is_cut else text

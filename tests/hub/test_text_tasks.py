@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from helpers import decoded
 from text_models import CHATML, CONTEXT, chat_model, only_choice, summariser, tokenizer, tool_template
 from typer.testing import CliRunner
 
@@ -74,7 +75,7 @@ def generated(model, prompt=PROMPT, **arguments):
 
 
 def text_of(tokens):
-    return tokenizer().backend_tokenizer.decode(tokens)
+    return decoded(tokenizer(), tokens)
 
 
 def chat(task, *, messages=HELLO, **sampling):
@@ -502,3 +503,17 @@ def test_t5_on_the_hub_translates_as_in_transformers():
     (tokens,) = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).generate(**words(prompt, return_tensors="pt"))
     expected = words.decode(tokens, skip_special_tokens=True)
     assert only_choice(load(name).complete(CompletionRequest([prompt]))).text == expected
+
+
+def test_the_limit_of_tokens_does_not_cut_a_character(task):
+    (opening,) = (each for each in range(len(tokenizer())) if task.vocabulary.piece(each, None) == b"\xe2")
+    sampling = Sampling(max_tokens=1, temperature=0, logit_bias={opening: 100})
+    choice = only_choice(task.chat(ChatRequest(HELLO, sampling)))
+    assert (choice.text, choice.finish_reason) == ("", "length")
+
+
+@pytest.mark.parametrize("prompt", ["", "<s>", "<s>the cat"])
+def test_the_bytes_of_an_echo_are_those_of_its_text(task, prompt):
+    choice = only_choice(task.complete(CompletionRequest([prompt], Sampling(max_tokens=0, logprobs=0), echo=True)))
+    assert choice.logprobs[0].token == "<s>"
+    assert b"".join(each.bytes for each in choice.logprobs).decode() == choice.text == prompt

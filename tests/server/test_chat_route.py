@@ -11,6 +11,7 @@ import pydantic
 import pytest
 import torch
 import transformers
+from helpers import decoded
 from openai.types import completion_create_params, embedding_create_params
 from openai.types.audio import transcription_create_params
 from openai.types.chat import completion_create_params as chat_create_params
@@ -57,7 +58,7 @@ def test_a_chat_is_eagers(site, model, tokenizer):
     expected = eager(model, prompt)
     answer = site.client.chat.completions.create(messages=HELLO, **GREEDY)
     (choice,) = answer.choices
-    assert choice.message.content == tokenizer.decode(expected, skip_special_tokens=True)
+    assert choice.message.content == decoded(tokenizer, expected)
     assert choice.finish_reason == ("stop" if expected[-1] == 0 else "length")
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(prompt), len(expected))
     assert answer.usage.total_tokens == len(prompt) + len(expected)
@@ -169,7 +170,7 @@ def test_a_tool_is_called_and_its_result_sent_back(site, choice):
 def test_completions_are_eagers_in_every_form_of_prompt(site, model, tokenizer):
     texts = ["Once", "upon a time"]
     tokens = tokenizer(texts).input_ids
-    expected = [tokenizer.decode(eager(model, each), skip_special_tokens=True) for each in tokens]
+    expected = [decoded(tokenizer, eager(model, each)) for each in tokens]
     for prompt, wanted in [(texts, expected), (tokens, expected), (texts[0], expected[:1]), (tokens[0], expected[:1])]:
         assert [each.text for each in site.client.completions.create(prompt=prompt, **GREEDY).choices] == wanted
     joined = ["", ""]

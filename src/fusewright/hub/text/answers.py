@@ -89,10 +89,21 @@ def _echo(order: Order, answers: Sequence["_Answer"]) -> Search[None]:
                 drafted = len(logits) - 1
                 pending.extend(logits)
             entries.append(logprob_of(order.vocabulary, token, detokeniser.previous, pending.popleft(), count))
-        text.append(detokeniser.add(token))
+        if at == 0 and _has_added_start(order):
+            entries = [each._replace(bytes=b"") for each in entries]  # offsets into the text are counted from these
+        else:
+            text.append(detokeniser.add(token))
     whole = "".join(text) + detokeniser.finish() if order.typed is None else order.typed
     for answer in answers:
         answer.echo(whole, entries)
+
+
+def _has_added_start(order: Order) -> bool:
+    """Whether the prompt's first token is one that was put before its text."""
+    first = order.prompt[0]
+    if order.typed is None or first not in order.vocabulary.special:
+        return False
+    return order.prompt.count(first) > order.typed.count(order.vocabulary.added[first])
 
 
 class _Rows:
@@ -169,7 +180,8 @@ class _Answer:
             self._write(text, None)
 
     def finish(self, reason: FinishReason, text: str = "") -> None:
-        self._write(text + self._detokeniser.finish(), reason)
+        # A character that the limit falls within is left out whole. One that the model itself left open is marked.
+        self._write(text if reason == "length" else text + self._detokeniser.finish(), reason)
 
     def _write(self, text: str, reason: FinishReason | None) -> None:
         calls: Sequence[ToolCallDelta] = ()
