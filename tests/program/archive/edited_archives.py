@@ -157,6 +157,7 @@ EDITS = {
     "repeated list": (adding(lambda v: [call("operator.mul", [0], 10**10)]), "only to numbers"),
     "padded text": (adding(lambda v: [call("operator.mod", "%9999999999d", 1)]), "only to numbers"),
     "TorchScript's lists": (adding(lambda v: [call("aten.mul.left_t", [0], 10**10)]), "not an operator on tensors"),
+    "indexed number": (adding(lambda _: [call("operator.getitem", 3, 0)]), "3 cannot be indexed"),
     "doubled lists": (repeating(ROWS, "operator.getitem", 99, lambda last: ([[last, last]], 0)), "takes or returns"),
     "huge tensor": (adding(lambda v: [call("aten.repeat.default", ARGUMENT, [10**7] * 2)]), "bytes in a tensor"),
     "huge result": (repeated_result, "bytes in a result"),

@@ -307,7 +307,10 @@ def _read_graph(data: Json) -> fx.GraphModule:
                 raise ValueError(f"{list(each['kwargs'])} are not keywords")
             args = tuple(read(expect(each["args"], list, "args")))
             kwargs = {name: read(value) for name, value in each["kwargs"].items()}
-            values.append(graph.call_function(_read_callee(each["call"]), args, kwargs))
+            callee = _read_callee(each["call"])
+            if callee is operator.getitem and args and not isinstance(args[0], fx.Node | list | tuple | dict):
+                raise ValueError(f"{args[0]!r} cannot be indexed")  # Python would print a warning of its own
+            values.append(graph.call_function(callee, args, kwargs))
             note_line(values[-1], expect(each.get("file", ""), str, "file"), expect(each.get("line", 0), int, "line"))
         else:
             name = f"held{len(held)}"
