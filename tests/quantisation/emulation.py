@@ -62,6 +62,10 @@ def install(monkeypatch):
     def with_result(builder, name, result, *arguments):
         if isinstance(name, str) and re.search(r"vpdpbusd|sdot|usmmla", name):
             return _bytes(name, *arguments)
+        if isinstance(name, str) and "vpdpwssd" in name:
+            sums, first, second = arguments
+            products = first.to(result.element) * second.to(result.element)
+            return sum((products.shuffle(range(at, products.type.lanes, 2)) for at in (0, 1)), sums)
         if isinstance(name, str) and re.search(r"dpbf16ps|bfdot", name):
             return _halves(*arguments)
         if isinstance(name, str) and name in _IN_HALVES:
