@@ -102,7 +102,7 @@ def has_tracing_hooks() -> bool:
     """Whether code of the user's that is in no graph may take part in tracing."""
     modes = [each for each in torch_private.function_modes() if not type(each).__module__.startswith("torch._dynamo")]
     has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-    return bool(modes or has_hooks or torch._C._len_torch_dispatch_stack() or torch_private.is_in_transform())
+    return bool(modes or has_hooks or torch_private.count_dispatch_modes() or torch_private.is_in_transform())
 
 
 def tracing_settings() -> list[object]:

@@ -56,9 +56,7 @@ class GemmFrame(TileFrame):
         def pack(run: RowRun, panels: Value) -> None:
             packed_a.pack(self.a(run.batch, run.first, self.builder.integer(0)), run.first, run.stop, panels)
 
-        room = self.reserve(0)
-        self.scratch_bytes += packed_a.scratch_bytes
-        self.prepare_rows(room, packed_a.place_of, pack)
+        self.prepare_rows(self.reserve_bytes(packed_a.scratch_bytes), packed_a.place_of, pack)
 
     def rows_of_a(self, block: RhsBlock, rows: Sequence[Value]) -> Callable[[Value], list[Value]]:
         """A function from a tap to where each of these rows has the block's first term."""

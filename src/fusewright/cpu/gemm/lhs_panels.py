@@ -2,7 +2,6 @@
 
 from fusewright.cpu.expressions import ExpressionEmitter
 from fusewright.cpu.gemm.microkernels import Tile
-from fusewright.ir.algebra import arith
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import Value
@@ -21,7 +20,7 @@ class LhsPanels:
         itemsize = contraction.lhs.dtype.itemsize
         # The extra line takes what the last store spills, and spreads the tiles over the cache's sets.
         self._pitch = contraction.depth * tile.mr + CACHE_LINE // itemsize
-        self.scratch_bytes = arith.round_up(self._pitch * -(-mc // tile.mr) * itemsize, CACHE_LINE)
+        self.scratch_bytes = self._pitch * -(-mc // tile.mr) * itemsize
 
     def place_of(self, panels: Value, row: Value) -> Value:
         """The address of the micro-panel that starts with this row."""

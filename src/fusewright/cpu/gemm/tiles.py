@@ -77,8 +77,11 @@ class TileFrame:
         )
 
     def reserve(self, elements: int) -> Value:
+        return self.reserve_bytes(elements * self.element.bits // 8)
+
+    def reserve_bytes(self, nbytes: Index) -> Value:
         start = self._frame.scratch.advance(I8, self.values.index(self.scratch_bytes))
-        self.scratch_bytes += arith.round_up(elements * self.element.bits // 8, CACHE_LINE)
+        self.scratch_bytes += arith.round_up(nbytes, CACHE_LINE)
         return start
 
     def prepare_rows(

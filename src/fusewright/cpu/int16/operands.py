@@ -106,7 +106,7 @@ class LhsCodes:
             self.word_step = (-(-rows // _WORDS_IN_A_LINE) | 1) * _WORDS_IN_A_LINE
             self._row_step = 1
             self._group_step = per_group * self.word_step
-        self.nbytes = arith.round_up(self._group.in_depth * self._group_step * 4, CACHE_LINE)
+        self.nbytes = self._group.in_depth * self._group_step * 4
 
     def place_of(self, room: Value, row: Value) -> Value:
         return room.advance(I32, row * self._row_step)

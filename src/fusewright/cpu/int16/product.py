@@ -30,9 +30,7 @@ class Int16Product:
         # A call with symbolic sizes may have too few rows to pay for rounding B.
         self._is_worth_it = gemm.values.index(gemm.contraction.rows) >= FEWEST_ROWS
         self._has_panel = gemm.builder.variable(gemm.builder.constant(BOOL, False))
-        room = gemm.reserve(0)
-        gemm.scratch_bytes += self._a.nbytes
-        gemm.prepare_rows(room, self._a.place_of, self._round_rows)
+        gemm.prepare_rows(gemm.reserve_bytes(self._a.nbytes), self._a.place_of, self._round_rows)
 
     def _round_rows(self, run: RowRun, room: Value) -> None:
         with self._builder.when(self._is_worth_it):
