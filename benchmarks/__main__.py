@@ -10,6 +10,7 @@ from benchmarks.report import Report, describe_conditions, describe_hardware
 from benchmarks.suites import (
     attention,
     bodies,
+    cnns,
     cold,
     compiling,
     cores,
@@ -57,6 +58,7 @@ SUITES = {
     "serving": serving,
     "standalone": standalone,
     "untuned": untuned,
+    "cnns": cnns,
     "quantised": quantised,
     "padding": padding,
     "encode": encode,

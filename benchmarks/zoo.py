@@ -169,6 +169,10 @@ MODELS = {
     "resnet50": partial(image_classifier, "microsoft/resnet-50"),
     "vit-base": partial(image_classifier, "google/vit-base-patch16-224"),
 }
+CNNS = {
+    "resnet50": MODELS["resnet50"],
+    "mobilenet-v2": partial(image_classifier, "google/mobilenet_v2_1.0_224"),
+}
 # Held out from tuning, bar the convolutions of wav2vec2 and Whisper, to show what a user's own model can expect.
 UNTUNED_MODELS = {
     "dinov2-small": dinov2,
