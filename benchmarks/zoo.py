@@ -142,6 +142,28 @@ def image_classifier(repository):
     return Workload(ImageClassifier("AutoModelForImageClassification", repository), (_noise(1, 3, 224, 224),))
 
 
+class MobileNetV2(nn.Module):
+    """The layers of google/mobilenet_v2_1.0_224, with seeded weights and the norms' statistics on noise."""
+
+    def __init__(self):
+        import transformers
+
+        super().__init__()
+        torch.manual_seed(0)
+        self.model = transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config(num_labels=1001))
+        for norm in (each for each in self.modules() if isinstance(each, nn.BatchNorm2d)):
+            norm.momentum = 1.0
+        with torch.no_grad():
+            self(_noise(4, 3, 224, 224))
+        self.eval()
+
+    forward = ImageClassifier.forward
+
+
+def mobilenet_v2():
+    return Workload(MobileNetV2(), (_noise(1, 3, 224, 224),))
+
+
 def dinov2():
     return Workload(ImageEncoder("AutoModel", "facebook/dinov2-small"), (_noise(1, 3, 224, 224),))
 
@@ -171,7 +193,7 @@ MODELS = {
 }
 CNNS = {
     "resnet50": MODELS["resnet50"],
-    "mobilenet-v2": partial(image_classifier, "google/mobilenet_v2_1.0_224"),
+    "mobilenet-v2": mobilenet_v2,
 }
 # Held out from tuning, bar the convolutions of wav2vec2 and Whisper, to show what a user's own model can expect.
 UNTUNED_MODELS = {
