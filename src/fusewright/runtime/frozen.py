@@ -15,6 +15,8 @@ import torch
 
 from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.gemm.packing import HEADER_BYTES, STORAGE_TYPES, narrow_types, pack, shared_columns, unpack
+from fusewright.cpu.int16.frozen import round_weight, words_in_a_column
+from fusewright.cpu.int16.groups import frozen_blocks
 from fusewright.fusion.freeze import Frozen
 from fusewright.host.ir import HostProgram
 from fusewright.ir.algebra import arith
@@ -41,6 +43,7 @@ class Packing:
     narrow: bool
     words: torch.dtype | None = None  # if the view is of these, and not of the tensor's own elements
     width: int | None = None  # of a micro-panel, if that is not `nr`
+    groups: tuple[int, int | None] | None = None  # KC and TC, if what is packed is the view's codes in int16
 
     def view(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.words is not None:
@@ -54,18 +57,25 @@ class Packing:
         """What packing a tensor of this dtype may give: for each first word, the size in bytes."""
         own = self.words or dtype
         batch, columns, *summed = self.sizes
+        if self.groups is not None:
+            own = torch.int32
+            summed = [words_in_a_column(self.sizes, *self.groups)]
         count = batch * hint(arith.round_up(columns, self.nr)) * math.prod(summed)
         stored = [own, *narrow_types(own)] if self.narrow else [own]
         return {STORAGE_TYPES.index(each): HEADER_BYTES + count * each.itemsize for each in stored}
 
     def covers(self, dense: torch.Tensor) -> bool:
-        """Whether the view holds each element of a tensor without gaps exactly once."""
+        """Whether what is packed holds each element of a tensor without gaps exactly once."""
+        if self.groups is not None:
+            return False
         nbytes = math.prod(self.sizes) * (self.words or dense.dtype).itemsize
         return self.offset == 0 and nbytes == dense.nbytes and is_dense(self.sizes, self.strides)
 
 
 def pack_view(tensor: torch.Tensor, how: Packing) -> torch.Tensor:
-    packed = pack(how.view(tensor), how.nr, reusable_storage, narrow=how.narrow, width=how.width)
+    view = how.view(tensor)
+    matrix = view if how.groups is None else round_weight(view, *how.groups)
+    packed = pack(matrix, how.nr, reusable_storage, narrow=how.narrow, width=how.width)
     _alive[id(packed)] = packed
     return packed
 
@@ -97,6 +107,8 @@ def plan_freezing(parts: Frozen, folding: HostProgram, target: Target, *, narrow
 
 
 def _packing(product: Contraction, source: int, target: Target, narrow: bool) -> Packing:
+    """How to make the buffer that a product has as `packed`."""
+    is_codes = product.packed in product.rhs_format.parameters
     width = None
     if target.panel_bytes is None:
         nr = tile_for(target, product.format, product.columns).nr
@@ -108,9 +120,10 @@ def _packing(product: Contraction, source: int, target: Target, narrow: bool) ->
         tuple(map(hint, product.rhs.strides)),
         hint(product.rhs.offset),
         nr,
-        narrow and product.format.k_step == 1,
+        narrow and product.format.k_step == 1 and not is_codes,
         None if product.rhs_memory is product.rhs.buffer else product.rhs.dtype,
         width,
+        frozen_blocks(product) if is_codes else None,
     )
 
 

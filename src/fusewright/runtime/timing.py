@@ -8,6 +8,8 @@ import torch
 
 from fusewright.cpu.gemm.packing import pack
 from fusewright.cpu.gemm.tiles import Emitted
+from fusewright.cpu.int16.frozen import RoundedOnce, round_weight
+from fusewright.cpu.int16.groups import frozen_blocks
 from fusewright.cpu.products import ProductSchedule, emit_product
 from fusewright.fusion.epilogue import EpilogueGroup
 from fusewright.ir.algebra.index import hint
@@ -63,14 +65,18 @@ def _operand_sets(kernel: ContractionKernel, nr: int, target: Target) -> list[li
     contraction = kernel.contraction
     rhs = contraction.rhs
     shared = {view.buffer: _made_up(view) for view in (contraction.lhs, contraction.result)}
-    weight = _made_up(rhs)
-    if contraction.packed is not None:
-        values = weight[0].expand(tuple(map(hint, rhs.sizes)))
-        weight = pack(values, nr, torch.UntypedStorage, narrow=False)
     shared |= {each: _made_up(each.whole) for each in contraction.rhs_format.parameters}
-    count = min(max(2 * target.l3_bytes // weight.nbytes, 1), _MOST_COPIES)
-    copies = [weight, *(weight.clone() for _ in range(count - 1))]
-    return [[shared.get(buffer, each) for buffer in kernel.inputs + kernel.outputs] for each in copies]
+    weights = {contraction.rhs_buffer: _made_up(rhs)}
+    if contraction.packed is not None:
+        values = torch.ones((), dtype=rhs.dtype, device="cpu").expand(tuple(map(hint, rhs.sizes)))
+        weights = {contraction.packed: pack(values, nr, torch.UntypedStorage, narrow=False)}
+        if isinstance(contraction.rhs_format, RoundedOnce):
+            codes = round_weight(values, *frozen_blocks(contraction))
+            weights[contraction.rhs_format.codes] = pack(codes, nr, torch.UntypedStorage, narrow=False)
+    nbytes = min(each.nbytes for each in weights.values())
+    count = min(max(2 * target.l3_bytes // nbytes, 1), _MOST_COPIES)
+    copies = [weights, *({buffer: each.clone() for buffer, each in weights.items()} for _ in range(count - 1))]
+    return [[(shared | each)[buffer] for buffer in kernel.inputs + kernel.outputs] for each in copies]
 
 
 def seconds_per_call(

@@ -35,7 +35,9 @@ def target(request, monkeypatch):
 @pytest.fixture
 def always_rounds(monkeypatch):
     """Has the cost model prefer int16 wherever it is admitted, so that small shapes test it."""
-    monkeypatch.setattr("fusewright.cpu.gemm.costs._Counter.count_int16", lambda counter: None)
+    monkeypatch.setattr(
+        "fusewright.cpu.gemm.costs._Counter.count_int16", lambda counter: setattr(counter.events, "multiply_adds", 1)
+    )
 
 
 def as_tf32(x):
@@ -57,10 +59,26 @@ def assert_rounded_within_tf32(got, fn, *args):
     assert 0.02 * tf32.norm() < ours.norm() <= tf32.norm()
 
 
-def product_for(rows, depth, columns):
-    program = fusewright.compile(F.linear, (torch.ones(rows, depth), torch.ones(columns, depth)))
-    assert rounds(program.report)
-    return program
+@pytest.fixture(params=["live", "frozen"])
+def product_for(request):
+    """Makes `F.linear` for some sizes, with a weight that is rounded in each call, or once."""
+
+    def live(rows, depth, columns):
+        program = fusewright.compile(F.linear, (torch.ones(rows, depth), torch.ones(columns, depth)))
+        assert rounds(program.report)
+        return program
+
+    def frozen(rows, depth, columns):
+        program = fusewright.compile(torch.nn.Linear(depth, columns, bias=False), torch.ones(rows, depth))
+        assert rounds(program.report)
+
+        def product(a, b):
+            program.load_state_dict({"weight": b})
+            return program(a)
+
+        return product
+
+    return live if request.param == "live" else frozen
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -128,7 +146,7 @@ HARD_CASES = {
 }
 
 
-def test_every_row_and_column_is_as_precise_as_in_tf32(target):
+def test_every_row_and_column_is_as_precise_as_in_tf32(target, product_for):
     product = product_for(120, 512, 256)
     for name, make in HARD_CASES.items():
         a, b = make(torch.randn(120, 512), torch.randn(256, 512))
@@ -141,7 +159,7 @@ def test_every_row_and_column_is_as_precise_as_in_tf32(target):
             assert (ours.norm(dim=dim) <= 2 * tf32.norm(dim=dim)).all(), name
 
 
-def test_the_largest_sums_do_not_overflow(target):
+def test_the_largest_sums_do_not_overflow(target, product_for):
     a = torch.randn(120, 512)
     a[60:] = 0.7
     b = torch.cat([a, -a, a[:16]])
@@ -149,7 +167,7 @@ def test_the_largest_sums_do_not_overflow(target):
     assert ours.abs().max() <= 2**-10 * exact.abs().max()
 
 
-def test_a_filter_bank_keeps_the_digits_of_its_quiet_bands(target):
+def test_a_filter_bank_keeps_the_digits_of_its_quiet_bands(target, product_for):
     bins = torch.arange(512.0)
     edges = 511 * torch.linspace(0.1, 1, 130) ** 1.5
     low, middle, top = (edges[at : at + 128, None] for at in range(3))
@@ -161,7 +179,7 @@ def test_a_filter_bank_keeps_the_digits_of_its_quiet_bands(target):
     assert (ours.abs() <= 2**-10 * exact).all()
 
 
-def test_special_values_are_eagers(target):
+def test_special_values_are_eagers(target, product_for):
     a, b = torch.randn(120, 512), torch.randn(256, 512)
     a[3, 7], a[50, 400], a[70, 1], a[80] = torch.inf, torch.nan, 3e36, 0
     b[9, 9], b[200, 300], b[100], b[130] = -torch.inf, torch.nan, 0, 1e-30
@@ -186,6 +204,35 @@ def test_a_convolution_and_its_gradients(target, always_rounds, kernel, stride, 
     for at, got in enumerate(torch.autograd.grad(result, (x, weight), seed)):
         ours, tf32, _ = errors(got, lambda *args, at=at: gradient(at, *args), x, weight, seed)
         assert ours.norm() <= tf32.norm()
+
+
+@pytest.mark.parametrize("seed", range(4))
+@torch.no_grad()
+def test_frozen_convolutions_of_any_shape(target, always_rounds, seed):
+    choose = random.Random(seed)
+    groups, kernel = choose.choice([1, 2]), (2, 1, 5, 3)[seed]
+    channels, filters = (groups * choose.randint(17, top) for top in (330, 90))
+    layer = torch.nn.Conv2d(channels, filters, kernel, 2, kernel // 2, groups=groups, bias=False)
+    x = torch.randn(2, channels, 9, 12)
+    program = fusewright.compile(layer, x)
+    assert_rounded_within_tf32(program(x), lambda *both: layer._conv_forward(*both, None), x, layer.weight)
+    assert torch.equal(pickle.loads(pickle.dumps(program))(x), program(x))
+
+
+@torch.no_grad()
+def test_freeze_rounds_a_weight_again_when_it_changes():
+    model, x = Gated(), torch.randn(64, 256)
+    frozen = torch.compile(model, backend="fusewright", options={"freeze": True})
+    for _ in range(2):
+        model.assert_rounded(frozen(x), x)
+        model.gate.weight.normal_()
+
+
+@torch.no_grad()
+def test_tuning_times_weights_that_are_rounded_once():
+    model, x = Gated(), torch.randn(128, 256)
+    ours, tf32, _ = errors(fusewright.compile(model.up, x, tune=True)(x), F.linear, x, model.up.weight)
+    assert ours.norm() <= tf32.norm()
 
 
 def test_backward_keeps_the_precision_of_its_forward():
@@ -214,11 +261,11 @@ class Gated(torch.nn.Module):
 def test_frozen_projections_at_any_size_and_thread_count(target, stored):
     model = Gated().to(stored).float()
     program = fusewright.compile(model, torch.randn(128, 256), dynamic_shapes=({0: torch.export.Dim("rows")},))
-    for rows in (0, 1, 7, 31, 32, 131, 1000):
+    for rows in (0, 1, 8, 9, 32, 131, 1000):
         x = torch.randn(rows, 256)
         alone, *shared = at_thread_counts(lambda x=x: program(x), (1, 2, 7))
         assert all(torch.equal(alone, each) for each in shared)
-        if rows < 32:
+        if rows < 9:
             torch.testing.assert_close(alone, model(x))
         else:
             model.assert_rounded(alone, x)

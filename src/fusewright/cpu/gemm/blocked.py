@@ -8,14 +8,13 @@ from contextlib import nullcontext
 from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, outer_products, zeros
-from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
+from fusewright.cpu.gemm.rhs_panels import BYTES_AHEAD_IN_CACHE, MicroPanel, RhsBlock, TileCount
+from fusewright.cpu.int16.frozen import RoundedOnce
 from fusewright.cpu.int16.product import Int16Product
 from fusewright.cpu.streams import bytes_ahead_of_each, streams_for
 from fusewright.ir.algebra.index import hint, typical
-from fusewright.llvm.ssa import Value
+from fusewright.llvm.ssa import BOOL, Value
 
-# How far ahead of its use B is asked into the L1 cache from the L2 cache.
-_BYTES_AHEAD_IN_CACHE = 1024
 _MOST_EVENED_ROWS = 128
 _LANES_THAT_OUTRUN_THE_CACHES = 64
 
@@ -29,9 +28,9 @@ def multiply_blocked(gemm: GemmFrame, int16: Int16Product | None, whole: RhsBloc
     typical_tiles = -(-max(hint(rows) if hint(rows) > gemm.schedule.thin_rows else typical(rows), 1) // tile.mr)
     lowest = _height_of_evened_tiles(gemm)
     with gemm.each_depth_block(whole) as block:
-        panel = gemm.b.widened(block)
+        floats = _floats_of(gemm, block)
         if int16 is not None:
-            int16.round_panel(block, panel)
+            int16.fetch_panel(block, floats)
         is_last = (block.k + block.depth).eq(whole.depth) & builder.integer(block.tap + block.taps).eq(whole.taps)
         tiles = (stop - first + (tile.mr - 1)) // tile.mr
         with builder.loop(0, tiles) as number:
@@ -47,8 +46,8 @@ def multiply_blocked(gemm: GemmFrame, int16: Int16Product | None, whole: RhsBloc
             with builder.when(is_last):
                 gemm.prefetch_epilogue(block, row)
             count = TileCount(number, tiles, typical_tiles)
-            multiply = functools.partial(_micro_kernel, gemm, block, panel, (row, end), sums, count)
             with nullcontext() if int16 is None else builder.when(~int16.try_tile(block, end - row, sums, count)):
+                multiply = functools.partial(_micro_kernel, gemm, block, floats(), (row, end), sums, count)
                 gemm.each_height(
                     end - row,
                     tile.mr,
@@ -57,6 +56,21 @@ def multiply_blocked(gemm: GemmFrame, int16: Int16Product | None, whole: RhsBloc
                 )
             with builder.when(is_last):
                 gemm.epilogue(block, row, end, sums)
+
+
+def _floats_of(gemm: GemmFrame, block: RhsBlock) -> Callable[[], MicroPanel]:
+    """A function that gives a block's micro-panel. Beside codes it is seldom needed, and is widened only then."""
+    if not (gemm.schedule.is_int16 and isinstance(gemm.contraction.rhs_format, RoundedOnce)):
+        panel = gemm.b.widened(block)
+        return lambda: panel
+    is_there = gemm.builder.variable(gemm.builder.constant(BOOL, False))
+
+    def on_demand() -> MicroPanel:
+        panel = gemm.b.widened(block, is_there.value)
+        is_there.value = gemm.builder.constant(BOOL, True)
+        return panel
+
+    return on_demand
 
 
 def _height_of_evened_tiles(gemm: GemmFrame) -> int | None:
@@ -135,7 +149,7 @@ def _micro_kernel(
     steps = max(steps, parts)
     next_panel = None if is_one_pass else gemm.b.prefetch_stream(block, count, steps)
     streams = streams_for(builder.target, gemm.schedule.kc * tile.nr * panel.dtype.itemsize) if is_one_pass else 1
-    bytes_ahead = bytes_ahead_of_each(streams) if is_one_pass else _BYTES_AHEAD_IN_CACHE
+    bytes_ahead = bytes_ahead_of_each(streams) if is_one_pass else BYTES_AHEAD_IN_CACHE
 
     depth = block.depth if gemm.schedule.kc != contraction.depth else gemm.schedule.kc
     with builder.loop(0, block.taps) as tap:

@@ -18,7 +18,9 @@ from fusewright.cpu.gemm.schedule import (
     thin_method,
     winograd_positions,
 )
-from fusewright.cpu.int16.choice import GROUP_LENGTHS, admits_int16
+from fusewright.cpu.int16.choice import admits_int16
+from fusewright.cpu.int16.frozen import RoundedOnce
+from fusewright.cpu.int16.groups import GROUP_LENGTHS, frozen_blocks
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import Index, evaluate, hint, product, symbols, typical
 from fusewright.ir.routines.contraction import Contraction
@@ -138,8 +140,10 @@ def _in_int16(contraction: Contraction, tile: Tile, target: Target) -> Iterator[
     """The schedules that round. All the terms of MC rows stay in scratch, at two bytes each."""
     rows = contraction.rows
     thin, thin_rows = thin_method(contraction, tile, target)
-    for length, mc in itertools.product(GROUP_LENGTHS, _MCS):
-        kc, tc = depth_blocks(contraction, length)
+    blocks = [depth_blocks(contraction, length) for length in GROUP_LENGTHS]
+    if isinstance(contraction.rhs_format, RoundedOnce):
+        blocks = [frozen_blocks(contraction)]
+    for (kc, tc), mc in itertools.product(blocks, _MCS):
         mc = min(mc, rows) if isinstance(rows, int) else mc
         has_room = 2 * mc * hint(contraction.terms) <= _MOST_BYTES_OF_A
         is_bounded = mc <= _LOW_MC_OF_ANY_DEPTH or not symbols(contraction.terms)

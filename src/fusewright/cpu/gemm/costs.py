@@ -13,6 +13,7 @@ from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.events import Events
 from fusewright.cpu.gemm.schedule import GemmSchedule, winograd_positions
 from fusewright.cpu.int16.choice import time_of_a_word
+from fusewright.cpu.int16.frozen import RoundedOnce
 from fusewright.ir.algebra.index import Index, product
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.builder import CACHE_LINE
@@ -142,11 +143,15 @@ class _Counter:
         events = self.events
         tile = self._schedule.tile
         terms = self._depth * self._taps
+        is_rounded_once = isinstance(self._contraction.rhs_format, RoundedOnce)
         self._panel_bytes /= 2
+        if is_rounded_once:
+            self._b_bytes //= 2
         self.count_direct()
         events.multiply_adds *= (time_of_a_word(self._target) or 2) / 2
         events.multiply_adds += events.stored_sums * _FINISHING_A_SUM
-        events.multiply_adds += self._blocks * self._panels * tile.vectors * terms * _ROUNDING_OF_B
+        if not is_rounded_once:
+            events.multiply_adds += self._blocks * self._panels * tile.vectors * terms * _ROUNDING_OF_B
         # Two threads that share a block both round it.
         events.multiply_adds += self._rows * terms / tile.vector.lanes * max(2 / self._blocks, 1) * _ROUNDING_OF_A
         events.lines_of_b_from_l2 /= 2

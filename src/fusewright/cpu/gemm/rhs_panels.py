@@ -22,6 +22,9 @@ from fusewright.ir.routines.operands import Decoded
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import I8, I64, U64, Value
 
+# How far ahead of its use B is asked into the L1 cache from the L2 cache.
+BYTES_AHEAD_IN_CACHE = 1024
+
 
 @dataclass(frozen=True)
 class RhsBlock:
@@ -198,8 +201,11 @@ class RhsPanels:
         """Emits code for a frozen panel as it is stored, once for each type that it may have."""
         self._each_frozen(block, list(dict.fromkeys([self._contraction.rhs.dtype, *self._narrow_types])), emit)
 
-    def widened(self, block: RhsBlock) -> MicroPanel:
-        """The panel in the type of the sums, copied to scratch unless it is stored that way."""
+    def widened(self, block: RhsBlock, is_there: Value | None = None) -> MicroPanel:
+        """The panel in the type of the sums, copied to scratch unless it is stored that way.
+
+        `is_there` may say that a frozen one has been copied already.
+        """
         builder = self._builder
         scratch = self._in_scratch()
         if self._contraction.packed is None:
@@ -210,7 +216,8 @@ class RhsPanels:
         stride = builder.variable(builder.integer(self._frozen_stride))
 
         def widen(panel: MicroPanel) -> None:
-            with builder.loop(0, block.taps) as tap, builder.loop(0, block.depth) as k:
+            taps = block.taps if is_there is None else builder.select(is_there, builder.integer(0), block.taps)
+            with builder.loop(0, taps) as tap, builder.loop(0, block.depth) as k:
                 line = self._line_address(scratch, tap, k)
                 for number, vector in enumerate(self.line(panel, tap, k)):
                     builder.store(vector, self._column_of(scratch, line, number * vector.type.lanes))

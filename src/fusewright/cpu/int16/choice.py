@@ -1,15 +1,15 @@
 """Which products may be multiplied in int16, and what that costs beside floats."""
 
+from fusewright.cpu.int16.frozen import RoundedOnce
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.target import AVX2, Target
 
-# Longer groups have fewer sums to test and scale. But the error grows as the root of the length: TF32's at 1,100.
-GROUP_LENGTHS = (256, 192)
-TERMS_AT_ONCE = 16
 # Rounding B takes about as long as multiplying this many rows by it in int16 saves.
-FEWEST_ROWS = 32
+_FEWEST_ROWS = 32
+# Up to a tile of rows, a frozen weight is read once as it is stored, and the tests would have few sums to go by.
+_FEWEST_ROWS_IF_ROUNDED_ONCE = 9
 # The tests of precision need enough sums to tell chance from structure.
 _FEWEST_COLUMNS = 16
 _NARROWEST_STRIP = 16
@@ -40,9 +40,14 @@ def rows_at_once(contraction: Contraction, most: int) -> int | None:
     return next((each for each in (most, _NARROWEST_STRIP) if is_one_run or arith.is_multiple(run, each)), None)
 
 
+def fewest_rows(contraction: Contraction) -> int:
+    return _FEWEST_ROWS_IF_ROUNDED_ONCE if isinstance(contraction.rhs_format, RoundedOnce) else _FEWEST_ROWS
+
+
 def admits_int16(contraction: Contraction, target: Target) -> bool:
     if not contraction.may_round or time_of_a_word(target) is None:
         return False
-    if less_equal(contraction.rows + 1, FEWEST_ROWS) or less_equal(contraction.columns + 1, _FEWEST_COLUMNS):
+    has_few_rows = less_equal(contraction.rows + 1, fewest_rows(contraction))
+    if has_few_rows or less_equal(contraction.columns + 1, _FEWEST_COLUMNS):
         return False
     return has_adjacent_terms(contraction) or rows_at_once(contraction, _NARROWEST_STRIP) is not None

@@ -8,39 +8,38 @@ A word is the codes of two terms, and is as wide as a scale.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
 
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.prepared_rows import RowRun
-from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock
-from fusewright.cpu.int16.choice import TERMS_AT_ONCE, has_adjacent_terms, rows_at_once
+from fusewright.cpu.gemm.rhs_panels import BYTES_AHEAD_IN_CACHE, MicroPanel, RhsBlock, RhsPanels, TileCount
+from fusewright.cpu.int16.choice import has_adjacent_terms, rows_at_once
+from fusewright.cpu.int16.frozen import product_of_words
+from fusewright.cpu.int16.groups import TERMS_AT_ONCE, Group, groups_in
 from fusewright.cpu.int16.rounding import Measuring, Norms, codes_of, round_across_lanes, scaling_of
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, hint, product
+from fusewright.ir.algebra.index import hint
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import F32, I16, I32, Type, Value
 
 _WORDS_IN_A_LINE = CACHE_LINE // 4
 
 
-class _Group(NamedTuple):
-    """The room that one group of one row or column takes."""
-
-    words_per_tap: int
-    words: int
-    in_depth: Index  # how many groups there are
+def _group_of(gemm: GemmFrame) -> Group:
+    return groups_in(gemm.contraction, gemm.schedule.kc, gemm.schedule.tc)
 
 
-def _group_of(gemm: GemmFrame) -> _Group:
+def _number_of_group(gemm: GemmFrame, block: RhsBlock) -> Value:
     schedule = gemm.schedule
-    taps = product(gemm.contraction.tap_sizes)
-    words_per_tap = hint(arith.round_up(schedule.kc, TERMS_AT_ONCE)) // 2
-    count = arith.ceil_div(gemm.contraction.depth, schedule.kc) * arith.ceil_div(taps, schedule.tc or taps)
-    return _Group(words_per_tap, words_per_tap * (schedule.tc or hint(taps)), count)
+    number = block.k // schedule.kc
+    if schedule.tc is not None:
+        per_tap = gemm.values.index(arith.ceil_div(gemm.contraction.depth, schedule.kc))
+        number += gemm.builder.integer(block.tap) // schedule.tc * per_tap
+    return number
 
 
 class RhsCodes:
-    """One micro-panel of B, rounded."""
+    """One micro-panel of B, which is rounded into scratch."""
 
     def __init__(self, gemm: GemmFrame) -> None:
         self._gemm = gemm
@@ -51,14 +50,18 @@ class RhsCodes:
     def _line_address(self, tap: Value, word: Value) -> Value:
         return self._words.advance(I32, (tap * self._group.words_per_tap + word) * self._gemm.nr)
 
-    def round(self, block: RhsBlock, panel: MicroPanel) -> Value:
-        """Rounds it, and gives whether every column could be."""
+    def fetch(self, block: RhsBlock, floats: Callable[[], MicroPanel], is_needed: Value) -> None:
+        """Makes this block's codes and scales the ones that the other methods read."""
+        with self._gemm.builder.when(is_needed):
+            self._round(block, floats())
+
+    def _round(self, block: RhsBlock, panel: MicroPanel) -> None:
         gemm = self._gemm
         builder = gemm.builder
         is_full = arith.is_multiple(gemm.contraction.columns, gemm.nr)
         is_present = builder.first_lanes(block.width, gemm.nr)
 
-        def floats(tap: Value, k: Value) -> Value:
+        def terms(tap: Value, k: Value) -> Value:
             line = builder.concatenate(gemm.b.line(panel, tap, k))
             # Columns beyond the end may hold anything.
             return line if is_full else builder.select(is_present, line, 0)
@@ -68,22 +71,66 @@ class RhsCodes:
             F32.times(gemm.nr),
             block.taps,
             block.depth,
-            lambda tap: lambda k: floats(tap, k),
+            lambda tap: lambda k: terms(tap, k),
             lambda tap, word, codes: builder.store(codes, self._line_address(tap, word)),
         )
         builder.store(scales, self._scales)
-        return ~builder.any(scales.ne(scales))
 
     def scales(self) -> list[Value]:
         return self._vectors(F32, self._scales)
 
-    def line(self, tap: Value, word: Value) -> list[Value]:
-        return self._vectors(I32, self._line_address(tap, word))
+    def lines(self, tap: Value) -> Callable[[Value], list[Value]]:
+        """A function from a number of words to that line of the tap."""
+        return lambda word: self._vectors(I32, self._line_address(tap, word))
+
+    def prefetcher(self, block: RhsBlock, count: TileCount, steps: int) -> Callable[[Value, Value], None]:
+        """A function from a tap and a word to asking for some of the next micro-panel, once in `steps` words."""
+        stream = self._gemm.b.prefetch_stream(block, count, 2 * steps)
+        return lambda tap, word: stream.prefetch(tap * block.depth + word * 2)
 
     def _vectors(self, element: Type, start: Value) -> list[Value]:
         gemm = self._gemm
         vector = element.times(gemm.vector.lanes)
         return [gemm.builder.load(vector, start.advance(element, at)) for at in range(0, gemm.nr, vector.lanes)]
+
+
+class FrozenRhsCodes:
+    """One micro-panel of a B that was rounded once, read in place. It has the methods of `RhsCodes`."""
+
+    def __init__(self, gemm: GemmFrame) -> None:
+        self._gemm = gemm
+        self._group = _group_of(gemm)
+        self._lines = 1 + self._group.words
+        schedule = replace(gemm.schedule, kc=self._lines, tc=None)
+        # It is stored as kernels read it, so nothing is ever written to the scratch that this is given.
+        self._panels = RhsPanels(gemm.values, product_of_words(gemm.contraction), schedule, gemm.sums)
+
+    def _of_words(self, block: RhsBlock) -> RhsBlock:
+        first = _number_of_group(self._gemm, block) * self._lines
+        return replace(block, k=first, depth=self._gemm.builder.integer(self._lines), tap=0, taps=1)
+
+    def fetch(self, block: RhsBlock, floats: Callable[[], MicroPanel], is_needed: Value) -> None:
+        self._block = self._of_words(block)
+        self._panel = self._panels.widened(self._block)
+
+    def scales(self) -> list[Value]:
+        zero = self._gemm.builder.integer(0)
+        return self._panels.line(self._panel, zero, zero)
+
+    def lines(self, tap: Value) -> Callable[[Value], list[Value]]:
+        zero = self._gemm.builder.integer(0)
+        first = tap * self._group.words_per_tap + 1
+
+        def line(word: Value) -> list[Value]:
+            if self._panels.outgrows_l1:
+                self._panels.prefetch_line(self._panel, zero, first + word, BYTES_AHEAD_IN_CACHE)
+            return [each.bitcast(I32) for each in self._panels.line(self._panel, zero, first + word)]
+
+        return line
+
+    def prefetcher(self, block: RhsBlock, count: TileCount, steps: int) -> Callable[[Value, Value], None]:
+        stream = self._panels.prefetch_stream(self._block, count, steps)
+        return lambda tap, word: stream.prefetch(tap * self._group.words_per_tap + word)
 
 
 class LhsCodes:
@@ -113,12 +160,7 @@ class LhsCodes:
 
     def group_at(self, room: Value, block: RhsBlock) -> Value:
         """The room of the same rows for this block of the depth. A row's scale lies there."""
-        schedule = self._gemm.schedule
-        number = block.k // schedule.kc
-        if schedule.tc is not None:
-            per_tap = self._gemm.values.index(arith.ceil_div(self._gemm.contraction.depth, schedule.kc))
-            number += self._builder.integer(block.tap) // schedule.tc * per_tap
-        return room.advance(I32, number * self._group_step)
+        return room.advance(I32, _number_of_group(self._gemm, block) * self._group_step)
 
     def words_at(self, group: Value, tap: Value) -> Value:
         return group.advance(I32, (tap * self._group.words_per_tap + self._header) * self.word_step)

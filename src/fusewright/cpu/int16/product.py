@@ -1,6 +1,7 @@
 """The integer micro-kernel, which a blocked product tries on each tile before its float one."""
 
 import functools
+from collections.abc import Callable
 
 from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.frame import GemmFrame
@@ -8,8 +9,9 @@ from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products
 from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.gemm.prepared_rows import RowRun
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
-from fusewright.cpu.int16.choice import FEWEST_ROWS
-from fusewright.cpu.int16.operands import LhsCodes, RhsCodes
+from fusewright.cpu.int16.choice import fewest_rows
+from fusewright.cpu.int16.frozen import RoundedOnce
+from fusewright.cpu.int16.operands import FrozenRhsCodes, LhsCodes, RhsCodes
 from fusewright.cpu.int16.precision import PrecisionTest, starting_sums
 from fusewright.ir.algebra import arith
 from fusewright.ir.formats import INT16
@@ -23,12 +25,12 @@ class Int16Product:
         self._gemm = gemm
         self._builder = gemm.builder
         self._kernel = tile_for(gemm.builder.target, INT16, gemm.nr).kernel
-        self._b = RhsCodes(gemm)
+        self._b = FrozenRhsCodes(gemm) if isinstance(gemm.contraction.rhs_format, RoundedOnce) else RhsCodes(gemm)
         self._a = LhsCodes(gemm)
         # A tile's sums wait here for its test, which needs their registers.
         self._unscaled = [[gemm.reserve(gemm.vector.lanes) for _ in range(gemm.tile.vectors)] for _ in range(gemm.mr)]
         # A call with symbolic sizes may have too few rows to pay for rounding B.
-        self._is_worth_it = gemm.values.index(gemm.contraction.rows) >= FEWEST_ROWS
+        self._is_worth_it = gemm.values.index(gemm.contraction.rows) >= fewest_rows(gemm.contraction)
         self._has_panel = gemm.builder.variable(gemm.builder.constant(BOOL, False))
         gemm.prepare_rows(gemm.reserve_bytes(self._a.nbytes), self._a.place_of, self._round_rows)
 
@@ -36,9 +38,11 @@ class Int16Product:
         with self._builder.when(self._is_worth_it):
             self._a.round(run, room)
 
-    def round_panel(self, block: RhsBlock, panel: MicroPanel) -> None:
+    def fetch_panel(self, block: RhsBlock, floats: Callable[[], MicroPanel]) -> None:
+        self._b.fetch(block, floats, self._is_worth_it)
         with self._builder.when(self._is_worth_it):
-            self._has_panel.value = self._b.round(block, panel)
+            total = functools.reduce(Value.__add__, self._b.scales())
+            self._has_panel.value = ~self._builder.any(total.ne(total))  # no scale is NaN
 
     def try_tile(self, block: RhsBlock, rows: Value, out: Value, count: TileCount) -> Value:
         """Adds one group's sums for a tile of so many rows to `out`, if they are precise. Gives whether it did."""
@@ -75,13 +79,13 @@ class Int16Product:
 
         sums = [list(map(builder.variable, row)) for row in starting_sums(*scales())]
         steps = family_of(builder.target).unrolled_steps if height == gemm.mr else 1
-        next_panel = gemm.b.prefetch_stream(block, count, 2 * steps)
+        prefetch = self._b.prefetcher(block, count, steps)
         divides = all(arith.is_multiple(each, 2 * steps) for each in (gemm.contraction.depth, gemm.schedule.kc))
         words = (block.depth + 1) >> 1
         with builder.loop(0, block.taps) as tap:
-            unrolling = Unrolling(steps, divides, lambda word: next_panel.prefetch(tap * block.depth + word * 2))
+            unrolling = Unrolling(steps, divides, functools.partial(prefetch, tap))
             starts = [self._a.words_at(each, tap) for each in places]
-            line = functools.partial(self._b.line, tap)
+            line = self._b.lines(tap)
             outer_products(builder, self._kernel, sums, starts, self._a.word_step, words, line, unrolling)
 
         row_scales, column_scales = scales()

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import F32, I16, I32, Type, Value
 
@@ -71,6 +73,19 @@ def scaling_of(norms: Norms, terms: Value) -> Scaling:
         builder.select(is_usable, 1 / scale, 0),
         builder.select(is_usable | norms.total.eq(0), scale, float("nan")),
     )
+
+
+def round_last_dimension(groups: torch.Tensor, terms: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scales and codes of groups of so many terms, by the rule of `scaling_of`, for weights outside any kernel."""
+    magnitudes = groups.abs()
+    total = magnitudes.sum(-1, keepdim=True)
+    largest = magnitudes.amax(-1, keepdim=True)
+    length = torch.linalg.vector_norm(groups, dim=-1, keepdim=True)
+    scale = torch.maximum(largest / _LARGEST_CODE, length / LARGEST_NORM)
+    is_narrow = total >= length * terms.sqrt() * _LEAST_EVENNESS
+    is_usable = is_narrow & (largest >= _LEAST_MAGNITUDE) & (largest <= _MOST_MAGNITUDE)
+    codes = (groups * torch.where(is_usable, 1 / scale, 0)).nan_to_num_().round_().short()
+    return torch.where(is_usable | (total == 0), scale, torch.nan), codes
 
 
 def codes_of(floats: Value, multiplier: Value) -> Value:
