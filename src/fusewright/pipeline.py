@@ -4,12 +4,13 @@ The passes that come before are in `capture/functional.py`.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import fx
 
 from fusewright.cpu.codegen import CodeGenerator, KernelSource
 from fusewright.cpu.gemm.microkernels import multiplies_bfloat16
+from fusewright.cpu.int16.weights import round_weights_once
 from fusewright.demand import NOTES, Note, Skipping, skip_unread_rows
 from fusewright.fusion.dead_code import remove_dead
 from fusewright.fusion.epilogue import merge_projections
@@ -34,6 +35,7 @@ from fusewright.host.passes.memory import plan_memory
 from fusewright.host.passes.waits import place_waits
 from fusewright.host.printer import host_text
 from fusewright.host.verify import verify as verify_host
+from fusewright.ir.buffer import Buffer
 from fusewright.ir.control import blocks, in_every_block, with_steps
 from fusewright.ir.handle import KernelHandle
 from fusewright.ir.printer import steps_text
@@ -84,6 +86,7 @@ class Lowered:
     placement: Placement
     trace: Trace
     notes: tuple[Note, ...]
+    codes: dict[Buffer, Buffer] = field(default_factory=dict)  # see `round_weights_once`
 
 
 @collecting_rarely()
@@ -147,8 +150,10 @@ def compile_lowered(
 
     freezing = None
     if lowered.parts is not None:
-        folding = folding or _to_host(lowered.parts.folding, generate, on_gpu, trace, owns_inputs=False)
-        freezing = plan_freezing(lowered.parts, folding, cpu, narrow=narrow_weights)
+        parts = round_weights_once(lowered.parts, cpu, lowered.codes)
+        lowered = replace(lowered, program=parts.main, parts=parts)
+        folding = folding or _to_host(parts.folding, generate, on_gpu, trace, owns_inputs=False)
+        freezing = plan_freezing(parts, folding, cpu, narrow=narrow_weights)
     steps = (step for block in blocks(lowered.program) for step in block.steps)
     schedules.tune((step for step in steps if isinstance(step, Contraction)), cpu, trace)
     host = _to_host(lowered.program, generate, on_gpu, trace, owns_inputs=owns_inputs)
