@@ -331,3 +331,10 @@ def test_a_built_library_rounds_as_its_program_does(tmp_path, monkeypatch):
         model.assert_rounded(got, x)
     else:
         torch.testing.assert_close(got, model(x))
+
+
+def test_rows_that_are_nearly_equal_are_rounded(target, product_for):
+    a, b = torch.randn(512) + 0.01 * torch.randn(120, 512), torch.randn(256, 512)
+    ours, tf32, _ = errors(product_for(120, 512, 256)(a, b), F.linear, a, b)
+    assert (ours.abs() > 1e-4).float().mean() > 0.9
+    assert ours.norm() <= tf32.norm()

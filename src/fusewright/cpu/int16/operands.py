@@ -79,9 +79,9 @@ class RhsCodes:
     def scales(self) -> list[Value]:
         return self._vectors(F32, self._scales)
 
-    def lines(self, tap: Value) -> Callable[[Value], list[Value]]:
-        """A function from a number of words to that line of the tap."""
-        return lambda word: self._vectors(I32, self._line_address(tap, word))
+    def lines(self, tap: Value, vectors: int) -> Callable[[Value], list[Value]]:
+        """A function from a number of words to the first vectors of that line of the tap."""
+        return lambda word: self._vectors(I32, self._line_address(tap, word))[:vectors]
 
     def prefetcher(self, block: RhsBlock, count: TileCount, steps: int) -> Callable[[Value, Value], None]:
         """A function from a tap and a word to asking for some of the next micro-panel, once in `steps` words."""
@@ -117,14 +117,14 @@ class FrozenRhsCodes:
         zero = self._gemm.builder.integer(0)
         return self._panels.line(self._panel, zero, zero)
 
-    def lines(self, tap: Value) -> Callable[[Value], list[Value]]:
+    def lines(self, tap: Value, vectors: int) -> Callable[[Value], list[Value]]:
         zero = self._gemm.builder.integer(0)
         first = tap * self._group.words_per_tap + 1
 
         def line(word: Value) -> list[Value]:
             if self._panels.outgrows_l1:
                 self._panels.prefetch_line(self._panel, zero, first + word, BYTES_AHEAD_IN_CACHE)
-            return [each.bitcast(I32) for each in self._panels.line(self._panel, zero, first + word)]
+            return [each.bitcast(I32) for each in self._panels.line(self._panel, zero, first + word)[:vectors]]
 
         return line
 

@@ -5,16 +5,19 @@ error is relative: a share of the terms that make up that sum. Gaussian data is 
 large terms of one operand meet small ones of the other, as with outliers, columns in different units or a filter bank,
 the sums are small and the error is not. So the sums themselves are the test.
 
-One sum may be small because its terms cancel, which costs TF32 as much. So most of the tests ask about several.
+One sum may be small because its terms cancel, which costs TF32 as much. So most of the tests ask about several. But
+neighbouring rows are often nearly equal, and then a column's sums cancel all at once. So a column that seems weak gets
+a second opinion from the magnitudes of its terms, which cannot cancel.
 """
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fusewright.cpu.gemm.inner_loops import lane_sums
 from fusewright.cpu.int16.rounding import LARGEST_NORM
-from fusewright.llvm.ssa import I32, U32, Value
+from fusewright.llvm.builder import Variable
+from fusewright.llvm.ssa import F32, I32, U32, Value
 
 # Root mean squares. Each code is off by up to a half, and each of TF32's operands keeps 11 bits.
 _ERROR_OF_A_SUM = LARGEST_NORM * math.sqrt(2 / 12)
@@ -57,6 +60,31 @@ def starting_sums(row_scales: Sequence[Value], column_scales: Sequence[Value]) -
     return [[row.splat(column.type.lanes) + column for column in columns] for row in rows]
 
 
+def _any(masks: Sequence[Value]) -> Value:
+    return masks[0].builder.any(functools.reduce(Value.__or__, masks))
+
+
+class WeakColumns:
+    """Clears the columns of a tile whose sums were small only because their terms cancelled.
+
+    TF32's error follows from the sum of the squares of the terms. Over any run of `n` terms, that is at least the
+    square of the sum of their magnitudes, over `n`.
+    """
+
+    def __init__(self, are_weak: Sequence[Value], is_any_left: Variable) -> None:
+        builder = are_weak[0].builder
+        self.is_any_left = is_any_left
+        least = builder.constant(F32.times(are_weak[0].type.lanes), _LEAST_IN_A_COLUMN * _PARITY**2)
+        self._lacking = [builder.variable(builder.select(each, least, 0)) for each in are_weak]
+
+    def add_run(self, magnitudes: Sequence[Value], terms: Value) -> None:
+        """Takes each column's sum of the magnitudes of so many terms, all with one row."""
+        share = 1 / terms.to(F32)
+        for lacking, total in zip(self._lacking, magnitudes, strict=True):
+            lacking.value -= total.to(F32) * total.to(F32) * share
+        self.is_any_left.value = _any([each.value > 0 for each in self._lacking])
+
+
 class PrecisionTest:
     """Is shown a tile's sums row by row, and then tells whether it may be used."""
 
@@ -84,7 +112,8 @@ class PrecisionTest:
         self._least = builder.min(least, self._least)
         self._signs = functools.reduce(Value.__or__, (each.bitcast(I32) for each in sums), self._signs)
 
-    def passes(self) -> Value:
+    def passes(self, second_opinion: Callable[[WeakColumns], None] = lambda _: None) -> Value:
+        """`second_opinion` is only asked if nothing but columns have failed."""
         builder = self._builder
         count = self._height * self._width
         (rows,) = lane_sums(self._of_rows)
@@ -92,9 +121,13 @@ class PrecisionTest:
         has_weak_row = builder.any(is_row & (rows < _LEAST_IN_A_ROW * self._width * _PARITY**2))
         is_weak = builder.fold(builder.select(is_row, rows, 0), Value.__add__) < count * _PARITY**2
         least_in_a_column = _least_in_a_column(self._height) * self._height * _PARITY**2
-        weak_columns = functools.reduce(Value.__or__, (each < least_in_a_column for each in self._of_columns))
+        weak_columns = [each < least_in_a_column for each in self._of_columns]
         has_many_tiny = builder.fold(self._tiny, Value.__add__) > _TINY_BY_CHANCE + count // _TINY_ONE_IN
-        return ~(has_weak_row | is_weak | builder.any(weak_columns) | has_many_tiny | self._has_small_positive())
+        has_failed = has_weak_row | is_weak | has_many_tiny | self._has_small_positive()
+        has_weak_column = builder.variable(_any(weak_columns))
+        with builder.when(has_weak_column.value & ~has_failed):
+            second_opinion(WeakColumns(weak_columns, has_weak_column))
+        return ~(has_failed | has_weak_column.value)
 
     def _has_small_positive(self) -> Value:
         """Whether no sum is negative, and one is under parity.

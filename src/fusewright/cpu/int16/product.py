@@ -2,20 +2,25 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.frame import GemmFrame
-from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products
+from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, zeros
 from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.gemm.prepared_rows import RowRun
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
 from fusewright.cpu.int16.choice import fewest_rows
 from fusewright.cpu.int16.frozen import RoundedOnce
 from fusewright.cpu.int16.operands import FrozenRhsCodes, LhsCodes, RhsCodes
-from fusewright.cpu.int16.precision import PrecisionTest, starting_sums
+from fusewright.cpu.int16.precision import PrecisionTest, WeakColumns, starting_sums
 from fusewright.ir.algebra import arith
 from fusewright.ir.formats import INT16
-from fusewright.llvm.ssa import BOOL, F32, Value
+from fusewright.llvm.builder import Builder
+from fusewright.llvm.ssa import BOOL, F32, I16, I32, Value
+
+# The first run of a second opinion mostly settles it.
+_WORDS_IN_A_RUN = 24
 
 
 class Int16Product:
@@ -51,23 +56,23 @@ class Int16Product:
         is_done = builder.variable(builder.constant(BOOL, False))
         group = self._a.group_at(self._a.place_of(gemm.prepared_rows, count.number * gemm.mr), block)
 
-        def try_rows(height: int) -> None:
+        def try_rows(height: int, vectors: int) -> None:
             # Only with symbolic sizes may a tile be higher than its rows. The last is then repeated.
             is_exact = isinstance(gemm.contraction.rows, int)
             own = [builder.integer(at) if is_exact else builder.min(at, rows - 1) for at in range(height)]
             places = [self._a.place_of(group, each) for each in own]
             total = functools.reduce(Value.__add__, (builder.load(F32, each) for each in places))
             with builder.when(total.eq(total)):  # no scale is NaN
-                is_precise = self._micro_kernel(block, places, count)
+                is_precise = self._micro_kernel(block, places, vectors, count)
                 is_done.value = is_precise
                 with builder.when(is_precise):
-                    self._add_scaled(block, places, out)
+                    self._add_scaled(block, places, vectors, out)
 
         with builder.when(self._has_panel.value):
-            gemm.each_height(rows, gemm.mr, try_rows)
+            gemm.each_height(rows, gemm.mr, lambda height: gemm.each_width(block, functools.partial(try_rows, height)))
         return is_done.value
 
-    def _micro_kernel(self, block: RhsBlock, places: list[Value], count: TileCount) -> Value:
+    def _micro_kernel(self, block: RhsBlock, places: list[Value], vectors: int, count: TileCount) -> Value:
         """Multiplies the rows whose groups lie at `places` by the micro-panel, and gives whether that was precise."""
         gemm = self._gemm
         builder = self._builder
@@ -75,7 +80,7 @@ class Int16Product:
 
         def scales() -> tuple[list[Value], list[Value]]:
             """Read anew at each use, since the loop leaves no register for them."""
-            return [builder.load(F32, each) for each in places], self._b.scales()
+            return [builder.load(F32, each) for each in places], self._b.scales()[:vectors]
 
         sums = [list(map(builder.variable, row)) for row in starting_sums(*scales())]
         steps = family_of(builder.target).unrolled_steps if height == gemm.mr else 1
@@ -85,7 +90,7 @@ class Int16Product:
         with builder.loop(0, block.taps) as tap:
             unrolling = Unrolling(steps, divides, functools.partial(prefetch, tap))
             starts = [self._a.words_at(each, tap) for each in places]
-            line = self._b.lines(tap)
+            line = self._b.lines(tap, vectors)
             outer_products(builder, self._kernel, sums, starts, self._a.word_step, words, line, unrolling)
 
         row_scales, column_scales = scales()
@@ -93,20 +98,45 @@ class Int16Product:
         for totals, row_scale, rooms in zip(sums, row_scales, self._unscaled, strict=False):
             floats = [total.value.to(F32) for total in totals]
             test.add_row(floats, row_scale)
-            for each, room in zip(floats, rooms, strict=True):
+            for each, room in zip(floats, rooms, strict=False):
                 builder.store(each, room)
-        return test.passes()
+        return test.passes(functools.partial(self._sum_magnitudes, block, places[0], vectors))
 
-    def _add_scaled(self, block: RhsBlock, places: list[Value], out: Value) -> None:
+    def _sum_magnitudes(self, block: RhsBlock, place: Value, vectors: int, columns: WeakColumns) -> None:
+        """Multiplies the magnitudes of one row's codes by the micro-panel's, until no column is weak."""
+        builder = self._builder
+        of_magnitudes = replace(self._kernel, multiply_add=self._multiply_magnitudes)
+        words = (block.depth + 1) >> 1
+        with (
+            builder.loop(0, block.taps) as tap,
+            builder.loop(0, words, _WORDS_IN_A_RUN) as first,
+            builder.when(columns.is_any_left.value),
+        ):
+            count = builder.min(words - first, _WORDS_IN_A_RUN)
+            sums = zeros(builder, I32.times(self._gemm.vector.lanes), 1, vectors)
+            step = self._a.word_step
+            start = self._a.words_at(place, tap).advance(I32, first * step)
+            line = self._b.lines(tap, vectors)
+            outer_products(builder, of_magnitudes, sums, [start], step, count, lambda word: line(first + word))
+            columns.add_run([each.value for each in sums[0]], count * 2)
+
+    def _multiply_magnitudes(self, builder: Builder, a: Value, b: Value, sums: Value) -> Value:
+        def magnitudes(words: Value) -> Value:
+            codes = words.bitcast(I16.times(2 * words.type.lanes))
+            return builder.max(codes, -codes).bitcast(words.type)
+
+        return self._kernel.multiply_add(builder, magnitudes(a), magnitudes(b), sums)
+
+    def _add_scaled(self, block: RhsBlock, places: list[Value], vectors: int, out: Value) -> None:
         """Adds the tile that passed to the sums of earlier groups. `places` has the scale of each of its rows."""
         gemm = self._gemm
         builder = self._builder
-        column_scales = self._b.scales()
+        column_scales = self._b.scales()[:vectors]
 
         def store(is_first: bool) -> None:
             for row, (place, rooms) in enumerate(zip(places, self._unscaled, strict=False)):
                 row_scale = builder.load(F32, place)
-                for number, (room, column_scale) in enumerate(zip(rooms, column_scales, strict=True)):
+                for number, (room, column_scale) in enumerate(zip(rooms, column_scales, strict=False)):
                     into = out.advance(F32, row * gemm.nr + number * gemm.vector.lanes)
                     # One scale at a time, since their product may be subnormal where the result is not.
                     partly = builder.load(gemm.vector, room) * column_scale
