@@ -32,6 +32,7 @@ from fusewright.host.ir import HostProgram
 from fusewright.host.passes.checks import place_checks
 from fusewright.host.passes.lifetimes import place_deallocations
 from fusewright.host.passes.memory import plan_memory
+from fusewright.host.passes.ordering import order_launches
 from fusewright.host.passes.waits import place_waits
 from fusewright.host.printer import host_text
 from fusewright.host.verify import verify as verify_host
@@ -250,7 +251,10 @@ def _to_host(
     host = place_checks(host)
     host = place_waits(host)
     host = place_deallocations(host)
-    host = plan_memory(host) if on_gpu is None else with_one_arena(plan_memory(without_overwriting(host)))
+    if on_gpu is None:
+        host = order_launches(plan_memory(host))
+    else:
+        host = with_one_arena(plan_memory(without_overwriting(host)))
     trace.record("host_ir.txt", "output_code", lambda: host_text(host))
     verify_host(host)
     return host

@@ -13,7 +13,6 @@ import fusewright
 from fusewright import loader
 from fusewright.cpu.gemm import candidates
 from fusewright.ir.algebra.index import hint
-from fusewright.ir.handle import WORK_PER_THREAD
 
 COUNTS = (1, 3, 16, 61, 128)
 
@@ -57,7 +56,7 @@ def test_up_to_128_threads(name):
 
 def test_a_product_asks_for_no_more_threads_than_it_has_tiles():
     (kernel,) = compilation_of(lambda a, b: (a.bmm(b),), torch.ones(1, 2, 200_000), torch.ones(1, 200_000, 4)).kernels
-    assert hint(kernel.handle.work) <= 2 * WORK_PER_THREAD
+    assert hint(kernel.handle.shares) == 1
 
 
 def weight_gradient(x, upstream):

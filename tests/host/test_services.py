@@ -76,10 +76,10 @@ def test_a_runtime_of_plain_pointers_runs_a_program():
     table, rows, weight = torch.randn(50, 96), torch.randint(50, (200,)), torch.randn(96, 64) / 10
     compilation = compilation_of(model, table, rows, weight)
     services = Pointers(compilation.host)
-    regions = emit_program(compilation.host, services, ())
+    emit_program(compilation.host, services, ())
     kernels = [each.function for each in compilation.kernels]
     team = team_functions(host_target(), OneAfterAnother())
-    text = module_text([*kernels, *team, *regions, services.builder.finish(services.builder.integer(0))])
+    text = module_text([*kernels, *team, services.builder.finish(services.builder.integer(0))])
     assert compilation.host.arena_bytes and not re.search(r"^declare \S+ @(?!llvm\.)", text, re.MULTILINE)
 
     library, result = Library([object_code(text, host_target())], ["run"]), torch.empty(200, 64)

@@ -11,12 +11,12 @@ from fusewright.cpu.compaction import emit_listing
 from fusewright.cpu.loops.emit import emit_kernel
 from fusewright.cpu.loops.schedule import schedule
 from fusewright.cpu.loops.tree import variant_lines
-from fusewright.cpu.merged import emit_merged
+from fusewright.cpu.merged import emit_merged, merged_tasks
 from fusewright.cpu.ordered import emit_ordered
 from fusewright.cpu.products import ProductSchedule, emit_product
 from fusewright.cpu.selection import emit_selection
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Atom, Index, Symbol
+from fusewright.ir.algebra.index import Atom, Index, Symbol, product
 from fusewright.ir.handle import WORK_PER_THREAD, KernelHandle
 from fusewright.ir.kernel import Kernel
 from fusewright.ir.ordered import Ordered
@@ -91,7 +91,8 @@ class CodeGenerator:
         own: dict[Atom, Index] = dict(zip(source.symbols, kernel.symbols, strict=True))
         work = arith.substitute(source.handle.work, own)
         scratch = arith.substitute(source.handle.scratch_bytes, own)
-        return replace(source.handle, work=work, scratch_bytes=scratch)
+        tasks = arith.substitute(source.handle.tasks, own)
+        return replace(source.handle, work=work, scratch_bytes=scratch, tasks=tasks)
 
     def _emit(self, kernel: AnyKernel) -> KernelSource:
         callees = [self.generate(part) for part in kernel.parts] if isinstance(kernel, MergedKernel) else []
@@ -100,6 +101,7 @@ class CodeGenerator:
         printer = _anonymous_printer(kernel)
         lines = printer.kernel(kernel)
         shares_scratch = False
+        tasks: Index | None = None
         try:
             if isinstance(kernel, Kernel):
                 variants = schedule(kernel, self._target)
@@ -109,20 +111,21 @@ class CodeGenerator:
                 tasks = sum(each.applies * each.schedule.tasks for each in variants)
                 work = tasks and kernel.work
                 scratch = sum(each.applies * each.schedule.scratch_bytes for each in variants)
-                if scratch != 0:  # every share has its own
-                    work = arith.minimum(work, tasks * WORK_PER_THREAD)
             elif isinstance(kernel, MergedKernel):
-                function = emit_merged(name, kernel, [callee.name for callee in callees], self._target)
+                function = emit_merged(name, kernel, callees, self._target)
+                tasks = merged_tasks(kernel, callees)
                 work = sum(callee.work for callee in callees)
                 scratch = functools.reduce(arith.maximum, (callee.scratch_bytes for callee in callees))
             elif isinstance(kernel, Attention):
                 function, scratch = emit_attention(name, kernel, self._target)
+                tasks = product(kernel.query.sizes[:-1])
                 work = kernel.work
             elif isinstance(kernel, AttentionBackward):
                 function, scratch = emit_attention_backward(name, kernel, self._target)
                 work = kernel.work
             elif isinstance(kernel, Paged):
                 function, scratch = emit_paged(name, kernel, self._target)
+                tasks = kernel.tasks
                 work = kernel.work
             elif isinstance(kernel, Selection):
                 function, scratch = emit_selection(name, kernel, self._target)
@@ -138,13 +141,15 @@ class CodeGenerator:
             else:
                 blocking = self._choose_schedule(kernel.contraction, self._target)
                 lines.append(f"schedule: {blocking}")
-                function, scratch, tiles, shares_scratch = emit_product(name, kernel, blocking, self._target)
-                work = arith.minimum(kernel.work, arith.maximum(tiles, 2) * WORK_PER_THREAD)
+                function, scratch, tasks, shares_scratch = emit_product(name, kernel, blocking, self._target)
+                work = kernel.work
         except Exception as error:
             self._trace.record(f"{name}.ll", "kernel_code", lambda: _comment(name, kernel, printer, lines))
             raise CompileError(f"cannot generate {name} for {describe(kernel.origins)}: {error!r}") from error
         loops = _comment(name, kernel, printer, lines)
-        handle = KernelHandle(name, work, scratch, shares_scratch)
+        if tasks is None:  # each of its shares repeats some work, so none is to be small
+            tasks = arith.floor_div(work, WORK_PER_THREAD)
+        handle = KernelHandle(name, work, scratch, shares_scratch, tasks)
         source = KernelSource(handle, function, loops, kernel.origins, kernel.symbols)
         self._trace.record(f"{name}.ll", "kernel_code", lambda: source.text)
         return source

@@ -1,25 +1,49 @@
-"""Emits a kernel that calls several others, each with its own part of the arguments."""
+"""Emits a kernel that calls several others, each with its own part of the arguments.
 
+A kernel gives its spare tasks to its first shares. Each part therefore starts on the thread after those, so that the
+tasks of all parts are spread as if they were one kernel's:
+
+    thread:   0  1  2  3  4
+              Q  Q  Q  K  V
+"""
+
+import functools
 from collections.abc import Sequence
 
-from fusewright.cpu.loops.emit import KERNEL_PARAMETERS
+from fusewright.cpu.loops.emit import KernelFrame
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Index
+from fusewright.ir.handle import KernelHandle
 from fusewright.ir.routines.contraction import MergedKernel
-from fusewright.llvm.builder import Builder, Function
-from fusewright.llvm.ssa import I32, I64
+from fusewright.llvm.builder import Function
+from fusewright.llvm.ssa import I32, I64, U64
 from fusewright.llvm.target import Target
 
 
-def emit_merged(name: str, kernel: MergedKernel, callees: Sequence[str], target: Target) -> Function:
-    builder = Builder(target, name, KERNEL_PARAMETERS, I32)
-    arguments, *others = builder.parameters
-    everything: list[object] = [*kernel.inputs, *kernel.outputs, *kernel.symbols]
+def _is_chained(kernel: MergedKernel) -> bool:
+    """Whether a part reads another's results. Each thread must then have the same tiles of both."""
+    return any(each in kernel.outputs for part in kernel.parts for each in part.inputs)
+
+
+def merged_tasks(kernel: MergedKernel, callees: Sequence[KernelHandle]) -> Index:
+    tasks = [each.tasks for each in callees]
+    return functools.reduce(arith.maximum, tasks) if _is_chained(kernel) else sum(tasks)
+
+
+def emit_merged(name: str, kernel: MergedKernel, callees: Sequence[KernelHandle], target: Target) -> Function:
+    frame = KernelFrame(name, kernel, target)
+    builder = frame.builder
     status = builder.constant(I32, 0)
+    share = frame.thread
     for part, callee in zip(kernel.parts, callees, strict=True):
-        own: list[object] = [*part.inputs, *part.outputs, *part.symbols]
-        words = builder.stack(I64, len(own) + 1)
-        builder.store(builder.integer(0), words.advance(I64, len(own)))  # no barrier lies between the parts
-        for number, argument in enumerate(own):
-            word = builder.load(I64, arguments.advance(I64, everything.index(argument)))
+        addresses = [frame.values.pointers[each] for each in part.inputs + part.outputs]
+        # The last word says that no wait lies between the parts.
+        own = [*addresses, *map(frame.values.index, part.symbols), builder.integer(0)]
+        words = builder.stack(I64, len(own))
+        for number, word in enumerate(own):
             builder.store(word, words.advance(I64, number))
-        status |= builder.call(callee, I32, words, *others)
+        status |= builder.call(callee.name, I32, words, frame.scratch, share, frame.threads)
+        if not _is_chained(kernel):
+            share -= (frame.values.index(callee.tasks).to(U64) % frame.threads.to(U64)).to(I64)
+            share += builder.select(share < 0, frame.threads, 0)
     return builder.finish(status)

@@ -47,7 +47,11 @@ class Allocate:
 
 @dataclass(frozen=True, slots=True)
 class Launch:
-    """Runs a kernel. `overwritable` pairs an input with an output that could safely take its place."""
+    """Runs a kernel. `overwritable` pairs an input with an output that could safely take its place.
+
+    It starts `after` the launches that lie so many back, and after any instruction that ends a parallel region. Its
+    first share goes to the thread of `lane`, if there are enough.
+    """
 
     kernel: KernelHandle
     inputs: tuple[Buffer, ...]
@@ -56,6 +60,8 @@ class Launch:
     origins: tuple[Origin, ...] = ()
     overwritable: tuple[tuple[Buffer, Buffer], ...] = ()
     cost: Cost = Cost()
+    after: tuple[int, ...] = (1,)
+    lane: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,7 +156,8 @@ class If:
 
 
 Control: TypeAlias = For | While | If
-Instruction: TypeAlias = Allocate | Launch | View | CallAten | Deallocate | Start | Wait | Check | Load | Control
+WithinRegion: TypeAlias = Allocate | Launch | View | Deallocate
+Instruction: TypeAlias = WithinRegion | CallAten | Start | Wait | Check | Load | Control
 Block: TypeAlias = tuple[Instruction, ...]
 
 

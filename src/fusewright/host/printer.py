@@ -56,6 +56,13 @@ def _entry_lines(program: HostProgram) -> list[str]:
     return ["; ".join(parts) for parts in lines if parts]
 
 
+def _order_text(launch: Launch) -> str:
+    """Nothing for the usual launch, which follows the one before it and starts on the first lane."""
+    awaited = " and ".join(map(str, launch.after))
+    waits = "" if launch.after == (1,) else f"; after {awaited} back" if awaited else "; at once"
+    return waits + (f"; from lane {launch.lane}" if launch.lane else "")
+
+
 def instruction_text(instruction: Instruction) -> str:
     printer = Printer()
     match instruction:
@@ -65,7 +72,8 @@ def instruction_text(instruction: Instruction) -> str:
             return f"Allocate {printer.declaration(buffer)} in {place}{over}"
         case Launch(kernel, inputs, outputs, symbols):
             results = printer.arguments(outputs, {})
-            return f"Launch {kernel.name}({printer.arguments([*inputs, *symbols], {})}) -> {results}"
+            call = f"{kernel.name}({printer.arguments([*inputs, *symbols], {})})"
+            return f"Launch {call} -> {results}{_order_text(instruction)}"
         case View(result, source):
             return f"View {result.name} = {printer.argument(source)}"
         case CallAten(_, args, kwargs, origin, results, out, bindings, _, checks):

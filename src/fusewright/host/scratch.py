@@ -1,13 +1,14 @@
-"""Lays out the scratch of kernels, which follows the arena. Each share of a launch has a part of its own."""
+"""Lays out the scratch of kernels, which follows the arena. Each lane of a team has a part of its own."""
 
 import functools
 from collections.abc import Iterable
 
 from fusewright.host.ir import HostProgram, Launch
 from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.ceilings import ceiling
 from fusewright.ir.algebra.index import Index, Symbol, symbols
-from fusewright.ir.handle import WORK_PER_THREAD, KernelHandle
+from fusewright.ir.handle import KernelHandle
 
 # How many threads the call may use.
 THREADS = Symbol("threads", 1, 1)
@@ -33,21 +34,29 @@ class Scratch:
         """How far apart the parts of a launch's shares lie."""
         return kernel.scratch_bytes and arith.maximum(kernel.scratch_bytes, self._common)
 
+    @staticmethod
+    def is_small(kernel: KernelHandle) -> bool:
+        return less_equal(kernel.scratch_bytes, _LARGEST_COMMON_PITCH)
+
+    def is_contested(self, one: KernelHandle, other: KernelHandle) -> bool:
+        """Whether two kernels that run at once could meet in scratch. At one pitch, each lane keeps to its own part."""
+        if 0 in (one.scratch_bytes, other.scratch_bytes):
+            return False
+        return one.shares_scratch or other.shares_scratch or self.pitch(one) != self.pitch(other)
+
     def bytes_for(self, launches: Iterable[Launch]) -> Index:
         """The scratch that serves any one of these launches.
 
         A kernel that keeps a long row has few rows to share, and must not reserve one for every thread.
         """
-        most_work: dict[Index, Index] = {}
-        for kernel in dict.fromkeys(launch.kernel for launch in launches):
+        most_lanes: dict[Index, Index] = {}
+        for kernel, lane in dict.fromkeys((launch.kernel, launch.lane) for launch in launches):
             if (pitch := self.pitch(kernel)) != 0:
                 most = ceiling(pitch, self._known) if self.is_planned else pitch
                 assert most is not None
-                most_work[most] = arith.maximum(most_work.get(most, 0), kernel.work)
-        needs = [pitch * self._shares(work) for pitch, work in most_work.items()]
+                most_lanes[most] = arith.maximum(most_lanes.get(most, 0), lane + kernel.shares)
+        needs = [pitch * self._used(lanes) for pitch, lanes in most_lanes.items()]
         return functools.reduce(arith.maximum, needs or [0])
 
-    def _shares(self, work: Index) -> Index:
-        if self.is_planned and not symbols(work) <= self._known:
-            return THREADS
-        return arith.minimum(arith.maximum(arith.floor_div(work, WORK_PER_THREAD), 1), THREADS)
+    def _used(self, lanes: Index) -> Index:
+        return THREADS if self.is_planned and not symbols(lanes) <= self._known else arith.minimum(lanes, THREADS)

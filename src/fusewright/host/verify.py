@@ -1,4 +1,4 @@
-"""Rejects a host program that leaks, frees twice, uses what it freed, overlaps live buffers, or races a collective."""
+"""Rejects a host program that leaks, frees twice, uses what it freed, overlaps live buffers, or has a race."""
 
 from collections.abc import Sequence
 
@@ -22,6 +22,7 @@ from fusewright.host.ir import (
     uses,
 )
 from fusewright.host.passes.memory import ALIGNMENT
+from fusewright.host.passes.ordering import Conflicts, stretches
 from fusewright.host.passes.waits import Hazards
 from fusewright.host.printer import instruction_text
 from fusewright.host.reserve import Reserves
@@ -39,6 +40,10 @@ def verify(program: HostProgram) -> None:
         _verify_collectives(block, owner, conflicts)
     for body in reversed(nested):  # inner ones first
         _verify_body(body)
+    races = Conflicts(program)
+    for block in (program.instructions, *nested):
+        for stretch in stretches(block):
+            _verify_order(stretch, races)
     for each in program.walk():
         if isinstance(each, While | If) and (each.flag.dtype != torch.bool or each.flag.numel != 1):
             raise VerificationError(f"the flag {each.flag.name} is not one bool")
@@ -61,6 +66,26 @@ def _verify_collectives(block: Sequence[Instruction], owner: Owners, conflicts: 
             in_flight[instruction.handle] = instruction
     if in_flight:
         raise VerificationError(f"nothing waits for {', '.join(handle.name for handle in in_flight)}")
+
+
+def _verify_order(launches: Sequence[Launch], races: Conflicts) -> None:
+    """Checks that any two launches either follow one another by a chain of waits, or have nothing to race for."""
+    followed: list[int] = []  # for each launch, a bit for each that is done when it starts
+    for number, launch in enumerate(launches):
+        if launch.lane < 0 or any(distance < 1 for distance in launch.after):
+            raise VerificationError(f"{instruction_text(launch)} has no such lane, or waits for a later launch")
+        done = 0
+        for awaited in (number - distance for distance in launch.after if distance <= number):
+            done |= followed[awaited] | 1 << awaited
+        followed.append(done)
+        unordered = (1 << number) - 1 - done
+        while unordered:
+            earlier = unordered.bit_length() - 1
+            unordered -= 1 << earlier
+            if (memory := races(launches[earlier], launch)) is not None:
+                raise VerificationError(
+                    f"{instruction_text(launch)} races {instruction_text(launches[earlier])} for {memory}"
+                )
 
 
 def _verify_body(body: Block) -> None:

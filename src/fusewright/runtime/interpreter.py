@@ -29,7 +29,6 @@ from fusewright.host.reserve import Reserves
 from fusewright.host.scratch import THREADS, Scratch
 from fusewright.ir.algebra.index import Index, Symbol, Symbolic, evaluate
 from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.handle import WORK_PER_THREAD
 from fusewright.ir.program import Binding, Value, leaves, map_leaves
 from fusewright.ir.safety.checks import SizeCheck, enforce
 from fusewright.runtime import arenas, outputs, tensors, threads
@@ -67,9 +66,10 @@ class Interpreter:
         self.nbytes = {each.buffer: reserves.taken_by(each) for each in allocations}
         self.learns_sizes = not self.is_flat or any(map(learns, program.walk()))
         scratch = Scratch(program)
-        launches = (each for each in program.walk() if isinstance(each, Launch))
+        launches = [each for each in program.walk() if isinstance(each, Launch)]
         self.scratch_bytes = scratch.planned_bytes
         self.pitches = {each.kernel.name: scratch.pitch(each.kernel) for each in launches}
+        self.most_threads = {(each.kernel.name, each.symbols): each.kernel.threads for each in launches}
         self.uses_arena = self.scratch_bytes != 0 or bool(program.arena_buffers())
         self.last_sizes: tuple[dict[Symbol, int], dict[Index, int]] = ({}, {})
 
@@ -254,7 +254,7 @@ class CallState:
             for buffer in instruction.inputs + instruction.outputs
         ]
         words += map(self._symbols.__getitem__, instruction.symbols)
-        shares = max(min(self._threads, self.size(kernel.work) // WORK_PER_THREAD), 1)
+        shares = min(self._threads, self.size(self._interpreter.most_threads[kernel.name, instruction.symbols]))
         scratch = self._scratch or 0
         pitch = self.size(self._interpreter.pitches[kernel.name])
         if self._scratch is None and pitch:

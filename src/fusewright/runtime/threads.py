@@ -16,16 +16,17 @@ import torch
 
 from fusewright.host.emit.records import Record
 from fusewright.host.emit.services import ThreadServices
-from fusewright.host.emit.team import emit_step, join_team, team_functions
-from fusewright.ir.handle import WORK_PER_THREAD, signs_of_runs
-from fusewright.llvm.builder import Builder, Function, module_text
+from fusewright.host.emit.steps import Step, table_bytes
+from fusewright.host.emit.team import team_functions
+from fusewright.ir.handle import signs_of_runs
+from fusewright.llvm.builder import Builder, module_text
 from fusewright.llvm.link import Library, address_in
-from fusewright.llvm.ssa import I32, I64, PTR, Value
+from fusewright.llvm.ssa import I32, PTR, Value
 from fusewright.llvm.target import host_target
 from fusewright.runtime.library import cached_object
 
 _DECLARED = re.compile(r"^declare \S+ @((?:Py|aoti_|torch_)\w+)\(", re.MULTILINE)
-_REGION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, *[ctypes.c_int64] * 4)
+_REGION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, *[ctypes.c_int64] * 3)
 # Below this much work, handing over the GIL costs more than other threads could gain.
 _WORK_WORTH_THE_GIL = 1 << 17
 
@@ -107,19 +108,19 @@ def profiled(name: Value, is_wanted: Value) -> Iterator[None]:
         builder.call("aoti_record_function_end", I32, event.address(0))
 
 
-def _emit_one_launch() -> Function:
-    """The body of a region that has one launch. It captures the kernel, its work, the scratch pitch and arguments."""
-    builder = Builder(host_target(), "one_launch", [I64, I64, PTR], None)
-    worker, captures = join_team(*builder.parameters)
-    emit_step(worker, captures.address(0), captures.place(3), 0, captures[1], captures[2], "")
-    return builder.finish()
+@functools.cache
+def _table_of_one_step(arguments: int) -> bytes:
+    """Its captures are the kernel, the shares, the pitch of scratch and then the arguments."""
+    return table_bytes(
+        [Step(kernel=0, name=0, shares=1, pitch=2, lane=0, arguments=range(3, 3 + arguments), awaited=())]
+    )
 
 
 class _Launcher:
     """The code that runs a region on a team. Native host programs link to it too."""
 
     def __init__(self) -> None:
-        functions = [*team_functions(host_target(), _TorchThreads()), _emit_one_launch()]
+        functions = team_functions(host_target(), _TorchThreads())
         text = module_text(functions)
         code, _ = cached_object(text, host_target())
         self.library = Library([code], [function.name for function in functions], c_functions(text))
@@ -137,12 +138,13 @@ def launch(
 ) -> int:
     """Runs a kernel on `count` threads, at least one, without the GIL. Returns its status."""
     held = launcher()
-    work = max(count, 1) * WORK_PER_THREAD
+    count = max(count, 1)
+    table = _table_of_one_step(len(arguments) + 1)
     status = 0
     start = time.perf_counter()
     for sign in signs_of_runs(shares_scratch):
-        captures = array("q", [kernel, work, scratch_bytes, *arguments, sign * scratch_bytes]).tobytes()
+        captures = array("q", [kernel, count, scratch_bytes, *arguments, sign * scratch_bytes]).tobytes()
         # ctypes releases the GIL, so the region is told of no work that would be worth doing that for.
-        status |= held.region(held.library["one_launch"], captures, scratch, max(count, 1), False, work, 0)
+        status |= held.region(table, captures, scratch, count, False, 0)
     last_launch.seconds = time.perf_counter() - start
     return status

@@ -75,8 +75,8 @@ class Surroundings:
 def emit_version(name: str, program: HostProgram, around: Surroundings, target: Target) -> tuple[list[Function], int]:
     """Emits a version's host code. Returns its functions, and how many slots a call needs."""
     services = _CServices(Builder(target, name, [PTR], None), program, around)
-    regions = emit_program(program, services, ())
-    return [*team_functions(target, _Pool()), *regions, services.finish()], services.slot_count
+    emit_program(program, services, ())
+    return [*team_functions(target, _Pool()), services.finish()], services.slot_count
 
 
 def pattern_of(message: str, count: int) -> str:

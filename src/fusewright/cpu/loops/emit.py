@@ -71,9 +71,11 @@ class KernelFrame:
         return self.builder.load(I64, self._arguments.advance(I64, self._argument_count))
 
     def share(self, total: Value) -> tuple[Value, Value]:
-        """This thread's run of `range(total)`."""
-        start, stop = ((total * part).to(U64) // self.threads.to(U64) for part in (self.thread, self.thread + 1))
-        return start.to(I64), stop.to(I64)
+        """This thread's run of `range(total)`. The first threads take one more than the others."""
+        each = (total.to(U64) // self.threads.to(U64)).to(I64)
+        spare = total - each * self.threads
+        start, stop = (each * part + self.builder.min(part, spare) for part in (self.thread, self.thread + 1))
+        return start, stop
 
     def run_block(self, statements: tuple[Statement, ...], streamed: tuple[Statement, ...] = ()) -> None:
         """Emits statements at the current point. Stores that are `streamed` must be aligned, and need a `fence`."""

@@ -32,7 +32,7 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, coefficient, hint, symbols, typical, variables
 from fusewright.ir.axes import blocks_of, joined
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.handle import WORK_PER_THREAD
+from fusewright.ir.handle import WORK_PER_SHARE
 from fusewright.ir.kernel import Kernel, Stage, Statement, largest_points
 from fusewright.ir.rewrite import Rewriter
 from fusewright.llvm.target import Target
@@ -67,7 +67,7 @@ def schedule(kernel: Kernel, target: Target) -> list[Variant]:
 
 def _schedule(kernel: Kernel, target: Target, row_axis: Var | None) -> Schedule:
     """The nests with vectors along `row_axis`. Every thread runs them all, so all are shared out or none is."""
-    parallel = bool(kernel.rows) and (not isinstance(kernel.work, int) or kernel.work >= 2 * WORK_PER_THREAD)
+    parallel = bool(kernel.rows) and (not isinstance(kernel.work, int) or kernel.work >= 2 * WORK_PER_SHARE)
     if row_axis is None or (parts := jammed(kernel, row_axis, target)) is None:
         return _Scheduler(kernel, target, row_axis).run(parallel)
     most = _Scheduler(parts.side_by_side, target, row_axis, is_jammed=True).run(parallel)

@@ -1,27 +1,32 @@
-"""Groups launches into parallel regions, and emits what each thread of a region runs."""
+"""Groups launches into parallel regions, and lists the steps of each."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from fusewright.cpu.loops.emit import KERNEL_PARAMETERS
-from fusewright.host.emit.records import Record
-from fusewright.host.emit.team import emit_step, join_team
-from fusewright.host.ir import Allocate, Deallocate, Instruction, Launch, View
+from fusewright.host.emit.steps import Step
+from fusewright.host.ir import Allocate, Deallocate, Instruction, Launch, WithinRegion
 from fusewright.host.scratch import Scratch
 from fusewright.ir.algebra.index import Index, hint
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.handle import signs_of_runs
-from fusewright.llvm.builder import Builder, Function
-from fusewright.llvm.ssa import I32, I64, PTR, Value
-from fusewright.llvm.target import Target
 
 # Freeing a tensor needs the GIL. A region ends early rather than hold back this much.
 _MOST_BYTES_HELD_BACK = 256 << 10
-ARENA = "arena"
-# What a region's threads need from the code around it.
-Capture: TypeAlias = Buffer | Index | str
+
+
+@dataclass(frozen=True)
+class InArena:
+    offset: Index
+
+
+@dataclass(frozen=True)
+class KernelAddress:
+    name: str
+
+
+# What a region's threads need from the code around it: an address, a size, or a name for profiles.
+Capture: TypeAlias = Buffer | InArena | KernelAddress | Index | str
 
 
 @dataclass
@@ -39,7 +44,7 @@ def in_regions(block: Sequence[Instruction]) -> Iterator[ParallelRegion | Instru
     region = ParallelRegion()
     held_back = 0
     for instruction in block:
-        is_movable = isinstance(instruction, Allocate | Launch | View | Deallocate)
+        is_movable = isinstance(instruction, WithinRegion)
         if not is_movable or (held_back >= _MOST_BYTES_HELD_BACK and isinstance(instruction, Allocate | Launch)):
             yield region
             region = ParallelRegion()
@@ -59,50 +64,41 @@ def in_regions(block: Sequence[Instruction]) -> Iterator[ParallelRegion | Instru
 
 
 def runs_of(launches: Sequence[Launch]) -> list[tuple[Launch, int]]:
-    """The steps of a region, with a barrier after each: a launch, and the sign of its run."""
+    """For each step of a region, its launch and the sign of its run."""
     return [(each, sign) for each in launches for sign in signs_of_runs(each.kernel.shares_scratch)]
 
 
-def emit_region(
-    target: Target, name: str, launches: Sequence[Launch], offsets: Mapping[Buffer, Index], scratch: Scratch
-) -> tuple[Function, list[Capture]]:
-    """Emits the function that each thread of a region runs.
-
-    Also gives the captures that it must be passed, in order: addresses of buffers or of the arena, and sizes.
-    """
-    builder = Builder(target, name, [I64, I64, PTR], None)
-    worker, captures = join_team(*builder.parameters)
-    most_words = max(len(each.inputs + each.outputs + each.symbols) for each in launches) + 1
-    arguments = Record(builder.stack(I64, most_words))
+def steps_of(
+    launches: Sequence[Launch], offsets: Mapping[Buffer, Index], scratch: Scratch
+) -> tuple[list[Step], list[Capture]]:
+    """A region's steps, and the captures that they refer to."""
     positions: dict[Capture, int] = {}
 
-    # Layers repeat the same few values, and loading a model takes as long as writing this text and assembling it.
-    place_of = functools.cache(arguments.place)
+    def captured(what: Capture) -> int:
+        if isinstance(what, Buffer) and what in offsets:
+            what = InArena(offsets[what])
+        return positions.setdefault(what, len(positions))
 
-    @functools.cache
-    def captured(what: Capture) -> Value:
-        return builder.integer(what) if isinstance(what, int) else captures[positions.setdefault(what, len(positions))]
-
-    @functools.cache
-    def in_arena(offset: Index) -> Value:
-        return captured(ARENA) + captured(offset)
-
-    for number, (launch, sign) in enumerate(runs_of(launches)):
-        operands: list[Buffer | Index] = [*launch.inputs, *launch.outputs, *launch.symbols]
-        operands += [sign * scratch.pitch(launch.kernel)] if sign else []
-        for at, each in enumerate(operands):
-            word = in_arena(offsets[each]) if isinstance(each, Buffer) and each in offsets else captured(each)
-            builder.store(word, place_of(at))
+    steps: list[Step] = []
+    last_steps: list[int] = []
+    for launch in launches:
         kernel = launch.kernel
-        address = builder.function(kernel.name, I32, KERNEL_PARAMETERS)
-        pitch = captured(scratch.pitch(kernel))
-        emit_step(
-            worker,
-            address,
-            arguments.pointer,
-            number,
-            captured(kernel.work),
-            pitch,
-            f"{kernel.name}_prepare" if sign < 0 else kernel.name,
-        )
-    return builder.finish(), list(positions)
+        pitch = scratch.pitch(kernel)
+        # What lies before the region is done.
+        awaited = [last_steps[-distance] for distance in launch.after if distance <= len(last_steps)]
+        for sign in signs_of_runs(kernel.shares_scratch):
+            operands: list[Capture] = [*launch.inputs, *launch.outputs, *launch.symbols]
+            operands += [sign * pitch] if sign else []
+            step = Step(
+                kernel=captured(KernelAddress(kernel.name)),
+                name=captured(f"{kernel.name}_prepare" if sign < 0 else kernel.name),
+                shares=captured(kernel.shares),
+                pitch=captured(pitch),
+                lane=launch.lane,
+                arguments=[*map(captured, operands)],
+                awaited=awaited,
+            )
+            awaited = [len(steps)]
+            steps.append(step)
+        last_steps += awaited
+    return steps, list(positions)

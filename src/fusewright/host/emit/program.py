@@ -6,9 +6,11 @@ Everything else is a request to the runtime, through the table in `services.py`.
 import functools
 from collections.abc import Sequence
 
-from fusewright.host.emit.parallel import ParallelRegion, emit_region, in_regions, runs_of
+from fusewright.cpu.loops.emit import KERNEL_PARAMETERS
+from fusewright.host.emit.parallel import Capture, InArena, KernelAddress, ParallelRegion, in_regions, runs_of, steps_of
 from fusewright.host.emit.records import Record
 from fusewright.host.emit.services import DeviceServices, Services
+from fusewright.host.emit.steps import table_bytes
 from fusewright.host.ir import (
     Allocate,
     Block,
@@ -31,16 +33,15 @@ from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.program import Binding, leaves
 from fusewright.ir.safety.checks import SizeCheck
-from fusewright.llvm.builder import Function
-from fusewright.llvm.ssa import I8, I64, PTR, Value
+from fusewright.llvm.ssa import I8, I32, I64, PTR, Value
 
 
-def emit_program(program: HostProgram, services: Services, untrusted: Sequence[object]) -> list[Function]:
-    """Continues the function that `services` has begun, and gives the bodies of its parallel regions.
+def emit_program(program: HostProgram, services: Services, untrusted: Sequence[object]) -> None:
+    """Continues the function that `services` has begun.
 
     `untrusted` are the inputs whose layouts nothing has checked.
     """
-    return _HostEmitter(program, services).run(untrusted)
+    _HostEmitter(program, services).run(untrusted)
 
 
 class _HostEmitter:
@@ -49,13 +50,12 @@ class _HostEmitter:
         self._services = services
         self._builder = services.builder
         self._size = services.size
-        self._regions: list[Function] = []
         self._arena = self._builder.integer(0)
         self._after_arena = self._builder.integer(0)
         self._scratch = Scratch(program)
         self._size.known[THREADS] = services.threads()
 
-    def run(self, untrusted: Sequence[object]) -> list[Function]:
+    def run(self, untrusted: Sequence[object]) -> None:
         program = self._program
         self._receive(untrusted, program.bindings, program.checks)
         self._services.admit()
@@ -63,7 +63,6 @@ class _HostEmitter:
             self._arena = self._services.take_arena(self._size(program.arena_bytes + self._scratch.planned_bytes))
             self._after_arena = self._arena + self._size(program.arena_bytes)
         self._block(program.instructions)
-        return self._regions
 
     def _receive(self, values: object, bindings: Sequence[Binding], checks: Sequence[SizeCheck]) -> None:
         """Takes in arguments, or a fallback's results: first their sizes, then the checks on those, then layouts."""
@@ -158,29 +157,32 @@ class _HostEmitter:
     def _launch(self, launches: Sequence[Launch]) -> None:
         builder = self._builder
         services = self._services
-        name = f"host_region{len(self._regions)}"
-        body, wanted = emit_region(builder.target, name, launches, services.offsets, self._scratch)
-        self._regions.append(body)
-        captures = Record(builder.stack(I64, max(len(wanted), 1)))
+        steps, wanted = steps_of(launches, services.offsets, self._scratch)
+        captures = Record(builder.stack(I64, len(wanted)))
         for number, what in enumerate(wanted):
             if isinstance(what, Buffer):
                 services.store_address(what, captures.place(number))
             else:
-                captures[number] = self._arena if isinstance(what, str) else self._size(what)
+                captures[number] = self._captured(what)
         if self._scratch.is_planned:
             scratch = self._after_arena.to(PTR)
         else:
             scratch = services.take_scratch(self._size(self._scratch.bytes_for(launches)))
-        fault = builder.call(
-            "region",
-            I64,
-            builder.function(body.name, None, [I64, I64, PTR]),
-            captures.pointer,
-            scratch,
-            services.threads(),
-            services.is_profiled(),
-            self._size.highest(launch.kernel.work for launch in launches),
-            self._size(sum(launch.cost.effort for launch in launches)),
-        )
+        table = builder.data(table_bytes(steps))
+        kernels = dict.fromkeys(launch.kernel for launch in launches)
+        threads = builder.min(self._size.highest(kernel.threads for kernel in kernels), services.threads())
+        work = self._size(sum(launch.cost.effort for launch in launches))
+        fault = builder.call("region", I64, table, captures.pointer, scratch, threads, services.is_profiled(), work)
         with builder.when(fault.ne(0), rarely=True):
             services.fail_launch([launch for launch, _ in runs_of(launches)], fault)
+
+    def _captured(self, what: Capture) -> Value:
+        match what:
+            case InArena(offset):
+                return self._arena + self._size(offset)
+            case KernelAddress(name):
+                return self._builder.function(name, I32, KERNEL_PARAMETERS)
+            case str():
+                return self._builder.string(what)
+        assert not isinstance(what, Buffer)
+        return self._size(what)

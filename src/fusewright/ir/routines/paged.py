@@ -13,10 +13,8 @@ from typing import NamedTuple, Self
 
 import torch
 
-from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Buffer, Opaque, Strided
-from fusewright.ir.handle import WORK_PER_THREAD
 from fusewright.ir.origin import Origin
 from fusewright.ir.routines.views import OnViews, Shapes, ViewChange
 
@@ -89,6 +87,11 @@ class Paged(OnViews):
         raise NotImplementedError
 
     @property
+    def tasks(self) -> Index:
+        """The most threads that could have something to do."""
+        raise NotImplementedError
+
+    @property
     def shapes(self) -> Shapes:
         return [(self.pool, (*self.pool.sizes[:2], self.layout.nbytes))]
 
@@ -104,6 +107,10 @@ class _Transfer(Paged):
     @property
     def work(self) -> Index:
         return (self.keys.numel + self.values.numel) * _WORK_PER_MOVED_ELEMENT
+
+    @property
+    def tasks(self) -> Index:
+        return self.slots.sizes[0] * self.pool.sizes[1]
 
     @property
     def shapes(self) -> Shapes:
@@ -184,8 +191,11 @@ class PagedAttention(Paged):
 
     @property
     def work(self) -> Index:
-        tasks = self.query.sizes[0] * self.pool.sizes[1] * self.result.sizes[2]
-        return arith.minimum(self.query.numel * self.length * _WORK_PER_TERM, tasks * WORK_PER_THREAD)
+        return self.query.numel * self.length * _WORK_PER_TERM
+
+    @property
+    def tasks(self) -> Index:
+        return self.query.sizes[0] * self.pool.sizes[1] * self.result.sizes[2]
 
     @property
     def shapes(self) -> Shapes:

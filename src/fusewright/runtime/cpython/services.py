@@ -107,12 +107,12 @@ class CPythonServices(Services):
 
     def emit(self, *, trusts_layouts: bool) -> HostCode:
         untrusted = () if trusts_layouts else self._program.inputs[: self._passed]
-        regions = emit_program(self._program, self, untrusted)
+        emit_program(self._program, self, untrusted)
         python = self._python
         results = python.build([map_leaves(self._argument, each) for each in self._program.outputs], is_fresh=True)
         self.builder.call_void("Py_IncRef", results)
         return HostCode(
-            [*regions, self.builder.finish(results)], python.bound[len(self._with_known_address) :], python.slot_count
+            [self.builder.finish(results)], python.bound[len(self._with_known_address) :], python.slot_count
         )
 
     def threads(self) -> Value:
