@@ -1,72 +1,97 @@
-"""How evenly each model's launches divide among many threads. Computed from the shares, which run one at a time."""
+"""How each model would speed up on many threads. Computed from its shares, which run one at a time, and their waits."""
 
-import ctypes
-import time
-from array import array
+from functools import partial
 from unittest import mock
 
-import numpy as np
+import torch
 
 import fusewright
+from benchmarks import real_data
 from benchmarks.harness import check_outputs
-from benchmarks.report import SHARE, TIMES
-from benchmarks.zoo import MODELS
-from fusewright.ir.handle import signs_of_runs
-from fusewright.runtime import threads
+from benchmarks.report import TIMES, duration
+from benchmarks.suites.engine import chat
+from benchmarks.suites.threads.playing import play
+from benchmarks.suites.threads.timing import overheads, timed_call
+from benchmarks.zoo import MODELS, PROMPT_TOKENS
+from fusewright.serving.instance import Instance
 from fusewright.serving.program import instance_of
 
 CONTENDERS = ("fusewright",)
 THREAD_COUNTS = (16, 64)
-ROUNDS = 5
-_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+TARGET_THREADS = 16
+TARGET_CASES = ("minilm-sentence", "smollm2-decode", "generator-float32", "generator-int8")
+LONG_TEXT = 1000
+# As between sockets.
+SLOW_HAND_OVER = 1e-6
+SHARE = "{:.1%}"
 
 
-def _share_times(program, args, thread_count):
-    """The results of a call on so many threads, and for each launch the seconds of each of its shares."""
-    launches = []
-
-    def launch(kernel, arguments, scratch, pitch, shares, shares_scratch):
-        for sign in signs_of_runs(shares_scratch):
-            run = _KERNEL(kernel)
-            words = array("q", [*arguments, sign * pitch]).tobytes()
-            times = []
-            for share in range(shares):
-                # Where it can, each share uses the scratch that this one core has in its cache.
-                own = scratch + share * pitch * shares_scratch
-                start = time.perf_counter()
-                if status := run(words, own, share, shares):
-                    return status
-                times.append(time.perf_counter() - start)
-            launches.append(times)
-        return 0
-
-    executable, arguments = instance_of(program).prepare(list(args))
-    with mock.patch.multiple(threads, launch=launch, available=lambda _=None: thread_count):
-        return executable.interpret(arguments, {}, None), launches
+def _call_of_program(case):
+    """An executable, its arguments and state, and the results that it should give."""
+    workload = MODELS[case]()
+    program = fusewright.compile(workload.model, workload.args)
+    executable, arguments = instance_of(program).prepare(list(workload.args))
+    return executable, arguments, {}, workload.model(*workload.args)
 
 
-def _least_times(case, program, workload, thread_count):
-    rounds = []
-    for _ in range(ROUNDS):
-        results, launches = _share_times(program, workload.args, thread_count)
-        rounds.append(launches)
-    check_outputs(f"{case} on {thread_count} threads", results, workload.model(*workload.args))
-    return [np.min(each, axis=0) for each in zip(*rounds, strict=True)]
+def _step_of_generator(quantize, length):
+    """The same, for the step that follows a prompt."""
+    trusted_runner = Instance.trusted_runner
+    calls = []
+
+    def noting(instance, symbols):
+        executable, run = trusted_runner(instance, symbols)
+
+        def note(arguments, *given):
+            passed = arguments.copy()
+            results = run(arguments, *given)
+            calls.append((executable, passed, instance.state, results[0].clone()))
+            return results
+
+        return executable, note
+
+    prompt = real_data.passages(chat.MODEL, 1, length)
+    with mock.patch.object(Instance, "trusted_runner", noting):
+        tokens = chat.with_empty_cache(chat.generator(quantize)).generate(prompt, max_new_tokens=2, **chat.PLAIN)
+    chat.check_answer("fusewright", prompt[0].tolist(), tokens[0, length:].tolist())
+    return calls[-1]
+
+
+CASES = {
+    **{case: partial(_call_of_program, case) for case in MODELS},
+    "generator-float32": partial(_step_of_generator, None, PROMPT_TOKENS),
+    "generator-int8": partial(_step_of_generator, "int8", PROMPT_TOKENS),
+    "generator-int8-long": partial(_step_of_generator, "int8", LONG_TEXT),
+}
+
+
+def _work(regions):
+    return sum(step.seconds.sum() for region in regions for step in region.steps)
 
 
 def run(settings, report):
-    for case in settings.cases(MODELS) if settings.entrants(CONTENDERS) else ():
-        workload = MODELS[case]()
-        program = fusewright.compile(workload.model, workload.args)
-        alone = sum(map(np.sum, _least_times(case, program, workload, 1)))
+    if not settings.entrants(CONTENDERS) or torch.get_num_threads() < 2:
+        return
+    costs = overheads()
+    report.row("Overheads", "measured on 2 threads", dict(zip(costs._fields, map(duration, costs), strict=True)))
+    for case in settings.cases(CASES):
+        *call, expected = CASES[case]()
+        alone = _work(timed_call(*call, 1)[1])
         for count in THREAD_COUNTS:
-            launches = _least_times(case, program, workload, count)
-            longest = sum(map(np.max, launches))
-            total = sum(map(np.sum, launches))
+            results, regions = timed_call(*call, count)
+            name = f"{case}, {count} threads"
+            check_outputs(name, results, expected)
+            played = play(regions, costs)
+            slow = play(regions, costs._replace(hand_over=SLOW_HAND_OVER))
             cells = {
-                "load balance": SHARE.format(total / (count * longest)),
-                "serial share": SHARE.format(sum(each[0] for each in launches if len(each) == 1) / longest),
-                "added work": SHARE.format(total / alone - 1),
-                "speed-up at most": TIMES.format(alone / longest),
+                "load balance": SHARE.format(_work(regions) / (count * (played.elapsed - played.waiting))),
+                "serial share": SHARE.format(played.serial / played.elapsed),
+                "waiting": SHARE.format(played.waiting / played.elapsed),
+                "added work": SHARE.format(_work(regions) / alone - 1),
+                "speed-up": TIMES.format(alone / played.elapsed),
+                f"with hand-overs of {duration(SLOW_HAND_OVER)}": TIMES.format(alone / slow.elapsed),
             }
-            report.row("Computed scaling", f"{case}, {count} threads", cells)
+            report.row("Computed scaling", name, cells)
+            if count == TARGET_THREADS and case in TARGET_CASES:
+                report.target(f"Serial share of {name}", played.serial / played.elapsed, SHARE, at_most=0.05)
+                report.target(f"Speed-up of {name}", alone / played.elapsed, TIMES, at_least=11)
