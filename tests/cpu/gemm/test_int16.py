@@ -338,3 +338,25 @@ def test_rows_that_are_nearly_equal_are_rounded(target, product_for):
     ours, tf32, _ = errors(product_for(120, 512, 256)(a, b), F.linear, a, b)
     assert (ours.abs() > 1e-4).float().mean() > 0.9
     assert ours.norm() <= tf32.norm()
+
+
+def test_sparse_groups_and_weak_ones_are_rounded_if_they_are_a_small_part_of_the_result(target, product_for):
+    a, b = torch.randn(120, 512), torch.randn(256, 512)
+    a[:60, 256:] *= torch.rand(60, 256) < 0.02
+    a[60:, 256:] *= 0.01
+    a[60:, 300] = 0.4
+    b[:, 300] = 0
+    product = product_for(120, 512, 256)
+    ours, tf32, _ = errors(product(a, b), F.linear, a, b)
+    assert ours.norm() <= tf32.norm()
+    # What the second group adds to the error shows that it was rounded.
+    of_first, _, _ = errors(product(first := a * (torch.arange(512) < 256), b), F.linear, first, b)
+    for rows in (slice(60), slice(60, None)):
+        assert ((ours - of_first)[rows].abs() > 1e-5).float().mean() > 0.6
+
+
+@pytest.mark.parametrize("decades", [0.3, 0.45, 0.6])
+def test_many_weak_groups_do_not_add_up_to_more_than_tf32(target, product_for, decades):
+    a, b = _units(torch.randn(60, 4096), torch.randn(128, 4096), decades)
+    ours, tf32, _ = errors(product_for(60, 4096, 128)(a, b), F.linear, a, b)
+    assert ours.norm() <= 1.02 * tf32.norm()

@@ -9,11 +9,10 @@ from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.frame import GemmFrame
 from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, outer_products, zeros
 from fusewright.cpu.gemm.rhs_panels import BYTES_AHEAD_IN_CACHE, MicroPanel, RhsBlock, TileCount
-from fusewright.cpu.int16.frozen import RoundedOnce
 from fusewright.cpu.int16.product import Int16Product
 from fusewright.cpu.streams import bytes_ahead_of_each, streams_for
 from fusewright.ir.algebra.index import hint, typical
-from fusewright.llvm.ssa import BOOL, Value
+from fusewright.llvm.ssa import Value
 
 _MOST_EVENED_ROWS = 128
 _LANES_THAT_OUTRUN_THE_CACHES = 64
@@ -28,9 +27,7 @@ def multiply_blocked(gemm: GemmFrame, int16: Int16Product | None, whole: RhsBloc
     typical_tiles = -(-max(hint(rows) if hint(rows) > gemm.schedule.thin_rows else typical(rows), 1) // tile.mr)
     lowest = _height_of_evened_tiles(gemm)
     with gemm.each_depth_block(whole) as block:
-        floats = _floats_of(gemm, block)
-        if int16 is not None:
-            int16.fetch_panel(block, floats)
+        panel = gemm.b.widened(block) if int16 is None else int16.fetch_panel(block)
         is_last = (block.k + block.depth).eq(whole.depth) & builder.integer(block.tap + block.taps).eq(whole.taps)
         tiles = (stop - first + (tile.mr - 1)) // tile.mr
         with builder.loop(0, tiles) as number:
@@ -47,7 +44,8 @@ def multiply_blocked(gemm: GemmFrame, int16: Int16Product | None, whole: RhsBloc
                 gemm.prefetch_epilogue(block, row)
             count = TileCount(number, tiles, typical_tiles)
             with nullcontext() if int16 is None else builder.when(~int16.try_tile(block, end - row, sums, count)):
-                multiply = functools.partial(_micro_kernel, gemm, block, floats(), (row, end), sums, count)
+                floats = panel if isinstance(panel, MicroPanel) else panel()
+                multiply = functools.partial(_micro_kernel, gemm, block, floats, (row, end), sums, count)
                 gemm.each_height(
                     end - row,
                     tile.mr,
@@ -56,21 +54,6 @@ def multiply_blocked(gemm: GemmFrame, int16: Int16Product | None, whole: RhsBloc
                 )
             with builder.when(is_last):
                 gemm.epilogue(block, row, end, sums)
-
-
-def _floats_of(gemm: GemmFrame, block: RhsBlock) -> Callable[[], MicroPanel]:
-    """A function that gives a block's micro-panel. Beside codes it is seldom needed, and is widened only then."""
-    if not (gemm.schedule.is_int16 and isinstance(gemm.contraction.rhs_format, RoundedOnce)):
-        panel = gemm.b.widened(block)
-        return lambda: panel
-    is_there = gemm.builder.variable(gemm.builder.constant(BOOL, False))
-
-    def on_demand() -> MicroPanel:
-        panel = gemm.b.widened(block, is_there.value)
-        is_there.value = gemm.builder.constant(BOOL, True)
-        return panel
-
-    return on_demand
 
 
 def _height_of_evened_tiles(gemm: GemmFrame) -> int | None:

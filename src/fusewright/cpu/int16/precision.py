@@ -31,6 +31,7 @@ _LEAST_IN_A_COLUMN = 0.06
 _TINY = _PARITY / 64
 _TINY_ONE_IN = 48
 _TINY_BY_CHANCE = 4
+_MOST_CREDIT = 4 * _PARITY**2
 
 
 def _least_in_a_column(height: int) -> float:
@@ -58,6 +59,19 @@ def starting_sums(row_scales: Sequence[Value], column_scales: Sequence[Value]) -
     rows = [start(each, _start_of_zero_row(len(row_scales))) for each in row_scales]
     columns = [start(each, math.ceil(1.01 * _PARITY)) for each in column_scales]
     return [[row.splat(column.type.lanes) + column for column in columns] for row in rows]
+
+
+def with_credit(sums: Value, earlier: Value, groups: Value) -> Value:
+    """Sums to test in place of a group's own, given those of `earlier` groups in the same unit.
+
+    TF32's error in a result comes from all its terms. So each of the `groups` may spend an equal share of what the
+    earlier ones allow. A limit keeps one large result from speaking for its whole row.
+    """
+    builder = sums.builder
+    credit = earlier * earlier * (1 / groups.to(F32))
+    # A scale of 0 gives no number, and its sums pass as they are.
+    credit = builder.select(credit < math.inf, builder.min(credit, _MOST_CREDIT), 0)
+    return builder.intrinsic("copysign", builder.intrinsic("sqrt", builder.fma(sums, sums, credit)), sums)
 
 
 def _any(masks: Sequence[Value]) -> Value:

@@ -1,5 +1,6 @@
 """Rounds groups of floats to int16, with scales under which no sum of their products can leave an int32."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ class Scaling(NamedTuple):
 
     multiplier: Value
     scale: Value
+    scale_if_minor: Value  # which holds even if a few terms have nearly all of the norm
 
 
 class Norms(NamedTuple):
@@ -66,12 +68,12 @@ def scaling_of(norms: Norms, terms: Value) -> Scaling:
     builder = terms.builder
     length = builder.intrinsic("sqrt", norms.squares)
     scale = builder.max(norms.largest * (1 / _LARGEST_CODE), length * (1 / LARGEST_NORM))
-    # The mean magnitude over the root mean square. This test also fails for a NaN among the terms.
+    # The mean magnitude over the root mean square.
     is_narrow = norms.total >= length * (builder.intrinsic("sqrt", terms.to(F32)) * _LEAST_EVENNESS)
-    is_usable = is_narrow & (norms.largest >= _LEAST_MAGNITUDE) & (norms.largest <= _MOST_MAGNITUDE)
+    fits = (norms.largest >= _LEAST_MAGNITUDE) & (norms.largest <= _MOST_MAGNITUDE) & norms.total.eq(norms.total)
+    scale_if_minor = builder.select(fits | norms.total.eq(0), scale, math.nan)
     return Scaling(
-        builder.select(is_usable, 1 / scale, 0),
-        builder.select(is_usable | norms.total.eq(0), scale, float("nan")),
+        builder.select(fits, 1 / scale, 0), builder.select(is_narrow, scale_if_minor, math.nan), scale_if_minor
     )
 
 
@@ -122,7 +124,7 @@ def round_across_lanes(
         floats = floats_at(tap)
         with builder.loop(0, depth) as k:
             measuring.add(floats(k))
-    multiplier, scale = scaling_of(measuring.of_each_lane(), depth * taps)
+    multiplier, scale, _ = scaling_of(measuring.of_each_lane(), depth * taps)
     with builder.loop(0, taps) as tap:
         floats = floats_at(tap)
         with builder.loop(0, depth >> 1) as word:
