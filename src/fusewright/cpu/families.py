@@ -20,8 +20,6 @@ class Family:
     prefetches_panels: bool  # a micro-panel that is not in the L1 cache, line by line
     prefetches_codes_in_order: bool  # int8 weights, even for one row, which reads whole lines one after another
     # Attention.
-    prefetches_next_head: bool  # of a short sequence
-    prefetches_masks: bool  # the next tile of each
     prefetches_backward_rows: bool  # of the queries and their gradients, which have left the L1 cache
     # Fused loops.
     prefetches_loads_into_l1: bool  # at a distance that suits each load; otherwise only from memory into the L2 cache
@@ -84,8 +82,6 @@ _INTEL = Family(
     # The hardware brings a stream only as far as the L2 cache, so asking for the rest of the way pays.
     prefetches_panels=True,
     prefetches_codes_in_order=True,
-    prefetches_next_head=True,
-    prefetches_masks=True,
     prefetches_backward_rows=True,
     prefetches_loads_into_l1=True,
     prefetches_transposed_blocks=True,
@@ -103,8 +99,6 @@ _ZEN = Family(
     prefetches_codes_in_order=False,
     prefetches_loads_into_l1=False,
     # These were tuned for Intel's caches alone.
-    prefetches_next_head=False,
-    prefetches_masks=False,
     prefetches_backward_rows=False,
     prefetches_transposed_blocks=False,
     transposes_in_registers=False,

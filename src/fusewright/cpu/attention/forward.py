@@ -11,11 +11,12 @@ at a time. A single query has no lanes to fill, and has a kernel of its own.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fusewright.cpu.attention.heads import ForwardEmitter, Span, TileEmitter
-from fusewright.cpu.attention.lookahead import Lookahead
+from fusewright.cpu.attention.lookahead import FLOATS_OF_QUEUE, Lookahead
+from fusewright.cpu.attention.masks import keys_until_hidden, keys_without_masks
 from fusewright.cpu.attention.patterns import Pattern
 from fusewright.cpu.attention.single_query import SingleQuery
 from fusewright.cpu.families import family_of
@@ -31,7 +32,11 @@ from fusewright.llvm.ssa import BOOL, F32, I32, Value
 from fusewright.llvm.target import Target
 
 _KEYS_PER_BLOCK = 96
-_VECTORS_OF_WEIGHTS_AT_ONCE = 8
+_MOST_KEYS_IN_A_BLOCK = 144  # the last takes along those that are too few for one of their own
+_VECTORS_OF_WEIGHTS_AT_ONCE = 4
+_LINES_FETCHED_AT_ONCE = 2
+_FLOATS_IN_A_WAY = 1024  # of the L1 cache
+_QUERIES_WORTH_A_COPY = 512
 _KEYS_THAT_COST_AS_MUCH_AS_A_TILE = 12  # as starting and storing it
 
 
@@ -40,14 +45,6 @@ def emit_attention(name: str, attention: Attention, target: Target) -> tuple[Fun
     kind = SingleQuery if attention.longest[0] == 1 and attention.formulas is None else _QueryTiles
     emitter = kind(KernelFrame(name, attention, target), attention)
     return emitter.run(), emitter.scratch_bytes
-
-
-def _all_of(prefetchers: list[Callable[[Value], None]]) -> Callable[[Value], None]:
-    def prefetch(k: Value) -> None:
-        for each in prefetchers:
-            each(k)
-
-    return prefetch
 
 
 class _Queries(NamedTuple):
@@ -82,19 +79,21 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         self._tiles_per_head = arith.ceil_div(attention.query.sizes[-2], tile.nr)
         self._most_tiles = max(target.l2_bytes // 2 // (4 * typical(state)), 1)
         self._states = self._reserve(state * arith.minimum(self._most_tiles, arith.ceil_div(most_queries, tile.nr)))
-        self._scores = self._reserve((_KEYS_PER_BLOCK + WIDEST_BLOCK) * tile.nr)
-        self._keys, self._value_rows = (self._dense(each) for each in (attention.key, attention.value))
+        self._scores = self._reserve((_MOST_KEYS_IN_A_BLOCK + WIDEST_BLOCK) * tile.nr)
+        # One head's rows of a projection would evict each other. Values are read down all of them, and keys along few.
+        is_one_set = typical(attention.key.strides[-2]) % _FLOATS_IN_A_WAY == 0
+        self._keys = self._rows(attention.key, is_copied=is_one_set or typical(most_queries) > _QUERIES_WORTH_A_COPY)
+        self._value_rows = self._rows(attention.value, is_copied=True)
         per_query = [name for name, view in self._masks.items() if view.strides[-2] != 0]
-        self._mask_tiles = {name: self._reserve(_KEYS_PER_BLOCK * tile.nr) for name in per_query}
-        self._lookahead = Lookahead(self._values, [attention.query, attention.key, attention.value, attention.result])
+        self._mask_tiles = {name: self._reserve(_MOST_KEYS_IN_A_BLOCK * tile.nr) for name in per_query}
+        self._lookahead = Lookahead(self._builder, self._reserve(FLOATS_OF_QUEUE))
 
-    def _dense(self, view: Strided) -> _Rows:
-        """Keys or values without gaps. One head's rows of a projection would evict each other, so those are copied."""
+    def _rows(self, view: Strided, *, is_copied: bool) -> _Rows:
         length = view.sizes[-1]
-        if view.strides[-2] == length:
-            return _Rows(lambda _: None, functools.partial(self._at, view), self._values.extent(length))
+        if not is_copied or view.strides[-2] == length:
+            return _Rows(lambda _: None, functools.partial(self._at, view), self._values.extent(view.strides[-2]))
         padded = arith.round_up(length, WIDEST_BLOCK)
-        copy = self._reserve(_KEYS_PER_BLOCK * padded)
+        copy = self._reserve(_MOST_KEYS_IN_A_BLOCK * padded)
         pitch = self._values.extent(padded)
 
         def load(keys: Span) -> None:
@@ -120,15 +119,12 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
             builder.repeat(lambda: task.value < stop),
             values.at({self._head: task.value // per_head}),
         ):
-            # A prefetch may ask for any address, so the last head is no exception.
-            with values.at({self._head: task.value // per_head + 1}):
-                self._lookahead.aim(self._at)
             first = task.value % per_head
             left = builder.min(per_head - first, stop - task.value)
             groups = (left + (self._most_tiles - 1)) // self._most_tiles
             count = (left + groups - 1) // groups
             self._pattern = self._unless_it_hides_nan(pattern)
-            self._attend((first, count))
+            self._attend((first, count), task.value // per_head)
             task.value = task.value + count
 
     def _unless_it_hides_nan(self, pattern: Pattern) -> Pattern:
@@ -141,43 +137,90 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
             is_spoilt.value = ~self._are_finite((builder.integer(0), self._values.index(self._attention.key.sizes[-2])))
         return Pattern(*map(functools.partial(builder.select, is_spoilt.value), self._stated_pattern, pattern))
 
-    def _each_tile(self, group: Span, emit: Callable[[_Queries], None]) -> None:
-        """Loops over a group, with code for each width that a tile may have."""
+    def _tile_span(self, tile: Value) -> Span:
+        """The queries of a head's n-th tile."""
         builder = self._builder
         index = self._values.index
-        attention = self._attention
         width = self._full_tile.nr
-        with builder.loop(0, group[1]) as number:
-            tile = group[0] + number
-            if self._may_be_causal:
-                # Later tiles are longer, so they come first, last, second, and so on, and each pair is equal work.
-                tile = builder.select((tile & 1).eq(0), tile >> 1, index(self._tiles_per_head) - 1 - (tile >> 1))
-            span = tile * width, builder.min(index(attention.query.sizes[-2]) - tile * width, width)
-            *starts, lines = map(index, itertools.accumulate(self._state_lines, initial=0))
-            queries = _Queries(span, *(self._states.advance(F32, (number * lines + each) * width) for each in starts))
-            self._each_width(span[1], functools.partial(emit, queries))
+        if self._may_be_causal:
+            # Later tiles are longer, so they come first, last, second, and so on, and each pair is equal work.
+            tile = builder.select((tile & 1).eq(0), tile >> 1, index(self._tiles_per_head) - 1 - (tile >> 1))
+        return tile * width, builder.min(index(self._attention.query.sizes[-2]) - tile * width, width)
 
-    def _attend(self, group: Span) -> None:
+    def _block_at(self, key: Value) -> Span:
+        left = self._values.index(self._attention.key.sizes[-2]) - key
+        return key, self._builder.select(left > _MOST_KEYS_IN_A_BLOCK, _KEYS_PER_BLOCK, left)
+
+    def _attend(self, group: Span, head: Value) -> None:
         builder = self._builder
-        attention = self._attention
-        keys = self._values.index(attention.key.sizes[-2])
-        self._each_tile(group, self._start)
-        with builder.loop(0, keys, _KEYS_PER_BLOCK) as key:
-            length = builder.min(keys - key, _KEYS_PER_BLOCK)
+        index = self._values.index
+        keys = index(self._attention.key.sizes[-2])
+        # With no key there is still one block, in which the results are stored.
+        with builder.loop(0, builder.max(keys - (_MOST_KEYS_IN_A_BLOCK - _KEYS_PER_BLOCK), 1), _KEYS_PER_BLOCK) as key:
+            block = self._block_at(key)
+            is_last = (key + block[1]).eq(keys)
             is_loaded = builder.variable(builder.constant(BOOL, False))
-
-            def add_block(queries: _Queries) -> None:
+            is_finite = self._once(lambda: self._are_finite(block))
+            with builder.loop(0, group[1]) as number:
+                self._look_ahead(head, group, number, block, is_last)
+                *starts, lines = map(index, itertools.accumulate(self._state_lines, initial=0))
+                places = (self._states.advance(F32, (number * lines + each) * self._full_tile.nr) for each in starts)
+                queries = _Queries(self._tile_span(group[0] + number), *places)
                 first, count = queries.span
-                seen = self._if_causal(builder.min(length, first + count - key), length)
-                with builder.when(seen > 0), builder.when(self._matters(queries.span, (key, seen))):
-                    with builder.when(~is_loaded.value):
-                        self._keys.load((key, length))
-                        self._value_rows.load((key, length))
-                        is_loaded.value = builder.constant(BOOL, True)
-                    self._add_block(queries, (key, seen))
+                reached = self._if_causal(builder.min(block[1], first + count - key), block[1])
 
-            self._each_tile(group, add_block)
-        self._each_tile(group, self._store)
+                def visit() -> None:
+                    with builder.when(key.eq(0)):
+                        self._start(queries)
+                    seen = self._keys_that_matter(queries.span, (key, reached), is_finite)
+                    with builder.when(seen > 0):
+                        with builder.when(~is_loaded.value):
+                            self._load_block(block)
+                            is_loaded.value = builder.constant(BOOL, True)
+                        self._add_block(queries, (key, seen))
+                    with builder.when(is_last):
+                        self._store(queries)
+
+                self._each_width(count, visit)
+
+    def _load_block(self, keys: Span) -> None:
+        self._keys.load(keys)
+        self._value_rows.load(keys)
+
+    def _look_ahead(self, head: Value, group: Span, number: Value, block: Span, is_last: Value) -> None:
+        """Queues what follows the products of a group's n-th tile and this block of keys."""
+        builder = self._builder
+        values = self._values
+        attention = self._attention
+
+        def add(view: Strided, rows: Span, columns: Span | None = None) -> None:
+            column, width = columns or (0, values.index(view.sizes[-1]))
+            pitch = values.index(view.strides[-2] * 4)
+            self._lookahead.add(self._at(view, rows[0], column), pitch, rows[1], width * 4)
+
+        self._lookahead.clear()
+        with builder.when(is_last):
+            add(attention.result, self._tile_span(group[0] + number))
+        next_block = self._block_at(builder.select(is_last, 0, block[0] + block[1]))
+        next_head = builder.select(is_last, head + 1, head)
+        is_last_tile = (number + 1).eq(group[1])
+        with values.at({self._head: builder.select(is_last_tile, next_head, head)}):
+            tile = builder.select(is_last_tile, builder.select(is_last, 0, group[0]), group[0] + number + 1)
+            queries = self._tile_span(tile)
+            key, length = map(functools.partial(builder.select, is_last_tile), next_block, block)
+            with builder.when(key.eq(0)):
+                add(attention.query, queries)
+            for name in self._mask_tiles:
+                with builder.when(self._pattern.needs_masks):
+                    add(self._masks[name], queries, (key, length))
+        with values.at({self._head: next_head}):
+            share = (next_block[1] + group[1] - 1) // group[1]
+            for view in (attention.key, attention.value):
+                add(view, (next_block[0] + number * share, share))
+
+    def _prefetcher(self, count: Value | int) -> Callable[[Value], None]:
+        steps = family_of(self._builder.target).unrolled_steps
+        return self._lookahead.during(count, steps, _LINES_FETCHED_AT_ONCE)
 
     def _start(self, queries: _Queries) -> None:
         builder = self._builder
@@ -191,11 +234,16 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
 
     def _add_block(self, queries: _Queries, keys: Span) -> None:
         builder = self._builder
-        self._multiply_keys(queries, keys)
         previous = builder.load(self._wide, queries.largest)
-        largest = self._mask_scores(queries.span, keys, previous)
-        builder.store(largest, queries.largest)
-        shift = self._shift(largest)
+        largest = builder.variable(previous)
+        plain = self._plain_keys(queries.span, keys)
+        self._multiply_keys(queries, keys, plain, largest)
+        with builder.when(plain < keys[1]):
+            self._mask_scores(
+                queries.span, (keys[0] + plain, keys[1] - plain), self._line(self._scores, plain), largest
+            )
+        builder.store(largest.value, queries.largest)
+        shift = self._shift(largest.value)
         part = self._exponentiate(queries.span, keys, shift)
         decay = self._weights(previous - shift)
         builder.store(builder.fma(builder.load(self._wide, queries.total), decay, part), queries.total)
@@ -223,23 +271,52 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
             builder.store(weights, place)
         return total.value
 
-    def _matters(self, queries: Span, keys: Span) -> Value:
-        """Whether a block of scores can change the result.
+    def _once(self, question: Callable[[], Value]) -> Callable[[], Value]:
+        """Answers a question when it is first asked from here on, and remembers that."""
+        builder = self._builder
+        is_known, answer = (builder.variable(builder.constant(BOOL, False)) for _ in range(2))
 
-        A masked one can only spread a NaN or infinity: its own, or a query's, which the first block does too.
+        def ask() -> Value:
+            with builder.when(~is_known.value):
+                answer.value = question()
+                is_known.value = builder.constant(BOOL, True)
+            return answer.value
+
+        return ask
+
+    def _keys_that_matter(self, queries: Span, keys: Span, is_finite: Callable[[], Value]) -> Value:
+        """How many of a block's first keys can change the result.
+
+        A masked one can only spread a NaN or infinity: its own, or a query's, which the very first key does too.
         """
         builder = self._builder
         attention = self._attention
+        key, length = keys
         if attention.formulas is not None and attention.formulas.matters is not None:
-            return self._holds_anywhere(attention.formulas.matters, queries, keys)
+            return builder.select(self._holds_anywhere(attention.formulas.matters, queries, keys), length, 0)
         if attention.bias is None or attention.hidden is not None:
-            return builder.constant(BOOL, True)
-        matters = builder.variable(~self._pattern.needs_masks | keys[0].eq(0))
-        with builder.when(~matters.value):
-            matters.value = self._is_visible(queries, keys)
-        with builder.when(~matters.value):
-            matters.value = ~self._are_finite(keys)
-        return matters.value
+            return length
+        count = builder.variable(length)
+        with builder.when(self._pattern.needs_masks & (length > 0)):
+            visible = keys_until_hidden(self._values, attention.bias, self._at, queries, keys)
+            with builder.when(visible < length), builder.when(is_finite()):
+                count.value = builder.max(visible, 1 - key)
+        return count.value
+
+    def _plain_keys(self, queries: Span, keys: Span) -> Value:
+        """How many of the first keys have scores that nothing masks or modifies. They are whole strips, or all."""
+        builder = self._builder
+        formulas = self._attention.formulas
+        key, length = keys
+        if formulas is not None and formulas.modified is not None:
+            return builder.integer(0)
+        count = builder.variable(self._if_causal(builder.min(builder.max(queries[0] + 1 - key, 0), length), length))
+        if self._masks:
+            with builder.when(self._pattern.needs_masks):
+                count.value = keys_without_masks(
+                    self._values, self._masks.values(), self._at, queries, (key, count.value)
+                )
+        return builder.select(count.value < length, count.value - count.value % self._tile.mr, length)
 
     def _are_finite(self, keys: Span) -> Value:
         """Whether these keys and their values are."""
@@ -264,7 +341,8 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
             found.value = builder.select(self._evaluate(formula, queries[0], key, lanes), -1, found.value)
         return builder.any(found.value.ne(0) & builder.first_lanes(queries[1], lanes.count))
 
-    def _multiply_keys(self, queries: _Queries, keys: Span) -> None:
+    def _multiply_keys(self, queries: _Queries, keys: Span, plain: Value, largest: Variable) -> None:
+        """Stores the scores, without masks. Those of the first `plain` keys count towards the `largest`."""
         builder = self._builder
         height = self._tile.mr
         key, length = keys
@@ -273,42 +351,27 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         depth = self._values.extent(self._attention.key.sizes[-1])
         with builder.loop(0, length, height) as number:
             rows = [start.advance(F32, builder.min(number + at, length - 1) * pitch) for at in range(height)]
-            prefetch = _all_of([self._lookahead.next_rows(), *self._mask_rows(queries.span[0], key, number)])
-            for at, products in enumerate(self._products(rows, 1, depth, queries.transposed, prefetch)):
-                builder.store(products, self._line(self._scores, number + at))
+            products = self._products(rows, 1, depth, queries.transposed, self._prefetcher(depth))
+            lines = [each * self._attention.scale for each in products]
+            for at, line in enumerate(lines):
+                builder.store(line, self._line(self._scores, number + at))
+            with builder.when(number < plain):
+                largest.value = builder.max(functools.reduce(builder.max, lines), largest.value)
 
-    def _mask_rows(self, first: Value, key: Value, done: Value) -> Iterator[Callable[[Value], None]]:
-        """Prefetchers for a share of the masks' tiles, which are read next. `done` keys have been multiplied."""
+    def _mask_scores(self, queries: Span, keys: Span, tile: Value, largest: Variable) -> None:
+        """Masks a tile of scores, which then count towards the `largest`. A NaN is left for `exp` to spread."""
         builder = self._builder
-        tile = self._tile
-        depth = typical(self._attention.key.sizes[-1])
-        eighths = -(-8 * _KEYS_PER_BLOCK // depth)  # of a key for each k, so that one product covers a row
-
-        def prefetch(view: Strided, row: Value, k: Value) -> None:
-            builder.prefetch(self._at(view, row, key + (k * eighths >> 3)), level=2)
-
-        is_worth_it = family_of(builder.target).prefetches_masks and not self._may_have_pattern
-        for name in self._mask_tiles if is_worth_it else ():
-            for at in range(-(-tile.nr * tile.mr // _KEYS_PER_BLOCK)):
-                yield functools.partial(prefetch, self._masks[name], first + done * tile.nr // _KEYS_PER_BLOCK + at)
-
-    def _mask_scores(self, queries: Span, keys: Span, previous: Value) -> Value:
-        """Turns products into scores, and returns the largest so far. A NaN is left for `exp` to spread."""
-        builder = self._builder
-        largest = builder.variable(previous)
-        is_causal = self._attention.is_causal
         needs_masks = self._pattern.needs_masks
         with builder.when(needs_masks):
-            for name, tile in self._mask_tiles.items():
-                self._rows_to_lanes(self._masks[name], queries, tile, keys)
-            self._score_lines(queries, keys, largest, self._masks, is_causal=is_causal)
-        for is_so in sorted({is_causal, True}) if self._may_have_pattern else ():
-            with builder.when(~needs_masks & self._pattern.is_causal.eq(is_so)):
-                self._score_lines(queries, keys, largest, {}, is_causal=is_so)
-        return largest.value
+            for name, transposed in self._mask_tiles.items():
+                self._rows_to_lanes(self._masks[name], queries, transposed, keys)
+            self._score_lines(queries, keys, tile, largest, self._masks, is_causal=self._attention.is_causal)
+        if self._may_have_pattern:
+            with builder.when(~needs_masks):
+                self._score_lines(queries, keys, tile, largest, {}, is_causal=True)
 
     def _score_lines(
-        self, queries: Span, keys: Span, largest: Variable, views: dict[str, Strided], *, is_causal: bool
+        self, queries: Span, keys: Span, tile: Value, largest: Variable, views: dict[str, Strided], *, is_causal: bool
     ) -> None:
         builder = self._builder
         first, count = queries
@@ -320,8 +383,8 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
                 else builder.load(F32, self._at(view, 0, key + number))
                 for name, view in views.items()
             }
-            place = self._line(self._scores, number)
-            scores = self._masked(builder.load(self._wide, place), masks)
+            place = self._line(tile, number)
+            scores = self._with_masks(builder.load(self._wide, place), masks)
             if (formulas := self._attention.formulas) is not None and formulas.modified is not None:
                 scores = self._evaluate(formulas.modified, first, key + number, self._lanes(-2, count), scores)
             if is_causal:
@@ -339,7 +402,7 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
 
         def add(number: Value, columns: list[Value]) -> None:
             rows = [start.advance(F32, each) for each in columns]
-            for at, part in enumerate(self._products(rows, step, keys[1], self._scores, self._lookahead.next_rows())):
+            for at, part in enumerate(self._products(rows, step, keys[1], self._scores, self._prefetcher(keys[1]))):
                 place = self._line(queries.sums, number + at)
                 earlier = builder.load(self._wide, place)
                 builder.store(builder.fma(earlier, builder.load(self._wide, decays), part), place)

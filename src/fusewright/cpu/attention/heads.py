@@ -27,8 +27,10 @@ from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import BOOL, F32, Type, Value
 
 Span = tuple[Value, Value]  # the first and how many
-# Wider tiles would leave many lanes idle on the short sequences that are worth packing.
-_MOST_LANES_WHEN_PACKED = 32
+# On a sequence that may be short, wider tiles would leave many lanes idle, or above a causal diagonal.
+_MOST_LANES_WHEN_SHORT = 32
+_LONGEST_SHORT = 1024
+_MOST_VECTORS_COPIED_AT_ONCE = 8
 
 
 class HeadEmitter(Generic[Pass]):
@@ -92,7 +94,9 @@ class HeadEmitter(Generic[Pass]):
         return self._builder.select(total.eq(0), 1, total) if self._attention.zeroes_masked_rows else total
 
     def _masked(self, products: Value, masks: dict[str, Value]) -> Value:
-        scores = products * self._attention.scale
+        return self._with_masks(products * self._attention.scale, masks)
+
+    def _with_masks(self, scores: Value, masks: dict[str, Value]) -> Value:
         if "bias" in masks:
             scores += masks["bias"]
         return (
@@ -133,9 +137,10 @@ class TileEmitter(HeadEmitter[Pass]):
         """Picks the tiles for the axis in the lanes. Its end may fill few of them, and then gets a narrower one."""
         target = self._builder.target
         is_packed = self._attention.is_packed
-        if is_packed:
-            length = min(length, _MOST_LANES_WHEN_PACKED) if isinstance(length, int) else _MOST_LANES_WHEN_PACKED
-        self._tile = self._full_tile = tile_for(target, FLOAT32, length)
+        lanes = length if isinstance(length, int) else _MOST_LANES_WHEN_SHORT
+        if is_packed or lanes <= _LONGEST_SHORT:
+            lanes = min(lanes, _MOST_LANES_WHEN_SHORT)
+        self._tile = self._full_tile = tile_for(target, FLOAT32, lanes)
         left = length % self._tile.nr if isinstance(length, int) and not is_packed else 1
         self._last_tile = tile_for(target, FLOAT32, left) if left else self._tile
 
@@ -196,42 +201,44 @@ class TileEmitter(HeadEmitter[Pass]):
         """A row of what is transposed at once."""
         return F32.times(block_size(self._builder.target, F32))
 
-    def _rows_of_square(self, view: Strided, rows: Span, lane: Value, column: Value | int = 0) -> list[Value]:
+    def _rows_of_square(self, view: Strided, rows: Span, lane: Value, column: Value) -> list[Value]:
         """Addresses of the rows from the `lane`-th on. Any beyond the last are the last again."""
-        numbers = (self._builder.min(lane + at, rows[1] - 1) for at in range(self._square.lanes))
-        return [self._at(view, rows[0] + each, column) for each in numbers]
+        pitch = self._values.index(view.strides[-2])
+        start = self._at(view, rows[0] + lane, column)
+        last = (rows[1] - 1 - lane) * pitch
+        return [start.advance(F32, self._builder.min(pitch * at, last)) for at in range(self._square.lanes)]
 
     def _rows_to_lanes(self, view: Strided, rows: Span, tile: Value, columns: Span | None = None) -> None:
         """Transposes rows into a tile, with a line for each column. It fills idle lanes too: stale ones may be slow."""
         builder = self._builder
         first_column, width = columns or (0, view.sizes[-1])
-        with builder.loop(0, self._tile.nr, self._square.lanes) as lane:
-            starts = self._rows_of_square(view, rows, lane, first_column)
 
-            def move(column: Value, mask: Value | None) -> None:
-                square = [builder.load(self._square, start.advance(F32, column), mask) for start in starts]
-                for at, line in enumerate(transposed(square)):
+        # The lanes are the inner loop. Otherwise LLVM hoists the rows' addresses, and has no registers for them.
+        def move(column: Value, mask: Value | None) -> None:
+            with builder.loop(0, self._tile.nr, self._square.lanes) as lane:
+                starts = self._rows_of_square(view, rows, lane, column + first_column)
+                for at, line in enumerate(transposed([builder.load(self._square, each, mask) for each in starts])):
                     builder.store(line, self._line(tile, column + at).advance(F32, lane))
 
-            self._each_square(width, move)
+        self._each_square(width, move)
 
     def _lanes_to_rows(self, tile: Value, view: Strided, rows: Span, factors: Value | None = None) -> None:
         """The reverse, which multiplies each lane by one of the `factors` in memory."""
         builder = self._builder
-        with builder.loop(0, rows[1], self._square.lanes) as lane:
-            starts = self._rows_of_square(view, rows, lane)
 
-            def move(column: Value, mask: Value | None) -> None:
-                lines = (self._line(tile, column + at).advance(F32, lane) for at in range(len(starts)))
+        def move(column: Value, mask: Value | None) -> None:
+            with builder.loop(0, rows[1], self._square.lanes) as lane:
+                lines = (self._line(tile, column + at).advance(F32, lane) for at in range(self._square.lanes))
                 square = [builder.load(self._square, line) for line in lines]
                 if factors is not None:
                     factor = builder.load(self._square, factors.advance(F32, lane))
                     square = [each * factor for each in square]
+                starts = self._rows_of_square(view, rows, lane, column)
                 # Backwards, so that the last row overwrites the idle lanes that share its place.
                 for start, part in reversed(list(zip(starts, transposed(square), strict=True))):
-                    builder.store(part, start.advance(F32, column), mask)
+                    builder.store(part, start, mask)
 
-            self._each_square(view.sizes[-1], move)
+        self._each_square(view.sizes[-1], move)
 
     def _products(
         self,
@@ -279,9 +286,12 @@ class TileEmitter(HeadEmitter[Pass]):
         """Copies `length` floats, or zeros if there is no source."""
         builder = self._builder
         vector = self._tile.vector
-        count = self._values.index(length)
+        count = self._values.extent(length)
+        if isinstance(length, int) and length <= _MOST_VECTORS_COPIED_AT_ONCE * vector.lanes:
+            vector = F32.times(-(-length // vector.lanes) * vector.lanes)
         with builder.loop(0, count, vector.lanes) as at:
-            mask = None if arith.is_multiple(length, vector.lanes) else builder.first_lanes(count - at, vector.lanes)
+            is_even = arith.is_multiple(length, vector.lanes)
+            mask = None if is_even else builder.first_lanes(builder.integer(count) - at, vector.lanes)
             part = (
                 builder.constant(vector, 0) if source is None else builder.load(vector, source.advance(F32, at), mask)
             )

@@ -1,52 +1,52 @@
-"""Fetches the next head's operands while this head is multiplied.
+"""Fetches what attention will touch next while it multiplies.
 
 A head's rows are short pieces of a projection's, which the hardware's prefetcher does not follow, and a short sequence
-uses each too few times to make up for the wait.
+uses each too few times to make up for the wait. So their cache lines are queued, and the inner loops ask for a few at
+each iteration. A prefetch may ask for any address, so nothing here minds a bound.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from fusewright.cpu.expressions import ExpressionEmitter
-from fusewright.cpu.families import family_of
-from fusewright.ir.algebra.index import typical
-from fusewright.ir.buffer import Strided
-from fusewright.llvm.ssa import F32, Value
+from fusewright.llvm.builder import CACHE_LINE, Builder
+from fusewright.llvm.ssa import I64, PTR, Value
 
-# Of each view, during one product. More would compete with that product's own loads.
-_FLOATS_AT_ONCE = 64
-_MOST_ROWS_AT_ONCE = 2
+_ADDRESSES_AT_ONCE = 8
+_CAPACITY = 1024
+_LONGEST_PRODUCT = 256  # whose every iteration asks for something
+FLOATS_OF_QUEUE = 2 * (_CAPACITY + _LONGEST_PRODUCT)
 
 
 class Lookahead:
-    def __init__(self, values: ExpressionEmitter, views: Sequence[Strided]) -> None:
-        self._values = values
-        self._builder = values.builder
-        target = values.builder.target
-        head_bytes = sum(typical(view.sizes[-2] * view.sizes[-1]) * view.dtype.itemsize for view in views)
-        self._views = views if head_bytes <= target.l2_bytes // 4 and family_of(target).prefetches_next_head else ()
-        self._rows_at_once = min(max(_FLOATS_AT_ONCE // typical(views[0].sizes[-1]), 1), _MOST_ROWS_AT_ONCE)
-        self._row = self._builder.variable(self._builder.integer(0))
-        self._starts: list[Value] = []
+    def __init__(self, builder: Builder, queue: Value) -> None:
+        self._builder = builder
+        self._queue = queue
+        self._taken, self._end = (builder.variable(builder.integer(0)) for _ in range(2))
 
-    def aim(self, first_row: Callable[[Strided], Value]) -> None:
-        """Starts on another head."""
-        self._starts = list(map(first_row, self._views))
-        self._row.value = self._builder.integer(0)
+    def clear(self) -> None:
+        self._taken.value = self._end.value = self._builder.integer(0)
 
-    def next_rows(self) -> Callable[[Value], None]:
-        """Moves on, as far as the last row. The result asks for element `k` of the new rows."""
+    def add(self, start: Value, pitch: Value, rows: Value, row_bytes: Value) -> None:
+        """Queues some rows that lie `pitch` bytes apart, as far as there is room."""
         builder = self._builder
-        index = self._values.index
-        row = self._row.value
-        places = [
-            start.advance(F32, builder.min(row + at, index(view.sizes[-2] - 1)) * index(view.strides[-2]))
-            for view, start in zip(self._views, self._starts, strict=True)
-            for at in range(self._rows_at_once)
-        ]
-        self._row.value = row + self._rows_at_once
+        steps = builder.vector(I64, range(_ADDRESSES_AT_ONCE)) * pitch
+        with builder.loop(0, rows, _ADDRESSES_AT_ONCE) as row, builder.loop(0, row_bytes, CACHE_LINE) as offset:
+            end = self._end.value
+            builder.store(steps + (start.to(I64) + row * pitch + offset), self._queue.advance(I64, end))
+            self._end.value = builder.min(end + _ADDRESSES_AT_ONCE, _CAPACITY)
 
-        def prefetch(k: Value) -> None:
-            for place in places:
-                builder.prefetch(place.advance(F32, k), level=2)
+    def during(self, count: Value | int, steps: int, lines: int) -> Callable[[Value], None]:
+        """A prefetcher for a product of `count` steps, which is called after so many `steps` and asks for `lines`."""
+        builder = self._builder
+        taken = self._taken.value
+        wanted = builder.integer(count) * lines // steps
+        is_on = (taken < self._end.value) & (wanted <= _LONGEST_PRODUCT)
+        self._taken.value = taken + wanted
+        place = builder.variable(self._queue.advance(I64, builder.select(is_on, taken, 0)))
+        step = builder.select(is_on, builder.integer(lines), 0)
+
+        def prefetch(_: Value) -> None:
+            for at in range(lines):
+                builder.prefetch(builder.load(I64, place.value.advance(I64, at)).to(PTR), level=2)
+            place.value = place.value.advance(I64, step)
 
         return prefetch

@@ -59,17 +59,21 @@ def _exp_in_two_steps(r: Value, above_lowest: Value, exponent: int = 0) -> Value
     return scaled * power_of_two(above_lowest - half) * power_of_two(half)
 
 
-def _split_by_table(x: Value, *, exact: bool = True) -> tuple[Value, Value, Value]:
-    """n, t and r with exp(x) = 2^floor(n) t exp(r)."""
+def _split_by_table(x: Value, *, is_moderate: bool = False) -> tuple[Value, Value, Value]:
+    """n, t and r with exp(x) = 2^floor(n) t exp(r). If x `is_moderate`, r is inexact, and is anything for a huge x."""
     n, index = nearest_multiple(x, 1 / LN2, _TABLE_STEP)
-    # Where x is huge or NaN, n alone decides the result, provided that r stays small.
-    r = avx512.limit_magnitude(_remainder(x, n, exact=exact), _TABLE_STEP)
+    r = _remainder(x, n, exact=not is_moderate)
+    if not is_moderate:
+        # Where x is huge or NaN, n alone decides the result, provided that r stays small.
+        r = avx512.limit_magnitude(r, _TABLE_STEP)
     return n, avx512.look_up(coefficients.EXP_TABLE, index), r
 
 
-def _exp_by_table(x: Value, *, exact: bool = True) -> Value:
-    n, entry, r = _split_by_table(x, exact=exact)
-    return avx512.scale(x.builder.fma(entry * r, polynomial(r, coefficients.EXP_STEP[32]), entry), n)
+def _exp_by_table(x: Value, lowest: int | None = None) -> Value:
+    """With `lowest`, it is `exp_nonpositive`."""
+    n, entry, r = _split_by_table(x, is_moderate=lowest is not None)
+    fraction = x.builder.fma(entry * r, polynomial(r, coefficients.EXP_STEP[32]), entry)
+    return avx512.scale(fraction, n, None if lowest is None else ~(x < lowest * LN2))
 
 
 def scaled_exp(x: Value, exponent: int) -> Value:
@@ -90,7 +94,7 @@ def exp_nonpositive(x: Value, lowest: int) -> Value:
     Its relative error grows slowly as the result vanishes. It is as good for x a few units above 0.
     """
     if avx512.applies(x):
-        return _exp_by_table(x.builder.select(x < lowest * LN2, -math.inf, x), exact=False)
+        return avx512.by_register(lambda register: _exp_by_table(register, lowest), x)
     # With this bias, any lower power of two reads as zero. The coefficients make up for the rest of the true one.
     bias = 1 - lowest
     x = at_least(x, -bias * LN2)
