@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 from torch import fx
 
 from fusewright.cpu.codegen import CodeGenerator, KernelSource
+from fusewright.cpu.convolution.strips import gains_from_strips
 from fusewright.cpu.gemm.microkernels import multiplies_bfloat16
 from fusewright.cpu.int16.weights import round_weights_once
 from fusewright.demand import NOTES, Note, Skipping, skip_unread_rows
+from fusewright.fusion.borders import widen_borders
 from fusewright.fusion.dead_code import remove_dead
 from fusewright.fusion.epilogue import merge_projections
 from fusewright.fusion.freeze import Frozen, split_frozen
@@ -22,6 +24,7 @@ from fusewright.fusion.narrow import read_narrow_operands
 from fusewright.fusion.reorder import gather_updates
 from fusewright.fusion.sparse_sums import scatter_into_addends
 from fusewright.fusion.split import split_reductions
+from fusewright.fusion.strips import join_on_strips
 from fusewright.gpu.codegen.generator import TritonGenerator, TritonSource
 from fusewright.gpu.early_checks import check_indices_first
 from fusewright.gpu.library_operands import prepare_operands
@@ -40,7 +43,7 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.control import blocks, in_every_block, with_steps
 from fusewright.ir.handle import KernelHandle
 from fusewright.ir.printer import steps_text
-from fusewright.ir.program import Call, LoopProgram
+from fusewright.ir.program import Call, LoopProgram, values_in
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.ir.safety.accesses import check_accesses
 from fusewright.ir.steps import AnyKernel
@@ -153,11 +156,11 @@ def compile_lowered(
     if lowered.parts is not None:
         parts = round_weights_once(lowered.parts, cpu, lowered.codes)
         lowered = replace(lowered, program=parts.main, parts=parts)
-        folding = folding or _to_host(parts.folding, generate, on_gpu, trace, owns_inputs=False)
+        folding = folding or _to_host(parts.folding, generate, cpu, on_gpu, trace, owns_inputs=False)
         freezing = plan_freezing(parts, folding, cpu, narrow=narrow_weights)
     steps = (step for block in blocks(lowered.program) for step in block.steps)
     schedules.tune((step for step in steps if isinstance(step, Contraction)), cpu, trace)
-    host = _to_host(lowered.program, generate, on_gpu, trace, owns_inputs=owns_inputs)
+    host = _to_host(lowered.program, generate, cpu, on_gpu, trace, owns_inputs=owns_inputs)
 
     for source in llvm.sources:
         trace.record(f"{source.handle.name}.s", None, lambda source=source: assembly(source.text, cpu))  # type: ignore[misc]
@@ -215,6 +218,7 @@ def _choose_what_is_stored(program: LoopProgram, placement: Placement, trace: Tr
     program = remove_dead(program)
     program = scatter_into_addends(program)
     program = write_in_place(program, trace)
+    program = widen_borders(program)
     program = remove_dead(program)
     program = inline(program, trace, placement.prices)
     program = remove_dead(program)
@@ -228,8 +232,9 @@ def _read_narrow_operands(program: LoopProgram) -> LoopProgram:
     return remove_dead(read_narrow_operands(program))
 
 
-def _to_kernels(program: LoopProgram, trace: Trace) -> LoopProgram:
+def _to_kernels(program: LoopProgram, cpu: Target, trace: Trace) -> LoopProgram:
     steps = fuse(program, trace)
+    steps = join_on_strips(steps, values_in(program.outputs), lambda chain: gains_from_strips(chain, cpu))
     steps = merge_projections(steps)
     return with_steps(program, steps)
 
@@ -237,12 +242,13 @@ def _to_kernels(program: LoopProgram, trace: Trace) -> LoopProgram:
 def _to_host(
     program: LoopProgram,
     generate: Callable[[AnyKernel], KernelHandle],
+    cpu: Target,
     on_gpu: Placement | None,
     trace: Trace,
     *,
     owns_inputs: bool,
 ) -> HostProgram:
-    program = in_every_block(program, lambda block: _to_kernels(block, trace))
+    program = in_every_block(program, lambda block: _to_kernels(block, cpu, trace))
     if on_gpu is not None:
         program = check_indices_first(program, on_gpu)
     trace.record("ir_post_fusion.txt", "ir_post_fusion", lambda: steps_text(program.steps))

@@ -114,3 +114,15 @@ def test_a_large_transposition_keeps_its_tiles_when_it_is_reduced():
     args = torch.randn(2, 32, 64, 48).contiguous(memory_format=torch.channels_last), torch.randn(32, 32, 1, 1)
     check(fn, *args)
     assert "= transpose(" in loops(fusewright.explain(fn, *args))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.uint8, torch.bool], ids=str)
+@pytest.mark.parametrize(("channels", "width"), [(3, 75), (3, 32), (2, 41), (4, 19)])
+def test_a_few_planes_are_interleaved_without_a_scatter(dtype, channels, width):
+    def with_channels_last(x):
+        return torch.nn.functional.pad(x, (1, 2, 0, 1)).permute(0, 2, 3, 1).contiguous()
+
+    x = torch.randint(0, 3, (2, channels, 9, width)).to(dtype)
+    assert torch.equal(torch.compile(with_channels_last, backend="fusewright", dynamic=False)(x), with_channels_last(x))
+    if channels == 3:
+        assert not any("scatter" in each.source for each in fusewright.explain(with_channels_last, x).kernels)

@@ -72,9 +72,11 @@ def test_the_bits_are_those_of_the_plain_nest(fn, target, jams, monkeypatch):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_any_number_of_rows_may_be_left_over(layout, jams):
     def image(side):
-        return torch.randn(2, 20, side, side + 1).contiguous(memory_format=layout)
+        return torch.randn(2, 20, side, side + 1, dtype=dtype).contiguous(memory_format=layout)
 
-    weight, auto = torch.randn(20, 1, 7, 7), torch.export.Dim.AUTO
+    # With channels last, float32 has a kernel of its own.
+    dtype = torch.float64 if layout == torch.channels_last else torch.float32
+    weight, auto = torch.randn(20, 1, 7, 7, dtype=dtype), torch.export.Dim.AUTO
     with guarded():
         program = fusewright.compile(depthwise, (image(30), weight), dynamic_shapes=({2: auto, 3: auto}, None))
         for side in range(2, 16):

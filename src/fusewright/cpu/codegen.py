@@ -8,6 +8,7 @@ from fusewright.cpu.attention.backward import emit_attention_backward
 from fusewright.cpu.attention.forward import emit_attention
 from fusewright.cpu.attention.paged import emit_paged
 from fusewright.cpu.compaction import emit_listing
+from fusewright.cpu.convolution.strips import emit_strips
 from fusewright.cpu.loops.emit import emit_kernel
 from fusewright.cpu.loops.schedule import schedule
 from fusewright.cpu.loops.tree import variant_lines
@@ -24,7 +25,7 @@ from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.printer import Printer, dtype_name
 from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.compaction import Listing
-from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel
+from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel, StripKernel
 from fusewright.ir.routines.paged import Paged
 from fusewright.ir.routines.selection import Selection
 from fusewright.ir.steps import AnyKernel
@@ -116,6 +117,9 @@ class CodeGenerator:
                 tasks = merged_tasks(kernel, callees)
                 work = sum(callee.work for callee in callees)
                 scratch = functools.reduce(arith.maximum, (callee.scratch_bytes for callee in callees))
+            elif isinstance(kernel, StripKernel):
+                function, scratch, tasks, _ = emit_strips(name, kernel, self._target)
+                work = sum(part.work for part in kernel.parts)
             elif isinstance(kernel, Attention):
                 function, scratch = emit_attention(name, kernel, self._target)
                 tasks = product(kernel.query.sizes[:-1])

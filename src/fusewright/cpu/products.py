@@ -1,8 +1,9 @@
-"""Schedules and emits a contraction of any format: a rounded one by `quantised/`, and all others by `gemm/`."""
+"""Schedules and emits a contraction of any format: by `quantised/`, `convolution/depthwise.py` or `gemm/`."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from fusewright.cpu.convolution import depthwise
 from fusewright.cpu.gemm import candidates as gemm
 from fusewright.cpu.gemm.emit import emit_contraction
 from fusewright.cpu.gemm.schedule import GemmSchedule
@@ -12,17 +13,21 @@ from fusewright.cpu.quantised.product import emit_quantised
 from fusewright.ir.routines.contraction import Contraction, ContractionKernel
 from fusewright.llvm.target import Target
 
-ProductSchedule: TypeAlias = GemmSchedule | quantised.QuantisedSchedule
+ProductSchedule: TypeAlias = GemmSchedule | quantised.QuantisedSchedule | depthwise.DepthwiseSchedule
 
 
 def choose_schedule(contraction: Contraction, target: Target) -> ProductSchedule:
     """The schedule that a product gets without tuning."""
+    if contraction.is_depthwise:
+        return depthwise.choose_schedule(contraction)
     choose = quantised.choose_schedule if contraction.format.is_rounded else gemm.choose_schedule
     return choose(contraction, target)
 
 
 def candidates(contraction: Contraction, target: Target) -> Sequence[ProductSchedule]:
     """The schedules that tuning times. The default comes first."""
+    if contraction.is_depthwise:
+        return [depthwise.choose_schedule(contraction)]
     listed = quantised.candidates if contraction.format.is_rounded else gemm.candidates
     return listed(contraction, target)
 
@@ -30,4 +35,6 @@ def candidates(contraction: Contraction, target: Target) -> Sequence[ProductSche
 def emit_product(name: str, kernel: ContractionKernel, schedule: ProductSchedule, target: Target) -> Emitted:
     if isinstance(schedule, GemmSchedule):
         return emit_contraction(name, kernel, schedule, target)
+    if isinstance(schedule, depthwise.DepthwiseSchedule):
+        return depthwise.emit_depthwise(name, kernel, schedule, target)
     return emit_quantised(name, kernel, schedule, target)

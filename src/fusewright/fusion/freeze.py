@@ -97,7 +97,8 @@ def split_frozen(program: LoopProgram, positions: Collection[int]) -> Frozen:
 
 
 def _can_pack(step: Contraction, known: set[Value]) -> bool:
-    return not step.is_packed and step.rhs_memory in known and _is_static(*_layout(step.rhs))
+    is_read_in_panels = not step.is_packed and not step.is_depthwise
+    return is_read_in_panels and step.rhs_memory in known and _is_static(*_layout(step.rhs))
 
 
 def _may_fail(step: Step, body: LoopProgram) -> bool:

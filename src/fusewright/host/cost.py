@@ -10,7 +10,7 @@ from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.kernel import Kernel, Stage, largest_points
 from fusewright.ir.ops import Op
 from fusewright.ir.routines.attention import Attention, AttentionBackward
-from fusewright.ir.routines.contraction import ContractionKernel, MergedKernel
+from fusewright.ir.routines.contraction import CompoundKernel, ContractionKernel
 from fusewright.ir.steps import AnyKernel
 
 _NOT_ARITHMETIC = frozenset({Op.CONST, Op.LOAD, Op.CAST, Op.WHERE})
@@ -18,7 +18,7 @@ _Touches = list[tuple[Buffer, Index]]
 
 
 def cost_of(kernel: AnyKernel) -> Cost:
-    parts = kernel.parts if isinstance(kernel, MergedKernel) else (kernel,)
+    parts = kernel.parts if isinstance(kernel, CompoundKernel) else (kernel,)
     flops: Index = 0
     touched: dict[Buffer, Index] = {}
     for part in parts:
@@ -27,7 +27,7 @@ def cost_of(kernel: AnyKernel) -> Cost:
         for buffer, nbytes in touches:
             touched[buffer] = touched.get(buffer, 0) + nbytes
     traffic = tuple(touched.get(buffer, buffer.nbytes) for buffer in kernel.inputs + kernel.outputs)
-    return Cost(sum(part.work for part in parts if not isinstance(part, MergedKernel)), flops, traffic)
+    return Cost(sum(part.work for part in parts if not isinstance(part, CompoundKernel)), flops, traffic)
 
 
 def _count(kernel: AnyKernel) -> tuple[Index, _Touches]:

@@ -17,7 +17,7 @@ from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call, Definition, Marker, Step
 from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.compaction import Listing
-from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel
+from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel, StripKernel
 from fusewright.ir.routines.operands import Decoded, Quantised, Reinterpreted
 from fusewright.ir.routines.paged import Paged
 from fusewright.ir.routines.selection import Selection
@@ -121,7 +121,8 @@ class Printer:
         # A rounded format follows from that of the weights.
         is_named = contraction.format.k_step > 1 and not contraction.format.is_rounded
         in_words = f", {contraction.format.name}" if is_named else ""
-        return f"contract({self._lhs(contraction)}, {rhs}{in_words}{', may round' * contraction.may_round})"
+        name = "depthwise" if contraction.is_depthwise else "contract"
+        return f"{name}({self._lhs(contraction)}, {rhs}{in_words}{', may round' * contraction.may_round})"
 
     def _rhs(self, contraction: Contraction) -> str:
         rhs = contraction.rhs
@@ -149,6 +150,8 @@ class Printer:
         """Everything that the kernel's code depends on, so that equal text means equal code."""
         if isinstance(kernel, MergedKernel):
             return [line for part in kernel.parts for line in self.kernel(part)]
+        if isinstance(kernel, StripKernel):
+            return ["for each strip of rows:", *indent([line for part in kernel.parts for line in self.kernel(part)])]
         if isinstance(kernel, ContractionKernel):
             sums = f"{self.buffer_name(kernel.total)}[0] = {self.contraction(kernel.contraction)}"
             return self.nest(kernel.axes, lambda: [sums, *self.stage(kernel.epilogue)])

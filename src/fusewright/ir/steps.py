@@ -7,11 +7,20 @@ from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call
 from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.compaction import Listing
-from fusewright.ir.routines.contraction import ContractionKernel, MergedKernel
+from fusewright.ir.routines.contraction import ContractionKernel, MergedKernel, StripKernel
 from fusewright.ir.routines.paged import Paged
 from fusewright.ir.routines.selection import Selection
 
 AnyKernel: TypeAlias = (
-    Kernel | ContractionKernel | MergedKernel | Attention | AttentionBackward | Selection | Listing | Paged | Ordered
+    Kernel
+    | ContractionKernel
+    | MergedKernel
+    | StripKernel
+    | Attention
+    | AttentionBackward
+    | Selection
+    | Listing
+    | Paged
+    | Ordered
 )
 FusedStep: TypeAlias = AnyKernel | Call

@@ -11,10 +11,12 @@ from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY, Unrolling, o
 from fusewright.cpu.gemm.rhs_panels import BYTES_AHEAD_IN_CACHE, MicroPanel, RhsBlock, TileCount
 from fusewright.cpu.int16.product import Int16Product
 from fusewright.cpu.streams import bytes_ahead_of_each, streams_for
+from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import hint, typical
 from fusewright.llvm.ssa import Value
 
 _MOST_EVENED_ROWS = 128
+_MOST_TERMS_FINISHED_IN_REGISTERS = 64
 _LANES_THAT_OUTRUN_THE_CACHES = 64
 
 
@@ -52,8 +54,14 @@ def multiply_blocked(gemm: GemmFrame, int16: Int16Product | None, whole: RhsBloc
                     lambda height: gemm.each_width(block, functools.partial(multiply, height)),
                     middle=lowest,
                 )
-            with builder.when(is_last):
+            with builder.when(end - row < tile.mr if _finishes_in_registers(gemm) else is_last):
                 gemm.epilogue(block, row, end, sums)
+
+
+def _finishes_in_registers(gemm: GemmFrame) -> bool:
+    """Whether the sums are so short that passing a whole tile through scratch would take a good part of its time."""
+    is_short = less_equal(gemm.contraction.terms, _MOST_TERMS_FINISHED_IN_REGISTERS)
+    return is_short and not gemm.splits_depth and not gemm.schedule.is_int16 and gemm.has_small_epilogue
 
 
 def _height_of_evened_tiles(gemm: GemmFrame) -> int | None:
@@ -152,4 +160,11 @@ def _micro_kernel(
     for others in other_sums:
         for total, other in zip(itertools.chain(*sums), itertools.chain(*others), strict=True):
             total.value = total.value + other.value
-    gemm.store_sums(block, sums, out)
+    if is_thin or height < tile.mr or not _finishes_in_registers(gemm):
+        gemm.store_sums(block, sums, out)
+        return
+    first, stop = rows
+    with builder.when(stop - first < tile.mr, rarely=True):
+        gemm.store_sums(block, sums, out)
+    with builder.when((stop - first).eq(tile.mr)):
+        gemm.epilogue_in_registers(block, first, sums)

@@ -20,12 +20,13 @@ from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import Index, Var, product, variables
 from fusewright.ir.kernel import Stage, Statement
 from fusewright.ir.routines.contraction import ContractionKernel
-from fusewright.llvm.builder import CACHE_LINE, Function
+from fusewright.llvm.builder import CACHE_LINE, Function, Variable
 from fusewright.llvm.ssa import I8, I64, Type, Value
 
 # Emits one task: the whole depth of some columns of B, times the rows of A from the first up to the last.
 Task = Callable[[RhsBlock, Value, Value], None]
 _MOST_EPILOGUE_VECTORS = 4
+_COSTLIEST_COPIED_EPILOGUE = 20
 
 
 class Emitted(NamedTuple):
@@ -250,6 +251,28 @@ class TileFrame:
             if not arith.is_multiple(columns, lanes):
                 with builder.when(whole < block.width):
                     finish(row, whole, lanes, builder.first_lanes(block.width - whole, lanes))
+
+    @property
+    def has_small_epilogue(self) -> bool:
+        """Whether the epilogue may be copied for each vector of a tile, which takes whole vectors and plain stores."""
+        is_whole = arith.is_multiple(self.contraction.columns, self.vector.lanes)
+        is_plain = not self._roundings and not self._streamed
+        return is_whole and is_plain and self._kernel.epilogue.cost <= _COSTLIEST_COPIED_EPILOGUE
+
+    def epilogue_in_registers(self, block: RhsBlock, first: Value, sums: list[list[Variable]]) -> None:
+        """Finishes a tile whose rows all exist, a column of vectors at a time, which loads each parameter once."""
+        batch, _, column = self._kernel.axes
+        lanes = self.vector.lanes
+        is_never_short = arith.is_multiple(self.contraction.columns, self.nr)
+        for number, totals in enumerate(zip(*sums, strict=True)):
+            corner = {batch: block.batch, column: block.column + number * lanes}
+            with (
+                nullcontext() if is_never_short else self.builder.when(block.width > number * lanes),
+                self.values.at(corner, Lanes(column, lanes, None)),
+            ):
+                self._frame.hoist_epilogue(self._kernel)
+                for at, total in enumerate(totals):
+                    self._frame.finish_sum(self._kernel, first + at, total.value)
 
     def _round(self, rounding: Statement, block: RhsBlock, first: Value, stop: Value, tile: Value) -> None:
         """Stores a tile in a rounded buffer. Each of its rows is one group, and the last may be rounded again."""

@@ -13,6 +13,7 @@ from fusewright.cpu import dtypes
 from fusewright.cpu.expressions import ExpressionEmitter, Lanes
 from fusewright.cpu.families import family_of
 from fusewright.cpu.loops.accumulate import TERMS_PER_PARTIAL, Accumulator
+from fusewright.cpu.loops.interleave import store_interleaved
 from fusewright.cpu.loops.tree import (
     AxisLoop,
     Node,
@@ -80,6 +81,16 @@ class KernelFrame:
     def run_block(self, statements: tuple[Statement, ...], streamed: tuple[Statement, ...] = ()) -> None:
         """Emits statements at the current point. Stores that are `streamed` must be aligned, and need a `fence`."""
         _LoopEmitter(self, streamed).body([Statements(statements)])
+
+    def hoist_epilogue(self, kernel: ContractionKernel) -> None:
+        """Emits what the epilogue needs of the current columns, for all the rows to come."""
+        self.values.hoist(kernel.epilogue.values, (), {*kernel.locals, *kernel.outputs})
+
+    def finish_sum(self, kernel: ContractionKernel, row: Value, total: Value) -> None:
+        """Emits the epilogue for one row of the current columns."""
+        with self.values.at({kernel.axes[1]: row}):
+            self.values.known[expr.load(kernel.total, 0)] = total
+            self.run_block(kernel.epilogue.statements)
 
     def fence(self) -> None:
         """Makes streamed stores visible to other threads, with which they are not otherwise ordered."""
@@ -164,7 +175,7 @@ class _LoopEmitter:
                 values.known[expr.load(statement.buffer, statement.index)] = value
             if statement.buffer in values.pointers:
                 stores.append((statement, value))
-        for statement, value in stores:
+        for statement, value in store_interleaved(values, stores):
             values.store(statement.buffer, statement.index, value, streamed=statement in self._streamed)
 
     def _prefetch(self, prefetch: Prefetch) -> None:

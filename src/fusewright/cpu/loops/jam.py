@@ -51,15 +51,15 @@ def jammed(kernel: Kernel, lanes: Var, target: Target) -> Jammed | None:
     for axis in reversed(_free_rows(kernel)):
         factor = _factor(axis.extent)
         if axis is not lanes and factor > 1:
-            candidate = _side_by_side(kernel, axis, factor)
+            candidate = side_by_side(kernel, axis, factor)
             if _vector_loads(candidate, lanes) <= loads * factor * most_kept:
                 return Jammed(candidate, _rest(kernel, axis, factor))
     return None
 
 
-def gains_from_prefetches(side_by_side: Kernel, target: Target) -> bool:
+def gains_from_prefetches(jammed_rows: Kernel, target: Target) -> bool:
     """Whether to prefetch each load of a jammed kernel. It seldom pays: most find a line that a neighbour fetched."""
-    return _reduces(side_by_side) and _reads_memory(side_by_side, target)
+    return _reduces(jammed_rows) and _reads_memory(jammed_rows, target)
 
 
 def _reduces(kernel: Kernel) -> bool:
@@ -113,7 +113,8 @@ def _with_axis(kernel: Kernel, axis: Var, extent: Index) -> tuple[tuple[Var, ...
     return tuple(each for row in kernel.rows for each in (own if row is axis else (row,))), sum(own)
 
 
-def _side_by_side(kernel: Kernel, axis: Var, factor: int) -> Kernel:
+def side_by_side(kernel: Kernel, axis: Var, factor: int) -> Kernel:
+    """The kernel with `factor` neighbouring rows along `axis` in each of its own."""
     rows, block = _with_axis(kernel, axis, arith.floor_div(axis.extent, factor))
     own_locals = [{local: replace(local) for local in kernel.locals} for _ in range(factor)]
     copies = [_moved(kernel, axis, block * factor + number, own) for number, own in enumerate(own_locals)]

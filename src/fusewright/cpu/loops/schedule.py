@@ -13,6 +13,7 @@ Any of these loops may be cut into pieces by `partition.py`. Each piece is anoth
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fusewright.cpu.loops.interleave import with_channels_unrolled
 from fusewright.cpu.loops.jam import gains_from_prefetches, jammed
 from fusewright.cpu.loops.locals import place_locals
 from fusewright.cpu.loops.partition import cuts, pieces
@@ -68,6 +69,8 @@ def schedule(kernel: Kernel, target: Target) -> list[Variant]:
 def _schedule(kernel: Kernel, target: Target, row_axis: Var | None) -> Schedule:
     """The nests with vectors along `row_axis`. Every thread runs them all, so all are shared out or none is."""
     parallel = bool(kernel.rows) and (not isinstance(kernel.work, int) or kernel.work >= 2 * WORK_PER_SHARE)
+    if row_axis is not None and (unrolled := with_channels_unrolled(kernel, row_axis)) is not None:
+        return _Scheduler(unrolled, target, row_axis, is_jammed=True).run(parallel)
     if row_axis is None or (parts := jammed(kernel, row_axis, target)) is None:
         return _Scheduler(kernel, target, row_axis).run(parallel)
     most = _Scheduler(parts.side_by_side, target, row_axis, is_jammed=True).run(parallel)

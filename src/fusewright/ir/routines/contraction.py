@@ -36,6 +36,8 @@ class Contraction:
     A matrix product has no taps. A convolution's `lhs` is a view of its input in which windows overlap. With a
     `border`, which has an entry for each axis of the image, they reach beyond it, and only `image` is in memory.
 
+    If it `is_depthwise`, each column has a channel to itself: the depth is 1, and the last axis of `lhs` is `n`.
+
     It multiplies numbers of one `format`. `lhs` holds those, and `rhs` holds them in the way that `rhs_format` says.
     If `freeze` has given it a `packed` buffer, that holds the elements of `rhs` in the target's own order.
     """
@@ -49,6 +51,7 @@ class Contraction:
     packed: Buffer | None = None
     border: tuple[PaddedAxis, ...] = ()
     may_round: bool = False  # whether an error like TF32's will do
+    is_depthwise: bool = False
 
     @property
     def batch(self) -> Index:
@@ -118,7 +121,7 @@ class Contraction:
     def shapes(self) -> Shapes:
         pixels = [axis.size for axis in self.border] or [*self.row_sizes[1:], *self.tap_sizes]
         image = self.image
-        image_shape = (self.batch, self.row_sizes[0], *pixels, self.depth)
+        image_shape = (self.batch, self.row_sizes[0], *pixels, self.columns if self.is_depthwise else self.depth)
         if self.format.is_rounded:  # `lhs` views the first word of each record
             image = replace(image, sizes=(*image.sizes, self.format.record_words), strides=(*image.strides, 1))
             image_shape += (self.format.record_words,)
@@ -149,6 +152,13 @@ class Contraction:
 
     def with_views(self, change: ViewChange) -> Contraction:
         return replace(self, lhs=change(self.lhs), rhs=change(self.rhs))
+
+    def rows_under(self, rows: Index) -> Index:
+        """How many rows of its image, the border included, lie under so many rows of a convolution's results."""
+        if not self.border:
+            return rows
+        down = self.border[0]
+        return (rows - 1) * down.stride + (self.tap_sizes[0] - 1) * down.dilation + 1
 
     def result_index(self, batch: Index, row: Index, column: Index) -> Index:
         return self.result.address([batch, *arith.unflatten(row, self.row_sizes), column])
@@ -196,8 +206,8 @@ class ContractionKernel:
 
 
 @dataclass(frozen=True, eq=False)
-class MergedKernel:
-    """Contractions of one left-hand side that each thread runs back to back, in one launch."""
+class CompoundKernel:
+    """Several contractions in one launch."""
 
     parts: tuple[ContractionKernel, ...]
 
@@ -207,7 +217,8 @@ class MergedKernel:
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(each for part in self.parts for each in part.inputs if each not in self.outputs))
+        made = {output for part in self.parts for output in part.outputs}
+        return tuple(dict.fromkeys(each for part in self.parts for each in part.inputs if each not in made))
 
     @property
     def symbols(self) -> tuple[Symbol, ...]:
@@ -219,3 +230,17 @@ class MergedKernel:
 
     def may_overwrite(self, source: Buffer, output: Buffer) -> bool:
         return False
+
+
+@dataclass(frozen=True, eq=False)
+class MergedKernel(CompoundKernel):
+    """Contractions of one left-hand side that each thread runs back to back."""
+
+
+@dataclass(frozen=True, eq=False)
+class StripKernel(CompoundKernel):
+    """A chain of convolutions that runs on a strip of rows at a time. Each part stores only the next one's image."""
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return self.parts[-1].outputs

@@ -11,7 +11,8 @@ from fusewright.ir.algebra.index import Index, hint, product
 from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr
-from fusewright.ir.routines.contraction import PaddedAxis
+from fusewright.ir.formats import FLOAT32
+from fusewright.ir.routines.contraction import Contraction, PaddedAxis
 from fusewright.lowering.layout import MOST_TERMS_IN_EAGERS_LAYOUT
 from fusewright.lowering.rules.contractions import Unpadded, contract
 from fusewright.lowering.rules.convolution.operands import (
@@ -36,6 +37,8 @@ _MOST_FILTERS_THAT_STAY_PLANAR = 8
 _MOST_FILTERS_FOR_DOTS, _FEWEST_CHANNELS_FOR_DOTS = 3, 32
 # The packer that transposes a weight takes all its taps at once.
 _MOST_TAPS_PACKED_IN_PLACE = 32
+# A row of its weights stays in registers.
+_WIDEST_DEPTHWISE_WINDOW = 9
 
 
 def convolve(op: Lowering, x: Strided, weight: Strided, geometry: Geometry, result: Strided) -> Body:
@@ -85,7 +88,8 @@ def slide(
         _by_loops(op, sums, source, filters, geometry, _order_of_planar_terms(filters))
     elif _is_depthwise(filters):
         by_tap = copied_in_order(op, filters, [*range(2, filters.rank), 0, 1])
-        _by_loops(op, sums, source, by_tap, geometry, range(filters.rank - 2))
+        if image is None or not _by_depthwise_kernel(op, sums, image, by_tap, geometry):
+            _by_loops(op, sums, source, by_tap, geometry, range(filters.rank - 2))
     elif _suits_dot_products(filters):
         by_filter = copied_in_order(op, filters, [0, 1, *range(3, filters.rank), 2])
         _by_loops(op, sums, source, by_filter, geometry, range(filters.rank - 2), fewest_loops=1)
@@ -107,9 +111,9 @@ def _windows(image: Strided, sums: Strided, filters: Strided, geometry: Geometry
 
 
 def _unpadded(image: Strided, sums: Strided, filters: Strided, geometry: Geometry) -> Unpadded | None:
-    """None if the image has to be copied anyway, or if testing each pixel's place would cost more than a copy."""
+    """The windows on an image itself, or None if it has to be copied anyway."""
     settings = geometry.strides, geometry.dilation, geometry.padding
-    if image.dtype != sums.dtype or image.strides[1] != 1 or hint(filters.sizes[2]) < _FEWEST_CHANNELS_WITH_A_BORDER:
+    if image.dtype != sums.dtype or image.strides[1] != 1:
         return None
     if product(filters.sizes[3:]) == 1 or not all(isinstance(each, int) for each in itertools.chain(*settings)):
         return None
@@ -118,6 +122,21 @@ def _unpadded(image: Strided, sums: Strided, filters: Strided, geometry: Geometr
     return Unpadded(
         _windows(in_groups(replace(image, offset=corner), 1, geometry.groups), sums, filters, geometry), border
     )
+
+
+def _by_depthwise_kernel(op: Lowering, sums: Strided, image: Strided, filters: Strided, geometry: Geometry) -> bool:
+    """Adds a depthwise contraction, if that suits: of 2-d float32 images, with one filter for each of many channels."""
+    channels, per_channel, _, *window = map(hint, filters.sizes)
+    if len(window) != 2 or window[-1] > _WIDEST_DEPTHWISE_WINDOW or per_channel != 1 or channels < _FEWEST_CHANNELS:
+        return False
+    if sums.dtype != FLOAT32.operand or (unpadded := _unpadded(image, sums, filters, geometry)) is None:
+        return False
+    windows = unpadded.lhs
+    lhs = replace(windows, sizes=(1, *windows.sizes[1:-1], channels), strides=(0, *windows.strides[1:]))
+    rhs = filters.permute([1, 0, 3, 4, 2])
+    result = pixels_by_channels(sums, 1)
+    op.steps.append(Contraction(result, lhs, rhs, (op.origin,), FLOAT32, border=unpadded.border, is_depthwise=True))
+    return True
 
 
 def _by_contraction(
@@ -129,7 +148,10 @@ def _by_contraction(
         # With each group by itself, the channels of neighbouring taps are one run.
         grouped = copied_in_order(op, grouped, [0, 1, *range(3, grouped.rank), 2])
     lhs = _windows(grouped, sums, filters, geometry)
-    unpadded = None if image is None or image is source else _unpadded(image, sums, filters, geometry)
+    unpadded = None
+    # With few channels, testing each pixel's place would cost more than a copy.
+    if image is not None and image is not source and hint(depth) >= _FEWEST_CHANNELS_WITH_A_BORDER:
+        unpadded = _unpadded(image, sums, filters, geometry)
     rhs, taps = filters.permute([0, 1, *range(3, filters.rank), 2]), hint(product(window))
     is_shallow, is_flipped = hint(depth) < _FEWEST_CHANNELS, any(hint(stride) < 0 for stride in rhs.strides)
     if taps > 1 and (is_shallow or is_flipped or taps > _MOST_TAPS_PACKED_IN_PLACE):
