@@ -2,8 +2,8 @@
 
     python tools/fit_costs.py --start 1000 --count 200        # about ten minutes, with nothing else running
 
-For each seeded product or convolution it times the tuner's candidates and some other schedules. The default and the
-winner are then timed again, so that luck in the first race does not count as a gain.
+For each seeded product or convolution, half of them under "high", it times the tuner's candidates and some other
+schedules. The default and the winner are then timed again, so that luck in the first race does not count as a gain.
 """
 
 import argparse
@@ -89,10 +89,12 @@ def seeded_contraction(seed):
     flops = 0
     while not FEWEST_FLOPS < flops < MOST_FLOPS:
         name, flops, program = make(kind, chance)
+    precision = chance.choice(["highest", "high"])
+    torch.set_float32_matmul_precision(precision)
     found = []
     with mock.patch.object(Schedules, "tune", lambda _, contractions, *__: found.extend(contractions)):
         fusewright.compile(*program)
-    return f"{name}, {kind}", found[0]
+    return f"{name}, {kind}, {precision}", found[0]
 
 
 def measure(seed):

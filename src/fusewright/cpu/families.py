@@ -50,6 +50,12 @@ _ICE_LAKE_PRICES = Events(
     transformed_weights=126,
     transformed_squares=64,
     far_transformed_lines=11,
+    runs_of_codes=15,
+    tested_sums=3,
+    tested_tiles=50,
+    rounded_vectors_of_a=5,
+    rounded_runs_of_a=15,
+    rounded_vectors_of_b=4,
 )
 # These two are not fitted to times. They are set so as to choose blocks like those that were found best by hand.
 _SKYLAKE_PRICES = replace(_ICE_LAKE_PRICES, lines_of_b_from_l2=0.45)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.events import Events
 from fusewright.cpu.gemm.schedule import GemmSchedule, winograd_positions
-from fusewright.cpu.int16.choice import time_of_a_word
+from fusewright.cpu.int16.choice import has_adjacent_terms, time_of_a_word
 from fusewright.cpu.int16.frozen import RoundedOnce
 from fusewright.ir.algebra.index import Index, product
 from fusewright.ir.routines.contraction import Contraction
@@ -25,10 +25,8 @@ _PAGES_IN_THE_TLB = 64
 _ROWS_THAT_HIDE_B = 100
 # The L3 cache is shared with every other core.
 _OWN_PART_OF_L3 = 5
-# In the time of multiply-adds: rounding a vector of floats, and testing and scaling a vector of sums.
-_ROUNDING_OF_A = 12
-_ROUNDING_OF_B = 8
-_FINISHING_A_SUM = 12
+# Real data fails some tests of precision, and a small gain is not worth the digits.
+_TIME_OF_INT16_ON_REAL_DATA = 1.06
 
 
 def prices_for(target: Target) -> Events:
@@ -39,7 +37,8 @@ def prices_for(target: Target) -> Events:
 def cycles(contraction: Contraction, schedule: GemmSchedule, target: Target, size: Callable[[Index], int]) -> float:
     events = count_events(contraction, schedule, target, size)
     prices = prices_for(target)
-    return sum(map(operator.mul, vars(events).values(), vars(prices).values()), 0.0)
+    total: float = sum(map(operator.mul, vars(events).values(), vars(prices).values()))
+    return total * _TIME_OF_INT16_ON_REAL_DATA if schedule.is_int16 else total
 
 
 def _ramp(x: float, low: float, high: float) -> float:
@@ -149,11 +148,15 @@ class _Counter:
             self._b_bytes //= 2
         self.count_direct()
         events.multiply_adds *= (time_of_a_word(self._target) or 2) / 2
-        events.multiply_adds += events.stored_sums * _FINISHING_A_SUM
+        runs = _ceil_div(self._depth, self._schedule.kc) * self._taps
+        events.runs_of_codes = self._tiles * runs
+        events.tested_sums = events.stored_sums
+        events.tested_tiles = self._tiles * self._depth_blocks
         if not is_rounded_once:
-            events.multiply_adds += self._blocks * self._panels * tile.vectors * terms * _ROUNDING_OF_B
-        # Two threads that share a block both round it.
-        events.multiply_adds += self._rows * terms / tile.vector.lanes * max(2 / self._blocks, 1) * _ROUNDING_OF_A
+            events.rounded_vectors_of_b = self._blocks * self._panels * tile.vectors * terms
+        events.rounded_vectors_of_a = self._rows * self._taps * _ceil_div(self._depth, tile.vector.lanes)
+        if has_adjacent_terms(self._contraction):
+            events.rounded_runs_of_a = self._rows * runs
         events.lines_of_b_from_l2 /= 2
 
     def _count_reads_of_a(self) -> None:

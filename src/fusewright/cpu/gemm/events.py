@@ -28,3 +28,10 @@ class Events:
     transformed_weights: float = 0  # vectors
     transformed_squares: float = 0  # vectors of results
     far_transformed_lines: float = 0
+    # Only in int16.
+    runs_of_codes: float = 0  # one for each tile, tap and KC
+    tested_sums: float = 0  # vectors
+    tested_tiles: float = 0
+    rounded_vectors_of_a: float = 0
+    rounded_runs_of_a: float = 0  # one for each row, tap and KC
+    rounded_vectors_of_b: float = 0
