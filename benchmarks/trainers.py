@@ -103,11 +103,11 @@ TASKS = {"llama": SmallLlama, "minilm": MiniLMClassifier, "cnn": SmallSegmenter}
 
 
 class Trainer:
-    """A model and its AdamW, both compiled by the contender. Every trainer of a task sees the same batches."""
+    """A model and its AdamW, both compiled by the contender. Trainers of one task and seed see the same batches."""
 
-    def __init__(self, contender, model_class):
-        torch.manual_seed(0)
-        self.model, self._generator = model_class(), torch.Generator().manual_seed(0)
+    def __init__(self, contender, model_class, seed=0):
+        torch.manual_seed(seed)
+        self.model, self._generator = model_class(), torch.Generator().manual_seed(seed)
         self._optimizer = torch.optim.AdamW(self.model.parameters(), self.model.learning_rate)
         self._loss, self._update = self.model, self._optimizer.step
         if contender != "eager":

@@ -11,6 +11,10 @@ from benchmarks.report import TIMES, durations, show
 from benchmarks.zoo import MODELS
 
 CONTENDERS = ("inductor", "fusewright")
+# Under "high" a product has two micro-kernels to compile.
+CASES = {name: (name, "highest") for name in MODELS} | {
+    f"{name}-high": (name, "high") for name in ("minilm-batch", "resnet50")
+}
 
 
 def _first_call_seconds(contender, case):
@@ -21,7 +25,8 @@ def _first_call_seconds(contender, case):
             # Inductor keeps precompiled headers in the temporary folder, wherever its cache is.
             "TMPDIR": folder,
         }
-        return run_probe("first_call", contender, case, torch.get_num_threads(), environment=empty_caches)
+        model, precision = CASES[case]
+        return run_probe("first_call", contender, model, torch.get_num_threads(), precision, environment=empty_caches)
 
 
 def run(settings, report):
@@ -29,7 +34,7 @@ def run(settings, report):
     speedups = {}
     if not entrants:
         return
-    for case in settings.cases(MODELS):
+    for case in settings.cases(CASES):
         # A round takes up to minutes, so one is the default.
         rounds = [{name: _first_call_seconds(name, case) for name in entrants} for _ in range(settings.rounds or 1)]
         times = {name: median(each[name] for each in rounds) for name in entrants}

@@ -1,17 +1,17 @@
 """What `torch.set_float32_matmul_precision("high")` gains, and its error beside that of a simulation of TF32."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
+from statistics import geometric_mean
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import fusewright
 from benchmarks.harness import speedup, take_turns
 from benchmarks.report import TIMES, durations, show
 from benchmarks.suites.matmul import CASES as MATMULS
+from benchmarks.tf32 import SimulatedTf32, at_precision, errors_of, relative_error
 from benchmarks.trainers import STEPS_TO_COMPILE, TASKS, Trainer
 from benchmarks.zoo import MODELS
 from fusewright.llvm.target import host_target
@@ -21,51 +21,17 @@ SERVED = ("minilm-batch", "distilgpt2-prefill", "vit-base", "resnet50")
 FEWEST_ROWS = 128
 CURVE_STEPS = 40
 ERROR = "{:.1e}"
-aten = torch.ops.aten
-# The positions of the operands that a GPU rounds.
-_ROUNDED = {
-    aten.mm.default: (0, 1),
-    aten.bmm.default: (0, 1),
-    aten.addmm.default: (1, 2),
-    aten.convolution.default: (0, 1),
-    aten.convolution_backward.default: (0, 1, 2),
-}
-
-
-class SimulatedTf32(TorchDispatchMode):
-    """Rounds the operands of eager's products to the nearest number of 11 bits. Attention stays exact."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        args = list(args)
-        for at in _ROUNDED.get(op, ()):
-            args[at] = ((args[at].view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
-        return op(*args, **(kwargs or {}))
-
-
-@contextmanager
-def at_precision(setting):
-    torch.set_float32_matmul_precision(setting)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision("highest")
-
-
-def _error(got, exact):
-    got, exact = (torch.cat([each.flatten() for each in tree_leaves(tree)]) for tree in (got, exact))
-    return ((got - exact).norm() / exact.norm()).item()
+# Training is chaotic: one run's losses are a random draw, even for float32 summed in another order.
+SEEDS = range(4)
 
 
 def _served(title, case, model, args, settings, report, seconds):
     """Times a Program at both settings. Gives the speed-up, and its error over TF32's."""
-    exact = model(*args)
-    with SimulatedTf32():
-        of_tf32 = _error(model(*args), exact)
     calls = {}
     for setting in ("highest", "high"):
         with at_precision(setting):
             calls[setting] = partial(fusewright.compile(model, args), *args)
-    error = _error(calls["high"](), exact)
+    error, of_tf32 = errors_of(calls["high"](), model, args)
     times = take_turns(calls, settings, seconds)
     gain = speedup(times, "high", ["highest"])
     errors = {"error": ERROR.format(error), "TF32's": ERROR.format(of_tf32)}
@@ -93,28 +59,44 @@ def _models(settings, report):
     report.worst_target("Error of a model over TF32's", errors, at_most=1)
 
 
-def _losses(trainer, mode):
+def _learning(trainer, mode):
+    """The gradients of the first step, and the losses of all."""
     with mode:
-        return torch.stack([trainer.step() for _ in range(CURVE_STEPS)])
+        losses = [trainer.step()]
+        gradients = [each.grad.clone() for each in trainer.model.parameters() if each.grad is not None]
+        losses += [trainer.step() for _ in range(CURVE_STEPS - 1)]
+    return gradients, losses
+
+
+def _errors_of_training(model_class):
+    """Those of the gradients and of the losses, each over TF32's."""
+    ratios = []
+    for seed in SEEDS:
+        exact = _learning(Trainer("eager", model_class, seed), nullcontext())
+        of_tf32 = _learning(Trainer("eager", model_class, seed), SimulatedTf32())
+        ours = _learning(Trainer("fusewright", model_class, seed), at_precision("high"))
+        each = zip(ours, of_tf32, exact, strict=True)
+        ratios.append([relative_error(got, wanted) / relative_error(other, wanted) for got, other, wanted in each])
+        torch.compiler.reset()
+    return map(geometric_mean, zip(*ratios, strict=True))
 
 
 def _training(settings, report):
     for task in settings.cases(f"{task}-training" for task in TASKS):
         torch.compiler.reset()
         model_class = TASKS[task.removesuffix("-training")]
-        exact = _losses(Trainer("eager", model_class), nullcontext())
-        of_tf32 = _error(_losses(Trainer("eager", model_class), SimulatedTf32()), exact)
+        of_gradients, of_losses = _errors_of_training(model_class)
         with at_precision("high"):
             trainers = {"inductor": Trainer("inductor", model_class), "high": Trainer("fusewright", model_class)}
-            error = _error(_losses(trainers["high"], nullcontext()), exact)
-            for _ in range(STEPS_TO_COMPILE):
-                trainers["inductor"].step()
+            for trainer in list(trainers.values()) * STEPS_TO_COMPILE:
+                trainer.step()
             times = take_turns({name: each.step for name, each in trainers.items()}, settings, 10)
         gain = speedup(times, "high", ["inductor"])
-        errors = {"error of the losses": ERROR.format(error), "TF32's": ERROR.format(of_tf32)}
+        errors = {"gradients' error over TF32's": TIMES.format(of_gradients), "losses'": TIMES.format(of_losses)}
         report.row("A training step", task, {**durations(times, trainers), "speed-up": show(gain, TIMES), **errors})
         report.target(f'Training under "high" against Inductor, {task}', gain, TIMES, at_least=1.8)
-        report.target(f"Error of {CURVE_STEPS} losses over TF32's, {task}", error / of_tf32, TIMES, at_most=1)
+        report.target(f"Error of a step's gradients over TF32's, {task}", of_gradients, TIMES, at_most=1)
+        report.target(f"Error of {CURVE_STEPS} losses over TF32's, {task}", of_losses, TIMES, at_most=1)
 
 
 def run(settings, report):

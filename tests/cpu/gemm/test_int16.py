@@ -8,9 +8,12 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from thread_counts import at_thread_counts
 
 import fusewright
+from benchmarks.tf32 import SimulatedTf32, as_tf32, relative_error
+from fusewright.generation import Generator
 from fusewright.llvm.target import named_targets
 
 TARGETS = [name for name in ("avx2", "avx-vnni", "avx512-vnni") if named_targets()[name].runs_here]
@@ -40,10 +43,6 @@ def always_rounds(monkeypatch):
     )
 
 
-def as_tf32(x):
-    return ((x.detach().contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32).double()
-
-
 def rounds(report):
     return any("in int16" in kernel.source for kernel in report.kernels)
 
@@ -51,7 +50,7 @@ def rounds(report):
 def errors(got, fn, *args):
     """Of `got` and of TF32, and the exact result."""
     exact = fn(*(each.detach().double() for each in args))
-    return got - exact, fn(*map(as_tf32, args)) - exact, exact
+    return got - exact, fn(*(as_tf32(each).double() for each in args)) - exact, exact
 
 
 def assert_rounded_within_tf32(got, fn, *args):
@@ -360,3 +359,19 @@ def test_many_weak_groups_do_not_add_up_to_more_than_tf32(target, product_for, d
     a, b = _units(torch.randn(60, 4096), torch.randn(128, 4096), decades)
     ours, tf32, _ = errors(product_for(60, 4096, 128)(a, b), F.linear, a, b)
     assert ours.norm() <= 1.02 * tf32.norm()
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_generator_rounds_its_prompts():
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_hidden_layers": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128, **sizes)).eval()
+    generator = Generator.compile(model, max_length=128)
+    torch.set_float32_matmul_precision("highest")
+    prompt = torch.randint(3, 128, (1, 70))
+    settings = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+    exact = model.generate(prompt, **settings).logits
+    with SimulatedTf32():
+        of_tf32 = relative_error(model.generate(prompt, **settings).logits, exact)
+    for each in (generator, pickle.loads(pickle.dumps(generator))):
+        assert 0.02 * of_tf32 < relative_error(each.generate(prompt, **settings).logits, exact) <= of_tf32
