@@ -52,6 +52,7 @@ from fusewright.ir.verify import verify_accesses
 from fusewright.llvm.assemble import assembly
 from fusewright.llvm.target import Target, host_target
 from fusewright.lowering.graph import lower
+from fusewright.lowering.integer.rewrite import with_integer_products
 from fusewright.lowering.repeated_heads import share_repeated_heads
 from fusewright.lowering.seeds import annotate_replays
 from fusewright.runtime.frozen import Freezing, plan_freezing
@@ -120,6 +121,8 @@ def lower_graph(
     trace = Trace()
     placement = place(module, target if isinstance(target, GpuTarget) else None)
     module, notes = _rewrite(module, frozen, placement, trace)
+    with torch_private.disable_current_modes():
+        module = with_integer_products(module, frozen or ())
     program = _to_loops(module, None if target is None else _cpu_of(target), placement, precision, trace)
     fallbacks = [step for block in blocks(program) for step in block.steps if isinstance(step, Call) and step.reason]
     for call in fallbacks:

@@ -91,8 +91,43 @@ def test_pt2e_pairs(kind):
     with guarded():
         program, nbytes = packed_bytes_of(lambda: fusewright.compile(model, (x,)))
         torch.testing.assert_close(program(x), model(x))
-    assert not program.report.fallbacks and nbytes < 40_000
+    assert not program.report.fallbacks and nbytes < 40_000 and "integer_convolution" in str(program.report)
     torch.testing.assert_close(torch.compile(model, backend="fusewright")(x), model(x))
+
+
+class Decoding(nn.Module):
+    """A convolution and a linear layer as PT2E leaves them, with weights whose zero points are not all 0."""
+
+    def __init__(self, groups, dtype):
+        super().__init__()
+        self.groups = groups
+        self.limits = torch.iinfo(dtype).min, torch.iinfo(dtype).max, dtype
+        self.register_buffer("filters", torch.randint(-128, 128, (32, 32 // groups, 3, 3), dtype=torch.int8))
+        self.register_buffer("matrix", torch.randint(-128, 128, (20, 32), dtype=torch.int8))
+        self.register_buffer("scales", torch.rand(32).double() / 100)
+        self.register_buffer("zero_points", torch.randint(-20, 20, (32,)))
+
+    def forward(self, x, rows):
+        ops = torch.ops.quantized_decomposed
+
+        def decoded(x):
+            return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, 0.02, 99, *self.limits), 0.02, 99, *self.limits)
+
+        filters = ops.dequantize_per_channel(self.filters, self.scales, self.zero_points, 0, -128, 127, torch.int8)
+        matrix = ops.dequantize_per_tensor(self.matrix, 0.01, 3, -128, 127, torch.int8)
+        image = decoded(nn.functional.pad(x, (0, 1, 2, 0)))
+        return torch.conv2d(image, filters, None, 2, 1, groups=self.groups), decoded(rows) @ matrix.T
+
+
+@pytest.mark.parametrize(("groups", "dtype"), [(1, torch.uint8), (4, torch.int8), (32, torch.uint8)])
+def test_pt2e_products_are_in_integers_with_any_zero_points(groups, dtype):
+    model = Decoding(groups, dtype)
+    arguments = torch.randn(2, 32, 9, 9), torch.randn(2, 7, 32)
+    with guarded():
+        program = fusewright.compile(model, arguments)
+        torch.testing.assert_close(program(*arguments), model(*arguments), rtol=1e-4, atol=1e-4)
+    ops = str(program.report)
+    assert "integer_convolution" in ops and not any(each in ops for each in ("aten.convolution", "aten.mm", "pad"))
 
 
 def test_archives_load_without_either_library(tmp_path):

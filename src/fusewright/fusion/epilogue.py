@@ -1,16 +1,20 @@
 """Pointwise definitions that run on a contraction's sums, and contractions that share a launch."""
 
+from dataclasses import replace
+
 from fusewright.fusion.build import build_stages
 from fusewright.fusion.group import Group, Member, Refusal
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Var, coefficient, hint
+from fusewright.ir.algebra.index import Var, coefficient, hint, product
 from fusewright.ir.axes import from_position
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.kernel import Stage, Statement
-from fusewright.ir.program import Definition
+from fusewright.ir.program import Definition, Value
 from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.rounded_image import RoundedImage, parts_of
 from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel
+from fusewright.ir.routines.integer import Filters, IntegerConvolution
 from fusewright.ir.steps import FusedStep
 
 
@@ -26,8 +30,18 @@ class EpilogueGroup(Group):
         axes = () if buffer.numel == 1 else (Var(buffer.numel),)
         super().__init__(Definition(buffer, axes, sum(axes), expr.load(self._total, 0), contraction.origins))
         self._rounding: tuple[Buffer, Buffer] | None = None  # a member, and the records that it is rounded into
+        self._image: RoundedImage | None = None
+
+    @property
+    def _image_parts(self) -> set[Value]:
+        return set() if self._image is None else set(self._image.writes)
 
     def join(self, definition: Definition, *, is_cousin: bool = False) -> None:
+        if not self._image_parts.isdisjoint(definition.reads):
+            raise Refusal("a rounded image is final only when the kernel ends")
+        if isinstance(definition, RoundedImage):
+            self._join_image(definition)
+            return
         rounding = definition.buffer.rounding
         if rounding is None:
             super().join(definition, is_cousin=is_cousin)
@@ -43,6 +57,18 @@ class EpilogueGroup(Group):
         super().join(Definition(values, axes, arith.position(axes), definition.value, definition.origins))
         self._rounding = values, definition.buffer
 
+    def _join_image(self, rounded: RoundedImage) -> None:
+        contraction = self._contraction
+        if not isinstance(contraction.rhs_format, Filters) or self._image is not None:
+            raise Refusal("only an integer convolution rounds an image, and only once")
+        whole = contraction.result.buffer
+        if (rounded.buffer.sizes, rounded.index) != (whole.sizes, arith.position(rounded.axes)):
+            raise Refusal("its images are not the convolution's")
+        if any(buffer in self.members and index != rounded.index for buffer, index in rounded.loads):
+            raise Refusal("it reads the results in another order")
+        super().join(Definition(rounded.buffer, rounded.axes, rounded.index, rounded.value, rounded.origins))
+        self._image = rounded
+
     def check(self, member: Member) -> None:
         definition = member.definition
         if member.inner_axes or definition.is_update:
@@ -55,12 +81,27 @@ class EpilogueGroup(Group):
             raise Refusal("its memory does not run along the columns")
 
     def build(self, escaping: set[Buffer]) -> ContractionKernel:
-        rows, (stage,), locals_ = build_stages(self, escaping | {*(self._rounding or ())})
+        rounded = (*(self._rounding or ()), *(() if self._image is None else (self._image.buffer,)))
+        rows, (stage,), locals_ = build_stages(self, escaping | {*rounded})
         epilogue = stage.rewritten(Rewriter(from_position(rows, self._element)))
         epilogue = Stage((), tuple(map(self._as_rounding, epilogue.statements)))
-        return ContractionKernel(
-            self._contraction, self._axes, self._total, epilogue, (self._total, *locals_), self.origins
+        parts = self._contraction, self._axes, self._total, epilogue, (self._total, *locals_), self.origins
+        if not isinstance(self._contraction.rhs_format, Filters):
+            return ContractionKernel(*parts)
+        return (
+            IntegerConvolution(*parts)
+            if self._image is None
+            else self._rounding_image(IntegerConvolution(*parts), self._image)
         )
+
+    def _rounding_image(self, kernel: IntegerConvolution, rounded: RoundedImage) -> IntegerConvolution:
+        image = arith.floor_div(self._axes[1], product(self._contraction.row_sizes[1:]))
+        scaling = (
+            Statement(rounded.gains, image, expr.const(1, rounded.gains.dtype)),
+            Statement(rounded.zero_points, image, parts_of(rounded.value)[1]),
+        )
+        epilogue = Stage((), kernel.epilogue.statements + scaling)
+        return replace(kernel, epilogue=epilogue, rounded=(rounded.buffer, rounded.gains, rounded.zero_points))
 
     def _as_rounding(self, store: Statement) -> Statement:
         if self._rounding is None or store.buffer is not self._rounding[0]:
@@ -89,6 +130,8 @@ def _may_follow(first: ContractionKernel, second: ContractionKernel) -> bool:
     With no barrier between them, a thread may read only what it wrote. Equal shapes are shared out equally.
     """
     one, other = first.contraction, second.contraction
+    if isinstance(first, IntegerConvolution) or isinstance(second, IntegerConvolution):
+        return False
     if not (one.is_packed and other.is_packed) or (one.lhs, one.border) != (other.lhs, other.border):
         return False
     is_same_kind = one.rhs_format.schedule_kind == other.rhs_format.schedule_kind

@@ -113,7 +113,7 @@ def _result(step: Definition | Contraction) -> Buffer:
 
 def _folds(step: Definition | Contraction, known: set[Value]) -> bool:
     sources = [each for each in step.reads if isinstance(each, Buffer)]
-    if not known.issuperset(sources):
+    if not known.issuperset(sources) or len(step.writes) > 1:
         return False
     shapes = [index for buffer in (_result(step), *sources) for index in (*buffer.sizes, *buffer.strides)]
     if isinstance(step, Definition):

@@ -15,6 +15,7 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.collective import gives_arrivals
 from fusewright.ir.ordered import Ordered
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, values_in
+from fusewright.ir.rounded_image import RoundedImage
 from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.compaction import Listing
 from fusewright.ir.routines.contraction import Contraction
@@ -87,6 +88,10 @@ class _Fuser:
             self._arriving.difference_update(reads)
             self._barrier = len(self.slots)
         slot = self._join(step, needs) if isinstance(step, Definition) and not isinstance(step, Ordered) else None
+        if slot is None and isinstance(step, RoundedImage):
+            for each in step.in_two_passes():
+                self.add(each)
+            return
         if slot is None:
             slot = _Slot(_content(step), len(self.slots), step)
             self.slots.append(slot)
@@ -105,7 +110,7 @@ class _Fuser:
         siblings = [slot for slot in self.slots[-_REACH:] if any(slot in self.readers[value] for value in reads)]
         candidates = [*sorted(producers, key=lambda slot: -slot.position), *reversed(siblings)]
         for slot in dict.fromkeys([*candidates, *self._cousins(definition, producers)]):
-            if not isinstance(slot.content, Group):
+            if not isinstance(slot.content, EpilogueGroup if isinstance(definition, RoundedImage) else Group):
                 continue
             is_cousin = slot not in candidates
             try:

@@ -24,7 +24,6 @@ from fusewright.ir.algebra.index import (
 from fusewright.ir.axes import counted_axes, from_position
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.expr import Expr
-from fusewright.ir.ordered import Ordered
 from fusewright.ir.origin import Origin, merge_origins
 from fusewright.ir.program import Call, Definition, LoopProgram, Step, Value, updated_by, values_in
 from fusewright.ir.rewrite import Rewriter
@@ -179,7 +178,7 @@ class _Inliner:
 
     def _eliminate(self, definition: Definition, number: int) -> bool:
         buffer = definition.buffer
-        if buffer in self._needs_own_storage or not buffer.is_dense or isinstance(definition, Ordered):
+        if buffer in self._needs_own_storage or not buffer.is_dense or type(definition) is not Definition:
             return False
         reads_updated = self._is_overwritten(definition, number, len(self._steps))
         key = None if reads_updated else self._key(definition)

@@ -18,6 +18,7 @@ from fusewright.ir.program import Call, Definition, Marker, Step
 from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.compaction import Listing
 from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel, StripKernel
+from fusewright.ir.routines.integer import Filters
 from fusewright.ir.routines.operands import Decoded, Quantised, Reinterpreted
 from fusewright.ir.routines.paged import Paged
 from fusewright.ir.routines.selection import Selection
@@ -134,6 +135,9 @@ class Printer:
                 return f"{text} as {self.header(axes)} {self.expr(value)}"
             case Quantised(weights, codes, scales):
                 return f"{weights.name}({self.view(codes)}, {self.view(scales)})"
+            case Filters(has_small_pairs=has_small_pairs) as filters:
+                views = ", ".join(map(self.view, filters.views))
+                return f"filters([{self.indices(rhs.sizes)}], {views}, {has_small_pairs=})"
         return text
 
     def _lhs(self, contraction: Contraction) -> str:

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from fusewright.ir.buffer import is_dense
+from fusewright.ir.routines.integer import INT8_FILTERS, INTEGER_FORMATS
 from fusewright.ir.routines.quantised import PANEL, WEIGHT_FORMATS
+from fusewright.quantisation.filters import QuantisedFilters
 from fusewright.quantisation.reference import QuantisedTensors
 
 _PANELS_AT_ONCE = 16
@@ -41,7 +43,7 @@ def _empty_weight(
     matrix_strides: Sequence[int],
 ) -> Tensor:
     """An empty result of `dequantize`. The arguments may come from an archive, so each is checked."""
-    expected = WEIGHT_FORMATS[format_name].parts(matrix_sizes)
+    expected = INTEGER_FORMATS[format_name].parts(matrix_sizes)
     for tensor, wanted in zip((codes, scales, factors), expected, strict=True):
         if (tensor.dtype, tensor.shape) != wanted or not tensor.is_contiguous():
             raise ValueError(f"a part of a quantised weight is {tensor.dtype}{list(tensor.shape)}, not {wanted}")
@@ -55,6 +57,9 @@ def _empty_weight(
 
 def _dequantize(codes: Tensor, scales: Tensor, factors: Tensor, format_name: str, *layout: Any) -> Tensor:
     weight = _empty_weight(codes, scales, factors, format_name, *layout)
+    if format_name == INT8_FILTERS.name:
+        weight.as_strided(*layout[-2:]).copy_(QuantisedFilters(codes, scales, factors).matrix(layout[-2]))
+        return weight
     whole = QuantisedTensors(WEIGHT_FORMATS[format_name], codes, scales, factors)
     pieces = weight.as_strided(*layout[-2:]).split(_PANELS_AT_ONCE * PANEL)
     for rows, *parts in zip(pieces, codes.split(_PANELS_AT_ONCE), scales.split(_PANELS_AT_ONCE), strict=True):

@@ -13,7 +13,7 @@ from fusewright.capture.export.retrace import Traced, retrace
 from fusewright.capture.quantise.compiled import decoded_weights
 from fusewright.capture.quantise.driver import Rounded, round_weights
 from fusewright.capture.quantise.graphs import copy_of, decode_in_graph, further_parts, with_rounded_inputs
-from fusewright.capture.quantise.plan import Part, Plan, asked_format, plan_quantisation
+from fusewright.capture.quantise.plan import Part, Plan, asked_format, plan_quantisation, public_name
 from fusewright.capture.quantise.trials import TracedTrial, Trial, Trials
 from fusewright.capture.quantise.uses import find_uses
 from fusewright.program.interpreter import Deferred
@@ -35,7 +35,7 @@ def quantised(
     _refuse_to_round_again(model, quantize)
     traced = retrace(model, model.signature.examples)
     names = dict(enumerate(model.inputs, model.passed))
-    plan = _plan(model, traced, quantize, target)
+    plan = _plan(model, traced, quantize, target, calibrates=calibration is not None)
     trials = _TracedCalls(model, plan, traced).trials(examples, calibration)
     room = room_for_parts(_rounded_slots(model.weights.slots, names, plan), names)
     rounded = round_weights(plan, lambda at: model.weights[names[at]], trials, room=room)
@@ -58,8 +58,9 @@ def _refuse_to_round_again(model: Model, quantize: Quantize) -> None:
         names = model.weights.facts.all_names(name)
         if all(asked_format(quantize, each) for each in names):
             raise WeightError(
-                f"cannot quantize {names[0]}, which is already {weight.format}: rounding it again would add a second "
-                "error to the first. Start from the model, or from a program that was compiled without quantize"
+                f"cannot quantize {names[0]}, which is already {public_name(weight.format)}: rounding it again "
+                "would add a second error to the first. Start from the model, or from a program that was compiled "
+                "without quantize"
             )
 
 
@@ -68,7 +69,7 @@ def _inputs_of(graph: fx.Graph, model: Model) -> dict[int, fx.Node]:
     return dict(enumerate(graph.find_nodes(op="placeholder"), model.passed - len(model.signature.slots)))
 
 
-def _plan(model: Model, traced: Traced, quantize: Quantize, target: AnyTarget) -> Plan:
+def _plan(model: Model, traced: Traced, quantize: Quantize, target: AnyTarget, *, calibrates: bool) -> Plan:
     facts = model.weights.facts
     names = dict(enumerate(model.inputs, model.passed))
     written = set(traced.mutated)
@@ -77,7 +78,9 @@ def _plan(model: Model, traced: Traced, quantize: Quantize, target: AnyTarget) -
         written.update(at for at in names if case.aliases.may_be_written(inputs[at]))
     frozen = {at: facts.all_names(name) for at, name in names.items() if at not in written}
     tables = [at for at, name in names.items() if name in facts.tables]
-    return plan_quantisation(traced.graph.graph, frozen, quantize, target, range(model.passed), tables)
+    return plan_quantisation(
+        traced.graph.graph, frozen, quantize, target, range(model.passed), tables, calibrates=calibrates
+    )
 
 
 def _name_of(part: Part, names: Mapping[int, str]) -> str:

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from fusewright.capture.quantise.observe import Observer
-from fusewright.capture.quantise.plan import Choice, Part, Plan
+from fusewright.capture.quantise.plan import Choice, Part, Plan, public_name
 from fusewright.capture.quantise.rounding import RoundedGroup, RoundedWeight, Rounder
 from fusewright.capture.quantise.trials import Trials
 from fusewright.ir.printer import dtype_name
+from fusewright.quantisation.filters import QuantisedFilters
 from fusewright.quantisation.reference import QuantisedTensors
 from fusewright.quantisation.summary import WeightReport
 from fusewright.runtime.pages import give_back, trim_heap
@@ -46,7 +47,7 @@ class Rounded:
         parts: dict[Part, Tensor] = {}
         leaders = {family[0].position for family in self.plan.families}
         for at, weight in self.weights.items():
-            if isinstance(weight.stored, QuantisedTensors):
+            if isinstance(weight.stored, QuantisedTensors | QuantisedFilters):
                 parts[at, ""] = weight.stored.codes
                 parts[at, "scales"] = weight.stored.scales
                 if at in leaders:
@@ -66,7 +67,7 @@ class Rounded:
         nbytes = sum(each.nbytes for each in own if each is not None)
         return WeightReport(
             choice.name,
-            choice.format or dtype_name(choice.use.dtype),
+            public_name(choice.format) or dtype_name(choice.use.dtype),
             nbytes or math.prod(choice.use.matrix.sizes) * choice.use.dtype.itemsize,
             weight.verdict.error,
             weight.reason or choice.reason,

@@ -14,10 +14,11 @@ from fusewright.capture.quantise.uses import Matrix, Use
 from fusewright.ir.routines.quantised import PANEL
 from fusewright.quantisation.balance import channel_squares, in_pieces, largest_element
 from fusewright.quantisation.error import error_by_row, error_of_variation
+from fusewright.quantisation.filters import QuantisedFilters
 from fusewright.quantisation.reference import QuantisedTensors
 
 # A weight as it would be stored: its codes, or a bfloat16 copy.
-Stored = QuantisedTensors | Tensor
+Stored = QuantisedTensors | QuantisedFilters | Tensor
 
 # An output whose weights are below this share of the largest is dead, and so is such a column.
 _DEAD = 1e-12
@@ -52,15 +53,21 @@ class Judge:
     A layer that `reads_raw_inputs` gets some that no rounded layer has made. They may have any units and offsets.
     """
 
-    def __init__(self, weight: Tensor, use: Use, samples: Sequence[Sample], reads_raw_inputs: bool) -> None:
+    def __init__(
+        self, weight: Tensor, use: Use, samples: Sequence[Sample], reads_raw_inputs: bool, *, is_filters: bool = False
+    ) -> None:
         self._weight = weight
         self._layout = use.matrix
         self.reads_raw_inputs = reads_raw_inputs
         self._is_centred_later = use.is_centred_later
         self.matrix = weight.as_strided(*use.matrix)
         self._dtype = torch.promote_types(weight.dtype, torch.float32)
-        self._samples = [_in_rows_of(use.matrix, each) for each in samples]
-        if not samples:
+        # Filters are already as their samples see them: a matrix for each group.
+        self._samples = list(samples) if is_filters else [_in_rows_of(use.matrix, each) for each in samples]
+        if not samples and is_filters:
+            groups, _, *terms = use.matrix.sizes
+            self._samples.append(Sample(NOISE, View(*use.matrix, 0), _noise((groups, ROWS, math.prod(terms)))))
+        elif not samples:
             self._add_noise(NOISE, 1.0)
 
     @classmethod
@@ -184,6 +191,8 @@ class Judge:
 
     def _rounded_products(self, view: View, outputs: Tensor | None, x: Tensor, stored: Stored) -> list[Tensor]:
         """The results with the rounded weight, in pieces. The activations are rounded too wherever a kernel may."""
+        if isinstance(stored, QuantisedFilters):
+            return [stored.products(x) if outputs is None else stored.products(x)[..., outputs]]
         if isinstance(stored, QuantisedTensors) and (first := self._first_row(view)) is not None:
             rotated = stored.rotated_activations(x.unflatten(2, (-1, self._layout.sizes[-1])))
             rows = first + (torch.arange(view.sizes[1], device="cpu") if outputs is None else outputs)

@@ -19,6 +19,7 @@ from fusewright.capture.quantise.trials import CALIBRATION, EXAMPLE, NOISE, Mode
 from fusewright.capture.quantise.uses import Read, as_matrix
 from fusewright.program.interpreter import Values
 from fusewright.quantisation.balance import Activations
+from fusewright.quantisation.filters import Ranges
 from fusewright.support.errors import ArgumentError, OptionError
 from fusewright.support.progress import with_progress
 
@@ -37,12 +38,17 @@ class Observer:
         self._seen = {
             first.position: Activations.unseen(first.use.matrix.sizes[-1], with_products=calibrates)
             for first, *_ in plan.families
+            if not first.is_filters
         }
+        self._ranges = {first.position: Ranges() for first, *_ in plan.families if first.is_filters}
         self._latest_operands: dict[int, object] = {}
 
     def take_activations(self, family: Sequence[Choice]) -> Activations:
         """Hands over a family's sums, which with calibration are large."""
         return self._seen.pop(family[0].position)
+
+    def take_ranges(self, family: Sequence[Choice]) -> Ranges:
+        return self._ranges.pop(family[0].position)
 
     def run_on_example(self, trial: Trial) -> None:
         """Takes samples on the user's example. It may be untypical, so it adds nothing to the sums, and it may fail.
@@ -74,7 +80,7 @@ class Observer:
                 trial = made_up(int(rows > 0 or run % 2 == 0))
                 noise = [_noise(each) if at in trial.arguments else each for at, each in enumerate(trial.inputs)]
                 is_whole = self._run(NOISE, replace(trial, inputs=noise)) is None
-                rows = max((each.rows for each in self._seen.values()), default=0)
+                rows = max((each.rows for each in (*self._seen.values(), *self._ranges.values())), default=0)
                 if rows >= _ENOUGH_ROWS or (is_whole and not self._latest_operands):
                     break
 
@@ -91,28 +97,44 @@ class Observer:
 
     def _see(self, source: str, position: int, weight: Tensor, read: Read, values: Values) -> None:
         self.sampler.add(source, position, weight, read, values)
-        if source == EXAMPLE or read.operand is None or position not in self._members:
+        if position not in self._members:
             return
         choice, first = self._members[position]
-        if as_matrix(values[read.view], read.dims, weight.numel()) == choice.use.matrix:
-            self._add_to_sums(first, values[read.operand.node], read.operand.dim)
+        if choice.is_filters:
+            self._add_to_ranges(first, values[read.node.all_input_nodes[0]], source)
+        elif source != EXAMPLE and read.operand is not None:
+            if as_matrix(values[read.view], read.dims, weight.numel()) == choice.use.matrix:
+                self._add_to_sums(first, values[read.operand.node], read.operand.dim)
+
+    def _is_new(self, first: Choice, x: Tensor, dim: int) -> bool:
+        """Notes an operand. The weights of a family multiply the same rows one after another, and those count once."""
+        operand = weakref.ref(x.untyped_storage()), x.storage_offset(), x.shape, x.stride(), dim
+        is_new = self._latest_operands.get(first.position) != operand
+        self._latest_operands[first.position] = operand
+        return is_new
+
+    def _add_to_ranges(self, first: Choice, images: Tensor, source: str) -> None:
+        ranges = self._ranges.get(first.position)
+        if ranges is None or (source == EXAMPLE and self.calibrates) or not images.numel():
+            return
+        if self._is_new(first, images, 1):
+            ranges.add(self._finite(first, images))
+
+    def _finite(self, first: Choice, rows: Tensor) -> Tensor:
+        """Those of some rows or images that are finite. In calibration, all must be."""
+        is_finite = rows.isfinite().flatten(1).all(1)
+        if is_finite.all():
+            return rows
+        if self.calibrates:
+            raise OptionError(f"the activations that {first.name} multiplies are not finite")
+        return rows[is_finite]
 
     def _add_to_sums(self, first: Choice, x: Tensor, dim: int) -> None:
         seen = self._seen.get(first.position)
         if seen is None or x.layout != torch.strided or x.shape[dim] != len(seen.squares):
             return
-        # The weights of a family multiply the same rows one after another, and those count once.
-        operand = weakref.ref(x.untyped_storage()), x.storage_offset(), x.shape, x.stride(), dim
-        if self._latest_operands.get(first.position) == operand:
-            return
-        self._latest_operands[first.position] = operand
-        rows = x.movedim(dim, -1).reshape(-1, len(seen.squares))
-        is_finite = rows.isfinite().all(1)
-        if not is_finite.all():
-            if self.calibrates:
-                raise OptionError(f"the activations that {first.name} multiplies are not finite")
-            rows = rows[is_finite]
-        seen.add(rows)
+        if self._is_new(first, x, dim):
+            seen.add(self._finite(first, x.movedim(dim, -1).reshape(-1, len(seen.squares))))
 
 
 def _is_placeholder(tensor: Tensor) -> bool:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx
 
-from fusewright.capture.quantise.uses import Operand, Use, find_uses
+from fusewright.capture.quantise.uses import Operand, Use, as_filters, find_uses
 from fusewright.gpu.targets import GpuTarget
+from fusewright.ir.routines.integer import INT8_FILTERS, INTEGER_FORMATS, FilterFormat
 from fusewright.ir.routines.quantised import INT4, INT8, WEIGHT_FORMATS, WeightFormat
 from fusewright.support.errors import OptionError
 from fusewright.support.options import BFLOAT16, QUANTIZE_FORMATS, Quantize
@@ -41,8 +42,12 @@ class Choice:
     is_fitted: bool = False
 
     @property
-    def integers(self) -> WeightFormat | None:
-        return WEIGHT_FORMATS.get(self.format or "")
+    def integers(self) -> WeightFormat | FilterFormat | None:
+        return INTEGER_FORMATS.get(self.format or "")
+
+    @property
+    def is_filters(self) -> bool:
+        return self.format == INT8_FILTERS.name
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,8 @@ def plan_quantisation(
     target: AnyTarget,
     arguments: Collection[int],
     tables: Collection[int] = (),
+    *,
+    calibrates: bool = False,
 ) -> Plan:
     """Chooses a format for each weight that the graph multiplies or looks up.
 
@@ -106,6 +113,12 @@ def plan_quantisation(
         sensitive = _sensitive({at: use for at, use in uses.items() if formats[at]})
         formats |= dict.fromkeys(sensitive, INT8.name)
         reasons |= sensitive
+    for at, use in uses.items():
+        if calibrates and formats[at] == INT8.name and (matrix := as_filters(use)) is not None:
+            formats[at] = INT8_FILTERS.name
+            uses[at] = replace(
+                use, matrix=matrix, operands=[Operand(each.node.all_input_nodes[0], 1) for each in use.reads]
+            )
     for at in (at for at, use in uses.items() if formats[at] and not if_smaller(formats[at], use)):
         reasons[at] = f"{formats[at]} would save under a quarter of its bytes"
         formats[at] = None
@@ -119,6 +132,11 @@ def asked_format(quantize: Quantize, name: str) -> str | None:
         known = ", ".join(map(repr, QUANTIZE_FORMATS))
         raise OptionError(f"quantize gave the unknown format {answer!r} for {name}; it must give {known} or None")
     return answer
+
+
+def public_name(format_name: str | None) -> str | None:
+    """The name by which a user asks for a format."""
+    return INT8.name if format_name == INT8_FILTERS.name else format_name
 
 
 def _widest(formats: Sequence[str | None]) -> str | None:
@@ -142,6 +160,8 @@ def _sensitive(uses: Mapping[int, Use]) -> dict[int, str]:
 
 def if_smaller(name: str | None, use: Use) -> str | None:
     """The format, unless it would save too little of the weight's bytes."""
+    if name == INT8_FILTERS.name:  # it is there to keep the images in bytes
+        return name
     elements = math.prod(use.matrix.sizes)
     if (numbers := WEIGHT_FORMATS.get(name or "")) is None:
         nbytes = elements * torch.bfloat16.itemsize
@@ -160,7 +180,7 @@ def _families(choices: Sequence[Choice]) -> list[list[Choice]]:
     family_of = {each.position: [each] for each in choices}
     first_reader: dict[object, int] = {}
     for choice, operand in ((each, operand) for each in choices for operand in each.use.operands):
-        other = family_of[first_reader.setdefault(_operand_key(operand), choice.position)]
+        other = family_of[first_reader.setdefault((_operand_key(operand), choice.is_filters), choice.position)]
         own = family_of[choice.position]
         if own is not other:
             other += own

@@ -19,10 +19,13 @@ from torch import Tensor
 from fusewright.capture.quantise.judge import Judge, Stored, Verdict
 from fusewright.capture.quantise.native import quantise_natively
 from fusewright.capture.quantise.observe import Observer
-from fusewright.capture.quantise.plan import Choice, Plan, if_smaller
+from fusewright.capture.quantise.plan import Choice, Plan, if_smaller, public_name
 from fusewright.capture.quantise.trials import NOISE
-from fusewright.ir.routines.quantised import INT4, INT8
+from fusewright.ir.routines.integer import INT8_FILTERS
+from fusewright.ir.routines.quantised import INT4, INT8, WeightFormat
+from fusewright.quantisation import filters
 from fusewright.quantisation.balance import Activations, channel_squares, choose_factors, joint_squares, rebalance
+from fusewright.quantisation.filters import Ranges
 from fusewright.quantisation.tables import kind_of_table
 from fusewright.quantisation.weights import quantise
 from fusewright.support.errors import WeightError
@@ -37,6 +40,7 @@ class _Errors(NamedTuple):
 
 
 _ERRORS = {INT8.name: _Errors(0.025, 0.06), INT4.name: _Errors(0.2, 0.3), BFLOAT16: _Errors(0.01, 0.02)}
+_ERRORS[INT8_FILTERS.name] = _ERRORS[INT8.name]
 # Other factors must divide the error by so much, since they are fitted to the very rows that judge them.
 _LEAST_GAIN = 1.5
 _COST_OF_WIDENING = 10
@@ -80,7 +84,9 @@ class Rounder:
         became = {each.position: self._unless_exact(each, weights.get(each.position)) for each in group}
         learnt = [each for each in group if became[each.position].format]
         judges = [self._judge(each, weights[each.position]) for each in learnt]
-        if learnt and learnt[0].integers:
+        if learnt and learnt[0].is_filters:
+            attempts = self._round_filters(learnt, judges, self._observer.take_ranges(group))
+        elif learnt and learnt[0].integers:
             attempts = self._round_family(learnt, judges, self._observer.take_activations(group))
         else:
             attempts = [_to_bfloat16(weights[each.position], judge) for each, judge in zip(learnt, judges, strict=True)]
@@ -116,7 +122,7 @@ class Rounder:
         if not torch.stack([low, high]).bfloat16().isfinite().all():
             cause = "is too large" if weight.isfinite().all() else "is not finite"
             raise WeightError(
-                f"cannot quantize {choice.name} to {choice.format}: an element of it {cause}. "
+                f"cannot quantize {choice.name} to {public_name(choice.format)}: an element of it {cause}. "
                 "To keep it as it is, let quantize be a function that gives None for this name"
             )
         # A constant has no small elements to lose, so where it cannot stay exact, it is judged as any weight is.
@@ -129,13 +135,17 @@ class Rounder:
     def _kept_exact(self, choice: Choice, reason: str) -> RoundedWeight:
         if self._plan.is_final:
             raise WeightError(
-                f"cannot load {choice.name}, for which the program was compiled with {choice.format}: {reason}. "
-                "Compile the model with these weights, which keeps such a layer wide"
+                f"cannot load {choice.name}, for which the program was compiled with {public_name(choice.format)}: "
+                f"{reason}. Compile the model with these weights, which keeps such a layer wide"
             )
         return RoundedWeight(None, reason=reason)
 
     def _judge(self, choice: Choice, weight: Tensor) -> Judge:
         reads_raw_inputs = choice.use.earlier_weights <= self._exact
+        if choice.is_filters:
+            return Judge(
+                weight, choice.use, self._observer.sampler.samples(choice.position), reads_raw_inputs, is_filters=True
+            )
         if choice.factors is not None and choice.is_fitted and reads_raw_inputs and not choice.use.is_looked_up:
             # The factors are all that is left of the real inputs, whose units plain noise may be far from.
             return Judge.in_units_of(choice.factors, weight, choice.use)
@@ -174,8 +184,30 @@ class Rounder:
                 attempts[at] = replace(wider, reason=_why(narrow))
         return [replace(each, is_fitted=is_fitted) for each in attempts]
 
+    def _round_filters(self, family: Sequence[Choice], judges: Sequence[Judge], seen: Ranges) -> list[RoundedWeight]:
+        """Leaves the channels as much room for other images as the format's usual error allows."""
+
+        def attempts_with(factors: Tensor, is_fitted: bool) -> list[RoundedWeight]:
+            stored = (filters.quantise_filters(each.matrix, factors) for each in judges)
+            return [
+                RoundedWeight(INT8_FILTERS.name, each, judge.verdict(each), is_fitted=is_fitted)
+                for each, judge in zip(stored, judges, strict=True)
+            ]
+
+        if family[0].factors is not None:
+            return attempts_with(family[0].factors, family[0].is_fitted)
+        best: list[RoundedWeight] = []
+        for evening in filters.EVENINGS:
+            factors = filters.choose_factors([each.matrix for each in judges], seen, evening)
+            attempts = attempts_with(factors, self._observer.calibrates)
+            if not best or _cost(attempts) + math.log(_LEAST_GAIN) < _cost(best):
+                best = attempts
+            if all(each.verdict.error <= _ERRORS[INT8.name].good for each in best):
+                break
+        return best
+
     def _attempt(self, choice: Choice, judge: Judge, factors: Tensor, seen: Activations) -> RoundedWeight:
-        assert choice.integers is not None
+        assert isinstance(choice.integers, WeightFormat)
         tensors, own_error = self._quantise(
             judge.matrix, choice.integers, factors, seen, measures=choice.use.is_looked_up
         )
@@ -205,4 +237,4 @@ def _is_within_limit(weight: RoundedWeight) -> bool:
 def _why(refused: RoundedWeight) -> str:
     error, source = refused.verdict
     amount = f"by {error:.0%}" if error < 1e4 else "beyond recognition"
-    return f"{refused.format} would change its results {amount} on {source}"
+    return f"{public_name(refused.format)} would change its results {amount} on {source}"

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fusewright.ir.buffer import is_dense
+from fusewright.ir.routines.integer import MOST_TERMS
 from fusewright.ir.routines.quantised import GROUP
 from fusewright.lowering.rules.experts import GROUPED_PRODUCTS
 from fusewright.lowering.rules.recurrent import recurrence
@@ -188,6 +189,22 @@ def as_matrix(view: torch.Tensor, dims: list[int], elements: int) -> Matrix | No
         sizes, strides = [sizes[0], elements // sizes[0]], [strides[0], 1]
     sizes[0] = elements // math.prod(sizes[1:])
     return Matrix(tuple(sizes), tuple(strides)) if math.prod(sizes) == elements and is_dense(sizes, strides) else None
+
+
+def as_filters(use: Use) -> Matrix | None:
+    """The weight as `[groups, filters, channels, *taps]`, if only float32 convolutions read it, whole and alike."""
+    found = set()
+    for read in use.reads:
+        args: Any = read.node.args
+        if read.node.target is not aten.convolution.default or args[6] or read.view.op != "placeholder":
+            return None
+        weight = read.view.meta["val"]
+        per_group = len(weight) // args[8]
+        found.add(Matrix((args[8], per_group, *weight.shape[1:]), (per_group * weight.stride(0), *weight.stride())))
+    if len(found) != 1 or use.dtype != torch.float32:
+        return None
+    (matrix,) = found
+    return matrix if math.prod(matrix.sizes[2:]) <= MOST_TERMS else None
 
 
 def in_memory_order(weight: torch.Tensor) -> Matrix:

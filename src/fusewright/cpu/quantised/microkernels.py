@@ -95,11 +95,15 @@ def _portable(group: Group) -> Sums:
     return _in_quarters(group, step, add_halves)
 
 
-def _x86_pairs(group: Group) -> Sums:
-    name = _MULTIPLY_BYTES[group.builder.target.vector_bits]
+def multiply_pairs(unsigned: Value, signed: Value) -> Value:
+    """x86's sums of the products of neighbouring bytes, which saturate at 16 bits."""
+    name = _MULTIPLY_BYTES[unsigned.builder.target.vector_bits]
+    return unsigned.builder.call(name, I16.times(2 * unsigned.type.lanes), unsigned.bitcast(I8), signed.bitcast(I8))
 
+
+def _x86_pairs(group: Group) -> Sums:
     def step(total: Value, weights: Value, word: Value) -> Value:
-        return total + group.builder.call(name, total.type, weights.bitcast(I8), word.bitcast(I8))
+        return total + multiply_pairs(weights, word)
 
     return _in_quarters(group, step, lambda total: pmaddwd(total, total.like(1)))
 
@@ -113,14 +117,14 @@ def _amx(group: Group) -> Sums:
     return amx.multiply(group) if len(group.records) >= _FEWEST_AMX_ROWS else _x86_vnni(group)
 
 
+def sdot_less_128(total: Value, unsigned: Value, signed: Value) -> Value:
+    """Multiplies by `sdot`. Both of its operands are signed, so 128 comes off each unsigned byte."""
+    operands = (each.bitcast(I8) for each in (unsigned ^ _SIGN_BITS, signed))
+    return total.builder.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, *operands)
+
+
 def _arm_dot(group: Group) -> Sums:
-    """Multiplies by `sdot`. Both of its operands are signed, so 128 comes off each weight."""
-
-    def step(total: Value, weights: Value, word: Value) -> Value:
-        signed = (weights ^ _SIGN_BITS).bitcast(I8)
-        return group.builder.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, signed, word.bitcast(I8))
-
-    return _in_words(group, step, taken_off=128)
+    return _in_words(group, sdot_less_128, taken_off=128)
 
 
 def _arm_matrix(group: Group) -> Sums:

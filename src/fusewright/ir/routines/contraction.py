@@ -151,7 +151,7 @@ class Contraction:
         return [self.result.buffer]
 
     def with_views(self, change: ViewChange) -> Contraction:
-        return replace(self, lhs=change(self.lhs), rhs=change(self.rhs))
+        return replace(self, lhs=change(self.lhs), rhs=change(self.rhs), rhs_format=self.rhs_format.with_views(change))
 
     def rows_under(self, rows: Index) -> Index:
         """How many rows of its image, the border included, lie under so many rows of a convolution's results."""

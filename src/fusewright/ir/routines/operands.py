@@ -18,7 +18,7 @@ from fusewright.ir.algebra.index import Index, Var, hint, product
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.expr import Expr
 from fusewright.ir.routines.quantised import WeightFormat
-from fusewright.ir.routines.views import Shapes
+from fusewright.ir.routines.views import Shapes, ViewChange
 
 
 class OperandFormat:
@@ -43,6 +43,10 @@ class OperandFormat:
     def nbytes(self, view: Strided) -> Index:
         moving = [size for size, stride in zip(view.sizes, view.strides, strict=True) if stride != 0]
         return product(moving) * view.dtype.itemsize
+
+    def with_views(self, change: ViewChange) -> "OperandFormat":
+        """The format with other views, if it has any of buffers that a pass may replace."""
+        return self
 
 
 @dataclass(frozen=True)

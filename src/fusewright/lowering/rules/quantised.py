@@ -1,5 +1,6 @@
 """Decodes a quantised weight: all of it, or the rows that a lookup picks. Products read its codes instead."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -11,6 +12,7 @@ from fusewright.ir.algebra.index import Index, product
 from fusewright.ir.buffer import Strided
 from fusewright.ir.expr import Expr
 from fusewright.ir.ops import Op
+from fusewright.ir.routines.integer import INT8_FILTERS
 from fusewright.ir.routines.quantised import GROUP, PANEL, STEPS, WEIGHT_FORMATS, QuantisedMatrix
 from fusewright.lowering.rules.contractions import contract
 from fusewright.lowering.table import Body, Lowering, Point, read, rule
@@ -38,10 +40,20 @@ def _dequantize(
     matrix_strides: list[int],
 ) -> None:
     view = Strided(op.result, tuple(matrix_sizes), tuple(matrix_strides), 0)
+    if format_name == INT8_FILTERS.name:
+        op.define_through(view, functools.partial(_filter_element, codes, scales, factors, view))
+        return
     matrix = op.products.quantised[op.result] = QuantisedMatrix(
         view, WEIGHT_FORMATS[format_name], codes, scales, factors
     )
     op.define_through(view, decoded_rows(op, matrix, matrix_sizes[:1], lambda point: point[0]))
+
+
+def _filter_element(codes: Strided, scales: Strided, factors: Strided, matrix: Strided, point: Point) -> Expr:
+    group, number, channel, *tap = point
+    row = group * matrix.sizes[1] + number
+    scaled = read(codes, [row, channel, *tap], torch.float32) * read(scales, [row])
+    return scaled * read(factors, [group * matrix.sizes[2] + channel])
 
 
 def decoded_rows(

@@ -1,0 +1,152 @@
+"""Convolutional networks under `quantize="int8"`, whose images stay in bytes."""
+
+import pytest
+import torch
+from quantised_checks import RUNNABLE, formats_of, relative_error
+from random_programs.guards import guarded
+from torch import nn
+
+import fusewright
+
+pytestmark = pytest.mark.usefixtures("without_gradients")
+# Of a few layers in a row.
+LARGEST_ERROR = 0.05
+
+
+def layer(channels, filters, taps=1, stride=1, groups=1, activation=nn.ReLU):
+    norm = nn.BatchNorm2d(filters)
+    norm.weight.data.uniform_(0.5, 2).mul_(torch.randn(filters).sign())
+    convolution = nn.Conv2d(channels, filters, taps, stride, taps // 2, groups=groups, bias=False)
+    return nn.Sequential(convolution, norm, activation())
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return (x + super().forward(x)).relu()
+
+
+class Excited(nn.Sequential):
+    def forward(self, x):
+        return x * super().forward(x.mean((2, 3), keepdim=True))
+
+
+def resnet():
+    block = Residual(layer(32, 16), layer(16, 16, 3, groups=4), layer(16, 32, activation=nn.Identity))
+    return nn.Sequential(layer(3, 32, 5, 2), nn.MaxPool2d(3, 2, 1), block, layer(32, 10)).eval()
+
+
+def mobile():
+    return nn.Sequential(
+        nn.ZeroPad2d((0, 1, 0, 1)),
+        nn.Conv2d(3, 16, 3, 2),
+        layer(16, 72, activation=nn.Hardswish),
+        layer(72, 72, 5, 2, 72, nn.SiLU),
+        Excited(nn.Conv2d(72, 24, 1), nn.ReLU(), nn.Conv2d(24, 72, 1), nn.Hardsigmoid()),
+        layer(72, 24, activation=nn.Identity),
+    ).eval()
+
+
+def images(count=2, size=24):
+    return torch.randn(count, 3, size, size)
+
+
+def calibrated(model, example=None, **options):
+    example = images() if example is None else example
+    calls = [torch.randn_like(example) for _ in range(4)]
+    return fusewright.compile(model, (example,), quantize="int8", calibration=calls, **options)
+
+
+@pytest.fixture(scope="module")
+def served():
+    torch.manual_seed(0)
+    model = resnet()
+    sizes = {dim: torch.export.Dim(f"size{dim}", min=least, max=99) for dim, least in ((0, 1), (2, 16), (3, 16))}
+    with torch.no_grad():
+        return model, calibrated(model, dynamic_shapes=(sizes,))
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+def test_a_network_is_close_to_eager(target, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
+    model = (resnet, mobile)[RUNNABLE.index(target) % 2]()
+    x = images()
+    with guarded():
+        program = calibrated(model)
+        for scale in (1, 8):
+            assert relative_error(program(x * scale), model(x * scale)) < LARGEST_ERROR
+    assert set(formats_of(program).values()) == {"int8"} and not program.report.fallbacks
+
+
+def test_no_image_between_convolutions_is_stored_in_floats():
+    x = images(1, 128)
+    program = calibrated(resnet(), x)
+    # The stem's result alone would take this much.
+    assert program.report.arena_bytes < 32 * 64 * 64 * 4
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e-3, 0.3, 1.5, 30, 1e12])
+def test_an_image_outside_the_calibrated_range_is_as_accurate(served, scale):
+    model, program = served
+    for x in (images() * scale, (images() + 3) * scale, -images().abs() * scale):
+        assert relative_error(program(x), model(x)) < LARGEST_ERROR
+
+
+def test_a_negative_value_is_kept_where_calibration_saw_none():
+    model = nn.Sequential(nn.Conv2d(3, 16, 1, bias=False), nn.Conv2d(16, 16, 3, padding=1, bias=False))
+    model[0].weight.data.abs_()
+    program = fusewright.compile(model, (images(),), quantize="int8", calibration=[images().abs()])
+    x = images()
+    assert relative_error(program(x), model(x)) < LARGEST_ERROR
+
+
+@pytest.mark.parametrize("special", [torch.nan, torch.inf, -torch.inf, 1e6])
+def test_an_image_never_affects_another(served, special):
+    _, program = served
+    x = images(3)
+    before = program(x)
+    x[1, 2, 5, 7] = special
+    after = program(x)
+    assert torch.equal(after[::2], before[::2]) and torch.equal(program(x[2:].clone()), before[2:])
+    assert after[1].isfinite().all() if special == 1e6 else after[1].isnan().all()
+
+
+def test_any_size_and_number_of_threads_gives_the_same_bits(served):
+    model, program = served
+    x = torch.randn(3, 3, 97, 83) * torch.tensor([1, 9, 0.01]).view(3, 1, 1, 1)
+    x[0, :, -4:, -4:] *= 5
+    threads = torch.get_num_threads()
+    try:
+        results = [(torch.set_num_threads(count), program(x))[1] for count in (1, 2, 5)]
+    finally:
+        torch.set_num_threads(threads)
+    assert all(torch.equal(each, results[0]) for each in results)
+    assert relative_error(results[0], model(x)) < LARGEST_ERROR
+
+
+def test_an_archive_and_new_weights(served, tmp_path):
+    _, program = served
+    x = images()
+    program.save(tmp_path / "model.fw")
+    loaded = fusewright.load(tmp_path / "model.fw", recompile=True)
+    assert torch.equal(loaded(x), program(x))
+    for calibration in (None, [images(4)]):
+        other = resnet()
+        loaded.load_state_dict(other.state_dict(), calibration=calibration)
+        assert relative_error(loaded(x), other(x)) < LARGEST_ERROR
+
+
+def test_channels_in_other_units_keep_their_digits():
+    units = torch.logspace(-4, 4, 32).view(-1, 1, 1)
+    model = nn.Conv2d(32, 32, 3, groups=32, bias=False)
+    x, *calls = (torch.randn(2, 32, 12, 12) * units for _ in range(4))
+    program = fusewright.compile(model, (x,), quantize="int8", calibration=calls)
+    assert formats_of(program) == {"weight": "int8"}
+    assert relative_error(program(x) / units, model(x) / units) < 0.03
+
+
+def test_a_layer_whose_signal_an_offset_would_drown_stays_wide():
+    model = nn.Conv2d(3, 16, 3, bias=False)
+    model.weight.data -= model.weight.mean((2, 3), keepdim=True)
+    x = images() + 1000
+    program = fusewright.compile(model, (x,), quantize="int8", calibration=[images() + 1000])
+    assert formats_of(program) == {"weight": "float32"}
