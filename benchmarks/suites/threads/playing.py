@@ -1,6 +1,10 @@
 """Plays timed shares on the lanes of a team, with the waits of `host/emit/team.py`."""
 
+from collections import defaultdict
 from typing import NamedTuple
+
+from fusewright.host.emit.member import PLENTY_OF_SHARES
+from fusewright.host.emit.reading_ahead import STEPS_AHEAD
 
 # A core keeps several misses in flight, so each lane that it watches beyond the first adds this part of a hand-over.
 FURTHER_LANE = 1 / 8
@@ -10,39 +14,77 @@ class Play(NamedTuple):
     """In seconds."""
 
     elapsed: float
-    serial: float  # in which only launches of one share ran
-    waiting: float  # in which nothing ran
+    serial: float  # in which one thread ran a launch of one share, and no other ran anything or read weights
+    unshared: float  # in which only launches of one share ran, whatever was read meanwhile
+    waiting: float  # in which no share ran
 
 
-def _covered(spans):
-    """How long at least one of these spans lasts."""
+def _covered(*groups):
+    """How long at least one of the periods in these groups lasts."""
     total = reached = 0
-    for start, stop in sorted(spans):
+    for start, stop in sorted(period for group in groups for period in group):
         total += max(stop - max(start, reached), 0)
         reached = max(reached, stop)
     return total
 
 
-def _play_region(region, overheads):
-    free = [0.0] * region.threads
-    ends = []  # for each step, when each of its lanes finished
-    spans = {True: [], False: []}  # by whether the launch is shared
-    for step in region.steps:
-        shares = len(step.seconds)
-        first = min(step.lane % region.threads, region.threads - shares)
-        awaited = [each for earlier in step.awaited for each in ends[earlier].items()]
-        ends.append({})
-        for lane, seconds in enumerate(step.seconds, first):
-            others = {other: end for other, end in sorted(awaited) if other != lane}
-            start = free[lane]
-            if others:
-                start = max(start, *others.values()) + overheads.hand_over * (1 + (len(others) - 1) * FURTHER_LANE)
-            free[lane] = ends[-1][lane] = start + seconds + overheads.share * (region.threads > 1)
-            spans[shares > 1].append((start, free[lane]))
-    elapsed = max(free) + overheads.region * (region.threads > 1)
-    working = _covered(spans[True] + spans[False])
-    return Play(elapsed, working - _covered(spans[True]), elapsed - working)
+def _shares_by_lane(step, threads):
+    first = step.lane if step.most_shares < threads * PLENTY_OF_SHARES else 0
+    return {(first + share) % threads: share for share in range(len(step.seconds))}
 
 
-def play(regions, overheads):
-    return Play(*map(sum, zip(*(_play_region(each, overheads) for each in regions), strict=True)))
+class _Team:
+    def __init__(self, region, overheads, reads_ahead):
+        self._steps = region.steps
+        self._overheads = overheads if region.threads > 1 else overheads._replace(share=0, region=0)
+        self._steps_ahead = STEPS_AHEAD * reads_ahead
+        self._shares = [_shares_by_lane(step, region.threads) for step in region.steps]
+        self._free = [0.0] * region.threads
+        self._read = defaultdict(float)  # by step and lane, for how long its weights have been read
+
+    def _read_ahead(self, number, lane, most):
+        """Has a lane that waits at a step read weights for at most so long. Gives how long it did."""
+        left = most
+        for following in range(number, min(number + self._steps_ahead, len(self._steps))):
+            if (share := self._shares[following].get(lane)) is not None:
+                spent = min(self._steps[following].reading_ahead[share] - self._read[following, lane], left)
+                self._read[following, lane] += spent
+                left -= spent
+        return most - left
+
+    def _duration(self, number, lane):
+        step = self._steps[number]
+        share = self._shares[number][lane]
+        read = self._read[number, lane] and self._read[number, lane] / step.reading_ahead[share]
+        return self._overheads.share + (1 - read) * step.seconds[share] + read * step.after_that[share]
+
+    def play(self):
+        hand_over = self._overheads.hand_over
+        ends = []  # for each step, when each of its lanes finished
+        shared, unshared, reading = [], [], []
+        for number, step in enumerate(self._steps):
+            awaited = sorted(each for earlier in step.awaited for each in ends[earlier].items())
+            ends.append({})
+            for lane in self._shares[number]:
+                start = free = self._free[lane]
+                if others := {other: end for other, end in awaited if other != lane}:
+                    ready = max(free, *others.values())
+                    spent = self._read_ahead(number, lane, ready - free)
+                    reading.append((free, free + spent))
+                    # A thread that is still reading looks up only once its loads are back.
+                    is_late = spent > 0 and spent == ready - free
+                    start = ready + hand_over * (1 + (len(others) - 1) * FURTHER_LANE + is_late)
+                self._free[lane] = ends[-1][lane] = start + self._duration(number, lane)
+                (shared if len(step.seconds) > 1 else unshared).append((start, self._free[lane]))
+        elapsed = max(self._free) + self._overheads.region
+        return Play(
+            elapsed=elapsed,
+            serial=_covered(unshared, shared, reading) - _covered(shared, reading),
+            unshared=_covered(unshared, shared) - _covered(shared),
+            waiting=elapsed - _covered(unshared, shared),
+        )
+
+
+def play(regions, overheads, *, reads_ahead=True):
+    plays = (_Team(each, overheads, reads_ahead).play() for each in regions)
+    return Play(*map(sum, zip(*plays, strict=True)))

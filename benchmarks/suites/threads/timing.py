@@ -12,10 +12,12 @@ import torch
 
 from fusewright.cpu.loops.emit import KERNEL_PARAMETERS
 from fusewright.host.emit.parallel import ParallelRegion, in_regions, runs_of, steps_of
+from fusewright.host.emit.reading_ahead import emit_touch, most_bytes_of_a_step
 from fusewright.host.emit.records import Record
 from fusewright.host.emit.steps import Step, table_bytes
 from fusewright.host.ir import Deallocate, Launch
 from fusewright.host.scratch import Scratch
+from fusewright.ir.handle import MOST_SPANS
 from fusewright.llvm.assemble import object_code
 from fusewright.llvm.builder import CACHE_LINE, Builder, module_text
 from fusewright.llvm.link import Library
@@ -24,6 +26,7 @@ from fusewright.llvm.target import host_target
 from fusewright.runtime import threads
 
 ROUNDS = 9
+_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _CHAIN = 1000
 _TRIES = 200
 _WORDS_OF_A_SHARE = 6  # the kernel, its four parameters, and the time at which it ended
@@ -32,8 +35,12 @@ _WORDS_OF_A_SHARE = 6  # the kernel, its four parameters, and the time at which 
 class TimedStep(NamedTuple):
     name: str
     lane: int
+    most_shares: int
     awaited: list[int]
-    seconds: np.ndarray  # of each share
+    # In seconds, for each share.
+    seconds: np.ndarray
+    reading_ahead: np.ndarray  # its weights
+    after_that: np.ndarray  # the share itself
 
 
 class TimedRegion(NamedTuple):
@@ -66,6 +73,15 @@ def _emit_nothing():
     return builder.finish(builder.constant(I32, 0))
 
 
+def _emit_reading():
+    """Reads ahead as a waiting thread does. It takes the spans for arguments, and their count for a share."""
+    builder = Builder(host_target(), "reading", KERNEL_PARAMETERS, I32)
+    spans, _, count, _ = builder.parameters
+    with builder.loop(0, 2 * count, 2) as at:
+        emit_touch(Record(spans)[at], Record(spans)[at + 1])
+    return builder.finish(builder.constant(I32, 0))
+
+
 def _emit_exchange():
     """Each of two shares reads the other's line of one buffer, and writes its own of another."""
     builder = Builder(host_target(), "exchange", KERNEL_PARAMETERS, I32)
@@ -78,19 +94,37 @@ def _emit_exchange():
 
 @functools.cache
 def _library():
-    functions = [_emit_replay(), _emit_nothing(), _emit_exchange()]
+    functions = [_emit_replay(), _emit_nothing(), _emit_reading(), _emit_exchange()]
     return Library([object_code(module_text(functions), host_target())], [each.name for each in functions])
 
 
-def _seconds_of(shares):
-    """Runs each `(kernel, arguments, scratch, share, shares)` in turn. The times include reading the clock."""
-    records = np.array([(*each, 0) for each in [(_library()["nothing"], 0, 0, 0, 1), *shares]], np.int64)
+def _seconds_of(*sequences):
+    """For each sequence of `(kernel, arguments, scratch, share, shares)`, how long each of those runs takes in it."""
+    nothing = (_library()["nothing"], 0, 0, 0, 1)
     replay = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(_library()["replay"])
-    rounds = []
+    tables = [np.array([(*run, 0) for run in (nothing, *each)], np.int64) for each in ([nothing] * _CHAIN, *sequences)]
+    rounds = [[] for _ in tables]
     for _ in range(ROUNDS):
-        replay(records.ctypes.data, len(records), ctypes.CDLL(None).clock_gettime)
-        rounds.append(np.diff(records[:, -1]) / 1e9)
-    return np.array(rounds)
+        for table, times in zip(tables, rounds, strict=True):
+            replay(table.ctypes.data, len(table), ctypes.CDLL(None).clock_gettime)
+            times.append(np.diff(table[:, -1]) / 1e9)
+    reading_the_clock = np.mean(rounds[0], axis=1).min()
+    return [np.maximum(np.median(each, axis=0) - reading_the_clock, 0) for each in rounds[1:]]
+
+
+def _spans_of(run, listed):
+    """What a share would have read ahead. The host has `listed` that, or else the kernel is asked."""
+    kernel, arguments, _, share, count = run
+    spans = np.zeros((MOST_SPANS, 2), np.int64)
+    if listed is None:
+        spans = spans[: _KERNEL(kernel)(arguments, spans.ctypes.data, share, -count)]
+    else:
+        spans = np.array(listed, np.int64).reshape(-1, 2)
+    left = most_bytes_of_a_step(host_target())
+    for span in spans:
+        span[1] = min(span[1], span[0] + left)
+        left -= span[1] - span[0]
+    return spans
 
 
 def _time_launches(program, call, passed, thread_count):
@@ -98,28 +132,38 @@ def _time_launches(program, call, passed, thread_count):
     scratch = Scratch(program)
     room = torch.zeros(thread_count * max(pitch for *_, pitch in passed) + CACHE_LINE, dtype=torch.uint8)
     passed = iter(passed)
-    regions, shares, kept = [], [], []
+    regions, runs, spans, kept = [], [], [], []
     for region in in_regions(program.instructions):
         if not isinstance(region, ParallelRegion) or not region.launches:
             continue
         team = min(max(call.size(each.kernel.threads) for each in region.launches), thread_count)
         regions.append(TimedRegion(team, []))
-        steps, _ = steps_of(region.launches, {}, scratch)
+        steps, captures = steps_of(region.launches, {}, scratch)
         for step, (launch, sign) in zip(steps, runs_of(region.launches), strict=True):
             if sign <= 0:
                 kernel, words, pitch = next(passed)
             kept.append(array("q", [*words, sign * pitch]))
-            count = min(call.size(launch.kernel.shares), team)
+            addresses = dict(zip(step.arguments, words, strict=False))
+            listed = [(addresses[at], addresses[at] + captures[at].nbytes) for at in step.spans[::2]]
+            most = call.size(captures[step.shares].among(team))
+            count = min(most, team)
             # A share prefetches the start of the next, which on another core would not help. So the last runs first.
             for share in reversed(range(count)):
                 # Where it can, each share uses the scratch that this one core has in its cache.
                 own = room.data_ptr() + share * pitch * abs(sign)
-                shares.append((kernel, kept[-1].buffer_info()[0], own, share, count))
-            regions[-1].steps.append(TimedStep(launch.kernel.name, step.lane, step.awaited, np.zeros(count)))
-    clock = _seconds_of([(_library()["nothing"], 0, 0, 0, 1)] * _CHAIN).mean(1).min()
-    times = iter(np.median(_seconds_of(shares), axis=0) - clock)
+                runs.append((kernel, kept[-1].buffer_info()[0], own, share, count))
+                spans.append(_spans_of(runs[-1], None if step.lists_spans else listed))
+            regions[-1].steps.append(
+                TimedStep(launch.kernel.name, step.lane, most, step.awaited, *np.zeros((3, count)))
+            )
+    readings = [(_library()["reading"], each.ctypes.data, 0, len(each), 0) for each in spans]
+    alone, in_pairs = _seconds_of(runs, [each for pair in zip(readings, runs, strict=True) for each in pair])
+    times = zip(alone, in_pairs[::2], in_pairs[1::2], spans, strict=True)
     for step in (step for region in regions for step in region.steps):
-        step.seconds[::-1] = [max(next(times), 0) for _ in step.seconds]
+        for share in reversed(range(len(step.seconds))):
+            seconds, reading, after_that, own = next(times)
+            step.seconds[share] = seconds
+            step.reading_ahead[share], step.after_that[share] = (reading, after_that) if len(own) else (0, seconds)
     return regions
 
 

@@ -102,6 +102,7 @@ class CodeGenerator:
         printer = _anonymous_printer(kernel)
         lines = printer.kernel(kernel)
         shares_scratch = False
+        lists_spans = False
         tasks: Index | None = None
         try:
             if isinstance(kernel, Kernel):
@@ -115,10 +116,11 @@ class CodeGenerator:
             elif isinstance(kernel, MergedKernel):
                 function = emit_merged(name, kernel, callees, self._target)
                 tasks = merged_tasks(kernel, callees)
+                lists_spans = any(callee.lists_spans for callee in callees)
                 work = sum(callee.work for callee in callees)
                 scratch = functools.reduce(arith.maximum, (callee.scratch_bytes for callee in callees))
             elif isinstance(kernel, StripKernel):
-                function, scratch, tasks, _ = emit_strips(name, kernel, self._target)
+                function, scratch, tasks, *_ = emit_strips(name, kernel, self._target)
                 work = sum(part.work for part in kernel.parts)
             elif isinstance(kernel, Attention):
                 function, scratch = emit_attention(name, kernel, self._target)
@@ -145,7 +147,8 @@ class CodeGenerator:
             else:
                 blocking = self._choose_schedule(kernel.contraction, self._target)
                 lines.append(f"schedule: {blocking}")
-                function, scratch, tasks, shares_scratch = emit_product(name, kernel, blocking, self._target)
+                emitted = emit_product(name, kernel, blocking, self._target)
+                function, scratch, tasks, shares_scratch, lists_spans = emitted
                 work = kernel.work
         except Exception as error:
             self._trace.record(f"{name}.ll", "kernel_code", lambda: _comment(name, kernel, printer, lines))
@@ -153,7 +156,7 @@ class CodeGenerator:
         loops = _comment(name, kernel, printer, lines)
         if tasks is None:  # each of its shares repeats some work, so none is to be small
             tasks = arith.floor_div(work, WORK_PER_THREAD)
-        handle = KernelHandle(name, work, scratch, shares_scratch, tasks)
+        handle = KernelHandle(name, work, scratch, shares_scratch, tasks, lists_spans)
         source = KernelSource(handle, function, loops, kernel.origins, kernel.symbols)
         self._trace.record(f"{name}.ll", "kernel_code", lambda: source.text)
         return source

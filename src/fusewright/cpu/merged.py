@@ -10,10 +10,11 @@ tasks of all parts are spread as if they were one kernel's:
 import functools
 from collections.abc import Sequence
 
+from fusewright.cpu.gemm.spans import SPANS_OF_A_PRODUCT
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index
-from fusewright.ir.handle import KernelHandle
+from fusewright.ir.handle import MOST_SPANS, KernelHandle
 from fusewright.ir.routines.contraction import MergedKernel
 from fusewright.llvm.builder import Function
 from fusewright.llvm.ssa import I32, I64, U64
@@ -33,17 +34,24 @@ def merged_tasks(kernel: MergedKernel, callees: Sequence[KernelHandle]) -> Index
 def emit_merged(name: str, kernel: MergedKernel, callees: Sequence[KernelHandle], target: Target) -> Function:
     frame = KernelFrame(name, kernel, target)
     builder = frame.builder
-    status = builder.constant(I32, 0)
+    is_asked = frame.threads < 0
+    threads = builder.max(frame.threads, -frame.threads)
+    answer = builder.variable(builder.constant(I32, 0))  # the status, or the count of spans
     share = frame.thread
-    for part, callee in zip(kernel.parts, callees, strict=True):
+    for number, (part, callee) in enumerate(zip(kernel.parts, callees, strict=True), 1):
         addresses = [frame.values.pointers[each] for each in part.inputs + part.outputs]
         # The last word says that no wait lies between the parts.
         own = [*addresses, *map(frame.values.index, part.symbols), builder.integer(0)]
         words = builder.stack(I64, len(own))
-        for number, word in enumerate(own):
-            builder.store(word, words.advance(I64, number))
-        status |= builder.call(callee.name, I32, words, frame.scratch, share, frame.threads)
+        for at, word in enumerate(own):
+            builder.store(word, words.advance(I64, at))
+        with builder.when(~is_asked):
+            answer.value = answer.value | builder.call(callee.name, I32, words, frame.scratch, share, threads)
+        if callee.lists_spans and number * SPANS_OF_A_PRODUCT <= MOST_SPANS:
+            with builder.when(is_asked):
+                room = frame.scratch.advance(I64, 2 * answer.value.to(I64))
+                answer.value = answer.value + builder.call(callee.name, I32, words, room, share, -threads)
         if not _is_chained(kernel):
-            share -= (frame.values.index(callee.tasks).to(U64) % frame.threads.to(U64)).to(I64)
-            share += builder.select(share < 0, frame.threads, 0)
-    return builder.finish(status)
+            share -= (frame.values.index(callee.tasks).to(U64) % threads.to(U64)).to(I64)
+            share += builder.select(share < 0, threads, 0)
+    return builder.finish(answer.value)

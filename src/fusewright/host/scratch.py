@@ -35,8 +35,9 @@ class Scratch:
         return kernel.scratch_bytes and arith.maximum(kernel.scratch_bytes, self._common)
 
     @staticmethod
-    def is_small(kernel: KernelHandle) -> bool:
-        return less_equal(kernel.scratch_bytes, _LARGEST_COMMON_PITCH)
+    def may_lie_anywhere(kernel: KernelHandle) -> bool:
+        """Whether its shares may start on a later lane: not if they find each other's scratch, or need much."""
+        return not kernel.shares_scratch and less_equal(kernel.scratch_bytes, _LARGEST_COMMON_PITCH)
 
     def is_contested(self, one: KernelHandle, other: KernelHandle) -> bool:
         """Whether two kernels that run at once could meet in scratch. At one pitch, each lane keeps to its own part."""

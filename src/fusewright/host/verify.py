@@ -72,8 +72,12 @@ def _verify_order(launches: Sequence[Launch], races: Conflicts) -> None:
     """Checks that any two launches either follow one another by a chain of waits, or have nothing to race for."""
     followed: list[int] = []  # for each launch, a bit for each that is done when it starts
     for number, launch in enumerate(launches):
-        if launch.lane < 0 or any(distance < 1 for distance in launch.after):
-            raise VerificationError(f"{instruction_text(launch)} has no such lane, or waits for a later launch")
+        if (
+            launch.lane < 0
+            or (launch.lane and launch.kernel.shares_scratch)
+            or any(distance < 1 for distance in launch.after)
+        ):
+            raise VerificationError(f"{instruction_text(launch)} cannot start on its lane, or waits for a later launch")
         done = 0
         for awaited in (number - distance for distance in launch.after if distance <= number):
             done |= followed[awaited] | 1 << awaited

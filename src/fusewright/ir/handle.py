@@ -7,8 +7,11 @@ from fusewright.ir.algebra.index import Index
 
 # In the units of Kernel.work. With less than this each, waking threads costs more than it saves.
 WORK_PER_THREAD = 1 << 16
-# Threads that are awake anyway take shares of as little as this, which lasts about as long as handing one over.
+# Threads that are awake anyway take smaller shares. But the launch may then wait once more for other threads, so it
+# must save more than that takes: it is cut into at least so many shares, or not at all.
 WORK_PER_SHARE = 1 << 13
+FEWEST_SMALL_SHARES = 4
+MOST_SPANS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +22,9 @@ class KernelHandle:
 
     One that `shares_scratch` runs twice in a launch, and takes one more word: the distance between two threads'
     scratch, which is negated the first time. With 0 there it does all its work in one run.
+
+    One that `lists_spans` may also be called with its count of threads negated. It then only writes to its scratch
+    where the spans of weights start and stop that the share would read, and returns their count, up to `MOST_SPANS`.
     """
 
     name: str
@@ -26,6 +32,7 @@ class KernelHandle:
     scratch_bytes: Index = 0
     shares_scratch: bool = False
     tasks: Index = 1
+    lists_spans: bool = False
 
     @property
     def threads(self) -> Index:
@@ -34,8 +41,9 @@ class KernelHandle:
 
     @property
     def shares(self) -> Index:
-        """Among how many it is worth sharing, if they are awake."""
-        return self._parts(WORK_PER_SHARE)
+        """Among how many it is worth sharing, if at least `FEWEST_SMALL_SHARES` are awake."""
+        is_worth_it = arith.clamp(arith.floor_div(self.work, FEWEST_SMALL_SHARES * WORK_PER_SHARE), 2)
+        return arith.maximum(is_worth_it * self._parts(WORK_PER_SHARE), 1)
 
     def _parts(self, least_work: int) -> Index:
         return arith.maximum(arith.minimum(arith.floor_div(self.work, least_work), self.tasks), 1)

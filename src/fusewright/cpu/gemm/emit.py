@@ -7,6 +7,7 @@ from fusewright.cpu.gemm.blocked import multiply_blocked, multiply_frozen_panels
 from fusewright.cpu.gemm.frame import MOST_AXPY_PANELS, GemmFrame
 from fusewright.cpu.gemm.rhs_panels import RhsBlock
 from fusewright.cpu.gemm.schedule import GemmSchedule, ThinMethod
+from fusewright.cpu.gemm.spans import answer_with_spans
 from fusewright.cpu.gemm.thin import multiply_by_axpy, multiply_by_dots
 from fusewright.cpu.gemm.tiles import Emitted
 from fusewright.cpu.int16.product import Int16Product
@@ -14,7 +15,7 @@ from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.winograd.emit import Winograd
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.routines.contraction import ContractionKernel
-from fusewright.llvm.ssa import Value
+from fusewright.llvm.ssa import I8, Value
 from fusewright.llvm.target import Target
 
 Method = Callable[[GemmFrame, RhsBlock, Value, Value], None]
@@ -31,6 +32,7 @@ def emit_contraction(name: str, kernel: ContractionKernel, schedule: GemmSchedul
     contraction = kernel.contraction
     gemm = GemmFrame(frame, kernel, schedule)
     rows = contraction.rows
+    _list_spans(frame, gemm)
 
     def thin() -> None:
         method, most_panels = _THIN_METHODS[schedule.thin]
@@ -60,3 +62,28 @@ def emit_contraction(name: str, kernel: ContractionKernel, schedule: GemmSchedul
         with frame.builder.when(~is_thin):
             blocked()
     return gemm.finish(rows)
+
+
+def _list_spans(frame: KernelFrame, gemm: GemmFrame) -> None:
+    """Where the weights of some columns lie in one piece: if they are frozen, or are a linear layer's own."""
+    contraction = gemm.contraction
+    schedule = gemm.schedule
+    builder = frame.builder
+    index = frame.values.index
+    rhs = contraction.rhs
+
+    def frozen(first: Value, stop: Value) -> list[tuple[Value, Value]]:
+        return [gemm.b.frozen_columns(first, stop)]
+
+    def live(first: Value, stop: Value) -> list[tuple[Value, Value]]:
+        start = gemm.b.source(builder.integer(0), first, builder.integer(0))
+        return [(start, start.advance(I8, (stop - first) * index(contraction.depth * rhs.dtype.itemsize)))]
+
+    if schedule.is_winograd or not schedule.thin_rows:
+        return
+    if contraction.packed is not None:
+        # More rows than are thin may read codes of 16 bits in their place.
+        most_rows = min(schedule.thin_rows, schedule.mc) if schedule.is_int16 else schedule.mc
+        answer_with_spans(frame, contraction, (schedule.tile.mr, schedule.nr), most_rows, frozen)
+    elif schedule.thin is ThinMethod.DOT and rhs.strides[1] == contraction.depth:
+        answer_with_spans(frame, contraction, (schedule.thin_rows, schedule.nr), schedule.thin_rows, live)

@@ -189,6 +189,16 @@ class RhsPanels:
         offset += (block.batch * index(layout.padded_columns) + column) * index(layout.lines)
         return self._values.pointers[packed].advance(I8, offset * itemsize + HEADER_BYTES)
 
+    def frozen_columns(self, first: Value, stop: Value) -> tuple[Value, Value]:
+        """Where the panels of the first matrix start and stop that hold these columns."""
+        zero = self._builder.integer(0)
+        width = self._layout.width
+        start, end = (
+            self._frozen(RhsBlock(zero, column & -width, zero, zero, zero, 0, 0), self._stored_itemsize())
+            for column in (first, stop + (width - 1))
+        )
+        return start, end
+
     def _each_frozen(self, block: RhsBlock, dtypes_: list[torch.dtype], emit: Callable[[MicroPanel], None]) -> None:
         for dtype in dtypes_:
             with self._builder.when(self._stored_type().eq(STORAGE_TYPES.index(dtype))):

@@ -36,6 +36,7 @@ class Emitted(NamedTuple):
     scratch_bytes: Index
     tiles: Index
     shares_scratch: bool
+    lists_spans: bool = False
 
 
 def _ceil_div(dividend: Value, divisor: Value) -> Value:
@@ -73,9 +74,9 @@ class TileFrame:
         if self._streamed:
             self._frame.fence()
         tiles = arith.ceil_div(rows, self.mr) * arith.ceil_div(self.contraction.columns, self.nr)
-        return Emitted(
-            self._frame.finish(), self.scratch_bytes, self.contraction.batch * tiles, self._frame.shares_scratch
-        )
+        frame = self._frame
+        tiles *= self.contraction.batch
+        return Emitted(frame.finish(), self.scratch_bytes, tiles, frame.shares_scratch, frame.lists_spans)
 
     def reserve(self, elements: int) -> Value:
         return self.reserve_bytes(elements * self.element.bits // 8)

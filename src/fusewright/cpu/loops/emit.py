@@ -61,6 +61,7 @@ class KernelFrame:
         self._arguments = arguments
         self._argument_count = len(buffers) + len(kernel.symbols)
         self.shares_scratch = False
+        self.lists_spans = False
         routine = kernel.contraction if isinstance(kernel, ContractionKernel) else kernel
         if isinstance(routine, Contraction | OnViews) and not less_equal(1, routine.written_elements):
             with builder.when(self.values.index(routine.written_elements) < 1, rarely=True):
@@ -71,10 +72,11 @@ class KernelFrame:
         self.shares_scratch = True
         return self.builder.load(I64, self._arguments.advance(I64, self._argument_count))
 
-    def share(self, total: Value) -> tuple[Value, Value]:
+    def share(self, total: Value, threads: Value | None = None) -> tuple[Value, Value]:
         """This thread's run of `range(total)`. The first threads take one more than the others."""
-        each = (total.to(U64) // self.threads.to(U64)).to(I64)
-        spare = total - each * self.threads
+        threads = self.threads if threads is None else threads
+        each = (total.to(U64) // threads.to(U64)).to(I64)
+        spare = total - each * threads
         start, stop = (each * part + self.builder.min(part, spare) for part in (self.thread, self.thread + 1))
         return start, stop
 

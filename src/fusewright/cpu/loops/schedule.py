@@ -33,7 +33,7 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, Var, coefficient, hint, symbols, typical, variables
 from fusewright.ir.axes import blocks_of, joined
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.handle import WORK_PER_SHARE
+from fusewright.ir.handle import FEWEST_SMALL_SHARES, WORK_PER_SHARE, WORK_PER_THREAD
 from fusewright.ir.kernel import Kernel, Stage, Statement, largest_points
 from fusewright.ir.rewrite import Rewriter
 from fusewright.llvm.target import Target
@@ -68,7 +68,10 @@ def schedule(kernel: Kernel, target: Target) -> list[Variant]:
 
 def _schedule(kernel: Kernel, target: Target, row_axis: Var | None) -> Schedule:
     """The nests with vectors along `row_axis`. Every thread runs them all, so all are shared out or none is."""
-    parallel = bool(kernel.rows) and (not isinstance(kernel.work, int) or kernel.work >= 2 * WORK_PER_SHARE)
+    # Tasks of one vector of rows each slow a reduction a little, which only much work makes up for.
+    reduces_columns = row_axis is not None and any(stage.axes for stage in kernel.stages)
+    least_work = 2 * WORK_PER_THREAD if reduces_columns else FEWEST_SMALL_SHARES * WORK_PER_SHARE
+    parallel = bool(kernel.rows) and (not isinstance(kernel.work, int) or kernel.work >= least_work)
     if row_axis is not None and (unrolled := with_channels_unrolled(kernel, row_axis)) is not None:
         return _Scheduler(unrolled, target, row_axis, is_jammed=True).run(parallel)
     if row_axis is None or (parts := jammed(kernel, row_axis, target)) is None:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from fusewright.cpu import dtypes
 from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.rhs_panels import RhsBlock
+from fusewright.cpu.gemm.spans import answer_with_spans, quantised_spans
 from fusewright.cpu.gemm.tiles import Emitted, TileFrame
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.quantised.group import LINE_BYTES, Group
@@ -42,6 +43,10 @@ def emit_quantised(name: str, kernel: ContractionKernel, schedule: QuantisedSche
     tiles = _QuantisedFrame(frame, kernel, schedule)
     rows = kernel.contraction.rows
     mr = schedule.mr
+    stored = kernel.contraction.rhs_format
+    assert isinstance(stored, Quantised)
+    spans = functools.partial(quantised_spans, frame, stored)
+    answer_with_spans(frame, kernel.contraction, (mr, schedule.nr), schedule.mc, spans)
     schedule.kernel.enter(frame.builder)
     tiles.each_task(tiles.multiply, rows, mr, schedule.mc)
     schedule.kernel.leave(frame.builder)

@@ -9,10 +9,12 @@ from fusewright.host.ir import Allocate, Deallocate, Instruction, Launch, Within
 from fusewright.host.scratch import Scratch
 from fusewright.ir.algebra.index import Index, hint
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.handle import signs_of_runs
+from fusewright.ir.handle import FEWEST_SMALL_SHARES, MOST_SPANS, signs_of_runs
 
 # Freeing a tensor needs the GIL. A region ends early rather than hold back this much.
 _MOST_BYTES_HELD_BACK = 256 << 10
+# Such as a norm's weights. Each share is taken to read all of one that is no larger.
+_LARGEST_SMALL_INPUT = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,19 @@ class KernelAddress:
     name: str
 
 
+@dataclass(frozen=True)
+class MostShares:
+    """How many shares a launch may have, which depends on the size of its team."""
+
+    in_few_threads: Index
+    otherwise: Index
+
+    def among(self, threads: int) -> Index:
+        return self.in_few_threads if threads < FEWEST_SMALL_SHARES else self.otherwise
+
+
 # What a region's threads need from the code around it: an address, a size, or a name for profiles.
-Capture: TypeAlias = Buffer | InArena | KernelAddress | Index | str
+Capture: TypeAlias = Buffer | InArena | KernelAddress | MostShares | Index | str
 
 
 @dataclass
@@ -79,11 +92,17 @@ def steps_of(
             what = InArena(offsets[what])
         return positions.setdefault(what, len(positions))
 
+    written = {each for launch in launches for each in launch.outputs}
+
+    def is_small_weight(buffer: Buffer) -> bool:
+        return buffer not in written and isinstance(buffer.nbytes, int) and 0 < buffer.nbytes <= _LARGEST_SMALL_INPUT
+
     steps: list[Step] = []
     last_steps: list[int] = []
     for launch in launches:
         kernel = launch.kernel
         pitch = scratch.pitch(kernel)
+        small = [] if kernel.lists_spans else [each for each in launch.inputs if is_small_weight(each)]
         # What lies before the region is done.
         awaited = [last_steps[-distance] for distance in launch.after if distance <= len(last_steps)]
         for sign in signs_of_runs(kernel.shares_scratch):
@@ -92,11 +111,13 @@ def steps_of(
             step = Step(
                 kernel=captured(KernelAddress(kernel.name)),
                 name=captured(f"{kernel.name}_prepare" if sign < 0 else kernel.name),
-                shares=captured(kernel.shares),
+                shares=captured(MostShares(kernel.threads, kernel.shares)),
                 pitch=captured(pitch),
                 lane=launch.lane,
                 arguments=[*map(captured, operands)],
                 awaited=awaited,
+                lists_spans=kernel.lists_spans,
+                spans=[captured(what) for each in small[:MOST_SPANS] for what in (each, each.nbytes)],
             )
             awaited = [len(steps)]
             steps.append(step)

@@ -7,7 +7,16 @@ import functools
 from collections.abc import Sequence
 
 from fusewright.cpu.loops.emit import KERNEL_PARAMETERS
-from fusewright.host.emit.parallel import Capture, InArena, KernelAddress, ParallelRegion, in_regions, runs_of, steps_of
+from fusewright.host.emit.parallel import (
+    Capture,
+    InArena,
+    KernelAddress,
+    MostShares,
+    ParallelRegion,
+    in_regions,
+    runs_of,
+    steps_of,
+)
 from fusewright.host.emit.records import Record
 from fusewright.host.emit.services import DeviceServices, Services
 from fusewright.host.emit.steps import table_bytes
@@ -31,6 +40,7 @@ from fusewright.host.ir import (
 from fusewright.host.scratch import THREADS, Scratch
 from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.handle import FEWEST_SMALL_SHARES
 from fusewright.ir.program import Binding, leaves
 from fusewright.ir.safety.checks import SizeCheck
 from fusewright.llvm.ssa import I8, I32, I64, PTR, Value
@@ -157,31 +167,34 @@ class _HostEmitter:
     def _launch(self, launches: Sequence[Launch]) -> None:
         builder = self._builder
         services = self._services
+        kernels = dict.fromkeys(launch.kernel for launch in launches)
+        threads = builder.min(self._size.highest(kernel.threads for kernel in kernels), services.threads())
         steps, wanted = steps_of(launches, services.offsets, self._scratch)
         captures = Record(builder.stack(I64, len(wanted)))
         for number, what in enumerate(wanted):
             if isinstance(what, Buffer):
                 services.store_address(what, captures.place(number))
             else:
-                captures[number] = self._captured(what)
+                captures[number] = self._captured(what, threads)
         if self._scratch.is_planned:
             scratch = self._after_arena.to(PTR)
         else:
             scratch = services.take_scratch(self._size(self._scratch.bytes_for(launches)))
         table = builder.data(table_bytes(steps))
-        kernels = dict.fromkeys(launch.kernel for launch in launches)
-        threads = builder.min(self._size.highest(kernel.threads for kernel in kernels), services.threads())
         work = self._size(sum(launch.cost.effort for launch in launches))
         fault = builder.call("region", I64, table, captures.pointer, scratch, threads, services.is_profiled(), work)
         with builder.when(fault.ne(0), rarely=True):
             services.fail_launch([launch for launch, _ in runs_of(launches)], fault)
 
-    def _captured(self, what: Capture) -> Value:
+    def _captured(self, what: Capture, threads: Value) -> Value:
         match what:
             case InArena(offset):
                 return self._arena + self._size(offset)
             case KernelAddress(name):
                 return self._builder.function(name, I32, KERNEL_PARAMETERS)
+            case MostShares(in_few_threads, otherwise):
+                are_few = threads < FEWEST_SMALL_SHARES
+                return self._builder.select(are_few, self._size(in_few_threads), self._size(otherwise))
             case str():
                 return self._builder.string(what)
         assert not isinstance(what, Buffer)

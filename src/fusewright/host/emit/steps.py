@@ -14,13 +14,13 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from fusewright.host.emit.records import Record
-from fusewright.llvm.ssa import I32, I64, Value
+from fusewright.llvm.ssa import I32, I64, PTR, Value
 
 _HEADER = 2
 
 
 class Step(NamedTuple):
-    """One run of a kernel. All but `lane` and `awaited` are positions among the captures."""
+    """One run of a kernel. Its addresses and sizes are positions among the captures."""
 
     kernel: int
     name: int
@@ -29,6 +29,8 @@ class Step(NamedTuple):
     lane: int
     arguments: Sequence[int]
     awaited: Sequence[int]  # the numbers of earlier steps
+    lists_spans: bool = False
+    spans: Sequence[int] = ()  # otherwise, the address and the size in turn of each that all its shares read
 
 
 class Field(IntEnum):
@@ -37,8 +39,10 @@ class Field(IntEnum):
     SHARES = 2
     PITCH = 3
     LANE = 4
-    ARGUMENTS = 5
-    AWAITED = 6
+    LISTS_SPANS = 5
+    ARGUMENTS = 6
+    SPANS = 7
+    AWAITED = 8
 
 
 def table_bytes(steps: Sequence[Step]) -> bytes:
@@ -48,9 +52,10 @@ def table_bytes(steps: Sequence[Step]) -> bytes:
     table = array("i", [len(steps), max(len(each.arguments) for each in rows)])
     lists = array("i")
     for row in rows:
-        start = _HEADER + len(rows) * len(Field) + len(lists)
-        table.extend([row.kernel, row.name, row.shares, row.pitch, row.lane, start, start + len(row.arguments)])
-        lists.extend([*row.arguments, *row.awaited])
+        table.extend([row.kernel, row.name, row.shares, row.pitch, row.lane, row.lists_spans])
+        for entries in (row.arguments, row.spans, row.awaited):
+            table.append(_HEADER + len(rows) * len(Field) + len(lists))
+            lists.extend(entries)
     return (table + lists).tobytes()
 
 
@@ -69,9 +74,9 @@ class StepTable:
     def count(self) -> Value:
         return self._entry(0)
 
-    @property
-    def most_arguments(self) -> Value:
-        return self._entry(1)
+    def room_for_arguments(self) -> Value:
+        """Enough for any step, on the stack."""
+        return self._builder.instruction(PTR, f"alloca i64, {self._entry(1)}, align 8")
 
     def field(self, step: Value, field: Field) -> Value:
         return self._entry(step * len(Field) + (_HEADER + field))
@@ -79,10 +84,21 @@ class StepTable:
     def captured(self, step: Value, field: Field) -> Value:
         return self._captures[self.field(step, field)]
 
-    def gather_arguments(self, step: Value, into: Record) -> None:
+    def call_kernel(self, step: Value, room: Value, scratch: Value, share: Value, shares: Value) -> Value:
         start = self.field(step, Field.ARGUMENTS)
-        with self._builder.loop(start, self.field(step, Field.AWAITED)) as at:
-            into[at - start] = self._captures[self._entry(at)]
+        with self._builder.loop(start, self.field(step, Field.SPANS)) as at:
+            Record(room)[at - start] = self._captures[self._entry(at)]
+        return self._builder.call(self.captured(step, Field.KERNEL).to(PTR), I32, room, scratch, share, shares)
+
+    def gather_spans(self, step: Value, into: Record) -> Value:
+        """Writes where each starts and stops, and gives their count."""
+        start = self.field(step, Field.SPANS)
+        stop = self.field(step, Field.AWAITED)
+        with self._builder.loop(start, stop, 2) as at:
+            address = self._captures[self._entry(at)]
+            into[at - start] = address
+            into[at - start + 1] = address + self._captures[self._entry(at + 1)]
+        return (stop - start) >> 1
 
     @contextmanager
     def each_awaited(self, step: Value) -> Iterator[Value]:

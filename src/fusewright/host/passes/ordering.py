@@ -14,6 +14,8 @@ from fusewright.ir.program import Value
 
 # A launch follows all that lie further back than this, which keeps compiling linear.
 _WINDOW = 16
+# Lanes count round and round. Each usual number of threads divides this, so none notices when the count starts again.
+_LANES = 720720 * 16
 # Offsets are built on those under them. A proof about longer ones would take long, and seldom succeed.
 _LONGEST_COMPARED_OFFSET = 24
 
@@ -93,7 +95,10 @@ def order_launches(program: HostProgram) -> HostProgram:
 def _ordered(stretch: Sequence[Launch], conflicts: Conflicts) -> list[Launch]:
     launches = [*stretch[:1]]
     followed = [0]  # for each launch, a bit for each that is done when it starts
+    dealt = 0
     for number, launch in enumerate(stretch[1:], 1):
+        previous = launches[-1].kernel
+        dealt += hint(previous.tasks) if previous.lists_spans else 0
         done = 0
         after = []
         beside = []
@@ -107,15 +112,23 @@ def _ordered(stretch: Sequence[Launch], conflicts: Conflicts) -> list[Launch]:
                 beside.append(launches[earlier])
         followed.append(done)
         awaited = [launches[-distance] for distance in after]
-        launches.append(replace(launch, after=tuple(after), lane=_first_lane(launch, awaited, beside)))
+        launches.append(replace(launch, after=tuple(after), lane=_first_lane(launch, awaited, beside, dealt) % _LANES))
     return launches
 
 
-def _first_lane(launch: Launch, awaited: Sequence[Launch], beside: Sequence[Launch]) -> int:
-    """The lane after those that are busy for long. A small launch otherwise stays where its operands were written."""
-    if not Scratch.is_small(launch.kernel):  # each lane before its own would need as much
+def _first_lane(launch: Launch, awaited: Sequence[Launch], beside: Sequence[Launch], dealt: int) -> int:
+    """Where a launch's shares start. `dealt` counts the tasks of the products of few rows before it.
+
+    Those are dealt round the lanes like cards, so that over a few launches each thread reads as much as any other.
+    Other launches go to the lanes that have just had their turn, or after those that a launch beside them keeps busy.
+    """
+    kernel = launch.kernel
+    if not Scratch.may_lie_anywhere(kernel):
         return 0
+    if kernel.lists_spans:
+        return dealt
     if busy := [each for each in beside if hint(each.cost.effort) >= WORK_PER_SHARE]:
         return max(each.lane + hint(each.kernel.shares) for each in busy)
-    is_chain = bool(awaited) and hint(awaited[0].kernel.shares) == hint(launch.kernel.shares) == 1
-    return awaited[0].lane if is_chain else 0
+    # A small launch stays where its operands were written.
+    is_chain = bool(awaited) and hint(awaited[0].kernel.shares) == hint(kernel.shares) == 1
+    return awaited[0].lane if is_chain else max(dealt - hint(kernel.shares), 0)

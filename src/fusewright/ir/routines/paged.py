@@ -22,7 +22,8 @@ BLOCK = 16
 # A mask has so many columns beyond its last place, so that the flags of any block can be loaded at once.
 MASK_PADDING = BLOCK - 1
 CODE_TYPES = (torch.int8, torch.int16)
-_WORK_PER_MOVED_ELEMENT = 16
+# Each element of a key lies in a cache line of its own.
+_WORK_PER_MOVED_ELEMENT = 64
 _WORK_PER_TERM = 4
 
 
