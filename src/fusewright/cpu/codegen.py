@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from fusewright.cpu.attention.backward import emit_attention_backward
 from fusewright.cpu.attention.forward import emit_attention
 from fusewright.cpu.attention.paged import emit_paged
+from fusewright.cpu.attention.rounded import admits_int16
 from fusewright.cpu.compaction import emit_listing
 from fusewright.cpu.convolution.strips import emit_strips
 from fusewright.cpu.loops.emit import emit_kernel
@@ -101,6 +102,8 @@ class CodeGenerator:
         name = "_".join([f"k{len(self._by_structure)}", *list(ops)[-_MOST_OPS_IN_A_NAME:]])
         printer = _anonymous_printer(kernel)
         lines = printer.kernel(kernel)
+        if isinstance(kernel, Attention | AttentionBackward) and admits_int16(kernel, self._target):
+            lines.append("products: in int16")
         shares_scratch = False
         lists_spans = False
         tasks: Index | None = None

@@ -185,6 +185,8 @@ class Printer:
         lines = [f"{name} = {self.view(view)}" for name, view in kernel.views.items()]
         if isinstance(kernel, Selection | Listing | Paged):
             return indent(lines)
+        if kernel.may_round:
+            lines.append("may round")
         if kernel.is_packed:
             lines.append(f"most_rows = [{self.indices(kernel.longest)}]")
         if (formulas := kernel.formulas) is not None:

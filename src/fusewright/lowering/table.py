@@ -205,6 +205,13 @@ class Lowering:
     def device(self) -> torch.device:
         return next(buffer.device for buffer in self.results if buffer is not None)
 
+    @property
+    def may_round(self) -> bool:
+        """Whether the precision lets this op's products round. It speaks of float32 ops, not half types summed so."""
+        precision = self.products.precision
+        is_allowed = precision.rounds_convolutions if "convolution" in self.origin.op else precision.rounds_matmuls
+        return is_allowed and all(each.dtype not in HALF_TYPES for each in self.results if each is not None)
+
     def nth_result(self, number: int) -> Buffer:
         buffer = self.results[number]
         assert buffer is not None

@@ -11,6 +11,7 @@ from fusewright.host.ir import CallAten, Start
 from fusewright.ir.control import ControlFlow, blocks
 from fusewright.ir.origin import Origin
 from fusewright.ir.printer import steps_text
+from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.assemble import object_code
 from fusewright.llvm.builder import module_text
@@ -60,8 +61,9 @@ class Version:
 
     @property
     def multiplies_integers(self) -> bool:
-        steps = (step for block in blocks(self._lowered.program) for step in block.steps)
-        return any(isinstance(step, Contraction) and (step.multiplies_integers or step.may_round) for step in steps)
+        steps = [step for block in blocks(self._lowered.program) for step in block.steps]
+        rounds = any(isinstance(step, Contraction | Attention | AttentionBackward) and step.may_round for step in steps)
+        return rounds or any(isinstance(step, Contraction) and step.multiplies_integers for step in steps)
 
     @property
     def needs_pytorch(self) -> dict[Origin, str]:

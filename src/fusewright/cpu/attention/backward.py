@@ -11,10 +11,11 @@ so Q, dO and masks are read in place, and only a block of K and V is transposed.
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from fusewright.cpu.attention.heads import Span, TileEmitter
+from fusewright.cpu.attention.heads import Factor, Span, TileEmitter
+from fusewright.cpu.attention.rounded import BlockRounder, RowRounder, admits_int16
 from fusewright.cpu.families import family_of
-from fusewright.cpu.gemm.inner_loops import Unrolling, outer_products, zeros
 from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.transpose import WIDEST_BLOCK
@@ -32,11 +33,24 @@ _QUERIES_PER_BLOCK = 72
 _LOWEST_PRECISE_LOG = -256.0
 _ROWS_THAT_COST_AS_MUCH_AS_A_TASK = 8  # as loading and storing its operands
 
+# Takes some rows of dS, the first of some columns of K, and a prefetcher. Gives each row's products with the columns.
+_StripOfDq = Callable[[list[Value], Value, Callable[[Value], None]], list[Value]]
+
 
 def emit_attention_backward(name: str, attention: AttentionBackward, target: Target) -> tuple[Function, Index]:
     """Gives the kernel, and the bytes of scratch that each of its threads needs."""
     emitter = _BackwardEmitter(KernelFrame(name, attention, target), attention)
     return emitter.run(), emitter.scratch_bytes
+
+
+class _Codes(NamedTuple):
+    """What a task holds in int16: all of its head's Q and dO, a block of K, and the rows of dS for that block."""
+
+    query: BlockRounder
+    grad: BlockRounder
+    key: BlockRounder
+    ds: RowRounder
+    ds_words: Value
 
 
 class _BackwardEmitter(TileEmitter[AttentionBackward]):
@@ -47,7 +61,9 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         target = frame.builder.target
         depth = attention.key.sizes[-1]
         self._choose_tiles(attention.longest[1])
-        self._depth_tile = tile_for(target, FLOAT32, depth)
+        # The widest that leaves less than a vector of its lanes idle.
+        padded = arith.round_up(depth, target.lanes(F32.bits))
+        self._depth_tile = tile_for(target, FLOAT32, padded & -padded if isinstance(padded, int) else depth)
         # Each of these holds one tile for every `width` keys of the block, with a line for each step of the depth.
         self._lines = arith.maximum(depth, attention.value.sizes[-1]) + WIDEST_BLOCK
         self._key_tiles, self._value_tiles, self._dk, self._dv = (
@@ -56,13 +72,27 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         self._pitch = arith.round_up(self._lines, max(self._depth_tile.nr, WIDEST_BLOCK))
         self._key_rows = self._reserve(self._pitch * (_KEYS_PER_BLOCK + WIDEST_BLOCK))
         scores = (_QUERIES_PER_BLOCK + WIDEST_BLOCK) * _KEYS_PER_BLOCK
-        # The first two start as Q @ K.T and dP, for one tile of keys. The last holds dS for the whole block.
+        # The first two start as scores and dP, for one tile of keys. The last holds dS for the whole block.
         self._p, self._ds, self._ds_rows = (self._reserve(scores) for _ in range(3))
         # With dropout too, ATen writes attention out with a softmax.
         is_softmax = not attention.zeroes_masked_rows or attention.formulas is not None
         # For `_each_round`: what each row's weights are multiplied by.
         self._factors = self._reserve(attention.longest[0]) if is_softmax and self._masks else None
         self._is_coarse = self._only_adds_up = frame.builder.constant(BOOL, False)
+        self._codes = self._room_for_codes() if admits_int16(attention, target) else None
+
+    def _room_for_codes(self) -> _Codes:
+        attention = self._attention
+        self._prepare_to_round(_QUERIES_PER_BLOCK)
+        rounder = functools.partial(BlockRounder, self._builder, self._reserve, transposed=True)
+        blocks = arith.ceil_div(attention.longest[0], _QUERIES_PER_BLOCK)
+        return _Codes(
+            rounder(attention.query, _QUERIES_PER_BLOCK, blocks, plain=True),
+            rounder(attention.grad, _QUERIES_PER_BLOCK, blocks, plain=True),
+            rounder(attention.key, _KEYS_PER_BLOCK),
+            RowRounder(self._builder, self._reserve, _QUERIES_PER_BLOCK),
+            self._reserve(_QUERIES_PER_BLOCK * _KEYS_PER_BLOCK // 2),
+        )
 
     def run(self) -> Function:
         builder = self._builder
@@ -76,9 +106,22 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                 view = attention.grad_query
                 own = self._at(Strided(view.buffer, view.sizes[1:], view.strides[1:], view.offset))
                 grad_query = own.advance(F32, task % parts * values.index(view.strides[0]))
+                self._round_head()
                 with self._each_round():
                     self._run_task(grad_query, task % parts, parts)
         return self._frame.finish()
+
+    def _round_head(self) -> None:
+        if self._codes is None:
+            return
+        builder = self._builder
+        attention = self._attention
+        queries = self._values.index(attention.query.sizes[-2])
+        for view, codes in ((attention.query, self._codes.query), (attention.grad, self._codes.grad)):
+            with builder.loop(0, queries, _QUERIES_PER_BLOCK) as first:
+                count = builder.min(queries - first, _QUERIES_PER_BLOCK)
+                pitch = self._values.extent(view.strides[-2])
+                codes.round(self._at(view, first), pitch, count, self._is_worth_rounding, first // _QUERIES_PER_BLOCK)
 
     @contextmanager
     def _each_round(self) -> Iterator[None]:
@@ -119,9 +162,11 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         with builder.loop(start, keys, step) as key:
             block = key, builder.min(keys - key, _KEYS_PER_BLOCK)
             self._load_block(block)
-            with builder.loop(self._if_causal(key, 0), queries, _QUERIES_PER_BLOCK) as first:
-                rows = first, builder.min(queries - first, _QUERIES_PER_BLOCK)
-                with builder.when(self._is_visible(rows, block) | self._is_coarse):
+            seeing = builder.min(self._if_causal(key, 0), queries)
+            with builder.loop(seeing - seeing % _QUERIES_PER_BLOCK, queries, _QUERIES_PER_BLOCK) as block_start:
+                first = builder.max(block_start, seeing)
+                rows = first, builder.min(queries, block_start + _QUERIES_PER_BLOCK) - first
+                with builder.when(rows[1] > 0), builder.when(self._is_visible(rows, block) | self._is_coarse):
                     self._each_tile(block, lambda tile, at: self._tile_gradients(rows, tile, at, tile[0] - key))
                     self._add_to_dq(grad_query, rows, block[1])
             with builder.when(~self._only_adds_up):
@@ -158,6 +203,8 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
             if not arith.is_multiple(depth, width):
                 self._copy_row(None, place, arith.round_up(depth, width))
             self._copy_row(self._at(attention.key, block[0] + row), place, depth)
+        if self._codes is not None:
+            self._codes.key.round(self._key_rows, index(self._pitch), block[1], self._is_worth_rounding)
 
     def _tile_gradients(self, queries: Span, keys: Span, start: Value, column: Value) -> None:
         builder = self._builder
@@ -169,13 +216,26 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         first = queries[0] + blind
         count = queries[1] - blind
         queries = first, count
-        self._multiply_rows(attention.query, queries, self._key_tiles.advance(F32, start), self._p)
-        self._multiply_rows(attention.grad, queries, self._value_tiles.advance(F32, start), self._ds)
-        with builder.loop(0, count) as row:
+        with builder.when(count > 0):
+            of_query, of_grad = (None, None) if self._codes is None else (self._codes.query, self._codes.grad)
+            query_rows = self._rows(attention.query, queries, of_query)
+            query_rows = query_rows._replace(scale=attention.scale, tolerance=self._tolerance_of_products)
+            self._store_product(query_rows, count, self._key_tiles.advance(F32, start), self._p)
+            grad_rows = self._rows(attention.grad, queries, of_grad)
+            self._store_product(grad_rows, count, self._value_tiles.advance(F32, start), self._ds)
+            self._gradients_of_scores(queries, keys, self._ds_rows.advance(F32, blind * _KEYS_PER_BLOCK + column))
+            self._add_columns(attention.grad, queries, of_grad, self._p, self._dv.advance(F32, start))
+            self._add_columns(attention.query, queries, of_query, self._ds, self._dk.advance(F32, start))
+
+    def _gradients_of_scores(self, queries: Span, keys: Span, ds_rows: Value) -> None:
+        """Turns the tiles of scores and dP into P and dS, and copies dS into rows as long as a block of keys."""
+        builder = self._builder
+        attention = self._attention
+        with builder.loop(0, queries[1]) as row:
             p_line, ds_line = (self._line(tile, row) for tile in (self._p, self._ds))
-            products, dp = (builder.load(self._wide, line) for line in (p_line, ds_line))
+            scores, dp = (builder.load(self._wide, line) for line in (p_line, ds_line))
             masks = self._mask_lines(queries[0] + row, keys)
-            p = self._probabilities(self._masked(products, masks), queries[0] + row, keys)
+            p = self._probabilities(self._with_masks(scores, masks), queries[0] + row, keys)
             mean = builder.load(F32, self._at(attention.mean_grad, queries[0] + row))
             kept = p
             if attention.formulas is not None and attention.formulas.factor is not None:
@@ -186,9 +246,7 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                 ds = builder.select(masks["hidden"].ne(0), 0, ds)
             builder.store(kept, p_line)
             builder.store(ds, ds_line)
-            builder.store(ds, self._ds_rows.advance(F32, (row + blind) * _KEYS_PER_BLOCK + column))
-        self._add_columns(attention.grad, queries, self._p, self._dv.advance(F32, start))
-        self._add_columns(attention.query, queries, self._ds, self._dk.advance(F32, start))
+            builder.store(ds, ds_rows.advance(F32, row * _KEYS_PER_BLOCK))
 
     def _mask_lines(self, query: Value, keys: Span) -> dict[str, Value]:
         builder = self._builder
@@ -226,63 +284,113 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
 
         return prefetch
 
-    def _multiply_rows(self, view: Strided, queries: Span, tile: Value, into: Value) -> None:
-        """`into = view[queries] @ tile`."""
-        builder = self._builder
-        first, count = queries
+    def _rows(self, view: Strided, queries: Span, rounder: BlockRounder | None) -> Factor:
+        """`view[queries]`."""
+        extent = self._values.extent
+        first = queries[0]
         height = self._tile.mr
-        with builder.loop(0, count, height) as number:
-            rows = [self._at(view, first + builder.min(number + at, count - 1)) for at in range(height)]
-            following = self._at(view, first + number + height)
-            prefetch = self._prefetcher(following, view, height, lambda k: k)
-            for at, products in enumerate(self._products(rows, 1, self._values.extent(view.sizes[-1]), tile, prefetch)):
-                builder.store(products, self._line(into, number + at))
 
-    def _add_columns(self, view: Strided, queries: Span, tile: Value, sums: Value) -> None:
+        def prefetcher(row: Value, _: Value | int, terms_in_a_word: int) -> Callable[[Value], None]:
+            rows = height if terms_in_a_word == 1 else 0  # codes lie side by side
+            return self._prefetcher(self._at(view, first + row + height), view, rows, lambda k: k)
+
+        codes = rounder and rounder.plain(first // _QUERIES_PER_BLOCK).from_row(first % _QUERIES_PER_BLOCK)
+        start = self._at(view, first)
+        return Factor(start, extent(view.strides[-2]), 1, extent(view.sizes[-1]), prefetcher, codes=codes)
+
+    def _store_product(self, left: Factor, rows: Value, tile: Value, into: Value) -> None:
+        def store(first: Value, lines: list[Value]) -> None:
+            for at, line in enumerate(lines):
+                self._builder.store(line, self._line(into, first + at))
+
+        self._multiply(left, tile, self._strips_of(rows), store)
+
+    def _add_columns(
+        self, view: Strided, queries: Span, rounder: BlockRounder | None, tile: Value, sums: Value
+    ) -> None:
         """`sums += view[queries].T @ tile`."""
         builder = self._builder
         first, count = queries
+        # A causal diagonal cuts a block at a multiple of a tile's width, which is even.
+        codes = rounder and rounder.transposed(first // _QUERIES_PER_BLOCK).from_term(first % _QUERIES_PER_BLOCK)
+        left = Factor(self._at(view, first), 1, self._values.extent(view.strides[-2]), count, codes=codes)
 
-        def add(number: Value, columns: list[Value]) -> None:
-            rows = [self._at(view, first, each) for each in columns]
-            for at, part in enumerate(self._products(rows, self._values.extent(view.strides[-2]), count, tile)):
-                place = self._line(sums, number + at)
+        def add(column: Value, lines: list[Value]) -> None:
+            for at, part in enumerate(lines):
+                place = self._line(sums, column + at)
                 builder.store(builder.load(self._wide, place) + part, place)
 
-        self._each_strip(view.sizes[-1], add)
+        self._multiply(left, tile, functools.partial(self._each_strip, view.sizes[-1]), add)
 
     def _add_to_dq(self, grad_query: Value, queries: Span, keys: Value) -> None:
+        """Here lanes hold the depth. So K is on the right, and dS is rounded row by row."""
+        builder = self._builder
+        tile = self._depth_tile
+        pitch = self._values.extent(self._pitch)
+
+        def in_floats(rows: list[Value], column: Value, prefetch: Callable[[Value], None]) -> list[Value]:
+            starts = [self._ds_rows.advance(F32, each * _KEYS_PER_BLOCK) for each in rows]
+            return self._products(tile, starts, 1, keys, self._key_rows.advance(F32, column), prefetch, pitch)
+
+        is_done = (
+            builder.constant(BOOL, False) if self._codes is None else self._try_dq_in_int16(grad_query, queries, keys)
+        )
+        with builder.when(~is_done):
+            self._add_strips_to_dq(grad_query, queries, in_floats)
+
+    def _try_dq_in_int16(self, grad_query: Value, queries: Span, keys: Value) -> Value:
+        builder = self._builder
+        assert self._codes is not None
+        tile = self._in_int16(self._depth_tile)
+        of_keys = self._codes.key.transposed()
+        ds, ds_words = self._codes.ds, self._codes.ds_words
+        row_step = _KEYS_PER_BLOCK // 2
+
+        def in_integers(rows: list[Value], column: Value, prefetch: Callable[[Value], None]) -> list[Value]:
+            starts = [ds_words.advance(I32, each * row_step) for each in rows]
+            right = of_keys.words.advance(I32, column)
+            sums = self._products(tile, starts, 1, (keys + 1) >> 1, right, prefetch, of_keys.word_step)
+            of_lanes = builder.load(F32.times(tile.nr), of_keys.scales.advance(F32, column))
+            of_rows = [builder.load(F32, ds.scales.advance(F32, each)) for each in rows]
+            return [each.to(F32) * of_lanes * own for each, own in zip(sums, of_rows, strict=True)]
+
+        is_done = builder.variable(builder.constant(BOOL, False))
+        with builder.when(of_keys.is_usable):
+            columns = range(0, _KEYS_PER_BLOCK, ds.vector.lanes)
+            masks = [builder.first_lanes(keys - each, ds.vector.lanes) for each in columns]
+
+            def load(start: Value) -> list[Value]:
+                pairs = zip(columns, masks, strict=True)
+                return [builder.load(ds.vector, start.advance(F32, column), mask) for column, mask in pairs]
+
+            weights = load(of_keys.weights)
+
+            def weighted(row: Value) -> list[Value]:
+                return list(map(Value.__mul__, load(self._ds_rows.advance(F32, row * _KEYS_PER_BLOCK)), weights))
+
+            is_done.value = ds.measure(queries[1], weighted)
+            with builder.when(is_done.value):
+                ds.store(queries[1], weighted, ds_words, row_step)
+                self._add_strips_to_dq(grad_query, queries, in_integers)
+        return is_done.value
+
+    def _add_strips_to_dq(self, grad_query: Value, queries: Span, multiply: _StripOfDq) -> None:
         builder = self._builder
         index = self._values.index
         tile = self._depth_tile
         first, count = queries
         view = self._attention.grad_query
-        wide = F32.times(tile.nr)
         depth = index(view.sizes[-1])
         is_even = arith.is_multiple(view.sizes[-1], tile.nr)
         with builder.loop(0, depth, tile.nr) as column, builder.loop(0, count, tile.mr) as number:
-            numbers = [builder.min(number + at, count - 1) for at in range(tile.mr)]
-            rows = [self._ds_rows.advance(F32, each * _KEYS_PER_BLOCK) for each in numbers]
-            sums = zeros(builder, wide, tile.mr, 1)
-            start = self._key_rows.advance(F32, column)
-            pitch = index(self._pitch)
             earlier = grad_query.advance(F32, (first + number) * index(view.strides[-2]) + column)
             prefetch = self._prefetcher(earlier, view, tile.mr, lambda k: k * tile.nr // _KEYS_PER_BLOCK)
-            outer_products(
-                builder,
-                self._tile.kernel,
-                sums,
-                rows,
-                1,
-                keys,
-                lambda k: [builder.load(wide, start.advance(F32, k * pitch))],
-                Unrolling(family_of(builder.target).unrolled_steps, prefetch=prefetch),
-            )
+            lines = multiply([builder.min(number + at, count - 1) for at in range(tile.mr)], column, prefetch)
             mask = None if is_even else builder.first_lanes(depth - column, tile.nr)
-            for at, (total,) in enumerate(sums):
+            for at, line in enumerate(lines):
                 with builder.when(number + at < count):
-                    place = grad_query.advance(F32, (first + number + at) * index(view.strides[-2]) + column)
-                    builder.store(builder.load(wide, place, mask) + total.value, place, mask)
+                    place = earlier.advance(F32, index(view.strides[-2] * at))
+                    builder.store(builder.load(line.type, place, mask) + line, place, mask)
 
     def _store_tile(self, keys: Span, start: Value) -> None:
         builder = self._builder

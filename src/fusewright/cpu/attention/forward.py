@@ -14,10 +14,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fusewright.cpu.attention.heads import ForwardEmitter, Span, TileEmitter
+from fusewright.cpu.attention.heads import Factor, ForwardEmitter, Span, TileEmitter
 from fusewright.cpu.attention.lookahead import FLOATS_OF_QUEUE, Lookahead
 from fusewright.cpu.attention.masks import keys_until_hidden, keys_without_masks
 from fusewright.cpu.attention.patterns import Pattern
+from fusewright.cpu.attention.rounded import BlockRounder, admits_int16
 from fusewright.cpu.attention.single_query import SingleQuery
 from fusewright.cpu.families import family_of
 from fusewright.cpu.loops.emit import KernelFrame
@@ -87,6 +88,12 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         per_query = [name for name, view in self._masks.items() if view.strides[-2] != 0]
         self._mask_tiles = {name: self._reserve(_MOST_KEYS_IN_A_BLOCK * tile.nr) for name in per_query}
         self._lookahead = Lookahead(self._builder, self._reserve(FLOATS_OF_QUEUE))
+        self._key_codes = self._value_codes = None
+        if admits_int16(attention, target):
+            self._prepare_to_round(_MOST_KEYS_IN_A_BLOCK)
+            rounder = functools.partial(BlockRounder, self._builder, self._reserve, most_rows=_MOST_KEYS_IN_A_BLOCK)
+            self._key_codes = rounder(attention.key, plain=True)
+            self._value_codes = rounder(attention.value, transposed=True)
 
     def _rows(self, view: Strided, *, is_copied: bool) -> _Rows:
         length = view.sizes[-1]
@@ -184,8 +191,10 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
                 self._each_width(count, visit)
 
     def _load_block(self, keys: Span) -> None:
-        self._keys.load(keys)
-        self._value_rows.load(keys)
+        for rows, codes in ((self._keys, self._key_codes), (self._value_rows, self._value_codes)):
+            rows.load(keys)
+            if codes is not None:
+                codes.round(rows.start(keys[0]), rows.pitch, keys[1], self._is_worth_rounding)
 
     def _look_ahead(self, head: Value, group: Span, number: Value, block: Span, is_last: Value) -> None:
         """Queues what follows the products of a group's n-th tile and this block of keys."""
@@ -218,9 +227,9 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
             for view in (attention.key, attention.value):
                 add(view, (next_block[0] + number * share, share))
 
-    def _prefetcher(self, count: Value | int) -> Callable[[Value], None]:
+    def _prefetcher(self, _: Value, words: Value | int, terms_in_a_word: int) -> Callable[[Value], None]:
         steps = family_of(self._builder.target).unrolled_steps
-        return self._lookahead.during(count, steps, _LINES_FETCHED_AT_ONCE)
+        return self._lookahead.during(words, steps, _LINES_FETCHED_AT_ONCE)
 
     def _start(self, queries: _Queries) -> None:
         builder = self._builder
@@ -344,19 +353,20 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
     def _multiply_keys(self, queries: _Queries, keys: Span, plain: Value, largest: Variable) -> None:
         """Stores the scores, without masks. Those of the first `plain` keys count towards the `largest`."""
         builder = self._builder
-        height = self._tile.mr
-        key, length = keys
-        start = self._keys.start(key)
-        pitch = self._keys.pitch
-        depth = self._values.extent(self._attention.key.sizes[-1])
-        with builder.loop(0, length, height) as number:
-            rows = [start.advance(F32, builder.min(number + at, length - 1) * pitch) for at in range(height)]
-            products = self._products(rows, 1, depth, queries.transposed, self._prefetcher(depth))
-            lines = [each * self._attention.scale for each in products]
+        attention = self._attention
+        depth = self._values.extent(attention.key.sizes[-1])
+        codes = self._key_codes and self._key_codes.plain()
+        start = self._keys.start(keys[0])
+        tolerance = self._tolerance_of_products
+        left = Factor(start, self._keys.pitch, 1, depth, self._prefetcher, attention.scale, codes, tolerance)
+
+        def store(first: Value, lines: list[Value]) -> None:
             for at, line in enumerate(lines):
-                builder.store(line, self._line(self._scores, number + at))
-            with builder.when(number < plain):
+                builder.store(line, self._line(self._scores, first + at))
+            with builder.when(first < plain):
                 largest.value = builder.max(functools.reduce(builder.max, lines), largest.value)
+
+        self._multiply(left, queries.transposed, self._strips_of(keys[1]), store)
 
     def _mask_scores(self, queries: Span, keys: Span, tile: Value, largest: Variable) -> None:
         """Masks a tile of scores, which then count towards the `largest`. A NaN is left for `exp` to spread."""
@@ -397,17 +407,18 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         builder = self._builder
         decays = self._builder.stack(self._wide, 1)
         builder.store(decay, decays)
-        start = self._value_rows.start(keys[0])
-        step = self._value_rows.pitch
+        codes = self._value_codes and self._value_codes.transposed()
+        left = Factor(
+            self._value_rows.start(keys[0]), 1, self._value_rows.pitch, keys[1], self._prefetcher, codes=codes
+        )
 
-        def add(number: Value, columns: list[Value]) -> None:
-            rows = [start.advance(F32, each) for each in columns]
-            for at, part in enumerate(self._products(rows, step, keys[1], self._scores, self._prefetcher(keys[1]))):
-                place = self._line(queries.sums, number + at)
+        def add(first: Value, lines: list[Value]) -> None:
+            for at, part in enumerate(lines):
+                place = self._line(queries.sums, first + at)
                 earlier = builder.load(self._wide, place)
                 builder.store(builder.fma(earlier, builder.load(self._wide, decays), part), place)
 
-        self._each_strip(self._attention.value.sizes[-1], add)
+        self._multiply(left, self._scores, functools.partial(self._each_strip, self._attention.value.sizes[-1]), add)
 
     def _store(self, queries: _Queries) -> None:
         builder = self._builder

@@ -91,9 +91,18 @@ def round_last_dimension(groups: torch.Tensor, terms: torch.Tensor) -> tuple[tor
 
 
 def codes_of(floats: Value, multiplier: Value) -> Value:
-    """The nearest integers to the scaled floats, as int32. LLVM's own ways to say so take two instructions."""
-    builder = floats.builder
-    scaled = floats * multiplier
+    """The nearest integers to the scaled floats, as int32."""
+    return nearest_integers(floats * multiplier)
+
+
+def word_of(low: Value, high: Value) -> Value:
+    """Two codes side by side."""
+    return (low & 0xFFFF) | (high << 16)
+
+
+def nearest_integers(scaled: Value) -> Value:
+    """Converts floats to int32. LLVM's own ways to say so take two instructions."""
+    builder = scaled.builder
     lanes = builder.target.vector_bits // F32.bits
     integers = I32.times(lanes)
 
@@ -129,7 +138,7 @@ def round_across_lanes(
         floats = floats_at(tap)
         with builder.loop(0, depth >> 1) as word:
             low, high = (codes_of(floats(word * 2 + at), multiplier) for at in (0, 1))
-            store_word(tap, word, (low & 0xFFFF) | (high << 16))
+            store_word(tap, word, word_of(low, high))
         with builder.when((depth & 1).ne(0)):
             store_word(tap, depth >> 1, codes_of(floats(depth - 1), multiplier) & 0xFFFF)
     return scale

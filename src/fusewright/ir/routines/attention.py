@@ -52,6 +52,7 @@ class _AttentionPass(OnViews):
     query_offsets: Strided | None = None
     key_offsets: Strided | None = None
     most_rows: tuple[Index, Index] | None = None  # a packed sequence is cut off at so many queries and so many keys
+    may_round: bool = False  # whether an error like TF32's will do
 
     @property
     def is_packed(self) -> bool:

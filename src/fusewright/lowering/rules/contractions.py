@@ -12,7 +12,7 @@ from fusewright.ir.algebra.index import Index, Symbolic, hint, product, typical
 from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.control import for_loop
-from fusewright.ir.expr import BYTE_TYPES, HALF_TYPES, Expr
+from fusewright.ir.expr import BYTE_TYPES, Expr
 from fusewright.ir.formats import BFLOAT16, FLOAT32, FORMATS, NumberFormat
 from fusewright.ir.ops import Op
 from fusewright.ir.routines.contraction import Contraction, PaddedAxis
@@ -98,16 +98,9 @@ def contract(op: Lowering, result: Strided, lhs: Strided, rhs: Strided, unpadded
     if numbers.k_step > 1:
         in_words = functools.partial(_in_words, op, numbers=numbers)
         lhs, rhs = recoded(lhs, in_words, has_windows=result.rank > 3 or rhs.rank > 3), in_words(rhs)
-    may_round = numbers == FLOAT32 and _may_round(op)
+    may_round = numbers == FLOAT32 and op.may_round
     lhs, border = unpadded if unpadded is not None and numbers.k_step == 1 else (lhs, ())
     op.steps.append(Contraction(result, lhs, rhs, (op.origin,), numbers, border=border, may_round=may_round))
-
-
-def _may_round(op: Lowering) -> bool:
-    """Whether the precision lets this op's products round. It speaks of float32 ops, not of half types summed so."""
-    precision = op.products.precision
-    is_allowed = precision.rounds_convolutions if "convolution" in op.origin.op else precision.rounds_matmuls
-    return is_allowed and all(each.dtype not in HALF_TYPES for each in op.results if each is not None)
 
 
 def _in_words(op: Lowering, x: Strided, numbers: NumberFormat) -> Strided:

@@ -78,6 +78,7 @@ def attend(
         log_sum_exp=heads.per_query(op.nth_result(1).whole),
         is_partial=is_partial,
         formulas=formulas,
+        may_round=op.may_round,
         **heads.packing,
         **fields,
     )
@@ -199,6 +200,7 @@ def attend_backward(
         bias=heads.bias(mask),
         is_causal=is_causal,
         formulas=formulas,
+        may_round=op.may_round,
         **heads.packing,
         **fields,
     )

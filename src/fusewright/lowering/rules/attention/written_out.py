@@ -190,6 +190,7 @@ def lower_written_out(
             bias=adjacent_sum(op, list(map(per_score, found.biases, biases))) if biases else None,
             hidden=hidden,
             fill=found.fill,
+            may_round=op.may_round,
             zeroes_masked_rows=found.softmax.target is aten._safe_softmax.default,
         )
     )
