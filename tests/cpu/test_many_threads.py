@@ -100,3 +100,18 @@ def test_a_kernel_that_shares_rows_is_run_once_for_few_of_them(preparing_rows):
         part = upstream[:, :rows].contiguous()
         for result in at_thread_counts(functools.partial(program, x, part), (1, 5)):
             torch.testing.assert_close(result, weight_gradient(x, part), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("heads", "shared", "keys"), [(9, 3, 100), (32, 8, 70), (8, 1, 700), (14, 2, 300)])
+def test_one_query_has_a_task_for_each_of_its_heads(heads, shared, keys):
+    def attend(query, key, value, weight):
+        """The product is there to wake a team."""
+        return F.scaled_dot_product_attention(query, key, value, enable_gqa=True), weight @ weight
+
+    args = [torch.randn(1, heads, 1, 80), *torch.randn(2, 1, shared, keys, 80), torch.randn(300, 300) / 10]
+    (kernel, *_) = (each for each in compilation_of(attend, *args).kernels if "attention" in each.handle.name)
+    assert kernel.handle.shares >= heads
+    program = fusewright.compile(attend, args)
+    alone, *others = at_thread_counts(lambda: program(*args), (1, 2, 5, 16, 33, 64))
+    torch.testing.assert_close(alone, attend(*args), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(others, [alone] * len(others), atol=0, rtol=0)

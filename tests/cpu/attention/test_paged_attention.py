@@ -10,6 +10,7 @@ import torch
 from contraction_checks import RUNNABLE_TARGETS
 from helpers import traced
 from random_programs.guards import guarded
+from thread_counts import at_thread_counts
 
 import fusewright
 from fusewright import loader, pipeline
@@ -257,6 +258,17 @@ def test_a_query_has_the_same_bits_in_any_company(form, group, settings):
     for tokens in ([0], [20], [58], [*range(9, 31)], [61, 3, 57, 4]):
         part = case.only(tokens, int(case.mask[tokens].nonzero()[:, 1].max()) + 1 + len(tokens) % 2 * 200)
         assert torch.equal(generated(part)(part).view(torch.uint8), whole[tokens].view(torch.uint8))
+
+
+@pytest.mark.parametrize(("heads", "group", "quantize"), [(3, 3, "int8"), (8, 4, None), (1, 7, "int8"), (2, 8, None)])
+def test_one_token_has_more_tasks_than_heads_of_keys(heads, group, quantize):
+    case = make_case(PoolFormat(heads, 64, 64, torch.float32, quantize), group, [(1100, 1)], holes=0.1, bias_heads=1)
+    (kernel, *_) = (each for each in compile_case(case).kernels if "paged_attention" in each.handle.name)
+    assert kernel.handle.threads >= heads * group
+    run = generated(case)
+    alone, *others = at_thread_counts(lambda: run(case), (1, 5, 16, 25, 64))
+    assert_close(alone, case.step(**case.arguments), tolerance_of(case))
+    assert all(torch.equal(each, alone) for each in others)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])

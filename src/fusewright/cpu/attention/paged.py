@@ -65,7 +65,7 @@ class _PagedEmitter:
         self._width = attention.layout.value_width
         self._group = hint(attention.query.sizes[1]) // hint(attention.pool.sizes[1])
         self._parts = hint(attention.result.sizes[2])
-        self._most_tokens = 1 if attention.query.sizes[0] == 1 else min(max(_MOST_ROWS // self._group, 1), _MOST_TOKENS)
+        self._most_tokens = 1 if attention.is_one_token else min(max(_MOST_ROWS // self._group, 1), _MOST_TOKENS)
         most_rows = self._most_tokens * self._group
         self.scratch_bytes = 0
         # The last tile may reach beyond the last row.
@@ -103,11 +103,11 @@ class _PagedEmitter:
 
     def _row(self, task: Task, number: Value) -> _Row:
         return _Row(
-            number, task.strip.first_token + number // self._group, task.head * self._group + number % self._group
+            number, task.strip.first_token + number // self._group, task.first_query_head + number % self._group
         )
 
     def _each_row(self, task: Task, emit: Callable[[_Row], None]) -> None:
-        with self._builder.loop(0, task.strip.tokens * self._group) as number:
+        with self._builder.loop(0, task.rows) as number:
             emit(self._row(task, number))
 
     def _sums_of(self, row: _Row, column: Value) -> Value:
@@ -116,7 +116,7 @@ class _PagedEmitter:
     def _attend(self, task: Task, is_careful: Value | None) -> None:
         builder = self._builder
         strip = task.strip
-        rows = strip.tokens * self._group
+        rows = task.rows
         self._clear(rows)
 
         def blocks_before(block: Value) -> Value:
@@ -202,8 +202,8 @@ class _PagedEmitter:
         with builder.loop(0, task.strip.tokens) as number:
             token = task.strip.first_token + number
             visible = self._visible(chunk, token)
-            with builder.loop(0, self._group) as member:
-                row = _Row(number * self._group + member, token, task.head * self._group + member)
+            with builder.loop(0, task.query_heads) as member:
+                row = _Row(number * self._group + member, token, task.first_query_head + member)
                 line = self._scores.advance(F32, row.number * CHUNK)
                 scores = self._modified(builder.load(F32.times(CHUNK), line) * factors, chunk, row)
                 scores = builder.select(visible, scores, -math.inf)

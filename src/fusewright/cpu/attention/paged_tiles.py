@@ -66,7 +66,8 @@ class PagedTiles:
         # One token's rows fit exactly, as they are all that a task has in decoding.
         heights = {group % TALLEST_TILE or TALLEST_TILE}
         heights |= {TALLEST_TILE} if most_rows > TALLEST_TILE else set()
-        heights |= {TALLEST_TILE // 2} if most_rows > group else set()
+        # Half a tile, or half of one token's rows if two threads have sliced those.
+        heights |= {TALLEST_TILE // 2 if most_rows > group else (min(group, TALLEST_TILE) + 1) // 2}
         self._heights = sorted(heights)
 
     def _each_tile(self, rows: Value, emit: Callable[[Value, int], None]) -> None:

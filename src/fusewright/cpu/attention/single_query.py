@@ -1,6 +1,7 @@
 """Emits attention for one query, as in decoding, where the time goes on reading the keys and values from memory.
 
-Heads that share their keys and values go through them together, so that those are read once.
+Heads that share their keys and values go through them together, so that those are read once. Where that
+would leave half of the threads idle, each head is a task of its own. Its result has the same bits either way.
 """
 
 import math
@@ -25,29 +26,54 @@ _MOST_HEADS_TOGETHER = 4
 _KEYS_PER_BLOCK = 32
 _BYTES_AHEAD = 2048
 _KEYS_THAT_COST_AS_MUCH_AS_A_TASK = 8  # as starting and storing it
+_ENOUGH_TASKS = 32
+_MOST_VECTORS_OF_VALUES = 4
 
 
 class SingleQuery(ForwardEmitter):
     def __init__(self, frame: KernelFrame, attention: Attention) -> None:
         super().__init__(frame, attention)
-        target = frame.builder.target
         key = attention.key
         value = attention.value
-        tile = tile_for(target, FLOAT32, value.sizes[-1])
+        tile = tile_for(frame.builder.target, FLOAT32, value.sizes[-1])
         self._kernel = tile.kernel
         self._vector = tile.vector
         is_shared = key.rank > 2 and key.strides[-3] == value.strides[-3] == 0
         group = key.sizes[-3] if is_shared and isinstance(key.sizes[-3], int) else 1
-        self._together = max(each for each in range(1, _MOST_HEADS_TOGETHER + 1) if group % each == 0)
-        # So many vectors of sums for each head leave a quarter of the registers free.
-        self._vectors = min(1 << (target.registers * 3 // 4 // self._together).bit_length() - 1, self._vector.lanes)
-        self._wide = F32.times(min(self._vectors, 4) * self._vector.lanes)
-        self._scores = [self._reserve(attention.longest[1] + self._vector.lanes) for _ in range(self._together)]
-        self._sums = [self._reserve(value.sizes[-1] + self._wide.lanes) for _ in range(self._together)]
+        together = max(each for each in range(1, _MOST_HEADS_TOGETHER + 1) if group % each == 0)
+        lanes = self._vector.lanes
+        self._rooms = [
+            (
+                self._reserve(attention.longest[1] + lanes),
+                self._reserve(value.sizes[-1] + _MOST_VECTORS_OF_VALUES * lanes),
+            )
+            for _ in range(together)
+        ]
 
     def run(self) -> Function:
         builder = self._builder
+        together = len(self._rooms)
+        tasks = arith.floor_div(self._head.extent, together)
+        if together == 1 or hint(tasks) >= _ENOUGH_TASKS or self._attention.is_packed:
+            self._run_tasks(together)
+            return self._frame.finish()
+        are_too_few = self._frame.threads >= self._values.index(2 * tasks)
+        with builder.when(are_too_few):
+            self._run_tasks(1)
+        with builder.when(~are_too_few):
+            self._run_tasks(together)
+        return self._frame.finish()
+
+    def _run_tasks(self, together: int) -> None:
+        """Emits the tasks of so many heads each."""
+        builder = self._builder
         attention = self._attention
+        self._together = together
+        self._scores = [scores for scores, _ in self._rooms[:together]]
+        self._sums = [sums for _, sums in self._rooms[:together]]
+        # So many vectors of sums for each head leave a quarter of the registers free.
+        self._vectors = min(1 << (builder.target.registers * 3 // 4 // together).bit_length() - 1, self._vector.lanes)
+        self._wide = F32.times(min(self._vectors, _MOST_VECTORS_OF_VALUES) * self._vector.lanes)
         queries = attention.query.sizes[-2]  # a packed sequence may have none
         cost = attention.key.sizes[-2] + _KEYS_THAT_COST_AS_MUCH_AS_A_TASK
         with self._each_run_of_tasks(queries, cost, together=self._together) as run, builder.loop(*run) as task:
@@ -67,7 +93,6 @@ class SingleQuery(ForwardEmitter):
                 with self._member(member), self._each_part_of_a_row() as (at, mask):
                     total = builder.load(self._wide, self._sums[member].advance(F32, at))
                     builder.store(total * factor, self._at(attention.result, 0, at), mask)
-        return self._frame.finish()
 
     @contextmanager
     def _member(self, number: int) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Cuts paged attention into tasks, and shares them among threads by their cost.
 
 A *strip* is a few consecutive tokens of one text. A task is a strip, one head of the keys, and one part of the blocks.
+One token has few of those. So where threads would be left over, the heads of queries that share keys are sliced too.
 """
 
 from collections.abc import Callable
@@ -29,6 +30,12 @@ class Task(NamedTuple):
     strip: Strip
     head: Value
     part: Value
+    first_query_head: Value
+    query_heads: Value | int
+
+    @property
+    def rows(self) -> Value:
+        return self.strip.tokens * self.query_heads
 
 
 def each_task(frame: KernelFrame, attention: PagedAttention, most_tokens: int, emit: Callable[[Task], None]) -> None:
@@ -48,15 +55,24 @@ def each_task(frame: KernelFrame, attention: PagedAttention, most_tokens: int, e
         total.value = total.value + cost(strip)
 
     _each_strip(frame, attention, most_tokens, count)
-    first, stop = frame.share(total.value * (heads * parts))
-    with builder.loop(0, heads * parts) as number:
+    is_sliced = attention.is_one_token and group > 1
+    slices = builder.max(builder.min(frame.threads // (heads * parts), group), 1) if is_sliced else 1
+
+    def task(strip: Strip, number: Value) -> Task:
+        whole = number // slices
+        head = whole // parts
+        start, stop = (group * (number % slices + at) // slices for at in (0, 1))
+        return Task(strip, head, whole % parts, head * group + start, stop - start if is_sliced else group)
+
+    first, stop = frame.share(total.value * (heads * parts * slices))
+    with builder.loop(0, heads * parts * slices) as number:
         before = builder.variable(total.value * number)
 
         def run_if_own(strip: Strip) -> None:
             middle = before.value + (cost(strip) >> 1)
             before.value = before.value + cost(strip)
             with builder.when((first <= middle) & (middle < stop)):
-                emit(Task(strip, number // parts, number % parts))
+                emit(task(strip, number))
 
         with builder.when((before.value < stop) & (first < before.value + total.value)):
             _each_strip(frame, attention, most_tokens, run_if_own)

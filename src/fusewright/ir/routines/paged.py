@@ -196,7 +196,12 @@ class PagedAttention(Paged):
 
     @property
     def tasks(self) -> Index:
-        return self.query.sizes[0] * self.pool.sizes[1] * self.result.sizes[2]
+        tokens, heads, parts, _ = self.result.sizes
+        return (heads if self.is_one_token else tokens * self.pool.sizes[1]) * parts
+
+    @property
+    def is_one_token(self) -> bool:
+        return self.query.sizes[0] == 1
 
     @property
     def shapes(self) -> Shapes:
