@@ -11,7 +11,7 @@ from torch import fx
 from fusewright.cpu.codegen import CodeGenerator, KernelSource
 from fusewright.cpu.convolution.strips import gains_from_strips
 from fusewright.cpu.gemm.microkernels import multiplies_bfloat16
-from fusewright.cpu.int16.weights import round_weights_once
+from fusewright.cpu.prepared_weights import SecondForms, prepare_weights
 from fusewright.demand import NOTES, Note, Skipping, skip_unread_rows
 from fusewright.fusion.borders import widen_borders
 from fusewright.fusion.dead_code import remove_dead
@@ -39,7 +39,6 @@ from fusewright.host.passes.ordering import order_launches
 from fusewright.host.passes.waits import place_waits
 from fusewright.host.printer import host_text
 from fusewright.host.verify import verify as verify_host
-from fusewright.ir.buffer import Buffer
 from fusewright.ir.control import blocks, in_every_block, with_steps
 from fusewright.ir.handle import KernelHandle
 from fusewright.ir.printer import steps_text
@@ -91,7 +90,7 @@ class Lowered:
     placement: Placement
     trace: Trace
     notes: tuple[Note, ...]
-    codes: dict[Buffer, Buffer] = field(default_factory=dict)  # see `round_weights_once`
+    second_forms: SecondForms = field(default_factory=dict)  # see `prepare_weights`
 
 
 @collecting_rarely()
@@ -157,7 +156,7 @@ def compile_lowered(
 
     freezing = None
     if lowered.parts is not None:
-        parts = round_weights_once(lowered.parts, cpu, lowered.codes)
+        parts = prepare_weights(lowered.parts, cpu, lowered.second_forms)
         lowered = replace(lowered, program=parts.main, parts=parts)
         folding = folding or _to_host(parts.folding, generate, cpu, on_gpu, trace, owns_inputs=False)
         freezing = plan_freezing(parts, folding, cpu, narrow=narrow_weights)

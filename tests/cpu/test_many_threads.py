@@ -75,17 +75,19 @@ def preparing_rows(monkeypatch):
 SHARING = {
     "a transposed operand": (weight_gradient, [(300, 200), (300, 413)]),
     "a batch of them": (weight_gradient, [(3, 300, 130), (3, 300, 205)]),
+}
+TRANSFORMING = {
     "Winograd": (lambda x, w: (F.conv2d(x, w, padding=1),), [(2, 64, 21, 18), (130, 64, 3, 3)]),
     "Winograd in groups": (lambda x, w: (F.conv2d(x, w, padding=1, groups=2),), [(1, 192, 29, 30), (192, 96, 3, 3)]),
 }
 
 
-@pytest.mark.parametrize("name", SHARING)
-def test_threads_share_the_rows_that_they_prepare(name, preparing_rows):
-    fn, shapes = SHARING[name]
+@pytest.mark.parametrize("name", SHARING | TRANSFORMING)
+def test_threads_share_the_rows_that_they_pack_but_not_those_that_they_transform(name, preparing_rows):
+    fn, shapes = (SHARING | TRANSFORMING)[name]
     args = [torch.randn(shape) / 4 for shape in shapes]
     compilation = compilation_of(fn, *args)
-    assert any(each.handle.shares_scratch for each in compilation.kernels)
+    assert any(each.handle.shares_scratch for each in compilation.kernels) == (name in SHARING)
     for run in (loader.load(compilation, trusts_layouts=True), loader.interpreter(compilation)):
         alone, *shared = at_thread_counts(functools.partial(run, args), (1, 2, 3, 7, 16, 61))
         torch.testing.assert_close(alone, list(fn(*args)), atol=1e-4, rtol=1e-4)

@@ -15,14 +15,17 @@ import torch
 
 from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.gemm.packing import HEADER_BYTES, STORAGE_TYPES, narrow_types, pack, shared_columns, unpack
-from fusewright.cpu.int16.frozen import round_weight, words_in_a_column
+from fusewright.cpu.int16.frozen import RoundedOnce, round_weight, words_in_a_column
 from fusewright.cpu.int16.groups import frozen_blocks
+from fusewright.cpu.winograd.algorithms import ALGORITHMS
+from fusewright.cpu.winograd.frozen import transform_weight
 from fusewright.fusion.freeze import Frozen
 from fusewright.host.ir import HostProgram
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.buffer import is_dense
 from fusewright.ir.routines.contraction import Contraction
+from fusewright.ir.routines.operands import Transformed
 from fusewright.llvm.target import Target
 from fusewright.runtime import updates
 from fusewright.runtime.pages import reusable_storage
@@ -44,6 +47,7 @@ class Packing:
     words: torch.dtype | None = None  # if the view is of these, and not of the tensor's own elements
     width: int | None = None  # of a micro-panel, if that is not `nr`
     groups: tuple[int, int | None] | None = None  # KC and TC, if what is packed is the view's codes in int16
+    algorithm: tuple[int, int] | None = None  # the stride and the square, if what is packed is the view's transform
 
     def view(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.words is not None:
@@ -60,21 +64,26 @@ class Packing:
         if self.groups is not None:
             own = torch.int32
             summed = [words_in_a_column(self.sizes, *self.groups)]
+        if self.algorithm is not None:
+            summed = [ALGORITHMS[self.algorithm].weight_positions, summed[-1]]
         count = batch * hint(arith.round_up(columns, self.nr)) * math.prod(summed)
         stored = [own, *narrow_types(own)] if self.narrow else [own]
         return {STORAGE_TYPES.index(each): HEADER_BYTES + count * each.itemsize for each in stored}
 
     def covers(self, dense: torch.Tensor) -> bool:
         """Whether what is packed holds each element of a tensor without gaps exactly once."""
-        if self.groups is not None:
+        if self.groups is not None or self.algorithm is not None:
             return False
         nbytes = math.prod(self.sizes) * (self.words or dense.dtype).itemsize
         return self.offset == 0 and nbytes == dense.nbytes and is_dense(self.sizes, self.strides)
 
 
 def pack_view(tensor: torch.Tensor, how: Packing) -> torch.Tensor:
-    view = how.view(tensor)
-    matrix = view if how.groups is None else round_weight(view, *how.groups)
+    matrix = how.view(tensor)
+    if how.groups is not None:
+        matrix = round_weight(matrix, *how.groups)
+    if how.algorithm is not None:
+        matrix = transform_weight(matrix, ALGORITHMS[how.algorithm])
     packed = pack(matrix, how.nr, reusable_storage, narrow=how.narrow, width=how.width)
     _alive[id(packed)] = packed
     return packed
@@ -108,7 +117,7 @@ def plan_freezing(parts: Frozen, folding: HostProgram, target: Target, *, narrow
 
 def _packing(product: Contraction, source: int, target: Target, narrow: bool) -> Packing:
     """How to make the buffer that a product has as `packed`."""
-    is_codes = product.packed in product.rhs_format.parameters
+    form = product.rhs_format if product.packed in product.rhs_format.parameters else None
     width = None
     if target.panel_bytes is None:
         nr = tile_for(target, product.format, product.columns).nr
@@ -120,10 +129,11 @@ def _packing(product: Contraction, source: int, target: Target, narrow: bool) ->
         tuple(map(hint, product.rhs.strides)),
         hint(product.rhs.offset),
         nr,
-        narrow and product.format.k_step == 1 and not is_codes,
+        narrow and product.format.k_step == 1 and form is None,
         None if product.rhs_memory is product.rhs.buffer else product.rhs.dtype,
         width,
-        frozen_blocks(product) if is_codes else None,
+        frozen_blocks(product) if isinstance(form, RoundedOnce) else None,
+        (form.stride, form.square) if isinstance(form, Transformed) else None,
     )
 
 

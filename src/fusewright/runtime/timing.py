@@ -11,11 +11,14 @@ from fusewright.cpu.gemm.tiles import Emitted
 from fusewright.cpu.int16.frozen import RoundedOnce, round_weight
 from fusewright.cpu.int16.groups import frozen_blocks
 from fusewright.cpu.products import ProductSchedule, emit_product
+from fusewright.cpu.winograd.algorithms import ALGORITHMS
+from fusewright.cpu.winograd.frozen import transform_weight
 from fusewright.fusion.epilogue import EpilogueGroup
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.buffer import Strided
 from fusewright.ir.handle import WORK_PER_THREAD
 from fusewright.ir.routines.contraction import Contraction, ContractionKernel
+from fusewright.ir.routines.operands import Transformed
 from fusewright.llvm.assemble import object_code
 from fusewright.llvm.builder import module_text
 from fusewright.llvm.link import Library
@@ -73,6 +76,9 @@ def _operand_sets(kernel: ContractionKernel, nr: int, target: Target) -> list[li
         if isinstance(contraction.rhs_format, RoundedOnce):
             codes = round_weight(values, *frozen_blocks(contraction))
             weights[contraction.rhs_format.codes] = pack(codes, nr, torch.UntypedStorage, narrow=False)
+        if isinstance(stored := contraction.rhs_format, Transformed):
+            transformed = transform_weight(values, ALGORITHMS[stored.stride, stored.square])
+            weights[stored.weights] = pack(transformed, nr, torch.UntypedStorage, narrow=False)
     nbytes = min(each.nbytes for each in weights.values())
     count = min(max(2 * target.l3_bytes // nbytes, 1), _MOST_COPIES)
     copies = [weights, *({buffer: each.clone() for buffer, each in weights.items()} for _ in range(count - 1))]

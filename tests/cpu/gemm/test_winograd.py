@@ -1,10 +1,17 @@
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from contraction_checks import RUNNABLE_TARGETS, check
+from random_programs.guards import guarded
 from thread_counts import at_thread_counts
 
 import fusewright
+from fusewright.cpu import prepared_weights
+from fusewright.cpu.gemm import candidates
+from fusewright.cpu.winograd.algorithms import ALGORITHMS
+from fusewright.ir.routines.operands import Transformed
 
 
 def layer(x, weight, bias):
@@ -71,15 +78,9 @@ def by_large_squares(x, weight, bias):
     return torch.compile(layer, backend="fusewright", dynamic=False)(x, weight, bias)
 
 
-def test_large_squares_are_not_the_default():
-    assert not any(
-        "4 x 4" in kernel.source for kernel in fusewright.explain(layer, *operands(1, 64, 32, 32, 64)).kernels
-    )
-
-
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS)
 @pytest.mark.parametrize("shape", [(1, 64, 32, 32, 64), (3, 37, 29, 30, 70), (1, 150, 31, 35, 41)], ids=str)
-def test_large_squares(high, shape, target, monkeypatch):
+def test_large_squares(shape, target, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
     x, weight, bias = operands(*shape)
     x[0, 3, 4, 5], x[0, 9, 20, 11], x[0, 0, -1, -1] = torch.inf, torch.nan, -torch.inf
@@ -96,3 +97,78 @@ def test_a_huge_pixel_spoils_no_result_outside_its_window(high, size):
     got = by_large_squares(x, weight, bias)
     terms = layer(x.double().square(), weight.double().square(), None).sqrt()
     assert ((got - layer(x.double(), weight.double(), bias.double())).abs() <= 3e-4 * terms).all()
+
+
+@pytest.mark.parametrize("size", [0, 10, 30, 1e3, 1e9])
+def test_by_default_the_error_scales_with_the_pixels_of_the_window(size):
+    x, weight, bias = operands(1, 64, 32, 32, 64)
+    x[0, :, 2::5, 3::7] *= size
+    x[0, :, 20:27, 9:18] = 0
+    got = by_large_squares(x, weight, bias * 0)
+    largest = F.max_pool2d(x.abs().amax(1), 3, 1, 1) * weight.abs().max()
+    assert ((got - layer(x.double(), weight.double(), None)).abs() <= 3e-5 * largest).all()
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS.values(), ids=map(str, ALGORITHMS))
+def test_the_matrices_make_a_convolution(algorithm):
+    inputs, weights, products = (
+        torch.tensor(each, dtype=torch.float64) for each in (algorithm.inputs, algorithm.weights, algorithm.products)
+    )
+    pixels, taps = torch.randn(algorithm.span, dtype=torch.float64), torch.randn(3, dtype=torch.float64)
+    transformed = (weights @ taps)[torch.arange(algorithm.span).clamp(max=len(weights) - 1)]
+    wanted = pixels.unfold(0, 3, algorithm.stride) @ taps
+    torch.testing.assert_close(products @ (transformed * (inputs @ pixels)), wanted, atol=1e-14, rtol=0)
+
+
+def force(monkeypatch, square, weights):
+    """Makes every convolution take this square, with its weights transformed "once", "in scratch" or "in registers"."""
+    every = candidates.schedules
+
+    def wanted(schedule):
+        return schedule.square == square and schedule.transforms_in_registers == (weights == "in registers")
+
+    def cycles(product, _):
+        is_once = isinstance(product.rhs_format, Transformed) and product.rhs_format.square == square
+        return 0 if is_once and weights == "once" else 1
+
+    monkeypatch.setattr(candidates, "schedules", lambda *args: list(filter(wanted, every(*args))))
+    monkeypatch.setattr(prepared_weights, "_cycles", cycles)
+
+
+FORMS = [(*key, weights) for key in ALGORITHMS for weights in ("once", "in scratch")]
+FORMS += [(1, 4, "in registers")] * 3 * ("avx512" in RUNNABLE_TARGETS)
+
+
+@pytest.mark.parametrize(("seed", "form"), list(enumerate(FORMS)), ids=str)
+def test_each_algorithm_with_each_form_of_its_weights(seed, form, monkeypatch):
+    stride, square, weights = form
+    chance = random.Random(seed)
+    force(monkeypatch, square, weights)
+    monkeypatch.setenv("FUSEWRIGHT_TARGET", "avx512" if weights == "in registers" else chance.choice(RUNNABLE_TARGETS))
+    groups = chance.choice([1, 1, 2])
+    channels, filters = (groups * chance.choice([20, 37, 64, 150]) for _ in range(2))
+    model = torch.nn.Conv2d(channels, filters, 3, stride, chance.randrange(3), groups=groups).requires_grad_(False)
+    sizes = dict.fromkeys((2, 3) if seed % 2 else (), torch.export.Dim.AUTO)
+    x = torch.randn(2, channels, chance.randrange(7, 20), chance.randrange(7, 20))
+    x[1, 2, 4, 4] = torch.inf
+    with guarded():
+        program = fusewright.compile(model, x, dynamic_shapes=(sizes,))
+        assert any("for squares of" in each.source for each in program.report.kernels) == (weights == "once")
+        for each in (x, x[..., 1:, 2:].contiguous()) if sizes else (x,):
+            torch.testing.assert_close(program(each), model(each))
+
+
+def test_frozen_weights_are_transformed_again_when_they_change(tmp_path):
+    model, other = (torch.nn.Conv2d(64, 64, 3, padding=1).requires_grad_(False) for _ in range(2))
+    x = torch.randn(1, 64, 32, 32)
+    program = fusewright.compile(model, x)
+    assert any("for squares of 4" in each.source for each in program.report.kernels)
+    program.load_state_dict(other.state_dict())
+    program.save(tmp_path / "model.fw")
+    for each in (program, fusewright.load(tmp_path / "model.fw")):
+        torch.testing.assert_close(each(x), other(x))
+
+    frozen = torch.compile(model, backend="fusewright", options={"freeze": True})
+    frozen(x)
+    model.weight.mul_(-2)
+    torch.testing.assert_close(frozen(x), model(x))

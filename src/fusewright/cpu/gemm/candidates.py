@@ -11,12 +11,11 @@ from fusewright.cpu.gemm.microkernels import Tile, tile_for
 from fusewright.cpu.gemm.schedule import (
     GemmSchedule,
     ThinMethod,
-    admits_winograd,
     depth_blocks,
     even_kc,
     may_pack_a,
     thin_method,
-    winograd_positions,
+    winograd_algorithms,
 )
 from fusewright.cpu.int16.choice import admits_int16
 from fusewright.cpu.int16.frozen import RoundedOnce
@@ -28,7 +27,12 @@ from fusewright.llvm.target import Target
 
 _MCS = (768, 384, 192, 96, 48)
 _WINOGRAD_MCS = {2: (132, 66, 36), 4: (66, 36, 18)}  # by the side of a square
+_MOST_PRODUCTS_OF_LIVE_WEIGHTS = 96 * 16  # in a block of squares
 _WINOGRAD_KCS = (128, 64, 32)
+# They magnify the rounding of their sums. Sums this short keep the error to twice that of the direct form.
+_KC_OF_LARGE_SQUARES = 32
+_KC_IN_REGISTERS = 16
+_SQUARES_IN_REGISTERS = 4
 # The model counts one matrix, but then a block of every matrix has to stay in cache.
 _MCS_OF_INTERLEAVED_BATCH = (192, 96)
 # Rows of A that are packed or transformed stay in each thread's scratch, and take more than this only in low blocks.
@@ -52,7 +56,9 @@ def candidates(contraction: Contraction, target: Target) -> list[GemmSchedule]:
     if hint(contraction.rows) <= default.thin_rows:
         timed = [default, replace(default, thin_rows=0)]
     else:
-        best_of_each_form = {(each.square, each.is_int16, each.packs_a): each for each in reversed(ranked)}
+        best_of_each_form = {
+            (each.square, each.is_int16, each.packs_a, each.transforms_in_registers): each for each in reversed(ranked)
+        }
         timed = [*ranked[:_MOST_TIMED], *best_of_each_form.values()]
     timed += [_ranked(contraction, each, target)[0] for each in _other_tiles(contraction, default, target)]
     return list(dict.fromkeys(timed))
@@ -67,7 +73,7 @@ def _tile(contraction: Contraction, target: Target) -> Tile:
         and hint(contraction.rows) <= most_rows
         and hint(contraction.depth) >= full.vector.lanes
     )
-    if contraction.packed is not None or has_long_dots or admits_winograd(contraction):
+    if contraction.packed is not None or has_long_dots or winograd_algorithms(contraction):
         return full
     return tile_for(target, contraction.format, contraction.columns, may_be_narrow=True)
 
@@ -101,7 +107,7 @@ def schedules(contraction: Contraction, tile: Tile, target: Target) -> list[Gemm
     """Every schedule that the contraction may have with this tile."""
     found = [
         *_direct(contraction, tile, target),
-        *(_winograd(contraction, tile) if admits_winograd(contraction) else ()),
+        *_winograd(contraction, tile, target),
         *(_in_int16(contraction, tile, target) if admits_int16(contraction, target) else ()),
     ]
     return list(dict.fromkeys(found))
@@ -152,13 +158,18 @@ def _in_int16(contraction: Contraction, tile: Tile, target: Target) -> Iterator[
             yield GemmSchedule(tile, kc, tc, mc, False, thin, thin_rows, is_int16=True)
 
 
-def _winograd(contraction: Contraction, tile: Tile) -> Iterator[GemmSchedule]:
+def _winograd(contraction: Contraction, tile: Tile, target: Target) -> Iterator[GemmSchedule]:
     """Winograd's schedules. Live weights get low blocks: a tall one gains little, and adds to training's memory."""
     room = 0 if contraction.packed is None else _MOST_BYTES_OF_A
-    # The larger square has three times the error of a direct sum, which only a lower precision allows.
-    for square in (2, 4) if contraction.may_round else (2,):
-        for longest, mc in itertools.product(_WINOGRAD_KCS, _WINOGRAD_MCS[square]):
-            is_low = mc * winograd_positions(square) <= _LOW_MC * winograd_positions(2)
-            if is_low or winograd_positions(square) * _bytes_of_a(contraction, mc) <= room:
+    for algorithm in winograd_algorithms(contraction):
+        lengths = _WINOGRAD_KCS if algorithm.is_local or contraction.may_round else (_KC_OF_LARGE_SQUARES,)
+        for longest, mc in itertools.product(lengths, _WINOGRAD_MCS[algorithm.side]):
+            is_low = mc * algorithm.positions <= _MOST_PRODUCTS_OF_LIVE_WEIGHTS
+            if is_low or algorithm.positions * _bytes_of_a(contraction, mc) <= room:
                 kc = even_kc(contraction.depth, longest)
-                yield GemmSchedule(tile, kc, None, mc, False, ThinMethod.DOT, 0, square)
+                yield GemmSchedule(tile, kc, None, mc, False, ThinMethod.DOT, 0, algorithm.side)
+        # Its sums are a row of positions for each of a few squares, and its multiply-adds broadcast from memory.
+        if target.has_avx512 and not algorithm.is_local:
+            kc = even_kc(contraction.depth, _KC_IN_REGISTERS)
+            few = replace(tile, mr=_SQUARES_IN_REGISTERS)
+            yield GemmSchedule(few, kc, None, 2 * few.mr, False, ThinMethod.DOT, 0, algorithm.side, False, True)

@@ -11,9 +11,10 @@ from collections.abc import Callable
 
 from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.events import Events
-from fusewright.cpu.gemm.schedule import GemmSchedule, winograd_positions
+from fusewright.cpu.gemm.schedule import GemmSchedule, algorithm_of
 from fusewright.cpu.int16.choice import has_adjacent_terms, time_of_a_word
 from fusewright.cpu.int16.frozen import RoundedOnce
+from fusewright.cpu.winograd.frozen import is_transformed_for
 from fusewright.ir.algebra.index import Index, product
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.builder import CACHE_LINE
@@ -25,6 +26,12 @@ _PAGES_IN_THE_TLB = 64
 _ROWS_THAT_HIDE_B = 100
 # The L3 cache is shared with every other core.
 _OWN_PART_OF_L3 = 5
+# Winograd's transforms are priced for squares of 2 x 2.
+_PRICED_POSITIONS = 16
+# For each tile, as a part of the time that transforming them into scratch takes.
+_TIME_OF_WEIGHTS_IN_REGISTERS = 0.4
+# With fewer than this to do for each line of transformed weights, a core waits for them.
+_MULTIPLY_ADDS_PER_LINE_FROM_MEMORY = 28
 # Real data fails some tests of precision, and a small gain is not worth the digits.
 _TIME_OF_INT16_ON_REAL_DATA = 1.06
 
@@ -191,21 +198,42 @@ class _Counter:
 
     def count_winograd(self) -> None:
         events = self.events
-        tile = self._schedule.tile
-        kc = self._schedule.kc
-        positions = winograd_positions(self._schedule.square)
+        schedule = self._schedule
+        tile = schedule.tile
+        algorithm = algorithm_of(self._contraction, schedule)
+        positions = algorithm.positions
         vectors = self._panels * tile.vectors
         events.multiply_adds = positions * max(self._rows, tile.mr) * vectors * self._depth
         events.stored_sums = positions * self._tiles * self._depth_blocks * tile.mr * tile.vectors
-        refetched = self._leaves_l1(kc * (tile.nr + tile.mr) * self._itemsize)
-        events.lines_of_b_from_l2 = positions * self._tiles * self._depth * self._line_bytes / CACHE_LINE * refetched
-        # The prices are those of the smaller square.
-        size = positions / winograd_positions(2)
-        events.transformed_weights = self._blocks * vectors * self._depth * size
-        events.transformed_squares = self._rows * vectors * size**1.5
-        held = positions * (self._height * (self._depth + tile.nr) + kc * tile.nr) * self._itemsize
+        # A square's pixels and its results take about as long as each other. Two threads that share a block both
+        # transform its pixels.
+        inputs = self._depth / tile.vector.lanes * min(max(2 / self._blocks, 1), self._panels)
+        events.transformed_squares = self._rows * (inputs + vectors) / 2 * (positions / _PRICED_POSITIONS) ** 1.5
+        weights = vectors * self._depth * algorithm.weight_positions / _PRICED_POSITIONS
+        held = positions * self._height * (self._depth + tile.nr) * self._itemsize + 2 * self._panel_bytes
+        if schedule.transforms_in_registers:
+            events.multiply_adds *= _ceil_div(self._rows, tile.mr) * tile.mr / max(self._rows, tile.mr)
+            events.transformed_weights = weights * _ceil_div(self._rows, tile.mr) * _TIME_OF_WEIGHTS_IN_REGISTERS
+        else:
+            refetched = self._leaves_l1(schedule.kc * (tile.nr + tile.mr) * self._itemsize)
+            lines = self._panels * self._depth * self._line_bytes / CACHE_LINE
+            events.lines_of_b_from_l2 = positions * _ceil_div(self._rows, tile.mr) * lines * refetched
+            if is_transformed_for(self._contraction, schedule.square):
+                self._count_transformed_b(algorithm.weight_positions * lines, held)
+            else:
+                events.transformed_weights = self._blocks * weights
+                held += algorithm.weight_positions * schedule.kc * self._line_bytes
         moved = positions * self._rows * (self._panels + 1) * self._depth * self._itemsize / CACHE_LINE
-        events.far_transformed_lines = moved * self._leaves_l2(held + 2 * self._panel_bytes)
+        events.far_transformed_lines = moved * self._leaves_l2(held)
+
+    def _count_transformed_b(self, lines: float, other_bytes: float) -> None:
+        """Counts the traffic of weights that were transformed once. They come from memory for the first block."""
+        events = self.events
+        events.lines_of_b = lines * self._blocks
+        again = lines * (self._blocks - 1) * self._leaves_l2(lines * CACHE_LINE + other_bytes)
+        events.awaited_lines_of_b = again * max(1 - self._height / _ROWS_THAT_HIDE_B, 0) / 2
+        multiply_adds = events.multiply_adds / lines
+        events.multiply_adds += lines * max(_MULTIPLY_ADDS_PER_LINE_FROM_MEMORY - multiply_adds, 0)
 
     def count_packing_of_b(self) -> None:
         events = self.events

@@ -27,6 +27,7 @@ class PreparedRows:
     """Finds each task's rows in scratch, and prepares them if they are not yet there.
 
     `room` is this thread's, for one block. `prepare` fills the place of a run, and `place_of` finds a row's.
+    Unless it `may_share`, each thread prepares the rows of its own tasks however many there are.
     """
 
     def __init__(
@@ -35,13 +36,15 @@ class PreparedRows:
         room: Value,
         place_of: Callable[[Value, Value], Value],
         prepare: Callable[[RowRun, Value], None],
+        *,
+        may_share: bool,
     ) -> None:
         self._frame = frame
         self._builder = frame.builder
         self._room = room
         self._place_of = place_of
         self._prepare = prepare
-        word = frame.take_sharing_word()
+        word = frame.take_sharing_word() if may_share else frame.builder.integer(0)
         self._pitch = frame.builder.max(word, -word)
         self.is_preparing = word < 0
         self._held = [frame.builder.variable(frame.builder.integer(-1)) for _ in ("matrix", "first", "stop")]

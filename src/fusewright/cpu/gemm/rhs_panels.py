@@ -207,6 +207,12 @@ class RhsPanels:
                 lines = self._values.index(self._contraction.depth)
                 emit(MicroPanel(start, lines, dtype, self._layout.width, self._frozen_stride, codes_of))
 
+    def as_stored(self, block: RhsBlock) -> MicroPanel:
+        """A frozen panel that is known to have the type of the sums."""
+        start = self._frozen(block, self._dtype.itemsize)
+        lines = self._values.index(self._contraction.depth)
+        return MicroPanel(start, lines, self._dtype, self._layout.width, self._frozen_stride)
+
     def in_place(self, block: RhsBlock, emit: Callable[[MicroPanel], None]) -> None:
         """Emits code for a frozen panel as it is stored, once for each type that it may have."""
         self._each_frozen(block, list(dict.fromkeys([self._contraction.rhs.dtype, *self._narrow_types])), emit)

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.microkernels import Tile
+from fusewright.cpu.winograd.algorithms import ALGORITHMS, Algorithm
 from fusewright.ir.algebra.index import Index, hint, product, typical
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.llvm.target import Target
@@ -28,7 +29,8 @@ class GemmSchedule:
     A call with up to `thin_rows` rows takes the `thin` method in place of blocking.
 
     A micro-panel holds KC terms of each of `tc` taps, or of all taps if that is None. If `square` is not 0,
-    Winograd's method makes squares of pixels with that side, and MC counts those.
+    Winograd's method makes squares of pixels with that side, and MC counts those. With `transforms_in_registers`, the
+    transformed weights are never stored.
     With `is_int16`, each micro-panel is a group of rounded terms.
     """
 
@@ -41,6 +43,7 @@ class GemmSchedule:
     thin_rows: int
     square: int = 0
     is_int16: bool = False
+    transforms_in_registers: bool = False
 
     @property
     def nr(self) -> int:
@@ -55,12 +58,8 @@ class GemmSchedule:
         blocks += f" of {self.tc} taps" if self.tc else ""
         blocks += f", MC {self.mc}" + ", A packed" * self.packs_a + ", Winograd" * self.is_winograd
         blocks += f" {self.square} x {self.square}" * (self.square > 2) + ", in int16" * self.is_int16
+        blocks += ", weights transformed in registers" * self.transforms_in_registers
         return blocks + (f"; up to {self.thin_rows} rows by {self.thin}" if self.thin_rows else "")
-
-
-def winograd_positions(square: int) -> int:
-    """How many products make a square of results with this side."""
-    return (square + 2) ** 2
 
 
 def depth_blocks(contraction: Contraction, lines: int) -> tuple[int, int | None]:
@@ -85,15 +84,24 @@ def even_kc(depth: Index, longest: int) -> int:
     return min(-(-depth // (blocks * _KC_UNIT)) * _KC_UNIT, depth)
 
 
-def admits_winograd(contraction: Contraction) -> bool:
-    """Whether it is a 3 x 3 convolution of floats whose window moves by one pixel, with channels adjacent."""
+def winograd_algorithms(contraction: Contraction) -> list[Algorithm]:
+    """The algorithms that suit a 3 x 3 convolution of floats with adjacent channels, by how far its window moves."""
     a = contraction.lhs
-    is_float = contraction.result.dtype.is_floating_point
+    is_float = contraction.result.dtype.is_floating_point and contraction.format.k_step == 1
     if contraction.tap_sizes != (3, 3) or len(contraction.row_sizes) != 3 or not isinstance(contraction.depth, int):
-        return False
-    if any(axis.stride != 1 or axis.dilation != 1 for axis in contraction.border):
-        return False
-    return is_float and contraction.format.k_step == 1 and a.strides[2:4] == a.strides[4:6] and a.strides[-1] == 1
+        return []
+    if not is_float or a.strides[-1] != 1 or any(axis.dilation != 1 for axis in contraction.border):
+        return []
+    return [
+        each
+        for each in ALGORITHMS.values()
+        if a.strides[2:4] == tuple(each.stride * gap for gap in a.strides[4:6])
+        and all(axis.stride == each.stride for axis in contraction.border)
+    ]
+
+
+def algorithm_of(contraction: Contraction, schedule: GemmSchedule) -> Algorithm:
+    return next(each for each in winograd_algorithms(contraction) if each.side == schedule.square)
 
 
 def may_pack_a(contraction: Contraction) -> bool:

@@ -87,10 +87,15 @@ class TileFrame:
         return start
 
     def prepare_rows(
-        self, room: Value, place_of: Callable[[Value, Value], Value], prepare: Callable[[RowRun, Value], None]
+        self,
+        room: Value,
+        place_of: Callable[[Value, Value], Value],
+        prepare: Callable[[RowRun, Value], None],
+        *,
+        may_share: bool = True,
     ) -> None:
         """Has `each_task` prepare the rows of A from now on."""
-        self.prepared = PreparedRows(self._frame, room, place_of, prepare)
+        self.prepared = PreparedRows(self._frame, room, place_of, prepare, may_share=may_share)
 
     def each_task(self, method: Task, rows: Index, tile_rows: int, mc: int, most_panels: int = 1) -> None:
         """Emits the loop over a thread's tasks, with `method` as its body.

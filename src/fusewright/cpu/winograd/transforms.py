@@ -1,97 +1,63 @@
-"""Winograd's algorithms F(m, 3) in one dimension: m results of a 3-tap filter, from m + 2 products.
+"""Emits the product of a small constant matrix and some vectors.
 
-Each evaluates the filter and the inputs at some points, as polynomials, multiplies those values, and interpolates.
+Winograd's points come in pairs of opposite sign. The two rows or columns of such a pair share their work.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
+from fusewright.cpu.winograd.algorithms import Matrix
 from fusewright.llvm.ssa import Value
 
-Transform = Callable[[Sequence[Value]], list[Value]]
 
-
-class Algorithm(NamedTuple):
-    """The three linear maps, which the literature calls B', G and A'.
-
-    Unless it `is_local`, a result's rounding error also scales with inputs outside its own window.
-    """
-
-    of_inputs: Transform
-    of_weights: Transform
-    of_products: Transform
-    is_local: bool
-
-
-def both_ways(transform: Transform, rows: Sequence[Sequence[Value]]) -> list[Value]:
+def both_ways(matrix: Matrix, rows: Sequence[Sequence[Value]]) -> list[Value]:
     """Transforms down the columns and then along the rows. The result is flattened row by row."""
-    columns = [transform(column) for column in zip(*rows, strict=True)]
-    return [each for row in zip(*columns, strict=True) for each in transform(row)]
+    columns = [transformed(matrix, column) for column in zip(*rows, strict=True)]
+    return [each for row in zip(*columns, strict=True) for each in transformed(matrix, row)]
 
 
-def _plus_and_minus(even: Value, odd: Value, factor: float) -> list[Value]:
-    fma = even.builder.fma
-    return [fma(odd, factor, even), fma(odd, -factor, even)]
+def transformed(matrix: Matrix, values: Sequence[Value]) -> list[Value]:
+    rows, values = _with_sums_and_differences(matrix, values)
+    results: list[Value] = []
+    while len(results) < len(rows):
+        row, *later = rows[len(results) :]
+        if later and _are_opposite(row, later[0]):
+            even = combination(row[::2], values[::2])
+            factor = next(each for each in reversed(row[1::2]) if each)
+            odd = combination([each / factor for each in row[1::2]], values[1::2])
+            results += [_plus(even, factor, odd), _plus(even, -factor, odd)]
+        else:
+            results.append(combination(row, values))
+    return results
 
 
-# F(2, 3), at 0, 1, -1 and infinity.
+def combination(factors: Sequence[float], values: Sequence[Value]) -> Value:
+    """The sum of the values times their factors. It starts from a value that needs no multiply, if there is one."""
+    terms = [(factor, value) for factor, value in zip(factors, values, strict=True) if factor]
+    (factor, first), *others = sorted(terms, key=lambda term: term[0] != 1)
+    total = first if factor == 1 else first * factor
+    for factor, value in others:
+        total = _plus(total, factor, value)
+    return total
 
 
-def _inputs_for_two(d: Sequence[Value]) -> list[Value]:
-    return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+def _plus(total: Value, factor: float, value: Value) -> Value:
+    if abs(factor) == 1:
+        return total + value if factor == 1 else total - value
+    return total.builder.fma(value, factor, total)
 
 
-def _weights_for_two(g: Sequence[Value]) -> list[Value]:
-    return [g[0], *_plus_and_minus((g[0] + g[2]) * 0.5, g[1], 0.5), g[2]]
+def _are_opposite(one: Sequence[float], other: Sequence[float]) -> bool:
+    """Whether two rows or columns are those of a point and of its negation."""
+    return any(one[::2]) and any(one[1::2]) and [*other] == [-each if at % 2 else each for at, each in enumerate(one)]
 
 
-def _two_results(m: Sequence[Value]) -> list[Value]:
-    return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
-
-
-# F(4, 3), at 0, infinity, and plus and minus these two. The textbook's 1 and 2 have over twice the error.
-_LOW = math.sqrt(0.5)
-_HIGH = math.sqrt(2)
-
-
-def _inputs_for_four(d: Sequence[Value]) -> list[Value]:
-    fma = d[0].builder.fma
-    return [
-        fma(d[2], -2.5, d[0] + d[4]),
-        *_plus_and_minus(fma(d[2], -2, d[4]), fma(d[1], -2, d[3]), _LOW),
-        *_plus_and_minus(fma(d[2], -0.5, d[4]), fma(d[1], -0.5, d[3]), _HIGH),
-        fma(d[3], -2.5, d[1] + d[5]),
-    ]
-
-
-def _weights_for_four(g: Sequence[Value]) -> list[Value]:
-    """Each value is divided by the product of its point's distances from the other finite ones: -1.5 or 6."""
-    fma = g[0].builder.fma
-    return [
-        g[0],
-        *_plus_and_minus(fma(g[2], 0.5, g[0]) * (-1 / 1.5), g[1], -_LOW / 1.5),
-        *_plus_and_minus(fma(g[2], 2, g[0]) * (1 / 6), g[1], _HIGH / 6),
-        g[2],
-    ]
-
-
-def _four_results(m: Sequence[Value]) -> list[Value]:
-    fma = m[0].builder.fma
-    low_sum = m[1] + m[2]
-    high_sum = m[3] + m[4]
-    low_difference = (m[1] - m[2]) * _LOW
-    high_difference = (m[3] - m[4]) * _HIGH
-    return [
-        m[0] + low_sum + high_sum,
-        low_difference + high_difference,
-        fma(low_sum, 0.5, high_sum * 2),
-        fma(low_difference, 0.5, fma(high_difference, 2, m[5])),
-    ]
-
-
-# By the side of the square of results.
-ALGORITHMS = {
-    2: Algorithm(_inputs_for_two, _weights_for_two, _two_results, is_local=True),
-    4: Algorithm(_inputs_for_four, _weights_for_four, _four_results, is_local=False),
-}
+def _with_sums_and_differences(matrix: Matrix, values: Sequence[Value]) -> tuple[Matrix, list[Value]]:
+    """The same product, where even rows take the sum of each pair of opposite columns, and odd ones the difference."""
+    columns = list(zip(*matrix, strict=True))
+    values = list(values)
+    for at in range(len(columns) - 1):
+        if _are_opposite(column := columns[at], columns[at + 1]):
+            values[at : at + 2] = values[at] + values[at + 1], values[at] - values[at + 1]
+            columns[at] = tuple(0 if row % 2 else each for row, each in enumerate(column))
+            columns[at + 1] = tuple(each if row % 2 else 0 for row, each in enumerate(column))
+    return tuple(zip(*columns, strict=True)), values

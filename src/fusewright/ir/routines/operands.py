@@ -5,6 +5,7 @@
 | `Plain`         | The elements, perhaps in a narrower dtype that is exact  | Default, or `fusion/narrow.py`   |
 | `Reinterpreted` | Narrow terms that already lie side by side as words      | `fusion/narrow.py`               |
 | `Decoded`       | A byte for each element, and the graph's own parameters  | `fusion/decoding.py`             |
+| `Transformed`   | The elements, and beside them their Winograd transform   | `cpu/prepared_weights.py`        |
 | `Quantised`     | Panels of codes, and a scale for each group of them      | `lowering/quantised_products.py` |
 
 Passes ask a format what it reads. Only the printer and the kernels need to know which one it is.
@@ -80,6 +81,21 @@ class Decoded(OperandFormat):
     @property
     def parameters(self) -> list[Buffer]:
         return [buffer for buffer, _ in expr.loads([self.value]) if buffer is not self.code.buffer]
+
+
+@dataclass(frozen=True)
+class Transformed(OperandFormat):
+    """The view's own elements, and packed `weights` that are transformed for this stride and square."""
+
+    schedule_kind = "transformed"
+
+    weights: Buffer
+    stride: int
+    square: int
+
+    @property
+    def parameters(self) -> list[Buffer]:
+        return [self.weights]
 
 
 @dataclass(frozen=True)
