@@ -27,6 +27,40 @@ class Family:
     transposes_in_registers: bool  # a short loop takes a tile's lines from there, and not from scratch
 
 
+# Fitted on Zen 5, and taken to hold elsewhere.
+_INT16_PRICES = {
+    "runs_of_codes": 0.67,
+    "tested_sums": 5.7,
+    "tested_tiles": 27,
+    "rounded_vectors_of_a": 6.7,
+    "rounded_runs_of_a": 1.9,
+    "rounded_vectors_of_b": 4.8,
+}
+# Fitted on Zen 5.
+_ZEN_5_PRICES = Events(
+    multiply_adds=0.5,
+    stored_sums=1.6,
+    sums_from_l2=0.01,
+    scattered_results=0.23,
+    runs_of_a=2.7,
+    far_runs_of_a=0.32,
+    far_lines_of_a=0.51,
+    evicted_terms_of_a=0.82,
+    unmapped_terms_of_a=0.61,
+    packed_lines_of_a=4,
+    lines_of_b=0.07,
+    lines_of_b_from_l2=0.02,
+    awaited_lines_of_b=2.9,
+    early_lines_of_b=0.44,
+    lines_of_b_from_memory=4.8,
+    packed_lines_of_b=3.1,
+    evicted_packed_lines_of_b=1.4,
+    evicted_sources_of_b=0.7,
+    transformed_weights=68,
+    transformed_squares=100,
+    far_transformed_lines=4.6,
+    **_INT16_PRICES,
+)
 # Fitted on Ice Lake.
 _ICE_LAKE_PRICES = Events(
     multiply_adds=0.5,
@@ -50,16 +84,11 @@ _ICE_LAKE_PRICES = Events(
     transformed_weights=126,
     transformed_squares=64,
     far_transformed_lines=11,
-    runs_of_codes=15,
-    tested_sums=3,
-    tested_tiles=50,
-    rounded_vectors_of_a=5,
-    rounded_runs_of_a=15,
-    rounded_vectors_of_b=4,
+    **_INT16_PRICES,
 )
 # These two are not fitted to times. They are set so as to choose blocks like those that were found best by hand.
 _SKYLAKE_PRICES = replace(_ICE_LAKE_PRICES, lines_of_b_from_l2=0.45)
-_ZEN_PRICES = replace(
+_ZEN_3_PRICES = replace(
     _ICE_LAKE_PRICES,
     sums_from_l2=0,
     scattered_results=1.5,
@@ -94,8 +123,8 @@ _INTEL = Family(
     transposes_in_registers=True,
 )
 _ZEN = Family(
-    prices=_ZEN_PRICES,
-    prices_with_small_l1=_ZEN_PRICES,
+    prices=_ZEN_5_PRICES,
+    prices_with_small_l1=_ZEN_3_PRICES,
     unrolled_steps=4,
     # The hardware brings a stream all the way into the L1 cache. So weights are cheaper to read in place, one stream is
     # enough, and asking for lines that are read in order only gets in its way.
