@@ -16,6 +16,7 @@ class Family:
     prices_with_small_l1: Events  # for an L1 cache of at most 32 KiB
     unrolled_steps: int  # values of k in each iteration of a micro-kernel's loop
     most_dot_rows: int  # up to so many rows, dot products with a live B in place beat packing it
+    most_wide_dot_rows: int  # the same with vectors of 512 bits
     most_streams: int  # data that comes from memory and is used once is read as up to so many runs side by side
     prefetches_panels: bool  # a micro-panel that is not in the L1 cache, line by line
     prefetches_codes_in_order: bool  # int8 weights, even for one row, which reads whole lines one after another
@@ -52,6 +53,7 @@ _ZEN_5_PRICES = Events(
     lines_of_b_from_l2=0.02,
     awaited_lines_of_b=2.9,
     early_lines_of_b=0.44,
+    awaited_early_lines_of_b=2,
     lines_of_b_from_memory=4.8,
     packed_lines_of_b=3.1,
     evicted_packed_lines_of_b=1.4,
@@ -112,6 +114,7 @@ _INTEL = Family(
     # A core that runs two threads issues half as much for each, so every instruction beside the multiplies counts.
     unrolled_steps=4,
     most_dot_rows=24,
+    most_wide_dot_rows=24,
     # A core keeps few lines of one stream in flight, and reads faster from eight.
     most_streams=8,
     # The hardware brings a stream only as far as the L2 cache, so asking for the rest of the way pays.
@@ -129,6 +132,7 @@ _ZEN = Family(
     # The hardware brings a stream all the way into the L1 cache. So weights are cheaper to read in place, one stream is
     # enough, and asking for lines that are read in order only gets in its way.
     most_dot_rows=40,
+    most_wide_dot_rows=16,
     most_streams=1,
     prefetches_panels=False,
     prefetches_codes_in_order=False,

@@ -43,6 +43,8 @@ _FEWEST_PANELS_WORTH_MORE_SCRATCH = 4
 _MOST_TIMED = 16
 # A call may be far larger than the example.
 _LARGE_CALL = 8
+# Or it may be one short sentence.
+_SMALL_CALL = 3
 
 
 def choose_schedule(contraction: Contraction, target: Target) -> GemmSchedule:
@@ -90,12 +92,19 @@ def _in_a_large_call(index: Index) -> int:
     return evaluate(index, {symbol: _LARGE_CALL * typical(symbol) for symbol in symbols(index)})
 
 
+def _in_a_small_call(index: Index) -> int:
+    return evaluate(index, {symbol: typical(symbol) // _SMALL_CALL for symbol in symbols(index)})
+
+
 def _ranked(contraction: Contraction, tile: Tile, target: Target) -> list[GemmSchedule]:
-    """The schedules of a tile, quickest first. With symbolic sizes, one has to suit typical calls and large ones."""
+    """The schedules of a tile, quickest first. With symbolic sizes, one has to suit calls of several."""
     known = schedules(contraction, tile, target)
     is_static = not any(symbols(size) for size in (contraction.rows, contraction.columns, contraction.terms))
     losses = [0.0] * len(known)
-    for size in (typical,) if is_static else (typical, _in_a_large_call):
+    calls = [typical] if is_static else [typical, _in_a_large_call]
+    if not is_static and contraction.packed is not None and not contraction.tap_sizes:
+        calls.append(_in_a_small_call)
+    for size in calls:
         size_once = functools.cache(size)
         times = [cycles(contraction, each, target, size_once) for each in known]
         least = min(times)

@@ -141,6 +141,8 @@ class _Counter:
         far_lines = b_lines * self._passes_over_far_b(self._height * self._depth * self._itemsize)
         events.awaited_lines_of_b = far_lines * max(1 - self._height / _ROWS_THAT_HIDE_B, 0)
         events.early_lines_of_b = far_lines * beyond_l1
+        fills_l1 = _ramp(self._panel_bytes / self._target.l1_bytes, 0.7, 1)
+        events.awaited_early_lines_of_b = far_lines * fills_l1 * (1 - _ramp(self._height, 32, 48))
         beyond_l3 = _ramp(self._b_bytes * _OWN_PART_OF_L3 / self._target.l3_bytes, 0.5, 1.25)
         events.lines_of_b_from_memory = b_lines * (self._blocks - 1) * beyond_l3
 

@@ -21,6 +21,7 @@ class Events:
     lines_of_b_from_l2: float = 0  # for each tile, if the micro-panel does not stay in the L1 cache
     awaited_lines_of_b: float = 0  # from beyond the L2 cache, with too little work to hide that
     early_lines_of_b: float = 0  # from beyond the L2 cache, and asked for a long micro-panel ahead
+    awaited_early_lines_of_b: float = 0  # the same, with only a few tiles of rows to ask for them
     lines_of_b_from_memory: float = 0
     packed_lines_of_b: float = 0
     evicted_packed_lines_of_b: float = 0  # which leave the L1 cache before they are read

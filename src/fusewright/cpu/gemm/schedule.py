@@ -116,5 +116,6 @@ def thin_method(contraction: Contraction, tile: Tile, target: Target) -> tuple[T
     if contraction.tap_sizes:
         return ThinMethod.DOT, 0
     if a.strides[-1] == b.strides[-1] == 1:
-        return ThinMethod.DOT, family_of(target).most_dot_rows
+        family = family_of(target)
+        return ThinMethod.DOT, family.most_wide_dot_rows if target.vector_bits == 512 else family.most_dot_rows
     return (ThinMethod.AXPY, tile.mr) if b.strides[1] == 1 else (ThinMethod.DOT, 0)
