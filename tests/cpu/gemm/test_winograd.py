@@ -172,3 +172,40 @@ def test_frozen_weights_are_transformed_again_when_they_change(tmp_path):
     frozen(x)
     model.weight.mul_(-2)
     torch.testing.assert_close(frozen(x), model(x))
+
+
+def weight_gradient(x, upstream):
+    weight = x.new_zeros(upstream.shape[1], x.shape[1], 3, 3)
+    padding = (upstream.shape[-1] - x.shape[-1] + 2) // 2
+    settings = [1, 1], [padding] * 2, [1, 1], False, [0, 0], 1, [False, True, False]
+    return torch.ops.aten.convolution_backward(upstream, x, weight, None, *settings)[1]
+
+
+def check_weight_gradient(x, upstream, tolerance):
+    """Each error is measured against the norm of its own sum's terms."""
+    with guarded():
+        program = fusewright.compile(weight_gradient, (x, upstream))
+        got = program(x, upstream)
+    assert any("gradient by Winograd" in each.source for each in program.report.kernels)
+    wanted = weight_gradient(x.double(), upstream.double())
+    terms = weight_gradient(x.double().square(), upstream.double().square()).sqrt()
+    finite = wanted.isfinite()
+    torch.testing.assert_close(got[~finite], wanted[~finite].float(), equal_nan=True)
+    assert ((got - wanted).abs() <= tolerance * terms)[finite].all()
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+@pytest.mark.parametrize("shape", [(4, 32, 32, 32, 64, 1), (3, 45, 13, 10, 75, 0), (1, 70, 17, 19, 33, 2)], ids=str)
+def test_a_weights_gradient(high, shape, target, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
+    images, channels, height, width, filters, padding = shape
+    x = torch.randn(images, channels, height + 2 - 2 * padding, width + 2 - 2 * padding)
+    x[0, 3, 4, 5], x[0, -1, 0, 0] = torch.inf, torch.nan
+    check_weight_gradient(x, torch.randn(images, filters, height, width), 3e-5)
+
+
+def test_huge_pixels_that_have_no_gradient_spoil_none(high):
+    x, upstream = torch.randn(2, 32, 16, 16), torch.randn(2, 32, 16, 16)
+    x[:, ::3, :, 11:] = 1e9
+    upstream[..., 10:] = 0
+    check_weight_gradient(x, upstream, 3e-4)

@@ -318,7 +318,7 @@ class Winograd:
             is_present = builder.first_lanes(width - at, vector.lanes)
             not_finite.value |= (in_pairs(Value.__add__, y) * 0).ne(0) & is_present
             if not self._algorithm.is_local:
-                small.value += builder.select(is_present, count_of_small(y, are_kept), 0)
+                small.value += builder.select(is_present, count_of_small(y, y, are_kept), 0)
         if self._algorithm.is_local:
             return builder.any(not_finite.value)
         has_wide_range = builder.fold(small.value, Value.__add__) * SMALL_ONE_IN > width.to(I32) * self._side**2

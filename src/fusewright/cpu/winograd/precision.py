@@ -43,17 +43,20 @@ class PixelPeaks:
         return in_pairs(Value.__or__, are_small)
 
 
-def count_of_small(results: Sequence[Value], are_kept: Sequence[Value]) -> Value:
-    """In each lane, how many of the results that are kept are too far below the largest to have their digits."""
+def count_of_small(results: Sequence[Value], beside: Sequence[Value], are_kept: Sequence[Value] = ()) -> Value:
+    """In each lane, how many results are too far below the largest value `beside` them to have their digits.
+
+    With `are_kept`, only those that are count.
+    """
     builder = results[0].builder
-    magnitudes = [builder.intrinsic("fabs", each) for each in results]
-    least = in_pairs(builder.max, magnitudes) * (1 / _WIDEST_RANGE_OF_RESULTS)
-    are_small = (each < builder.select(is_kept, least, 0) for each, is_kept in zip(magnitudes, are_kept, strict=True))
+    least = in_pairs(builder.max, [builder.intrinsic("fabs", each) for each in beside]) * (1 / _WIDEST_RANGE_OF_RESULTS)
+    limits = [builder.select(each, least, 0) for each in are_kept] or [least] * len(results)
+    are_small = (builder.intrinsic("fabs", each) < limit for each, limit in zip(results, limits, strict=True))
     return in_pairs(Value.__add__, [each.to(U32).to(I32) for each in are_small])
 
 
 def in_pairs(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
-    """Combines a power of two of values as a tree, so that few steps wait for each other."""
+    """Combines values as a tree, so that few steps wait for each other."""
     while len(values) > 1:
-        values = list(map(combine, values[::2], values[1::2]))
+        values = [*map(combine, values[::2], values[1::2]), *values[len(values) // 2 * 2 :]]
     return values[0]

@@ -1,10 +1,13 @@
 """The gradient of a convolution's weight: for each tap, a sum over every pixel of every image."""
 
+import functools
 from collections.abc import Sequence
+
+import torch
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, hint
+from fusewright.ir.algebra.index import Index, hint, product, typical
 from fusewright.ir.buffer import Strided, memory_order
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr
@@ -19,17 +22,89 @@ from fusewright.lowering.rules.convolution.operands import (
 )
 from fusewright.lowering.table import Body, Lowering, Point, read
 
+# With fewer channels or filters, or more of each square outside the image, the transforms take what is saved.
+_FEWEST_FOR_WINOGRAD = 32
+_SHORTEST_SIDE = 7
+_FEWEST_COLUMNS = 16
+_PIXELS_IN_A_PART = 1024
+# So many pairs of a filter and a channel make enough tasks.
+_WEIGHTS_FOR_ALL_THREADS = 1 << 16
+
 
 def correlate(op: Lowering, image: Strided, outputs: Strided, geometry: Geometry, sizes: Sequence[Index]) -> Body:
     """Reads `[filter, channel, *tap]`, of the given sizes: the sum of each output times the pixel under that tap."""
     per_group, is_depthwise = arith.floor_div(sizes[0], geometry.groups), sizes[1] == 1 != geometry.groups
     planar = geometry.suits_pixels_in_lanes(outputs.sizes[-1]) and (is_planar(image) or not is_depthwise)
+    if (parts := _parts_for_winograd(op, geometry, sizes, outputs)) is not None:
+        source = padded(op, image, geometry.padding, planar=False)
+        return _in_parts(op, source, padded(op, outputs, planar=False), sizes, parts)
+    if _is_narrow_head(image, geometry, sizes):
+        return _with_channels_as_columns(op, padded(op, image, planar=False), outputs, sizes)
     if is_depthwise or (planar and hint(per_group) <= MOST_FILTERS_FOR_LOOPS):
         source = padded(op, image, geometry.padding, planar=planar)
         return _by_loops(op, source, padded(op, outputs, planar=planar), geometry, sizes)
     # The left operand is read one element at a time, so any layout will do.
     source = padded(op, image, geometry.padding, planar=is_planar(image))
     return _by_contraction(op, source, padded(op, outputs, planar=False), geometry, sizes)
+
+
+def _parts_for_winograd(op: Lowering, geometry: Geometry, sizes: Sequence[Index], outputs: Strided) -> int | None:
+    """Into how many parts to cut the images, if Winograd's method suits. Its tasks are few, so parts add to them."""
+    filters, channels, *window = map(hint, sizes)
+    is_plain = geometry.groups == 1 and all(each == 1 for each in (*geometry.strides, *geometry.dilation))
+    if not (op.may_round and is_plain and window == [3, 3] and outputs.dtype == torch.float32):
+        return None
+    images, _, *sides = outputs.sizes
+    pixels = typical(images * product(sides))
+    if (
+        min(filters, channels) < _FEWEST_FOR_WINOGRAD
+        or min(map(typical, sides)) < _SHORTEST_SIDE
+        or pixels < _PIXELS_IN_A_PART // 4
+    ):
+        return None
+    most = min(pixels // _PIXELS_IN_A_PART, _WEIGHTS_FOR_ALL_THREADS // (filters * channels))
+    return next((each for each in range(most, 1, -1) if arith.is_multiple(images, each)), 1)
+
+
+def _in_parts(op: Lowering, source: Strided, outputs: Strided, sizes: Sequence[Index], parts: int) -> Body:
+    """A contraction for each part of the images, in the form that `cpu/winograd/gradient.py` takes, and their sum."""
+    filters, channels, *window = sizes
+    images = arith.floor_div(outputs.sizes[0], parts)
+    summed = images, *outputs.sizes[2:]
+    pixel_strides = source.strides[0], *source.strides[2:]
+    lhs = Strided(
+        source.buffer,
+        (parts, *window, channels, *summed),
+        (images * source.strides[0], *source.strides[2:], 1, *pixel_strides),
+        source.offset,
+    )
+    rhs = Strided(
+        outputs.buffer,
+        (parts, filters, *summed),
+        (images * outputs.strides[0], 1, outputs.strides[0], *outputs.strides[2:]),
+        outputs.offset,
+    )
+    sums = op.temporary(source.dtype, (parts, *window, channels, filters)).whole
+    contract(op, sums, lhs, rhs)
+    totals = op.reduce(Combine.SUM, sums.dtype, sums, [0], functools.partial(read, sums))
+    return lambda point: read(totals, [0, *point[2:], point[1], point[0]])
+
+
+def _is_narrow_head(image: Strided, geometry: Geometry, sizes: Sequence[Index]) -> bool:
+    """Whether a few filters of one tap read many channels that lie last, as a segmentation's last layer does."""
+    filters, channels, *window = map(hint, sizes)
+    is_pointwise = all(each == 1 for each in (*window, *geometry.strides, geometry.groups)) and not any(
+        geometry.padding
+    )
+    return is_pointwise and filters <= MOST_FILTERS_FOR_LOOPS and channels >= _FEWEST_COLUMNS and image.strides[1] == 1
+
+
+def _with_channels_as_columns(op: Lowering, source: Strided, outputs: Strided, sizes: Sequence[Index]) -> Body:
+    """A contraction for each image, whose rows are the filters, and their sum."""
+    sums = op.temporary(source.dtype, (outputs.sizes[0], *sizes[:2])).whole
+    contract(op, sums, *with_longest_depth(padded(op, outputs, planar=is_planar(outputs)), source))
+    totals = op.reduce(Combine.SUM, sums.dtype, sums, [0], functools.partial(read, sums))
+    return lambda point: read(totals, [0, *point[:2]])
 
 
 def _by_contraction(
