@@ -76,9 +76,8 @@ def run(settings, report):
     report.row("Overheads", "measured on 2 threads", dict(zip(costs._fields, map(duration, costs), strict=True)))
     for case in settings.cases(CASES):
         *call, expected = CASES[case]()
-        alone = _work(timed_call(*call, 1)[1])
         for count in THREAD_COUNTS:
-            results, regions = timed_call(*call, count)
+            results, alone, regions = timed_call(*call, count)
             name = f"{case}, {count} threads"
             check_outputs(name, results, expected)
             played = play(regions, costs)
@@ -89,6 +88,7 @@ def run(settings, report):
                 "waiting": SHARE.format(played.waiting / played.elapsed),
                 "added work": SHARE.format(_work(regions) / alone - 1),
                 "speed-up": TIMES.format(alone / played.elapsed),
+                "with no reading ahead": TIMES.format(alone / play(regions, costs, reads_ahead=False).elapsed),
                 f"with hand-overs of {duration(SLOW_HAND_OVER)}": TIMES.format(alone / slow.elapsed),
             }
             report.row("Computed scaling", name, cells)

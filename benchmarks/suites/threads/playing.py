@@ -4,18 +4,21 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from fusewright.host.emit.member import PLENTY_OF_SHARES
-from fusewright.host.emit.reading_ahead import STEPS_AHEAD
+from fusewright.host.emit.reading_ahead import STEPS_AHEAD, most_bytes_ahead
+from fusewright.llvm.target import host_target
 
 # A core keeps several misses in flight, so each lane that it watches beyond the first adds this part of a hand-over.
 FURTHER_LANE = 1 / 8
+# A thread that is still reading ahead sees the end of its wait so many seconds late.
+LOADS_IN_FLIGHT = 1.5e-7
+_TICK = 1e-9
 
 
 class Play(NamedTuple):
     """In seconds."""
 
     elapsed: float
-    serial: float  # in which one thread ran a launch of one share, and no other ran anything or read weights
-    unshared: float  # in which only launches of one share ran, whatever was read meanwhile
+    serial: float  # in which only launches of one share ran, whatever other threads read ahead meanwhile
     waiting: float  # in which no share ran
 
 
@@ -40,47 +43,53 @@ class _Team:
         self._steps_ahead = STEPS_AHEAD * reads_ahead
         self._shares = [_shares_by_lane(step, region.threads) for step in region.steps]
         self._free = [0.0] * region.threads
-        self._read = defaultdict(float)  # by step and lane, for how long its weights have been read
+        self._read = defaultdict(float)  # by step and lane, the part of its `bytes_ahead` that has been read
 
-    def _read_ahead(self, number, lane, most):
+    def _read_ahead(self, number, lane, seconds):
         """Has a lane that waits at a step read weights for at most so long. Gives how long it did."""
-        left = most
+        left = seconds
+        room = most_bytes_ahead(host_target())
         for following in range(number, min(number + self._steps_ahead, len(self._steps))):
-            if (share := self._shares[following].get(lane)) is not None:
-                spent = min(self._steps[following].reading_ahead[share] - self._read[following, lane], left)
-                self._read[following, lane] += spent
-                left -= spent
-        return most - left
+            step = self._steps[following]
+            share = self._shares[following].get(lane)
+            if share is None or not step.bytes_ahead[share]:
+                continue
+            before = self._read[following, lane]
+            whole = max(step.seconds_ahead[share], _TICK)
+            now = max(min(1, before + left / whole, room / step.bytes_ahead[share]), before)
+            self._read[following, lane] = now
+            left -= (now - before) * whole
+            room -= now * step.bytes_ahead[share]
+        return seconds - left
 
     def _duration(self, number, lane):
         step = self._steps[number]
         share = self._shares[number][lane]
-        read = self._read[number, lane] and self._read[number, lane] / step.reading_ahead[share]
-        return self._overheads.share + (1 - read) * step.seconds[share] + read * step.after_that[share]
+        read = self._read[number, lane]
+        return self._overheads.share + (1 - read) * step.seconds[share] + read * step.seconds_after[share]
 
     def play(self):
         hand_over = self._overheads.hand_over
         ends = []  # for each step, when each of its lanes finished
-        shared, unshared, reading = [], [], []
+        shared, unshared = [], []
         for number, step in enumerate(self._steps):
             awaited = sorted(each for earlier in step.awaited for each in ends[earlier].items())
             ends.append({})
             for lane in self._shares[number]:
                 start = free = self._free[lane]
                 if others := {other: end for other, end in awaited if other != lane}:
-                    ready = max(free, *others.values())
-                    spent = self._read_ahead(number, lane, ready - free)
-                    reading.append((free, free + spent))
-                    # A thread that is still reading looks up only once its loads are back.
-                    is_late = spent > 0 and spent == ready - free
-                    start = ready + hand_over * (1 + (len(others) - 1) * FURTHER_LANE + is_late)
+                    wait = hand_over * (1 + (len(others) - 1) * FURTHER_LANE)
+                    start = max(free, *others.values()) + wait
+                    # Half of a hand-over passes before the news arrives, and half in fetching the results.
+                    idle = start - wait / 2 - free
+                    spent = self._read_ahead(number, lane, idle)
+                    start += LOADS_IN_FLIGHT * (spent > idle - _TICK)
                 self._free[lane] = ends[-1][lane] = start + self._duration(number, lane)
                 (shared if len(step.seconds) > 1 else unshared).append((start, self._free[lane]))
         elapsed = max(self._free) + self._overheads.region
         return Play(
             elapsed=elapsed,
-            serial=_covered(unshared, shared, reading) - _covered(shared, reading),
-            unshared=_covered(unshared, shared) - _covered(shared),
+            serial=_covered(unshared, shared) - _covered(shared),
             waiting=elapsed - _covered(unshared, shared),
         )
 

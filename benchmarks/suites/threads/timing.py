@@ -12,7 +12,7 @@ import torch
 
 from fusewright.cpu.loops.emit import KERNEL_PARAMETERS
 from fusewright.host.emit.parallel import ParallelRegion, in_regions, runs_of, steps_of
-from fusewright.host.emit.reading_ahead import emit_touch, most_bytes_of_a_step
+from fusewright.host.emit.reading_ahead import emit_touch, most_bytes_ahead
 from fusewright.host.emit.records import Record
 from fusewright.host.emit.steps import Step, table_bytes
 from fusewright.host.ir import Deallocate, Launch
@@ -37,10 +37,11 @@ class TimedStep(NamedTuple):
     lane: int
     most_shares: int
     awaited: list[int]
-    # In seconds, for each share.
+    # For each share.
     seconds: np.ndarray
-    reading_ahead: np.ndarray  # its weights
-    after_that: np.ndarray  # the share itself
+    bytes_ahead: np.ndarray  # of its weights, that may be read while it waits
+    seconds_ahead: np.ndarray  # for reading all those
+    seconds_after: np.ndarray  # for the share itself, once they are read
 
 
 class TimedRegion(NamedTuple):
@@ -120,19 +121,21 @@ def _spans_of(run, listed):
         spans = spans[: _KERNEL(kernel)(arguments, spans.ctypes.data, share, -count)]
     else:
         spans = np.array(listed, np.int64).reshape(-1, 2)
-    left = most_bytes_of_a_step(host_target())
+    left = most_bytes_ahead(host_target())
     for span in spans:
         span[1] = min(span[1], span[0] + left)
         left -= span[1] - span[0]
     return spans
 
 
-def _time_launches(program, call, passed, thread_count):
-    """Times the launches of a call that is still open. `passed` has each one's kernel, words and pitch of scratch."""
+def _shares_of(program, call, passed, room, thread_count):
+    """A call's regions, as yet without times, and each share's run and spans in order.
+
+    `passed` has each launch's kernel, its pitch of scratch, and its arguments for each sign of a run.
+    """
     scratch = Scratch(program)
-    room = torch.zeros(thread_count * max(pitch for *_, pitch in passed) + CACHE_LINE, dtype=torch.uint8)
     passed = iter(passed)
-    regions, runs, spans, kept = [], [], [], []
+    regions, runs, spans = [], [], []
     for region in in_regions(program.instructions):
         if not isinstance(region, ParallelRegion) or not region.launches:
             continue
@@ -141,51 +144,73 @@ def _time_launches(program, call, passed, thread_count):
         steps, captures = steps_of(region.launches, {}, scratch)
         for step, (launch, sign) in zip(steps, runs_of(region.launches), strict=True):
             if sign <= 0:
-                kernel, words, pitch = next(passed)
-            kept.append(array("q", [*words, sign * pitch]))
-            addresses = dict(zip(step.arguments, words, strict=False))
+                kernel, pitch, arguments = next(passed)
+            addresses = dict(zip(step.arguments, arguments[sign], strict=False))
             listed = [(addresses[at], addresses[at] + captures[at].nbytes) for at in step.spans[::2]]
             most = call.size(captures[step.shares].among(team))
             count = min(most, team)
             # A share prefetches the start of the next, which on another core would not help. So the last runs first.
             for share in reversed(range(count)):
                 # Where it can, each share uses the scratch that this one core has in its cache.
-                own = room.data_ptr() + share * pitch * abs(sign)
-                runs.append((kernel, kept[-1].buffer_info()[0], own, share, count))
+                runs.append((kernel, arguments[sign].buffer_info()[0], room + share * pitch * abs(sign), share, count))
                 spans.append(_spans_of(runs[-1], None if step.lists_spans else listed))
-            regions[-1].steps.append(
-                TimedStep(launch.kernel.name, step.lane, most, step.awaited, *np.zeros((3, count)))
-            )
+            times = np.zeros((4, count))
+            regions[-1].steps.append(TimedStep(launch.kernel.name, step.lane, most, step.awaited, *times))
+    return regions, runs, spans
+
+
+def _time_launches(program, call, passed, thread_count):
+    """How long the launches of a call that is still open take on one thread, and its regions for more."""
+    scratch = torch.zeros(thread_count * max(pitch for _, pitch, _ in passed) + CACHE_LINE, dtype=torch.uint8)
+    _, whole, _ = _shares_of(program, call, passed, scratch.data_ptr(), 1)
+    regions, runs, spans = _shares_of(program, call, passed, scratch.data_ptr(), thread_count)
     readings = [(_library()["reading"], each.ctypes.data, 0, len(each), 0) for each in spans]
-    alone, in_pairs = _seconds_of(runs, [each for pair in zip(readings, runs, strict=True) for each in pair])
-    times = zip(alone, in_pairs[::2], in_pairs[1::2], spans, strict=True)
+    pairs = [each for pair in zip(readings, runs, strict=True) for each in pair]
+    alone, unread, in_pairs = _seconds_of(whole, runs, pairs)
+    done = 0
     for step in (step for region in regions for step in region.steps):
-        for share in reversed(range(len(step.seconds))):
-            seconds, reading, after_that, own = next(times)
-            step.seconds[share] = seconds
-            step.reading_ahead[share], step.after_that[share] = (reading, after_that) if len(own) else (0, seconds)
-    return regions
+        own = done + np.arange(len(step.seconds))[::-1]
+        done += len(own)
+        _note_times(step, [spans[at] for at in own], unread[own], in_pairs[2 * own], in_pairs[2 * own + 1])
+    return alone.sum(), regions
+
+
+def _note_times(step, spans, unread, ahead, after):
+    step.seconds[:] = unread
+    step.bytes_ahead[:] = [np.diff(each).sum() for each in spans]
+    if not step.bytes_ahead.any():
+        return
+    step.seconds_ahead[:] = ahead
+    step.seconds_after[:] = after
+    # Of shares that read the same weights only the first found them far away here. On cores of their own all would.
+    starts, stops = np.sort(np.concatenate(spans), axis=0).T
+    if (starts[1:] < stops[:-1]).any():
+        step.seconds_ahead[:] = step.bytes_ahead * (ahead / step.bytes_ahead.clip(1)).max()
+        step.seconds[:] = np.maximum(unread, after + (unread - after).max() * step.bytes_ahead / step.bytes_ahead.max())
 
 
 def timed_call(executable, arguments, state, thread_count):
-    """The results of a call in the shares of so many threads, and its regions. It must be one that can be repeated."""
+    """A call's results in the shares of so many threads, its time on one, and its regions.
+
+    It is run many times, so it must leave its arguments as it needs them.
+    """
     program = executable.plan.host
     last = [each for each in program.instructions if isinstance(each, Launch)][-1]
     launch = threads.launch
-    passed, regions = [], []
+    passed, timed = [], []
 
     def note(kernel, words, scratch, pitch, *others):
-        passed.append((kernel, words, pitch))
+        passed.append((kernel, pitch, {sign: array("q", [*words, sign * pitch]) for sign in (-1, 0, 1)}))
         return launch(kernel, words, scratch, pitch, *others)
 
     def watch(instruction, run, call):
         if not isinstance(instruction, Deallocate):  # the addresses must stay good
             run()
         if instruction is last:
-            regions.extend(_time_launches(program, call, passed, thread_count))
+            timed.extend(_time_launches(program, call, passed, thread_count))
 
     with mock.patch.object(threads, "launch", note):
-        return executable.interpret(arguments, state, 1, watch), regions
+        return executable.interpret(arguments, state, 1, watch), *timed
 
 
 def overheads():

@@ -47,7 +47,8 @@ class Worker(IntEnum):
     UNLISTED = 5  # the step after the one whose spans are there
     SPAN = 6  # the one that is being read
     SPANS_LEFT = 7
-    BYTES_LEFT = 8
+    BYTES_READ = 8
+    MARKS = 9
 
 
 def atomic_load(pointer: Value, order: str = "acquire") -> Value:

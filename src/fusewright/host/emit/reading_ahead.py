@@ -11,14 +11,14 @@ from fusewright.llvm.builder import CACHE_LINE, Builder, Function
 from fusewright.llvm.ssa import BOOL, I8, I64, PTR, Value
 from fusewright.llvm.target import Target
 
-STEPS_AHEAD = 8
+STEPS_AHEAD = 16
 # A thread looks again at what it waits for after so many bytes.
-BYTES_AT_ONCE = 2048
+_BYTES_AT_ONCE = 2048
 
 
-def most_bytes_of_a_step(target: Target) -> int:
-    """The steps ahead hold about three products, whose weights must all stay in the cache."""
-    return target.l2_bytes // 4
+def most_bytes_ahead(target: Target) -> int:
+    """How much a thread reads that it has not yet used. All of it must stay in its cache."""
+    return target.l2_bytes // 2
 
 
 def emit_touch(start: Value, stop: Value) -> None:
@@ -37,12 +37,18 @@ def read_ahead(target: Target) -> Function:
     with builder.when(record[Worker.UNLISTED] <= step):
         record[Worker.UNLISTED] = step
         record[Worker.SPANS_LEFT] = 0
-    with builder.when((record[Worker.SPANS_LEFT] > 0) & (record[Worker.BYTES_LEFT] > 0)):
-        _read_a_little(record)
-        builder.leave(builder.constant(BOOL, True))
+    # For each of the steps ahead, how much had been read when its turn came.
+    marks = Record(record.address(Worker.MARKS))
+    with builder.when(record[Worker.UNLISTED] > step):
+        with builder.when(record[Worker.BYTES_READ] - marks[step % STEPS_AHEAD] >= most_bytes_ahead(target)):
+            builder.leave(builder.constant(BOOL, False))
+        with builder.when(record[Worker.SPANS_LEFT] > 0):
+            _read_a_little(record)
+            builder.leave(builder.constant(BOOL, True))
     following = record[Worker.UNLISTED]
     has_next = following < builder.min(step + STEPS_AHEAD, member.table.count)
     with builder.when(has_next):
+        marks[following % STEPS_AHEAD] = record[Worker.BYTES_READ]
         _list_spans(member, following, lane)
         record[Worker.UNLISTED] = following + 1
     return builder.finish(has_next)
@@ -52,10 +58,10 @@ def _read_a_little(record: Record) -> None:
     builder = record.pointer.builder
     span = Record(record.address(Worker.SPAN))
     start = span[0]
-    stop = builder.min(start + BYTES_AT_ONCE, span[1])
+    stop = builder.min(start + _BYTES_AT_ONCE, span[1])
     emit_touch(start, stop)
     span[0] = stop
-    record[Worker.BYTES_LEFT] -= stop - start
+    record[Worker.BYTES_READ] += stop - start
     with builder.when(stop.eq(span[1])):
         record[Worker.SPAN] = span.place(2)
         record[Worker.SPANS_LEFT] -= 1
@@ -68,7 +74,6 @@ def _list_spans(member: Member, step: Value, lane: Value) -> None:
     spans = record.address(Worker.SPANS)
     record[Worker.SPAN] = spans
     record[Worker.SPANS_LEFT] = 0
-    record[Worker.BYTES_LEFT] = most_bytes_of_a_step(builder.target)
     share, shares = member.share_of(step, lane)
     with builder.when(share < shares):
         record[Worker.SPANS_LEFT] = table.gather_spans(step, Record(spans))

@@ -14,7 +14,7 @@ region: nothing depends on how the pool or the system schedules them. No thread 
 from collections.abc import Callable
 
 from fusewright.host.emit.member import LINE, Lane, Member, Team, Worker, atomic_load
-from fusewright.host.emit.reading_ahead import read_ahead
+from fusewright.host.emit.reading_ahead import STEPS_AHEAD, read_ahead
 from fusewright.host.emit.records import Record
 from fusewright.host.emit.services import ThreadServices
 from fusewright.host.emit.steps import Field, StepTable
@@ -152,6 +152,7 @@ def _walk_lanes(target: Target, services: ThreadServices) -> Function:
         Worker.TEAM: team,
         Worker.OVERDUE: -1,
         Worker.SPANS: builder.stack(PTR, 2 * MOST_SPANS),
+        Worker.MARKS: builder.stack(I64, STEPS_AHEAD),
     }
     member = Member(Record.on_stack(builder, [initial.get(field, 0) for field in Worker]).pointer)
     table = member.table

@@ -23,7 +23,7 @@ BLOCK = 16
 MASK_PADDING = BLOCK - 1
 CODE_TYPES = (torch.int8, torch.int16)
 # Each element of a key lies in a cache line of its own.
-_WORK_PER_MOVED_ELEMENT = 64
+_WORK_PER_MOVED_ELEMENT = 96
 _WORK_PER_TERM = 4
 
 
