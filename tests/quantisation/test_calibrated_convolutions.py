@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from quantised_checks import RUNNABLE, formats_of, relative_error
+from quantised_checks import RUNNABLE, formats_of, frozen, relative_error
 from random_programs.guards import guarded
 from torch import nn
 
@@ -99,7 +99,7 @@ def test_a_negative_value_is_kept_where_calibration_saw_none():
     assert relative_error(program(x), model(x)) < LARGEST_ERROR
 
 
-@pytest.mark.parametrize("special", [torch.nan, torch.inf, -torch.inf, 1e6])
+@pytest.mark.parametrize("special", [torch.nan, torch.inf, -torch.inf, 9])
 def test_an_image_never_affects_another(served, special):
     _, program = served
     x = images(3)
@@ -107,7 +107,36 @@ def test_an_image_never_affects_another(served, special):
     x[1, 2, 5, 7] = special
     after = program(x)
     assert torch.equal(after[::2], before[::2]) and torch.equal(program(x[2:].clone()), before[2:])
-    assert after[1].isfinite().all() if special == 1e6 else after[1].isnan().all()
+    assert after[1].isfinite().all() if special == 9 else after[1].isnan().all()
+
+
+@pytest.mark.parametrize("outlier", [20, 100, -1e4, 1e30])
+def test_an_outlier_does_not_ruin_the_rest_of_its_image(served, outlier):
+    model, program = served
+    x = images(2, 64)
+    x[1, 0, 0, 0] = outlier
+    assert relative_error(program(x)[1, :, 8:, 8:], model(x)[1, :, 8:, 8:]) < 2 * LARGEST_ERROR
+
+
+@pytest.mark.parametrize("interface", ["program", "backend"])
+def test_a_narrow_network_needs_no_calibration(interface):
+    model = mobile()
+    x = images()
+    if interface == "program":
+        fast = fusewright.compile(model, (x,), quantize="int8")
+        assert "aten.convolution" not in str(fast.report)
+    else:
+        fast = frozen(model, "int8")
+    with_an_outlier = images()
+    with_an_outlier[0, 0, 0, 0] = 1e4
+    for each in (x, images() * 20, images() / 100, with_an_outlier):
+        assert relative_error(fast(each)[..., 3:], model(each)[..., 3:]) < LARGEST_ERROR
+    assert relative_error(fast(x), model(x)) > 1e-3
+
+
+def test_without_calibration_wide_layers_round_each_pixel_by_itself():
+    model = nn.Sequential(layer(3, 64, 3), layer(64, 64, 3), layer(64, 64), layer(64, 128)).eval()
+    assert "integer_convolution" not in str(fusewright.compile(model, (images(),), quantize="int8").report)
 
 
 def test_any_size_and_number_of_threads_gives_the_same_bits(served):

@@ -20,8 +20,8 @@ from fusewright.runtime.cpython.accept import Acceptance
 from fusewright.runtime.cpython.entries import Form
 from fusewright.runtime.interpreter import Watcher
 from fusewright.runtime.threads import fork_safe
-from fusewright.serving.other_ranks import may_meet_other_rank
 from fusewright.serving.packed import PackedWeights
+from fusewright.serving.second_attempt import may_start_again
 
 State = Mapping[str, torch.Tensor]
 
@@ -48,7 +48,7 @@ class Executable:
         self.is_pure = runs_only_kernels(host)
         self.is_pure &= not any(isinstance(each, Strided) and each.buffer in host.inputs for each in self.results)
 
-        self.may_meet_other_rank = may_meet_other_rank(host)
+        self.may_start_again = may_start_again(host)
         acceptance = self._acceptance(model.signature)
         loaded = loader.LoadedProgram(
             host,
@@ -77,7 +77,7 @@ class Executable:
         values |= {symbol(name): own for own, name in plan.names.items() if own in bound}
         margin = all_of([signature.size_checks.margin, plan.region.margin])
         is_simple = (
-            not (self.mutated_arguments or self.may_meet_other_rank)
+            not (self.mutated_arguments or self.may_start_again)
             and all(isinstance(each, Buffer) for each in self.arguments)
             and all(each.query == "is_contiguous" for each in signature.layout_reads)
             and bound <= plan.names.keys()

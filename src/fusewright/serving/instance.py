@@ -20,7 +20,7 @@ from fusewright.runtime.cpython.entries import Form
 from fusewright.runtime.tensors import has_strides
 from fusewright.runtime.threads import fork_safe
 from fusewright.serving.executable import Executable, State
-from fusewright.serving.other_ranks import or_else_unfused
+from fusewright.serving.second_attempt import or_else_unfused
 from fusewright.serving.versions import Executables
 from fusewright.support import torch_private
 
@@ -119,7 +119,7 @@ class Instance:
             # An op would read the strides of the copy that compiled code is given.
             with self.exclusive(), plain_inference():
                 return run_unfused(self.model, leaves, self.state)
-        if executable.is_pure and not executable.plan.mutated and not executable.may_meet_other_rank:
+        if executable.is_pure and not executable.plan.mutated and not executable.may_start_again:
             return runner(arguments, *given)
         passed = [
             leaf for slot, leaf in zip(self._signature.slots, leaves, strict=True) if not isinstance(slot, FixedSlot)
@@ -128,7 +128,7 @@ class Instance:
             if executable.mutated_arguments and mutation_overlaps(passed, executable.mutated_arguments):
                 # Compiled code reads every input before it writes any, which is wrong for inputs that overlap.
                 return run_unfused(self.model, leaves, self.state)
-            if executable.may_meet_other_rank:
+            if executable.may_start_again:
                 updated = [*(arguments[at] for at in executable.mutated_arguments), *self.state.values()]
                 again = functools.partial(self._runners[self.executables.last_resort], arguments)
                 results = or_else_unfused(functools.partial(runner, arguments, *given), again, updated)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx
 
+from fusewright.capture.quantise.networks import narrow_networks
 from fusewright.capture.quantise.uses import Operand, Use, as_filters, find_uses
 from fusewright.gpu.targets import GpuTarget
 from fusewright.ir.routines.integer import INT8_FILTERS, INTEGER_FORMATS, FilterFormat
@@ -113,17 +114,28 @@ def plan_quantisation(
         sensitive = _sensitive({at: use for at, use in uses.items() if formats[at]})
         formats |= dict.fromkeys(sensitive, INT8.name)
         reasons |= sensitive
-    for at, use in uses.items():
-        if calibrates and formats[at] == INT8.name and (matrix := as_filters(use)) is not None:
-            formats[at] = INT8_FILTERS.name
-            uses[at] = replace(
-                use, matrix=matrix, operands=[Operand(each.node.all_input_nodes[0], 1) for each in use.reads]
-            )
+    filters = _filters(graph, {at: use for at, use in uses.items() if formats[at] == INT8.name}, calibrates)
+    uses |= filters
+    formats |= dict.fromkeys(filters, INT8_FILTERS.name)
     for at in (at for at, use in uses.items() if formats[at] and not if_smaller(formats[at], use)):
         reasons[at] = f"{formats[at]} would save under a quarter of its bytes"
         formats[at] = None
     choices = [Choice(at, names[at][0], use, formats[at], reasons.get(at)) for at, use in uses.items()]
     return Plan(choices, _families([each for each in choices if each.integers]))
+
+
+def _filters(graph: fx.Graph, uses: Mapping[int, Use], calibrates: bool) -> dict[int, Use]:
+    """The new uses of those weights whose convolutions are to read images of bytes."""
+    matrices = {at: matrix for at, use in uses.items() if (matrix := as_filters(use)) is not None}
+    nodes = {read.node: matrix for at, matrix in matrices.items() for read in uses[at].reads}
+    chosen = nodes if calibrates or not nodes else narrow_networks(graph, nodes)
+    return {
+        at: replace(
+            uses[at], matrix=matrix, operands=[Operand(each.node.all_input_nodes[0], 1) for each in uses[at].reads]
+        )
+        for at, matrix in matrices.items()
+        if all(each.node in chosen for each in uses[at].reads)
+    }
 
 
 def asked_format(quantize: Quantize, name: str) -> str | None:

@@ -9,6 +9,7 @@ reads the bytes too, and a maximum pool that leads to a convolution pools bytes.
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +32,11 @@ _READ_BYTES = (
 )
 # After these, pooling leaves the lowest value much as it was, so the range that was calibrated after it holds before.
 _BOUNDED_BELOW = (aten.relu.default, aten.hardtanh.default)
-_NORMS = (aten._native_batch_norm_legit_no_training.default, operator.getitem)
+_UNTAGGED = (
+    *(aten._native_batch_norm_legit_no_training.default, operator.getitem),
+    *(aten.hardswish.default, aten.hardsigmoid.default, aten.hardtanh.default, aten.leaky_relu.default),
+    *(aten._prelu_kernel.default, aten.gelu.default, aten.elu.default, aten.mish.default, aten.silu.default),
+)
 
 
 class _Image(NamedTuple):
@@ -66,19 +71,27 @@ def multiply_calibrated(graph: fx.Graph) -> None:
     rewriter.read_bytes_in_place_of_floats()
 
 
-def _follows_a_convolution(x: fx.Node) -> bool:
-    """Whether an integer convolution's epilogue may compute a value."""
+def _reaches_a_convolution(x: fx.Node, passes: Callable[[fx.Node], bool]) -> bool:
+    """Whether a value comes from an integer convolution, by way of ops that pass a test."""
     pending = [x]
     seen = {x}
     while pending:
         node = pending.pop()
         if node.target is integer_convolution:
             return True
-        if torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target in (*_NORMS, aten.hardswish.default):
-            new = [each for each in node.all_input_nodes if each not in seen]
-            pending += new
-            seen.update(new)
+        new = [each for each in node.all_input_nodes if each not in seen] if passes(node) else []
+        pending += new
+        seen.update(new)
     return False
+
+
+def is_elementwise(node: fx.Node) -> bool:
+    """Whether an epilogue can compute it."""
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target in _UNTAGGED
+
+
+def _follows_a_convolution(x: fx.Node) -> bool:
+    return _reaches_a_convolution(x, is_elementwise)
 
 
 class _Rewriter:
@@ -115,7 +128,8 @@ class _Rewriter:
                 image = whole._replace(codes=call(operator.getitem, pooled, 0))
                 self._rounded_results[x] = factors
             else:
-                parts = call(round_image, x, factors, _follows_a_convolution(x))
+                is_raw = not _reaches_a_convolution(x, lambda _: True)
+                parts = call(round_image, x, factors, _follows_a_convolution(x), is_raw)
                 image = _Image(*(call(operator.getitem, parts, at) for at in range(3)))
             self._images[x, factors] = image
         return self._images[x, factors]

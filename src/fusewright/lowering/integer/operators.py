@@ -15,8 +15,8 @@ from fusewright.ir.rounded_image import LARGEST_CODE
 
 _library = torch.library.Library("fusewright", "FRAGMENT")
 # Gives the codes, gains and zero points of `x * factors`, as `ir/rounded_image.py` has them. The last factor is the
-# calibrated zero point. `follows` says whether an integer convolution makes `x`.
-_library.define("round_image(Tensor x, Tensor factors, bool follows) -> (Tensor, Tensor, Tensor)")
+# calibrated zero point. `follows` says whether an integer convolution makes `x`, and `is_raw` whether none precedes it.
+_library.define("round_image(Tensor x, Tensor factors, bool follows, bool is_raw) -> (Tensor, Tensor, Tensor)")
 round_image: Any = torch.ops.fusewright.round_image.default
 # Gives the sums of `(codes - zero_points) * (filters - offsets)` as floats. `padding` is that before each axis, and
 # then that after each. Matrices have no axes, and one zero point.
@@ -27,7 +27,7 @@ _library.define(
 integer_convolution: Any = torch.ops.fusewright.integer_convolution.default
 
 
-def _round_image(x: Tensor, factors: Tensor, _follows: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _round_image(x: Tensor, factors: Tensor, *_: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Gives every image a scaling of its own."""
     scaled = x * factors[:-1].view(-1, *[1] * (x.dim() - 2))
     pixels = list(range(1, x.dim()))
@@ -63,7 +63,7 @@ def _integer_convolution(
     return sums.to(torch.float32, memory_format=torch.contiguous_format)
 
 
-def _empty_image(x: Tensor, _factors: Tensor, _follows: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_image(x: Tensor, _factors: Tensor, *_: bool) -> tuple[Tensor, Tensor, Tensor]:
     by_image = x.shape[0], *[1] * (x.dim() - 1)
     return torch.empty_like(x, dtype=torch.uint8), x.new_empty(by_image), x.new_empty(by_image)
 

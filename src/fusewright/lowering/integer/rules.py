@@ -20,6 +20,7 @@ from fusewright.ir.routines.contraction import Contraction, PaddedAxis
 from fusewright.ir.routines.integer import PANEL_COLUMNS, Filters
 from fusewright.ir.routines.quantised import WORD_BYTES
 from fusewright.lowering.integer.operators import integer_convolution, round_image
+from fusewright.lowering.learning import demand_of_data
 from fusewright.lowering.rules.convolution.operands import (
     Geometry,
     image_temporary,
@@ -28,26 +29,52 @@ from fusewright.lowering.rules.convolution.operands import (
     with_longest_depth,
 )
 from fusewright.lowering.rules.movement import read_or
-from fusewright.lowering.table import Lowering, Point, loops_over, read, require, require_elements, rule
+from fusewright.lowering.table import Body, Lowering, Point, loops_over, read, require, require_elements, rule
 
 # With fewer channels, a padded copy costs less than testing each tap's place, and makes a line of taps one run.
 _FEWEST_CHANNELS_WITH_A_BORDER = 32
 # The depthwise kernel holds a whole window in its code.
 _MOST_DEPTHWISE_TAPS = 128
+# Rounding changes such a value by about the limit of a layer's error.
+_FEWEST_CODES_OF_A_TYPICAL_VALUE = 5
+_LARGEST_UNTESTED_GAIN = 2
+OUTLIERS = "an image has a few values so far outside the calibrated range that int8 would lose the others"
 
 
 @rule(round_image)
-def _round_image(op: Lowering, x: Strided, factors: Strided, follows: bool) -> None:
+def _round_image(op: Lowering, x: Strided, factors: Strided, follows: bool, is_raw: bool) -> None:
     require_elements(*x.sizes)
     codes, gains, zero_points = map(op.nth_result, range(3))
     axes, point = loops_over(codes.whole)
     require(point[0] == 0 or point[0] is axes[0], "its images do not lie one after another")
-    # The sign lets the epilogue multiply by a factor ahead of a ReLU.
-    value = read(x, point) * expr.apply(Op.ABS, read(factors, point[1:2]))
-    code = code_of(value, read(factors, [x.sizes[1]]))
+
+    def scaled(point: Point) -> Expr:
+        # With its sign known, an epilogue can multiply by a factor ahead of a ReLU.
+        return read(x, point) * expr.apply(Op.ABS, read(factors, point[1:2]))
+
+    code = code_of(scaled(point), read(factors, [x.sizes[1]]))
     index = codes.whole.address(point)
     step = RoundedImage(codes, axes, index, code, (op.origin,), image=point[0], gains=gains, zero_points=zero_points)
     op.steps += [step] if follows else step.in_two_passes()
+    if is_raw:
+        _refuse_outliers(op, x, scaled, gains.whole)
+
+
+def _refuse_outliers(op: Lowering, x: Strided, scaled: Body, gains: Strided) -> None:
+    """Has the call fail if a few values far outside the calibrated range leave most others next to no codes."""
+
+    def vote(point: Point) -> Expr:
+        size = expr.apply(Op.ABS, scaled(point))
+        is_lost = size < read(gains, point) * _FEWEST_CODES_OF_A_TYPICAL_VALUE
+        return expr.where(size < 0.5, 0, expr.where(is_lost, size.like(1), -1))
+
+    votes = op.reduce(Combine.SUM, torch.float32, x, range(1, x.rank), vote)
+
+    def is_ruined(point: Point) -> Expr:
+        return ((read(votes, point) > 0) & (read(gains, point) > _LARGEST_UNTESTED_GAIN)).to(torch.int32)
+
+    ruined = op.reduce(Combine.SUM, torch.int32, votes, [0], is_ruined)
+    demand_of_data(op, read(ruined, [0] * x.rank).eq(0), OUTLIERS)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Answers a call in which `squeeze` drops a size from data, although the version was compiled for its keeping it."""
+"""Answers a call whose data is not what its version was compiled for.
+
+Either `squeeze` drops a size from data that the version keeps, or an image has outliers that bytes cannot hold.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,16 +9,21 @@ from typing import Any
 import torch
 
 from fusewright.host.ir import CallAten, HostProgram
+from fusewright.lowering.integer.rules import OUTLIERS
 from fusewright.lowering.preconditions import RANK_FROM_DATA
 
 
-def may_meet_other_rank(host: HostProgram) -> bool:
+def _asks_for_it(message: str) -> bool:
+    return RANK_FROM_DATA in message or OUTLIERS in message
+
+
+def may_start_again(host: HostProgram) -> bool:
     """Whether the program has a check for that, from lowering or from `capture/export/squeezes.py`."""
     texts: list[object] = []
     for instruction in host.walk():
         texts += instruction.args if isinstance(instruction, CallAten) else ()
         texts += (check.message for check in getattr(instruction, "checks", ()))
-    return any(isinstance(each, str) and RANK_FROM_DATA in each for each in texts)
+    return any(isinstance(each, str) and _asks_for_it(each) for each in texts)
 
 
 def or_else_unfused(
@@ -26,7 +34,7 @@ def or_else_unfused(
     try:
         return compiled()
     except RuntimeError as error:
-        if RANK_FROM_DATA not in str(error):
+        if not _asks_for_it(str(error)):
             raise
     for tensor, values in zip(updated, before, strict=True):
         tensor.copy_(values)
