@@ -93,7 +93,11 @@ class AffineFolder:
         if factor is _ONE:
             return term.with_args(*map(self.folded, term.args)) if term.args else term
         if term.op in _EXTREMES and _is_positive(factor) and not all(map(self._varies, term.args)):
-            return term.with_args(*(self._times(each, factor) for each in term.args))
+            bound, value = (self._times(each, factor) for each in sorted(term.args, key=self._varies))
+            if bound.op is Op.CONST or sorted(term.args, key=self._varies)[0].op is not Op.CONST:
+                return term.with_args(value, bound)
+            # A constant times the factor is NaN only if the value is too, which saves a test.
+            return expr.where(bound > value if term.op is Op.MAXIMUM else bound < value, bound, value)
         if term.op is Op.MUL:
             return self.folded(term.args[0]) * self._times(term.args[1], factor)
         return self._scaled(term, _ONE) * factor

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from fusewright.cpu.integer.frame import IntegerFrame, Task
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, hint, product
+from fusewright.ir.algebra.index import Index, hint
 from fusewright.ir.routines.integer import PANEL_COLUMNS
 from fusewright.ir.routines.quantised import WORD_BYTES
 from fusewright.llvm.builder import CACHE_LINE, Variable
@@ -64,10 +64,8 @@ class _Strip:
         frame = self._frame
         builder = self._builder
         mr = frame.schedule.mr
-        vectors = len(self._columns)
         pixels = frame.values.index(frame.epilogue.pixel.extent)
         is_ragged = not arith.is_multiple(frame.epilogue.pixel.extent, mr)
-        held = builder.stack(frame.vector, mr * vectors)
         # The tiles share the prefetching of the next strip's filters, each step asking for so many bytes further on.
         spacing = builder.min(
             (task.stop - task.first + (self._panels * CACHE_LINE - 1)) // (task.stop - task.first), CACHE_LINE
@@ -77,14 +75,33 @@ class _Strip:
             rows = [builder.min(top + at, pixels - 1) if is_ragged else top + at for at in range(mr)]
             sums = [[builder.variable(each) for each in self._starts] for _ in rows]
             self._sum(rows, sums, functools.partial(self._weights, ahead, spacing))
-            for at, total in enumerate(itertools.chain(*sums)):
-                builder.store(total.value, held.advance(I32, at * frame.vector.lanes))
             if self._offsets is not None:
                 with builder.when(self._offsets.are_needed, rarely=True):
-                    self._take_off(self._offsets.values, rows, held)
-            with builder.loop(0, builder.min(pixels - top, mr) if is_ragged else mr) as row:
-                places = (held.advance(I32, (row * vectors + at) * frame.vector.lanes) for at in range(vectors))
-                self._finish(top + row, [builder.load(frame.vector, each) for each in places])
+                    self._take_off(self._offsets.values, rows, sums)
+            if frame.schedule.is_unrolled:
+                for row, own in zip(rows, sums, strict=True):
+                    self._finish(row, [each.value for each in own])
+            else:
+                self._finish_in_a_loop(top, builder.min(pixels - top, mr) if is_ragged else mr, sums)
+
+    def _finish_in_a_loop(self, top: Value, height: Value | int, sums: list[list[Variable]]) -> None:
+        builder = self._builder
+        vector = self._frame.vector
+        vectors = len(self._columns)
+        held = builder.stack(vector, len(sums) * vectors)
+        for at, total in enumerate(itertools.chain(*sums)):
+            builder.store(total.value, held.advance(I32, at * vector.lanes))
+        with builder.loop(0, height) as row:
+            places = (held.advance(I32, (row * vectors + at) * vector.lanes) for at in range(vectors))
+            self._finish(top + row, [builder.load(vector, each) for each in places])
+
+    def _repeat(self, count: int, body: Callable[[Value], None]) -> None:
+        if self._frame.schedule.is_unrolled:
+            for at in range(count):
+                body(self._builder.integer(at))
+        else:
+            with self._builder.loop(0, count) as counter:
+                body(counter)
 
     def _weights(self, ahead: Variable, spacing: Value, word: Value) -> list[Value]:
         builder = self._builder
@@ -93,15 +110,14 @@ class _Strip:
             ahead.value = ahead.value.advance(I8, spacing)
         return [builder.load(self._frame.vector, each.advance(I32, word * PANEL_COLUMNS)) for each in self._columns]
 
-    def _take_off(self, offsets: list[Value], rows: list[Value], held: Value) -> None:
+    def _take_off(self, offsets: list[Value], rows: list[Value], sums: list[list[Variable]]) -> None:
         builder = self._builder
         vector = self._frame.vector
         start = self._frame.starting_count(self._taps * self._words * WORD_BYTES)
         windows = [[builder.variable(start)] for _ in rows]
         self._sum(rows, windows, lambda _: [builder.constant(vector, 0x01010101)])
-        for at, ((window,), offset) in enumerate(itertools.product(windows, offsets)):
-            place = held.advance(I32, at * vector.lanes)
-            builder.store(builder.load(vector, place) - window.value * offset, place)
+        for total, ((window,), offset) in zip(itertools.chain(*sums), itertools.product(windows, offsets), strict=True):
+            total.value = total.value - window.value * offset
 
     def _sum(self, rows: list[Value], sums: list[list[Variable]], weights_at: Callable[[Value], list[Value]]) -> None:
         """Adds the products of some pixels' windows with the weights of each word."""
@@ -119,7 +135,8 @@ class _Strip:
                 )
         windows = [frame.coordinates(row, pixel_sizes) if contraction.border else [] for row in rows]
         tap_strides = lhs.strides[len(contraction.row_sizes) + 1 : -1]
-        with builder.loop(0, hint(product(contraction.tap_sizes))) as tap:
+
+        def add_tap(tap: Value) -> None:
             taps = frame.coordinates(tap, contraction.tap_sizes)
             moves = (
                 at * frame.values.index(stride * lhs.dtype.itemsize)
@@ -131,10 +148,15 @@ class _Strip:
                 start = corner.advance(I8, offset)
                 inside = frame.is_inside(slice(None), window, taps)
                 starts.append(start if inside is None else builder.select(inside, start, frame.border_pixel))
-            with builder.loop(0, self._words) as word:
+
+            def add_word(word: Value) -> None:
                 weights = weights_at(tap * self._words + word)
                 for start, row_sums in zip(starts, sums, strict=True):
                     place = start.advance(I32, word)
                     codes = builder.load(I8.times(4), place).bitcast(I32).splat(frame.vector.lanes)
                     for total, vector in zip(row_sums, weights, strict=True):
                         total.value = frame.schedule.dot.add(total.value, codes, vector)
+
+            self._repeat(self._words, add_word)
+
+        self._repeat(self._taps, add_tap)

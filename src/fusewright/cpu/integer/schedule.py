@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY
 from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.gemm.words import pmaddwd
 from fusewright.cpu.quantised.microkernels import multiply_pairs, sdot_less_128
@@ -17,6 +18,7 @@ from fusewright.llvm.target import Target
 # A tile that is a row lower must save this share of the rows, since it loads more for each product.
 _LEAST_SAVING = 0.03
 _TALLEST_TILE = 8
+_MOST_UNROLLED_WORDS = 8
 # Enough to pay for folding the epilogue's constants, and few enough that a block's results stay in the L1 cache.
 _PIXELS_PER_BLOCK = 192
 
@@ -39,6 +41,7 @@ class IntegerSchedule:
     mr: int
     nr: int
     mc: int
+    is_unrolled: bool = False  # whether a tile's sum and epilogue are one run of instructions, which then overlap
 
     def __str__(self) -> str:
         return f"{self.dot.name}, MR {self.mr}, NR {self.nr}, MC {self.mc}"
@@ -77,11 +80,13 @@ def choose_schedule(contraction: Contraction, target: Target) -> IntegerSchedule
         vectors = next((each for each in fitting if columns % (each * lanes) == 0), 1)
         return IntegerSchedule(dot, 1, vectors * lanes, _PIXELS_PER_BLOCK)
     mr, vectors = _tile(pixels if isinstance(pixels, int) else 0, -(-columns // lanes), dot, target)
+    is_unrolled = hint(product(filters.words.sizes[2:4])) <= _MOST_UNROLLED_WORDS
+    mr = min(mr, SUMS_THAT_HIDE_LATENCY // vectors) if is_unrolled else mr
     pixel_bytes = hint(contraction.depth) * contraction.lhs.dtype.itemsize
     # Whichever operand is larger is read only once, and is what a few threads divide.
     has_large_filters = hint(contraction.rhs_bytes) > min(typical(pixels) * pixel_bytes, target.l2_bytes // 2)
     mc = max(target.l2_bytes // 2 // pixel_bytes, _PIXELS_PER_BLOCK) if has_large_filters else _PIXELS_PER_BLOCK
-    return IntegerSchedule(dot, mr, vectors * lanes, mc)
+    return IntegerSchedule(dot, mr, vectors * lanes, mc, is_unrolled)
 
 
 def _tile(pixels: int, vectors_in_all: int, dot: Dot, target: Target) -> tuple[int, int]:

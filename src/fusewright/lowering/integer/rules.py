@@ -9,7 +9,7 @@ import torch
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, hint, product
+from fusewright.ir.algebra.index import Index, hint, product, typical
 from fusewright.ir.buffer import Strided
 from fusewright.ir.combine import Combine
 from fusewright.ir.expr import Expr
@@ -38,6 +38,7 @@ _MOST_DEPTHWISE_TAPS = 128
 # Rounding changes such a value by about the limit of a layer's error.
 _FEWEST_CODES_OF_A_TYPICAL_VALUE = 5
 _LARGEST_UNTESTED_GAIN = 2
+_ONE_LINE_IN = 7
 OUTLIERS = "an image has a few values so far outside the calibrated range that int8 would lose the others"
 
 
@@ -68,7 +69,17 @@ def _refuse_outliers(op: Lowering, x: Strided, scaled: Body, gains: Strided) -> 
         is_lost = size < read(gains, point) * _FEWEST_CODES_OF_A_TYPICAL_VALUE
         return expr.where(size < 0.5, 0, expr.where(is_lost, size.like(1), -1))
 
-    votes = op.reduce(Combine.SUM, torch.float32, x, range(1, x.rank), vote)
+    # Some lines stand for all. Channels are summed apart, so that no loop has to divide to find its factor.
+    down = [dim for dim in range(2, x.rank - 1) if typical(x.sizes[dim]) >= _ONE_LINE_IN**2][-1:]
+    sizes = [arith.ceil_div(size, _ONE_LINE_IN) if dim in down else size for dim, size in enumerate(x.sizes)]
+    by_channel = op.reduce(
+        Combine.SUM,
+        torch.float32,
+        replace(x, sizes=tuple(sizes)),
+        range(2, x.rank),
+        lambda point: vote([at * _ONE_LINE_IN if dim in down else at for dim, at in enumerate(point)]),
+    )
+    votes = op.reduce(Combine.SUM, torch.float32, by_channel, [1], functools.partial(read, by_channel))
 
     def is_ruined(point: Point) -> Expr:
         return ((read(votes, point) > 0) & (read(gains, point) > _LARGEST_UNTESTED_GAIN)).to(torch.int32)
