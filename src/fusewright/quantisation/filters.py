@@ -14,12 +14,14 @@ from torch.nn.functional import pad
 
 from fusewright.ir.rounded_image import LARGEST_CODE
 from fusewright.ir.routines.integer import LARGEST_WEIGHT_PAIR, has_small_pairs
+from fusewright.quantisation.balance import BLOCK
+from fusewright.quantisation.weights import feedback_for
 
 _LARGEST_WEIGHT = 127
-# Room for images unlike those that were seen, which would otherwise be computed twice. With these, ten calibration
-# images leave a fiftieth of ResNet-50's layers to be computed twice on like images, and a twelfth on unlike ones.
-_MOST_HEADROOM = 2.3
-_CAUTION = 1.25
+# Room for images unlike those that were seen, which would otherwise be computed twice. The room that an image has been
+# seen to need is raised to the power of the caution.
+_MOST_HEADROOM = 2.5
+_CAUTION = 1.5
 # How far a channel's step is raised towards the coarsest one, on a logarithmic scale. Later ones are tried if needed.
 EVENINGS = (0.5, 0.25, 0.0)
 _ZERO_POINTS = range(8, LARGEST_CODE - 7, 4)
@@ -53,7 +55,7 @@ def choose_factors(matrices: Sequence[Tensor], seen: Ranges, evening: float) -> 
         headroom = min(max(float((first / _evened(second, evening)).max()), 1) ** _CAUTION, headroom)
     limits = torch.finfo(torch.float32)
     factors = (units / (highest * headroom)).clamp(math.sqrt(limits.tiny), math.sqrt(limits.max))
-    # With only 8 significant bits, the factors are the same whatever order the activations were summed in.
+    # With 8 significant bits, and rounded down, the factors hardly depend on how the activations were summed.
     return pad((factors * (1 - 2**-7)).bfloat16().float(), (0, 1), value=zero_point)
 
 
@@ -109,15 +111,50 @@ class QuantisedFilters:
         return codes.flatten(2) @ scaled.flatten(2).mT.to(codes.dtype)
 
 
-def quantise_filters(matrix: Tensor, factors: Tensor) -> QuantisedFilters:
-    """Rounds `[groups, filters, channels, *taps]`."""
+def quantise_filters(matrix: Tensor, factors: Tensor, windows: Tensor | None = None) -> QuantisedFilters:
+    """Rounds `[groups, filters, channels, *taps]`. With some `windows` of real inputs, it does so by GPTQ's method."""
     groups, _, channels, *taps = matrix.shape
-    divided = (matrix.double().flatten(3) / factors[:-1].view(groups, 1, channels, 1)).flatten(0, 1)
-    scales = divided.abs().amax((1, 2)) / _LARGEST_WEIGHT
-    if has_small_pairs(groups, channels):
-        pairs = pad(divided.abs(), (0, 0, 0, channels % 2)).unflatten(1, (-1, 2)).sum(2)
+    by_channel = factors[:-1].view(groups, 1, channels, 1).double()
+    divided = matrix.double().flatten(3) / by_channel
+    scales = divided.abs().amax((2, 3)) / _LARGEST_WEIGHT
+    limits_pairs = has_small_pairs(groups, channels)
+    if limits_pairs:
         # Rounding adds less than 1 to a pair, whose sum is an integer.
-        scales = torch.maximum(scales, pairs.amax((1, 2)) / (LARGEST_WEIGHT_PAIR - 0.01))
+        scales = torch.maximum(scales, _pair_sizes(divided).amax((2, 3)) / (LARGEST_WEIGHT_PAIR - 0.01))
     scales = scales.float().clamp_min(torch.finfo(torch.float32).tiny)
-    codes = (divided / scales[:, None, None]).round().to(torch.int8)
-    return QuantisedFilters(codes.reshape(-1, channels, *taps).contiguous(), scales, factors)
+    exact = (divided / scales[..., None, None]).float()
+    codes = exact.round()
+    if windows is not None:
+        terms = (windows.unflatten(2, exact.shape[2:]) * by_channel).flatten(2)
+        better = _compensated(exact.flatten(2), terms).view_as(exact)
+        codes = torch.where(_pair_sizes(better) > LARGEST_WEIGHT_PAIR, codes, better) if limits_pairs else better
+    return QuantisedFilters(codes.to(torch.int8).reshape(-1, channels, *taps).contiguous(), scales.flatten(), factors)
+
+
+def _pair_sizes(weights: Tensor) -> Tensor:
+    """For each of `[groups, filters, channels, taps]`, its size plus that of the other channel of its pair."""
+    channels = weights.shape[2]
+    pairs = pad(weights.abs(), (0, 0, 0, channels % 2)).unflatten(2, (-1, 2)).sum(3)
+    return pairs.repeat_interleave(2, 2)[:, :, :channels]
+
+
+def _compensated(weights: Tensor, terms: Tensor) -> Tensor:
+    """Rounds `[groups, filters, terms]` a term at a time, and passes each error on to the later terms of its block."""
+    groups, _, length = weights.shape
+    size = -(-length // -(-length // BLOCK))
+
+    def in_blocks(x: Tensor) -> Tensor:
+        """`[groups * blocks, term, row]`."""
+        return pad(x, (0, -length % size)).unflatten(2, (-1, size)).permute(0, 2, 3, 1).flatten(0, 1).contiguous()
+
+    seen = in_blocks(terms)
+    if (feedback := feedback_for(seen @ seen.mT, terms.shape[1])) is None:
+        return weights.round()
+    pending = in_blocks(weights).clone()
+    codes = torch.empty_like(pending)
+    for at in range(size):
+        # The terms before it have been replaced by their errors.
+        value = pending[:, at] - (feedback[:, None, :at, at] @ pending[:, :at])[:, 0]
+        codes[:, at] = value.round().clamp(-_LARGEST_WEIGHT, _LARGEST_WEIGHT)
+        pending[:, at] = value - codes[:, at]
+    return codes.view(groups, -1, weights.shape[1]).mT[..., :length]

@@ -97,12 +97,17 @@ def _error_feedback(seen: Activations, factors: Tensor) -> Tensor | None:
         return None
     by_block = pad(factors, (0, -len(factors) % BLOCK)).view(-1, BLOCK, 1).double()
     rotation = by_block * torch.block_diag(*[hadamard()] * (BLOCK // GROUP))
-    products = rotation.mT @ seen.products.double() @ rotation
+    return feedback_for(rotation.mT @ seen.products.double() @ rotation, seen.rows)
+
+
+def feedback_for(products: Tensor, rows: int) -> Tensor | None:
+    """That feedback for terms with these sums of products `[blocks, i, j]`, in float64. None if they overflow."""
+    size = products.shape[-1]
     mean = products.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
     if not mean.isfinite().all():
         return None
     # Few rows show correlations that are only chance.
-    damping = torch.eye(BLOCK, dtype=torch.float64, device="cpu") * (_LEAST_DAMPING + 0.1 * BLOCK / seen.rows)
+    damping = torch.eye(size, dtype=torch.float64, device="cpu") * (_LEAST_DAMPING + 0.1 * size / rows)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(products / torch.where(mean > 0, mean, 1) + damping))
     upper: Tensor = torch.linalg.cholesky(inverse, upper=True)
     return (upper / upper.diagonal(dim1=1, dim2=2)[..., None]).float()

@@ -5,6 +5,7 @@ Noise shows the outlier channels that a model's own weights make. Only real valu
 
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,7 @@ from fusewright.support.progress import with_progress
 
 _ENOUGH_ROWS = 64
 _MOST_RUNS = 8
+_MOST_WINDOWS = 1024
 
 
 class Observer:
@@ -41,6 +43,7 @@ class Observer:
             if not first.is_filters
         }
         self._ranges = {first.position: Ranges() for first, *_ in plan.families if first.is_filters}
+        self._windows: defaultdict[int, list[Tensor]] = defaultdict(list)  # by the position of each weight
         self._latest_operands: dict[int, object] = {}
 
     def take_activations(self, family: Sequence[Choice]) -> Activations:
@@ -49,6 +52,11 @@ class Observer:
 
     def take_ranges(self, family: Sequence[Choice]) -> Ranges:
         return self._ranges.pop(family[0].position)
+
+    def take_windows(self, choice: Choice) -> Tensor | None:
+        """Hands over some windows that a convolution met in calibration, as `[groups, rows, terms]`."""
+        windows = self._windows.pop(choice.position, None)
+        return torch.cat(windows, 1) if windows else None
 
     def run_on_example(self, trial: Trial) -> None:
         """Takes samples on the user's example. It may be untypical, so it adds nothing to the sums, and it may fail.
@@ -96,12 +104,18 @@ class Observer:
         return None
 
     def _see(self, source: str, position: int, weight: Tensor, read: Read, values: Values) -> None:
-        self.sampler.add(source, position, weight, read, values)
+        rows = self.sampler.add(source, position, weight, read, values)
         if position not in self._members:
             return
         choice, first = self._members[position]
         if choice.is_filters:
             self._add_to_ranges(first, values[read.node.all_input_nodes[0]], source)
+            if (
+                source == CALIBRATION
+                and rows is not None
+                and sum(each.shape[1] for each in self._windows[position]) < _MOST_WINDOWS
+            ):
+                self._windows[position].append(rows)
         elif source != EXAMPLE and read.operand is not None:
             if as_matrix(values[read.view], read.dims, weight.numel()) == choice.use.matrix:
                 self._add_to_sums(first, values[read.operand.node], read.operand.dim)

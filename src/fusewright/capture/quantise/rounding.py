@@ -186,9 +186,12 @@ class Rounder:
 
     def _round_filters(self, family: Sequence[Choice], judges: Sequence[Judge], seen: Ranges) -> list[RoundedWeight]:
         """Leaves the channels as much room for other images as the format's usual error allows."""
+        windows = list(map(self._observer.take_windows, family))
 
         def attempts_with(factors: Tensor, is_fitted: bool) -> list[RoundedWeight]:
-            stored = (filters.quantise_filters(each.matrix, factors) for each in judges)
+            stored = (
+                filters.quantise_filters(each.matrix, factors, own) for each, own in zip(judges, windows, strict=True)
+            )
             return [
                 RoundedWeight(INT8_FILTERS.name, each, judge.verdict(each), is_fitted=is_fitted)
                 for each, judge in zip(stored, judges, strict=True)

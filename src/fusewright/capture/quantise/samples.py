@@ -61,14 +61,19 @@ class Sampler:
     def samples(self, position: int) -> list[Sample]:
         return [sample for sample, _ in self._kept.get(position, {}).values()]
 
-    def add(self, source: str, position: int, weight: Tensor, read: Read, values: Mapping[fx.Node, Any]) -> None:
-        """Keeps some rows of one read of a weight. `values` has the arguments and the result of its node."""
+    def add(
+        self, source: str, position: int, weight: Tensor, read: Read, values: Mapping[fx.Node, Any]
+    ) -> Tensor | None:
+        """Keeps some rows of one read of a weight, and gives those that it chose from.
+
+        `values` has the arguments and the result of its node.
+        """
         if (found := self._product(read, values)) is None:
-            return
+            return None
         x, matrices, bias = found
         is_view = matrices.untyped_storage() is weight.untyped_storage() and matrices.dtype == weight.dtype
         if not is_view or x.numel() == 0 or matrices.numel() == 0:
-            return
+            return None
         view = View(tuple(matrices.shape), matrices.stride(), int(matrices.storage_offset() - weight.storage_offset()))
         new = Sample(source, view, x, None if bias is None else bias.clone())
         new, lots = _thinned(new, torch.rand(x.shape[1], generator=self._random, dtype=torch.float32, device="cpu"))
@@ -79,6 +84,7 @@ class Sampler:
             new, lots = _thinned(replace(old, x=torch.cat([old.x, new.x], 1)), torch.cat([old_lots, lots]))
         if len(lots):
             kept[key] = new, lots
+        return x
 
     def _product(self, read: Read, values: Mapping[fx.Node, Any]) -> tuple[Tensor, Tensor, Tensor | None] | None:
         """The rows, the weight as `[batch, outputs, *terms]`, and the bias. None if the rows cannot be seen."""

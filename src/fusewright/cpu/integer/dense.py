@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from contextlib import nullcontext
 from collections.abc import Callable
 
 from fusewright.cpu.integer.frame import IntegerFrame, Task
@@ -144,9 +145,11 @@ class _Strip:
             )
             offset = sum(moves, builder.integer(0))
             starts = []
+            insides = []
             for corner, window in zip(corners, windows, strict=True):
                 start = corner.advance(I8, offset)
                 inside = frame.is_inside(slice(None), window, taps)
+                insides += [] if inside is None else [inside]
                 starts.append(start if inside is None else builder.select(inside, start, frame.border_pixel))
 
             def add_word(word: Value) -> None:
@@ -157,6 +160,9 @@ class _Strip:
                     for total, vector in zip(row_sums, weights, strict=True):
                         total.value = frame.schedule.dot.add(total.value, codes, vector)
 
-            self._repeat(self._words, add_word)
+            # A tap that lies in the border for the whole tile adds nothing, if that is made of zeros.
+            is_needed = functools.reduce(Value.__or__, insides, frame.has_shift) if insides else None
+            with nullcontext() if is_needed is None else builder.when(is_needed):
+                self._repeat(self._words, add_word)
 
         self._repeat(self._taps, add_tap)

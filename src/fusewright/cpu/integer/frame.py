@@ -106,6 +106,11 @@ class IntegerFrame:
         return (self._shift * terms).splat(self.vector.lanes)
 
     @property
+    def has_shift(self) -> Value:
+        """Whether the code of 0 multiplies as anything else."""
+        return self._shift.ne(0)
+
+    @property
     def _shift(self) -> Value:
         return self.schedule.dot.offset - self._zero_point
 

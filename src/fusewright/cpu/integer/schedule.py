@@ -8,7 +8,7 @@ from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.gemm.words import pmaddwd
 from fusewright.cpu.quantised.microkernels import multiply_pairs, sdot_less_128
 from fusewright.cpu.quantised.trials import integer_kernel
-from fusewright.ir.algebra.index import hint, product, typical
+from fusewright.ir.algebra.index import hint, product
 from fusewright.ir.formats import UINT8
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.ir.routines.integer import PANEL_COLUMNS, Filters
@@ -83,8 +83,8 @@ def choose_schedule(contraction: Contraction, target: Target) -> IntegerSchedule
     is_unrolled = hint(product(filters.words.sizes[2:4])) <= _MOST_UNROLLED_WORDS
     mr = min(mr, SUMS_THAT_HIDE_LATENCY // vectors) if is_unrolled else mr
     pixel_bytes = hint(contraction.depth) * contraction.lhs.dtype.itemsize
-    # Whichever operand is larger is read only once, and is what a few threads divide.
-    has_large_filters = hint(contraction.rhs_bytes) > min(typical(pixels) * pixel_bytes, target.l2_bytes // 2)
+    # Filters that leave the L2 cache are read only once, so a few threads divide those and not the pixels.
+    has_large_filters = hint(contraction.rhs_bytes) > target.l2_bytes * 3 // 4
     mc = max(target.l2_bytes // 2 // pixel_bytes, _PIXELS_PER_BLOCK) if has_large_filters else _PIXELS_PER_BLOCK
     return IntegerSchedule(dot, mr, vectors * lanes, mc, is_unrolled)
 
