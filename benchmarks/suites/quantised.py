@@ -8,10 +8,11 @@ from torch.utils._pytree import tree_leaves
 import fusewright
 from benchmarks import real_data
 from benchmarks.harness import speedup, take_turns
+from benchmarks.mobilenet_v3 import mobilenet_v3
 from benchmarks.onnx_files import onnx_file
 from benchmarks.quantised_peers import int8_calls
 from benchmarks.report import SHARE, TIMES, durations, show
-from benchmarks.zoo import TextEncoder, image_classifier
+from benchmarks.zoo import MobileNetV2, TextEncoder, image_classifier
 
 ONNXRUNTIME, OPENVINO, FLOAT32, OURS = CONTENDERS = (
     "onnxruntime-int8",
@@ -28,8 +29,15 @@ ENCODERS = {
     "bert-sentence": (BERT, 1, 12),
     "bert-batch": (BERT, 8, 128),
 }
-# Each with whether it is a transformer.
-CLASSIFIERS = {"resnet50": ("microsoft/resnet-50", False), "vit-base": ("google/vit-base-patch16-224", True)}
+RESNET = "microsoft/resnet-50"
+VIT = "google/vit-base-patch16-224"
+# How to make each, and whose scaling its images get. The MobileNets have seeded weights.
+CLASSIFIERS = {
+    "resnet50": (lambda: image_classifier(RESNET).model, RESNET),
+    "mobilenet-v2": (MobileNetV2, RESNET),
+    "mobilenet-v3": (mobilenet_v3, RESNET),
+    "vit-base": (lambda: image_classifier(VIT).model, VIT),
+}
 CALIBRATION_TOKENS = 1024
 CHECKED_TOKENS = 1024
 CALIBRATION_IMAGES = 10
@@ -47,13 +55,17 @@ def checked_errors(case, results, expected):
 
 
 def _measure(case, model, calibration, checked, entrants, settings, *, is_transformer):
-    """Seconds per call, and for the `checked` calls the error and the top-1 agreement. Only the peers calibrate."""
+    """Seconds per call, and for the `checked` calls the error and the top-1 agreement.
+
+    All calibrate a CNN on the same calls, and only the peers a transformer. The timed call is none of those.
+    """
     args = tuple(each.clone() for each in checked[0])
     arrays = [each.numpy() for each in args]
     samples = [[each.numpy() for each in call] for call in calibration]
+    options = {FLOAT32: {}, OURS: {"quantize": "int8", "calibration": None if is_transformer else calibration}}
     calls = {
-        name: partial(fusewright.compile(model, args, quantize="int8" if name == OURS else None), *args)
-        if name in (FLOAT32, OURS)
+        name: partial(fusewright.compile(model, args, **options[name]), *args)
+        if name in options
         else int8_calls(name, onnx_file(case, model, args), [arrays], samples, is_transformer=is_transformer)[0]
         for name in entrants
     }
@@ -110,18 +122,22 @@ def _encoders(entrants, settings, report):
 def _classifiers(entrants, settings, report):
     speedups = {}
     leads = {}
+    gains = {}
     for case in settings.cases(CLASSIFIERS):
-        repository, is_transformer = CLASSIFIERS[case]
+        make, repository = CLASSIFIERS[case]
         calls = [(each,) for each in real_data.crops(repository, CALIBRATION_IMAGES + CHECKED_IMAGES)]
-        model = image_classifier(repository).model
         parts = (calls[:CALIBRATION_IMAGES], calls[CALIBRATION_IMAGES:])
-        times, errors, agreeing = _measure(case, model, *parts, entrants, settings, is_transformer=is_transformer)
+        times, errors, agreeing = _measure(case, make(), *parts, entrants, settings, is_transformer=repository == VIT)
         speedups[case] = speedup(times, OURS, CONTENDERS[:2])
+        gains[case] = speedup(times, OURS, [FLOAT32])
         if speedups[case] is not None:
             leads[case] = agreeing[OURS] - max(agreeing.get(peer, 0) for peer in CONTENDERS[:2])
         cells = _cells(times, entrants, "top-1", agreeing, SHARE) | _cells(times, entrants, "error", errors, "{:.1%}")
         report.row("int8 image classifiers", case, cells | {"speed-up": show(speedups[case], TIMES)})
     report.worst_target("int8 classifiers against the faster peer", speedups, at_least=1)
+    cnns = {case: each for case, each in speedups.items() if case in ("resnet50", "mobilenet-v2")}
+    report.worst_target("ResNet-50 and MobileNetV2 among them", cnns, at_least=1.3)
+    report.worst_target("int8 classifiers against float32", gains, at_least=1)
     report.worst_target("Their agreement with float32, less the better peer's", leads, SHARE, at_least=0)
     return speedups
 

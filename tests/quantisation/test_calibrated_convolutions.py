@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+from built import built
 from quantised_checks import RUNNABLE, formats_of, frozen, relative_error
 from random_programs.guards import guarded
 from torch import nn
 
 import fusewright
+from fusewright.program.archive.untrusted import check_codes
+from fusewright.program.weights import Weights
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 # Of a few layers in a row.
@@ -65,10 +68,12 @@ def served():
         return model, calibrated(model, dynamic_shapes=(sizes,))
 
 
-@pytest.mark.parametrize("target", RUNNABLE)
-def test_a_network_is_close_to_eager(target, monkeypatch):
+@pytest.mark.parametrize(
+    ("target", "make"), [(RUNNABLE[0], resnet), (RUNNABLE[len(RUNNABLE) > 1], mobile), ("host", mobile)]
+)
+def test_a_network_is_close_to_eager(target, make, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
-    model = (resnet, mobile)[RUNNABLE.index(target) % 2]()
+    model = make()
     x = images()
     with guarded():
         program = calibrated(model)
@@ -162,6 +167,38 @@ def test_an_archive_and_new_weights(served, tmp_path):
         other = resnet()
         loaded.load_state_dict(other.state_dict(), calibration=calibration)
         assert relative_error(loaded(x), other(x)) < LARGEST_ERROR
+
+
+def test_a_built_library_gives_the_same_answers_and_refuses_outliers(tmp_path):
+    x = images()
+    program = calibrated(resnet(), x)
+    library = built(program, tmp_path).Model()
+    for each in (x, x * 30):
+        assert relative_error(torch.from_numpy(library(each.numpy())), program(each)) < 0.005
+    x[0, 0, 0, 0] = 1e6
+    with pytest.raises(Exception, match="outside the calibrated range"):
+        library(x.numpy())
+
+
+def test_filters_that_would_saturate_are_refused_in_an_archive(served):
+    weights = served[1]._instance.model.weights
+    check_codes(weights)
+    name = next(name for name, slot in weights.slots.items() if slot.dtype == torch.int8)
+    larger = {name: torch.full_like(weights[name], 65)}
+    with pytest.raises(ValueError, match="pairs of codes"):
+        check_codes(Weights(weights.slots, larger, weights.facts, weights.lent(but=larger)))
+
+
+def test_a_transposed_result_is_rounded_by_its_own_images():
+    class Swapping(nn.Module):
+        def forward(self, x):
+            return x.transpose(0, 2).contiguous(memory_format=torch.channels_last)
+
+    model = nn.Sequential(layer(3, 16), Swapping(), layer(16, 16)).eval().to(memory_format=torch.channels_last)
+    x = images(4, 4).contiguous(memory_format=torch.channels_last)
+    program = calibrated(model, x)
+    x[1] *= 5
+    assert relative_error(program(x), model(x)) < LARGEST_ERROR
 
 
 def test_channels_in_other_units_keep_their_digits():

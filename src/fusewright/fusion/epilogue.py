@@ -64,7 +64,8 @@ class EpilogueGroup(Group):
         whole = contraction.result.buffer
         if (rounded.buffer.sizes, rounded.index) != (whole.sizes, arith.position(rounded.axes)):
             raise Refusal("its images are not the convolution's")
-        if any(buffer in self.members and index != rounded.index for buffer, index in rounded.loads):
+        reads = [(self.members[buffer], index) for buffer, index in rounded.loads if buffer in self.members]
+        if any(index != rounded.index or member.row_axes != member.definition.axes for member, index in reads):
             raise Refusal("it reads the results in another order")
         super().join(Definition(rounded.buffer, rounded.axes, rounded.index, rounded.value, rounded.origins))
         self._image = rounded

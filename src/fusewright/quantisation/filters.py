@@ -107,8 +107,8 @@ class QuantisedFilters:
     def products(self, windows: Tensor) -> Tensor:
         """The results `[groups, rows, filters]` of `[groups, rows, terms]`, rounded with the calibrated steps."""
         scaled, factors = self._by_group()
-        codes = (windows.unflatten(2, scaled.shape[2:]) * factors).round()
-        return codes.flatten(2) @ scaled.flatten(2).mT.to(codes.dtype)
+        codes = (torch.unflatten(windows, 2, scaled.shape[2:]) * factors).round()
+        return torch.matmul(codes.flatten(2), scaled.flatten(2).mT.to(codes.dtype))
 
 
 def quantise_filters(matrix: Tensor, factors: Tensor, windows: Tensor | None = None) -> QuantisedFilters:
@@ -117,25 +117,25 @@ def quantise_filters(matrix: Tensor, factors: Tensor, windows: Tensor | None = N
     by_channel = factors[:-1].view(groups, 1, channels, 1).double()
     divided = matrix.double().flatten(3) / by_channel
     scales = divided.abs().amax((2, 3)) / _LARGEST_WEIGHT
-    limits_pairs = has_small_pairs(groups, channels)
+    limits_pairs = has_small_pairs(channels)
     if limits_pairs:
         # Rounding adds less than 1 to a pair, whose sum is an integer.
-        scales = torch.maximum(scales, _pair_sizes(divided).amax((2, 3)) / (LARGEST_WEIGHT_PAIR - 0.01))
+        scales = torch.maximum(scales, pair_sizes(divided).amax((2, 3)) / (LARGEST_WEIGHT_PAIR - 0.01))
     scales = scales.float().clamp_min(torch.finfo(torch.float32).tiny)
     exact = (divided / scales[..., None, None]).float()
     codes = exact.round()
     if windows is not None:
         terms = (windows.unflatten(2, exact.shape[2:]) * by_channel).flatten(2)
         better = _compensated(exact.flatten(2), terms).view_as(exact)
-        codes = torch.where(_pair_sizes(better) > LARGEST_WEIGHT_PAIR, codes, better) if limits_pairs else better
+        codes = torch.where(pair_sizes(better) > LARGEST_WEIGHT_PAIR, codes, better) if limits_pairs else better
     return QuantisedFilters(codes.to(torch.int8).reshape(-1, channels, *taps).contiguous(), scales.flatten(), factors)
 
 
-def _pair_sizes(weights: Tensor) -> Tensor:
+def pair_sizes(weights: Tensor) -> Tensor:
     """For each of `[groups, filters, channels, taps]`, its size plus that of the other channel of its pair."""
     channels = weights.shape[2]
     pairs = pad(weights.abs(), (0, 0, 0, channels % 2)).unflatten(2, (-1, 2)).sum(3)
-    return pairs.repeat_interleave(2, 2)[:, :, :channels]
+    return torch.repeat_interleave(pairs, 2, 2)[:, :, :channels]
 
 
 def _compensated(weights: Tensor, terms: Tensor) -> Tensor:
@@ -145,7 +145,9 @@ def _compensated(weights: Tensor, terms: Tensor) -> Tensor:
 
     def in_blocks(x: Tensor) -> Tensor:
         """`[groups * blocks, term, row]`."""
-        return pad(x, (0, -length % size)).unflatten(2, (-1, size)).permute(0, 2, 3, 1).flatten(0, 1).contiguous()
+        return (
+            torch.unflatten(pad(x, (0, -length % size)), 2, (-1, size)).permute(0, 2, 3, 1).flatten(0, 1).contiguous()
+        )
 
     seen = in_blocks(terms)
     if (feedback := feedback_for(seen @ seen.mT, terms.shape[1])) is None:

@@ -88,7 +88,8 @@ class Observer:
                 trial = made_up(int(rows > 0 or run % 2 == 0))
                 noise = [_noise(each) if at in trial.arguments else each for at, each in enumerate(trial.inputs)]
                 is_whole = self._run(NOISE, replace(trial, inputs=noise)) is None
-                rows = max((each.rows for each in (*self._seen.values(), *self._ranges.values())), default=0)
+                seen: list[Activations | Ranges] = [*self._seen.values(), *self._ranges.values()]
+                rows = max((each.rows for each in seen), default=0)
                 if rows >= _ENOUGH_ROWS or (is_whole and not self._latest_operands):
                     break
 

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from contextlib import nullcontext
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from fusewright.cpu.integer.frame import IntegerFrame, Task
 from fusewright.ir.algebra import arith

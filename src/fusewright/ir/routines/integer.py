@@ -53,9 +53,9 @@ INT8_FILTERS = FilterFormat("int8-filters")
 INTEGER_FORMATS: dict[str, WeightFormat | FilterFormat] = {**WEIGHT_FORMATS, INT8_FILTERS.name: INT8_FILTERS}
 
 
-def has_small_pairs(groups: int, channels: int) -> bool:
-    """Whether that format limits the pairs of channels of such filters. Odd groups would shift them within words."""
-    return groups == 1 or channels % 2 == 0
+def has_small_pairs(channels: int) -> bool:
+    """Whether that format limits the pairs of filters with so many channels. With one, no word would hold a pair."""
+    return channels > 1
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def has_int8_filters(node: fx.Node) -> bool:
         return False
     codes = example_of(weight.args[0])
     is_whole = settings.groups == weight.args[7][0] and codes.shape == example_of(weight).shape
-    return is_whole and example_of(node).dtype == torch.float32 and codes.numel() // len(codes) <= MOST_TERMS
+    return bool(is_whole and example_of(node).dtype == torch.float32 and codes.numel() // len(codes) <= MOST_TERMS)
 
 
 def multiply_calibrated(graph: fx.Graph) -> None:
@@ -114,7 +114,7 @@ class _Rewriter:
         # Between the blocks of a mobile network, images are so narrow that they cost little in floats.
         if filters <= 2 * channels * settings.groups and _follows_a_convolution(x):
             self._rounded_results.setdefault(x, factors)
-        arguments = image.codes, image.zero_points, codes, None, *settings, has_small_pairs(settings.groups, channels)
+        arguments = image.codes, image.zero_points, codes, None, *settings, has_small_pairs(channels)
         replace_product(node, arguments, [along_channels(caller(node), scales, node), image.gains], bias)
 
     def _rounded(self, x: Any, factors: fx.Node) -> _Image:

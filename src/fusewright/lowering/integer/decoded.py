@@ -60,7 +60,7 @@ def _as_decoded(node: Any) -> _Decoded | None:
     if node.target is not aten.mul.Tensor or example_of(node).dtype not in (torch.float32, torch.float64):
         return None
     shifted, scale = node.args
-    zero_point = 0
+    zero_point: Any = 0
     if getattr(shifted, "target", None) is aten.sub.Tensor and not shifted.kwargs:
         shifted, zero_point = shifted.args
     codes = _source_of_cast(shifted) or shifted
@@ -99,7 +99,8 @@ def as_integers(node: fx.Node, frozen: Collection[fx.Node]) -> _Product | None:
         x, weight, bias = args[:3]
         settings = settings_of(node)
     elif node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
-        bias, x, transposed = (None, *args)[-3:]
+        *addends, x, transposed = args
+        bias = addends[0] if addends else None
         if transposed.target is not aten.t.default and (transposed.target, transposed.args[1:]) != (
             aten.permute.default,
             ([1, 0],),

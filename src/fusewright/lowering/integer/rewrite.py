@@ -24,4 +24,4 @@ def with_integer_products(module: fx.GraphModule, frozen: Collection[int]) -> fx
     graph.output(graph.graph_copy(module.graph, {}))
     multiply_decoded(graph, weights_of(graph))
     multiply_calibrated(graph)
-    return torch_private.with_graph(module, graph)
+    return torch_private.with_graph(module, graph)  # type: ignore[no-any-return]

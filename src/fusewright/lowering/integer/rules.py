@@ -160,6 +160,8 @@ def _integer_convolution(
     )
     batch = hint(lhs.sizes[0])
     filter_sums, filter_offsets = _sums_and_offsets(op, layer, batch)
+    # Joined groups of an odd number of channels shift their pairs within the words.
+    has_small_pairs &= layer.joined == 1 or hint(weight.sizes[1]) % 2 == 0
     stored = Filters(words, filter_sums, by_image, has_small_pairs, filter_offsets)
     sums = image_temporary(op, torch.int32, result.sizes, planar=False).whole
     contraction = Contraction(pixels_by_channels(sums, batch), lhs, rhs, (op.origin,), UINT8, stored, border=border)
