@@ -30,8 +30,9 @@ _OWN_PART_OF_L3 = 5
 _PRICED_POSITIONS = 16
 # For each tile, as a part of the time that transforming them into scratch takes.
 _TIME_OF_WEIGHTS_IN_REGISTERS = 0.4
-# With fewer than this to do for each line of transformed weights, a core waits for them.
-_MULTIPLY_ADDS_PER_LINE_FROM_MEMORY = 28
+# In multiply-adds: how long a line of transformed weights takes to come, and the part that no other work hides.
+_TIME_OF_A_LINE_FROM_MEMORY = 32
+_WAIT_FOR_A_LINE_FROM_MEMORY = 6
 # Real data fails some tests of precision, and a small gain is not worth the digits.
 _TIME_OF_INT16_ON_REAL_DATA = 1.06
 
@@ -234,8 +235,9 @@ class _Counter:
         events.lines_of_b = lines * self._blocks
         again = lines * (self._blocks - 1) * self._leaves_l2(lines * CACHE_LINE + other_bytes)
         events.awaited_lines_of_b = again * max(1 - self._height / _ROWS_THAT_HIDE_B, 0) / 2
-        multiply_adds = events.multiply_adds / lines
-        events.multiply_adds += lines * max(_MULTIPLY_ADDS_PER_LINE_FROM_MEMORY - multiply_adds, 0)
+        # Two threads that each take a block both fetch all the lines.
+        least_wait = _WAIT_FOR_A_LINE_FROM_MEMORY * min(self._blocks, 2)
+        events.multiply_adds += lines * max(_TIME_OF_A_LINE_FROM_MEMORY - events.multiply_adds / lines, least_wait)
 
     def count_packing_of_b(self) -> None:
         events = self.events
