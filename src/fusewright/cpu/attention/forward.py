@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from fusewright.cpu.attention.heads import Factor, ForwardEmitter, Span, TileEmitter
 from fusewright.cpu.attention.lookahead import FLOATS_OF_QUEUE, Lookahead
-from fusewright.cpu.attention.masks import keys_until_hidden, keys_without_masks
+from fusewright.cpu.attention.masks import Survey, Surveyor
 from fusewright.cpu.attention.patterns import Pattern
 from fusewright.cpu.attention.rounded import BlockRounder, admits_int16
 from fusewright.cpu.attention.single_query import SingleQuery
@@ -88,6 +88,9 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         per_query = [name for name, view in self._masks.items() if view.strides[-2] != 0]
         self._mask_tiles = {name: self._reserve(_MOST_KEYS_IN_A_BLOCK * tile.nr) for name in per_query}
         self._lookahead = Lookahead(self._builder, self._reserve(FLOATS_OF_QUEUE))
+        self._blocks_per_head = arith.ceil_div(attention.key.sizes[-2], _KEYS_PER_BLOCK)
+        tiles = self._tiles_per_head * self._blocks_per_head
+        self._surveyor = Surveyor(self._values, attention, self._at, self._reserve, tiles) if self._masks else None
         self._key_codes = self._value_codes = None
         if admits_int16(attention, target):
             self._prepare_to_round(_MOST_KEYS_IN_A_BLOCK)
@@ -173,22 +176,20 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
                 *starts, lines = map(index, itertools.accumulate(self._state_lines, initial=0))
                 places = (self._states.advance(F32, (number * lines + each) * self._full_tile.nr) for each in starts)
                 queries = _Queries(self._tile_span(group[0] + number), *places)
-                first, count = queries.span
-                reached = self._if_causal(builder.min(block[1], first + count - key), block[1])
 
                 def visit() -> None:
                     with builder.when(key.eq(0)):
                         self._start(queries)
-                    seen = self._keys_that_matter(queries.span, (key, reached), is_finite)
+                    plain, seen = self._survey(head, group[0] + number, queries.span, block, is_finite)
                     with builder.when(seen > 0):
                         with builder.when(~is_loaded.value):
                             self._load_block(block)
                             is_loaded.value = builder.constant(BOOL, True)
-                        self._add_block(queries, (key, seen))
+                        self._add_block(queries, (key, seen), plain)
                     with builder.when(is_last):
                         self._store(queries)
 
-                self._each_width(count, visit)
+                self._each_width(queries.span[1], visit)
 
     def _load_block(self, keys: Span) -> None:
         for rows, codes in ((self._keys, self._key_codes), (self._value_rows, self._value_codes)):
@@ -241,11 +242,12 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         builder.store(builder.constant(self._wide, -math.inf), queries.largest)
         builder.store(zero, queries.total)
 
-    def _add_block(self, queries: _Queries, keys: Span) -> None:
+    def _add_block(self, queries: _Queries, keys: Span, plain: Value) -> None:
+        """The first `plain` keys need no masks."""
         builder = self._builder
         previous = builder.load(self._wide, queries.largest)
         largest = builder.variable(previous)
-        plain = self._plain_keys(queries.span, keys)
+        plain = builder.select(plain < keys[1], plain - plain % self._tile.mr, keys[1])  # whole strips
         self._multiply_keys(queries, keys, plain, largest)
         with builder.when(plain < keys[1]):
             self._mask_scores(
@@ -293,39 +295,30 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
 
         return ask
 
-    def _keys_that_matter(self, queries: Span, keys: Span, is_finite: Callable[[], Value]) -> Value:
-        """How many of a block's first keys can change the result.
+    def _survey(self, head: Value, tile: Value, queries: Span, keys: Span, is_finite: Callable[[], Value]) -> Survey:
+        """Of a block's first keys, how many are neither masked nor modified, and how many can change the result.
 
         A masked one can only spread a NaN or infinity: its own, or a query's, which the very first key does too.
         """
         builder = self._builder
-        attention = self._attention
-        key, length = keys
-        if attention.formulas is not None and attention.formulas.matters is not None:
-            return builder.select(self._holds_anywhere(attention.formulas.matters, queries, keys), length, 0)
-        if attention.bias is None or attention.hidden is not None:
-            return length
-        count = builder.variable(length)
-        with builder.when(self._pattern.needs_masks & (length > 0)):
-            visible = keys_until_hidden(self._values, attention.bias, self._at, queries, keys)
-            with builder.when(visible < length), builder.when(is_finite()):
-                count.value = builder.max(visible, 1 - key)
-        return count.value
-
-    def _plain_keys(self, queries: Span, keys: Span) -> Value:
-        """How many of the first keys have scores that nothing masks or modifies. They are whole strips, or all."""
-        builder = self._builder
         formulas = self._attention.formulas
+        first, count = queries
         key, length = keys
+        reached = self._if_causal(builder.min(length, first + count - key), length)
+        plain = builder.variable(self._if_causal(builder.max(first + 1 - key, 0), length))
+        seen = builder.variable(reached)
+        if self._surveyor is not None:
+            with builder.when(self._pattern.needs_masks & (reached > 0)):
+                number = tile * self._values.index(self._blocks_per_head) + key // _KEYS_PER_BLOCK
+                found = self._surveyor.survey(head, number, queries, (key, reached))
+                plain.value = builder.min(plain.value, found.plain)
+                with builder.when(found.visible < reached), builder.when(is_finite()):
+                    seen.value = builder.max(found.visible, 1 - key)
+        if formulas is not None and formulas.matters is not None:
+            seen.value = builder.select(self._holds_anywhere(formulas.matters, queries, (key, reached)), seen.value, 0)
         if formulas is not None and formulas.modified is not None:
-            return builder.integer(0)
-        count = builder.variable(self._if_causal(builder.min(builder.max(queries[0] + 1 - key, 0), length), length))
-        if self._masks:
-            with builder.when(self._pattern.needs_masks):
-                count.value = keys_without_masks(
-                    self._values, self._masks.values(), self._at, queries, (key, count.value)
-                )
-        return builder.select(count.value < length, count.value - count.value % self._tile.mr, length)
+            plain.value = builder.integer(0)
+        return Survey(plain.value, seen.value)
 
     def _are_finite(self, keys: Span) -> Value:
         """Whether these keys and their values are."""
