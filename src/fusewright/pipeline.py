@@ -18,6 +18,7 @@ from fusewright.fusion.dead_code import remove_dead
 from fusewright.fusion.epilogue import merge_projections
 from fusewright.fusion.freeze import Frozen, split_frozen
 from fusewright.fusion.fuse import fuse
+from fusewright.fusion.head_major import store_head_major
 from fusewright.fusion.in_place import write_in_place
 from fusewright.fusion.inline import inline
 from fusewright.fusion.narrow import read_narrow_operands
@@ -251,6 +252,7 @@ def _to_host(
     owns_inputs: bool,
 ) -> HostProgram:
     program = in_every_block(program, lambda block: _to_kernels(block, cpu, trace))
+    program = store_head_major(program)
     if on_gpu is not None:
         program = check_indices_first(program, on_gpu)
     trace.record("ir_post_fusion.txt", "ir_post_fusion", lambda: steps_text(program.steps))

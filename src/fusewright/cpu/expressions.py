@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fusewright.cpu import dtypes, elementwise
 from fusewright.cpu.indices import emit_compound, emit_index
-from fusewright.cpu.periods import Period, period_of
+from fusewright.cpu.periods import Period, is_one_run, period_of
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Atom, Compound, Index, Lookup, Var, atoms, coefficient
@@ -27,6 +27,7 @@ class Lanes:
     count: int
     mask: Value | None
     active: Value | int | None = None  # if the mask is that of so many first lanes
+    is_aligned: bool = False  # whether the first lane's value is a multiple of their number
 
 
 def _every_other(mask: Value | None, start: int) -> Value | None:
@@ -150,6 +151,8 @@ class ExpressionEmitter:
         uniform = all(self.value(value).type.lanes == 1 for value in expr.lookup_values(index))
         if isinstance(step, int) and uniform:
             return pointer.advance(element, emit_index(self.builder, index, self._first_lane)), step + (spread != 1)
+        if lanes.is_aligned and spread == 1 and is_one_run(index, lanes.axis, lanes.count):
+            return pointer.advance(element, self._in_lane(index, 0)), 1
         offsets = self.index(index).splat(lanes.count)
         if spread != 1:
             offsets += self.builder.vector(I64, range(lanes.count))

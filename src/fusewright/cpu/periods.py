@@ -6,7 +6,8 @@ Every `period`-th lane of such an index is an even run, so a vector is a few pla
 from typing import NamedTuple
 
 from fusewright.ir import expr
-from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Var, terms
+from fusewright.ir.algebra import arith
+from fusewright.ir.algebra.index import Atom, Compound, Index, IndexOp, Var, coefficient, terms
 
 # They must divide the lanes of every vector.
 PERIODS = (2, 4)
@@ -24,6 +25,13 @@ def period_of(index: Index, axis: Var) -> Period | None:
         return None
     steps = ((length, _growth(index, axis, length)) for length in PERIODS)
     return next((Period(length, step) for length, step in steps if step is not None), None)
+
+
+def is_one_run(index: Index, axis: Var, count: int) -> bool:
+    """Whether `count` lanes that start at a multiple of that have adjacent elements, as `i % 64` gives 16."""
+    lane = Var(count)
+    aligned = arith.substitute(index, {axis: Var(arith.ceil_div(axis.extent, count)) * count + lane})
+    return not expr.lookup_values(index) and coefficient(aligned, lane) == 1
 
 
 def _growth(index: Index, axis: Var, length: int) -> int | None:

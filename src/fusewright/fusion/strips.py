@@ -9,14 +9,14 @@ from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.formats import FLOAT32
 from fusewright.ir.program import Call, Value
 from fusewright.ir.routines.contraction import Contraction, ContractionKernel, StripKernel
-from fusewright.ir.steps import FusedStep
+from fusewright.ir.steps import FusedStep, reads_of, writes_of
 
 
 def join_on_strips(
     steps: Sequence[FusedStep], returned: Collection[Value], gains: Callable[[Sequence[Contraction]], bool]
 ) -> list[FusedStep]:
     """Each chain takes the place of its last part. `gains` says whether the target is faster with one."""
-    users = Counter(value for step in steps for value in {*_reads(step), *_writes(step)})
+    users = Counter(value for step in steps for value in {*reads_of(step), *writes_of(step)})
     users.update(returned)
     chains: dict[int, tuple[ContractionKernel, ...]] = {}  # by the position of the last part
     producers: dict[Buffer, int] = {}
@@ -39,14 +39,6 @@ def join_on_strips(
     joined = {position: StripKernel(chain) for position, chain in chains.items() if len(chain) > 1}
     moved = {part for kernel in joined.values() for part in kernel.parts[:-1]}
     return [joined.get(position, step) for position, step in enumerate(steps) if step not in moved]
-
-
-def _reads(step: FusedStep) -> Collection[Value]:
-    return step.reads if isinstance(step, Call) else step.inputs
-
-
-def _writes(step: FusedStep) -> Collection[Value]:
-    return step.writes if isinstance(step, Call) else step.outputs
 
 
 def _is_convolution(contraction: Contraction) -> bool:

@@ -1,10 +1,11 @@
 """The kinds of step that a graph has once it is fused."""
 
+from collections.abc import Collection
 from typing import TypeAlias
 
 from fusewright.ir.kernel import Kernel
 from fusewright.ir.ordered import Ordered
-from fusewright.ir.program import Call
+from fusewright.ir.program import Call, Value
 from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.compaction import Listing
 from fusewright.ir.routines.contraction import ContractionKernel, MergedKernel, StripKernel
@@ -24,3 +25,11 @@ AnyKernel: TypeAlias = (
     | Ordered
 )
 FusedStep: TypeAlias = AnyKernel | Call
+
+
+def reads_of(step: FusedStep) -> Collection[Value]:
+    return step.reads if isinstance(step, Call) else step.inputs
+
+
+def writes_of(step: FusedStep) -> Collection[Value]:
+    return step.writes if isinstance(step, Call) else step.outputs

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from contraction_checks import RUNNABLE_TARGETS, check, kernel_count
+from thread_counts import at_thread_counts
 
 import fusewright
 
@@ -164,3 +165,32 @@ def test_blocks_that_a_mask_hides_still_spread_what_is_not_finite():
     keep[40:, 389] = True
     k[0, 1, 200, 19], v[1, 2, 280, 3] = torch.nan, torch.inf
     check(sdpa, q, k, v, keep)
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS[-2:])
+def test_masks_that_leave_some_keys_alone_and_hide_others(target, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
+    q, k, v = operands(70, 330)
+    bias = torch.zeros(2, 1, 70, 330)
+    run = fusewright.compile(
+        lambda q, k, v, bias: (sdpa(q, k, v, bias), sdpa(q, k, v, bias[:, :, :1])), (q, k, v, bias)
+    )
+    for changed, hidden in torch.randint(331, (12, 2, 2)).tolist():
+        bias.fill_(-0.0)
+        for each, first, stop in zip(bias, changed, hidden, strict=True):
+            each[0, ::23, first : first + 1] = 5
+            each[0, :40, stop:] = each[0, 40:, stop // 2 :] = -torch.inf
+        want = sdpa(q, k, v, bias), sdpa(q, k, v, bias[:, :, :1])
+        for got in at_thread_counts(lambda: run(q, k, v, bias)):
+            torch.testing.assert_close(got, want)
+
+
+def test_a_large_hidden_score_at_the_edge_of_a_block():
+    def fn(q, k, v):
+        return sdpa(q, k, v, is_causal=True, scale=0.2)[:, :, :-1]
+
+    compiled = torch.compile(fn, backend="fusewright", dynamic=True)
+    for keys in (96, 97, 144, 145, 240, 241):
+        q, k, v = operands(keys, keys)
+        k[:, :, -1] *= 1e4
+        torch.testing.assert_close(compiled(q, k, v), fn(q, k, v))

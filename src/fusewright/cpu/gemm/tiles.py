@@ -13,11 +13,12 @@ from fusewright.cpu.gemm.prepared_rows import PreparedRows, RowRun
 from fusewright.cpu.gemm.rhs_panels import RhsBlock
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.loops.streaming import elements_per_line, large_stores, starts_on_lines
+from fusewright.cpu.periods import is_one_run
 from fusewright.cpu.quantised.rounding import groups_at_once, round_groups
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
-from fusewright.ir.algebra.index import Index, Var, product, variables
+from fusewright.ir.algebra.index import Index, Var, coefficient, product, variables
 from fusewright.ir.kernel import Stage, Statement
 from fusewright.ir.routines.contraction import ContractionKernel
 from fusewright.llvm.builder import CACHE_LINE, Function, Variable
@@ -62,8 +63,12 @@ class TileFrame:
         self.prepared_rows = frame.scratch
         self._plain = tuple(each for each in kernel.epilogue.statements if each.rounded is None)
         self._roundings = [each for each in kernel.epilogue.statements if each.rounded is not None]
-        self._widest_epilogue = min(nr, _MOST_EPILOGUE_VECTORS * vector.lanes)
         column = kernel.axes[2]
+        self._widest_epilogue = min(nr, _MOST_EPILOGUE_VECTORS * vector.lanes)
+        for store in (each for each in self._plain if coefficient(each.index, column) is None):
+            # It is head-major, and its vectors must lie in one head.
+            while self._widest_epilogue > vector.lanes and not is_one_run(store.index, column, self._widest_epilogue):
+                self._widest_epilogue //= 2
         self._streamed = tuple(
             each
             for each in large_stores(self._plain, kernel.outputs, column, self.builder.target)
@@ -198,13 +203,14 @@ class TileFrame:
             for buffer, index in dict.fromkeys(Stage((), self._plain).accesses)
             if {*kernel.axes[1:]} <= variables(index) and not expr.lookup_values(index) and buffer not in streamed
         ]
-        with (
-            self.builder.loop(first, first + self.mr) as row,
-            self.values.at(dict(zip(kernel.axes, (block.batch, row, block.column), strict=True))),
-        ):
+        with self.builder.loop(first, first + self.mr) as row:
             for buffer, index in tiled:
-                for offset in range(0, self.nr * buffer.dtype.itemsize, CACHE_LINE):
-                    self.builder.prefetch(self.values.address(buffer, index), offset, level=2)
+                run = self._widest_epilogue if coefficient(index, kernel.axes[2]) is None else self.nr
+                for start in range(0, self.nr, run):
+                    with self.values.at(dict(zip(kernel.axes, (block.batch, row, block.column + start), strict=True))):
+                        place = self.values.address(buffer, index)
+                    for offset in range(0, run * buffer.dtype.itemsize, CACHE_LINE):
+                        self.builder.prefetch(place, offset, level=2)
 
     def epilogue(self, block: RhsBlock, first: Value, stop: Value, sums: Value) -> None:
         """Finishes the rows from `first` to `stop`, whose sums lie NR apart."""
@@ -217,7 +223,7 @@ class TileFrame:
             row: Value, offset: Value, lanes: int, mask: Value | None, streamed: tuple[Statement, ...] = ()
         ) -> None:
             at = dict(zip(kernel.axes, (block.batch, row, block.column + offset), strict=True))
-            with values.at(at, Lanes(kernel.axes[2], lanes, mask)):
+            with values.at(at, Lanes(kernel.axes[2], lanes, mask, is_aligned=nr % lanes == 0)):
                 place = sums.advance(self.element, (row - first) * nr + offset)
                 values.known[expr.load(kernel.total, 0)] = builder.load(self.element.times(lanes), place)
                 self._frame.run_block(self._plain, streamed)
@@ -274,7 +280,7 @@ class TileFrame:
             corner = {batch: block.batch, column: block.column + number * lanes}
             with (
                 nullcontext() if is_never_short else self.builder.when(block.width > number * lanes),
-                self.values.at(corner, Lanes(column, lanes, None)),
+                self.values.at(corner, Lanes(column, lanes, None, is_aligned=True)),
             ):
                 self._frame.hoist_epilogue(self._kernel)
                 for at, total in enumerate(totals):
