@@ -1,15 +1,17 @@
-"""Attention against eager's flash kernel and our own matmul, and how its memory grows with length."""
+"""Attention against eager's flash kernel and our own matmul, under "high", and how its memory grows with length."""
 
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusewright
 from benchmarks.compilers import prepare_calls
 from benchmarks.harness import check_outputs, race, speedup, take_turns
 from benchmarks.peaks import measured_peaks
 from benchmarks.report import MIB, SHARE, TIMES, durations, show
+from benchmarks.tf32 import SimulatedTf32, at_precision, relative_error
 
 CONTENDERS = ("eager", "fusewright")
 HEADS = 8
@@ -32,11 +34,14 @@ CASES = {"full": (full_attention, 1), "causal": (causal_attention, 0.5)}
 
 # Batch, tokens, heads, their width, and the mask.
 SHAPES = (
+    (8, 128, 12, 32, "padding"),
+    (1, 128, 12, 64, "full"),
     (1, 200, 12, 64, "full"),
     (1, 257, 6, 64, "full"),
     (4, 256, 12, 32, "full"),
     (4, 256, 8, 64, "causal"),
     (1, 512, 8, 64, "bias"),
+    (1, 512, 12, 64, "causal"),
     (1, 1500, 6, 64, "full"),
     (1, 2048, 4, 128, "causal"),
     (1, 4096, 2, 64, "full"),
@@ -46,6 +51,7 @@ RATE_CASES = {
     for direction in ("forward", "backward")
     for shape in SHAPES
 }
+SHORT = range(128, 513)
 MATMUL_ROWS = 1024
 MATMUL_WIDTH = 512
 
@@ -55,39 +61,79 @@ def _projected_attention(query, key, value, bias, is_causal):
     return F.scaled_dot_product_attention(*heads, attn_mask=bias, is_causal=is_causal)
 
 
-def _backward_call(function, args, upstream):
+def _bias(mask, batch, heads, tokens):
+    if mask == "padding":
+        # As in a model, every query has a row. The last token of each text is hidden, so that no work is saved.
+        return torch.zeros(batch, 1, tokens, tokens).index_fill(-1, torch.tensor(tokens - 1), -torch.inf)
+    return torch.randn(1, heads, tokens, tokens) if mask == "bias" else None
+
+
+def _call(function, args, upstream):
+    """A call of the forward pass, or if there is an `upstream` gradient, of the backward one."""
+    if upstream is None:
+        return partial(function, *args)
     with torch.enable_grad():
         result = function(*args)
     return partial(torch.autograd.grad, result, args[:3], upstream, retain_graph=True)
 
 
-def _rate(case, settings, report):
-    """Our rate, as a share of our matmul's."""
-    (batch, tokens, heads, width, mask), is_backward = RATE_CASES[case]
-    operands = [torch.randn(batch, tokens, heads, width, requires_grad=is_backward) for _ in range(3)]
-    args = (*operands, torch.randn(1, heads, tokens, tokens) if mask == "bias" else None, mask == "causal")
-    if is_backward:
+def _compiled_call(setting, args, upstream):
+    with at_precision(setting):
+        if upstream is None:
+            return _call(fusewright.compile(_projected_attention, args), args, None)
         torch.compiler.reset()
-        upstream = torch.randn_like(operands[0]).transpose(1, 2)
-        ours = torch.compile(_projected_attention, backend="fusewright")
         # Backward runs many times, so it may not overwrite what forward saved.
         with torch._functorch.config.patch(donated_buffer=False):
-            eager, ours = (_backward_call(each, args, upstream) for each in (_projected_attention, ours))
-            check_outputs("fusewright", ours(), eager())
-    else:
-        eager, ours = (
-            partial(each, *args) for each in (_projected_attention, fusewright.compile(_projected_attention, args))
-        )
-        check_outputs("fusewright", ours(), eager())
+            call = _call(torch.compile(_projected_attention, backend="fusewright"), args, upstream)
+            call()
+        return call
+
+
+def _rate(case, settings, report):
+    """Our rate as a share of our matmul's, the speed-up under "high", and the error there over TF32's."""
+    (batch, tokens, heads, width, mask), is_backward = RATE_CASES[case]
+    operands = [torch.randn(batch, tokens, heads, width, requires_grad=is_backward) for _ in range(3)]
+    args = (*operands, _bias(mask, batch, heads, tokens), mask == "causal")
+    upstream = torch.randn_like(operands[0]).transpose(1, 2) if is_backward else None
+    calls = {
+        "eager": _call(_projected_attention, args, upstream),
+        "fusewright": _compiled_call("highest", args, upstream),
+        "high": _compiled_call("high", args, upstream),
+    }
+    exact = calls["eager"]()
+    check_outputs("fusewright", calls["fusewright"](), exact)
+    error = relative_error(calls["high"](), exact)
+    with sdpa_kernel(SDPBackend.MATH), SimulatedTf32():
+        of_tf32 = relative_error(_call(_projected_attention, args, upstream)(), exact)
+
     rows = torch.randn(MATMUL_ROWS, MATMUL_WIDTH)
-    matmul = partial(fusewright.compile(torch.nn.Linear(MATMUL_WIDTH, MATMUL_WIDTH), (rows,)), rows)
-    times = take_turns({"eager": eager, "fusewright": ours, "matmul": matmul}, settings, SECONDS_PER_CASE / 2)
+    calls["matmul"] = partial(fusewright.compile(torch.nn.Linear(MATMUL_WIDTH, MATMUL_WIDTH), (rows,)), rows)
+    times = take_turns(calls, settings, SECONDS_PER_CASE / 2)
     flops = (10 if is_backward else 4) * batch * heads * tokens**2 * width / (2 if mask == "causal" else 1)
     share = (flops / times["fusewright"]) / (2 * MATMUL_ROWS * MATMUL_WIDTH**2 / times["matmul"])
-    gain = speedup(times, "fusewright", ["eager"])
-    cells = {**durations(times, CONTENDERS), "speed-up": show(gain, TIMES), "of matmul's rate": show(share, SHARE)}
+    gain = speedup(times, "high", ["fusewright"])
+    cells = {
+        **durations(times, CONTENDERS),
+        "speed-up": show(speedup(times, "fusewright", ["eager"]), TIMES),
+        "of matmul's rate": show(share, SHARE),
+        '"high" over that': show(gain, TIMES),
+        "its error over TF32's": show(error / of_tf32, TIMES),
+    }
     report.row("Attention beside matmul", case, cells)
-    return share
+    return share, gain, error / of_tf32
+
+
+def _rates(settings, report):
+    shares, gains, errors, short = {}, {}, {}, {}
+    for case in settings.cases(RATE_CASES):
+        shares[case], gains[case], errors[case] = _rate(case, settings, report)
+        shape, is_backward = RATE_CASES[case]
+        if shape[1] in SHORT and not is_backward:
+            short[case] = shares[case]
+    report.worst_target("Attention against our matmul's rate", shares, SHARE, at_least=0.85)
+    report.worst_target("Forward attention of 128 to 512 tokens against that rate", short, SHARE, at_least=0.8)
+    report.worst_target('Attention under "high" against "highest"', gains, at_least=1)
+    report.worst_target("Its error over TF32's", errors, at_most=1)
 
 
 def _inputs(tokens):
@@ -133,8 +179,7 @@ def run(settings, report):
         for case in settings.cases(CASES):
             short, long = (_planned_arena_bytes(case, tokens, report) for tokens in (TOKENS // 2, TOKENS))
             growth[case] = max(long, 1) / max(short, 1)
-        shares = {case: _rate(case, settings, report) for case in settings.cases(RATE_CASES)}
-        report.worst_target("Attention against our matmul's rate", shares, SHARE, at_least=0.85)
+        _rates(settings, report)
     report.compare("Long attention", "Eager", speedups)
     report.worst_target("Attention against eager", speedups, at_least=1)
     report.worst_target("Attention arena at twice the length", growth, at_most=2)
