@@ -190,7 +190,7 @@ def test_a_large_hidden_score_at_the_edge_of_a_block():
         return sdpa(q, k, v, is_causal=True, scale=0.2)[:, :, :-1]
 
     compiled = torch.compile(fn, backend="fusewright", dynamic=True)
-    for keys in (96, 97, 144, 145, 240, 241):
+    for keys in (96, 129, 144, 145, 176, 177, 241, 305):
         q, k, v = operands(keys, keys)
         k[:, :, -1] *= 1e4
         torch.testing.assert_close(compiled(q, k, v), fn(q, k, v))

@@ -24,12 +24,13 @@ from fusewright.ir.algebra.index import Index, product
 from fusewright.ir.buffer import Strided
 from fusewright.ir.formats import FLOAT32
 from fusewright.ir.routines.attention import AttentionBackward
-from fusewright.llvm.builder import CACHE_LINE, Function
+from fusewright.llvm.builder import Function
 from fusewright.llvm.ssa import BOOL, F32, I32, I64, Value
 from fusewright.llvm.target import Target
 
 _KEYS_PER_BLOCK = 64
 _QUERIES_PER_BLOCK = 72
+_BYTES_OF_CACHE_FOR_A_TERM = 32  # of a query: Q, dO and dQ of two heads, and some to spare
 _LOWEST_PRECISE_LOG = -256.0
 _ROWS_THAT_COST_AS_MUCH_AS_A_TASK = 8  # as loading and storing its operands
 
@@ -103,12 +104,11 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         with self._each_run_of_tasks(attention.grad_query.sizes[0], cost) as (start, stop):
             self._pattern = self._pattern_of(start // parts)
             with builder.loop(start, stop) as task, values.at({self._head: task // parts}):
-                view = attention.grad_query
-                own = self._at(Strided(view.buffer, view.sizes[1:], view.strides[1:], view.offset))
-                grad_query = own.advance(F32, task % parts * values.index(view.strides[0]))
+                part_step = values.index(attention.grad_query.strides[0])
+                grad_query = self._at(self._first_part).advance(F32, task % parts * part_step)
                 self._round_head()
                 with self._each_round():
-                    self._run_task(grad_query, task % parts, parts)
+                    self._run_task(grad_query, task // parts, task % parts, parts)
         return self._frame.finish()
 
     def _round_head(self) -> None:
@@ -149,7 +149,7 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                 place = self._factors.advance(F32, row)
                 builder.store(1 / self._divisor(builder.load(F32, place)), place)
 
-    def _run_task(self, grad_query: Value, part: Value, parts: Value) -> None:
+    def _run_task(self, grad_query: Value, head: Value, part: Value, parts: Value) -> None:
         builder = self._builder
         index = self._values.index
         view = self._attention.grad_query
@@ -162,6 +162,7 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         with builder.loop(start, keys, step) as key:
             block = key, builder.min(keys - key, _KEYS_PER_BLOCK)
             self._load_block(block)
+            self._look_ahead(head, block, key + step)
             seeing = builder.min(self._if_causal(key, 0), queries)
             with builder.loop(seeing - seeing % _QUERIES_PER_BLOCK, queries, _QUERIES_PER_BLOCK) as block_start:
                 first = builder.max(block_start, seeing)
@@ -171,6 +172,32 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                     self._add_to_dq(grad_query, rows, block[1])
             with builder.when(~self._only_adds_up):
                 self._each_tile(block, self._store_tile)
+
+    def _look_ahead(self, head: Value, block: Span, next_key: Value) -> None:
+        """Queues what follows the products of a block of keys. Of a short head, that includes a share of the next."""
+        builder = self._builder
+        index = self._values.index
+        attention = self._attention
+        queries, keys = (index(each.sizes[-2]) for each in (attention.query, attention.key))
+        self._lookahead.clear()
+        for view in (attention.grad_key, attention.grad_value):
+            self._queue(view, block)
+        is_last = next_key >= keys
+        with self._values.at({self._head: builder.select(is_last, head + 1, head)}):
+            first = builder.select(is_last, 0, next_key)
+            for view in (attention.key, attention.value):
+                self._queue(view, (first, builder.min(keys - first, _KEYS_PER_BLOCK)))
+        is_short = queries * index(attention.query.sizes[-1]) * _BYTES_OF_CACHE_FOR_A_TERM <= builder.target.l2_bytes
+        with builder.when(is_short), self._values.at({self._head: head + 1}):
+            share = block[0] * queries // keys, block[1] * queries // keys
+            for view in (attention.query, attention.grad, self._first_part):
+                self._queue(view, share)
+
+    @property
+    def _first_part(self) -> Strided:
+        """Of dQ."""
+        view = self._attention.grad_query
+        return Strided(view.buffer, view.sizes[1:], view.strides[1:], view.offset)
 
     def _each_tile(self, block: Span, emit: Callable[[Span, Value], None]) -> None:
         """Emits `emit(a tile's keys, where that tile starts in each array of them)`."""
@@ -290,9 +317,8 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         first = queries[0]
         height = self._tile.mr
 
-        def prefetcher(row: Value, _: Value | int, terms_in_a_word: int) -> Callable[[Value], None]:
-            rows = height if terms_in_a_word == 1 else 0  # codes lie side by side
-            return self._prefetcher(self._at(view, first + row + height), view, rows, lambda k: k)
+        def prefetcher(row: Value) -> Callable[[Value], None]:
+            return self._prefetcher(self._at(view, first + row + height), view, height, lambda k: k)
 
         codes = rounder and rounder.plain(first // _QUERIES_PER_BLOCK).from_row(first % _QUERIES_PER_BLOCK)
         start = self._at(view, first)
@@ -393,10 +419,5 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
                     builder.store(builder.load(line.type, place, mask) + line, place, mask)
 
     def _store_tile(self, keys: Span, start: Value) -> None:
-        builder = self._builder
         for view, sums in ((self._attention.grad_key, self._dk), (self._attention.grad_value, self._dv)):
-            # Stores that go to each row in turn would wait for one line after another.
-            row_bytes = self._values.extent(view.sizes[-1] * 4)
-            with builder.loop(0, keys[1]) as row, builder.loop(0, row_bytes, CACHE_LINE) as offset:
-                builder.prefetch(self._at(view, keys[0] + row), offset, level=2)
             self._lanes_to_rows(sums.advance(F32, start), view, keys)

@@ -15,12 +15,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fusewright.cpu.attention.heads import Factor, ForwardEmitter, Span, TileEmitter
-from fusewright.cpu.attention.lookahead import FLOATS_OF_QUEUE, Lookahead
 from fusewright.cpu.attention.masks import Survey, Surveyor
 from fusewright.cpu.attention.patterns import Pattern
 from fusewright.cpu.attention.rounded import BlockRounder, admits_int16
 from fusewright.cpu.attention.single_query import SingleQuery
-from fusewright.cpu.families import family_of
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.transpose import WIDEST_BLOCK
 from fusewright.ir.algebra import arith
@@ -32,10 +30,9 @@ from fusewright.llvm.builder import Function, Variable
 from fusewright.llvm.ssa import BOOL, F32, I32, Value
 from fusewright.llvm.target import Target
 
-_KEYS_PER_BLOCK = 96
-_MOST_KEYS_IN_A_BLOCK = 144  # the last takes along those that are too few for one of their own
+_STRIPS_PER_BLOCK = 16
+_FEWEST_KEYS_IN_A_BLOCK = 49  # the last block takes fewer along
 _VECTORS_OF_WEIGHTS_AT_ONCE = 4
-_LINES_FETCHED_AT_ONCE = 2
 _FLOATS_IN_A_WAY = 1024  # of the L1 cache
 _QUERIES_WORTH_A_COPY = 512
 _KEYS_THAT_COST_AS_MUCH_AS_A_TILE = 12  # as starting and storing it
@@ -74,27 +71,28 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         target = frame.builder.target
         self._choose_tiles(most_queries)
         tile = self._full_tile
+        self._keys_per_block = _STRIPS_PER_BLOCK * tile.mr
+        self._most_keys = self._keys_per_block + _FEWEST_KEYS_IN_A_BLOCK - 1
         self._padded_depth = arith.round_up(attention.value.sizes[-1], WIDEST_BLOCK)
         self._state_lines = (attention.query.sizes[-1] + WIDEST_BLOCK, self._padded_depth + WIDEST_BLOCK, 1, 1)
         state = sum(self._state_lines) * tile.nr
         self._tiles_per_head = arith.ceil_div(attention.query.sizes[-2], tile.nr)
         self._most_tiles = max(target.l2_bytes // 2 // (4 * typical(state)), 1)
         self._states = self._reserve(state * arith.minimum(self._most_tiles, arith.ceil_div(most_queries, tile.nr)))
-        self._scores = self._reserve((_MOST_KEYS_IN_A_BLOCK + WIDEST_BLOCK) * tile.nr)
+        self._scores = self._reserve((self._most_keys + WIDEST_BLOCK) * tile.nr)
         # One head's rows of a projection would evict each other. Values are read down all of them, and keys along few.
         is_one_set = typical(attention.key.strides[-2]) % _FLOATS_IN_A_WAY == 0
         self._keys = self._rows(attention.key, is_copied=is_one_set or typical(most_queries) > _QUERIES_WORTH_A_COPY)
         self._value_rows = self._rows(attention.value, is_copied=True)
         per_query = [name for name, view in self._masks.items() if view.strides[-2] != 0]
-        self._mask_tiles = {name: self._reserve(_MOST_KEYS_IN_A_BLOCK * tile.nr) for name in per_query}
-        self._lookahead = Lookahead(self._builder, self._reserve(FLOATS_OF_QUEUE))
-        self._blocks_per_head = arith.ceil_div(attention.key.sizes[-2], _KEYS_PER_BLOCK)
+        self._mask_tiles = {name: self._reserve(self._most_keys * tile.nr) for name in per_query}
+        self._blocks_per_head = arith.ceil_div(attention.key.sizes[-2], self._keys_per_block)
         tiles = self._tiles_per_head * self._blocks_per_head
         self._surveyor = Surveyor(self._values, attention, self._at, self._reserve, tiles) if self._masks else None
         self._key_codes = self._value_codes = None
         if admits_int16(attention, target):
-            self._prepare_to_round(_MOST_KEYS_IN_A_BLOCK)
-            rounder = functools.partial(BlockRounder, self._builder, self._reserve, most_rows=_MOST_KEYS_IN_A_BLOCK)
+            self._prepare_to_round(self._most_keys)
+            rounder = functools.partial(BlockRounder, self._builder, self._reserve, most_rows=self._most_keys)
             self._key_codes = rounder(attention.key, plain=True)
             self._value_codes = rounder(attention.value, transposed=True)
 
@@ -103,7 +101,7 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         if not is_copied or view.strides[-2] == length:
             return _Rows(lambda _: None, functools.partial(self._at, view), self._values.extent(view.strides[-2]))
         padded = arith.round_up(length, WIDEST_BLOCK)
-        copy = self._reserve(_MOST_KEYS_IN_A_BLOCK * padded)
+        copy = self._reserve(self._most_keys * padded)
         pitch = self._values.extent(padded)
 
         def load(keys: Span) -> None:
@@ -159,14 +157,14 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
 
     def _block_at(self, key: Value) -> Span:
         left = self._values.index(self._attention.key.sizes[-2]) - key
-        return key, self._builder.select(left > _MOST_KEYS_IN_A_BLOCK, _KEYS_PER_BLOCK, left)
+        return key, self._builder.select(left > self._most_keys, self._keys_per_block, left)
 
     def _attend(self, group: Span, head: Value) -> None:
         builder = self._builder
         index = self._values.index
         keys = index(self._attention.key.sizes[-2])
         # With no key there is still one block, in which the results are stored.
-        with builder.loop(0, builder.max(keys - (_MOST_KEYS_IN_A_BLOCK - _KEYS_PER_BLOCK), 1), _KEYS_PER_BLOCK) as key:
+        with builder.loop(0, builder.max(keys - (_FEWEST_KEYS_IN_A_BLOCK - 1), 1), self._keys_per_block) as key:
             block = self._block_at(key)
             is_last = (key + block[1]).eq(keys)
             is_loaded = builder.variable(builder.constant(BOOL, False))
@@ -203,14 +201,9 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         values = self._values
         attention = self._attention
 
-        def add(view: Strided, rows: Span, columns: Span | None = None) -> None:
-            column, width = columns or (0, values.index(view.sizes[-1]))
-            pitch = values.index(view.strides[-2] * 4)
-            self._lookahead.add(self._at(view, rows[0], column), pitch, rows[1], width * 4)
-
         self._lookahead.clear()
         with builder.when(is_last):
-            add(attention.result, self._tile_span(group[0] + number))
+            self._queue(attention.result, self._tile_span(group[0] + number))
         next_block = self._block_at(builder.select(is_last, 0, block[0] + block[1]))
         next_head = builder.select(is_last, head + 1, head)
         is_last_tile = (number + 1).eq(group[1])
@@ -219,18 +212,14 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
             queries = self._tile_span(tile)
             key, length = map(functools.partial(builder.select, is_last_tile), next_block, block)
             with builder.when(key.eq(0)):
-                add(attention.query, queries)
+                self._queue(attention.query, queries)
             for name in self._mask_tiles:
                 with builder.when(self._pattern.needs_masks):
-                    add(self._masks[name], queries, (key, length))
+                    self._queue(self._masks[name], queries, (key, length))
         with values.at({self._head: next_head}):
             share = (next_block[1] + group[1] - 1) // group[1]
             for view in (attention.key, attention.value):
-                add(view, (next_block[0] + number * share, share))
-
-    def _prefetcher(self, _: Value, words: Value | int, terms_in_a_word: int) -> Callable[[Value], None]:
-        steps = family_of(self._builder.target).unrolled_steps
-        return self._lookahead.during(words, steps, _LINES_FETCHED_AT_ONCE)
+                self._queue(view, (next_block[0] + number * share, share))
 
     def _start(self, queries: _Queries) -> None:
         builder = self._builder
@@ -309,7 +298,7 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         seen = builder.variable(reached)
         if self._surveyor is not None:
             with builder.when(self._pattern.needs_masks & (reached > 0)):
-                number = tile * self._values.index(self._blocks_per_head) + key // _KEYS_PER_BLOCK
+                number = tile * self._values.index(self._blocks_per_head) + key // self._keys_per_block
                 found = self._surveyor.survey(head, number, queries, (key, reached))
                 plain.value = builder.min(plain.value, found.plain)
                 with builder.when(found.visible < reached), builder.when(is_finite()):
@@ -351,7 +340,7 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         codes = self._key_codes and self._key_codes.plain()
         start = self._keys.start(keys[0])
         tolerance = self._tolerance_of_products
-        left = Factor(start, self._keys.pitch, 1, depth, self._prefetcher, attention.scale, codes, tolerance)
+        left = Factor(start, self._keys.pitch, 1, depth, scale=attention.scale, codes=codes, tolerance=tolerance)
 
         def store(first: Value, lines: list[Value]) -> None:
             for at, line in enumerate(lines):
@@ -401,9 +390,7 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         decays = self._builder.stack(self._wide, 1)
         builder.store(decay, decays)
         codes = self._value_codes and self._value_codes.transposed()
-        left = Factor(
-            self._value_rows.start(keys[0]), 1, self._value_rows.pitch, keys[1], self._prefetcher, codes=codes
-        )
+        left = Factor(self._value_rows.start(keys[0]), 1, self._value_rows.pitch, keys[1], codes=codes)
 
         def add(first: Value, lines: list[Value]) -> None:
             for at, part in enumerate(lines):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import ClassVar, Generic, NamedTuple
 
 from fusewright.cpu import dtypes, elementwise
+from fusewright.cpu.attention.lookahead import FLOATS_OF_QUEUE, Lookahead
 from fusewright.cpu.attention.patterns import Pattern, find_pattern, may_have_pattern
 from fusewright.cpu.attention.rounded import Codes, fewest_rows, round_tile
 from fusewright.cpu.attention.sequences import Pass, Sequences
@@ -30,9 +31,8 @@ from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.ssa import BOOL, F32, I32, Type, Value
 
 Span = tuple[Value, Value]  # the first and how many
-# On a sequence that may be short, wider tiles would leave many lanes idle, or above a causal diagonal.
-_MOST_LANES_WHEN_SHORT = 32
-_LONGEST_SHORT = 1024
+# Wider tiles are no faster, and would leave more lanes idle on a short sequence or above a causal diagonal.
+_MOST_LANES = 32
 _MOST_VECTORS_COPIED_AT_ONCE = 8
 # Forward and backward round differently, so beyond this a peaked softmax has less precise gradients than in TF32.
 _TOLERANCE_OF_SCORES = 2.0**-10
@@ -49,8 +49,8 @@ class Factor(NamedTuple):
     row_step: Value | int
     term_step: Value | int
     terms: Value | int
-    # Takes a strip's first row, the number of words in a row and the terms in a word. The result is for `Unrolling`.
-    prefetcher: Callable[[Value, Value | int, int], Callable[[Value], None]] = lambda *_: lambda _: None
+    # Takes a strip's first row, and gives what its float product prefetches. By default that is the lookahead's queue.
+    prefetcher: Callable[[Value], Callable[[Value], None]] | None = None
     scale: float = 1
     codes: Codes | None = None
     tolerance: float | None = None  # the largest error that the codes may give a sum, however large its terms
@@ -144,6 +144,16 @@ class TileEmitter(HeadEmitter[Pass]):
     _full_tile: Tile
     _last_tile: Tile
 
+    def __init__(self, frame: KernelFrame, attention: Pass) -> None:
+        super().__init__(frame, attention)
+        self._lookahead = Lookahead(self._builder, self._reserve(FLOATS_OF_QUEUE))
+
+    def _queue(self, view: Strided, rows: Span, columns: Span | None = None) -> None:
+        """Has the products that follow prefetch some rows of the current head."""
+        index = self._values.index
+        column, width = columns or (0, index(view.sizes[-1]))
+        self._lookahead.add(self._at(view, rows[0], column), index(view.strides[-2] * 4), rows[1], width * 4)
+
     def _pattern_of(self, head: Value) -> Pattern:
         """That of the current sequence, which this is a head of."""
         if not self._may_have_pattern:
@@ -160,9 +170,7 @@ class TileEmitter(HeadEmitter[Pass]):
         """Picks the tiles for the axis in the lanes. Its end may fill few of them, and then gets a narrower one."""
         target = self._builder.target
         is_packed = self._attention.is_packed
-        lanes = length if isinstance(length, int) else _MOST_LANES_WHEN_SHORT
-        if is_packed or lanes <= _LONGEST_SHORT:
-            lanes = min(lanes, _MOST_LANES_WHEN_SHORT)
+        lanes = min(length, _MOST_LANES) if isinstance(length, int) else _MOST_LANES
         self._tile = self._full_tile = tile_for(target, FLOAT32, lanes)
         left = length % self._tile.nr if isinstance(length, int) and not is_packed else 1
         self._last_tile = tile_for(target, FLOAT32, left) if left else self._tile
@@ -269,7 +277,7 @@ class TileEmitter(HeadEmitter[Pass]):
 
         def in_floats(first: Value, rows: list[Value]) -> None:
             starts = [left.start.advance(F32, each * left.row_step) for each in rows]
-            prefetch = left.prefetcher(first, left.terms, 1)
+            prefetch = self._lookahead.prefetch if left.prefetcher is None else left.prefetcher(first)
             lines = self._products(self._tile, starts, left.term_step, left.terms, tile, prefetch)
             use(first, [each * left.scale for each in lines])
 
@@ -295,7 +303,7 @@ class TileEmitter(HeadEmitter[Pass]):
 
             def in_integers(first: Value, rows: list[Value]) -> None:
                 starts = [codes.words.advance(I32, each * codes.row_step) for each in rows]
-                prefetch = left.prefetcher(first, words, 2)
+                prefetch = self._lookahead.prefetch
                 sums = self._products(register_tile, starts, codes.word_step, words, self._tile_words, prefetch)
                 of_lanes = builder.load(self._wide, self._tile_scales)
                 of_rows = [builder.load(F32, codes.scales.advance(F32, each)) for each in rows]

@@ -5,25 +5,30 @@ uses each too few times to make up for the wait. So their cache lines are queued
 each iteration. A prefetch may ask for any address, so nothing here minds a bound.
 """
 
-from collections.abc import Callable
-
+from fusewright.cpu.families import family_of
 from fusewright.llvm.builder import CACHE_LINE, Builder
 from fusewright.llvm.ssa import I64, PTR, Value
 
 _ADDRESSES_AT_ONCE = 8
-_CAPACITY = 1024
-_LONGEST_PRODUCT = 256  # whose every iteration asks for something
-FLOATS_OF_QUEUE = 2 * (_CAPACITY + _LONGEST_PRODUCT)
+_CAPACITY = 2048
+_STEPS_FOR_A_LINE = 2  # of a product's loop over k
+FLOATS_OF_QUEUE = 2 * (_CAPACITY + _ADDRESSES_AT_ONCE)
 
 
 class Lookahead:
     def __init__(self, builder: Builder, queue: Value) -> None:
         self._builder = builder
         self._queue = queue
-        self._taken, self._end = (builder.variable(builder.integer(0)) for _ in range(2))
+        self._lines_at_once = max(family_of(builder.target).unrolled_steps // _STEPS_FOR_A_LINE, 1)
+        self._next = builder.variable(builder.integer(0))
+        self._end = builder.variable(builder.integer(0))
 
     def clear(self) -> None:
-        self._taken.value = self._end.value = self._builder.integer(0)
+        builder = self._builder
+        # An empty queue still has addresses to ask for, which cost nothing.
+        builder.store(self._queue.to(I64).splat(_ADDRESSES_AT_ONCE), self._queue)
+        self._next.value = builder.integer(0)
+        self._end.value = builder.integer(_ADDRESSES_AT_ONCE)
 
     def add(self, start: Value, pitch: Value, rows: Value, row_bytes: Value) -> None:
         """Queues some rows that lie `pitch` bytes apart, as far as there is room."""
@@ -34,19 +39,10 @@ class Lookahead:
             builder.store(steps + (start.to(I64) + row * pitch + offset), self._queue.advance(I64, end))
             self._end.value = builder.min(end + _ADDRESSES_AT_ONCE, _CAPACITY)
 
-    def during(self, count: Value | int, steps: int, lines: int) -> Callable[[Value], None]:
-        """A prefetcher for a product of `count` steps, which is called after so many `steps` and asks for `lines`."""
+    def prefetch(self, _: Value) -> None:
+        """Asks for the next lines, or for the last again. It is for each iteration of a product's unrolled loop."""
         builder = self._builder
-        taken = self._taken.value
-        wanted = builder.integer(count) * lines // steps
-        is_on = (taken < self._end.value) & (wanted <= _LONGEST_PRODUCT)
-        self._taken.value = taken + wanted
-        place = builder.variable(self._queue.advance(I64, builder.select(is_on, taken, 0)))
-        step = builder.select(is_on, builder.integer(lines), 0)
-
-        def prefetch(_: Value) -> None:
-            for at in range(lines):
-                builder.prefetch(builder.load(I64, place.value.advance(I64, at)).to(PTR), level=2)
-            place.value = place.value.advance(I64, step)
-
-        return prefetch
+        first = self._next.value
+        for at in range(self._lines_at_once):
+            builder.prefetch(builder.load(I64, self._queue.advance(I64, first + at)).to(PTR), level=2)
+        self._next.value = builder.min(first + self._lines_at_once, self._end.value - self._lines_at_once)
