@@ -185,7 +185,7 @@ def test_filters_that_would_saturate_are_refused_in_an_archive(served):
     check_codes(weights)
     name = next(name for name, slot in weights.slots.items() if slot.dtype == torch.int8)
     larger = {name: torch.full_like(weights[name], 65)}
-    with pytest.raises(ValueError, match="pairs of codes"):
+    with pytest.raises(ValueError, match="neighbouring codes"):
         check_codes(Weights(weights.slots, larger, weights.facts, weights.lent(but=larger)))
 
 
@@ -203,11 +203,11 @@ def test_a_transposed_result_is_rounded_by_its_own_images():
 
 def test_channels_in_other_units_keep_their_digits():
     units = torch.logspace(-4, 4, 32).view(-1, 1, 1)
-    model = nn.Conv2d(32, 32, 3, groups=32, bias=False)
+    model = nn.Sequential(*(nn.Conv2d(32, 32, 3, groups=32, bias=False) for _ in range(2)))
     x, *calls = (torch.randn(2, 32, 12, 12) * units for _ in range(4))
     program = fusewright.compile(model, (x,), quantize="int8", calibration=calls)
-    assert formats_of(program) == {"weight": "int8"}
-    assert relative_error(program(x) / units, model(x) / units) < 0.03
+    assert formats_of(program) == {"0.weight": "int8", "1.weight": "int8"}
+    assert relative_error(program(x) / units, model(x) / units) < LARGEST_ERROR
 
 
 def test_a_layer_whose_signal_an_offset_would_drown_stays_wide():

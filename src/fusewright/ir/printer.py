@@ -137,9 +137,9 @@ class Printer:
                 return f"{text} and {self.buffer_name(weights)} for squares of {square}"
             case Quantised(weights, codes, scales):
                 return f"{weights.name}({self.view(codes)}, {self.view(scales)})"
-            case Filters(has_small_pairs=has_small_pairs) as filters:
+            case Filters(short_words=short_words) as filters:
                 views = ", ".join(map(self.view, filters.views))
-                return f"filters([{self.indices(rhs.sizes)}], {views}, {has_small_pairs=})"
+                return f"filters([{self.indices(rhs.sizes)}], {views}, {short_words=})"
         return text
 
     def _lhs(self, contraction: Contraction) -> str:

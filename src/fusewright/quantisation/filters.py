@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fusewright.ir.rounded_image import LARGEST_CODE
-from fusewright.ir.routines.integer import LARGEST_WEIGHT_PAIR, has_small_pairs
+from fusewright.ir.routines.integer import LARGEST_SHORT_SUM, short_words
 from fusewright.quantisation.balance import BLOCK
 from fusewright.quantisation.weights import feedback_for
 
@@ -117,25 +117,26 @@ def quantise_filters(matrix: Tensor, factors: Tensor, windows: Tensor | None = N
     by_channel = factors[:-1].view(groups, 1, channels, 1).double()
     divided = matrix.double().flatten(3) / by_channel
     scales = divided.abs().amax((2, 3)) / _LARGEST_WEIGHT
-    limits_pairs = has_small_pairs(channels)
-    if limits_pairs:
-        # Rounding adds less than 1 to a pair, whose sum is an integer.
-        scales = torch.maximum(scales, pair_sizes(divided).amax((2, 3)) / (LARGEST_WEIGHT_PAIR - 0.01))
+    # Rounding adds up to 2 to a sum of four, which is then an integer.
+    scales = torch.maximum(scales, short_sums(divided).amax((2, 3)) / (LARGEST_SHORT_SUM - 1.01))
     scales = scales.float().clamp_min(torch.finfo(torch.float32).tiny)
     exact = (divided / scales[..., None, None]).float()
     codes = exact.round()
     if windows is not None:
         terms = (windows.unflatten(2, exact.shape[2:]) * by_channel).flatten(2)
         better = _compensated(exact.flatten(2), terms).view_as(exact)
-        codes = torch.where(pair_sizes(better) > LARGEST_WEIGHT_PAIR, codes, better) if limits_pairs else better
+        codes = torch.where(short_sums(better) > LARGEST_SHORT_SUM, codes, better)
     return QuantisedFilters(codes.to(torch.int8).reshape(-1, channels, *taps).contiguous(), scales.flatten(), factors)
 
 
-def pair_sizes(weights: Tensor) -> Tensor:
-    """For each of `[groups, filters, channels, taps]`, its size plus that of the other channel of its pair."""
+def short_sums(weights: Tensor) -> Tensor:
+    """For each of `[groups, filters, channels, taps]`, the size of the sum that `LARGEST_SHORT_SUM` limits."""
     channels = weights.shape[2]
-    pairs = pad(weights.abs(), (0, 0, 0, channels % 2)).unflatten(2, (-1, 2)).sum(3)
-    return torch.repeat_interleave(pairs, 2, 2)[:, :, :channels]
+    if not (words := short_words(channels)):
+        return torch.zeros_like(weights)
+    halves = torch.unflatten(pad(weights, (0, 0, 0, -channels % 4)), 2, (-1, words, 2, 2))
+    sums = torch.maximum(*(each.clamp_min(0).sum((3, 5), keepdim=True) for each in (halves, -halves)))
+    return sums.expand_as(halves).flatten(2, 5)[:, :, :channels]
 
 
 def _compensated(weights: Tensor, terms: Tensor) -> Tensor:

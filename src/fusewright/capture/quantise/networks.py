@@ -1,40 +1,62 @@
-"""Finds the convolutions that keep their images in bytes although there is no calibration.
+"""Chooses the convolutions that read images of bytes.
 
-Rounding groups of 64 terms costs more than it saves in a narrow layer, and does not apply to a depthwise one. So a
-network of such layers would gain nothing from the format that needs no ranges.
+With calibration, those are all that gain by it. Without, they are those of a narrow network: rounding groups of 64
+terms costs more than it saves in a narrow layer, and does not apply to a depthwise one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from torch import fx
 
 from fusewright.capture.quantise.uses import Matrix
+from fusewright.ir.routines.integer import PANEL_COLUMNS
 from fusewright.lowering.integer.calibrated import is_elementwise
 from fusewright.lowering.table import aten
 
 _FEWEST_CHANNELS = 48
 _FEWEST_LAYERS = 3
+_FEWEST_FILTERS = 8
 _LINKS = (aten.constant_pad_nd, aten.max_pool2d_with_indices, aten.avg_pool2d, aten.mean, aten.cat, aten.convolution)
 
 
-def narrow_networks(graph: fx.Graph, filters: Mapping[fx.Node, Matrix]) -> set[fx.Node]:
-    """Those of these convolutions that feed one another, where one besides the first is narrow or grouped."""
-    # A call that starts again must not have written anything. In one dimension, a row must not depend on the others.
-    if graph.find_nodes(op="call_function", target=aten.copy_.default):
-        return set()
-    images = {node for node, matrix in filters.items() if len(matrix.sizes) > 4}
+def reading_bytes(graph: fx.Graph, filters: Mapping[fx.Node, Matrix], *, calibrates: bool) -> set[fx.Node]:
+    """Those of these convolutions, each with its `[groups, filters, channels, *taps]`, that are to read bytes."""
+    networks, followers = _networks(graph, filters)
+    if calibrates:
+        # Alone, a depthwise layer has too little arithmetic to pay for the rounding.
+        chosen = {node for node, matrix in filters.items() if matrix.sizes[2] > 1 or len(networks[node]) > 1}
+    elif graph.find_nodes(op="call_function", target=aten.copy_.default):
+        chosen = set()  # a call that starts again must not have written anything
+    else:
+        narrow = (networks[each] for each in followers if _is_narrow(filters[each]))
+        chosen = set[fx.Node]().union(*(each for each in narrow if len(each) >= _FEWEST_LAYERS))
+    return {node for node in chosen if _fills_vectors(filters[node])}
+
+
+def _is_narrow(matrix: Matrix) -> bool:
+    """In one dimension nothing is, since there a position must not depend on those far from it."""
+    groups, filters, channels, *taps = matrix.sizes
+    return len(taps) > 1 and (groups > 1 or min(filters, channels) < _FEWEST_CHANNELS)
+
+
+def _fills_vectors(matrix: Matrix) -> bool:
+    """Whether it has enough filters to put in the lanes, where floats would have pixels."""
+    groups, filters, channels, *_ = matrix.sizes
+    return groups * filters >= (PANEL_COLUMNS if channels == 1 < groups else _FEWEST_FILTERS)
+
+
+def _networks(graph: fx.Graph, layers: Collection[fx.Node]) -> tuple[dict[fx.Node, set[fx.Node]], set[fx.Node]]:
+    """For each layer, all that it feeds or is fed by, at any distance. Also the layers that another feeds."""
     sources: dict[fx.Node, set[fx.Node]] = {}
-    networks = {node: {node} for node in images}
-    narrow = set()
+    networks = {node: {node} for node in layers}
+    followers = set()
     for node in graph.nodes:
         if not is_elementwise(node) and getattr(node.target, "overloadpacket", None) not in _LINKS:
             continue
         earlier = set[fx.Node]().union(*(sources.get(each, ()) for each in node.all_input_nodes))
-        sources[node] = {node} if node in images else earlier
-        if node in images and earlier:
+        sources[node] = {node} if node in layers else earlier
+        if node in layers and earlier:
             network = {node}.union(*map(networks.__getitem__, earlier))
             networks |= dict.fromkeys(network, network)
-            groups, *widths = filters[node].sizes[:3]
-            if groups > 1 or min(widths) < _FEWEST_CHANNELS:
-                narrow.add(node)
-    return set[fx.Node]().union(*(networks[each] for each in narrow if len(networks[each]) >= _FEWEST_LAYERS))
+            followers.add(node)
+    return networks, followers

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx
 
-from fusewright.capture.quantise.networks import narrow_networks
+from fusewright.capture.quantise.networks import reading_bytes
 from fusewright.capture.quantise.uses import Operand, Use, as_filters, find_uses
 from fusewright.gpu.targets import GpuTarget
 from fusewright.ir.routines.integer import INT8_FILTERS, INTEGER_FORMATS, FilterFormat
@@ -128,7 +128,7 @@ def _filters(graph: fx.Graph, uses: Mapping[int, Use], calibrates: bool) -> dict
     """The new uses of those weights whose convolutions are to read images of bytes."""
     matrices = {at: matrix for at, use in uses.items() if (matrix := as_filters(use)) is not None}
     nodes = {read.node: matrix for at, matrix in matrices.items() for read in uses[at].reads}
-    chosen = nodes if calibrates or not nodes else narrow_networks(graph, nodes)
+    chosen = reading_bytes(graph, nodes, calibrates=calibrates) if nodes else set()
     return {
         at: replace(
             uses[at], matrix=matrix, operands=[Operand(each.node.all_input_nodes[0], 1) for each in uses[at].reads]

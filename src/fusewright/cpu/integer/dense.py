@@ -126,6 +126,7 @@ class _Strip:
         builder = self._builder
         contraction = frame.contraction
         lhs = contraction.lhs
+        dot = frame.schedule.dot
         pixel = frame.epilogue.pixel
         pixel_sizes = contraction.row_sizes[1:]
         corners = []
@@ -152,17 +153,18 @@ class _Strip:
                 insides += [] if inside is None else [inside]
                 starts.append(start if inside is None else builder.select(inside, start, frame.border_pixel))
 
-            def add_word(word: Value) -> None:
-                weights = weights_at(tap * self._words + word)
+            def add_words(step: Value) -> None:
+                words = [step * dot.words + at for at in range(dot.words)]
+                weights = [weights_at(tap * self._words + word) for word in words]
                 for start, row_sums in zip(starts, sums, strict=True):
-                    place = start.advance(I32, word)
-                    codes = builder.load(I8.times(4), place).bitcast(I32).splat(frame.vector.lanes)
-                    for total, vector in zip(row_sums, weights, strict=True):
-                        total.value = frame.schedule.dot.add(total.value, codes, vector)
+                    loaded = (builder.load(I8.times(WORD_BYTES), start.advance(I32, word)) for word in words)
+                    codes = [each.bitcast(I32).splat(frame.vector.lanes) for each in loaded]
+                    for total, *vectors in zip(row_sums, *weights, strict=True):
+                        total.value = dot.add(total.value, *zip(codes, vectors, strict=True))
 
             # A tap that lies in the border for the whole tile adds nothing, if that is made of zeros.
             is_needed = functools.reduce(Value.__or__, insides, frame.has_shift) if insides else None
             with nullcontext() if is_needed is None else builder.when(is_needed):
-                self._repeat(self._words, add_word)
+                self._repeat(self._words // dot.words, add_words)
 
         self._repeat(self._taps, add_tap)

@@ -1,18 +1,21 @@
 """How an integer convolution is blocked, and which instructions multiply its words. All give the same sums."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from fusewright.cpu.gemm.inner_loops import SUMS_THAT_HIDE_LATENCY
 from fusewright.cpu.gemm.microkernels import tile_for
-from fusewright.cpu.gemm.words import pmaddwd
+from fusewright.cpu.gemm.words import by_pmaddwd, pmaddwd
 from fusewright.cpu.quantised.microkernels import multiply_pairs, sdot_less_128
 from fusewright.cpu.quantised.trials import integer_kernel
 from fusewright.ir.algebra.index import hint, product
 from fusewright.ir.formats import UINT8
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.ir.routines.integer import PANEL_COLUMNS, Filters
-from fusewright.llvm.ssa import I16, Value
+from fusewright.ir.routines.quantised import WORD_BYTES
+from fusewright.llvm.ssa import Value
 from fusewright.llvm.target import Target
 
 # A tile that is a row lower must save this share of the rows, since it loads more for each product.
@@ -25,12 +28,17 @@ _PIXELS_PER_BLOCK = 192
 
 @dataclass(frozen=True)
 class Dot:
-    """`add(sums, codes, weights)` adds the four products in each lane. It takes `offset` off each code by itself."""
+    """`add(sums, *pairs)` adds the products of so many `words` of codes and of weights.
+
+    It takes `offset` off each code by itself.
+    """
 
     name: str
-    add: Callable[[Value, Value, Value], Value]
+    add: Callable[..., Value]
     spare_registers: int = 0
     offset: int = 0
+    words: int = 1
+    terms: int = WORD_BYTES  # in a word, of 8 bits or of 16
 
 
 @dataclass(frozen=True)
@@ -47,21 +55,24 @@ class IntegerSchedule:
         return f"{self.dot.name}, MR {self.mr}, NR {self.nr}, MC {self.mc}"
 
 
-def _by_pairs(sums: Value, codes: Value, weights: Value) -> Value:
-    pairs = multiply_pairs(codes, weights)
-    return sums + pmaddwd(pairs, sums.builder.constant(I16.times(pairs.type.lanes), 1))
+def _in_shorts(sums: Value, *pairs: tuple[Value, Value]) -> Value:
+    shorts = functools.reduce(Value.__add__, itertools.starmap(multiply_pairs, pairs))
+    return sums + pmaddwd(shorts, shorts.like(1))
 
 
-def _dot_for(filters: Filters, target: Target) -> Dot:
+def _dot_for(filters: Filters, is_depthwise: bool, target: Target) -> Dot:
     exact = tile_for(target, UINT8, 1).kernel
     has_dot = "vnni" in exact.name or "i8mm" in exact.name
     if not has_dot and integer_kernel(target).name == "neon-dotprod":
-        return Dot("neon-dotprod", sdot_less_128, offset=128, spare_registers=4)
-    if not has_dot and filters.has_small_pairs and target.vector_bits > 128:
-        return Dot("pairs", _by_pairs, spare_registers=2)
+        return Dot("neon-dotprod", lambda sums, pair: sdot_less_128(sums, *pair), offset=128, spare_registers=4)
+    if not has_dot and is_depthwise and target.vector_bits > 128:
+        return Dot("int16", lambda sums, pair: by_pmaddwd(sums.builder, *pair, sums), terms=2)
+    if not has_dot and filters.short_words and target.vector_bits > 128:
+        words = filters.short_words
+        return Dot(f"shorts of {words} words", _in_shorts, spare_registers=2 * words, words=words)
     return Dot(
         exact.name,
-        lambda sums, codes, weights: exact.multiply_add(sums.builder, codes, weights, sums),
+        lambda sums, pair: exact.multiply_add(sums.builder, *pair, sums),
         spare_registers=0 if has_dot else 5,
     )
 
@@ -69,7 +80,7 @@ def _dot_for(filters: Filters, target: Target) -> Dot:
 def choose_schedule(contraction: Contraction, target: Target) -> IntegerSchedule:
     filters = contraction.rhs_format
     assert isinstance(filters, Filters)
-    dot = _dot_for(filters, target)
+    dot = _dot_for(filters, contraction.is_depthwise, target)
     lanes = target.lanes(32)
     columns = hint(contraction.columns)
     pixels = product(contraction.row_sizes[1:])
@@ -77,7 +88,8 @@ def choose_schedule(contraction: Contraction, target: Target) -> IntegerSchedule
         # Each word of the filters takes a register, and so does the word of the image under it.
         words = hint(product(filters.words.sizes[:-1]))
         fitting = (each for each in (4, 2) if each * (2 * words + 3) <= target.registers - dot.spare_registers)
-        vectors = next((each for each in fitting if columns % (each * lanes) == 0), 1)
+        # A strip of under 16 bytes would waste most of each shuffle.
+        vectors = next((each for each in fitting if columns % (each * lanes) == 0), PANEL_COLUMNS // lanes)
         return IntegerSchedule(dot, 1, vectors * lanes, _PIXELS_PER_BLOCK)
     mr, vectors = _tile(pixels if isinstance(pixels, int) else 0, -(-columns // lanes), dot, target)
     is_unrolled = hint(product(filters.words.sizes[2:4])) <= _MOST_UNROLLED_WORDS

@@ -20,14 +20,15 @@ from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Buffer, Strided
 from fusewright.ir.routines.contraction import ContractionKernel
 from fusewright.ir.routines.operands import OperandFormat
-from fusewright.ir.routines.quantised import WEIGHT_FORMATS, WeightFormat
+from fusewright.ir.routines.quantised import WEIGHT_FORMATS, WORD_BYTES, WeightFormat
 from fusewright.ir.routines.views import Shapes, ViewChange
 
 PANEL_COLUMNS = 16
 # A longer sum might not fit an int32.
 MOST_TERMS = 1 << 15
-# If two neighbouring channels' weights add up to no more in size, x86 without VNNI can sum their products in 16 bits.
-LARGEST_WEIGHT_PAIR = 128
+# x86 without VNNI sums the products of each half of a word in 16 bits. That is exact if their positive weights add up
+# to no more than this, and so do the negative ones. Where that holds over two words, it saves a quarter of the work.
+LARGEST_SHORT_SUM = 128
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,9 @@ INT8_FILTERS = FilterFormat("int8-filters")
 INTEGER_FORMATS: dict[str, WeightFormat | FilterFormat] = {**WEIGHT_FORMATS, INT8_FILTERS.name: INT8_FILTERS}
 
 
-def has_small_pairs(channels: int) -> bool:
-    """Whether that format limits the pairs of filters with so many channels. With one, no word would hold a pair."""
-    return channels > 1
+def short_words(channels: int) -> int:
+    """Over how many words that format keeps to `LARGEST_SHORT_SUM`, for filters with so many channels."""
+    return 2 if channels % (2 * WORD_BYTES) == 0 else int(channels > 1)
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Filters(OperandFormat):
     words: Strided
     sums: Strided  # [group, column]: of each filter's weights, with zeros up to a whole panel
     zero_points: Strided  # [image], as floats
-    has_small_pairs: bool
+    short_words: int  # how many consecutive words keep to `LARGEST_SHORT_SUM` together, or 0
     # Laid out as `sums`, the zero point of each filter, if the graph has those. They are seldom anything but 0.
     offsets: Strided | None = None
 
@@ -91,7 +92,7 @@ class Filters(OperandFormat):
 
     def with_views(self, change: ViewChange) -> Filters:
         words, sums, zero_points, *offsets = map(change, self.views)
-        return Filters(words, sums, zero_points, self.has_small_pairs, *offsets)
+        return Filters(words, sums, zero_points, self.short_words, *offsets)
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fusewright.ir.routines.integer import INT8_FILTERS, MOST_TERMS, has_small_pairs
+from fusewright.ir.routines.integer import INT8_FILTERS, MOST_TERMS, short_words
 from fusewright.lowering.integer.nodes import along_channels, caller, replace_product, settings_of, zero_margins
 from fusewright.lowering.integer.operators import integer_convolution, round_image
 from fusewright.lowering.nodes import example_of
@@ -114,7 +114,7 @@ class _Rewriter:
         # Between the blocks of a mobile network, images are so narrow that they cost little in floats.
         if filters <= 2 * channels * settings.groups and _follows_a_convolution(x):
             self._rounded_results.setdefault(x, factors)
-        arguments = image.codes, image.zero_points, codes, None, *settings, has_small_pairs(channels)
+        arguments = image.codes, image.zero_points, codes, None, *settings, short_words(channels)
         replace_product(node, arguments, [along_channels(caller(node), scales, node), image.gains], bias)
 
     def _rounded(self, x: Any, factors: fx.Node) -> _Image:

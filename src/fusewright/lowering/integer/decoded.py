@@ -153,7 +153,7 @@ def multiply_decoded(graph: fx.Graph, frozen: Collection[fx.Node]) -> None:
             along_channels(call, _as_tensor(call, each, node), node) if isinstance(each, fx.Node) else each
             for each in (weight.scale, x.scale)
         ]
-        replace_product(node, (codes, zero_point, weight.codes, offsets, *settings, False), scales, bias)
+        replace_product(node, (codes, zero_point, weight.codes, offsets, *settings, 0), scales, bias)
 
 
 def _as_tensor(call: Call, value: object, beside: fx.Node) -> fx.Node:

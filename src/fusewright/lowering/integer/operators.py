@@ -22,7 +22,7 @@ round_image: Any = torch.ops.fusewright.round_image.default
 # then that after each. Matrices have no axes, and one zero point.
 _library.define(
     "integer_convolution(Tensor codes, Tensor zero_points, Tensor filters, Tensor? offsets, int[] strides, "
-    "int[] padding, int[] dilation, int groups, bool has_small_pairs) -> Tensor"
+    "int[] padding, int[] dilation, int groups, int short_words) -> Tensor"
 )
 integer_convolution: Any = torch.ops.fusewright.integer_convolution.default
 
@@ -51,7 +51,7 @@ def _integer_convolution(
     padding: Sequence[int],
     dilation: Sequence[int],
     groups: int,
-    _has_small_pairs: bool,
+    _short_words: int,
 ) -> Tensor:
     rank = len(strides)
     margins = [each for axis in reversed(range(rank)) for each in padding[axis::rank]]

@@ -144,7 +144,7 @@ def _integer_convolution(
     padding: list[int],
     dilation: list[int],
     groups: int,
-    has_small_pairs: bool,
+    short_words: int,
 ) -> None:
     require_elements(*codes.sizes, *op.result.sizes)
     result = op.result.whole
@@ -160,9 +160,9 @@ def _integer_convolution(
     )
     batch = hint(lhs.sizes[0])
     filter_sums, filter_offsets = _sums_and_offsets(op, layer, batch)
-    # Joined groups of an odd number of channels shift their pairs within the words.
-    has_small_pairs &= layer.joined == 1 or hint(weight.sizes[1]) % 2 == 0
-    stored = Filters(words, filter_sums, by_image, has_small_pairs, filter_offsets)
+    if layer.joined > 1 and hint(weight.sizes[1]) % 2:  # the channels of later groups are shifted within the words
+        short_words = 0
+    stored = Filters(words, filter_sums, by_image, short_words, filter_offsets)
     sums = image_temporary(op, torch.int32, result.sizes, planar=False).whole
     contraction = Contraction(pixels_by_channels(sums, batch), lhs, rhs, (op.origin,), UINT8, stored, border=border)
     op.steps.append(replace(contraction, is_depthwise=layer.is_depthwise))
@@ -208,7 +208,9 @@ def _dense_operands(op: Lowering, layer: _Layer, is_padded: bool) -> _Operands:
     words = _dense_words(op, layer.weight, batch, layer.joined)
     rhs = _shape_of(words, lhs, layer)
     if not border:
-        lhs, rhs = with_longest_depth(lhs, rhs)
+        longer = with_longest_depth(lhs, rhs)
+        # With one word for each pixel, it would also take taps that lie apart as the depth.
+        lhs, rhs = longer if longer[0].strides[-1] == 1 else (lhs, rhs)
     taps = hint(product(rhs.sizes[2:-1]))
     sizes = (*words.sizes[:2], taps, hint(product(words.sizes[2:4])) // taps, PANEL_COLUMNS)
     return _Operands(lhs, rhs, border, Strided(words.buffer, sizes, arith.row_major_strides(sizes), 0))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.ir.routines.integer import LARGEST_WEIGHT_PAIR, has_small_pairs
+from fusewright.ir.routines.integer import LARGEST_SHORT_SUM
 from fusewright.ir.routines.quantised import INT8, LARGEST_NORM
 from fusewright.lowering.nodes import origin_of
 from fusewright.program.archive import allowed_ops, operand_checks
@@ -21,7 +21,7 @@ from fusewright.program.model import note_line
 from fusewright.program.signature import FixedSlot, Signature
 from fusewright.program.trees import Tree
 from fusewright.program.weights import Weights
-from fusewright.quantisation.filters import pair_sizes
+from fusewright.quantisation.filters import short_sums
 from fusewright.support import torch_private
 
 # A library's messages mark the places of their numbers with one of these.
@@ -52,9 +52,8 @@ def check_codes(weights: Weights) -> None:
     """Raises ValueError for int8 codes that are too large for some CPUs' kernels, whose sums would saturate."""
     for name, slot in weights.slots.items():
         is_filters = slot.dtype == torch.int8 and f"{name}.scales" in weights.slots and len(slot.sizes) > 2
-        if is_filters and has_small_pairs(slot.shape[1]):
-            if (pair_sizes(weights[name].flatten(2).int()[None]) > LARGEST_WEIGHT_PAIR).any():
-                raise ValueError(f"some pairs of codes of {name} add up to over {LARGEST_WEIGHT_PAIR}")
+        if is_filters and (short_sums(weights[name].flatten(2).int()[None]) > LARGEST_SHORT_SUM).any():
+            raise ValueError(f"some neighbouring codes of {name} add up to over {LARGEST_SHORT_SUM}")
         is_codes = slot.dtype == torch.uint8 and f"{name}.scales" in weights.slots
         if is_codes and tuple(slot.sizes[2:]) == INT8.code_sizes(0, 0)[2:]:
             for groups in weights[name].flatten(0, 1).split(_GROUPS_AT_ONCE):
