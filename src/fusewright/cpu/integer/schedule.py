@@ -69,7 +69,7 @@ def _dot_for(filters: Filters, is_depthwise: bool, target: Target) -> Dot:
         return Dot("int16", lambda sums, pair: by_pmaddwd(sums.builder, *pair, sums), terms=2)
     if not has_dot and filters.short_words and target.vector_bits > 128:
         words = filters.short_words
-        return Dot(f"shorts of {words} words", _in_shorts, spare_registers=2 * words, words=words)
+        return Dot(f"shorts of {words} words", _in_shorts, spare_registers=3 * words, words=words)
     return Dot(
         exact.name,
         lambda sums, pair: exact.multiply_add(sums.builder, *pair, sums),
