@@ -38,6 +38,7 @@ _PART_OF_L2 = 2
 _FEWEST_PIXELS = 96
 # In a lower image, the rows that two threads both compute would be too large a part.
 _FEWEST_ROWS = 12
+_ROWS_PER_SHARED_ROW = 2
 _ITEMSIZE = F32.bits // 8
 
 # Computes a part's rows from the first up to the last, which are counted through all the images.
@@ -60,12 +61,8 @@ def gains_from_strips(chain: Sequence[Contraction], target: Target) -> bool:
     (image,) = (each.image for each in chain if each.is_depthwise)
     if typical(image.numel) * _ITEMSIZE < target.l2_bytes or typical(image.sizes[2]) < _FEWEST_ROWS:
         return False
-    schedules = (choose_schedule(_exact(each), target) for each in chain if not each.is_depthwise)
-    return not any(each.is_winograd or each.packs_a for each in schedules)
-
-
-def _exact(contraction: Contraction) -> Contraction:
-    return replace(contraction, may_round=False)
+    schedules = (choose_schedule(each, target) for each in chain if not each.is_depthwise)
+    return not any(each.is_winograd or each.is_int16 or each.packs_a for each in schedules)
 
 
 def _row_elements(part: ContractionKernel) -> Index:
@@ -86,7 +83,9 @@ def _strip_height(kernel: StripKernel, target: Target) -> Index:
     elements = arith.dot(list(rows_per_row)[:-1], list(map(_row_elements, kernel.parts[:-1])))
     _, height, width = kernel.parts[-1].contraction.row_sizes
     in_cache = arith.floor_div(target.l2_bytes // _PART_OF_L2 // _ITEMSIZE, arith.maximum(elements, 1))
-    worthwhile = arith.ceil_div(_FEWEST_PIXELS, arith.maximum(width, 1))
+    # The rows that two strips share are moved, so they are to be few of a strip's.
+    shared = _heights(kernel, 0)[0]
+    worthwhile = arith.maximum(arith.ceil_div(_FEWEST_PIXELS, arith.maximum(width, 1)), _ROWS_PER_SHARED_ROW * shared)
     return arith.maximum(arith.minimum(arith.maximum(in_cache, worthwhile), height), 1)
 
 
@@ -128,7 +127,7 @@ class _Strips:
             depthwise = Depthwise(frame, part, depthwise_schedule(contraction))
             self._scratch_bytes += depthwise.scratch_bytes
             return depthwise.convolve
-        gemm = GemmFrame(frame, part, choose_schedule(_exact(contraction), self._builder.target))
+        gemm = GemmFrame(frame, part, choose_schedule(contraction, self._builder.target))
         self._scratch_bytes += gemm.scratch_bytes
         return functools.partial(self._multiply, gemm)
 
