@@ -11,6 +11,7 @@ from thread_counts import at_thread_counts
 from torch import nn
 
 import fusewright
+from fusewright import pipeline
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +78,7 @@ BLOCKS = [(24, 144), (17, 70, 5, 2, 2), (32, 600, 3, 2, 0), (20, 48, 3, 1, 7, 2)
 @pytest.mark.parametrize(("number", "settings"), list(enumerate(BLOCKS)), ids=str)
 def test_a_block_is_one_launch_on_any_number_of_threads(number, settings, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_TARGET", RUNNABLE_TARGETS[number % len(RUNNABLE_TARGETS)])
+    monkeypatch.setattr(pipeline, "gains_from_strips", lambda *_: True)
     block = Block(*settings)
     x = image(2, settings[0], 61, 45)
     x[1, 2, 30, 3] = torch.nan

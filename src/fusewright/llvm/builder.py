@@ -23,6 +23,7 @@ class Function:
     name: str
     definition: str
     declarations: frozenset[str]
+    helpers: tuple[Function, ...] = ()  # that only it calls
 
 
 def module_text(functions: Iterable[Function], exported: Collection[str] | None = None) -> str:
@@ -33,6 +34,7 @@ def module_text(functions: Iterable[Function], exported: Collection[str] | None 
     functions = list(functions)
     if exported is not None:
         functions = [_with_linkage(each, "hidden" if each.name in exported else "internal") for each in functions]
+    functions += [_with_linkage(helper, "internal") for each in functions for helper in each.helpers]
     defined = {function.name for function in functions}
     declarations = {line for function in functions for line in function.declarations}
     external = sorted(line for line in declarations if line.partition("@")[2].partition("(")[0] not in defined)

@@ -12,9 +12,8 @@ scratch holds only the rows that the strip needs:
 The parts index that scratch as if it were the whole image, through a pointer that lies before it.
 """
 
-import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fusewright.cpu.convolution.depthwise import Depthwise
@@ -26,10 +25,9 @@ from fusewright.cpu.gemm.tiles import Emitted
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Index, hint, typical
-from fusewright.ir.buffer import Buffer
 from fusewright.ir.routines.contraction import Contraction, ContractionKernel, StripKernel
-from fusewright.llvm.builder import CACHE_LINE, Variable
-from fusewright.llvm.ssa import F32, I8, Value
+from fusewright.llvm.builder import CACHE_LINE, Function, Variable
+from fusewright.llvm.ssa import F32, I8, I32, PTR, Value
 from fusewright.llvm.target import Target
 
 # The strips take this part of the L2 cache. The rest is for the weights, and for what streams in and out.
@@ -39,17 +37,24 @@ _FEWEST_PIXELS = 96
 # In a lower image, the rows that two threads both compute would be too large a part.
 _FEWEST_ROWS = 12
 _ROWS_PER_SHARED_ROW = 2
+_MOST_TAPS_THAT_WAIT = 9
+_PART_OF_L3 = 4
 _ITEMSIZE = F32.bits // 8
 
-# Computes a part's rows from the first up to the last, which are counted through all the images.
-_Rows = Callable[[Value, Value], None]
+
+@dataclass(frozen=True)
+class _Part:
+    """Computes some rows of one part. It is called as a kernel is, but its last two parameters are their range."""
+
+    function: Function
+    scratch_bytes: Index
 
 
 @dataclass(frozen=True)
 class _Window:
     """The rows of an image that scratch holds."""
 
-    buffer: Buffer
+    pointer: Value  # where the parts find the address that the image would start at
     start: Value
     pitch: Value  # of a row, in elements
     first: Variable
@@ -57,9 +62,12 @@ class _Window:
 
 
 def gains_from_strips(chain: Sequence[Contraction], target: Target) -> bool:
-    """Whether a chain's widest image would leave the L2 cache, and no part would rather prepare all of its own."""
-    (image,) = (each.image for each in chain if each.is_depthwise)
-    if typical(image.numel) * _ITEMSIZE < target.l2_bytes or typical(image.sizes[2]) < _FEWEST_ROWS:
+    """Whether a chain's widest image would leave the cache, and no part would rather prepare all of its own."""
+    (depthwise,) = (each for each in chain if each.is_depthwise)
+    image = depthwise.image
+    # A large window has enough multiplies to hide the wait for the L3 cache.
+    cache = target.l2_bytes if hint(depthwise.terms) <= _MOST_TAPS_THAT_WAIT else target.l3_bytes // _PART_OF_L3
+    if typical(image.numel) * _ITEMSIZE < cache or typical(image.sizes[2]) < _FEWEST_ROWS:
         return False
     schedules = (choose_schedule(each, target) for each in chain if not each.is_depthwise)
     return not any(each.is_winograd or each.is_int16 or each.packs_a for each in schedules)
@@ -90,57 +98,57 @@ def _strip_height(kernel: StripKernel, target: Target) -> Index:
 
 
 def emit_strips(name: str, kernel: StripKernel, target: Target) -> Emitted:
-    return _Strips(KernelFrame(name, kernel, target), kernel).emit()
+    parts = [_emit_part(f"{name}_part{number}", kernel, part, target) for number, part in enumerate(kernel.parts)]
+    return _Strips(KernelFrame(name, kernel, target), kernel, parts).emit()
+
+
+def _emit_part(name: str, kernel: StripKernel, part: ContractionKernel, target: Target) -> _Part:
+    """A function of its own keeps one part's constants out of the registers that another's loops need."""
+    frame = KernelFrame(name, kernel, target)
+    builder = frame.builder
+    first, stop = frame.thread, frame.threads
+    for number, each in enumerate(kernel.parts[:-1]):
+        frame.values.pointers[each.outputs[0]] = builder.load(PTR, frame.scratch.advance(PTR, number))
+    frame.scratch = frame.scratch.advance(I8, CACHE_LINE)
+    if part is not kernel.parts[-1]:
+        part = replace(part, locals=(*part.locals, *part.outputs))  # which are never streamed past the cache
+    frame.locals = frozenset(part.locals)
+    contraction = part.contraction
+    if contraction.is_depthwise:
+        depthwise = Depthwise(frame, part, depthwise_schedule(contraction))
+        depthwise.convolve(first, stop)
+        return _Part(frame.finish(), depthwise.scratch_bytes)
+    gemm = GemmFrame(frame, part, choose_schedule(contraction, target))
+    columns = hint(contraction.columns)
+    width = frame.values.index(contraction.row_sizes[-1])
+    with builder.loop(first * width, stop * width, gemm.schedule.mc) as top, builder.loop(0, columns, gemm.nr) as at:
+        block = replace(gemm.whole_depth(builder.integer(0)), column=at, width=builder.min(columns - at, gemm.nr))
+        multiply_blocked(gemm, None, block, top, builder.min(top + gemm.schedule.mc, stop * width))
+    return _Part(gemm.finish(contraction.rows).function, gemm.scratch_bytes)
 
 
 class _Strips:
-    def __init__(self, frame: KernelFrame, kernel: StripKernel) -> None:
+    """Scratch holds a line of the windows' pointers, the room that the parts use in turn, and then the windows."""
+
+    def __init__(self, frame: KernelFrame, kernel: StripKernel, parts: Sequence[_Part]) -> None:
         self._frame = frame
         self._builder = frame.builder
         self._values = frame.values
         self._kernel = kernel
-        self._scratch_bytes: Index = 0
+        self._parts = parts
+        self._scratch_bytes = CACHE_LINE + functools.reduce(arith.maximum, (each.scratch_bytes for each in parts))
         self._height = _strip_height(kernel, frame.builder.target)
-        self._parts = list(map(self._rows_of, kernel.parts))
-        self._windows = list(map(self._window, kernel.parts[:-1], _heights(kernel, self._height)))
+        self._windows = list(map(self._window, range(len(parts) - 1), _heights(kernel, self._height)))
 
-    def _free_scratch(self) -> Value:
-        return self._frame.scratch.advance(I8, self._values.index(self._scratch_bytes))
-
-    def _window(self, part: ContractionKernel, height: Index) -> _Window:
+    def _window(self, number: int, height: Index) -> _Window:
         builder = self._builder
-        start = self._free_scratch()
+        scratch = self._frame.scratch
+        pitch = _row_elements(self._kernel.parts[number])
+        start = scratch.advance(I8, self._values.index(self._scratch_bytes))
         # The extra line is for the end of the last vector that `_slide` moves.
-        self._scratch_bytes += arith.round_up(height * _row_elements(part) * _ITEMSIZE, CACHE_LINE) + CACHE_LINE
+        self._scratch_bytes += arith.round_up(height * pitch * _ITEMSIZE, CACHE_LINE) + CACHE_LINE
         first, stop = (builder.variable(builder.integer(0)) for _ in range(2))
-        return _Window(part.outputs[0], start, self._values.index(_row_elements(part)), first, stop)
-
-    def _rows_of(self, part: ContractionKernel) -> _Rows:
-        """Reserves a part's scratch, and gives what emits its rows."""
-        if part is not self._kernel.parts[-1]:
-            part = replace(part, locals=(*part.locals, *part.outputs))  # which are never streamed past the cache
-        frame = copy.copy(self._frame)
-        frame.scratch = self._free_scratch()
-        frame.locals = frozenset(part.locals)
-        contraction = part.contraction
-        if contraction.is_depthwise:
-            depthwise = Depthwise(frame, part, depthwise_schedule(contraction))
-            self._scratch_bytes += depthwise.scratch_bytes
-            return depthwise.convolve
-        gemm = GemmFrame(frame, part, choose_schedule(contraction, self._builder.target))
-        self._scratch_bytes += gemm.scratch_bytes
-        return functools.partial(self._multiply, gemm)
-
-    def _multiply(self, gemm: GemmFrame, first: Value, stop: Value) -> None:
-        builder = self._builder
-        columns = hint(gemm.contraction.columns)
-        width = self._values.index(gemm.contraction.row_sizes[-1])
-        with (
-            builder.loop(first * width, stop * width, gemm.schedule.mc) as top,
-            builder.loop(0, columns, gemm.nr) as at,
-        ):
-            block = replace(gemm.whole_depth(builder.integer(0)), column=at, width=builder.min(columns - at, gemm.nr))
-            multiply_blocked(gemm, None, block, top, builder.min(top + gemm.schedule.mc, stop * width))
+        return _Window(scratch.advance(PTR, number), start, self._values.index(pitch), first, stop)
 
     def emit(self) -> Emitted:
         builder = self._builder
@@ -156,17 +164,19 @@ class _Strips:
             count = (left - 1) // strips + 1
             self._strip(image, top, top + count)
             position.value = position.value + count
-        self._frame.fence()
-        return Emitted(self._frame.finish(), self._scratch_bytes, images * height, shares_scratch=False)
+        function = replace(self._frame.finish(), helpers=tuple(each.function for each in self._parts))
+        return Emitted(function, self._scratch_bytes, images * height, shares_scratch=False)
 
     def _strip(self, image: Value, top: Value, bottom: Value) -> None:
         parts = self._kernel.parts
         needed = [(top, bottom)]
         for part in reversed(parts[1:]):
             needed.insert(0, self._rows_read(part.contraction, *needed[0]))
-        for part, compute, window, rows in zip(parts, self._parts, [*self._windows, None], needed, strict=True):
+        for part, emitted, window, rows in zip(parts, self._parts, [*self._windows, None], needed, strict=True):
             first, stop = (image * self._values.index(part.contraction.row_sizes[1]) + each for each in rows)
-            compute(first if window is None else self._slide(window, first, stop), stop)
+            first = first if window is None else self._slide(window, first, stop)
+            arguments = *self._builder.parameters[:2], first, stop
+            self._values.status.value |= self._builder.call(emitted.function.name, I32, *arguments)
 
     def _rows_read(self, contraction: Contraction, top: Value, bottom: Value) -> tuple[Value, Value]:
         """The rows of its image that a part reads, for some of its own."""
@@ -189,5 +199,5 @@ class _Strips:
             builder.store(builder.load(vector, kept.advance(F32, at)), window.start.advance(F32, at))
         window.first.value = first
         window.stop.value = stop
-        self._values.pointers[window.buffer] = window.start.advance(F32, -first * window.pitch)
+        builder.store(window.start.advance(F32, -first * window.pitch), window.pointer)
         return missing
