@@ -16,11 +16,14 @@ from torch import nn
 
 import fusewright
 from fusewright import loader
+from fusewright.host.emit.parallel import steps_of
 from fusewright.host.ir import Allocate, Deallocate, Launch
 from fusewright.host.passes.ordering import order_launches
 from fusewright.host.printer import host_text
+from fusewright.host.scratch import Scratch
 from fusewright.host.verify import verify
 from fusewright.ir.algebra.index import Symbol, evaluate
+from fusewright.ir.buffer import Buffer
 from fusewright.ir.handle import MOST_SPANS, KernelHandle
 from fusewright.ir.program import Binding
 from fusewright.runtime import threads
@@ -223,3 +226,11 @@ def test_the_spans_of_a_products_shares_are_its_weights_and_no_more(kind, rows):
         assert all(flags[64:].all() for flags in covered.values())  # a packed weight has a header
     alone, *shared = at_thread_counts(lambda: program(*args), (1, 2, 5, 16))
     torch.testing.assert_close(shared, [alone] * len(shared), atol=0, rtol=0)
+
+
+def test_an_empty_input_is_not_read_ahead():
+    """Its strides span some bytes, but it has no memory."""
+    empty, small, result = Buffer("empty", torch.float32, (5, 0), (7, 1)), vector("small"), vector("result")
+    program = planned([empty, small], launch([empty, small], [result]), [result])
+    (step,), captures = steps_of(launches_of(program), {}, Scratch(program))
+    assert [captures[at] for at in step.spans] == [small, small.nbytes]

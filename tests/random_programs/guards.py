@@ -16,7 +16,7 @@ from differences import why_not_close
 from helpers import extent
 
 from fusewright.host.ir import Allocate, Launch
-from fusewright.ir.handle import signs_of_runs
+from fusewright.ir.handle import MOST_SPANS, signs_of_runs
 from fusewright.runtime import interpreter, threads
 from fusewright.runtime.cpython.program import NativeProgram
 
@@ -68,12 +68,23 @@ def _run_fenced(kernel, words, sizes, written, scratch_bytes, shares_scratch, sh
     return status, {address: copies[address].contents() for address in written}
 
 
+def _check_spans(kernel, words, sizes, shares):
+    """Waiting threads load from the spans that a kernel lists, so those must lie within its inputs."""
+    for share in range(shares):
+        spans = (ctypes.c_int64 * (2 * MOST_SPANS))()
+        count = _KERNEL(kernel)((ctypes.c_int64 * (len(words) + 1))(*words), ctypes.addressof(spans), share, -shares)
+        for start, stop in zip(spans[: 2 * count : 2], spans[1 : 2 * count : 2], strict=True):
+            assert any(at <= start <= stop <= at + nbytes for at, nbytes in zip(words, sizes, strict=False))
+
+
 def _launch(call, instruction):
     sizes = [extent(call, buffer) for buffer in instruction.inputs + instruction.outputs]
     scratch_bytes = call.size(instruction.kernel.scratch_bytes)
     shares = 1 if instruction.kernel.work == 0 else 2 + sum(sizes) % 5
 
     def fenced(kernel, words, *_):
+        if instruction.kernel.lists_spans:
+            _check_spans(kernel, words, sizes[: len(instruction.inputs)], shares)
         written = set(words[len(instruction.inputs) : len(sizes)])
         run = functools.partial(
             _run_fenced, kernel, words, sizes, written, scratch_bytes, instruction.kernel.shares_scratch

@@ -115,6 +115,15 @@ def test_results_go_into_the_callers_arrays_in_any_layout(encoder):
             model.run_into(wrong, *call)
 
 
+def test_more_threads_than_cores_give_the_same_bytes(encoder):
+    calls = [arrays(sentences(*sizes)) for sizes in ((2, 9), (3, 40), (16, 100))]
+    wanted = [encoder[3].load(threads=1)(*each).hidden for each in calls]
+    for threads in (3, 7, 16):
+        model = encoder[3].load(threads=threads)
+        for call, expected in [*zip(calls, wanted, strict=True)] * 5:
+            assert np.array_equal(model(*call).hidden, expected)
+
+
 def test_threads_share_a_model_and_its_results_outlive_it(encoder):
     model, calls = encoder[3].load(threads=2), [arrays(sentences(8 + at, 100 - at)) for at in range(6)]
     wanted = [encoder[3].load(threads=1)(*each).hidden for each in calls]

@@ -51,7 +51,8 @@ class Scratch:
         A kernel that keeps a long row has few rows to share, and must not reserve one for every thread.
         """
         most_lanes: dict[Index, Index] = {}
-        for kernel, lane in dict.fromkeys((launch.kernel, launch.lane) for launch in launches):
+        last_lanes = {launch.kernel: launch.lane for launch in sorted(launches, key=lambda launch: launch.lane)}
+        for kernel, lane in last_lanes.items():
             if (pitch := self.pitch(kernel)) != 0:
                 most = ceiling(pitch, self._known) if self.is_planned else pitch
                 assert most is not None

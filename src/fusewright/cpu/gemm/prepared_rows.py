@@ -1,7 +1,7 @@
 """Rows of A that are packed or transformed before they are multiplied, a block of MC at a time, into scratch.
 
 With fewer threads than blocks, each prepares the rows of its own tasks. With more, several would prepare the same
-rows, so they share them. The host runs the kernel twice, with a barrier between. First each thread prepares an equal
+rows, so they share them. The host runs the kernel twice, with a wait between. First each thread prepares an equal
 part of all rows, and block `n` goes into the scratch of thread `n`. Then any thread reads it from there.
 """
 

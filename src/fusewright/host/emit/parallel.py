@@ -7,6 +7,7 @@ from typing import TypeAlias
 from fusewright.host.emit.steps import Step
 from fusewright.host.ir import Allocate, Deallocate, Instruction, Launch, WithinRegion
 from fusewright.host.scratch import Scratch
+from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import Index, hint
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.handle import FEWEST_SMALL_SHARES, MOST_SPANS, signs_of_runs
@@ -95,7 +96,9 @@ def steps_of(
     written = {each for launch in launches for each in launch.outputs}
 
     def is_small_weight(buffer: Buffer) -> bool:
-        return buffer not in written and isinstance(buffer.nbytes, int) and 0 < buffer.nbytes <= _LARGEST_SMALL_INPUT
+        is_small = isinstance(buffer.nbytes, int) and buffer.nbytes <= _LARGEST_SMALL_INPUT
+        # An empty tensor has no memory, whatever its strides span.
+        return is_small and buffer not in written and less_equal(1, buffer.numel)
 
     steps: list[Step] = []
     last_steps: list[int] = []

@@ -205,8 +205,9 @@ def _region(target: Target, services: ThreadServices) -> Function:
             fault.value = _run_alone(StepTable(table, Record(captures)), scratch, is_profiled.ne(0), services)
         with builder.when(threads > 1):
             team = Record.zeroed(builder, threads * (2 * LINE) + LINE)
-            for field, value in zip(Team, (table, captures, scratch, threads, is_profiled, _NO_FAULT), strict=True):
+            for field, value in zip(Team, (table, captures, scratch, threads, is_profiled), strict=False):
                 team[field] = value
+            team[Team.FAULT] = _NO_FAULT
             services.parallel_for(threads, builder.function("walk_lanes", None, [I64, I64, PTR]), team.pointer)
             fault.value = builder.select(team[Team.FAULT].eq(_NO_FAULT), 0, team[Team.FAULT])
     return builder.finish(fault.value)

@@ -9,11 +9,13 @@ from fusewright.host.scratch import Scratch
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import Index, hint, written_length
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.handle import WORK_PER_SHARE
+from fusewright.ir.handle import FEWEST_SMALL_SHARES, WORK_PER_SHARE
 from fusewright.ir.program import Value
 
 # A launch follows all that lie further back than this, which keeps compiling linear.
 _WINDOW = 16
+# To queue behind less work than this is quicker than to hand operands to another thread.
+_WORTH_ANOTHER_LANE = FEWEST_SMALL_SHARES * WORK_PER_SHARE
 # Lanes count round and round. Each usual number of threads divides this, so none notices when the count starts again.
 _LANES = 720720 * 16
 # Offsets are built on those under them. A proof about longer ones would take long, and seldom succeed.
@@ -127,8 +129,8 @@ def _first_lane(launch: Launch, awaited: Sequence[Launch], beside: Sequence[Laun
         return 0
     if kernel.lists_spans:
         return dealt
-    if busy := [each for each in beside if hint(each.cost.effort) >= WORK_PER_SHARE]:
+    if busy := [each for each in beside if hint(each.cost.effort) >= _WORTH_ANOTHER_LANE]:
         return max(each.lane + hint(each.kernel.shares) for each in busy)
     # A small launch stays where its operands were written.
-    is_chain = bool(awaited) and hint(awaited[0].kernel.shares) == hint(kernel.shares) == 1
+    is_chain = bool(awaited) and hint(awaited[0].kernel.threads) == hint(kernel.threads) == 1
     return awaited[0].lane if is_chain else max(dealt - hint(kernel.shares), 0)
