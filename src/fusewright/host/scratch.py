@@ -1,13 +1,12 @@
 """Lays out the scratch of kernels, which follows the arena. Each lane of a team has a part of its own."""
 
-import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fusewright.host.ir import HostProgram, Launch
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.ceilings import ceiling
-from fusewright.ir.algebra.index import Index, Symbol, symbols
+from fusewright.ir.algebra.index import Index, IndexOp, Symbol, symbols
 from fusewright.ir.handle import KernelHandle
 
 # How many threads the call may use.
@@ -50,15 +49,24 @@ class Scratch:
 
         A kernel that keeps a long row has few rows to share, and must not reserve one for every thread.
         """
-        most_lanes: dict[Index, Index] = {}
+        lanes: dict[Index, list[Index]] = {}
         last_lanes = {launch.kernel: launch.lane for launch in sorted(launches, key=lambda launch: launch.lane)}
         for kernel, lane in last_lanes.items():
             if (pitch := self.pitch(kernel)) != 0:
                 most = ceiling(pitch, self._known) if self.is_planned else pitch
                 assert most is not None
-                most_lanes[most] = arith.maximum(most_lanes.get(most, 0), lane + kernel.shares)
-        needs = [pitch * self._used(lanes) for pitch, lanes in most_lanes.items()]
-        return functools.reduce(arith.maximum, needs or [0])
+                lanes.setdefault(most, []).append(lane + kernel.shares)
+        return _highest([pitch * self._used(_highest(each)) for pitch, each in lanes.items()])
 
     def _used(self, lanes: Index) -> Index:
-        return THREADS if self.is_planned and not symbols(lanes) <= self._known else arith.minimum(lanes, THREADS)
+        if self.is_planned and not symbols(lanes) <= self._known:
+            return THREADS
+        return arith.unsimplified(IndexOp.MIN, lanes, THREADS)
+
+
+def _highest(indices: Sequence[Index]) -> Index:
+    """As a balanced tree, since a chain of one for each kernel could be too deep to evaluate."""
+    if len(indices) < 2:
+        return sum(indices)
+    half = len(indices) // 2
+    return arith.unsimplified(IndexOp.MAX, _highest(indices[:half]), _highest(indices[half:]))

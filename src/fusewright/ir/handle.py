@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index
+from fusewright.ir.algebra.arith import unsimplified
+from fusewright.ir.algebra.index import Index, IndexOp
 
 # In the units of Kernel.work. With less than this each, waking threads costs more than it saves.
 WORK_PER_THREAD = 1 << 16
@@ -37,16 +37,20 @@ class KernelHandle:
     @property
     def threads(self) -> Index:
         """How many threads are worth waking for it."""
-        return self._parts(WORK_PER_THREAD)
+        return unsimplified(IndexOp.MAX, self._parts(WORK_PER_THREAD), 1)
 
     @property
     def shares(self) -> Index:
         """Among how many it is worth sharing, if at least `FEWEST_SMALL_SHARES` are awake."""
-        is_worth_it = arith.clamp(arith.floor_div(self.work, FEWEST_SMALL_SHARES * WORK_PER_SHARE), 2)
-        return arith.maximum(is_worth_it * self._parts(WORK_PER_SHARE), 1)
+        is_worth_it = unsimplified(IndexOp.MIN, self._whole(FEWEST_SMALL_SHARES * WORK_PER_SHARE), 1)
+        return unsimplified(IndexOp.MAX, is_worth_it * self._parts(WORK_PER_SHARE), 1)
+
+    def _whole(self, unit: int) -> Index:
+        """How often a unit goes into its work."""
+        return unsimplified(IndexOp.FLOOR_DIV, unsimplified(IndexOp.MAX, self.work, 0), unit)
 
     def _parts(self, least_work: int) -> Index:
-        return arith.maximum(arith.minimum(arith.floor_div(self.work, least_work), self.tasks), 1)
+        return unsimplified(IndexOp.MIN, self._whole(least_work), self.tasks)
 
 
 def signs_of_runs(shares_scratch: bool) -> tuple[int, ...]:

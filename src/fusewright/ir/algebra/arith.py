@@ -164,6 +164,12 @@ def maximum(left: Index, right: Index) -> Index:
     return right if less_equal(left, right) else Compound.of(IndexOp.MAX, left, right)
 
 
+def unsimplified(function: IndexOp, left: Index, right: Index) -> Index:
+    """For an index that is only ever evaluated, and so is not worth the proofs."""
+    are_numbers = isinstance(left, int) and isinstance(right, int)
+    return function.of(hint(left), hint(right)) if are_numbers else Compound.of(function, left, right)
+
+
 def clamp(index: Index, extent: Index) -> Index:
     """The nearest index in `range(extent)`, which must not be empty."""
     return minimum(maximum(index, 0), extent - 1)
