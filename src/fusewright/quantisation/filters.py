@@ -20,8 +20,8 @@ from fusewright.quantisation.weights import feedback_for
 _LARGEST_WEIGHT = 127
 # Room for images unlike those that were seen, which would otherwise be computed twice. The room that an image has been
 # seen to need is raised to the power of the caution.
-_MOST_HEADROOM = 2.5
-_CAUTION = 1.5
+_MOST_HEADROOM = 2.75
+_CAUTION = 2
 # How far a channel's step is raised towards the coarsest one, on a logarithmic scale. Later ones are tried if needed.
 EVENINGS = (0.5, 0.25, 0.0)
 _ZERO_POINTS = range(8, LARGEST_CODE - 7, 4)
