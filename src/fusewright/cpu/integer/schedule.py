@@ -66,13 +66,13 @@ def _dot_for(filters: Filters, is_depthwise: bool, target: Target) -> Dot:
     if not has_dot and integer_kernel(target).name == "neon-dotprod":
         return Dot("neon-dotprod", lambda sums, pair: sdot_less_128(sums, *pair), offset=128, spare_registers=4)
     if not has_dot and is_depthwise and target.vector_bits > 128:
-        return Dot("int16", lambda sums, pair: by_pmaddwd(sums.builder, *pair, sums), terms=2)
+        return Dot("int16", lambda sums, pair: by_pmaddwd(sums.builder, pair[0], pair[1], sums), terms=2)
     if not has_dot and filters.short_words and target.vector_bits > 128:
         words = filters.short_words
         return Dot(f"shorts of {words} words", _in_shorts, spare_registers=3 * words, words=words)
     return Dot(
         exact.name,
-        lambda sums, pair: exact.multiply_add(sums.builder, *pair, sums),
+        lambda sums, pair: exact.multiply_add(sums.builder, pair[0], pair[1], sums),
         spare_registers=0 if has_dot else 5,
     )
 
