@@ -9,11 +9,13 @@ so Q, dO and masks are read in place, and only a block of K and V is transposed.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from fusewright.cpu.attention.heads import Factor, Span, TileEmitter
+from fusewright.cpu.attention.heads import Span
+from fusewright.cpu.attention.products import Factor, ProductEmitter
 from fusewright.cpu.attention.rounded import BlockRounder, RowRounder, admits_int16
 from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.microkernels import tile_for
@@ -54,7 +56,7 @@ class _Codes(NamedTuple):
     ds_words: Value
 
 
-class _BackwardEmitter(TileEmitter[AttentionBackward]):
+class _BackwardEmitter(ProductEmitter[AttentionBackward]):
     _LOWEST_EXPONENT = -70  # leaves room for the gradients that it multiplies, which are often tiny themselves
 
     def __init__(self, frame: KernelFrame, attention: AttentionBackward) -> None:
@@ -275,6 +277,24 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
             builder.store(ds, ds_line)
             builder.store(ds, ds_rows.advance(F32, row * _KEYS_PER_BLOCK))
 
+    def _is_visible(self, queries: Span, keys: Span) -> Value:
+        """Whether the mask leaves any of these scores. Models often pass a causal mask instead of the flag."""
+        builder = self._builder
+        bias = self._attention.bias
+        vector = self._tile.vector
+        if bias is None or self._attention.hidden is not None:
+            return builder.constant(BOOL, True)
+        seen = builder.variable(builder.constant(BOOL.times(vector.lanes), False))
+        with (
+            builder.loop(0, 1 if bias.strides[-2] == 0 else queries[1]) as row,
+            builder.when(~builder.any(seen.value)),
+            builder.loop(0, keys[1], vector.lanes) as at,
+        ):
+            present = builder.first_lanes(keys[1] - at, vector.lanes)
+            terms = builder.load(vector, self._at(bias, queries[0] + row, keys[0] + at), present)
+            seen.value = seen.value | (terms.ne(-math.inf) & present)
+        return builder.any(seen.value)
+
     def _mask_lines(self, query: Value, keys: Span) -> dict[str, Value]:
         builder = self._builder
         width = self._tile.nr
@@ -317,10 +337,11 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         first = queries[0]
         height = self._tile.mr
 
-        def prefetcher(row: Value) -> Callable[[Value], None]:
-            return self._prefetcher(self._at(view, first + row + height), view, height, lambda k: k)
+        def prefetcher(strip: Value) -> Callable[[Value], None]:
+            return self._prefetcher(self._at(view, first + strip + height), view, height, lambda k: k)
 
-        codes = rounder and rounder.plain(first // _QUERIES_PER_BLOCK).from_row(first % _QUERIES_PER_BLOCK)
+        room, row = first // _QUERIES_PER_BLOCK, first % _QUERIES_PER_BLOCK
+        codes = None if rounder is None else rounder.plain(room).from_row(row)
         start = self._at(view, first)
         return Factor(start, extent(view.strides[-2]), 1, extent(view.sizes[-1]), prefetcher, codes=codes)
 
@@ -337,8 +358,9 @@ class _BackwardEmitter(TileEmitter[AttentionBackward]):
         """`sums += view[queries].T @ tile`."""
         builder = self._builder
         first, count = queries
+        room, row = first // _QUERIES_PER_BLOCK, first % _QUERIES_PER_BLOCK
         # A causal diagonal cuts a block at a multiple of a tile's width, which is even.
-        codes = rounder and rounder.transposed(first // _QUERIES_PER_BLOCK).from_term(first % _QUERIES_PER_BLOCK)
+        codes = None if rounder is None else rounder.transposed(room).from_term(row)
         left = Factor(self._at(view, first), 1, self._values.extent(view.strides[-2]), count, codes=codes)
 
         def add(column: Value, lines: list[Value]) -> None:

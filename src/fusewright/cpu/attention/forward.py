@@ -4,8 +4,10 @@ Lanes hold queries. The softmax then needs no work across lanes, and keys and va
 at a time. A single query has no lanes to fill, and has a kernel of its own.
 
     for each group of query tiles         as many of one head as fit in half of the L2 cache
-      for each block of keys              fetched once for the group
+      for each block of keys              copied or rounded once for the group
         for each tile of the group        scores, weights, and their products with the values
+
+A tile's queries are read just before its first block, and its results are stored just after its last.
 """
 
 import functools
@@ -14,9 +16,10 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fusewright.cpu.attention.heads import Factor, ForwardEmitter, Span, TileEmitter
+from fusewright.cpu.attention.heads import ForwardEmitter, Span
 from fusewright.cpu.attention.masks import Survey, Surveyor
 from fusewright.cpu.attention.patterns import Pattern
+from fusewright.cpu.attention.products import Factor, ProductEmitter
 from fusewright.cpu.attention.rounded import BlockRounder, admits_int16
 from fusewright.cpu.attention.single_query import SingleQuery
 from fusewright.cpu.loops.emit import KernelFrame
@@ -63,7 +66,7 @@ class _Rows(NamedTuple):
     pitch: Value | int
 
 
-class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
+class _QueryTiles(ForwardEmitter, ProductEmitter[Attention]):
     def __init__(self, frame: KernelFrame, attention: Attention) -> None:
         super().__init__(frame, attention)
         attention = self._attention
@@ -200,7 +203,6 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         builder = self._builder
         values = self._values
         attention = self._attention
-
         self._lookahead.clear()
         with builder.when(is_last):
             self._queue(attention.result, self._tile_span(group[0] + number))
@@ -239,9 +241,8 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         plain = builder.select(plain < keys[1], plain - plain % self._tile.mr, keys[1])  # whole strips
         self._multiply_keys(queries, keys, plain, largest)
         with builder.when(plain < keys[1]):
-            self._mask_scores(
-                queries.span, (keys[0] + plain, keys[1] - plain), self._line(self._scores, plain), largest
-            )
+            masked = keys[0] + plain, keys[1] - plain
+            self._mask_scores(queries.span, masked, self._line(self._scores, plain), largest)
         builder.store(largest.value, queries.largest)
         shift = self._shift(largest.value)
         part = self._exponentiate(queries.span, keys, shift)
@@ -337,7 +338,7 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         builder = self._builder
         attention = self._attention
         depth = self._values.extent(attention.key.sizes[-1])
-        codes = self._key_codes and self._key_codes.plain()
+        codes = None if self._key_codes is None else self._key_codes.plain()
         start = self._keys.start(keys[0])
         tolerance = self._tolerance_of_products
         left = Factor(start, self._keys.pitch, 1, depth, scale=attention.scale, codes=codes, tolerance=tolerance)
@@ -389,7 +390,7 @@ class _QueryTiles(ForwardEmitter, TileEmitter[Attention]):
         builder = self._builder
         decays = self._builder.stack(self._wide, 1)
         builder.store(decay, decays)
-        codes = self._value_codes and self._value_codes.transposed()
+        codes = None if self._value_codes is None else self._value_codes.transposed()
         left = Factor(self._value_rows.start(keys[0]), 1, self._value_rows.pitch, keys[1], codes=codes)
 
         def add(first: Value, lines: list[Value]) -> None:
