@@ -155,8 +155,9 @@ def test_scores_that_are_returned_are_still_right():
     check(fn, *operands(20, 30))
 
 
-def test_attention_is_one_kernel():
+def test_attention_is_one_kernel_that_stores_only_its_result():
     assert kernel_count(sdpa, *operands(64, 64)) == 1
+    assert "log_sum_exp" not in fusewright.explain(sdpa, *operands(64, 64)).kernels[0].source
 
 
 def test_blocks_that_a_mask_hides_still_spread_what_is_not_finite():
