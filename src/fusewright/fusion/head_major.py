@@ -19,6 +19,7 @@ from fusewright.ir.kernel import Statement
 from fusewright.ir.program import LoopProgram, Value, values_in
 from fusewright.ir.routines.attention import Attention
 from fusewright.ir.routines.contraction import ContractionKernel, MergedKernel
+from fusewright.ir.routines.integer import IntegerConvolution
 from fusewright.ir.steps import FusedStep, reads_of, writes_of
 
 _WIDEST_VECTOR = 16  # an epilogue stores whole vectors, each of which must lie in one head
@@ -76,7 +77,7 @@ def store_head_major(program: LoopProgram) -> LoopProgram:
 def _rearranged(users: list[FusedStep], buffer: Buffer, width: int) -> list[FusedStep]:
     """All the steps that use a buffer, with that stored head-major. None of them, if it cannot be."""
     writer, *readers = users
-    if not isinstance(writer, ContractionKernel | MergedKernel):
+    if not isinstance(writer, ContractionKernel | MergedKernel) or isinstance(writer, IntegerConvolution):
         return []
     parts = writer.parts if isinstance(writer, MergedKernel) else (writer,)
     stores = [(part, each) for part in parts for each in part.epilogue.statements if each.buffer is buffer]
