@@ -28,8 +28,9 @@ def widen_borders(program: LoopProgram) -> LoopProgram:
     }
 
     def changed(step: Step) -> Step:
-        has_border = isinstance(step, Contraction) and step.border and step.format == FLOAT32 and step.batch == 1
-        return _without_copy(step, pads[step.lhs.buffer]) if has_border and step.lhs.buffer in pads else step
+        if not isinstance(step, Contraction) or not step.border or step.lhs.buffer not in pads:
+            return step
+        return _without_copy(step, pads[step.lhs.buffer]) if step.format == FLOAT32 and step.batch == 1 else step
 
     return replace(program, steps=tuple(map(changed, program.steps)))
 
@@ -63,6 +64,7 @@ def _interior(pad: Definition, pixel_axes: list[Var]) -> dict[Var, tuple[int, In
 
 
 def _without_copy(convolution: Contraction, pad: Definition) -> Contraction:
+    """The convolution with a wider border, on the source of `pad`, if that is a view with adjacent channels."""
     image = convolution.image
     if len(pad.axes) != sum(size != 1 for size in image.sizes):
         return convolution
@@ -76,8 +78,8 @@ def _without_copy(convolution: Contraction, pad: Definition) -> Contraction:
     if load.buffer is None or load.children:
         return convolution
     point = [inner.get(axis, axis) for axis in point]
-    strides = [coefficient(load.index, axis) for axis in point]
-    if None in strides or strides[-1] != 1 or variables(offset := load.index - arith.dot(point, strides)):
+    strides = [coefficient(load.index, axis) or 0 for axis in point]
+    if strides[-1] != 1 or variables(offset := load.index - arith.dot(point, strides)):
         return convolution
     border = tuple(
         replace(old, size=stop - start, pitch=pitch, padding=old.padding + start)

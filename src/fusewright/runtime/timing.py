@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.gemm.packing import pack
 from fusewright.cpu.gemm.tiles import Emitted
 from fusewright.cpu.int16.frozen import RoundedOnce, round_weight
@@ -60,7 +61,7 @@ def _made_up(view: Strided) -> torch.Tensor:
     return torch.ones(hint(view.buffer.span), dtype=view.dtype, device="cpu")
 
 
-def _operand_sets(kernel: ContractionKernel, nr: int, target: Target) -> list[list[torch.Tensor]]:
+def _operand_sets(kernel: ContractionKernel, target: Target) -> list[list[torch.Tensor]]:
     """The operands of successive calls.
 
     A model's weights have left the cache by the time that they are used again, so each call gets another copy.
@@ -71,6 +72,7 @@ def _operand_sets(kernel: ContractionKernel, nr: int, target: Target) -> list[li
     shared |= {each: _made_up(each.whole) for each in contraction.rhs_format.parameters}
     weights = {contraction.rhs_buffer: _made_up(rhs)}
     if contraction.packed is not None:
+        nr = tile_for(target, contraction.format, contraction.columns).nr
         values = torch.ones((), dtype=rhs.dtype, device="cpu").expand(tuple(map(hint, rhs.sizes)))
         weights = {contraction.packed: pack(values, nr, torch.UntypedStorage, narrow=False)}
         if isinstance(contraction.rhs_format, RoundedOnce):
@@ -96,7 +98,7 @@ def seconds_per_call(
     count = max(min(hint(kernel.work) // WORK_PER_THREAD, most_threads), 1)
     pitch = max(hint(each.scratch_bytes) for each in emitted)
     scratch = torch.zeros(count * pitch, dtype=torch.uint8, device="cpu")
-    operands = itertools.cycle(_operand_sets(kernel, schedules[0].nr, target))
+    operands = itertools.cycle(_operand_sets(kernel, target))
 
     def burst(candidate: Emitted) -> list[float]:
         times: list[float] = []

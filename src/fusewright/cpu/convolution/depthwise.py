@@ -136,8 +136,8 @@ class Depthwise:
                 self._add_row(sums, functools.partial(pixel, place), weight)
 
         if hint(contraction.terms) <= _MOST_UNROLLED_TAPS:
-            for tap in range(hint(contraction.tap_sizes[0])):
-                add_row(builder.integer(tap))
+            for number in range(hint(contraction.tap_sizes[0])):
+                add_row(builder.integer(number))
         else:
             with builder.loop(0, hint(contraction.tap_sizes[0])) as tap:
                 add_row(tap)

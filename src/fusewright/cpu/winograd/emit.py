@@ -208,8 +208,8 @@ class Winograd:
         builder = self._builder
         gemm = self._gemm
         with builder.loop(0, block.depth * self._tile.nr, self._tile.vector.lanes) as at:
-            for position, value in enumerate(both_ways(self._algorithm.weights, self._window(panel, at))):
-                builder.store(value, self._u.advance(self._element, at + position * self._u_pitch))
+            for number, value in enumerate(both_ways(self._algorithm.weights, self._window(panel, at))):
+                builder.store(value, self._u.advance(self._element, at + number * self._u_pitch))
         with builder.loop(0, self._positions) as position:
             start = self._u.advance(self._element, self._weights_of(position) * self._u_pitch)
             weights = MicroPanel(start, block.depth, gemm.sum_dtype, self._tile.nr)
