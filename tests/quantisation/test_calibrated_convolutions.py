@@ -144,6 +144,20 @@ def test_without_calibration_wide_layers_round_each_pixel_by_itself():
     assert "integer_convolution" not in str(fusewright.compile(model, (images(),), quantize="int8").report)
 
 
+@pytest.mark.parametrize("calibrates", [False, True])
+def test_a_layer_that_winograd_does_sooner_multiplies_floats(calibrates, monkeypatch):
+    if calibrates and "avx2" not in RUNNABLE:
+        pytest.skip("it needs x86")
+    monkeypatch.setenv("FUSEWRIGHT_TARGET", "avx2" if calibrates else "host")
+    model = nn.Conv2d(64, 64, 3, padding=1)
+    x = torch.randn(1, 64, 28, 28)
+    program = fusewright.compile(model, (x,), quantize="int8", calibration=[x] if calibrates else None)
+    # Only the weights are rounded, so the result is linear in the image.
+    other = torch.randn_like(x)
+    torch.testing.assert_close(program(x) + program(other), 2 * program((x + other) / 2), rtol=1e-3, atol=1e-4)
+    assert formats_of(program) == {"weight": "int8"}
+
+
 def test_any_size_and_number_of_threads_gives_the_same_bits(served):
     model, program = served
     x = torch.randn(3, 3, 97, 83) * torch.tensor([1, 9, 0.01]).view(3, 1, 1, 1)

@@ -1,13 +1,14 @@
 """Makes a product read the codes of a quantised weight, with its other operand rounded to match."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from fusewright.ir import expr
 from fusewright.ir.algebra import arith
-from fusewright.ir.algebra.index import Index, Var, hint
+from fusewright.ir.algebra.index import Index, Var, hint, product, typical
 from fusewright.ir.buffer import Strided
 from fusewright.ir.formats import ROUNDED_INT8
 from fusewright.ir.program import Definition
@@ -19,12 +20,17 @@ from fusewright.lowering.rules.movement import read_or
 from fusewright.lowering.table import Lowering, loops_over, read
 
 _LONGEST_LINE = 256
+_MOST_WINOGRAD_CHANNELS = 128
+_FEWEST_WINOGRAD_PIXELS = 28 * 28
 
 
 def contract_quantised(op: Lowering, result: Strided, lhs: Strided, rhs: Strided) -> bool:
-    """Adds the product if `rhs` is some whole rows of a quantised matrix. Otherwise does nothing, and gives False."""
+    """Adds the product if `rhs` is some whole rows of a quantised matrix, and it gains. Says whether it did."""
     matrix = op.products.quantised.get(rhs.buffer)
     if matrix is None or result.dtype != torch.float32 or (first := _first_panel(matrix, rhs)) is None:
+        return False
+    has_unit_stride = lhs.rank == 7 and lhs.strides[2:4] == lhs.strides[4:6]
+    if has_unit_stride and suits_winograd(rhs.sizes[2:-1], hint(rhs.sizes[-1]), typical(product(lhs.sizes[2:4]))):
         return False
     round_rows = functools.partial(_round_lines if rhs.rank > 3 else _round_rows, op, matrix.factors)
     records = recoded(lhs, round_rows, has_windows=result.rank > 3)
@@ -38,6 +44,11 @@ def contract_quantised(op: Lowering, result: Strided, lhs: Strided, rhs: Strided
     stored = Quantised(matrix.format, codes, scales)
     op.steps.append(Contraction(result, records, shape, (op.origin,), ROUNDED_INT8, stored))
     return True
+
+
+def suits_winograd(taps: Sequence[Index], channels: int, pixels: int) -> bool:
+    """Whether at stride 1, Winograd's method in floats is sooner than any integers but those of one VNNI sum."""
+    return tuple(taps) == (3, 3) and channels <= _MOST_WINOGRAD_CHANNELS and pixels >= _FEWEST_WINOGRAD_PIXELS
 
 
 def _summed(view: Strided, start: int) -> list[tuple[Index, Index]]:

@@ -4,22 +4,29 @@ With calibration, those are all that gain by it. Without, they are those of a na
 terms costs more than it saves in a narrow layer, and does not apply to a depthwise one.
 """
 
+import math
 from collections.abc import Collection, Mapping
 
 from torch import fx
 
 from fusewright.capture.quantise.uses import Matrix
 from fusewright.ir.routines.integer import PANEL_COLUMNS
+from fusewright.llvm.target import Target
 from fusewright.lowering.integer.calibrated import is_elementwise
+from fusewright.lowering.integer.nodes import settings_of
+from fusewright.lowering.quantised_products import suits_winograd
 from fusewright.lowering.table import aten
 
 _FEWEST_CHANNELS = 48
 _FEWEST_LAYERS = 3
 _FEWEST_FILTERS = 8
+_TYPICAL_SIDE = 64  # of an image whose size is symbolic
 _LINKS = (aten.constant_pad_nd, aten.max_pool2d_with_indices, aten.avg_pool2d, aten.mean, aten.cat, aten.convolution)
 
 
-def reading_bytes(graph: fx.Graph, filters: Mapping[fx.Node, Matrix], *, calibrates: bool) -> set[fx.Node]:
+def reading_bytes(
+    graph: fx.Graph, filters: Mapping[fx.Node, Matrix], target: Target, *, calibrates: bool
+) -> set[fx.Node]:
     """Those of these convolutions, each with its `[groups, filters, channels, *taps]`, that are to read bytes."""
     networks, followers = _networks(graph, filters)
     if calibrates:
@@ -30,7 +37,18 @@ def reading_bytes(graph: fx.Graph, filters: Mapping[fx.Node, Matrix], *, calibra
     else:
         narrow = (networks[each] for each in followers if _is_narrow(filters[each]))
         chosen = set[fx.Node]().union(*(each for each in narrow if len(each) >= _FEWEST_LAYERS))
+    if target.is_x86 and target.features.isdisjoint({"avx512vnni", "avxvnni"}):
+        chosen = {node for node in chosen if not _suits_winograd(node, filters[node])}
     return {node for node in chosen if _fills_vectors(filters[node])}
+
+
+def _suits_winograd(node: fx.Node, matrix: Matrix) -> bool:
+    groups, filters, channels, *taps = matrix.sizes
+    settings = settings_of(node)
+    if settings is None or {*settings.strides, *settings.dilation, groups} != {1}:
+        return False
+    pixels = math.prod(size if type(size) is int else _TYPICAL_SIDE for size in node.meta["val"].shape[2:])
+    return min(filters, channels) >= _FEWEST_CHANNELS and suits_winograd(taps, channels, pixels)
 
 
 def _is_narrow(matrix: Matrix) -> bool:

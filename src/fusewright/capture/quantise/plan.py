@@ -13,6 +13,7 @@ from fusewright.capture.quantise.uses import Operand, Use, as_filters, find_uses
 from fusewright.gpu.targets import GpuTarget
 from fusewright.ir.routines.integer import INT8_FILTERS, INTEGER_FORMATS, FilterFormat
 from fusewright.ir.routines.quantised import INT4, INT8, WEIGHT_FORMATS, WeightFormat
+from fusewright.llvm.target import Target
 from fusewright.support.errors import OptionError
 from fusewright.support.options import BFLOAT16, QUANTIZE_FORMATS, Quantize
 from fusewright.support.torch_private import storage_of
@@ -114,7 +115,7 @@ def plan_quantisation(
         sensitive = _sensitive({at: use for at, use in uses.items() if formats[at]})
         formats |= dict.fromkeys(sensitive, INT8.name)
         reasons |= sensitive
-    filters = _filters(graph, {at: use for at, use in uses.items() if formats[at] == INT8.name}, calibrates)
+    filters = _filters(graph, {at: use for at, use in uses.items() if formats[at] == INT8.name}, target, calibrates)
     uses |= filters
     formats |= dict.fromkeys(filters, INT8_FILTERS.name)
     for at in (at for at, use in uses.items() if formats[at] and not if_smaller(formats[at], use)):
@@ -124,11 +125,13 @@ def plan_quantisation(
     return Plan(choices, _families([each for each in choices if each.integers]))
 
 
-def _filters(graph: fx.Graph, uses: Mapping[int, Use], calibrates: bool) -> dict[int, Use]:
+def _filters(graph: fx.Graph, uses: Mapping[int, Use], target: AnyTarget, calibrates: bool) -> dict[int, Use]:
     """The new uses of those weights whose convolutions are to read images of bytes."""
     matrices = {at: matrix for at, use in uses.items() if (matrix := as_filters(use)) is not None}
     nodes = {read.node: matrix for at, matrix in matrices.items() for read in uses[at].reads}
-    chosen = reading_bytes(graph, nodes, calibrates=calibrates) if nodes else set()
+    chosen = (
+        reading_bytes(graph, nodes, target, calibrates=calibrates) if nodes and isinstance(target, Target) else set()
+    )
     return {
         at: replace(
             uses[at], matrix=matrix, operands=[Operand(each.node.all_input_nodes[0], 1) for each in uses[at].reads]
