@@ -35,11 +35,12 @@ def test_full_width_fma_without_spills(name, program):
     target = named_targets()[name]
     report = fusewright.explain(lambda *args: fn(*args), *map(torch.randn, shapes), target=name)
     loops = [loop for kernel in report.kernels for loop in innermost_loops(assembly(kernel.source, target))]
-    # The softmax's exp has multiply-adds too, but a micro-kernel has no other arithmetic.
+    # The softmax's exp and Winograd's transforms have multiply-adds too, but a micro-kernel has no other arithmetic.
     tiles = [
         loop
         for loop in loops
-        if len(re.findall(FULL_WIDTH_FMA[name], loop)) >= tile[target.registers] and not re.search(r"vsubps|fsub", loop)
+        if len(re.findall(FULL_WIDTH_FMA[name], loop)) >= tile[target.registers]
+        and not re.search(r"vsubps|vmaxps|fsub", loop)
     ]
     assert len(tiles) >= (2 if program == "attention" else 1)
     for loop in tiles:
