@@ -80,7 +80,10 @@ def _call(function, args, upstream):
 def _compiled_call(setting, args, upstream):
     with at_precision(setting):
         if upstream is None:
-            return _call(fusewright.compile(_projected_attention, args), args, None)
+            # A Program that takes only tensors is entered with no Python, as the matmul is.
+            tensors = tuple(filter(torch.is_tensor, args))
+            program = fusewright.compile(lambda *given: _projected_attention(*given, *args[len(given) :]), tensors)
+            return partial(program, *tensors)
         torch.compiler.reset()
         # Backward runs many times, so it may not overwrite what forward saved.
         with torch._functorch.config.patch(donated_buffer=False):
