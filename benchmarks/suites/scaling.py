@@ -73,7 +73,11 @@ def run(settings, report):
     if not settings.entrants(CONTENDERS) or torch.get_num_threads() < 2:
         return
     costs = overheads()
-    report.row("Overheads", "measured on 2 threads", dict(zip(costs._fields, map(duration, costs), strict=True)))
+    report.row(
+        "Overheads",
+        "measured on 2 threads",
+        {name.replace("_", "-"): duration(each) for name, each in costs._asdict().items()},
+    )
     for case in settings.cases(CASES):
         *call, expected = CASES[case]()
         for count in THREAD_COUNTS:
@@ -83,7 +87,7 @@ def run(settings, report):
             played = play(regions, costs)
             slow = play(regions, costs._replace(hand_over=SLOW_HAND_OVER))
             cells = {
-                "load balance": SHARE.format(_work(regions) / (count * (played.elapsed - played.waiting))),
+                "threads busy": SHARE.format(played.busy / (count * played.elapsed)),
                 "serial share": SHARE.format(played.serial / played.elapsed),
                 "waiting": SHARE.format(played.waiting / played.elapsed),
                 "added work": SHARE.format(_work(regions) / alone - 1),

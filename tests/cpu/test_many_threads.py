@@ -12,7 +12,12 @@ from torch import nn
 import fusewright
 from fusewright import loader
 from fusewright.cpu.gemm import candidates
+from fusewright.cpu.gemm.microkernels import tile_for
+from fusewright.host.ir import Launch
 from fusewright.ir.algebra.index import hint
+from fusewright.ir.formats import FLOAT32
+from fusewright.llvm.target import host_target
+from fusewright.serving.program import instance_of
 
 COUNTS = (1, 3, 16, 61, 128)
 
@@ -117,3 +122,19 @@ def test_one_query_has_a_task_for_each_of_its_heads(heads, shared, keys):
     alone, *others = at_thread_counts(lambda: program(*args), (1, 2, 5, 16, 33, 64))
     torch.testing.assert_close(alone, attend(*args), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(others, [alone] * len(others), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_two_tiles_of_rows_read_a_large_weight_in_one_task(is_dynamic):
+    model = nn.Linear(700, 1024).requires_grad_(False)
+    shapes = ({0: torch.export.Dim("rows")},) if is_dynamic else None
+    program = fusewright.compile(model, (torch.randn(11, 700),), dynamic_shapes=shapes)
+    executable, _ = instance_of(program).prepare([torch.randn(11, 700)])
+    (launch,) = (each for each in executable.plan.host.walk() if isinstance(each, Launch))
+    nr = tile_for(host_target(), FLOAT32, 1024).nr
+    assert hint(launch.kernel.tasks) == 1024 // nr
+    for rows in (2, 6, 7, 11, 12, 13, 18, 100) if is_dynamic else (11,):
+        x = torch.randn(rows, 700)
+        alone, *shared = at_thread_counts(functools.partial(program, x), (1, 2, 5, 16))
+        torch.testing.assert_close(alone, model(x), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(shared, [alone] * len(shared), atol=0, rtol=0)

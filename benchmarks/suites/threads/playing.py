@@ -20,6 +20,7 @@ class Play(NamedTuple):
     elapsed: float
     serial: float  # in which only launches of one share ran, whatever other threads read ahead meanwhile
     waiting: float  # in which no share ran
+    busy: float  # of all lanes together, in shares or reading ahead
 
 
 def _covered(*groups):
@@ -72,6 +73,7 @@ class _Team:
         hand_over = self._overheads.hand_over
         ends = []  # for each step, when each of its lanes finished
         shared, unshared = [], []
+        reading = 0
         for number, step in enumerate(self._steps):
             awaited = sorted(each for earlier in step.awaited for each in ends[earlier].items())
             ends.append({})
@@ -83,6 +85,7 @@ class _Team:
                     # Half of a hand-over passes before the news arrives, and half in fetching the results.
                     idle = start - wait / 2 - free
                     spent = self._read_ahead(number, lane, idle)
+                    reading += spent
                     start += LOADS_IN_FLIGHT * (spent > idle - _TICK)
                 self._free[lane] = ends[-1][lane] = start + self._duration(number, lane)
                 (shared if len(step.seconds) > 1 else unshared).append((start, self._free[lane]))
@@ -91,6 +94,7 @@ class _Team:
             elapsed=elapsed,
             serial=_covered(unshared, shared) - _covered(shared),
             waiting=elapsed - _covered(unshared, shared),
+            busy=reading + sum(stop - start for start, stop in shared + unshared),
         )
 
 

@@ -7,13 +7,15 @@ from fusewright.cpu.gemm.blocked import multiply_blocked, multiply_frozen_panels
 from fusewright.cpu.gemm.frame import MOST_AXPY_PANELS, GemmFrame
 from fusewright.cpu.gemm.rhs_panels import RhsBlock
 from fusewright.cpu.gemm.schedule import GemmSchedule, ThinMethod
-from fusewright.cpu.gemm.spans import answer_with_spans
+from fusewright.cpu.gemm.spans import answer_with_spans, has_large_weights
 from fusewright.cpu.gemm.thin import multiply_by_axpy, multiply_by_dots
 from fusewright.cpu.gemm.tiles import Emitted
 from fusewright.cpu.int16.product import Int16Product
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.cpu.winograd.emit import Winograd
+from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
+from fusewright.ir.algebra.index import Index, hint
 from fusewright.ir.routines.contraction import ContractionKernel
 from fusewright.llvm.ssa import I8, Value
 from fusewright.llvm.target import Target
@@ -25,6 +27,7 @@ _THIN_METHODS: dict[ThinMethod, tuple[Method, int]] = {
     ThinMethod.AXPY: (multiply_by_axpy, MOST_AXPY_PANELS),
     ThinMethod.DOT: (multiply_by_dots, 1),
 }
+_PANELS_THAT_DIVIDE_WELL = 16
 
 
 def emit_contraction(name: str, kernel: ContractionKernel, schedule: GemmSchedule, target: Target) -> Emitted:
@@ -32,7 +35,8 @@ def emit_contraction(name: str, kernel: ContractionKernel, schedule: GemmSchedul
     contraction = kernel.contraction
     gemm = GemmFrame(frame, kernel, schedule)
     rows = contraction.rows
-    _list_spans(frame, gemm)
+    shared_rows = _rows_to_share(gemm)
+    _list_spans(frame, gemm, shared_rows)
 
     def thin() -> None:
         method, most_panels = _THIN_METHODS[schedule.thin]
@@ -42,15 +46,22 @@ def emit_contraction(name: str, kernel: ContractionKernel, schedule: GemmSchedul
         if gemm.packed_a is not None:
             gemm.pack_rows(gemm.packed_a)
         int16 = Int16Product(gemm) if schedule.is_int16 else None
-        gemm.each_task(functools.partial(multiply_blocked, gemm, int16), rows, schedule.tile.mr, schedule.mc)
+
+        def task(block: RhsBlock, first: Value, stop: Value) -> None:
+            if shared_rows != rows:
+                index = frame.values.index
+                stop = frame.builder.select(stop.eq(index(shared_rows)), index(rows), stop)
+            multiply_blocked(gemm, int16, block, first, stop)
+
+        gemm.each_task(task, shared_rows, schedule.tile.mr, schedule.mc)
 
     if schedule.is_winograd:
         winograd = Winograd(gemm)
-        rows = winograd.squares
-        gemm.each_task(winograd.multiply, rows, schedule.tile.mr, schedule.mc)
+        shared_rows = winograd.squares
+        gemm.each_task(winograd.multiply, shared_rows, schedule.tile.mr, schedule.mc)
     elif less_equal(rows, schedule.thin_rows):
         thin()
-        rows = 1
+        shared_rows = 1
     elif less_equal(schedule.thin_rows + 1, rows) or not schedule.thin_rows:
         blocked()
     else:
@@ -61,10 +72,30 @@ def emit_contraction(name: str, kernel: ContractionKernel, schedule: GemmSchedul
             thin()
         with frame.builder.when(~is_thin):
             blocked()
-    return gemm.finish(rows)
+    return gemm.finish(shared_rows)
 
 
-def _list_spans(frame: KernelFrame, gemm: GemmFrame) -> None:
+def _rows_to_share(gemm: GemmFrame) -> Index:
+    """The rows that are counted into tasks. The last task of a column also takes any beyond those.
+
+    Two tiles of rows take as long as reading a large frozen weight does. As two tasks, each would read it again.
+    """
+    contraction = gemm.contraction
+    schedule = gemm.schedule
+    rows = contraction.rows
+    mr = schedule.tile.mr
+    is_plain = contraction.packed is not None and not (schedule.is_int16 or schedule.packs_a or schedule.is_winograd)
+    if not is_plain or not has_large_weights(contraction):
+        return rows
+    panels = -(-hint(contraction.columns) // schedule.nr)
+    # The larger tasks must still divide well between two threads.
+    if panels % 2 and panels < _PANELS_THAT_DIVIDE_WELL:
+        return rows
+    are_few = arith.clamp(2 * mr + 1 - rows, 2)
+    return rows - are_few * arith.maximum(rows - mr, 0)
+
+
+def _list_spans(frame: KernelFrame, gemm: GemmFrame, shared_rows: Index) -> None:
     """Where the weights of some columns lie in one piece: if they are frozen, or are a linear layer's own."""
     contraction = gemm.contraction
     schedule = gemm.schedule
@@ -84,6 +115,6 @@ def _list_spans(frame: KernelFrame, gemm: GemmFrame) -> None:
     if contraction.packed is not None:
         # More rows than are thin may read codes of 16 bits in their place.
         most_rows = min(schedule.thin_rows, schedule.mc) if schedule.is_int16 else schedule.mc
-        answer_with_spans(frame, contraction, (schedule.tile.mr, schedule.nr), most_rows, frozen)
+        answer_with_spans(frame, contraction, (schedule.tile.mr, schedule.nr), most_rows, frozen, shared_rows)
     elif schedule.thin is ThinMethod.DOT and rhs.strides[1] == contraction.depth:
         answer_with_spans(frame, contraction, (schedule.thin_rows, schedule.nr), schedule.thin_rows, live)

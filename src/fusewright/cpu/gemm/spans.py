@@ -9,7 +9,7 @@ from collections.abc import Callable
 from fusewright.cpu.loops.emit import KernelFrame
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
-from fusewright.ir.algebra.index import hint
+from fusewright.ir.algebra.index import Index, hint
 from fusewright.ir.routines.contraction import Contraction
 from fusewright.ir.routines.operands import Quantised
 from fusewright.ir.routines.quantised import PANEL
@@ -24,23 +24,32 @@ _FEWEST_WEIGHTS = 1 << 16
 Spans = Callable[[Value, Value], list[tuple[Value, Value]]]
 
 
+def has_large_weights(contraction: Contraction) -> bool:
+    return contraction.batch == 1 and hint(contraction.columns * contraction.terms) >= _FEWEST_WEIGHTS
+
+
 def answer_with_spans(
-    frame: KernelFrame, contraction: Contraction, tile: tuple[int, int], most_rows: int, spans: Spans
+    frame: KernelFrame,
+    contraction: Contraction,
+    tile: tuple[int, int],
+    most_rows: int,
+    spans: Spans,
+    shared_rows: Index | None = None,
 ) -> None:
     """Emits the answer, for a product whose tasks are those of `TileFrame.each_task`. It must come first in a kernel.
 
-    Up to `most_rows` rows are one block, of tiles with so many rows and columns.
+    Up to `most_rows` rows are one block, of tiles with so many rows and columns. `shared_rows` are
+    those that tasks are made of, if that is not all.
     """
     most_rows = min(most_rows, _MOST_ROWS)
-    weights = contraction.columns * contraction.terms
-    if contraction.batch != 1 or less_equal(most_rows + 1, contraction.rows) or hint(weights) < _FEWEST_WEIGHTS:
+    if less_equal(most_rows + 1, contraction.rows) or not has_large_weights(contraction):
         return
     builder = frame.builder
     index = frame.values.index
     mr, nr = tile
     frame.lists_spans = True
     with builder.when(frame.threads < 0, rarely=True):
-        down = index(arith.ceil_div(contraction.rows, mr))
+        down = index(arith.ceil_div(contraction.rows if shared_rows is None else shared_rows, mr))
         start, stop = frame.share(down * index(arith.ceil_div(contraction.columns, nr)), -frame.threads)
         with builder.when((start < stop) & (index(contraction.rows) <= most_rows)):
             found = spans(start // down * nr, builder.min(((stop - 1) // down + 1) * nr, index(contraction.columns)))
