@@ -312,7 +312,7 @@ class Winograd:
         with builder.loop(0, self._tile.nr, vector.lanes) as at:
             places = [self._m_at(position, number).advance(element, at) for position in range(self._positions)]
             m = [builder.load(vector, each) for each in places]
-            y = both_ways(self._algorithm.products, [m[row : row + span] for row in range(0, len(m), span)])
+            y = [*both_ways(self._algorithm.products, [m[row : row + span] for row in range(0, len(m), span)])]
             for value, place in zip(y, places, strict=False):
                 builder.store(value, place)
             is_present = builder.first_lanes(width - at, vector.lanes)

@@ -10,7 +10,7 @@ that they came from, they are summed again directly.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fusewright.cpu.expressions import Lanes
@@ -188,7 +188,7 @@ class _Gradient:
         rows, columns = map(along, corner, self._sides)
         return [[vector(y, x, has_y & has_x) for x, has_x in columns] for y, has_y in rows]
 
-    def _store_all(self, vectors: Sequence[Value], start: Value, pitch: int) -> None:
+    def _store_all(self, vectors: Iterable[Value], start: Value, pitch: int) -> None:
         for position, vector in enumerate(vectors):
             self._builder.store(vector, start.advance(F32, position * pitch))
 
@@ -228,7 +228,7 @@ class _Gradient:
         small = builder.variable(builder.constant(I32.times(lanes), 0))
         with builder.loop(0, task.filters, lanes) as at:
             m = [[builder.load(self._vector, self._m_at(y * len(span) + x, channel, at)) for x in span] for y in span]
-            results = both_ways(_transposed(_ALGORITHM.weights), m)
+            results = [*both_ways(_transposed(_ALGORITHM.weights), m)]
             self._store_all(results, self._m_at(0, channel, at), self._m_pitch)
             is_present = builder.first_lanes(task.filters - at, lanes)
             not_finite.value |= (in_pairs(Value.__add__, results) * 0).ne(0) & is_present

@@ -3,16 +3,16 @@
 Winograd's points come in pairs of opposite sign. The two rows or columns of such a pair share their work.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fusewright.cpu.winograd.algorithms import Matrix
 from fusewright.llvm.ssa import Value
 
 
-def both_ways(matrix: Matrix, rows: Sequence[Sequence[Value]]) -> list[Value]:
-    """Transforms down the columns and then along the rows. The result is flattened row by row."""
+def both_ways(matrix: Matrix, rows: Sequence[Sequence[Value]]) -> Iterator[Value]:
+    """Transforms down the columns and then along the rows. Each row is made on demand, which saves registers."""
     columns = [transformed(matrix, column) for column in zip(*rows, strict=True)]
-    return [each for row in zip(*columns, strict=True) for each in transformed(matrix, row)]
+    return (each for row in zip(*columns, strict=True) for each in transformed(matrix, row))
 
 
 def transformed(matrix: Matrix, values: Sequence[Value]) -> list[Value]:
