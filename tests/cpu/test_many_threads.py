@@ -16,7 +16,6 @@ from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.host.ir import Launch
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.formats import FLOAT32
-from fusewright.llvm.target import host_target
 from fusewright.serving.program import instance_of
 
 COUNTS = (1, 3, 16, 61, 128)
@@ -131,7 +130,7 @@ def test_two_tiles_of_rows_read_a_large_weight_in_one_task(is_dynamic):
     program = fusewright.compile(model, (torch.randn(11, 700),), dynamic_shapes=shapes)
     executable, _ = instance_of(program).prepare([torch.randn(11, 700)])
     (launch,) = (each for each in executable.plan.host.walk() if isinstance(each, Launch))
-    nr = tile_for(host_target(), FLOAT32, 1024).nr
+    nr = tile_for(instance_of(program).executables.target, FLOAT32, 1024).nr
     assert hint(launch.kernel.tasks) == 1024 // nr
     for rows in (2, 6, 7, 11, 12, 13, 18, 100) if is_dynamic else (11,):
         x = torch.randn(rows, 700)
