@@ -54,10 +54,7 @@ def test_every_candidate_gives_eagers_answer(fn, shapes):
     graph = traced(lambda *args: (fn(*args),), *args)
     for number in itertools.count():
         compilation = pipeline.compile_graph(graph, host_target(), schedules=(chooser := NthCandidate(number)))
-        # Winograd's larger squares multiply by irrational numbers.
-        is_exact = not any("Winograd 4 x 4" in each.loops for each in compilation.kernels)
-        got = loader.interpreter(compilation)(args)[0]
-        torch.testing.assert_close(got, fn(*args), rtol=0, atol=0 if is_exact else 1e-3)
+        assert torch.equal(loader.interpreter(compilation)(args)[0], fn(*args)), number
         if number == chooser.count - 1:
             break
     assert number > 0

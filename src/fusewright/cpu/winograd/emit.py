@@ -42,7 +42,7 @@ class Winograd:
     """Emits the tasks of such a convolution.
 
     Scratch holds `V[KC block][position][square][k]`, `U[position][k][NR]` and `M[position][square][NR]`. One further
-    position of V says which squares have pixels too far apart. Y takes the place of M's first positions.
+    position of V says which squares have pixels that are unfit. Y takes the place of M's first positions.
     """
 
     def __init__(self, gemm: GemmFrame) -> None:
@@ -179,7 +179,8 @@ class Winograd:
                     builder.store(value, into.advance(element, position * self._v_pitch))
         if peaks is not None:
             are_kept = [self._is_kept(square, builder.integer(down * self._side + across)) for down, across in QUARTERS]
-            builder.store(peaks.are_far_apart(are_kept).to(I8), self._verdict_at(v, number))
+            is_unfit = peaks.are_far_apart(are_kept) | peaks.are_whole()
+            builder.store(is_unfit.to(I8), self._verdict_at(v, number))
 
     def _weights_of(self, position: Value) -> Value:
         """Which of the transformed weights a position multiplies by."""

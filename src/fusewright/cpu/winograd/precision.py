@@ -6,6 +6,7 @@ those in its own window.
 
 from collections.abc import Callable, Sequence
 
+from fusewright.cpu.math.rounding import round_to_even
 from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import I32, U32, Type, Value
 
@@ -41,6 +42,12 @@ class PixelPeaks:
         least *= 1 / _WIDEST_RANGE_OF_PIXELS
         are_small = [~builder.any(each >= least) & is_kept for each, is_kept in zip(quarters, are_kept, strict=True)]
         return in_pairs(Value.__or__, are_small)
+
+    def are_whole(self) -> Value:
+        """Whether they are whole numbers, not all 0. Eager's sums of those are exact, and programs compare them."""
+        peaks = [each.value for each in (*self._quarters, self._ring)]
+        has_fraction = self._builder.any(in_pairs(Value.__or__, [each.ne(round_to_even(each)) for each in peaks]))
+        return ~has_fraction & self._builder.any(in_pairs(self._builder.max, peaks) > 0)
 
 
 def count_of_small(results: Sequence[Value], beside: Sequence[Value], are_kept: Sequence[Value] = ()) -> Value:
