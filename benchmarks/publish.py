@@ -25,6 +25,8 @@ MEASURED_PATHS = ("src", "benchmarks", ":!benchmarks/results")
 HEADLINES = (
     "Pretrained models",
     "Pretrained models, served",
+    "Other pretrained models, served",
+    'Other pretrained models, served under "high"',
     "Small programs, served",
     "Pretrained models in int8, served",
     "Padded batches, served",
