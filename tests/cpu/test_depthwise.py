@@ -58,6 +58,19 @@ def test_only_a_border_of_zeros_is_never_stored(margins, value, groups):
     check(layer, *args)
 
 
+@pytest.mark.parametrize("window", [3, 5])
+def test_a_padded_border_meets_weights_that_are_not_finite(window):
+    def layer(x, weight):
+        return F.conv2d(F.pad(x, (2, 2, 2, 2)), weight, groups=19)
+
+    weight = torch.randn(19, 1, window, window)
+    weight[3, 0, 0, 1], weight[18, 0, -1, -1] = torch.nan, torch.inf
+    x = image(2, 19, 6, 11)
+    torch.testing.assert_close(
+        torch.compile(layer, backend="fusewright", dynamic=False)(x, weight), layer(x, weight), equal_nan=True
+    )
+
+
 class Block(nn.Module):
     def __init__(self, channels, wide, window=3, stride=1, padding=1, dilation=1):
         super().__init__()

@@ -3,7 +3,7 @@
     pixels   . . . . . . . . .      For each row of the window, a run of 7 results with 3 taps loads 9 pixels and
     results    x x x x x x x        3 weights, for 21 multiply-adds. The epilogue takes the sums from the registers.
 
-Rows of the window that lie outside the image are skipped. A pixel beside the image is read from one pixel of zeros.
+A row of the window that lies outside the image reads no pixels. One beside the image is read from a pixel of zeros.
 """
 
 import functools
@@ -131,9 +131,12 @@ class Depthwise:
 
         def add_row(tap: Value) -> None:
             place = y * down.stride + tap * down.dilation - down.padding
-            with builder.when(place.to(U64) < values.index(down.size).to(U64)):
-                weight = functools.partial(self._weight, channel, mask, tap)
+            is_inside = place.to(U64) < values.index(down.size).to(U64)
+            weight = functools.partial(self._weight, channel, mask, tap)
+            with builder.when(is_inside):
                 self._add_row(sums, functools.partial(pixel, place), weight)
+            with builder.when(~is_inside, rarely=True):
+                self._add_row_of_zeros(sums, weight)
 
         if hint(contraction.terms) <= _MOST_UNROLLED_TAPS:
             for number in range(hint(contraction.tap_sizes[0])):
@@ -157,6 +160,13 @@ class Depthwise:
         terms = itertools.product(range(self._run), range(hint(self._contraction.tap_sizes[1])))
         for offset, at, tap in sorted((at * across.stride + tap * across.dilation, at, tap) for at, tap in terms):
             sums[at].value = self._builder.fma(pixel(offset), weight(tap), sums[at].value)
+
+    def _add_row_of_zeros(self, sums: list[Variable], weight: Callable[[int], Value]) -> None:
+        """Its terms are NaN where a weight is not finite, as they are in eager after an `F.pad`."""
+        terms = (weight(tap) * 0 for tap in range(hint(self._contraction.tap_sizes[1])))
+        total = functools.reduce(Value.__add__, terms)
+        for each in sums:
+            each.value = each.value + total
 
     def _finish(self, sums: list[Variable], row: Value, x: Index, channel: Value, mask: Value | None) -> None:
         builder = self._builder
