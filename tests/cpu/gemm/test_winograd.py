@@ -209,3 +209,13 @@ def test_huge_pixels_that_have_no_gradient_spoil_none(high):
     x[:, ::3, :, 11:] = 1e9
     upstream[..., 10:] = 0
     check_weight_gradient(x, upstream, 3e-4)
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_a_lone_window_of_zeros_gives_zeros(high, target, monkeypatch):
+    """Partial convolutions find the holes of a mask so."""
+    monkeypatch.setenv("FUSEWRIGHT_TARGET", target)
+    mask, weight, bias = torch.ones(1, 64, 40, 39), torch.ones(72, 64, 3, 3), torch.zeros(72)
+    for y, x in [(3, 3), (10, 17), (21, 8), (28, 30), (38, 37)]:
+        mask[..., y : y + 3, x : x + 3] = 0
+    assert torch.equal(by_large_squares(mask, weight, bias) == 0, layer(mask, weight, bias) == 0)

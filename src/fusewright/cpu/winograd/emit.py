@@ -23,7 +23,14 @@ from fusewright.cpu.gemm.prepared_rows import RowRun
 from fusewright.cpu.gemm.rhs_panels import BYTES_AHEAD_IN_CACHE, MicroPanel, RhsBlock, RhsPanels, TileCount
 from fusewright.cpu.gemm.schedule import algorithm_of
 from fusewright.cpu.winograd.frozen import is_transformed_for, product_of_positions
-from fusewright.cpu.winograd.precision import QUARTERS, SMALL_ONE_IN, PixelPeaks, count_of_small, in_pairs
+from fusewright.cpu.winograd.precision import (
+    QUARTERS,
+    SMALL_ONE_IN,
+    SMALL_ONE_IN_UNTESTED,
+    PixelPeaks,
+    count_of_small,
+    in_pairs,
+)
 from fusewright.cpu.winograd.transforms import both_ways, combination, transformed
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import Var, hint, product, typical
@@ -322,7 +329,8 @@ class Winograd:
                 small.value += builder.select(is_present, count_of_small(y, y, are_kept), 0)
         if self._algorithm.is_local:
             return builder.any(not_finite.value)
-        has_wide_range = builder.fold(small.value, Value.__add__) * SMALL_ONE_IN > width.to(I32) * self._side**2
+        one_in = SMALL_ONE_IN if self._tests_pixels else SMALL_ONE_IN_UNTESTED
+        has_wide_range = builder.fold(small.value, Value.__add__) * one_in > width.to(I32) * self._side**2
         return builder.any(not_finite.value) | has_wide_range
 
     def _pixel_of(self, position: Value) -> tuple[Value, Value]:

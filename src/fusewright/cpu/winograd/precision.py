@@ -15,6 +15,8 @@ _WIDEST_RANGE_OF_PIXELS = 8
 # A result this many times smaller than the largest of its square has about TF32's error. Chance makes one in 150 so.
 _WIDEST_RANGE_OF_RESULTS = 256
 SMALL_ONE_IN = 10
+# Where pixels are not tested, one of a square's 16 results must be enough, since its window may hold only zeros.
+SMALL_ONE_IN_UNTESTED = 20
 # The first row or column of each quarter of the results. Its 2 x 2 pixels lie in the windows of all its results.
 QUARTERS = ((0, 0), (0, 2), (2, 0), (2, 2))
 
