@@ -130,6 +130,21 @@ def test_pt2e_products_are_in_integers_with_any_zero_points(groups, dtype):
     assert "integer_convolution" in ops and not any(each in ops for each in ("aten.convolution", "aten.mm", "pad"))
 
 
+@pytest.mark.parametrize(
+    ("zero_point", "dtype"), [(300, torch.int64), (-5, torch.int32), (-5, torch.int8), (200, torch.uint8)]
+)
+def test_a_zero_point_that_may_be_no_code_is_taken_off_in_floats(zero_point, dtype):
+    weight = torch.randint(-128, 128, (16, 8, 3, 3), dtype=torch.int8)
+
+    def convolve(codes, zero_point):
+        return torch.conv2d((codes.float() - zero_point.float()) * 0.1, weight.float() * 0.01, padding=1)
+
+    arguments = torch.randint(256, (2, 8, 5, 5), dtype=torch.uint8), torch.tensor(zero_point, dtype=dtype)
+    program = fusewright.compile(convolve, arguments)
+    torch.testing.assert_close(program(*arguments), convolve(*arguments), rtol=1e-4, atol=1e-3)
+    assert ("integer_convolution" in str(program.report)) == (dtype == torch.uint8)
+
+
 def test_archives_load_without_either_library(tmp_path):
     x = torch.randn(4, 256)
     models = [

@@ -54,6 +54,18 @@ def _source_of_cast(node: object) -> fx.Node | None:
     return source if example_of(node).dtype == torch.float32 and example_of(source).is_cpu else None
 
 
+def _is_a_code(value: Any, dtype: torch.dtype) -> bool:
+    """Whether a number or a node is known to lie in the range of such codes."""
+    if not isinstance(value, fx.Node):
+        return type(value) is int and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+    own = example_of(value).dtype
+    if own == dtype or own.itemsize == 1:
+        return bool(own == dtype)
+    if value.target is aten.clamp.default:
+        return len(value.args) == 3 and all(_is_a_code(each, dtype) for each in value.args[1:])
+    return value.target in (*_RESHAPES, aten._to_copy.default) and _is_a_code(value.args[0], dtype)
+
+
 def _as_decoded(node: Any) -> _Decoded | None:
     # A scale of float64 makes the product one.
     node = _source_of_cast(node) or node
@@ -71,9 +83,7 @@ def _as_decoded(node: Any) -> _Decoded | None:
         zero_point = _source_of_cast(zero_point)
         is_whole = zero_point is not None and not example_of(zero_point).is_floating_point()
     else:
-        is_whole = (
-            type(zero_point) is int and torch.iinfo(example.dtype).min <= zero_point <= torch.iinfo(example.dtype).max
-        )
+        is_whole = _is_a_code(zero_point, example.dtype)
     # Without the cast, a difference of bytes would wrap round.
     is_exact = codes is not shifted or shifted is node.args[0]
     return _Decoded(codes, zero_point, scale) if is_whole and is_exact else None
@@ -114,6 +124,9 @@ def as_integers(node: fx.Node, frozen: Collection[fx.Node]) -> _Product | None:
     image = _as_decoded(x)
     filters = image and _as_decoded(weight)
     if settings is None or image is None or filters is None or filters.codes not in frozen:
+        return None
+    # The border of an image is filled with its zero point, as a byte.
+    if not _is_a_code(image.zero_point, example_of(image.codes).dtype):
         return None
     codes = example_of(filters.codes)
     if (
