@@ -10,6 +10,7 @@ from torch import nn
 import fusewright
 from fusewright.program.archive.untrusted import check_codes
 from fusewright.program.weights import Weights
+from fusewright.support.errors import WeightError
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 # Of a few layers in a row.
@@ -124,24 +125,35 @@ def test_an_outlier_does_not_ruin_the_rest_of_its_image(served, outlier):
 
 
 @pytest.mark.parametrize("interface", ["program", "backend"])
-def test_a_narrow_network_needs_no_calibration(interface):
-    model = mobile()
+def test_without_calibration_a_bright_spot_changes_no_distant_pixel(interface):
+    model = resnet()
+    x = images(1, 64) / 100
+    fast = fusewright.compile(model, (x,), quantize="int8") if interface == "program" else frozen(model, "int8")
+    before = fast(x)
+    x[..., :2, :2] = 1
+    assert torch.equal(fast(x)[..., 4:], before[..., 4:])
+    assert 1e-4 < relative_error(before[..., 4:], model(x)[..., 4:]) < LARGEST_ERROR
+
+
+def test_calibration_in_other_units_than_the_example_and_than_noise():
+    model = resnet()
+    x, *calls = (torch.rand(2, 3, 24, 24) * 255 for _ in range(4))
+    program = fusewright.compile(model, (images(),), quantize="int8", calibration=calls)
+    assert set(formats_of(program).values()) == {"int8"}
+    program.load_state_dict(model.state_dict())
+    assert relative_error(program(x), model(x)) < LARGEST_ERROR
+
+
+def test_new_weights_that_take_one_channel_far_out_of_its_range_need_calibration():
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 1))
+    program = calibrated(model)
+    model[0].weight[3] *= 200
+    model[2].weight[:, 3] /= 200
+    with pytest.raises(WeightError, match=r"cannot load 2\.weight"):
+        program.load_state_dict(model.state_dict())
+    program.load_state_dict(model.state_dict(), calibration=[images(), images()])
     x = images()
-    if interface == "program":
-        fast = fusewright.compile(model, (x,), quantize="int8")
-        assert "aten.convolution" not in str(fast.report)
-    else:
-        fast = frozen(model, "int8")
-    with_an_outlier = images()
-    with_an_outlier[0, 0, 0, 0] = 1e4
-    for each in (x, images() * 20, images() / 100, with_an_outlier):
-        assert relative_error(fast(each)[..., 3:], model(each)[..., 3:]) < LARGEST_ERROR
-    assert relative_error(fast(x), model(x)) > 1e-3
-
-
-def test_without_calibration_wide_layers_round_each_pixel_by_itself():
-    model = nn.Sequential(layer(3, 64, 3), layer(64, 64, 3), layer(64, 64), layer(64, 128)).eval()
-    assert "integer_convolution" not in str(fusewright.compile(model, (images(),), quantize="int8").report)
+    assert relative_error(program(x), model(x)) < LARGEST_ERROR
 
 
 @pytest.mark.parametrize("calibrates", [False, True])

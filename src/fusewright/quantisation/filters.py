@@ -59,6 +59,11 @@ def choose_factors(matrices: Sequence[Tensor], seen: Ranges, evening: float) -> 
     return pad((factors * (1 - 2**-7)).bfloat16().float(), (0, 1), value=zero_point)
 
 
+def noise_in_range(factors: Tensor, like: Tensor, rank: int) -> Tensor:
+    """Images with so many axes of pixels, whose channels have about the ranges that gave these factors."""
+    return (torch.rand_like(like) * LARGEST_CODE - factors[-1]) / (2 * factors[:-1].view(-1, *[1] * rank))
+
+
 def _units(matrices: Sequence[Tensor]) -> Tensor:
     """How much a value of 1 in each channel adds to the results, each of which counts equally."""
     total = torch.zeros(())
@@ -105,9 +110,12 @@ class QuantisedFilters:
         return (scaled * factors).reshape(sizes)
 
     def products(self, windows: Tensor) -> Tensor:
-        """The results `[groups, rows, filters]` of `[groups, rows, terms]`, rounded with the calibrated steps."""
+        """The results `[groups, rows, filters]` of `[groups, rows, terms]`, rounded as one image would be."""
         scaled, factors = self._by_group()
-        codes = (torch.unflatten(windows, 2, scaled.shape[2:]) * factors).round()
+        values = torch.unflatten(windows, 2, scaled.shape[2:]) * factors
+        # Only new weights can take it outside the calibrated range, which then makes every channel's step coarser.
+        gain = ((values.max().clamp_min(0) - values.min().clamp_max(0)) / LARGEST_CODE).clamp_min(1)
+        codes = (values / gain).round() * gain
         return torch.matmul(codes.flatten(2), scaled.flatten(2).mT.to(codes.dtype))
 
 

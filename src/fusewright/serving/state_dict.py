@@ -168,7 +168,7 @@ def _with_rounded(
             for at, (name, node) in enumerate(inputs)
         ]
         replaced = {leaves + at: at for at in names}
-        return CapturedTrial(case.graph, [*passed, *held], range(leaves), replaced, weight_at)
+        return CapturedTrial(case.graph, [*passed, *held], range(leaves), replaced, weight_at, plan)
 
     def fetch(name: str, may_be_written: bool) -> Tensor:
         # Batch norm writes its vectors without saying so.

@@ -18,8 +18,6 @@ from fusewright.capture.quantise.graphs import further_parts, with_rounded_input
 from fusewright.capture.quantise.plan import Choice, Plan, plan_quantisation
 from fusewright.capture.quantise.rounding import RoundedGroup
 from fusewright.capture.quantise.trials import TracedTrial, Trials
-from fusewright.lowering.integer.rules import OUTLIERS
-from fusewright.program.interpreter import GraphInterpreter
 from fusewright.runtime import updates
 from fusewright.runtime.frozen import PerWeights, Runner
 from fusewright.runtime.threads import fork_safe
@@ -85,13 +83,7 @@ class QuantisedProgram:
         passed = [*arguments, *bound.further]
         for at, replacement in bound.replacements.items():
             passed[at] = replacement
-        try:
-            return bound.main(passed)
-        except RuntimeError as error:
-            if OUTLIERS not in str(error):
-                raise
-        with torch_private.DisableAutocast():
-            return list(GraphInterpreter().run(self._module, *arguments))
+        return bound.main(passed)
 
     def _bind(self, arguments: Sequence[Any]) -> _Bound:
         with as_inference(tests_size_one=False), torch_private.DisableAutocast(), fork_safe():

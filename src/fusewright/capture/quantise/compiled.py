@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, fx
 
 from fusewright.capture.quantise.plan import Choice, Plan
-from fusewright.capture.quantise.trials import Trial, TrialRun, Watcher, is_slow_product, widened_product
+from fusewright.capture.quantise.trials import NOISE, Trial, TrialRun, Watcher, is_slow_product, widened_product
 from fusewright.capture.quantise.uses import Matrix, Use, in_memory_order, may_read_weights, weights_read_by
 from fusewright.lowering.table import aten
 from fusewright.program.model import Model
 from fusewright.program.signature import TensorSlot, slot_for
+from fusewright.quantisation.filters import noise_in_range
 from fusewright.quantisation.operator import dequantize, widen
 from fusewright.support import torch_dispatcher, torch_private
 from fusewright.support.options import BFLOAT16
@@ -98,6 +99,7 @@ class CapturedTrial(Trial):
 
     replaced: Mapping[int, int]
     weight_at: Callable[[int], Tensor]
+    plan: Plan
 
     def run(self, source: str, watcher: Watcher) -> None:
         _CapturedRun(self, source, watcher).run(self.module, *self.inputs)
@@ -110,6 +112,12 @@ class _CapturedRun(TrialRun):
         self._positions: dict[Any, int] = {placeholders[at]: position for at, position in trial.replaced.items()}
         self._weight_at = trial.weight_at
         self._watcher = watcher
+        # Plain noise may be far from the units of the real inputs, of which these factors are all that is left.
+        self._raw_factors = {
+            each.position: each.factors
+            for each in trial.plan.choices
+            if source == NOISE and each.is_filters and each.factors is not None and not each.use.earlier_weights
+        }
         # The weights that each live value is a view of, with their positions.
         self._weights: dict[fx.Node, list[tuple[int, Tensor]]] = {}
 
@@ -122,6 +130,9 @@ class _CapturedRun(TrialRun):
         weights = [each for source in node.all_input_nodes for each in self._weights.get(source, ())]
         if not weights:
             return super().call(node, args, kwargs)
+        position, weight = weights[0]
+        if position in self._raw_factors and node.args[0] not in self._weights:
+            args = noise_in_range(self._raw_factors[position], args[0], weight.dim() - 2), *args[1:]
         with _Products(weights) as products:
             if node.target is aten.linear.default and args[0].dim() > 2:
                 # For rows with gaps, ATen would take a batched product that copies the whole weight.

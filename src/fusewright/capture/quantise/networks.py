@@ -1,7 +1,6 @@
-"""Chooses the convolutions that read images of bytes.
+"""Chooses the convolutions that read images of bytes: given calibration, all that gain by it.
 
-With calibration, those are all that gain by it. Without, they are those of a narrow network: rounding groups of 64
-terms costs more than it saves in a narrow layer, and does not apply to a depthwise one.
+Noise cannot stand in for calibration. One step serves a whole image, and only real ones show where that is too coarse.
 """
 
 import math
@@ -18,25 +17,16 @@ from fusewright.lowering.quantised_products import suits_winograd
 from fusewright.lowering.table import aten
 
 _FEWEST_CHANNELS = 48
-_FEWEST_LAYERS = 3
 _FEWEST_FILTERS = 8
 _TYPICAL_SIDE = 64  # of an image whose size is symbolic
 _LINKS = (aten.constant_pad_nd, aten.max_pool2d_with_indices, aten.avg_pool2d, aten.mean, aten.cat, aten.convolution)
 
 
-def reading_bytes(
-    graph: fx.Graph, filters: Mapping[fx.Node, Matrix], target: Target, *, calibrates: bool
-) -> set[fx.Node]:
+def reading_bytes(graph: fx.Graph, filters: Mapping[fx.Node, Matrix], target: Target) -> set[fx.Node]:
     """Those of these convolutions, each with its `[groups, filters, channels, *taps]`, that are to read bytes."""
-    networks, followers = _networks(graph, filters)
-    if calibrates:
-        # Alone, a depthwise layer has too little arithmetic to pay for the rounding.
-        chosen = {node for node, matrix in filters.items() if matrix.sizes[2] > 1 or len(networks[node]) > 1}
-    elif graph.find_nodes(op="call_function", target=aten.copy_.default):
-        chosen = set()  # a call that starts again must not have written anything
-    else:
-        narrow = (networks[each] for each in followers if _is_narrow(filters[each]))
-        chosen = set[fx.Node]().union(*(each for each in narrow if len(each) >= _FEWEST_LAYERS))
+    linked = _linked(graph, filters)
+    # Alone, a depthwise layer has too little arithmetic to pay for the rounding.
+    chosen = {node for node, matrix in filters.items() if matrix.sizes[2] > 1 or node in linked}
     if target.is_x86 and target.features.isdisjoint({"avx512vnni", "avxvnni"}):
         chosen = {node for node in chosen if not _suits_winograd(node, filters[node])}
     return {node for node in chosen if _fills_vectors(filters[node])}
@@ -51,30 +41,21 @@ def _suits_winograd(node: fx.Node, matrix: Matrix) -> bool:
     return min(filters, channels) >= _FEWEST_CHANNELS and suits_winograd(taps, channels, pixels)
 
 
-def _is_narrow(matrix: Matrix) -> bool:
-    """In one dimension nothing is, since there a position must not depend on those far from it."""
-    groups, filters, channels, *taps = matrix.sizes
-    return len(taps) > 1 and (groups > 1 or min(filters, channels) < _FEWEST_CHANNELS)
-
-
 def _fills_vectors(matrix: Matrix) -> bool:
     """Whether it has enough filters to put in the lanes, where floats would have pixels."""
     groups, filters, channels, *_ = matrix.sizes
     return groups * filters >= (PANEL_COLUMNS if channels == 1 < groups else _FEWEST_FILTERS)
 
 
-def _networks(graph: fx.Graph, layers: Collection[fx.Node]) -> tuple[dict[fx.Node, set[fx.Node]], set[fx.Node]]:
-    """For each layer, all that it feeds or is fed by, at any distance. Also the layers that another feeds."""
+def _linked(graph: fx.Graph, layers: Collection[fx.Node]) -> set[fx.Node]:
+    """The layers that feed another or are fed by one."""
     sources: dict[fx.Node, set[fx.Node]] = {}
-    networks = {node: {node} for node in layers}
-    followers = set()
+    linked: set[fx.Node] = set()
     for node in graph.nodes:
         if not is_elementwise(node) and getattr(node.target, "overloadpacket", None) not in _LINKS:
             continue
         earlier = set[fx.Node]().union(*(sources.get(each, ()) for each in node.all_input_nodes))
         sources[node] = {node} if node in layers else earlier
         if node in layers and earlier:
-            network = {node}.union(*map(networks.__getitem__, earlier))
-            networks |= dict.fromkeys(network, network)
-            followers.add(node)
-    return networks, followers
+            linked |= {node, *earlier}
+    return linked

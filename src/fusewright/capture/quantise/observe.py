@@ -106,18 +106,15 @@ class Observer:
 
     def _see(self, source: str, position: int, weight: Tensor, read: Read, values: Values) -> None:
         rows = self.sampler.add(source, position, weight, read, values)
-        if position not in self._members:
+        if source == EXAMPLE or position not in self._members:
             return
         choice, first = self._members[position]
         if choice.is_filters:
-            self._add_to_ranges(first, values[read.node.all_input_nodes[0]], source)
-            if (
-                source == CALIBRATION
-                and rows is not None
-                and sum(each.shape[1] for each in self._windows[position]) < _MOST_WINDOWS
-            ):
+            self._add_to_ranges(first, values[read.node.all_input_nodes[0]])
+            is_wanted = self.calibrates and sum(each.shape[1] for each in self._windows[position]) < _MOST_WINDOWS
+            if is_wanted and rows is not None:
                 self._windows[position].append(rows)
-        elif source != EXAMPLE and read.operand is not None:
+        elif read.operand is not None:
             if as_matrix(values[read.view], read.dims, weight.numel()) == choice.use.matrix:
                 self._add_to_sums(first, values[read.operand.node], read.operand.dim)
 
@@ -128,11 +125,9 @@ class Observer:
         self._latest_operands[first.position] = operand
         return is_new
 
-    def _add_to_ranges(self, first: Choice, images: Tensor, source: str) -> None:
+    def _add_to_ranges(self, first: Choice, images: Tensor) -> None:
         ranges = self._ranges.get(first.position)
-        if ranges is None or (source == EXAMPLE and self.calibrates) or not images.numel():
-            return
-        if self._is_new(first, images, 1):
+        if ranges is not None and images.numel() and self._is_new(first, images, 1):
             ranges.add(self._finite(first, images))
 
     def _finite(self, first: Choice, rows: Tensor) -> Tensor:

@@ -115,9 +115,10 @@ def plan_quantisation(
         sensitive = _sensitive({at: use for at, use in uses.items() if formats[at]})
         formats |= dict.fromkeys(sensitive, INT8.name)
         reasons |= sensitive
-    filters = _filters(graph, {at: use for at, use in uses.items() if formats[at] == INT8.name}, target, calibrates)
-    uses |= filters
-    formats |= dict.fromkeys(filters, INT8_FILTERS.name)
+    if calibrates and isinstance(target, Target):
+        filters = _filters(graph, {at: use for at, use in uses.items() if formats[at] == INT8.name}, target)
+        uses |= filters
+        formats |= dict.fromkeys(filters, INT8_FILTERS.name)
     for at in (at for at, use in uses.items() if formats[at] and not if_smaller(formats[at], use)):
         reasons[at] = f"{formats[at]} would save under a quarter of its bytes"
         formats[at] = None
@@ -125,13 +126,11 @@ def plan_quantisation(
     return Plan(choices, _families([each for each in choices if each.integers]))
 
 
-def _filters(graph: fx.Graph, uses: Mapping[int, Use], target: AnyTarget, calibrates: bool) -> dict[int, Use]:
+def _filters(graph: fx.Graph, uses: Mapping[int, Use], target: Target) -> dict[int, Use]:
     """The new uses of those weights whose convolutions are to read images of bytes."""
     matrices = {at: matrix for at, use in uses.items() if (matrix := as_filters(use)) is not None}
     nodes = {read.node: matrix for at, matrix in matrices.items() for read in uses[at].reads}
-    chosen = (
-        reading_bytes(graph, nodes, target, calibrates=calibrates) if nodes and isinstance(target, Target) else set()
-    )
+    chosen = reading_bytes(graph, nodes, target) if nodes else set()
     return {
         at: replace(
             uses[at], matrix=matrix, operands=[Operand(each.node.all_input_nodes[0], 1) for each in uses[at].reads]

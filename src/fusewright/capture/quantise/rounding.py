@@ -20,7 +20,7 @@ from fusewright.capture.quantise.judge import Judge, Stored, Verdict
 from fusewright.capture.quantise.native import quantise_natively
 from fusewright.capture.quantise.observe import Observer
 from fusewright.capture.quantise.plan import Choice, Plan, if_smaller, public_name
-from fusewright.capture.quantise.trials import NOISE
+from fusewright.capture.quantise.trials import EXAMPLE, NOISE
 from fusewright.ir.routines.integer import INT8_FILTERS
 from fusewright.ir.routines.quantised import INT4, INT8, WeightFormat
 from fusewright.quantisation import filters
@@ -143,9 +143,9 @@ class Rounder:
     def _judge(self, choice: Choice, weight: Tensor) -> Judge:
         reads_raw_inputs = choice.use.earlier_weights <= self._exact
         if choice.is_filters:
-            return Judge(
-                weight, choice.use, self._observer.sampler.samples(choice.position), reads_raw_inputs, is_filters=True
-            )
+            # The example may be a placeholder in other units than the calls that set the steps.
+            samples = [each for each in self._observer.sampler.samples(choice.position) if each.source != EXAMPLE]
+            return Judge(weight, choice.use, samples, reads_raw_inputs, is_filters=True)
         if choice.factors is not None and choice.is_fitted and reads_raw_inputs and not choice.use.is_looked_up:
             # The factors are all that is left of the real inputs, whose units plain noise may be far from.
             return Judge.in_units_of(choice.factors, weight, choice.use)

@@ -39,7 +39,10 @@ _MOST_DEPTHWISE_TAPS = 128
 _FEWEST_CODES_OF_A_TYPICAL_VALUE = 5
 _LARGEST_UNTESTED_GAIN = 2
 _ONE_LINE_IN = 7
-OUTLIERS = "an image has a few values so far outside the calibrated range that int8 would lose the others"
+OUTLIERS = (
+    "an image has a few values so far outside the calibrated range that int8 would lose the others. "
+    "Add such an image to calibration, or quantize with none"
+)
 
 
 @rule(round_image)
