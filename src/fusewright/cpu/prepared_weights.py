@@ -9,14 +9,13 @@ from fusewright.cpu.gemm.candidates import choose_schedule
 from fusewright.cpu.gemm.costs import cycles
 from fusewright.cpu.gemm.schedule import winograd_algorithms
 from fusewright.cpu.int16.choice import admits_int16
-from fusewright.cpu.int16.frozen import RoundedOnce
 from fusewright.fusion.freeze import Frozen
 from fusewright.ir.algebra.index import typical
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.control import ControlFlow, with_new_bodies
 from fusewright.ir.program import LoopProgram, Step
 from fusewright.ir.routines.contraction import Contraction
-from fusewright.ir.routines.operands import PLAIN, OperandFormat, Transformed
+from fusewright.ir.routines.operands import PLAIN, OperandFormat, RoundedOnce, Transformed
 from fusewright.llvm.target import Target, named_targets
 
 # The buffer of each second form, by the packed weight and the form's name.

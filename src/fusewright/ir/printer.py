@@ -19,7 +19,7 @@ from fusewright.ir.routines.attention import Attention, AttentionBackward
 from fusewright.ir.routines.compaction import Listing
 from fusewright.ir.routines.contraction import Contraction, ContractionKernel, MergedKernel, StripKernel
 from fusewright.ir.routines.integer import Filters
-from fusewright.ir.routines.operands import Decoded, Quantised, Reinterpreted, Transformed
+from fusewright.ir.routines.operands import Decoded, Quantised, Reinterpreted, RoundedOnce, Transformed
 from fusewright.ir.routines.paged import Paged
 from fusewright.ir.routines.selection import Selection
 from fusewright.ir.steps import AnyKernel, FusedStep
@@ -133,6 +133,8 @@ class Printer:
                 return f"{text} of {self.buffer_name(source)}"
             case Decoded(value, _, axes):
                 return f"{text} as {self.header(axes)} {self.expr(value)}"
+            case RoundedOnce(codes):
+                return f"{text} and {self.buffer_name(codes)}, rounded once"
             case Transformed(weights, _, square):
                 return f"{text} and {self.buffer_name(weights)} for squares of {square}"
             case Quantised(weights, codes, scales):

@@ -15,7 +15,7 @@ import torch
 
 from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.gemm.packing import HEADER_BYTES, STORAGE_TYPES, narrow_types, pack, shared_columns, unpack
-from fusewright.cpu.int16.frozen import RoundedOnce, round_weight, words_in_a_column
+from fusewright.cpu.int16.frozen import round_weight, words_in_a_column
 from fusewright.cpu.int16.groups import frozen_blocks
 from fusewright.cpu.winograd.algorithms import ALGORITHMS
 from fusewright.cpu.winograd.frozen import transform_weight
@@ -25,7 +25,7 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.index import hint
 from fusewright.ir.buffer import is_dense
 from fusewright.ir.routines.contraction import Contraction
-from fusewright.ir.routines.operands import Transformed
+from fusewright.ir.routines.operands import RoundedOnce, Transformed
 from fusewright.llvm.target import Target
 from fusewright.runtime import updates
 from fusewright.runtime.pages import reusable_storage

@@ -9,7 +9,7 @@ import torch
 from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.gemm.packing import pack
 from fusewright.cpu.gemm.tiles import Emitted
-from fusewright.cpu.int16.frozen import RoundedOnce, round_weight
+from fusewright.cpu.int16.frozen import round_weight
 from fusewright.cpu.int16.groups import frozen_blocks
 from fusewright.cpu.products import ProductSchedule, emit_product
 from fusewright.cpu.winograd.algorithms import ALGORITHMS
@@ -19,7 +19,7 @@ from fusewright.ir.algebra.index import hint
 from fusewright.ir.buffer import Strided
 from fusewright.ir.handle import WORK_PER_THREAD
 from fusewright.ir.routines.contraction import Contraction, ContractionKernel
-from fusewright.ir.routines.operands import Transformed
+from fusewright.ir.routines.operands import RoundedOnce, Transformed
 from fusewright.llvm.assemble import object_code
 from fusewright.llvm.builder import module_text
 from fusewright.llvm.link import Library

@@ -69,7 +69,7 @@ def product_for(request):
 
     def frozen(rows, depth, columns):
         program = fusewright.compile(torch.nn.Linear(depth, columns, bias=False), torch.ones(rows, depth))
-        assert rounds(program.report)
+        assert rounds(program.report) and any("rounded once" in kernel.source for kernel in program.report.kernels)
 
         def product(a, b):
             program.load_state_dict({"weight": b})
@@ -375,3 +375,16 @@ def test_a_generator_rounds_its_prompts():
         of_tf32 = relative_error(model.generate(prompt, **settings).logits, exact)
     for each in (generator, pickle.loads(pickle.dumps(generator))):
         assert 0.02 * of_tf32 < relative_error(each.generate(prompt, **settings).logits, exact) <= of_tf32
+
+
+def test_whole_numbers_give_exact_sums_as_in_tf32(target, product_for):
+    product = product_for(120, 512, 256)
+    for low, high in ((0, 2), (-3, 4), (0, 100)):
+        a, b = (torch.randint(low, high, (rows, 512)).float() for rows in (120, 256))
+        assert torch.equal(product(a, b), F.linear(a, b))
+
+
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_a_convolution_of_whole_numbers_is_exact(kernel):
+    x, weight = torch.randint(0, 2, (1, 64, 32, 32)).float(), torch.randint(-2, 3, (64, 64, kernel, kernel)).float()
+    assert torch.equal(fusewright.compile(F.conv2d, (x, weight))(x, weight), F.conv2d(x, weight))

@@ -18,11 +18,11 @@ from fusewright.cpu.gemm.schedule import (
     winograd_algorithms,
 )
 from fusewright.cpu.int16.choice import admits_int16
-from fusewright.cpu.int16.frozen import RoundedOnce
 from fusewright.cpu.int16.groups import GROUP_LENGTHS, frozen_blocks
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import Index, evaluate, hint, product, symbols, typical
 from fusewright.ir.routines.contraction import Contraction
+from fusewright.ir.routines.operands import RoundedOnce
 from fusewright.llvm.target import Target
 
 _MCS = (768, 384, 192, 96, 48)

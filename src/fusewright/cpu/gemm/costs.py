@@ -13,10 +13,10 @@ from fusewright.cpu.families import family_of
 from fusewright.cpu.gemm.events import Events
 from fusewright.cpu.gemm.schedule import GemmSchedule, algorithm_of
 from fusewright.cpu.int16.choice import has_adjacent_terms, time_of_a_word
-from fusewright.cpu.int16.frozen import RoundedOnce
 from fusewright.cpu.winograd.frozen import is_transformed_for
 from fusewright.ir.algebra.index import Index, product
 from fusewright.ir.routines.contraction import Contraction
+from fusewright.ir.routines.operands import RoundedOnce
 from fusewright.llvm.builder import CACHE_LINE
 from fusewright.llvm.target import KIB, Target
 

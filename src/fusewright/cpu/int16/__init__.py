@@ -2,7 +2,7 @@
 
 One block of the depth is a *group*. Each row of A and each column of B has a scale for each group, and its terms are
 rounded to int16 *codes*. A kernel rounds both as it goes, so memory holds the same floats at any precision. Only a
-frozen weight has its codes stored too (`frozen.py`, `weights.py`).
+frozen weight has its codes stored too (`frozen.py`).
 
     round MC rows of A, once for all of a thread's tasks                                  rounding.py, lhs_codes.py
     for each group of a task:

@@ -1,9 +1,9 @@
 """Which products may be multiplied in int16, and what that costs beside floats."""
 
-from fusewright.cpu.int16.frozen import RoundedOnce
 from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.routines.contraction import Contraction
+from fusewright.ir.routines.operands import RoundedOnce
 from fusewright.llvm.target import AVX2, Target
 
 # Rounding B takes about as long as multiplying this many rows by it in int16 saves.

@@ -6,7 +6,7 @@ A call then reads half the bytes, and the floats only for a tile that fails its 
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -15,23 +15,10 @@ from fusewright.cpu.int16.groups import frozen_blocks, group_of, groups_in
 from fusewright.cpu.int16.rounding import round_last_dimension
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.routines.contraction import Contraction
-from fusewright.ir.routines.operands import PLAIN, OperandFormat
+from fusewright.ir.routines.operands import PLAIN, RoundedOnce
 
 # So many weights are rounded at a time, so that the steps stay in cache.
 _WEIGHTS_AT_ONCE = 1 << 18
-
-
-@dataclass(frozen=True)
-class RoundedOnce(OperandFormat):
-    """The view's own elements, and besides those their packed `codes`."""
-
-    schedule_kind = "rounded once"
-
-    codes: Buffer
-
-    @property
-    def parameters(self) -> list[Buffer]:
-        return [self.codes]
 
 
 def product_of_words(contraction: Contraction) -> Contraction:

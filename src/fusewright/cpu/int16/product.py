@@ -10,13 +10,13 @@ from fusewright.cpu.gemm.microkernels import tile_for
 from fusewright.cpu.gemm.prepared_rows import RowRun
 from fusewright.cpu.gemm.rhs_panels import MicroPanel, RhsBlock, TileCount
 from fusewright.cpu.int16.choice import fewest_rows
-from fusewright.cpu.int16.frozen import RoundedOnce
 from fusewright.cpu.int16.judge import Judge, place_in_tile
 from fusewright.cpu.int16.lhs_codes import LhsCodes
 from fusewright.cpu.int16.precision import starting_sums
 from fusewright.cpu.int16.rhs_codes import FrozenRhsCodes, RhsCodes
 from fusewright.ir.algebra import arith
 from fusewright.ir.formats import INT16
+from fusewright.ir.routines.operands import RoundedOnce
 from fusewright.llvm.ssa import BOOL, F32, Value
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from fusewright.cpu.math.rounding import round_to_even
 from fusewright.llvm.builder import Builder
 from fusewright.llvm.ssa import F32, I16, I32, Type, Value
 
@@ -18,6 +19,8 @@ _LEAST_MAGNITUDE = 2.0**-50
 _MOST_MAGNITUDE = 2.0**50
 # Gaussian terms have an evenness of 0.8. Under this, a few outliers leave the rest less than a sixth of the norm.
 _LEAST_EVENNESS = 0.19
+_LARGEST_WHOLE_IN_TF32 = 2048
+_MANTISSA = 0x7F_FFFF
 _NEAREST = 4  # the rounding mode that is in force, which nothing here changes
 
 
@@ -68,6 +71,10 @@ def scaling_of(norms: Norms, terms: Value) -> Scaling:
     builder = terms.builder
     length = builder.intrinsic("sqrt", norms.squares)
     scale = builder.max(norms.largest * (1 / _LARGEST_CODE), length * (1 / LARGEST_NORM))
+    # TF32 multiplies whole numbers exactly, and programs compare such counts. So do codes, if scaled by a power of two.
+    is_whole = norms.total.eq(round_to_even(norms.total)) & norms.largest.eq(round_to_even(norms.largest))
+    is_whole &= norms.largest <= _LARGEST_WHOLE_IN_TF32
+    scale = builder.select(is_whole, ((scale.bitcast(I32) + _MANTISSA) & ~_MANTISSA).bitcast(F32), scale)
     # The mean magnitude over the root mean square.
     is_narrow = norms.total >= length * (builder.intrinsic("sqrt", terms.to(F32)) * _LEAST_EVENNESS)
     fits = (norms.largest >= _LEAST_MAGNITUDE) & (norms.largest <= _MOST_MAGNITUDE) & norms.total.eq(norms.total)
@@ -84,6 +91,8 @@ def round_last_dimension(groups: torch.Tensor, terms: torch.Tensor) -> tuple[tor
     largest = magnitudes.amax(-1, keepdim=True)
     length = torch.linalg.vector_norm(groups, dim=-1, keepdim=True)
     scale = torch.maximum(largest / _LARGEST_CODE, length / LARGEST_NORM)
+    is_whole = (total == total.round()) & (largest == largest.round()) & (largest <= _LARGEST_WHOLE_IN_TF32)
+    scale = torch.where(is_whole, ((scale.view(torch.int32) + _MANTISSA) & ~_MANTISSA).view(torch.float32), scale)
     is_narrow = total >= length * terms.sqrt() * _LEAST_EVENNESS
     is_usable = is_narrow & (largest >= _LEAST_MAGNITUDE) & (largest <= _MOST_MAGNITUDE)
     codes = (groups * torch.where(is_usable, 1 / scale, 0)).nan_to_num_().round_().short()

@@ -60,7 +60,7 @@ class Winograd:
         self._algorithm = algorithm_of(gemm.contraction, gemm.schedule)
         self._side = self._algorithm.side
         self._positions = self._algorithm.positions
-        self._tests_pixels = not self._algorithm.is_local and not gemm.contraction.may_round
+        self._tests_pixels = not self._algorithm.is_local
         self._is_frozen = is_transformed_for(gemm.contraction, self._side) and not gemm.schedule.transforms_in_registers
         images, *sides = gemm.contraction.row_sizes
         self._grid = (images, *(arith.ceil_div(side, self._side) for side in sides))
@@ -186,7 +186,9 @@ class Winograd:
                     builder.store(value, into.advance(element, position * self._v_pitch))
         if peaks is not None:
             are_kept = [self._is_kept(square, builder.integer(down * self._side + across)) for down, across in QUARTERS]
-            is_unfit = peaks.are_far_apart(are_kept) | peaks.are_whole()
+            is_unfit = peaks.are_whole()
+            if not self._gemm.contraction.may_round:
+                is_unfit |= peaks.are_far_apart(are_kept)
             builder.store(is_unfit.to(I8), self._verdict_at(v, number))
 
     def _weights_of(self, position: Value) -> Value:

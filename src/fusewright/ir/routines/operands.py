@@ -5,6 +5,7 @@
 | `Plain`         | The elements, perhaps in a narrower dtype that is exact  | Default, or `fusion/narrow.py`   |
 | `Reinterpreted` | Narrow terms that already lie side by side as words      | `fusion/narrow.py`               |
 | `Decoded`       | A byte for each element, and the graph's own parameters  | `fusion/decoding.py`             |
+| `RoundedOnce`   | The elements, and beside them their codes in int16       | `cpu/prepared_weights.py`        |
 | `Transformed`   | The elements, and beside them their Winograd transform   | `cpu/prepared_weights.py`        |
 | `Quantised`     | Panels of codes, and a scale for each group of them      | `lowering/quantised_products.py` |
 
@@ -81,6 +82,19 @@ class Decoded(OperandFormat):
     @property
     def parameters(self) -> list[Buffer]:
         return [buffer for buffer, _ in expr.loads([self.value]) if buffer is not self.code.buffer]
+
+
+@dataclass(frozen=True)
+class RoundedOnce(OperandFormat):
+    """The view's own elements, and besides those their packed `codes` in int16."""
+
+    schedule_kind = "rounded once"
+
+    codes: Buffer
+
+    @property
+    def parameters(self) -> list[Buffer]:
+        return [self.codes]
 
 
 @dataclass(frozen=True)
