@@ -145,6 +145,18 @@ def test_a_zero_point_that_may_be_no_code_is_taken_off_in_floats(zero_point, dty
     assert ("integer_convolution" in str(program.report)) == (dtype == torch.uint8)
 
 
+def test_a_weights_zero_point_that_could_overflow_a_sum_is_an_error():
+    model = Decoding(1, torch.uint8)
+    arguments = torch.randn(2, 32, 9, 9), torch.randn(2, 7, 32)
+    model.zero_points[3] = 1000
+    torch.testing.assert_close(
+        fusewright.compile(model, arguments)(*arguments), model(*arguments), rtol=1e-4, atol=1e-3
+    )
+    model.zero_points[3] = 10**6
+    with pytest.raises((IndexError, fusewright.FusewrightError), match="out of range"):
+        fusewright.compile(model, arguments)(*arguments)
+
+
 def test_archives_load_without_either_library(tmp_path):
     x = torch.randn(4, 256)
     models = [

@@ -22,6 +22,7 @@ from fusewright.ir.combine import Combine
 from fusewright.ir.expr import HALF_TYPES, Expr, Number
 from fusewright.ir.origin import Origin
 from fusewright.ir.program import Definition, Step
+from fusewright.ir.rewrite import lookup
 from fusewright.ir.routines.quantised import QuantisedMatrix
 from fusewright.ir.safety.checks import SizeCheck
 from fusewright.support import torch_private
@@ -104,6 +105,11 @@ def rule(*ops: Any) -> Callable[[Rule], Rule]:
 def math_type(dtype: torch.dtype) -> torch.dtype:
     """The dtype that arithmetic on `dtype` is done in."""
     return torch.float32 if dtype in HALF_TYPES else dtype
+
+
+def checked(value: Expr, is_valid: Expr) -> Expr:
+    """`value`, after reporting it as out of range unless it is valid."""
+    return value + expr.of_index(lookup(expr.where(is_valid, expr.const(0, torch.int64), 2), 2)).to(value.dtype)
 
 
 def read(operand: Operand, point: Sequence[Index], dtype: torch.dtype | None = None) -> Expr:

@@ -29,7 +29,7 @@ from fusewright.lowering.rules.convolution.operands import (
     with_longest_depth,
 )
 from fusewright.lowering.rules.movement import read_or
-from fusewright.lowering.table import Body, Lowering, Point, loops_over, read, require, require_elements, rule
+from fusewright.lowering.table import Body, Lowering, Point, checked, loops_over, read, require, require_elements, rule
 
 # With fewer channels, a padded copy costs less than testing each tap's place, and makes a line of taps one run.
 _FEWEST_CHANNELS_WITH_A_BORDER = 32
@@ -284,4 +284,11 @@ def _sums_and_offsets(op: Lowering, layer: _Layer, batch: int) -> tuple[Strided,
     if layer.offsets is None:
         return sums, None
     offsets = in_groups(layer.offsets, 0, batch)
-    return sums, op.define(op.temporary(torch.int32, sizes), lambda column: read_or(offsets, column, zero))
+    # Only a zero point far outside the range of the codes can be larger, and a sum might then leave an int32.
+    largest = (2**31 - 1) // (255 * hint(product(by_group.sizes[2:]))) - 128
+
+    def offset(column: Point) -> Expr:
+        value = read_or(offsets, column, expr.const(0, torch.float32))
+        return checked(value, (value >= -largest) & (value <= largest)).to(torch.int32)
+
+    return sums, op.define(op.temporary(torch.int32, sizes), offset)

@@ -14,10 +14,9 @@ from fusewright.ir.algebra import arith
 from fusewright.ir.algebra.bounds import less_equal
 from fusewright.ir.algebra.index import Index
 from fusewright.ir.buffer import Strided
-from fusewright.ir.expr import Expr, apply, where
+from fusewright.ir.expr import Expr, apply
 from fusewright.ir.ops import Op
-from fusewright.ir.rewrite import lookup
-from fusewright.lowering.table import Lowering, Operand, Point, Scalar, aten, math_type, read, require, rule
+from fusewright.lowering.table import Lowering, Operand, Point, Scalar, aten, checked, math_type, read, require, rule
 
 _LARGEST = 2**63 - 1
 
@@ -50,11 +49,6 @@ def _gaussian(op: Lowering, point: Point) -> Expr:
     more = _bits(op, point, 1) if dtype == torch.float64 else apply(Op.SHIFT_RIGHT, bits, 32)
     first, second = (_fraction(each, _digits(dtype), dtype) for each in (bits, more))
     return apply(Op.SQRT, apply(Op.LOG, 1 - first) * -2) * apply(Op.COS, second * math.tau)
-
-
-def _checked(value: Expr, is_valid: Expr) -> Expr:
-    """`value`, after reporting it as out of range unless it is valid."""
-    return value + expr.of_index(lookup(where(is_valid, expr.const(0, torch.int64), 2), 2)).to(value.dtype)
 
 
 def _require_default_generator(generator: object) -> None:
@@ -100,7 +94,7 @@ def _normal(op: Lowering, mean: Operand, deviation: Operand, *_: object, generat
 
     def draw(op: Lowering, point: Point) -> Expr:
         scale = read(deviation, point, dtype)
-        scale = _checked(scale, scale >= 0) if isinstance(deviation, Strided) else scale
+        scale = checked(scale, scale >= 0) if isinstance(deviation, Strided) else scale
         return apply(Op.FMA, _gaussian(op, point), scale, read(mean, point, dtype))
 
     _floats(draw, op)
@@ -121,7 +115,7 @@ def _bernoulli(op: Lowering, chances: Operand, generator: object) -> None:
 
     def body(point: Point) -> Expr:
         chance = read(chances, point, math_type(chances.dtype))
-        return _happens(op, point, _checked(chance, (chance >= 0) & (chance <= 1)))
+        return _happens(op, point, checked(chance, (chance >= 0) & (chance <= 1)))
 
     op.define(op.result, body)
 
