@@ -35,7 +35,9 @@ def prepare_weights(parts: Frozen, target: Target, buffers: SecondForms) -> Froz
     verdicts: dict[object, int] = {}
 
     def in_best_form(product: Contraction) -> Contraction:
-        forms = [product, *(replace(product, rhs_format=each) for each in _second_forms(product, judge, buffers))]
+        # A library's file is shipped, so by default it holds each weight once.
+        others = _second_forms(product, judge, buffers, may_transform=target.panel_bytes is None)
+        forms = [product, *(replace(product, rhs_format=each) for each in others)]
         shape = product.lhs.sizes, product.lhs.strides, product.rhs.sizes, product.rhs.dtype, product.border
         key = shape, product.format, product.may_round
         if key not in verdicts:
@@ -65,7 +67,9 @@ def prepare_weights(parts: Frozen, target: Target, buffers: SecondForms) -> Froz
     return replace(parts, main=replace(parts.main, inputs=inputs, steps=steps), packs=packs)
 
 
-def _second_forms(product: Contraction, target: Target, buffers: SecondForms) -> Iterator[OperandFormat]:
+def _second_forms(
+    product: Contraction, target: Target, buffers: SecondForms, *, may_transform: bool
+) -> Iterator[OperandFormat]:
     def buffer(name: str) -> Buffer:
         assert product.packed is not None
         new = Buffer(f"{product.rhs.buffer.name}.{name}.packed", torch.uint8, (1,), (1,))
@@ -73,7 +77,7 @@ def _second_forms(product: Contraction, target: Target, buffers: SecondForms) ->
 
     if product.may_round and admits_int16(replace(product, rhs_format=(codes := RoundedOnce(buffer("codes")))), target):
         yield codes
-    for each in winograd_algorithms(product) if product.rhs.dtype == product.result.dtype else ():
+    for each in winograd_algorithms(product) if may_transform and product.rhs.dtype == product.result.dtype else ():
         yield Transformed(buffer(f"transformed{each.side}_{each.stride}"), each.stride, each.side)
 
 
