@@ -1,6 +1,6 @@
 """Rows of A that are packed or transformed before they are multiplied, a block of MC at a time, into scratch.
 
-With fewer threads than blocks, each prepares the rows of its own tasks. With more, several would prepare the same
+With a block for each thread, each prepares the rows of its own tasks. With more, several would prepare the same
 rows, so they share them. The host runs the kernel twice, with a wait between. First each thread prepares an equal
 part of all rows, and block `n` goes into the scratch of thread `n`. Then any thread reads it from there.
 """
@@ -50,7 +50,7 @@ class PreparedRows:
         self._held = [frame.builder.variable(frame.builder.integer(-1)) for _ in ("matrix", "first", "stop")]
 
     def are_shared(self, blocks: Value) -> Value:
-        return self._pitch.ne(0) & (self._frame.threads >= blocks)
+        return self._pitch.ne(0) & (self._frame.threads > blocks)
 
     def find(self, run: RowRun, are_shared: Value) -> Value:
         """Where the run lies, once it is prepared. A thread keeps its own while its tasks use the same rows."""
