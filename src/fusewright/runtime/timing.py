@@ -58,7 +58,9 @@ def can_time(contraction: Contraction) -> bool:
 
 
 def _made_up(view: Strided) -> torch.Tensor:
-    return torch.ones(hint(view.buffer.span), dtype=view.dtype, device="cpu")
+    # An image of whole numbers would be summed directly, so Winograd's method would not be what is timed.
+    value = 0.75 if view.dtype.is_floating_point else 1
+    return torch.full((hint(view.buffer.span),), value, dtype=view.dtype, device="cpu")
 
 
 def _operand_sets(kernel: ContractionKernel, target: Target) -> list[list[torch.Tensor]]:
