@@ -8,6 +8,7 @@ from random_programs.guards import guarded
 from thread_counts import at_thread_counts
 
 import fusewright
+from benchmarks.tf32 import at_precision
 from fusewright.cpu import prepared_weights
 from fusewright.cpu.gemm import candidates
 from fusewright.cpu.winograd.algorithms import ALGORITHMS
@@ -67,9 +68,8 @@ def test_a_program_at_any_size_and_thread_count(stored):
 
 @pytest.fixture
 def high():
-    torch.set_float32_matmul_precision("high")
-    yield
-    torch.set_float32_matmul_precision("highest")
+    with at_precision("high"):
+        yield
 
 
 def by_large_squares(x, weight, bias):
